@@ -35,14 +35,22 @@ def examples_by_second(stream: Stream) -> float:
     return _STEPS * _SHARE / (time.perf_counter() - start)
 
 
-def excess_of_the_slowest(stream: Stream, ranks: int) -> tuple[float, float]:
-    """How far the rank with the most tokens is above the mean: as loaded, and with each batch in a random order."""
-    pairs = ([example.pair for example in stream.training(step, range(_BATCH))] for step in range(1, 6))
-    tokens = np.array([[len(pair.source) + len(pair.target) for pair in batch] for batch in pairs])
-    orders = np.stack([tokens, np.random.default_rng(0).permuted(tokens, axis=1)])
-    by_rank = orders.reshape(2, len(tokens), ranks, -1).sum(3)
-    loaded, random = (by_rank.max(2) / by_rank.mean(2)).mean(1) - 1
-    return loaded, random
+def excess_of_the_busiest(stream: Stream, ranks: int) -> list[float]:
+    """How far the rank with the most tokens is above the mean: as loaded, and with equal shares of a random order."""
+    rng, excesses = np.random.default_rng(0), []
+    for step in range(1, 6):
+        tokens = np.array([len(it.pair.source) + len(it.pair.target) for it in stream.training(step, range(_BATCH))])
+        loaded = [tokens[stream.share(step, rank, ranks)].sum() for rank in range(ranks)]
+        random = rng.permutation(tokens).reshape(ranks, -1).sum(1)
+        excesses.append([max(each) * ranks / tokens.sum() - 1 for each in (loaded, random)])
+    return np.mean(excesses, axis=0).tolist()
+
+
+def seconds_for_a_share(stream: Stream) -> float:
+    start = time.perf_counter()
+    for step in range(1, 1 + _STEPS):
+        stream.share(step, 0, 64)
+    return (time.perf_counter() - start) / _STEPS
 
 
 def main() -> None:
@@ -53,9 +61,10 @@ def main() -> None:
     for preset in ("large", "mixed"):
         rate = examples_by_second(_stream(shards, preset))
         print(f"| One thread, `{preset}` objective | {rate:,.0f} examples/s |")
-    for ranks in (64, 512):
-        loaded, random = excess_of_the_slowest(_stream(shards, "large"), ranks)
+    for ranks in (8, 64, 512):
+        loaded, random = excess_of_the_busiest(_stream(shards, "large"), ranks)
         print(f"| Busiest of {ranks} ranks, tokens above the mean | {loaded:.1%} (in a random order {random:.1%}) |")
+    print(f"| Working out a rank's share of a step | {1000 * seconds_for_a_share(_stream(shards, 'large')):.1f} ms |")
     with tempfile.TemporaryDirectory() as out:
         flags = ["--steps=5", "--log-every=1", "--validation-examples=0", "--processes=1"]
         subprocess.run([sys.executable, "-P", "-m", "gapsum", "pretrain", shards, "--out", out, *flags], check=True)

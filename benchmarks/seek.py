@@ -17,6 +17,7 @@ def build(folder: str) -> None:
     """The whole manifest, and at full size those tars that hold the batch. The others would take 3 TB."""
     import numpy as np
 
+    from pretrain._balance import mean_lengths
     from pretrain._data_order import DataOrder
     from pretrain._example import Example
     from pretrain._shard_manifest import Tar, write_manifest
@@ -35,7 +36,7 @@ def build(folder: str) -> None:
     for stretch in DataOrder([EXAMPLES], [1], BATCH_SIZE, seed=0).stretches(STEP, SHARE):
         for number in {stretch.start // each, (stretch.start + stretch.count - 1) // each}:
             size = write_tar(folder, names[number], members)[0]
-    counts = (each // 2, each, each * _SENTENCES, each * tokens, each * tokens * 4, size)
+    counts = (each // 2, each, each * _SENTENCES, each * tokens, mean_lengths([tokens]), each * tokens * 4, size)
     tars = [
         Tar(name, *counts, *(hashlib.sha256(name.encode() + end).hexdigest() for end in (b"t", b"i"))) for name in names
     ]
@@ -56,7 +57,7 @@ def seek(folder: str) -> None:
     shards = ShardFolder(folder)
     marks.append(time.monotonic())
     masker = Masker(Objective(strategy="ind-orig", ratios=(0.3,)), np.ones(_VOCABULARY, bool))
-    batch = Stream([shards], (), masker, BATCH_SIZE, seed=0).training(STEP, SHARE)
+    batch = Stream([shards], (), masker, BATCH_SIZE, seed=0).of_rank(STEP, RANK, RANKS)
     marks.append(time.monotonic())
     assert (shards.count("train"), len(batch)) == (EXAMPLES, len(SHARE))
     titles = ("Imports", "Reading and checking the manifest", f"Finding, reading and masking {len(batch)} examples")

@@ -35,6 +35,8 @@ class Masked:
 class Masker:
     def __init__(self, objective: Objective, word_starts: NDArray[np.bool_]) -> None:
         self._objective, self._word_starts = objective, word_starts
+        # Of an example, over input and target together.
+        self.most_tokens = objective.input_tokens + objective.target_tokens * (objective.strategy != "none")
 
     def __call__(self, example: Example, windowed: bool, rng: np.random.Generator) -> Masked:
         """A whole document, as opposed to a window, gets all its gaps and is then cut, as in the original."""

@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from gapsum import _storage
 from gapsum._errors import GapsumError
+from pretrain._balance import LENGTH_LIMITS, expected_lengths
 from pretrain._example import CUSTOM, Example
 from pretrain._shard_manifest import SPLITS, TOKENIZER_FOLDER, Split, read_manifest
 from pretrain._shard_member import decode_example
@@ -29,6 +30,7 @@ class _Tars:
         self.names = np.array(columns["name"], np.bytes_)
         self.sizes = np.array(columns["tar_bytes"], np.int64)
         self.starts = np.cumsum([0, *columns["examples"]], dtype=np.int64)
+        self.mean_lengths = np.array(columns["mean_lengths"], np.int32).reshape(-1, len(LENGTH_LIMITS))
 
 
 class ShardFolder:
@@ -65,6 +67,11 @@ class ShardFolder:
             examples += self._read_from_tar(split, tar, start - first, stop - first)
             start = stop
         return examples
+
+    def _expected_lengths(self, numbers: Sequence[int], limit: int) -> list[int]:
+        """For each of these training examples the mean length in its tar, of examples cut to `limit` tokens."""
+        tars = self._tars["train"]
+        return expected_lengths(tars.mean_lengths[tars.starts.searchsorted(numbers, side="right") - 1], limit).tolist()
 
     def _read_from_tar(self, split: Split, tar: int, start: int, stop: int) -> list[Example]:
         entries: list[tuple[int, int, int]] = []

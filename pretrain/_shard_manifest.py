@@ -28,6 +28,7 @@ class Tar(NamedTuple):
     examples: int
     sentences: int
     tokens: int
+    mean_lengths: list[int]
     text_bytes: int
     tar_bytes: int
     tar_sha256: str

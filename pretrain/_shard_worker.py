@@ -9,6 +9,7 @@ from typing import Any
 
 from gapsum import _storage
 from gapsum._errors import GapsumError
+from pretrain._balance import mean_lengths
 from pretrain._scorer import Scorer
 from pretrain._shard_journal import Journal
 from pretrain._shard_manifest import TOKENIZER_FOLDER, Tar
@@ -46,8 +47,8 @@ class TarMaker:
         self._maker.make(["The kernels load now. So the first batch is not late."])
 
     def __call__(self, batch: Batch) -> Tar:
-        members = []
-        documents = sentences = tokens = 0
+        members, lengths = [], []
+        documents = sentences = 0
         for texts in _portions(batch.texts):
             with _collector_paused():
                 made = self._maker.make(texts)
@@ -56,9 +57,10 @@ class TarMaker:
                 for example in examples:
                     members.append(encode_example(example))
                     sentences += len(example.sentence_lengths)
-                    tokens += len(example.tokens)
+                    lengths.append(len(example.tokens))
         stored = write_tar(self._folder, batch.tar, _shuffled(members, f"{self._seed} {batch.tar}"))
-        tar = Tar(batch.tar, documents, len(members), sentences, tokens, sum(map(len, batch.texts)), *stored)
+        counts = documents, len(members), sentences, sum(lengths)
+        tar = Tar(batch.tar, *counts, mean_lengths(lengths), sum(map(len, batch.texts)), *stored)
         Journal(self._folder).add_tar(tar)
         return tar
 

@@ -1,6 +1,7 @@
 """Masked examples from shard folders, for training and for validation. Needs no torch."""
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ import numpy as np
 from gapsum import _storage
 from gapsum._errors import JobFailedError
 from gapsum._seeds import derived_seed
+from pretrain._balance import balanced_share
 from pretrain._data_order import DataOrder, Stretch
 from pretrain._example import Example
 from pretrain._masking import Masked, Masker
@@ -40,27 +42,47 @@ class Stream:
         """With no `weights`, the folders are mixed by their example counts. Reads run ahead up to `last_step`."""
         sizes = [folder.count("train") for folder in folders]
         self._folders, self._masker, self._seed, self._last_step = folders, masker, seed, last_step
-        self._weights = weights or sizes
+        self._weights, self._batch_size = weights or sizes, batch_size
         self._order = DataOrder(sizes, self._weights, batch_size, seed)
         remote = any(_storage.is_remote(folder.path) for folder in folders)
         self._readers = ThreadPoolExecutor(_REMOTE_READERS) if remote else None
         self._lock = threading.Lock()
-        self._ahead: dict[tuple[int, range], list[_Read]] = {}
-        self._previous: tuple[int, range] | None = None
+        # Both by step, rank and number of ranks.
+        self._ahead: dict[tuple[int, int, int], tuple[range, list[_Read]]] = {}
+        self._previous: tuple[int, int, int] | None = None
         self._outage: JobFailedError | None = None
 
-    def training(self, step: int, share: range) -> list[Masked]:
-        with self._lock:
-            reads = self._reads_of(step, share)
-            if self._readers and self._previous == (step - 1, share):
-                distance = min(max(_EXAMPLES_AHEAD // max(len(share), 1), 1), _MOST_STEPS_AHEAD)
-                coming = range(step + 1, min(step + distance, self._last_step) + 1)
-                self._ahead = {(later, share): self._reads_of(later, share) for later in coming}
-            self._previous = step, share
-        return self._masked(reads, [derived_seed(self._seed, "mask", step, place) for place in share])
+    def share(self, step: int, rank: int, ranks: int) -> range:
+        """The places in the batch that give a rank its part of the tokens."""
+        if ranks == 1:
+            return range(self._batch_size)
+        stretches, lengths = list(self._order.stretches(step, range(self._batch_size))), []
+        for source, own in itertools.groupby(stretches, lambda stretch: stretch.source):
+            lengths += self._folders[source]._expected_lengths([it.start for it in own], self._masker.most_tokens)
+        return balanced_share(lengths, [stretch.count for stretch in stretches], rank, ranks)
 
-    def _reads_of(self, step: int, share: range) -> list[_Read]:
-        return self._ahead.get((step, share)) or self._begin("train", self._order.stretches(step, share))
+    def of_rank(self, step: int, rank: int, ranks: int) -> list[Masked]:
+        with self._lock:
+            share, reads = self._begun(step, rank, ranks)
+            if self._readers and self._previous == (step - 1, rank, ranks):
+                distance = min(max(_EXAMPLES_AHEAD * ranks // self._batch_size, 1), _MOST_STEPS_AHEAD)
+                coming = range(step + 1, min(step + distance, self._last_step) + 1)
+                self._ahead = {(later, rank, ranks): self._begun(later, rank, ranks) for later in coming}
+            self._previous = step, rank, ranks
+        return self._masked(reads, self._mask_seeds(step, share))
+
+    def training(self, step: int, places: range) -> list[Masked]:
+        """Any part of a batch, as the ranks get it."""
+        return self._masked(self._begin("train", self._order.stretches(step, places)), self._mask_seeds(step, places))
+
+    def _begun(self, step: int, rank: int, ranks: int) -> tuple[range, list[_Read]]:
+        if ahead := self._ahead.get((step, rank, ranks)):
+            return ahead
+        share = self.share(step, rank, ranks)
+        return share, self._begin("train", self._order.stretches(step, share))
+
+    def _mask_seeds(self, step: int, places: range) -> list[int]:
+        return [derived_seed(self._seed, "mask", step, place) for place in places]
 
     def validation_sizes(self, most: int) -> list[int]:
         """How many examples each folder gives to a validation: by its weight, as far as it has them."""

@@ -65,7 +65,7 @@ class PretrainTask(Task):
         return [Group(dict(model.named_parameters()), Schedule(self._settings.learning_rate, self._warmup))]
 
     def work(self, step: int, world: World, token_budget: int) -> Work:
-        examples = self._stream.training(step, world.share(self._settings.batch_size))
+        examples = self._stream.of_rank(step, world.rank, world.size)
         return self._work_of(examples, token_budget, self._room(token_budget) if self._model.compiled else None)
 
     def _room(self, token_budget: int) -> Room | None:

@@ -163,13 +163,13 @@ def stream_of(shards, tokenizer, **options):
 
 def test_examples_are_fetched_ahead_but_not_without_bound(s3, shards, small_shards, small_tokenizer, monkeypatch):
     def sources(stream, steps):
-        return [masked.pair.source.tolist() for step in steps for masked in stream.training(step, range(16))]
+        return [masked.pair.source.tolist() for step in steps for masked in stream.of_rank(step, 0, 1)]
 
     monkeypatch.setattr(_stream, "_EXAMPLES_AHEAD", 5 * 16)
     stream, local = stream_of(shards, small_tokenizer, last_step=1000), stream_of(small_shards, small_tokenizer)
     assert sources(stream, (1, 2)) == sources(local, (1, 2))
     wait_until(lambda: sum(request.sent_bytes > 0 for request in s3.fetches(r"\.tar")) >= 7)
-    for reads in stream._ahead.values():
+    for _, reads in stream._ahead.values():
         for read in reads:
             read()
     assert len(s3.fetches(r"\.tar")) <= 8  # A block may wrap round the end.
