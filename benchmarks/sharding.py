@@ -4,7 +4,8 @@
 
 The text is first written to one gzip file. A run with N workers is held to N cores, which the reader and Ray share
 with the workers. "Start-up aside" is the text of the later tars over the time from the Nth tar to the last.
-A long document is the corpus's first texts joined. Its time is a worker's CPU time, with all its words in the cache.
+A long document is the corpus's first texts joined, and is compared with the same text in ten parts. Its time is a
+worker's CPU time, the best of three, with all its words in the cache.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -107,22 +109,20 @@ def print_long_documents(texts: Sequence[str], tokenizer: Tokenizer) -> None:
     if len(lines) < 10_000_000:
         print("The corpus is too small for a document of 10 MB.", file=sys.stderr)
         return
-    print("| One document | `--window` | 1 MB, s | 10 MB, s | Ratio (10 is linear) |")
+    print("| Text | `--window` | Ten documents of 1 MB, s | One of 10 MB, s | Ratio (1 is linear) |")
     print("|---|---|---|---|---|")
     for name, text in (("With its line breaks", lines), ("On one line", lines.replace(b"\n", b" "))):
         for window in (512, 0):
             maker = ExampleMaker(
                 tokenizer, window=window, language="en", strategies=("ind-orig", "seq-uniq"), drop_stop_words=False
             )
-            short, long = (_cpu_seconds(maker, text[:size].decode(errors="ignore")) for size in (10**6, 10**7))
-            print(f"| {name} | {window} | {short:.2f} | {long:.2f} | {long / short:.1f} |", flush=True)
+            parts = [text[start : start + 10**6].decode(errors="ignore") for start in range(0, 10**7, 10**6)]
+            short, long = _cpu_seconds(maker, parts), _cpu_seconds(maker, ["".join(parts)])
+            print(f"| {name} | {window} | {short:.2f} | {long:.2f} | {long / short:.2f} |", flush=True)
 
 
-def _cpu_seconds(maker: ExampleMaker, document: str) -> float:
-    maker.make([document])  # Or the shorter document would pay more for new words, and hide a rise.
-    started = time.process_time()
-    maker.make([document])
-    return time.process_time() - started
+def _cpu_seconds(maker: ExampleMaker, documents: Sequence[str]) -> float:
+    return min(timeit.repeat(lambda: maker.make(documents), timer=time.process_time, repeat=3, number=1))
 
 
 def main() -> None:

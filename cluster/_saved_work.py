@@ -13,15 +13,13 @@ def saved_work(folder: str | None) -> object:
     if folder is None:
         return None
 
-    def whole_files(*inside: str) -> list[str]:
-        return [
-            name for name in _storage.list_names(_storage.join(folder, *inside)) if name.endswith((".tar", ".json"))
-        ]
+    def whole_files(*inside: str, endings: tuple[str, ...] = (".tar", ".json")) -> list[str]:
+        return [name for name in _storage.list_names(_storage.join(folder, *inside)) if name.endswith(endings)]
 
     try:
         tested = _storage.list_names(_storage.join(folder, "eval/test/.parts"))
         return (
-            [name for name in whole_files() if name.endswith(".tar")],
+            whole_files(endings=(".tar",)),
             finished_steps(_storage.join(folder, "checkpoints")),
             whole_files(UNFINISHED_FOLDER),
             [whole_files("eval/test/.parts", step) for step in tested],

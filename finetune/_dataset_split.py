@@ -6,16 +6,13 @@ import numpy as np
 
 from finetune._dataset_rows import SPLITS
 from gapsum._seeds import derived_seed
+from gapsum._split_mix import random_numbers
 
 _SPLIT_SEED = derived_seed("split")
 
 
 def permutation(size: int, seed: int) -> np.ndarray:
-    """0 to size - 1, sorted by the outputs of SplitMix64. NumPy's own shuffles may change between its releases."""
-    keys = np.arange(1, size + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
-    keys = (keys ^ (keys >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    keys = (keys ^ (keys >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.argsort(keys ^ (keys >> np.uint64(31)))  # No two keys are equal.
+    return np.argsort(random_numbers(size, seed))
 
 
 def completed(given: Mapping[str, np.ndarray]) -> tuple[dict[str, np.ndarray], list[str]]:

@@ -84,8 +84,8 @@ def _documents(path: str, names: tuple[str, ...], others: Sequence[str]) -> Iter
         except NoTextError as error:
             yield Rejected(path, item.line, str(error))
         else:
-            values = (as_text(str(item.fields.get(other) or ""), other) for other in others)
-            yield Document(text, path, item.line, tuple(values) if others else ())
+            values = tuple(as_text(str(item.fields.get(other) or ""), other) for other in others) if others else ()
+            yield Document(text, path, item.line, values)
 
 
 def _error(item: Rejected) -> GapsumError:

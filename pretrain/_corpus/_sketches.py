@@ -7,22 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from gapsum._split_mix import INCREMENT, mixed, random_numbers
+
 Hashes = NDArray[np.uint64]
 
 # Documents whose 4-grams have a Jaccard similarity of s share a band with probability 1 - (1 - s^ROWS)^BANDS.
 GRAM_WORDS, BANDS, ROWS = 4, 24, 6
 _GRAMS_AT_ONCE = 4096
-_ODD = np.uint64(0x9E3779B97F4A7C15)
-
-
-def _mixed(values: Hashes) -> Hashes:
-    """SplitMix64's finalizer."""
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
-
-
-_MULTIPLIERS = _mixed(np.arange(1, BANDS * ROWS + 1, dtype=np.uint64) * _ODD)[:, None] | np.uint64(1)
+_MULTIPLIERS = random_numbers(BANDS * ROWS, 0)[:, None] | np.uint64(1)
 
 
 @functools.lru_cache(maxsize=1 << 18)
@@ -39,8 +31,8 @@ def gram_hashes(hashes: Hashes, size: int) -> Hashes:
     count = max(len(hashes) - size + 1, 1)
     grams = np.zeros(count, np.uint64)
     for offset in range(min(size, len(hashes))):
-        grams = grams * _ODD + hashes[offset : offset + count]
-    return _mixed(grams)
+        grams = grams * INCREMENT + hashes[offset : offset + count]
+    return mixed(grams)
 
 
 def duplicate_keys(hashes: Hashes) -> Hashes:
@@ -50,6 +42,6 @@ def duplicate_keys(hashes: Hashes) -> Hashes:
     least = functools.reduce(np.minimum, ((_MULTIPLIERS * part).min(axis=1) for part in parts))
     bands = np.arange(BANDS, dtype=np.uint64)
     for row in least.reshape(ROWS, BANDS):
-        bands = _mixed(bands * _ODD + row)
+        bands = mixed(bands * INCREMENT + row)
     whole = np.frombuffer(hashlib.blake2b(hashes.tobytes(), digest_size=8).digest(), "<u8")
     return np.concatenate([whole, bands])
