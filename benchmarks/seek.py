@@ -36,9 +36,11 @@ def build(folder: str) -> None:
     for stretch in DataOrder([EXAMPLES], [1], BATCH_SIZE, seed=0).stretches(STEP, SHARE):
         for number in {stretch.start // each, (stretch.start + stretch.count - 1) // each}:
             size = write_tar(folder, names[number], members)[0]
-    counts = (each // 2, each, each * _SENTENCES, each * tokens, mean_lengths([tokens]), each * tokens * 4, size)
+    counts = (each // 2, each, each * _SENTENCES, each * tokens, each * tokens * 4, size)
+    checksums = ([hashlib.sha256(name.encode() + end).hexdigest() for name in names] for end in (b"t", b"i"))
     tars = [
-        Tar(name, *counts, *(hashlib.sha256(name.encode() + end).hexdigest() for end in (b"t", b"i"))) for name in names
+        Tar(name, *counts, of_tar, of_index, mean_lengths([tokens]))
+        for name, of_tar, of_index in zip(names, *checksums, strict=True)
     ]
     description = {"settings": {"window": 512, "strategies": ["ind-orig"]}, "input": {}, "files": {}}
     write_manifest(folder, description | {"tokenizer": {"fingerprint": "stand-in"}}, {"train": tars, "validation": []})

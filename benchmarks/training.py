@@ -62,6 +62,8 @@ def train_gapsum(case: Case, stepped: Callable[[], None], zero_stage: int) -> No
     with joined(Place(), zero_stage > 0) as world:
         layout, model = layout_of(settings, world, zero_stage), Pegasus(case.shape, settings.dropout)
         tune_for(model, settings, world, layout)
+        if case.on_gpu and (model.fused, model.compiled) != (True, settings.compile):
+            print(f"| The next row lacks a fast path: fused {model.fused}, compiled {model.compiled} |", flush=True)
         groups = [Group(dict(model.named_parameters()), Schedule(settings.learning_rate))]
         engine = (ZeroEngine if zero_stage else PlainEngine)(model, groups, world, layout, 0)
         budget, pairs = Footprint.of_pegasus(case.shape).micro_batch_tokens(layout), case.pairs()
@@ -79,20 +81,22 @@ def train_gapsum(case: Case, stepped: Callable[[], None], zero_stage: int) -> No
 def train_transformers(case: Case, stepped: Callable[[], None], grouped: bool) -> None:
     from benchmarks import transformers_peer
 
-    pairs, timed = case.pairs(), case.batch * case.steps
-    if grouped:
-        pairs[-timed:] = _grouped_by_length(case)
-        if case.on_gpu:  # A batch without padding needs graphs of its own, which must not be compiled on the clock.
-            pairs[: case.peer_micro_batch] = [max(pairs, key=lambda pair: len(pair.source))] * case.peer_micro_batch
-    micro_batches = case.divided(pairs, case.peer_micro_batch)
+    micro_batches = case.divided(_peer_pairs(case, grouped), case.peer_micro_batch)
     transformers_peer.train(
         case.shape, micro_batches, case.batch // case.peer_micro_batch, grouped and case.on_gpu, stepped
     )
 
 
-def _grouped_by_length(case: Case) -> list[Pair]:
+def _peer_pairs(case: Case, grouped: bool) -> list[Pair]:
+    """On a GPU each step repeats the one that warms up, so that no new shape is compiled or planned on the clock."""
+    pairs, count = case.pairs(), case.batch * (1 if case.on_gpu else case.steps)
+    timed = _grouped_by_length(case, count) if grouped else pairs[-count:]
+    return timed * (case.steps + 1) if case.on_gpu else pairs[:-count] + timed
+
+
+def _grouped_by_length(case: Case, count: int) -> list[Pair]:
     """Micro-batches as transformers' sampler makes them, by sorting 50 or more at a time; then an even choice."""
-    size, wanted = case.peer_micro_batch, case.batch * case.steps // case.peer_micro_batch
+    size, wanted = case.peer_micro_batch, count // case.peer_micro_batch
     stride = -(-50 // wanted)
     pool = sorted(pairs_like_c4(wanted * stride * size, case.shape.rows), key=lambda pair: -len(pair.source))
     return [
@@ -130,12 +134,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--peak-tflops", type=float, default=989, help="the GPU's; the default is an H100's")
+    parser.add_argument("--peer-micro-batch", type=int, choices=(16, 32, 64, 128), default=32, help="on a GPU")
     parser.add_argument("--only", default="", help="run only the sides whose names have this in them")
     arguments = parser.parse_args()
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")  # Seq2SeqTrainer would spread over all.
     on_gpu = torch.cuda.is_available()
     shape = Architecture.symmetric(96_103, *(SIZES["large"] if on_gpu else (4, 512, 2048, 8)))
-    case = Case(shape, *((1024, 32) if on_gpu else (16, 16)), arguments.steps, on_gpu)
+    case = Case(shape, *((1024, arguments.peer_micro_batch) if on_gpu else (16, 16)), arguments.steps, on_gpu)
     peer = "`Seq2SeqTrainer`" if importlib.util.find_spec("accelerate") else "transformers in a bare loop"
     sides = {
         f"{peer}, padded to the longest": functools.partial(train_transformers, grouped=False),
@@ -160,7 +165,8 @@ def main() -> None:
             except Exception as error:  # The other sides still count.
                 print(f"| {name} | failed: {repr(error)[:200]} |", flush=True)
                 continue
-        pairs = _grouped_by_length(case) if "grouped" in name else case.pairs()[-case.batch * case.steps :]
+        pairs = _peer_pairs(case, "grouped" in name) if name.startswith(peer) else case.pairs()
+        pairs = pairs[-case.batch * case.steps :]
         speed = sum(len(pair.source) + len(pair.target) for pair in pairs) / seconds
         share = sum(shape.training_flops(len(pair.source), len(pair.target)) for pair in pairs) / seconds / peak
         first = first or speed

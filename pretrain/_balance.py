@@ -18,6 +18,10 @@ def mean_lengths(lengths: Sequence[int]) -> list[int]:
     return [sum(min(length, limit) for length in lengths) // max(len(lengths), 1) for limit in LENGTH_LIMITS]
 
 
+def are_mean_lengths(row: Sequence[int]) -> bool:
+    return len(row) == len(LENGTH_LIMITS) and min(row) >= 0 and max(row) <= LENGTH_LIMITS[-1]
+
+
 def expected_lengths(means: NDArray[np.int32], limit: int) -> NDArray[np.int64]:
     """From rows of `mean_lengths`, each row's mean under any other limit."""
     limit = min(max(limit, LENGTH_LIMITS[0]), LENGTH_LIMITS[-1])

@@ -1,6 +1,7 @@
 """Reads examples from a finished shard folder by their number, fetching only their bytes."""
 
 import functools
+import itertools
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from gapsum import _storage
 from gapsum._errors import GapsumError
-from pretrain._balance import LENGTH_LIMITS, expected_lengths
+from pretrain._balance import LENGTH_LIMITS, expected_lengths, mean_lengths
 from pretrain._example import CUSTOM, Example
 from pretrain._shard_manifest import SPLITS, TOKENIZER_FOLDER, Split, read_manifest
 from pretrain._shard_member import decode_example
@@ -30,7 +31,9 @@ class _Tars:
         self.names = np.array(columns["name"], np.bytes_)
         self.sizes = np.array(columns["tar_bytes"], np.int64)
         self.starts = np.cumsum([0, *columns["examples"]], dtype=np.int64)
-        self.mean_lengths = np.array(columns["mean_lengths"], np.int32).reshape(-1, len(LENGTH_LIMITS))
+        stored = itertools.zip_longest(columns.get("mean_lengths", ()), columns["tokens"], columns["examples"])
+        means = [row or mean_lengths([tokens // max(examples, 1)]) for row, tokens, examples in stored]
+        self.mean_lengths = np.array(means, np.int32).reshape(-1, len(LENGTH_LIMITS))
 
 
 class ShardFolder:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from gapsum import _storage
 from gapsum._errors import GapsumError
 from gapsum._folder import require_format
+from pretrain._balance import are_mean_lengths
 
 Split = Literal["train", "validation"]
 SPLITS: tuple[Split, ...] = get_args(Split)
@@ -28,11 +29,12 @@ class Tar(NamedTuple):
     examples: int
     sentences: int
     tokens: int
-    mean_lengths: list[int]
     text_bytes: int
     tar_bytes: int
     tar_sha256: str
     index_sha256: str
+    # Optional: it only helps to balance the ranks.
+    mean_lengths: list[int] | None = None
 
 
 def write_manifest(folder: str, description: Mapping[str, Any], tars: Mapping[Split, Sequence[Tar]]) -> None:
@@ -69,7 +71,8 @@ def read_manifest(folder: str) -> dict[str, Any]:
 
 def tars_of(manifest: Mapping[str, Any], splits: Sequence[Split] = SPLITS) -> Iterator[Tar]:
     for split in splits:
-        yield from map(Tar, *(manifest["tars"][split][key] for key in Tar._fields))
+        columns = manifest["tars"][split]
+        yield from map(Tar, *(columns[key] for key in Tar._fields if key in columns))
 
 
 def sha256_of(path: str) -> str:
@@ -95,7 +98,8 @@ def _is_consistent(manifest: Mapping[str, Any]) -> bool:
             {"input", "files"} <= manifest.keys()
             and {"window", "strategies"} <= manifest["settings"].keys()
             and manifest["fingerprint"] == _fingerprint(manifest["tokenizer"], columns)
-            and all(len(columns[split][key]) == counts[split]["tars"] for split in SPLITS for key in Tar._fields)
+            and all(len(column) == counts[split]["tars"] for split in SPLITS for column in columns[split].values())
+            and all(are_mean_lengths(row) for split in SPLITS for row in columns[split].get("mean_lengths", ()) if row)
             and all(sum(columns[split][key]) == counts[split][key] for split in SPLITS for key in _COUNTS)
         )
     except (KeyError, TypeError, AttributeError):

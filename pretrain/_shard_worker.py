@@ -59,8 +59,8 @@ class TarMaker:
                     sentences += len(example.sentence_lengths)
                     lengths.append(len(example.tokens))
         stored = write_tar(self._folder, batch.tar, _shuffled(members, f"{self._seed} {batch.tar}"))
-        counts = documents, len(members), sentences, sum(lengths)
-        tar = Tar(batch.tar, *counts, mean_lengths(lengths), sum(map(len, batch.texts)), *stored)
+        counts = documents, len(members), sentences, sum(lengths), sum(map(len, batch.texts))
+        tar = Tar(batch.tar, *counts, *stored, mean_lengths(lengths))
         Journal(self._folder).add_tar(tar)
         return tar
 

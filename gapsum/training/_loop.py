@@ -120,7 +120,7 @@ class Loop:
         # Seeding each step leaves no generator state to save.
         torch.manual_seed(derived_seed(self.settings.seed, "dropout", self.step, world.rank))
         scale = 1 / max(predictions, 1)
-        self._losses[0] = 0
+        self._losses[0].zero_()  # Assigning a number would wait for the GPU.
         for index in range(passes):
             batch = work.micro_batches[index] if index < len(work.micro_batches) else self.task.filler()
             self._losses += scale * engine.accumulate(batch.to(world.device), scale, last=index == passes - 1)

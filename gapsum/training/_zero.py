@@ -62,6 +62,8 @@ class ZeroEngine(Engine):
             config = deepspeed_config(layout, sum(weights.numel() for weights in originals.values()))
             wrapped = _WithPrecision(model, self.computing)
             self._deepspeed = deepspeed.initialize(model=wrapped, optimizer=relay, config=config)[0]
+        # Gradients arrive in about this order, so few wait.
+        _zero_layout.exchange_in_order(self._deepspeed.optimizer, list(model.parameters())[::-1])
         shapes = {name: tuple(weights.shape) for name, weights in originals.items()}
         self.partitions = _zero_layout.partitions(self._deepspeed.optimizer, self.groups, shapes, world)
         if layout.bf16:  # DeepSpeed makes its fp32 masters from weights that it has already rounded.

@@ -1,4 +1,4 @@
-"""All that gapsum knows of DeepSpeed's internals: where a rank's fp32 weights lie, and how to publish them."""
+"""All that gapsum knows of DeepSpeed's internals: where a rank's fp32 weights lie, and how they are exchanged."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +13,37 @@ def skip_shared_memory_build() -> None:
     import deepspeed.ops
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def exchange_in_order(zero: Any, order: Sequence[Any]) -> None:
+    """Hold each gradient back until those before it in `order` have been handed to DeepSpeed.
+
+    Stages 1 and 2 fill their buckets as gradients arrive, and add up the ranks' buckets unseen. A compiled block gives
+    its gradients in another order than a plain one, so one parameter's would be added to another's.
+    """
+    if not hasattr(zero, "single_partition_of_fp32_groups"):
+        return
+    add_to_bucket = zero.reduce_independent_p_g_buckets_and_remove_grads
+    end_pass = zero.independent_gradient_partition_epilogue
+    places = {id(parameter): place for place, parameter in enumerate(order)}
+    held: dict[int, int] = {}  # From a parameter's place to its group.
+    due = 0
+
+    def arrived(parameter: Any, group: int) -> None:
+        nonlocal due
+        held[places[id(parameter)]] = group
+        while due in held:
+            add_to_bucket(order[due], held.pop(due))
+            due += 1
+
+    def ended() -> None:
+        nonlocal due
+        for place in sorted(held):  # These waited for a parameter that has no gradient.
+            add_to_bucket(order[place], held.pop(place))
+        due = 0
+        end_pass()
+
+    zero.reduce_independent_p_g_buckets_and_remove_grads, zero.independent_gradient_partition_epilogue = arrived, ended
 
 
 def partitions(

@@ -1,19 +1,17 @@
 """The GPU's fast paths, as far as a CPU can follow them: a dense stand-in takes the flash kernel's place."""
 
-import numpy as np
 import pytest
 import torch
+from dense import dense_attention, random_pairs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
-from torch.nn import functional
 
 from gapsum.model import _attention, _blocks, _loss
 from gapsum.model._architecture import Architecture
 from gapsum.model._fast_paths import speed_up
 from gapsum.model._packing import PackedBatch, packed_batches
-from gapsum.model._pair import Pair
 from gapsum.model._pegasus import Pegasus
 from gapsum.model._room import Room
 from gapsum.training._engine import PlainEngine
@@ -24,30 +22,6 @@ from gapsum.training._world import World
 
 SHAPE = Architecture.symmetric(301, 3, 64, 80, 2)
 CPU = torch.device("cpu")
-
-
-def random_pairs(count, seed=0, masked=False):
-    rng = np.random.default_rng(seed)
-    sizes = [(rng.integers(2, 33), rng.integers(2, 17)) for _ in range(count)]
-    return [
-        Pair(
-            *(rng.integers(1, 301, n) for n in (s, t)),
-            np.arange(s // 8 * masked),
-            rng.integers(1, 301, s // 8 * masked),
-        )
-        for s, t in sizes
-    ]
-
-
-def dense_attention(query, key, value, queries, keys, causal, dropout):
-    """Reads only what the flash kernel reads: the boundaries."""
-    rows, columns = (torch.arange(len(side), device=side.device) for side in (query, key))
-    visible = (rows[:, None] >= queries.boundaries).sum(1)[:, None] == (columns[:, None] >= keys.boundaries).sum(1)
-    visible = visible & (rows[:, None] >= columns) if causal else visible
-    scores = torch.einsum("qhd,khd->hqk", query, key) * query.shape[-1] ** -0.5
-    return torch.einsum(
-        "hqk,khd->qhd", functional.dropout(scores.masked_fill(~visible, -torch.inf).softmax(-1), dropout), value
-    )
 
 
 @pytest.fixture
@@ -153,13 +127,16 @@ def test_a_fast_path_that_is_wrong_or_fails_is_left_out(monkeypatch, capsys):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize(("compiled", "static"), [(False, False), (False, True), (True, True)])
-def test_each_fast_path_on_the_gpu_is_close_to_fp32_on_the_cpu(compiled, static):
+def test_each_fast_path_on_the_gpu_is_close_to_fp32_on_the_cpu(compiled, static, recompute):
     torch.manual_seed(0)
     model, pairs, gpu = Pegasus(SHAPE, label_smoothing=0.1), random_pairs(50, masked=True), torch.device("cuda", 0)
     expected = loss_and_gradients(model, [PackedBatch.of(pairs)])
     speed_up(model, gpu, compiled)
     assert (model.fused, model.compiled) == (True, compiled)
+    if recompute:
+        _blocks.recompute_blocks(model)
     batches = packed_batches(pairs, 500, 0, Room.for_budget(500, pairs, 32, 16) if static else None)
     with torch.autocast("cuda", torch.bfloat16):
         found = loss_and_gradients(model.to(gpu), [batch.pinned() for batch in batches], gpu)
@@ -183,3 +160,20 @@ def test_a_step_on_the_gpu_does_not_wait_for_it():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("optimizer", ["adafactor", "adamw"])
+def test_an_update_on_the_gpu_equals_that_on_the_cpu(optimizer):
+    def updated(device):
+        torch.manual_seed(0)
+        model, layout = Pegasus(SHAPE), Layout(device.type, 0, 1, 0, False, False, False, optimizer)
+        groups = [Group(dict(model.named_parameters()), Schedule(0.01))]
+        engine = PlainEngine(model, groups, World(Place(), device), layout, 0.1)
+        weights = engine.partitions[0].weights
+        for step in (1, 2, 3):
+            weights.grad.copy_(torch.randn(len(weights)))
+            engine.step(step)
+        return weights.cpu()
+
+    torch.testing.assert_close(updated(torch.device("cuda", 0)), updated(CPU), rtol=1e-4, atol=1e-6)

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -55,3 +57,18 @@ def test_any_number_of_ranks_trains_on_the_same_examples_and_masks(short_and_lon
         return [(pair.source.tolist(), pair.target.tolist()) for pair in pairs]
 
     assert batch(ranks) == batch(1)
+
+
+def test_a_folder_without_mean_lengths_is_read_and_rebuilt(tmp_path, small_tokenizer):
+    corpus, out = write_corpus(tmp_path / "prose.jsonl", 100), tmp_path / "shards"
+    expected = make_shards(corpus, small_tokenizer, out, window=48)._expected_lengths([0], 768)
+    manifest = json.loads((out / "manifest.json").read_text())
+    for columns in manifest["tars"].values():
+        del columns["mean_lengths"]
+    (out / "manifest.json").write_text(json.dumps(manifest))
+    (out / "job/tars.json").write_text(
+        json.dumps([row[:-1] for row in json.loads((out / "job/tars.json").read_text())])
+    )
+    assert make_shards(corpus, small_tokenizer, out, window=48)._expected_lengths([0], 768) == expected
+    (out / "manifest.json").unlink()
+    assert make_shards(corpus, small_tokenizer, out, window=48)._expected_lengths([0], 768) == expected

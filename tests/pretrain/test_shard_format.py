@@ -47,7 +47,7 @@ def numbered_folder(folder, counts):
     for part, count in enumerate(counts):
         members = [encode_example(example([i] * (1 + i % 7), [1 + i % 7])) for i in range(first, first + count)]
         name = f"train-00000-{part:05d}"
-        tars.append(Tar(name, count, count, 0, 0, [4] * 4, 0, *write_tar(str(folder), name, members)))
+        tars.append(Tar(name, count, count, 0, 0, 0, *write_tar(str(folder), name, members)))
         first += count
     write_manifest(str(folder), DESCRIPTION, {"train": tars, "validation": []})
     return ShardFolder(str(folder))
@@ -180,6 +180,7 @@ def test_folders_that_cannot_be_read(tmp_path):
         (json.dumps(json.loads(text) | {"format_version": 2}), "format version 2"),
         (text[:100], "not valid JSON"),
         (text.replace('"examples": [3, 4]', '"examples": [3, 5]'), "damaged"),
+        (text.replace('"mean_lengths": [null', '"mean_lengths": [[1, 2]'), "damaged"),
         (text.replace('"tars": {"train"', '"other": {"train"'), "damaged"),
     ):
         path.write_text(changed)
@@ -187,7 +188,7 @@ def test_folders_that_cannot_be_read(tmp_path):
 
 
 def test_a_manifest_of_100_000_tars_is_small_in_memory(tmp_path):
-    rest = (9000, 15_000, 300_000, 6_000_000, [60, 200, 350, 390], 33_000_000, 34_000_000, "a" * 64, "b" * 64)
+    rest = (9000, 15_000, 300_000, 6_000_000, 33_000_000, 34_000_000, "a" * 64, "b" * 64, [60, 200, 350, 390])
     tars = [Tar(f"train-{i // 100:05d}-{i % 100:05d}", *rest) for i in range(100_000)]
     write_manifest(str(tmp_path), DESCRIPTION, {"train": tars, "validation": []})
     tracemalloc.start()

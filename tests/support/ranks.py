@@ -9,11 +9,16 @@ import tempfile
 
 def run_on_ranks(count, commands):
     """Every command must succeed. Returns the ranks' standard error."""
-    commands = [[str(argument) for argument in command] for command in commands]
+    return script_on_ranks(count, __file__, json.dumps([[str(word) for word in command] for command in commands]))
+
+
+def script_on_ranks(count, script, *given):
+    """The script gets the ranks' meeting place as its first argument."""
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w+") as log:
         env = os.environ | {"WORLD_SIZE": str(count), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-        env |= {"CUDA_VISIBLE_DEVICES": ""}
-        arguments = [sys.executable, "-P", __file__, f"file://{folder}/store", json.dumps(commands)]
+        paths = [os.path.dirname(__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
+        env |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(paths)}
+        arguments = [sys.executable, "-P", script, f"file://{folder}/store", *given]
         ranks = [subprocess.Popen(arguments, env=env | {"RANK": str(rank)}, stderr=log) for rank in range(count)]
         try:
             codes = [rank.wait(timeout=400) for rank in ranks]

@@ -1,0 +1,57 @@
+"""Under ZeRO, one rank may run compiled blocks while another runs plain ones. The file is also the ranks' script."""
+
+import copy
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+from dense import dense_attention, random_pairs
+from ranks import script_on_ranks
+
+from gapsum.model import _attention, _loss
+from gapsum.model._architecture import Architecture
+from gapsum.model._packing import PackedBatch
+from gapsum.model._pegasus import Pegasus
+from gapsum.training._launch import Place
+from gapsum.training._memory import Layout
+from gapsum.training._task import Group, Schedule
+from gapsum.training._world import joined
+from gapsum.training._zero import ZeroEngine
+
+
+def test_gradients_are_summed_by_parameter_though_they_arrive_in_other_orders():
+    assert script_on_ranks(2, __file__).count("gradients agree") == 2 * 4
+
+
+def compare_with_one_process(world, stage, bf16, offload):
+    torch.manual_seed(0)
+    model = Pegasus(Architecture.symmetric(301, 1, 64, 80, 2))
+    plain, found = copy.deepcopy(model), []
+    model.fused = model.compiled = True
+    layout = Layout("cpu", 0, 2, stage, bf16, offload, False, "adafactor")
+    engine = ZeroEngine(model, [Group(dict(model.named_parameters()), Schedule(0.0))], world, layout, 0)
+    engine.rules[0].update = lambda gradients, rate, step: found.append(gradients.clone())
+    full = PackedBatch.of(random_pairs(3))
+    # Neither a filler nor a lone example is compiled.
+    for step, uncompiled in enumerate([PackedBatch.filler(), PackedBatch.of(random_pairs(1, seed=1))], 1):
+        plain.zero_grad()
+        (3 * plain(full) + plain(uncompiled)).backward()
+        engine.accumulate(full, 1.0, last=False)
+        engine.accumulate(uncompiled if world.rank else full, 1.0, last=True)
+        engine.step(step)
+        for piece in engine.partitions[0].slices:
+            expected = plain.get_parameter(piece.name).grad.flatten()[piece.start :][: piece.length]
+            assert (piece.of(found[-1]) - expected).norm() <= (0.2 if bf16 else 1e-4) * expected.norm(), piece.name
+    print("gradients agree", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    rank, compile_ = int(os.environ["RANK"]), torch.compile
+    dist.init_process_group("gloo", sys.argv[1], rank=rank, world_size=2)
+    _attention.attend_fused, _loss._compiled_slope = dense_attention, lambda: _loss._slope
+    torch.compile = lambda function=None, **_: compile_(function, dynamic=False, backend="aot_eager")
+    with joined(Place(rank, 2, rank, 2), True) as world:
+        for layout in ((2, False, False), (2, False, True), (2, True, False), (1, False, False)):
+            compare_with_one_process(world, *layout)
+    dist.destroy_process_group()
