@@ -140,7 +140,8 @@ def main() -> None:
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")  # Seq2SeqTrainer would spread over all.
     on_gpu = torch.cuda.is_available()
     shape = Architecture.symmetric(96_103, *(SIZES["large"] if on_gpu else (4, 512, 2048, 8)))
-    case = Case(shape, *((1024, arguments.peer_micro_batch) if on_gpu else (16, 16)), arguments.steps, on_gpu)
+    batch, peer_micro_batch = (1024, arguments.peer_micro_batch) if on_gpu else (16, 16)
+    case = Case(shape, batch, peer_micro_batch, arguments.steps, on_gpu)
     peer = "`Seq2SeqTrainer`" if importlib.util.find_spec("accelerate") else "transformers in a bare loop"
     sides = {
         f"{peer}, padded to the longest": functools.partial(train_transformers, grouped=False),
