@@ -1,7 +1,6 @@
 """`gapsum evaluate`: ROUGE with its intervals, a paired test, and analyses."""
 
 import json
-import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,7 +33,9 @@ class EvaluateSettings(Settings):
     )
     json: bool = setting("print one JSON object in place of the tables", False)
     against: str | None = setting("another system on the same examples, for a paired test", None, metavar="FILE")
-    limited_recall: bool = setting("cut each prediction to its reference's length, and report recall", False)
+    limited_recall: bool | None = setting(
+        "cut each prediction to its reference's length, and report recall (default: as a run did, or no)", None
+    )
     split_sentences: bool = setting("for ROUGE-Lsum, split a text without line breaks into sentences", True)
     language: str | None = setting(
         "the ISO 639-1 code of the summaries; only English is stemmed (default: a run's own, or en)",
@@ -54,8 +55,9 @@ class EvaluateSettings(Settings):
 def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
     """What `evaluate --json` prints."""
     _check(settings)
-    language = settings.language or _language_of_run(settings.file) or "en"
-    rules = Rules(language, settings.split_sentences, settings.limited_recall, settings.seed)
+    own = _rules_of_run(settings.file)
+    limited_recall = own.limited_recall if settings.limited_recall is None else settings.limited_recall
+    rules = Rules(settings.language or own.language, settings.split_sentences, limited_recall, settings.seed)
     scores = _score_file(settings.file, settings, rules, analysed=True)
     result = scores.summary()
     if settings.against is not None:
@@ -128,12 +130,10 @@ def prediction_files(path: str) -> list[CorpusFile]:
     return find_files([path])
 
 
-def _language_of_run(path: str) -> str | None:
-    """The language in the signature of the run's own scores."""
-    if stored := _inside(path, "eval/test/scores.json", "scores.json"):
-        found = re.search(rb"\|language:([a-z]+)\|", _storage.read_bytes(stored))
-        return found[1].decode() if found else None
-    return None
+def _rules_of_run(path: str) -> Rules:
+    """Those that a run was tested by. For anything else, the usual ones."""
+    stored = _inside(path, "eval/test/scores.json", "scores.json")
+    return Rules.of_signature(_storage.read_bytes(stored).decode(errors="replace") if stored else "")
 
 
 def _inside(path: str, *names: str) -> str | None:
@@ -152,7 +152,7 @@ def _check(settings: EvaluateSettings) -> None:
 def _print_result(settings: EvaluateSettings) -> None:
     load_stemmer_alone()
     result = evaluate(settings)
-    score_name = "Limited recall" if settings.limited_recall else "F1"
+    score_name = "Limited recall" if Rules.of_signature(result["signature"]).limited_recall else "F1"
     print(json.dumps(result, indent=2) if settings.json else score_table(result, score_name))
 
 

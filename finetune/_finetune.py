@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from finetune._dataset import check_dataset, load_dataset
+from finetune._results import Run
 from finetune._settings import FinetuneOptions, FinetuneSettings
 from finetune._splits import Splits
 from finetune._start import keep_start, plan_start
@@ -31,7 +32,7 @@ def finetune(settings: FinetuneSettings) -> dict[str, Any]:
     splits = Splits(load_dataset(settings.dataset, settings), settings)
 
     def prepare(run: RunFolder) -> None:
-        keep_start(settings, splits.dataset, run)
+        keep_start(settings, splits, run)
         splits.describe(run)
 
     def make_task(run: RunFolder) -> "Task":
@@ -78,9 +79,8 @@ def _run(settings: FinetuneSettings) -> None:
         mean = f", the mean of {len(scores['checkpoints'])} checkpoints" if "checkpoints" in scores else ""
         recall = ", limited-length recall" if settings.limited_recall else ""
         print(f"Test, {scores['count']:,} documents{recall}{mean}: {_score_line(scores)}")
-        for name in ("lead", "oracle"):
-            if _storage.exists(path := _storage.join(settings.out, "eval", "test", f"{name}.json")):
-                print(f"{name.upper()} on the same: {_score_line(_storage.read_json(path))}")
+        for name, baseline in Run(settings.out).baselines.items():
+            print(f"{name} on the same: {_score_line(baseline)}")
 
 
 def _score_line(scores: Mapping[str, Any]) -> str:

@@ -48,6 +48,7 @@ def _names(paths: Sequence[str]) -> list[str]:
 def _comparison(runs: dict[str, Run]) -> Iterator[Html]:
     yield tag("h1", f"{len(runs)} runs")
     yield from sections.overview(runs)
+    yield from sections.baselines(runs.values())
     for command, named in grouped(runs.items(), lambda item: item[1].config["command"]).items():
         if len(named) > 1:
             yield from sections.figures(loss_plot(f"gapsum {command}", {name: [run] for name, run in named}))
@@ -70,7 +71,7 @@ def _sweep(results: Results) -> Iterator[Html]:
     yield from sections.sweep_state(results)
     yield table(summary_table(results))
     yield note(
-        "Test F1: the mean ± the standard deviation over the runs, one for each seed. "
+        "Test F1, unless marked: the mean ± the standard deviation over the runs, one for each seed. "
         "Checkpoints and grid points are chosen on validation alone."
     )
     yield from map(warning, results.notes)

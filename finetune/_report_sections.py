@@ -29,12 +29,19 @@ def state(run: Run) -> Iterator[Html]:
     facts = [f"gapsum {run.config['command']}", *{run.settings.get("system", "seq2seq")} - {"seq2seq"}]
     if run.dataset:
         facts += [f"{run.dataset['name']}, {run.dataset['train_examples']:,} training examples"]
-    facts += [f"from {run.settings.get('init') or 'nothing'}", *([_progress(run)] if run.finished else [])]
+    facts += [f"from {_start(run)}", *([_progress(run)] if run.finished else [])]
     if run.best and run.finished:
         facts += [f"best checkpoint at step {run.best['step']:,}"]
     yield note(" · ".join(facts))
     if not run.finished:
         yield warning(f"This run is {_progress(run)}.")
+
+
+def _start(run: Run) -> str:
+    init = run.settings.get("init")
+    if init and run.settings.get("system", "").startswith("transformer-"):
+        return f"nothing, with the vocabulary of {init}"
+    return init or "nothing"
 
 
 def _progress(run: Run) -> str:
@@ -59,17 +66,32 @@ def overview(runs: Mapping[str, Run]) -> Iterator[Html]:
     for name, run in runs.items():
         losses = [line["validation_loss"] for line in run.metrics if "validation_loss" in line]
         scores = (_number(run.scores.get(score), 2) for score in SCORES)
-        rows.append([name, _progress(run), _number(min(losses, default=None), 3), *scores])
+        rows.append([run.marked(name), _progress(run), _number(min(losses, default=None), 3), *scores])
     yield table(Table(["Run", "State", "Lowest validation loss", *SCORES.values()], rows, range(2, 7)))
+
+
+def baselines(runs: Iterable[Run]) -> Iterator[Html]:
+    """Each once for the runs that share their test documents."""
+    rows = {
+        (run.test_identity, name, scores["rouge1"]): [
+            *(run.marked(run.dataset["name"]), name, f"{scores['count']:,}"),
+            *(_number(scores[score], 2) for score in SCORES),
+        ]
+        for run in runs
+        if run.scores
+        for name, scores in run.baselines.items()
+    }
+    if rows:
+        yield table(Table(["Data set", "Baseline", "Documents", *SCORES.values()], list(rows.values()), range(2, 7)))
 
 
 def scores_on_test(run: Run) -> Iterator[Html]:
     if not run.scores:
         return
-    systems = [("This run", run.scores), *filter(None, [lead_of([run])]), *[("Oracle", run.oracle)] * bool(run.oracle)]
+    systems = {"This run": run.scores} | run.baselines
     rows = [
         [name, *("{:.2f} ({:.2f} to {:.2f})".format(scores[score], *scores["intervals"][score]) for score in SCORES)]
-        for name, scores in systems
+        for name, scores in systems.items()
     ]
     yield table(Table(["System", *SCORES.values()], rows, range(1, 5)))
     score = "Limited-length recall" if run.settings.get("limited_recall") else "F1"

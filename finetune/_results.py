@@ -55,6 +55,15 @@ class Run:
         return self._test_scores("oracle.json")
 
     @property
+    def baselines(self) -> dict[str, dict[str, Any]]:
+        """Their scores on this run's test documents, by name."""
+        return dict(filter(None, [lead_of([self])])) | ({"Oracle": self.oracle} if self.oracle else {})
+
+    def marked(self, name: str) -> str:
+        """For a table that may also hold F1 scores."""
+        return f"{name} (limited recall)" if self.settings.get("limited_recall") else name
+
+    @property
     def test_identity(self) -> tuple[Any, ...]:
         """Equal for runs that were scored in one way on the same documents."""
         fingerprint = self.config.get("identity", {}).get("dataset_fingerprint")

@@ -48,7 +48,8 @@ def markdown_text(text: str) -> str:
 def summary_table(results: Results) -> Table:
     with_grid = any(row.cell.grid for row in results.rows)
     lines = []
-    for dataset, rows in results.datasets.items():
+    for label, rows in results.datasets.items():
+        dataset = next((run.marked(label) for row in rows for run in row.runs), label)
         if lead := lead_of(run for row in rows for run in row.runs):
             name, scores = lead
             lines.append([dataset, name, "", "", *(f"{scores[score]:5.2f}" for score in SCORES), ""])

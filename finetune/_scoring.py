@@ -3,10 +3,11 @@
 import array
 import copy
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -27,6 +28,12 @@ class Rules:
     split_sentences: bool = True
     limited_recall: bool = False
     seed: int = 0
+
+    @classmethod
+    def of_signature(cls, text: str) -> Self:
+        """The language and the kind of score that a signature in `text` names."""
+        language = re.search(r"\|language:([a-z]+)\|", text)
+        return cls(language[1] if language else cls.language, limited_recall="|score:limited-recall|" in text)
 
 
 class Scores:

@@ -63,7 +63,7 @@ class Splits:
         description = {
             "name": self.dataset.name,
             "known": known and known.name,
-            "lead_sentences": settings.sentences or (known.lead_sentences if known else self._usual_sentences()),
+            "lead_sentences": self.summary_sentences(),
             "train_examples": self.size("train"),
         }
         run.derived("dataset", lambda: description)
@@ -71,8 +71,11 @@ class Splits:
             ids = [example.id for example in self.examples("train", range(self.size("train")))]
             _storage.write_json(_storage.join(run.path, "train_ids.json"), ids, indent=0)
 
-    def _usual_sentences(self) -> int:
-        """How long LEAD should be: as long as the references mostly are."""
+    def summary_sentences(self) -> int:
+        """How many LEAD and an extractor take: unless given or known, as many as the references mostly have."""
+        known = known_of(self._settings.dataset)
+        if given := self._settings.sentences or (known and known.lead_sentences):
+            return given
         split = self.dataset.splits["train"] or self.dataset.splits["test"]
         language = self._settings.language or "en"
         counts = sorted(len(split_sentences(split[i].references[0], language)) for i in _sample(len(split), 200, 0))

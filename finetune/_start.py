@@ -11,6 +11,7 @@ from finetune._dataset import Dataset, subset
 from finetune._decoding import Decoding
 from finetune._presets import INPUT_TOKENS, TARGET_TOKENS
 from finetune._settings import FinetuneSettings
+from finetune._splits import Splits
 from finetune.bertsum._codec import SentenceCodec
 from finetune.bertsum._design import planned_design, planned_encoder, start_design, vocabulary_source
 from finetune.bertsum._presets import decoding_values
@@ -30,8 +31,7 @@ def plan_start(settings: FinetuneSettings) -> dict[str, Any]:
     if settings.system != "seq2seq":
         values, earlier = decoding_values(known_of(settings.dataset)), start_design(settings)
         if earlier and settings.init:
-            own = Decoding.of_model(local_folder(settings.init, weights=False))
-            values = {"language": own.language, "sentences": own.sentences} | values
+            values["language"] = Decoding.of_model(local_folder(settings.init, weights=False)).language
         decoding = Decoding(**values).overridden(settings)
         design = dataclasses.asdict(planned_design(settings, decoding.input_tokens, earlier))
         encoder = planned_encoder(settings)
@@ -72,19 +72,20 @@ def tokenizer_folder(run: RunFolder) -> str:
     return _storage.join(run.path, "tokenizer")
 
 
-def keep_start(settings: FinetuneSettings, dataset: Dataset, run: RunFolder) -> None:
+def keep_start(settings: FinetuneSettings, splits: Splits, run: RunFolder) -> None:
     """Store the start with the run, so that a PEGASUS or a BERTSUM resumes without the model that it began from."""
 
     def derive() -> dict[str, Any]:
         start = plan_start(settings)
         if start["kind"] == "pegasus":
             source = settings.init or settings.tokenizer
-            tokenizer = Tokenizer.load(source) if source else _own_tokenizer(dataset)
+            tokenizer = Tokenizer.load(source) if source else _own_tokenizer(splits.dataset)
             tokenizer.save(tokenizer_folder(run))
             new = dataclasses.asdict(Architecture.symmetric(tokenizer.size, *SIZES[settings.preset]))
             shape, decoding = start.setdefault("architecture", new), start["decoding"]
             shape["positions"] = max(shape["positions"], decoding["input_tokens"], decoding["target_tokens"])
         elif start["kind"] == "bertsum":
+            start["decoding"]["sentences"] = splits.summary_sentences()
             _keep_sentence_vocabulary(vocabulary_source(settings), start, run)
         return start
 

@@ -91,6 +91,8 @@ class Summarizer:
         if not cut:
             return
         remedy = f"{'--windows' if self._design and self._design.extracts else '--two-stage'} reads the whole of each."
+        if self._decoding.windows:
+            remedy = "Each has a sentence longer than that, which was scored by its beginning."
         if self._settings.two_stage:
             remedy = "The summaries of their windows stayed too long; lower --target-tokens."
         warn(f"{cut:,} of {count:,} documents were cut to {self._decoding.input_tokens:,} tokens. {remedy}")

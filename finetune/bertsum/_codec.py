@@ -36,17 +36,18 @@ class SentenceCodec(TransformersCodec):
     def sentences(self, text: str) -> list[str]:
         return split_sentences(text, self._language)
 
-    def windows(self, sentences: Iterable[str], limit: int) -> Iterator[list[int]]:
+    def windows(self, sentences: Iterable[str], limit: int) -> Iterator[Encoded]:
         """All sentences, as many in each window as fit. One that is longer than a window is cut."""
         window: list[int] = []
+        cut = False
         for sentence in sentences:
-            ids = [self.cls, *self._ids_of(sentence, limit)[: limit - 2], self.sep]
-            if len(window) + len(ids) > limit:
-                yield window
-                window = []
-            window += ids
+            alone = self.beginning([sentence], limit)
+            if len(window) + len(alone.ids) > limit:
+                yield Encoded(window, cut)
+                window, cut = [], False
+            window, cut = window + alone.ids, cut or alone.cut
         if window:
-            yield window
+            yield Encoded(window, cut)
 
     def beginning(self, sentences: Iterable[str], limit: int) -> Encoded:
         """The first `limit` tokens. A document without sentences is one empty sentence."""

@@ -1,6 +1,7 @@
 """What a BERTSUM model is made of, and how a run's settings decide that. Needs no torch."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -71,6 +72,13 @@ def planned_encoder(settings: FinetuneSettings) -> dict[str, Any]:
     source = vocabulary_source(settings)
     folder = local_folder(source, weights=False)
     if not is_pretrained(settings.system):
+        has_config = os.path.exists(os.path.join(folder, "config.json"))
+        if settings.init and has_config and CONFIG_KEY in read_config(folder, source):
+            raise GapsumError(
+                f"{settings.system} starts from random weights, and would drop those of {source}. To train them on, "
+                f"give --system {settings.system.replace('transformer', 'bertsum')}. "
+                "For the vocabulary alone, give --tokenizer in place of --init."
+            )
         return {"model_type": "bert", **untrained_sizes(settings.system, settings.preset == "tiny")}
     config = read_config(folder, source)
     is_causal = any(name.endswith(("CausalLM", "LMHeadModel")) for name in config.get("architectures") or ())

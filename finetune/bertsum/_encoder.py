@@ -80,6 +80,19 @@ class SentenceEncoder(nn.Module):
                 if (name := f"{OWN_PREFIX}encoder.segments.weight") in stored.keys():  # noqa: SIM118
                     self.segments.weight.data.copy_(stored.get_tensor(name))
 
+    def require_usable(self, positions: int, name: str) -> None:
+        """One trial pass, since transformers does not say what a family of encoders needs."""
+        was_training = self.training
+        try:
+            with torch.no_grad():
+                self.eval()(Packed.of([[self.cls] * positions]))
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
+            raise GapsumError(
+                f"The '{self.model.config.model_type}' encoder of {name} cannot read {positions:,} tokens as BERT "
+                f"would ({error}). If it was made for fewer, lower --input-tokens; otherwise give another as --init."
+            ) from error
+        self.train(was_training)
+
     def forward(self, source: Packed) -> Tensor:
         """[tokens, hidden], in fp32."""
         places = source.example, source.positions

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import torch
 
+from finetune._codec import Encoded
 from finetune._decoding import Decoding
 from finetune._writer import Summary, decoding_mode, read_ahead
 from finetune.bertsum._codec import SentenceCodec
@@ -39,20 +40,19 @@ def extract_summaries(
     for group in read_ahead(documents, model):
         split = [codec.sentences(document) for document in group]
         inputs = [_inputs(sentences, codec, decoding) for sentences in split]
-        scored = iter(_scores(model, [window for windows, _ in inputs for window in windows]))
-        for sentences, (windows, cut) in zip(split, inputs, strict=True):
+        scored = iter(_scores(model, [window.ids for windows in inputs for window in windows]))
+        for sentences, windows in zip(split, inputs, strict=True):
             scores = [score for part in itertools.islice(scored, len(windows)) for score in part]
             chosen = best_sentences(sentences, scores, decoding.sentences, decoding.block_trigrams)
             details = {"selected": chosen, "scores": [round(scores[number], 6) for number in chosen]}
+            cut = any(window.cut for window in windows)
             yield Summary("\n".join(sentences[number] for number in chosen), cut, details)
 
 
-def _inputs(sentences: Sequence[str], codec: SentenceCodec, decoding: Decoding) -> tuple[list[list[int]], bool]:
-    """A document's windows, and whether they leave some of it out."""
+def _inputs(sentences: Sequence[str], codec: SentenceCodec, decoding: Decoding) -> list[Encoded]:
     if decoding.windows or not sentences:
-        return list(codec.windows(sentences, decoding.input_tokens)), False
-    beginning = codec.beginning(sentences, decoding.input_tokens)
-    return [beginning.ids], beginning.cut
+        return list(codec.windows(sentences, decoding.input_tokens))
+    return [codec.beginning(sentences, decoding.input_tokens)]
 
 
 def _scores(model: Extractor, windows: Sequence[list[int]]) -> list[list[float]]:

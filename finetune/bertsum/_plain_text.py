@@ -14,6 +14,7 @@ _PIECE_MARK = regex.compile(r"(?<!\S)##(?=\w)")
 _CHARACTERS_READ = 50_000
 _CLOSING, _OPENING, _JOINING = set(".,;:!?%)]}”"), set("([{$£€“@"), set("-/’_")
 _CONTRACTIONS = {"s", "t", "re", "ve", "ll", "d", "m"}
+_ELIDED = {"o", "O", "l", "L"}  # As in O'Brien.
 
 
 def _is_function_word(unit: str) -> bool:
@@ -30,6 +31,7 @@ class _Usage:
         folded = {unit: fold(unit).strip() for unit in {match[0] for match in found}}
         self.forms: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.joined: Counter[tuple[str, str]] = Counter()
+        self.form_after: dict[tuple[str, str], str] = {}
         for before, match in zip([None, *found], found, strict=False):
             # A capital at the start of a sentence says little.
             opens = before is None or before[0] in '.!?"“' or "\n" in document[before.end() : match.start()]
@@ -38,11 +40,15 @@ class _Usage:
                 self.forms[folded[match[0]]][folded[match[0]]] += 2
             if before:
                 self.joined[folded[before[0]], folded[match[0]]] += 1 if before.end() == match.start() else -1
+            if before and not opens:
+                self.form_after.setdefault((folded[before[0]], folded[match[0]]), match[0])
         self.lost_capitals = any(unit[0].isupper() and not key[:1].isupper() for unit, key in folded.items())
 
     def written(self, units: list[str], place: int) -> str:
         """A function word has capitals only beside a neighbour from the document: "the US", but "told us"."""
         unit, pairs = units[place], itertools.pairwise(units[max(place - 1, 0) : place + 2])
+        if place and (form := self.form_after.get((units[place - 1], unit))):
+            return form
         is_common = _is_function_word(unit) and not any(pair in self.joined for pair in pairs)
         if not self.forms[unit] or is_common:
             return unit
@@ -74,6 +80,10 @@ def _usually_joins(units: list[str], place: int) -> bool:
     if '"' in (before, unit):
         is_open = units[:place].count('"') % 2 == 1
         return is_open or unit in _CLOSING
+    if (unit == "'" and before in _ELIDED) or (before == "'" and earlier in _ELIDED):
+        return True
+    if (unit == "-" and before in _CLOSING) or (before == "-" and earlier in _CLOSING):  # A dash, not a hyphen.
+        return False
     if unit == "'":
         return later in _CONTRACTIONS or units[:place].count("'") % 2 == 1 or before.endswith("s")
     if before == "'":

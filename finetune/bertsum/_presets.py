@@ -68,8 +68,7 @@ def decoding_values(known: Known | None) -> dict[str, Any]:
     values = {"input_tokens": 512, "target_tokens": 128, "beams": 5, "alpha": 0.8, "blocked_ngram": 3}
     if known is None:
         return values
-    own = {"target_tokens": known.target_tokens, "alpha": known.alpha, "sentences": known.lead_sentences}
-    return values | own | _DECODING.get(known.name, {})
+    return values | {"target_tokens": known.target_tokens, "alpha": known.alpha} | _DECODING.get(known.name, {})
 
 
 def untrained_sizes(system: str, tiny: bool) -> dict[str, int]:

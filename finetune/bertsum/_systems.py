@@ -69,6 +69,7 @@ class _Bertsum(System):
         if is_pretrained(self.settings.system) and not resuming:
             assert self.settings.init is not None
             encoder.load_start(folder := local_folder(self.settings.init, weights=True))
+            encoder.require_usable(self._design.positions, self.settings.init)
             if (earlier := start_design(self.settings)) and earlier.extracts == self._design.extracts:
                 fill_from(folder, model, with_encoder=False)
             elif isinstance(model, Abstractor):

@@ -14,9 +14,10 @@ from tiny import assert_same_weights, flags, losses, metrics, weights
 from tokenizers.normalizers import BertNormalizer
 from transformers import AutoModel
 
-from finetune import FinetuneSettings, Summarizer, SummarizeSettings, finetune, summarize
+from finetune import EvaluateSettings, FinetuneSettings, Summarizer, SummarizeSettings, evaluate, finetune, summarize
 from finetune._dataset import load_dataset
 from finetune._splits import Splits
+from finetune._start import plan_start
 from finetune._task import FinetuneTask
 from finetune.bertsum import _labels
 from finetune.bertsum._codec import SentenceCodec
@@ -24,6 +25,7 @@ from finetune.bertsum._design import Design
 from finetune.bertsum._encoder import SentenceEncoder, encoder_config
 from finetune.bertsum._extraction import best_sentences
 from finetune.bertsum._plain_text import plain_text
+from finetune.bertsum._presets import decoder_rate
 from gapsum import GapsumError
 from gapsum._seeds import derived_seed
 from gapsum.cli import main
@@ -136,6 +138,9 @@ def test_every_document_gets_a_row_and_windows_read_all_of_it(extractor, tmp_pat
     whole, alone = summarize(SummarizeSettings(model=extractor, file=file, windows=True, sentences=5))
     assert whole["selected"][1:] == [2080, 2081, 2082, 2083] and whole["prediction"].endswith(alone["prediction"])
     assert whole["scores"][1:] == pytest.approx(alone["scores"], abs=1e-5)
+    assert "cut" not in capsys.readouterr().err
+    assert Summarizer(extractor, windows=True)("ba " * 95) == ("ba " * 95).strip()
+    assert "Each has a sentence longer" in capsys.readouterr().err
     with pytest.raises(GapsumError, match="--beams does not apply"):
         Summarizer(extractor, beams=2)
     with pytest.raises(GapsumError, match="has 96 positions"):
@@ -162,6 +167,37 @@ def test_the_encoder_equals_transformers_and_reads_past_its_positions(encoders, 
     states.square()[:, 0].sum().backward()
     assert ours.model.embeddings.position_embeddings.weight.grad[-1].any()
     assert own or ours.segments.weight.grad.any(dim=1).all()
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta"])
+def test_without_interval_segments_all_sentences_are_segment_a(encoders, kind):
+    config = json.loads((encoders / kind / "config.json").read_text())
+    design = Design(extracts=True, layers=1, feed_forward=8, interval_segments=False, positions=20)
+    ours, ids = SentenceEncoder(encoder_config(config, 20), design, CLS).eval(), [CLS, 9, SEP, CLS, 11, SEP]
+    ours.load_start(str(encoders / kind))
+    theirs = AutoModel.from_pretrained(encoders / kind).eval()
+    torch.testing.assert_close(ours(Packed.of([ids])), theirs(torch.tensor([ids]))[0][0])
+    assert ours.segments is None
+
+
+def test_an_encoder_whose_positions_cannot_grow_is_refused(tune, tmp_path):
+    start = save_encoder(tmp_path / "roformer", "roformer")
+    with pytest.raises(GapsumError, match=r"'roformer' encoder .* cannot read 96 tokens .* lower --input-tokens"):
+        tune("bertsum-ext", init=start)
+    assert len(losses(tune("bertsum-ext", init=start, input_tokens=40, test_examples=0))) == 4
+
+
+def test_on_own_files_an_extractor_and_lead_are_as_long_as_the_references(data, encoders, tmp_path, capsys):
+    given = [str(data), "--init", str(encoders / "bert"), "--system=bertsum-ext", *flags(**QUICK)]
+    assert main(["finetune", *given, f"--out={tmp_path}/run"]) == 0
+    assert {len(row["selected"]) for row in tested(tmp_path / "run", "predictions.jsonl")} == {1}
+    assert "LEAD-1 on the same" in capsys.readouterr().out
+
+
+def test_an_untrained_system_refuses_to_drop_trained_weights(tune, extractor):
+    with pytest.raises(GapsumError, match=r"would drop those of .* give --system bertsum-ext"):
+        tune("transformer-ext", init=extractor)
+    assert len(losses(tune("transformer-ext", init=None, tokenizer=extractor, test_examples=0))) == 4
 
 
 @pytest.mark.parametrize(
@@ -193,6 +229,9 @@ def test_an_abstractor_learns_a_few_examples_by_heart(tune, extractor, tmp_path,
     given |= {"dataset": labelled(tmp_path / "few", train=few, validation=few, test=few), "best_checkpoints": 1}
     run = tune(system, start="wide", block_trigrams=False, log_every=30, **given)
     assert [row["prediction"] for row in tested(run, "predictions.jsonl")] == [row["summary"] for row in few]
+    assert main(["report", str(run)]) == 0
+    assert "Novel n-grams" in (page := (run / "report.html").read_text())
+    assert ("from nothing, with the vocabulary of" in page) == (system == "transformer-abs")
     summaries = Summarizer(run, two_stage=True, target_tokens=10)(["", "Ba.", "Ba be bi bo. " * 200])
     assert len(summaries) == 3 and summaries[0] == "" and "##" not in "".join(summaries)
 
@@ -285,6 +324,8 @@ def test_documents_are_cut_inside_the_last_sentence(encoders):
         ('he said, " don \' t ( yet ) ". 1, 000 or 1, 2', "Nothing.", 'He said, "don\'t (yet)". 1,000 or 1, 2'),
         ("£4. 5m at 10 : 30pm, 1, 200km", "None.", "£4.5m at 10:30pm, 1,200km"),
         ("he told us of the us", "The US said so.", "He told us of the US"),
+        ("the us told us", "The US told us", "The US told us"),
+        ("o ' brien rose 5 % - a record", "None.", "O'brien rose 5% - a record"),
         ("##ing a - b", "all small, a - b", "ing a - b"),
         ("iphone 北 京 。", "An iPhone", "iPhone 北京。"),
     ],
@@ -307,6 +348,20 @@ def test_the_presets_are_the_papers():
             FinetuneSettings(dataset="d", out="o", system=system, **{flag: 2})
 
 
+@pytest.mark.parametrize(
+    ("dataset", "expected"),
+    [("cnn_dailymail", (512, 50, 200, 0.95)), ("xsum", (512, 20, 100, 0.9)), ("nyt=x", (800, 50, 200, 0.95))],
+)
+def test_the_data_sets_decoding_and_the_untrained_sizes_are_the_papers(encoders, dataset, expected):
+    for system, hidden, layers in (("transformer-ext", 512, 2), ("transformer-abs", 768, 6)):
+        start = plan_start(FinetuneSettings(dataset=dataset, out="o", system=system, init=encoders / "bert"))
+        names = ("input_tokens", "min_tokens", "target_tokens", "alpha", "beams", "blocked_ngram", "length_penalty")
+        assert tuple(start["decoding"][name] for name in names) == (*expected, 5, 3, "paper")
+        assert (start["encoder"]["hidden_size"], start["encoder"]["num_hidden_layers"]) == (hidden, 6)
+        assert (start["design"]["layers"], start["design"]["feed_forward"]) == (layers, 2048)
+    assert decoder_rate(adafactor=False) == pytest.approx(0.1 / 10_000**0.5)
+
+
 def test_a_sweep_and_a_plan_take_a_system(data, encoders, tmp_path, capsys):
     given = [str(data), "--init", str(encoders / "bert"), "--system=bertsum-ext", *flags(**QUICK)]
     assert main(["sweep", *given, f"--out={tmp_path}/s", "--examples=0,4", "--seeds=0", "--test-examples=3"]) == 0
@@ -325,7 +380,7 @@ def write_article(folder, number, date, abstract):
     return path
 
 
-def test_nyt_is_split_by_date_and_scored_by_recall(tune, tmp_path):
+def test_nyt_is_split_by_date_and_scored_by_recall(tune, extractor, tmp_path):
     (folder := tmp_path / "2006").mkdir()
     for number in range(30):
         write_article(folder, number, 20060130 - number, "ba " * (47 if number == 1 else 48) + "be; bi; photos (M)")
@@ -338,7 +393,12 @@ def test_nyt_is_split_by_date_and_scored_by_recall(tune, tmp_path):
     ]
     assert dataset.splits["test"][0].references == ("ba " * 48 + "be\nbi",)
     assert "under 50 words): 1" in " ".join(dataset.findings)
-    assert tested(tune("bertsum-ext", dataset=name), "scores.json")["rouge1"] == pytest.approx(100 * 3 / 50)
+    run = tune("bertsum-ext", dataset=name)
+    assert tested(run, "scores.json")["rouge1"] == evaluate(EvaluateSettings(file=run))["rouge1"] == pytest.approx(6)
+    assert evaluate(EvaluateSettings(file=run, limited_recall=False))["rouge1"] == pytest.approx(100 * 2 * 3 / 55)
+    assert main(["report", str(run), str(extractor), f"--out={tmp_path}/both.html"]) == 0
+    overview = (tmp_path / "both.html").read_text().partition("Test scores")[0]
+    assert overview.count("(limited recall)") == 3 and overview.count("Oracle") == 2 and "LEAD-3" in overview
     (damaged := write_article(folder, 5, 20060101, "x")).write_text("<nitf><head>")
     with pytest.raises(GapsumError, match=f"{damaged} is not whole XML"):
         load_dataset(name, FinetuneSettings(dataset=name, out="o"))

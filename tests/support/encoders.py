@@ -12,6 +12,7 @@ _KINDS = {
     "bert": _SIZES,
     "roberta": _SIZES | {"type_vocab_size": 1},
     "distilbert": {"dim": 16, "n_layers": 1, "n_heads": 2, "hidden_dim": 20},
+    "roformer": _SIZES,
     "albert": _SIZES | {"embedding_size": 8},
 }
 
