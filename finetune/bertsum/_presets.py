@@ -65,7 +65,8 @@ def decoder_rate(adafactor: bool) -> float:
 
 
 def decoding_values(known: Known | None) -> dict[str, Any]:
-    values = {"input_tokens": 512, "target_tokens": 128, "beams": 5, "alpha": 0.8, "blocked_ngram": 3}
+    # Early in training the end token is the likeliest first one, so one token is asked for.
+    values = {"input_tokens": 512, "min_tokens": 1, "target_tokens": 128, "beams": 5, "alpha": 0.8, "blocked_ngram": 3}
     if known is None:
         return values
     return values | {"target_tokens": known.target_tokens, "alpha": known.alpha} | _DECODING.get(known.name, {})

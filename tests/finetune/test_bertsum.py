@@ -350,7 +350,12 @@ def test_the_presets_are_the_papers():
 
 @pytest.mark.parametrize(
     ("dataset", "expected"),
-    [("cnn_dailymail", (512, 50, 200, 0.95)), ("xsum", (512, 20, 100, 0.9)), ("nyt=x", (800, 50, 200, 0.95))],
+    [
+        ("cnn_dailymail", (512, 50, 200, 0.95)),
+        ("xsum", (512, 20, 100, 0.9)),
+        ("nyt=x", (800, 50, 200, 0.95)),
+        ("own.csv", (512, 1, 128, 0.8)),
+    ],
 )
 def test_the_data_sets_decoding_and_the_untrained_sizes_are_the_papers(encoders, dataset, expected):
     for system, hidden, layers in (("transformer-ext", 512, 2), ("transformer-abs", 768, 6)):
