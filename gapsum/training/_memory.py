@@ -68,7 +68,8 @@ class Footprint:
             each = sharded + {1: 2 * working + 4, 2: working, 3: gathered}[layout.zero_stage]
         logits = min(LOGITS_AT_ONCE[layout.device], self.table // self.hidden * _MOST_TOKENS[layout.device] // 2)
         loss = self.table * (4 + 2 * working) + logits * (8 if layout.bf16 else 4)
-        buckets = 2 * 4 * min(self.parameters, BUCKET_NUMBERS) if layout.zero_stage else 0
+        # Stage 3 also gathers weights ahead of their use.
+        buckets = (0, 2, 2, 3)[layout.zero_stage] * 4 * min(self.parameters, BUCKET_NUMBERS)
         return int(self.parameters * each) + loss + buckets
 
     def bytes_by_token(self, layout: Layout) -> int:
