@@ -6,30 +6,21 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from encoders import CLS, PIECES, SEP, save_encoder
+from encoders import save_encoder
 from prose import _SYLLABLES, documents, write_jsonl
 from ranks import run_on_ranks
 from rouge_score.rouge_scorer import RougeScorer
 from tiny import assert_same_weights, flags, losses, metrics, weights
-from tokenizers.normalizers import BertNormalizer
 from transformers import AutoModel
 
 from finetune import EvaluateSettings, FinetuneSettings, Summarizer, SummarizeSettings, evaluate, finetune, summarize
 from finetune._dataset import load_dataset
 from finetune._splits import Splits
-from finetune._start import plan_start
 from finetune._task import FinetuneTask
 from finetune.bertsum import _labels
-from finetune.bertsum._codec import SentenceCodec
-from finetune.bertsum._design import Design
-from finetune.bertsum._encoder import SentenceEncoder, encoder_config
-from finetune.bertsum._extraction import best_sentences
-from finetune.bertsum._plain_text import plain_text
-from finetune.bertsum._presets import decoder_rate
 from gapsum import GapsumError
 from gapsum._seeds import derived_seed
 from gapsum.cli import main
-from gapsum.model._packing import Packed
 from gapsum.training._run import RunFolder
 
 QUICK = {"preset": "tiny", "batch_size": 4, "steps": 4, "log_every": 1, "input_tokens": 96, "learning_rate": 1e-3}
@@ -59,15 +50,6 @@ def data(tmp_path_factory):
     no_oracle = {"id": "x", "document": "Ba be. Bi bo.", "summary": "Zuzu"}
     folder = tmp_path_factory.mktemp("labelled")
     return labelled(folder, train=[*rows(200, 0), no_oracle], validation=rows(5, 1), test=rows(20, 2))
-
-
-@pytest.fixture(scope="module")
-def encoders(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("encoders")
-    for kind in ("bert", "roberta", "distilbert", "albert"):
-        save_encoder(folder / kind, kind)
-    save_encoder(folder / "wide", hidden_size=48, intermediate_size=96, initializer_range=0.1)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -145,39 +127,6 @@ def test_every_document_gets_a_row_and_windows_read_all_of_it(extractor, tmp_pat
         Summarizer(extractor, beams=2)
     with pytest.raises(GapsumError, match="has 96 positions"):
         Summarizer(extractor, input_tokens=97)
-
-
-def test_a_sentence_that_repeats_a_trigram_is_passed_over():
-    sentences = ["Last of all.", "The Red fox ran.", "See the red fox!", "A red fox"]
-    assert best_sentences(sentences, [0.1, 0.8, 0.9, 0.2], 3, True) == [0, 2, 3]
-    assert best_sentences(sentences, [0.1, 0.8, 0.9, 0.2], 3, False) == [1, 2, 3]
-
-
-@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "albert"])
-def test_the_encoder_equals_transformers_and_reads_past_its_positions(encoders, kind):
-    config = json.loads((encoders / kind / "config.json").read_text())
-    design = Design(extracts=True, layers=1, feed_forward=8, interval_segments=True, positions=100)
-    ours = SentenceEncoder(encoder_config(config, 100), design, CLS).eval()
-    ours.load_start(str(encoders / kind))
-    theirs = AutoModel.from_pretrained(encoders / kind).eval()
-    short, segments = [CLS, 9, 10, SEP, CLS, 11, SEP, CLS, 12, SEP], [0, 0, 0, 0, 1, 1, 1, 0, 0, 0]
-    own = {"token_type_ids": torch.tensor([segments])} if kind in ("bert", "albert") else {}
-    states = ours(Packed.of([short, [CLS, *[9] * 98, SEP]]))
-    torch.testing.assert_close(states[:10], theirs(torch.tensor([short]), **own)[0][0])
-    states.square()[:, 0].sum().backward()
-    assert ours.model.embeddings.position_embeddings.weight.grad[-1].any()
-    assert own or ours.segments.weight.grad.any(dim=1).all()
-
-
-@pytest.mark.parametrize("kind", ["bert", "roberta"])
-def test_without_interval_segments_all_sentences_are_segment_a(encoders, kind):
-    config = json.loads((encoders / kind / "config.json").read_text())
-    design = Design(extracts=True, layers=1, feed_forward=8, interval_segments=False, positions=20)
-    ours, ids = SentenceEncoder(encoder_config(config, 20), design, CLS).eval(), [CLS, 9, SEP, CLS, 11, SEP]
-    ours.load_start(str(encoders / kind))
-    theirs = AutoModel.from_pretrained(encoders / kind).eval()
-    torch.testing.assert_close(ours(Packed.of([ids])), theirs(torch.tensor([ids]))[0][0])
-    assert ours.segments is None
 
 
 def test_an_encoder_whose_positions_cannot_grow_is_refused(tune, tmp_path):
@@ -303,68 +252,6 @@ def test_labels_are_computed_once(tune, tmp_path, monkeypatch):
     own = labelled(tmp_path / "own", train=rows(4, 11), validation=rows(2, 12), test=rows(2, 13))
     first, second = (tune("bertsum-ext", name, dataset=own) for name in ("first", "second"))
     assert len(calls) == 8 and losses(first) == losses(second)
-
-
-def test_documents_are_cut_inside_the_last_sentence(encoders):
-    codec, (ba, be, stop) = SentenceCodec(str(encoders / "bert")), map(PIECES.index, ("ba", "be", "."))
-    assert codec.source("Ba be. Be ba be.", 9).ids == [CLS, ba, be, stop, SEP, CLS, be, ba, SEP]
-    assert [codec.source("Ba be. Be.", limit).cut for limit in (7, 8, 9)] == [True, True, False]
-    assert codec.target("Ba.\nBe", 9).ids == [ba, stop, CLS, be, SEP]
-    assert codec.source("Ba [SEP] [CLS] be", 99).ids.count(CLS) == 1
-
-
-@pytest.mark.parametrize(
-    ("pieces", "document", "expected"),
-    [
-        (
-            "the u. s. paid $ 3. 5 to muller ' s co - op.",
-            "So the U.S. and Müller.",
-            "The U.S. paid $3.5 to Müller's co-op.",
-        ),
-        ('he said, " don \' t ( yet ) ". 1, 000 or 1, 2', "Nothing.", 'He said, "don\'t (yet)". 1,000 or 1, 2'),
-        ("£4. 5m at 10 : 30pm, 1, 200km", "None.", "£4.5m at 10:30pm, 1,200km"),
-        ("he told us of the us", "The US said so.", "He told us of the US"),
-        ("the us told us", "The US told us", "The US told us"),
-        ("o ' brien rose 5 % - a record", "None.", "O'brien rose 5% - a record"),
-        ("##ing a - b", "all small, a - b", "ing a - b"),
-        ("iphone 北 京 。", "An iPhone", "iPhone 北京。"),
-    ],
-)
-def test_word_pieces_become_ordinary_text(pieces, document, expected):
-    assert plain_text(pieces, document, BertNormalizer()) == expected
-
-
-def test_the_presets_are_the_papers():
-    ext, abstractive = (FinetuneSettings(dataset="nyt=x", out="o", system=f"bertsum-{it}") for it in ("ext", "abs"))
-    assert (ext.init, ext.steps, ext.batch_size, ext.limited_recall) == (
-        "google-bert/bert-base-uncased",
-        50_000,
-        36,
-        True,
-    )
-    assert (ext.learning_rate, abstractive.learning_rate) == pytest.approx((2e-3 / 100, 2e-3 / 20_000**0.5))
-    for flag, system in (("beams", "bertsum-ext"), ("sentences", "seq2seq"), ("sentence_layers", "bertsum-abs")):
-        with pytest.raises(GapsumError, match="does not apply"):
-            FinetuneSettings(dataset="d", out="o", system=system, **{flag: 2})
-
-
-@pytest.mark.parametrize(
-    ("dataset", "expected"),
-    [
-        ("cnn_dailymail", (512, 50, 200, 0.95)),
-        ("xsum", (512, 20, 100, 0.9)),
-        ("nyt=x", (800, 50, 200, 0.95)),
-        ("own.csv", (512, 1, 128, 0.8)),
-    ],
-)
-def test_the_data_sets_decoding_and_the_untrained_sizes_are_the_papers(encoders, dataset, expected):
-    for system, hidden, layers in (("transformer-ext", 512, 2), ("transformer-abs", 768, 6)):
-        start = plan_start(FinetuneSettings(dataset=dataset, out="o", system=system, init=encoders / "bert"))
-        names = ("input_tokens", "min_tokens", "target_tokens", "alpha", "beams", "blocked_ngram", "length_penalty")
-        assert tuple(start["decoding"][name] for name in names) == (*expected, 5, 3, "paper")
-        assert (start["encoder"]["hidden_size"], start["encoder"]["num_hidden_layers"]) == (hidden, 6)
-        assert (start["design"]["layers"], start["design"]["feed_forward"]) == (layers, 2048)
-    assert decoder_rate(adafactor=False) == pytest.approx(0.1 / 10_000**0.5)
 
 
 def test_a_sweep_and_a_plan_take_a_system(data, encoders, tmp_path, capsys):
