@@ -36,6 +36,8 @@ class StageStatus:
     tokens_per_second: float | None = None
     seconds_left: float | None = None
     restarts: int | None = None
+    # Of the devices' peak FLOP/s, from 0 to 1.
+    share_of_peak: float | None = None
 
 
 def status(settings: StatusSettings) -> list[StageStatus]:
@@ -87,6 +89,7 @@ def _status_of(name: str, executor: str, state: str, folder: str | None, mark: i
         last.get("tokens_per_second"),
         left,
         restarts,
+        last.get("share_of_peak"),
     )
 
 
@@ -95,7 +98,7 @@ def _print_status(settings: StatusSettings) -> None:
     if settings.json:
         print(json.dumps([dataclasses.asdict(stage) for stage in stages], indent=2))
         return
-    rows = [("stage", "on", "state", "step", "loss", "tokens/s", "time left", "restarts")]
+    rows = [("stage", "on", "state", "step", "loss", "tokens/s", "of peak", "time left", "restarts")]
     rows += [
         (
             stage.name,
@@ -104,6 +107,7 @@ def _print_status(settings: StatusSettings) -> None:
             "" if stage.step is None else f"{stage.step:,}/{stage.steps:,}",
             "" if stage.loss is None else f"{stage.loss:.3f}",
             "" if stage.tokens_per_second is None else f"{stage.tokens_per_second:,.0f}",
+            "" if stage.share_of_peak is None else f"{stage.share_of_peak:.1%}",
             "" if stage.seconds_left is None else duration(stage.seconds_left),
             "" if stage.restarts is None else str(stage.restarts),
         )
