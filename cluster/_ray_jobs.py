@@ -143,6 +143,7 @@ class RayJobs(Executor[RaySettings]):
             ranks=ranks,
             resources=resources,
             seconds=seconds_of(asked.time) if asked.time else None,
+            is_check=stage.is_check,
         )
 
     @staticmethod

@@ -39,6 +39,7 @@ class Work:
     # What it reserves on each node, under Ray's names. A command that uses Ray itself reserves its own.
     resources: dict[str, float]
     seconds: int | None = None
+    is_check: bool = False
 
     def needs(self) -> str:
         amounts = [

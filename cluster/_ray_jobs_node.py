@@ -42,7 +42,7 @@ def run_on_node(launch: Launch, node: int = 0, master: tuple[str, int] | None = 
             return Ending(GapsumError.exit_code, f"{socket.gethostname()} lacks {folder}, which all nodes must share")
     launch.start.mark(BEGUN)
     # Such a command's results are what it prints, and must not be mixed with its progress or an earlier start's.
-    result = None if work.folder else work.log.removesuffix(".log") + ".out"
+    result = None if work.folder or node else work.log.removesuffix(".log") + ".out"
     if node == 0:
         work.note(f"Started on {socket.gethostname()}{f' and {work.nodes - 1} more' * bool(master)}.")
     with contextlib.ExitStack() as files:

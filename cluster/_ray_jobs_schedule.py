@@ -10,7 +10,7 @@ from cluster._executor import LIVE, State
 from cluster._ray_jobs_folder import BEGUN, STOP, Ending, JobFolder, Plan, Start, Work
 from cluster._saved_work import MOST_FRUITLESS_STARTS, saved_work
 from gapsum import _storage
-from gapsum._errors import GapsumError, StoppedError
+from gapsum._errors import GapsumError, JobFailedError, StoppedError
 from gapsum._folder import is_owned
 from gapsum._progress import duration, say
 from gapsum.training._run import RunFolder
@@ -160,7 +160,9 @@ def _despite_disk_faults() -> contextlib.suppress:
 
 
 def _is_lasting(stage: _Stage, ending: Ending) -> bool:
-    """Bad input, or divergence. A folder that an earlier start holds, on a node out of Ray's reach, is neither."""
+    """Bad input, divergence or a check's answer. A folder that an earlier start holds, out of Ray's reach, is none."""
+    if stage.work.is_check and ending.code == JobFailedError.exit_code:
+        return True
     folder = stage.work.folder
     with _despite_disk_faults():
         if ending.code == GapsumError.exit_code:

@@ -163,8 +163,9 @@ class Job:
         return CANCELLED in os.listdir(self._notes.parent)  # NFS may remember that one name was absent.
 
     def _has_diverged(self) -> bool:
+        folder = self._stage.folder
         with contextlib.suppress(GapsumError, OSError):
-            return self._stage.kind == "ranks" and bool(RunFolder(str(self._stage.folder)).config.get("diverged"))
+            return bool(self._stage.kind == "ranks" and folder and RunFolder(folder).config.get("diverged"))
         return False
 
     def _save(self, state: State) -> bool:

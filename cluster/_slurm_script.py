@@ -126,8 +126,8 @@ class Scripts:
         srun = ["srun", "--kill-on-bad-exit=1", "--export=ALL"]
         if cpus := _cpus_of_a_task(stage):
             srun.append(f"--cpus-per-task={cpus}")  # srun does not inherit it.
-        # Such a stage fails for what failed before it, which another try would not mend.
-        restarts = 0 if stage.despite_failures else self.max_restarts
+        # Such stages fail for what failed before them or for what they found, which another try would not mend.
+        restarts = 0 if stage.despite_failures or stage.is_check else self.max_restarts
         lines = [
             "#!/bin/bash",
             *(f"#SBATCH {_directive(*option)}" for option in self.options(batch)),

@@ -43,6 +43,11 @@ class Stage:
         command, settings = self.parsed
         return _storage.absolute(settings.out) if command.owns_folder else None
 
+    @property
+    def is_check(self) -> bool:
+        """Its failure is an answer, which a restart would only repeat."""
+        return self.arguments[:1] == ("doctor",)
+
     def is_finished(self) -> bool:
         command, settings = self.parsed
         try:

@@ -39,6 +39,7 @@ _COMMANDS = {
     "logs": ("cluster._control:LOGS", "Print what the work in a folder has reported"),
     "cancel": ("cluster._control:CANCEL", "Have the work in a folder save and stop"),
     "plan": ("cluster._plan:COMMAND", "Estimate the memory, storage and hours of a command or recipe"),
+    "doctor": ("gapsum.doctor._command:COMMAND", "Check that machines are ready to train, and measure their speed"),
     "docstrings": ("gapsum._docstrings:COMMAND", "Write a small corpus and data set from the libraries' docstrings"),
 }
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import json
 import re
 import time
 from pathlib import Path
@@ -210,3 +211,21 @@ def test_a_wrong_token_or_python_is_one_message(work, monkeypatch, capsys):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "another")
     submit(*command, expect=2)
     assert "refuses this token" in capsys.readouterr().err
+
+
+def test_the_doctor_examines_two_nodes_and_its_answer_is_not_retried(capsys, log, until):
+    def examined(*options):
+        submit("--nodes=2", "--", "doctor", "--steps=1", "--json", *options)
+        folder = Path(capsys.readouterr().out.strip())
+        until(folder, lambda: not set(states(folder)) & set(LIVE))
+        (printed,) = folder.glob(".jobs/ray/*.out")
+        report = json.loads(printed.read_text())
+        assert states(folder) == ["finished" if report["ready"] else "failed"]
+        assert log(folder).count("Started on") == log(folder).count('"ready"') == 1
+        return report
+
+    report = examined()
+    # Whether two ranks have a CPU each, and keep pace, depends on this machine and its load.
+    assert {problem["check"] for problem in report["problems"]} <= {"cpus", "speed"}
+    assert report["bus_bytes_per_second"] > 0 and [bool(rank["speed"]) for rank in report["ranks"]] == [True, True]
+    assert ("folder", [0, 1]) in [(it["check"], it["ranks"]) for it in examined("--folder=/proc")["problems"]]

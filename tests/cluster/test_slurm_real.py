@@ -298,3 +298,19 @@ def test_restarts_after_failures_are_counted_apart_and_both_have_an_end(slurm, e
     run.until(run.tasks)[0].send_signal(signal.SIGKILL)
     assert run.end() == ["failed"]
     assert re.search("restart 1 of 1.*by a signal; requeued.*not requeued after 1 restart", run.log(), re.DOTALL)
+
+
+def test_the_doctor_examines_two_nodes_and_its_answer_is_not_retried(slurm, home):
+    before = set(os.listdir(home))
+    run = Submitted(slurm, home, "--nodes=2", "--", "doctor", "--steps=1", "--out=doctor.json")
+    states, report = run.end(), json.loads((home / "doctor.json").read_text())
+    # Whether two ranks have a CPU each, and keep pace, depends on this machine and its load.
+    assert {problem["check"] for problem in report["problems"]} <= {"cpus", "speed"}
+    assert states == ["finished" if report["ready"] else "failed"]
+    assert report["bus_bytes_per_second"] > 0 and [bool(rank["speed"]) for rank in report["ranks"]] == [True, True]
+    assert set(os.listdir(home)) - before == {"gapsum-jobs", "doctor.json"}
+    assert run.log().count("GB/s of bus bandwidth") == 1
+
+    run = Submitted(slurm, home, "--nodes=2", "--", "doctor", "--steps=1", "--folder=/proc")
+    assert run.end() == ["failed"]
+    assert run.log().count("Not ready.") == 1 and "Problem of ranks 0-1" in run.log()

@@ -1,0 +1,48 @@
+"""The doctor's settings, and the start of its ranks. Needs no torch until there is work to do."""
+
+import os
+from dataclasses import dataclass
+from typing import Literal
+
+from gapsum import _storage
+from gapsum._command import Command, as_arguments
+from gapsum._config import Settings, setting
+from gapsum._errors import GapsumError
+from gapsum.training._launch import Place, end_with_launcher, given_place, start_ranks
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorSettings(Settings):
+    processes: int | None = setting("ranks to start on this machine (default: one for each GPU, or 1)", None, minimum=1)
+    preset: Literal["tiny", "small", "base", "large"] | None = setting(
+        "the model to time (default: large on a GPU, tiny on a CPU)", None
+    )
+    steps: int | None = setting("steps to time (default: 10 on a GPU, 3 on a CPU)", None, minimum=1)
+    folder: str = setting("the folder that all ranks must share", ".", metavar="DIR")
+    json: bool = setting("print JSON", False)
+    out: str | None = setting("also write the JSON here, for `gapsum plan --doctor`", None, metavar="FILE.json")
+
+
+def _check(settings: DoctorSettings) -> None:
+    if not _storage.is_remote(settings.folder) and not os.path.isdir(_storage.absolute(settings.folder)):
+        raise GapsumError(f"--folder {settings.folder} is not a folder. Give the one in which the runs will lie.")
+    if settings.out is not None and os.path.isdir(_storage.absolute(settings.out)):
+        raise GapsumError(f"--out {settings.out} is a folder. Give a file's name, such as doctor.json.")
+
+
+def _run(settings: DoctorSettings) -> None:
+    end_with_launcher()
+    # A folder that only some ranks lack is a finding, for which they must meet.
+    if (place := given_place()) is None:
+        _check(settings)
+        import torch
+
+        # Too many ranks for the GPUs are a finding too.
+        if (processes := settings.processes or torch.cuda.device_count()) > 1:
+            return start_ranks(["doctor", *as_arguments(settings)], processes)
+    from gapsum.doctor._examination import examine
+
+    return examine(settings, place or Place())
+
+
+COMMAND = Command(DoctorSettings, _run, check=_check, kind="ranks")

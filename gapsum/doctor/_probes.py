@@ -1,0 +1,71 @@
+"""The checks that ranks make together."""
+
+import contextlib
+import os
+import time
+import uuid
+
+import torch
+
+from gapsum import _storage
+from gapsum._errors import GapsumError, JobFailedError
+from gapsum.training._world import World
+
+# A network file system may take this long to show another machine's file.
+_SHOWING_SECONDS = 10.0
+_EXCHANGED_NUMBERS = {"cpu": 1 << 22, "cuda": 1 << 26}
+_WARM_UPS, _REPEATS = 2, 8
+
+
+def folder_faults(folder: str, world: World) -> list[str | None]:
+    """By rank. Each writes a file, and must then see the files of all that could."""
+    token = world.gather(uuid.uuid4().hex)[0]
+    names = [f".gapsum-doctor-{token}-{rank}" for rank in range(world.size)]
+    own = _storage.join(folder, names[world.rank])
+    try:
+        faults = world.gather(_fault_in_writing(folder, own))
+        written = [name for name, fault in zip(names, faults, strict=True) if fault is None]
+        return world.gather(faults[world.rank] or _fault_in_reading(folder, written))
+    finally:
+        with contextlib.suppress(GapsumError, OSError):
+            _storage.remove(own)
+
+
+def _fault_in_writing(folder: str, path: str) -> str | None:
+    if not _storage.is_remote(folder) and not os.path.isdir(folder):
+        return f"{folder} is not a folder there."
+    try:
+        _storage.write_bytes(path, b"gapsum")
+    except (GapsumError, OSError) as error:
+        return str(error).replace(path, f"in {folder}")  # The same words on all ranks.
+    return None
+
+
+def _fault_in_reading(folder: str, names: list[str]) -> str | None:
+    deadline = time.monotonic() + _SHOWING_SECONDS
+    try:
+        while not set(names) <= set(_storage.list_names(folder)):
+            if time.monotonic() > deadline:
+                return "The folder there lacks files that other ranks have written."
+            time.sleep(0.2)
+        _storage.read_bytes(_storage.join(folder, names[0]))
+    except (GapsumError, OSError) as error:
+        return str(error)
+    return None
+
+
+def bus_bandwidth(world: World) -> float:
+    """2 (n - 1) / n * bytes / seconds of an all-reduce on n ranks, which equal links keep the same for any n."""
+    numbers = torch.zeros(_EXCHANGED_NUMBERS[world.device.type], device=world.device)
+    for _ in range(_WARM_UPS):
+        world.sum_(numbers.fill_(1))
+    is_right = bool((numbers == world.size).all())
+    numbers.zero_()[0].item()  # Reading a number waits for the device.
+    start = time.perf_counter()
+    for _ in range(_REPEATS):
+        world.sum_(numbers)
+    numbers[0].item()
+    seconds = (time.perf_counter() - start) / _REPEATS
+    if not is_right:
+        raise JobFailedError("its sums are wrong")
+    return 2 * (world.size - 1) / world.size * numbers.nbytes / seconds
