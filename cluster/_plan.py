@@ -6,25 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from cluster._resources import Resources, bytes_of
+from cluster._plan_hardware import Hardware, assumed_hardware, measured_hardware
+from cluster._plan_training import TrainingPlan, scaling_assumption
+from cluster._resources import Resources
 from cluster._stage import Stage, check_stages
+from cluster._step_time import step_assumptions
 from gapsum._command import Command
 from gapsum._config import Settings, setting
 from gapsum._cost import Planned, ShardingCost, TrainingCost
 from gapsum._errors import GapsumError
-from gapsum._machine import usable_memory
 from gapsum._progress import duration
-from gapsum.training._memory import Footprint, Layout
-
-# Usable memory, and the makers' dense bf16 TFLOP/s. A CPU rank is one core, in fp32.
-_DEVICES = {
-    "h100": ("79G", 989.0),
-    "h200": ("139G", 989.0),
-    "a100": ("79G", 312.0),
-    "a100-40": ("39G", 312.0),
-    "l40s": ("44G", 362.0),
-    "cpu": (None, 0.08),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,15 +26,22 @@ class PlanSettings(Settings):
     device: Literal["h100", "h200", "a100", "a100-40", "l40s", "cpu"] = setting("what each rank runs on", "h100")
     device_memory: str | None = setting("its memory, such as 24G (default: the device's)", None, metavar="SIZE")
     device_tflops: float | None = setting("its peak TFLOP/s (default: the device's)", None, above=0)
-    utilization: float = setting("the share of that peak which training reaches", 0.35, above=0, maximum=1)
+    utilization: float | None = setting(
+        "the share of that peak which training reaches (default: from a model of a step)", None, above=0, maximum=1
+    )
     json: bool = setting("print JSON", False)
+    doctor: str | None = setting("take the rates that `gapsum doctor` has measured", None, metavar="FILE.json")
 
     def _check_together(self) -> None:
         Resources(memory=self.device_memory)
+        if self.doctor and self.utilization:
+            raise GapsumError("--doctor and --utilization both set the speed. Give one of them.")
 
 
 def plan(settings: PlanSettings) -> dict[str, Any]:
     """`stages`, `device_hours` and `assumptions`, as `gapsum plan --json` prints them."""
+    device = settings.device, settings.device_memory, settings.device_tflops
+    hardware = measured_hardware(settings.doctor, *device) if settings.doctor else assumed_hardware(*device)
     planned = Planned()
     rows: list[dict[str, Any]] = []
     assumptions: list[str] = []
@@ -58,19 +56,14 @@ def plan(settings: PlanSettings) -> dict[str, Any]:
             continue
         assumptions += [cost.assumption for cost in costs]
         rows += [{"stage": stage.name} | _sharding(cost) for cost in costs if isinstance(cost, ShardingCost)]
-        if runs := [_training(cost, stage, settings) for cost in costs if isinstance(cost, TrainingCost)]:
-            sums = {name: sum(run[name] for run in runs) for name in ("tokens", "flops", "hours", "device_hours")}
-            rows.append({"stage": stage.name, "runs": len(runs)} | max(runs, key=lambda run: run["flops"]) | sums)
+        if runs := [cost for cost in costs if isinstance(cost, TrainingCost)]:
+            rows.append({"stage": stage.name, "runs": len(runs)} | _training(runs, stage, hardware, settings))
     if not rows:
         raise GapsumError(
             " ".join(["There is nothing to plan: only sharding and training have estimates.", *assumptions])
         )
-    assumptions += [
-        f"Training reaches {settings.utilization:.0%} of {_tflops(settings):g} TFLOP/s on each {settings.device} "
-        "(--utilization). That is assumed, not measured. Validation, decoding and queueing are not counted.",
-        "FLOPs count the real tokens' forward and backward passes, with no recomputation.",
-        "Memory is a formula, which has been checked against CPU runs alone.",
-    ]
+    if any("runs" in row for row in rows):
+        assumptions += _training_assumptions(hardware, settings)
     hours = sum(row.get("device_hours", 0) for row in rows)
     return {"stages": rows, "device_hours": hours, "assumptions": list(dict.fromkeys(assumptions))}
 
@@ -85,55 +78,33 @@ def _stages(settings: PlanSettings) -> list[Stage]:
     return [dataclasses.replace(stage, resources=stage.resources._over(defaults)) for stage in stages]
 
 
-def _tflops(settings: PlanSettings) -> float:
-    return settings.device_tflops or _DEVICES[settings.device][1]
-
-
 def _sharding(cost: ShardingCost) -> dict[str, Any]:
     return {name: value for name, value in dataclasses.asdict(cost).items() if name != "assumption"}
 
 
-def _training(cost: TrainingCost, stage: Stage, settings: PlanSettings) -> dict[str, Any]:
-    own, on_cpu = cost.settings, settings.device == "cpu"
-    local_ranks = own.processes or (1 if on_cpu else stage.resources.gpus or 1)
-    ranks = local_ranks * (stage.resources.nodes or 1)
-    memory = settings.device_memory or _DEVICES[settings.device][0]
-    layout = Layout(
-        device="cpu" if on_cpu else "cuda",
-        memory_bytes=bytes_of(memory) if memory else usable_memory() // local_ranks,
-        ranks=ranks,
-        zero_stage=own._stage_on(ranks),
-        bf16=own.precision == "bf16" or (own.precision == "auto" and not on_cpu),
-        offload=own.offload,
-        activation_checkpointing=own.activation_checkpointing,
-        optimizer=own.optimizer,
-    )
-    footprint, example_tokens = Footprint.of_pegasus(cost.shape), cost.source_tokens + cost.target_tokens
-    by_stage = []
-    for zero_stage in range(int(own.offload), 4):
-        option = dataclasses.replace(layout, zero_stage=zero_stage)
-        budget = own.micro_batch_tokens or footprint.micro_batch_tokens(option)
-        tokens = int(min(budget, -(-cost.examples_by_step // ranks) * example_tokens))
-        needed = Footprint.of_pegasus(cost.shape, cost.source_tokens).peak_bytes(option, tokens)
-        fits = needed <= option.memory_bytes
-        by_stage.append({"zero_stage": zero_stage, "micro_batch_tokens": tokens, "memory_bytes": needed, "fits": fits})
-    examples = own.steps * cost.examples_by_step
-    flops = examples * cost.shape.training_flops(cost.source_tokens, cost.target_tokens)
-    device_hours = flops / (_tflops(settings) * 1e12 * settings.utilization) / 3600
-    return {
-        "parameters": cost.shape.parameters,
-        "ranks": ranks,
-        "zero_stage": layout.zero_stage,
-        "memory": by_stage,
-        "steps": own.steps,
-        "examples_by_step": cost.examples_by_step,
-        "source_tokens": cost.source_tokens,
-        "target_tokens": cost.target_tokens,
-        "tokens": examples * example_tokens,
-        "flops": flops,
-        "hours": device_hours / ranks,
-        "device_hours": device_hours,
-    }
+def _training(runs: list[TrainingCost], stage: Stage, hardware: Hardware, settings: PlanSettings) -> dict[str, Any]:
+    """The sums of all runs, and everything else of the largest."""
+    plans = [TrainingPlan(cost, hardware, settings.utilization) for cost in runs]
+    node_ranks = [cost.settings.processes or (1 if hardware.on_cpu else stage.resources.gpus or 1) for cost in runs]
+    rows = [plan.row(stage.resources.nodes or 1, ranks) for plan, ranks in zip(plans, node_ranks, strict=True)]
+    largest = max(range(len(rows)), key=lambda index: rows[index]["flops"])
+    sums = {name: sum(row[name] for row in rows) for name in ("tokens", "flops", "hours", "device_hours")}
+    return rows[largest] | sums | plans[largest].scaling(node_ranks[largest])
+
+
+def _training_assumptions(hardware: Hardware, settings: PlanSettings) -> list[str]:
+    speed = [*hardware.assumptions, *step_assumptions(), scaling_assumption()]
+    if settings.utilization:
+        speed = [
+            f"Training reaches {settings.utilization:.0%} of {hardware.peak_flops / 1e12:g} TFLOP/s on each "
+            f"{settings.device} (--utilization), on any number of them. That is assumed, not measured."
+        ]
+    return [
+        *speed,
+        "Starting, compiling, validation, decoding, saving and queueing are not counted.",
+        "FLOPs and the share of peak count the real tokens' forward and backward passes, with no recomputation.",
+        "Memory is a formula, which has not been checked against a GPU.",
+    ]
 
 
 def _lines(row: dict[str, Any]) -> Sequence[str]:
@@ -145,8 +116,16 @@ def _lines(row: dict[str, Any]) -> Sequence[str]:
         f"{each}{row['parameters']:,} parameters, {row['steps']:,} steps of {row['examples_by_step']:,} examples "
         f"({row['source_tokens']:.0f} + {row['target_tokens']:.0f} tokens)",
         f"{row['tokens']:.3g} tokens, {row['flops']:.3g} FLOPs, {row['device_hours']:,.1f} device-hours: "
-        f"{duration(row['hours'] * 3600)} on {row['ranks']:,} rank(s)",
+        f"{duration(row['hours'] * 3600)} on {row['ranks']:,} rank(s), at {row['share_of_peak']:.0%} of the peak",
     ]
+    if step := row["step"]:
+        lines.append(
+            f"A step takes {step['seconds'] * 1e3:,.0f} ms: the device {step['device_seconds'] * 1e3:,.0f} beside the "
+            f"host {step['host_seconds'] * 1e3:,.0f}, then the exchange {step['exchange_seconds'] * 1e3:,.0f}; "
+            f"{step['passes']:,} pass(es), {step['imbalance']:.0%} imbalance"
+        )
+    if row["pays_up_to"]:
+        lines.append(f"More ranks pay up to {row['pays_up_to']:,}")
     for option in row["memory"]:
         marks = ["the run's stage"] * (option["zero_stage"] == row["zero_stage"]) + ["does not fit"] * (
             not option["fits"]
@@ -158,6 +137,19 @@ def _lines(row: dict[str, Any]) -> Sequence[str]:
     return lines
 
 
+def _scaling_table(row: dict[str, Any]) -> list[str]:
+    """Up to two doublings beyond both the last that pays and the run's own ranks."""
+    shown = [option for option in row["scaling"] if option["ranks"] <= 4 * max(row["pays_up_to"], row["ranks"])]
+    return [
+        f"{'ranks':>6}{'ZeRO':>6}{'time':>13}{'device-hours':>14}{'of peak':>9}",
+        *(
+            f"{option['ranks']:>6,}{option['zero_stage']:>6}{duration(option['hours'] * 3600):>13}"
+            f"{option['device_hours']:>14,.1f}{option['share_of_peak']:>9.0%}"
+            for option in shown
+        ),
+    ]
+
+
 def _print_plan(settings: PlanSettings) -> None:
     result = plan(settings)
     if settings.json:
@@ -165,6 +157,10 @@ def _print_plan(settings: PlanSettings) -> None:
         return
     for row in result["stages"]:
         print(row["stage"], *_lines(row), sep="\n  ")
+    if scaled := [row for row in result["stages"] if row.get("scaling")]:
+        row = max(scaled, key=lambda row: row["device_hours"])
+        which = f"The largest run of {row['stage']}" if row["runs"] > 1 else row["stage"]
+        print(f"\n{which} on other numbers of ranks", *_scaling_table(row), sep="\n")
     print(f"\nIn all: {result['device_hours']:,.0f} device-hours\n\nAssumptions", *result["assumptions"], sep="\n- ")
 
 

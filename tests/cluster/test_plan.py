@@ -32,7 +32,7 @@ def test_the_papers_recipe_is_planned_from_nothing(tmp_path):
     pretraining = stages["pretrain"]
     assert (pretraining["parameters"], pretraining["ranks"]) == (568_699_904, 64)
     assert pretraining["tokens"] == 500_000 * 8192 * (214 + 126)
-    assert pretraining["hours"] == pytest.approx(pretraining["flops"] / (64 * 0.35 * 989e12) / 3600)
+    assert pretraining["hours"] == pytest.approx(500_000 * pretraining["step"]["seconds"] / 3600)
     assert stages["finetune-xsum"]["parameters"] == 568_699_904
     assert not (tmp_path / "o").exists()
 
