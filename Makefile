@@ -7,6 +7,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 WITH_TOOLS := $(VENV)/.with-tools
+WITH_CUDA := .venv-cuda/.installed
 PIP_INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
 
 # Files, folders, globs or c4. The default is prose from the docstrings of the installed libraries.
@@ -20,8 +21,10 @@ PROCESSES ?= $(if $(filter 1,$(shell $(BIN)/python -c 'import torch; print(torch
 # For the benchmarks that need real text; docs/performance.md says what the folder holds.
 DATA ?= $(GAPSUM_REAL_DATA)
 BENCH := runs/benchmark
+# For `make rehearse`; docs/rehearsal.md has its other variables.
+RANKS ?= 256
 
-.PHONY: quickstart install test test-cluster lint benchmark constraints
+.PHONY: quickstart install test test-cluster rehearse test-rehearsal lint benchmark constraints
 
 quickstart: $(INSTALLED)
 	$(BIN)/gapsum run quickstart --out $(OUT) --set processes=$(PROCESSES) \
@@ -36,6 +39,14 @@ test: $(WITH_TOOLS)
 
 test-cluster: $(WITH_TOOLS)
 	$(BIN)/python -P -m pytest -m cluster
+
+rehearse: $(WITH_TOOLS) $(WITH_CUDA)
+	@PYTHONPATH=.:tests/rehearsal:tests/support $(BIN)/python -P tests/rehearsal/rehearse.py --ranks $(RANKS) \
+		$(if $(STEPS),--steps $(STEPS)) $(if $(SHARDS),--shards '$(SHARDS)') $(if $(AGAINST),--against $(AGAINST)) \
+		$(if $(JSON),--json) $(FLAGS)
+
+test-rehearsal: $(WITH_TOOLS) $(WITH_CUDA)
+	$(BIN)/python -P -m pytest -m rehearsal tests/rehearsal
 
 lint: $(WITH_TOOLS)
 	$(BIN)/ruff check .
@@ -71,6 +82,12 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 $(WITH_TOOLS): $(INSTALLED)
 	$(PIP_INSTALL) '.[crawl,s3,dev]'
+	touch $@
+
+# Only torch's CUDA build, 5 GB. The rehearsal takes all other libraries from .venv.
+$(WITH_CUDA): | $(WITH_TOOLS)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile torch==2.14.1
 	touch $@
 
 # Pins what .venv holds. The CUDA libraries are left to torch, whose build decides them.

@@ -6,11 +6,10 @@ import subprocess
 import sys
 import tempfile
 import time
-
-import numpy as np
+from collections.abc import Iterator
 
 from gapsum.model._packing import packed_batches
-from gapsum.model._room import Room
+from gapsum.model._room import Budget
 from gapsum.training._metrics import read_metrics
 from pretrain import PretrainSettings, ShardFolder
 from pretrain._masking import Masker
@@ -21,35 +20,31 @@ from tokenizer import Tokenizer
 _BATCH, _SHARE, _STEPS, _BUDGET = 8192, 1024, 20, 32768
 
 
-def _stream(shards: str, preset: str) -> Stream:
+def stream_of(shards: str, preset: str) -> Stream:
     folder = ShardFolder(shards)
     objective = objective_of(PretrainSettings._from_values({"shards": shards, "out": "", "preset": preset}))
     return Stream([folder], (), Masker(objective, Tokenizer.load(folder.tokenizer_folder).word_starts()), _BATCH, 0)
 
 
 def examples_by_second(stream: Stream) -> float:
-    room = Room.for_budget(_BUDGET, [example.pair for example in stream.training(1, range(_SHARE))], 512, 256)
     start = time.perf_counter()
-    for step in range(2, 2 + _STEPS):
-        packed_batches([example.pair for example in stream.training(step, range(_SHARE))], _BUDGET, 0, room)
+    for step in range(1, 1 + _STEPS):
+        packed_batches([example.pair for example in stream.training(step, range(_SHARE))], Budget(_BUDGET), 0)
     return _STEPS * _SHARE / (time.perf_counter() - start)
 
 
-def excess_of_the_busiest(stream: Stream, ranks: int) -> list[float]:
-    """How far the rank with the most tokens is above the mean: as loaded, and with equal shares of a random order."""
-    rng, excesses = np.random.default_rng(0), []
-    for step in range(1, 6):
-        tokens = np.array([len(it.pair.source) + len(it.pair.target) for it in stream.training(step, range(_BATCH))])
-        loaded = [tokens[stream.share(step, rank, ranks)].sum() for rank in range(ranks)]
-        random = rng.permutation(tokens).reshape(ranks, -1).sum(1)
-        excesses.append([max(each) * ranks / tokens.sum() - 1 for each in (loaded, random)])
-    return np.mean(excesses, axis=0).tolist()
+def excesses_of_the_busiest(stream: Stream, ranks: int, steps: int) -> Iterator[tuple[float, float]]:
+    """For each step, how far the rank with the most tokens is above the mean, and that mean."""
+    for step in range(1, steps + 1):
+        hands = stream.of_all_ranks(step, ranks)
+        tokens = [sum(len(it.pair.source) + len(it.pair.target) for it in hand) for hand in hands]
+        yield max(tokens) / statistics.mean(tokens) - 1, statistics.mean(tokens)
 
 
-def seconds_for_a_share(stream: Stream) -> float:
+def seconds_for_a_share(stream: Stream, ranks: int) -> float:
     start = time.perf_counter()
     for step in range(1, 1 + _STEPS):
-        stream.share(step, 0, 64)
+        stream.of_rank(step, 0, ranks)
     return (time.perf_counter() - start) / _STEPS
 
 
@@ -59,12 +54,14 @@ def main() -> None:
     shards = parser.parse_args().shards
     print("| Loading | Result |\n|---|---|")
     for preset in ("large", "mixed"):
-        rate = examples_by_second(_stream(shards, preset))
+        rate = examples_by_second(stream_of(shards, preset))
         print(f"| One thread, `{preset}` objective | {rate:,.0f} examples/s |")
-    for ranks in (8, 64, 512):
-        loaded, random = excess_of_the_busiest(_stream(shards, "large"), ranks)
-        print(f"| Busiest of {ranks} ranks, tokens above the mean | {loaded:.1%} (in a random order {random:.1%}) |")
-    print(f"| Working out a rank's share of a step | {1000 * seconds_for_a_share(_stream(shards, 'large')):.1f} ms |")
+    for ranks in (8, 64, 256, 512):
+        excesses = [excess for excess, _ in excesses_of_the_busiest(stream_of(shards, "large"), ranks, _STEPS)]
+        spread = f"{statistics.mean(excesses):.1%}, in the worst step {max(excesses):.1%}"
+        print(f"| Busiest of {ranks} ranks, tokens above the mean | {spread} |")
+    seconds = seconds_for_a_share(stream_of(shards, "large"), 256)
+    print(f"| One of 256 ranks finds, reads, deals and masks its share | {1000 * seconds:.1f} ms |")
     with tempfile.TemporaryDirectory() as out:
         flags = ["--steps=5", "--log-every=1", "--validation-examples=0", "--processes=1"]
         subprocess.run([sys.executable, "-P", "-m", "gapsum", "pretrain", shards, "--out", out, *flags], check=True)

@@ -9,7 +9,6 @@ import tempfile
 import time
 
 EXAMPLES, TARS, RANKS, BATCH_SIZE, STEP, RANK = 1_500_000_000, 100_000, 1024, 8192, 400_000, 777
-SHARE = range(BATCH_SIZE * RANK // RANKS, BATCH_SIZE * (RANK + 1) // RANKS)
 _VOCABULARY, _SENTENCES, _SENTENCE_TOKENS = 96_103, 16, 30
 
 
@@ -17,7 +16,7 @@ def build(folder: str) -> None:
     """The whole manifest, and at full size those tars that hold the batch. The others would take 3 TB."""
     import numpy as np
 
-    from pretrain._balance import mean_lengths
+    from pretrain._balance import mean_lengths, team_of
     from pretrain._data_order import DataOrder
     from pretrain._example import Example
     from pretrain._shard_manifest import Tar, write_manifest
@@ -33,7 +32,9 @@ def build(folder: str) -> None:
         for _ in range(each)
     ]
     names = [f"train-{number // 100:05d}-{number % 100:05d}" for number in range(TARS)]
-    for stretch in DataOrder([EXAMPLES], [1], BATCH_SIZE, seed=0).stretches(STEP, SHARE):
+    team = team_of(RANK, RANKS, BATCH_SIZE)
+    share = range(BATCH_SIZE * team.start // RANKS, BATCH_SIZE * team.stop // RANKS)
+    for stretch in DataOrder([EXAMPLES], [1], BATCH_SIZE, seed=0).stretches(STEP, share):
         for number in {stretch.start // each, (stretch.start + stretch.count - 1) // each}:
             size = write_tar(folder, names[number], members)[0]
     counts = (each // 2, each, each * _SENTENCES, each * tokens, each * tokens * 4, size)
@@ -61,7 +62,7 @@ def seek(folder: str) -> None:
     masker = Masker(Objective(strategy="ind-orig", ratios=(0.3,)), np.ones(_VOCABULARY, bool))
     batch = Stream([shards], (), masker, BATCH_SIZE, seed=0).of_rank(STEP, RANK, RANKS)
     marks.append(time.monotonic())
-    assert (shards.count("train"), len(batch)) == (EXAMPLES, len(SHARE))
+    assert (shards.count("train"), len(batch)) == (EXAMPLES, BATCH_SIZE // RANKS)
     titles = ("Imports", "Reading and checking the manifest", f"Finding, reading and masking {len(batch)} examples")
     for title, start, end in zip(titles, marks, marks[1:], strict=False):
         print(f"| {title} | {end - start:.3f} s | |")

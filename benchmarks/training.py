@@ -9,26 +9,18 @@ import importlib.util
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
 import torch
 
-from benchmarks.c4_lengths import pairs_like_c4
 from gapsum.model._architecture import SIZES, Architecture
-from gapsum.model._packing import packed_batches
 from gapsum.model._pair import Pair
-from gapsum.model._pegasus import Pegasus
-from gapsum.model._room import Room
-from gapsum.training._engine import PlainEngine
-from gapsum.training._hardware import layout_of, peak_memory_bytes, tune_for
+from gapsum.training._hardware import peak_flops, peak_memory_bytes
 from gapsum.training._launch import Place
-from gapsum.training._memory import Footprint
-from gapsum.training._settings import TrainingSettings
-from gapsum.training._task import Group, Schedule
+from gapsum.training._practice import Practice, pairs_like_c4, practise
 from gapsum.training._world import joined
-from gapsum.training._zero import ZeroEngine
 
 
 @dataclass(frozen=True)
@@ -40,9 +32,9 @@ class Case:
     on_gpu: bool
 
     def pairs(self) -> list[Pair]:
-        """The first step's are for warming up. On a CPU, which compiles nothing, two are enough."""
-        warm_up = pairs_like_c4(self.batch if self.on_gpu else 2, self.shape.rows, seed=1)
-        return warm_up + pairs_like_c4(self.batch * self.steps, self.shape.rows)
+        """Those of `practise`. The first step's are for warming up. On a CPU, two are enough for that."""
+        steps = [pairs_like_c4(self.batch, self.shape.rows, step) for step in range(1, self.steps + 2)]
+        return steps[0][: None if self.on_gpu else 2] + [pair for step in steps[1:] for pair in step]
 
     def divided(self, pairs: Sequence[Pair], size: int) -> list[Sequence[Pair]]:
         first = len(pairs) - self.batch * self.steps
@@ -50,41 +42,31 @@ class Case:
         return [pairs[start:end] for start, end in zip(starts, [*starts[1:], len(pairs)], strict=True)]
 
 
-def train_gapsum(case: Case, stepped: Callable[[], None], zero_stage: int) -> None:
-    settings = TrainingSettings(
-        out="",
-        steps=case.steps,
-        batch_size=case.batch,
-        optimizer="adafactor",
-        learning_rate=0.01,
-        compile=case.on_gpu and zero_stage < 3,
-    )
+def train_gapsum(case: Case, zero_stage: int) -> Practice:
     with joined(Place(), zero_stage > 0) as world:
-        layout, model = layout_of(settings, world, zero_stage), Pegasus(case.shape, settings.dropout)
-        tune_for(model, settings, world, layout)
-        if case.on_gpu and (model.fused, model.compiled) != (True, settings.compile):
-            print(f"| The next row lacks a fast path: fused {model.fused}, compiled {model.compiled} |", flush=True)
-        groups = [Group(dict(model.named_parameters()), Schedule(settings.learning_rate))]
-        engine = (ZeroEngine if zero_stage else PlainEngine)(model, groups, world, layout, 0)
-        budget, pairs = Footprint.of_pegasus(case.shape).micro_batch_tokens(layout), case.pairs()
-        room = Room.for_budget(budget, pairs, 512, 256) if model.compiled else None
-        # In training a thread packs them meanwhile; `benchmarks.loader` measures that.
-        steps = [packed_batches(batch, budget, 0, room) for batch in case.divided(pairs, case.batch)]
-        steps = [[batch.pinned() if case.on_gpu else batch for batch in step] for step in steps]
-        for number, step in enumerate(steps, 1):
-            for batch in step:
-                engine.accumulate(batch.to(world.device), 1 / (128 * case.batch), last=batch is step[-1])
-            engine.step(number)
-            stepped()
+        compiled = case.on_gpu and zero_stage < 3
+        return practise(
+            case.shape, world.device, examples=case.batch, steps=case.steps, compile=compiled, zero_stage=zero_stage
+        )
 
 
-def train_transformers(case: Case, stepped: Callable[[], None], grouped: bool) -> None:
+def train_transformers(case: Case, grouped: bool) -> Practice:
     from benchmarks import transformers_peer
 
-    micro_batches = case.divided(_peer_pairs(case, grouped), case.peer_micro_batch)
-    transformers_peer.train(
-        case.shape, micro_batches, case.batch // case.peer_micro_batch, grouped and case.on_gpu, stepped
-    )
+    moments, pairs = [], _peer_pairs(case, grouped)
+
+    def stepped() -> None:
+        if case.on_gpu:
+            torch.cuda.synchronize()
+        moments.append(time.perf_counter())
+
+    size = case.peer_micro_batch
+    transformers_peer.train(case.shape, case.divided(pairs, size), case.batch // size, grouped and case.on_gpu, stepped)
+    assert len(moments) == case.steps + 1
+    seconds, device = moments[-1] - moments[0], torch.device("cuda" if case.on_gpu else "cpu")
+    timed = [(len(pair.source), len(pair.target)) for pair in pairs[-case.batch * case.steps :]]
+    rates = sum(map(sum, timed)) / seconds, sum(case.shape.training_flops(*sides) for sides in timed) / seconds
+    return Practice({}, 0, *rates, peak_flops(device), peak_memory_bytes(device))
 
 
 def _peer_pairs(case: Case, grouped: bool) -> list[Pair]:
@@ -104,36 +86,10 @@ def _grouped_by_length(case: Case, count: int) -> list[Pair]:
     ]
 
 
-def measure(case: Case, side: Callable[[Case, Callable[[], None]], None]) -> tuple[float, float]:
-    """The timed steps' seconds, and the peak memory in GB."""
-    moments = []
-
-    def stepped() -> None:
-        if case.on_gpu:
-            torch.cuda.synchronize()
-        moments.append(time.perf_counter())
-
-    side(case, stepped)
-    assert len(moments) == case.steps + 1
-    return moments[-1] - moments[0], peak_memory_bytes(torch.device("cuda" if case.on_gpu else "cpu")) / 1e9
-
-
-def product_rate(on_gpu: bool) -> float:
-    """The best FLOP/s of a large matrix product."""
-    size, kind = (8192, torch.bfloat16) if on_gpu else (2048, torch.float32)
-    left, right, out = torch.randn(3, size, size, dtype=kind, device="cuda" if on_gpu else "cpu")
-    seconds = []
-    for _ in range(10):
-        start = time.perf_counter()
-        torch.mm(left, right, out=out)[0, 0].item()
-        seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--peak-tflops", type=float, default=989, help="the GPU's; the default is an H100's")
+    parser.add_argument("--peak-tflops", type=float, help="in place of the maker's figure or a matrix product's")
     parser.add_argument("--peer-micro-batch", type=int, choices=(16, 32, 64, 128), default=32, help="on a GPU")
     parser.add_argument("--only", default="", help="run only the sides whose names have this in them")
     arguments = parser.parse_args()
@@ -150,11 +106,9 @@ def main() -> None:
     }
     if on_gpu and importlib.util.find_spec("deepspeed"):
         sides |= {f"gapsum, ZeRO {stage}": functools.partial(train_gapsum, zero_stage=stage) for stage in (1, 2, 3)}
-    measured = product_rate(on_gpu)
-    peak = arguments.peak_tflops * 1e12 if on_gpu else measured
-    device = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
-    print(f"{device}: a large matrix product runs at {measured / 1e12:.3g} TFLOP/s.\n")
-    print(f"| Training | Examples/s | Tokens/s | Relative | Share of {peak / 1e12:.3g} TFLOP/s | Peak memory |")
+    peak = (arguments.peak_tflops or 0) * 1e12 or peak_flops(torch.device("cuda" if on_gpu else "cpu"))
+    print(torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads", end="\n\n")
+    print(f"| Training | Tokens/s | Relative | Share of {peak / 1e12:.3g} TFLOP/s | Peak memory | Fast paths |")
     print("|---|---|---|---|---|---|")
     first = None
     for name, side in sides.items():
@@ -162,17 +116,15 @@ def main() -> None:
             continue
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             try:
-                seconds, memory = process.submit(measure, case, side).result()
+                found = process.submit(side, case).result()
             except Exception as error:  # The other sides still count.
                 print(f"| {name} | failed: {repr(error)[:200]} |", flush=True)
                 continue
-        pairs = _peer_pairs(case, "grouped" in name) if name.startswith(peer) else case.pairs()
-        pairs = pairs[-case.batch * case.steps :]
-        speed = sum(len(pair.source) + len(pair.target) for pair in pairs) / seconds
-        share = sum(shape.training_flops(len(pair.source), len(pair.target)) for pair in pairs) / seconds / peak
-        first = first or speed
-        rates = f"{len(pairs) / seconds:,.2f} | {speed:,.0f} | {speed / first:.2f}"
-        print(f"| {name} | {rates} | {share:.1%} | {memory:.1f} GB |", flush=True)
+        first = first or found.tokens_per_second
+        speeds = f"{found.tokens_per_second:,.0f} | {found.tokens_per_second / first:.2f}"
+        paths = ", ".join(path for path, problem in found.fast_paths.items() if not problem)
+        rest = f"{found.flops_per_second / peak:.1%} | {found.memory_bytes / 1e9:.1f} GB | {paths}"
+        print(f"| {name} | {speeds} | {rest} |", flush=True)
 
 
 if __name__ == "__main__":

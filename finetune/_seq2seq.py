@@ -21,8 +21,9 @@ from gapsum._tensor_file import StoredTensor
 from gapsum.model._architecture import Architecture
 from gapsum.model._blocks import recompute_blocks
 from gapsum.model._packing import PackedBatch, packed_batches
-from gapsum.model._padded import PaddedBatch, PaddedModel, dropout_options, padded_groups
+from gapsum.model._padded import PaddedBatch, PaddedModel, dropout_options, flops_by_token, padded_groups
 from gapsum.model._pair import Pair
+from gapsum.model._room import Budget
 from gapsum.model._transformers_folder import pegasus_to_train, save_model, save_pegasus
 from gapsum.training._memory import Footprint
 from gapsum.training._run import RunFolder
@@ -42,21 +43,22 @@ class Seq2Seq(System):
         self.tokenizer_fingerprint = self._codec.fingerprint
 
     @abstractmethod
-    def _micro_batches(self, pairs: Sequence[Pair], token_budget: int) -> list[Any]: ...
+    def _micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[Any]: ...
 
-    def work(self, examples: Sequence[Labelled], token_budget: int) -> Work:
+    def work(self, examples: Sequence[Labelled], budget: Budget) -> Work:
         codec, limits = self._codec, self._decoding
         sources = [codec.source(example.document, limits.input_tokens, limits.prefix) for example in examples]
         targets = [codec.target(example.references[0], limits.target_tokens) for example in examples]
         pairs = [Pair(np.array(s.ids), np.array(t.ids)) for s, t in zip(sources, targets, strict=True)]
         return Work(
-            micro_batches=self._micro_batches(pairs, token_budget),
+            micro_batches=self._micro_batches(pairs, budget),
             predictions=sum(len(target.ids) for target in targets),
             counts={
                 "tokens": sum(len(side.ids) for side in sources + targets),
                 "cut_inputs": sum(source.cut for source in sources),
                 "cut_targets": sum(target.cut for target in targets),
             },
+            flops=sum(self._flops(len(pair.source), len(pair.target)) for pair in pairs),
         )
 
     def predict(self, model: nn.Module, documents: Iterable[str]) -> Iterator[Summary]:
@@ -81,8 +83,11 @@ class PegasusSystem(Seq2Seq):
             recompute_blocks(model)
         return model
 
-    def _micro_batches(self, pairs: Sequence[Pair], token_budget: int) -> list[PackedBatch]:
-        return packed_batches(pairs, token_budget, self._shape.start_token)
+    def _micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[PackedBatch]:
+        return packed_batches(pairs, budget, self._shape.start_token)
+
+    def _flops(self, source: int, target: int) -> float:
+        return self._shape.training_flops(source, target)
 
     def filler(self) -> PackedBatch:
         return PackedBatch.filler()
@@ -103,14 +108,15 @@ class TransformersSystem(Seq2Seq):
         own_rates = {name: config[name] for name in dropout_options(config, 0.0)}
         self._config = json.loads(self._model.model.config.to_json_string()) | own_rates
         self.footprint = self._model.footprint(self._decoding.input_tokens)
+        self._flops_by_token = flops_by_token(self._model, self._model.model.get_encoder())
 
     def build_model(self, resuming: bool) -> nn.Module:
         if self.settings.activation_checkpointing:
             self._model.model.gradient_checkpointing_enable({"use_reentrant": False})
         return self._model
 
-    def _micro_batches(self, pairs: Sequence[Pair], token_budget: int) -> list[PaddedBatch]:
-        return [PaddedBatch.of(group, self._model.pad_token) for group in padded_groups(pairs, token_budget)]
+    def _micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[PaddedBatch]:
+        return [PaddedBatch.of(group, self._model.pad_token) for group in padded_groups(pairs, budget.tokens)]
 
     def filler(self) -> PaddedBatch:
         return PaddedBatch.filler(self._model.pad_token)

@@ -10,6 +10,7 @@ from finetune._dataset import Labelled
 from finetune._settings import FinetuneSettings
 from finetune._writer import Summary
 from gapsum._tensor_file import StoredTensor
+from gapsum.model._room import UNLIMITED, Budget
 from gapsum.training._memory import Footprint
 from gapsum.training._task import Group, Schedule, Work
 
@@ -18,6 +19,7 @@ class System(ABC):
     settings: FinetuneSettings
     tokenizer_fingerprint: str
     footprint: Footprint
+    _flops_by_token: tuple[int, int]
     longest_validation_interval = 1000
 
     @abstractmethod
@@ -30,12 +32,16 @@ class System(ABC):
         return [Group(dict(model.named_parameters()), Schedule(self.settings.learning_rate, warmup))]
 
     @abstractmethod
-    def work(self, examples: Sequence[Labelled], token_budget: int) -> Work:
+    def work(self, examples: Sequence[Labelled], budget: Budget) -> Work:
         """Its counts are `tokens`, `cut_inputs` and `cut_targets`."""
+
+    def _flops(self, source: int, target: int) -> float:
+        """Of training on one example of these lengths."""
+        return self._flops_by_token[0] * source + self._flops_by_token[1] * target
 
     def count_cut(self, examples: Sequence[Labelled]) -> tuple[int, int]:
         """How many inputs and targets are over their limits."""
-        counts = self.work(examples, 10**9).counts
+        counts = self.work(examples, UNLIMITED).counts
         return counts["cut_inputs"], counts["cut_targets"]
 
     @abstractmethod

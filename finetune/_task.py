@@ -14,6 +14,7 @@ from finetune._system import System
 from finetune._testing import Tester
 from gapsum._progress import say
 from gapsum._tensor_file import StoredTensor
+from gapsum.model._room import Budget
 from gapsum.training._run import RunFolder
 from gapsum.training._task import Group, Task, Validation, Work, summed_loss_of
 from gapsum.training._world import World
@@ -36,6 +37,7 @@ class FinetuneTask(Task):
         start = run.config["derived"]["start"]
         self._system = _system_class(start)(settings, start, run, splits.dataset)
         self._language = start["decoding"]["language"]
+        self.longest = start["decoding"]["input_tokens"], start["decoding"]["target_tokens"]
         self.tokenizer_fingerprint, self.footprint = self._system.tokenizer_fingerprint, self._system.footprint
         self.keep_best, self.patience = settings.best_checkpoints, settings.patience
         fitting, longest = self._system.fitting_warmup(), self._system.longest_validation_interval
@@ -70,18 +72,18 @@ class FinetuneTask(Task):
     def groups(self, model: nn.Module) -> list[Group]:
         return self._system.groups(model, self._warmup)
 
-    def work(self, step: int, world: World, token_budget: int) -> Work:
-        return self._system.work(self._splits.batch(step, world.share(self._splits.batch_size)), token_budget)
+    def work(self, step: int, world: World, budget: Budget) -> Work:
+        return self._system.work(self._splits.batch(step, world.share(self._splits.batch_size)), budget)
 
     def filler(self) -> Any:
         return self._system.filler()
 
-    def validate(self, model: nn.Module, world: World, token_budget: int) -> Validation:
+    def validate(self, model: nn.Module, world: World, budget: Budget) -> Validation:
         count = self._splits.size("validation")
         if not count:
             return Validation({})
         examples = self._splits.examples("validation", world.share(count))
-        work = self._system.work(examples, token_budget)
+        work = self._system.work(examples, budget)
         loss, predictions = world.table([summed_loss_of(model, work, world), work.predictions]).sum(0).tolist()
         scores = {"validation_loss": loss / max(predictions, 1)}
         if self._settings.select_by == "loss":

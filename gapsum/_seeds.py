@@ -1,5 +1,6 @@
 """Randomness that is the same on every machine and in every release."""
 
+import functools
 import hashlib
 
 _ROUNDS = 6
@@ -14,11 +15,28 @@ def shuffled(index: int, size: int, key: int) -> int:
     """A permutation of range(size), chosen by `key`: a Feistel network, walked until it lands in range."""
     half = max(1, ((size - 1).bit_length() + 1) // 2)
     mask = (1 << half) - 1
+    rounds = _round_values(key)
     while True:
         left, right = index >> half, index & mask
-        for round_number in range(_ROUNDS):
-            digest = hashlib.blake2b(b"%d %d %d" % (key, round_number, right), digest_size=8).digest()
-            left, right = right, left ^ (int.from_bytes(digest, "little") & mask)
+        for known in rounds:
+            left, right = right, left ^ (known[right] & mask)
         index = left << half | right
         if index < size:
             return index
+
+
+class _Round(dict[int, int]):
+    """A round's function. It has only √size arguments, so it remembers its values."""
+
+    def __init__(self, key: int, number: int) -> None:
+        self._prefix = b"%d %d " % (key, number)
+
+    def __missing__(self, half: int) -> int:
+        digest = hashlib.blake2b(self._prefix + b"%d" % half, digest_size=8).digest()
+        self[half] = value = int.from_bytes(digest, "little")
+        return value
+
+
+@functools.lru_cache(maxsize=16)
+def _round_values(key: int) -> list[_Round]:
+    return [_Round(key, number) for number in range(_ROUNDS)]

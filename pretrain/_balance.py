@@ -1,4 +1,7 @@
-"""Divides a batch among the ranks by the tokens that the manifest lets one expect, so that no rank must ask another.
+"""Divides a batch among the ranks so that they have equal numbers of tokens, and so that no rank must ask another.
+
+The batch is cut among teams of ranks by the lengths that the manifest lets one expect. Each rank of a team then reads
+all of the team's examples, and so knows their true lengths, by which they are dealt out.
 
 All arithmetic is on integers: ranks on unlike processors must come to the same cuts.
 """
@@ -11,6 +14,8 @@ from numpy.typing import NDArray
 
 # Part of the shards' format. A model sees only an example's beginning, so a tar's plain mean length says too little.
 LENGTH_LIMITS = (64, 256, 768, 2048)
+# The fewest examples of a team. Fewer would vary too much in their sum, and more would keep the loader too long.
+TEAM_EXAMPLES = 384
 
 
 def mean_lengths(lengths: Sequence[int]) -> list[int]:
@@ -30,12 +35,33 @@ def expected_lengths(means: NDArray[np.int32], limit: int) -> NDArray[np.int64]:
     return below + (above - below) * (limit - low) // (high - low)
 
 
-def balanced_share(lengths: Sequence[int], counts: Sequence[int], rank: int, ranks: int) -> range:
-    """A rank's places in a batch of `counts[0]` examples of `lengths[0]` tokens, then `counts[1]` of `lengths[1]`, ...
+def balanced_share(lengths: Sequence[int], counts: Sequence[int], team: range, ranks: int) -> range:
+    """A team's places in a batch of `counts[0]` examples of `lengths[0]` tokens, then `counts[1]` of `lengths[1]`, ...
 
     The tokens are cut into equal parts, and an example goes to the part that holds its middle.
     """
     each = np.repeat(np.maximum(lengths, 1), counts).astype(np.int64)
     twice_the_middles, total = 2 * each.cumsum() - each, int(each.sum())
-    start, stop = (ranks * twice_the_middles).searchsorted([2 * total * rank, 2 * total * (rank + 1)], side="right")
-    return range(start, stop)
+    cuts = [2 * total * team.start, 2 * total * team.stop]
+    return range(*(ranks * twice_the_middles).searchsorted(cuts, side="right"))
+
+
+def team_of(rank: int, ranks: int, batch_size: int) -> range:
+    teams = min(max(batch_size // TEAM_EXAMPLES, 1), ranks)
+    team = rank * teams // ranks
+    return range(-(-team * ranks // teams), -(-(team + 1) * ranks // teams))
+
+
+def dealt(sizes: Sequence[tuple[int, int]], hands: int) -> list[int]:
+    """For each (source, target) size the hand that gets it, so that both sides come out even.
+
+    The largest go first, each to where it adds least to the sum of the squared loads.
+    """
+    sources, targets, chosen = [0] * hands, [0] * hands, [0] * len(sizes)
+    for index in sorted(range(len(sizes)), key=lambda index: -sum(sizes[index])):
+        source, target = sizes[index]
+        costs = [source * held + target * other for held, other in zip(sources, targets, strict=True)]
+        chosen[index] = hand = costs.index(min(costs))
+        sources[hand] += source
+        targets[hand] += target
+    return chosen

@@ -45,14 +45,7 @@ class Masker:
             source = np.concatenate([example.tokens[: objective.input_tokens - 1], _END])
             pair = self._with_masked_words(source, _END, np.ones(len(source) - 1, bool), rng)
             return Masked(pair, 0, 0, len(example.tokens) + 1 - len(source))
-        wanted = self._ranked(example, rng)[: gap_count(len(lengths), self._ratio(rng))]
-        gaps = wanted
-        if windowed:
-            gaps = wanted[: max(1, int(lengths[wanted].cumsum().searchsorted(objective.target_tokens)))]
-        chosen = np.zeros(len(lengths), bool)
-        chosen[gaps] = True
-        hidden = chosen & (rng.random(len(lengths)) >= objective.kept_share) if objective.kept_share else chosen
-
+        chosen, hidden, gaps, wanted = self._gaps(example, windowed, rng)
         in_target, in_source = chosen.repeat(lengths), (~hidden).repeat(lengths)
         marks = (lengths.cumsum() - lengths)[hidden]
         marked = example.tokens.copy()
@@ -66,7 +59,30 @@ class Masker:
             pair = self._with_masked_words(source, target, ~in_target[in_source][: len(source) - 1], rng)
         else:
             pair = Pair(source, target)
-        return Masked(pair, len(gaps), len(wanted) - len(gaps), cut)
+        return Masked(pair, gaps, wanted - gaps, cut)
+
+    def sizes(self, example: Example, windowed: bool, rng: np.random.Generator) -> tuple[int, int]:
+        """The lengths of the source and the target that a call with the same draws gives, in less time."""
+        objective, lengths = self._objective, example.sentence_lengths
+        source, target = len(example.tokens), 0
+        if objective.strategy != "none":
+            chosen, hidden, _, _ = self._gaps(example, windowed, rng)
+            masked = lengths[hidden].tolist()
+            source, target = source - sum(masked) + len(masked), sum(lengths[chosen].tolist())
+        return min(source + 1, objective.input_tokens), min(target + 1, objective.target_tokens)
+
+    def _gaps(
+        self, example: Example, windowed: bool, rng: np.random.Generator
+    ) -> tuple[NDArray[np.bool_], NDArray[np.bool_], int, int]:
+        """Which sentences are in the target, and which leave the source; how many the former are, and were to be."""
+        objective, lengths = self._objective, example.sentence_lengths
+        gaps = wanted = self._ranked(example, rng)[: gap_count(len(lengths), self._ratio(rng))]
+        if windowed:
+            gaps = wanted[: max(1, int(lengths[wanted].cumsum().searchsorted(objective.target_tokens)))]
+        chosen = np.zeros(len(lengths), bool)
+        chosen[gaps] = True
+        hidden = chosen & (rng.random(len(lengths)) >= objective.kept_share) if objective.kept_share else chosen
+        return chosen, hidden, len(gaps), len(wanted)
 
     def _ratio(self, rng: np.random.Generator) -> float:
         ratios = self._objective.ratios

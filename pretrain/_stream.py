@@ -5,19 +5,21 @@ import itertools
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gapsum import _storage
 from gapsum._errors import JobFailedError
 from gapsum._seeds import derived_seed
-from pretrain._balance import balanced_share
+from pretrain._balance import balanced_share, dealt, team_of
 from pretrain._data_order import DataOrder, Stretch
 from pretrain._example import Example
 from pretrain._masking import Masked, Masker
 from pretrain._shard_folder import ShardFolder
 from pretrain._shard_manifest import Split
+
+T = TypeVar("T")
 
 _REMOTE_READERS = 16
 # A step waits for the slowest answer to any rank, so reads from a store begin this far ahead.
@@ -27,6 +29,7 @@ _PCG_INCREMENT = 0x5851F42D4C957F2D14057B7EF767814F
 
 # Gives a stretch's examples, each with whether it is a window. They may be under way already.
 _Read = Callable[[], list[tuple[Example, bool]]]
+_Seeded = tuple[tuple[Example, bool], int]
 
 
 class Stream:
@@ -52,14 +55,18 @@ class Stream:
         self._previous: tuple[int, int, int] | None = None
         self._outage: JobFailedError | None = None
 
-    def share(self, step: int, rank: int, ranks: int) -> range:
-        """The places in the batch that give a rank its part of the tokens."""
-        if ranks == 1:
+    def team(self, rank: int, ranks: int) -> range:
+        """A store is asked for each example only once, since its requests are slow, limited and paid for."""
+        return range(rank, rank + 1) if self._readers else team_of(rank, ranks, self._batch_size)
+
+    def share(self, step: int, team: range, ranks: int) -> range:
+        """The places in the batch that give a team its part of the tokens."""
+        if len(team) == ranks:
             return range(self._batch_size)
         stretches, lengths = list(self._order.stretches(step, range(self._batch_size))), []
         for source, own in itertools.groupby(stretches, lambda stretch: stretch.source):
             lengths += self._folders[source]._expected_lengths([it.start for it in own], self._masker.most_tokens)
-        return balanced_share(lengths, [stretch.count for stretch in stretches], rank, ranks)
+        return balanced_share(lengths, [stretch.count for stretch in stretches], team, ranks)
 
     def of_rank(self, step: int, rank: int, ranks: int) -> list[Masked]:
         with self._lock:
@@ -69,7 +76,24 @@ class Stream:
                 coming = range(step + 1, min(step + distance, self._last_step) + 1)
                 self._ahead = {(later, rank, ranks): self._begun(later, rank, ranks) for later in coming}
             self._previous = step, rank, ranks
-        return self._masked(reads, self._mask_seeds(step, share))
+        team = self.team(rank, ranks)
+        return _each(self._masker, self._hands(step, share, reads, team)[team.index(rank)])
+
+    def of_all_ranks(self, step: int, ranks: int) -> list[list[Masked]]:
+        """What `of_rank` gives each, with every team's examples read only once."""
+        hands = []
+        for team in dict.fromkeys(self.team(rank, ranks) for rank in range(ranks)):
+            hands += self._hands(step, *self._begun(step, team[0], ranks), team)
+        return [_each(self._masker, hand) for hand in hands]
+
+    def _hands(self, step: int, share: range, reads: Sequence[_Read], team: range) -> list[list[_Seeded]]:
+        seeded = list(zip(_results(reads), self._mask_seeds(step, share), strict=True))
+        if len(team) == 1:
+            return [seeded]
+        hands: list[list[_Seeded]] = [[] for _ in team]
+        for example, hand in zip(seeded, dealt(_each(self._masker.sizes, seeded), len(team)), strict=True):
+            hands[hand].append(example)
+        return hands
 
     def training(self, step: int, places: range) -> list[Masked]:
         """Any part of a batch, as the ranks get it."""
@@ -78,7 +102,7 @@ class Stream:
     def _begun(self, step: int, rank: int, ranks: int) -> tuple[range, list[_Read]]:
         if ahead := self._ahead.get((step, rank, ranks)):
             return ahead
-        share = self.share(step, rank, ranks)
+        share = self.share(step, self.team(rank, ranks), ranks)
         return share, self._begin("train", self._order.stretches(step, share))
 
     def _mask_seeds(self, step: int, places: range) -> list[int]:
@@ -117,10 +141,18 @@ class Stream:
             raise
 
     def _masked(self, reads: Sequence[_Read], seeds: Sequence[int]) -> list[Masked]:
-        examples = [example for read in reads for example in read()]
-        rng, masked = np.random.Generator(np.random.PCG64(0)), []
-        for (example, windowed), seed in zip(examples, seeds, strict=True):
-            # The seeds are hashes already, and a new generator would cost a fifth of the loader's time.
-            rng.bit_generator.state = _PCG_STATE | {"state": {"state": seed, "inc": _PCG_INCREMENT}}
-            masked.append(self._masker(example, windowed, rng))
-        return masked
+        return _each(self._masker, zip(_results(reads), seeds, strict=True))
+
+
+def _results(reads: Sequence[_Read]) -> list[tuple[Example, bool]]:
+    return [example for read in reads for example in read()]
+
+
+def _each(mask: Callable[[Example, bool, np.random.Generator], T], seeded: Iterable[_Seeded]) -> list[T]:
+    """Each example with the draws of its own seed."""
+    rng, results = np.random.Generator(np.random.PCG64(0)), []
+    for (example, windowed), seed in seeded:
+        # The seeds are hashes already, and a new generator would cost a fifth of the loader's time.
+        rng.bit_generator.state = _PCG_STATE | {"state": {"state": seed, "inc": _PCG_INCREMENT}}
+        results.append(mask(example, windowed, rng))
+    return results

@@ -1,5 +1,6 @@
 """Gap-sentence generation as a task of the training loop."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 from torch import nn
@@ -9,8 +10,9 @@ from gapsum._tensor_file import StoredTensor
 from gapsum.model._architecture import Architecture
 from gapsum.model._blocks import recompute_blocks
 from gapsum.model._packing import PackedBatch, packed_batches
+from gapsum.model._pair import Pair
 from gapsum.model._pegasus import Pegasus
-from gapsum.model._room import Room
+from gapsum.model._room import Budget
 from gapsum.model._search import Search, best_outputs
 from gapsum.model._stepwise import PegasusSteps
 from gapsum.model._transformers_folder import pegasus_to_train, save_pegasus
@@ -42,7 +44,8 @@ class PretrainTask(Task):
         self.validate_every = settings.validate_every or min(max(settings.steps // 5, 50), 2000)
         self.tokenizer_fingerprint = self._tokenizer.fingerprint
         self.snapshots, self._has_gaps = settings.snapshots, settings.strategy != "none"
-        self._rooms: dict[int, Room | None] = {}
+        self.longest = settings.input_tokens, settings.target_tokens
+        self._trained_shape = shape if self._has_gaps else dataclasses.replace(shape, decoder_layers=0)
         self.footprint = Footprint.of_pegasus(shape)
 
     def _fitting_warmup(self) -> int:
@@ -54,7 +57,7 @@ class PretrainTask(Task):
 
     def build_model(self, resuming: bool) -> nn.Module:
         settings = self._settings
-        self._model = model = pegasus_to_train(self._shape, settings.init, resuming, settings.dropout)
+        model = pegasus_to_train(self._shape, settings.init, resuming, settings.dropout)
         if not self._has_gaps:
             model.train_encoder_only()
         if settings.activation_checkpointing:
@@ -64,23 +67,14 @@ class PretrainTask(Task):
     def groups(self, model: nn.Module) -> list[Group]:
         return [Group(dict(model.named_parameters()), Schedule(self._settings.learning_rate, self._warmup))]
 
-    def work(self, step: int, world: World, token_budget: int) -> Work:
-        examples = self._stream.of_rank(step, world.rank, world.size)
-        return self._work_of(examples, token_budget, self._room(token_budget) if self._model.compiled else None)
+    def work(self, step: int, world: World, budget: Budget) -> Work:
+        return self._work_of(self._stream.of_rank(step, world.rank, world.size), budget)
 
-    def _room(self, token_budget: int) -> Room | None:
-        if token_budget not in self._rooms:
-            settings = self._settings
-            sample = [example.pair for example in self._stream.training(1, range(min(settings.batch_size, 2048)))]
-            self._rooms[token_budget] = Room.for_budget(
-                token_budget, sample, settings.input_tokens, settings.target_tokens
-            )
-        return self._rooms[token_budget]
-
-    def _work_of(self, examples: Sequence[Masked], token_budget: int, room: Room | None = None) -> Work:
+    def _work_of(self, examples: Sequence[Masked], budget: Budget) -> Work:
         pairs = [example.pair for example in examples]
         return Work(
-            micro_batches=packed_batches(pairs, token_budget, self._shape.start_token, room),
+            micro_batches=packed_batches(pairs, budget, self._shape.start_token),
+            flops=sum(map(self._flops, pairs)),
             predictions=sum(self._has_gaps * len(pair.target) + len(pair.masked_labels) for pair in pairs),
             counts={
                 "tokens": sum(len(pair.source) + len(pair.target) for pair in pairs),
@@ -90,14 +84,18 @@ class PretrainTask(Task):
             },
         )
 
+    def _flops(self, pair: Pair) -> float:
+        masked_words = 6 * len(pair.masked_labels) * self._shape.hidden * self._shape.rows
+        return self._trained_shape.training_flops(len(pair.source), self._has_gaps * len(pair.target)) + masked_words
+
     def filler(self) -> PackedBatch:
         return PackedBatch.filler()
 
-    def validate(self, model: nn.Module, world: World, token_budget: int) -> Validation:
+    def validate(self, model: nn.Module, world: World, budget: Budget) -> Validation:
         most = self._validation_examples
         count = sum(self._stream.validation_sizes(most))
         examples = world.together(lambda: self._stream.validation(most, world.share(count)))
-        work = self._work_of(examples, token_budget)
+        work = self._work_of(examples, budget)
         loss, predictions = world.table([summed_loss_of(model, work, world), work.predictions]).sum(0).tolist()
         shown = world.is_first and most and self._has_gaps
         samples = world.together(lambda: self._samples(model, count) if shown else [])

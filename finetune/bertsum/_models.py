@@ -41,7 +41,9 @@ class Extractor(nn.Module):
 
     def logits(self, source: Packed, sentences: Packed) -> Tensor:
         """[sentences]. Of `sentences` only the boundaries are read."""
-        vectors = self.encoder(source)[source.tokens == self.encoder.cls]
+        # Indexing by a mask would wait for the GPU to count it.
+        starts = torch.nonzero_static(source.tokens == self.encoder.cls, size=len(sentences.tokens))[:, 0]
+        vectors = self.encoder(source).index_select(0, starts)
         return self.head(self.sentences(vectors, sentences, self._dropout * self.training)).float()[:, 0]
 
     def forward(self, batch: PackedBatch) -> Tensor:
@@ -55,6 +57,7 @@ class Abstractor(Pegasus):
     """The paper's decoder is PEGASUS's with GELU, so only the encoder differs."""
 
     encoder: SentenceEncoder  # type: ignore[assignment]
+    takes_static_batches = False  # Its encoder pads.
 
     def __init__(
         self, encoder: SentenceEncoder, design: Design, target_tokens: int, dropout: float = 0.0, smoothing: float = 0.0

@@ -27,8 +27,9 @@ from gapsum._model_source import local_folder
 from gapsum._tensor_file import StoredTensor
 from gapsum.model._blocks import recompute_blocks
 from gapsum.model._packing import IGNORED, PackedBatch
-from gapsum.model._padded import padded_groups
+from gapsum.model._padded import flops_by_token, padded_groups
 from gapsum.model._pair import Pair
+from gapsum.model._room import Budget
 from gapsum.training._memory import Footprint
 from gapsum.training._run import RunFolder
 from gapsum.training._task import Group, Schedule, Work
@@ -45,7 +46,11 @@ class _Bertsum(System):
         self.tokenizer_fingerprint = self._sentences.fingerprint
         self.longest_validation_interval = self._kind.validate_every
         with torch.device("meta"):
-            self.footprint = self._footprint(self._model(self._encoder()))
+            model = self._model(self._encoder())
+        self.footprint = self._footprint(model)
+        self._flops_by_token = flops_by_token(
+            model, model.encoder, 0 if self._design.extracts else self.footprint.table
+        )
 
     @abstractmethod
     def _model(self, encoder: SentenceEncoder) -> Extractor | Abstractor: ...
@@ -84,9 +89,9 @@ class _Bertsum(System):
         """The paper's, or in a shorter run the same share of it."""
         return self._kind.warmup * min(self.settings.steps, self._kind.steps) // self._kind.steps
 
-    def _micro_batches(self, pairs: Sequence[Pair], token_budget: int) -> list[PackedBatch]:
+    def _micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[PackedBatch]:
         """Grouped by length, since the encoder pads."""
-        return [PackedBatch.of(group, self._sentences.cls) for group in padded_groups(pairs, token_budget)]
+        return [PackedBatch.of(group, self._sentences.cls) for group in padded_groups(pairs, budget.tokens)]
 
     def filler(self) -> PackedBatch:
         empty = np.array([self._sentences.cls, self._sentences.sep])
@@ -114,7 +119,7 @@ class ExtractiveSystem(_Bertsum):
     def groups(self, model: nn.Module, warmup: int) -> list[Group]:
         return [Group(dict(model.named_parameters()), _schedule(self.settings.learning_rate, warmup))]
 
-    def work(self, examples: Sequence[Labelled], token_budget: int) -> Work:
+    def work(self, examples: Sequence[Labelled], budget: Budget) -> Work:
         pairs, cut = [], 0
         for example in examples:
             sentences = self._sentences.sentences(example.document)
@@ -123,9 +128,10 @@ class ExtractiveSystem(_Bertsum):
             pairs.append(Pair(np.array(source.ids), np.isin(numbers, self._labels.of(example, sentences)).astype(int)))
             cut += source.cut
         return Work(
-            micro_batches=self._micro_batches(pairs, token_budget),
+            micro_batches=self._micro_batches(pairs, budget),
             predictions=sum(len(pair.target) for pair in pairs),
             counts={"tokens": sum(len(pair.source) for pair in pairs), "cut_inputs": cut, "cut_targets": 0},
+            flops=sum(self._flops(len(pair.source), len(pair.target)) for pair in pairs),
         )
 
     def count_cut(self, examples: Sequence[Labelled]) -> tuple[int, int]:

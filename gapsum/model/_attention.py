@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from gapsum.model import _cudnn
 from gapsum.model._packing import Packed
 
 
@@ -11,16 +12,19 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, queries: Packed, keys: Packed, causal: bool, dropout: float
 ) -> Tensor:
     """softmax(Q Kᵀ / √d) V, for each example alone."""
-    return (attend_fused if queries.fused else attend_plain)(query, key, value, queries, keys, causal, dropout)
+    if queries.kernel != "plain":
+        return attend_fused(query, key, value, queries, keys, causal, dropout)
+    return (_attend_uncompiled if queries.compiled else attend_plain)(query, key, value, queries, keys, causal, dropout)
 
 
 def attend_fused(
     query: Tensor, key: Tensor, value: Tensor, queries: Packed, keys: Packed, causal: bool, dropout: float
 ) -> Tensor:
+    sizes = queries.boundaries, keys.boundaries, queries.longest, keys.longest
+    if queries.kernel == "cudnn":
+        return _cudnn.attention(query, key, value, *sizes, dropout, causal)[0]
     # The public varlen_attn wraps this operator but does not pass on its dropout.
-    return torch.ops.aten._flash_attention_forward(
-        query, key, value, queries.boundaries, keys.boundaries, queries.longest, keys.longest, dropout, causal, False
-    )[0]
+    return torch.ops.aten._flash_attention_forward(query, key, value, *sizes, dropout, causal, False)[0]
 
 
 def attend_plain(
@@ -50,3 +54,8 @@ def attend_plain(
             scores = torch.bmm(q, k.mT) if bias is None else torch.baddbmm(bias[:rows, :columns], q, k.mT)
             outputs.append(torch.bmm(scores.softmax(-1) * keep[:rows, :columns], v))
     return torch.cat([output.transpose(0, 1) for output in outputs])
+
+
+# The loop follows the examples' lengths, so the compiler would start anew for every batch. This form of
+# `torch.compiler.disable` imports the compiler only when it is called.
+_attend_uncompiled = torch._disable_dynamo(attend_plain)

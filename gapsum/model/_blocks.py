@@ -1,7 +1,7 @@
 """Pre-norm Transformer blocks over packed tokens. Tensor names are those of transformers' PEGASUS."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from gapsum.model._attention import attend
+from gapsum.model._loss import compute_type
 from gapsum.model._packing import Packed
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -35,14 +36,40 @@ class _ScaleByExample(torch.autograd.Function):
         return scale.index_select(0, example).mul_(gradient), None, None
 
 
-def shared_dropout(x: Tensor, packed: Packed, rate: float) -> Tensor:
-    """Dropout with one mask for all positions of an example, as in the original PEGASUS."""
+def shared_dropout(x: Tensor, packed: Packed, rate: float, scale: Tensor | None = None) -> Tensor:
+    """Dropout with one mask for all positions of an example, as in the original PEGASUS. `scale` is such a mask."""
     if not rate:
         return x
-    scale = functional.dropout(x.new_ones(len(packed.boundaries) - 1, x.shape[-1]), rate)
+    if scale is None:
+        scale = functional.dropout(x.new_ones(len(packed.boundaries) - 1, x.shape[-1]), rate)
     if packed.compiled:  # The compiler fuses the look-up into its neighbours.
         return x * scale[packed.example]
     return _ScaleByExample.apply(x, scale, packed.example)
+
+
+class _Stacked(torch.autograd.Function):
+    """Matrices that follow each other in memory, as one matrix."""
+
+    @staticmethod
+    def forward(ctx: Any, *matrices: Tensor) -> Tensor:
+        ctx.count, (rows, columns) = len(matrices), matrices[0].shape
+        return matrices[0].detach().as_strided((ctx.count * rows, columns), (columns, 1))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        return gradient.chunk(ctx.count)
+
+
+def stacked_weights(*projections: nn.Linear) -> Tensor:
+    """Without a copy where the weights are neighbours in a flat buffer, as the engines keep them."""
+    weights = [projection.weight for projection in projections]
+    first = weights[0]
+    neighbours = all(
+        weight.untyped_storage() is first.untyped_storage()
+        and weight.storage_offset() == first.storage_offset() + index * first.numel()
+        for index, weight in enumerate(weights)
+    )
+    return _Stacked.apply(*weights) if neighbours else torch.cat(weights)
 
 
 class Norm(nn.LayerNorm):
@@ -63,25 +90,20 @@ class Attention(nn.Module):
         del self.k_proj.bias
         self.k_proj.register_buffer("bias", torch.zeros(hidden))
 
-    def project(self, x: Tensor, *projections: nn.Linear) -> tuple[Tensor, ...]:
-        """Several projections in one product, each [..., heads, head size]."""
-        weight: Tensor
-        bias: Tensor
-        if len(projections) == 1:
-            weight, bias = projections[0].weight, projections[0].bias
-        else:
-            weight = torch.cat([projection.weight for projection in projections])
-            bias = torch.cat([torch.zeros_like(self.v_proj.bias) if p is self.k_proj else p.bias for p in projections])
+    def project(self, x: Tensor, weight: Tensor, *projections: nn.Linear) -> tuple[Tensor, ...]:
+        """Several projections in one product with their stacked `weight`, each [..., heads, head size]."""
+        biases = [torch.zeros_like(self.v_proj.bias) if p is self.k_proj else p.bias for p in projections]
+        bias = torch.cat(biases) if len(biases) > 1 else biases[0]
         return functional.linear(x, weight, bias).unflatten(-1, (len(projections), self.heads, -1)).unbind(-3)
 
-    def within(self, x: Tensor, packed: Packed, causal: bool, dropout: float) -> Tensor:
-        query, key, value = self.project(x, self.q_proj, self.k_proj, self.v_proj)
+    def within(self, x: Tensor, weight: Tensor, packed: Packed, causal: bool, dropout: float) -> Tensor:
+        query, key, value = self.project(x, weight, self.q_proj, self.k_proj, self.v_proj)
         return self.out_proj(attend(query, key, value, packed, packed, causal, dropout).flatten(1))
 
-    def across(self, x: Tensor, packed: Packed, memory: Tensor, source: Packed, dropout: float) -> Tensor:
-        (query,) = self.project(x, self.q_proj)
-        key, value = self.project(memory, self.k_proj, self.v_proj)
-        return self.out_proj(attend(query, key, value, packed, source, False, dropout).flatten(1))
+    def across(self, x: Tensor, weight: Tensor, packed: Packed, memory: Tensor, source: Packed, rate: float) -> Tensor:
+        query = self.q_proj(x).unflatten(-1, (self.heads, -1))
+        key, value = self.project(memory, weight, self.k_proj, self.v_proj)
+        return self.out_proj(attend(query, key, value, packed, source, False, rate).flatten(1))
 
 
 class Block(nn.Module):
@@ -107,21 +129,44 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, packed: Packed, dropout: float, memory: Tensor | None, source: Packed | None
     ) -> Tensor:
-        compute = _compiled(packed.static) if packed.compiled else Block._compute
+        own = self.self_attn
+        weights = [stacked_weights(own.q_proj, own.k_proj, own.v_proj)]
+        if self.is_decoder:
+            weights.append(stacked_weights(self.encoder_attn.k_proj, self.encoder_attn.v_proj))
+        # Drawn outside the compiled code, so that it can be held to the plain result with the same masks.
+        masks = self._masks(x, packed, dropout) if packed.static and dropout else None
+        compute = _compiled() if packed.compiled else Block._compute
+        given = self, x, weights, masks, packed, dropout, memory, source
         if self.recompute and torch.is_grad_enabled():
-            return checkpoint(compute, self, x, packed, dropout, memory, source, use_reentrant=False)
-        return compute(self, x, packed, dropout, memory, source)
+            return checkpoint(compute, *given, use_reentrant=False)
+        return compute(*given)
+
+    def _mask_widths(self) -> list[int]:
+        return [self.fc1.out_features, *[self.fc1.in_features] * (2 + self.is_decoder)]
+
+    def _masks(self, x: Tensor, packed: Packed, dropout: float) -> Tensor:
+        ones = x.new_ones(len(packed.boundaries) - 1, sum(self._mask_widths()), dtype=compute_type(self.fc1.weight))
+        return functional.dropout(ones, dropout)
 
     def _compute(
-        self, x: Tensor, packed: Packed, dropout: float, memory: Tensor | None, source: Packed | None
+        self,
+        x: Tensor,
+        weights: Sequence[Tensor],
+        masks: Tensor | None,
+        packed: Packed,
+        dropout: float,
+        memory: Tensor | None,
+        source: Packed | None,
     ) -> Tensor:
-        branch = self.self_attn.within(self.self_attn_layer_norm(x), packed, self.is_decoder, dropout)
-        x = x + shared_dropout(branch, packed, dropout)
+        scales = [None] * 4 if masks is None else masks.split(self._mask_widths(), dim=1)
+        branch = self.self_attn.within(self.self_attn_layer_norm(x), weights[0], packed, self.is_decoder, dropout)
+        x = x + shared_dropout(branch, packed, dropout, scales[1])
         if memory is not None and source is not None:
-            branch = self.encoder_attn.across(self.encoder_attn_layer_norm(x), packed, memory, source, dropout)
-            x = x + shared_dropout(branch, packed, dropout)
-        wide = shared_dropout(self.activation(self.fc1(self.final_layer_norm(x))), packed, dropout)
-        return x + shared_dropout(self.fc2(wide), packed, dropout)
+            normed = self.encoder_attn_layer_norm(x)
+            branch = self.encoder_attn.across(normed, weights[1], packed, memory, source, dropout)
+            x = x + shared_dropout(branch, packed, dropout, scales[3])
+        wide = shared_dropout(self.activation(self.fc1(self.final_layer_norm(x))), packed, dropout, scales[0])
+        return x + shared_dropout(self.fc2(wide), packed, dropout, scales[2])
 
 
 def initialize_linears(model: nn.Module) -> None:
@@ -147,16 +192,9 @@ def recompute_blocks(model: nn.Module) -> None:
 
 
 @functools.cache
-def _compiled(static: bool) -> Callable[..., Tensor]:
-    """All blocks of a kind share a graph. torch keeps graphs by function, so each form has a function of its own."""
-
-    def of_one_shape(*arguments: Any) -> Tensor:
-        return Block._compute(*arguments)
-
-    def of_any_shape(*arguments: Any) -> Tensor:
-        return Block._compute(*arguments)
-
-    return torch.compile(of_one_shape if static else of_any_shape, dynamic=not static)
+def _compiled() -> Callable[..., Tensor]:
+    """All blocks of a kind share a graph, and only batches of one static shape come here."""
+    return torch.compile(Block._compute, dynamic=False)
 
 
 def sinusoids(positions: int, hidden: int) -> Tensor:

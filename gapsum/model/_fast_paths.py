@@ -1,66 +1,94 @@
-"""The GPU's fast paths. Each is compared with the plain one first, since a wrong kernel would spoil a run silently."""
+"""Checks of the fast paths against plainer ones, since a wrong kernel would spoil a run silently.
+
+Each raises if its path fails or differs. Dropout's masks differ between attention kernels, so those are compared
+without it; compiled code is then compared, dropout and all, with uncompiled code on the kernel that was chosen.
+"""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from gapsum._progress import say, warn
-from gapsum.model._packing import PackedBatch
-from gapsum.model._pair import Pair
+from gapsum.model._attention import attend
+from gapsum.model._packing import Kernel, Packed, PackedBatch
 from gapsum.model._pegasus import Pegasus
-from gapsum.model._room import Room
 
-# bf16 keeps about three digits; a wrong kernel misses by the size of the result.
-_TOLERANCE = 0.1
-
-
-def speed_up(model: Pegasus, device: torch.device, compiled: bool) -> None:
-    """Turn on fused attention, and with `compiled` the compiled blocks and loss, as far as they work in bf16."""
-    # One block of each kind has the same kernels as the whole model.
-    shape = dataclasses.replace(model.shape, encoder_layers=1, decoder_layers=1)
-    with torch.random.fork_rng(devices=[]):
-        trial = Pegasus(shape, label_smoothing=model.label_smoothing).to(device)
-    loose, static = (batch.to(device) for batch in _trial_batches(shape.rows, shape.positions))
-
-    def results(batch: PackedBatch, fused: bool, compiled: bool, dropout: float = 0.0) -> list[Tensor]:
-        trial.fused, trial.compiled, trial.dropout = fused, compiled, dropout
-        with torch.autocast(device.type, torch.bfloat16):
-            loss = trial(batch)
-        return [loss, *torch.autograd.grad(loss, list(trial.parameters()))]
-
-    def fast(compiled: bool) -> list[Tensor]:
-        """Dropout's masks differ between the paths, so with it the results can only be seen to be finite."""
-        if not all(it.isfinite().all() for it in results(loose, True, compiled, model.dropout)):
-            raise ArithmeticError("its results are not finite")
-        return results(static if compiled else loose, True, compiled)
-
-    plain = results(loose, False, False)
-    model.fused = _agrees("Fused attention", lambda: fast(False), plain)
-    if model.fused and compiled:
-        say("Compiling the blocks, which takes a few minutes once. --no-compile skips it.")
-        model.compiled = _agrees("Compiling", lambda: fast(True), plain)
+# bf16 keeps about three digits, and a ReLU near zero may flip; a wrong kernel misses by the size of the result.
+_LOSS_TOLERANCE, _GRADIENT_TOLERANCE = 0.005, 0.1
+_TIMED_CALLS = 10
+_HEAD_START_CYCLES = 200_000_000
 
 
-def _agrees(name: str, fast: Callable[[], list[Tensor]], plain: list[Tensor]) -> bool:
-    try:
-        errors = [(a - b).float().norm() / b.float().norm() for a, b in zip(fast(), plain, strict=True)]
-        if (error := torch.stack(errors).max().item()) < _TOLERANCE:
-            return True
-        problem = f"its results differ from the plain ones by {error:.0%}"
-    except Exception as failure:  # The compiler and the kernels raise many classes.
-        problem = str(failure).strip().partition("\n")[0]
-    warn(f"{name} is not used, so training is slower: {problem}")
-    return False
+def require_close(found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    """Each is a loss followed by gradients."""
+    norms = [torch.stack([(a.float() - b).norm(), b.float().norm()]) for a, b in zip(found, expected, strict=True)]
+    for index, (error, size) in enumerate(torch.stack(norms).tolist()):
+        if not error <= size * (_GRADIENT_TOLERANCE if index else _LOSS_TOLERANCE):
+            what = "a gradient" if index else "the loss"
+            raise ArithmeticError(f"{what} differs from the plain one by {error / max(size, 1e-30):.1%}")
 
 
-def _trial_batches(rows: int, positions: int) -> tuple[PackedBatch, PackedBatch]:
-    """The same examples as they are, and filled to a static shape with fillers and empty examples."""
-    rng = np.random.default_rng(0)
-    lengths = np.minimum([(150, 40), (17, 1), (1, 9), (70, 140), (33, 21)], positions)
-    pairs = [Pair(rng.integers(1, rows, source), rng.integers(1, rows, target)) for source, target in lengths]
-    (source, target), longest = (lengths.sum(0) + 2).tolist(), lengths.max(0).tolist()
-    room = Room(source, target, 0, len(pairs) + 4, *longest)
-    return PackedBatch.of(pairs), PackedBatch.filling(room, pairs)
+class Twin:
+    """One block of each kind, with the model's types and sizes: it runs the same kernels and compiled graphs."""
+
+    def __init__(self, model: Pegasus, batch: PackedBatch, computing: torch.autocast) -> None:
+        self._device = model.final_logits_bias.device
+        self._batch, self._computing, self._dropout = batch.to(self._device), computing, model.dropout
+        positions = max(model.shape.positions, batch.source.longest)
+        shape = dataclasses.replace(model.shape, encoder_layers=1, decoder_layers=1, positions=positions)
+        torch.manual_seed(0)
+        with self._device:
+            self._model = Pegasus(shape, label_smoothing=model.label_smoothing)
+        if model.encoder_only:
+            self._model.train_encoder_only()
+        self._model.final_logits_bias = model.final_logits_bias
+        for parameter in self._model.parameters():
+            if parameter.dim() == 1:  # Biases of zero would hide a fault in their use.
+                parameter.data += 0.02 * torch.randn_like(parameter)
+            parameter.data = parameter.data.to(model.embedding.dtype)
+
+    def check_attention(self, kernel: Kernel) -> None:
+        require_close(self._results(kernel), self._results("plain"))
+        if self._dropout:
+            # The output is linear in V. So if both passes use one mask, the gradient of |O|² / 2 has dV · V = |O|².
+            output, value, gradient = self._attended(kernel, self._batch.target, self._batch.source, False)
+            require_close([(gradient.float() * value).sum()], [output.float().square().sum()])
+
+    def check_compiled(self, kernel: Kernel) -> None:
+        require_close(self._results(kernel, self._dropout, compiled=True), self._results(kernel, self._dropout))
+
+    def attention_seconds(self, kernel: Kernel) -> float:
+        """The GPU's time for the three kinds of attention, forward and backward."""
+        source, target = self._batch.source, self._batch.target
+        kinds = (source, source, False), (target, target, True), (target, source, False)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        for call in range(1 + _TIMED_CALLS):
+            if call == 1:  # The first has planned. The GPU now waits, so that it never lacks work from the host.
+                torch.cuda._sleep(_HEAD_START_CYCLES)
+                start.record()
+            for kind in kinds:
+                self._attended(kernel, *kind)
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+    def _results(self, kernel: Kernel, dropout: float = 0.0, compiled: bool = False) -> list[Tensor]:
+        model, batch = self._model, self._batch
+        model.kernel, model.dropout, model.compiled = kernel, dropout, compiled
+        torch.manual_seed(0)
+        with self._computing:
+            loss = model(batch)
+        return [loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))]
+
+    def _attended(self, kernel: Kernel, queries: Packed, keys: Packed, causal: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """The output for random inputs, the values, and their gradient."""
+        shape = self._model.shape
+        heads = shape.decoder_heads, shape.hidden // shape.decoder_heads
+        query, key, value = (
+            torch.randn(len(side.tokens), *heads, dtype=torch.bfloat16, device=self._device, requires_grad=True)
+            for side in (queries, keys, keys)
+        )
+        output = attend(query, key, value, dataclasses.replace(queries, kernel=kernel), keys, causal, self._dropout)
+        gradients = torch.autograd.grad(output, (query, key, value), output.detach())
+        return output.detach(), value.detach(), gradients[2]

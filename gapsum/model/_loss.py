@@ -32,24 +32,29 @@ def summed_loss(
     compiled: bool = False,
 ) -> Tensor:
     """Σ -(1 - s) log p[label] - s mean(log p), where p = softmax(states tableᵀ + bias) and s is the smoothing."""
-    dtype, slope = compute_type(table), _compiled_slope() if compiled else _slope_in_place
+    dtype = compute_type(table)
     with torch.autocast("cuda" if states.is_cuda else "cpu", enabled=False):
-        return _ChunkedLoss.apply(states, table, labels, smoothing, bias, dtype, slope, torch.is_grad_enabled())
+        return _ChunkedLoss.apply(states, table, labels, smoothing, bias, dtype, compiled, torch.is_grad_enabled())
 
 
 def _slope(logits: Tensor, rows: int, labels: Tensor, bias: Tensor | None, smoothing: float) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and d loss / d logits = p - (1 - s) onehot(label) - s / rows. Other columns are padding."""
-    exact = logits[:, :rows].float() if bias is None else logits[:, :rows].float() + bias
-    normalizer = exact.logsumexp(-1, keepdim=True)
-    losses = normalizer - (1 - smoothing) * exact.gather(1, labels) - smoothing * exact.mean(-1, keepdim=True)
-    is_label = torch.arange(rows, device=logits.device) == labels
-    slope = (exact - normalizer).exp() - (1 - smoothing) * is_label - smoothing / rows
-    return losses, functional.pad(slope, (0, logits.shape[1] - rows)).to(logits.dtype)
+    """Each token's loss, and d loss / d logits = p - (1 - s) onehot(label) - s / rows. Other columns are padding.
+
+    The padding is masked, not cut off, so that this compiles to one kernel, which holds no logits in fp32.
+    """
+    columns = torch.arange(logits.shape[1], device=logits.device)
+    is_piece, exact = columns < rows, logits.float()
+    if bias is not None:
+        exact = exact + functional.pad(bias, (0, len(columns) - rows))
+    wanted = torch.where(columns == labels, 1 - smoothing, 0) + is_piece * (smoothing / rows)
+    normalizer = exact.masked_fill(~is_piece, -torch.inf).logsumexp(-1, keepdim=True)
+    losses = normalizer - (wanted * exact).sum(-1, keepdim=True)
+    return losses, (torch.where(is_piece, (exact - normalizer).exp(), 0) - wanted).to(logits.dtype)
 
 
 @functools.cache
 def _compiled_slope() -> Slope:
-    return torch.compile(_slope, dynamic=True)
+    return torch.compile(_slope, dynamic=False)
 
 
 def _slope_in_place(
@@ -84,7 +89,7 @@ class _ChunkedLoss(torch.autograd.Function):
         smoothing: float,
         bias: Tensor | None,
         dtype: torch.dtype,
-        slope_of: Slope,
+        compiled: bool,
         with_gradients: bool,
     ) -> Tensor:
         ctx.types, rows = (states.dtype, table.dtype), len(table)
@@ -93,7 +98,9 @@ class _ChunkedLoss(torch.autograd.Function):
             table = functional.pad(table, (0, 0, 0, -rows % _BF16_ALIGNMENT))
         exact = torch.promote_types(dtype, torch.float32)
         chunks = -(-len(states) * rows // LOGITS_AT_ONCE["cuda" if states.is_cuda else "cpu"])
-        chunk_rows = -(-len(states) // chunks)
+        while compiled and len(states) % chunks:  # One shape, so one graph.
+            chunks += 1
+        chunk_rows, slope_of = -(-len(states) // chunks), _compiled_slope() if compiled else _slope_in_place
         counted, labels = (labels != IGNORED)[:, None], labels.clamp(min=0)[:, None]
         buffer = states.new_empty(chunk_rows, len(table))
         total = states.new_zeros((), dtype=exact)
@@ -108,12 +115,7 @@ class _ChunkedLoss(torch.autograd.Function):
             if not with_gradients:
                 continue
             state_gradient[part] = torch.mm(slope, table) * counted[part]
-            if table_gradient is None:
-                table_gradient = torch.mm(slope.T, chunk * counted[part]).to(exact)
-            elif dtype == exact:
-                table_gradient.addmm_(slope.T, chunk * counted[part])
-            else:
-                table_gradient += torch.mm(slope.T, chunk * counted[part])
+            table_gradient = _add_product(table_gradient, slope.T, chunk * counted[part], exact, compiled)
         ctx.gradients, ctx.rows = (state_gradient, table_gradient), rows
         return total
 
@@ -121,4 +123,19 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         (state_gradient, table_gradient), (state_type, table_type) = ctx.gradients, ctx.types
         del ctx.gradients
-        return state_gradient.to(state_type) * scale, table_gradient[: ctx.rows].mul_(scale).to(table_type), *[None] * 6
+        table_gradient = table_gradient[: ctx.rows]
+        same_type = table_gradient.dtype == table_type
+        scaled = table_gradient if same_type else torch.empty_like(table_gradient, dtype=table_type)
+        return state_gradient.to(state_type) * scale, torch.mul(table_gradient, scale, out=scaled), *[None] * 6
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor, exact: torch.dtype, compiled: bool) -> Tensor:
+    """total + left @ right, in the exact type."""
+    if left.dtype == exact:
+        return left @ right if total is None else total.addmm_(left, right)
+    if not (compiled and left.is_cuda):
+        return (left @ right).to(exact) if total is None else total.add_(left @ right)
+    # cuBLAS adds in fp32 as it writes, which spares two passes over a tensor of the table's size.
+    if total is None:
+        return torch.mm(left, right, out_dtype=exact)
+    return torch.addmm(total, left, right, out_dtype=exact, out=total)

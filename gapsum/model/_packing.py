@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from gapsum.model._pair import Pair, Tokens
-from gapsum.model._room import Room
+from gapsum.model._room import Budget, Room
 
 IGNORED = -100
+Kernel = Literal["plain", "flash", "cudnn"]
 
 
 class TensorFields:
@@ -26,6 +27,10 @@ class TensorFields:
             if isinstance(value, Tensor | TensorFields)
         }
         return dataclasses.replace(self, **changed)
+
+    def tensors(self) -> list[Tensor]:
+        fields = (value for value in vars(self).values() if isinstance(value, Tensor | TensorFields))
+        return [tensor for value in fields for tensor in ([value] if isinstance(value, Tensor) else value.tensors())]
 
     def to(self, device: torch.device) -> Self:
         return self.mapped(lambda tensor: tensor.to(device, non_blocking=True))
@@ -46,7 +51,7 @@ class Packed(TensorFields):
     # It has the shape of a `Room`.
     static: bool = False
     # How the model runs it.
-    fused: bool = False
+    kernel: Kernel = "plain"
     compiled: bool = False
 
     @classmethod
@@ -71,6 +76,14 @@ class PackedBatch(TensorFields):
     labels: Tensor
     masked_positions: Tensor
     masked_labels: Tensor
+
+    @property
+    def size(self) -> int:
+        return len(self.source.tokens) + len(self.labels)
+
+    @property
+    def static(self) -> bool:
+        return self.source.static
 
     @classmethod
     def of(cls, pairs: Sequence[Pair], start_token: int = 0) -> Self:
@@ -131,11 +144,10 @@ def within_budget(pairs: Sequence[Pair], budget: int) -> Iterator[Sequence[Pair]
         yield pairs[start:]
 
 
-def packed_batches(pairs: Sequence[Pair], budget: int, start_token: int, room: Room | None = None) -> list[PackedBatch]:
-    """With a room, all have its shape but the last, which would be mostly padding."""
-    if room is None:
-        return [PackedBatch.of(group, start_token) for group in within_budget(pairs, budget)]
+def packed_batches(pairs: Sequence[Pair], budget: Budget, start_token: int) -> list[PackedBatch]:
+    if (room := budget.room) is None:
+        return [PackedBatch.of(group, start_token) for group in within_budget(pairs, budget.tokens)]
     return [
-        PackedBatch.filling(room, group, start_token) if full else PackedBatch.of(group, start_token)
-        for group, full in room.fill(pairs)
+        PackedBatch.filling(room, group, start_token) if fits else PackedBatch.of(group, start_token)
+        for group, fits in room.fill(pairs)
     ]

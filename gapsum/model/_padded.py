@@ -32,6 +32,10 @@ class PaddedBatch(TensorFields):
     visible: Tensor
     labels: Tensor  # [examples, longest target]
 
+    @property
+    def size(self) -> int:
+        return self.source.numel() + self.labels.numel()
+
     @classmethod
     def of(cls, pairs: Sequence[Pair], pad_token: int) -> Self:
         return cls(
@@ -69,6 +73,15 @@ def dropout_options(config: Mapping[str, Any], dropout: float) -> dict[str, floa
         name: dropout for name, value in config.items() if "dropout" in name and isinstance(value, float) and value
     }
     return rates | {name: 0.0 for name in config if name.endswith("layerdrop")}
+
+
+def flops_by_token(model: nn.Module, encoder: nn.Module, table: int = 0) -> tuple[int, int]:
+    """For training on a source token and on a target token, roughly: 6 for each weight of a linear layer it passes.
+
+    `table` is the size of the product that gives the logits, if that is no linear layer.
+    """
+    source, both = (sum(m.weight.numel() for m in it.modules() if isinstance(m, nn.Linear)) for it in (encoder, model))
+    return 6 * source, 6 * (both - source + table)
 
 
 class PaddedModel(nn.Module):

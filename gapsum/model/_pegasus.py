@@ -10,11 +10,13 @@ from torch.nn import functional
 from gapsum.model._architecture import Architecture
 from gapsum.model._blocks import Block, Stack, hold_frozen_weights_as_buffers, initialize_linears
 from gapsum.model._loss import compute_type, summed_loss
-from gapsum.model._packing import IGNORED, Packed, PackedBatch
+from gapsum.model._packing import IGNORED, Kernel, Packed, PackedBatch
 
 
 class Pegasus(nn.Module):
     final_logits_bias: Tensor
+    # Whether all of its pass can work on a `Room`'s shape.
+    takes_static_batches = True
 
     def __init__(self, shape: Architecture, dropout: float = 0.0, label_smoothing: float = 0.0) -> None:
         super().__init__()
@@ -25,11 +27,12 @@ class Pegasus(nn.Module):
         self.decoder = self._stack(shape.decoder_layers, shape.decoder_heads, shape.decoder_feed_forward, True)
         self.register_buffer("final_logits_bias", torch.zeros(1, shape.rows))
         self._biased: bool | None = None
-        # See `_fast_paths.speed_up`.
-        self.fused = self.compiled = False
+        # The fast paths; see `_fast_paths`.
+        self.kernel: Kernel = "plain"
+        self.compiled = False
         nn.init.normal_(self.embedding, std=shape.hidden**-0.5)
         initialize_linears(self)
-        self._encoder_only = False
+        self.encoder_only = False
         if shape.shared:
             self.decoder.layer_norm = self.encoder.layer_norm
             for theirs, own in zip(self.encoder.layers, self.decoder.layers, strict=True):
@@ -38,7 +41,7 @@ class Pegasus(nn.Module):
 
     def train_encoder_only(self) -> None:
         """For word masking alone. The decoder's own weights stay as they are, and are saved with the rest."""
-        self._encoder_only = True
+        self.encoder_only = True
         # ZeRO-3 would wait for a pass through every block that holds a shared module.
         shared = set(self.encoder.modules())
         for owner in (self.decoder, *self.decoder.layers):
@@ -80,17 +83,17 @@ class Pegasus(nn.Module):
         return encoded, self.decoder(target, targets, dropout, memory, sources)
 
     def _sides(self, batch: PackedBatch) -> tuple[Packed, Packed]:
-        paths: dict[str, Any] = {"fused": self.fused, "compiled": self._compiles(batch)}
+        # cuDNN plans anew for every shape.
+        kernel = "flash" if self.kernel == "cudnn" and not batch.static else self.kernel
+        paths: dict[str, Any] = {"kernel": kernel, "compiled": self._compiles(batch)}
         return dataclasses.replace(batch.source, **paths), dataclasses.replace(batch.target, **paths)
 
     def _compiles(self, batch: PackedBatch) -> bool:
-        """Validation would need graphs of its own, and so would a size of 1."""
-        smallest = min(len(batch.source.lengths), batch.source.longest, batch.target.longest)
-        return self.compiled and self.training and smallest > 1
+        return self.compiled and self.training and batch.static
 
     def forward(self, batch: PackedBatch) -> Tensor:
         """The loss, summed over the target tokens and the masked source tokens."""
-        if self._encoder_only:
+        if self.encoder_only:
             source = self._sides(batch)[0]
             encoded = self.encoder(self.embed(source.tokens), source, self.dropout * self.training)
             # One row without a label, so that a batch with nothing masked has a loss too.

@@ -1,7 +1,8 @@
-"""Micro-batches of one fixed shape, for compiled kernels. Needs no torch."""
+"""Micro-batches of one fixed shape, for compiled kernels and CUDA graphs. Needs no torch."""
 
 import collections
 import itertools
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -13,6 +14,8 @@ from gapsum.model._pair import Pair
 _MULTIPLE = 64
 # How far ahead to look for an example that fits what is left.
 _LOOK_AHEAD = 64
+# Of each side, where a share is cut into several passes: what is left when no example fits any more.
+_UNFILLED = 64
 
 
 @dataclass(frozen=True)
@@ -25,23 +28,42 @@ class Room:
     longest_target: int
 
     @classmethod
-    def for_budget(cls, budget: int, sample: Sequence[Pair], longest_source: int, longest_target: int) -> Self | None:
-        """Divides the budget as `sample` does. None where it is too small to be filled well."""
-        sizes = np.mean([(len(pair.source), len(pair.target), len(pair.masked_labels)) for pair in sample], axis=0)
-        count = budget / (sizes[0] + sizes[1])
-        source, target = (int(size * count) // _MULTIPLE * _MULTIPLE for size in sizes[:2])
-        masked = -(-int(sizes[2] * count * 1.1) // _MULTIPLE) * _MULTIPLE
-        if source < 4 * longest_source or target < 4 * longest_target:
-            return None
-        examples = int(1.5 * count) + cls._most_fillers(source, target, longest_source, longest_target)
-        return cls(source, target, masked, examples, longest_source, longest_target)
+    def for_shares(
+        cls, budget: int, shares: Sequence[Sequence[int]], ranks: int, longest: tuple[int, int]
+    ) -> Self | None:
+        """The shape in which a step takes least time. None where the budget is too small for the longest example.
+
+        `shares` is a sample of what a rank gets in a step: rows of source tokens, target tokens, masked words and
+        examples. A margin costs padding in every step, and a share beyond it costs all ranks one more pass.
+        """
+        mean, spread = np.mean(shares, axis=0), np.std(shares, axis=0)
+        options = []
+        for margin in np.arange(0, 6, 0.25):
+            if found := cls._holding(mean + margin * spread, budget, longest):
+                room, passes = found
+                overflows = 1 - statistics.NormalDist().cdf(margin) ** (2 * ranks)
+                options.append(((room.source + room.target) * (passes + overflows), room))
+        return min(options, key=lambda option: option[0])[1] if options else None
+
+    @classmethod
+    def _holding(cls, share: np.ndarray, budget: int, longest: tuple[int, int]) -> tuple[Self, int] | None:
+        """The smallest room that takes this share in the fewest passes, and their number."""
+        for passes in range(max(int(share[:2].sum() // budget), 1), int(share[3]) + 2):
+            each = share / passes
+            sides = np.maximum(each[:2] + _UNFILLED * (passes > 1), longest)
+            fillers = cls._most_fillers(int(1.1 * sides[0]) + _MULTIPLE, int(1.1 * sides[1]) + _MULTIPLE, *longest)
+            source, target = map(_rounded_up, sides + fillers)
+            if source + target <= budget:
+                examples = int(1.5 * each[3]) + 8 + cls._most_fillers(source, target, *longest)
+                return cls(source, target, _rounded_up(1.1 * each[2]), examples, *longest), passes
+        return None
 
     @staticmethod
     def _most_fillers(source: int, target: int, longest_source: int, longest_target: int) -> int:
         return max(-(-source // longest_source), -(-target // longest_target))
 
     def fill(self, pairs: Sequence[Pair]) -> Iterator[tuple[list[Pair], bool]]:
-        """Groups that fit, each with whether it is full. The last, which takes what remains, is not."""
+        """Groups, each with whether it fits. One that does not is a single example."""
         # Taking from the side that lags fills both sides together.
         queues: tuple[collections.deque[Pair], ...] = (collections.deque(), collections.deque())
         for pair in pairs:
@@ -49,7 +71,7 @@ class Room:
         while queues[0] or queues[1]:
             group = self._take(queues)
             if group:
-                yield group, bool(queues[0] or queues[1])
+                yield group, True
             else:  # It has more masked words than there is room for.
                 yield [(queues[0] or queues[1]).popleft()], False
 
@@ -84,3 +106,18 @@ class Room:
         count = self._most_fillers(source, target, self.longest_source, self.longest_target)
         sides = (np.array_split(np.zeros(tokens, np.int64), count) for tokens in (source, target))
         return [Pair(*parts) for parts in zip(*sides, strict=True)]
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How large a micro-batch may be. With a room, packed ones all have its shape."""
+
+    tokens: int
+    room: Room | None = None
+
+
+UNLIMITED = Budget(10**12)
+
+
+def _rounded_up(size: float) -> int:
+    return int(-(-size // _MULTIPLE) * _MULTIPLE)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from gapsum.model._blocks import Block
+from gapsum.model._blocks import Block, stacked_weights
 from gapsum.model._packing import Packed
 from gapsum.model._pair import Tokens
 from gapsum.model._pegasus import Pegasus
@@ -38,9 +38,10 @@ class PegasusSteps:
         for block in model.decoder.layers:
             assert isinstance(block, Block)
             attention = block.encoder_attn
+            projections = attention.k_proj, attention.v_proj
             source = [
                 pad_sequence(list(part.split(packed.lengths)), batch_first=True).transpose(1, 2).contiguous()
-                for part in attention.project(memory, attention.k_proj, attention.v_proj)
+                for part in attention.project(memory, stacked_weights(*projections), *projections)
             ]
             self._layers.append((block, _Cache(source, [])))
 

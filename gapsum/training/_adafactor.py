@@ -85,7 +85,7 @@ class Adafactor:
     def sliced_state(self) -> dict[str, Tensor]:
         return {}
 
-    def update(self, gradients: Tensor, rate: float, step: int) -> None:
+    def update(self, gradients: Tensor, rate: float, step: int) -> Tensor:
         """Overwrites `gradients`."""
         weights = self._partition.weights
         squares, weight_squares = self._summed_squares(gradients)
@@ -101,6 +101,7 @@ class Adafactor:
                 if self._weight_decay and len(family.slices[0].shape) > 1:
                     block.mul_(1 - self._weight_decay * family.each(rates)[brick.tensors, None, None])
                 block.addcmul_(brick.of(gradients), family.each(factors)[brick.tensors, None, None])
+        return squares.max()
 
     def _summed_squares(self, gradients: Tensor) -> tuple[Tensor, Tensor]:
         """Of the gradients by row and by column, and of the weights by tensor; one buffer, so one exchange."""

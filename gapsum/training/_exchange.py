@@ -1,14 +1,16 @@
-"""Sums plain PyTorch's gradients over the ranks, once in a step, while the last backward pass still runs."""
+"""Sums whole gradients over the ranks, once in a step, while the last backward pass still runs."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gapsum.training._slices import Partition
+from gapsum.training._task import Group
 
 _BUCKET_NUMBERS = 16_000_000
 
@@ -18,15 +20,18 @@ class _Bucket:
     gradients: Tensor
     names: list[str]
     awaited: int = 0
+    # A CUDA graph runs no hooks, and signals with this that the bucket is complete.
+    complete: torch.cuda.Event | None = None
 
 
 class Exchange:
-    def __init__(self, model: nn.Module, partitions: Sequence[Partition]) -> None:
+    def __init__(self, model: nn.Module, groups: Sequence[Group], gradients: Sequence[Tensor]) -> None:
+        """`gradients` has a flat buffer for each group, in the order of its parameters."""
         places = {name: place for place, (name, _) in enumerate(model.named_parameters())}
         # Every rank must send them in one order. A bucket is ready when the earliest layer in it is.
-        buckets = (bucket for partition in partitions for bucket in _buckets(partition))
+        buckets = (bucket for group, flat in zip(groups, gradients, strict=True) for bucket in _buckets(group, flat))
         self._buckets = sorted(buckets, key=lambda bucket: -min(places[name] for name in bucket.names))
-        self._armed = False
+        self._armed = self._capturing = False
         self._sent: list[Any] = []
         for bucket in self._buckets:
             for name in bucket.names:
@@ -37,6 +42,27 @@ class Exchange:
         self._armed = True
         for bucket in self._buckets:
             bucket.awaited = len(bucket.names)
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Around the pass that a CUDA graph records."""
+        self.arm()
+        self._capturing, self._beside = True, torch.cuda.Stream()
+        try:
+            yield
+            for bucket in self._buckets:
+                if bucket.awaited:  # One of its parameters has no gradient.
+                    _signal(bucket)
+        finally:
+            self._armed = self._capturing = False
+
+    def follow_graph(self) -> None:
+        """The step's last pass has just been launched as that graph."""
+        with torch.cuda.stream(self._beside):
+            for bucket in self._buckets:
+                assert bucket.complete
+                bucket.complete.wait()
+                self._sent.append(dist.all_reduce(bucket.gradients, async_op=True))
 
     def finish(self) -> None:
         """Also sends the buckets of parameters that had no gradient."""
@@ -49,7 +75,7 @@ class Exchange:
         if self._armed:
             bucket.awaited -= 1
             if not bucket.awaited:
-                self._send(only_ready=True)
+                _signal(bucket) if self._capturing else self._send(only_ready=True)
 
     def _send(self, only_ready: bool) -> None:
         for bucket in self._buckets[len(self._sent) :]:
@@ -58,13 +84,17 @@ class Exchange:
             self._sent.append(dist.all_reduce(bucket.gradients, async_op=True))
 
 
-def _buckets(partition: Partition) -> list[_Bucket]:
-    gradients = partition.weights.grad
-    assert gradients is not None
-    buckets, names, start = [], [], 0
-    for piece in partition.slices:
-        names.append(piece.name)
-        if (end := piece.offset + piece.length) - start >= _BUCKET_NUMBERS or piece is partition.slices[-1]:
+def _signal(bucket: _Bucket) -> None:
+    bucket.complete = torch.cuda.Event(external=True)
+    bucket.complete.record()
+
+
+def _buckets(group: Group, gradients: Tensor) -> list[_Bucket]:
+    buckets, names, start, end = [], [], 0, 0
+    for count, (name, parameter) in enumerate(group.parameters.items(), 1):
+        names.append(name)
+        end += parameter.numel()
+        if end - start >= _BUCKET_NUMBERS or count == len(group.parameters):
             buckets.append(_Bucket(gradients[start:end], names))
             names, start = [], end
     return buckets

@@ -1,25 +1,23 @@
 """What this job runs on."""
 
 import ctypes
+import dataclasses
+import functools
 import platform
 import resource
 import sys
 
 import torch
-from torch import nn
 
+from gapsum._devices import tflops_of
 from gapsum._machine import usable_memory
-from gapsum._progress import warn
-from gapsum.model._fast_paths import speed_up
-from gapsum.model._pegasus import Pegasus
-from gapsum.training._memory import Layout
+from gapsum.training._memory import Footprint, Layout
+from gapsum.training._posting import Moment
 from gapsum.training._settings import TrainingSettings
 from gapsum.training._world import World
 
-_STEPS_THAT_REPAY_COMPILING = 5000
 
-
-def layout_of(settings: TrainingSettings, world: World, zero_stage: int) -> Layout:
+def layout_of(settings: TrainingSettings, world: World, footprint: Footprint) -> Layout:
     """The same on all ranks: the weakest decides."""
     device = world.device
     if device.type == "cuda":
@@ -28,28 +26,35 @@ def layout_of(settings: TrainingSettings, world: World, zero_stage: int) -> Layo
     else:
         memory, has_bf16 = usable_memory() // world.local_size, False
     least_memory, all_have_bf16 = world.table([memory, has_bf16]).amin(0).tolist()
-    return Layout(
+    layout = Layout(
         device=device.type,
         memory_bytes=int(least_memory) >> 28 << 28,  # Equal machines report slightly different totals.
         ranks=world.size,
-        zero_stage=zero_stage,
+        zero_stage=settings._stage_on(world.size),
         bf16=bool(all_have_bf16) if settings.precision == "auto" else settings.precision == "bf16",
         offload=settings.offload,
         activation_checkpointing=settings.activation_checkpointing,
         optimizer=settings.optimizer,
     )
+    if settings.zero_stage is not None:
+        return layout
+    return dataclasses.replace(layout, zero_stage=footprint.fitting_stage(layout))
 
 
-def tune_for(model: nn.Module, settings: TrainingSettings, world: World, layout: Layout) -> None:
-    """Turn on what makes this model faster on this hardware."""
-    if layout.device == "cpu":
-        keep_freed_memory()
-    wanted = settings.steps >= _STEPS_THAT_REPAY_COMPILING if settings.compile is None else settings.compile
-    if isinstance(model, Pegasus) and layout.device == "cuda" and layout.bf16 and settings.steps:
-        # Stage 3 swaps the weights' storage under the compiled graphs.
-        speed_up(model, world.device, compiled=wanted and layout.zero_stage < 3)
-    if settings.compile and not getattr(model, "compiled", False) and world.is_first:
-        warn("--compile has no effect here. It needs PEGASUS, a GPU with bf16, and a ZeRO stage below 3.")
+@functools.cache
+def peak_flops(device: torch.device, bf16: bool = True) -> float:
+    """The maker's dense bf16 figure where that applies and is known, and otherwise a large matrix product's rate."""
+    on_gpu = device.type == "cuda"
+    if on_gpu and bf16 and (tflops := tflops_of(torch.cuda.get_device_name(device))):
+        return tflops * 1e12
+    size, seconds = 8192 if on_gpu else 1536, []
+    matrix = torch.full((size, size), 0.1, dtype=torch.bfloat16 if on_gpu and bf16 else torch.float32, device=device)
+    for _ in range(5):
+        start = Moment(device)
+        torch.mm(matrix, matrix)
+        (end := Moment(device)).wait()
+        seconds.append(end.seconds_since(start))
+    return 2 * size**3 / min(seconds)
 
 
 def keep_freed_memory() -> None:

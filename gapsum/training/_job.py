@@ -1,13 +1,15 @@
 """From a training command to its ranks. Needs no torch until there is work to do."""
 
+import gc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from gapsum._command import as_arguments
-from gapsum._errors import GapsumError
+from gapsum._errors import AlreadyReportedError, GapsumError
 from gapsum._progress import say, warn
 from gapsum.training._launch import Place, end_with_launcher, given_place, start_ranks
+from gapsum.training._micro_batch import stored_limit
 from gapsum.training._run import RunFolder
 from gapsum.training._settings import TrainingSettings
 
@@ -35,19 +37,33 @@ class TrainingJob:
     def run(self) -> RunFolder:
         """Train, in this process or in ranks that it starts, unless the run is finished."""
         end_with_launcher()
-        run, place, asked = self.checked_folder(), given_place(), self.settings.processes
+        run, place = self.checked_folder(), given_place()
         if run.is_finished(self.settings.steps, self.patience):
             if place is None or place.rank == 0:
                 self._say_finished(run)
             return run
-        if place is None and (processes := _process_count(asked)) > 1:
+        while True:
+            limit = stored_limit(run)
+            try:
+                self._train(place)
+                break
+            except GapsumError as error:
+                # One rank of several cannot start the others; their launcher or the scheduler does.
+                if (place and place.size > 1) or (now := stored_limit(run)) == limit or not now.get("restart"):
+                    raise
+                if not isinstance(error, AlreadyReportedError):
+                    warn(str(error))
+            gc.collect()  # The failed attempt's tensors are in cycles.
+        run.reload()
+        return run
+
+    def _train(self, place: Place | None) -> None:
+        if place is None and (processes := _process_count(self.settings.processes)) > 1:
             start_ranks([self.command, *as_arguments(self.settings)], processes)
         else:
             from gapsum.training._rank import train_as_rank
 
             train_as_rank(self, place or Place())
-        run.reload()
-        return run
 
     def _say_finished(self, run: RunFolder) -> None:
         step = run.config["finished_steps"]

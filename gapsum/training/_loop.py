@@ -1,4 +1,8 @@
-"""The one training loop."""
+"""The one training loop.
+
+The host runs a step ahead of the device, and the ranks never wait for each other's hosts. After each step they post
+how it went, and what they will do two steps on; that post is read when the later step begins.
+"""
 
 import collections
 import contextlib
@@ -7,13 +11,17 @@ import math
 import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from gapsum._errors import DivergedError, GapsumError, StoppedError
 from gapsum._seeds import derived_seed
+from gapsum.model._room import Budget
 from gapsum.training._engine import Engine
 from gapsum.training._hardware import peak_memory_bytes
+from gapsum.training._posting import Moment, Post
 from gapsum.training._ranking import Ranking
 from gapsum.training._reporter import Reporter
 from gapsum.training._saving import Saver
@@ -23,6 +31,27 @@ from gapsum.training._task import Task, Work
 _STEPS_AHEAD = 2
 
 
+class _Intent(NamedTuple):
+    """What a rank has for a coming step, and what it wishes done before that."""
+
+    passes: float
+    predictions: float
+    has_failed: float
+    wants_to_stop: float
+    wants_to_save: float
+    is_flushing: float
+
+
+@dataclasses.dataclass
+class _Notice:
+    post: Post
+    work: Future[Work] | None
+    # The wishes about saving are stale once there is a later save.
+    saved_step: int | None
+    # The step whose outcome it carries, until that is taken in: its number, work and beginning.
+    taken: tuple[int, Work, Moment] | None
+
+
 @dataclasses.dataclass
 class Loop:
     settings: TrainingSettings
@@ -30,7 +59,7 @@ class Loop:
     engine: Engine
     saver: Saver
     reporter: Reporter | None
-    token_budget: int
+    budget: Budget
     stop_requested: Callable[[], bool]
     step: int
     saved_step: int | None
@@ -39,34 +68,140 @@ class Loop:
     def __post_init__(self) -> None:
         self._world = self.engine.world
         self._saved_at = time.monotonic()
-        # The last step's loss, and the sum of all so far. They stay on the device until someone needs them.
-        self._losses = torch.zeros(2, device=self._world.device)
+        self._notices: collections.deque[_Notice] = collections.deque()
+        self._upcoming = self._upcoming_work()
+        self._began = Moment(self._world.device)
+        self._reporting_failure: Exception | None = None
 
     def run(self) -> None:
         settings = self.settings
-        with contextlib.closing(self._upcoming_work()) as upcoming:
-            for pending in upcoming:
-                if self._out_of_patience():
-                    break
-                work = self._loaded(pending)
-                stop, save_is_due = self._train_on(work)
-                last = self.step == settings.steps
-                validating = last or self.step % self.task.validate_every == 0
-                if validating or self.step == 1 or self.step % settings.log_every == 0:
-                    self._log()
-                if validating:
+        with contextlib.closing(self._upcoming):
+            for _ in range(2):
+                self._post()
+            while self.step < settings.steps and not self._out_of_patience() and self._advance():
+                if self._validates(self.step):
                     self._validate()
-                if save_is_due or self.step % settings.save_every == 0 or self.step in self._kept_steps():
+                if self.step % settings.save_every == 0 or self.step in self._kept_steps():
                     self._save()
-                self.saver.settle(wait=False)
-                if stop:
-                    break
         self._save()
-        self.saver.settle(wait=True)
+        self._catch_up()
+        self.saver.settle()
         if self.step < settings.steps and not self._out_of_patience():
             self._world.raise_first(
                 StoppedError(f"Stopped and saved at step {self.step:,}. The same command continues.")
             )
+
+    def _advance(self) -> bool:
+        """Take the next step, unless any rank was asked to stop."""
+        notice = self._notices.popleft()
+        self._take_in(notice)
+        intents = notice.post.table.numpy()[:, : len(_Intent._fields)]
+        most, total = _Intent(*intents.max(0)), _Intent(*intents.sum(0))
+        assert notice.work
+        if most.has_failed:
+            self._fail(notice.work)
+        if most.wants_to_stop:
+            return False
+        if notice.saved_step == self.saved_step:
+            if most.wants_to_save:
+                self._save()
+            elif not most.is_flushing:
+                self.saver.settle()
+        work = notice.work.result()
+        passes = int(most.passes) if self.engine.in_lockstep else len(work.micro_batches)
+        self._post(work, self._train_on(work, max(passes, 1), 1 / max(total.predictions, 1)))
+        return True
+
+    def _train_on(self, work: Work, passes: int, scale: float) -> Tensor:
+        """One optimizer step. Returns this rank's part of the loss, and the engine's check of the gradients."""
+        self.step += 1
+        # Seeding each step leaves no generator state to save.
+        torch.manual_seed(derived_seed(self.settings.seed, "dropout", self.step, self._world.rank))
+        loss = torch.zeros((), device=self._world.device)
+        for index in range(passes):
+            batch = work.micro_batches[index] if index < len(work.micro_batches) else self.task.filler()
+            loss += scale * self.engine.accumulate(batch, scale, last=index == passes - 1)
+        return torch.stack([loss, self.engine.step(self.step)])
+
+    def _post(self, taken: Work | None = None, results: Tensor | None = None) -> None:
+        pending, failed, passes, predictions = next(self._upcoming, None), self._reporting_failure is not None, 0, 0
+        if pending:
+            start = time.monotonic()
+            wait([pending])
+            if self.reporter:
+                self.reporter.waited(time.monotonic() - start)
+            if isinstance(pending.exception(), GapsumError | OSError):
+                failed = True
+            else:
+                passes, predictions = len(pending.result().micro_batches), pending.result().predictions
+        overdue = time.monotonic() - self._saved_at > self.settings.save_minutes * 60
+        numbers = [*_Intent(passes, predictions, failed, self.stop_requested(), overdue, not self.saver.is_flushed)]
+        if taken:
+            memory = peak_memory_bytes(self._world.device) if self._logs(self.step) else 0
+            numbers += [*taken.counts.values(), taken.flops, memory]
+        post = Post(self._world, numbers, torch.empty(0, device=self._world.device) if results is None else results)
+        outcome = (self.step, taken, self._began) if taken else None
+        self._notices.append(_Notice(post, pending, self.saved_step, outcome))
+        self._began = post.moment
+
+    def _take_in(self, notice: _Notice) -> None:
+        """Stop if the step that it tells of was not finite, and otherwise report it."""
+        table = notice.post.table.numpy()[:, len(_Intent._fields) :]
+        if notice.taken is None:
+            return
+        (step, work, began), notice.taken = notice.taken, None
+        *counts, flops, _, loss, gradient = table.sum(0).tolist()
+        for what, value in (("loss", loss), ("gradient", gradient)):
+            if not math.isfinite(value):
+                self._diverged(what, step)
+        summed = dict(zip(work.counts, map(int, counts), strict=True))
+        self._report(lambda reporter: reporter.count(step, summed, flops, notice.post.moment.seconds_since(began)))
+        if self._logs(step):
+            values = {
+                "loss": loss,
+                "learning_rate": self.engine.groups[0].schedule.rate(step),
+                "world_size": self._world.size,
+                "memory_gb": round(table[:, -3].max().item() / 1e9, 3),
+            }
+            self._report(lambda reporter: reporter.log(step, values))
+
+    def _catch_up(self, then: Callable[[Reporter], None] = lambda reporter: None) -> None:
+        """Wait for the steps so far, and see that they are sound and reported."""
+        for notice in self._notices:
+            self._take_in(notice)
+        self._report(then)
+        self._world.raise_first(self._reporting_failure)
+
+    def _report(self, tell: Callable[[Reporter], None]) -> None:
+        try:
+            if self.reporter and not self._reporting_failure:
+                tell(self.reporter)
+        except (GapsumError, OSError) as error:
+            self._reporting_failure = error
+
+    def _fail(self, work: Future[Work]) -> None:
+        """A rank could not report, or has no work for the next step. The steps so far are sound."""
+        self._catch_up()
+        try:
+            self._world.together(work.result)
+        finally:
+            if self.step:
+                self._save()
+                self.saver.settle()
+
+    def _diverged(self, what: str, step: int) -> None:
+        self.saver.settle()
+        kept = (
+            "Nothing was saved" if self.saved_step is None else f"The checkpoint of step {self.saved_step:,} is intact"
+        )
+        message = f"The {what} is not finite at step {step:,}. {kept}. Continue with a lower --learning-rate."
+        self._world.raise_first(DivergedError(message))
+
+    def _validates(self, step: int) -> bool:
+        return step == self.settings.steps or step % self.task.validate_every == 0
+
+    def _logs(self, step: int) -> bool:
+        return step == 1 or step % self.settings.log_every == 0 or self._validates(step)
 
     def _kept_steps(self) -> list[int]:
         return [*self.ranking.steps, *self.task.snapshots]
@@ -75,106 +210,35 @@ class Loop:
         return 0 < self.task.patience <= self.ranking.validations_since_best
 
     def _upcoming_work(self) -> Generator[Future[Work], None, None]:
+        def load(step: int) -> Work:
+            return self.task.work(step, self._world, self.budget).pinned_for(self._world.device)
+
         queue: collections.deque[Future[Work]] = collections.deque()
         loader = ThreadPoolExecutor(1)
         try:
             for step in range(self.step + 1, self.settings.steps + 1):
-                queue.append(loader.submit(self._load, step))
+                queue.append(loader.submit(load, step))
                 if len(queue) > _STEPS_AHEAD:
                     yield queue.popleft()
             yield from queue
         finally:
             loader.shutdown(cancel_futures=True)
 
-    def _load(self, step: int) -> Work:
-        work = self.task.work(step, self._world, self.token_budget)
-        if self._world.device.type != "cuda":
-            return work
-        with torch.cuda.device(self._world.device):  # A new thread would open a context on the first GPU.
-            return dataclasses.replace(work, micro_batches=[batch.pinned() for batch in work.micro_batches])
-
-    def _loaded(self, pending: Future[Work]) -> Work:
-        start = time.monotonic()
-        wait([pending])
-        if self.reporter:
-            self.reporter.waited(time.monotonic() - start)
-        try:
-            return self._world.together(pending.result)
-        except (GapsumError, OSError):  # All ranks come here. The steps so far are sound.
-            if self.step:
-                self._save()
-                self.saver.settle(wait=True)
-            raise
-
-    def _train_on(self, work: Work) -> tuple[bool, bool]:
-        """One optimizer step. Returns whether any rank was asked to stop, and whether it is time to save."""
-        world, engine = self._world, self.engine
-        overdue = time.monotonic() - self._saved_at > self.settings.save_minutes * 60
-        table = world.table(
-            [len(work.micro_batches), self.stop_requested(), overdue, work.predictions, *work.counts.values()]
-        )
-        most_passes, stop, save_is_due = table[:, :3].amax(0).long().tolist()
-        predictions, *counts = table[:, 3:].sum(0).long().tolist()
-        passes = max(most_passes if engine.in_lockstep else len(work.micro_batches), 1)
-        self.step += 1
-        # Seeding each step leaves no generator state to save.
-        torch.manual_seed(derived_seed(self.settings.seed, "dropout", self.step, world.rank))
-        scale = 1 / max(predictions, 1)
-        self._losses[0].zero_()  # Assigning a number would wait for the GPU.
-        for index in range(passes):
-            batch = work.micro_batches[index] if index < len(work.micro_batches) else self.task.filler()
-            self._losses += scale * engine.accumulate(batch.to(world.device), scale, last=index == passes - 1)
-        if not engine.step(self.step):
-            self._diverged("gradient")
-        if self.reporter:
-            self.reporter.count(self.step, dict(zip(work.counts, counts, strict=True)))
-        return bool(stop), bool(save_is_due)
-
-    def _finite_loss(self) -> float:
-        """The last step's loss over all ranks. Stops the run if any loss so far was not finite."""
-        loss, total = self._world.table(self._losses.tolist()).sum(0).tolist()
-        if not math.isfinite(total):
-            self._diverged("loss")
-        return float(loss)
-
-    def _diverged(self, what: str) -> None:
-        self.saver.settle(wait=True)
-        kept = (
-            "Nothing was saved" if self.saved_step is None else f"The checkpoint of step {self.saved_step:,} is intact"
-        )
-        message = f"The {what} is not finite at step {self.step:,}. {kept}. Continue with a lower --learning-rate."
-        self._world.raise_first(DivergedError(message))
-
-    def _log(self) -> None:
-        values = {
-            "loss": self._finite_loss(),
-            "learning_rate": self.engine.groups[0].schedule.rate(self.step),
-            "world_size": self._world.size,
-            "memory_gb": round(self._world.table([peak_memory_bytes(self._world.device)]).max().item() / 1e9, 3),
-        }
-        self._report(lambda reporter: reporter.log(self.step, values))
-
     def _validate(self) -> None:
-        self._finite_loss()
-        self.saver.settle(wait=True)
-        with self._off_the_clock(), self.engine.evaluating() as model:
-            validation = self.task.validate(model, self._world, self.token_budget)
+        self._catch_up()
+        self.saver.settle()
+        with self.engine.evaluating() as model:
+            validation = self.task.validate(model, self._world, Budget(self.budget.tokens))
         if not all(map(math.isfinite, validation.scores.values())):
-            self._diverged("validation loss")
+            self._diverged("validation loss", self.step)
         if validation.criterion is not None:
             self.ranking.add(self.step, validation.criterion, self.task.keep_best)
-        self._report(lambda reporter: reporter.validated(self.step, validation))
+        self._catch_up(lambda reporter: reporter.validated(self.step, validation))
+        self._began = Moment(self._world.device)  # This time does not count against the training speed.
 
     def _save(self) -> None:
         if self.saved_step != self.step:
-            self._finite_loss()
-            self._report(Reporter.flush)
-            with self._off_the_clock():
-                self.saver.save(self.step, {"ranking": dataclasses.asdict(self.ranking)}, self._kept_steps())
+            self._catch_up(Reporter.flush)
+            self.saver.save(self.step, {"ranking": dataclasses.asdict(self.ranking)}, self._kept_steps())
             self.saved_step, self._saved_at = self.step, time.monotonic()
-
-    def _report(self, tell: Callable[[Reporter], None]) -> None:
-        self._world.together(lambda: tell(self.reporter) if self.reporter else None)
-
-    def _off_the_clock(self) -> contextlib.AbstractContextManager[None]:
-        return self.reporter.paused() if self.reporter else contextlib.nullcontext()
+            self._began = Moment(self._world.device)

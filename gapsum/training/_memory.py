@@ -1,17 +1,30 @@
 """How much memory training takes, and so how large a micro-batch may be. Needs no torch."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from gapsum.model._architecture import LOGITS_AT_ONCE, Architecture
 
 # Larger micro-batches are no faster.
 _MOST_TOKENS = {"cpu": 4096, "cuda": 32768}
+_LEAST_TOKENS = 256
 # The rest is for fragmentation, the runtime's own buffers, and on a CPU for other programs.
 _USABLE_SHARE = {"cpu": 0.6, "cuda": 0.8}
 # Python and torch, or the CUDA context and NCCL.
 _RUNTIME_BYTES = {"cpu": 400_000_000, "cuda": 1_500_000_000}
+# A stage fits if it leaves room for micro-batches of this size. Smaller ones would leave a GPU waiting for the host.
+_FITTING_TOKENS = {"cpu": 1024, "cuda": 4096}
 # What ZeRO exchanges, or in stage 3 keeps gathered, at once.
 BUCKET_NUMBERS = 100_000_000
+TOO_LITTLE_MEMORY = (
+    "The GPU has too little memory even for the smallest micro-batch. Continue with --activation-checkpointing, "
+    "--offload or a larger GPU, and see that no other program is using this one."
+)
+
+
+def smaller_than(tokens: int) -> int | None:
+    """The micro-batch to try after one that did not fit, if any is worth trying."""
+    return tokens // 2 if tokens > _LEAST_TOKENS else None
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,11 @@ class Layout:
     activation_checkpointing: bool
     optimizer: str
 
+    @property
+    def has_local_passes(self) -> bool:
+        """Whether each rank sums its own whole gradient in fp32, so that a pass needs neither DeepSpeed nor a peer."""
+        return self.zero_stage == 0 or (self.zero_stage == 1 and self.bf16 and not self.offload)
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -39,6 +57,7 @@ class Footprint:
     kept_by_block: int  # for each token, until the backward pass
     attention_weights: int  # the same, in addition, where attention is not fused
     logits_by_token: int = 0  # for models that do not chunk their loss
+    fusable: bool = True  # False once fused attention has failed
 
     @classmethod
     def of_pegasus(cls, shape: Architecture, length: float | None = None) -> "Footprint":
@@ -59,6 +78,8 @@ class Footprint:
         moments = 8 if layout.optimizer == "adamw" else 0
         if layout.zero_stage == 0:
             each: float = 4 + 4 + moments + (2 if layout.bf16 else 0)
+        elif layout.has_local_passes:
+            each = working + 4 + (4 + moments) / layout.ranks
         else:
             on_device = not layout.offload or layout.device == "cpu"
             # Master weights, summed gradients, and their copy that the optimizer gets.
@@ -69,11 +90,11 @@ class Footprint:
         logits = min(LOGITS_AT_ONCE[layout.device], self.table // self.hidden * _MOST_TOKENS[layout.device] // 2)
         loss = self.table * (4 + 2 * working) + logits * (8 if layout.bf16 else 4)
         # Stage 3 also gathers weights ahead of their use.
-        buckets = (0, 2, 2, 3)[layout.zero_stage] * 4 * min(self.parameters, BUCKET_NUMBERS)
-        return int(self.parameters * each) + loss + buckets
+        buckets = 0 if layout.has_local_passes else 3 if layout.zero_stage == 3 else 2
+        return int(self.parameters * each) + loss + buckets * 4 * min(self.parameters, BUCKET_NUMBERS)
 
     def bytes_by_token(self, layout: Layout) -> int:
-        fused = layout.device == "cuda" and layout.bf16
+        fused = self.fusable and layout.device == "cuda" and layout.bf16
         # In bf16 the residual stream, three times in each block, stays in fp32.
         block = (self.kept_by_block + 3 * self.hidden) * 2 if layout.bf16 else self.kept_by_block * 4
         block += 0 if fused and not self.logits_by_token else self.attention_weights * 4
@@ -86,4 +107,12 @@ class Footprint:
     def micro_batch_tokens(self, layout: Layout) -> int:
         free = layout.memory_bytes * _USABLE_SHARE[layout.device] - self.fixed_bytes(layout)
         fitting = int(free / self.bytes_by_token(layout)) // 256 * 256
-        return max(256, min(fitting, _MOST_TOKENS[layout.device]))
+        return max(_LEAST_TOKENS, min(fitting, _MOST_TOKENS[layout.device]))
+
+    def fitting_stage(self, layout: Layout) -> int:
+        """The lowest ZeRO stage, from the layout's own up, that fits. If none does, the one that needs least."""
+        if layout.ranks == 1:  # There is nothing to shard over.
+            return layout.zero_stage
+        options = [dataclasses.replace(layout, zero_stage=stage) for stage in range(layout.zero_stage, 4)]
+        fitting = (it for it in options if self.micro_batch_tokens(it) >= _FITTING_TOKENS[layout.device])
+        return next(fitting, min(options, key=self.fixed_bytes)).zero_stage

@@ -1,7 +1,6 @@
 """One rank's life: join the others, set up or resume, train, export."""
 
 import contextlib
-import dataclasses
 from collections.abc import Generator, Iterator, Sequence
 
 import torch
@@ -15,12 +14,13 @@ from gapsum._mirror import Mirror
 from gapsum._progress import logging_to, say, warn
 from gapsum._seeds import derived_seed
 from gapsum.training._checkpoint import Checkpoint, remove_unfinished
-from gapsum.training._engine import Engine, PlainEngine
-from gapsum.training._hardware import layout_of, tune_for
+from gapsum.training._engine import Engine
+from gapsum.training._hardware import layout_of, peak_flops
 from gapsum.training._job import TrainingJob
 from gapsum.training._launch import Place
 from gapsum.training._loop import Loop
-from gapsum.training._memory import Layout
+from gapsum.training._memory import TOO_LITTLE_MEMORY, Layout, smaller_than
+from gapsum.training._micro_batch import MicroBatch
 from gapsum.training._ranking import Ranking
 from gapsum.training._reporter import Reporter
 from gapsum.training._run import RunFolder, snapshot_folder
@@ -28,8 +28,9 @@ from gapsum.training._saving import Saver, intact, newest_intact, restore
 from gapsum.training._settings import TrainingSettings
 from gapsum.training._signals import handling_stop_signals
 from gapsum.training._task import Task
+from gapsum.training._tuning import Tuner
 from gapsum.training._world import World, joined
-from gapsum.training._zero import ZeroEngine
+from gapsum.training._zero import engine_for
 
 
 def train_as_rank(job: TrainingJob, place: Place) -> None:
@@ -42,8 +43,9 @@ def train_as_rank(job: TrainingJob, place: Place) -> None:
         run = world.on_first(lambda: _prepared_folder(job))
         task = world.together(lambda: job.make_task(run))
         world.on_first(task.introduce)
-        layout = layout_of(settings, world, stage)
-        token_budget = settings.micro_batch_tokens or _token_budget(run, task, layout)
+        layout = layout_of(settings, world, task.footprint)
+        micro_batch = MicroBatch(run, layout, settings.micro_batch_tokens)
+        tokens, tuner = world.on_first(lambda: micro_batch.tokens(task.footprint)), None
         checkpoint = newest_intact(run.checkpoints, world)
         if checkpoint is None:
             world.on_first(run.require_untrained)
@@ -55,11 +57,19 @@ def train_as_rank(job: TrainingJob, place: Place) -> None:
             starts = run.config.get("starts", 0) + 1
             description = {"command": job.command, "identity": identity, "settings": values_of(settings)}
             world.on_first(lambda: run.save(**description, finished_steps=None, diverged=False, starts=starts))
+            tuner = Tuner(engine, task, settings, tokens)
+            if step < settings.steps:
+                tuner.tune()
+            if tuner.was_halved:
+                world.on_first(lambda: micro_batch.limit_to(tuner.budget.tokens, restart=False))
             if world.is_first:
-                say(_announcement(task, layout, token_budget, step))
+                say(_announcement(task, layout, tuner, step))
+            peak = world.table([peak_flops(world.device, layout.bf16)]).sum().item()
             with contextlib.ExitStack() as reporting:
                 reporter = world.together(
-                    lambda: Reporter(run, job.command, step, settings.steps, reporting) if world.is_first else None
+                    lambda: (
+                        Reporter(run, job.command, step, settings.steps, peak, reporting) if world.is_first else None
+                    )
                 )
                 saver = Saver(engine, run.checkpoints, task.tokenizer_fingerprint, settings.keep_checkpoints)
                 saved_step = step if checkpoint else None
@@ -70,7 +80,7 @@ def train_as_rank(job: TrainingJob, place: Place) -> None:
                     engine,
                     saver,
                     reporter,
-                    token_budget,
+                    tuner.budget,
                     lambda: bool(signals),
                     step,
                     saved_step,
@@ -87,10 +97,13 @@ def train_as_rank(job: TrainingJob, place: Place) -> None:
             run.save(diverged=True)
             raise
         except torch.OutOfMemoryError as error:
-            raise JobFailedError(
-                f"The GPU ran out of memory with micro-batches of {token_budget:,} tokens. Continue with a lower "
-                "--micro-batch-tokens, --activation-checkpointing, or a higher --zero-stage."
-            ) from error
+            if not tuner or not (smaller := smaller_than(min(tuner.tried_tokens, tuner.budget.tokens))):
+                raise JobFailedError(TOO_LITTLE_MEMORY) from error
+            micro_batch.limit_to(smaller, restart=True)
+            message = (
+                f"Rank {world.rank} ran out of GPU memory. The run resumes with micro-batches of {smaller:,} tokens."
+            )
+            raise JobFailedError(message) from error
         world.on_first(lambda: _finish(job, run, loop, chosen[0]))
 
 
@@ -112,15 +125,6 @@ def _prepared_folder(job: TrainingJob) -> RunFolder:
     return run
 
 
-def _token_budget(run: RunFolder, task: Task, layout: Layout) -> int:
-    """Stored for each layout, so that a resumed run makes the same micro-batches under any later estimate."""
-    known = run.derived("micro_batches", list[dict[str, object]])
-    described = dataclasses.asdict(layout)
-    if not any(entry["layout"] == described for entry in known):
-        known.append({"layout": described, "tokens": task.footprint.micro_batch_tokens(layout)})
-    return next(int(str(entry["tokens"])) for entry in known if entry["layout"] == described)
-
-
 def _engine(
     settings: TrainingSettings, task: Task, world: World, layout: Layout, checkpoint: Checkpoint | None
 ) -> Engine:
@@ -128,20 +132,20 @@ def _engine(
         world.raise_first(GapsumError(f"{checkpoint.folder} was trained with another tokenizer than this run's."))
     torch.manual_seed(derived_seed(settings.seed, "weights"))
     model = world.together(lambda: task.build_model(resuming=checkpoint is not None)).train()
-    tune_for(model, settings, world, layout)
-    kind = ZeroEngine if layout.zero_stage else PlainEngine
-    engine = kind(model, task.groups(model), world, layout, settings.weight_decay)
+    engine = engine_for(model, task.groups(model), world, layout, settings.weight_decay)
     if checkpoint:
         restore(engine, checkpoint)
     return engine
 
 
-def _announcement(task: Task, layout: Layout, token_budget: int, step: int) -> str:
+def _announcement(task: Task, layout: Layout, tuner: Tuner, step: int) -> str:
     ranks = f"{layout.ranks} {'GPU' if layout.device == 'cuda' else 'CPU'} rank{'s' * (layout.ranks > 1)}"
+    room, used = tuner.budget.room, [path for path, problem in tuner.paths.items() if not problem]
+    size = f"{room.source:,} + {room.target:,}" if room else f"{tuner.budget.tokens:,}"
     return (
         f"{f'Resuming at step {step:,}' if step else 'Starting'}: {task.footprint.parameters:,} parameters on {ranks}, "
-        f"ZeRO stage {layout.zero_stage}, {'bf16' if layout.bf16 else 'fp32'}, micro-batches of {token_budget:,} tokens"
-    )
+        f"ZeRO stage {layout.zero_stage}, {'bf16' if layout.bf16 else 'fp32'}, micro-batches of {size} tokens"
+    ) + (f", with {', '.join(used)}" if used else "")
 
 
 def _export_snapshots(task: Task, run: RunFolder, world: World) -> None:

@@ -3,8 +3,7 @@
 import collections
 import contextlib
 import textwrap
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from gapsum._progress import Progress, say
 from gapsum.training._metrics import Metrics
@@ -15,15 +14,20 @@ from gapsum.training._task import Validation
 class Reporter:
     """Lives on the first rank alone."""
 
-    def __init__(self, run: RunFolder, title: str, step: int, steps: int, stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self, run: RunFolder, title: str, step: int, steps: int, peak_flops: float, stack: contextlib.ExitStack
+    ) -> None:
+        """`peak_flops` is the sum over all ranks."""
         self._metrics = stack.enter_context(contextlib.closing(Metrics(run, step)))
         self._progress = stack.enter_context(Progress(title, steps, "steps", done=step))
-        self._waited = 0.0
+        self._peak_flops, self._logged_step, self._note = peak_flops, step, ""
         self._counts: collections.Counter[str] = collections.Counter()
-        self._since, self._logged_step, self._note = time.monotonic(), step, ""
+        self._seconds = self._waited = self._flops = 0.0
 
-    def count(self, step: int, counts: Mapping[str, int]) -> None:
+    def count(self, step: int, counts: Mapping[str, int], flops: float, seconds: float) -> None:
         self._counts.update(counts)
+        self._flops += flops
+        self._seconds += seconds
         self._progress.update(step, self._note)
 
     def waited(self, seconds: float) -> None:
@@ -31,18 +35,21 @@ class Reporter:
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         """Speeds and counts cover the steps since the last line."""
-        seconds = time.monotonic() - self._since
-        speed = self._counts["tokens"] / seconds
+        seconds = self._seconds
+        speed, share = self._counts["tokens"] / seconds, self._flops / seconds / self._peak_flops
         speeds = {
-            "data_wait_share": round(self._waited / seconds, 4),
+            "data_wait_share": round(min(self._waited / seconds, 1), 4),
             "tokens_per_second": round(speed, 1),
             "seconds_per_step": round(seconds / (step - self._logged_step), 4),
+            "share_of_peak": round(share, 4),
         }
         self._metrics.add(step, {**values, **speeds, **self._counts})
-        self._note = f"loss {values['loss']:.3f}, {speed:,.0f} tokens/s, {values['memory_gb']:.1f} GB"
+        self._note = (
+            f"loss {values['loss']:.3f}, {speed:,.0f} tokens/s, {share:.0%} of peak, {values['memory_gb']:.1f} GB"
+        )
         self._counts.clear()
-        self._waited = 0.0
-        self._since, self._logged_step = time.monotonic(), step
+        self._seconds = self._waited = self._flops = 0.0
+        self._logged_step = step
 
     def validated(self, step: int, validation: Validation) -> None:
         if validation.scores:
@@ -54,10 +61,3 @@ class Reporter:
 
     def flush(self) -> None:
         self._metrics.flush()
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """The block's time does not count against the training speed."""
-        start = time.monotonic()
-        yield
-        self._since += time.monotonic() - start

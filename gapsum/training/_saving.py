@@ -1,5 +1,6 @@
 """Between an engine and its checkpoints."""
 
+import collections
 import contextlib
 import math
 import zlib
@@ -22,6 +23,7 @@ from gapsum.training._slices import Partition, Slice
 from gapsum.training._world import World
 
 _MOST_PARTS = 16
+_NUMBERS_IN_A_TURN = 16_000_000
 
 
 def _state(engine: Engine) -> Iterator[tuple[str, Partition | None, Slice, Tensor]]:
@@ -103,7 +105,7 @@ class _Part:
     def add(self, name: str, tensor: Tensor) -> None:
         tensor = tensor.detach().float()
         with self._noting_failure():
-            if not all(bound.isfinite() for bound in tensor.aminmax()):
+            if not all(math.isfinite(bound) for bound in tensor.aminmax()):
                 raise DivergedError(
                     f"{name} is not finite, so this step is not saved. Earlier checkpoints are untouched; "
                     "continue with a lower --learning-rate."
@@ -142,7 +144,7 @@ class _Pending:
 
 
 class Saver:
-    """Hands tensors to the operating system one by one, so no rank holds a copy of the model.
+    """Hands tensors to the operating system a few at a time, so no rank holds a copy of the model.
 
     Flushing or uploading them goes on beside training, and the manifest follows when all ranks are done.
     """
@@ -155,18 +157,23 @@ class Saver:
 
     def save(self, step: int, state: dict[str, Any], protected: Collection[int] = ()) -> None:
         """Start saving. The checkpoints of the `protected` steps stay, however old."""
-        self.settle(wait=True)
+        self.settle()
         world = self._world
         world.on_first(lambda: _checkpoint.remove_checkpoint(self._folder, step))
         entries = list(_state(self._engine))
         writers = _shared_out([math.prod(piece.shape) for _, _, piece, _ in entries], world.size)
-        shapes = {name: piece.shape for (name, _, piece, _), w in zip(entries, writers, strict=True) if w == world.rank}
+        turns = _turns([math.prod(piece.shape) for _, _, piece, _ in entries], writers)
+        shapes = {entries[i][0]: entries[i][2].shape for turn in turns for i in turn if writers[i] == world.rank}
         file = f"part-{world.rank}.safetensors"
         part = _Part(_storage.join(_checkpoint.checkpoint_folder(self._folder, step), file), shapes) if shapes else None
-        for name, partition, piece, buffer in entries:
-            tensor = partition.whole(piece, buffer, world) if partition else buffer
-            if part and name in shapes:
-                part.add(name, tensor)
+        for turn in turns:
+            held = {}
+            for name, partition, piece, buffer in map(entries.__getitem__, turn):
+                tensor = partition.whole(piece, buffer, world) if partition else buffer
+                if name in shapes:
+                    held[name] = tensor
+            while part and held:
+                part.add(name := next(iter(held)), held.pop(name))
         try:
             world.raise_first(part.failure if part else None)
         except (GapsumError, OSError):
@@ -183,10 +190,15 @@ class Saver:
         }
         self._pending = _Pending(manifest, self._background.submit(part.finish if part else lambda: None), protected)
 
-    def settle(self, wait: bool) -> None:
-        """Complete the save that is under way, if all ranks have flushed or if told to wait. All ranks must call."""
+    @property
+    def is_flushed(self) -> bool:
+        """Whether a save is under way that waits for this rank no more."""
+        return self._pending is not None and self._pending.flushed.done()
+
+    def settle(self) -> None:
+        """Complete the save that is under way, if there is one. All ranks must call."""
         pending, world = self._pending, self._world
-        if pending is None or not (wait or world.table([pending.flushed.done()]).all()):
+        if pending is None:
             return
         self._pending = None
         try:
@@ -219,3 +231,14 @@ def _shared_out(sizes: list[int], ranks: int) -> list[int]:
         chosen[index] = min(loads, key=loads.__getitem__)
         loads[chosen[index]] += sizes[index]
     return chosen
+
+
+def _turns(sizes: list[int], writers: list[int]) -> list[list[int]]:
+    """Groups of tensors, by their number, with a little for every writer. All ranks must help to put a tensor
+    together, so were each written at once, the other writers would wait meanwhile."""
+    written: collections.Counter[int] = collections.Counter()
+    turns = collections.defaultdict(list)
+    for index, (size, writer) in enumerate(zip(sizes, writers, strict=True)):
+        written[writer] += size
+        turns[written[writer] // _NUMBERS_IN_A_TURN].append(index)
+    return [turns[turn] for turn in sorted(turns)]

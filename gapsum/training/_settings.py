@@ -24,7 +24,7 @@ class TrainingSettings(Settings):
         "ranks to start on this machine (default: one for each GPU, or 1)", None, minimum=1, may_change=True
     )
     zero_stage: Literal[0, 1, 2, 3] | None = setting(
-        "DeepSpeed ZeRO stage; 0 is plain PyTorch (default: 2 with several ranks or offload, else 0)",
+        "DeepSpeed ZeRO stage; 0 is plain PyTorch (default: the lowest from 1 up that fits; on one rank 0)",
         None,
         may_change=True,
     )
@@ -32,7 +32,10 @@ class TrainingSettings(Settings):
     activation_checkpointing: bool = setting("recompute each block to save memory", False, may_change=True)
     precision: Literal["auto", "fp32", "bf16"] = setting("auto is bf16 on GPUs that have it", "auto", may_change=True)
     compile: bool | None = setting(
-        "compile PEGASUS's blocks on a GPU (default: in runs of 5,000 steps or more)", None, may_change=True
+        "compile PEGASUS's blocks (default: on a GPU, in runs of 5,000 steps or more)", None, may_change=True
+    )
+    without: tuple[Literal["fused-attention", "cudnn-attention", "cuda-graphs"], ...] = setting(
+        "fast paths not to try", (), may_change=True, metavar="PATH,..."
     )
     micro_batch_tokens: int | None = setting(
         "tokens in one pass (default: from the memory)", None, minimum=1, may_change=True
@@ -54,6 +57,7 @@ class TrainingSettings(Settings):
             raise GapsumError("--offload needs --zero-stage 1, 2 or 3.")
 
     def _stage_on(self, ranks: int) -> int:
+        """The stage that was asked for, or else the lowest that `Footprint.fitting_stage` may choose."""
         if self.zero_stage is not None:
             return self.zero_stage
-        return 2 if ranks > 1 or self.offload else 0
+        return 1 if ranks > 1 or self.offload else 0

@@ -31,7 +31,7 @@ class Slice:
 class Partition:
     """A rank's part of one parameter group. It has a slice for every tensor, in the same order on every rank."""
 
-    weights: Tensor  # flat, fp32; its .grad is set when the optimizer steps
+    weights: Tensor  # flat, fp32
     slices: list[Slice]
     # False where every rank has all of every tensor.
     sharded: bool

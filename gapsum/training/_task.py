@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from gapsum._tensor_file import StoredTensor
+from gapsum.model._room import Budget
 from gapsum.training._memory import Footprint
 from gapsum.training._world import World
 
@@ -34,12 +36,20 @@ class Group:
 class Work:
     """One rank's part of a step or of a validation."""
 
-    # Each has `.pinned()` and `.to(device)`, and the model maps it to its summed loss.
+    # Each has `.size`, `.pinned()` and `.to(device)`, and the model maps it to its summed loss.
     micro_batches: list[Any]
     # The number of terms in those sums.
     predictions: int
     # Summed over the ranks and logged. Always the same keys, `tokens` among them.
     counts: dict[str, int]
+    # Of the forward and backward passes over the real tokens.
+    flops: float
+
+    def pinned_for(self, device: torch.device) -> "Work":
+        if device.type != "cuda":
+            return self
+        with torch.cuda.device(device):  # A new thread would open a context on the first GPU.
+            return replace(self, micro_batches=[batch.pinned() for batch in self.micro_batches])
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,8 @@ class Task(ABC):
     tokenizer_fingerprint: str
     footprint: Footprint
     validate_every: int
+    # The most tokens of a source and of a target.
+    longest: tuple[int, int]
     # How many of the best checkpoints are kept and tested. With none, the last one is the result.
     keep_best: int = 0
     # Training ends after this many validations without a new best; 0 means never.
@@ -72,7 +84,7 @@ class Task(ABC):
     def groups(self, model: nn.Module) -> list[Group]: ...
 
     @abstractmethod
-    def work(self, step: int, world: World, token_budget: int) -> Work:
+    def work(self, step: int, world: World, budget: Budget) -> Work:
         """This rank's part of the step's global batch, which depends on nothing but the seed and the step.
 
         It runs in a thread beside training, and so must not communicate.
@@ -83,7 +95,7 @@ class Task(ABC):
         """A micro-batch with a loss of zero, for a rank that must keep pace with the others."""
 
     @abstractmethod
-    def validate(self, model: nn.Module, world: World, token_budget: int) -> Validation:
+    def validate(self, model: nn.Module, world: World, budget: Budget) -> Validation:
         """Called on all ranks, each with a whole model that needs no other rank."""
 
     def test(  # noqa: B027

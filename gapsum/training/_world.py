@@ -18,7 +18,7 @@ from gapsum.training._launch import LOOPBACK_INTERFACE, Place, rendezvous
 T = TypeVar("T")
 
 # Long enough for one rank to download or export a model while the others wait.
-_PATIENCE = datetime.timedelta(minutes=45)
+PATIENCE = datetime.timedelta(minutes=45)
 _LOST_PEER_SIGNS = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
 
 
@@ -46,7 +46,7 @@ class World:
         return tensor
 
     def table(self, numbers: Sequence[float]) -> Tensor:
-        """Every rank's numbers, [ranks, numbers]. They travel between hosts, so no GPU waits for them."""
+        """Every rank's numbers, [ranks, numbers]. They travel between hosts, which wait for them."""
         table = torch.zeros(self.size, len(numbers), dtype=torch.float64)
         table[self.rank] = torch.tensor(numbers, dtype=torch.float64)
         return self.sum_(table)
@@ -69,10 +69,13 @@ class World:
 
     def on_first(self, action: Callable[[], T]) -> T:
         """Run `action` on the first rank, and give all its result."""
-        results: list[Any] = [self.together(lambda: action() if self.is_first else None)]
+        return self.from_rank(0, self.together(lambda: action() if self.is_first else None))
+
+    def from_rank(self, source: int, value: Any) -> Any:
+        values = [value]
         if self.size > 1:
-            dist.broadcast_object_list(results, src=0, group=self._host_group)
-        return results[0]
+            dist.broadcast_object_list(values, src=source, group=self._host_group)
+        return values[0]
 
     def raise_first(self, failure: BaseException | None) -> None:
         codes = self.table([0 if failure is None else getattr(failure, "exit_code", 1)])[:, 0].int().tolist()
@@ -102,6 +105,8 @@ def _device_for(place: Place) -> torch.device:
         raise GapsumError(f"This machine has {visible} GPUs, which is too few for {place.local_size} processes.")
     device = torch.device("cuda", place.local_rank % visible)
     torch.cuda.set_device(device)
+    # On Hopper torch would choose it for padded batches, and it plans anew for every shape.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return device
 
 
@@ -118,9 +123,9 @@ def joined(place: Place, needs_group: bool) -> Iterator[World]:
         if place.size == 1:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
         backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, rank=place.rank, world_size=place.size, timeout=_PATIENCE, **meeting)
+        dist.init_process_group(backend, rank=place.rank, world_size=place.size, timeout=PATIENCE, **meeting)
     try:
-        world = World(place, device, dist.new_group(backend="gloo", timeout=_PATIENCE))
+        world = World(place, device, dist.new_group(backend="gloo", timeout=PATIENCE))
         try:
             yield world
         except (GapsumError, OSError):

@@ -1,10 +1,11 @@
-"""The DeepSpeed ZeRO engine."""
+"""The DeepSpeed ZeRO engines."""
 
 import contextlib
 import copy
+import functools
+import io
 import logging
 import os
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,10 +15,10 @@ from torch import Tensor, nn
 
 from gapsum._errors import GapsumError
 from gapsum.training import _zero_layout
-from gapsum.training._engine import Engine
+from gapsum.training._engine import Engine, LocalEngine, PlainEngine
 from gapsum.training._memory import BUCKET_NUMBERS, Layout
 from gapsum.training._task import Group
-from gapsum.training._world import World
+from gapsum.training._world import PATIENCE, World
 
 
 class _Relay(torch.optim.Optimizer):
@@ -45,47 +46,100 @@ class _WithPrecision(nn.Module):
             return self.model(batch)
 
 
-class ZeroEngine(Engine):
+def engine_for(model: nn.Module, groups: Sequence[Group], world: World, layout: Layout, weight_decay: float) -> Engine:
+    kind = PlainEngine if not layout.zero_stage else LocalZeroEngine if layout.has_local_passes else ZeroEngine
+    return kind(model, groups, world, layout, weight_decay)
+
+
+class _Sharded(Engine):
+    """DeepSpeed cuts the fp32 weights among the ranks, and gathers what the passes work with."""
+
+    def _shard(self, update: Callable[[int], None]) -> None:
+        model, world = self.model, self.world
+        originals = {name: p.data for group in self.groups for name, p in group.parameters.items()}
+        with _starting_deepspeed(world) as deepspeed:
+            if whole := {type(module) for module in model.modules() if getattr(module, "gathered_whole", False)}:
+                deepspeed.utils.set_z3_leaf_modules(model, list(whole))
+            config = deepspeed_config(self.layout, sum(weights.numel() for weights in originals.values()))
+            wrapped, relay = _WithPrecision(model, self.computing), _Relay(self.groups, update)
+            with _zero_layout.aligned_partitions():
+                self._deepspeed = deepspeed.initialize(model=wrapped, optimizer=relay, config=config)[0]
+        self._zero = self._deepspeed.optimizer
+        # DeepSpeed makes a group of its own, which has torch's default.
+        self._deepspeed.data_parallel_group.set_timeout(PATIENCE)
+        shapes = {name: tuple(weights.shape) for name, weights in originals.items()}
+        self.partitions = _zero_layout.partitions(self._zero, self.groups, shapes, world)
+        if self.layout.bf16:  # DeepSpeed makes its fp32 masters from weights that it has already rounded.
+            for partition in self.partitions:
+                for piece in partition.slices:
+                    piece.of(partition.weights).copy_(originals[piece.name].flatten()[piece.start :][: piece.length])
+
+    def publish_weights(self) -> None:
+        _zero_layout.publish_weights(self._zero)
+
+
+class LocalZeroEngine(_Sharded, LocalEngine):
+    """Stage 1 in bf16, on DeepSpeed's buffers.
+
+    Its own `backward` would exchange only after the last pass, and its `step` waits for a norm of every tensor.
+    """
+
+    def __init__(
+        self, model: nn.Module, groups: Sequence[Group], world: World, layout: Layout, weight_decay: float
+    ) -> None:
+        super().__init__(model, groups, world, layout)
+        # Or DeepSpeed's flat buffer would keep autograd's nodes on the default stream, which no graph can capture.
+        with torch.no_grad():
+            self._shard(lambda index: None)
+        self.gradients, self._own, by_parameter = _zero_layout.whole_gradients(self._zero)
+        for parameter, total in by_parameter:
+            parameter.register_post_accumulate_grad_hook(functools.partial(_add_in_fp32, total))
+        self._prepare(weight_decay)
+
+    def _own_gradients(self) -> Sequence[Tensor]:
+        return self._own
+
+
+def _add_in_fp32(total: Tensor, parameter: Tensor) -> None:
+    assert parameter.grad is not None
+    total.add_(parameter.grad)
+    parameter.grad = None
+
+
+class ZeroEngine(_Sharded):
+    """DeepSpeed makes the passes and the step."""
+
     def __init__(
         self, model: nn.Module, groups: Sequence[Group], world: World, layout: Layout, weight_decay: float
     ) -> None:
         super().__init__(model, groups, world, layout)
         self._step = 0
-        originals = {name: p.data for group in self.groups for name, p in group.parameters.items()}
+        self._checks: list[Tensor] = []
         if layout.zero_stage == 3:
             _require_unshared_blocks(model, world)
-            self._skeleton = _copy_with(model, {name: weights.to("meta") for name, weights in originals.items()})
-        relay = _Relay(self.groups, lambda index: self._update_group(index, self._step))
-        with _starting_deepspeed(world) as deepspeed:
-            if whole := {type(module) for module in model.modules() if getattr(module, "gathered_whole", False)}:
-                deepspeed.utils.set_z3_leaf_modules(model, list(whole))
-            config = deepspeed_config(layout, sum(weights.numel() for weights in originals.values()))
-            wrapped = _WithPrecision(model, self.computing)
-            self._deepspeed = deepspeed.initialize(model=wrapped, optimizer=relay, config=config)[0]
+            self._skeleton = _copy_with(model, {name: p.data.to("meta") for name, p in model.named_parameters()})
+        self._shard(self._update)
         # Gradients arrive in about this order, so few wait.
-        _zero_layout.exchange_in_order(self._deepspeed.optimizer, list(model.parameters())[::-1])
-        shapes = {name: tuple(weights.shape) for name, weights in originals.items()}
-        self.partitions = _zero_layout.partitions(self._deepspeed.optimizer, self.groups, shapes, world)
-        if layout.bf16:  # DeepSpeed makes its fp32 masters from weights that it has already rounded.
-            for partition in self.partitions:
-                for piece in partition.slices:
-                    piece.of(partition.weights).copy_(originals[piece.name].flatten()[piece.start :][: piece.length])
+        _zero_layout.exchange_in_order(self._zero, list(model.parameters())[::-1])
         self._make_rules(weight_decay)
 
     def accumulate(self, batch: Any, scale: float, last: bool) -> Tensor:
         self._deepspeed.set_gradient_accumulation_boundary(last)
-        loss = self._deepspeed(batch)
+        loss = self._deepspeed(batch.to(self.world.device))
         # DeepSpeed takes the mean over the ranks.
         self._deepspeed.backward(loss * (scale * self.world.size), scale_wrt_gas=False)
         return loss.detach()
 
-    def step(self, step: int) -> bool:
-        self._step = step
-        self._deepspeed.step()
-        return bool(self._deepspeed.was_step_applied())
+    def _update(self, index: int) -> None:
+        gradients = self.partitions[index].weights.grad
+        assert gradients is not None
+        self._checks.append(self._update_group(index, gradients, self._step))
 
-    def publish_weights(self) -> None:
-        _zero_layout.publish_weights(self._deepspeed.optimizer)
+    def step(self, step: int) -> Tensor:
+        self._step, self._checks = step, []
+        self._deepspeed.step()
+        # DeepSpeed leaves out a step whose gradients it found not to be finite.
+        return (torch.stack(self._checks).sum() if self._checks else torch.tensor(torch.inf)).to(self.world.device)
 
     def _whole_model(self) -> nn.Module:
         if self.layout.zero_stage < 3:
@@ -129,7 +183,11 @@ def deepspeed_config(layout: Layout, parameters: int) -> dict[str, Any]:
     in_host_memory = {"device": "cpu", "pin_memory": layout.device == "cuda"}
     if layout.offload:
         zero["offload_optimizer"] = in_host_memory
+    elif layout.zero_stage < 3 and not layout.has_local_passes:  # Elsewhere DeepSpeed refuses this.
+        zero["compute_grad_norm"] = False
     if layout.zero_stage == 3:
+        # Gathering and scattering would take the host a call for each tensor and rank.
+        zero |= {"stage3_use_all_reduce_for_fetch_params": True, "reduce_scatter": False}
         # Adafactor takes a group in one call, and no weight may outlive a restored checkpoint in gathered form.
         zero |= {"sub_group_size": 10**12, "stage3_param_persistence_threshold": 0}
         # By default, a model of under a billion parameters would stay gathered from the forward pass to the backward.
@@ -144,7 +202,9 @@ def deepspeed_config(layout: Layout, parameters: int) -> dict[str, Any]:
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 2,
         "gradient_clipping": 0.0,
-        "bf16": {"enabled": layout.bf16},
+        # These two wait for the device. The update rules show a gradient that is not finite.
+        "bf16": {"enabled": layout.bf16, "check_grad_overflow": False},
+        "timers": {"throughput": {"enabled": False}},
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
     }
@@ -152,7 +212,7 @@ def deepspeed_config(layout: Layout, parameters: int) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _starting_deepspeed(world: World) -> Iterator[Any]:
-    """DeepSpeed reads its place from the environment, and reports on standard output, which is for results."""
+    """DeepSpeed reads its place from the environment, and prints notes on its memory to standard output."""
     place: dict[str, object] = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}  # Unused: the ranks have met.
     place |= {"RANK": world.rank, "WORLD_SIZE": world.size}
     before = {name: os.environ.get(name) for name in place}
@@ -163,7 +223,7 @@ def _starting_deepspeed(world: World) -> Iterator[Any]:
     # DeepSpeed calls collectives by names that torch is retiring; users can do nothing about that.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     try:
-        with contextlib.redirect_stdout(sys.stderr):
+        with contextlib.redirect_stdout(io.StringIO()):
             try:
                 import deepspeed
             except ImportError as error:

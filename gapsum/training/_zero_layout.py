@@ -1,7 +1,10 @@
 """All that gapsum knows of DeepSpeed's internals: where a rank's fp32 weights lie, and how they are exchanged."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+from torch import Tensor
 
 from gapsum.training._slices import Partition, Slice
 from gapsum.training._task import Group
@@ -13,6 +16,26 @@ def skip_shared_memory_build() -> None:
     import deepspeed.ops
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+@contextlib.contextmanager
+def aligned_partitions() -> Iterator[None]:
+    """While DeepSpeed starts. It aligns a rank's bf16 weights to 4 bytes, and NCCL moves them fastest at 16 or more."""
+    from deepspeed.runtime import bf16_optimizer
+
+    align = bf16_optimizer.align_dense_tensors
+    bf16_optimizer.align_dense_tensors = lambda tensors, alignment: align(tensors, 32 * alignment)
+    try:
+        yield
+    finally:
+        bf16_optimizer.align_dense_tensors = align
+
+
+def whole_gradients(zero: Any) -> tuple[list[Tensor], list[Tensor], list[tuple[Tensor, Tensor]]]:
+    """Stage 1 in bf16: each group's flat fp32 gradient, this rank's part of each, and every parameter with its part."""
+    groups = zip(zero.bf16_groups, zero.fp32_groups_gradients, strict=True)
+    parts = [(p, total.view_as(p)) for members, totals in groups for p, total in zip(members, totals, strict=True)]
+    return zero.fp32_groups_gradients_flat, zero.fp32_groups_gradient_flat_partition, parts
 
 
 def exchange_in_order(zero: Any, order: Sequence[Any]) -> None:

@@ -21,6 +21,7 @@ from finetune.bertsum import _labels
 from gapsum import GapsumError
 from gapsum._seeds import derived_seed
 from gapsum.cli import main
+from gapsum.model._room import Budget
 from gapsum.training._run import RunFolder
 
 QUICK = {"preset": "tiny", "batch_size": 4, "steps": 4, "log_every": 1, "input_tokens": 96, "learning_rate": 1e-3}
@@ -216,7 +217,7 @@ def test_the_two_groups_equal_two_adams_with_the_papers_schedules(tune, tmp_path
     before, encoder = copy.deepcopy(model), set(model.encoder.parameters())
     adams = [torch.optim.Adam(group) for group in (list(encoder), list(set(model.parameters()) - encoder))]
     for step in range(1, 7):
-        work = system.work(splits.batch(step, range(4)), 10**6)
+        work = system.work(splits.batch(step, range(4)), Budget(10**6))
         (loss := sum(map(model, work.micro_batches)) / work.predictions).backward()
         assert loss.item() == pytest.approx(losses(run)[step - 1], abs=1e-4)
         for adam, rate, warmup in zip(adams, rates, warmups, strict=True):

@@ -13,27 +13,28 @@ from gapsum.model import _attention, _loss
 from gapsum.model._architecture import Architecture
 from gapsum.model._packing import PackedBatch
 from gapsum.model._pegasus import Pegasus
+from gapsum.model._room import Room
 from gapsum.training._launch import Place
 from gapsum.training._memory import Layout
 from gapsum.training._task import Group, Schedule
 from gapsum.training._world import joined
-from gapsum.training._zero import ZeroEngine
+from gapsum.training._zero import engine_for
 
 
 def test_gradients_are_summed_by_parameter_though_they_arrive_in_other_orders():
-    assert script_on_ranks(2, __file__).count("gradients agree") == 2 * 4
+    assert script_on_ranks(2, __file__).count("gradients agree") == 2 * 5
 
 
 def compare_with_one_process(world, stage, bf16, offload):
     torch.manual_seed(0)
     model = Pegasus(Architecture.symmetric(301, 1, 64, 80, 2))
     plain, found = copy.deepcopy(model), []
-    model.fused = model.compiled = True
+    model.kernel, model.compiled = "flash", True
     layout = Layout("cpu", 0, 2, stage, bf16, offload, False, "adafactor")
-    engine = ZeroEngine(model, [Group(dict(model.named_parameters()), Schedule(0.0))], world, layout, 0)
-    engine.rules[0].update = lambda gradients, rate, step: found.append(gradients.clone())
-    full = PackedBatch.of(random_pairs(3))
-    # Neither a filler nor a lone example is compiled.
+    engine = engine_for(model, [Group(dict(model.named_parameters()), Schedule(0.0))], world, layout, 0)
+    engine.rules[0].update = lambda gradients, rate, step: found.append(gradients.clone()) or gradients.sum()
+    full = PackedBatch.filling(Room(128, 64, 0, 12, 32, 16), random_pairs(3))
+    # Only batches of the static shape are compiled.
     for step, uncompiled in enumerate([PackedBatch.filler(), PackedBatch.of(random_pairs(1, seed=1))], 1):
         plain.zero_grad()
         (3 * plain(full) + plain(uncompiled)).backward()
@@ -52,6 +53,6 @@ if __name__ == "__main__":
     _attention.attend_fused, _loss._compiled_slope = dense_attention, lambda: _loss._slope
     torch.compile = lambda function=None, **_: compile_(function, dynamic=False, backend="aot_eager")
     with joined(Place(rank, 2, rank, 2), True) as world:
-        for layout in ((2, False, False), (2, False, True), (2, True, False), (1, False, False)):
+        for layout in ((2, False, False), (2, False, True), (2, True, False), (1, False, False), (1, True, False)):
             compare_with_one_process(world, *layout)
     dist.destroy_process_group()

@@ -195,11 +195,11 @@ def test_the_cache_of_index_pages_is_used_and_bounded(s3, shards, monkeypatch):
 def test_training_goes_on_while_a_checkpoint_is_uploaded(s3, bucket, small_shards, monkeypatch):
     went_on, train_on, unfinished = threading.Event(), Loop._train_on, []
 
-    def watched(loop, work):
+    def watched(loop, *given):
         if loop.step == 7:
             unfinished.append(not _storage.exists(f"{bucket}/run/checkpoints/step-4/checkpoint.json"))
             went_on.set()
-        return train_on(loop, work)
+        return train_on(loop, *given)
 
     def interfere(request):
         is_held = request.method == "PUT" and "/step-4/part-" in request.path

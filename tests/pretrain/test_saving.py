@@ -23,17 +23,17 @@ def train(small_shards, tmp_path):
     return run
 
 
-@pytest.mark.parametrize(("keep", "kept"), [(9, [4, 8, 10, 14, 15]), (2, [14, 15])])
+@pytest.mark.parametrize(("keep", "kept"), [(9, [5, 7, 12, 14, 17]), (2, [14, 17])])
 def test_checkpoints_come_by_time_and_by_step_and_the_last_stay(train, tmp_path, monkeypatch, keep, kept):
     minutes, train_on = [0], _loop.Loop._train_on
 
-    def a_minute_long(loop, work):
+    def a_minute_long(loop, *given):
         minutes[0] += 1
-        return train_on(loop, work)
+        return train_on(loop, *given)
 
     monkeypatch.setattr(_loop, "time", types.SimpleNamespace(monotonic=lambda: minutes[0] * 60))
     monkeypatch.setattr(_loop.Loop, "_train_on", a_minute_long)
-    train(steps=15, save_every=10, save_minutes=3.5, keep_checkpoints=keep)
+    train(steps=17, save_every=7, save_minutes=3.5, keep_checkpoints=keep)
     assert {path.name for path in (tmp_path / "run" / "checkpoints").iterdir()} == {f"step-{step}" for step in kept}
 
 
@@ -46,11 +46,11 @@ def test_training_goes_on_while_the_disk_is_flushed(train, tmp_path, monkeypatch
             assert went_on.wait(60)
         fsync(descriptor)
 
-    def watched(loop, work):
+    def watched(loop, *given):
         if loop.step == 7:
             seen.extend(path.suffix for path in checkpoint.iterdir())
             went_on.set()
-        return train_on(loop, work)
+        return train_on(loop, *given)
 
     monkeypatch.setattr(os, "fsync", slow_fsync)
     monkeypatch.setattr(_loop.Loop, "_train_on", watched)
@@ -72,7 +72,7 @@ def test_a_save_holds_no_copy_of_the_model(train, tmp_path, monkeypatch):
 
         threading.Thread(target=watch, daemon=True).start()
         save(saver, *arguments)
-        saver.settle(wait=True)
+        saver.settle()
         done.set()
 
     monkeypatch.setattr(_saving.Saver, "save", measured)

@@ -1,0 +1,122 @@
+"""Training steps on made-up examples of C4's lengths, to see how fast a device is. Needs only torch."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from gapsum._tensor_file import StoredTensor
+from gapsum.model._architecture import Architecture
+from gapsum.model._packing import PackedBatch, packed_batches
+from gapsum.model._pair import Pair
+from gapsum.model._pegasus import Pegasus
+from gapsum.model._room import Budget
+from gapsum.training._hardware import layout_of, peak_flops, peak_memory_bytes
+from gapsum.training._launch import Place
+from gapsum.training._memory import Footprint
+from gapsum.training._posting import Moment
+from gapsum.training._settings import TrainingSettings
+from gapsum.training._task import Group, Schedule, Task, Validation, Work
+from gapsum.training._tuning import Tuner
+from gapsum.training._world import World
+from gapsum.training._zero import engine_for
+
+LENGTHS_FILE, LENGTH_BIN = Path(__file__).with_name("c4_lengths.json"), 16
+
+
+@dataclass(frozen=True)
+class Practice:
+    # Each path that was tried: None if it is used, and otherwise why not.
+    fast_paths: dict[str, str | None]
+    micro_batch_tokens: int
+    tokens_per_second: float
+    flops_per_second: float
+    peak_flops: float
+    memory_bytes: int
+
+
+def practise(
+    shape: Architecture,
+    device: torch.device,
+    *,
+    examples: int,
+    steps: int,
+    local_ranks: int = 1,
+    compile: bool | None = None,
+    zero_stage: int = 0,
+) -> Practice:
+    """Alone, whatever other ranks there are. A ZeRO stage needs a process group of one."""
+    compile = device.type == "cuda" if compile is None else compile
+    values = {"steps": steps, "batch_size": examples, "compile": compile, "zero_stage": zero_stage}
+    settings = TrainingSettings._from_values({"out": "", "optimizer": "adafactor", "learning_rate": 0.01} | values)
+    world, task = World(Place(local_size=local_ranks), device), _MadeUpTask(shape, settings)
+    layout, model = layout_of(settings, world, task.footprint), task.build_model(resuming=False)
+    engine = engine_for(model, task.groups(model), world, layout, 0)
+    tuner = Tuner(engine, task, settings, task.footprint.micro_batch_tokens(layout))
+    tuner.tune()
+    # In training a thread makes them meanwhile. The first step warms up.
+    works = [task.work(step, world, tuner.budget).pinned_for(device) for step in range(1, steps + 2)]
+    ends = []
+    for step, work in enumerate(works, 1):
+        for batch in work.micro_batches:
+            engine.accumulate(batch, 1 / work.predictions, last=batch is work.micro_batches[-1])
+        engine.step(step)
+        ends.append(Moment(device))
+    ends[-1].wait()
+    seconds = ends[-1].seconds_since(ends[0])
+    return Practice(
+        fast_paths=tuner.paths,
+        micro_batch_tokens=tuner.budget.tokens,
+        tokens_per_second=sum(work.counts["tokens"] for work in works[1:]) / seconds,
+        flops_per_second=sum(work.flops for work in works[1:]) / seconds,
+        peak_flops=peak_flops(device, layout.bf16),
+        memory_bytes=peak_memory_bytes(device),
+    )
+
+
+def pairs_like_c4(count: int, rows: int, seed: int = 0) -> list[Pair]:
+    """Spread evenly over a histogram, so that even a few are typical. Token frequencies follow Zipf's law."""
+    rng = np.random.default_rng(seed)
+    cells = np.array(json.loads(LENGTHS_FILE.read_text())["cells"])
+    chosen = cells[:, 2].cumsum().searchsorted((np.arange(count) + 0.5) / count * cells[:, 2].sum())
+    lengths = rng.permutation(cells[chosen, :2] - rng.integers(LENGTH_BIN, size=(count, 2)))
+
+    def tokens(length: int) -> np.ndarray:
+        return (105 + (rows - 106) ** rng.random(max(length, 2))).astype(np.int64)
+
+    return [Pair(tokens(source), tokens(target)) for source, target in lengths]
+
+
+class _MadeUpTask(Task):
+    tokenizer_fingerprint, longest = "", (512, 256)
+
+    def __init__(self, shape: Architecture, settings: TrainingSettings) -> None:
+        self._shape, self._settings, self.footprint = shape, settings, Footprint.of_pegasus(shape)
+
+    def build_model(self, resuming: bool) -> nn.Module:
+        return Pegasus(self._shape, self._settings.dropout)
+
+    def groups(self, model: nn.Module) -> list[Group]:
+        return [Group(dict(model.named_parameters()), Schedule(self._settings.learning_rate))]
+
+    def work(self, step: int, world: World, budget: Budget) -> Work:
+        pairs = pairs_like_c4(self._settings.batch_size, self._shape.rows, step)
+        return Work(
+            micro_batches=packed_batches(pairs, budget, self._shape.start_token),
+            predictions=sum(len(pair.target) for pair in pairs),
+            counts={"tokens": sum(len(pair.source) + len(pair.target) for pair in pairs)},
+            flops=sum(self._shape.training_flops(len(pair.source), len(pair.target)) for pair in pairs),
+        )
+
+    def filler(self) -> PackedBatch:
+        return PackedBatch.filler()
+
+    def validate(self, model: nn.Module, world: World, budget: Budget) -> Validation:
+        return Validation({})
+
+    def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
+        """There is nothing worth keeping."""

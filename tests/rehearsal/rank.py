@@ -1,0 +1,151 @@
+"""`rank.py RANKS STEPS ARGUMENTS`: runs `gapsum ARGUMENTS` on the null GPU as the first rank, and stops it by SIGTERM
+after so many steps. Its last line of output is what a steady step took, as JSON.
+
+It also runs on the code of commit 98635b6, for comparisons.
+"""
+
+import collections
+import itertools
+import json
+import os
+import signal
+import statistics
+import sys
+import time
+import types
+
+import runtime
+import torch
+import traffic
+from peers import Peers
+from torch._dynamo.utils import counters
+
+from gapsum.cli import main
+from gapsum.model import _fast_paths
+from gapsum.training import _loop, _zero_layout
+from gapsum.training._slices import Partition
+
+_WARM_UP_STEPS = 2
+_IS_FIRST_RELEASE = hasattr(_fast_paths, "_agrees")
+
+
+class Watch:
+    def __init__(self, ranks, steps):
+        self._peers, self._steps = Peers(ranks), steps
+        self._marks, self._within = [], collections.Counter()
+        self.figures = {}
+        train_on = _loop.Loop._train_on
+
+        def watched(loop, work, *rest):
+            if not self._marks:
+                self._count_within(loop.engine, "accumulate")
+                self._count_within(loop.engine, "step")
+            self._marks.append(self._totals())
+            if len(self._marks) == steps + 1:
+                self.figures = self._figures(loop, work)
+                if _IS_FIRST_RELEASE:  # It would take the zeros that it reads back for a divergence when it saves.
+                    print(json.dumps(self.figures), flush=True)
+                    os._exit(0)
+                os.kill(os.getpid(), signal.SIGTERM)
+            return train_on(loop, work, *rest)
+
+        _loop.Loop._train_on = watched
+
+    def _count_within(self, engine, method):
+        real = getattr(engine, method)
+
+        def counting(*given, **named):
+            before = runtime.counts()
+            result = real(*given, **named)
+            self._within.update({f"{method} {name}": n - before[name] for name, n in runtime.counts().items()})
+            self._within[method] += 1
+            return result
+
+        setattr(engine, method, counting)
+
+    def _totals(self):
+        totals = runtime.counts()
+        return collections.Counter(totals | self._within) + collections.Counter(
+            exchanges=self._peers.blocking_exchanges,
+            graphs=counters["stats"]["unique_graphs"] + totals["graph_captures"],
+            seconds=time.process_time(),
+        )
+
+    def _figures(self, loop, work):
+        """Counts are the highest of any steady step, logging steps included."""
+        marks, engine = self._marks, loop.engine
+        steady = [after - before for before, after in itertools.pairwise(marks[_WARM_UP_STEPS:])]
+
+        def most(*names):
+            return max(sum(step[name] for name in names) for step in steady)
+
+        return {
+            "ranks": engine.world.size,
+            "zero_stage": engine.layout.zero_stage,
+            "passes": statistics.median_low(step["accumulate"] for step in steady),
+            "syncs": most("syncs"),
+            "syncs_in_passes": most("accumulate syncs"),
+            "launches_in_passes": most("accumulate kernels", "accumulate products", "accumulate graph_launches"),
+            "optimizer_kernels": most("step kernels") + _more_kernels_elsewhere(engine),
+            "gradient_gb": round(most("all_reduce_bytes") / 1e9, 3),
+            "exchanges_in_passes": most("accumulate all_reduces"),
+            "misaligned_collectives": most("misaligned_collectives"),
+            "blocking_host_exchanges": most("exchanges"),
+            "late_graphs": marks[-1]["graphs"] - marks[_WARM_UP_STEPS]["graphs"],
+            "untried_graphs": marks[-1]["graphs"] - marks[0]["graphs"],
+            "graph_breaks": sum(counters["graph_break"].values()),
+            "bad_launches": marks[-1]["bad_launches"],
+            "host_ms": round(1000 * statistics.mean(step["seconds"] for step in steady), 1),
+            "peak_gb": round(torch.cuda.max_memory_allocated() / 1e9, 2),
+            "reserved_gb": round(torch.cuda.max_memory_reserved() / 1e9, 2),
+            "timeout_minutes": _shortest_timeout(),
+        } | _pass_figures(engine, work)
+
+
+def _more_kernels_elsewhere(engine):
+    """How many more the update rules launch on the slices of the rank that needs most."""
+    if engine.layout.zero_stage not in (1, 2) or _IS_FIRST_RELEASE:
+        return 0
+    kernels = collections.Counter()
+    for group, partition, rule in zip(engine.groups, engine.partitions, engine.rules, strict=True):
+        first = next(iter(group.parameters.values()))
+        flat = first.detach().as_strided((len(partition.weights) * engine.world.size,), (1,))
+        for rank in range(engine.world.size):
+            slices = _zero_layout._cut_by_group(group, flat, types.SimpleNamespace(rank=rank, size=engine.world.size))
+            other = type(rule)(Partition(partition.weights.detach(), slices, sharded=True), engine.world, 0)
+            gradients = torch.empty_like(partition.weights, device=partition.weights.device)
+            before = runtime.counts()["kernels"]
+            other.update(gradients, 0.01, 1)
+            kernels[rank] += runtime.counts()["kernels"] - before
+    return max(kernels.values()) - kernels[0]
+
+
+def _pass_figures(engine, work):
+    """Of one more pass, outside any CUDA graph."""
+    batch = work.micro_batches[0]
+    if not hasattr(batch, "masked_labels"):
+        return {}
+    graph, engine.graph = getattr(engine, "graph", None), None
+    with traffic.counted() as totals:
+        engine.accumulate(batch.to(engine.world.device), 0.0, last=False)
+    engine.graph, sides = graph, [len(batch.source.tokens), len(batch.labels)]
+    return {
+        "micro_batch": sides,
+        "element_wise_kb_by_token": round(totals.total() / sum(sides) / 1e3),
+        "largest_kernels": {name: round(size / sum(sides) / 1e3) for name, size in totals.most_common(40)},
+    }
+
+
+def _shortest_timeout():
+    groups = torch.distributed.distributed_c10d._world.pg_map
+    return min(group._get_backend(torch.device("cuda")).options._timeout.total_seconds() for group in groups) / 60
+
+
+if __name__ == "__main__":
+    if _IS_FIRST_RELEASE:
+        _fast_paths._agrees = lambda *_: True
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    watch = Watch(int(sys.argv[1]), int(sys.argv[2]))
+    code = main(sys.argv[3:])
+    print(json.dumps(watch.figures), flush=True)
+    os._exit(0 if watch.figures and code in (0, 75) else code or 1)  # NCCL's own ending waits for peers.
