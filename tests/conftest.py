@@ -12,6 +12,8 @@ def pytest_runtest_setup(item):
         pytest.skip("Slurm is not installed")
     if item.get_closest_marker("cluster") and not item.config.option.markexpr and item.config.args == ["tests"]:
         pytest.skip("it is slow: `make test-cluster` runs it")
+    if item.get_closest_marker("rehearsal") and item.config.option.markexpr != "rehearsal":
+        pytest.skip("it needs torch's CUDA build: `make test-rehearsal` runs it")
     if item.get_closest_marker("realdata") and not REAL_DATA:
         pytest.skip("GAPSUM_REAL_DATA does not name a folder of real corpora")
     if item.get_closest_marker("gpu"):

@@ -222,6 +222,7 @@ def _starting_deepspeed(world: World) -> Iterator[Any]:
     logging.disable(logging.WARNING)
     # DeepSpeed calls collectives by names that torch is retiring; users can do nothing about that.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")  # It is set.
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             try:

@@ -2,21 +2,21 @@
 
 import pytest
 import torch
-from dense import dense_attention, random_pairs
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from dense import dense_attention, random_pairs, room_for
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch.nn import functional
 
-from gapsum.model import _attention, _blocks, _loss
+from gapsum.model import _attention, _blocks, _cudnn, _loss
 from gapsum.model._architecture import Architecture
-from gapsum.model._fast_paths import speed_up
+from gapsum.model._fast_paths import Twin
 from gapsum.model._packing import PackedBatch, packed_batches
 from gapsum.model._pegasus import Pegasus
-from gapsum.model._room import Room
+from gapsum.model._room import Budget
 from gapsum.training._engine import PlainEngine
 from gapsum.training._launch import Place
 from gapsum.training._memory import Layout
+from gapsum.training._practice import practise
 from gapsum.training._task import Group, Schedule
 from gapsum.training._world import World
 
@@ -48,114 +48,139 @@ def loss_and_gradients(model, batches, device=CPU):
     return [tensor.cpu() for tensor in (loss, *torch.autograd.grad(loss, list(model.parameters())))]
 
 
-@settings(deadline=None, max_examples=40)
-@given(st.integers(1, 300), st.integers(300, 2000), st.booleans(), st.integers(0, 99))
-def test_full_micro_batches_have_one_shape_and_hold_every_example_once(count, budget, masked, seed):
-    pairs = random_pairs(count, seed, masked)
-    room = Room.for_budget(budget, random_pairs(50, masked=masked), 32, 16)
-    batches = packed_batches(pairs, budget, 0, room)
-    found = [
-        (source.tolist(), labels.tolist())
-        for batch in batches
-        for source, labels in zip(
-            batch.source.tokens.split(batch.source.lengths), batch.labels.split(batch.target.lengths), strict=True
-        )
-        if labels[0] >= 0
-    ]
-    assert sorted(found) == sorted((pair.source.tolist(), pair.target.tolist()) for pair in pairs)
-    for batch in batches[:-1] if room else []:
-        assert (len(batch.source.tokens), len(batch.labels), len(batch.masked_labels)) == (
-            room.source,
-            room.target,
-            room.masked,
-        )
-        for side in (batch.source, batch.target):
-            assert len(side.boundaries) == room.examples + 1
-            assert 0 < min(side.lengths) <= max(side.lengths) <= side.longest
+def static_batches(pairs):
+    return packed_batches(pairs, Budget(500, room_for(500, pairs)), 0)
+
+
+def engine_of(model, device, bf16=False):
+    layout = Layout(device.type, 0, 1, 0, bf16, False, False, "adafactor")
+    return PlainEngine(
+        model, [Group(dict(model.named_parameters()), Schedule(0.01))], World(Place(), device), layout, 0
+    )
 
 
 def test_compiled_static_batches_give_the_plain_loss_and_gradients(monkeypatch, graphs):
     monkeypatch.setattr(_attention, "attend_fused", dense_attention)
     torch.manual_seed(0)
     model, pairs = Pegasus(SHAPE, label_smoothing=0.1), random_pairs(55, masked=True)
+    model.final_logits_bias.normal_()
     expected = loss_and_gradients(model, [PackedBatch.of(pairs)])
-    model.fused = model.compiled = True
-    batches = packed_batches(pairs, 500, 0, Room.for_budget(500, pairs, 32, 16))
-    assert {batch.source.static for batch in batches} == {True, False}
-    torch.testing.assert_close(loss_and_gradients(model, batches), expected, rtol=1e-4, atol=1e-4)
-    assert len(graphs) == 5  # Two kinds of block in two forms, and the loss.
+    model.kernel, model.compiled = "flash", True
+    torch.testing.assert_close(loss_and_gradients(model, static_batches(pairs)), expected, rtol=1e-4, atol=1e-4)
+    assert len(graphs) == 3  # Two kinds of block, and the loss.
+
+
+def test_the_compiled_loss_ignores_the_columns_that_pad_the_vocabulary():
+    logits, labels = torch.randn(5, 301, requires_grad=True), torch.randint(301, (5,))
+    expected = functional.cross_entropy(logits, labels, label_smoothing=0.1, reduction="none")
+    expected.sum().backward()
+    losses, slope = _loss._slope(functional.pad(logits.detach(), (0, 83)), 301, labels[:, None], None, 0.1)
+    torch.testing.assert_close((losses[:, 0], slope), (expected, functional.pad(logits.grad, (0, 83))))
+
+
+def test_weights_in_an_engine_are_stacked_without_a_copy():
+    torch.manual_seed(0)
+    model, batch = Pegasus(SHAPE), PackedBatch.of(random_pairs(5))
+    expected = loss_and_gradients(model, [batch])
+    engine_of(model, CPU)
+    attention = model.decoder.layers[1].self_attn
+    stacked = _blocks.stacked_weights(attention.q_proj, attention.k_proj, attention.v_proj)
+    assert stacked.data_ptr() == attention.q_proj.weight.data_ptr()
+    torch.testing.assert_close(loss_and_gradients(model, [batch]), expected)
 
 
 def test_a_step_with_the_flash_operator_never_recompiles_and_never_reads_a_value(graphs):
     """Tensors on the meta device have no values, so anything that would wait for a GPU raises."""
-    meta = torch.device("meta")
     model = Pegasus(SHAPE, dropout=0.1)
     model.logits_bias()
-    model.to(meta).fused = model.compiled = True
-    layout = Layout("cuda", 0, 1, 0, False, False, False, "adafactor")
-    engine = PlainEngine(
-        model, [Group(dict(model.named_parameters()), Schedule(0.01))], World(Place(), meta), layout, 0
-    )
+    model.to("meta").kernel, model.compiled = "flash", True
+    engine = engine_of(model, torch.device("meta"))
     engine.computing = lambda: torch.autocast("cpu", enabled=False)
-    room = Room.for_budget(500, random_pairs(50), 32, 16)
+    budget = Budget(500, room_for(500, random_pairs(50)))
     for step in range(1, 7):
-        for batch in [*packed_batches(random_pairs(44 + 3 * step, step), 500, 0, room), PackedBatch.filler()]:
-            engine.accumulate(batch.to(meta), 0.01, last=False)
+        for batch in [*packed_batches(random_pairs(44 + 3 * step, step), budget, 0), PackedBatch.filler()]:
+            engine.accumulate(batch, 0.01, last=False)
         engine.step(step)
-    assert len(graphs) == 5
-    assert sum("_flash_attention_forward" in graph.code for graph in graphs) == 4
+    assert len(graphs) == 3
+    assert sum("_flash_attention_forward" in graph.code for graph in graphs) == 2
 
 
-def test_a_fast_path_that_is_wrong_or_fails_is_left_out(monkeypatch, capsys):
-    def tuned(attention, compile_):
-        monkeypatch.setattr(_attention, "attend_fused", attention)
-        monkeypatch.setattr(_blocks, "_compiled", compile_)
-        monkeypatch.setattr(_loss, "_compiled_slope", lambda: _loss._slope)
-        speed_up(model := Pegasus(SHAPE), CPU, compiled=True)
-        return model.fused, model.compiled, capsys.readouterr().err
+def without_causal_mask(*given):
+    return dense_attention(*given[:5], False, given[6])
 
-    def no_compiler(static):
-        raise RuntimeError("no compiler")
 
-    assert tuned(dense_attention, lambda static: _blocks.Block._compute)[:2] == (True, True)
-    *paths, said = tuned(lambda *given: dense_attention(*given[:5], False, 0.0), no_compiler)
-    assert paths == [False, False]
-    assert "Fused attention is not used" in said
-    *paths, said = tuned(dense_attention, no_compiler)
-    assert paths == [True, False]
-    assert "Compiling is not used, so training is slower: no compiler" in said
+def with_wrong_gradient(query, *rest):
+    return dense_attention(1.3 * query - 0.3 * query.detach(), *rest)
+
+
+def with_other_dropout_backward(*given):
+    first, second = dense_attention(*given), dense_attention(*given)
+    return first.detach() + (second - second.detach())
+
+
+@pytest.fixture
+def twin():
+    batch = static_batches(random_pairs(20, masked=True))[0]
+    return Twin(Pegasus(SHAPE, dropout=0.1).bfloat16(), batch, torch.autocast("cpu", torch.bfloat16))
+
+
+@pytest.mark.parametrize("wrong", [without_causal_mask, with_wrong_gradient, with_other_dropout_backward])
+def test_the_trial_tells_a_wrong_attention_kernel_from_a_right_one(monkeypatch, twin, wrong):
+    monkeypatch.setattr(_attention, "attend_fused", dense_attention)
+    twin.check_attention("flash")
+    monkeypatch.setattr(_attention, "attend_fused", wrong)
+    with pytest.raises(ArithmeticError, match="differs from the plain one"):
+        twin.check_attention("flash")
+
+
+def test_the_trial_compares_compiled_blocks_with_their_dropout(monkeypatch, graphs, twin):
+    def without_masks(block, x, weights, masks, *rest):
+        return _blocks.Block._compute(block, x, weights, torch.ones_like(masks), *rest)
+
+    monkeypatch.setattr(_attention, "attend_fused", dense_attention)
+    twin.check_compiled("flash")
+    with monkeypatch.context() as patch, pytest.raises(ArithmeticError, match="differs from the plain one"):
+        patch.setattr(_blocks, "_compiled", lambda: without_masks)
+        twin.check_compiled("flash")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize(("compiled", "static"), [(False, False), (False, True), (True, True)])
-def test_each_fast_path_on_the_gpu_is_close_to_fp32_on_the_cpu(compiled, static, recompute):
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kernel", ["flash", "cudnn"])
+def test_each_fast_path_on_the_gpu_is_close_to_fp32_on_the_cpu(kernel, compiled, recompute):
     torch.manual_seed(0)
     model, pairs, gpu = Pegasus(SHAPE, label_smoothing=0.1), random_pairs(50, masked=True), torch.device("cuda", 0)
+    if kernel == "cudnn" and not _cudnn.is_offered(gpu, 32):
+        pytest.skip("torch does not offer cuDNN's attention here")
     expected = loss_and_gradients(model, [PackedBatch.of(pairs)])
-    speed_up(model, gpu, compiled)
-    assert (model.fused, model.compiled) == (True, compiled)
+    model.kernel, model.compiled = kernel, compiled
     if recompute:
         _blocks.recompute_blocks(model)
-    batches = packed_batches(pairs, 500, 0, Room.for_budget(500, pairs, 32, 16) if static else None)
     with torch.autocast("cuda", torch.bfloat16):
-        found = loss_and_gradients(model.to(gpu), [batch.pinned() for batch in batches], gpu)
+        found = loss_and_gradients(model.to(gpu), [batch.pinned() for batch in static_batches(pairs)], gpu)
     assert max((a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)) < 0.1
 
 
 @pytest.mark.gpu
-def test_a_step_on_the_gpu_does_not_wait_for_it():
-    gpu, model = torch.device("cuda", 0), Pegasus(SHAPE, dropout=0.1)
-    speed_up(model, gpu, compiled=True)
-    layout = Layout("cuda", 0, 1, 0, True, False, False, "adafactor")
-    engine = PlainEngine(model, [Group(dict(model.named_parameters()), Schedule(0.01))], World(Place(), gpu), layout, 0)
-    pairs = random_pairs(50)
-    batches = [batch.pinned() for batch in packed_batches(pairs, 500, 0, Room.for_budget(500, pairs, 32, 16))]
-    losses = []
+def test_every_fast_path_passes_its_trial_on_the_gpu():
+    paths = practise(
+        Architecture.symmetric(8103, 2, 256, 1024, 4), torch.device("cuda", 0), examples=32, steps=2
+    ).fast_paths
+    assert paths.items() >= dict.fromkeys(("fused-attention", "compiling", "cuda-graphs")).items()
+
+
+@pytest.mark.gpu
+def test_replayed_steps_on_the_gpu_learn_and_do_not_wait_for_it():
+    model, batches = Pegasus(SHAPE, dropout=0.1), [batch.pinned() for batch in static_batches(random_pairs(50))]
+    model.kernel, model.compiled = "flash", True
+    engine, losses = engine_of(model, torch.device("cuda", 0), bf16=True), []
+    engine.accumulate(batches[0], 0.0, last=False)
+    engine.capture(batches[0])
     try:
-        for step, mode in enumerate(("default", "error", "error"), 1):
-            torch.cuda.set_sync_debug_mode(mode)
-            losses.append(sum(engine.accumulate(batch.to(gpu), 0.001, last=False) for batch in batches))
+        torch.cuda.set_sync_debug_mode("error")
+        for step in range(1, 6):
+            losses.append(sum(engine.accumulate(batch, 0.001, last=False) for batch in batches))
             engine.step(step)
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -172,7 +197,7 @@ def test_an_update_on_the_gpu_equals_that_on_the_cpu(optimizer):
         engine = PlainEngine(model, groups, World(Place(), device), layout, 0.1)
         weights = engine.partitions[0].weights
         for step in (1, 2, 3):
-            weights.grad.copy_(torch.randn(len(weights)))
+            engine.gradients[0].copy_(torch.randn(len(weights)))
             engine.step(step)
         return weights.cpu()
 

@@ -17,12 +17,14 @@ from prose import write_corpus
 from shards import make_shards
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import TINY, assert_same_weights, flags, losses, metrics, weights
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from gapsum import GapsumError
 from gapsum._folder import owned
 from gapsum.model._packing import PackedBatch
 from gapsum.model._pegasus import Pegasus
+from gapsum.training import _loop, _posting, _rank
 from gapsum.training._run import RunFolder
 from pretrain._pretrain import PretrainSettings, pretrain
 from pretrain._task import PretrainTask
@@ -159,6 +161,35 @@ def test_a_loss_or_gradient_that_is_not_finite_is_never_saved(train, tmp_path, m
     shutil.copytree(tmp_path / "run", tmp_path / "slower")
     assert losses(train("slower", steps=4, learning_rate=0.001), "learning_rate") == [0.03, 0.001, 0.001]
     assert_same_weights(train(steps=6, zero_stage=stage), train("whole", steps=6, zero_stage=stage))
+
+
+@pytest.mark.parametrize("optimizer", ["adafactor", "adamw"])
+def test_a_gradient_that_is_not_finite_is_named_with_its_step(train, monkeypatch, optimizer):
+    calls, original = iter(range(1, 100)), Pegasus.forward
+
+    def forward(*given):
+        loss = original(*given)
+        return loss + (loss - loss.detach()).sqrt() if next(calls) == 3 else loss
+
+    monkeypatch.setattr(Pegasus, "forward", forward)
+    with pytest.raises(GapsumError, match="The gradient is not finite at step 3"):
+        train(steps=9, log_every=100, optimizer=optimizer)
+
+
+def test_the_share_of_peak_is_torchs_count_of_flops_over_the_time(train, monkeypatch):
+    monkeypatch.setattr(_rank, "peak_flops", lambda *_: 1e8)
+    monkeypatch.setattr(_posting.Moment, "seconds_since", lambda *_: 2.0)
+    counted, train_on = [], _loop.Loop._train_on
+
+    def counting(*given):
+        with FlopCounterMode(display=False) as counter:
+            results = train_on(*given)
+        counted.append(counter.get_total_flops())
+        return results
+
+    monkeypatch.setattr(_loop.Loop, "_train_on", counting)
+    # torch counts the whole of a causal attention.
+    assert losses(train(steps=3), "share_of_peak") == pytest.approx([flops / 2e8 for flops in counted], rel=0.05)
 
 
 def test_a_model_without_checkpoints_is_not_trained_over(train):

@@ -7,9 +7,12 @@ import types
 
 import psutil
 import pytest
+import torch
 from tiny import TINY
 
 from gapsum import _storage
+from gapsum.model._architecture import SIZES, Architecture
+from gapsum.model._pegasus import Pegasus
 from gapsum.training import _loop, _saving
 from pretrain._pretrain import PretrainSettings, pretrain
 
@@ -80,3 +83,14 @@ def test_a_save_holds_no_copy_of_the_model(train, tmp_path, monkeypatch):
     model_bytes = (tmp_path / "run" / "model" / "model.safetensors").stat().st_size
     assert model_bytes > 100e6
     assert max(growth) < model_bytes / 10
+
+
+def test_the_writers_of_a_checkpoint_write_at_the_same_time():
+    """Between two exchanges all wait for the one that has most to write, so those amounts add up to the time."""
+    with torch.device("meta"):
+        sizes = sorted(p.numel() for p in Pegasus(Architecture.symmetric(96_103, *SIZES["large"])).parameters())
+    writers = _saving._shared_out(sizes, 256)
+    turns = _saving._turns(sizes, writers)
+    assert sorted(index for turn in turns for index in turn) == list(range(len(sizes)))
+    waited = sum(max(sum(sizes[i] for i in turn if writers[i] == writer) for writer in set(writers)) for turn in turns)
+    assert waited < sum(sizes) / 4

@@ -5,6 +5,7 @@ It also runs on the code of commit 98635b6, for comparisons.
 """
 
 import collections
+import importlib
 import itertools
 import json
 import os
@@ -32,12 +33,13 @@ _IS_FIRST_RELEASE = hasattr(_fast_paths, "_agrees")
 class Watch:
     def __init__(self, ranks, steps):
         self._peers, self._steps = Peers(ranks), steps
-        self._marks, self._within = [], collections.Counter()
+        self._loop, self._marks, self._within = None, [], collections.Counter()
         self.figures = {}
         train_on = _loop.Loop._train_on
 
         def watched(loop, work, *rest):
-            if not self._marks:
+            if loop is not self._loop:  # A run that ran out of memory has a second one.
+                self._loop, self._marks = loop, []
                 self._count_within(loop.engine, "accumulate")
                 self._count_within(loop.engine, "step")
             self._marks.append(self._totals())
@@ -75,6 +77,8 @@ class Watch:
         """Counts are the highest of any steady step, logging steps included."""
         marks, engine = self._marks, loop.engine
         steady = [after - before for before, after in itertools.pairwise(marks[_WARM_UP_STEPS:])]
+
+        steady = [step for step in steady if not step["graphs"]]  # Those count as late graphs.
 
         def most(*names):
             return max(sum(step[name] for name in names) for step in steady)
@@ -132,16 +136,20 @@ def _pass_figures(engine, work):
     return {
         "micro_batch": sides,
         "element_wise_kb_by_token": round(totals.total() / sum(sides) / 1e3),
-        "largest_kernels": {name: round(size / sum(sides) / 1e3) for name, size in totals.most_common(40)},
+        "largest_kernels": {name: round(size / sum(sides) / 1e3) for name, size in totals.most_common(20)},
     }
 
 
 def _shortest_timeout():
     groups = torch.distributed.distributed_c10d._world.pg_map
-    return min(group._get_backend(torch.device("cuda")).options._timeout.total_seconds() for group in groups) / 60
+    return groups and min(
+        group._get_backend(torch.device("cuda")).options._timeout.total_seconds() / 60 for group in groups
+    )
 
 
 if __name__ == "__main__":
+    if name := os.environ.get("REHEARSED_FAULT"):
+        getattr(importlib.import_module("faults"), name)()
     if _IS_FIRST_RELEASE:
         _fast_paths._agrees = lambda *_: True
         torch.backends.cuda.enable_cudnn_sdp(False)

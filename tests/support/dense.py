@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from gapsum.model._pair import Pair
+from gapsum.model._room import Room
 
 
 def random_pairs(count, seed=0, masked=False):
@@ -29,3 +30,8 @@ def dense_attention(query, key, value, queries, keys, causal, dropout):
     return torch.einsum(
         "hqk,khd->qhd", functional.dropout(scores.masked_fill(~visible, -torch.inf).softmax(-1), dropout), value
     )
+
+
+def room_for(tokens, pairs):
+    share = [sum(len(getattr(pair, side)) for pair in pairs) for side in ("source", "target", "masked_labels")]
+    return Room.for_shares(tokens, [(*share, len(pairs))], 1, (32, 16))

@@ -111,7 +111,7 @@ def _launcher(arguments, hook, folder, environment):
     os.dup2(log, 1)
     os.dup2(log, 2)
     subprocess.Popen = ForkedRank
-    _run(arguments, None)
+    _run(arguments, hook if "--processes=1" in arguments else None)
 
 
 def _run(arguments, hook):
@@ -119,7 +119,7 @@ def _run(arguments, hook):
 
     try:
         if hook:
-            getattr(importlib.import_module(hook[0]), hook[1])(int(os.environ["RANK"]), *hook[2:])
+            getattr(importlib.import_module(hook[0]), hook[1])(int(os.environ.get("RANK", 0)), *hook[2:])
         code = main(arguments)
         threading._shutdown()  # As the interpreter does, so that a thread that never ends shows.
     except BaseException:

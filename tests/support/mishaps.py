@@ -94,6 +94,36 @@ def wait_for_file(rank, path):
     _replace("step", held)
 
 
+def miscompile(rank, chosen_rank):
+    """The compiler is left out, and on one rank what stands in for its blocks is wrong."""
+    from gapsum.model import _blocks, _loss
+
+    _loss._compiled_slope = lambda: _loss._slope
+    _blocks._compiled = lambda: lambda *given: _blocks.Block._compute(*given).roll(int(rank == chosen_rank), 0)
+
+
+def run_out_of_memory(rank, chosen_rank, from_step, most_tokens):
+    """As a GPU would, with larger micro-batches. Step 0 is the trial."""
+    import torch
+
+    from gapsum.model._pegasus import Pegasus
+
+    steps, forward = [0], Pegasus.forward
+
+    def counted(original, loop, *arguments):
+        steps.append(loop.step + 1)
+        return original(loop, *arguments)
+
+    def limited(model, batch):
+        if rank == chosen_rank and steps[-1] >= from_step and batch.size > most_tokens:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return forward(model, batch)
+
+    miscompile(rank, None)
+    _replace("step", counted)
+    Pegasus.forward = limited
+
+
 def own_access_key(rank):
     os.environ["AWS_ACCESS_KEY_ID"] = f"rank{rank}"
 

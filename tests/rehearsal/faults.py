@@ -1,0 +1,37 @@
+"""What `REHEARSED_FAULT` may name, for the turns that a run takes only on a real GPU."""
+
+import torch
+
+from gapsum.model import _attention, _fast_paths
+from gapsum.training import _engine
+
+
+def cudnn_is_faster():
+    seconds = _fast_paths.Twin.attention_seconds
+    _fast_paths.Twin.attention_seconds = lambda twin, kernel: seconds(twin, kernel) / (1 + (kernel == "cudnn"))
+
+
+def flash_fails():
+    def fail(*_):
+        raise RuntimeError("no kernel image is available")
+
+    _attention.attend_fused = fail
+
+
+def capture_fails():
+    run = _engine.LocalEngine._pass
+
+    def waiting(engine, batch):
+        loss = run(engine, batch)
+        if torch.cuda.is_current_stream_capturing():
+            loss.item()
+        return loss
+
+    _engine.LocalEngine._pass = waiting
+
+
+def memory_is_taken():
+    _held.append(torch.empty(9 << 29, dtype=torch.uint8, device="cuda"))
+
+
+_held = []

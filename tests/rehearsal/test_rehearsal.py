@@ -1,0 +1,104 @@
+"""The CUDA path's host code, on a runtime that computes nothing. These assert counts, never times or values."""
+
+import json
+import re
+import subprocess
+
+import pytest
+import runtime
+from prose import documents, write_jsonl
+
+pytestmark = pytest.mark.rehearsal
+
+SMALL = ["--preset=tiny", "--batch-size=64", "--steps=5000"]
+
+
+@pytest.fixture(scope="module")
+def rehearse():
+    import rehearse
+
+    return rehearse
+
+
+@pytest.fixture
+def pretrain(rehearse, tmp_path):
+    def run(ranks, steps, *flags, **env):
+        command = ["pretrain", rehearse.c4_like_shards(), "--out", tmp_path / "run", *flags]
+        return rehearse.rehearse(ranks, steps, *command, env=env, stderr=subprocess.PIPE)
+
+    return run
+
+
+def assert_steady(figures):
+    assert figures["zero_stage"] == 1
+    assert figures["syncs"] == 1
+    for name in ("syncs_in_passes", "blocking_host_exchanges", "untried_graphs", "graph_breaks", "bad_launches"):
+        assert figures[name] == 0, name
+    assert figures["timeout_minutes"] == 45
+
+
+def assert_like_large(figures):
+    assert_steady(figures)
+    assert 2.27 < figures["gradient_gb"] <= 2.3
+    assert figures["exchanges_in_passes"] > 20  # In buckets, beside the backward pass.
+    assert 0 < figures["optimizer_kernels"] <= 300
+    assert figures["misaligned_collectives"] == 0
+
+
+def test_large_on_256_ranks_with_the_defaults(pretrain, rehearse, tmp_path):
+    figures = pretrain(256, 50, "--preset=large")
+    assert_like_large(figures)
+    assert "with fused-attention, compiling, cuda-graphs" in figures["said"] and "Warning" not in figures["said"]
+    assert (figures["passes"], figures["late_graphs"]) == (1, 0)
+    assert figures["launches_in_passes"] <= 5
+    assert figures["element_wise_kb_by_token"] < 4000
+    assert figures["largest_kernels"].get("cat", 0) < 10
+    balance = rehearse.balance(rehearse.c4_like_shards(), 256, figures)
+    assert balance["worst_imbalance"] <= 0.05 and balance["padding"] < 0.08
+    assert (tmp_path / "run/checkpoints/step-52/checkpoint.json").exists()
+
+
+def test_large_on_8_ranks_exchanges_once_for_all_its_passes(pretrain):
+    figures = pretrain(8, 4, "--preset=large", "--no-compile")
+    assert_like_large(figures)
+    assert figures["passes"] > 10
+    assert figures["peak_gb"] < 50
+
+
+def test_a_run_with_cudnn_resumes_and_survives_a_failed_capture(pretrain):
+    figures = pretrain(4, 4, *SMALL, REHEARSED_FAULT="cudnn_is_faster")
+    assert_steady(figures)
+    assert "cudnn-attention, compiling, cuda-graphs" in figures["said"]
+    figures = pretrain(4, 4, *SMALL, REHEARSED_FAULT="capture_fails")
+    assert_steady(figures)
+    assert "cuda-graphs is not used" in figures["said"]
+    assert re.search(r"Resuming at step 6: .* with fused-attention, compiling\n", figures["said"])
+
+
+def test_the_micro_batch_follows_a_dropped_attention_kernel_and_is_halved_until_it_fits(pretrain):
+    flags, memory = ["--preset=small", "--batch-size=512", "--no-compile"], {"NULL_CUDA_MEGABYTES": 12_000}
+    said = pretrain(2, 3, *flags, REHEARSED_FAULT="memory_is_taken", **memory)["said"]
+    tried, halved = (
+        int(n.replace(",", "")) for n in re.search(r"of (\S+) tokens does not .* (\S+) are", said).groups()
+    )
+    assert halved == tried // 2 and "Stopped and saved at step 5" in said
+    figures = pretrain(4, 3, *flags, REHEARSED_FAULT="flash_fails", **memory)
+    assert "fused-attention is not used, so training is slower: on rank 0, no kernel image" in figures["said"]
+    assert "does not fit" not in figures["said"] and sum(figures["micro_batch"]) < 0.6 * tried
+
+
+def test_stage_3_makes_no_more_calls_on_more_ranks(pretrain):
+    few, many = (pretrain(ranks, 3, *SMALL, "--zero-stage=3") for ranks in (4, 32))
+    assert many["launches_in_passes"] <= few["launches_in_passes"]
+
+
+def test_bertsum_never_waits_within_a_pass_and_summarizing_runs(rehearse, pretrain, tmp_path):
+    from encoders import save_encoder
+
+    rows = [{"document": text, "summary": text[:30]} for text in documents(40)]
+    command = ["finetune", write_jsonl(tmp_path / "rows.jsonl", rows), "--system=bertsum-ext", "--preset=tiny"]
+    command += ["--init", save_encoder(tmp_path / "bert"), "--out", tmp_path / "ext", "--steps=6", "--batch-size=4"]
+    figures = rehearse.rehearse(1, 4, *command, "--test-examples=2")
+    assert (figures["syncs"], figures["syncs_in_passes"]) == (1, 0)
+    printed = runtime.python("-m", "gapsum", "summarize", tmp_path / "ext", tmp_path / "rows.jsonl", stdout=-1).stdout
+    assert len([json.loads(line) for line in printed.splitlines()]) == 40
