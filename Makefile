@@ -46,7 +46,7 @@ rehearse: $(WITH_TOOLS) $(WITH_CUDA)
 		$(if $(JSON),--json) $(FLAGS)
 
 test-rehearsal: $(WITH_TOOLS) $(WITH_CUDA)
-	$(BIN)/python -P -m pytest -m rehearsal tests/rehearsal
+	PYTHONPATH=. $(BIN)/python -P -m pytest -m rehearsal tests/rehearsal
 
 lint: $(WITH_TOOLS)
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """A whole forward and backward pass as one CUDA graph, so that the host makes one launch in place of thousands."""
 
+import contextlib
 from collections.abc import Callable
 
 import torch
@@ -19,8 +20,11 @@ class PassGraph:
             self._graph.capture_begin(capture_error_mode="thread_local")  # NCCL's watchdog goes on asking the GPU.
             try:
                 self._loss = run(batch)
-            finally:
-                self._graph.capture_end()
+            except BaseException:
+                with contextlib.suppress(RuntimeError):  # It would only say that there was an earlier error.
+                    self._graph.capture_end()
+                raise
+            self._graph.capture_end()
         torch.cuda.synchronize()
 
     def replay(self, batch: PackedBatch) -> Tensor:

@@ -67,6 +67,9 @@ class Engine(ABC):
     def publish_weights(self) -> None:
         """Make the model use the partitions' weights, after those were overwritten."""
 
+    def close(self) -> None:  # noqa: B027
+        """Let its memory be freed, for the next run in this process."""
+
     def _whole_model(self) -> nn.Module:
         return self.model
 

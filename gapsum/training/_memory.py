@@ -17,8 +17,8 @@ _FITTING_TOKENS = {"cpu": 1024, "cuda": 4096}
 # What ZeRO exchanges, or in stage 3 keeps gathered, at once.
 BUCKET_NUMBERS = 100_000_000
 TOO_LITTLE_MEMORY = (
-    "The GPU has too little memory even for the smallest micro-batch. Continue with --activation-checkpointing, "
-    "--offload or a larger GPU, and see that no other program is using this one."
+    "The GPU has too little memory, and smaller micro-batches do not help. See that no other program is using it, "
+    "or continue with --activation-checkpointing, --offload or a larger GPU."
 )
 
 

@@ -1,11 +1,17 @@
 """The size of a run's micro-batches, as the run remembers it. Needs no torch."""
 
 import dataclasses
+import socket
 from typing import Any
 
 from gapsum import _storage
-from gapsum.training._memory import Footprint, Layout
+from gapsum._errors import JobFailedError
+from gapsum._progress import warn
+from gapsum.training._memory import TOO_LITTLE_MEMORY, Footprint, Layout, smaller_than
 from gapsum.training._run import RunFolder
+
+# If a quarter of what passed the trial does not fit, the micro-batch is not the cause.
+_MOST_LATE_HALVINGS = 2
 
 
 class MicroBatch:
@@ -14,12 +20,32 @@ class MicroBatch:
         self._case = {"layout": dataclasses.asdict(layout), "asked": asked}
 
     def tokens(self, footprint: Footprint) -> int:
-        tokens, limit = self._asked or self._estimated(footprint), stored_limit(self._run)
-        return min(tokens, limit["tokens"]) if limit.items() >= self._case.items() else tokens
+        tokens, limit = self._asked or self._estimated(footprint), self._limit()
+        if limit and limit["tokens"] < tokens:
+            tokens, path = limit["tokens"], _limit_path(self._run)
+            warn(f"Micro-batches are held to {tokens:,} tokens, since memory ran out. Delete {path} to lift that.")
+        return tokens
 
-    def limit_to(self, tokens: int, *, restart: bool) -> None:
-        """After running out of memory. Any rank may call this, since the others may be stuck waiting for it."""
-        _storage.write_json(_limit_path(self._run), self._case | {"tokens": tokens, "restart": restart})
+    def limit_to(self, tokens: int, *, restart: bool = False, late: bool = False) -> None:
+        limit = {"tokens": tokens, "restart": restart, "late_halvings": self._limit().get("late_halvings", 0) + late}
+        _storage.write_json(_limit_path(self._run), self._case | limit)
+
+    def out_of_memory(self, tokens: int | None, *, late: bool) -> JobFailedError:
+        """Notes a smaller size for the next start, if that may help. `late` is after a trial that succeeded.
+
+        Any rank may call this, since the others may be stuck waiting for it.
+        """
+        smaller = tokens and smaller_than(tokens)
+        if smaller and not (late and self._limit().get("late_halvings", 0) >= _MOST_LATE_HALVINGS):
+            self.limit_to(smaller, restart=True, late=late)
+            cause = f"A GPU of {socket.gethostname()} ran out of memory"
+            return JobFailedError(f"{cause}. The run resumes with micro-batches of {smaller:,} tokens.")
+        _storage.remove(_limit_path(self._run))  # The cause lies elsewhere, and a limit would outlast it.
+        return JobFailedError(TOO_LITTLE_MEMORY)
+
+    def _limit(self) -> dict[str, Any]:
+        limit = stored_limit(self._run)
+        return limit if limit.items() >= self._case.items() else {}
 
     def _estimated(self, footprint: Footprint) -> int:
         """Stored for each layout, so that a resumed run makes the same micro-batches under any later estimate."""

@@ -19,7 +19,7 @@ from gapsum.training._hardware import layout_of, peak_flops
 from gapsum.training._job import TrainingJob
 from gapsum.training._launch import Place
 from gapsum.training._loop import Loop
-from gapsum.training._memory import TOO_LITTLE_MEMORY, Layout, smaller_than
+from gapsum.training._memory import Layout
 from gapsum.training._micro_batch import MicroBatch
 from gapsum.training._ranking import Ranking
 from gapsum.training._reporter import Reporter
@@ -45,12 +45,13 @@ def train_as_rank(job: TrainingJob, place: Place) -> None:
         world.on_first(task.introduce)
         layout = layout_of(settings, world, task.footprint)
         micro_batch = MicroBatch(run, layout, settings.micro_batch_tokens)
-        tokens, tuner = world.on_first(lambda: micro_batch.tokens(task.footprint)), None
+        tokens, tuner, is_tuned = world.on_first(lambda: micro_batch.tokens(task.footprint)), None, False
         checkpoint = newest_intact(run.checkpoints, world)
         if checkpoint is None:
             world.on_first(run.require_untrained)
         try:
             engine = _engine(settings, task, world, layout, checkpoint)
+            stack.callback(engine.close)
             step = checkpoint.step if checkpoint else 0
             stored = run.config.get("identity", {}) if checkpoint else {}
             identity = {**job.identity, **{name: stored[name] for name in stored.keys() & {"init_weights"}}}
@@ -60,8 +61,9 @@ def train_as_rank(job: TrainingJob, place: Place) -> None:
             tuner = Tuner(engine, task, settings, tokens)
             if step < settings.steps:
                 tuner.tune()
+            is_tuned = True
             if tuner.was_halved:
-                world.on_first(lambda: micro_batch.limit_to(tuner.budget.tokens, restart=False))
+                world.on_first(lambda: micro_batch.limit_to(tuner.budget.tokens))
             if world.is_first:
                 say(_announcement(task, layout, tuner, step))
             peak = world.table([peak_flops(world.device, layout.bf16)]).sum().item()
@@ -97,13 +99,8 @@ def train_as_rank(job: TrainingJob, place: Place) -> None:
             run.save(diverged=True)
             raise
         except torch.OutOfMemoryError as error:
-            if not tuner or not (smaller := smaller_than(min(tuner.tried_tokens, tuner.budget.tokens))):
-                raise JobFailedError(TOO_LITTLE_MEMORY) from error
-            micro_batch.limit_to(smaller, restart=True)
-            message = (
-                f"Rank {world.rank} ran out of GPU memory. The run resumes with micro-batches of {smaller:,} tokens."
-            )
-            raise JobFailedError(message) from error
+            tried = min(tuner.tried_tokens, tuner.budget.tokens) if tuner else None
+            raise micro_batch.out_of_memory(tried, late=is_tuned) from error
         world.on_first(lambda: _finish(job, run, loop, chosen[0]))
 
 

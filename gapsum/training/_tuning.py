@@ -90,6 +90,10 @@ class Tuner:
         if self.budget.room and engine.model.kernel != "plain" and self._is_open(GRAPHS):
             self._try_graph(engine, batch, self.budget.room)
         engine.forget_gradients()
+        if self.paths.get(GRAPHS) and getattr(engine.model, "kernel", None) == "cudnn":  # Graphs gain far more.
+            self._drop(CUDNN, "the CUDA graph failed with it, and is tried again without")
+            del self.paths[GRAPHS]
+            return False
         return True
 
     def _choose_kernels(self, model: Pegasus, batch: PackedBatch) -> bool:

@@ -77,6 +77,10 @@ class _Sharded(Engine):
     def publish_weights(self) -> None:
         _zero_layout.publish_weights(self._zero)
 
+    def close(self) -> None:
+        if self.world.size == 1:  # Ranks end with their run, and may be stuck in an exchange.
+            self._deepspeed.destroy()
+
 
 class LocalZeroEngine(_Sharded, LocalEngine):
     """Stage 1 in bf16, on DeepSpeed's buffers.

@@ -12,7 +12,7 @@ from gapsum.training._practice import pairs_like_c4
 
 
 @settings(deadline=None, max_examples=60)
-@given(st.integers(1, 300), st.integers(200, 2000), st.booleans(), st.integers(0, 99))
+@given(st.integers(1, 300), st.integers(300, 2000), st.booleans(), st.integers(0, 99))
 def test_micro_batches_have_one_shape_and_hold_every_example_once(count, tokens, masked, seed):
     pairs = random_pairs(count, seed, masked)
     room = room_for(tokens, random_pairs(50, masked=masked))

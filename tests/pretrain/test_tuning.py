@@ -59,15 +59,16 @@ def test_running_out_of_memory_later_resumes_with_a_smaller_micro_batch(train, t
     said = train(
         "run_out_of_memory", ranks - 1, 6, 1100 // ranks - 20, processes=ranks, micro_batch_tokens=2000 // ranks
     )
-    assert f"Rank {ranks - 1} ran out of GPU memory" in said
+    assert "ran out of memory" in said and "memory_limit.json to lift that" in said
     assert re.search(rf"Resuming at step [24]: .* micro-batches of {1000 // ranks:,} tokens", said)
     assert losses(tmp_path / "run") == plain
     assert json.loads((tmp_path / "run" / "config.json").read_text())["starts"] == 2
 
 
-def test_a_gpu_that_fits_nothing_ends_the_run_with_remedies(train):
-    said = train("run_out_of_memory", 0, 0, 0, processes=1, expect=1)
-    assert "too little memory even for the smallest micro-batch" in said
+def test_where_smaller_micro_batches_do_not_help_the_run_ends_and_keeps_no_limit(train, tmp_path):
+    said = train("run_out_of_memory", 0, 3, 0, processes=1, zero_stage=2, micro_batch_tokens=8192, expect=1)
+    assert said.count("The run resumes") == 2 and "smaller micro-batches do not help" in said
+    assert "micro-batches of 8,192 tokens" in train("miscompile", None, processes=1, micro_batch_tokens=8192)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ def flash_fails():
 
 
 def capture_fails():
+    cudnn_is_faster()
     run = _engine.LocalEngine._pass
 
     def waiting(engine, batch):

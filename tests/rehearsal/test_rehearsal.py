@@ -71,7 +71,7 @@ def test_a_run_with_cudnn_resumes_and_survives_a_failed_capture(pretrain):
     assert "cudnn-attention, compiling, cuda-graphs" in figures["said"]
     figures = pretrain(4, 4, *SMALL, REHEARSED_FAULT="capture_fails")
     assert_steady(figures)
-    assert "cuda-graphs is not used" in figures["said"]
+    assert figures["said"].count("cuda-graphs is not used") == 2  # With cuDNN, and without.
     assert re.search(r"Resuming at step 6: .* with fused-attention, compiling\n", figures["said"])
 
 
