@@ -18,6 +18,8 @@ from gapsum.model._transformers_folder import load_pretrained
 
 # In a saved model, what is not the transformers encoder has this before its name.
 OWN_PREFIX = "bertsum."
+# Making the mask itself, transformers waits for the GPU to say whether there is padding. Other families add to it.
+_TAKE_A_FINISHED_MASK = ("bert", "roberta", "xlm-roberta", "distilbert", "albert", "electra")
 
 
 def encoder_config(stored: Mapping[str, Any], positions: int, dropout: float | None = None) -> Any:
@@ -106,4 +108,7 @@ class SentenceEncoder(nn.Module):
             inputs["token_type_ids"] = segments
         elif self.segments is not None:
             inputs = {"inputs_embeds": self.model.get_input_embeddings()(tokens) + self.segments(segments)}
-        return self.model(**inputs, attention_mask=visible.long())[0][places].float()
+        mask, config = visible.long(), self.model.config
+        if config.model_type in _TAKE_A_FINISHED_MASK and config._attn_implementation == "sdpa":
+            mask = visible[:, None, None].expand(-1, 1, source.longest, -1)
+        return self.model(**inputs, attention_mask=mask)[0][places].float()
