@@ -33,8 +33,8 @@ class Case:
 
     def pairs(self) -> list[Pair]:
         """Those of `practise`. The first step's are for warming up. On a CPU, two are enough for that."""
-        steps = [pairs_like_c4(self.batch, self.shape.rows, step) for step in range(1, self.steps + 2)]
-        return steps[0][: None if self.on_gpu else 2] + [pair for step in steps[1:] for pair in step]
+        warm_up = pairs_like_c4(self.batch if self.on_gpu else 2, self.shape.rows, seed=1)
+        return warm_up + pairs_like_c4(self.batch * self.steps, self.shape.rows)
 
     def divided(self, pairs: Sequence[Pair], size: int) -> list[Sequence[Pair]]:
         first = len(pairs) - self.batch * self.steps

@@ -10,8 +10,8 @@ from cluster._step_time import Workload, step_time
 from gapsum._cost import TrainingCost
 from gapsum._machine import usable_memory
 from gapsum.training._memory import Footprint, Layout
+from gapsum.training._settings import STEPS_THAT_COMPILE
 
-STEPS_THAT_COMPILE = 5000
 # Twice the ranks pay if they are at least this much faster.
 PAYING_SPEED_UP = 1.5
 # For scaling up from a single device, which tells nothing of its node.

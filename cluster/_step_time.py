@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass
 
+from gapsum._cost import TEAM_EXAMPLES
 from gapsum.model._architecture import Architecture
 from gapsum.training._memory import Layout
 
-# The share of its peak that a device reaches within a pass, compiled and not.
-COMPILED_SHARE, EAGER_SHARE = 0.42, 0.30
+# The share of its peak that a device reaches within a pass, compiled and not. See docs/performance.md.
+COMPILED_SHARE, EAGER_SHARE = 0.39, 0.29
 # Bytes that move for each parameter: in a pass however few its tokens, and in the optimizer's step.
 PASS_BYTES, UPDATE_BYTES = 16, 32
 # The part of a pass that goes backward, behind which gradients can travel.
@@ -15,19 +16,16 @@ BACKWARD_SHARE = 2 / 3
 
 # Host seconds for a pass that is replayed as one CUDA graph.
 HOST_REPLAYED = 0.001
-# For any other pass of `large`. These grow with the blocks, and in stage 3 with the ranks too.
-HOST_COMPILED, HOST_EAGER, HOST_STAGE_2 = 0.100, 0.150, 0.200
-HOST_STAGE_3, HOST_STAGE_3_BY_RANK = 0.800, 0.019
+# For any other pass of `large`. These grow with the blocks.
+HOST_COMPILED, HOST_EAGER, HOST_STAGE_2, HOST_STAGE_3 = 0.055, 0.085, 0.160, 0.700
 BLOCKS_OF_LARGE = 32
 # For the optimizer and the exchange of one step, and for each example that the loader masks.
-HOST_STEP, HOST_EXAMPLE = 0.010, 0.00007
+HOST_STEP, HOST_EXAMPLE = 0.010, 0.0001
 
-# In pretraining, the ranks of a team share out at least this many examples evenly, and each masks them all.
-TEAM_EXAMPLES = 256
 # The standard deviation of a team's tokens, as a share of them, times the root of its examples.
-TEAM_SPREAD = 0.2
+TEAM_SPREAD = 0.24
 # How many of those deviations the static shape leaves above the busiest rank.
-SHAPE_MARGIN = 1.8
+SHAPE_MARGIN = 2.8
 
 
 @dataclass(frozen=True)
@@ -115,7 +113,7 @@ def _busiest_tokens(work: Workload, ranks: int, *, static: bool) -> float:
 
 def _host_pass(shape: Architecture, layout: Layout, compiled: bool, has_graphs: bool) -> float:
     if layout.zero_stage == 3:
-        of_large = HOST_STAGE_3 + HOST_STAGE_3_BY_RANK * layout.ranks
+        of_large = HOST_STAGE_3
     elif layout.zero_stage == 2:
         of_large = HOST_STAGE_2
     elif compiled and has_graphs:
@@ -144,8 +142,8 @@ def step_assumptions() -> list[str]:
         "--activation-checkpointing adds a third to a pass.",
         f"For a pass on a GPU the host needs {HOST_REPLAYED * 1e3:g} ms if it is replayed as a graph. Otherwise, for "
         f"{BLOCKS_OF_LARGE} blocks, it needs {HOST_COMPILED * 1e3:g} ms compiled, {HOST_EAGER * 1e3:g} ms not, "
-        f"{HOST_STAGE_2 * 1e3:g} ms in stage 2, and {HOST_STAGE_3 * 1e3:g} ms and {HOST_STAGE_3_BY_RANK * 1e3:g} for "
-        f"each rank in stage 3. A step adds {HOST_STEP * 1e3:g} ms, and masking an example {HOST_EXAMPLE * 1e3:g}.",
+        f"{HOST_STAGE_2 * 1e3:g} ms in stage 2, and {HOST_STAGE_3 * 1e3:g} ms in stage 3. "
+        f"A step adds {HOST_STEP * 1e3:g} ms, and masking an example {HOST_EXAMPLE * 1e3:g}.",
         f"In pretraining, teams of ranks mask and share out at least {TEAM_EXAMPLES} examples. A team's tokens spread "
         f"by {TEAM_SPREAD:.0%} over the root of its examples, and the static shape lies {SHAPE_MARGIN:g} such spreads "
         "above the busiest team. Fine-tuning divides a batch by examples.",

@@ -12,10 +12,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from gapsum._cost import TEAM_EXAMPLES
+
 # Part of the shards' format. A model sees only an example's beginning, so a tar's plain mean length says too little.
 LENGTH_LIMITS = (64, 256, 768, 2048)
-# The fewest examples of a team. Fewer would vary too much in their sum, and more would keep the loader too long.
-TEAM_EXAMPLES = 384
 
 
 def mean_lengths(lengths: Sequence[int]) -> list[int]:

@@ -47,9 +47,9 @@ def peak_flops(device: torch.device, bf16: bool = True) -> float:
     on_gpu = device.type == "cuda"
     if on_gpu and bf16 and (tflops := tflops_of(torch.cuda.get_device_name(device))):
         return tflops * 1e12
-    size, seconds = 8192 if on_gpu else 1536, []
+    size, seconds = 8192 if on_gpu else 1024, []
     matrix = torch.full((size, size), 0.1, dtype=torch.bfloat16 if on_gpu and bf16 else torch.float32, device=device)
-    for _ in range(5):
+    for _ in range(8):
         start = Moment(device)
         torch.mm(matrix, matrix)
         (end := Moment(device)).wait()

@@ -96,6 +96,8 @@ class _MadeUpTask(Task):
 
     def __init__(self, shape: Architecture, settings: TrainingSettings) -> None:
         self._shape, self._settings, self.footprint = shape, settings, Footprint.of_pegasus(shape)
+        size = settings.batch_size
+        self._pairs = pairs_like_c4(size, shape.rows, seed=1) + pairs_like_c4(size * settings.steps, shape.rows)
 
     def build_model(self, resuming: bool) -> nn.Module:
         return Pegasus(self._shape, self._settings.dropout)
@@ -104,7 +106,8 @@ class _MadeUpTask(Task):
         return [Group(dict(model.named_parameters()), Schedule(self._settings.learning_rate))]
 
     def work(self, step: int, world: World, budget: Budget) -> Work:
-        pairs = pairs_like_c4(self._settings.batch_size, self._shape.rows, step)
+        size = self._settings.batch_size
+        pairs = self._pairs[(step - 1) * size : step * size]
         return Work(
             micro_batches=packed_batches(pairs, budget, self._shape.start_token),
             predictions=sum(len(pair.target) for pair in pairs),

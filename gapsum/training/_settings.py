@@ -6,6 +6,9 @@ from typing import Literal
 from gapsum._config import FROM_PRESET, Settings, setting
 from gapsum._errors import GapsumError
 
+# Shorter runs would not repay it.
+STEPS_THAT_COMPILE = 5000
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings(Settings):

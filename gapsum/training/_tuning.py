@@ -19,13 +19,12 @@ from gapsum.model._room import UNLIMITED, Budget, Room
 from gapsum.training._engine import Engine, LocalEngine
 from gapsum.training._hardware import keep_freed_memory
 from gapsum.training._memory import TOO_LITTLE_MEMORY, smaller_than
-from gapsum.training._settings import TrainingSettings
+from gapsum.training._settings import STEPS_THAT_COMPILE, TrainingSettings
 from gapsum.training._task import Task, Work
 
 T = TypeVar("T")
 
 FUSED, CUDNN, COMPILING, GRAPHS = "fused-attention", "cudnn-attention", "compiling", "cuda-graphs"
-_STEPS_THAT_REPAY_COMPILING = 5000
 # Each rank looks at its shares of this many steps, but at no more tokens than this.
 _SAMPLED_STEPS, _SAMPLED_TOKENS = 32, 3_000_000
 # cuDNN must be this much faster than the flash kernel, so that noise does not decide.
@@ -50,7 +49,7 @@ class Tuner:
         model, layout = engine.model, engine.layout
         on_gpu = layout.device == "cuda"
         self._fusable = isinstance(model, Pegasus) and on_gpu and layout.bf16
-        usual = self._fusable and settings.steps >= _STEPS_THAT_REPAY_COMPILING
+        usual = self._fusable and settings.steps >= STEPS_THAT_COMPILE
         # Stage 3 swaps the weights' storage under the compiled graphs.
         possible = getattr(model, "takes_static_batches", False) and layout.zero_stage < 3
         self._compiling = possible and (usual if settings.compile is None else settings.compile)
