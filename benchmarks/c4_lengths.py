@@ -6,13 +6,13 @@ import json
 
 import numpy as np
 
-from gapsum.training._practice import LENGTH_BIN, LENGTHS_FILE
+from gapsum.training.tuning.practice import LENGTH_BIN, LENGTHS_FILE
 
 
 def main() -> None:
     from gapsum.records import Document, read_documents
-    from pretrain._example_maker import ExampleMaker
-    from pretrain._masking import Masker, Objective
+    from pretrain.gaps.masking import Masker, Objective
+    from pretrain.sharding.examples.maker import ExampleMaker
     from tokenizer import Tokenizer
 
     parser = argparse.ArgumentParser(description=__doc__)

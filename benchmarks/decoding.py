@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 import torch
 import transformers
 
-from finetune._dataset import ColumnSettings, read_labelled
-from finetune._decoding import Decoding, DecodingSettings
-from finetune._summarizer import Summarizer
-from finetune._writer import as_lines
-from gapsum._model_source import local_folder
-from gapsum.model._transformers_folder import load_pretrained
+from finetune.data.dataset import ColumnSettings, read_labelled
+from finetune.inference.decoding import Decoding, DecodingSettings
+from finetune.inference.summarizer import Summarizer
+from finetune.inference.writer import as_lines
+from gapsum.io.model_source import local_folder
+from gapsum.model.pegasus.folder import load_pretrained
 
 
 def generate_loop(folder: str, decoding: Decoding, batch_size: int) -> Callable[[Sequence[str]], list[str]]:

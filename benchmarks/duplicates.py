@@ -8,8 +8,8 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from gapsum._text import split_sentences, words
 from gapsum.records import Document, find_files, read_documents, read_records
+from gapsum.text.sentences import split_sentences, words
 from pretrain import CorpusSettings, corpus
 
 _COPIES, _LEAST_WORDS = 200, 50

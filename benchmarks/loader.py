@@ -8,13 +8,13 @@ import tempfile
 import time
 from collections.abc import Iterator
 
-from gapsum.model._packing import packed_batches
-from gapsum.model._room import Budget
-from gapsum.training._metrics import read_metrics
+from gapsum.model.packing import packed_batches
+from gapsum.model.static_shape import Budget
+from gapsum.training.metrics import read_metrics
 from pretrain import PretrainSettings, ShardFolder
-from pretrain._masking import Masker
-from pretrain._pretrain import objective_of
-from pretrain._stream import Stream
+from pretrain.gaps.masking import Masker
+from pretrain.shards.stream import Stream
+from pretrain.training.command import objective_of
 from tokenizer import Tokenizer
 
 _BATCH, _SHARE, _STEPS, _BUDGET = 8192, 1024, 20, 32768

@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 import numpy as np
 from rouge_score.rouge_scorer import RougeScorer
 
-from finetune._baseline import BaselineSettings, baseline
-from finetune._evaluate import rouge_of, score_rows
-from finetune._oracle import oracle
-from gapsum._rouge import KINDS, rouge, sentences_of
-from gapsum._rouge_words import _stem, mixed_stems
-from gapsum._text import split_sentences
+from finetune.evaluation.baseline import BaselineSettings, baseline
+from finetune.evaluation.command import rouge_of, score_rows
+from finetune.evaluation.oracle import oracle
 from gapsum.records import read_records
+from gapsum.text.rouge import KINDS, rouge, sentences_of
+from gapsum.text.rouge_words import _stem, mixed_stems
+from gapsum.text.sentences import split_sentences
 
 T = TypeVar("T")
 Rows = Sequence[Mapping[str, Any]]

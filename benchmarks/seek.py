@@ -16,12 +16,12 @@ def build(folder: str) -> None:
     """The whole manifest, and at full size those tars that hold the batch. The others would take 3 TB."""
     import numpy as np
 
-    from pretrain._balance import mean_lengths, team_of
-    from pretrain._data_order import DataOrder
-    from pretrain._example import Example
-    from pretrain._shard_manifest import Tar, write_manifest
-    from pretrain._shard_member import encode_example
-    from pretrain._shard_tar import write_tar
+    from pretrain.gaps.example import Example
+    from pretrain.shards.balance import mean_lengths, team_of
+    from pretrain.shards.data_order import DataOrder
+    from pretrain.shards.manifest import Tar, write_manifest
+    from pretrain.shards.member import encode_example
+    from pretrain.shards.tar import write_tar
 
     rng, each, tokens = np.random.default_rng(0), EXAMPLES // TARS, _SENTENCES * _SENTENCE_TOKENS
     lengths = np.full(_SENTENCES, _SENTENCE_TOKENS, np.int32)
@@ -52,9 +52,9 @@ def seek(folder: str) -> None:
     marks = [time.monotonic()]
     import numpy as np
 
-    from pretrain._masking import Masker, Objective
-    from pretrain._shard_folder import ShardFolder
-    from pretrain._stream import Stream
+    from pretrain.gaps.masking import Masker, Objective
+    from pretrain.shards.folder import ShardFolder
+    from pretrain.shards.stream import Stream
 
     marks.append(time.monotonic())
     shards = ShardFolder(folder)

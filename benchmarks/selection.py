@@ -11,13 +11,13 @@ from typing import TypeVar
 
 from rouge_score.rouge_scorer import RougeScorer
 
-from gapsum._text import split_sentences
 from gapsum.records import Document, find_files, read_documents
-from pretrain._example import SCORED_STRATEGIES
-from pretrain._example_maker import ExampleMaker
-from pretrain._gaps import gap_count
-from pretrain._select import select_gaps
-from tokenizer._tokenizer import Tokenizer
+from gapsum.text.sentences import split_sentences
+from pretrain.gaps.command import select_gaps
+from pretrain.gaps.counting import gap_count
+from pretrain.gaps.example import SCORED_STRATEGIES
+from pretrain.sharding.examples.maker import ExampleMaker
+from tokenizer.tokenizer import Tokenizer
 
 T = TypeVar("T")
 

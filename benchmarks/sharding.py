@@ -25,11 +25,11 @@ from pathlib import Path
 import psutil
 import sentencepiece
 
-from gapsum._model_source import local_folder
+from gapsum.io.model_source import local_folder
 from gapsum.records import Document, find_files, read_documents
-from pretrain._example_maker import ExampleMaker
-from pretrain._shard_manifest import read_manifest, tars_of
-from pretrain._shard_tar import tar_file
+from pretrain.sharding.examples.maker import ExampleMaker
+from pretrain.shards.manifest import read_manifest, tars_of
+from pretrain.shards.tar import tar_file
 from tokenizer import Tokenizer
 
 _SAMPLE_SECONDS = 0.5

@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from cluster import _local
+from cluster.local import executor
 from finetune import SweepSettings, sweep
-from finetune._testing import Tester
-from gapsum.training._loop import Loop
+from finetune.training.testing import Tester
+from gapsum.training.loop import Loop
 
 _SECONDS: collections.defaultdict[str, list[float]] = collections.defaultdict(list)
 
@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--init", default="google-t5/t5-small")
     parser.add_argument("--steps", type=int, default=30)
     arguments = parser.parse_args()
-    _timed(_local, "_attempt", "cell")
+    _timed(executor, "_attempt", "cell")
     for owner, name in ((Loop, "_train_on"), (Loop, "_validate"), (Tester, "_predict")):
         _timed(owner, name, "work")
     _timed(Loop, "_save", "saving")

@@ -15,12 +15,12 @@ from dataclasses import dataclass
 
 import torch
 
-from gapsum.model._architecture import SIZES, Architecture
-from gapsum.model._pair import Pair
-from gapsum.training._hardware import peak_flops, peak_memory_bytes
-from gapsum.training._launch import Place
-from gapsum.training._practice import Practice, pairs_like_c4, practise
-from gapsum.training._world import joined
+from gapsum.model.pair import Pair
+from gapsum.model.pegasus.architecture import SIZES, Architecture
+from gapsum.training.distributed.launch import Place
+from gapsum.training.distributed.world import joined
+from gapsum.training.tuning.hardware import peak_flops, peak_memory_bytes
+from gapsum.training.tuning.practice import Practice, pairs_like_c4, practise
 
 
 @dataclass(frozen=True)

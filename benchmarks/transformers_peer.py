@@ -10,9 +10,9 @@ from typing import Any
 import torch
 import transformers
 
-from gapsum.model._architecture import Architecture
-from gapsum.model._padded import PaddedBatch
-from gapsum.model._pair import Pair
+from gapsum.model.pair import Pair
+from gapsum.model.pegasus.architecture import Architecture
+from gapsum.model.stock.padded import PaddedBatch
 
 # Seq2SeqTrainer needs accelerate. Without it the same steps run in a bare loop, which can only be faster.
 HAS_TRAINER = importlib.util.find_spec("accelerate") is not None

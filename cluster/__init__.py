@@ -1,8 +1,8 @@
 """Where jobs run. Only the names in `__all__` are public."""
 
-from cluster._control import CancelSettings, cancel
-from cluster._plan import PlanSettings, plan
-from cluster._run import RunSettings, run
-from cluster._status import StatusSettings, status
+from cluster.jobs.control import CancelSettings, cancel
+from cluster.jobs.status import StatusSettings, status
+from cluster.planning.command import PlanSettings, plan
+from cluster.recipes.command import RunSettings, run
 
 __all__ = ["CancelSettings", "PlanSettings", "RunSettings", "StatusSettings", "cancel", "plan", "run", "status"]

@@ -1,14 +1,14 @@
 """Fine-tuning, summarizing and scoring. Only the names in `__all__` are public."""
 
-from finetune._baseline import BaselineSettings, baseline
-from finetune._evaluate import EvaluateSettings, evaluate
-from finetune._finetune import FinetuneSettings, finetune
-from finetune._human._export import HumanExportSettings, human_export
-from finetune._human._score import HumanScoreSettings, human_score
-from finetune._report import ReportSettings, report
-from finetune._summarize import SummarizeSettings, summarize
-from finetune._summarizer import Summarizer
-from finetune._sweep import SweepSettings, sweep
+from finetune.evaluation.baseline import BaselineSettings, baseline
+from finetune.evaluation.command import EvaluateSettings, evaluate
+from finetune.evaluation.human.export import HumanExportSettings, human_export
+from finetune.evaluation.human.score import HumanScoreSettings, human_score
+from finetune.inference.command import SummarizeSettings, summarize
+from finetune.inference.summarizer import Summarizer
+from finetune.reports.command import ReportSettings, report
+from finetune.sweeps.command import SweepSettings, sweep
+from finetune.training.command import FinetuneSettings, finetune
 
 __all__ = [
     "BaselineSettings",

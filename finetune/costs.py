@@ -4,22 +4,22 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from finetune._catalog import known_of
-from finetune._presets import INPUT_TOKENS, TARGET_TOKENS
-from finetune._settings import FinetuneSettings
-from finetune._start import OWN_VOCABULARY
-from finetune._sweep_folder import SweepFolder
-from finetune._sweep_plan import plan
-from finetune._sweep_settings import SweepSettings
-from finetune.bertsum._design import planned_design, planned_encoder
-from finetune.bertsum._presets import decoding_values
-from gapsum import _storage
-from gapsum._cost import Cost, Planned, TrainingCost
-from gapsum._errors import GapsumError
-from gapsum._model_source import local_folder, read_config
-from gapsum.model._architecture import SIZES, Architecture
-from tokenizer._ids import OFFSET
-from tokenizer._tokenizer import Tokenizer
+from finetune.bertsum.design import planned_design, planned_encoder
+from finetune.bertsum.presets import decoding_values
+from finetune.data.catalog import known_of
+from finetune.sweeps.folder import SweepFolder
+from finetune.sweeps.plan import plan
+from finetune.sweeps.settings import SweepSettings
+from finetune.training.presets import INPUT_TOKENS, TARGET_TOKENS
+from finetune.training.settings import FinetuneSettings
+from finetune.training.start import OWN_VOCABULARY
+from gapsum.io import storage
+from gapsum.io.model_source import local_folder, read_config
+from gapsum.model.pegasus.architecture import SIZES, Architecture
+from gapsum.runtime.errors import GapsumError
+from gapsum.training.costs import Cost, Planned, TrainingCost
+from tokenizer.ids import OFFSET
+from tokenizer.tokenizer import Tokenizer
 
 _BERT_ROWS = 30_522
 _ASSUMPTION = (
@@ -38,7 +38,7 @@ def finetuning_costs(settings: FinetuneSettings, planned: Planned) -> list[Cost]
         limits = decoding_values(known)
         source, shape = settings.input_tokens or limits["input_tokens"], _bertsum_shape(settings, planned)
         target = settings.target_tokens or limits["target_tokens"] if shape.decoder_layers else 0
-    planned.shapes[_storage.absolute(settings.out)] = shape
+    planned.shapes[storage.absolute(settings.out)] = shape
     batch = min(settings.batch_size, settings.examples or settings.batch_size)
     return [TrainingCost(settings, shape, batch, source, target, _ASSUMPTION)]
 
@@ -52,9 +52,9 @@ def _shape(settings: FinetuneSettings, planned: Planned) -> Architecture:
     if settings.init is None:
         rows = OWN_VOCABULARY + OFFSET
         if source := settings.tokenizer:
-            rows = planned.embedding_rows.get(_storage.absolute(source)) or Tokenizer.load(source).size
+            rows = planned.embedding_rows.get(storage.absolute(source)) or Tokenizer.load(source).size
         return Architecture.symmetric(rows, *SIZES[settings.preset])
-    if shape := planned.shapes.get(_storage.absolute(settings.init)):
+    if shape := planned.shapes.get(storage.absolute(settings.init)):
         return shape
     config = read_config(local_folder(settings.init, weights=False), settings.init)
 
@@ -70,7 +70,7 @@ def _shape(settings: FinetuneSettings, planned: Planned) -> Architecture:
 def _bertsum_shape(settings: FinetuneSettings, planned: Planned) -> Architecture:
     """An extractor's sentence layers see too few vectors to count."""
     design = planned_design(settings, 0)
-    if not (shape := settings.init and planned.shapes.get(_storage.absolute(settings.init))):
+    if not (shape := settings.init and planned.shapes.get(storage.absolute(settings.init))):
         config = {"vocab_size": _BERT_ROWS} | planned_encoder(settings)
         names = ("vocab_size",), ("num_hidden_layers", "n_layers"), ("hidden_size", "dim")
         more = ("intermediate_size", "hidden_dim"), ("num_attention_heads", "n_heads")

@@ -6,41 +6,44 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from gapsum._errors import AlreadyReportedError, GapsumError
+from gapsum.runtime.errors import AlreadyReportedError, GapsumError
 
 if TYPE_CHECKING:
-    from gapsum._command import Command
+    from gapsum.commands.command import Command
 
 __all__ = ["main"]
 
 # name: (module:attribute, summary)
 _COMMANDS = {
-    "corpus": ("pretrain._corpus._command:COMMAND", "Build a clean corpus without duplicates from crawls, on Ray"),
-    "tokenizer train": ("tokenizer._train:COMMAND", "Train a SentencePiece vocabulary on a corpus"),
-    "select": ("pretrain._select:COMMAND", "Print the gap sentences of each document"),
-    "shard": ("pretrain._shard:COMMAND", "Tokenize and score a corpus into webdataset shards, on Ray"),
-    "inspect": ("pretrain._inspect:COMMAND", "Show the statistics of shards, and examples with their gaps"),
-    "verify": ("pretrain._verify:COMMAND", "Check shards against their manifest"),
-    "pretrain": ("pretrain._pretrain:COMMAND", "Pretrain PEGASUS on shards"),
-    "finetune": ("finetune._finetune:COMMAND", "Fine-tune on labelled examples, and score the test split"),
-    "examples": ("finetune._examples:COMMAND", "Print the splits of a data set as JSON Lines"),
-    "summarize": ("finetune._summarize:COMMAND", "Summarize documents with a model"),
-    "baseline": ("finetune._baseline:COMMAND", "Summarize by the first sentences (lead) or the best ones (oracle)"),
-    "evaluate": ("finetune._evaluate:COMMAND", "Score predictions with ROUGE, and analyse them"),
-    "sweep": ("finetune._sweep:COMMAND", "Fine-tune over data sets, numbers of examples, seeds and models"),
-    "report": ("finetune._report:COMMAND", "Write one HTML page about runs or a sweep"),
-    "human export": ("finetune._human._export:COMMAND", "Write blinded sheets for human raters"),
-    "human score": ("finetune._human._score:COMMAND", "Read the filled sheets, and compute the results"),
-    "run": ("cluster._run:COMMAND", "Run a recipe's stages here, on Slurm or on Ray"),
-    "recipes": ("cluster._run:RECIPES", "List the shipped recipes, or print one"),
-    "submit slurm": ("cluster._slurm:COMMAND", "Queue a command on Slurm"),
-    "submit ray": ("cluster._ray_jobs:COMMAND", "Submit a command to a Ray cluster"),
-    "status": ("cluster._status:COMMAND", "Show step, loss, speed, time left and restarts of the work in a folder"),
-    "logs": ("cluster._control:LOGS", "Print what the work in a folder has reported"),
-    "cancel": ("cluster._control:CANCEL", "Have the work in a folder save and stop"),
-    "plan": ("cluster._plan:COMMAND", "Estimate the memory, storage and hours of a command or recipe"),
-    "doctor": ("gapsum.doctor._command:COMMAND", "Check that machines are ready to train, and measure their speed"),
-    "docstrings": ("gapsum._docstrings:COMMAND", "Write a small corpus and data set from the libraries' docstrings"),
+    "corpus": ("pretrain.corpora.command:COMMAND", "Build a clean corpus without duplicates from crawls, on Ray"),
+    "tokenizer train": ("tokenizer.train:COMMAND", "Train a SentencePiece vocabulary on a corpus"),
+    "select": ("pretrain.gaps.command:COMMAND", "Print the gap sentences of each document"),
+    "shard": ("pretrain.sharding.command:COMMAND", "Tokenize and score a corpus into webdataset shards, on Ray"),
+    "inspect": ("pretrain.shards.inspect:COMMAND", "Show the statistics of shards, and examples with their gaps"),
+    "verify": ("pretrain.sharding.verify:COMMAND", "Check shards against their manifest"),
+    "pretrain": ("pretrain.training.command:COMMAND", "Pretrain PEGASUS on shards"),
+    "finetune": ("finetune.training.command:COMMAND", "Fine-tune on labelled examples, and score the test split"),
+    "examples": ("finetune.data.command:COMMAND", "Print the splits of a data set as JSON Lines"),
+    "summarize": ("finetune.inference.command:COMMAND", "Summarize documents with a model"),
+    "baseline": (
+        "finetune.evaluation.baseline:COMMAND",
+        "Summarize by the first sentences (lead) or the best ones (oracle)",
+    ),
+    "evaluate": ("finetune.evaluation.command:COMMAND", "Score predictions with ROUGE, and analyse them"),
+    "sweep": ("finetune.sweeps.command:COMMAND", "Fine-tune over data sets, numbers of examples, seeds and models"),
+    "report": ("finetune.reports.command:COMMAND", "Write one HTML page about runs or a sweep"),
+    "human export": ("finetune.evaluation.human.export:COMMAND", "Write blinded sheets for human raters"),
+    "human score": ("finetune.evaluation.human.score:COMMAND", "Read the filled sheets, and compute the results"),
+    "run": ("cluster.recipes.command:COMMAND", "Run a recipe's stages here, on Slurm or on Ray"),
+    "recipes": ("cluster.recipes.command:RECIPES", "List the shipped recipes, or print one"),
+    "submit slurm": ("cluster.slurm.executor:COMMAND", "Queue a command on Slurm"),
+    "submit ray": ("cluster.ray_jobs.executor:COMMAND", "Submit a command to a Ray cluster"),
+    "status": ("cluster.jobs.status:COMMAND", "Show step, loss, speed, time left and restarts of the work in a folder"),
+    "logs": ("cluster.jobs.control:LOGS", "Print what the work in a folder has reported"),
+    "cancel": ("cluster.jobs.control:CANCEL", "Have the work in a folder save and stop"),
+    "plan": ("cluster.planning.command:COMMAND", "Estimate the memory, storage and hours of a command or recipe"),
+    "doctor": ("gapsum.doctor.command:COMMAND", "Check that machines are ready to train, and measure their speed"),
+    "docstrings": ("gapsum.docstrings:COMMAND", "Write a small corpus and data set from the libraries' docstrings"),
 }
 
 
@@ -83,7 +86,7 @@ def _command_name(arguments: Sequence[str]) -> str | None:
 def _parse(arguments: Sequence[str]) -> tuple["Command[Any]", Any]:
     import difflib
 
-    from gapsum._command import parse_settings
+    from gapsum.commands.command import parse_settings
 
     name = _command_name(arguments)
     if name is None:

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gapsum import _storage
-from gapsum._command import Command
-from gapsum._config import Settings, setting
-from gapsum._progress import say
+from gapsum.commands.command import Command
+from gapsum.commands.settings import Settings, setting
+from gapsum.io import storage
+from gapsum.runtime.progress import say
 
 _LIBRARIES = ("numpy", "pyarrow", "fsspec", "networkx", "sympy", "nltk", "rich", "aiohttp", "torch", "ray")
 _CORPUS_BYTES = 1_500_000
@@ -62,7 +62,7 @@ def write_docstrings(folder: str) -> None:
             break
     for name, records in (files | {"corpus": corpus}).items():
         lines = "".join(json.dumps(record) + "\n" for record in records)
-        _storage.write_bytes(_storage.join(folder, f"{name}.jsonl"), lines.encode())
+        storage.write_bytes(storage.join(folder, f"{name}.jsonl"), lines.encode())
     say(f"{len(corpus):,} docstrings, {size / 1e6:.1f} MB, are in {folder}/corpus.jsonl")
 
 
@@ -72,7 +72,7 @@ class DocstringsSettings(Settings):
 
 
 def _is_finished(settings: DocstringsSettings) -> bool:
-    return _storage.exists(_storage.join(settings.out, "corpus.jsonl"))
+    return storage.exists(storage.join(settings.out, "corpus.jsonl"))
 
 
 def _run(settings: DocstringsSettings) -> None:

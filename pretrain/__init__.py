@@ -1,14 +1,14 @@
 """From a corpus to a pretrained PEGASUS. Only the names in `__all__` are public."""
 
-from pretrain._corpus._command import corpus
-from pretrain._corpus._settings import CorpusSettings
-from pretrain._inspect import InspectSettings, inspect
-from pretrain._pretrain import PretrainSettings, pretrain
-from pretrain._select import SelectSettings, select
-from pretrain._shard import ShardSettings, shard
-from pretrain._shard_folder import ShardFolder
-from pretrain._shard_member import decode_example
-from pretrain._verify import VerifySettings, verify
+from pretrain.corpora.command import corpus
+from pretrain.corpora.settings import CorpusSettings
+from pretrain.gaps.command import SelectSettings, select
+from pretrain.sharding.command import ShardSettings, shard
+from pretrain.sharding.verify import VerifySettings, verify
+from pretrain.shards.folder import ShardFolder
+from pretrain.shards.inspect import InspectSettings, inspect
+from pretrain.shards.member import decode_example
+from pretrain.training.command import PretrainSettings, pretrain
 
 __all__ = [
     "CorpusSettings",

@@ -2,16 +2,16 @@
 
 import dataclasses
 
-from gapsum import _storage
-from gapsum._cost import Cost, Planned, ShardingCost, TrainingCost
-from gapsum._model_source import local_folder, read_config
-from gapsum.model._architecture import Architecture
+from gapsum.io import storage
+from gapsum.io.model_source import local_folder, read_config
+from gapsum.model.pegasus.architecture import Architecture
 from gapsum.records import find_files
-from gapsum.training._run import snapshot_folder
-from pretrain._pretrain import PretrainSettings, new_architecture, objective_of
-from pretrain._shard import ShardSettings
-from pretrain._shard_folder import ShardFolder
-from tokenizer._tokenizer import Tokenizer
+from gapsum.training.costs import Cost, Planned, ShardingCost, TrainingCost
+from gapsum.training.run import snapshot_folder
+from pretrain.sharding.command import ShardSettings
+from pretrain.shards.folder import ShardFolder
+from pretrain.training.command import PretrainSettings, new_architecture, objective_of
+from tokenizer.tokenizer import Tokenizer
 
 _C4_TEXT_BYTES, _C4_FILES = 750e9, 1024
 _PACKED_SUFFIXES = (".gz", ".zst", ".bz2", ".xz", ".parquet")
@@ -23,8 +23,8 @@ _PAPER_ROWS = 96_103
 
 
 def sharding_costs(settings: ShardSettings, planned: Planned) -> list[Cost]:
-    tokenizer = _storage.absolute(settings.tokenizer)
-    planned.embedding_rows[_storage.absolute(settings.out)] = planned.embedding_rows.get(tokenizer, _PAPER_ROWS)
+    tokenizer = storage.absolute(settings.tokenizer)
+    planned.embedding_rows[storage.absolute(settings.out)] = planned.embedding_rows.get(tokenizer, _PAPER_ROWS)
     text = 0.0
     for corpus in settings.corpus:
         if corpus == "c4":
@@ -41,8 +41,8 @@ def sharding_costs(settings: ShardSettings, planned: Planned) -> list[Cost]:
 
 
 def pretraining_costs(settings: PretrainSettings, planned: Planned) -> list[Cost]:
-    paths = [_storage.absolute(path) for path in settings.shards]
-    if all(_storage.exists(_storage.join(path, "manifest.json")) for path in paths):
+    paths = [storage.absolute(path) for path in settings.shards]
+    if all(storage.exists(storage.join(path, "manifest.json")) for path in paths):
         rows, (source, target) = _measured(settings, [ShardFolder(path) for path in paths])
         assumption = "Lengths are the means of a sample of the shards, masked as in training."
     else:
@@ -51,19 +51,19 @@ def pretraining_costs(settings: PretrainSettings, planned: Planned) -> list[Cost
         assumption = "Where the shards do not exist yet, examples have the mean lengths of C4."
     if settings.init is None:
         shape = new_architecture(settings, rows)
-    elif (init := _storage.absolute(settings.init)) in planned.shapes:
+    elif (init := storage.absolute(settings.init)) in planned.shapes:
         shape = planned.shapes[init]
     else:
         config = read_config(local_folder(settings.init, weights=False), settings.init)
         shape = dataclasses.replace(Architecture.from_config(config, settings.init), positions=settings.input_tokens)
-    out = _storage.absolute(settings.out)
+    out = storage.absolute(settings.out)
     planned.shapes |= dict.fromkeys([out, *(snapshot_folder(out, step) for step in settings.snapshots)], shape)
     return [TrainingCost(settings, shape, settings.batch_size, source, target, assumption)]
 
 
 def _measured(settings: PretrainSettings, folders: list[ShardFolder]) -> tuple[int, tuple[float, float]]:
-    from pretrain._masking import Masker
-    from pretrain._stream import Stream
+    from pretrain.gaps.masking import Masker
+    from pretrain.shards.stream import Stream
 
     tokenizer, count = Tokenizer.load(folders[0].tokenizer_folder), 1000
     stream = Stream(folders, settings.weights, Masker(objective_of(settings), tokenizer.word_starts()), count, 0)

@@ -37,7 +37,7 @@ def real_data(request):
 def small_tokenizer(tmp_path_factory):
     from prose import write_corpus
 
-    from tokenizer._train import TokenizerSettings, train_tokenizer
+    from tokenizer.train import TokenizerSettings, train_tokenizer
 
     folder = tmp_path_factory.mktemp("small")
     corpus = write_corpus(folder / "corpus.jsonl", 600)

@@ -1,7 +1,7 @@
 """SentencePiece vocabularies in PEGASUS's id layout. Only the names in `__all__` are public."""
 
-from tokenizer._tokenizer import Tokenizer
-from tokenizer._train import TokenizerReport, TokenizerSettings, train_tokenizer
-from tokenizer._vocabulary import VocabularySizeError
+from tokenizer.tokenizer import Tokenizer
+from tokenizer.train import TokenizerReport, TokenizerSettings, train_tokenizer
+from tokenizer.vocabulary import VocabularySizeError
 
 __all__ = ["Tokenizer", "TokenizerReport", "TokenizerSettings", "VocabularySizeError", "train_tokenizer"]

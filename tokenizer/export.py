@@ -8,8 +8,8 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from tokenizer._files import schema
-from tokenizer._ids import (
+from tokenizer.files import schema
+from tokenizer.ids import (
     CONTROL_PIECES,
     EOS,
     LINE_BREAK_PIECE,

@@ -7,10 +7,10 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum._progress import warn
-from tokenizer._ids import CONTROL_PIECES, LINE_BREAK_PIECE, OFFSET, UNKNOWN, UNKNOWN_PIECE
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import warn
+from tokenizer.ids import CONTROL_PIECES, LINE_BREAK_PIECE, OFFSET, UNKNOWN, UNKNOWN_PIECE
 
 MODEL_FILE = "spiece.model"
 JSON_FILE = "tokenizer.json"
@@ -25,7 +25,7 @@ _FIRST_PIECES = [*CONTROL_PIECES[:2], UNKNOWN_PIECE]
 
 def read_model(folder: str, source: str) -> Any:
     """The ModelProto in the local `folder`, with SentencePiece's own ids. Messages call the folder `source`."""
-    names = _storage.list_names(folder)
+    names = storage.list_names(folder)
     if MODEL_FILE not in names and JSON_FILE not in names:
         raise GapsumError(
             f"{source} holds no PEGASUS tokenizer: it has neither {MODEL_FILE} nor {JSON_FILE}. "
@@ -54,14 +54,14 @@ def _not_pegasus(source: str, reason: str) -> GapsumError:
 
 
 def damaged(source: str, name: str) -> GapsumError:
-    return GapsumError(f"{_storage.join(source, name)} is damaged. Copy or download it again.")
+    return GapsumError(f"{storage.join(source, name)} is damaged. Copy or download it again.")
 
 
 def _require_pegasus_configs(folder: str, source: str) -> None:
     """T5's spiece.model looks just like PEGASUS's. Only the files beside it tell whether its ids are shifted."""
     for name, key in (("config.json", "model_type"), (CONFIG_FILE, "tokenizer_class")):
         path = os.path.join(folder, name)
-        config = _storage.read_json(path) if _storage.exists(path) else {}
+        config = storage.read_json(path) if storage.exists(path) else {}
         if not isinstance(config, dict):
             raise damaged(source, name)
         if not str(config.get(key) or "pegasus").lower().startswith(("pegasus", "pretrainedtokenizer")):
@@ -72,7 +72,7 @@ def _require_pegasus_configs(folder: str, source: str) -> None:
 
 def _parsed(folder: str, source: str) -> Any:
     try:
-        model = schema.ModelProto.FromString(_storage.read_bytes(os.path.join(folder, MODEL_FILE)))
+        model = schema.ModelProto.FromString(storage.read_bytes(os.path.join(folder, MODEL_FILE)))
     except DecodeError as error:
         raise damaged(source, MODEL_FILE) from error
     if not model.HasField("normalizer_spec"):  # It comes last, so a file that is cut off between pieces lacks it.
@@ -83,7 +83,7 @@ def _parsed(folder: str, source: str) -> Any:
 
 
 def _rebuilt(folder: str, source: str) -> Any:
-    description = _storage.read_json(os.path.join(folder, JSON_FILE))
+    description = storage.read_json(os.path.join(folder, JSON_FILE))
     try:
         return _model_of(description, source)
     except (AttributeError, KeyError, TypeError, ValueError) as error:

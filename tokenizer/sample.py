@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from gapsum._progress import Progress
 from gapsum.records import CorpusFile, Rejected, read_documents
+from gapsum.runtime.progress import Progress
 
 # A corpus of up to this many stored bytes is read from end to end.
 READ_WHOLE_BYTES = 4_000_000_000

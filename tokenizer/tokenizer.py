@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 from sentencepiece import SentencePieceProcessor
 
-from gapsum import _storage
-from gapsum._model_source import local_folder
-from tokenizer._files import CONFIG_FILE, JSON_FILE, MODEL_FILE, Piece, damaged, read_model, schema
-from tokenizer._ids import CONTROL_PIECES, LINE_BREAK_PIECE, MASK_SENTENCE, MASK_WORD, UNKNOWN, WORD_START
+from gapsum.io import storage
+from gapsum.io.model_source import local_folder
+from tokenizer.files import CONFIG_FILE, JSON_FILE, MODEL_FILE, Piece, damaged, read_model, schema
+from tokenizer.ids import CONTROL_PIECES, LINE_BREAK_PIECE, MASK_SENTENCE, MASK_WORD, UNKNOWN, WORD_START
 
 
 class Tokenizer:
@@ -52,14 +52,14 @@ class Tokenizer:
 
     def save(self, folder: str, *, max_length: int | None = None) -> None:
         """Write the files for `load` and AutoTokenizer. `max_length` is the input limit of the model beside them."""
-        from tokenizer._export import tokenizer_config, tokenizer_json
+        from tokenizer.export import tokenizer_config, tokenizer_json
 
         folder = str(folder)
         description = tokenizer_json(schema.ModelProto.FromString(self._model))
         # In this order, a folder that can be opened at all gives the right ids.
-        _storage.write_json(_storage.join(folder, CONFIG_FILE), tokenizer_config(max_length))
-        _storage.write_bytes(_storage.join(folder, JSON_FILE), description.encode())
-        _storage.write_bytes(_storage.join(folder, MODEL_FILE), self._model)
+        storage.write_json(storage.join(folder, CONFIG_FILE), tokenizer_config(max_length))
+        storage.write_bytes(storage.join(folder, JSON_FILE), description.encode())
+        storage.write_bytes(storage.join(folder, MODEL_FILE), self._model)
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
         """The name of each id, such as `▁the` or `<mask_1>`."""

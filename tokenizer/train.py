@@ -7,23 +7,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from gapsum import _folder, _storage
-from gapsum._command import Command
-from gapsum._config import Settings, deciding_values, setting
-from gapsum._cost import Cost, Planned
-from gapsum._errors import GapsumError
-from gapsum._progress import say, warn
+from gapsum.commands.command import Command
+from gapsum.commands.settings import Settings, deciding_values, setting
+from gapsum.io import folder as io_folder
+from gapsum.io import formats, storage
 from gapsum.records import CorpusFile, find_files
-from tokenizer._files import MODEL_FILE, damaged
-from tokenizer._ids import OFFSET, UNKNOWN
-from tokenizer._sample import Sample, sample_corpus
-from tokenizer._tokenizer import Tokenizer
-from tokenizer._vocabulary import LARGEST_VOCABULARY, SMALLEST_VOCABULARY, learn_vocabulary, text_size
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import say, warn
+from gapsum.training.costs import Cost, Planned
+from tokenizer.files import MODEL_FILE, damaged
+from tokenizer.ids import OFFSET, UNKNOWN
+from tokenizer.sample import Sample, sample_corpus
+from tokenizer.tokenizer import Tokenizer
+from tokenizer.vocabulary import LARGEST_VOCABULARY, SMALLEST_VOCABULARY, learn_vocabulary, text_size
 
 RECORD_FILE = "training.json"
 REJECTED_FILE = "rejected.jsonl"
-_FORMAT = "gapsum-tokenizer"
-_FORMAT_VERSION = 1
 
 _HELD_OUT_SHARE = 0.01
 _LEAST_BYTES_TO_HOLD_OUT = 1_000_000
@@ -80,13 +79,13 @@ def train_tokenizer(settings: TokenizerSettings) -> TokenizerReport:
     if report is not None:
         say(f"{settings.out} is already trained.")
         return report
-    with _folder.owned(settings.out):
+    with io_folder.owned(settings.out):
         return _finished(settings, files) or _train(settings, files)
 
 
 def _corpus_files(settings: TokenizerSettings) -> list[CorpusFile]:
     # The output may lie inside the corpus's folder, and its JSON files are not text to learn from.
-    inside_out = _storage.join(_storage.absolute(settings.out), "")
+    inside_out = storage.join(storage.absolute(settings.out), "")
     found = find_files(settings.corpus, settings.max_files)
     if files := [file for file in found if not file.path.startswith(inside_out)]:
         return files
@@ -102,19 +101,19 @@ def _identity(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> dict[
 
 def _finished(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> TokenizerReport | None:
     """The report of a finished folder, or None if training may go ahead. Any other folder is refused."""
-    names = _storage.list_names(settings.out)
+    names = storage.list_names(settings.out)
     if RECORD_FILE not in names:
-        _folder.require_unused(settings.out, "a tokenizer that this command trained")
+        io_folder.require_unused(settings.out, "a tokenizer that this command trained")
         return None
-    path = _storage.join(settings.out, RECORD_FILE)
-    record = _storage.read_json(path)
-    _folder.require_format(path, record, _FORMAT, _FORMAT_VERSION)
+    path = storage.join(settings.out, RECORD_FILE)
+    record = storage.read_json(path)
+    formats.TOKENIZER.check(path, record)
     try:
         stored = dict(record["settings"])
         report = TokenizerReport(**{f.name: record["report"][f.name] for f in dataclasses.fields(TokenizerReport)})
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(settings.out, RECORD_FILE) from error
-    _folder.require_same(settings.out, stored, _identity(settings, files))
+    io_folder.require_same(settings.out, stored, _identity(settings, files))
     if MODEL_FILE not in names:
         return None
     if Tokenizer.load(settings.out).fingerprint != report.fingerprint:
@@ -152,8 +151,8 @@ def _train(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> Tokenize
         **_measure(tokenizer, [passage.decode() for passage in measured]),
     )
     # The record claims the folder, and spiece.model, which is written last, marks it as finished.
-    record = {"format": _FORMAT, "format_version": _FORMAT_VERSION, "settings": _identity(settings, files)}
-    _storage.write_json(_storage.join(settings.out, RECORD_FILE), record | {"report": dataclasses.asdict(report)})
+    record = {**formats.TOKENIZER.header, "settings": _identity(settings, files)}
+    storage.write_json(storage.join(settings.out, RECORD_FILE), record | {"report": dataclasses.asdict(report)})
     _list_rejected(sample, settings.out)
     tokenizer.save(settings.out)
     return report
@@ -176,7 +175,7 @@ def _measure(tokenizer: Tokenizer, texts: Sequence[str]) -> dict[str, float]:
 def _list_rejected(sample: Sample, folder: str) -> None:
     if sample.rejected:
         lines = "".join(json.dumps(dataclasses.asdict(record)) + "\n" for record in sample.rejected)
-        _storage.write_bytes(_storage.join(folder, REJECTED_FILE), lines.encode())
+        storage.write_bytes(storage.join(folder, REJECTED_FILE), lines.encode())
 
 
 def _run(settings: TokenizerSettings) -> None:
@@ -192,7 +191,7 @@ def _run(settings: TokenizerSettings) -> None:
         "Unknown rate": f"{report.unknown_rate:.4%} of tokens",
     }
     if report.rejected_records:
-        rows["Skipped records"] = f"{report.rejected_records:,}, see {_storage.join(settings.out, REJECTED_FILE)}"
+        rows["Skipped records"] = f"{report.rejected_records:,}, see {storage.join(settings.out, REJECTED_FILE)}"
     print("\n".join(f"{name:<22}{value}" for name, value in rows.items()))
     if report.unknown_rate > _HIGH_UNKNOWN_RATE:
         warn("Many tokens are unknown, and a model can neither read nor write those. Train on more text.")
@@ -203,11 +202,11 @@ def _check(settings: TokenizerSettings) -> None:
 
 
 def _is_finished(settings: TokenizerSettings) -> bool:
-    return _storage.exists(settings.out) and _finished(settings, _corpus_files(settings)) is not None
+    return storage.exists(settings.out) and _finished(settings, _corpus_files(settings)) is not None
 
 
 def _costs(settings: TokenizerSettings, planned: Planned) -> list[Cost]:
-    planned.embedding_rows[_storage.absolute(settings.out)] = settings.vocab_size + OFFSET
+    planned.embedding_rows[storage.absolute(settings.out)] = settings.vocab_size + OFFSET
     return []
 
 

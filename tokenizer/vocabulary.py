@@ -11,11 +11,11 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from gapsum._errors import GapsumError, JobFailedError
-from gapsum._progress import duration, say
-from tokenizer._alphabet import NORMALIZATION, Alphabet
-from tokenizer._files import schema
-from tokenizer._ids import LINE_BREAK_PIECE
+from gapsum.runtime.errors import GapsumError, JobFailedError
+from gapsum.runtime.progress import duration, say
+from tokenizer.alphabet import NORMALIZATION, Alphabet
+from tokenizer.files import schema
+from tokenizer.ids import LINE_BREAK_PIECE
 
 SMALLEST_VOCABULARY = 1000
 LARGEST_VOCABULARY = 256_000
@@ -99,7 +99,7 @@ def _trained(lines: Iterable[bytes], size: int, kind: str) -> Any:
         "num_threads": _THREADS,
         "minloglevel": 2,
     }
-    program = os.path.join(os.path.dirname(__file__), "_trainer_process.py")
+    program = os.path.join(os.path.dirname(__file__), "trainer_process.py")
     command = [sys.executable, "-P", program, json.dumps(options), str(os.getpid())]
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as log:
         code = _run(command, lines, stdout=output, stderr=log)

@@ -5,15 +5,15 @@ import signal
 import time
 from dataclasses import dataclass
 
-from cluster._executor import LIVE, executor_class
-from cluster._status import job_folder
-from cluster._submission import Submission, finish_mark
-from gapsum import _storage
-from gapsum._command import Command
-from gapsum._config import Settings, setting
-from gapsum._errors import GapsumError
-from gapsum._folder import is_owned, lives_here, log_path, read_owner
-from gapsum._progress import say
+from cluster.jobs.executor import LIVE, executor_class
+from cluster.jobs.status import job_folder
+from cluster.jobs.submission import Submission, finish_mark
+from gapsum.commands.command import Command
+from gapsum.commands.settings import Settings, setting
+from gapsum.io import storage
+from gapsum.io.folder import is_owned, lives_here, log_path, read_owner
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import say
 
 _FOLLOW_SECONDS = 2.0
 
@@ -37,7 +37,7 @@ def _submitted(folder: str) -> Submission | None:
 def _went_on_locally(submission: Submission, folder: str) -> bool:
     ended = set(submission.states()).isdisjoint((*LIVE, "finished"))
     anew = is_owned(folder) or finish_mark(folder) not in (None, submission.entries[0].finish_mark)
-    return ended and anew and _storage.exists(log_path(folder))
+    return ended and anew and storage.exists(log_path(folder))
 
 
 def _texts(folder: str) -> dict[str, str]:
@@ -48,8 +48,8 @@ def _texts(folder: str) -> dict[str, str]:
             return texts
     above = Submission.covering(folder)
     for path in map(log_path, [folder, above.folder] if above else [folder]):
-        if _storage.exists(path):
-            return {"": _storage.read_bytes(path).decode(errors="replace")}
+        if storage.exists(path):
+            return {"": storage.read_bytes(path).decode(errors="replace")}
     raise GapsumError(f"{folder} has no log. Training, sweeps, recipes and submitted jobs keep one.")
 
 

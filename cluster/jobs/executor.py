@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, TypeVar
 
-from cluster._resources import Resources
-from cluster._stage import Stage
-from gapsum._config import setting
+from cluster.jobs.resources import Resources
+from cluster.jobs.stage import Stage
+from gapsum.commands.settings import setting
 
 # JSON that finds a submitted stage again, from any process on the same machine.
 Handle = Mapping[str, Any]
 State = Literal["waiting", "running", "finished", "failed", "cancelled", "unknown"]
 LIVE: tuple[State, ...] = ("waiting", "running")
 
-_EXECUTORS = {"slurm": "cluster._slurm:Slurm", "ray": "cluster._ray_jobs:RayJobs"}
+_EXECUTORS = {"slurm": "cluster.slurm.executor:Slurm", "ray": "cluster.ray_jobs.executor:RayJobs"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gapsum._config import Settings, setting
+from gapsum.commands.settings import Settings, setting
 
 
 @dataclass(frozen=True, kw_only=True)

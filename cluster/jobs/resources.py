@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
-from gapsum._config import Settings, setting
-from gapsum._errors import GapsumError
+from gapsum.commands.settings import Settings, setting
+from gapsum.runtime.errors import GapsumError
 
 _MEMORY = re.compile(r"(\d+(?:\.\d+)?) ?([KMGT])i?B?", re.IGNORECASE)
 _TIME = re.compile(r"\d+(:\d+){0,2}|\d+-\d+(:\d+){0,2}")

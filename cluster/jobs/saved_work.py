@@ -1,9 +1,9 @@
 """Tells whether a start of a job has saved anything, so that one that never can is not requeued for ever."""
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum.records._find import UNFINISHED_FOLDER
-from gapsum.training._checkpoint import finished_steps
+from gapsum.io import storage
+from gapsum.records.find import UNFINISHED_FOLDER
+from gapsum.runtime.errors import GapsumError
+from gapsum.training.checkpoint.folder import finished_steps
 
 MOST_FRUITLESS_STARTS = 3
 
@@ -14,13 +14,13 @@ def saved_work(folder: str | None) -> object:
         return None
 
     def whole_files(*inside: str, endings: tuple[str, ...] = (".tar", ".json")) -> list[str]:
-        return [name for name in _storage.list_names(_storage.join(folder, *inside)) if name.endswith(endings)]
+        return [name for name in storage.list_names(storage.join(folder, *inside)) if name.endswith(endings)]
 
     try:
-        tested = _storage.list_names(_storage.join(folder, "eval/test/.parts"))
+        tested = storage.list_names(storage.join(folder, "eval/test/.parts"))
         return (
             whole_files(endings=(".tar",)),
-            finished_steps(_storage.join(folder, "checkpoints")),
+            finished_steps(storage.join(folder, "checkpoints")),
             whole_files(UNFINISHED_FOLDER),
             [whole_files("eval/test/.parts", step) for step in tested],
         )

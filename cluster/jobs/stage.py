@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cluster._resources import Resources
-from gapsum import _storage
-from gapsum._command import Command
-from gapsum._errors import GapsumError
+from cluster.jobs.resources import Resources
 from gapsum.cli import _parse
+from gapsum.commands.command import Command
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Stage:
     def folder(self) -> str | None:
         """The folder that the command owns, if it has one."""
         command, settings = self.parsed
-        return _storage.absolute(settings.out) if command.owns_folder else None
+        return storage.absolute(settings.out) if command.owns_folder else None
 
     @property
     def is_check(self) -> bool:

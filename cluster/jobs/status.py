@@ -5,15 +5,15 @@ import json
 import statistics
 from dataclasses import dataclass
 
-from cluster._executor import LIVE
-from cluster._submission import Submission, finish_mark, run_config
-from gapsum import _storage
-from gapsum._command import Command
-from gapsum._config import Settings, setting
-from gapsum._errors import GapsumError
-from gapsum._folder import is_owned
-from gapsum._progress import duration
-from gapsum.training._metrics import read_metrics
+from cluster.jobs.executor import LIVE
+from cluster.jobs.submission import Submission, finish_mark, run_config
+from gapsum.commands.command import Command
+from gapsum.commands.settings import Settings, setting
+from gapsum.io import storage
+from gapsum.io.folder import is_owned
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import duration
+from gapsum.training.metrics import read_metrics
 
 _TAIL_BYTES = 200_000
 
@@ -48,7 +48,7 @@ def status(settings: StatusSettings) -> list[StageStatus]:
             not is_owned(folder)
             and finish_mark(folder) is None
             and not run_config(folder)
-            and "job" not in _storage.list_names(folder)
+            and "job" not in storage.list_names(folder)
         ):
             raise GapsumError(f"No gapsum job has worked in {folder}.")
         return [_status_of(folder.rpartition("/")[2], "local", "stopped", folder)]
@@ -59,7 +59,7 @@ def status(settings: StatusSettings) -> list[StageStatus]:
 
 
 def job_folder(run: str) -> str:
-    if not _storage.exists(folder := _storage.absolute(run)) and Submission.covering(folder) is None:
+    if not storage.exists(folder := storage.absolute(run)) and Submission.covering(folder) is None:
         raise GapsumError(f"{run} does not exist. Give the --out of a command, a sweep or a recipe.")
     return folder
 
@@ -73,7 +73,7 @@ def _status_of(name: str, executor: str, state: str, folder: str | None, mark: i
         return StageStatus(name, executor, state)
     if state == "finished" and config["finished_steps"] is None:  # It has been extended since.
         state = "running" if is_owned(folder) else "stopped"
-    lines = [line for line in read_metrics(_storage.join(folder, "metrics.jsonl"), _TAIL_BYTES) if "loss" in line][-5:]
+    lines = [line for line in read_metrics(storage.join(folder, "metrics.jsonl"), _TAIL_BYTES) if "loss" in line][-5:]
     steps, last = config["settings"]["steps"], lines[-1] if lines else {}
     left = None
     if lines and state != "finished":

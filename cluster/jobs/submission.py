@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from cluster._executor import LIVE, Handle, State, executor_class
-from cluster._stage import Stage
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum._folder import JOBS_FOLDER, is_owned, require_format
+from cluster.jobs.executor import LIVE, Handle, State, executor_class
+from cluster.jobs.stage import Stage
+from gapsum.io import formats, storage
+from gapsum.io.folder import JOBS_FOLDER, is_owned
+from gapsum.runtime.errors import GapsumError
 
-_FORMAT, _FORMAT_VERSION = "gapsum-submission", 1
 _FILE = "submission.json"
 _DEEPEST_STAGE = 6
 # What a shard folder and a tokenizer get last.
@@ -19,8 +18,8 @@ _LAST_WRITTEN = {"manifest.json", "spiece.model"}
 
 
 def run_config(folder: str) -> dict[str, Any]:
-    path = _storage.join(folder, "config.json")
-    config = _storage.read_json(path) if _storage.exists(path) else {}
+    path = storage.join(folder, "config.json")
+    config = storage.read_json(path) if storage.exists(path) else {}
     return config if config.get("format") == "gapsum-run" else {}
 
 
@@ -28,7 +27,7 @@ def finish_mark(folder: str) -> int | None:
     """None unless the folder holds finished work; otherwise a number that changes when it is finished anew."""
     if config := run_config(folder):
         return None if config["finished_steps"] is None else config["starts"]
-    return 0 if _LAST_WRITTEN & {*_storage.list_names(folder)} else None
+    return 0 if _LAST_WRITTEN & {*storage.list_names(folder)} else None
 
 
 @dataclass(frozen=True)
@@ -57,11 +56,11 @@ class Submission:
 
     @classmethod
     def read(cls, folder: str) -> "Submission | None":
-        path = _storage.join(folder, JOBS_FOLDER, _FILE)
-        if not _storage.exists(path):
+        path = storage.join(folder, JOBS_FOLDER, _FILE)
+        if not storage.exists(path):
             return None
-        stored = _storage.read_json(path)
-        require_format(path, stored, _FORMAT, _FORMAT_VERSION)
+        stored = storage.read_json(path)
+        formats.SUBMISSION.check(path, stored)
         return cls(folder, stored["executor"], [Entry(**entry) for entry in stored["stages"]])
 
     @classmethod
@@ -86,8 +85,8 @@ class Submission:
 
     def save(self) -> None:
         contents = {"executor": self.executor, "stages": [asdict(entry) for entry in self.entries]}
-        path = _storage.join(self.folder, JOBS_FOLDER, _FILE)
-        _storage.write_json(path, {"format": _FORMAT, "format_version": _FORMAT_VERSION} | contents)
+        path = storage.join(self.folder, JOBS_FOLDER, _FILE)
+        storage.write_json(path, formats.SUBMISSION.header | contents)
 
     def states(self) -> list[State]:
         handles = [entry.handle for entry in self.entries if entry.handle is not None]

@@ -7,15 +7,15 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from cluster._executor import LIVE, SubmitSettings, executor_class
-from cluster._resources import Resources
-from cluster._stage import Stage, check_stages, expanded, ranks_on_each_node, unfinished, with_resources
-from cluster._submission import Submission
-from gapsum import _storage
-from gapsum._command import Command, checked_table, read_toml
-from gapsum._errors import GapsumError, JobFailedError
-from gapsum._folder import JOBS_FOLDER, is_owned
-from gapsum._progress import say, warn
+from cluster.jobs.executor import LIVE, SubmitSettings, executor_class
+from cluster.jobs.resources import Resources
+from cluster.jobs.stage import Stage, check_stages, expanded, ranks_on_each_node, unfinished, with_resources
+from cluster.jobs.submission import Submission
+from gapsum.commands.command import Command, checked_table, read_toml
+from gapsum.io import storage
+from gapsum.io.folder import JOBS_FOLDER, is_owned
+from gapsum.runtime.errors import GapsumError, JobFailedError
+from gapsum.runtime.progress import say, warn
 
 _POLL_SECONDS = 2.0
 _NOT_IN_A_PROFILE = {"command", "profile", "dry_run"}
@@ -49,7 +49,7 @@ def submit_to(executor_name: str, settings: SubmitSettings) -> str:
         say(f"{folder} is finished, so nothing is submitted.")
         return folder
     everything = stages(record=True)
-    _storage.make_folder(_workplace(folder))
+    storage.make_folder(_workplace(folder))
     submission = Submission.of(folder, executor_name, everything, executor.submit(to_run, _workplace(folder)))
     submission.save()
     say(f"Submitted {len(to_run):,} of {len(everything):,} stage(s). Follow them with `gapsum status {folder}`.")
@@ -98,8 +98,8 @@ def _with_profile(executor_name: str, settings: SubmitSettings) -> SubmitSetting
 
 
 def _workplace(folder: str) -> str:
-    if not _storage.is_remote(folder):
-        return _storage.join(folder, JOBS_FOLDER)
+    if not storage.is_remote(folder):
+        return storage.join(folder, JOBS_FOLDER)
     digest = hashlib.sha256(folder.encode()).hexdigest()[:8]
     return os.path.abspath(f"gapsum-jobs/{folder.rpartition('/')[2]}-{digest}")
 

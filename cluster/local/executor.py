@@ -9,14 +9,14 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 
-from cluster._executor import LIVE
-from cluster._stage import Stage
-from cluster._submission import Submission
-from gapsum import _storage
-from gapsum._errors import GapsumError, StoppedError
-from gapsum._folder import log_path
-from gapsum._progress import logging_to, say
-from gapsum.training._signals import _STOP_SIGNALS, handling_stop_signals
+from cluster.jobs.executor import LIVE
+from cluster.jobs.stage import Stage
+from cluster.jobs.submission import Submission
+from gapsum.io import storage
+from gapsum.io.folder import log_path
+from gapsum.runtime.errors import GapsumError, StoppedError
+from gapsum.runtime.progress import logging_to, say
+from gapsum.runtime.signals import STOP_SIGNALS, handling_stop_signals
 
 _STOP_CODES = (StoppedError.exit_code, 128 + signal.SIGINT)
 
@@ -32,7 +32,7 @@ def run_stages(
     Returns the cause of each failure, by stage. A failure holds back only the stages that wait for it.
     `ended` is told of each stage as it ends.
     """
-    folder = _storage.absolute(folder)
+    folder = storage.absolute(folder)
     if (earlier := Submission.read(folder)) and earlier.executor != "local" and set(earlier.states()) & set(LIVE):
         raise GapsumError(f"{folder} has a job on {earlier.executor}. Wait for it, or `gapsum cancel {folder}`.")
     handles: dict[str, dict[str, str]] = {stage.name: {"state": "waiting"} for stage in to_run}
@@ -105,6 +105,6 @@ def _noting_stop_signals() -> Iterator[Callable[[], bool]]:
     with open(read_end, "rb") as received, open(write_end, "wb"):
         previous = signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
         try:
-            yield lambda: any(number in _STOP_SIGNALS for number in received.read() or b"")
+            yield lambda: any(number in STOP_SIGNALS for number in received.read() or b"")
         finally:
             signal.set_wakeup_fd(previous)

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from cluster._plan_hardware import Hardware, assumed_hardware, measured_hardware
-from cluster._plan_training import TrainingPlan, scaling_assumption
-from cluster._resources import Resources
-from cluster._stage import Stage, check_stages
-from cluster._step_time import step_assumptions
-from gapsum._command import Command
-from gapsum._config import Settings, setting
-from gapsum._cost import Planned, ShardingCost, TrainingCost
-from gapsum._errors import GapsumError
-from gapsum._progress import duration
+from cluster.jobs.resources import Resources
+from cluster.jobs.stage import Stage, check_stages
+from cluster.planning.hardware import Hardware, assumed_hardware, measured_hardware
+from cluster.planning.step_time import step_assumptions
+from cluster.planning.training import TrainingPlan, scaling_assumption
+from gapsum.commands.command import Command
+from gapsum.commands.settings import Settings, setting
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import duration
+from gapsum.training.costs import Planned, ShardingCost, TrainingCost
 
 
 @dataclass(frozen=True, kw_only=True)

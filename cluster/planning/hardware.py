@@ -3,11 +3,11 @@
 import dataclasses
 from dataclasses import dataclass
 
-from cluster._resources import bytes_of
-from cluster._step_time import COMPILED_SHARE, EAGER_SHARE, PASS_BYTES, Rates
-from gapsum._devices import DEVICES
-from gapsum._errors import GapsumError
-from gapsum.doctor._report import Report
+from cluster.jobs.resources import bytes_of
+from cluster.planning.step_time import COMPILED_SHARE, EAGER_SHARE, PASS_BYTES, Rates
+from gapsum.doctor.report import Report
+from gapsum.runtime.devices import DEVICES
+from gapsum.runtime.errors import GapsumError
 
 # GB/s that a rank reaches: in its memory, and as an all-reduce's bus bandwidth within a node and across nodes.
 BANDWIDTHS = {

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from gapsum._cost import TEAM_EXAMPLES
-from gapsum.model._architecture import Architecture
-from gapsum.training._memory import Layout
+from gapsum.model.memory import HardwareLayout
+from gapsum.model.pegasus.architecture import Architecture
+from gapsum.training.costs import TEAM_EXAMPLES
 
 # The share of its peak that a device reaches within a pass, compiled and not. See docs/performance.md.
 COMPILED_SHARE, EAGER_SHARE = 0.39, 0.29
@@ -69,7 +69,7 @@ class StepTime:
         return max(self.device_seconds, self.host_seconds) + self.exchange_seconds
 
 
-def step_time(work: Workload, layout: Layout, nodes: int, token_budget: int, rates: Rates) -> StepTime:
+def step_time(work: Workload, layout: HardwareLayout, nodes: int, token_budget: int, rates: Rates) -> StepTime:
     """On the busiest rank, for which all others wait."""
     shape, on_gpu, stage = work.shape, layout.device == "cuda", layout.zero_stage
     compiled = work.compiled and on_gpu and layout.bf16 and stage < 3
@@ -111,7 +111,7 @@ def _busiest_tokens(work: Workload, ranks: int, *, static: bool) -> float:
     return max(mean * (1 + deviations * TEAM_SPREAD / math.sqrt(team)), work.longest_example)
 
 
-def _host_pass(shape: Architecture, layout: Layout, compiled: bool, has_graphs: bool) -> float:
+def _host_pass(shape: Architecture, layout: HardwareLayout, compiled: bool, has_graphs: bool) -> float:
     if layout.zero_stage == 3:
         of_large = HOST_STAGE_3
     elif layout.zero_stage == 2:
@@ -123,7 +123,7 @@ def _host_pass(shape: Architecture, layout: Layout, compiled: bool, has_graphs: 
     return of_large * (shape.encoder_layers + shape.decoder_layers) / BLOCKS_OF_LARGE
 
 
-def _exposed_exchange(shape: Architecture, layout: Layout, passes: int, backward: float, bus: float) -> float:
+def _exposed_exchange(shape: Architecture, layout: HardwareLayout, passes: int, backward: float, bus: float) -> float:
     """On n ranks, gathering b bytes takes (n - 1) / n * b / bus, and an all-reduce twice that."""
     by_byte = (layout.ranks - 1) / layout.ranks / bus
     # The embedding table's gradient is complete only when the pass ends.

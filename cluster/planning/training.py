@@ -5,12 +5,12 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from cluster._plan_hardware import Hardware
-from cluster._step_time import Workload, step_time
-from gapsum._cost import TrainingCost
-from gapsum._machine import usable_memory
-from gapsum.training._memory import Footprint, Layout
-from gapsum.training._settings import STEPS_THAT_COMPILE
+from cluster.planning.hardware import Hardware
+from cluster.planning.step_time import Workload, step_time
+from gapsum.model.memory import Footprint, HardwareLayout
+from gapsum.runtime.machine import usable_memory
+from gapsum.training.costs import TrainingCost
+from gapsum.training.settings import STEPS_THAT_COMPILE
 
 # Twice the ranks pay if they are at least this much faster.
 PAYING_SPEED_UP = 1.5
@@ -56,9 +56,9 @@ class TrainingPlan:
                 return {"scaling": rows, "pays_up_to": few["ranks"]}
         return {"scaling": rows, "pays_up_to": rows[-1]["ranks"] if rows else None}
 
-    def _layout(self, ranks: int, node_ranks: int) -> Layout:
+    def _layout(self, ranks: int, node_ranks: int) -> HardwareLayout:
         own, on_cpu = self.cost.settings, self.hardware.on_cpu
-        layout = Layout(
+        layout = HardwareLayout(
             device="cpu" if on_cpu else "cuda",
             memory_bytes=self.hardware.memory_bytes or usable_memory() // node_ranks,
             ranks=ranks,
@@ -72,11 +72,11 @@ class TrainingPlan:
             return layout
         return dataclasses.replace(layout, zero_stage=Footprint.of_pegasus(self.cost.shape).fitting_stage(layout))
 
-    def _token_budget(self, layout: Layout) -> int:
+    def _token_budget(self, layout: HardwareLayout) -> int:
         cost = self.cost
         return cost.settings.micro_batch_tokens or Footprint.of_pegasus(cost.shape).micro_batch_tokens(layout)
 
-    def _memory(self, layout: Layout) -> dict[str, Any]:
+    def _memory(self, layout: HardwareLayout) -> dict[str, Any]:
         cost = self.cost
         share = -(-cost.examples_by_step // layout.ranks) * (cost.source_tokens + cost.target_tokens)
         tokens = int(min(self._token_budget(layout), share))
@@ -88,7 +88,7 @@ class TrainingPlan:
         cost = self.cost
         return cost.examples_by_step * cost.shape.training_flops(cost.source_tokens, cost.target_tokens)
 
-    def _time(self, layout: Layout, nodes: int) -> dict[str, Any]:
+    def _time(self, layout: HardwareLayout, nodes: int) -> dict[str, Any]:
         at_peak = self._step_flops() / (layout.ranks * self.hardware.peak_flops)
         if self.utilization:
             seconds, parts = at_peak / self.utilization, None

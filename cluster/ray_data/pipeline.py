@@ -14,8 +14,8 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from cluster._ray_session import ray_session, usable_cpus
-from gapsum._errors import JobFailedError
+from cluster.ray_data.session import ray_session, usable_cpus
+from gapsum.runtime.errors import JobFailedError
 
 Batch = TypeVar("Batch")
 Result = TypeVar("Result")
@@ -76,7 +76,7 @@ class _Pipeline:
     """The event loop has a thread of its own, so that the caller may have a loop too, and signals reach the caller."""
 
     def __init__(self, make_worker: Callable[[], Callable[[Any], Any]], workers: int, first_workers: int) -> None:
-        from cluster._ray_pool import ActorPool
+        from cluster.ray_data.pool import ActorPool
 
         self._first_workers = max(first_workers, 1)
         self._workers = ActorPool("worker", make_worker, size=workers, cpus=1)
@@ -143,7 +143,7 @@ class _Pipeline:
     async def _work(self, batch: Any, read_again: Callable[[], Any]) -> Any:
         from ray.exceptions import ObjectLostError
 
-        from cluster._ray_pool import ATTEMPTS
+        from cluster.ray_data.pool import ATTEMPTS
 
         for _ in range(ATTEMPTS):
             try:

@@ -8,9 +8,9 @@ from typing import Any
 import ray
 from ray import exceptions
 
-from cluster._ray_session import restore_home
-from gapsum._errors import GapsumError, JobFailedError
-from gapsum._progress import say, warn
+from cluster.ray_data.session import restore_home
+from gapsum.runtime.errors import GapsumError, JobFailedError
+from gapsum.runtime.progress import say, warn
 
 ATTEMPTS = 4
 _PATIENCE_SECONDS = 60

@@ -18,8 +18,8 @@ from typing import Any
 
 import psutil
 
-from gapsum._errors import GapsumError, JobFailedError, StoppedError
-from gapsum._machine import usable_cpus
+from gapsum.runtime.errors import GapsumError, JobFailedError, StoppedError
+from gapsum.runtime.machine import usable_cpus
 
 _REAL_HOME = "GAPSUM_REAL_HOME"
 # Ray puts some 70 characters behind its folder, and a socket's path may have 107.

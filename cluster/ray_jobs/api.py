@@ -9,8 +9,8 @@ import urllib.request
 from collections.abc import Mapping
 from typing import Any
 
-from gapsum import _storage
-from gapsum._errors import GapsumError, JobFailedError
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError, JobFailedError
 
 _PORT = 8265
 _TIMEOUT_SECONDS = 30
@@ -87,9 +87,9 @@ def _token() -> str | None:
     if token := os.environ.get("RAY_AUTH_TOKEN", "").strip():
         return token
     path = os.environ.get("RAY_AUTH_TOKEN_PATH", "")
-    if not path and not _storage.exists(path := os.path.expanduser("~/.ray/auth_token")):
+    if not path and not storage.exists(path := os.path.expanduser("~/.ray/auth_token")):
         return None
-    return _storage.read_bytes(path).decode(errors="replace").strip() or None
+    return storage.read_bytes(path).decode(errors="replace").strip() or None
 
 
 def _refused(address: str, status: int, *, sent_token: bool) -> GapsumError:

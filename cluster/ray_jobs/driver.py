@@ -9,14 +9,14 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from cluster._ray_jobs_folder import Ending, JobFolder, Plan, Start, Work
-from cluster._ray_jobs_node import Launch, run_on_node
-from cluster._ray_jobs_schedule import Schedule
-from cluster._ray_session import ray_session
-from gapsum._errors import GapsumError
-from gapsum._folder import owned
-from gapsum._progress import say
-from gapsum.training._signals import handling_stop_signals
+from cluster.ray_data.session import ray_session
+from cluster.ray_jobs.folder import Ending, JobFolder, Plan, Start, Work
+from cluster.ray_jobs.node import Launch, run_on_node
+from cluster.ray_jobs.schedule import Schedule
+from gapsum.io.folder import owned
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import say
+from gapsum.runtime.signals import handling_stop_signals
 
 _ROUND_SECONDS = 0.5
 
@@ -26,7 +26,7 @@ _ROUND_SECONDS = 0.5
 def gapsum_stage(launch: Launch, *, on_train: bool) -> Ending:
     if not on_train:
         return run_on_node(launch)
-    from cluster._ray_jobs_train import train
+    from cluster.ray_jobs.train import train
 
     return train(launch)
 

@@ -12,17 +12,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cluster._executor import LIVE, Executor, Handle, State, SubmitSettings
-from cluster._ray_jobs_api import dashboard_address, job_details, submit_job
-from cluster._ray_jobs_folder import GPU_TYPE, SAVING_SECONDS, JobFolder, Plan, Work
-from cluster._resources import bytes_of, seconds_of
-from cluster._stage import Stage, ranks_on_each_node
-from cluster._submit import command_for
-from gapsum import _storage
-from gapsum._config import setting
-from gapsum._errors import GapsumError, JobFailedError
-from gapsum._folder import is_owned
-from gapsum._progress import duration, warn
+from cluster.jobs.executor import LIVE, Executor, Handle, State, SubmitSettings
+from cluster.jobs.resources import bytes_of, seconds_of
+from cluster.jobs.stage import Stage, ranks_on_each_node
+from cluster.jobs.submit import command_for
+from cluster.ray_jobs.api import dashboard_address, job_details, submit_job
+from cluster.ray_jobs.folder import GPU_TYPE, SAVING_SECONDS, JobFolder, Plan, Work
+from gapsum.commands.settings import setting
+from gapsum.io import storage
+from gapsum.io.folder import is_owned
+from gapsum.runtime.errors import GapsumError, JobFailedError
+from gapsum.runtime.progress import duration, warn
 
 _START_SECONDS = 60
 # Ray would kill a job 3 s after `ray job stop`, before its stages have saved.
@@ -103,7 +103,7 @@ class RayJobs(Executor[RaySettings]):
 
     def _entrypoint(self, folder: str) -> str:
         python = self.settings.python or sys.executable
-        return f"exec {shlex.join([python, '-P', '-m', 'cluster._ray_jobs_driver', folder])}"
+        return f"exec {shlex.join([python, '-P', '-m', 'cluster.ray_jobs.driver', folder])}"
 
     def _environment(self) -> dict[str, str]:
         given = {}
@@ -160,7 +160,7 @@ class RayJobs(Executor[RaySettings]):
     @staticmethod
     def log(handle: Handle) -> str:
         path, folder = handle["log"], JobFolder(handle["folder"])
-        text = _storage.read_bytes(path).decode(errors="replace") if _storage.exists(path) else ""
+        text = storage.read_bytes(path).decode(errors="replace") if storage.exists(path) else ""
         if not is_owned(folder.path) and (states := folder.states()) and states[handle["number"]] in LIVE:
             text += f"The driver has gone; see `ray job logs {handle['job']}`. The same submission continues this.\n"
         return text

@@ -8,11 +8,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from cluster._executor import State
-from gapsum import _storage
-from gapsum._folder import require_format
+from cluster.jobs.executor import State
+from gapsum.io import formats, storage
 
-_FORMAT, _FORMAT_VERSION = "gapsum-ray-job", 1
 # The marks of a `Start`.
 BEGUN, STOP = "begun", "stop"
 # Ray gives a node with GPUs a resource whose name begins so.
@@ -93,26 +91,26 @@ class JobFolder:
 
     def states(self) -> list[State] | None:
         """None until the driver has begun."""
-        return self._read("states.json") if "states.json" in _storage.list_names(self.path) else None
+        return self._read("states.json") if "states.json" in storage.list_names(self.path) else None
 
     def ask_to_cancel(self, numbers: Iterable[int]) -> None:
         """In one file, or a stage could start between the end of those that it waits for and its own cancellation."""
         self._write(f"cancel/{uuid.uuid4().hex}.json", list(numbers))
 
     def to_cancel(self) -> set[int]:
-        names = _storage.list_names(os.path.join(self.path, "cancel"))
+        names = storage.list_names(os.path.join(self.path, "cancel"))
         return {number for name in names if name.endswith(".json") for number in self._read(f"cancel/{name}")}
 
     def start(self, number: int, count: int) -> "Start":
         return Start(os.path.join(self.path, "starts", f"{number}-{count}"))
 
     def _write(self, name: str, contents: Any) -> None:
-        stored = {"format": _FORMAT, "format_version": _FORMAT_VERSION, "contents": contents}
-        _storage.write_json(os.path.join(self.path, name), stored, indent=None)
+        stored = {**formats.RAY_JOB.header, "contents": contents}
+        storage.write_json(os.path.join(self.path, name), stored, indent=None)
 
     def _read(self, name: str) -> Any:
-        stored = _storage.read_json(path := os.path.join(self.path, name))
-        require_format(path, stored, _FORMAT, _FORMAT_VERSION)
+        stored = storage.read_json(path := os.path.join(self.path, name))
+        formats.RAY_JOB.check(path, stored)
         return stored["contents"]
 
 
@@ -123,10 +121,10 @@ class Start:
     path: str
 
     def mark(self, name: str) -> None:
-        _storage.make_folder(os.path.join(self.path, name))
+        storage.make_folder(os.path.join(self.path, name))
 
     def has(self, name: str) -> bool:
-        return name in _storage.list_names(self.path)  # A listing is fresher on NFS than a failed look-up.
+        return name in storage.list_names(self.path)  # A listing is fresher on NFS than a failed look-up.
 
     def log_of(self, node: int) -> str:
         """Machines that append to one file on NFS overwrite each other, so all but the first have their own."""

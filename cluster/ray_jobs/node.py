@@ -11,11 +11,11 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from cluster._ray_jobs_folder import BEGUN, SAVING_SECONDS, STOP, Ending, Start, Work
-from gapsum import _storage
-from gapsum._errors import GapsumError, StoppedError
+from cluster.ray_jobs.folder import BEGUN, SAVING_SECONDS, STOP, Ending, Start, Work
 from gapsum.cli import main
-from gapsum.training._launch import _LAUNCHER_VARIABLE, LOOPBACK_INTERFACE, end_with_launcher
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError, StoppedError
+from gapsum.training.distributed.launch import _LAUNCHER_VARIABLE, LOOPBACK_INTERFACE, end_with_launcher
 
 # For the other ranks to print the cause, once one has failed.
 REPORTING_SECONDS = 5.0
@@ -65,8 +65,8 @@ def run_on_node(launch: Launch, node: int = 0, master: tuple[str, int] | None = 
             for process in processes:
                 process.kill()
                 process.wait()
-        if result and (size := _storage.size(result)):
-            log.write(_storage.read_bytes(result) if size <= _LONGEST_LOGGED_RESULT else b"")
+        if result and (size := storage.size(result)):
+            log.write(storage.read_bytes(result) if size <= _LONGEST_LOGGED_RESULT else b"")
             log.flush()
             work.note(f"Its standard output is in {result}")
     return ending

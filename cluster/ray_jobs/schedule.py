@@ -6,14 +6,14 @@ import time
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from cluster._executor import LIVE, State
-from cluster._ray_jobs_folder import BEGUN, STOP, Ending, JobFolder, Plan, Start, Work
-from cluster._saved_work import MOST_FRUITLESS_STARTS, saved_work
-from gapsum import _storage
-from gapsum._errors import GapsumError, JobFailedError, StoppedError
-from gapsum._folder import is_owned
-from gapsum._progress import duration, say
-from gapsum.training._run import RunFolder
+from cluster.jobs.executor import LIVE, State
+from cluster.jobs.saved_work import MOST_FRUITLESS_STARTS, saved_work
+from cluster.ray_jobs.folder import BEGUN, STOP, Ending, JobFolder, Plan, Start, Work
+from gapsum.io import storage
+from gapsum.io.folder import is_owned
+from gapsum.runtime.errors import GapsumError, JobFailedError, StoppedError
+from gapsum.runtime.progress import duration, say
+from gapsum.training.run import RunFolder
 
 # Workers take this long to start even where there is room.
 _PATIENCE_SECONDS = 60
@@ -102,7 +102,7 @@ class Schedule:
     def _watch(self, stage: _Stage, attempt: _Attempt) -> None:
         if (ending := self._cluster.ending(attempt.ticket)) is not None:
             self._after(stage, ending)
-            _storage.remove(attempt.start.path)
+            storage.remove(attempt.start.path)
         elif stage.state == "running" or attempt.start.has(BEGUN):
             stage.state = "running"
             if stage.number in self._cancelled:
@@ -174,5 +174,5 @@ def _is_lasting(stage: _Stage, ending: Ending) -> bool:
 def _gather_logs(work: Work, start: Start) -> None:
     for node in range(1, work.nodes):
         with _despite_disk_faults():
-            if text := _storage.read_bytes(start.log_of(node)).decode(errors="replace").rstrip():
+            if text := storage.read_bytes(start.log_of(node)).decode(errors="replace").rstrip():
                 work.note(f"Node {node} printed:\n{text}")

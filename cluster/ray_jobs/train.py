@@ -13,9 +13,9 @@ import ray.train
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from cluster._ray_jobs_folder import Ending
-from cluster._ray_jobs_node import REPORTING_SECONDS, Launch, run_on_node, worst
-from gapsum._errors import StoppedError
+from cluster.ray_jobs.folder import Ending
+from cluster.ray_jobs.node import REPORTING_SECONDS, Launch, run_on_node, worst
+from gapsum.runtime.errors import StoppedError
 
 _ASK_AGAIN_SECONDS = 30
 

@@ -4,17 +4,17 @@ import dataclasses
 import shlex
 from dataclasses import dataclass
 
-from cluster._local import run_stages
-from cluster._placement import Placement
-from cluster._recipe import recipe_path, recipe_stages, shipped_recipes
-from cluster._stage import Stage, check_stages, unfinished
-from cluster._submit import submit_command
-from gapsum import _storage
-from gapsum._command import Command, as_arguments, read_toml
-from gapsum._config import Settings, setting
-from gapsum._errors import GapsumError, JobFailedError
-from gapsum._folder import owned
-from gapsum._progress import say
+from cluster.jobs.placement import Placement
+from cluster.jobs.stage import Stage, check_stages, unfinished
+from cluster.jobs.submit import submit_command
+from cluster.local.executor import run_stages
+from cluster.recipes.recipe import recipe_path, recipe_stages, shipped_recipes
+from gapsum.commands.command import Command, as_arguments, read_toml
+from gapsum.commands.settings import Settings, setting
+from gapsum.io import storage
+from gapsum.io.folder import owned
+from gapsum.runtime.errors import GapsumError, JobFailedError
+from gapsum.runtime.progress import say
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,18 +49,18 @@ def run(settings: RunSettings) -> None:
 
 
 def _stages(settings: RunSettings, record: bool = False) -> list[Stage]:
-    return recipe_stages(settings.recipe, _storage.absolute(settings.out), settings.set, settings.scale)
+    return recipe_stages(settings.recipe, storage.absolute(settings.out), settings.set, settings.scale)
 
 
 def _checked(settings: RunSettings) -> list[Stage]:
     stages = _stages(settings)
     check_stages(stages, inputs=False)
-    owners: dict[str | None, str] = {_storage.absolute(settings.out): "the recipe"}
+    owners: dict[str | None, str] = {storage.absolute(settings.out): "the recipe"}
     for stage in stages:
         if stage.folder and (owner := owners.setdefault(stage.folder, stage.name)) != stage.name:
             raise GapsumError(f"{stage.name} and {owner} both write to {stage.folder}. Give each stage its own --out.")
     to_run = unfinished(stages)
-    check_stages(to_run, made_in=_storage.absolute(settings.out))
+    check_stages(to_run, made_in=storage.absolute(settings.out))
     return to_run
 
 
@@ -71,7 +71,7 @@ class RecipesSettings(Settings):
 
 def _show_recipes(settings: RecipesSettings) -> None:
     if settings.name is not None:
-        print(_storage.read_bytes(recipe_path(settings.name)).decode(), end="")
+        print(storage.read_bytes(recipe_path(settings.name)).decode(), end="")
         return
     for name, path in shipped_recipes().items():
         print(f"{name:<20}{read_toml(path)['description']}")

@@ -8,14 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from cluster._resources import Resources
-from cluster._stage import Stage
-from gapsum import _storage
-from gapsum._command import checked_table, read_toml
-from gapsum._errors import GapsumError
+from cluster.jobs.resources import Resources
+from cluster.jobs.stage import Stage
+from gapsum.commands.command import checked_table, read_toml
+from gapsum.io import formats, storage
+from gapsum.runtime.errors import GapsumError
 
-_FORMAT_VERSION = 1
-_SHIPPED = Path(__file__).parent / "recipes"
+_SHIPPED = Path(__file__).parent / "shipped"
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([A-Za-z_][\w.-]*)\}")
 _EACH = re.compile(r"(?<!\{)\{\*([A-Za-z_][\w-]*)([\w.-]*)\}")
 _RECIPE_KEYS = {"format_version": int, "description": str, "variables": dict, "scales": dict, "stage": list}
@@ -31,7 +30,7 @@ def shipped_recipes() -> dict[str, str]:
 
 def recipe_path(recipe: str) -> str:
     if recipe.endswith(".toml") or "/" in recipe:
-        return _storage.absolute(recipe)
+        return storage.absolute(recipe)
     if recipe not in (shipped := shipped_recipes()):
         raise GapsumError(f"There is no recipe '{recipe}'. Give a .toml file, or one of: {', '.join(shipped)}.")
     return shipped[recipe]
@@ -43,7 +42,7 @@ def recipe_stages(recipe: str, out: str, assignments: Sequence[str], scale: str 
     contents = read_toml(path)
     try:
         _check_keys(contents, _RECIPE_KEYS, "The recipe")
-        if contents.get("format_version", 1) != _FORMAT_VERSION:
+        if contents.get("format_version", 1) != formats.RECIPE.version:
             raise GapsumError(f"Its format_version is {contents['format_version']}. Upgrade gapsum.")
         if not contents.get("stage"):
             raise GapsumError("It has no [[stage]].")

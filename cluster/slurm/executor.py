@@ -8,16 +8,16 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from cluster._executor import LIVE, Executor, Handle, State
-from cluster._slurm_record import CANCELLED, Record, note
-from cluster._slurm_script import Batch, Scripts, as_words, batches_of, dependency
-from cluster._slurm_settings import SlurmSettings
-from cluster._slurm_tools import USUAL_ARRAY_SIZE, Queued, call, largest_array, on_cluster, queue
-from cluster._stage import Stage
-from cluster._submit import command_for
-from gapsum import _storage
-from gapsum._errors import GapsumError, JobFailedError
-from gapsum._progress import say, warn
+from cluster.jobs.executor import LIVE, Executor, Handle, State
+from cluster.jobs.stage import Stage
+from cluster.jobs.submit import command_for
+from cluster.slurm.record import CANCELLED, Record, note
+from cluster.slurm.script import Batch, Scripts, as_words, batches_of, dependency
+from cluster.slurm.settings import SlurmSettings
+from cluster.slurm.tools import USUAL_ARRAY_SIZE, Queued, call, largest_array, on_cluster, queue
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError, JobFailedError
+from gapsum.runtime.progress import say, warn
 
 __all__ = ["COMMAND", "Slurm", "SlurmSettings"]
 
@@ -71,9 +71,9 @@ class Slurm(Executor[SlurmSettings]):
         for stage in stages:
             if stage.kind == "ray" and stage.resources.nodes != 1 and stage.parsed[1].ray_address:
                 raise GapsumError(f"{stage.name} gets its own Ray on its nodes. Leave out --ray-address or --nodes.")
-        taken = _storage.list_names(workplace)
+        taken = storage.list_names(workplace)
         name = next(name for number in itertools.count(1) if (name := f"slurm-{number}") not in taken)
-        return Scripts(self.settings, _storage.join(workplace, name), self.at_once, self.max_restarts)
+        return Scripts(self.settings, storage.join(workplace, name), self.at_once, self.max_restarts)
 
     @staticmethod
     def states(handles: Sequence[Handle]) -> list[State]:
@@ -110,12 +110,12 @@ class Slurm(Executor[SlurmSettings]):
     @staticmethod
     def log(handle: Handle) -> str:
         path = _log_path(handle)
-        return _storage.read_bytes(path).decode(errors="replace") if _storage.exists(path) else ""
+        return storage.read_bytes(path).decode(errors="replace") if storage.exists(path) else ""
 
 
 def _queued(batch: Batch, scripts: Scripts, awaited: str) -> tuple[str, str]:
     """The job's id and cluster."""
-    _storage.write_bytes(scripts.path(batch), os.fsencode(scripts.text(batch, awaited)))
+    storage.write_bytes(scripts.path(batch), os.fsencode(scripts.text(batch, awaited)))
     # The script's options are repeated, since SBATCH_ variables in the user's shell would override them there.
     options = as_words([*scripts.options(batch), *scripts.queueing_options(batch, awaited)])
     try:
@@ -166,7 +166,7 @@ def _state(handle: Handle, job: Queued | None) -> State:
     if job:
         return _ENDS[job.state]
     # It could not write down its end: it was killed, its set-up failed, or it was taken from the queue.
-    killed = recorded == "running" or (recorded is None and _storage.exists(_log_path(handle)))
+    killed = recorded == "running" or (recorded is None and storage.exists(_log_path(handle)))
     return "failed" if killed and not (_job_folder(handle) / CANCELLED).exists() else "cancelled"
 
 

@@ -12,14 +12,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from cluster._executor import State
-from cluster._saved_work import MOST_FRUITLESS_STARTS, saved_work
-from cluster._slurm_record import CANCELLED, SIGNAL, STOPPING, Record, exit_codes, note
-from cluster._slurm_tools import call, node_address, shown
-from cluster._stage import Stage
-from gapsum._errors import GapsumError, JobFailedError, StoppedError
-from gapsum._progress import say
-from gapsum.training._run import RunFolder
+from cluster.jobs.executor import State
+from cluster.jobs.saved_work import MOST_FRUITLESS_STARTS, saved_work
+from cluster.jobs.stage import Stage
+from cluster.slurm.record import CANCELLED, SIGNAL, STOPPING, Record, exit_codes, note
+from cluster.slurm.tools import call, node_address, shown
+from gapsum.runtime.errors import GapsumError, JobFailedError, StoppedError
+from gapsum.runtime.progress import say
+from gapsum.training.run import RunFolder
 
 _POLL_SECONDS = 0.25
 _SECONDS_TO_CANCEL = 600
@@ -47,7 +47,7 @@ class Job:
         if (self._notes / SIGNAL).exists() or self._is_cancelled():
             self._stopped_at = time.monotonic()
             return self._conclude(StoppedError.exit_code)
-        task = [sys.executable, "-P", "-m", "cluster._slurm_task", str(self._notes), *self._stage.arguments]
+        task = [sys.executable, "-P", "-m", "cluster.slurm.task", str(self._notes), *self._stage.arguments]
         with subprocess.Popen([*srun, *task], env=self._task_environment()) as step:
             while step.poll() is None:
                 self._attend_to_signals(step)

@@ -14,13 +14,13 @@ from typing import Any
 
 import psutil
 
-from cluster import _ray_session as session
-from cluster._slurm_record import RAY_ADDRESS
-from cluster._slurm_tools import node_address
-from gapsum import _storage
-from gapsum._errors import JobFailedError
-from gapsum._machine import usable_cpus, usable_memory
-from gapsum._progress import say
+from cluster.ray_data import session
+from cluster.slurm.record import RAY_ADDRESS
+from cluster.slurm.tools import node_address
+from gapsum.io import storage
+from gapsum.runtime.errors import JobFailedError
+from gapsum.runtime.machine import usable_cpus, usable_memory
+from gapsum.runtime.progress import say
 
 _SECONDS_TO_JOIN = 600
 _STORE_BYTES_FOR_A_CPU = 256 << 20
@@ -41,11 +41,11 @@ def join_ray(notes: Path, task: int, nodes: int, cleanup: contextlib.ExitStack) 
     os.environ.update(_ENVIRONMENT)
     if task:
         _wait_until(lambda: RAY_ADDRESS in os.listdir(notes), "Ray's head did not start")
-        address = _storage.read_bytes(str(notes / RAY_ADDRESS)).decode()
+        address = storage.read_bytes(str(notes / RAY_ADDRESS)).decode()
         _start_node(_own_address_towards(address.rpartition(":")[0].strip("[]")), address, cleanup)
         return address
     head = _start_node(_head_address(), None, cleanup)
-    _storage.write_bytes(str(notes / RAY_ADDRESS), head.gcs_address.encode())
+    storage.write_bytes(str(notes / RAY_ADDRESS), head.gcs_address.encode())
 
     def members() -> list[Any]:
         return list(head.get_gcs_client().get_all_node_info().values())

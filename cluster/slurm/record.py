@@ -13,11 +13,9 @@ import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from cluster._executor import State
-from gapsum import _storage
-from gapsum._folder import require_format
+from cluster.jobs.executor import State
+from gapsum.io import formats, storage
 
-_FORMAT, _FORMAT_VERSION = "gapsum-slurm-job", 1
 _FILE = "record.json"
 CANCELLED, SIGNAL, STOPPING, RAY_ADDRESS = "cancelled", "signal", "stopping", "ray-address"
 
@@ -31,14 +29,14 @@ class Record:
 
     @classmethod
     def read(cls, job: Path) -> "Record | None":
-        if not _storage.exists(path := str(job / _FILE)):
+        if not storage.exists(path := str(job / _FILE)):
             return None
-        stored = _storage.read_json(path)
-        require_format(path, stored, _FORMAT, _FORMAT_VERSION)
+        stored = storage.read_json(path)
+        formats.SLURM_JOB.check(path, stored)
         return cls(stored["state"], stored["failures"], stored["fruitless"])
 
     def save(self, job: Path) -> None:
-        _storage.write_json(str(job / _FILE), {"format": _FORMAT, "format_version": _FORMAT_VERSION} | asdict(self))
+        storage.write_json(str(job / _FILE), formats.SLURM_JOB.header | asdict(self))
 
 
 def note(path: Path) -> None:

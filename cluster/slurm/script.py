@@ -8,9 +8,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from cluster._resources import bytes_of, seconds_of
-from cluster._slurm_settings import Option, SlurmSettings
-from cluster._stage import Stage, ranks_on_each_node
+from cluster.jobs.resources import bytes_of, seconds_of
+from cluster.jobs.stage import Stage, ranks_on_each_node
+from cluster.slurm.settings import Option, SlurmSettings
 
 _SECONDS_TO_SAVE = 300
 
@@ -144,7 +144,7 @@ class Scripts:
             *_choice_of_command(batch),
             "",
             "# Runs the command as srun's tasks. After a signal or a failure, it requeues this job.",
-            f'{shlex.quote(sys.executable)} -P -m cluster._slurm_job --notes="$job_notes" --max-restarts={restarts} \\',
+            f'{shlex.quote(sys.executable)} -P -m cluster.slurm.job --notes="$job_notes" --max-restarts={restarts} \\',
             f'  {" ".join(srun)} -- "${{command[@]}}" &',
             "while kill -0 $! 2>/dev/null; do wait $! || true; done  # A signal ends a wait early.",
             "wait $!",

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from cluster._executor import SubmitSettings
-from gapsum._config import setting
-from gapsum._errors import GapsumError
+from cluster.jobs.executor import SubmitSettings
+from gapsum.commands.settings import setting
+from gapsum.runtime.errors import GapsumError
 
 # An option's name with its dashes, and its value if it has one.
 Option = tuple[str, str | None]

@@ -10,11 +10,11 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from cluster._slurm_ray import join_ray, task_cpus
-from cluster._slurm_record import STOPPING, exit_codes, note_exit
-from cluster._stage import Stage
+from cluster.jobs.stage import Stage
+from cluster.slurm.ray_cluster import join_ray, task_cpus
+from cluster.slurm.record import STOPPING, exit_codes, note_exit
 from gapsum import cli
-from gapsum._errors import GapsumError, StoppedError
+from gapsum.runtime.errors import GapsumError, StoppedError
 
 _SECONDS_FOR_THE_OTHERS = 10
 

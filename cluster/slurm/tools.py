@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gapsum._errors import GapsumError, JobFailedError
+from gapsum.runtime.errors import GapsumError, JobFailedError
 
 USUAL_ARRAY_SIZE = 1001
 _PATIENCE_SECONDS = 120

@@ -4,10 +4,10 @@ import functools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 
-from finetune._codec import Encoded, TransformersCodec
-from finetune.bertsum._plain_text import plain_text
-from gapsum._errors import GapsumError
-from gapsum._text import split_sentences
+from finetune.bertsum.plain_text import plain_text
+from finetune.inference.codec import Encoded, TransformersCodec
+from gapsum.runtime.errors import GapsumError
+from gapsum.text.sentences import split_sentences
 
 # No tokenizer is handed more of one sentence than this many characters for each token that there is room for.
 _CHARACTERS_A_TOKEN = 32

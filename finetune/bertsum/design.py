@@ -6,15 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from finetune._settings import FinetuneSettings
-from finetune.bertsum._presets import DEFAULT_ENCODER, FEED_FORWARD, is_pretrained, kind_of, untrained_sizes
-from gapsum._errors import GapsumError
-from gapsum._folder import require_format
-from gapsum._model_source import local_folder, read_config
+from finetune.bertsum.presets import DEFAULT_ENCODER, FEED_FORWARD, is_pretrained, kind_of, untrained_sizes
+from finetune.training.settings import FinetuneSettings
+from gapsum.io import formats
+from gapsum.io.model_source import local_folder, read_config
+from gapsum.runtime.errors import GapsumError
 
 # A model's config.json is its encoder's, with this key for the rest.
 CONFIG_KEY = "bertsum"
-_FORMAT, _FORMAT_VERSION = "gapsum-bertsum", 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,11 +31,11 @@ class Design:
         """None for any other model."""
         if CONFIG_KEY not in config:
             return None
-        require_format(source, config[CONFIG_KEY], _FORMAT, _FORMAT_VERSION)
+        formats.BERTSUM.check(source, config[CONFIG_KEY])
         return cls(**{field.name: config[CONFIG_KEY][field.name] for field in dataclasses.fields(cls)})
 
     def as_config(self) -> dict[str, Any]:
-        return {CONFIG_KEY: {"format": _FORMAT, "format_version": _FORMAT_VERSION, **dataclasses.asdict(self)}}
+        return {CONFIG_KEY: {**formats.BERTSUM.header, **dataclasses.asdict(self)}}
 
 
 def vocabulary_source(settings: FinetuneSettings) -> str:

@@ -10,11 +10,11 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from finetune.bertsum._design import Design
-from gapsum._errors import GapsumError
-from gapsum.model._packing import Packed
-from gapsum.model._padded import dropout_options
-from gapsum.model._transformers_folder import load_pretrained
+from finetune.bertsum.design import Design
+from gapsum.model.packing import Packed
+from gapsum.model.pegasus.folder import load_pretrained
+from gapsum.model.stock.padded import dropout_options
+from gapsum.runtime.errors import GapsumError
 
 # In a saved model, what is not the transformers encoder has this before its name.
 OWN_PREFIX = "bertsum."

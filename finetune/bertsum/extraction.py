@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import torch
 
-from finetune._codec import Encoded
-from finetune._decoding import Decoding
-from finetune._writer import Summary, decoding_mode, read_ahead
-from finetune.bertsum._codec import SentenceCodec
-from finetune.bertsum._models import Extractor
-from gapsum._text import words
-from gapsum.model._packing import PackedBatch
-from gapsum.model._padded import padded_groups
-from gapsum.model._pair import Pair
+from finetune.bertsum.codec import SentenceCodec
+from finetune.bertsum.models import Extractor
+from finetune.inference.codec import Encoded
+from finetune.inference.decoding import Decoding
+from finetune.inference.writer import Summary, decoding_mode, read_ahead
+from gapsum.model.packing import PackedBatch
+from gapsum.model.pair import Pair
+from gapsum.model.stock.padded import padded_groups
+from gapsum.text.sentences import words
 
 _TOKENS_AT_ONCE = {"cpu": 2048, "cuda": 32_768}
 

@@ -6,8 +6,8 @@ import struct
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from finetune._dataset import Labelled
-from finetune._oracle import oracle
+from finetune.data.dataset import Labelled
+from finetune.evaluation.oracle import oracle
 
 # Raised whenever the same row would get other labels.
 _RULES_VERSION = 1

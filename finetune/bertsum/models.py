@@ -11,17 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from finetune.bertsum._design import CONFIG_KEY, Design
-from finetune.bertsum._encoder import OWN_PREFIX, SentenceEncoder, encoder_config
-from finetune.bertsum._presets import HEADS
-from gapsum._errors import GapsumError
-from gapsum._tensor_file import StoredTensor
-from gapsum.model._architecture import Architecture
-from gapsum.model._blocks import Block, Stack, initialize_linears
-from gapsum.model._loss import compute_type
-from gapsum.model._packing import IGNORED, Packed, PackedBatch
-from gapsum.model._pegasus import Pegasus
-from gapsum.model._transformers_folder import save_model
+from finetune.bertsum.design import CONFIG_KEY, Design
+from finetune.bertsum.encoder import OWN_PREFIX, SentenceEncoder, encoder_config
+from finetune.bertsum.presets import HEADS
+from gapsum.io.tensor_file import StoredTensor
+from gapsum.model.loss import compute_type
+from gapsum.model.packing import IGNORED, Packed, PackedBatch
+from gapsum.model.pegasus.architecture import Architecture
+from gapsum.model.pegasus.blocks import Block, Stack, initialize_linears
+from gapsum.model.pegasus.folder import save_model
+from gapsum.model.pegasus.network import Pegasus
+from gapsum.runtime.errors import GapsumError
 
 _ENCODER_PREFIX = "encoder.model."
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import regex
 
-from gapsum._stop_words import STOP_WORDS
+from gapsum.text.stop_words import STOP_WORDS
 
 _UNIT = regex.compile(r"[[\p{L}\p{M}\p{N}]--\p{Han}]+|\S", regex.VERSION1)
 _HAN = regex.compile(r"[\p{Han}\u3000-\u303f\uff00-\uffef]")

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from finetune._catalog import Known
+from finetune.data.catalog import Known
 
 SystemName = Literal["seq2seq", "bertsum-ext", "bertsum-abs", "bertsum-ext-abs", "transformer-ext", "transformer-abs"]
 

@@ -9,30 +9,30 @@ import numpy as np
 import torch
 from torch import nn
 
-from finetune._dataset import Dataset, Labelled
-from finetune._decoding import Decoding
-from finetune._seq2seq import Seq2Seq
-from finetune._settings import FinetuneSettings
-from finetune._start import tokenizer_folder
-from finetune._system import System
-from finetune._writer import Summary
-from finetune.bertsum._codec import SentenceCodec
-from finetune.bertsum._design import Design, start_design
-from finetune.bertsum._encoder import SentenceEncoder, encoder_config
-from finetune.bertsum._extraction import extract_summaries
-from finetune.bertsum._labels import OracleLabels
-from finetune.bertsum._models import Abstractor, Extractor, fill_from, save_bertsum
-from finetune.bertsum._presets import ABSTRACTIVE, DECODER_WARMUP, decoder_rate, is_pretrained, kind_of
-from gapsum._model_source import local_folder
-from gapsum._tensor_file import StoredTensor
-from gapsum.model._blocks import recompute_blocks
-from gapsum.model._packing import IGNORED, PackedBatch
-from gapsum.model._padded import flops_by_token, padded_groups
-from gapsum.model._pair import Pair
-from gapsum.model._room import Budget
-from gapsum.training._memory import Footprint
-from gapsum.training._run import RunFolder
-from gapsum.training._task import Group, Schedule, Work
+from finetune.bertsum.codec import SentenceCodec
+from finetune.bertsum.design import Design, start_design
+from finetune.bertsum.encoder import SentenceEncoder, encoder_config
+from finetune.bertsum.extraction import extract_summaries
+from finetune.bertsum.labels import OracleLabels
+from finetune.bertsum.models import Abstractor, Extractor, fill_from, save_bertsum
+from finetune.bertsum.presets import ABSTRACTIVE, DECODER_WARMUP, decoder_rate, is_pretrained, kind_of
+from finetune.data.dataset import Dataset, Labelled
+from finetune.inference.decoding import Decoding
+from finetune.inference.writer import Summary
+from finetune.training.seq2seq import Seq2Seq
+from finetune.training.settings import FinetuneSettings
+from finetune.training.start import tokenizer_folder
+from finetune.training.system import System
+from gapsum.io.model_source import local_folder
+from gapsum.io.tensor_file import StoredTensor
+from gapsum.model.memory import Footprint
+from gapsum.model.packing import IGNORED, PackedBatch
+from gapsum.model.pair import Pair
+from gapsum.model.pegasus.blocks import recompute_blocks
+from gapsum.model.static_shape import Budget
+from gapsum.model.stock.padded import flops_by_token, padded_groups
+from gapsum.training.run import RunFolder
+from gapsum.training.task import Group, Schedule, Work
 
 
 class _Bertsum(System):

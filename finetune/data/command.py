@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 import orjson
 
-from finetune._dataset import ColumnSettings, check_dataset, load_dataset
-from gapsum import _storage
-from gapsum._command import Command
-from gapsum._config import setting
+from finetune.data.dataset import ColumnSettings, check_dataset, load_dataset
+from gapsum.commands.command import Command
+from gapsum.commands.settings import setting
+from gapsum.io import storage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ def _rows(settings: ExamplesSettings) -> Iterator[dict[str, Any]]:
 
 
 def _write(settings: ExamplesSettings) -> None:
-    with _storage.writing(settings.out) if settings.out else contextlib.nullcontext(sys.stdout.buffer) as file:
+    with storage.writing(settings.out) if settings.out else contextlib.nullcontext(sys.stdout.buffer) as file:
         file.writelines(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE) for row in _rows(settings))
 
 

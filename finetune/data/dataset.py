@@ -8,23 +8,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from finetune._catalog import Known, known_of, path_of, short_name
-from finetune._dataset_layout import Layout, grouped, holds_rows, named, read_group
-from finetune._dataset_rows import SPLITS, ColumnSettings, Labelled, TableReader
-from finetune._dataset_source import Findings, examples_of, files_of, find_layout
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum._progress import Progress, say, warn
-from gapsum._seeds import derived_seed
+from finetune.data.catalog import Known, known_of, path_of, short_name
+from finetune.data.layout import SplitFiles, grouped, holds_rows, named, read_group
+from finetune.data.rows import SPLITS, ColumnSettings, Labelled, TableReader
+from finetune.data.source import Findings, examples_of, files_of, find_layout
+from gapsum.io import formats, storage
 from gapsum.records import STDIN, Rejected, place
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import Progress, say, warn
+from gapsum.runtime.seeds import derived_seed
 
 if TYPE_CHECKING:
-    from finetune._dataset_store import Written
+    from finetune.data.store import Written
 
 __all__ = ["ColumnSettings", "Dataset", "Labelled", "check_dataset", "load_dataset", "notes", "read_labelled", "subset"]
 
-_FORMAT = "gapsum-dataset"
-_FORMAT_VERSION = 1  # Part of the cache's key: raise it whenever the same files would give other rows.
 _RECORD = "dataset.json"
 
 
@@ -46,7 +44,7 @@ def subset(size: int, count: int | None, seed: int) -> Sequence[int]:
     """The first `count` of a seeded order of `size` indices, so a larger subset holds a smaller. None is all."""
     if count is None:
         return range(size)
-    from finetune._dataset_split import permutation
+    from finetune.data.split import permutation
 
     return permutation(size, derived_seed("subset", seed))[:count].tolist()
 
@@ -71,7 +69,7 @@ def check_dataset(dataset: str, columns: ColumnSettings) -> None:
 
 def load_dataset(dataset: str, columns: ColumnSettings) -> Dataset:
     """`dataset` is a known name, NAME=PATH, a file or a folder. Many processes may call this at once."""
-    from finetune._dataset_store import open_splits
+    from finetune.data.store import open_splits
 
     layout = None if path_of(dataset) is None else find_layout(dataset, columns)
     folder = _cache_folder(dataset, columns, layout)
@@ -79,7 +77,7 @@ def load_dataset(dataset: str, columns: ColumnSettings) -> Dataset:
         with _locked(folder):
             if not _is_prepared(folder):
                 _prepare(dataset, layout or find_layout(dataset, columns), folder)
-    record = _storage.read_json(os.path.join(folder, _RECORD))
+    record = storage.read_json(os.path.join(folder, _RECORD))
     return Dataset(short_name(dataset), record["fingerprint"], open_splits(folder), tuple(record["notes"]), folder)
 
 
@@ -92,8 +90,8 @@ def read_labelled(path: str, columns: ColumnSettings) -> Iterator[Labelled]:
     files = sorted([*given, *filter(holds_rows, inside)])
     if others := sorted({*inside} - {*files}):
         if not files:
-            raise GapsumError(f"{path} has no file of documents, only {named(others, _storage.absolute(path))}.")
-        say(f"{path}: left out, as not data files by name: {named(others, _storage.absolute(path))}.")
+            raise GapsumError(f"{path} has no file of documents, only {named(others, storage.absolute(path))}.")
+        say(f"{path}: left out, as not data files by name: {named(others, storage.absolute(path))}.")
     table = TableReader(columns, labelled=False)
     for number, row in enumerate(itertools.chain.from_iterable(read_group(it, table) for it in grouped(files)), 1):
         if isinstance(row, Rejected):
@@ -118,11 +116,11 @@ def _test_split(dataset: str, columns: ColumnSettings) -> Iterator[Labelled]:
     yield from loaded.splits["test"]
 
 
-def _cache_folder(dataset: str, columns: ColumnSettings, layout: Layout | None) -> str:
+def _cache_folder(dataset: str, columns: ColumnSettings, layout: SplitFiles | None) -> str:
     """Named by all that decides the rows. A hub set has no `layout`, so it needs no network once it is here."""
     known = known_of(dataset)
     key = hashlib.sha256(
-        repr((_FORMAT_VERSION, known and known.name, columns.document_field, columns.summary_field)).encode()
+        repr((formats.DATASET.version, known and known.name, columns.document_field, columns.summary_field)).encode()
     )
     if layout is not None:
         key.update(repr(layout.notes).encode())
@@ -131,17 +129,17 @@ def _cache_folder(dataset: str, columns: ColumnSettings, layout: Layout | None) 
                 key.update(repr((part.split, file, _stamp(file))).encode())
     usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gapsum")
     cache = os.environ.get("GAPSUM_CACHE") or usual
-    if _storage.is_remote(cache):
+    if storage.is_remote(cache):
         raise GapsumError(f"GAPSUM_CACHE must be a local folder, not {cache}.")
-    return os.path.join(_storage.absolute(cache), "datasets", f"{short_name(dataset)[:40]}-{key.hexdigest()[:20]}")
+    return os.path.join(storage.absolute(cache), "datasets", f"{short_name(dataset)[:40]}-{key.hexdigest()[:20]}")
 
 
 def _stamp(file: str) -> Any:
     """A value that changes when the file does."""
-    with _storage.reading_errors(file):
-        if _storage.is_remote(file):
-            store, inner = _storage.filesystem(file)
-            return _storage.retrying(lambda: store.ukey(inner), file)
+    with storage.reading_errors(file):
+        if storage.is_remote(file):
+            store, inner = storage.filesystem(file)
+            return storage.retrying(lambda: store.ukey(inner), file)
         status = os.stat(file)
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns  # Copying can keep mtime, but not ctime.
 
@@ -169,8 +167,8 @@ def _locked(folder: str) -> Iterator[None]:
         lock.release()
 
 
-def _prepare(dataset: str, layout: Layout, folder: str) -> None:
-    from finetune._dataset_store import write_splits
+def _prepare(dataset: str, layout: SplitFiles, folder: str) -> None:
+    from finetune.data.store import write_splits
 
     known, findings = known_of(dataset), Findings()
 
@@ -184,11 +182,11 @@ def _prepare(dataset: str, layout: Layout, folder: str) -> None:
         if not count:
             raise _no_rows(dataset, findings)
 
-    _storage.remove_partial_files(folder)
+    storage.remove_partial_files(folder)
     written = write_splits(folder, examples())
     lines = [_counts(dataset, written), *layout.notes, *findings.notes(), *_warnings(known, written)]
-    record = {"format": _FORMAT, "format_version": _FORMAT_VERSION, "dataset": dataset}
-    _storage.write_json(os.path.join(folder, _RECORD), record | {"fingerprint": written.fingerprint, "notes": lines})
+    record = {**formats.DATASET.header, "dataset": dataset}
+    storage.write_json(os.path.join(folder, _RECORD), record | {"fingerprint": written.fingerprint, "notes": lines})
 
 
 def _no_rows(dataset: str, findings: Findings) -> GapsumError:

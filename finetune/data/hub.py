@@ -4,17 +4,17 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
-from finetune._catalog import Known
-from finetune._dataset_layout import Layout, holds_rows, layout_of
-from finetune._dataset_rows import TableReader
-from gapsum._errors import GapsumError
+from finetune.data.catalog import Known
+from finetune.data.layout import SplitFiles, holds_rows, layout_of
+from finetune.data.rows import TableReader
+from gapsum.runtime.errors import GapsumError
 
 
 def _by_hand(known: Known) -> str:
     return f"{known.files}; put them in a folder, unpacked, and give it as {known.name}=FOLDER."
 
 
-def hub_layout(known: Known, table: TableReader) -> Layout:
+def hub_layout(known: Known, table: TableReader) -> SplitFiles:
     """Lists the files; each is downloaded, into the hub's own cache, when its part is read."""
     if known.repository is None:
         raise GapsumError(f"{known.name} must be downloaded by hand. Get {_by_hand(known)}")
@@ -32,7 +32,9 @@ def hub_layout(known: Known, table: TableReader) -> Layout:
         if files and not any("/partial" in file for file in files):
             files = [file for file in files if file.endswith(".parquet")] or files
             layout = layout_of(files, folder, table, fetch=functools.partial(_download, known, branch))
-            return Layout(layout.parts, [f"From {known.repository} ({branch}, {folder}/) on the hub.", *layout.notes])
+            return SplitFiles(
+                layout.parts, [f"From {known.repository} ({branch}, {folder}/) on the hub.", *layout.notes]
+            )
     raise GapsumError(
         f"{known.repository} on the Hugging Face hub has no whole copy of {known.name} that can be read without "
         f"running a script. Get {_by_hand(known)}"

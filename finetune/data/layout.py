@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from finetune._dataset_rows import SPLITS, Part, Row, TableReader, read_parallel
-from gapsum._errors import GapsumError
+from finetune.data.rows import SPLITS, LabelledRow, Part, TableReader, read_parallel
 from gapsum.records import COMPRESSED_SUFFIXES, Rejected, is_corpus_file
+from gapsum.runtime.errors import GapsumError
 
 _SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -25,7 +25,7 @@ _GIGAWORD_TEST = {"Giga/input.txt": "Giga/test.src", "Giga/task1_ref0.txt": "Gig
 
 
 @dataclass(frozen=True)
-class Layout:
+class SplitFiles:
     parts: Sequence[Part]
     notes: list[str] = field(default_factory=list)
 
@@ -103,7 +103,7 @@ def _twice(first: str, second: str) -> GapsumError:
     return GapsumError(f"{first} and {second} look like the same rows twice. Move one of them away.")
 
 
-def read_group(files: tuple[str, ...], table: TableReader) -> Iterator[Row | Rejected]:
+def read_group(files: tuple[str, ...], table: TableReader) -> Iterator[LabelledRow | Rejected]:
     if _side(files[0]) is None:
         return table(files[0])
     return read_parallel(files[0], files[1] if files[1:] else None)
@@ -111,7 +111,7 @@ def read_group(files: tuple[str, ...], table: TableReader) -> Iterator[Row | Rej
 
 def layout_of(
     files: Sequence[str], root: str, table: TableReader, *, by_name: bool = True, fetch: Callable[[str], str] = str
-) -> Layout:
+) -> SplitFiles:
     """The parts of a labelled set. `fetch` makes a file readable; without `by_name`, no file has a split."""
     splits = {file: split_of(file, root) if by_name else None for file in files}
     chosen = _chosen(splits, root)
@@ -132,10 +132,10 @@ def layout_of(
         notes += ["Files: " + "; ".join(f"{s or 'all'}: {named(f, root)}" for s, f in by_split.items() if f) + "."]
     if others := sorted({*files} - {*chosen}):
         notes.append(f"Not read, since other files are named as the splits: {named(others, root)}.")
-    return Layout(parts, notes)
+    return SplitFiles(parts, notes)
 
 
-def _read(group: tuple[str, ...], table: TableReader, fetch: Callable[[str], str]) -> Iterator[Row | Rejected]:
+def _read(group: tuple[str, ...], table: TableReader, fetch: Callable[[str], str]) -> Iterator[LabelledRow | Rejected]:
     return read_group(tuple(map(fetch, group)), table)
 
 

@@ -7,12 +7,12 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from finetune._dataset_layout import Layout, split_of
-from finetune._dataset_nyt import read_nyt
-from finetune._dataset_rows import SPLITS, Part, Row
-from gapsum import _storage
-from gapsum._errors import GapsumError
+from finetune.data.layout import SplitFiles, split_of
+from finetune.data.nyt import read_nyt
+from finetune.data.rows import SPLITS, LabelledRow, Part
+from gapsum.io import storage
 from gapsum.records import Rejected, as_text, read_lines, scan_records
+from gapsum.runtime.errors import GapsumError
 
 # The files by which a set's own layout is known.
 MARKS = {
@@ -34,12 +34,12 @@ _UNLISTED = "in none of the authors' splits"
 Splits = Callable[[], Mapping[str, str]]  # The split of each id, read when it is first needed.
 
 
-def native_layout(name: str, marked: Sequence[str], nearby: Sequence[str], root: str) -> Layout:
+def native_layout(name: str, marked: Sequence[str], nearby: Sequence[str], root: str) -> SplitFiles:
     """`marked` are the files that match the set's mark; the lists of its splits are looked for in `nearby`."""
     if name == "aeslc":
-        return Layout([Part(None, tuple(marked), functools.partial(_emails, marked, root))])
+        return SplitFiles([Part(None, tuple(marked), functools.partial(_emails, marked, root))])
     if name == "nyt":
-        return Layout([Part(None, tuple(marked), functools.partial(read_nyt, marked))])
+        return SplitFiles([Part(None, tuple(marked), functools.partial(read_nyt, marked))])
     pattern = _XSUM_SPLITS if name == "xsum" else _SPLIT_LIST
     lists = [file for file in nearby if pattern.fullmatch(file)]
     splits = functools.partial(_read_splits, name, lists)
@@ -51,7 +51,7 @@ def native_layout(name: str, marked: Sequence[str], nearby: Sequence[str], root:
         read = functools.partial(_articles, files, _bbc_article if name == "xsum" else _story, splits)
     wanted = "XSum-TRAINING-DEV-TEST-SPLIT-90-5-5.json" if name == "xsum" else "all_{train,val,test}.txt"
     notes = [] if lists else [f"Warning: the authors' splits are not used, since {root} has no {wanted}."]
-    return Layout([Part(None, (*marked, *lists), read)], notes)
+    return SplitFiles([Part(None, (*marked, *lists), read)], notes)
 
 
 def _stem(file: str) -> str:
@@ -81,16 +81,16 @@ def _read_splits(name: str, lists: Sequence[str]) -> dict[str, str]:
 
 def _content(file: str) -> str:
     try:
-        return as_text(_storage.read_bytes(file).decode("utf-8-sig"), "")
+        return as_text(storage.read_bytes(file).decode("utf-8-sig"), "")
     except UnicodeDecodeError as error:
         raise GapsumError(f"{file} is not UTF-8 text. Unpack the data set again.") from error
 
 
-def _row(file: str, document: str, summary: str, split: str | None = None) -> Row:
-    return Row(_stem(file), document, (summary,) if summary else (), file, split=split)
+def _row(file: str, document: str, summary: str, split: str | None = None) -> LabelledRow:
+    return LabelledRow(_stem(file), document, (summary,) if summary else (), file, split=split)
 
 
-def _emails(files: Sequence[str], root: str) -> Iterator[Row]:
+def _emails(files: Sequence[str], root: str) -> Iterator[LabelledRow]:
     """AESLC: the body, then `@subject`. The `@ann` lines after it are not references."""
     for file in files:
         body, *sections = re.split(r"^@(?:subject|ann\d+)[ \t]*$", _content(file), flags=re.MULTILINE)
@@ -99,17 +99,17 @@ def _emails(files: Sequence[str], root: str) -> Iterator[Row]:
 
 
 def _articles(
-    files: Mapping[str, str], parse: Callable[[str], Row | Rejected], read_splits: Splits
-) -> Iterator[Row | Rejected]:
+    files: Mapping[str, str], parse: Callable[[str], LabelledRow | Rejected], read_splits: Splits
+) -> Iterator[LabelledRow | Rejected]:
     splits = read_splits()
     for id, file in files.items():
         row = parse(file) if id in splits or not splits else Rejected(file, 1, _UNLISTED)
-        if isinstance(row, Row):
+        if isinstance(row, LabelledRow):
             row.split = splits.get(id)
         yield row
 
 
-def _story(file: str) -> Row | Rejected:
+def _story(file: str) -> LabelledRow | Rejected:
     """CNN/DailyMail as version 3.0.0 has it: a line that does not end as a sentence gains " ."."""
     article: list[str] = []
     highlights: list[str] = []
@@ -122,7 +122,7 @@ def _story(file: str) -> Row | Rejected:
     return _row(file, " ".join(article), "\n".join(highlights)) if article else Rejected(file, 1, "no article")
 
 
-def _bbc_article(file: str) -> Row:
+def _bbc_article(file: str) -> LabelledRow:
     pieces = re.split(r"\[(?:SN|XSUM)\]([A-Z-]+)\[(?:SN|XSUM)\]", _content(file))
     sections = {
         heading: "\n".join(line for line in text.split("\n") if line.strip() and line not in _SHARE_BUTTONS).strip()
@@ -133,7 +133,7 @@ def _bbc_article(file: str) -> Row:
     return _row(file, sections["RESTBODY"], sections.get("FIRST-SENTENCE") or sections.get("INTRODUCTION", ""))
 
 
-def _wikihow(file: str, read_splits: Splits) -> Iterator[Row | Rejected]:
+def _wikihow(file: str, read_splits: Splits) -> Iterator[LabelledRow | Rejected]:
     """The authors keep an article if len(headline) < 0.75 len(text), and remove the commas that join its steps."""
     splits = read_splits()
     for record in scan_records(file, ("headline", "title")):
@@ -150,7 +150,7 @@ def _wikihow(file: str, read_splits: Splits) -> Iterator[Row | Rejected]:
             yield Rejected(file, record.line, _UNLISTED)
         else:
             text = re.sub(r"\.+\n+,", ".\n", text)
-            yield Row(id, text, (summary.replace(".,", "."),), file, record.line, splits.get(id))
+            yield LabelledRow(id, text, (summary.replace(".,", "."),), file, record.line, splits.get(id))
 
 
 def restored(name: str, text: str) -> str:

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 from xml.etree import ElementTree
 
-from finetune._dataset_rows import Row
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum._seeds import derived_seed
+from finetune.data.rows import LabelledRow
+from gapsum.io import storage
 from gapsum.records import Rejected
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.seeds import derived_seed
 
 _VALIDATION_EXAMPLES, _LEAST_SUMMARY_WORDS = 4000, 50
 # An abstract ends with the article's length class, and with items that only list its illustrations.
@@ -16,9 +16,9 @@ _LENGTH_CLASS = re.compile(r"\([sml]\)", re.IGNORECASE)
 _ILLUSTRATION = re.compile(r"((photo|graph|chart|map|table|drawing|diagram)s?[ ,.]*)+", re.IGNORECASE)
 
 
-def read_nyt(files: Sequence[str]) -> Iterator[Row | Rejected]:
+def read_nyt(files: Sequence[str]) -> Iterator[LabelledRow | Rejected]:
     """Of the articles with an abstract, the newest tenth is for testing. Short abstracts are dropped after that."""
-    from finetune._dataset_split import permutation
+    from finetune.data.split import permutation
 
     dated = []
     for file in files:
@@ -36,12 +36,12 @@ def read_nyt(files: Sequence[str]) -> Iterator[Row | Rejected]:
             yield Rejected(file, 1, f"the summary has under {_LEAST_SUMMARY_WORDS} words")
             continue
         split = "test" if place >= older else "validation" if place in validation else "train"
-        yield Row(file.rpartition("/")[2].removesuffix(".xml"), _body(root), (summary,), file, split=split)
+        yield LabelledRow(file.rpartition("/")[2].removesuffix(".xml"), _body(root), (summary,), file, split=split)
 
 
 def _parsed(file: str) -> ElementTree.Element:
     try:
-        root = ElementTree.fromstring(_storage.read_bytes(file))
+        root = ElementTree.fromstring(storage.read_bytes(file))
     except ElementTree.ParseError as error:
         raise GapsumError(f"{file} is not whole XML ({error}). Unpack the data set again.") from error
     if root.tag != "nitf":

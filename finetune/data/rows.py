@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gapsum._config import Settings, setting
-from gapsum._errors import GapsumError
+from gapsum.commands.settings import Settings, setting
 from gapsum.records import (
     TEXT_FIELDS,
     NoTextError,
@@ -20,6 +19,7 @@ from gapsum.records import (
     read_lines,
     scan_records,
 )
+from gapsum.runtime.errors import GapsumError
 
 SPLITS = ("train", "validation", "test")
 
@@ -52,7 +52,7 @@ class ColumnSettings(Settings):
 
 
 @dataclass(slots=True)
-class Row:
+class LabelledRow:
     """A row as it was read: it may lack an id, a document or references."""
 
     id: str | None
@@ -70,7 +70,7 @@ class Part:
 
     split: str | None
     files: tuple[str, ...]
-    read: Callable[[], Iterator[Row | Rejected]]
+    read: Callable[[], Iterator[LabelledRow | Rejected]]
 
 
 class TableReader:
@@ -84,7 +84,7 @@ class TableReader:
         self._summaries = [summary] if summary else [name for name in SUMMARY_FIELDS if name != document]
         self._labelled, self._summary_named, self._lists_are_sentences = labelled, bool(summary), lists_are_sentences
 
-    def __call__(self, path: str) -> Iterator[Row | Rejected]:
+    def __call__(self, path: str) -> Iterator[LabelledRow | Rejected]:
         # A file keeps to the columns that it begins with: a row that lacks one must not fall back on another.
         document: str | None = None
         summary: str | None = None
@@ -103,7 +103,7 @@ class TableReader:
             assert document is not None
             yield self._row(record, document, summary)
 
-    def _row(self, record: Record, document: str, summary: str | None) -> Row | Rejected:
+    def _row(self, record: Record, document: str, summary: str | None) -> LabelledRow | Rejected:
         fields = record.fields
         try:
             text = _text(fields[document], document)
@@ -112,7 +112,7 @@ class TableReader:
             return Rejected(record.file, record.line, str(error))
         given = next((fields[name] for name in _ID_FIELDS if name in fields), None)
         given = as_text(str(given), "id").strip() if given is not None else None
-        return Row(given or None, text, references, record.file, record.line, columns=(document, summary))
+        return LabelledRow(given or None, text, references, record.file, record.line, columns=(document, summary))
 
     def _references(self, value: Any, name: str) -> tuple[str, ...]:
         if name == "abstract_text":  # arXiv and PubMed: a list of tagged sentences.
@@ -149,7 +149,7 @@ def _text(value: Any, name: str) -> str:
     return as_text([" ".join(words) for words in value] if _is_tokenized(value) else value, name)
 
 
-def read_parallel(source: str, target: str | None) -> Iterator[Row]:
+def read_parallel(source: str, target: str | None) -> Iterator[LabelledRow]:
     """A row for every line, blank or not. Line N of `target` is the summary of line N of `source`."""
     lines = itertools.zip_longest(read_lines(source), read_lines(target) if target else ())
     for number, (document, summary) in enumerate(lines, 1):
@@ -162,4 +162,6 @@ def read_parallel(source: str, target: str | None) -> Iterator[Row]:
             )
         document, summary = as_text(document, "").strip(), as_text(summary or "", "").strip()
         # A message about an empty summary should name the file that lacks it.
-        yield Row(None, document, (summary,) if summary else (), target if target and not summary else source, number)
+        yield LabelledRow(
+            None, document, (summary,) if summary else (), target if target and not summary else source, number
+        )

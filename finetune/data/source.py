@@ -7,17 +7,17 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from finetune._catalog import KNOWN, Known, known_of, path_of
-from finetune._dataset_hub import hub_layout
-from finetune._dataset_layout import Layout, holds_rows, layout_of, named, relative, split_of, with_partners
-from finetune._dataset_native import MARKS, native_layout, restored
-from finetune._dataset_rows import ColumnSettings, Labelled, Part, Row, TableReader
-from gapsum import _storage
-from gapsum._errors import GapsumError
+from finetune.data.catalog import KNOWN, Known, known_of, path_of
+from finetune.data.hub import hub_layout
+from finetune.data.layout import SplitFiles, holds_rows, layout_of, named, relative, split_of, with_partners
+from finetune.data.native import MARKS, native_layout, restored
+from finetune.data.rows import ColumnSettings, Labelled, LabelledRow, Part, TableReader
+from gapsum.io import storage
 from gapsum.records import STDIN, TOO_LARGE, Rejected, format_suffix, list_files, place
+from gapsum.runtime.errors import GapsumError
 
 
-def find_layout(dataset: str, columns: ColumnSettings) -> Layout:
+def find_layout(dataset: str, columns: ColumnSettings) -> SplitFiles:
     known, path = known_of(dataset), path_of(dataset)
     table = TableReader(columns, lists_are_sentences=known is not None)
     if path is None:
@@ -27,7 +27,7 @@ def find_layout(dataset: str, columns: ColumnSettings) -> Layout:
     given, inside = files_of(path)
     files = [*given, *inside]
     is_folder = not given and not _is_pattern(path)
-    root = _storage.absolute(path) if is_folder else _common_folder(files)
+    root = storage.absolute(path) if is_folder else _common_folder(files)
     if known:
         root, files = _narrowed(known, root, files)
     # Tables that are named as splits come before any other layout in the same folder.
@@ -53,7 +53,7 @@ def files_of(path: str) -> tuple[list[str], list[str]]:
     if not path:
         raise GapsumError("The path of the data is empty. Is a shell variable unset?")
     name = path.partition("=")[0]
-    if "/" not in name and "." not in name and not glob.has_magic(name) and not _storage.exists(path):
+    if "/" not in name and "." not in name and not glob.has_magic(name) and not storage.exists(path):
         close = difflib.get_close_matches(name.lower(), KNOWN, n=1, cutoff=0.5)
         remedy = f"Did you mean {close[0]}?" if close else f"The known sets are {', '.join(KNOWN)}."
         raise GapsumError(f"{path} does not exist, and '{name}' is not a known data set. {remedy}")
@@ -76,7 +76,7 @@ def _common_folder(files: list[str]) -> str:
 
 def _siblings(folder: str) -> list[str]:
     try:
-        return [_storage.join(folder, name) for name in _storage.list_names(folder or "/")]
+        return [storage.join(folder, name) for name in storage.list_names(folder or "/")]
     except PermissionError:
         return []
 
@@ -88,7 +88,7 @@ def _is_split_table(file: str, root: str) -> bool:
 def _narrowed(known: Known, root: str, files: list[str]) -> tuple[str, list[str]]:
     """Of a download that has several versions of a set, the folder with the paper's."""
     for folder in ("org_data", "ggw_data/org_data", *(it for _, it in known.hub_folders if it != "data")):
-        inner = _storage.join(root, folder)
+        inner = storage.join(root, folder)
         if inside := [file for file in files if file.startswith(inner + "/")]:
             return inner, inside
     return root, files
@@ -102,7 +102,7 @@ class Findings:
     first: dict[str, str] = field(default_factory=dict)
     columns: dict[tuple[str, str | None], None] = field(default_factory=dict)
 
-    def add(self, what: str, row: Row | Rejected) -> None:
+    def add(self, what: str, row: LabelledRow | Rejected) -> None:
         self.counts[what] += 1
         self.first.setdefault(what, place(row.file, row.line))
 
@@ -142,7 +142,7 @@ def examples_of(
                 yield split, Labelled(id, restored(known.name, row.document), references)
 
 
-def _is_usable(row: Row, known: Known | None, findings: Findings) -> bool:
+def _is_usable(row: LabelledRow, known: Known | None, findings: Findings) -> bool:
     has_document = bool(row.document) and not row.document.isspace()
     if has_document and row.references:
         return True

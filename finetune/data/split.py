@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from finetune._dataset_rows import SPLITS
-from gapsum._seeds import derived_seed
-from gapsum._split_mix import random_numbers
+from finetune.data.rows import SPLITS
+from gapsum.runtime.seeds import derived_seed
+from gapsum.runtime.split_mix import random_numbers
 
 _SPLIT_SEED = derived_seed("split")
 

@@ -13,10 +13,10 @@ from typing import Any, overload
 import numpy as np
 import pyarrow
 
-from finetune._dataset_rows import SPLITS, Labelled
-from finetune._dataset_split import completed
-from gapsum import _storage
-from gapsum._errors import GapsumError
+from finetune.data.rows import SPLITS, Labelled
+from finetune.data.split import completed
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError
 
 _ROWS = "rows.arrow"
 _SCHEMA = pyarrow.schema(
@@ -87,7 +87,7 @@ def write_splits(folder: str, examples: Iterable[tuple[str | None, Labelled]]) -
             document_hashes.extend(hashlib.sha256(document.translate(_LOWER, _SPACES)).digest()[:8])
             yield example
 
-    with _storage.writing(os.path.join(folder, _ROWS)) as file, pyarrow.ipc.new_file(file, _SCHEMA) as writer:
+    with storage.writing(os.path.join(folder, _ROWS)) as file, pyarrow.ipc.new_file(file, _SCHEMA) as writer:
         for batch in _batched(noted()):
             columns = [[it.id for it in batch], [it.document for it in batch], [it.references for it in batch]]
             writer.write_batch(pyarrow.record_batch(columns, schema=_SCHEMA))
@@ -95,7 +95,7 @@ def write_splits(folder: str, examples: Iterable[tuple[str | None, Labelled]]) -
     fingerprint = hashlib.sha256()
     for split in SPLITS:
         fingerprint.update(split.encode() + np.frombuffer(row_hashes, "<u8")[splits[split]].tobytes())
-        with _storage.writing(os.path.join(folder, f"{split}.npy")) as file:
+        with storage.writing(os.path.join(folder, f"{split}.npy")) as file:
             np.save(file, splits[split], allow_pickle=False)
     documents, batches = np.frombuffer(document_hashes, "<u8"), _batches(folder)
     seen = {}

@@ -8,8 +8,8 @@ from typing import Any
 
 import regex
 
-from finetune._copying import copied_lengths
-from gapsum._rouge_words import whole_words
+from finetune.evaluation.copying import copied_lengths
+from gapsum.text.rouge_words import whole_words
 
 # Name in JSON: (label, decimals)
 MEASURES = {

@@ -7,17 +7,17 @@ from typing import Any, Literal
 
 import orjson
 
-from finetune._catalog import known_of
-from finetune._dataset import ColumnSettings, Labelled, read_labelled
-from finetune._oracle import oracle
-from finetune._rows import row_of
-from gapsum._command import Command
-from gapsum._config import setting
-from gapsum._errors import GapsumError
-from gapsum._progress import Progress
-from gapsum._rouge_words import load_stemmer_alone
-from gapsum._text import check_language, split_sentences
+from finetune.data.catalog import known_of
+from finetune.data.dataset import ColumnSettings, Labelled, read_labelled
+from finetune.evaluation.oracle import oracle
+from finetune.evaluation.rows import row_of
+from gapsum.commands.command import Command
+from gapsum.commands.settings import setting
 from gapsum.records import STDIN, place
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import Progress
+from gapsum.text.rouge_words import load_stemmer_alone
+from gapsum.text.sentences import check_language, split_sentences
 
 _SENTENCES = 3
 

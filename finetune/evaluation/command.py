@@ -6,21 +6,21 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from finetune._rows import Row, checked_row
-from finetune._score_table import score_table
-from finetune._scoring import Rules, Scores
-from gapsum import _storage
-from gapsum._command import Command
-from gapsum._config import Settings, setting
-from gapsum._errors import GapsumError
-from gapsum._progress import Progress, warn
-from gapsum._rouge import KINDS, rouge, sentences_of
-from gapsum._rouge_words import load_stemmer_alone
-from gapsum._text import check_language
+from finetune.evaluation.rows import PredictionRow, checked_row
+from finetune.evaluation.score_table import score_table
+from finetune.evaluation.scoring import Scores, ScoringRules
+from gapsum.commands.command import Command
+from gapsum.commands.settings import Settings, setting
+from gapsum.io import storage
 from gapsum.records import STDIN, CorpusFile, find_files, place, read_records
-from gapsum.records._columns import fold
-from gapsum.records._formats import format_suffix
-from gapsum.records._remote import is_http
+from gapsum.records.columns import fold
+from gapsum.records.formats.choice import format_suffix
+from gapsum.records.remote import is_http
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import Progress, warn
+from gapsum.text.rouge import KINDS, rouge, sentences_of
+from gapsum.text.rouge_words import load_stemmer_alone
+from gapsum.text.sentences import check_language
 
 # A few English rows are all foreign names. More than this share suggests another language.
 _FOREIGN_SHARE = 0.05
@@ -57,7 +57,7 @@ def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
     _check(settings)
     own = _rules_of_run(settings.file)
     limited_recall = own.limited_recall if settings.limited_recall is None else settings.limited_recall
-    rules = Rules(settings.language or own.language, settings.split_sentences, limited_recall, settings.seed)
+    rules = ScoringRules(settings.language or own.language, settings.split_sentences, limited_recall, settings.seed)
     scores = _score_file(settings.file, settings, rules, analysed=True)
     result = scores.summary()
     if settings.against is not None:
@@ -76,7 +76,7 @@ def score_rows(
 ) -> dict[str, Any]:
     """What `evaluate --json` prints for rows with `prediction`, `reference` and, for some analyses, `document`."""
     checked = (checked_row(row, f"Row {number}") for number, row in enumerate(rows, 1))
-    scores = Scores(checked, Rules(language, split_sentences, limited_recall, seed))
+    scores = Scores(checked, ScoringRules(language, split_sentences, limited_recall, seed))
     if not scores:
         raise GapsumError("There are no rows to score.")
     return scores.summary()
@@ -90,7 +90,7 @@ def rouge_of(prediction: str, references: Sequence[str], language: str = "en") -
     return {kind: 100 * score.f1 for kind, score in zip(KINDS, scores, strict=True)}
 
 
-def _score_file(path: str, settings: EvaluateSettings, rules: Rules, *, analysed: bool) -> Scores:
+def _score_file(path: str, settings: EvaluateSettings, rules: ScoringRules, *, analysed: bool) -> Scores:
     scores = Scores(_rows(path, settings), rules, analysed=analysed)
     if not scores:
         raise GapsumError(f"There are no rows to score in {place(path)}.")
@@ -107,7 +107,7 @@ def _score_file(path: str, settings: EvaluateSettings, rules: Rules, *, analysed
     return scores
 
 
-def _rows(path: str, settings: EvaluateSettings) -> Iterator[Row]:
+def _rows(path: str, settings: EvaluateSettings) -> Iterator[PredictionRow]:
     names = fold(settings.prediction_field), fold(settings.reference_field)
     # In a pipe, the command that writes the rows shows its own progress.
     with Progress("Scoring", None, "rows", shown=path != STDIN) as progress:
@@ -130,17 +130,17 @@ def prediction_files(path: str) -> list[CorpusFile]:
     return find_files([path])
 
 
-def _rules_of_run(path: str) -> Rules:
+def _rules_of_run(path: str) -> ScoringRules:
     """Those that a run was tested by. For anything else, the usual ones."""
     stored = _inside(path, "eval/test/scores.json", "scores.json")
-    return Rules.of_signature(_storage.read_bytes(stored).decode(errors="replace") if stored else "")
+    return ScoringRules.of_signature(storage.read_bytes(stored).decode(errors="replace") if stored else "")
 
 
 def _inside(path: str, *names: str) -> str | None:
     """The first of the files that is there, if `path` is a folder."""
-    if path in (STDIN, "") or is_http(path) or (_storage.is_remote(path) and format_suffix(path) == ".jsonl"):
+    if path in (STDIN, "") or is_http(path) or (storage.is_remote(path) and format_suffix(path) == ".jsonl"):
         return None
-    return next(filter(_storage.exists, (_storage.join(path, name) for name in names)), None)
+    return next(filter(storage.exists, (storage.join(path, name) for name in names)), None)
 
 
 def _check(settings: EvaluateSettings) -> None:
@@ -152,7 +152,7 @@ def _check(settings: EvaluateSettings) -> None:
 def _print_result(settings: EvaluateSettings) -> None:
     load_stemmer_alone()
     result = evaluate(settings)
-    score_name = "Limited recall" if Rules.of_signature(result["signature"]).limited_recall else "F1"
+    score_name = "Limited recall" if ScoringRules.of_signature(result["signature"]).limited_recall else "F1"
     print(json.dumps(result, indent=2) if settings.json else score_table(result, score_name))
 
 

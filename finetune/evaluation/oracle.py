@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import pairwise
 
-from gapsum._rouge_words import tokenizer_for
+from gapsum.text.rouge_words import tokenizer_for
 
 
 class _Overlap:

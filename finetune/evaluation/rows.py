@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from gapsum._errors import GapsumError
-from gapsum.records._columns import NoTextError, as_text
+from gapsum.records.columns import NoTextError, as_text
+from gapsum.runtime.errors import GapsumError
 
 if TYPE_CHECKING:
-    from finetune._dataset import Labelled
+    from finetune.data.dataset import Labelled
 
 
 def row_of(example: "Labelled", prediction: str) -> dict[str, Any]:
@@ -20,7 +20,7 @@ def row_of(example: "Labelled", prediction: str) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Row:
+class PredictionRow:
     where: str  # As messages name it.
     id: str | None
     document: str  # Empty where there is none.
@@ -30,7 +30,7 @@ class Row:
 
 def checked_row(
     fields: Mapping[str, Any], where: str, prediction_field: str = "prediction", reference_field: str = "reference"
-) -> Row:
+) -> PredictionRow:
     """A list of predictions is one text, a sentence an item. A list of references is several references."""
     for name, flag in ((prediction_field, "--prediction-field"), (reference_field, "--reference-field")):
         if name not in fields:
@@ -48,7 +48,9 @@ def checked_row(
     if not (references := [reference for reference in references if reference.strip()]):
         raise GapsumError(f"{where}: '{reference_field}' is empty. Give the row a reference, or remove it.")
     identifier = fields.get("id")
-    return Row(where, None if identifier in (None, "") else str(identifier), document, prediction, tuple(references))
+    return PredictionRow(
+        where, None if identifier in (None, "") else str(identifier), document, prediction, tuple(references)
+    )
 
 
 def _text(value: Any, name: str) -> str:

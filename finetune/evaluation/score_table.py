@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from finetune._analyses import MEASURES
-from gapsum._rouge import KINDS
+from finetune.evaluation.analyses import MEASURES
+from gapsum.text.rouge import KINDS
 
 
 def score_table(result: Mapping[str, Any], score_name: str) -> str:

@@ -11,19 +11,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from finetune._analyses import Analyses
-from finetune._rows import Row
-from finetune._statistics import PERMUTATIONS, RESAMPLES, Floats, bootstrap_intervals, paired_p_values
-from gapsum._errors import GapsumError
-from gapsum._rouge import KINDS, rouge, sentences_of
-from gapsum._rouge_words import reads_as_english
+from finetune.evaluation.analyses import Analyses
+from finetune.evaluation.rows import PredictionRow
+from finetune.evaluation.statistics import PERMUTATIONS, RESAMPLES, Floats, bootstrap_intervals, paired_p_values
+from gapsum.runtime.errors import GapsumError
+from gapsum.text.rouge import KINDS, rouge, sentences_of
+from gapsum.text.rouge_words import reads_as_english
 
 # Raised whenever the same rows and settings would get other scores.
 _RULES_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Rules:
+class ScoringRules:
     language: str = "en"
     split_sentences: bool = True
     limited_recall: bool = False
@@ -39,7 +39,7 @@ class Rules:
 class Scores:
     """Keeps a few numbers for each row, and none of its text."""
 
-    def __init__(self, rows: Iterable[Row], rules: Rules, *, analysed: bool = True) -> None:
+    def __init__(self, rows: Iterable[PredictionRow], rules: ScoringRules, *, analysed: bool = True) -> None:
         self.rules = rules
         self.not_english = self.empty = self.marked = 0
         self._analyses = Analyses() if analysed else None
@@ -54,7 +54,7 @@ class Scores:
     def __len__(self) -> int:
         return len(self._ids)
 
-    def _add(self, row: Row) -> None:
+    def _add(self, row: PredictionRow) -> None:
         rules, texts = self.rules, (row.prediction, *row.references)
         sentences = [sentences_of(text, rules.language) for text in texts]
         prediction, *references = sentences if rules.split_sentences else [text.split("\n") for text in texts]

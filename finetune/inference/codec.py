@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from tokenizer._ids import EOS
-from tokenizer._tokenizer import Tokenizer
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError
+from tokenizer.ids import EOS
+from tokenizer.tokenizer import Tokenizer
 
 # The last tokens of a text's beginning may differ from those of the whole text, so this many more are asked for.
 _SPARE_TOKENS = 64
@@ -112,7 +112,7 @@ class TransformersCodec(Codec):
             # A fresh one, since ours would save its last truncation.
             _auto_tokenizer(self._folder, model_max_length=max_length).save_pretrained(staged)
             for name in os.listdir(staged):
-                _storage.copy_file(os.path.join(staged, name), _storage.join(str(folder), name))
+                storage.copy_file(os.path.join(staged, name), storage.join(str(folder), name))
 
 
 def _auto_tokenizer(folder: str, **options: Any) -> Any:
@@ -132,5 +132,5 @@ def load_codec(folder: str) -> Codec:
     """`folder` is a local model folder, or one made by `tokenizer train`."""
     folder = os.fspath(folder)
     config = os.path.join(folder, "config.json")
-    is_pegasus = not os.path.exists(config) or _storage.read_json(config).get("model_type") == "pegasus"
+    is_pegasus = not os.path.exists(config) or storage.read_json(config).get("model_type") == "pegasus"
     return _PegasusCodec(folder) if is_pegasus else TransformersCodec(folder)

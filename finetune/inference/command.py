@@ -9,14 +9,14 @@ from typing import Any
 
 import orjson
 
-from finetune._catalog import known_of
-from finetune._dataset import ColumnSettings, read_labelled
-from finetune._rows import row_of
-from finetune._summarizer import Summarizer, SummarizerSettings, checked_model
-from gapsum._command import Command
-from gapsum._config import setting
-from gapsum._progress import Progress
+from finetune.data.catalog import known_of
+from finetune.data.dataset import ColumnSettings, read_labelled
+from finetune.evaluation.rows import row_of
+from finetune.inference.summarizer import Summarizer, SummarizerSettings, checked_model
+from gapsum.commands.command import Command
+from gapsum.commands.settings import setting
 from gapsum.records import find_files
+from gapsum.runtime.progress import Progress
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,14 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
-from gapsum import _storage
-from gapsum._config import Settings, flag_of, setting
-from gapsum._errors import GapsumError
-from gapsum._folder import require_format
-from gapsum._text import check_language
+from gapsum.commands.settings import Settings, flag_of, setting
+from gapsum.io import formats, storage
+from gapsum.runtime.errors import GapsumError
+from gapsum.text.sentences import check_language
 
 DECODING_FILE = "decoding.json"
-_FORMAT, _FORMAT_VERSION = "gapsum-decoding", 1
 
 # Settings that change what `generate` writes and that gapsum lacks, each with the value at which it does nothing.
 _NOT_HONOURED = {
@@ -62,7 +60,7 @@ class DecodingSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
-    """The defaults are those of a new PEGASUS model. `gapsum.model._search.Search` explains the search's fields."""
+    """The defaults are those of a new PEGASUS model. `gapsum.model.search.beams.Search` explains the search's fields."""
 
     input_tokens: int = 512
     target_tokens: int = 256
@@ -111,8 +109,8 @@ class Decoding:
 
     @classmethod
     def _of_saved(cls, path: str) -> Self:
-        stored = _storage.read_json(path)
-        require_format(path, stored, _FORMAT, _FORMAT_VERSION)
+        stored = storage.read_json(path)
+        formats.DECODING.check(path, stored)
         return cls(**{name: value for name, value in stored.items() if name not in ("format", "format_version")})
 
     @classmethod
@@ -189,14 +187,14 @@ class Decoding:
 
     def save(self, folder: str) -> None:
         values = {name: value for name, value in dataclasses.asdict(self).items() if name != "ignored"}
-        header = {"format": _FORMAT, "format_version": _FORMAT_VERSION}
-        _storage.write_json(_storage.join(str(folder), DECODING_FILE), header | values)
-        _storage.write_json(_storage.join(str(folder), "generation_config.json"), self.generation_config())
+        header = formats.DECODING.header
+        storage.write_json(storage.join(str(folder), DECODING_FILE), header | values)
+        storage.write_json(storage.join(str(folder), "generation_config.json"), self.generation_config())
 
 
 def _given(folder: str, name: str) -> dict[str, Any]:
     path = os.path.join(folder, name)
-    values = _storage.read_json(path) if os.path.exists(path) else {}
+    values = storage.read_json(path) if os.path.exists(path) else {}
     return {key: value for key, value in values.items() if value is not None}
 
 

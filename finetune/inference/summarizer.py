@@ -7,18 +7,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from finetune._codec import load_codec
-from finetune._decoding import Decoding, DecodingSettings
-from finetune.bertsum._codec import SentenceCodec
-from finetune.bertsum._design import Design
-from gapsum._config import setting
-from gapsum._errors import GapsumError
-from gapsum._model_source import local_folder, read_config
-from gapsum._progress import warn
-from gapsum.model._architecture import Architecture
+from finetune.bertsum.codec import SentenceCodec
+from finetune.bertsum.design import Design
+from finetune.inference.codec import load_codec
+from finetune.inference.decoding import Decoding, DecodingSettings
+from gapsum.commands.settings import setting
+from gapsum.io.model_source import local_folder, read_config
+from gapsum.model.pegasus.architecture import Architecture
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import warn
 
 if TYPE_CHECKING:
-    from finetune._writer import Summary
+    from finetune.inference.writer import Summary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,11 +67,11 @@ class Summarizer:
         return (summary.text for summary in self._summaries(documents))
 
     def _summaries(self, documents: Iterable[str]) -> Iterator["Summary"]:
-        from finetune._writer import write_summaries
+        from finetune.inference.writer import write_summaries
 
         texts = map(_text, [documents] if isinstance(documents, str) else documents)
         if self._design and self._design.extracts:
-            from finetune.bertsum._extraction import extract_summaries
+            from finetune.bertsum.extraction import extract_summaries
 
             summaries = extract_summaries(self._model, self._codec, self._decoding, texts)
         else:
@@ -132,13 +132,13 @@ def _loaded(
     """The codec and the model."""
     import torch
 
-    from gapsum.model._transformers_folder import load_pegasus, load_pretrained
+    from gapsum.model.pegasus.folder import load_pegasus, load_pretrained
 
     design = Design.of_config(config, settings.model)
     codec: Any = SentenceCodec(folder, decoding.language) if design else load_codec(folder)
     model: torch.nn.Module
     if design:
-        from finetune.bertsum._models import load_bertsum
+        from finetune.bertsum.models import load_bertsum
 
         model = load_bertsum(folder, config, design, codec.cls, decoding.target_tokens)
     elif config["model_type"] == "pegasus":

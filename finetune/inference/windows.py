@@ -5,9 +5,9 @@ import itertools
 import math
 import re
 
-from finetune._codec import Codec
-from finetune._decoding import Decoding
-from gapsum._text import spaced_sentences
+from finetune.inference.codec import Codec
+from finetune.inference.decoding import Decoding
+from gapsum.text.sentences import spaced_sentences
 
 _SAMPLE_CHARACTERS = 50_000
 # Sentence ends seldom fall at equal distances, so windows are planned a little below the limit.

@@ -10,17 +10,17 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from finetune._codec import Codec
-from finetune._decoding import Decoding
-from finetune._windows import windows_of
-from gapsum._errors import JobFailedError
-from gapsum._machine import usable_memory
-from gapsum._text import split_sentences
-from gapsum.model._pegasus import Pegasus
-from gapsum.model._search import Search, Steps, best_outputs
-from gapsum.model._stepwise import PegasusSteps
-from gapsum.model._transformers_steps import TransformersSteps
-from tokenizer._ids import LINE_BREAK_PIECE
+from finetune.inference.codec import Codec
+from finetune.inference.decoding import Decoding
+from finetune.inference.windows import windows_of
+from gapsum.model.pegasus.network import Pegasus
+from gapsum.model.pegasus.stepwise import PegasusSteps
+from gapsum.model.search.beams import Search, Steps, best_outputs
+from gapsum.model.stock.stepwise import TransformersSteps
+from gapsum.runtime.errors import JobFailedError
+from gapsum.runtime.machine import usable_memory
+from gapsum.text.sentences import split_sentences
+from tokenizer.ids import LINE_BREAK_PIECE
 
 # Documents that are read ahead and sorted by length, and the most text that they may hold.
 _READ_AHEAD = {"cpu": 256, "cuda": 4096}

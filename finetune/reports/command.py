@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from finetune._results import Results, Run
-from finetune._sweep_folder import SweepFolder
-from gapsum import _storage
-from gapsum._command import Command
-from gapsum._config import Settings, setting
-from gapsum._errors import GapsumError
+from finetune.reports.results import Results, Run
+from finetune.sweeps.folder import SweepFolder
+from gapsum.commands.command import Command
+from gapsum.commands.settings import Settings, setting
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,10 +23,10 @@ class ReportSettings(Settings):
 def report(settings: ReportSettings) -> str:
     """Write the report, and return its path."""
     subjects = _checked_subjects(settings)
-    from finetune._report_page import write_page
+    from finetune.reports.page import write_page
 
     path = settings.out or (
-        _storage.join(settings.folders[0], "report.html") if len(settings.folders) == 1 else "report.html"
+        storage.join(settings.folders[0], "report.html") if len(settings.folders) == 1 else "report.html"
     )
     write_page(path, subjects)
     return path
@@ -42,10 +42,10 @@ def _runs_in(folder: str) -> list[str]:
     """A folder that only holds runs and sweeps, as a recipe's does, stands for those."""
 
     def is_subject(path: str) -> bool:
-        return any(_storage.exists(_storage.join(path, name)) for name in ("sweep.json", "metrics.jsonl"))
+        return any(storage.exists(storage.join(path, name)) for name in ("sweep.json", "metrics.jsonl"))
 
-    folder = _storage.absolute(folder)
-    inside = [] if is_subject(folder) else [_storage.join(folder, name) for name in _storage.list_names(folder)]
+    folder = storage.absolute(folder)
+    inside = [] if is_subject(folder) else [storage.join(folder, name) for name in storage.list_names(folder)]
     return list(filter(is_subject, inside)) or [folder]
 
 
@@ -59,7 +59,7 @@ def _subject(path: str) -> Run | Results:
         raise GapsumError(f"{error} {remedy}") from error
     if not run.config:
         raise GapsumError(
-            f"{path} {'is neither a run nor a sweep' if _storage.exists(path) else 'does not exist'}. {remedy}"
+            f"{path} {'is neither a run nor a sweep' if storage.exists(path) else 'does not exist'}. {remedy}"
         )
     return run
 

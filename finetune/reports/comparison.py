@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from finetune._results import SCORES, Results, Row, grouped
-from finetune._statistics import RESAMPLES, Floats
+from finetune.evaluation.statistics import RESAMPLES, Floats
+from finetune.reports.results import SCORES, ResultRow, Results, grouped
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def bars_of(sweeps: Sequence[Results]) -> list[Bar]:
     ]
 
 
-def _bars(group: str, rows: Sequence[Row]) -> Iterator[Bar]:
+def _bars(group: str, rows: Sequence[ResultRow]) -> Iterator[Bar]:
     known = rows[0].runs[0].known
     columns = [list(SCORES).index(name) for name in ("rouge1", "rouge2", known.third_score if known else "rougeL")]
     by_row = [[run.scores_by_document() for run in row.runs] for row in rows]

@@ -6,7 +6,7 @@ import html
 import re
 from collections.abc import Iterable
 
-from finetune._results_table import Table
+from finetune.reports.results_table import Table
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1d2430; background: #fff; max-width: 1080px;

@@ -3,14 +3,14 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from finetune import _report_sections as sections
-from finetune._comparison import bars_of
-from finetune._report_html import Html, folded, note, page, table, tag, warning
-from finetune._report_plots import Plot, analysis_plot, bar_plot, loss_plot, rouge_plot
-from finetune._results import Results, Row, Run, grouped
-from finetune._results_table import summary_table
-from finetune._sweep_folder import file_name
-from gapsum import _storage
+from finetune.reports import sections
+from finetune.reports.comparison import bars_of
+from finetune.reports.html import Html, folded, note, page, table, tag, warning
+from finetune.reports.plots import Plot, analysis_plot, bar_plot, loss_plot, rouge_plot
+from finetune.reports.results import ResultRow, Results, Run, grouped
+from finetune.reports.results_table import summary_table
+from finetune.sweeps.folder import file_name
+from gapsum.io import storage
 
 _RUN_SAMPLES, _SWEEP_SAMPLES = 8, 4
 
@@ -24,7 +24,7 @@ def write_page(path: str, subjects: Sequence[Run | Results]) -> None:
     )
     for name, subject in zip(names, subjects, strict=True):
         parts += [tag("h1", name), *(_run(name, subject) if isinstance(subject, Run) else _sweep(subject))]
-    _storage.write_bytes(path, page(f"gapsum: {', '.join(names)}", parts).encode(errors="replace"))
+    storage.write_bytes(path, page(f"gapsum: {', '.join(names)}", parts).encode(errors="replace"))
 
 
 def sweep_plots(results: Results) -> dict[str, Plot]:
@@ -80,7 +80,7 @@ def _sweep(results: Results) -> Iterator[Html]:
     yield folded("All cells", *sections.overview({outcome.cell.name: outcome.run for outcome in results.outcomes}))
 
 
-def _dataset(dataset: str, rows: Sequence[Row]) -> Iterator[Html]:
+def _dataset(dataset: str, rows: Sequence[ResultRow]) -> Iterator[Html]:
     if plot := rouge_plot(dataset, rows):
         yield from sections.figures(plot)
         yield note("The band is one standard deviation over the seeds.")
@@ -94,10 +94,10 @@ def _dataset(dataset: str, rows: Sequence[Row]) -> Iterator[Html]:
     yield from sections.titled("h3", "Samples, of the first seed", sections.samples(ends, _SWEEP_SAMPLES))
 
 
-def _by_model(rows: Sequence[Row]) -> dict[str, list[Row]]:
+def _by_model(rows: Sequence[ResultRow]) -> dict[str, list[ResultRow]]:
     return grouped(rows, lambda row: row.cell.model)
 
 
-def _losses_by_size(curve: Sequence[Row]) -> Plot | None:
+def _losses_by_size(curve: Sequence[ResultRow]) -> Plot | None:
     groups = {f"{row.size} examples": [o.run for o in row.outcomes] for row in curve if row.cell.examples != 0}
     return loss_plot(f"{curve[0].cell.dataset} from {curve[0].cell.model}", groups)

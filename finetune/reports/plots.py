@@ -15,9 +15,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from finetune._comparison import Bar
-from finetune._report_published import published_few_shot
-from finetune._results import SCORES, Row, Run, grouped, lead_of
+from finetune.reports.comparison import Bar
+from finetune.reports.published import published_few_shot
+from finetune.reports.results import SCORES, ResultRow, Run, grouped, lead_of
 
 # Okabe and Ito's, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#f0e442", "#555555")
@@ -70,7 +70,7 @@ def _add_legend(figure: Figure) -> None:
         figure.legend(named.values(), map(_printable, named), loc="outside lower center", ncols=columns)
 
 
-def rouge_plot(dataset: str, rows: Sequence[Row]) -> Plot | None:
+def rouge_plot(dataset: str, rows: Sequence[ResultRow]) -> Plot | None:
     """ROUGE against the number of examples, for the rows of one data set."""
     if not (rows := [row for row in rows if row.runs]):
         return None
@@ -78,7 +78,7 @@ def rouge_plot(dataset: str, rows: Sequence[Row]) -> Plot | None:
     return Plot(title, functools.partial(_draw_rouge, rows))
 
 
-def _draw_rouge(rows: Sequence[Row], figure: Figure) -> None:
+def _draw_rouge(rows: Sequence[ResultRow], figure: Figure) -> None:
     known = rows[0].runs[0].known
     few_shot = published_few_shot(known)
     sizes = sorted({row.examples or 0 for row in rows})

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from finetune._catalog import KNOWN, Known
-from finetune._sweep_folder import Cell, SweepFolder, grid_text
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum.training._metrics import read_metrics
-from gapsum.training._run import RunFolder
+from finetune.data.catalog import KNOWN, Known
+from finetune.sweeps.folder import Cell, SweepFolder, grid_text
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError
+from gapsum.training.metrics import read_metrics
+from gapsum.training.run import RunFolder
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -75,16 +75,16 @@ class Run:
 
         path = self._test_file("rouge.npy")
         try:
-            return np.load(io.BytesIO(_storage.read_bytes(path))).astype(float) if _storage.exists(path) else None
+            return np.load(io.BytesIO(storage.read_bytes(path))).astype(float) if storage.exists(path) else None
         except (ValueError, EOFError) as error:
             raise GapsumError(f"{path} is damaged ({error}).") from error
 
     def predictions(self, count: int) -> list[dict[str, Any]]:
         """The first of the test set's."""
-        if not self.scores or not _storage.exists(path := self._test_file("predictions.jsonl")):
+        if not self.scores or not storage.exists(path := self._test_file("predictions.jsonl")):
             return []
-        store, inner = _storage.filesystem(path)
-        with _storage.reading_errors(path), store.open(inner, "rb") as file:
+        store, inner = storage.filesystem(path)
+        with storage.reading_errors(path), store.open(inner, "rb") as file:
             lines = list(itertools.islice(file, count))
         try:
             return [json.loads(line) for line in lines]
@@ -92,12 +92,12 @@ class Run:
             raise GapsumError(f"{path} is damaged: it is not valid JSON Lines ({error}).") from error
 
     def _test_file(self, name: str) -> str:
-        return _storage.join(self.path, "eval", "test", name)
+        return storage.join(self.path, "eval", "test", name)
 
     def _test_scores(self, name: str) -> dict[str, Any]:
         # A run that is being extended still holds the scores of its shorter self.
         path = self._test_file(name)
-        return _storage.read_json(path) if self.finished and _storage.exists(path) else {}
+        return storage.read_json(path) if self.finished and storage.exists(path) else {}
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Row:
+class ResultRow:
     """One data set, model, size and grid point, over its seeds."""
 
     outcomes: Sequence[Outcome]
@@ -176,8 +176,10 @@ class Results:
         self.rows = [self._chosen(outcomes) for outcomes in sizes.values()]
         self.datasets = grouped(self.rows, lambda row: row.cell.dataset)
 
-    def _chosen(self, outcomes: Sequence[Outcome]) -> Row:
-        points = [Row(seeds) for seeds in grouped(outcomes, lambda outcome: grid_text(outcome.cell.grid)).values()]
+    def _chosen(self, outcomes: Sequence[Outcome]) -> ResultRow:
+        points = [
+            ResultRow(seeds) for seeds in grouped(outcomes, lambda outcome: grid_text(outcome.cell.grid)).values()
+        ]
         # A point that has lost a seed must not win by the luck of the others.
         most = max(len(point.runs) for point in points)
         points = [point for point in points if len(point.runs) == most]

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from rich.cells import cell_len
 
-from finetune._results import SCORES, Results, Row, lead_of
-from finetune._sweep_folder import grid_text
+from finetune.reports.results import SCORES, ResultRow, Results, lead_of
+from finetune.sweeps.folder import grid_text
 
 _CSV_COLUMNS = (
     *("dataset", "model", "examples", "seed", "grid", "status", "chosen"),
@@ -61,11 +61,11 @@ def summary_table(results: Results) -> Table:
     return Table(header, [line[: len(header)] for line in lines], range(2, 4))
 
 
-def _seeds(row: Row) -> str:
+def _seeds(row: ResultRow) -> str:
     return str(len(row.runs)) + ("" if len(row.runs) == len(row.outcomes) else f" of {len(row.outcomes)}")
 
 
-def _mean_and_spread(row: Row, score: str) -> str:
+def _mean_and_spread(row: ResultRow, score: str) -> str:
     if not row.runs:
         return "-"
     spread = row.spread(score)
@@ -77,7 +77,7 @@ def cells_csv(results: Results) -> str:
     rows: list[Sequence[object]] = [_CSV_COLUMNS]
     for outcome in results.outcomes:
         cell, run = outcome.cell, outcome.run
-        examples = Row([outcome]).examples
+        examples = ResultRow([outcome]).examples
         values = [
             *(cell.dataset, cell.model, "all" if examples is None else examples, cell.seed, grid_text(cell.grid)),
             *(outcome.status, int(cell.name in chosen)),

@@ -4,13 +4,13 @@ import collections
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from finetune._analyses import MEASURES
-from finetune._comparison import bars_of
-from finetune._report_html import Html, folded, image, note, table, tag, warning
-from finetune._report_plots import Plot, bar_plot
-from finetune._report_published import published_bertsum_table, published_table
-from finetune._results import SCORES, Results, Run, lead_of
-from finetune._results_table import Table
+from finetune.evaluation.analyses import MEASURES
+from finetune.reports.comparison import bars_of
+from finetune.reports.html import Html, folded, image, note, table, tag, warning
+from finetune.reports.plots import Plot, bar_plot
+from finetune.reports.published import published_bertsum_table, published_table
+from finetune.reports.results import SCORES, Results, Run, lead_of
+from finetune.reports.results_table import Table
 
 _LONGEST_TEXT = 4000
 

@@ -6,25 +6,25 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cluster._local import run_stages
-from cluster._stage import Stage, check_stages
-from cluster._submit import submit_command
-from finetune._dataset import Dataset, check_dataset, load_dataset
-from finetune._decoding import DecodingSettings
-from finetune._results import Results, Run, grouped
-from finetune._results_table import cells_csv, markdown_text, summary_table
-from finetune._settings import FinetuneSettings
-from finetune._sweep_folder import SweepFolder
-from finetune._sweep_plan import Planned, plan
-from finetune._sweep_settings import SweepSettings
-from gapsum import _storage
-from gapsum._command import Command, as_arguments, imported_later
-from gapsum._config import specs_of
-from gapsum._errors import GapsumError, JobFailedError, StoppedError
-from gapsum._folder import owned, require_same, require_unused
-from gapsum._progress import say, warn
-from gapsum.training._launch import given_place
-from gapsum.training._run import RunFolder
+from cluster.jobs.stage import Stage, check_stages
+from cluster.jobs.submit import submit_command
+from cluster.local.executor import run_stages
+from finetune.data.dataset import Dataset, check_dataset, load_dataset
+from finetune.inference.decoding import DecodingSettings
+from finetune.reports.results import Results, Run, grouped
+from finetune.reports.results_table import cells_csv, markdown_text, summary_table
+from finetune.sweeps.folder import SweepFolder
+from finetune.sweeps.plan import Planned, plan
+from finetune.sweeps.settings import SweepSettings
+from finetune.training.settings import FinetuneSettings
+from gapsum.commands.command import Command, as_arguments, imported_later
+from gapsum.commands.settings import specs_of
+from gapsum.io import storage
+from gapsum.io.folder import owned, require_same, require_unused
+from gapsum.runtime.errors import GapsumError, JobFailedError, StoppedError
+from gapsum.runtime.progress import say, warn
+from gapsum.training.distributed.launch import given_place
+from gapsum.training.run import RunFolder
 
 __all__ = ["COMMAND", "SweepResult", "SweepSettings", "sweep"]
 
@@ -73,7 +73,7 @@ def sweep(settings: SweepSettings) -> SweepResult | None:
         folder.save()
     for note in results.notes:
         warn(note)
-    paths = (_storage.join(folder.path, name) for name in ("results.csv", "report.html"))
+    paths = (storage.join(folder.path, name) for name in ("results.csv", "report.html"))
     return SweepResult(summary_table(results).as_text(), failures, *paths)
 
 
@@ -115,7 +115,7 @@ def _can_be_read(dataset: str, settings: SweepSettings) -> bool:
 
 def _is_finished(settings: SweepSettings) -> bool:
     folder = SweepFolder(settings.out)
-    if not folder.complete or not _storage.exists(_storage.join(folder.path, "report.html")):
+    if not folder.complete or not storage.exists(storage.join(folder.path, "report.html")):
         return False
     cells = plan(settings, folder, _datasets(settings))
     return all(planned.cell.name in folder.cells and planned.stage.is_finished() for planned in cells)
@@ -179,7 +179,7 @@ def _is_done(planned: Planned) -> bool:
     run = RunFolder(settings.out)
     if run.is_finished(settings.steps, settings.patience):
         return True
-    if (steps := run.config.get("finished_steps")) is not None and not _storage.exists(run.checkpoints):
+    if (steps := run.config.get("finished_steps")) is not None and not storage.exists(run.checkpoints):
         raise GapsumError(
             f"{run.path} finished with --steps {steps} and has no checkpoint to go on from. "
             "Give the same --steps, remove that folder, or choose another --out."
@@ -202,15 +202,15 @@ def _write_tables(results: Results) -> None:
         "results.csv": cells_csv(results),
         "results.md": summary_table(results).as_markdown() + notes,
     }.items():
-        _storage.write_bytes(_storage.join(results.folder.path, name), text.encode(errors="replace"))
+        storage.write_bytes(storage.join(results.folder.path, name), text.encode(errors="replace"))
 
 
 def _write_report(results: Results) -> None:
-    from finetune._report_page import sweep_plots, write_page
+    from finetune.reports.page import sweep_plots, write_page
 
-    write_page(_storage.join(results.folder.path, "report.html"), [results])
+    write_page(storage.join(results.folder.path, "report.html"), [results])
     for name, plot in sweep_plots(results).items():
-        _storage.write_bytes(_storage.join(results.folder.path, f"{name}.png"), plot.as_bytes("png"))
+        storage.write_bytes(storage.join(results.folder.path, f"{name}.png"), plot.as_bytes("png"))
 
 
 def _run(settings: SweepSettings) -> None:
@@ -231,5 +231,5 @@ COMMAND = Command(
     owns_folder=True,
     finished=_is_finished,
     stages=_stages,
-    costs=imported_later("finetune._costs", "sweep_costs"),
+    costs=imported_later("finetune.costs", "sweep_costs"),
 )

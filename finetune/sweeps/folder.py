@@ -7,10 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gapsum import _storage
-from gapsum._folder import require_format
+from gapsum.io import formats, storage
 
-FORMAT, FORMAT_VERSION = "gapsum-sweep", 1
 FILE = "sweep.json"
 
 
@@ -52,12 +50,12 @@ def grid_text(grid: Mapping[str, Any]) -> str:
 
 class SweepFolder:
     def __init__(self, path: str) -> None:
-        self.path = _storage.absolute(path)
-        self._file = _storage.join(self.path, FILE)
-        self.exists = _storage.exists(self._file)
-        stored = _storage.read_json(self._file) if self.exists else {}
+        self.path = storage.absolute(path)
+        self._file = storage.join(self.path, FILE)
+        self.exists = storage.exists(self._file)
+        stored = storage.read_json(self._file) if self.exists else {}
         if self.exists:
-            require_format(self._file, stored, FORMAT, FORMAT_VERSION)
+            formats.SWEEP.check(self._file, stored)
         # Where each label's data set or model comes from.
         self.datasets: dict[str, str] = stored.get("datasets", {})
         self.models: dict[str, str] = stored.get("models", {})
@@ -79,7 +77,7 @@ class SweepFolder:
         return label
 
     def folder_of(self, cell: Cell) -> str:
-        return _storage.join(self.path, cell.name)
+        return storage.join(self.path, cell.name)
 
     def note_outcome(self, name: str, cause: str | None) -> None:
         self.failures.pop(name, None)
@@ -96,4 +94,4 @@ class SweepFolder:
             "failures": self.failures,
         }
         contents["complete"] = self.complete
-        _storage.write_json(self._file, {"format": FORMAT, "format_version": FORMAT_VERSION} | contents)
+        storage.write_json(self._file, formats.SWEEP.header | contents)

@@ -5,16 +5,16 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from cluster._stage import Stage
-from finetune._catalog import known_of, short_name
-from finetune._dataset import ColumnSettings, Dataset
-from finetune._decoding import DecodingSettings
-from finetune._settings import FinetuneOptions, FinetuneSettings
-from finetune._sweep_folder import Cell, SweepFolder
-from finetune._sweep_settings import SCRATCH, SweepSettings
-from gapsum._command import arguments_for
-from gapsum._config import specs_of
-from gapsum._model_source import lasting_name
+from cluster.jobs.stage import Stage
+from finetune.data.catalog import known_of, short_name
+from finetune.data.dataset import ColumnSettings, Dataset
+from finetune.inference.decoding import DecodingSettings
+from finetune.sweeps.folder import Cell, SweepFolder
+from finetune.sweeps.settings import SCRATCH, SweepSettings
+from finetune.training.settings import FinetuneOptions, FinetuneSettings
+from gapsum.commands.command import arguments_for
+from gapsum.commands.settings import specs_of
+from gapsum.io.model_source import lasting_name
 
 _DECIDING = [spec.name for spec in specs_of(FinetuneOptions) if not spec.rules.may_change and spec.name != "seed"]
 # What a model writes depends on these even if it is not trained.

@@ -4,12 +4,12 @@ import itertools
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from cluster._placement import Placement
-from finetune._settings import FinetuneOptions
-from finetune.bertsum._presets import is_pretrained
-from gapsum._command import read_value
-from gapsum._config import FROM_PRESET, flag_of, setting, spec_named, specs_of
-from gapsum._errors import GapsumError
+from cluster.jobs.placement import Placement
+from finetune.bertsum.presets import is_pretrained
+from finetune.training.settings import FinetuneOptions
+from gapsum.commands.command import read_value
+from gapsum.commands.settings import FROM_PRESET, flag_of, setting, spec_named, specs_of
+from gapsum.runtime.errors import GapsumError
 
 SCRATCH = "scratch"
 _NOT_IN_A_GRID = {

@@ -4,21 +4,21 @@ import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from finetune._dataset import check_dataset, load_dataset
-from finetune._results import Run
-from finetune._settings import FinetuneOptions, FinetuneSettings
-from finetune._splits import Splits
-from finetune._start import keep_start, plan_start
-from gapsum import _storage
-from gapsum._command import Command, imported_later
-from gapsum._config import deciding_values
-from gapsum._model_source import lasting_name
-from gapsum.training._job import TrainingJob
-from gapsum.training._launch import given_place, started_by_gapsum
-from gapsum.training._run import RunFolder, start_identity
+from finetune.data.dataset import check_dataset, load_dataset
+from finetune.reports.results import Run
+from finetune.training.settings import FinetuneOptions, FinetuneSettings
+from finetune.training.splits import Splits
+from finetune.training.start import keep_start, plan_start
+from gapsum.commands.command import Command, imported_later
+from gapsum.commands.settings import deciding_values
+from gapsum.io import storage
+from gapsum.io.model_source import lasting_name
+from gapsum.training.distributed.launch import given_place, started_by_gapsum
+from gapsum.training.job import TrainingJob
+from gapsum.training.run import RunFolder, start_identity
 
 if TYPE_CHECKING:
-    from gapsum.training._task import Task
+    from gapsum.training.task import Task
 
 __all__ = ["COMMAND", "FinetuneOptions", "FinetuneSettings", "finetune"]
 
@@ -36,7 +36,7 @@ def finetune(settings: FinetuneSettings) -> dict[str, Any]:
         splits.describe(run)
 
     def make_task(run: RunFolder) -> "Task":
-        from finetune._task import FinetuneTask
+        from finetune.training.task import FinetuneTask
 
         return FinetuneTask(settings, splits, run)
 
@@ -44,8 +44,8 @@ def finetune(settings: FinetuneSettings) -> dict[str, Any]:
     run = TrainingJob(
         "finetune", settings, identity, make_task, prepare, settings.keep_weights, settings.patience
     ).run()
-    scores = _storage.join(run.path, "eval", "test", "scores.json")
-    return _storage.read_json(scores) if _storage.exists(scores) else {}
+    scores = storage.join(run.path, "eval", "test", "scores.json")
+    return storage.read_json(scores) if storage.exists(scores) else {}
 
 
 def _identity(settings: FinetuneSettings) -> dict[str, Any]:
@@ -94,5 +94,5 @@ COMMAND = Command(
     kind="ranks",
     owns_folder=True,
     finished=_is_finished,
-    costs=imported_later("finetune._costs", "finetuning_costs"),
+    costs=imported_later("finetune.costs", "finetuning_costs"),
 )

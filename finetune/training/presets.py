@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from finetune._catalog import Known
+from finetune.data.catalog import Known
 
 # The paper's low-resource protocol, which also suits a user's own set of unknown size.
 _FEW_EXAMPLES = {"optimizer": "adafactor", "batch_size": 256, "learning_rate": 5e-4, "steps": 2000}

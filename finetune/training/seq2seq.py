@@ -8,26 +8,26 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from finetune._codec import Codec, load_codec
-from finetune._dataset import Dataset, Labelled
-from finetune._decoding import Decoding
-from finetune._settings import FinetuneSettings
-from finetune._start import tokenizer_folder
-from finetune._system import System
-from finetune._writer import Summary, write_summaries
-from gapsum._model_source import local_folder, read_config
-from gapsum._progress import warn
-from gapsum._tensor_file import StoredTensor
-from gapsum.model._architecture import Architecture
-from gapsum.model._blocks import recompute_blocks
-from gapsum.model._packing import PackedBatch, packed_batches
-from gapsum.model._padded import PaddedBatch, PaddedModel, dropout_options, flops_by_token, padded_groups
-from gapsum.model._pair import Pair
-from gapsum.model._room import Budget
-from gapsum.model._transformers_folder import pegasus_to_train, save_model, save_pegasus
-from gapsum.training._memory import Footprint
-from gapsum.training._run import RunFolder
-from gapsum.training._task import Work
+from finetune.data.dataset import Dataset, Labelled
+from finetune.inference.codec import Codec, load_codec
+from finetune.inference.decoding import Decoding
+from finetune.inference.writer import Summary, write_summaries
+from finetune.training.settings import FinetuneSettings
+from finetune.training.start import tokenizer_folder
+from finetune.training.system import System
+from gapsum.io.model_source import local_folder, read_config
+from gapsum.io.tensor_file import StoredTensor
+from gapsum.model.memory import Footprint
+from gapsum.model.packing import PackedBatch, packed_batches
+from gapsum.model.pair import Pair
+from gapsum.model.pegasus.architecture import Architecture
+from gapsum.model.pegasus.blocks import recompute_blocks
+from gapsum.model.pegasus.folder import pegasus_to_train, save_model, save_pegasus
+from gapsum.model.static_shape import Budget
+from gapsum.model.stock.padded import PaddedBatch, PaddedModel, dropout_options, flops_by_token, padded_groups
+from gapsum.runtime.progress import warn
+from gapsum.training.run import RunFolder
+from gapsum.training.task import Work
 
 
 class Seq2Seq(System):

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from finetune._catalog import known_of
-from finetune._dataset import ColumnSettings
-from finetune._decoding import DecodingSettings
-from finetune._presets import preset_values
-from finetune.bertsum._presets import DEFAULT_ENCODER, SystemName, is_pretrained, kind_of, training_values
-from gapsum._config import FROM_PRESET, flag_of, setting
-from gapsum._errors import GapsumError
-from gapsum.training._settings import TrainingSettings
+from finetune.bertsum.presets import DEFAULT_ENCODER, SystemName, is_pretrained, kind_of, training_values
+from finetune.data.catalog import known_of
+from finetune.data.dataset import ColumnSettings
+from finetune.inference.decoding import DecodingSettings
+from finetune.training.presets import preset_values
+from gapsum.commands.settings import FROM_PRESET, flag_of, setting
+from gapsum.runtime.errors import GapsumError
+from gapsum.training.settings import TrainingSettings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from finetune._catalog import known_of
-from finetune._dataset import Dataset, Labelled, notes, subset
-from finetune._settings import FinetuneSettings
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum._progress import say
-from gapsum._seeds import derived_seed, shuffled
-from gapsum._text import split_sentences
-from gapsum.training._run import RunFolder
+from finetune.data.catalog import known_of
+from finetune.data.dataset import Dataset, Labelled, notes, subset
+from finetune.training.settings import FinetuneSettings
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import say
+from gapsum.runtime.seeds import derived_seed, shuffled
+from gapsum.text.sentences import split_sentences
+from gapsum.training.run import RunFolder
 
 _VALIDATION_EXAMPLES = 1000
 
@@ -69,7 +69,7 @@ class Splits:
         run.derived("dataset", lambda: description)
         if settings.examples is not None:
             ids = [example.id for example in self.examples("train", range(self.size("train")))]
-            _storage.write_json(_storage.join(run.path, "train_ids.json"), ids, indent=0)
+            storage.write_json(storage.join(run.path, "train_ids.json"), ids, indent=0)
 
     def summary_sentences(self) -> int:
         """How many LEAD and an extractor take: unless given or known, as many as the references mostly have."""

@@ -6,20 +6,20 @@ import os
 import tempfile
 from typing import Any
 
-from finetune._catalog import known_of
-from finetune._dataset import Dataset, subset
-from finetune._decoding import Decoding
-from finetune._presets import INPUT_TOKENS, TARGET_TOKENS
-from finetune._settings import FinetuneSettings
-from finetune._splits import Splits
-from finetune.bertsum._codec import SentenceCodec
-from finetune.bertsum._design import planned_design, planned_encoder, start_design, vocabulary_source
-from finetune.bertsum._presets import decoding_values
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum._model_source import local_folder, read_config
-from gapsum.model._architecture import SIZES, Architecture
-from gapsum.training._run import RunFolder
+from finetune.bertsum.codec import SentenceCodec
+from finetune.bertsum.design import planned_design, planned_encoder, start_design, vocabulary_source
+from finetune.bertsum.presets import decoding_values
+from finetune.data.catalog import known_of
+from finetune.data.dataset import Dataset, subset
+from finetune.inference.decoding import Decoding
+from finetune.training.presets import INPUT_TOKENS, TARGET_TOKENS
+from finetune.training.settings import FinetuneSettings
+from finetune.training.splits import Splits
+from gapsum.io import storage
+from gapsum.io.model_source import local_folder, read_config
+from gapsum.model.pegasus.architecture import SIZES, Architecture
+from gapsum.runtime.errors import GapsumError
+from gapsum.training.run import RunFolder
 from tokenizer import Tokenizer, TokenizerSettings, VocabularySizeError, train_tokenizer
 
 OWN_VOCABULARY = 32_000
@@ -69,7 +69,7 @@ def _decoding(own: Decoding, settings: FinetuneSettings, positions: int | None) 
 
 
 def tokenizer_folder(run: RunFolder) -> str:
-    return _storage.join(run.path, "tokenizer")
+    return storage.join(run.path, "tokenizer")
 
 
 def keep_start(settings: FinetuneSettings, splits: Splits, run: RunFolder) -> None:

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import nn
 
-from finetune._dataset import Labelled
-from finetune._settings import FinetuneSettings
-from finetune._writer import Summary
-from gapsum._tensor_file import StoredTensor
-from gapsum.model._room import UNLIMITED, Budget
-from gapsum.training._memory import Footprint
-from gapsum.training._task import Group, Schedule, Work
+from finetune.data.dataset import Labelled
+from finetune.inference.writer import Summary
+from finetune.training.settings import FinetuneSettings
+from gapsum.io.tensor_file import StoredTensor
+from gapsum.model.memory import Footprint
+from gapsum.model.static_shape import UNLIMITED, Budget
+from gapsum.training.task import Group, Schedule, Work
 
 
 class System(ABC):

@@ -5,19 +5,19 @@ from typing import Any
 
 from torch import nn
 
-from finetune._evaluate import rouge_of
-from finetune._scoring import Rules
-from finetune._seq2seq import PegasusSystem, TransformersSystem
-from finetune._settings import FinetuneSettings
-from finetune._splits import Splits
-from finetune._system import System
-from finetune._testing import Tester
-from gapsum._progress import say
-from gapsum._tensor_file import StoredTensor
-from gapsum.model._room import Budget
-from gapsum.training._run import RunFolder
-from gapsum.training._task import Group, Task, Validation, Work, summed_loss_of
-from gapsum.training._world import World
+from finetune.evaluation.command import rouge_of
+from finetune.evaluation.scoring import ScoringRules
+from finetune.training.seq2seq import PegasusSystem, TransformersSystem
+from finetune.training.settings import FinetuneSettings
+from finetune.training.splits import Splits
+from finetune.training.system import System
+from finetune.training.testing import Tester
+from gapsum.io.tensor_file import StoredTensor
+from gapsum.model.static_shape import Budget
+from gapsum.runtime.progress import say
+from gapsum.training.distributed.world import World
+from gapsum.training.run import RunFolder
+from gapsum.training.task import Group, Task, Validation, Work, summed_loss_of
 
 _SELECTING_SCORES = ("rouge1", "rouge2", "rougeL")
 _EXAMPLES_COUNTED = 20_000
@@ -26,7 +26,7 @@ _EXAMPLES_COUNTED = 20_000
 def _system_class(start: Mapping[str, Any]) -> Callable[..., System]:
     if start["kind"] != "bertsum":
         return PegasusSystem if start["kind"] == "pegasus" else TransformersSystem
-    from finetune.bertsum._systems import AbstractiveSystem, ExtractiveSystem  # It imports transformers, which is slow.
+    from finetune.bertsum.systems import AbstractiveSystem, ExtractiveSystem  # It imports transformers, which is slow.
 
     return ExtractiveSystem if start["design"]["extracts"] else AbstractiveSystem
 
@@ -84,7 +84,7 @@ class FinetuneTask(Task):
             return Validation({})
         examples = self._splits.examples("validation", world.share(count))
         work = self._system.work(examples, budget)
-        loss, predictions = world.table([summed_loss_of(model, work, world), work.predictions]).sum(0).tolist()
+        loss, predictions = world.gather_numbers([summed_loss_of(model, work, world), work.predictions]).sum(0).tolist()
         scores = {"validation_loss": loss / max(predictions, 1)}
         if self._settings.select_by == "loss":
             return Validation(scores, criterion=scores["validation_loss"])
@@ -93,12 +93,14 @@ class FinetuneTask(Task):
             rouge_of(summary.text, example.references, self._language)
             for summary, example in zip(summaries, examples, strict=True)
         ]
-        means = world.table([sum(one[name] for one in each) / count for name in _SELECTING_SCORES]).sum(0).tolist()
+        means = (
+            world.gather_numbers([sum(one[name] for one in each) / count for name in _SELECTING_SCORES]).sum(0).tolist()
+        )
         scores |= {f"validation_{name}": mean for name, mean in zip(_SELECTING_SCORES, means, strict=True)}
         return Validation(scores, criterion=-sum(means) / len(means))
 
     def test(self, models: Iterator[tuple[int, nn.Module]], world: World, stop_requested: Callable[[], bool]) -> None:
-        rules = Rules(self._language, limited_recall=self._settings.limited_recall)
+        rules = ScoringRules(self._language, limited_recall=self._settings.limited_recall)
         Tester(self._system, self._splits, self._run, rules).test(models, world, stop_requested)
 
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:

@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from finetune._baseline import lead
-from finetune._dataset import Labelled
-from finetune._evaluate import score_rows
-from finetune._rows import checked_row, row_of
-from finetune._scoring import Rules, Scores
-from finetune._splits import Splits
-from finetune._system import System
-from finetune._writer import Summary
-from gapsum import _storage
-from gapsum._errors import StoppedError
-from gapsum._progress import Progress
-from gapsum._rouge import KINDS
-from gapsum.training._run import RunFolder
-from gapsum.training._world import World
+from finetune.data.dataset import Labelled
+from finetune.evaluation.baseline import lead
+from finetune.evaluation.command import score_rows
+from finetune.evaluation.rows import checked_row, row_of
+from finetune.evaluation.scoring import Scores, ScoringRules
+from finetune.inference.writer import Summary
+from finetune.training.splits import Splits
+from finetune.training.system import System
+from gapsum.io import storage
+from gapsum.runtime.errors import StoppedError
+from gapsum.runtime.progress import Progress
+from gapsum.text.rouge import KINDS
+from gapsum.training.distributed.world import World
+from gapsum.training.run import RunFolder
 
 # By each rank, between two looks at whether to stop.
 _TESTED_AT_ONCE = {"cpu": 128, "cuda": 512}
@@ -34,7 +34,7 @@ class Tester:
     system: System
     splits: Splits
     run: RunFolder
-    rules: Rules
+    rules: ScoringRules
 
     def test(self, models: Iterator[tuple[int, nn.Module]], world: World, stop_requested: Callable[[], bool]) -> None:
         if self.splits.size("test"):
@@ -42,7 +42,7 @@ class Tester:
             world.on_first(lambda: self._write(by_step))
 
     def _path(self, *names: str) -> str:
-        return _storage.join(self.run.path, "eval", "test", *names)
+        return storage.join(self.run.path, "eval", "test", *names)
 
     def _summaries(
         self, step: int, model: nn.Module, world: World, stop_requested: Callable[[], bool]
@@ -52,7 +52,7 @@ class Tester:
         stored = world.on_first(lambda: _stored_parts(parts))
         with Progress(f"Testing step {step:,}", count, "documents", done=len(stored), shown=world.is_first) as progress:
             while (done := len(stored)) < count:
-                if world.table([stop_requested()]).any():
+                if world.gather_numbers([stop_requested()]).any():
                     world.raise_first(
                         StoppedError(f"Stopped after {done:,} test documents. The same command continues.")
                     )
@@ -60,7 +60,7 @@ class Tester:
                 examples = self.splits.examples("test", [done + place for place in share])
                 mine = world.together(functools.partial(self._predict, model, examples, progress, world))
                 part = [summary for own in world.gather(mine) for summary in own]
-                world.on_first(functools.partial(_storage.write_json, _storage.join(parts, f"{done}.json"), part))
+                world.on_first(functools.partial(storage.write_json, storage.join(parts, f"{done}.json"), part))
                 stored += part
         return [Summary(**summary) for summary in stored]
 
@@ -89,11 +89,11 @@ class Tester:
     def _write(self, by_step: Mapping[int, Sequence[Summary]]) -> None:
         """The first step is the best, and its predictions are kept. Scores are each document's mean over all."""
         best = next(iter(by_step.values()))
-        with _storage.writing(self._path("predictions.jsonl")) as file:
+        with storage.writing(self._path("predictions.jsonl")) as file:
             file.writelines(json.dumps(row, ensure_ascii=False).encode() + b"\n" for row in self._rows(best))
         sentences = self.run.config["derived"]["dataset"]["lead_sentences"]
         leads = (Summary(lead(it.document, sentences, self.rules.language), False) for it in self._examples())
-        _storage.write_json(self._path("lead.json"), self._baseline(leads))
+        storage.write_json(self._path("lead.json"), self._baseline(leads))
         each = {step: self._scores(summaries, analysed=summaries is best) for step, summaries in by_step.items()}
         mean = Scores.mean_of(list(each.values()))
         result = mean.summary()
@@ -103,12 +103,12 @@ class Tester:
                 for step, scores in each.items()
             ]
         if oracles := list(filter(None, map(self.system.oracle, self._examples()))):
-            _storage.write_json(self._path("oracle.json"), self._baseline(oracles) | _positions(oracles))
+            storage.write_json(self._path("oracle.json"), self._baseline(oracles) | _positions(oracles))
             result |= _positions(best)
-        with _storage.writing(self._path("rouge.npy")) as file:
+        with storage.writing(self._path("rouge.npy")) as file:
             np.save(file, mean.by_row().astype(np.float32), allow_pickle=False)
-        _storage.write_json(self._path("scores.json"), result)
-        _storage.remove(self._path(".parts"))
+        storage.write_json(self._path("scores.json"), result)
+        storage.remove(self._path(".parts"))
 
 
 def _positions(summaries: Iterable[Summary]) -> dict[str, list[int]]:
@@ -120,6 +120,6 @@ def _positions(summaries: Iterable[Summary]) -> dict[str, list[int]]:
 def _stored_parts(folder: str) -> list[dict[str, Any]]:
     """Each part is named by the place of its first summary."""
     summaries: list[dict[str, Any]] = []
-    while _storage.exists(path := _storage.join(folder, f"{len(summaries)}.json")):
-        summaries += _storage.read_json(path)
+    while storage.exists(path := storage.join(folder, f"{len(summaries)}.json")):
+        summaries += storage.read_json(path)
     return summaries

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass
 from typing import Any, Generic, Literal, NoReturn, TypeVar
 
-from gapsum import _storage
-from gapsum._config import FROM_PRESET, Settings, Spec, flag_of, spec_named, specs_of
-from gapsum._errors import GapsumError
+from gapsum.commands.settings import FROM_PRESET, Settings, Spec, flag_of, spec_named, specs_of
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError
 
 S = TypeVar("S", bound=Settings)
 
@@ -31,7 +31,7 @@ class Command(Generic[S]):
     finished: Callable[[S], bool] | None = None
     # The stages that make it up, for a scheduler. It may write down its plan only if the second argument is true.
     stages: Callable[[S, bool], Sequence[Any]] | None = None
-    # Estimates of its work; see `gapsum._cost`.
+    # Estimates of its work; see `gapsum.training.costs`.
     costs: Callable[[S, Any], Sequence[Any]] | None = None
 
 
@@ -118,7 +118,7 @@ def read_value(spec: Spec, text: str) -> Any:
 
 
 def read_toml(path: str) -> dict[str, Any]:
-    data = _storage.read_bytes(path)
+    data = storage.read_bytes(path)
     try:
         return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:

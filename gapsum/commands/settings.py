@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any, Literal, Self
 
-from gapsum._errors import GapsumError
+from gapsum.runtime.errors import GapsumError
 
 
 class _FromPreset:
@@ -22,7 +22,7 @@ FROM_PRESET: Any = _FromPreset()
 
 
 @dataclass(frozen=True)
-class Rules:
+class SettingRules:
     help: str
     metavar: str | None = None
     positional: bool = False
@@ -37,8 +37,8 @@ class Rules:
 
 
 def setting(help: str, default: Any = MISSING, **rules: Any) -> Any:
-    """Declare a field of a `Settings` class. `rules` are the fields of `Rules`."""
-    return dataclasses.field(default=default, metadata={"rules": Rules(help, **rules)})
+    """Declare a field of a `Settings` class. `rules` are the fields of `SettingRules`."""
+    return dataclasses.field(default=default, metadata={"rules": SettingRules(help, **rules)})
 
 
 def flag_of(name: str) -> str:
@@ -51,7 +51,7 @@ class Spec:
 
     name: str
     default: Any
-    rules: Rules
+    rules: SettingRules
     kind: type
     choices: tuple[Any, ...]
     optional: bool

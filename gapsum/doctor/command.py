@@ -4,11 +4,11 @@ import os
 from dataclasses import dataclass
 from typing import Literal
 
-from gapsum import _storage
-from gapsum._command import Command, as_arguments
-from gapsum._config import Settings, setting
-from gapsum._errors import GapsumError
-from gapsum.training._launch import Place, end_with_launcher, given_place, start_ranks
+from gapsum.commands.command import Command, as_arguments
+from gapsum.commands.settings import Settings, setting
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError
+from gapsum.training.distributed.launch import Place, end_with_launcher, given_place, start_ranks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,9 +24,9 @@ class DoctorSettings(Settings):
 
 
 def _check(settings: DoctorSettings) -> None:
-    if not _storage.is_remote(settings.folder) and not os.path.isdir(_storage.absolute(settings.folder)):
+    if not storage.is_remote(settings.folder) and not os.path.isdir(storage.absolute(settings.folder)):
         raise GapsumError(f"--folder {settings.folder} is not a folder. Give the one in which the runs will lie.")
-    if settings.out is not None and os.path.isdir(_storage.absolute(settings.out)):
+    if settings.out is not None and os.path.isdir(storage.absolute(settings.out)):
         raise GapsumError(f"--out {settings.out} is a folder. Give a file's name, such as doctor.json.")
 
 
@@ -40,7 +40,7 @@ def _run(settings: DoctorSettings) -> None:
         # Too many ranks for the GPUs are a finding too.
         if (processes := settings.processes or torch.cuda.device_count()) > 1:
             return start_ranks(["doctor", *as_arguments(settings)], processes)
-    from gapsum.doctor._examination import examine
+    from gapsum.doctor.examination import examine
 
     return examine(settings, place or Place())
 

@@ -4,9 +4,9 @@ import collections
 import statistics
 from collections.abc import Sequence
 
-from gapsum.doctor._machine import Machine
-from gapsum.doctor._report import Rank, Report
-from gapsum.model._architecture import SIZES, Architecture
+from gapsum.doctor.machine import Machine
+from gapsum.doctor.report import Rank, Report
+from gapsum.model.pegasus.architecture import SIZES, Architecture
 
 # The oldest driver for each major version of CUDA.
 _LEAST_DRIVER = {11: 450, 12: 525, 13: 580}

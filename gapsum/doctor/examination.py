@@ -8,18 +8,18 @@ from collections.abc import Iterator
 
 import torch
 
-from gapsum import _storage
-from gapsum._errors import AlreadyReportedError, GapsumError, JobFailedError
-from gapsum._progress import say
-from gapsum.doctor._command import DoctorSettings
-from gapsum.doctor._diagnosis import NETWORK_REMEDY, first_report, judge_bandwidth, judge_speeds, shape_of
-from gapsum.doctor._machine import first_line, this_machine
-from gapsum.doctor._probes import bus_bandwidth, folder_faults
-from gapsum.doctor._report import Report, Speed
-from gapsum.doctor._roll_call import RollCall
-from gapsum.training._launch import Place
-from gapsum.training._practice import practise
-from gapsum.training._world import World, joined
+from gapsum.doctor.command import DoctorSettings
+from gapsum.doctor.diagnosis import NETWORK_REMEDY, first_report, judge_bandwidth, judge_speeds, shape_of
+from gapsum.doctor.machine import first_line, this_machine
+from gapsum.doctor.probes import bus_bandwidth, folder_faults
+from gapsum.doctor.report import Report, Speed
+from gapsum.doctor.roll_call import RollCall
+from gapsum.io import storage
+from gapsum.runtime.errors import AlreadyReportedError, GapsumError, JobFailedError
+from gapsum.runtime.progress import say
+from gapsum.training.distributed.launch import Place
+from gapsum.training.distributed.world import World, joined
+from gapsum.training.tuning.practice import practise
 
 _ANSWER_SECONDS = 300.0
 # The other ranks give up later than the first, which a launcher would otherwise end before it has spoken.
@@ -31,7 +31,7 @@ _NOT_READY = "The allocation is not ready."
 
 
 def examine(settings: DoctorSettings, place: Place) -> None:
-    folder, own = _storage.absolute(settings.folder), this_machine(place.local_rank)
+    folder, own = storage.absolute(settings.folder), this_machine(place.local_rank)
     alone = first_report([own], settings.preset, folder)
     with _deadline(f"The meeting of the {place.size} ranks", alone, settings, place):
         roll_call = RollCall(place, own)
@@ -123,7 +123,7 @@ def _tell(report: Report, settings: DoctorSettings, place: Place) -> None:
     if place.rank == 0:
         print(json.dumps(report.as_json(), indent=2) if settings.json else report.as_text(), flush=True)
         if settings.out:
-            _storage.write_json(settings.out, report.as_json())
+            storage.write_json(settings.out, report.as_json())
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gapsum._machine import usable_cpus, usable_memory
+from gapsum.runtime.machine import usable_cpus, usable_memory
 
 # Values of CUDA_VISIBLE_DEVICES that ask for no GPU. The last is Slurm's.
 _HIDING = ("", "-1", "NoDevFiles")

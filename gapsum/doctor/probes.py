@@ -7,9 +7,9 @@ import uuid
 
 import torch
 
-from gapsum import _storage
-from gapsum._errors import GapsumError, JobFailedError
-from gapsum.training._world import World
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError, JobFailedError
+from gapsum.training.distributed.world import World
 
 # A network file system may take this long to show another machine's file.
 _SHOWING_SECONDS = 10.0
@@ -21,21 +21,21 @@ def folder_faults(folder: str, world: World) -> list[str | None]:
     """By rank. Each writes a file, and must then see the files of all that could."""
     token = world.gather(uuid.uuid4().hex)[0]
     names = [f".gapsum-doctor-{token}-{rank}" for rank in range(world.size)]
-    own = _storage.join(folder, names[world.rank])
+    own = storage.join(folder, names[world.rank])
     try:
         faults = world.gather(_fault_in_writing(folder, own))
         written = [name for name, fault in zip(names, faults, strict=True) if fault is None]
         return world.gather(faults[world.rank] or _fault_in_reading(folder, written))
     finally:
         with contextlib.suppress(GapsumError, OSError):
-            _storage.remove(own)
+            storage.remove(own)
 
 
 def _fault_in_writing(folder: str, path: str) -> str | None:
-    if not _storage.is_remote(folder) and not os.path.isdir(folder):
+    if not storage.is_remote(folder) and not os.path.isdir(folder):
         return f"{folder} is not a folder there."
     try:
-        _storage.write_bytes(path, b"gapsum")
+        storage.write_bytes(path, b"gapsum")
     except (GapsumError, OSError) as error:
         return str(error).replace(path, f"in {folder}")  # The same words on all ranks.
     return None
@@ -44,11 +44,11 @@ def _fault_in_writing(folder: str, path: str) -> str | None:
 def _fault_in_reading(folder: str, names: list[str]) -> str | None:
     deadline = time.monotonic() + _SHOWING_SECONDS
     try:
-        while not set(names) <= set(_storage.list_names(folder)):
+        while not set(names) <= set(storage.list_names(folder)):
             if time.monotonic() > deadline:
                 return "The folder there lacks files that other ranks have written."
             time.sleep(0.2)
-        _storage.read_bytes(_storage.join(folder, names[0]))
+        storage.read_bytes(storage.join(folder, names[0]))
     except (GapsumError, OSError) as error:
         return str(error)
     return None

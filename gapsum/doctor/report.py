@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
+from gapsum.io import formats, storage
+from gapsum.runtime.errors import GapsumError
 
-_FORMAT, _FORMAT_VERSION = "gapsum-doctor", 1
 _HOSTS_NAMED = 8
 
 
@@ -72,18 +71,17 @@ class Report:
             problem.ranks.append(rank)
 
     def as_json(self) -> dict[str, Any]:
-        heading = {"format": _FORMAT, "format_version": _FORMAT_VERSION, "ready": not self.problems}
+        heading = {**formats.DOCTOR_REPORT.header, "ready": not self.problems}
         return heading | dataclasses.asdict(self)
 
     @classmethod
     def read(cls, path: str) -> "Report":
-        from gapsum._folder import require_format  # It needs psutil, which the examination must do without.
 
-        stored = _storage.read_json(path)
+        stored = storage.read_json(path)
         refusal = GapsumError(f"{path} is not a whole report of the doctor. `gapsum doctor --out FILE` writes one.")
-        if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
+        if not isinstance(stored, dict) or stored.get("format") != formats.DOCTOR_REPORT.name:
             raise refusal
-        require_format(path, stored, _FORMAT, _FORMAT_VERSION)
+        formats.DOCTOR_REPORT.check(path, stored)
         try:
             values = {it.name: stored[it.name] for it in dataclasses.fields(cls)}
             values["ranks"] = [Rank(**it | {"speed": it["speed"] and Speed(**it["speed"])}) for it in stored["ranks"]]

@@ -6,8 +6,8 @@ import json
 
 import torch.distributed as dist
 
-from gapsum.doctor._machine import Machine
-from gapsum.training._launch import Place, rendezvous
+from gapsum.doctor.machine import Machine
+from gapsum.training.distributed.launch import Place, rendezvous
 
 # The examination's own deadline comes first, and explains itself.
 _PATIENCE = datetime.timedelta(minutes=30)

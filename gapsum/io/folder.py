@@ -13,8 +13,8 @@ from typing import Any
 
 import psutil
 
-from gapsum import _storage
-from gapsum._errors import GapsumError, JobFailedError
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError, JobFailedError
 
 OWNER_FILE = ".owner.json"
 # What was submitted, its scripts and its logs. Hidden, since it is there before the job that it describes.
@@ -46,27 +46,14 @@ def _brief(value: Any) -> str:
 
 def require_unused(folder: str, kind: str) -> None:
     """Refuse to start a new job among someone's files."""
-    names = [
-        n for n in _storage.list_names(folder) if not n.startswith(".") and not n.endswith(_storage.PARTIAL_SUFFIX)
-    ]
+    names = [n for n in storage.list_names(folder) if not n.startswith(".") and not n.endswith(storage.PARTIAL_SUFFIX)]
     if names:
         raise GapsumError(f"{folder} holds other files (such as {names[0]}) and is not {kind}. Choose another --out.")
 
 
-def require_format(path: str, stored: Any, kind: str, version: int) -> None:
-    """Check the `format` and `format_version` keys of a stored JSON object."""
-    if not isinstance(stored, dict) or stored.get("format") != kind:
-        raise GapsumError(f"{path} is not in the format '{kind}'.")
-    if stored.get("format_version") != version:
-        raise GapsumError(
-            f"{path} has format version {stored.get('format_version')}, and this gapsum reads version {version}. "
-            "Upgrade gapsum."
-        )
-
-
 def read_owner(folder: str) -> dict[str, Any] | None:
     try:
-        return _storage.read_json(_storage.join(folder, OWNER_FILE))
+        return storage.read_json(storage.join(folder, OWNER_FILE))
     except JobFailedError:  # A store that is down does not say that the folder is free.
         raise
     except (GapsumError, OSError):
@@ -82,7 +69,7 @@ def is_owned(folder: str) -> bool:
 
 
 def log_path(folder: str) -> str:
-    return _storage.join(_storage.absolute(folder), JOBS_FOLDER, "messages.log")
+    return storage.join(storage.absolute(folder), JOBS_FOLDER, "messages.log")
 
 
 def lives_here(owner: Mapping[str, Any]) -> bool | None:
@@ -109,15 +96,15 @@ def this_process() -> dict[str, Any]:
 @contextlib.contextmanager
 def owned(folder: str) -> Iterator[None]:
     """Own `folder` for the block. A heartbeat shows other machines that the owner lives."""
-    _storage.list_names(folder)
-    _storage.make_folder(folder)
-    path = _storage.join(folder, OWNER_FILE)
+    storage.list_names(folder)
+    storage.make_folder(folder)
+    path = storage.join(folder, OWNER_FILE)
     me = this_process() | {"token": uuid.uuid4().hex}
     with _one_claim_at_a_time(folder):
         _wait_until_free(folder)
         began = time.monotonic()
-        _storage.write_json(path, me | {"heartbeat": time.time()})
-        if _storage.is_remote(folder):
+        storage.write_json(path, me | {"heartbeat": time.time()})
+        if storage.is_remote(folder):
             # Stores have no locks. Of the jobs that found the folder free, the last to write wins.
             time.sleep(min(_CLAIM_SECONDS + 3 * (time.monotonic() - began), _HEARTBEAT_SECONDS))
             if (last := read_owner(folder) or me)["token"] != me["token"]:
@@ -131,9 +118,9 @@ def owned(folder: str) -> Iterator[None]:
                     message = f"gapsum: another job has taken over {folder}, so this one stops."
                     print(message, file=sys.stderr, flush=True)
                     os._exit(GapsumError.exit_code)
-                _storage.write_json(path, me | {"heartbeat": time.time()})
+                storage.write_json(path, me | {"heartbeat": time.time()})
 
-    _storage.remove_partial_files(folder)
+    storage.remove_partial_files(folder)
     heart = threading.Thread(target=beat, daemon=True)
     heart.start()
     try:
@@ -143,15 +130,15 @@ def owned(folder: str) -> Iterator[None]:
         heart.join()
         with contextlib.suppress(JobFailedError, OSError):  # The next job will find this owner dead.
             if (read_owner(folder) or me)["token"] == me["token"]:
-                _storage.remove(path)
+                storage.remove(path)
 
 
 @contextlib.contextmanager
 def _one_claim_at_a_time(folder: str) -> Iterator[None]:
-    if _storage.is_remote(folder):
+    if storage.is_remote(folder):
         yield
         return
-    descriptor = os.open(_storage.absolute(folder), os.O_RDONLY)
+    descriptor = os.open(storage.absolute(folder), os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # Some network file systems have no locks; the heartbeat settles a tie.
             fcntl.flock(descriptor, fcntl.LOCK_EX)

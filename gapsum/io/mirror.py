@@ -6,9 +6,9 @@ import os
 import threading
 from typing import Self
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum._progress import warn
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import warn
 
 _UPLOAD_SECONDS = 60.0
 
@@ -20,17 +20,17 @@ class Mirror:
     """
 
     def __init__(self, path: str) -> None:
-        self._path, self._is_remote = path, _storage.is_remote(path)
-        self.local_path = _storage.absolute(path)
+        self._path, self._is_remote = path, storage.is_remote(path)
+        self.local_path = storage.absolute(path)
         self._cleanup = contextlib.ExitStack()
         self._ended, self._uploading = threading.Event(), threading.Lock()
         self._uploaded_bytes: float = 0
 
     def __enter__(self) -> Self:
         if self._is_remote:
-            earlier = _storage.read_bytes(self._path) if _storage.exists(self._path) else b""
+            earlier = storage.read_bytes(self._path) if storage.exists(self._path) else b""
             with contextlib.ExitStack() as stack:
-                file, self.local_path = stack.enter_context(_storage.scratch_file(self._path))
+                file, self.local_path = stack.enter_context(storage.scratch_file(self._path))
                 self._uploaded_bytes = file.write(earlier)
                 file.flush()
                 self._cleanup = stack.pop_all()
@@ -51,20 +51,20 @@ class Mirror:
                 self._uploaded_bytes = math.inf  # A late upload would find another file at this path.
 
     def append(self, data: bytes) -> None:
-        _storage.make_folder(os.path.dirname(self.local_path))
-        with _storage.writing_errors(self._path), open(self.local_path, "ab") as file:
+        storage.make_folder(os.path.dirname(self.local_path))
+        with storage.writing_errors(self._path), open(self.local_path, "ab") as file:
             file.write(data)
 
     def flush(self) -> None:
         """Make what has been appended outlast this machine."""
         if not self._is_remote:
-            with _storage.writing_errors(self._path), open(self.local_path, "ab") as file:
+            with storage.writing_errors(self._path), open(self.local_path, "ab") as file:
                 os.fsync(file.fileno())
             return
         with self._uploading:
             if self._uploaded_bytes < os.path.getsize(self.local_path):
-                data = _storage.read_bytes(self.local_path)
-                _storage.write_bytes(self._path, data)
+                data = storage.read_bytes(self.local_path)
+                storage.write_bytes(self._path, data)
                 self._uploaded_bytes = len(data)
 
     def _upload_regularly(self) -> None:

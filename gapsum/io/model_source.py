@@ -12,8 +12,8 @@ import tempfile
 from collections.abc import Sequence
 from typing import Any
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError
 
 TOKENIZER_FILES = ("*.json", "*.model", "*.txt")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -21,13 +21,13 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 def local_folder(source: str, *, weights: bool) -> str:
     """A local transformers folder for `source`, fetched if need be; with the weights only if asked for."""
-    if _storage.exists(source):
-        names = _storage.list_names(source)
+    if storage.exists(source):
+        names = storage.list_names(source)
         if "model" in names:
-            source = _storage.join(source, "model")
+            source = storage.join(source, "model")
         elif "metrics.jsonl" in names or "checkpoints" in names:
             raise GapsumError(f"The run {source} has no model yet. Run its command again to finish it.")
-        return _fetched(source, weights) if _storage.is_remote(source) else _storage.absolute(source)
+        return _fetched(source, weights) if storage.is_remote(source) else storage.absolute(source)
     if not _HUB_NAME.fullmatch(source):
         raise GapsumError(f"{source} does not exist.")
     return _from_hub(source, weights)
@@ -35,22 +35,22 @@ def local_folder(source: str, *, weights: bool) -> str:
 
 def lasting_name(source: str) -> str:
     """A name for `source` that means the same from any working folder."""
-    return source if _HUB_NAME.fullmatch(source) and not _storage.exists(source) else _storage.absolute(source)
+    return source if _HUB_NAME.fullmatch(source) and not storage.exists(source) else storage.absolute(source)
 
 
 def read_config(folder: str, source: str) -> dict[str, Any]:
     path = os.path.join(folder, "config.json")
     if not os.path.exists(path):
         raise GapsumError(f"{source} is not a model: it has no config.json.")
-    return _storage.read_json(path)
+    return storage.read_json(path)
 
 
 def _fetched(source: str, weights: bool) -> str:
     folder = tempfile.mkdtemp(prefix="gapsum-model-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    for name in _storage.list_names(source):
+    for name in storage.list_names(source):
         if _matches(name, [*TOKENIZER_FILES, *(["*.safetensors", "*.bin"] if weights else [])]):
-            _storage.copy_file(_storage.join(source, name), os.path.join(folder, name))
+            storage.copy_file(storage.join(source, name), os.path.join(folder, name))
     return folder
 
 

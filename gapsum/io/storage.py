@@ -13,7 +13,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import IO, Any, TypeVar
 
-from gapsum._errors import GapsumError, JobFailedError
+from gapsum.runtime.errors import GapsumError, JobFailedError
 
 T = TypeVar("T")
 

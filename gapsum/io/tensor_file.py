@@ -15,8 +15,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from gapsum import _storage
-from gapsum._errors import JobFailedError
+from gapsum.io import storage
+from gapsum.runtime.errors import JobFailedError
 
 _BYTES_EACH = 4
 # One connection to a store is slow, so several pieces are under way at a time: 128 MB at most.
@@ -83,8 +83,8 @@ def header(shapes: Mapping[str, Sequence[int]]) -> bytes:
 
 
 def stored_tensors(path: str) -> dict[str, StoredTensor]:
-    start = 8 + int.from_bytes(_storage.read_bytes(path, 0, 8), "little")
-    entries = json.loads(_storage.read_bytes(path, 8, start))
+    start = 8 + int.from_bytes(storage.read_bytes(path, 0, 8), "little")
+    entries = json.loads(storage.read_bytes(path, 8, start))
     entries.pop("__metadata__", None)
     return {name: StoredTensor(path, start + e["data_offsets"][0], tuple(e["shape"])) for name, e in entries.items()}
 
@@ -95,7 +95,7 @@ def copy_tensors(tensors: Mapping[str, StoredTensor], path: str) -> None:
     sizes = (tensor.size * _BYTES_EACH for tensor in tensors.values())
     offsets = dict(zip(tensors, itertools.accumulate(sizes, initial=len(start)), strict=False))
     groups = neighbours(tensors)
-    with _storage.writing(path) as file:
+    with storage.writing(path) as file:
         file.write(start)
         for group, numbers in zip(groups, read_flat([joined(group) for group in groups]), strict=True):
             for name, tensor in group.items():
@@ -106,7 +106,7 @@ def copy_tensors(tensors: Mapping[str, StoredTensor], path: str) -> None:
 
 def checksum(path: str) -> int:
     crc = 0
-    for piece in _pieces([(path, 0, _storage.size(path))]):
+    for piece in _pieces([(path, 0, storage.size(path))]):
         crc = zlib.crc32(piece, crc)
     return crc
 
@@ -129,7 +129,7 @@ def _pieces(ranges: Iterable[tuple[str, int, int]]) -> Iterator[bytes]:
 
 
 def _read_piece(path: str, start: int, end: int) -> bytes:
-    piece = _storage.read_bytes(path, start, end)
+    piece = storage.read_bytes(path, start, end)
     if len(piece) != end - start:
         raise JobFailedError(f"{path} was cut off while it was being read. Run the command again.")
     return piece

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gapsum.model import _cudnn
-from gapsum.model._packing import Packed
+from gapsum.model import cudnn
+from gapsum.model.packing import Packed
 
 
 def attend(
@@ -22,7 +22,7 @@ def attend_fused(
 ) -> Tensor:
     sizes = queries.boundaries, keys.boundaries, queries.longest, keys.longest
     if queries.kernel == "cudnn":
-        return _cudnn.attention(query, key, value, *sizes, dropout, causal)[0]
+        return cudnn.attention(query, key, value, *sizes, dropout, causal)[0]
     # The public varlen_attn wraps this operator but does not pass on its dropout.
     return torch.ops.aten._flash_attention_forward(query, key, value, *sizes, dropout, causal, False)[0]
 

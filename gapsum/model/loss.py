@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gapsum.model._architecture import LOGITS_AT_ONCE
-from gapsum.model._packing import IGNORED
+from gapsum.model.packing import IGNORED
+from gapsum.model.pegasus.architecture import LOGITS_AT_ONCE
 
 # Tensor cores need aligned rows, and 96,103 is odd.
 _BF16_ALIGNMENT = 128
 
-Slope = Callable[[Tensor, int, Tensor, Tensor | None, float], tuple[Tensor, Tensor]]
+LogitGradient = Callable[[Tensor, int, Tensor, Tensor | None, float], tuple[Tensor, Tensor]]
 
 
 def compute_type(like: Tensor) -> torch.dtype:
@@ -37,7 +37,9 @@ def summed_loss(
         return _ChunkedLoss.apply(states, table, labels, smoothing, bias, dtype, compiled, torch.is_grad_enabled())
 
 
-def _slope(logits: Tensor, rows: int, labels: Tensor, bias: Tensor | None, smoothing: float) -> tuple[Tensor, Tensor]:
+def _logit_gradient(
+    logits: Tensor, rows: int, labels: Tensor, bias: Tensor | None, smoothing: float
+) -> tuple[Tensor, Tensor]:
     """Each token's loss, and d loss / d logits = p - (1 - s) onehot(label) - s / rows. Other columns are padding.
 
     The padding is masked, not cut off, so that this compiles to one kernel, which holds no logits in fp32.
@@ -53,11 +55,11 @@ def _slope(logits: Tensor, rows: int, labels: Tensor, bias: Tensor | None, smoot
 
 
 @functools.cache
-def _compiled_slope() -> Slope:
-    return torch.compile(_slope, dynamic=False)
+def _compiled_logit_gradient() -> LogitGradient:
+    return torch.compile(_logit_gradient, dynamic=False)
 
 
-def _slope_in_place(
+def _logit_gradient_in_place(
     logits: Tensor, rows: int, labels: Tensor, bias: Tensor | None, smoothing: float
 ) -> tuple[Tensor, Tensor]:
     """The same in as few passes as separate kernels allow. Overwrites `logits`."""
@@ -73,7 +75,7 @@ def _slope_in_place(
     if smoothing:
         p -= smoothing / rows
     if p is not logits:
-        logits[:, :rows] = p  # The padding's logits are zero, and so must its slope be.
+        logits[:, :rows] = p  # The padding's logits are zero, and so must its logit_gradient be.
     return losses, logits
 
 
@@ -100,7 +102,10 @@ class _ChunkedLoss(torch.autograd.Function):
         chunks = -(-len(states) * rows // LOGITS_AT_ONCE["cuda" if states.is_cuda else "cpu"])
         while compiled and len(states) % chunks:  # One shape, so one graph.
             chunks += 1
-        chunk_rows, slope_of = -(-len(states) // chunks), _compiled_slope() if compiled else _slope_in_place
+        chunk_rows, gradient_of = (
+            -(-len(states) // chunks),
+            _compiled_logit_gradient() if compiled else _logit_gradient_in_place,
+        )
         counted, labels = (labels != IGNORED)[:, None], labels.clamp(min=0)[:, None]
         buffer = states.new_empty(chunk_rows, len(table))
         total = states.new_zeros((), dtype=exact)
@@ -108,14 +113,14 @@ class _ChunkedLoss(torch.autograd.Function):
         for start in range(0, len(states), chunk_rows):
             part = slice(start, start + chunk_rows)
             chunk = states[part]
-            losses, slope = slope_of(
+            losses, logit_gradient = gradient_of(
                 torch.mm(chunk, table.T, out=buffer[: len(chunk)]), rows, labels[part], bias, smoothing
             )
             total += (losses * counted[part]).sum()
             if not with_gradients:
                 continue
-            state_gradient[part] = torch.mm(slope, table) * counted[part]
-            table_gradient = _add_product(table_gradient, slope.T, chunk * counted[part], exact, compiled)
+            state_gradient[part] = torch.mm(logit_gradient, table) * counted[part]
+            table_gradient = _add_product(table_gradient, logit_gradient.T, chunk * counted[part], exact, compiled)
         ctx.gradients, ctx.rows = (state_gradient, table_gradient), rows
         return total
 

@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
-from gapsum.model._architecture import LOGITS_AT_ONCE, Architecture
+from gapsum.model.pegasus.architecture import LOGITS_AT_ONCE, Architecture
 
 # Larger micro-batches are no faster.
 _MOST_TOKENS = {"cpu": 4096, "cuda": 32768}
@@ -28,7 +28,7 @@ def smaller_than(tokens: int) -> int | None:
 
 
 @dataclass(frozen=True)
-class Layout:
+class HardwareLayout:
     """Everything about the hardware and the way it is used that bears on memory."""
 
     device: str  # "cpu" or "cuda"
@@ -72,7 +72,7 @@ class Footprint:
             attention_weights=int(2.5 * shape.encoder_heads * (length or shape.positions)),
         )
 
-    def fixed_bytes(self, layout: Layout) -> int:
+    def fixed_bytes(self, layout: HardwareLayout) -> int:
         """Weights, gradients, optimizer state and the loss's buffers."""
         working = 2 if layout.bf16 else 4
         moments = 8 if layout.optimizer == "adamw" else 0
@@ -93,7 +93,7 @@ class Footprint:
         buckets = 0 if layout.has_local_passes else 3 if layout.zero_stage == 3 else 2
         return int(self.parameters * each) + loss + buckets * 4 * min(self.parameters, BUCKET_NUMBERS)
 
-    def bytes_by_token(self, layout: Layout) -> int:
+    def bytes_by_token(self, layout: HardwareLayout) -> int:
         fused = self.fusable and layout.device == "cuda" and layout.bf16
         # In bf16 the residual stream, three times in each block, stays in fp32.
         block = (self.kept_by_block + 3 * self.hidden) * 2 if layout.bf16 else self.kept_by_block * 4
@@ -101,15 +101,15 @@ class Footprint:
         kept = block + self.blocks * self.hidden * 4 if layout.activation_checkpointing else block * self.blocks
         return kept + block + self.logits_by_token * 12
 
-    def peak_bytes(self, layout: Layout, tokens: int) -> int:
+    def peak_bytes(self, layout: HardwareLayout, tokens: int) -> int:
         return _RUNTIME_BYTES[layout.device] + self.fixed_bytes(layout) + tokens * self.bytes_by_token(layout)
 
-    def micro_batch_tokens(self, layout: Layout) -> int:
+    def micro_batch_tokens(self, layout: HardwareLayout) -> int:
         free = layout.memory_bytes * _USABLE_SHARE[layout.device] - self.fixed_bytes(layout)
         fitting = int(free / self.bytes_by_token(layout)) // 256 * 256
         return max(_LEAST_TOKENS, min(fitting, _MOST_TOKENS[layout.device]))
 
-    def fitting_stage(self, layout: Layout) -> int:
+    def fitting_stage(self, layout: HardwareLayout) -> int:
         """The lowest ZeRO stage, from the layout's own up, that fits. If none does, the one that needs least."""
         if layout.ranks == 1:  # There is nothing to shard over.
             return layout.zero_stage

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gapsum.model._pair import Pair, Tokens
-from gapsum.model._room import Budget, Room
+from gapsum.model.pair import Pair, Tokens
+from gapsum.model.static_shape import Budget, StaticShape
 
 IGNORED = -100
 Kernel = Literal["plain", "flash", "cudnn"]
@@ -48,7 +48,7 @@ class Packed(TensorFields):
     boundaries: Tensor  # [examples + 1], int32
     lengths: tuple[int, ...]
     longest: int
-    # It has the shape of a `Room`.
+    # It has the shape of a `StaticShape`.
     static: bool = False
     # How the model runs it.
     kernel: Kernel = "plain"
@@ -101,7 +101,7 @@ class PackedBatch(TensorFields):
         )
 
     @classmethod
-    def filling(cls, room: Room, pairs: Sequence[Pair], start_token: int = 0) -> Self:
+    def filling(cls, room: StaticShape, pairs: Sequence[Pair], start_token: int = 0) -> Self:
         """With the room's shape in every tensor. The padding adds nothing to the loss."""
         batch = cls.of([*pairs, *room.fillers(pairs)], start_token)
         batch.labels[sum(len(pair.target) for pair in pairs) :] = IGNORED

@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from gapsum.model._pair import Pair
+from gapsum.model.pair import Pair
 
 _MULTIPLE = 64
 # How far ahead to look for an example that fits what is left.
@@ -19,7 +19,7 @@ _UNFILLED = 64
 
 
 @dataclass(frozen=True)
-class Room:
+class StaticShape:
     source: int
     target: int
     masked: int
@@ -113,7 +113,7 @@ class Budget:
     """How large a micro-batch may be. With a room, packed ones all have its shape."""
 
     tokens: int
-    room: Room | None = None
+    room: StaticShape | None = None
 
 
 UNLIMITED = Budget(10**12)

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from gapsum._errors import GapsumError
-from gapsum.records._types import Record, place
+from gapsum.records.types import Record, place
+from gapsum.runtime.errors import GapsumError
 
 # In order of preference.
 TEXT_FIELDS = (

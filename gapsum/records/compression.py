@@ -12,10 +12,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum.records._remote import REQUEST_BYTES, RemoteFile
-from gapsum.records._types import STDIN, place
+from gapsum.io import storage
+from gapsum.records.remote import REQUEST_BYTES, RemoteFile
+from gapsum.records.types import STDIN, place
+from gapsum.runtime.errors import GapsumError
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _CHUNK_BYTES = 1 << 17
@@ -59,10 +59,10 @@ class Chunks(io.RawIOBase):
 def open_stored(path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
     if path == STDIN:
         return contextlib.nullcontext(sys.stdin.buffer)
-    if _storage.is_remote(path):
+    if storage.is_remote(path):
         return io.BufferedReader(RemoteFile(path), REQUEST_BYTES)
-    with _storage.reading_errors(path):
-        return open(_storage.absolute(path), "rb")
+    with storage.reading_errors(path):
+        return open(storage.absolute(path), "rb")
 
 
 def chunks_of(file: Any) -> Iterator[bytes]:

@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum._progress import say, warn
-from gapsum.records._bytes import COMPRESSED_SUFFIXES
-from gapsum.records._formats import BY_SUFFIX, format_suffix
-from gapsum.records._hub import NAMED_CORPORA, named_files
-from gapsum.records._remote import ask_store, is_http
-from gapsum.records._types import STDIN, CorpusFile
+from gapsum.io import storage
+from gapsum.records.compression import COMPRESSED_SUFFIXES
+from gapsum.records.formats.choice import BY_SUFFIX, format_suffix
+from gapsum.records.hub import NAMED_CORPORA, named_files
+from gapsum.records.remote import ask_store, is_http
+from gapsum.records.types import STDIN, CorpusFile
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import say, warn
 
 # Where `gapsum corpus` keeps its files between the steps.
 UNFINISHED_FOLDER = ".unfinished-corpus"
@@ -41,8 +41,8 @@ def find_files(
 
 def list_files(argument: str) -> tuple[list[str], list[str]]:
     """The files that a path or pattern names, and all files inside the folders that it names, of any format."""
-    path = _storage.absolute(argument)
-    named, inside = ask_store(path, lambda: _remote(path)) if _storage.is_remote(path) else _local(argument)
+    path = storage.absolute(argument)
+    named, inside = ask_store(path, lambda: _remote(path)) if storage.is_remote(path) else _local(argument)
     return sorted(named), sorted(inside.keys() - named.keys())
 
 
@@ -55,10 +55,10 @@ def _files(argument: str, also: re.Pattern[str] | None) -> list[CorpusFile]:
         if os.path.exists(argument):
             warn(f"{argument} means the corpus on the Hugging Face hub. For the one here, write ./{argument}")
         return named_files(argument)
-    path = _storage.absolute(argument)
-    named, inside = ask_store(path, lambda: _remote(path)) if _storage.is_remote(path) else _local(argument)
+    path = storage.absolute(argument)
+    named, inside = ask_store(path, lambda: _remote(path)) if storage.is_remote(path) else _local(argument)
     sizes = named | {file: size for file, size in inside.items() if is_corpus_file(file)}
-    sizes |= {file: size or _storage.size(file) for file, size in inside.items() if also and also.fullmatch(file)}
+    sizes |= {file: size or storage.size(file) for file, size in inside.items() if also and also.fullmatch(file)}
     skipped = sorted(os.path.basename(file) for file in inside if file not in sizes)
     for folder in {file.rpartition("/")[0] for file in sizes if _CORPUS_PART.fullmatch(file)}:
         if not also or folder == path:  # `gapsum corpus` may have its own --out inside its input.
@@ -69,7 +69,7 @@ def _files(argument: str, also: re.Pattern[str] | None) -> list[CorpusFile]:
     if not sizes and skipped:
         raise GapsumError(
             f"{argument} has no corpus file, only {examples}. A folder is searched for {', '.join(BY_SUFFIX)}; "
-            f"name other files by a pattern, such as '{_storage.join(argument, '*' + format_suffix(skipped[0]))}'."
+            f"name other files by a pattern, such as '{storage.join(argument, '*' + format_suffix(skipped[0]))}'."
         )
     if not sizes:
         raise GapsumError(f"No file matches {argument}." if glob.has_magic(argument) else f"{argument} has no files.")
@@ -79,7 +79,7 @@ def _files(argument: str, also: re.Pattern[str] | None) -> list[CorpusFile]:
 
 
 def _require_finished(folder: str) -> None:
-    if _storage.exists(_storage.join(folder, UNFINISHED_FOLDER)):
+    if storage.exists(storage.join(folder, UNFINISHED_FOLDER)):
         raise GapsumError(f"The corpus {folder} is not finished. Run its `gapsum corpus` again.")
 
 
@@ -92,23 +92,23 @@ def is_corpus_file(path: str) -> bool:
 
 def _local(argument: str) -> tuple[dict[str, int], dict[str, int]]:
     """The sizes of the files that the argument names, and of those inside the folders that it names."""
-    path = _storage.absolute(argument)
+    path = storage.absolute(argument)
     matches = [path]
     if glob.has_magic(argument) and not os.path.lexists(path):
         # Not made absolute first: the working folder's own name may hold brackets.
         pattern = os.path.expanduser(argument.removeprefix("file://"))
         matches = [os.path.abspath(match) for match in glob.glob(pattern, recursive=True)]
-    named = {match: _storage.size(match) for match in matches if not os.path.isdir(match)}
+    named = {match: storage.size(match) for match in matches if not os.path.isdir(match)}
     seen: set[str] = set()
     inside = [file for match in sorted(matches) if match not in named for file in _walk(match, seen)]
-    return named, {file: _storage.size(file) if is_corpus_file(file) else 0 for file in inside}
+    return named, {file: storage.size(file) if is_corpus_file(file) else 0 for file in inside}
 
 
 def _walk(folder: str, seen: set[str]) -> Iterator[str]:
     if (real := os.path.realpath(folder)) in seen:  # Links may form a circle.
         return
     seen.add(real)
-    with _storage.reading_errors(folder), os.scandir(folder) as found:
+    with storage.reading_errors(folder), os.scandir(folder) as found:
         entries = sorted((entry for entry in found if not _is_hidden(entry.name)), key=lambda entry: entry.name)
     for entry in entries:
         yield from _walk(entry.path, seen) if entry.is_dir() else [entry.path]
@@ -119,7 +119,7 @@ def _is_hidden(relative_path: str) -> bool:
 
 
 def _remote(path: str) -> tuple[dict[str, int], dict[str, int]]:
-    store, inner = _storage.filesystem(path)
+    store, inner = storage.filesystem(path)
     store.invalidate_cache()
     if is_http(path):  # A web address is one file: `?` begins its query, and there are no listings.
         return {path: store.size(inner)}, {}

@@ -1,8 +1,8 @@
 """Corpora known by name, which stream from the Hugging Face hub."""
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum.records._types import CorpusFile
+from gapsum.io import storage
+from gapsum.records.types import CorpusFile
+from gapsum.runtime.errors import GapsumError
 
 _REPOSITORY = "datasets/allenai/c4"
 # name: (folder, number of training files)
@@ -12,7 +12,7 @@ NAMED_CORPORA = {"c4": ("en", 1024), "c4-realnewslike": ("realnewslike", 512)}
 def named_files(name: str) -> list[CorpusFile]:
     folder, count = NAMED_CORPORA[name]
     paths = [f"{_REPOSITORY}/{folder}/c4-train.{index:05}-of-{count:05}.json.gz" for index in range(count)]
-    store, _ = _storage.filesystem("hf://")
+    store, _ = storage.filesystem("hf://")
     try:
         sizes = {entry["name"]: entry["size"] for entry in store.ls(f"{_REPOSITORY}/{folder}", detail=True)}
         return [CorpusFile(f"hf://{path}", sizes[path]) for path in paths]

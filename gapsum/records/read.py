@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from gapsum._errors import GapsumError
-from gapsum._progress import warn
-from gapsum.records._columns import NoTextError, as_text, text_column, text_names
-from gapsum.records._formats import choose_reader
-from gapsum.records._parquet import read_parquet
-from gapsum.records._plain import decoded_lines
-from gapsum.records._source import open_source
-from gapsum.records._types import Document, Record, Rejected, place
+from gapsum.records.columns import NoTextError, as_text, text_column, text_names
+from gapsum.records.formats.choice import choose_reader
+from gapsum.records.formats.parquet import read_parquet
+from gapsum.records.formats.plain import decoded_lines
+from gapsum.records.source import open_source
+from gapsum.records.types import Document, Record, Rejected, place
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import warn
 
 _HOPELESS_RECORDS = 1000  # A file that opens with this many records and no text is not read to its end.
 

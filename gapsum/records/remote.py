@@ -5,8 +5,8 @@ import io
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError
 
 T = TypeVar("T")
 
@@ -33,8 +33,8 @@ def ask_store(path: str, action: Callable[[], T]) -> T:
                 raise PermissionError(f"HTTP status {status}") from error
             raise ConnectionError(str(cause)) from error
 
-    with _storage.reading_errors(path):
-        return _storage.retrying(attempt, path)
+    with storage.reading_errors(path):
+        return storage.retrying(attempt, path)
 
 
 class RemoteFile(io.RawIOBase):
@@ -44,7 +44,7 @@ class RemoteFile(io.RawIOBase):
         self._size: int | None = None
         self._position = 0
         self._has_ranges = True
-        self._store, self._inner = _storage.filesystem(path)
+        self._store, self._inner = storage.filesystem(path)
         ask_store(path, self._connect)
 
     def readable(self) -> bool:

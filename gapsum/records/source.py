@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import IO
 
-from gapsum._errors import GapsumError
-from gapsum._progress import warn
-from gapsum.records._bytes import Chunks, chunks_of, decompressed, open_stored
-from gapsum.records._types import MAX_RECORD_BYTES, place
+from gapsum.records.compression import Chunks, chunks_of, decompressed, open_stored
+from gapsum.records.types import MAX_RECORD_BYTES, place
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import warn
 
 HEAD_BYTES = 1 << 16
 NOT_UTF8 = "the text is not valid UTF-8; save the file as UTF-8, or convert it with iconv"

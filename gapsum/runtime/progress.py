@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import IO, Any, Self
 
-from gapsum import _storage
+from gapsum.io import storage
 
 _LOG_INTERVAL_SECONDS = 10.0
 
@@ -29,11 +29,11 @@ def _log(message: str) -> None:
 @contextlib.contextmanager
 def logging_to(path: str) -> Iterator[None]:
     """Also append the block's messages, and the error that ends it, to a file. An object store cannot append."""
-    if _storage.is_remote(path):
+    if storage.is_remote(path):
         yield
         return
-    _storage.make_folder(os.path.dirname(path))
-    with _storage.writing_errors(path):
+    storage.make_folder(os.path.dirname(path))
+    with storage.writing_errors(path):
         _logs.append(log := open(path, "a", encoding="utf-8", errors="replace"))  # noqa: SIM115
     try:
         yield

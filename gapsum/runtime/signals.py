@@ -7,15 +7,12 @@ import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 @contextlib.contextmanager
 def handling_stop_signals(handle: Callable[[int], object]) -> Iterator[None]:
     """Call `handle` with each such signal. A second Ctrl-C interrupts at once."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
     first_interrupt = float("inf")
 
     def handler(number: int, _: FrameType | None) -> None:
@@ -27,9 +24,17 @@ def handling_stop_signals(handle: Callable[[int], object]) -> Iterator[None]:
             first_interrupt = min(first_interrupt, time.monotonic())
         handle(number)
 
-    previous = {number: signal.signal(number, handler) for number in _STOP_SIGNALS}
+    with on_signals(handler, *STOP_SIGNALS):
+        yield
+
+
+@contextlib.contextmanager
+def on_signals(handler: Callable[..., object] | signal.Handlers, *numbers: signal.Signals) -> Iterator[None]:
+    """For the block. Only the main thread can handle signals, so in another this does nothing."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in numbers if in_main_thread}
     try:
         yield
     finally:
-        for number, before in previous.items():
-            signal.signal(number, signal.SIG_DFL if before is None else before)
+        for number, earlier in before.items():
+            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)

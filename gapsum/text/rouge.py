@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, pairwise
 from typing import NamedTuple, TypeVar
 
-from gapsum._rouge_words import tokenizer_for
-from gapsum._text import split_sentences
+from gapsum.text.rouge_words import tokenizer_for
+from gapsum.text.sentences import split_sentences
 
 T = TypeVar("T")
 

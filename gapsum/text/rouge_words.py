@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from gapsum._text import words
+from gapsum.text.sentences import words
 
 Tokenize = Callable[[str], list[str]]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import regex
 import sentencex
 
-from gapsum._errors import GapsumError
+from gapsum.runtime.errors import GapsumError
 
 # ISO 639-1, and the three-letter codes of multilingual C4. sentencex itself would take any code as English.
 _LANGUAGE_CODES = """

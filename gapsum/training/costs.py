@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from gapsum.model._architecture import Architecture
-from gapsum.training._settings import TrainingSettings
+from gapsum.model.pegasus.architecture import Architecture
+from gapsum.training.settings import TrainingSettings
 
 # The fewest examples that a team of pretraining ranks deals out among itself. Fewer would vary too much in their
 # sum, and more would keep the loader too long.

@@ -5,16 +5,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from gapsum._command import as_arguments
-from gapsum._errors import AlreadyReportedError, GapsumError
-from gapsum._progress import say, warn
-from gapsum.training._launch import Place, end_with_launcher, given_place, start_ranks
-from gapsum.training._micro_batch import stored_limit
-from gapsum.training._run import RunFolder
-from gapsum.training._settings import TrainingSettings
+from gapsum.commands.command import as_arguments
+from gapsum.runtime.errors import AlreadyReportedError, GapsumError
+from gapsum.runtime.progress import say, warn
+from gapsum.training.distributed.launch import Place, end_with_launcher, given_place, start_ranks
+from gapsum.training.run import RunFolder
+from gapsum.training.settings import TrainingSettings
+from gapsum.training.tuning.micro_batch import stored_limit
 
 if TYPE_CHECKING:
-    from gapsum.training._task import Task
+    from gapsum.training.task import Task
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class TrainingJob:
         if place is None and (processes := _process_count(self.settings.processes)) > 1:
             start_ranks([self.command, *as_arguments(self.settings)], processes)
         else:
-            from gapsum.training._rank import train_as_rank
+            from gapsum.training.rank import train_as_rank
 
             train_as_rank(self, place or Place())
 

@@ -16,17 +16,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gapsum._errors import DivergedError, GapsumError, StoppedError
-from gapsum._seeds import derived_seed
-from gapsum.model._room import Budget
-from gapsum.training._engine import Engine
-from gapsum.training._hardware import peak_memory_bytes
-from gapsum.training._posting import Moment, Post
-from gapsum.training._ranking import Ranking
-from gapsum.training._reporter import Reporter
-from gapsum.training._saving import Saver
-from gapsum.training._settings import TrainingSettings
-from gapsum.training._task import Task, Work
+from gapsum.model.static_shape import Budget
+from gapsum.runtime.errors import DivergedError, GapsumError, StoppedError
+from gapsum.runtime.seeds import derived_seed
+from gapsum.training.checkpoint.ranking import Ranking
+from gapsum.training.checkpoint.saving import Saver
+from gapsum.training.distributed.posting import Moment, Post
+from gapsum.training.engines.engine import Engine
+from gapsum.training.reporter import Reporter
+from gapsum.training.settings import TrainingSettings
+from gapsum.training.task import Task, Work
+from gapsum.training.tuning.hardware import peak_memory_bytes
 
 _STEPS_AHEAD = 2
 

@@ -9,18 +9,18 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum._mirror import Mirror
-from gapsum._progress import warn
-from gapsum.training._run import RunFolder
+from gapsum.io import storage
+from gapsum.io.mirror import Mirror
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import warn
+from gapsum.training.run import RunFolder
 
 
 def read_metrics(path: str, last_bytes: int | None = None) -> list[dict[str, Any]]:
     """The file's lines, less any that a killed job left unfinished."""
-    if not _storage.exists(path):
+    if not storage.exists(path):
         return []
-    data = _storage.read_bytes(path, max(_storage.size(path) - last_bytes, 0) if last_bytes else 0)
+    data = storage.read_bytes(path, max(storage.size(path) - last_bytes, 0) if last_bytes else 0)
     lines = []
     for text in data.split(b"\n"):
         try:
@@ -34,11 +34,11 @@ class Metrics:
     def __init__(self, run: RunFolder, step: int) -> None:
         """Forget what was logged after `step`, since those steps will be taken again."""
         kept = b"".join(_encoded(line) for line in read_metrics(run.metrics) if line["step"] <= step)
-        _storage.write_bytes(run.metrics, kept)
+        storage.write_bytes(run.metrics, kept)
         self._files = contextlib.ExitStack()
         self._lines = self._files.enter_context(Mirror(run.metrics))
         name = f"events.out.tfevents.{time.time():017.6f}.{socket.gethostname()}.{os.getpid()}"
-        self._events: Mirror | None = self._files.enter_context(Mirror(_storage.join(run.path, "tensorboard", name)))
+        self._events: Mirror | None = self._files.enter_context(Mirror(storage.join(run.path, "tensorboard", name)))
         # At the start of a session, TensorBoard drops what it has from that step on.
         self._add_events([{"file_version": "brain.Event:2"}, {"step": step + 1, "session_log": {"status": "START"}}])
 

@@ -6,31 +6,31 @@ from collections.abc import Generator, Iterator, Sequence
 import torch
 from torch import nn
 
-from gapsum import _storage
-from gapsum._config import values_of
-from gapsum._errors import DivergedError, GapsumError, JobFailedError
-from gapsum._folder import log_path, owned
-from gapsum._mirror import Mirror
-from gapsum._progress import logging_to, say, warn
-from gapsum._seeds import derived_seed
-from gapsum.training._checkpoint import Checkpoint, remove_unfinished
-from gapsum.training._engine import Engine
-from gapsum.training._hardware import layout_of, peak_flops
-from gapsum.training._job import TrainingJob
-from gapsum.training._launch import Place
-from gapsum.training._loop import Loop
-from gapsum.training._memory import Layout
-from gapsum.training._micro_batch import MicroBatch
-from gapsum.training._ranking import Ranking
-from gapsum.training._reporter import Reporter
-from gapsum.training._run import RunFolder, snapshot_folder
-from gapsum.training._saving import Saver, intact, newest_intact, restore
-from gapsum.training._settings import TrainingSettings
-from gapsum.training._signals import handling_stop_signals
-from gapsum.training._task import Task
-from gapsum.training._tuning import Tuner
-from gapsum.training._world import World, joined
-from gapsum.training._zero import engine_for
+from gapsum.commands.settings import values_of
+from gapsum.io import storage
+from gapsum.io.folder import log_path, owned
+from gapsum.io.mirror import Mirror
+from gapsum.model.memory import HardwareLayout
+from gapsum.runtime.errors import DivergedError, GapsumError, JobFailedError
+from gapsum.runtime.progress import logging_to, say, warn
+from gapsum.runtime.seeds import derived_seed
+from gapsum.runtime.signals import handling_stop_signals
+from gapsum.training.checkpoint.folder import Checkpoint, remove_unfinished
+from gapsum.training.checkpoint.ranking import Ranking
+from gapsum.training.checkpoint.saving import Saver, intact, newest_intact, restore
+from gapsum.training.distributed.launch import Place
+from gapsum.training.distributed.world import World, joined
+from gapsum.training.engines.engine import Engine
+from gapsum.training.engines.zero import engine_for
+from gapsum.training.job import TrainingJob
+from gapsum.training.loop import Loop
+from gapsum.training.reporter import Reporter
+from gapsum.training.run import RunFolder, snapshot_folder
+from gapsum.training.settings import TrainingSettings
+from gapsum.training.task import Task
+from gapsum.training.tuning.hardware import layout_of, peak_flops
+from gapsum.training.tuning.micro_batch import MicroBatch
+from gapsum.training.tuning.tuner import Tuner
 
 
 def train_as_rank(job: TrainingJob, place: Place) -> None:
@@ -66,7 +66,7 @@ def train_as_rank(job: TrainingJob, place: Place) -> None:
                 world.on_first(lambda: micro_batch.limit_to(tuner.budget.tokens))
             if world.is_first:
                 say(_announcement(task, layout, tuner, step))
-            peak = world.table([peak_flops(world.device, layout.bf16)]).sum().item()
+            peak = world.gather_numbers([peak_flops(world.device, layout.bf16)]).sum().item()
             with contextlib.ExitStack() as reporting:
                 reporter = world.together(
                     lambda: (
@@ -113,7 +113,7 @@ def _keeping_log(folder: str) -> Iterator[None]:
 def _prepared_folder(job: TrainingJob) -> RunFolder:
     run = job.checked_folder()
     remove_unfinished(run.checkpoints)
-    _storage.remove_partial_files(run.model)
+    storage.remove_partial_files(run.model)
     if not run.has_begun:
         run.config = {}
         run.save(command=job.command, settings=values_of(job.settings), finished_steps=None)
@@ -123,7 +123,7 @@ def _prepared_folder(job: TrainingJob) -> RunFolder:
 
 
 def _engine(
-    settings: TrainingSettings, task: Task, world: World, layout: Layout, checkpoint: Checkpoint | None
+    settings: TrainingSettings, task: Task, world: World, layout: HardwareLayout, checkpoint: Checkpoint | None
 ) -> Engine:
     if checkpoint and checkpoint.manifest["tokenizer_fingerprint"] != task.tokenizer_fingerprint:
         world.raise_first(GapsumError(f"{checkpoint.folder} was trained with another tokenizer than this run's."))
@@ -135,7 +135,7 @@ def _engine(
     return engine
 
 
-def _announcement(task: Task, layout: Layout, tuner: Tuner, step: int) -> str:
+def _announcement(task: Task, layout: HardwareLayout, tuner: Tuner, step: int) -> str:
     ranks = f"{layout.ranks} {'GPU' if layout.device == 'cuda' else 'CPU'} rank{'s' * (layout.ranks > 1)}"
     room, used = tuner.budget.room, [path for path, problem in tuner.paths.items() if not problem]
     size = f"{room.source:,} + {room.target:,}" if room else f"{tuner.budget.tokens:,}"
@@ -188,7 +188,7 @@ def _finish(job: TrainingJob, run: RunFolder, loop: Loop, chosen: Checkpoint) ->
     stale = loop.ranking.validations_since_best
     run.save(finished_steps=loop.step, validations_since_best=stale, best=best, exported=exported)
     if job.keep_weights != "all":
-        _storage.remove(run.checkpoints)
+        storage.remove(run.checkpoints)
     early = ", since validation had stopped improving" if loop.step < job.settings.steps else ""
     which = f"The best model, of step {chosen.step:,}," if best else "The model"
     say(f"Finished at step {loop.step:,}{early}." + (f" {which} is in {run.model}" if exported else ""))

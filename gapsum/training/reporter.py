@@ -5,10 +5,10 @@ import contextlib
 import textwrap
 from collections.abc import Mapping
 
-from gapsum._progress import Progress, say
-from gapsum.training._metrics import Metrics
-from gapsum.training._run import RunFolder
-from gapsum.training._task import Validation
+from gapsum.runtime.progress import Progress, say
+from gapsum.training.metrics import Metrics
+from gapsum.training.run import RunFolder
+from gapsum.training.task import Validation
 
 
 class Reporter:

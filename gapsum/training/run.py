@@ -4,15 +4,13 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum._folder import require_format, require_same, require_unused
-from gapsum._model_source import lasting_name
-from gapsum.training._checkpoint import finished_steps
+from gapsum.io import formats, storage
+from gapsum.io.folder import require_same, require_unused
+from gapsum.io.model_source import lasting_name
+from gapsum.runtime.errors import GapsumError
+from gapsum.training.checkpoint.folder import finished_steps
 
 T = TypeVar("T")
-
-FORMAT, FORMAT_VERSION = "gapsum-run", 1
 
 
 def start_identity(init: str | None) -> dict[str, Any]:
@@ -20,32 +18,32 @@ def start_identity(init: str | None) -> dict[str, Any]:
     if init is None:
         return {"init": None}
     name = lasting_name(init)
-    paths = (_storage.join(name, *inside, "model.safetensors") for inside in ((), ("model",)))
-    if (path := next(filter(_storage.exists, paths), None)) is None:
+    paths = (storage.join(name, *inside, "model.safetensors") for inside in ((), ("model",)))
+    if (path := next(filter(storage.exists, paths), None)) is None:
         return {"init": name}
-    size = _storage.size(path)
-    samples = (_storage.read_bytes(path, size * part // 4, min(size * part // 4 + 65536, size)) for part in range(4))
+    size = storage.size(path)
+    samples = (storage.read_bytes(path, size * part // 4, min(size * part // 4 + 65536, size)) for part in range(4))
     return {"init": name, "init_weights": hashlib.sha256(b"".join(samples)).hexdigest()[:12]}
 
 
 def snapshot_folder(run: str, step: int) -> str:
-    return _storage.join(run, "snapshots", f"step-{step}")
+    return storage.join(run, "snapshots", f"step-{step}")
 
 
 class RunFolder:
     def __init__(self, path: str) -> None:
-        self.path = _storage.absolute(path)
-        self.model = _storage.join(self.path, "model")
-        self.checkpoints = _storage.join(self.path, "checkpoints")
-        self.metrics = _storage.join(self.path, "metrics.jsonl")
-        self._config_path = _storage.join(self.path, "config.json")
+        self.path = storage.absolute(path)
+        self.model = storage.join(self.path, "model")
+        self.checkpoints = storage.join(self.path, "checkpoints")
+        self.metrics = storage.join(self.path, "metrics.jsonl")
+        self._config_path = storage.join(self.path, "config.json")
         self.config: dict[str, Any] = {}
         self.reload()
 
     def reload(self) -> None:
-        if _storage.exists(self._config_path):
-            self.config = _storage.read_json(self._config_path)
-            require_format(self._config_path, self.config, FORMAT, FORMAT_VERSION)
+        if storage.exists(self._config_path):
+            self.config = storage.read_json(self._config_path)
+            formats.RUN.check(self._config_path, self.config)
 
     @property
     def has_begun(self) -> bool:
@@ -61,13 +59,13 @@ class RunFolder:
         elif self.has_begun:
             # The same rate would diverge at the same step, so the run could never go on.
             free = {"learning_rate"} if self.config.get("diverged") else set()
-            if self.config.get("finished_steps") is None and _storage.exists(self.checkpoints):
+            if self.config.get("finished_steps") is None and storage.exists(self.checkpoints):
                 free.add("init_weights")  # It has its own weights by now.
             require_same(self.path, self.config["identity"], {k: v for k, v in identity.items() if k not in free})
 
     def require_untrained(self) -> None:
         """For a run without checkpoints, which would start from the beginning."""
-        if _storage.exists(self.model):
+        if storage.exists(self.model):
             raise GapsumError(
                 f"{self.path} has a trained model but no checkpoint to continue from. "
                 f"To train it further, give `--init {self.path}` and another --out."
@@ -85,13 +83,13 @@ class RunFolder:
                 )
 
     def lacks_snapshot(self, step: int) -> bool:
-        return not _storage.exists(_storage.join(snapshot_folder(self.path, step), "config.json"))
+        return not storage.exists(storage.join(snapshot_folder(self.path, step), "config.json"))
 
     def is_finished(self, steps: int, patience: int = 0) -> bool:
         finished = self.config.get("finished_steps")
         if finished is None or (finished < steps and not 0 < patience <= self.config["validations_since_best"]):
             return False
-        return not self.config["exported"] or _storage.exists(_storage.join(self.model, "config.json"))
+        return not self.config["exported"] or storage.exists(storage.join(self.model, "config.json"))
 
     def derived(self, name: str, derive: Callable[[], T]) -> T:
         """A value that is worked out once, when the run starts, and stored with it."""
@@ -101,5 +99,5 @@ class RunFolder:
         return stored[name]
 
     def save(self, **changes: Any) -> None:
-        self.config = {"format": FORMAT, "format_version": FORMAT_VERSION} | self.config | changes
-        _storage.write_json(self._config_path, self.config)
+        self.config = formats.RUN.header | self.config | changes
+        storage.write_json(self._config_path, self.config)

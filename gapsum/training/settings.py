@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from gapsum._config import FROM_PRESET, Settings, setting
-from gapsum._errors import GapsumError
+from gapsum.commands.settings import FROM_PRESET, Settings, setting
+from gapsum.runtime.errors import GapsumError
 
 # Shorter runs would not repay it.
 STEPS_THAT_COMPILE = 5000

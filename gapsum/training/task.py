@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from gapsum._tensor_file import StoredTensor
-from gapsum.model._room import Budget
-from gapsum.training._memory import Footprint
-from gapsum.training._world import World
+from gapsum.io.tensor_file import StoredTensor
+from gapsum.model.memory import Footprint
+from gapsum.model.static_shape import Budget
+from gapsum.training.distributed.world import World
 
 
 @dataclass(frozen=True)

@@ -7,24 +7,23 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gapsum import _storage
-from gapsum._command import Command
-from gapsum._config import deciding_values
-from gapsum._errors import GapsumError
-from gapsum._folder import owned, require_format, require_same, require_unused
-from gapsum._model_source import lasting_name
-from gapsum._progress import say, warn
 from gapsum.cli import _parse
+from gapsum.commands.command import Command
+from gapsum.commands.settings import deciding_values
+from gapsum.io import formats, storage
+from gapsum.io.folder import owned, require_same, require_unused
+from gapsum.io.model_source import lasting_name
 from gapsum.records import CorpusFile
-from gapsum.records._find import UNFINISHED_FOLDER
-from pretrain._corpus._job import CorpusJob, Run, forget_groups, require_documents
-from pretrain._corpus._overlap import held_out_texts, overlap_index
-from pretrain._corpus._pages import Page, crawl_library, input_files, read_pages
-from pretrain._corpus._rules import Rules
-from pretrain._corpus._settings import CorpusSettings
-from pretrain._corpus._steps import OVERLAP_INDEX, Workshop
-from pretrain._shard_manifest import MANIFEST_FILE, REJECTED_FILE
-from pretrain._shard_plan import (
+from gapsum.records.find import UNFINISHED_FOLDER
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import say, warn
+from pretrain.corpora.job import CorpusJob, Run, forget_groups, require_documents
+from pretrain.corpora.overlap import held_out_texts, overlap_index
+from pretrain.corpora.pages import Page, crawl_library, input_files, read_pages
+from pretrain.corpora.rules import PageFilter
+from pretrain.corpora.settings import CorpusSettings
+from pretrain.corpora.steps import OVERLAP_INDEX, CorpusWorker
+from pretrain.sharding.plan import (
     Plan,
     Stamp,
     input_differences,
@@ -33,20 +32,20 @@ from pretrain._shard_plan import (
     sample_bytes_for,
     stamps_of,
 )
+from pretrain.shards.manifest import MANIFEST_FILE, REJECTED_FILE
 
-_FORMAT, _FORMAT_VERSION = "gapsum-corpus", 1
 _JOB_FILE = ".job.json"
 # Left when an input was at fault, and so has to change before the job can go on.
 _REFUSED_FILE = "refused"
 
-Pipeline = Callable[[Callable[[], Workshop], Plan], contextlib.AbstractContextManager[Run]]
+Pipeline = Callable[[Callable[[], CorpusWorker], Plan], contextlib.AbstractContextManager[Run]]
 
 
 def corpus(settings: CorpusSettings) -> dict[str, Any]:
     """Build the corpus, or what is missing of it. Returns its manifest."""
 
-    def on_ray(make_worker: Callable[[], Workshop], plan: Plan) -> contextlib.AbstractContextManager[Run]:
-        from cluster._ray_pipeline import ray_pipeline
+    def on_ray(make_worker: Callable[[], CorpusWorker], plan: Plan) -> contextlib.AbstractContextManager[Run]:
+        from cluster.ray_data.pipeline import ray_pipeline
 
         return ray_pipeline(
             make_worker, workers=settings.workers, address=settings.ray_address, batch_bytes=2 * plan.tar_text_bytes
@@ -56,47 +55,47 @@ def corpus(settings: CorpusSettings) -> dict[str, Any]:
 
 
 def corpus_with(settings: CorpusSettings, pipeline: Pipeline) -> dict[str, Any]:
-    folder = _storage.absolute(settings.out)
-    manifest, work = _storage.join(folder, MANIFEST_FILE), _storage.join(folder, UNFINISHED_FOLDER)
+    folder = storage.absolute(settings.out)
+    manifest, work = storage.join(folder, MANIFEST_FILE), storage.join(folder, UNFINISHED_FOLDER)
     files, rules, job = _checked(settings)
-    if _storage.exists(manifest):
+    if storage.exists(manifest):
         say(f"{settings.out} is already finished.")
-        _storage.remove(work)
-        return _storage.read_json(manifest)
+        storage.remove(work)
+        return storage.read_json(manifest)
     with owned(folder), contextlib.ExitStack() as stack:
         plan = plan_for(files, None)
         if stored := _require_continuable(folder, job):  # Another job may have owned the folder in between.
             plan = plan_for(files, stored["part_bytes"] / 1e6)
         job |= {"part_bytes": plan.tar_text_bytes, "groups": list(map(len, plan.groups))}
-        index = _storage.join(work, OVERLAP_INDEX)
-        contents = None if _storage.exists(index) else overlap_index(held_out_texts(settings.exclude))
+        index = storage.join(work, OVERLAP_INDEX)
+        contents = None if storage.exists(index) else overlap_index(held_out_texts(settings.exclude))
         if stored and (changed := _changed_groups(stored, job)):
             forget_groups(folder, work, changed)
-        _storage.write_json(_storage.join(folder, _JOB_FILE), job, indent=None)
-        _storage.remove(refused := _storage.join(work, _REFUSED_FILE))
+        storage.write_json(storage.join(folder, _JOB_FILE), job, indent=None)
+        storage.remove(refused := storage.join(work, _REFUSED_FILE))
         if contents is not None:
-            _storage.write_bytes(index, contents)
-        make_worker = functools.partial(Workshop, work, rules, not settings.keep_duplicates)
+            storage.write_bytes(index, contents)
+        make_worker = functools.partial(CorpusWorker, work, rules, not settings.keep_duplicates)
         started = functools.cache(lambda: stack.enter_context(pipeline(make_worker, plan)))
         try:
             counts = CorpusJob(folder, make_worker(), plan, settings.text_field, lambda it: started()(it)).run()
         except GapsumError as error:
             if type(error) is GapsumError:
-                _storage.write_bytes(refused, str(error).encode(errors="replace"))
+                storage.write_bytes(refused, str(error).encode(errors="replace"))
             raise
         if counts["documents"]:
-            header = {"format": _FORMAT, "format_version": _FORMAT_VERSION, "settings": job["settings"]}
-            _storage.write_json(manifest, header | counts)
+            header = {**formats.CORPUS.header, "settings": job["settings"]}
+            storage.write_json(manifest, header | counts)
         else:  # The folder is free for other settings.
             for name in (REJECTED_FILE, _JOB_FILE):
-                _storage.remove(_storage.join(folder, name))
-        _storage.remove(work)
+                storage.remove(storage.join(folder, name))
+        storage.remove(work)
         require_documents(counts)
-    return _storage.read_json(manifest)
+    return storage.read_json(manifest)
 
 
-def _checked(settings: CorpusSettings) -> tuple[list[CorpusFile], Rules, dict[str, Any]]:
-    folder, rules = _storage.absolute(settings.out), Rules.of(settings)
+def _checked(settings: CorpusSettings) -> tuple[list[CorpusFile], PageFilter, dict[str, Any]]:
+    folder, rules = storage.absolute(settings.out), PageFilter.of(settings)
     files = input_files(settings.inputs, settings.max_files)
     files = [file for file in files if not file.path.startswith(f"{folder}/")]
     if not files:
@@ -106,15 +105,15 @@ def _checked(settings: CorpusSettings) -> tuple[list[CorpusFile], Rules, dict[st
     values = deciding_values(settings) | {"exclude": sorted(map(_lasting_dataset, settings.exclude))}
     values |= {name: (it and hashlib.sha256(repr(it).encode()).hexdigest()[:12]) or None for name, it in lists.items()}
     stamps = stamps_of(files, [], sample_bytes_for(files))
-    job = {"format": _FORMAT, "format_version": _FORMAT_VERSION, "settings": values, "inputs": stamps}
+    job = {**formats.CORPUS.header, "settings": values, "inputs": stamps}
     _require_continuable(folder, job)
-    if not _storage.exists(_storage.join(folder, MANIFEST_FILE)):
+    if not storage.exists(storage.join(folder, MANIFEST_FILE)):
         _try_out(settings, files[0].path)
     return files, rules, job
 
 
 def _lasting_dataset(dataset: str) -> str:
-    name, equals, path = ("", "", dataset) if _storage.exists(dataset) else dataset.rpartition("=")
+    name, equals, path = ("", "", dataset) if storage.exists(dataset) else dataset.rpartition("=")
     return name + equals + lasting_name(path)
 
 
@@ -135,14 +134,14 @@ def _try_out(settings: CorpusSettings, path: str) -> None:
 
 def _require_continuable(folder: str, job: Mapping[str, Any]) -> dict[str, Any] | None:
     """Returns the job as it was begun."""
-    if not _storage.exists(path := _storage.join(folder, _JOB_FILE)):
+    if not storage.exists(path := storage.join(folder, _JOB_FILE)):
         require_unused(folder, "a corpus")
         return None
-    stored = _storage.read_json(path)
-    require_format(path, stored, _FORMAT, _FORMAT_VERSION)
+    stored = storage.read_json(path)
+    formats.CORPUS.check(path, stored)
     require_same(folder, stored["settings"], job["settings"])
     differences = input_differences([Stamp(*stamp) for stamp in stored["inputs"]], job["inputs"])
-    if differences and not _storage.exists(_storage.join(folder, UNFINISHED_FOLDER, _REFUSED_FILE)):
+    if differences and not storage.exists(storage.join(folder, UNFINISHED_FOLDER, _REFUSED_FILE)):
         raise GapsumError(
             f"{folder} was begun with other input: {'; '.join(differences[:3])}. "
             "Give the same files to continue it, or choose another --out."
@@ -162,7 +161,7 @@ def _changed_groups(stored: Mapping[str, Any], job: Mapping[str, Any]) -> list[i
 def _run(settings: CorpusSettings) -> None:
     manifest = corpus(settings)
     if rejected := manifest["rejected_records"]:
-        warn(f"Bad records skipped: {rejected:,}. They are listed in {_storage.join(settings.out, REJECTED_FILE)}.")
+        warn(f"Bad records skipped: {rejected:,}. They are listed in {storage.join(settings.out, REJECTED_FILE)}.")
     for rule, entry in manifest["removed"].items():
         print(f"{entry['count']:>12,}  {rule}")
         for example in entry["examples"][:2]:
@@ -175,7 +174,7 @@ def _run(settings: CorpusSettings) -> None:
 
 
 def _is_finished(settings: CorpusSettings) -> bool:
-    done, undone = (_storage.exists(_storage.join(settings.out, name)) for name in (MANIFEST_FILE, UNFINISHED_FOLDER))
+    done, undone = (storage.exists(storage.join(settings.out, name)) for name in (MANIFEST_FILE, UNFINISHED_FOLDER))
     return done and not undone and bool(_checked(settings))
 
 

@@ -5,12 +5,21 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum._progress import Progress
-from pretrain._corpus._steps import EXAMPLES, Merge, Reading, Workshop, Write, document_numbered, part_name, parts_done
-from pretrain._shard_manifest import REJECTED_FILE
-from pretrain._shard_plan import Plan
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import Progress
+from pretrain.corpora.steps import (
+    EXAMPLES,
+    CorpusWorker,
+    Merge,
+    Reading,
+    Write,
+    document_numbered,
+    part_name,
+    parts_done,
+)
+from pretrain.sharding.plan import Plan
+from pretrain.shards.manifest import REJECTED_FILE
 
 # Runs each step of some sources through a worker, in any order, and yields its name and record.
 Run = Callable[[Sequence[Iterable[Any]]], Iterable[tuple[str, dict[str, Any]]]]
@@ -22,11 +31,11 @@ _STEPS_IN_A_SOURCE = 64
 class CorpusJob:
     """The caller owns the folder. This process holds a small record for each part, and no document."""
 
-    def __init__(self, folder: str, shop: Workshop, plan: Plan, text_field: str | None, run: Run) -> None:
+    def __init__(self, folder: str, shop: CorpusWorker, plan: Plan, text_field: str | None, run: Run) -> None:
         self._folder, self._shop, self._plan, self._text_field, self._run = folder, shop, plan, text_field, run
-        _storage.remove_partial_files(shop.work)
-        self._stored = set(_storage.list_names(shop.work))
-        self._record = functools.cache(lambda name: _storage.read_json(shop.path(f"{name}.json")))
+        storage.remove_partial_files(shop.work)
+        self._stored = set(storage.list_names(shop.work))
+        self._record = functools.cache(lambda name: storage.read_json(shop.path(f"{name}.json")))
 
     def run(self) -> dict[str, Any]:
         """Returns the counts."""
@@ -38,7 +47,7 @@ class CorpusJob:
         written = self._do("Writing", [Write(part, copies, self._folder) for part in parts])
         rejected = [entry for group in groups for entry in group["rejected"]]
         lines = b"".join(json.dumps(entry).encode() + b"\n" for entry in rejected)
-        _storage.write_bytes(_storage.join(self._folder, REJECTED_FILE), lines)
+        storage.write_bytes(storage.join(self._folder, REJECTED_FILE), lines)
         return {
             "pages": sum(record["pages"] for record in cleaned),
             "documents": sum(record["documents"] for record in written),
@@ -101,12 +110,12 @@ def forget_groups(folder: str, work: str, groups: Sequence[int]) -> None:
         "keys-",
         "copies-",
     )
-    for name in _storage.list_names(work):
+    for name in storage.list_names(work):
         if name.startswith(theirs) or name.endswith("-written.json"):
-            _storage.remove(_storage.join(work, name))
-    for name in _storage.list_names(folder):
+            storage.remove(storage.join(work, name))
+    for name in storage.list_names(folder):
         if name.startswith("part-") and name.endswith(".jsonl.gz"):
-            _storage.remove(_storage.join(folder, name))
+            storage.remove(storage.join(folder, name))
 
 
 def require_documents(counts: Mapping[str, Any]) -> None:

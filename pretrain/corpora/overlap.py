@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import orjson
 
-from gapsum._errors import AlreadyReportedError
-from gapsum._text import words
-from pretrain._corpus._sketches import Hashes, gram_hashes, word_hashes
+from gapsum.runtime.errors import AlreadyReportedError
+from gapsum.text.sentences import words
+from pretrain.corpora.sketches import Hashes, gram_hashes, word_hashes
 
 _GRAM_WORDS = 8
 # A text is known by its lowest n-gram hashes, which are an even sample of it.

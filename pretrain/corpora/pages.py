@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
+from gapsum.io import storage
 from gapsum.records import MAX_RECORD_BYTES, CorpusFile, Rejected, find_files, read_documents, read_lines
-from gapsum.records._bytes import Chunks, chunks_of, decompressed, open_stored
+from gapsum.records.compression import Chunks, chunks_of, decompressed, open_stored
+from gapsum.runtime.errors import GapsumError
 
 _ARCHIVE_NAME = re.compile(r".*\.(warc|wet)(\.\w+)*", re.IGNORECASE)
 _LIST_NAME = re.compile(r".*\.paths(\.gz)?")
@@ -50,10 +50,10 @@ def _listed(argument: str) -> list[str]:
     """Common Crawl's lists name files from the root of its store, where the list's own `crawl-data/` begins."""
     if not _LIST_NAME.fullmatch(argument):
         return [argument]
-    path = _storage.absolute(argument)
+    path = storage.absolute(argument)
     root = path.rpartition(f"/{_CRAWLS}")[0] or path.rpartition("/")[0]
     lines = filter(None, map(str.strip, read_lines(path)))
-    if not (files := [line if "://" in line or line.startswith("/") else _storage.join(root, line) for line in lines]):
+    if not (files := [line if "://" in line or line.startswith("/") else storage.join(root, line) for line in lines]):
         raise GapsumError(f"{argument} lists no files.")
     return files
 

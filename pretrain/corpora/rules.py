@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from gapsum._errors import GapsumError
-from gapsum._text import split_sentences, words
 from gapsum.records import read_lines
-from pretrain._corpus._pages import Page, crawl_library
-from pretrain._corpus._settings import CorpusSettings
+from gapsum.runtime.errors import GapsumError
+from gapsum.text.sentences import split_sentences, words
+from pretrain.corpora.pages import Page, crawl_library
+from pretrain.corpora.settings import CorpusSettings
 
 _LANGUAGE_SAMPLE = 3000
 _CITATION = re.compile(r"\[(\d*|edit|citation needed)\]")
@@ -21,7 +21,7 @@ _LEAST_LINE_WORDS, _LEAST_SENTENCES, _LONGEST_WORD = 5, 3, 1000
 
 
 @dataclass(frozen=True)
-class Rules:
+class PageFilter:
     language: str
     min_words: int
     c4_rules: bool
@@ -29,7 +29,7 @@ class Rules:
     bad_words: tuple[str, ...]
 
     @classmethod
-    def of(cls, settings: CorpusSettings) -> "Rules":
+    def of(cls, settings: CorpusSettings) -> "PageFilter":
         domains = tuple(sorted({_host(line).removeprefix("www.") for line in _entries(settings.domains)}))
         phrases = tuple(sorted({" ".join(words(line)) for line in _entries(settings.bad_words)} - {""}))
         return cls(settings.language, settings.min_words, settings.c4_rules, domains or None, phrases)
@@ -58,7 +58,7 @@ class Verdict:
 
 
 class Judge:
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: PageFilter) -> None:
         self._rules, self._domains = rules, frozenset(rules.domains or ())
         self._phrases = frozenset(tuple(phrase.split()) for phrase in rules.bad_words)
         self._phrase_starts, self._phrase_sizes = {it[0] for it in self._phrases}, {len(it) for it in self._phrases}

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gapsum import _storage
-from pretrain._corpus._sketches import Hashes
+from gapsum.io import storage
+from pretrain.corpora.sketches import Hashes
 
 _PAIR_BYTES = 16
 # Read from each file at once.
@@ -18,7 +18,7 @@ def as_bytes(pairs: Hashes) -> bytes:
 
 
 def _read(path: str, start: int, end: int) -> Hashes:
-    return np.frombuffer(_storage.read_bytes(path, start * _PAIR_BYTES, end * _PAIR_BYTES), "<u8").reshape(-1, 2)
+    return np.frombuffer(storage.read_bytes(path, start * _PAIR_BYTES, end * _PAIR_BYTES), "<u8").reshape(-1, 2)
 
 
 def lowest_values(pairs: Hashes) -> tuple[Hashes, Hashes]:
@@ -32,7 +32,7 @@ def lowest_values(pairs: Hashes) -> tuple[Hashes, Hashes]:
 
 def merged(paths: Sequence[str]) -> Iterator[tuple[Hashes, Hashes]]:
     """`lowest_values` of all the files, one range of keys after another."""
-    sizes = [_storage.size(path) // _PAIR_BYTES for path in paths]
+    sizes = [storage.size(path) // _PAIR_BYTES for path in paths]
     read, held = [0] * len(paths), [np.empty((0, 2), np.uint64)] * len(paths)
     while any(map(len, held)) or read != sizes:
         for number, path in enumerate(paths):
@@ -48,7 +48,7 @@ def merged(paths: Sequence[str]) -> Iterator[tuple[Hashes, Hashes]]:
 
 def pairs_between(path: str, low: int, high: int) -> Hashes:
     """Those with low <= key < high."""
-    places = range(_storage.size(path) // _PAIR_BYTES)
+    places = range(storage.size(path) // _PAIR_BYTES)
     start, end = (
         bisect.bisect_left(places, it, key=lambda at: int(_read(path, at, at + 1)[0, 0])) for it in (low, high)
     )

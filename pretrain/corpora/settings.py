@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from gapsum._config import Settings, setting
-from gapsum._text import check_language
+from gapsum.commands.settings import Settings, setting
+from gapsum.text.sentences import check_language
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import orjson
 
-from gapsum import _storage
-from gapsum._errors import GapsumError, JobFailedError
+from gapsum.io import storage
 from gapsum.records import Rejected
-from pretrain._corpus import _runs
-from pretrain._corpus._overlap import Overlap
-from pretrain._corpus._pages import Page, read_pages
-from pretrain._corpus._rules import Judge, Rules
-from pretrain._corpus._sketches import Hashes, duplicate_keys, word_hashes
+from gapsum.runtime.errors import GapsumError, JobFailedError
+from pretrain.corpora import runs as corpora_runs
+from pretrain.corpora.overlap import Overlap
+from pretrain.corpora.pages import Page, read_pages
+from pretrain.corpora.rules import Judge, PageFilter
+from pretrain.corpora.sketches import Hashes, duplicate_keys, word_hashes
 
 OVERLAP_INDEX = "overlap.index"
 EXAMPLES, _EXAMPLE_CHARACTERS = 3, 200
@@ -41,19 +41,19 @@ def note_removal(removed: dict[str, Any], rule: str, url: str, text: str, **more
         entry["examples"].append({"url": url, "text": text[:_EXAMPLE_CHARACTERS], **more})
 
 
-class Workshop:
+class CorpusWorker:
     """An actor's state. `work` is the folder of the files between the steps."""
 
-    def __init__(self, work: str, rules: Rules, deduplicate: bool) -> None:
+    def __init__(self, work: str, rules: PageFilter, deduplicate: bool) -> None:
         self.work, self._rules, self.deduplicate = work, rules, deduplicate
-        if not _storage.exists(self.path(OVERLAP_INDEX)):
+        if not storage.exists(self.path(OVERLAP_INDEX)):
             raise GapsumError(
                 f"The machine {socket.gethostname()} cannot see {work}. "
                 "On a cluster, give an --out on a shared file system or an object store."
             )
 
     def path(self, name: str) -> str:
-        return _storage.join(self.work, name)
+        return storage.join(self.work, name)
 
     @functools.cached_property
     def judge(self) -> Judge:
@@ -61,18 +61,18 @@ class Workshop:
 
     @functools.cached_property
     def overlaps(self) -> Overlap:
-        return Overlap(_storage.read_bytes(self.path(OVERLAP_INDEX)))
+        return Overlap(storage.read_bytes(self.path(OVERLAP_INDEX)))
 
     def documents(self, part: int) -> list[bytes]:
         path = self.path(f"{part_name(part)}.lines")
         try:
-            return gzip.decompress(_storage.read_bytes(path)).splitlines(keepends=True)
+            return gzip.decompress(storage.read_bytes(path)).splitlines(keepends=True)
         except (OSError, EOFError, zlib.error) as error:
             raise JobFailedError(f"{path} is damaged. Remove {self.work} to begin again.") from error
 
     def __call__(self, step: "Clean | Merge | Write") -> tuple[str, dict[str, Any]]:
         record = step.run(self)
-        _storage.write_json(self.path(f"{step.name}.json"), record, indent=None)
+        storage.write_json(self.path(f"{step.name}.json"), record, indent=None)
         return step.name, record
 
 
@@ -87,7 +87,7 @@ class Clean:
     def name(self) -> str:
         return part_name(self.part)
 
-    def run(self, shop: Workshop) -> dict[str, Any]:
+    def run(self, shop: CorpusWorker) -> dict[str, Any]:
         lines: list[bytes] = []
         pairs, removed = [np.empty((0, 2), np.uint64)], dict[str, Any]()
         for page in self.pages:
@@ -103,20 +103,20 @@ class Clean:
                 pairs.append(np.column_stack([keys, numbers]))
             document = {"text": verdict.text, "timestamp": page.timestamp, "url": page.url}
             lines.append(orjson.dumps(document, option=orjson.OPT_APPEND_NEWLINE))
-        _storage.write_bytes(shop.path(f"{self.name}.lines"), gzip.compress(b"".join(lines), 1, mtime=0))
-        firsts, losers = _runs.lowest_values(np.concatenate(pairs))
-        _storage.write_bytes(shop.path(f"{self.name}.run"), _runs.as_bytes(firsts))
+        storage.write_bytes(shop.path(f"{self.name}.lines"), gzip.compress(b"".join(lines), 1, mtime=0))
+        firsts, losers = corpora_runs.lowest_values(np.concatenate(pairs))
+        storage.write_bytes(shop.path(f"{self.name}.run"), corpora_runs.as_bytes(firsts))
         copies = _write_copies(shop, f"{self.name}-copies", [losers])
         return {"pages": len(self.pages), "removed": removed, "copies": copies}
 
 
-def _write_copies(shop: Workshop, name: str, losers: Sequence[Hashes]) -> list[str]:
+def _write_copies(shop: CorpusWorker, name: str, losers: Sequence[Hashes]) -> list[str]:
     """A run from each copy's number to that of an earlier document. Returns its name, if there is any copy."""
     pairs = np.concatenate(losers)
     if not len(pairs):
         return []
     pairs[:, 0] &= ~_NEAR
-    _storage.write_bytes(shop.path(f"{name}.run"), _runs.as_bytes(_runs.lowest_values(pairs)[0]))
+    storage.write_bytes(shop.path(f"{name}.run"), corpora_runs.as_bytes(corpora_runs.lowest_values(pairs)[0]))
     return [name]
 
 
@@ -128,12 +128,12 @@ class Merge:
     runs: tuple[str, ...]
     of_keys: bool
 
-    def run(self, shop: Workshop) -> dict[str, Any]:
+    def run(self, shop: CorpusWorker) -> dict[str, Any]:
         copies: list[str] = []
         losers = [np.empty((0, 2), np.uint64)]
-        with _storage.writing(shop.path(f"{self.name}.run")) as file:
-            for firsts, others in _runs.merged([shop.path(f"{run}.run") for run in self.runs]):
-                file.write(_runs.as_bytes(firsts))
+        with storage.writing(shop.path(f"{self.name}.run")) as file:
+            for firsts, others in corpora_runs.merged([shop.path(f"{run}.run") for run in self.runs]):
+                file.write(corpora_runs.as_bytes(firsts))
                 losers += [others] if self.of_keys and len(others) else []
                 if sum(map(len, losers)) > _COPIES_AT_ONCE:
                     copies += _write_copies(shop, f"{self.name}-copies-{len(copies)}", losers)
@@ -153,9 +153,13 @@ class Write:
     def name(self) -> str:
         return f"{part_name(self.part)}-written"
 
-    def run(self, shop: Workshop) -> dict[str, Any]:
+    def run(self, shop: CorpusWorker) -> dict[str, Any]:
         first, lines, removed = self.part << _ROW_BITS, shop.documents(self.part), dict[str, Any]()
-        found = _runs.pairs_between(shop.path(f"{self.copies}.run"), first, first + len(lines)) if self.copies else ()
+        found = (
+            corpora_runs.pairs_between(shop.path(f"{self.copies}.run"), first, first + len(lines))
+            if self.copies
+            else ()
+        )
         originals = {int(number) - first: int(original) for number, original in found}
         for row, original in originals.items():
             copy, rule = orjson.loads(lines[row]), "near duplicate" if original & int(_NEAR) else "exact duplicate"
@@ -163,11 +167,11 @@ class Write:
         kept = [line for row, line in enumerate(lines) if row not in originals]
         file = f"{part_name(self.part)}.jsonl.gz" if kept else None
         if file:
-            _storage.write_bytes(_storage.join(self.folder, file), gzip.compress(b"".join(kept), 6, mtime=0))
+            storage.write_bytes(storage.join(self.folder, file), gzip.compress(b"".join(kept), 6, mtime=0))
         return {"file": file, "documents": len(kept), "removed": removed}
 
 
-def document_numbered(shop: Workshop, number: int) -> dict[str, str]:
+def document_numbered(shop: CorpusWorker, number: int) -> dict[str, str]:
     part, row = divmod(number, 1 << _ROW_BITS)
     document = orjson.loads(shop.documents(part)[row])
     return {"url": document["url"], "text": document["text"][:_EXAMPLE_CHARACTERS]}
@@ -200,7 +204,7 @@ class Reading:
             parts.append(part)
             if part not in self.done:
                 yield step
-        _storage.write_json(self.record_path, {"parts": parts, "rejected": rejected}, indent=None)
+        storage.write_json(self.record_path, {"parts": parts, "rejected": rejected}, indent=None)
 
     def _pages(self, rejected: list[dict[str, Any]]) -> Iterator[Page]:
         for path in self.paths:

@@ -9,15 +9,15 @@ from typing import TypedDict
 import numpy as np
 import orjson
 
-from gapsum._command import Command
-from gapsum._config import Settings, setting
-from gapsum._errors import GapsumError
-from gapsum._text import check_language, split_sentences
+from gapsum.commands.command import Command
+from gapsum.commands.settings import Settings, setting
 from gapsum.records import STDIN, CorpusFile, Record, find_files, place, read_records, text_of
-from gapsum.records._columns import as_text
-from pretrain._example import Strategy
-from pretrain._gaps import gap_count, rank_order
-from pretrain._scorer import SCORER_HELP, Scorer
+from gapsum.records.columns import as_text
+from gapsum.runtime.errors import GapsumError
+from gapsum.text.sentences import check_language, split_sentences
+from pretrain.gaps.counting import gap_count, rank_order
+from pretrain.gaps.example import Strategy
+from pretrain.gaps.scorer import SCORER_HELP, Scorer
 
 _MASK = "<mask_1>"
 
@@ -80,7 +80,7 @@ def select_gaps(
     elif strategy == "random":
         order = np.random.default_rng(seed).permutation(len(sentences))
     else:
-        from pretrain._scoring import score_sentences
+        from pretrain.gaps.scoring import score_sentences
 
         order = rank_order(score_sentences(sentences, strategy, drop_stop_words))
     return sorted(order[: gap_count(len(sentences), ratio)].tolist())

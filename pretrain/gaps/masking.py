@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from gapsum.model._pair import Pair, Tokens
-from pretrain._example import Example
-from pretrain._gaps import gap_count, rank_order
-from tokenizer._ids import EOS, MASK_SENTENCE, MASK_WORD, UNKNOWN
+from gapsum.model.pair import Pair, Tokens
+from pretrain.gaps.counting import gap_count, rank_order
+from pretrain.gaps.example import Example
+from tokenizer.ids import EOS, MASK_SENTENCE, MASK_WORD, UNKNOWN
 
 _END = np.array([EOS])
 

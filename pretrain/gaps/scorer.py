@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gapsum._errors import GapsumError
+from gapsum.runtime.errors import GapsumError
 
 SCORER_HELP = "your own function from a list of sentences to their scores, as module:function or file.py:function"
 

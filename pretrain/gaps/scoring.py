@@ -16,9 +16,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gapsum._stop_words import STOP_WORDS
-from gapsum._text import TEXT_END, words_of_all
-from pretrain._compiled import compiled
+from gapsum.text.sentences import TEXT_END, words_of_all
+from gapsum.text.stop_words import STOP_WORDS
+from pretrain.gaps.compiled import compiled
 
 Bounds = NDArray[np.int64]  # Item i runs from bounds[i] up to bounds[i + 1].
 Int32s = NDArray[np.int32]

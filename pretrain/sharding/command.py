@@ -4,23 +4,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from gapsum import _storage
-from gapsum._command import Command, imported_later
-from gapsum._config import Settings, deciding_values, setting
-from gapsum._errors import GapsumError
-from gapsum._folder import owned
-from gapsum._progress import say, warn
+from gapsum.commands.command import Command, imported_later
+from gapsum.commands.settings import Settings, deciding_values, setting
+from gapsum.io import storage
+from gapsum.io.folder import owned
 from gapsum.records import Document, find_files, read_documents
-from pretrain._example import SCORED_STRATEGIES, ScoredStrategy
-from pretrain._scorer import SCORER_HELP, Scorer, lasting_scorer
-from pretrain._shard_folder import ShardFolder
-from pretrain._shard_job import Pipeline, ShardJob
-from pretrain._shard_manifest import REJECTED_FILE, read_manifest
-from pretrain._shard_plan import Plan, plan_for, require_rereadable
-from pretrain._shard_state import FolderState
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import say, warn
+from pretrain.gaps.example import SCORED_STRATEGIES, ScoredStrategy
+from pretrain.gaps.scorer import SCORER_HELP, Scorer, lasting_scorer
+from pretrain.sharding.job import Pipeline, ShardJob
+from pretrain.sharding.plan import Plan, plan_for, require_rereadable
+from pretrain.sharding.state import FolderState
+from pretrain.shards.folder import ShardFolder
+from pretrain.shards.manifest import REJECTED_FILE, read_manifest
 
 if TYPE_CHECKING:
-    from tokenizer._tokenizer import Tokenizer
+    from tokenizer.tokenizer import Tokenizer
 
 _LEAST_WINDOW = 16
 
@@ -66,7 +66,7 @@ def shard(settings: ShardSettings) -> ShardFolder:
     """Make the shards, or what is missing of them."""
 
     def on_ray(plan: Plan) -> Pipeline:
-        from cluster._ray_pipeline import ray_pipeline
+        from cluster.ray_data.pipeline import ray_pipeline
 
         return lambda make_worker: ray_pipeline(
             make_worker,
@@ -80,7 +80,7 @@ def shard(settings: ShardSettings) -> ShardFolder:
 
 
 def shard_with(settings: ShardSettings, pipeline_for: Callable[[Plan], Pipeline]) -> ShardFolder:
-    folder = _storage.absolute(settings.out)
+    folder = storage.absolute(settings.out)
     tokenizer, values, plan = _inputs(settings)
     if _state_after_checks(settings, values, plan).is_finished():
         say(f"{settings.out} is already finished.")
@@ -93,8 +93,8 @@ def shard_with(settings: ShardSettings, pipeline_for: Callable[[Plan], Pipeline]
 
 
 def _inputs(settings: ShardSettings) -> tuple["Tokenizer", dict[str, Any], Plan]:
-    from gapsum._text import check_language
-    from tokenizer._tokenizer import Tokenizer
+    from gapsum.text.sentences import check_language
+    from tokenizer.tokenizer import Tokenizer
 
     check_language(settings.language)
     files = find_files(settings.corpus, settings.max_files)
@@ -106,7 +106,7 @@ def _inputs(settings: ShardSettings) -> tuple["Tokenizer", dict[str, Any], Plan]
 
 
 def _state_after_checks(settings: ShardSettings, values: dict[str, Any], plan: Plan) -> FolderState:
-    state = FolderState(_storage.absolute(settings.out), values, plan)
+    state = FolderState(storage.absolute(settings.out), values, plan)
     if state.journal.job() is None:
         # A wrong format or column shows in the first records, before Ray has taken its time to start.
         any(isinstance(item, Document) for item in read_documents(plan.groups[0][0].path, settings.text_field))
@@ -120,7 +120,7 @@ def _check(settings: ShardSettings) -> None:
 def _run(settings: ShardSettings) -> None:
     shards = shard(settings)
     if rejected := read_manifest(shards.path)["input"]["rejected_records"]:
-        warn(f"Bad records skipped: {rejected:,}. They are listed in {_storage.join(settings.out, REJECTED_FILE)}.")
+        warn(f"Bad records skipped: {rejected:,}. They are listed in {storage.join(settings.out, REJECTED_FILE)}.")
     total = {key: sum(counts[key] for counts in shards.counts.values()) for key in ("documents", "tokens", "tars")}
     print(
         f"{settings.out}: {shards.count('train'):,} training and {shards.count('validation'):,} validation examples "
@@ -129,7 +129,7 @@ def _run(settings: ShardSettings) -> None:
 
 
 def _is_finished(settings: ShardSettings) -> bool:
-    return _storage.exists(settings.out) and _state_after_checks(settings, *_inputs(settings)[1:]).is_finished()
+    return storage.exists(settings.out) and _state_after_checks(settings, *_inputs(settings)[1:]).is_finished()
 
 
 COMMAND = Command(
@@ -139,5 +139,5 @@ COMMAND = Command(
     kind="ray",
     owns_folder=True,
     finished=_is_finished,
-    costs=imported_later("pretrain._costs", "sharding_costs"),
+    costs=imported_later("pretrain.costs", "sharding_costs"),
 )

@@ -7,10 +7,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum._progress import Progress, say, warn
-from pretrain._shard_manifest import (
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import Progress, say, warn
+from pretrain.sharding.plan import Plan
+from pretrain.sharding.sources import FileSource, HeldOutSource, Source, group_of, split_of
+from pretrain.sharding.state import FolderState
+from pretrain.sharding.worker import TarMaker
+from pretrain.shards.manifest import (
     MANIFEST_FILE,
     REJECTED_FILE,
     SPLITS,
@@ -20,13 +24,9 @@ from pretrain._shard_manifest import (
     sha256_of,
     write_manifest,
 )
-from pretrain._shard_plan import Plan
-from pretrain._shard_sources import FileSource, HeldOutSource, Source, group_of, split_of
-from pretrain._shard_state import FolderState
-from pretrain._shard_worker import TarMaker
 
 if TYPE_CHECKING:
-    from tokenizer._tokenizer import Tokenizer
+    from tokenizer.tokenizer import Tokenizer
 
 # Takes what builds a worker. Its value runs each batch of some sources through a worker, in any order.
 Pipeline = Callable[[Callable[[], TarMaker]], AbstractContextManager[Callable[[Sequence[Source]], Iterable[Tar]]]]
@@ -46,7 +46,7 @@ class ShardJob:
 
     def run(self, tokenizer: "Tokenizer", scorer: str | None, pipeline: Pipeline) -> None:
         self._tars = self._state.begin()
-        tokenizer.save(_storage.join(self._folder, TOKENIZER_FOLDER))
+        tokenizer.save(storage.join(self._folder, TOKENIZER_FOLDER))
         try:
             self._make_tars(pipeline, functools.partial(TarMaker, self._folder, self._settings, scorer))
         except GapsumError as error:
@@ -123,17 +123,17 @@ class ShardJob:
 
     def _finish(self, tokenizer: "Tokenizer") -> None:
         names, rejected = [], 0
-        with _storage.writing(_storage.join(self._folder, REJECTED_FILE)) as file:
+        with storage.writing(storage.join(self._folder, REJECTED_FILE)) as file:
             for group in range(len(self._plan.groups) + 1):
                 record = self._journal.group(group)
                 names += record.tars
                 rejected += len(record.rejected)
                 file.writelines(json.dumps(entry).encode() + b"\n" for entry in record.rejected)
-        tokenizer_folder = _storage.join(self._folder, TOKENIZER_FOLDER)
+        tokenizer_folder = storage.join(self._folder, TOKENIZER_FOLDER)
         for folder in (self._folder, tokenizer_folder):
-            _storage.remove_partial_files(folder)
+            storage.remove_partial_files(folder)
         self._journal.remove_partial_files()
-        files = [REJECTED_FILE, *(f"{TOKENIZER_FOLDER}/{name}" for name in _storage.list_names(tokenizer_folder))]
+        files = [REJECTED_FILE, *(f"{TOKENIZER_FOLDER}/{name}" for name in storage.list_names(tokenizer_folder))]
         description = {
             "settings": {name: value for name, value in self._settings.items() if name != "tokenizer"},
             "tokenizer": {"fingerprint": tokenizer.fingerprint, "size": tokenizer.size},
@@ -142,7 +142,7 @@ class ShardJob:
                 "bytes": sum(file.size for group in self._plan.groups for file in group),
                 "rejected_records": rejected,
             },
-            "files": {name: sha256_of(_storage.join(self._folder, name)) for name in files},
+            "files": {name: sha256_of(storage.join(self._folder, name)) for name in files},
         }
         tars = [self._tars[name] for name in names]
         before = self._fingerprint()
@@ -156,7 +156,7 @@ class ShardJob:
             )
 
     def _fingerprint(self) -> str | None:
-        written = _storage.exists(_storage.join(self._folder, MANIFEST_FILE))
+        written = storage.exists(storage.join(self._folder, MANIFEST_FILE))
         return read_manifest(self._folder)["fingerprint"] if written else None
 
     def _file_count(self) -> int:

@@ -12,11 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from gapsum import _storage
-from gapsum._folder import require_format
-from pretrain._shard_manifest import JOB_FOLDER, Tar
+from gapsum.io import formats, storage
+from pretrain.shards.manifest import JOB_FOLDER, Tar
 
-_FORMAT, _FORMAT_VERSION = "gapsum-shard-job", 1
 _PARALLEL_READS = 32
 
 
@@ -29,34 +27,34 @@ class GroupRecord:
 
 class Journal:
     def __init__(self, shards: str) -> None:
-        self.folder = _storage.join(shards, JOB_FOLDER)
+        self.folder = storage.join(shards, JOB_FOLDER)
 
     def job(self) -> dict[str, Any] | None:
         job = self._read_if_there("job.json")
         if job is not None:
-            require_format(self._path("job.json"), job, _FORMAT, _FORMAT_VERSION)
+            formats.SHARD_JOB.check(self._path("job.json"), job)
         return job
 
     def write_job(self, job: dict[str, Any]) -> None:
-        self._write("job.json", {"format": _FORMAT, "format_version": _FORMAT_VERSION} | job)
-        _storage.remove(self._path("refused.json"))
+        self._write("job.json", formats.SHARD_JOB.header | job)
+        storage.remove(self._path("refused.json"))
 
     def read_groups(self) -> set[int]:
         """The numbers of the groups that were read to their end."""
         return {int(name.removesuffix(".json")) for name in self._names("groups")}
 
     def group(self, number: int) -> GroupRecord:
-        return GroupRecord(**_storage.read_json(self._path(_group_file(number))))
+        return GroupRecord(**storage.read_json(self._path(_group_file(number))))
 
     def add_group(self, number: int, record: GroupRecord) -> None:
         self._write(_group_file(number), asdict(record))
 
     def remove_group(self, number: int) -> None:
-        _storage.remove(self._path(_group_file(number)))
+        storage.remove(self._path(_group_file(number)))
 
     def tars(self) -> dict[str, Tar]:
         with ThreadPoolExecutor(_PARALLEL_READS) as threads:
-            single = list(threads.map(_storage.read_json, (self._path(f"tars/{n}") for n in self._names("tars"))))
+            single = list(threads.map(storage.read_json, (self._path(f"tars/{n}") for n in self._names("tars"))))
         return {row[0]: Tar(*row) for row in [*(self._read_if_there("tars.json") or []), *single]}
 
     def add_tar(self, tar: Tar) -> None:
@@ -64,13 +62,13 @@ class Journal:
 
     def set_tars(self, tars: Iterable[Tar]) -> None:
         self._write("tars.json", list(tars))
-        _storage.remove(self._path("tars"))
+        storage.remove(self._path("tars"))
 
     def has_new_tars(self) -> bool:
         return bool(self._names("tars"))
 
     def was_refused(self) -> bool:
-        return _storage.exists(self._path("refused.json"))
+        return storage.exists(self._path("refused.json"))
 
     def note_refusal(self, message: str) -> None:
         self._write("refused.json", {"message": message})
@@ -81,24 +79,24 @@ class Journal:
     def set_damaged(self, files: Iterable[str]) -> None:
         if names := sorted(files):
             self._write("damaged.json", names)
-        elif _storage.exists(self._path("damaged.json")):
-            _storage.remove(self._path("damaged.json"))
+        elif storage.exists(self._path("damaged.json")):
+            storage.remove(self._path("damaged.json"))
 
     def remove_partial_files(self) -> None:
         for folder in (self.folder, self._path("groups")):
-            _storage.remove_partial_files(folder)
+            storage.remove_partial_files(folder)
 
     def _path(self, name: str) -> str:
-        return _storage.join(self.folder, name)
+        return storage.join(self.folder, name)
 
     def _names(self, folder: str) -> list[str]:
-        return [name for name in _storage.list_names(self._path(folder)) if name.endswith(".json") and name[0] != "."]
+        return [name for name in storage.list_names(self._path(folder)) if name.endswith(".json") and name[0] != "."]
 
     def _read_if_there(self, name: str) -> Any:
-        return _storage.read_json(self._path(name)) if _storage.exists(self._path(name)) else None
+        return storage.read_json(self._path(name)) if storage.exists(self._path(name)) else None
 
     def _write(self, name: str, value: Any) -> None:
-        _storage.write_json(self._path(name), value, indent=None)
+        storage.write_json(self._path(name), value, indent=None)
 
 
 def _group_file(number: int) -> str:

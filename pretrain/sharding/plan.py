@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
+from gapsum.io import storage
 from gapsum.records import STDIN, CorpusFile
+from gapsum.runtime.errors import GapsumError
 
 _MIB = 1 << 20
 # A tar is the unit of work: small corpora need small ones to keep the workers busy, and large corpora few files.
@@ -33,7 +33,7 @@ class Plan:
 
 def require_rereadable(files: Sequence[CorpusFile]) -> None:
     for file in files:
-        if file.path == STDIN or not (_storage.is_remote(file.path) or os.path.isfile(file.path)):
+        if file.path == STDIN or not (storage.is_remote(file.path) or os.path.isfile(file.path)):
             raise GapsumError(
                 f"{'Standard input' if file.path == STDIN else file.path} can be read only once, and by this process, "
                 "so it cannot be divided among workers. Save it to a file first."
@@ -94,7 +94,7 @@ def _sample(file: CorpusFile, sample_bytes: int) -> str:
     digest = hashlib.sha256()
     for start, end in ((0, min(sample_bytes, file.size)), (max(sample_bytes, file.size - sample_bytes), file.size)):
         for position in range(start, end, _MIB):
-            digest.update(_storage.read_bytes(file.path, position, min(position + _MIB, end)))
+            digest.update(storage.read_bytes(file.path, position, min(position + _MIB, end)))
     return digest.hexdigest()[:32]
 
 

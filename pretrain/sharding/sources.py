@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from gapsum.records import Rejected, read_documents
-from pretrain._shard_journal import GroupRecord, Journal
-from pretrain._shard_manifest import Split
+from pretrain.sharding.journal import GroupRecord, Journal
+from pretrain.shards.manifest import Split
 
 
 @dataclass(frozen=True)

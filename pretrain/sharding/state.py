@@ -5,15 +5,15 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum._folder import require_same, require_unused
-from gapsum._progress import say
-from pretrain._shard_journal import Journal
-from pretrain._shard_manifest import JOB_FOLDER, MANIFEST_FILE, TOKENIZER_FOLDER, Tar, read_manifest, tars_of
-from pretrain._shard_plan import Plan, Stamp, input_differences, sample_bytes_for, stamps_of
-from pretrain._shard_sources import group_of
-from pretrain._shard_tar import index_file, tar_file
+from gapsum.io import storage
+from gapsum.io.folder import require_same, require_unused
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import say
+from pretrain.sharding.journal import Journal
+from pretrain.sharding.plan import Plan, Stamp, input_differences, sample_bytes_for, stamps_of
+from pretrain.sharding.sources import group_of
+from pretrain.shards.manifest import JOB_FOLDER, MANIFEST_FILE, TOKENIZER_FOLDER, Tar, read_manifest, tars_of
+from pretrain.shards.tar import index_file, tar_file
 
 _TAR_OR_INDEX = re.compile(r"((?:train|validation)-\d+-\d+)\.(?:tar|idx)")
 _DIFFERENCES_SHOWN = 8
@@ -46,14 +46,14 @@ class FolderState:
             self._compare_input(stored)
 
     def is_finished(self) -> bool:
-        if not _storage.exists(_storage.join(self._folder, MANIFEST_FILE)):
+        if not storage.exists(storage.join(self._folder, MANIFEST_FILE)):
             return False
         manifest = read_manifest(self._folder)
         tars = list(tars_of(manifest))
         return (
             not self.journal.has_new_tars()
             and not self.journal.damaged()
-            and all(_storage.exists(_storage.join(self._folder, name)) for name in manifest["files"])
+            and all(storage.exists(storage.join(self._folder, name)) for name in manifest["files"])
             and len(self._intact(tars)) == len(tars)
         )
 
@@ -62,9 +62,9 @@ class FolderState:
         if self._kept_groups is not None:
             self._keep_only(self._kept_groups)
         if damaged := self.journal.damaged():
-            for name in damaged.intersection(_storage.list_names(self._folder)):
+            for name in damaged.intersection(storage.list_names(self._folder)):
                 if _TAR_OR_INDEX.fullmatch(name):
-                    _storage.remove(_storage.join(self._folder, name))
+                    storage.remove(storage.join(self._folder, name))
         self.journal.write_job(self._job)
         return {tar.name: tar for tar in self._intact(list(self.journal.tars().values()))}
 
@@ -72,10 +72,10 @@ class FolderState:
         """Leave the folder as if no job had run."""
         self._keep_only(())
         for name in (TOKENIZER_FOLDER, JOB_FOLDER):
-            _storage.remove(_storage.join(self._folder, name))
+            storage.remove(storage.join(self._folder, name))
 
     def _require_unused(self) -> None:
-        names = _storage.list_names(self._folder)
+        names = storage.list_names(self._folder)
         if MANIFEST_FILE in names and self._holds_tars():
             raise GapsumError(
                 f"{self._folder} holds shards, but not the record of their input, {JOB_FOLDER}/job.json. "
@@ -86,7 +86,7 @@ class FolderState:
         require_unused(self.journal.folder if just_begun else self._folder, "a shard folder")
 
     def _holds_tars(self) -> bool:
-        return any(map(_TAR_OR_INDEX.fullmatch, _storage.list_names(self._folder)))
+        return any(map(_TAR_OR_INDEX.fullmatch, storage.list_names(self._folder)))
 
     def _compare_input(self, stored: Mapping[str, Any]) -> None:
         differences = input_differences(_stamps(stored), self._job["files"])
@@ -111,7 +111,7 @@ class FolderState:
 
     def _still_has_read_files(self, stored: Mapping[str, Any]) -> bool:
         now, groups = {stamp.path: stamp for stamp in self._job["files"]}, _groups(stored)
-        return not _storage.exists(_storage.join(self._folder, MANIFEST_FILE)) and all(
+        return not storage.exists(storage.join(self._folder, MANIFEST_FILE)) and all(
             stamp.path in now and stamp.same_content(now[stamp.path])
             for number in self.journal.read_groups()
             if number < len(groups)
@@ -126,17 +126,17 @@ class FolderState:
         self.journal.set_tars(kept)
         for number in self.journal.read_groups().difference(groups):
             self.journal.remove_group(number)
-        for name in _storage.list_names(self._folder):
+        for name in storage.list_names(self._folder):
             if (match := _TAR_OR_INDEX.fullmatch(name)) and group_of(match[1]) not in groups:
-                _storage.remove(_storage.join(self._folder, name))
+                storage.remove(storage.join(self._folder, name))
 
     def _intact(self, tars: Sequence[Tar]) -> list[Tar]:
         """Those whose files are there. On a store, a request for each size would take long; `verify` checks them."""
-        names = set(_storage.list_names(self._folder))
+        names = set(storage.list_names(self._folder))
         present = [tar for tar in tars if tar_file(tar.name) in names and index_file(tar.name) in names]
-        if _storage.is_remote(self._folder):
+        if storage.is_remote(self._folder):
             return present
-        return [t for t in present if _storage.size(_storage.join(self._folder, tar_file(t.name))) == t.tar_bytes]
+        return [t for t in present if storage.size(storage.join(self._folder, tar_file(t.name))) == t.tar_bytes]
 
 
 def _stamps(job: Mapping[str, Any]) -> list[Stamp]:

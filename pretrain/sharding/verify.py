@@ -3,14 +3,14 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from gapsum import _storage
-from gapsum._command import Command
-from gapsum._config import Settings, setting
-from gapsum._errors import GapsumError
-from gapsum._progress import Progress, warn
-from pretrain._shard_journal import Journal
-from pretrain._shard_manifest import read_manifest, sha256_of, tars_of
-from pretrain._shard_tar import INDEX_ENTRY, index_file, tar_file
+from gapsum.commands.command import Command
+from gapsum.commands.settings import Settings, setting
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import Progress, warn
+from pretrain.sharding.journal import Journal
+from pretrain.shards.manifest import read_manifest, sha256_of, tars_of
+from pretrain.shards.tar import INDEX_ENTRY, index_file, tar_file
 
 _THREADS = 8
 _PROBLEMS_SHOWN = 20
@@ -45,7 +45,7 @@ def verify(settings: VerifySettings) -> Verification:
     threads = ThreadPoolExecutor(_THREADS)
     try:
         with Progress("Verifying", sum(size or 0 for size, _ in expected.values()) / 1e6, "MB") as progress:
-            found = threads.map(lambda name: _problem(_storage.join(folder, name), *expected[name]), expected)
+            found = threads.map(lambda name: _problem(storage.join(folder, name), *expected[name]), expected)
             for name, problem in zip(expected, found, strict=True):
                 progress.advance((expected[name][0] or 0) / 1e6)
                 if problem:
@@ -53,7 +53,7 @@ def verify(settings: VerifySettings) -> Verification:
     finally:
         threads.shutdown(cancel_futures=True)
 
-    if strangers := [name for name in _storage.list_names(folder) if name.endswith(".tar") and name not in expected]:
+    if strangers := [name for name in storage.list_names(folder) if name.endswith(".tar") and name not in expected]:
         warn(f"{len(strangers):,} tars, such as {strangers[0]}, are not in the manifest. gapsum does not read them.")
     try:
         Journal(folder).set_damaged(problems)
@@ -64,9 +64,9 @@ def verify(settings: VerifySettings) -> Verification:
 
 
 def _problem(path: str, size: int | None, digest: str) -> str | None:
-    if not _storage.exists(path):
+    if not storage.exists(path):
         return "is missing"
-    if size is not None and (found := _storage.size(path)) != size:
+    if size is not None and (found := storage.size(path)) != size:
         return f"has {found:,} bytes, not {size:,}"
     return None if sha256_of(path) == digest else "does not have the checksum in the manifest"
 

@@ -7,15 +7,15 @@ import socket
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from pretrain._balance import mean_lengths
-from pretrain._scorer import Scorer
-from pretrain._shard_journal import Journal
-from pretrain._shard_manifest import TOKENIZER_FOLDER, Tar
-from pretrain._shard_member import encode_example
-from pretrain._shard_sources import Batch
-from pretrain._shard_tar import write_tar
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError
+from pretrain.gaps.scorer import Scorer
+from pretrain.sharding.journal import Journal
+from pretrain.sharding.sources import Batch
+from pretrain.shards.balance import mean_lengths
+from pretrain.shards.manifest import TOKENIZER_FOLDER, Tar
+from pretrain.shards.member import encode_example
+from pretrain.shards.tar import write_tar
 
 # Text is scored in portions, so that a worker's memory does not grow with the size of a tar.
 _PORTION_BYTES = 2 << 20
@@ -26,11 +26,11 @@ _LENGTH_BLUR = 32
 
 class TarMaker:
     def __init__(self, folder: str, settings: Mapping[str, Any], scorer: str | None = None) -> None:
-        from pretrain._example_maker import ExampleMaker
-        from tokenizer._tokenizer import Tokenizer
+        from pretrain.sharding.examples.maker import ExampleMaker
+        from tokenizer.tokenizer import Tokenizer
 
-        tokenizer_folder = _storage.join(folder, TOKENIZER_FOLDER)
-        if not _storage.exists(tokenizer_folder):
+        tokenizer_folder = storage.join(folder, TOKENIZER_FOLDER)
+        if not storage.exists(tokenizer_folder):
             raise GapsumError(
                 f"The machine {socket.gethostname()} cannot see {folder}. "
                 "On a cluster, give an --out on a shared file system or an object store."

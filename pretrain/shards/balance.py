@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gapsum._cost import TEAM_EXAMPLES
+from gapsum.training.costs import TEAM_EXAMPLES
 
 # Part of the shards' format. A model sees only an example's beginning, so a tar's plain mean length says too little.
 LENGTH_LIMITS = (64, 256, 768, 2048)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from gapsum._seeds import derived_seed, shuffled
+from gapsum.runtime.seeds import derived_seed, shuffled
 
 # Neighbours in a shard are read together. They are unrelated, since a shard is shuffled when it is written.
 BLOCK = 16

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from pretrain._balance import LENGTH_LIMITS, expected_lengths, mean_lengths
-from pretrain._example import CUSTOM, Example
-from pretrain._shard_manifest import SPLITS, TOKENIZER_FOLDER, Split, read_manifest
-from pretrain._shard_member import decode_example
-from pretrain._shard_tar import INDEX_ENTRY, index_file, tar_file
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError
+from pretrain.gaps.example import CUSTOM, Example
+from pretrain.shards.balance import LENGTH_LIMITS, expected_lengths, mean_lengths
+from pretrain.shards.manifest import SPLITS, TOKENIZER_FOLDER, Split, read_manifest
+from pretrain.shards.member import decode_example
+from pretrain.shards.tar import INDEX_ENTRY, index_file, tar_file
 
 # Indexes are fetched in pages of 2 kB, 16 MB in all. In a large corpus hardly a page is met twice, so one must be
 # small beside the few examples that it is read for.
@@ -40,9 +40,9 @@ class ShardFolder:
     """The output of `gapsum shard`, on a local disk or an fsspec store. Threads may share one."""
 
     def __init__(self, path: str) -> None:
-        self.path = _storage.absolute(str(path))
+        self.path = storage.absolute(str(path))
         manifest = read_manifest(self.path)
-        self.tokenizer_folder = _storage.join(self.path, TOKENIZER_FOLDER)
+        self.tokenizer_folder = storage.join(self.path, TOKENIZER_FOLDER)
         self.tokenizer_fingerprint: str = manifest["tokenizer"]["fingerprint"]
         self.fingerprint: str = manifest["fingerprint"]
         self.strategies: tuple[str, ...] = tuple(manifest["settings"]["strategies"])
@@ -103,7 +103,7 @@ class ShardFolder:
 
     def _fetch(self, name: str, file: str, start: int, end: int) -> bytes:
         try:
-            data = _storage.read_bytes(_storage.join(self.path, file), start, end)
+            data = storage.read_bytes(storage.join(self.path, file), start, end)
         except GapsumError as error:
             if isinstance(error.__cause__, FileNotFoundError):
                 raise self._damaged(name, f"{file} is missing") from error
@@ -114,6 +114,6 @@ class ShardFolder:
 
     def _damaged(self, name: str, reason: str) -> GapsumError:
         return GapsumError(
-            f"{_storage.join(self.path, tar_file(name))} is damaged: {reason}. "
+            f"{storage.join(self.path, tar_file(name))} is damaged: {reason}. "
             f"Run `gapsum verify {self.path}`, then the `gapsum shard` command again to rebuild what is damaged."
         )

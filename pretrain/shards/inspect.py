@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from gapsum._command import Command
-from gapsum._config import Settings, setting
-from gapsum._errors import GapsumError
-from pretrain._example import Example, Strategy
-from pretrain._gaps import gap_count, rank_order
-from pretrain._shard_folder import ShardFolder
-from pretrain._shard_manifest import SPLITS, Split, read_manifest
+from gapsum.commands.command import Command
+from gapsum.commands.settings import Settings, setting
+from gapsum.runtime.errors import GapsumError
+from pretrain.gaps.counting import gap_count, rank_order
+from pretrain.gaps.example import Example, Strategy
+from pretrain.shards.folder import ShardFolder
+from pretrain.shards.manifest import SPLITS, Split, read_manifest
 
 if TYPE_CHECKING:
     from rich.table import Table
@@ -57,8 +57,8 @@ class Inspection:
 
 
 def inspect(settings: InspectSettings) -> Inspection:
-    from tokenizer._ids import UNKNOWN
-    from tokenizer._tokenizer import Tokenizer
+    from tokenizer.ids import UNKNOWN
+    from tokenizer.tokenizer import Tokenizer
 
     shards, split, rng = ShardFolder(settings.shards), settings.split, random.Random(settings.seed)
     strategy = settings.strategy or (*shards.strategies, "lead")[0]

@@ -5,10 +5,9 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum._folder import require_format
-from pretrain._balance import are_mean_lengths
+from gapsum.io import formats, storage
+from gapsum.runtime.errors import GapsumError
+from pretrain.shards.balance import are_mean_lengths
 
 Split = Literal["train", "validation"]
 SPLITS: tuple[Split, ...] = get_args(Split)
@@ -17,7 +16,6 @@ MANIFEST_FILE = "manifest.json"
 REJECTED_FILE = "rejected.jsonl"
 TOKENIZER_FOLDER = "tokenizer"
 JOB_FOLDER = "job"
-_FORMAT, _FORMAT_VERSION = "gapsum-shards", 1
 _COUNTS = ("documents", "examples", "sentences", "tokens", "text_bytes", "tar_bytes")
 
 
@@ -44,26 +42,26 @@ def write_manifest(folder: str, description: Mapping[str, Any], tars: Mapping[Sp
     counts = {
         split: {"tars": len(tars[split])} | {key: sum(columns[split][key]) for key in _COUNTS} for split in SPLITS
     }
-    head = {"format": _FORMAT, "format_version": _FORMAT_VERSION, **description, "counts": counts}
+    head = {**formats.SHARDS.header, **description, "counts": counts}
     manifest = head | {"fingerprint": _fingerprint(description["tokenizer"], columns), "tars": columns}
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in manifest.items()]
-    _storage.write_bytes(_storage.join(folder, MANIFEST_FILE), ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+    storage.write_bytes(storage.join(folder, MANIFEST_FILE), ("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
 
 def read_manifest(folder: str) -> dict[str, Any]:
-    path = _storage.join(folder, MANIFEST_FILE)
-    if not _storage.exists(path):
-        if not _storage.exists(folder):
+    path = storage.join(folder, MANIFEST_FILE)
+    if not storage.exists(path):
+        if not storage.exists(folder):
             raise GapsumError(f"{folder} does not exist.")
-        if JOB_FOLDER in _storage.list_names(folder):
+        if JOB_FOLDER in storage.list_names(folder):
             raise GapsumError(f"The shards in {folder} are unfinished. Run their `gapsum shard` command again.")
         raise GapsumError(f"{folder} is not a shard folder: it has no {MANIFEST_FILE}. `gapsum shard` makes one.")
     remedy = "Delete it and run the `gapsum shard` command again."
     try:
-        manifest = json.loads(_storage.read_bytes(path))
+        manifest = json.loads(storage.read_bytes(path))
     except ValueError as error:
         raise GapsumError(f"{path} is damaged: it is not valid JSON ({error}). {remedy}") from error
-    require_format(path, manifest, _FORMAT, _FORMAT_VERSION)
+    formats.SHARDS.check(path, manifest)
     if not _is_consistent(manifest):
         raise GapsumError(f"{path} is damaged: its contents do not fit its fingerprint and counts. {remedy}")
     return manifest
@@ -77,9 +75,9 @@ def tars_of(manifest: Mapping[str, Any], splits: Sequence[Split] = SPLITS) -> It
 
 def sha256_of(path: str) -> str:
     digest, step = hashlib.sha256(), 16 << 20
-    size = _storage.size(path)
+    size = storage.size(path)
     for start in range(0, size, step):
-        digest.update(_storage.read_bytes(path, start, min(start + step, size)))
+        digest.update(storage.read_bytes(path, start, min(start + step, size)))
     return digest.hexdigest()
 
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from gapsum._errors import GapsumError
-from pretrain._example import Example
+from gapsum.runtime.errors import GapsumError
+from pretrain.gaps.example import Example
 
 MEMBER_EXTENSION = "example"
 

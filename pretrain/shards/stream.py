@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gapsum import _storage
-from gapsum._errors import JobFailedError
-from gapsum._seeds import derived_seed
-from pretrain._balance import balanced_share, dealt, team_of
-from pretrain._data_order import DataOrder, Stretch
-from pretrain._example import Example
-from pretrain._masking import Masked, Masker
-from pretrain._shard_folder import ShardFolder
-from pretrain._shard_manifest import Split
+from gapsum.io import storage
+from gapsum.runtime.errors import JobFailedError
+from gapsum.runtime.seeds import derived_seed
+from pretrain.gaps.example import Example
+from pretrain.gaps.masking import Masked, Masker
+from pretrain.shards.balance import balanced_share, dealt, team_of
+from pretrain.shards.data_order import DataOrder, Stretch
+from pretrain.shards.folder import ShardFolder
+from pretrain.shards.manifest import Split
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class Stream:
         self._folders, self._masker, self._seed, self._last_step = folders, masker, seed, last_step
         self._weights, self._batch_size = weights or sizes, batch_size
         self._order = DataOrder(sizes, self._weights, batch_size, seed)
-        remote = any(_storage.is_remote(folder.path) for folder in folders)
+        remote = any(storage.is_remote(folder.path) for folder in folders)
         self._readers = ThreadPoolExecutor(_REMOTE_READERS) if remote else None
         self._lock = threading.Lock()
         # Both by step, rank and number of ranks.

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gapsum import _storage
-from pretrain._shard_member import MEMBER_EXTENSION
+from gapsum.io import storage
+from pretrain.shards.member import MEMBER_EXTENSION
 
 # One for each member, in order: where its data begins in the tar, its length, and its CRC-32.
 INDEX_ENTRY = np.dtype([("offset", "<u8"), ("length", "<u4"), ("crc", "<u4")])
@@ -33,7 +33,7 @@ def index_file(name: str) -> str:
 def write_tar(folder: str, name: str, members: Sequence[bytes]) -> tuple[int, str, str]:
     """Write the tar and its index. Returns the tar's size, its SHA-256, and the index's SHA-256."""
     digest, entries, position = hashlib.sha256(), [], 0
-    with _storage.writing(_storage.join(folder, tar_file(name))) as file:
+    with storage.writing(storage.join(folder, tar_file(name))) as file:
 
         def write(data: bytes) -> None:
             digest.update(data)
@@ -50,7 +50,7 @@ def write_tar(folder: str, name: str, members: Sequence[bytes]) -> tuple[int, st
         ending = 2 * _BLOCK + -(position + 2 * _BLOCK) % _RECORD
         write(bytes(ending))
     index = np.array(entries, INDEX_ENTRY).tobytes()
-    _storage.write_bytes(_storage.join(folder, index_file(name)), index)
+    storage.write_bytes(storage.join(folder, index_file(name)), index)
     return position + ending, digest.hexdigest(), hashlib.sha256(index).hexdigest()
 
 

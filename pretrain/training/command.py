@@ -5,22 +5,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from gapsum._command import Command, imported_later
-from gapsum._config import FROM_PRESET, deciding_values, flag_of, setting
-from gapsum._errors import GapsumError
-from gapsum._model_source import local_folder, read_config
-from gapsum.model._architecture import SIZES, Architecture
-from gapsum.training._job import TrainingJob
-from gapsum.training._run import RunFolder, start_identity
-from gapsum.training._settings import TrainingSettings
-from pretrain._example import CUSTOM, SCORED_STRATEGIES, Strategy
-from pretrain._masking import Objective
-from pretrain._presets import ADAMW_RATES, PRESETS
-from pretrain._shard_folder import ShardFolder
-from tokenizer._tokenizer import Tokenizer
+from gapsum.commands.command import Command, imported_later
+from gapsum.commands.settings import FROM_PRESET, deciding_values, flag_of, setting
+from gapsum.io.model_source import local_folder, read_config
+from gapsum.model.pegasus.architecture import SIZES, Architecture
+from gapsum.runtime.errors import GapsumError
+from gapsum.training.job import TrainingJob
+from gapsum.training.run import RunFolder, start_identity
+from gapsum.training.settings import TrainingSettings
+from pretrain.gaps.example import CUSTOM, SCORED_STRATEGIES, Strategy
+from pretrain.gaps.masking import Objective
+from pretrain.shards.folder import ShardFolder
+from pretrain.training.presets import ADAMW_RATES, PRESETS
+from tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from gapsum.training._task import Task
+    from gapsum.training.task import Task
 
 _SIZE_SETTINGS = ("layers", "hidden", "feed_forward", "heads")
 
@@ -106,7 +106,7 @@ def _checked_job(settings: PretrainSettings) -> TrainingJob:
     }
 
     def make_task(run: RunFolder) -> "Task":
-        from pretrain._task import PretrainTask
+        from pretrain.training.task import PretrainTask
 
         shape = run.derived("architecture", lambda: dataclasses.asdict(architecture(settings, folders[0])))
         return PretrainTask(settings, folders, Architecture(**shape), run)
@@ -192,5 +192,5 @@ COMMAND = Command(
     kind="ranks",
     owns_folder=True,
     finished=_is_finished,
-    costs=imported_later("pretrain._costs", "pretraining_costs"),
+    costs=imported_later("pretrain.costs", "pretraining_costs"),
 )

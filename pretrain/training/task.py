@@ -5,27 +5,27 @@ from collections.abc import Mapping, Sequence
 
 from torch import nn
 
-from gapsum import _storage
-from gapsum._tensor_file import StoredTensor
-from gapsum.model._architecture import Architecture
-from gapsum.model._blocks import recompute_blocks
-from gapsum.model._packing import PackedBatch, packed_batches
-from gapsum.model._pair import Pair
-from gapsum.model._pegasus import Pegasus
-from gapsum.model._room import Budget
-from gapsum.model._search import Search, best_outputs
-from gapsum.model._stepwise import PegasusSteps
-from gapsum.model._transformers_folder import pegasus_to_train, save_pegasus
-from gapsum.training._memory import Footprint
-from gapsum.training._run import RunFolder
-from gapsum.training._task import Group, Schedule, Task, Validation, Work, summed_loss_of
-from gapsum.training._world import World
-from pretrain._masking import Masked, Masker
-from pretrain._pretrain import PretrainSettings, objective_of
-from pretrain._shard_folder import ShardFolder
-from pretrain._stream import Stream
-from tokenizer._ids import EOS, PAD
-from tokenizer._tokenizer import Tokenizer
+from gapsum.io import storage
+from gapsum.io.tensor_file import StoredTensor
+from gapsum.model.memory import Footprint
+from gapsum.model.packing import PackedBatch, packed_batches
+from gapsum.model.pair import Pair
+from gapsum.model.pegasus.architecture import Architecture
+from gapsum.model.pegasus.blocks import recompute_blocks
+from gapsum.model.pegasus.folder import pegasus_to_train, save_pegasus
+from gapsum.model.pegasus.network import Pegasus
+from gapsum.model.pegasus.stepwise import PegasusSteps
+from gapsum.model.search.beams import Search, best_outputs
+from gapsum.model.static_shape import Budget
+from gapsum.training.distributed.world import World
+from gapsum.training.run import RunFolder
+from gapsum.training.task import Group, Schedule, Task, Validation, Work, summed_loss_of
+from pretrain.gaps.masking import Masked, Masker
+from pretrain.shards.folder import ShardFolder
+from pretrain.shards.stream import Stream
+from pretrain.training.command import PretrainSettings, objective_of
+from tokenizer.ids import EOS, PAD
+from tokenizer.tokenizer import Tokenizer
 
 _SAMPLES, _SAMPLE_TOKENS = 2, 48
 
@@ -96,7 +96,7 @@ class PretrainTask(Task):
         count = sum(self._stream.validation_sizes(most))
         examples = world.together(lambda: self._stream.validation(most, world.share(count)))
         work = self._work_of(examples, budget)
-        loss, predictions = world.table([summed_loss_of(model, work, world), work.predictions]).sum(0).tolist()
+        loss, predictions = world.gather_numbers([summed_loss_of(model, work, world), work.predictions]).sum(0).tolist()
         shown = world.is_first and most and self._has_gaps
         samples = world.together(lambda: self._samples(model, count) if shown else [])
         return Validation({"validation_loss": loss / predictions} if predictions else {}, samples)
@@ -126,5 +126,5 @@ class PretrainTask(Task):
         self._tokenizer.save(folder, max_length=self._shape.positions)
         generation = {"decoder_start_token_id": self._shape.start_token, "pad_token_id": PAD, "eos_token_id": EOS}
         generation["max_length"] = self._settings.target_tokens
-        _storage.write_json(_storage.join(folder, "generation_config.json"), generation)
+        storage.write_json(storage.join(folder, "generation_config.json"), generation)
         save_pegasus(folder, weights, self._shape, self._settings.dropout)

@@ -1,11 +1,11 @@
 import json
 
-from gapsum import _docstrings
+from gapsum import docstrings
 
 
 def test_the_corpus_holds_the_training_docstrings_and_none_of_the_others(tmp_path, monkeypatch):
-    monkeypatch.setattr(_docstrings, "_CORPUS_BYTES", 100_000)
-    _docstrings.write_docstrings(str(tmp_path))
+    monkeypatch.setattr(docstrings, "_CORPUS_BYTES", 100_000)
+    docstrings.write_docstrings(str(tmp_path))
 
     def read(name):
         return [json.loads(line) for line in (tmp_path / f"{name}.jsonl").read_text().splitlines()]

@@ -10,7 +10,7 @@ from prose import write_jsonl
 from sentencepiece import sentencepiece_model_pb2
 from shards import make_shards, small_tokenizer
 
-from gapsum.training._practice import LENGTHS_FILE
+from gapsum.training.tuning.practice import LENGTHS_FILE
 from tokenizer import Tokenizer
 
 _PIECES, _PAGES, _SENTENCE_TOKENS = 96_000, 6000, 21

@@ -2,25 +2,26 @@
 
 import torch
 
-from gapsum.model import _attention, _fast_paths
-from gapsum.training import _engine
+from gapsum.model import attention
+from gapsum.model.pegasus import fast_paths
+from gapsum.training.engines import engine as engines_engine
 
 
 def cudnn_is_faster():
-    seconds = _fast_paths.Twin.attention_seconds
-    _fast_paths.Twin.attention_seconds = lambda twin, kernel: seconds(twin, kernel) / (1 + (kernel == "cudnn"))
+    seconds = fast_paths.Twin.attention_seconds
+    fast_paths.Twin.attention_seconds = lambda twin, kernel: seconds(twin, kernel) / (1 + (kernel == "cudnn"))
 
 
 def flash_fails():
     def fail(*_):
         raise RuntimeError("no kernel image is available")
 
-    _attention.attend_fused = fail
+    attention.attend_fused = fail
 
 
 def capture_fails():
     cudnn_is_faster()
-    run = _engine.LocalEngine._pass
+    run = engines_engine.LocalEngine._pass
 
     def waiting(engine, batch):
         loss = run(engine, batch)
@@ -28,7 +29,7 @@ def capture_fails():
             loss.item()
         return loss
 
-    _engine.LocalEngine._pass = waiting
+    engines_engine.LocalEngine._pass = waiting
 
 
 def memory_is_taken():

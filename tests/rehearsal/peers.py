@@ -4,7 +4,7 @@ import os
 
 import torch.distributed as dist
 
-from gapsum.training import _saving
+from gapsum.training.checkpoint import saving
 
 
 class Peers:
@@ -22,7 +22,7 @@ class Peers:
         self._between_hosts("all_gather_object", lambda values, own: values.__setitem__(slice(None), [own] * ranks))
         self._between_hosts("broadcast_object_list", lambda values, src: None)
         self._between_hosts("broadcast", lambda tensor, source: None)
-        _saving._MOST_PARTS = 1  # There is no one else to write a part.
+        saving._MOST_PARTS = 1  # There is no one else to write a part.
         # ZeRO 3 compares its order of modules with what it hears from the others, which is zeros.
         from deepspeed.runtime.zero import partitioned_param_coordinator
 

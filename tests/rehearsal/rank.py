@@ -22,12 +22,13 @@ from peers import Peers
 from torch._dynamo.utils import counters
 
 from gapsum.cli import main
-from gapsum.model import _fast_paths
-from gapsum.training import _loop, _zero_layout
-from gapsum.training._slices import Partition
+from gapsum.model.pegasus import fast_paths
+from gapsum.training import loop as training_loop
+from gapsum.training.engines import zero_layout
+from gapsum.training.optim.slices import Partition
 
 _WARM_UP_STEPS = 2
-_IS_FIRST_RELEASE = hasattr(_fast_paths, "_agrees")
+_IS_FIRST_RELEASE = hasattr(fast_paths, "_agrees")
 
 
 class Watch:
@@ -35,7 +36,7 @@ class Watch:
         self._peers, self._steps = Peers(ranks), steps
         self._loop, self._marks, self._within = None, [], collections.Counter()
         self.figures = {}
-        train_on = _loop.Loop._train_on
+        train_on = training_loop.Loop._train_on
 
         def watched(loop, work, *rest):
             if loop is not self._loop:  # A run that ran out of memory has a second one.
@@ -51,7 +52,7 @@ class Watch:
                 os.kill(os.getpid(), signal.SIGTERM)
             return train_on(loop, work, *rest)
 
-        _loop.Loop._train_on = watched
+        training_loop.Loop._train_on = watched
 
     def _count_within(self, engine, method):
         real = getattr(engine, method)
@@ -115,7 +116,7 @@ def _more_kernels_elsewhere(engine):
         first = next(iter(group.parameters.values()))
         flat = first.detach().as_strided((len(partition.weights) * engine.world.size,), (1,))
         for rank in range(engine.world.size):
-            slices = _zero_layout._cut_by_group(group, flat, types.SimpleNamespace(rank=rank, size=engine.world.size))
+            slices = zero_layout._cut_by_group(group, flat, types.SimpleNamespace(rank=rank, size=engine.world.size))
             other = type(rule)(Partition(partition.weights.detach(), slices, sharded=True), engine.world, 0)
             gradients = torch.empty_like(partition.weights, device=partition.weights.device)
             before = runtime.counts()["kernels"]
@@ -151,7 +152,7 @@ if __name__ == "__main__":
     if name := os.environ.get("REHEARSED_FAULT"):
         getattr(importlib.import_module("faults"), name)()
     if _IS_FIRST_RELEASE:
-        _fast_paths._agrees = lambda *_: True
+        fast_paths._agrees = lambda *_: True
         torch.backends.cuda.enable_cudnn_sdp(False)
     watch = Watch(int(sys.argv[1]), int(sys.argv[2]))
     code = main(sys.argv[3:])

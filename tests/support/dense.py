@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from gapsum.model._pair import Pair
-from gapsum.model._room import Room
+from gapsum.model.pair import Pair
+from gapsum.model.static_shape import StaticShape
 
 
 def random_pairs(count, seed=0, masked=False):
@@ -34,4 +34,4 @@ def dense_attention(query, key, value, queries, keys, causal, dropout):
 
 def room_for(tokens, pairs):
     share = [sum(len(getattr(pair, side)) for pair in pairs) for side in ("source", "target", "masked_labels")]
-    return Room.for_shares(tokens, [(*share, len(pairs))], 1, (32, 16))
+    return StaticShape.for_shares(tokens, [(*share, len(pairs))], 1, (32, 16))

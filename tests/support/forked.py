@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-_PRELOADED = ["deepspeed", "gapsum.training._rank", "pretrain._task", "tensorboard.summary.writer.record_writer"]
+_PRELOADED = ["deepspeed", "gapsum.training.rank", "pretrain.training.task", "tensorboard.summary.writer.record_writer"]
 _CONTEXT = multiprocessing.get_context("forkserver")
 
 

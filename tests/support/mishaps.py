@@ -13,16 +13,16 @@ import time
 import traceback
 from pathlib import Path
 
-from gapsum import _storage
+from gapsum.io import storage
 
 PHASES = {
-    "step": "gapsum.training._loop:Loop._train_on",
-    "validation": "gapsum.training._loop:Loop._validate",
-    "save": "gapsum.training._saving:Saver.save",
-    "flush": "gapsum.training._saving:_Part.finish",
-    "commit": "gapsum.training._saving:Saver._commit",
-    "restore": "gapsum.training._rank:restore",
-    "export": "gapsum.training._rank:_finish",
+    "step": "gapsum.training.loop:Loop._train_on",
+    "validation": "gapsum.training.loop:Loop._validate",
+    "save": "gapsum.training.checkpoint.saving:Saver.save",
+    "flush": "gapsum.training.checkpoint.saving:_Part.finish",
+    "commit": "gapsum.training.checkpoint.saving:Saver._commit",
+    "restore": "gapsum.training.rank:restore",
+    "export": "gapsum.training.rank:_finish",
 }
 
 
@@ -96,17 +96,18 @@ def wait_for_file(rank, path):
 
 def miscompile(rank, chosen_rank):
     """The compiler is left out, and on one rank what stands in for its blocks is wrong."""
-    from gapsum.model import _blocks, _loss
+    from gapsum.model import loss
+    from gapsum.model.pegasus import blocks
 
-    _loss._compiled_slope = lambda: _loss._slope
-    _blocks._compiled = lambda: lambda *given: _blocks.Block._compute(*given).roll(int(rank == chosen_rank), 0)
+    loss._compiled_logit_gradient = lambda: loss._logit_gradient
+    blocks._compiled = lambda: lambda *given: blocks.Block._compute(*given).roll(int(rank == chosen_rank), 0)
 
 
 def run_out_of_memory(rank, chosen_rank, from_step, most_tokens):
     """As a GPU would, with larger micro-batches. Step 0 is the trial."""
     import torch
 
-    from gapsum.model._pegasus import Pegasus
+    from gapsum.model.pegasus.network import Pegasus
 
     steps, forward = [0], Pegasus.forward
 
@@ -129,7 +130,7 @@ def own_access_key(rank):
 
 
 def retry_at_once(rank):
-    _storage._RETRY_WAITS = (0, 0, 0)
+    storage._RETRY_WAITS = (0, 0, 0)
 
 
 def limit_files(rank, most_bytes):

@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from finetune._dataset import ColumnSettings, load_dataset
+from finetune.data.dataset import ColumnSettings, load_dataset
 
 
 class Sample(NamedTuple):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from gapsum import _storage
+from gapsum.io import storage
 
 
 @dataclass
@@ -46,21 +46,21 @@ class S3:
 
     def new_bucket(self):
         self.requests, self.interfere = [], lambda request: None
-        store, name = _storage.filesystem(f"s3://test-{uuid.uuid4().hex}")
+        store, name = storage.filesystem(f"s3://test-{uuid.uuid4().hex}")
         store.mkdir(name)
         return f"s3://{name}"
 
     def upload(self, folder, url):
         for path in folder.rglob("*"):
             if path.is_file():
-                _storage.write_bytes(f"{url}/{path.relative_to(folder)}", path.read_bytes())
+                storage.write_bytes(f"{url}/{path.relative_to(folder)}", path.read_bytes())
         return url
 
     def download(self, url, folder):
-        store, inner = _storage.filesystem(url)
+        store, inner = storage.filesystem(url)
         store.invalidate_cache()
         for name in store.find(inner):
-            _storage.copy_file(f"s3://{name}", str(folder / name.removeprefix(f"{inner}/")))
+            storage.copy_file(f"s3://{name}", str(folder / name.removeprefix(f"{inner}/")))
         return folder
 
     def fetches(self, pattern, client=None):

@@ -5,7 +5,7 @@ import contextlib
 from prose import write_corpus
 
 from gapsum.cli import main
-from pretrain._shard import ShardSettings, shard_with
+from pretrain.sharding.command import ShardSettings, shard_with
 
 
 @contextlib.contextmanager

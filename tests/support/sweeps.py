@@ -2,8 +2,8 @@
 
 import json
 
-from finetune._evaluate import score_rows
-from finetune._sweep_folder import Cell, SweepFolder
+from finetune.evaluation.command import score_rows
+from finetune.sweeps.folder import Cell, SweepFolder
 
 ROW = {"id": "7", "document": "One two. Three four.", "prediction": "One two.", "reference": "One three."}
 

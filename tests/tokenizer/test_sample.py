@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gapsum.records import find_files
-from tokenizer import _sample
-from tokenizer._sample import divided, sample_corpus
+from tokenizer import sample as tokenizer_sample
+from tokenizer.sample import divided, sample_corpus
 
 
 def write_words(path, words):
@@ -38,7 +38,7 @@ def test_the_seed_decides_the_sample(tmp_path):
 
 
 def test_a_huge_corpus_is_read_only_in_part_but_its_large_files_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr(_sample, "READ_WHOLE_BYTES", 0)
+    monkeypatch.setattr(tokenizer_sample, "READ_WHOLE_BYTES", 0)
     write_words(tmp_path / "large.jsonl", ["top"] * 3000 + ["end"] * 3000)
     for number in range(30):
         write_words(tmp_path / f"{number}.jsonl", [f"f{number:02}"] * 100 + ["far"] * 100)

@@ -13,10 +13,10 @@ import sentencepiece
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gapsum._errors import GapsumError
-from tokenizer._ids import EOS, MASK_SENTENCE, MASK_WORD, PAD, UNKNOWN
-from tokenizer._tokenizer import Tokenizer
-from tokenizer._train import TokenizerSettings, train_tokenizer
+from gapsum.runtime.errors import GapsumError
+from tokenizer.ids import EOS, MASK_SENTENCE, MASK_WORD, PAD, UNKNOWN
+from tokenizer.tokenizer import Tokenizer
+from tokenizer.train import TokenizerSettings, train_tokenizer
 
 TEXTS = prose.documents(50, seed=1)
 AWKWARD = [

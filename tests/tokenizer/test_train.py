@@ -7,13 +7,13 @@ import prose
 import pytest
 from commands import gapsum
 
-from gapsum import _storage
-from gapsum._errors import GapsumError, JobFailedError
-from tokenizer import _train
-from tokenizer._ids import UNKNOWN
-from tokenizer._tokenizer import Tokenizer
-from tokenizer._train import COMMAND, TokenizerSettings, train_tokenizer
-from tokenizer._vocabulary import VocabularySizeError
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError, JobFailedError
+from tokenizer import train as tokenizer_train
+from tokenizer.ids import UNKNOWN
+from tokenizer.tokenizer import Tokenizer
+from tokenizer.train import COMMAND, TokenizerSettings, train_tokenizer
+from tokenizer.vocabulary import VocabularySizeError
 
 KINDS = pytest.mark.parametrize("kind", ["unigram", "bpe"])
 
@@ -112,7 +112,7 @@ def test_a_finished_folder_is_kept(corpus, tmp_path, monkeypatch):
     out = tmp_path / "tokenizer"  # Inside the corpus's folder.
     report = train(tmp_path, out)
     before = contents(out)
-    monkeypatch.delattr(_train, "sample_corpus")
+    monkeypatch.delattr(tokenizer_train, "sample_corpus")
     assert train(tmp_path, out) == train(corpus, out) == report
     with pytest.raises(GapsumError, match="vocab_size: 1000 there, 1100 now"):
         COMMAND.check(TokenizerSettings(corpus=tmp_path, out=out, vocab_size=1100))
@@ -131,7 +131,7 @@ def test_a_folder_with_other_files_is_refused(corpus, tmp_path):
 
 @pytest.mark.parametrize("name", ["training.json", "tokenizer_config.json", "tokenizer.json", "spiece.model"])
 def test_a_run_that_ends_between_files_leaves_no_half_tokenizer(corpus, tmp_path, monkeypatch, name):
-    write_bytes = _storage.write_bytes
+    write_bytes = storage.write_bytes
 
     def interrupted(path, data):
         if path.endswith(f"/{name}"):
@@ -139,7 +139,7 @@ def test_a_run_that_ends_between_files_leaves_no_half_tokenizer(corpus, tmp_path
         write_bytes(path, data)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_storage, "write_bytes", interrupted)
+        patch.setattr(storage, "write_bytes", interrupted)
         train(corpus, tmp_path)
     try:
         left = Tokenizer.load(tmp_path).encode_batch(prose.documents(20))

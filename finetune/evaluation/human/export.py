@@ -5,19 +5,19 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from finetune._catalog import short_name
-from finetune._evaluate import prediction_files
-from finetune._human._form import form
-from finetune._human._key import KEY_FILE, LETTERS, REFERENCE, SHEETS_FOLDER, Item, Key, Task
-from finetune._results_table import as_csv
-from finetune._rows import Row, checked_row
-from gapsum import _storage
-from gapsum._command import Command
-from gapsum._config import Settings, setting
-from gapsum._errors import GapsumError
-from gapsum._folder import require_unused
-from gapsum._progress import warn
+from finetune.data.catalog import short_name
+from finetune.evaluation.command import prediction_files
+from finetune.evaluation.human.form import form
+from finetune.evaluation.human.key import KEY_FILE, LETTERS, REFERENCE, SHEETS_FOLDER, Item, Key, Task
+from finetune.evaluation.rows import PredictionRow, checked_row
+from finetune.reports.results_table import as_csv
+from gapsum.commands.command import Command
+from gapsum.commands.settings import Settings, setting
+from gapsum.io import storage
+from gapsum.io.folder import require_unused
 from gapsum.records import place, read_records
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import warn
 
 _BLANKS = {"rating": ("rating",), "best-worst": ("best", "worst"), "questions": ("answer",)}
 
@@ -65,7 +65,7 @@ def human_export(settings: HumanExportSettings) -> str:
     study = hashlib.sha256(
         repr((settings.task, settings.seed, settings.raters, summaries, questions)).encode()
     ).hexdigest()[:4]
-    sheets = _storage.join(settings.out, SHEETS_FOLDER)
+    sheets = storage.join(settings.out, SHEETS_FOLDER)
     for rater in range(1, settings.raters + 1):
         lines = []
         for number, item in enumerate(_items(key, rater, ids, questions, rng), 1):
@@ -76,17 +76,17 @@ def human_export(settings: HumanExportSettings) -> str:
         header = [*lines[0], *_BLANKS[key.task]]
         table = as_csv([header, *([line.get(name, "") for name in header] for line in lines)])
         # With the mark, Excel reads the file as UTF-8.
-        _storage.write_bytes(_storage.join(sheets, f"rater-{rater}.csv"), table.encode("utf-8-sig"))
-        _storage.write_bytes(_storage.join(sheets, f"rater-{rater}.html"), form(key.task, rater, lines).encode())
+        storage.write_bytes(storage.join(sheets, f"rater-{rater}.csv"), table.encode("utf-8-sig"))
+        storage.write_bytes(storage.join(sheets, f"rater-{rater}.html"), form(key.task, rater, lines).encode())
     key.save(settings.out)
     return sheets
 
 
-def _systems(arguments: Sequence[str]) -> dict[str, dict[str, Row]]:
-    systems: dict[str, dict[str, Row]] = {}
+def _systems(arguments: Sequence[str]) -> dict[str, dict[str, PredictionRow]]:
+    systems: dict[str, dict[str, PredictionRow]] = {}
     for argument in arguments:
         name, equals, path = argument.partition("=")
-        if not equals or "/" in name or _storage.exists(argument):
+        if not equals or "/" in name or storage.exists(argument):
             name, path = short_name(argument), argument
         if name in systems or name == REFERENCE:
             raise GapsumError(f"The name '{name}' is taken. Give {path} another, as NAME={path}.")
@@ -112,7 +112,7 @@ def _questions(path: str | None) -> Questions:
     return questions
 
 
-def _shared_ids(systems: Mapping[str, Mapping[str, Row]], questions: Questions) -> list[str]:
+def _shared_ids(systems: Mapping[str, Mapping[str, PredictionRow]], questions: Questions) -> list[str]:
     first, *others = systems.values()
     ids = [id for id in questions or first if all(id in rows for rows in systems.values())]
     if lacking := [id for id in questions if id not in ids]:
@@ -149,7 +149,7 @@ def _cells(task: Task, item: Item, document: str, summaries: Sequence[str]) -> d
 
 def _run(settings: HumanExportSettings) -> None:
     sheets = human_export(settings)
-    print(f"Give each rater one file from {sheets}, and keep {_storage.join(settings.out, KEY_FILE)} from them.")
+    print(f"Give each rater one file from {sheets}, and keep {storage.join(settings.out, KEY_FILE)} from them.")
 
 
 COMMAND = Command(HumanExportSettings, _run)

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from finetune._human._key import LETTERS, Task
-from finetune._report_html import Html, joined, note, page, tag
-from finetune._results import grouped
+from finetune.evaluation.human.key import LETTERS, Task
+from finetune.reports.html import Html, joined, note, page, tag
+from finetune.reports.results import grouped
 
 _INSTRUCTIONS = {
     "rating": "Read each document, and rate each of its summaries from 1 (poor) to 5 (great).",

@@ -4,16 +4,14 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum._folder import require_format
+from gapsum.io import formats, storage
+from gapsum.runtime.errors import GapsumError
 
 Task = Literal["rating", "best-worst", "questions"]
 
 KEY_FILE, SHEETS_FOLDER, MARKING_FILE = "key.json", "sheets", "marking.csv"
 REFERENCE = "reference"
 LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
-_FORMAT, _FORMAT_VERSION = "gapsum-human", 1
 
 
 @dataclass(frozen=True)
@@ -35,13 +33,13 @@ class Key:
     items: dict[str, Item]  # By the code that stands in the row.
 
     def save(self, folder: str) -> None:
-        header = {"format": _FORMAT, "format_version": _FORMAT_VERSION}
-        _storage.write_json(_storage.join(folder, KEY_FILE), header | dataclasses.asdict(self))
+        header = formats.HUMAN_STUDY.header
+        storage.write_json(storage.join(folder, KEY_FILE), header | dataclasses.asdict(self))
 
     @classmethod
     def load(cls, folder: str) -> Self:
-        if not _storage.exists(path := _storage.join(folder, KEY_FILE)):
+        if not storage.exists(path := storage.join(folder, KEY_FILE)):
             raise GapsumError(f"{folder} has no {KEY_FILE}. Give the --out of `gapsum human export`.")
-        stored = _storage.read_json(path)
-        require_format(path, stored, _FORMAT, _FORMAT_VERSION)
+        stored = storage.read_json(path)
+        formats.HUMAN_STUDY.check(path, stored)
         return cls(stored["task"], stored["systems"], {code: Item(**item) for code, item in stored["items"].items()})

@@ -8,15 +8,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from finetune._human._key import LETTERS, MARKING_FILE, REFERENCE, SHEETS_FOLDER, Key
-from finetune._human._sheets import MARKING_COLUMNS, Filled, read_sheets
-from finetune._results import grouped
-from finetune._results_table import Table, as_csv
-from gapsum import _storage
-from gapsum._command import Command
-from gapsum._config import Settings, setting
-from gapsum._errors import GapsumError
-from gapsum._progress import warn
+from finetune.evaluation.human.key import LETTERS, MARKING_FILE, REFERENCE, SHEETS_FOLDER, Key
+from finetune.evaluation.human.sheets import MARKING_COLUMNS, Filled, read_sheets
+from finetune.reports.results import grouped
+from finetune.reports.results_table import Table, as_csv
+from gapsum.commands.command import Command
+from gapsum.commands.settings import Settings, setting
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import warn
 
 _MEASURES = {"rating": "Mean rating", "best-worst": "Best less worst", "questions": "Answered, %"}
 
@@ -39,10 +39,10 @@ class _Judgement(NamedTuple):
 
 def human_score(settings: HumanScoreSettings) -> dict[str, Any]:
     """What `human score --json` prints. Answers that have no mark yet are written to the study's marking.csv."""
-    from finetune._human._statistics import krippendorff_alpha, mean_with_interval, paired_t_test
+    from finetune.evaluation.human.statistics import krippendorff_alpha, mean_with_interval, paired_t_test
 
-    key, marking = Key.load(settings.study), _storage.join(settings.study, MARKING_FILE)
-    paths = settings.sheets or (_storage.join(settings.study, SHEETS_FOLDER, "*.[cx][sl][vs]*"),)
+    key, marking = Key.load(settings.study), storage.join(settings.study, MARKING_FILE)
+    paths = settings.sheets or (storage.join(settings.study, SHEETS_FOLDER, "*.[cx][sl][vs]*"),)
     filled = read_sheets(paths, key)
     unmarked = _add_marks(marking, key, filled) if key.task == "questions" else 0
     if not filled:
@@ -88,7 +88,7 @@ def _judgements(key: Key, filled: Filled) -> Iterator[_Judgement]:
 
 def _add_marks(path: str, key: Key, filled: Filled) -> int:
     """Returns how many answers have none. The file is rewritten, with its marks, only for new or changed answers."""
-    listed = read_sheets([path], key, MARKING_COLUMNS) if _storage.exists(path) else {}
+    listed = read_sheets([path], key, MARKING_COLUMNS) if storage.exists(path) else {}
     for code, cells in filled.items():
         # A spreadsheet may rewrite the answer itself, as a date or a number.
         cells["check"] = "c" + hashlib.sha256(cells["answer"].encode()).hexdigest()[:6]
@@ -104,7 +104,7 @@ def _add_marks(path: str, key: Key, filled: Filled) -> int:
             for code in codes
         ]
         table = as_csv([["item", "question", "right answer", *MARKING_COLUMNS], *rows])
-        _storage.write_bytes(path, table.encode("utf-8-sig"))
+        storage.write_bytes(path, table.encode("utf-8-sig"))
     return sum("mark" not in cells for cells in filled.values())
 
 
@@ -125,7 +125,7 @@ def _run(settings: HumanScoreSettings) -> None:
     if blank := result["blank_items"]:
         warn(f"{blank:,} of {blank + result['items']:,} items are blank or missing, and are left out.")
     if unmarked := result["unmarked_answers"]:
-        path = _storage.join(settings.study, MARKING_FILE)
+        path = storage.join(settings.study, MARKING_FILE)
         warn(f"{unmarked:,} answers have no mark. Give each 1, 0.5 or 0 in {path}, and run this again.")
     if settings.json:
         print(json.dumps(result, indent=2))

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from finetune._human._key import LETTERS, Item, Key
-from gapsum._errors import GapsumError
+from finetune.evaluation.human.key import LETTERS, Item, Key
 from gapsum.records import Rejected, find_files, place, scan_records
+from gapsum.runtime.errors import GapsumError
 
 _COLUMNS = {"rating": ("rating",), "best-worst": ("best", "worst"), "questions": ("answer",)}
 MARKING_COLUMNS = ("answer", "mark", "check")

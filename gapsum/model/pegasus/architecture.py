@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from gapsum._errors import GapsumError
+from gapsum.runtime.errors import GapsumError
 
 ACTIVATIONS = ("relu", "gelu", "gelu_new", "silu", "swish")
 # What the loss holds at once. Fewer would make its products with the table wait for memory.

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from gapsum.model._attention import attend
-from gapsum.model._loss import compute_type
-from gapsum.model._packing import Packed
+from gapsum.model.attention import attend
+from gapsum.model.loss import compute_type
+from gapsum.model.packing import Packed
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,

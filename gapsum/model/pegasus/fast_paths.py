@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gapsum.model._attention import attend
-from gapsum.model._packing import Kernel, Packed, PackedBatch
-from gapsum.model._pegasus import Pegasus
+from gapsum.model.attention import attend
+from gapsum.model.packing import Kernel, Packed, PackedBatch
+from gapsum.model.pegasus.network import Pegasus
 
 # bf16 keeps about three digits, and a ReLU near zero may flip; a wrong kernel misses by the size of the result.
 _LOSS_TOLERANCE, _GRADIENT_TOLERANCE = 0.005, 0.1

@@ -8,13 +8,13 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum._model_source import local_folder
-from gapsum._tensor_file import StoredTensor, copy_tensors
-from gapsum.model._architecture import Architecture
-from gapsum.model._blocks import sinusoids
-from gapsum.model._pegasus import Pegasus
+from gapsum.io import storage
+from gapsum.io.model_source import local_folder
+from gapsum.io.tensor_file import StoredTensor, copy_tensors
+from gapsum.model.pegasus.architecture import Architecture
+from gapsum.model.pegasus.blocks import sinusoids
+from gapsum.model.pegasus.network import Pegasus
+from gapsum.runtime.errors import GapsumError
 
 _DISPENSABLE = re.compile(r"embed_positions|^pooler\.")
 
@@ -88,5 +88,5 @@ def save_pegasus(folder: str, weights: Mapping[str, StoredTensor], shape: Archit
 
 def save_model(folder: str, weights: Mapping[str, StoredTensor], config: Mapping[str, Any]) -> None:
     """Call this last: it ends with the config, so a folder that has one is whole."""
-    copy_tensors(weights, _storage.join(folder, "model.safetensors"))
-    _storage.write_json(_storage.join(folder, "config.json"), config)
+    copy_tensors(weights, storage.join(folder, "model.safetensors"))
+    storage.write_json(storage.join(folder, "config.json"), config)

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gapsum.model._architecture import Architecture
-from gapsum.model._blocks import Block, Stack, hold_frozen_weights_as_buffers, initialize_linears
-from gapsum.model._loss import compute_type, summed_loss
-from gapsum.model._packing import IGNORED, Kernel, Packed, PackedBatch
+from gapsum.model.loss import compute_type, summed_loss
+from gapsum.model.packing import IGNORED, Kernel, Packed, PackedBatch
+from gapsum.model.pegasus.architecture import Architecture
+from gapsum.model.pegasus.blocks import Block, Stack, hold_frozen_weights_as_buffers, initialize_linears
 
 
 class Pegasus(nn.Module):
     final_logits_bias: Tensor
-    # Whether all of its pass can work on a `Room`'s shape.
+    # Whether all of its pass can work on a `StaticShape`'s shape.
     takes_static_batches = True
 
     def __init__(self, shape: Architecture, dropout: float = 0.0, label_smoothing: float = 0.0) -> None:

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from gapsum.model._blocks import Block, stacked_weights
-from gapsum.model._packing import Packed
-from gapsum.model._pair import Tokens
-from gapsum.model._pegasus import Pegasus
+from gapsum.model.packing import Packed
+from gapsum.model.pair import Tokens
+from gapsum.model.pegasus.blocks import Block, stacked_weights
+from gapsum.model.pegasus.network import Pegasus
 
 
 @dataclass

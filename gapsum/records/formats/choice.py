@@ -4,15 +4,15 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 
-from gapsum.records._bytes import COMPRESSED_SUFFIXES
-from gapsum.records._json import looks_like_json, read_json
-from gapsum.records._parquet import read_parquet
-from gapsum.records._plain import read_plain
-from gapsum.records._remote import is_http
-from gapsum.records._source import HEAD_BYTES, Source
-from gapsum.records._table import looks_like_table, read_table
-from gapsum.records._types import Record, Rejected
-from gapsum.records._workbook import read_workbook
+from gapsum.records.compression import COMPRESSED_SUFFIXES
+from gapsum.records.formats.csv import looks_like_table, read_table
+from gapsum.records.formats.json import looks_like_json, read_json
+from gapsum.records.formats.parquet import read_parquet
+from gapsum.records.formats.plain import read_plain
+from gapsum.records.formats.workbook import read_workbook
+from gapsum.records.remote import is_http
+from gapsum.records.source import HEAD_BYTES, Source
+from gapsum.records.types import Record, Rejected
 
 # The second argument names the columns of which the caller needs only the first that exists; empty for all.
 Reader = Callable[[Source, Sequence[str]], Iterator[Record | Rejected]]

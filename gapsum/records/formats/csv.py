@@ -4,13 +4,13 @@ import csv
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from gapsum._errors import GapsumError
-from gapsum._progress import warn
-from gapsum.records._bytes import Chunks
-from gapsum.records._columns import TEXT_FIELDS, header_names
-from gapsum.records._header import find_layout
-from gapsum.records._source import HEAD_BYTES, NOT_UTF8, Source, with_line_feeds
-from gapsum.records._types import MAX_RECORD_BYTES, TOO_LARGE, Record, Rejected, place
+from gapsum.records.columns import TEXT_FIELDS, header_names
+from gapsum.records.compression import Chunks
+from gapsum.records.formats.csv_header import find_layout
+from gapsum.records.source import HEAD_BYTES, NOT_UTF8, Source, with_line_feeds
+from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Record, Rejected, place
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import warn
 
 _BAD_QUOTE = 'a quote is out of place or never closed; put the cell in quotes, and write each quote inside it as ""'
 

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from gapsum.records._columns import fold
-from gapsum.records._source import HEAD_BYTES
+from gapsum.records.columns import fold
+from gapsum.records.source import HEAD_BYTES
 
 _SEPARATORS = ",;\t|"
 _SAMPLE_ROWS = 40
@@ -17,7 +17,7 @@ _DECLARED = re.compile(r'"?sep=([^"\r\n])"?[,;\t ]*\n', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     separator: str
     header_line: int
     titles: int  # Rows with content above the header, a `sep=` line aside.
@@ -26,7 +26,7 @@ class Layout:
     regularity: float  # The share of sampled rows that are as wide as the header.
 
 
-def find_layout(head: bytes, known: Collection[str], usual_separator: str) -> Layout:
+def find_layout(head: bytes, known: Collection[str], usual_separator: str) -> CsvLayout:
     text = re.sub("\r\n?", "\n", head.decode(errors="replace"))
     partial = len(head) == HEAD_BYTES
     if declared := _DECLARED.match(text):
@@ -35,7 +35,7 @@ def find_layout(head: bytes, known: Collection[str], usual_separator: str) -> La
     return max(layouts, key=lambda it: (it.named, it.width > 1, it.regularity > 0.7, -it.titles, it.regularity))
 
 
-def _layout(text: str, partial: bool, separator: str, known: Collection[str]) -> Layout:
+def _layout(text: str, partial: bool, separator: str, known: Collection[str]) -> CsvLayout:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     rows: list[tuple[int, list[str]]] = []  # first line, cells
     after_gap = {1}
@@ -49,7 +49,7 @@ def _layout(text: str, partial: bool, separator: str, known: Collection[str]) ->
     if partial and len(rows) > 1:
         rows.pop()  # It may go on beyond the sample.
     if not rows:
-        return Layout(separator, line, 0, False, 0, 0)
+        return CsvLayout(separator, line, 0, False, 0, 0)
     width = Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
     full = [len(cells) == width and sum(map(bool, cells)) >= min(width, 2) for _, cells in rows]
     first_full = full.index(True) if any(full) else 0
@@ -65,4 +65,4 @@ def _layout(text: str, partial: bool, separator: str, known: Collection[str]) ->
     index = named[0] if named else first_full
     line, header = rows[index]
     regularity = sum(len(cells) == len(header) for _, cells in rows[index:]) / len(rows[index:])
-    return Layout(separator, line, index, bool(named), len(header), regularity if rows[index + 1 :] else 0)
+    return CsvLayout(separator, line, index, bool(named), len(header), regularity if rows[index + 1 :] else 0)

@@ -8,10 +8,10 @@ from typing import Any
 
 import orjson
 
-from gapsum._errors import GapsumError
-from gapsum.records._columns import folded_keys
-from gapsum.records._source import HEAD_BYTES, NOT_UTF8, Source
-from gapsum.records._types import MAX_RECORD_BYTES, TOO_LARGE, Record, Rejected, place
+from gapsum.records.columns import folded_keys
+from gapsum.records.source import HEAD_BYTES, NOT_UTF8, Source
+from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Record, Rejected, place
+from gapsum.runtime.errors import GapsumError
 
 _OPENS_RECORD = re.compile(rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|[^\n]*\n\{"[^"\n]*":[^\n]*\}\n\{"')
 _OPENS_PRETTY_OBJECT = re.compile(rb'\{([^\n]*[,\[{])?\s*\n\s*["}]')

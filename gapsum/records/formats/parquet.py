@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gapsum._errors import GapsumError
-from gapsum.records._columns import header_names
-from gapsum.records._source import NOT_UTF8, Source
-from gapsum.records._types import MAX_RECORD_BYTES, TOO_LARGE, Record, Rejected, place
+from gapsum.records.columns import header_names
+from gapsum.records.source import NOT_UTF8, Source
+from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Record, Rejected, place
+from gapsum.runtime.errors import GapsumError
 
 _BATCH_ROWS = 128
 _BUFFER_BYTES = 1 << 20  # Without a buffer size, pyarrow loads a row group's whole column.

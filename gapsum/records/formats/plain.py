@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from gapsum._progress import say
-from gapsum.records._source import NOT_UTF8, Source
-from gapsum.records._types import Record, Rejected, place
+from gapsum.records.source import NOT_UTF8, Source
+from gapsum.records.types import Record, Rejected, place
+from gapsum.runtime.progress import say
 
 _ONE_DOCUMENT_BYTES = 1_000_000
 _FEWEST_GAPS = 10  # Fewer blank lines in the first megabyte are strays, and do not separate documents.

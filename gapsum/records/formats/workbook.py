@@ -11,16 +11,16 @@ import zipfile
 from collections.abc import Collection, Iterator, Sequence
 from typing import IO, Any
 
-from gapsum._errors import GapsumError
-from gapsum._progress import warn
-from gapsum.records._columns import TEXT_FIELDS, fold, header_names
-from gapsum.records._source import Source
-from gapsum.records._types import Record, Rejected, place
+from gapsum.records.columns import TEXT_FIELDS, fold, header_names
+from gapsum.records.source import Source
+from gapsum.records.types import Record, Rejected, place
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import warn
 
 _SAMPLE_ROWS = 40
 _ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-Fa-f])_")  # Excel stores a carriage return as _x000D_.
 
-Row = tuple[int, list[str | None]]  # Its number and cells; None stands for an error such as #N/A.
+SheetRow = tuple[int, list[str | None]]  # Its number and cells; None stands for an error such as #N/A.
 
 
 def read_workbook(source: Source, wanted: Sequence[str]) -> Iterator[Record | Rejected]:
@@ -56,13 +56,13 @@ def _records(book: Any, path: str, known: Collection[str]) -> Iterator[Record | 
             yield Record(fields, path, line)
 
 
-def _as_header(row: Row, known: Collection[str]) -> tuple[bool, bool]:
+def _as_header(row: SheetRow, known: Collection[str]) -> tuple[bool, bool]:
     """How much a row looks like the header; the first of the best rows is taken."""
     names = [fold(cell) for cell in row[1] if cell and cell.strip()]
     return any(name in known for name in names), len(names) > 1
 
 
-def _rows(sheet: Any, path: str) -> Iterator[Row]:
+def _rows(sheet: Any, path: str) -> Iterator[SheetRow]:
     """The rows that are not empty."""
     sheet.reset_dimensions()  # Some programs declare a smaller sheet than they write.
     rows = sheet.iter_rows()

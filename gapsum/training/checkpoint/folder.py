@@ -7,41 +7,39 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from gapsum import _storage
-from gapsum._errors import GapsumError, JobFailedError
-from gapsum._folder import require_format
-from gapsum._tensor_file import StoredTensor, checksum, stored_tensors
+from gapsum.io import formats, storage
+from gapsum.io.tensor_file import StoredTensor, checksum, stored_tensors
+from gapsum.runtime.errors import GapsumError, JobFailedError
 
-FORMAT, FORMAT_VERSION = "gapsum-checkpoint", 1
 MANIFEST = "checkpoint.json"
 WEIGHTS = "weights"
 
 
 def checkpoint_folder(checkpoints: str, step: int) -> str:
-    return _storage.join(checkpoints, f"step-{step}")
+    return storage.join(checkpoints, f"step-{step}")
 
 
 def begun_steps(checkpoints: str) -> list[int]:
     return sorted(
-        int(match[1]) for name in _storage.list_names(checkpoints) if (match := re.fullmatch(r"step-(\d+)", name))
+        int(match[1]) for name in storage.list_names(checkpoints) if (match := re.fullmatch(r"step-(\d+)", name))
     )
 
 
 def finished_steps(checkpoints: str) -> list[int]:
     steps = begun_steps(checkpoints)
-    return [step for step in steps if _storage.exists(_storage.join(checkpoint_folder(checkpoints, step), MANIFEST))]
+    return [step for step in steps if storage.exists(storage.join(checkpoint_folder(checkpoints, step), MANIFEST))]
 
 
 def remove_checkpoint(checkpoints: str, step: int) -> None:
     folder = checkpoint_folder(checkpoints, step)
-    _storage.remove(_storage.join(folder, MANIFEST))  # First, so that a half-removed one does not look damaged.
-    _storage.remove(folder)
+    storage.remove(storage.join(folder, MANIFEST))  # First, so that a half-removed one does not look damaged.
+    storage.remove(folder)
 
 
 def remove_unfinished(checkpoints: str) -> None:
     """Give back the room that killed saves hold. Only the run's owner may call this."""
     for step in set(begun_steps(checkpoints)).difference(finished_steps(checkpoints)):
-        _storage.remove(checkpoint_folder(checkpoints, step))
+        storage.remove(checkpoint_folder(checkpoints, step))
 
 
 @dataclass(frozen=True)
@@ -53,16 +51,16 @@ class Checkpoint:
     def at(cls, checkpoints: str, step: int) -> "Checkpoint | None":
         """None if its manifest is damaged."""
         folder = checkpoint_folder(checkpoints, step)
-        path = _storage.join(folder, MANIFEST)
+        path = storage.join(folder, MANIFEST)
         try:
-            manifest = _storage.read_json(path)
+            manifest = storage.read_json(path)
         except GapsumError as error:
             # A store that is down, or credentials that have expired, say nothing about the checkpoint.
             if isinstance(error, JobFailedError) or isinstance(error.__cause__, PermissionError):
                 raise
             return None
-        if isinstance(manifest, dict) and manifest.get("format_version", 0) > FORMAT_VERSION:
-            require_format(path, manifest, FORMAT, FORMAT_VERSION)
+        if isinstance(manifest, dict) and manifest.get("format_version", 0) > formats.CHECKPOINT.version:
+            formats.CHECKPOINT.check(path, manifest)
         whole = isinstance(manifest, dict) and manifest.keys() >= {"parts", "state", "tokenizer_fingerprint"}
         return cls(folder, manifest) if whole and manifest.get("step") == step else None
 
@@ -75,12 +73,12 @@ class Checkpoint:
         return list(self.manifest["parts"])
 
     def is_intact(self, part: str) -> bool:
-        path = _storage.join(self.folder, part)
-        return _storage.exists(path) and checksum(path) == self.manifest["parts"][part]["crc32"]
+        path = storage.join(self.folder, part)
+        return storage.exists(path) and checksum(path) == self.manifest["parts"][part]["crc32"]
 
     def tensors(self) -> dict[str, StoredTensor]:
         """By KIND/NAME, where the kind is `weights` or one of the optimizer's moments."""
-        files = (stored_tensors(_storage.join(self.folder, part)) for part in self.parts)
+        files = (stored_tensors(storage.join(self.folder, part)) for part in self.parts)
         return dict(sorted(item for file in files for item in file.items()))
 
     def weights(self) -> dict[str, StoredTensor]:

@@ -12,15 +12,15 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from gapsum import _storage
-from gapsum._errors import DivergedError, GapsumError, JobFailedError
-from gapsum._progress import warn
-from gapsum._tensor_file import StoredTensor, header, joined, neighbours, read_flat
-from gapsum.training import _checkpoint
-from gapsum.training._checkpoint import WEIGHTS, Checkpoint
-from gapsum.training._engine import Engine
-from gapsum.training._slices import Partition, Slice
-from gapsum.training._world import World
+from gapsum.io import formats, storage
+from gapsum.io.tensor_file import StoredTensor, header, joined, neighbours, read_flat
+from gapsum.runtime.errors import DivergedError, GapsumError, JobFailedError
+from gapsum.runtime.progress import warn
+from gapsum.training.checkpoint import folder as checkpoint_folder
+from gapsum.training.checkpoint.folder import WEIGHTS, Checkpoint
+from gapsum.training.distributed.world import World
+from gapsum.training.engines.engine import Engine
+from gapsum.training.optim.slices import Partition, Slice
 
 _MOST_PARTS = 16
 _NUMBERS_IN_A_TURN = 16_000_000
@@ -42,12 +42,12 @@ def _state(engine: Engine) -> Iterator[tuple[str, Partition | None, Slice, Tenso
 
 def newest_intact(folder: str, world: World) -> Checkpoint | None:
     """The ranks share the work of checking. None if the run has never saved."""
-    steps = world.on_first(lambda: _checkpoint.finished_steps(folder))
+    steps = world.on_first(lambda: checkpoint_folder.finished_steps(folder))
     for step in reversed(steps):
         if checkpoint := intact(folder, step, world):
             return checkpoint
         if world.is_first:
-            warn(f"{_checkpoint.checkpoint_folder(folder, step)} is damaged, and is passed over.")
+            warn(f"{checkpoint_folder.checkpoint_folder(folder, step)} is damaged, and is passed over.")
     if steps:
         message = f"Every checkpoint in {folder} is damaged. Restore one from a backup, or remove them to start again."
         world.raise_first(GapsumError(message))
@@ -99,7 +99,7 @@ class _Part:
         self.crc = 0
         self._stack = contextlib.ExitStack()
         with self._noting_failure():
-            self._file: IO[bytes] = self._stack.enter_context(_storage.writing(path))
+            self._file: IO[bytes] = self._stack.enter_context(storage.writing(path))
         self._write(header(shapes))
 
     def add(self, name: str, tensor: Tensor) -> None:
@@ -159,13 +159,17 @@ class Saver:
         """Start saving. The checkpoints of the `protected` steps stay, however old."""
         self.settle()
         world = self._world
-        world.on_first(lambda: _checkpoint.remove_checkpoint(self._folder, step))
+        world.on_first(lambda: checkpoint_folder.remove_checkpoint(self._folder, step))
         entries = list(_state(self._engine))
         writers = _shared_out([math.prod(piece.shape) for _, _, piece, _ in entries], world.size)
         turns = _turns([math.prod(piece.shape) for _, _, piece, _ in entries], writers)
         shapes = {entries[i][0]: entries[i][2].shape for turn in turns for i in turn if writers[i] == world.rank}
         file = f"part-{world.rank}.safetensors"
-        part = _Part(_storage.join(_checkpoint.checkpoint_folder(self._folder, step), file), shapes) if shapes else None
+        part = (
+            _Part(storage.join(checkpoint_folder.checkpoint_folder(self._folder, step), file), shapes)
+            if shapes
+            else None
+        )
         for turn in turns:
             held = {}
             for name, partition, piece, buffer in map(entries.__getitem__, turn):
@@ -181,8 +185,7 @@ class Saver:
                 part.abandon()
             raise
         manifest = {
-            "format": _checkpoint.FORMAT,
-            "format_version": _checkpoint.FORMAT_VERSION,
+            **formats.CHECKPOINT.header,
             "step": step,
             "tokenizer_fingerprint": self._fingerprint,
             "state": state,
@@ -206,19 +209,21 @@ class Saver:
         except (GapsumError, OSError):
             if world.is_first:  # The other parts are of no use, and may be what fills the disk.
                 with contextlib.suppress(GapsumError, OSError):
-                    _checkpoint.remove_checkpoint(self._folder, pending.manifest["step"])
+                    checkpoint_folder.remove_checkpoint(self._folder, pending.manifest["step"])
             raise
         world.on_first(lambda: self._commit(pending))
 
     def _commit(self, pending: _Pending) -> None:
         step = pending.manifest["step"]
-        folder = _checkpoint.checkpoint_folder(self._folder, step)
-        _storage.write_json(_storage.join(folder, _checkpoint.MANIFEST), pending.manifest)
-        kept = [finished for finished in _checkpoint.finished_steps(self._folder) if finished <= step][-self._keep :]
-        for old in _checkpoint.begun_steps(self._folder):
+        folder = checkpoint_folder.checkpoint_folder(self._folder, step)
+        storage.write_json(storage.join(folder, checkpoint_folder.MANIFEST), pending.manifest)
+        kept = [finished for finished in checkpoint_folder.finished_steps(self._folder) if finished <= step][
+            -self._keep :
+        ]
+        for old in checkpoint_folder.begun_steps(self._folder):
             if old < step and old not in kept and old not in pending.protected:
                 try:
-                    _checkpoint.remove_checkpoint(self._folder, old)
+                    checkpoint_folder.remove_checkpoint(self._folder, old)
                 except (GapsumError, OSError) as error:
                     warn(f"The checkpoint of step {old:,} stays until the next save: {error}")
 

@@ -10,9 +10,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gapsum._errors import AlreadyReportedError, GapsumError, JobFailedError, StoppedError
-from gapsum._machine import usable_cpus
-from gapsum.training._signals import handling_stop_signals
+from gapsum.runtime.errors import AlreadyReportedError, GapsumError, JobFailedError, StoppedError
+from gapsum.runtime.machine import usable_cpus
+from gapsum.runtime.signals import handling_stop_signals
 
 RENDEZVOUS_VARIABLE = "GAPSUM_RENDEZVOUS"
 _LAUNCHER_VARIABLE = "GAPSUM_LAUNCHER_PID"

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gapsum.training._world import World
+from gapsum.training.distributed.world import World
 
 
 class Moment:

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gapsum._errors import AlreadyReportedError, GapsumError, JobFailedError
-from gapsum._progress import warn
-from gapsum.training._launch import LOOPBACK_INTERFACE, Place, rendezvous
+from gapsum.runtime.errors import AlreadyReportedError, GapsumError, JobFailedError
+from gapsum.runtime.progress import warn
+from gapsum.training.distributed.launch import LOOPBACK_INTERFACE, Place, rendezvous
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ class World:
             dist.broadcast(tensor, source, group=None if tensor.is_cuda else self._host_group)
         return tensor
 
-    def table(self, numbers: Sequence[float]) -> Tensor:
+    def gather_numbers(self, numbers: Sequence[float]) -> Tensor:
         """Every rank's numbers, [ranks, numbers]. They travel between hosts, which wait for them."""
         table = torch.zeros(self.size, len(numbers), dtype=torch.float64)
         table[self.rank] = torch.tensor(numbers, dtype=torch.float64)
@@ -78,7 +78,7 @@ class World:
         return values[0]
 
     def raise_first(self, failure: BaseException | None) -> None:
-        codes = self.table([0 if failure is None else getattr(failure, "exit_code", 1)])[:, 0].int().tolist()
+        codes = self.gather_numbers([0 if failure is None else getattr(failure, "exit_code", 1)])[:, 0].int().tolist()
         failed = [rank for rank, code in enumerate(codes) if code]
         if not failed:
             return
@@ -132,7 +132,7 @@ def joined(place: Place, needs_group: bool) -> Iterator[World]:
             # Launchers kill all ranks when one ends, and the first may still be uploading, or freeing the folder.
             if world.is_failing:
                 with contextlib.suppress(RuntimeError):
-                    world.table([0])
+                    world.gather_numbers([0])
             raise
     except RuntimeError as error:
         if "connectFullMesh" in str(error):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from gapsum.model._packing import PackedBatch
+from gapsum.model.packing import PackedBatch
 
 
 class PassGraph:

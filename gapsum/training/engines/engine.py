@@ -8,15 +8,15 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from gapsum.model._packing import PackedBatch
-from gapsum.training._adafactor import Adafactor
-from gapsum.training._adamw import AdamW
-from gapsum.training._cuda_graph import PassGraph
-from gapsum.training._exchange import Exchange
-from gapsum.training._memory import Layout
-from gapsum.training._slices import Partition, Slice
-from gapsum.training._task import Group
-from gapsum.training._world import World
+from gapsum.model.memory import HardwareLayout
+from gapsum.model.packing import PackedBatch
+from gapsum.training.distributed.world import World
+from gapsum.training.engines.cuda_graph import PassGraph
+from gapsum.training.engines.exchange import Exchange
+from gapsum.training.optim.adafactor import Adafactor
+from gapsum.training.optim.adamw import AdamW
+from gapsum.training.optim.slices import Partition, Slice
+from gapsum.training.task import Group
 
 
 class UpdateRule(Protocol):
@@ -34,7 +34,7 @@ class Engine(ABC):
     partitions: list[Partition]  # one for each group
     rules: list[UpdateRule]
 
-    def __init__(self, model: nn.Module, groups: Sequence[Group], world: World, layout: Layout) -> None:
+    def __init__(self, model: nn.Module, groups: Sequence[Group], world: World, layout: HardwareLayout) -> None:
         self.model, self.world, self.layout = model, world, layout
         # Tensors of one shape lie side by side, so that the optimizer treats them together.
         self.groups = [
@@ -147,7 +147,7 @@ class PlainEngine(LocalEngine):
     """Every rank has everything."""
 
     def __init__(
-        self, model: nn.Module, groups: Sequence[Group], world: World, layout: Layout, weight_decay: float
+        self, model: nn.Module, groups: Sequence[Group], world: World, layout: HardwareLayout, weight_decay: float
     ) -> None:
         super().__init__(model, groups, world, layout)
         self.gradients = []

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gapsum.training._task import Group
+from gapsum.training.task import Group
 
 _BUCKET_NUMBERS = 16_000_000
 

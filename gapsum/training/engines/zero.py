@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gapsum._errors import GapsumError
-from gapsum.training import _zero_layout
-from gapsum.training._engine import Engine, LocalEngine, PlainEngine
-from gapsum.training._memory import BUCKET_NUMBERS, Layout
-from gapsum.training._task import Group
-from gapsum.training._world import PATIENCE, World
+from gapsum.model.memory import BUCKET_NUMBERS, HardwareLayout
+from gapsum.runtime.errors import GapsumError
+from gapsum.training.distributed.world import PATIENCE, World
+from gapsum.training.engines import zero_layout
+from gapsum.training.engines.engine import Engine, LocalEngine, PlainEngine
+from gapsum.training.task import Group
 
 
 class _Relay(torch.optim.Optimizer):
@@ -46,7 +46,9 @@ class _WithPrecision(nn.Module):
             return self.model(batch)
 
 
-def engine_for(model: nn.Module, groups: Sequence[Group], world: World, layout: Layout, weight_decay: float) -> Engine:
+def engine_for(
+    model: nn.Module, groups: Sequence[Group], world: World, layout: HardwareLayout, weight_decay: float
+) -> Engine:
     kind = PlainEngine if not layout.zero_stage else LocalZeroEngine if layout.has_local_passes else ZeroEngine
     return kind(model, groups, world, layout, weight_decay)
 
@@ -62,20 +64,20 @@ class _Sharded(Engine):
                 deepspeed.utils.set_z3_leaf_modules(model, list(whole))
             config = deepspeed_config(self.layout, sum(weights.numel() for weights in originals.values()))
             wrapped, relay = _WithPrecision(model, self.computing), _Relay(self.groups, update)
-            with _zero_layout.aligned_partitions():
+            with zero_layout.aligned_partitions():
                 self._deepspeed = deepspeed.initialize(model=wrapped, optimizer=relay, config=config)[0]
         self._zero = self._deepspeed.optimizer
         # DeepSpeed makes a group of its own, which has torch's default.
         self._deepspeed.data_parallel_group.set_timeout(PATIENCE)
         shapes = {name: tuple(weights.shape) for name, weights in originals.items()}
-        self.partitions = _zero_layout.partitions(self._zero, self.groups, shapes, world)
+        self.partitions = zero_layout.partitions(self._zero, self.groups, shapes, world)
         if self.layout.bf16:  # DeepSpeed makes its fp32 masters from weights that it has already rounded.
             for partition in self.partitions:
                 for piece in partition.slices:
                     piece.of(partition.weights).copy_(originals[piece.name].flatten()[piece.start :][: piece.length])
 
     def publish_weights(self) -> None:
-        _zero_layout.publish_weights(self._zero)
+        zero_layout.publish_weights(self._zero)
 
     def close(self) -> None:
         if self.world.size == 1:  # Ranks end with their run, and may be stuck in an exchange.
@@ -89,13 +91,13 @@ class LocalZeroEngine(_Sharded, LocalEngine):
     """
 
     def __init__(
-        self, model: nn.Module, groups: Sequence[Group], world: World, layout: Layout, weight_decay: float
+        self, model: nn.Module, groups: Sequence[Group], world: World, layout: HardwareLayout, weight_decay: float
     ) -> None:
         super().__init__(model, groups, world, layout)
         # Or DeepSpeed's flat buffer would keep autograd's nodes on the default stream, which no graph can capture.
         with torch.no_grad():
             self._shard(lambda index: None)
-        self.gradients, self._own, by_parameter = _zero_layout.whole_gradients(self._zero)
+        self.gradients, self._own, by_parameter = zero_layout.whole_gradients(self._zero)
         for parameter, total in by_parameter:
             parameter.register_post_accumulate_grad_hook(functools.partial(_add_in_fp32, total))
         self._prepare(weight_decay)
@@ -114,7 +116,7 @@ class ZeroEngine(_Sharded):
     """DeepSpeed makes the passes and the step."""
 
     def __init__(
-        self, model: nn.Module, groups: Sequence[Group], world: World, layout: Layout, weight_decay: float
+        self, model: nn.Module, groups: Sequence[Group], world: World, layout: HardwareLayout, weight_decay: float
     ) -> None:
         super().__init__(model, groups, world, layout)
         self._step = 0
@@ -124,7 +126,7 @@ class ZeroEngine(_Sharded):
             self._skeleton = _copy_with(model, {name: p.data.to("meta") for name, p in model.named_parameters()})
         self._shard(self._update)
         # Gradients arrive in about this order, so few wait.
-        _zero_layout.exchange_in_order(self._zero, list(model.parameters())[::-1])
+        zero_layout.exchange_in_order(self._zero, list(model.parameters())[::-1])
         self._make_rules(weight_decay)
 
     def accumulate(self, batch: Any, scale: float, last: bool) -> Tensor:
@@ -176,7 +178,7 @@ def _copy_with(
     return copy.deepcopy(model, replacements)
 
 
-def deepspeed_config(layout: Layout, parameters: int) -> dict[str, Any]:
+def deepspeed_config(layout: HardwareLayout, parameters: int) -> dict[str, Any]:
     bucket = min(parameters + -parameters % 1024, BUCKET_NUMBERS)
     zero: dict[str, Any] = {
         "stage": layout.zero_stage,
@@ -233,7 +235,7 @@ def _starting_deepspeed(world: World) -> Iterator[Any]:
                 import deepspeed
             except ImportError as error:
                 raise GapsumError(f"ZeRO needs DeepSpeed ({error}). Install it, or give --zero-stage 0.") from error
-            _zero_layout.skip_shared_memory_build()
+            zero_layout.skip_shared_memory_build()
             yield deepspeed
             logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
     finally:

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from gapsum.training._slices import Partition, Slice
-from gapsum.training._task import Group
-from gapsum.training._world import World
+from gapsum.training.distributed.world import World
+from gapsum.training.optim.slices import Partition, Slice
+from gapsum.training.task import Group
 
 
 def skip_shared_memory_build() -> None:

@@ -11,14 +11,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gapsum.training._slices import Brick, Partition, Slice, bricks
-from gapsum.training._world import World
+from gapsum.training.distributed.world import World
+from gapsum.training.optim.slices import Partition, Slice, TensorBlock, tensor_blocks
 
 _DECAY_POWER = -0.8
 _SQUARE_FLOOR = 1e-30
 _SCALE_FLOOR = 1e-3
-# On a CPU a brick should stay in the cache between operations; on a GPU, few launches matter more.
-_BRICK_NUMBERS = {"cpu": 1 << 19, "cuda": 1 << 26}
+# On a CPU a tensor_block should stay in the cache between operations; on a GPU, few launches matter more.
+_BLOCK_NUMBERS = {"cpu": 1 << 19, "cuda": 1 << 26}
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class _Family:
     """Neighbouring tensors of one shape, and their places in the flat statistics."""
 
     slices: list[Slice]
-    bricks: list[Brick]
+    tensor_blocks: list[TensorBlock]
     first_tensor: int
     first_moment: int
 
@@ -59,7 +59,7 @@ class Adafactor:
             self._families.append(
                 _Family(
                     slices,
-                    list(bricks(slices, _BRICK_NUMBERS["cpu" if device.type == "cpu" else "cuda"])),
+                    list(tensor_blocks(slices, _BLOCK_NUMBERS["cpu" if device.type == "cpu" else "cuda"])),
                     tensors,
                     moments,
                 )
@@ -96,11 +96,11 @@ class Adafactor:
         rates = rate * weight_rms.clamp(min=_SCALE_FLOOR)
         factors = -rates / update_rms.clamp(min=1)
         for family in self._families:
-            for brick in family.bricks:
-                block = brick.of(weights)
+            for tensor_block in family.tensor_blocks:
+                block = tensor_block.of(weights)
                 if self._weight_decay and len(family.slices[0].shape) > 1:
-                    block.mul_(1 - self._weight_decay * family.each(rates)[brick.tensors, None, None])
-                block.addcmul_(brick.of(gradients), family.each(factors)[brick.tensors, None, None])
+                    block.mul_(1 - self._weight_decay * family.each(rates)[tensor_block.tensors, None, None])
+                block.addcmul_(tensor_block.of(gradients), family.each(factors)[tensor_block.tensors, None, None])
         return squares.max()
 
     def _summed_squares(self, gradients: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,11 +109,13 @@ class Adafactor:
         squares, weight_squares = sums[: len(self._moments)], sums[len(self._moments) :]
         for family in self._families:
             rows, columns = family.moments(squares)
-            for brick in family.bricks:
-                squared = brick.of(gradients).square()
-                rows[brick.tensors, brick.rows].add_(squared.sum(2))
-                columns[brick.tensors, brick.columns].add_(squared.sum(1))
-                family.each(weight_squares)[brick.tensors].add_(_sum_of_squares(brick.of(self._partition.weights)))
+            for tensor_block in family.tensor_blocks:
+                squared = tensor_block.of(gradients).square()
+                rows[tensor_block.tensors, tensor_block.rows].add_(squared.sum(2))
+                columns[tensor_block.tensors, tensor_block.columns].add_(squared.sum(1))
+                family.each(weight_squares)[tensor_block.tensors].add_(
+                    _sum_of_squares(tensor_block.of(self._partition.weights))
+                )
         self._over_ranks(sums)
         return squares, weight_squares
 
@@ -123,11 +125,11 @@ class Adafactor:
         for family in self._families:
             rows, columns = family.moments(self._moments)
             row_factors, column_factors = (rows / rows.mean(1, keepdim=True)).rsqrt(), columns.rsqrt()
-            for brick in family.bricks:
-                update = brick.of(gradients)
-                update.mul_(row_factors[brick.tensors, brick.rows, None])
-                update.mul_(column_factors[brick.tensors, None, brick.columns])
-                family.each(update_squares)[brick.tensors].add_(_sum_of_squares(update))
+            for tensor_block in family.tensor_blocks:
+                update = tensor_block.of(gradients)
+                update.mul_(row_factors[tensor_block.tensors, tensor_block.rows, None])
+                update.mul_(column_factors[tensor_block.tensors, None, tensor_block.columns])
+                family.each(update_squares)[tensor_block.tensors].add_(_sum_of_squares(update))
         return self._over_ranks(update_squares)
 
     def _over_ranks(self, sums: Tensor) -> Tensor:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from gapsum.training._slices import Partition
-from gapsum.training._world import World
+from gapsum.training.distributed.world import World
+from gapsum.training.optim.slices import Partition
 
 
 class AdamW:

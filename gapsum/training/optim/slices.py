@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gapsum.training._world import World
+from gapsum.training.distributed.world import World
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Partition:
 
 
 @dataclass(frozen=True)
-class Brick:
+class TensorBlock:
     """The same rectangle of several neighbouring tensors of one shape, so that one operation serves them all."""
 
     tensors: slice
@@ -62,8 +62,8 @@ class Brick:
         return buffer.detach().as_strided(size, (self.stride, size[2], 1), buffer.storage_offset() + self.offset)
 
 
-def bricks(slices: Sequence[Slice], most_numbers: int) -> Iterator[Brick]:
-    """Cover `slices`, which have one shape, with bricks of about `most_numbers` or fewer."""
+def tensor_blocks(slices: Sequence[Slice], most_numbers: int) -> Iterator[TensorBlock]:
+    """Cover `slices`, which have one shape, with tensor_blocks of about `most_numbers` or fewer."""
     first = 0
     while first < len(slices):
         piece = slices[first]
@@ -78,7 +78,7 @@ def bricks(slices: Sequence[Slice], most_numbers: int) -> Iterator[Brick]:
         ):
             end += 1
         for rows, columns, at in _rectangles(piece, most_numbers):
-            yield Brick(slice(first, end), rows, columns, piece.offset + at - piece.start, max(stride, 0))
+            yield TensorBlock(slice(first, end), rows, columns, piece.offset + at - piece.start, max(stride, 0))
         first = end
 
 

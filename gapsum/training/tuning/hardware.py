@@ -9,15 +9,15 @@ import sys
 
 import torch
 
-from gapsum._devices import tflops_of
-from gapsum._machine import usable_memory
-from gapsum.training._memory import Footprint, Layout
-from gapsum.training._posting import Moment
-from gapsum.training._settings import TrainingSettings
-from gapsum.training._world import World
+from gapsum.model.memory import Footprint, HardwareLayout
+from gapsum.runtime.devices import tflops_of
+from gapsum.runtime.machine import usable_memory
+from gapsum.training.distributed.posting import Moment
+from gapsum.training.distributed.world import World
+from gapsum.training.settings import TrainingSettings
 
 
-def layout_of(settings: TrainingSettings, world: World, footprint: Footprint) -> Layout:
+def layout_of(settings: TrainingSettings, world: World, footprint: Footprint) -> HardwareLayout:
     """The same on all ranks: the weakest decides."""
     device = world.device
     if device.type == "cuda":
@@ -25,8 +25,8 @@ def layout_of(settings: TrainingSettings, world: World, footprint: Footprint) ->
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         memory, has_bf16 = usable_memory() // world.local_size, False
-    least_memory, all_have_bf16 = world.table([memory, has_bf16]).amin(0).tolist()
-    layout = Layout(
+    least_memory, all_have_bf16 = world.gather_numbers([memory, has_bf16]).amin(0).tolist()
+    layout = HardwareLayout(
         device=device.type,
         memory_bytes=int(least_memory) >> 28 << 28,  # Equal machines report slightly different totals.
         ranks=world.size,

@@ -4,18 +4,18 @@ import dataclasses
 import socket
 from typing import Any
 
-from gapsum import _storage
-from gapsum._errors import JobFailedError
-from gapsum._progress import warn
-from gapsum.training._memory import TOO_LITTLE_MEMORY, Footprint, Layout, smaller_than
-from gapsum.training._run import RunFolder
+from gapsum.io import storage
+from gapsum.model.memory import TOO_LITTLE_MEMORY, Footprint, HardwareLayout, smaller_than
+from gapsum.runtime.errors import JobFailedError
+from gapsum.runtime.progress import warn
+from gapsum.training.run import RunFolder
 
 # If a quarter of what passed the trial does not fit, the micro-batch is not the cause.
 _MOST_LATE_HALVINGS = 2
 
 
 class MicroBatch:
-    def __init__(self, run: RunFolder, layout: Layout, asked: int | None) -> None:
+    def __init__(self, run: RunFolder, layout: HardwareLayout, asked: int | None) -> None:
         self._run, self._layout, self._asked = run, layout, asked
         self._case = {"layout": dataclasses.asdict(layout), "asked": asked}
 
@@ -28,7 +28,7 @@ class MicroBatch:
 
     def limit_to(self, tokens: int, *, restart: bool = False, late: bool = False) -> None:
         limit = {"tokens": tokens, "restart": restart, "late_halvings": self._limit().get("late_halvings", 0) + late}
-        _storage.write_json(_limit_path(self._run), self._case | limit)
+        storage.write_json(_limit_path(self._run), self._case | limit)
 
     def out_of_memory(self, tokens: int | None, *, late: bool) -> JobFailedError:
         """Notes a smaller size for the next start, if that may help. `late` is after a trial that succeeded.
@@ -40,7 +40,7 @@ class MicroBatch:
             self.limit_to(smaller, restart=True, late=late)
             cause = f"A GPU of {socket.gethostname()} ran out of memory"
             return JobFailedError(f"{cause}. The run resumes with micro-batches of {smaller:,} tokens.")
-        _storage.remove(_limit_path(self._run))  # The cause lies elsewhere, and a limit would outlast it.
+        storage.remove(_limit_path(self._run))  # The cause lies elsewhere, and a limit would outlast it.
         return JobFailedError(TOO_LITTLE_MEMORY)
 
     def _limit(self) -> dict[str, Any]:
@@ -57,8 +57,8 @@ class MicroBatch:
 
 def stored_limit(run: RunFolder) -> dict[str, Any]:
     path = _limit_path(run)
-    return _storage.read_json(path) if _storage.exists(path) else {}
+    return storage.read_json(path) if storage.exists(path) else {}
 
 
 def _limit_path(run: RunFolder) -> str:
-    return _storage.join(run.path, "memory_limit.json")
+    return storage.join(run.path, "memory_limit.json")

@@ -9,21 +9,21 @@ import numpy as np
 import torch
 from torch import nn
 
-from gapsum._tensor_file import StoredTensor
-from gapsum.model._architecture import Architecture
-from gapsum.model._packing import PackedBatch, packed_batches
-from gapsum.model._pair import Pair
-from gapsum.model._pegasus import Pegasus
-from gapsum.model._room import Budget
-from gapsum.training._hardware import layout_of, peak_flops, peak_memory_bytes
-from gapsum.training._launch import Place
-from gapsum.training._memory import Footprint
-from gapsum.training._posting import Moment
-from gapsum.training._settings import TrainingSettings
-from gapsum.training._task import Group, Schedule, Task, Validation, Work
-from gapsum.training._tuning import Tuner
-from gapsum.training._world import World
-from gapsum.training._zero import engine_for
+from gapsum.io.tensor_file import StoredTensor
+from gapsum.model.memory import Footprint
+from gapsum.model.packing import PackedBatch, packed_batches
+from gapsum.model.pair import Pair
+from gapsum.model.pegasus.architecture import Architecture
+from gapsum.model.pegasus.network import Pegasus
+from gapsum.model.static_shape import Budget
+from gapsum.training.distributed.launch import Place
+from gapsum.training.distributed.posting import Moment
+from gapsum.training.distributed.world import World
+from gapsum.training.engines.zero import engine_for
+from gapsum.training.settings import TrainingSettings
+from gapsum.training.task import Group, Schedule, Task, Validation, Work
+from gapsum.training.tuning.hardware import layout_of, peak_flops, peak_memory_bytes
+from gapsum.training.tuning.tuner import Tuner
 
 LENGTHS_FILE, LENGTH_BIN = Path(__file__).with_name("c4_lengths.json"), 16
 

@@ -9,18 +9,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from gapsum._errors import JobFailedError
-from gapsum._progress import say, warn
-from gapsum.model import _cudnn
-from gapsum.model._fast_paths import Twin, require_close
-from gapsum.model._packing import PackedBatch
-from gapsum.model._pegasus import Pegasus
-from gapsum.model._room import UNLIMITED, Budget, Room
-from gapsum.training._engine import Engine, LocalEngine
-from gapsum.training._hardware import keep_freed_memory
-from gapsum.training._memory import TOO_LITTLE_MEMORY, smaller_than
-from gapsum.training._settings import STEPS_THAT_COMPILE, TrainingSettings
-from gapsum.training._task import Task, Work
+from gapsum.model import cudnn as model_cudnn
+from gapsum.model.memory import TOO_LITTLE_MEMORY, smaller_than
+from gapsum.model.packing import PackedBatch
+from gapsum.model.pegasus.fast_paths import Twin, require_close
+from gapsum.model.pegasus.network import Pegasus
+from gapsum.model.static_shape import UNLIMITED, Budget, StaticShape
+from gapsum.runtime.errors import JobFailedError
+from gapsum.runtime.progress import say, warn
+from gapsum.training.engines.engine import Engine, LocalEngine
+from gapsum.training.settings import STEPS_THAT_COMPILE, TrainingSettings
+from gapsum.training.task import Task, Work
+from gapsum.training.tuning.hardware import keep_freed_memory
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class Tuner:
         while True:
             self.paths = {path: reason for path, reason in self.paths.items() if reason}
             compiling, tokens = self._compiling and self._is_open(COMPILING), self.budget.tokens
-            room = Room.for_shares(tokens, shares, self._world.size, self._task.longest) if compiling else None
+            room = StaticShape.for_shares(tokens, shares, self._world.size, self._task.longest) if compiling else None
             if compiling and not room:
                 self._drop(COMPILING, f"micro-batches of {tokens:,} tokens have no room for the longest example")
             self.budget = Budget(tokens, room)
@@ -118,18 +118,18 @@ class Tuner:
         return model.compiled
 
     def _prefers_cudnn(self, twin: Twin, model: Pegasus) -> bool:
-        offered = _cudnn.is_offered(self._world.device, model.shape.hidden // model.shape.decoder_heads)
+        offered = model_cudnn.is_offered(self._world.device, model.shape.hidden // model.shape.decoder_heads)
         if not (all(self._world.gather(offered)) and self._is_open(CUDNN)):
             return False
         if not self._works(CUDNN, lambda: twin.check_attention("cudnn")):
             return False
         seconds = self._fitting(lambda: [twin.attention_seconds("flash"), twin.attention_seconds("cudnn")])
-        flash, cudnn = self._world.table(seconds).sum(0).tolist()
+        flash, cudnn = self._world.gather_numbers(seconds).sum(0).tolist()
         if cudnn > _CLEAR_GAIN * flash:  # That is no fault, so there is nothing to report.
             del self.paths[CUDNN]
         return CUDNN in self.paths
 
-    def _try_graph(self, engine: LocalEngine, batch: PackedBatch, room: Room) -> None:
+    def _try_graph(self, engine: LocalEngine, batch: PackedBatch, room: StaticShape) -> None:
         """On the model itself, and with the exchange, which would begin too early if it missed the graph's signals."""
 
         def outcome() -> list[Tensor]:
@@ -173,7 +173,7 @@ class Tuner:
         return works
 
     def _sampled_shares(self) -> list[tuple[int, ...]]:
-        """As `Room.for_shares` takes them."""
+        """As `StaticShape.for_shares` takes them."""
         works = self._world.together(lambda: self._sampled_works(UNLIMITED, _SAMPLED_STEPS))
         sizes = [
             (len(it.source.tokens), len(it.labels), len(it.masked_labels), len(it.source.lengths))

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gapsum._errors import GapsumError
-from gapsum._text import check_language, spaced_sentences
-from pretrain._example import CUSTOM, SCORED_STRATEGIES, Example
-from pretrain._scorer import Scorer
-from pretrain._scoring import score_windows
-from pretrain._windows import divide_documents, divide_long_sentences
-from pretrain._word_cache import WordCache
-from tokenizer._tokenizer import Tokenizer
+from gapsum.runtime.errors import GapsumError
+from gapsum.text.sentences import check_language, spaced_sentences
+from pretrain.gaps.example import CUSTOM, SCORED_STRATEGIES, Example
+from pretrain.gaps.scorer import Scorer
+from pretrain.gaps.scoring import score_windows
+from pretrain.sharding.examples.windows import divide_documents, divide_long_sentences
+from pretrain.sharding.examples.word_cache import WordCache
+from tokenizer.tokenizer import Tokenizer
 
 # Documents are worked on together up to about this size, which spreads Python's costs and bounds the memory.
 _BATCH_CHARACTERS = 2 << 20

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from pretrain._compiled import compiled
-from pretrain._scoring import Bounds, Int32s
+from pretrain.gaps.compiled import compiled
+from pretrain.gaps.scoring import Bounds, Int32s
 
 # A window of one sentence teaches nothing, so a sentence that is too long becomes parts of which several fit.
 _PARTS_IN_A_WINDOW = 4

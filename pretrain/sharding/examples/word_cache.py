@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pretrain._compiled import compiled
-from pretrain._scoring import Bounds, Int32s, WordNumbers, bounds_of
-from pretrain._word_keys import KEY_END, SENTENCE_END, cut_keys, find_keys
-from tokenizer._ids import WORD_START
-from tokenizer._tokenizer import Tokenizer
+from pretrain.gaps.compiled import compiled
+from pretrain.gaps.scoring import Bounds, Int32s, WordNumbers, bounds_of
+from pretrain.sharding.examples.word_keys import KEY_END, SENTENCE_END, cut_keys, find_keys
+from tokenizer.ids import WORD_START
+from tokenizer.tokenizer import Tokenizer
 
 # What `surrogateescape` decodes the two marks to.
 _SENTENCE_END_TEXT, _KEY_END_TEXT = chr(0xDC00 + SENTENCE_END), chr(0xDC00 + KEY_END)

@@ -10,8 +10,8 @@ A longer key's code wraps round and gets the bit `_LONG`, and its bytes must be 
 import numpy as np
 from numpy.typing import NDArray
 
-from pretrain._compiled import compiled
-from pretrain._scoring import Bounds, Int32s
+from pretrain.gaps.compiled import compiled
+from pretrain.gaps.scoring import Bounds, Int32s
 
 Bytes = NDArray[np.uint8]
 Codes = NDArray[np.uint64]

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import pytest
 
-from cluster import _local
-from cluster._stage import Stage, check_stages
+from cluster.jobs.stage import Stage, check_stages
+from cluster.local import executor
 from gapsum import cli
-from gapsum._command import Command
-from gapsum._config import Settings, setting
-from gapsum._errors import AlreadyReportedError, GapsumError, StoppedError
-from gapsum.training._signals import handling_stop_signals
+from gapsum.commands.command import Command
+from gapsum.commands.settings import Settings, setting
+from gapsum.runtime.errors import AlreadyReportedError, GapsumError, StoppedError
+from gapsum.runtime.signals import handling_stop_signals
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ def acts(monkeypatch):
 
 @pytest.fixture
 def run_stages(tmp_path):
-    return lambda stages, *ended: _local.run_stages(str(tmp_path), stages, stages, *ended)
+    return lambda stages, *ended: executor.run_stages(str(tmp_path), stages, stages, *ended)
 
 
 def stage(name, *after):

@@ -7,10 +7,10 @@ from tiny import flags, losses
 from torch.utils.flop_counter import FlopCounterMode
 
 from cluster import PlanSettings, plan
-from gapsum.model._architecture import Architecture
-from gapsum.model._packing import PackedBatch
-from gapsum.model._pair import Pair
-from gapsum.model._pegasus import Pegasus
+from gapsum.model.packing import PackedBatch
+from gapsum.model.pair import Pair
+from gapsum.model.pegasus.architecture import Architecture
+from gapsum.model.pegasus.network import Pegasus
 
 
 def test_flops_equal_torchs_count_of_the_products():

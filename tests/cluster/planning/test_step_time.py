@@ -6,13 +6,14 @@ import json
 import numpy as np
 import pytest
 
-from cluster import PlanSettings, _step_time, plan
-from cluster._step_time import Rates, Workload, step_time
+from cluster import PlanSettings, plan
+from cluster.planning import step_time as planning_step_time
+from cluster.planning.step_time import Rates, Workload, step_time
 from gapsum import GapsumError
 from gapsum.cli import main
-from gapsum.doctor._report import Rank, Report, Speed
-from gapsum.model._architecture import SIZES, Architecture
-from gapsum.training._memory import Layout
+from gapsum.doctor.report import Rank, Report, Speed
+from gapsum.model.memory import HardwareLayout
+from gapsum.model.pegasus.architecture import SIZES, Architecture
 
 LARGE = Architecture.symmetric(96_103, *SIZES["large"])
 PARAMETERS, TABLE = 568_699_904, 96_103 * 1024
@@ -28,12 +29,14 @@ def round_figures(monkeypatch):
     figures = {"PASS_BYTES": 16, "UPDATE_BYTES": 32, "BACKWARD_SHARE": 0.5, "HOST_STEP": 0.01, "HOST_EXAMPLE": 1e-4}
     figures |= {"HOST_REPLAYED": 0.001, "HOST_COMPILED": 0.1, "HOST_EAGER": 0.16, "HOST_STAGE_2": 0.2}
     for name, value in (figures | {"TEAM_EXAMPLES": 256, "TEAM_SPREAD": 0.2, "SHAPE_MARGIN": 2}).items():
-        monkeypatch.setattr(_step_time, name, value)
+        monkeypatch.setattr(planning_step_time, name, value)
 
 
 def step(ranks, stage, work=EVEN, nodes=1, rates=RATES):
     """A pass holds 64 examples."""
-    return step_time(work, Layout("cuda", 80 << 30, ranks, stage, True, False, False, "adafactor"), nodes, 21760, rates)
+    return step_time(
+        work, HardwareLayout("cuda", 80 << 30, ranks, stage, True, False, False, "adafactor"), nodes, 21760, rates
+    )
 
 
 def planned(*flags, **settings):
@@ -135,7 +138,7 @@ def test_a_rate_within_a_node_is_not_taken_for_the_network(tmp_path):
 def test_a_dropped_fast_path_costs_host_time(tmp_path):
     paths = [report(tmp_path / f"{why}.json", (400, 400), dropped=why) for why in (None, "differs")]
     kept, dropped = (planned(doctor=path, nodes=32, gpus=8)["step"]["host_seconds"] for path in paths)
-    assert dropped - kept == pytest.approx(_step_time.HOST_COMPILED - _step_time.HOST_REPLAYED)
+    assert dropped - kept == pytest.approx(planning_step_time.HOST_COMPILED - planning_step_time.HOST_REPLAYED)
     assert planned("--without=cuda-graphs", nodes=32, gpus=8)["step"]["host_seconds"] == dropped
 
 

@@ -10,9 +10,9 @@ import time
 
 import pytest
 
-from cluster._ray_pipeline import ray_pipeline
-from cluster._ray_session import ray_session, usable_cpus
-from gapsum._errors import GapsumError, JobFailedError
+from cluster.ray_data.pipeline import ray_pipeline
+from cluster.ray_data.session import ray_session, usable_cpus
+from gapsum.runtime.errors import GapsumError, JobFailedError
 
 
 def test_cpus_are_those_of_the_affinity(monkeypatch):

@@ -16,16 +16,16 @@ import pytest
 import yaml
 from prose import write_jsonl
 
-from cluster import _ray_jobs_node
-from cluster._ray_jobs import RayJobs
-from cluster._ray_jobs_api import dashboard_address, job_details
-from cluster._ray_jobs_folder import BEGUN, STOP, Ending, JobFolder, Plan, Start, Work
-from cluster._ray_jobs_node import Launch, run_on_node
-from cluster._ray_jobs_schedule import Schedule
+from cluster.ray_jobs import node
+from cluster.ray_jobs.api import dashboard_address, job_details
+from cluster.ray_jobs.executor import RayJobs
+from cluster.ray_jobs.folder import BEGUN, STOP, Ending, JobFolder, Plan, Start, Work
+from cluster.ray_jobs.node import Launch, run_on_node
+from cluster.ray_jobs.schedule import Schedule
 from gapsum import GapsumError
-from gapsum._errors import JobFailedError
-from gapsum._folder import owned
 from gapsum.cli import main
+from gapsum.io.folder import owned
+from gapsum.runtime.errors import JobFailedError
 
 
 @pytest.fixture(autouse=True)
@@ -304,12 +304,12 @@ def test_each_rank_gets_its_place_and_its_share_of_the_cpus(launch, monkeypatch)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
     training = launch(kind="ranks", nodes=3, ranks=2, resources={"CPU": 8, "GPU": 2})
     names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
-    seen = [[given[name] for name in names] for given in _ray_jobs_node._environments(training, 2, ("head", 1))]
+    seen = [[given[name] for name in names] for given in node._environments(training, 2, ("head", 1))]
     assert seen == [["4", "0", "6", "2", "4", "2,3"], ["5", "1", "6", "2", "4", "2,3"]]
 
 
 def test_every_pod_of_the_kuberay_example_shares_the_folder_and_the_token():
-    spec = yaml.safe_load((Path(__file__).parents[2] / "examples/kuberay.yaml").read_text())["spec"]
+    spec = yaml.safe_load((Path(__file__).parents[3] / "examples/kuberay.yaml").read_text())["spec"]
     for group in [spec["headGroupSpec"], *spec["workerGroupSpecs"]]:
         (container,) = group["template"]["spec"]["containers"]
         assert "/shared" in [mount["mountPath"] for mount in container["volumeMounts"]]

@@ -14,10 +14,10 @@ from ray_cluster import ray_cluster
 from shards import contents, make_shards
 from tiny import TINY, assert_same_weights, flags, losses
 
-from cluster._executor import LIVE
-from cluster._ray_jobs_api import _request
-from cluster._status import StatusSettings, status
-from cluster._submission import Submission
+from cluster.jobs.executor import LIVE
+from cluster.jobs.status import StatusSettings, status
+from cluster.jobs.submission import Submission
+from cluster.ray_jobs.api import _request
 from gapsum.cli import main
 
 pytestmark = pytest.mark.cluster

@@ -9,12 +9,12 @@ from commands import GAPSUM
 from prose import documents, write_corpus, write_jsonl
 from tiny import TINY, flags, losses
 
-from cluster._recipe import recipe_stages, shipped_recipes
-from cluster._resources import Resources, seconds_of
-from cluster._stage import check_stages, expanded, with_resources
+from cluster.jobs.resources import Resources, seconds_of
+from cluster.jobs.stage import check_stages, expanded, with_resources
+from cluster.recipes.recipe import recipe_stages, shipped_recipes
 from gapsum import GapsumError
-from gapsum._command import read_toml
 from gapsum.cli import main
+from gapsum.commands.command import read_toml
 
 SIZES = " ".join(flags(**TINY))
 CHAIN = f"""

@@ -8,13 +8,13 @@ import sys
 
 import pytest
 
-from cluster import _slurm_job
-from cluster._resources import Resources
-from cluster._slurm import Slurm, SlurmSettings
-from cluster._slurm_record import Record, note_exit
-from cluster._stage import Stage, with_resources
-from gapsum._errors import GapsumError, JobFailedError
+from cluster.jobs.resources import Resources
+from cluster.jobs.stage import Stage, with_resources
+from cluster.slurm import job as slurm_job
+from cluster.slurm.executor import Slurm, SlurmSettings
+from cluster.slurm.record import Record, note_exit
 from gapsum.cli import main
+from gapsum.runtime.errors import GapsumError, JobFailedError
 
 TRAIN = ("pretrain", "shards", "--out=run")
 PLAIN = ("baseline", "lead", "in.jsonl")
@@ -134,7 +134,9 @@ def test_without_sbatch_there_is_one_message_and_still_a_dry_run(monkeypatch, ca
 
 
 def test_submitting_loads_neither_torch_nor_ray():
-    code = "import sys, cluster._slurm, cluster._slurm_job; print(*{'torch', 'ray'} & sys.modules.keys(), end='')"
+    code = (
+        "import sys, cluster.slurm.executor, cluster.slurm.job; print(*{'torch', 'ray'} & sys.modules.keys(), end='')"
+    )
     assert subprocess.check_output([sys.executable, "-P", "-c", code]) == b""
 
 
@@ -175,7 +177,7 @@ def start(tools, tmp_path, monkeypatch):
     for name, value in {"JOB_ID": 9, "JOB_NUM_NODES": 2, "RESTART_COUNT": 0}.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    monkeypatch.setattr(_slurm_job, "_POLL_SECONDS", 0.002)
+    monkeypatch.setattr(slurm_job, "_POLL_SECONDS", 0.002)
 
     def run(*codes, shown="JobState=RUNNING", work=""):
         notes = tmp_path / "9" / str(len(tools.calls("srun")))
@@ -184,7 +186,7 @@ def start(tools, tmp_path, monkeypatch):
             note_exit(notes, task, code)
         tools.set(scontrol=f"echo {shown}", srun=f'{work}\n[ "$MASTER_ADDR" = 127.0.0.1 ] && exit {143 * any(codes)}')
         before = tools.calls("scontrol requeue")
-        _slurm_job.Job(notes, 1, Stage("", TRAIN)).run(["srun"])
+        slurm_job.Job(notes, 1, Stage("", TRAIN)).run(["srun"])
         return tools.calls("scontrol requeue") != before
 
     return run

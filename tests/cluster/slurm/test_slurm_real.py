@@ -85,7 +85,7 @@ class Submitted:
         for process in self.slurm.job_processes():
             with contextlib.suppress(psutil.Error):  # Short-lived ones come and go while a job starts.
                 # By place, since srun has the same words further on.
-                if process.cmdline()[1:4] == ["-P", "-m", "cluster._slurm_task"]:
+                if process.cmdline()[1:4] == ["-P", "-m", "cluster.slurm.task"]:
                     found.append(process)
         return found
 

@@ -14,15 +14,15 @@ from tiny import assert_same_weights, flags, losses, metrics, weights
 from transformers import AutoModel
 
 from finetune import EvaluateSettings, FinetuneSettings, Summarizer, SummarizeSettings, evaluate, finetune, summarize
-from finetune._dataset import load_dataset
-from finetune._splits import Splits
-from finetune._task import FinetuneTask
-from finetune.bertsum import _labels
+from finetune.bertsum import labels
+from finetune.data.dataset import load_dataset
+from finetune.training.splits import Splits
+from finetune.training.task import FinetuneTask
 from gapsum import GapsumError
-from gapsum._seeds import derived_seed
 from gapsum.cli import main
-from gapsum.model._room import Budget
-from gapsum.training._run import RunFolder
+from gapsum.model.static_shape import Budget
+from gapsum.runtime.seeds import derived_seed
+from gapsum.training.run import RunFolder
 
 QUICK = {"preset": "tiny", "batch_size": 4, "steps": 4, "log_every": 1, "input_tokens": 96, "learning_rate": 1e-3}
 WRITING = {"target_tokens": 8, "beams": 2}
@@ -248,8 +248,8 @@ def test_ranks_and_zero_stages_give_the_lone_result(tune, data, encoders, tmp_pa
 
 
 def test_labels_are_computed_once(tune, tmp_path, monkeypatch):
-    calls, oracle = [], _labels.oracle
-    monkeypatch.setattr(_labels, "oracle", lambda *given: calls.append(given) or oracle(*given))
+    calls, oracle = [], labels.oracle
+    monkeypatch.setattr(labels, "oracle", lambda *given: calls.append(given) or oracle(*given))
     own = labelled(tmp_path / "own", train=rows(4, 11), validation=rows(2, 12), test=rows(2, 13))
     first, second = (tune("bertsum-ext", name, dataset=own) for name in ("first", "second"))
     assert len(calls) == 8 and losses(first) == losses(second)

@@ -5,9 +5,9 @@ import torch
 from encoders import CLS, SEP
 from transformers import AutoModel
 
-from finetune.bertsum._design import Design
-from finetune.bertsum._encoder import SentenceEncoder, encoder_config
-from gapsum.model._packing import Packed
+from finetune.bertsum.design import Design
+from finetune.bertsum.encoder import SentenceEncoder, encoder_config
+from gapsum.model.packing import Packed
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "albert"])

@@ -1,8 +1,8 @@
 import pytest
 
 from finetune import FinetuneSettings
-from finetune._start import plan_start
-from finetune.bertsum._presets import decoder_rate
+from finetune.bertsum.presets import decoder_rate
+from finetune.training.start import plan_start
 from gapsum import GapsumError
 
 

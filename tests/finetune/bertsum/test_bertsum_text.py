@@ -2,9 +2,9 @@ import pytest
 from encoders import CLS, PIECES, SEP
 from tokenizers.normalizers import BertNormalizer
 
-from finetune.bertsum._codec import SentenceCodec
-from finetune.bertsum._extraction import best_sentences
-from finetune.bertsum._plain_text import plain_text
+from finetune.bertsum.codec import SentenceCodec
+from finetune.bertsum.extraction import best_sentences
+from finetune.bertsum.plain_text import plain_text
 
 
 def test_documents_are_cut_inside_the_last_sentence(encoders):

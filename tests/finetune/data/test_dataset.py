@@ -13,12 +13,12 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from finetune import _dataset_store
-from finetune._catalog import known_of, short_name
-from finetune._dataset import ColumnSettings, Labelled, check_dataset, load_dataset, notes, read_labelled, subset
-from finetune._dataset_split import permutation
-from gapsum import _storage
-from gapsum._errors import GapsumError
+from finetune.data import store
+from finetune.data.catalog import known_of, short_name
+from finetune.data.dataset import ColumnSettings, Labelled, check_dataset, load_dataset, notes, read_labelled, subset
+from finetune.data.split import permutation
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError
 
 USUAL = ColumnSettings()
 
@@ -238,13 +238,13 @@ def test_reading_without_labels_gives_every_row(tmp_path, monkeypatch):
 
 @pytest.fixture
 def writes(monkeypatch):
-    calls, real = [], _dataset_store.write_splits
-    monkeypatch.setattr(_dataset_store, "write_splits", lambda *arguments: calls.append(1) or real(*arguments))
+    calls, real = [], store.write_splits
+    monkeypatch.setattr(store, "write_splits", lambda *arguments: calls.append(1) or real(*arguments))
     return calls
 
 
 def test_callers_at_once_prepare_once_and_read_the_same(tmp_path, writes, monkeypatch, capsys):
-    monkeypatch.setattr(_dataset_store, "_BATCH_ROWS", 7)
+    monkeypatch.setattr(store, "_BATCH_ROWS", 7)
     write(tmp_path / "test.jsonl", rows(300))
     with ThreadPoolExecutor(8) as pool:
         read = list(pool.map(lambda _: list(load_dataset(str(tmp_path), USUAL).splits["test"]), range(8)))
@@ -268,7 +268,7 @@ def test_a_change_is_noticed_though_size_and_time_stay(tmp_path):
 def test_remote_files(tmp_path):
     for count in (10, 20):
         write(tmp_path / "a.jsonl", rows(count))
-        _storage.copy_file(str(tmp_path / "a.jsonl"), f"memory://{tmp_path.name}/train.jsonl")
+        storage.copy_file(str(tmp_path / "a.jsonl"), f"memory://{tmp_path.name}/train.jsonl")
         assert sum(sizes(load(f"memory://{tmp_path.name}"))) == count
 
 

@@ -15,9 +15,9 @@ import pyarrow.parquet
 import pytest
 from real_sets import SAMPLES, UNLABELLED
 
-from finetune._catalog import KNOWN
-from finetune._dataset import ColumnSettings, check_dataset, load_dataset, notes, read_labelled
-from gapsum._errors import GapsumError
+from finetune.data.catalog import KNOWN
+from finetune.data.dataset import ColumnSettings, check_dataset, load_dataset, notes, read_labelled
+from gapsum.runtime.errors import GapsumError
 
 USUAL = ColumnSettings()
 
@@ -163,8 +163,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 CLIENT = """
 import json
-from finetune._dataset import *
-from gapsum._errors import GapsumError
+from finetune.data.dataset import *
+from gapsum.runtime.errors import GapsumError
 results = {"streamed": [row.document for row in read_labelled("gigaword", ColumnSettings())]}
 for name in ("billsum", "arxiv", "xsum"):
     try:

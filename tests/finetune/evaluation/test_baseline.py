@@ -6,13 +6,13 @@ import pytest
 from prose import write_jsonl
 from rouge_score.rouge_scorer import RougeScorer
 
-from finetune._baseline import BaselineSettings, baseline
-from finetune._dataset import Labelled
-from finetune._evaluate import score_rows
-from finetune._oracle import oracle
-from finetune._rows import row_of
-from gapsum._text import split_sentences
+from finetune.data.dataset import Labelled
+from finetune.evaluation.baseline import BaselineSettings, baseline
+from finetune.evaluation.command import score_rows
+from finetune.evaluation.oracle import oracle
+from finetune.evaluation.rows import row_of
 from gapsum.cli import main
+from gapsum.text.sentences import split_sentences
 
 JUDGE = RougeScorer(["rouge1", "rouge2"], use_stemmer=True)
 DOCUMENT = "Dr. Li came. It rained.\nCats sleep all day. Dogs bark."

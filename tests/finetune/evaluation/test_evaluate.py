@@ -12,13 +12,13 @@ from prose import documents, write_jsonl
 from rouge_score.rouge_scorer import RougeScorer
 from scipy import stats
 
-from finetune._copying import copied_lengths
-from finetune._evaluate import EvaluateSettings, evaluate, rouge_of, score_rows
-from finetune._statistics import bootstrap_intervals, paired_p_values
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum._rouge import KINDS
+from finetune.evaluation.command import EvaluateSettings, evaluate, rouge_of, score_rows
+from finetune.evaluation.copying import copied_lengths
+from finetune.evaluation.statistics import bootstrap_intervals, paired_p_values
 from gapsum.cli import main
+from gapsum.io import storage
+from gapsum.runtime.errors import GapsumError
+from gapsum.text.rouge import KINDS
 
 JUDGE = RougeScorer(KINDS, use_stemmer=True)
 
@@ -59,7 +59,7 @@ def test_every_source_gives_the_same_result(tmp_path, monkeypatch, capsys):
     (tmp_path / "run/eval/test").mkdir(parents=True)
     file = write_jsonl(tmp_path / "run/eval/test/predictions.jsonl", rows)
     (file.parent / "scores.json").write_text("{}")
-    _storage.write_bytes("memory://evaluated/eval/test/predictions.jsonl", file.read_bytes())
+    storage.write_bytes("memory://evaluated/eval/test/predictions.jsonl", file.read_bytes())
     with open(tmp_path / "rows.csv", "w", newline="") as table:
         csv.writer(table).writerows([["ID", "Output", "Gold"], *(row.values() for row in rows)])
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(file.read_bytes()))))
@@ -67,7 +67,7 @@ def test_every_source_gives_the_same_result(tmp_path, monkeypatch, capsys):
     for arguments in ([file], [file.parent], [tmp_path / "run"], ["memory://evaluated"], [], named):
         assert main(["evaluate", *map(str, arguments), "--json"]) == 0
         assert json.loads(capsys.readouterr().out) == score_rows(rows)
-    _storage.remove("memory://evaluated")
+    storage.remove("memory://evaluated")
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_bad_row_is_refused_with_its_line(tmp_path, row, message):
 def test_a_run_is_scored_in_its_own_language(tmp_path):
     rows = [{"prediction": "Zwei Autos", "reference": "Zwei Auto"}]
     stored = score_rows(rows, language="de")
-    _storage.write_json(f"{tmp_path}/eval/test/scores.json", stored)
+    storage.write_json(f"{tmp_path}/eval/test/scores.json", stored)
     write_jsonl(tmp_path / "eval/test/predictions.jsonl", rows)
     assert evaluate(EvaluateSettings(file=tmp_path)) == stored
     assert (stored["rouge1"], evaluate(EvaluateSettings(file=tmp_path, language="en"))["rouge1"]) == (50, 100)
@@ -221,7 +221,7 @@ def test_baseline_and_evaluate_load_no_torch(tmp_path):
     script = f"""
 import sys
 from gapsum.cli import main
-import finetune._evaluate, finetune._baseline
+import finetune.evaluation.command, finetune.evaluation.baseline
 assert "nltk" not in sys.modules
 assert main(["baseline", "oracle", {str(file)!r}]) == 0
 assert main(["evaluate", {str(file)!r}, "--reference-field", "summary"]) == 0

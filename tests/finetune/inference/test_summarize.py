@@ -11,14 +11,14 @@ import transformers
 from prose import documents, write_jsonl
 from seq2seq_folders import BEGIN, END, generated, random_seq2seq, save_with_letters
 
-from finetune import _writer
-from finetune._codec import load_codec
-from finetune._decoding import Decoding, DecodingSettings
-from finetune._summarizer import Summarizer
-from finetune._windows import windows_of
-from gapsum._errors import GapsumError
-from gapsum._text import split_sentences
+from finetune.inference import writer
+from finetune.inference.codec import load_codec
+from finetune.inference.decoding import Decoding, DecodingSettings
+from finetune.inference.summarizer import Summarizer
+from finetune.inference.windows import windows_of
 from gapsum.cli import main
+from gapsum.runtime.errors import GapsumError
+from gapsum.text.sentences import split_sentences
 from tokenizer import Tokenizer
 
 TEXTS = [text.replace("\n", " ")[: 15 + 9 * (number * 5 % 9)].strip() for number, text in enumerate(documents(9))]
@@ -75,8 +75,8 @@ def test_foreign_model_writes_what_generate_does_in_any_batches(bart, monkeypatc
     assert bare(summarizer(TEXTS[3])) == expected[3]
     with ThreadPoolExecutor(3) as pool:
         assert list(map(bare, pool.map(summarizer, TEXTS[:3]))) == expected[:3]
-    monkeypatch.setitem(_writer._READ_AHEAD, "cpu", 5)
-    monkeypatch.setitem(_writer._MOST_ROWS, "cpu", 6)
+    monkeypatch.setitem(writer._READ_AHEAD, "cpu", 5)
+    monkeypatch.setitem(writer._MOST_ROWS, "cpu", 6)
     assert list(map(bare, summarizer(TEXTS))) == expected
 
 
@@ -129,14 +129,14 @@ def test_standard_input(pegasus, capfd, monkeypatch):
 
 
 def test_stream_reads_only_a_window_ahead(pegasus, monkeypatch):
-    monkeypatch.setitem(_writer._READ_AHEAD, "cpu", 4)
+    monkeypatch.setitem(writer._READ_AHEAD, "cpu", 4)
     texts = iter(TEXTS)
     next(Summarizer(pegasus).stream(texts))
     assert len(list(texts)) == len(TEXTS) - 4
 
 
 def test_empty_documents_do_not_run_the_model(pegasus, monkeypatch):
-    monkeypatch.setattr(_writer, "best_outputs", None)
+    monkeypatch.setattr(writer, "best_outputs", None)
     summarizer = Summarizer(pegasus, prefix="ba: ", two_stage=True)
     assert (summarizer(["", " \n"]), summarizer([])) == (["", ""], [])
 
@@ -144,13 +144,13 @@ def test_empty_documents_do_not_run_the_model(pegasus, monkeypatch):
 def test_no_control_id_reaches_the_text(pegasus, monkeypatch):
     tokenizer = Tokenizer.load(pegasus)
     ids = [0, *tokenizer.encode("Bado kila. Mosu"), 2, 3, *tokenizer.encode("rena.\n\nTiko"), 50, tokenizer.line_break]
-    monkeypatch.setattr(_writer, "best_outputs", lambda *_: [ids])
+    monkeypatch.setattr(writer, "best_outputs", lambda *_: [ids])
     assert Summarizer(pegasus)("Ba.") == "Bado kila.\nMosu rena.\nTiko"
-    assert _writer.as_lines("It rained .<n>It stopped .", "en") == "It rained .\nIt stopped ."
+    assert writer.as_lines("It rained .<n>It stopped .", "en") == "It rained .\nIt stopped ."
 
 
 def test_a_batch_that_does_not_fit_is_halved(pegasus, monkeypatch):
-    summarizer, search = Summarizer(pegasus), _writer.best_outputs
+    summarizer, search = Summarizer(pegasus), writer.best_outputs
     expected = summarizer(TEXTS)
 
     def cramped(steps, count, settings):
@@ -158,7 +158,7 @@ def test_a_batch_that_does_not_fit_is_halved(pegasus, monkeypatch):
             raise torch.OutOfMemoryError
         return search(steps, count, settings)
 
-    monkeypatch.setattr(_writer, "best_outputs", cramped)
+    monkeypatch.setattr(writer, "best_outputs", cramped)
     assert summarizer(TEXTS) == expected
 
 
@@ -257,7 +257,7 @@ def test_bad_input_gets_one_message(bart, pegasus, tmp_path, capfd):
 
 def test_imports_are_light(pegasus):
     program = (
-        "import sys, finetune._summarize as s; assert 'torch' not in sys.modules; "
+        "import sys, finetune.inference.command as s; assert 'torch' not in sys.modules; "
         f"assert s.Summarizer({str(pegasus)!r})('Bado kila.'); assert 'transformers' not in sys.modules"
     )
     subprocess.run([sys.executable, "-P", "-c", program], check=True)

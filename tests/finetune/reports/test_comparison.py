@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 from sweeps import add_cell
 
-from finetune._comparison import relative_scores
+from finetune.reports.comparison import relative_scores
 from gapsum.cli import main
 
 

@@ -8,10 +8,10 @@ import pytest
 from matplotlib.figure import Figure
 from sweeps import ROW, add_cell
 
-from finetune._report_plots import rouge_plot
-from finetune._results import Results
-from finetune._results_table import cells_csv, summary_table
-from finetune._sweep_folder import SweepFolder
+from finetune.reports.plots import rouge_plot
+from finetune.reports.results import Results
+from finetune.reports.results_table import cells_csv, summary_table
+from finetune.sweeps.folder import SweepFolder
 from gapsum.cli import main
 
 

@@ -8,8 +8,8 @@ import pytest
 from prose import documents, write_jsonl
 from tiny import TINY, flags
 
-from finetune._sweep import COMMAND
-from finetune._task import FinetuneTask
+from finetune.sweeps.command import COMMAND
+from finetune.training.task import FinetuneTask
 from gapsum.cli import _parse, main
 
 QUICK = flags(steps=2, batch_size=4, input_tokens=32, target_tokens=6, learning_rate=0.05, processes=1)

@@ -14,12 +14,12 @@ from tiny import assert_same_weights, flags, losses, metrics, weights
 from torch.nn import functional
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, BartConfig, T5Config
 
-from finetune import _testing
-from finetune._finetune import FinetuneSettings, finetune
-from finetune._summarizer import Summarizer
-from finetune._task import FinetuneTask
+from finetune.inference.summarizer import Summarizer
+from finetune.training import testing
+from finetune.training.command import FinetuneSettings, finetune
+from finetune.training.task import FinetuneTask
 from gapsum import GapsumError
-from gapsum.training._task import Validation
+from gapsum.training.task import Validation
 
 QUICK = {"batch_size": 4, "steps": 4, "log_every": 1, "target_tokens": 24, "learning_rate": 0.01}
 
@@ -146,7 +146,7 @@ def test_the_best_checkpoint_is_kept_and_patience_ends_the_run(tune, monkeypatch
 
 
 def test_a_stop_during_the_test_keeps_what_was_decoded(tune, monkeypatch):
-    decoded, original = [], _testing.Tester._predict
+    decoded, original = [], testing.Tester._predict
 
     def predict(task, model, examples, *rest):
         decoded.extend(example.id for example in examples)
@@ -154,8 +154,8 @@ def test_a_stop_during_the_test_keeps_what_was_decoded(tune, monkeypatch):
             signal.raise_signal(signal.SIGTERM)
         return original(task, model, examples, *rest)
 
-    monkeypatch.setitem(_testing._TESTED_AT_ONCE, "cpu", 1)
-    monkeypatch.setattr(_testing.Tester, "_predict", predict)
+    monkeypatch.setitem(testing._TESTED_AT_ONCE, "cpu", 1)
+    monkeypatch.setattr(testing.Tester, "_predict", predict)
     with pytest.raises(GapsumError, match="Stopped after 2 test documents"):
         tune()
     resumed = tune()

@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
-from gapsum._command import as_arguments
 from gapsum.cli import _COMMANDS, _parse, main
-from pretrain._pretrain import PretrainSettings
+from gapsum.commands.command import as_arguments
+from pretrain.training.command import PretrainSettings
 
 
 def test_flags_override_the_file_which_overrides_the_preset(tmp_path):

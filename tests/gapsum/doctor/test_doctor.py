@@ -13,9 +13,9 @@ from commands import gapsum
 
 from cluster import PlanSettings, plan
 from gapsum.cli import main
-from gapsum.doctor._diagnosis import first_report, judge_bandwidth, judge_speeds
-from gapsum.doctor._machine import Machine, this_machine
-from gapsum.doctor._report import Speed
+from gapsum.doctor.diagnosis import first_report, judge_bandwidth, judge_speeds
+from gapsum.doctor.machine import Machine, this_machine
+from gapsum.doctor.report import Speed
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 HEALTHY = Machine(
@@ -36,12 +36,13 @@ BROKEN = dataclasses.replace(HEALTHY, gpu=None, gpu_id=None, gpu_error="No kerne
 RANK = """
 import dataclasses, os, sys
 from gapsum.cli import main
-from gapsum.doctor import _examination, _probes
-from gapsum.training._practice import Practice
-rank, seen = int(os.environ["RANK"]), _examination.this_machine(0)
-_examination.practise = lambda *_, **__: Practice({}, 1000, 1e3 / 10**rank, 1e9 / 10**rank, 1e10, 1)
-_examination.this_machine = lambda _: dataclasses.replace(seen, host=f"host{rank}")
-_probes._SHOWING_SECONDS = 0.1
+from gapsum.doctor import examination
+from gapsum.doctor import probes
+from gapsum.training.tuning.practice import Practice
+rank, seen = int(os.environ["RANK"]), examination.this_machine(0)
+examination.practise = lambda *_, **__: Practice({}, 1000, 1e3 / 10**rank, 1e9 / 10**rank, 1e10, 1)
+examination.this_machine = lambda _: dataclasses.replace(seen, host=f"host{rank}")
+probes._SHOWING_SECONDS = 0.1
 exec(sys.argv[1])
 sys.exit(main(["doctor", *sys.argv[2:]]))
 """

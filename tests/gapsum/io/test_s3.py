@@ -15,15 +15,18 @@ from shards import contents, make_shards
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import TINY, assert_same_weights, flags, losses, metrics
 
-from gapsum import GapsumError, _folder, _mirror, _storage, _tensor_file
-from gapsum._errors import JobFailedError
+from gapsum import GapsumError
 from gapsum.cli import main
-from gapsum.training._checkpoint import Checkpoint
-from gapsum.training._loop import Loop
-from pretrain import _shard_folder, _stream
-from pretrain._masking import Masker, Objective
-from pretrain._shard_folder import ShardFolder
-from tokenizer._tokenizer import Tokenizer
+from gapsum.io import folder as io_folder
+from gapsum.io import mirror, storage, tensor_file
+from gapsum.runtime.errors import JobFailedError
+from gapsum.training.checkpoint.folder import Checkpoint
+from gapsum.training.loop import Loop
+from pretrain.gaps.masking import Masker, Objective
+from pretrain.shards import folder as shard_folder
+from pretrain.shards import stream as shards_stream
+from pretrain.shards.folder import ShardFolder
+from tokenizer.tokenizer import Tokenizer
 
 QUICK = TINY | {"input_tokens": 64, "target_tokens": 12, "validation_examples": 2}
 
@@ -36,7 +39,7 @@ def s3():
 
 @pytest.fixture
 def bucket(s3, monkeypatch, tmp_path):
-    monkeypatch.setattr(_storage, "_RETRY_WAITS", (0, 0, 0, 0))
+    monkeypatch.setattr(storage, "_RETRY_WAITS", (0, 0, 0, 0))
     (tmp_path / "working").mkdir()
     monkeypatch.chdir(tmp_path / "working")
     yield s3.new_bucket()
@@ -92,7 +95,7 @@ def test_the_chain_gives_what_it_gives_on_a_disk(s3, bucket, tmp_path, capsys):
 
 
 def test_faults_that_pass_change_nothing(s3, bucket, shards, small_shards, tmp_path, monkeypatch):
-    monkeypatch.setattr(_storage, "_RETRY_WAITS", (0,) * 6)
+    monkeypatch.setattr(storage, "_RETRY_WAITS", (0,) * 6)
     seen, faults = collections.Counter(), collections.Counter()
 
     def interfere(request):
@@ -117,16 +120,16 @@ def test_faults_that_pass_change_nothing(s3, bucket, shards, small_shards, tmp_p
 def test_a_store_that_is_down_is_not_taken_for_empty_and_is_waited_for_once(s3, bucket, capsys):
     s3.interfere = lambda request: "500 Internal Server Error"
     with pytest.raises(JobFailedError, match=f"{bucket}/run failed 5 times"):
-        _storage.exists(f"{bucket}/run")
+        storage.exists(f"{bucket}/run")
     assert capsys.readouterr().err.count("is tried again") == 1
-    for action in (_storage.list_names, _folder.read_owner):
+    for action in (storage.list_names, io_folder.read_owner):
         with pytest.raises(JobFailedError, match="failed again"):
             action(f"{bucket}/run")
     s3.interfere = lambda request: None
-    _storage.write_bytes(f"{bucket}/file", b"back")
+    storage.write_bytes(f"{bucket}/file", b"back")
     answers = iter(["500 Internal Server Error"] * 2)
     s3.interfere = lambda request: next(answers, None)
-    assert _storage.read_bytes(f"{bucket}/file", 0, 4) == b"back"
+    assert storage.read_bytes(f"{bucket}/file", 0, 4) == b"back"
 
 
 def test_refused_credentials_and_a_missing_bucket_are_named(s3, bucket, small_shards, capsys):
@@ -139,33 +142,33 @@ def test_refused_credentials_and_a_missing_bucket_are_named(s3, bucket, small_sh
 
 @pytest.mark.parametrize("span", [(0, None), (2, None), (0, 0), (2, 2), (1, 3), (3, 99), (5, 9), (70, 99), (70, None)])
 def test_ranges_are_read_as_on_a_disk(bucket, span):
-    _storage.write_bytes(f"{bucket}/file", b"bytes")
-    assert _storage.read_bytes(f"{bucket}/file", *span) == b"bytes"[slice(*span)]
+    storage.write_bytes(f"{bucket}/file", b"bytes")
+    assert storage.read_bytes(f"{bucket}/file", *span) == b"bytes"[slice(*span)]
 
 
 def test_removing_a_folder_spares_those_with_longer_names(bucket):
     for name in ("step-1", "step-10"):
-        _storage.write_bytes(f"{bucket}/{name}/file", b"")
-    _storage.remove(f"{bucket}/step-1")
-    assert _storage.list_names(bucket) == ["step-10"]
+        storage.write_bytes(f"{bucket}/{name}/file", b"")
+    storage.remove(f"{bucket}/step-1")
+    assert storage.list_names(bucket) == ["step-10"]
 
 
 def test_a_shard_that_was_cut_off_is_called_damaged(shards):
-    _storage.write_bytes(f"{shards}/train-00000-00000.tar", bytes(1000))
+    storage.write_bytes(f"{shards}/train-00000-00000.tar", bytes(1000))
     with pytest.raises(GapsumError, match=r"train-00000-00000\.tar is damaged.*cut off"):
         ShardFolder(shards).read("train", 100, 2)
 
 
 def stream_of(shards, tokenizer, **options):
     masker = Masker(Objective(strategy="lead", ratios=(0.3,)), Tokenizer.load(str(tokenizer)).word_starts())
-    return _stream.Stream([ShardFolder(shards)], (), masker, 16, seed=0, **options)
+    return shards_stream.Stream([ShardFolder(shards)], (), masker, 16, seed=0, **options)
 
 
 def test_examples_are_fetched_ahead_but_not_without_bound(s3, shards, small_shards, small_tokenizer, monkeypatch):
     def sources(stream, steps):
         return [masked.pair.source.tolist() for step in steps for masked in stream.of_rank(step, 0, 1)]
 
-    monkeypatch.setattr(_stream, "_EXAMPLES_AHEAD", 5 * 16)
+    monkeypatch.setattr(shards_stream, "_EXAMPLES_AHEAD", 5 * 16)
     stream, local = stream_of(shards, small_tokenizer, last_step=1000), stream_of(small_shards, small_tokenizer)
     assert sources(stream, (1, 2)) == sources(local, (1, 2))
     wait_until(lambda: sum(request.sent_bytes > 0 for request in s3.fetches(r"\.tar")) >= 7)
@@ -184,7 +187,7 @@ def test_examples_are_fetched_ahead_but_not_without_bound(s3, shards, small_shar
 
 
 def test_the_cache_of_index_pages_is_used_and_bounded(s3, shards, monkeypatch):
-    monkeypatch.setattr(_shard_folder, "_CACHED_PAGES", 2)
+    monkeypatch.setattr(shard_folder, "_CACHED_PAGES", 2)
     folder, counts = ShardFolder(shards), []
     for start in (0, 1, 200, 2, 300, 400, 3):
         folder.read("train", start, 1)
@@ -197,7 +200,7 @@ def test_training_goes_on_while_a_checkpoint_is_uploaded(s3, bucket, small_shard
 
     def watched(loop, *given):
         if loop.step == 7:
-            unfinished.append(not _storage.exists(f"{bucket}/run/checkpoints/step-4/checkpoint.json"))
+            unfinished.append(not storage.exists(f"{bucket}/run/checkpoints/step-4/checkpoint.json"))
             went_on.set()
         return train_on(loop, *given)
 
@@ -209,15 +212,15 @@ def test_training_goes_on_while_a_checkpoint_is_uploaded(s3, bucket, small_shard
     monkeypatch.setattr(Loop, "_train_on", watched)
     run("pretrain", small_shards, out=f"{bucket}/run", **QUICK, steps=8, save_every=4)
     assert unfinished == [True]
-    assert _storage.exists(f"{bucket}/run/checkpoints/step-4/checkpoint.json")
+    assert storage.exists(f"{bucket}/run/checkpoints/step-4/checkpoint.json")
 
 
 def test_a_checkpoint_is_read_in_few_requests_at_the_same_time(s3, bucket, small_shards, tmp_path, monkeypatch):
     settings, together = QUICK | {"layers": 3}, threading.Barrier(3, timeout=60)
     run("pretrain", small_shards, out=f"{bucket}/run", **settings, steps=1)
-    size = _storage.size(f"{bucket}/run/checkpoints/step-1/part-0.safetensors")
-    tensors = _tensor_file.stored_tensors(f"{bucket}/run/checkpoints/step-1/part-0.safetensors")
-    monkeypatch.setattr(_tensor_file, "_PIECE_BYTES", 32768)
+    size = storage.size(f"{bucket}/run/checkpoints/step-1/part-0.safetensors")
+    tensors = tensor_file.stored_tensors(f"{bucket}/run/checkpoints/step-1/part-0.safetensors")
+    monkeypatch.setattr(tensor_file, "_PIECE_BYTES", 32768)
     waiting = iter(range(3))
 
     def interfere(request):
@@ -239,15 +242,15 @@ def test_a_checkpoint_that_may_not_be_read_is_not_called_damaged(s3, bucket):
 
 
 def test_a_growing_file_is_uploaded_unasked(bucket, monkeypatch):
-    monkeypatch.setattr(_mirror, "_UPLOAD_SECONDS", 0.02)
-    _storage.write_bytes(f"{bucket}/log", b"one ")
-    with _mirror.Mirror(f"{bucket}/log") as log:
+    monkeypatch.setattr(mirror, "_UPLOAD_SECONDS", 0.02)
+    storage.write_bytes(f"{bucket}/log", b"one ")
+    with mirror.Mirror(f"{bucket}/log") as log:
         log.append(b"two")
-        wait_until(lambda: _storage.read_bytes(f"{bucket}/log") == b"one two")
+        wait_until(lambda: storage.read_bytes(f"{bucket}/log") == b"one two")
 
 
 def test_of_jobs_that_find_a_folder_free_at_once_one_owns_it(s3, bucket, monkeypatch):
-    monkeypatch.setattr(_folder, "_CLAIM_SECONDS", 1.0)
+    monkeypatch.setattr(io_folder, "_CLAIM_SECONDS", 1.0)
     together, waiting, outcomes = threading.Barrier(3, timeout=60), iter(range(3)), []
 
     def interfere(request):
@@ -256,7 +259,7 @@ def test_of_jobs_that_find_a_folder_free_at_once_one_owns_it(s3, bucket, monkeyp
 
     def claim(_):
         try:
-            with _folder.owned(f"{bucket}/run"):
+            with io_folder.owned(f"{bucket}/run"):
                 outcomes.append("owner")
                 wait_until(lambda: len(outcomes) == 3)
         except GapsumError as error:

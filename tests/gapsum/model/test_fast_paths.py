@@ -7,18 +7,21 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.nn import functional
 
-from gapsum.model import _attention, _blocks, _cudnn, _loss
-from gapsum.model._architecture import Architecture
-from gapsum.model._fast_paths import Twin
-from gapsum.model._packing import PackedBatch, packed_batches
-from gapsum.model._pegasus import Pegasus
-from gapsum.model._room import Budget
-from gapsum.training._engine import PlainEngine
-from gapsum.training._launch import Place
-from gapsum.training._memory import Layout
-from gapsum.training._practice import practise
-from gapsum.training._task import Group, Schedule
-from gapsum.training._world import World
+from gapsum.model import attention as model_attention
+from gapsum.model import cudnn
+from gapsum.model import loss as model_loss
+from gapsum.model.memory import HardwareLayout
+from gapsum.model.packing import PackedBatch, packed_batches
+from gapsum.model.pegasus import blocks
+from gapsum.model.pegasus.architecture import Architecture
+from gapsum.model.pegasus.fast_paths import Twin
+from gapsum.model.pegasus.network import Pegasus
+from gapsum.model.static_shape import Budget
+from gapsum.training.distributed.launch import Place
+from gapsum.training.distributed.world import World
+from gapsum.training.engines.engine import PlainEngine
+from gapsum.training.task import Group, Schedule
+from gapsum.training.tuning.practice import practise
 
 SHAPE = Architecture.symmetric(301, 3, 64, 80, 2)
 CPU = torch.device("cpu")
@@ -38,8 +41,8 @@ def graphs(monkeypatch):
         torch, "compile", lambda f, dynamic: compile_(f, dynamic=dynamic, fullgraph=True, backend=backend)
     )
     yield traced
-    _blocks._compiled.cache_clear()
-    _loss._compiled_slope.cache_clear()
+    blocks._compiled.cache_clear()
+    model_loss._compiled_logit_gradient.cache_clear()
     torch._dynamo.reset()
 
 
@@ -53,14 +56,14 @@ def static_batches(pairs):
 
 
 def engine_of(model, device, bf16=False):
-    layout = Layout(device.type, 0, 1, 0, bf16, False, False, "adafactor")
+    layout = HardwareLayout(device.type, 0, 1, 0, bf16, False, False, "adafactor")
     return PlainEngine(
         model, [Group(dict(model.named_parameters()), Schedule(0.01))], World(Place(), device), layout, 0
     )
 
 
 def test_compiled_static_batches_give_the_plain_loss_and_gradients(monkeypatch, graphs):
-    monkeypatch.setattr(_attention, "attend_fused", dense_attention)
+    monkeypatch.setattr(model_attention, "attend_fused", dense_attention)
     torch.manual_seed(0)
     model, pairs = Pegasus(SHAPE, label_smoothing=0.1), random_pairs(55, masked=True)
     model.final_logits_bias.normal_()
@@ -74,8 +77,10 @@ def test_the_compiled_loss_ignores_the_columns_that_pad_the_vocabulary():
     logits, labels = torch.randn(5, 301, requires_grad=True), torch.randint(301, (5,))
     expected = functional.cross_entropy(logits, labels, label_smoothing=0.1, reduction="none")
     expected.sum().backward()
-    losses, slope = _loss._slope(functional.pad(logits.detach(), (0, 83)), 301, labels[:, None], None, 0.1)
-    torch.testing.assert_close((losses[:, 0], slope), (expected, functional.pad(logits.grad, (0, 83))))
+    losses, logit_gradient = model_loss._logit_gradient(
+        functional.pad(logits.detach(), (0, 83)), 301, labels[:, None], None, 0.1
+    )
+    torch.testing.assert_close((losses[:, 0], logit_gradient), (expected, functional.pad(logits.grad, (0, 83))))
 
 
 def test_weights_in_an_engine_are_stacked_without_a_copy():
@@ -84,7 +89,7 @@ def test_weights_in_an_engine_are_stacked_without_a_copy():
     expected = loss_and_gradients(model, [batch])
     engine_of(model, CPU)
     attention = model.decoder.layers[1].self_attn
-    stacked = _blocks.stacked_weights(attention.q_proj, attention.k_proj, attention.v_proj)
+    stacked = blocks.stacked_weights(attention.q_proj, attention.k_proj, attention.v_proj)
     assert stacked.data_ptr() == attention.q_proj.weight.data_ptr()
     torch.testing.assert_close(loss_and_gradients(model, [batch]), expected)
 
@@ -126,21 +131,21 @@ def twin():
 
 @pytest.mark.parametrize("wrong", [without_causal_mask, with_wrong_gradient, with_other_dropout_backward])
 def test_the_trial_tells_a_wrong_attention_kernel_from_a_right_one(monkeypatch, twin, wrong):
-    monkeypatch.setattr(_attention, "attend_fused", dense_attention)
+    monkeypatch.setattr(model_attention, "attend_fused", dense_attention)
     twin.check_attention("flash")
-    monkeypatch.setattr(_attention, "attend_fused", wrong)
+    monkeypatch.setattr(model_attention, "attend_fused", wrong)
     with pytest.raises(ArithmeticError, match="differs from the plain one"):
         twin.check_attention("flash")
 
 
 def test_the_trial_compares_compiled_blocks_with_their_dropout(monkeypatch, graphs, twin):
     def without_masks(block, x, weights, masks, *rest):
-        return _blocks.Block._compute(block, x, weights, torch.ones_like(masks), *rest)
+        return blocks.Block._compute(block, x, weights, torch.ones_like(masks), *rest)
 
-    monkeypatch.setattr(_attention, "attend_fused", dense_attention)
+    monkeypatch.setattr(model_attention, "attend_fused", dense_attention)
     twin.check_compiled("flash")
     with monkeypatch.context() as patch, pytest.raises(ArithmeticError, match="differs from the plain one"):
-        patch.setattr(_blocks, "_compiled", lambda: without_masks)
+        patch.setattr(blocks, "_compiled", lambda: without_masks)
         twin.check_compiled("flash")
 
 
@@ -151,12 +156,12 @@ def test_the_trial_compares_compiled_blocks_with_their_dropout(monkeypatch, grap
 def test_each_fast_path_on_the_gpu_is_close_to_fp32_on_the_cpu(kernel, compiled, recompute):
     torch.manual_seed(0)
     model, pairs, gpu = Pegasus(SHAPE, label_smoothing=0.1), random_pairs(50, masked=True), torch.device("cuda", 0)
-    if kernel == "cudnn" and not _cudnn.is_offered(gpu, 32):
+    if kernel == "cudnn" and not cudnn.is_offered(gpu, 32):
         pytest.skip("torch does not offer cuDNN's attention here")
     expected = loss_and_gradients(model, [PackedBatch.of(pairs)])
     model.kernel, model.compiled = kernel, compiled
     if recompute:
-        _blocks.recompute_blocks(model)
+        blocks.recompute_blocks(model)
     with torch.autocast("cuda", torch.bfloat16):
         found = loss_and_gradients(model.to(gpu), [batch.pinned() for batch in static_batches(pairs)], gpu)
     assert max((a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)) < 0.1
@@ -192,7 +197,7 @@ def test_replayed_steps_on_the_gpu_learn_and_do_not_wait_for_it():
 def test_an_update_on_the_gpu_equals_that_on_the_cpu(optimizer):
     def updated(device):
         torch.manual_seed(0)
-        model, layout = Pegasus(SHAPE), Layout(device.type, 0, 1, 0, False, False, False, optimizer)
+        model, layout = Pegasus(SHAPE), HardwareLayout(device.type, 0, 1, 0, False, False, False, optimizer)
         groups = [Group(dict(model.named_parameters()), Schedule(0.01))]
         engine = PlainEngine(model, groups, World(Place(), device), layout, 0.1)
         weights = engine.partitions[0].weights

@@ -6,15 +6,15 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PegasusConfig, PegasusForConditionalGeneration
 
-from gapsum.model import _attention
-from gapsum.model._architecture import LOGITS_AT_ONCE, SIZES, Architecture
-from gapsum.model._blocks import recompute_blocks, shared_dropout
-from gapsum.model._loss import summed_loss
-from gapsum.model._packing import Packed, PackedBatch, within_budget
-from gapsum.model._pair import Pair
-from gapsum.model._pegasus import Pegasus
-from gapsum.model._stepwise import PegasusSteps
-from gapsum.model._transformers_folder import load_pegasus, transformers_name
+from gapsum.model import attention
+from gapsum.model.loss import summed_loss
+from gapsum.model.packing import Packed, PackedBatch, within_budget
+from gapsum.model.pair import Pair
+from gapsum.model.pegasus.architecture import LOGITS_AT_ONCE, SIZES, Architecture
+from gapsum.model.pegasus.blocks import recompute_blocks, shared_dropout
+from gapsum.model.pegasus.folder import load_pegasus, transformers_name
+from gapsum.model.pegasus.network import Pegasus
+from gapsum.model.pegasus.stepwise import PegasusSteps
 
 
 def random_pairs(lengths=((9, 4), (1, 1), (30, 17), (5, 12)), masked=0):
@@ -132,7 +132,7 @@ def test_dropout_is_shared_within_an_example_and_unbiased():
 def test_attention_with_vanishing_dropout_equals_attention_without(causal):
     packed = Packed.of([[0] * 7, [0] * 1, [0] * 4])
     inputs = (*torch.randn(3, 12, 2, 8), packed, packed, causal)
-    torch.testing.assert_close(_attention.attend_plain(*inputs, 1e-9), _attention.attend_plain(*inputs, 0.0))
+    torch.testing.assert_close(attention.attend_plain(*inputs, 1e-9), attention.attend_plain(*inputs, 0.0))
 
 
 def test_micro_batches_keep_to_the_budget_and_lose_nothing():

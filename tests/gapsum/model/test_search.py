@@ -5,11 +5,11 @@ import pytest
 import torch
 from seq2seq_folders import BEGIN, END, PAD, generated, random_seq2seq
 
-from gapsum.model._architecture import Architecture
-from gapsum.model._search import Search, _top, best_outputs
-from gapsum.model._stepwise import PegasusSteps
-from gapsum.model._transformers_folder import load_pegasus
-from gapsum.model._transformers_steps import TransformersSteps
+from gapsum.model.pegasus.architecture import Architecture
+from gapsum.model.pegasus.folder import load_pegasus
+from gapsum.model.pegasus.stepwise import PegasusSteps
+from gapsum.model.search.beams import Search, _top, best_outputs
+from gapsum.model.stock.stepwise import TransformersSteps
 
 _rng = random.Random(0)
 SOURCES = [[_rng.randrange(3, 60) for _ in range(length)] + [END] for length in (30, 2, 11, 17, 5, 23, 8, 14)]

@@ -18,18 +18,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from prose import documents
 
-from gapsum._errors import GapsumError
 from gapsum.records import (
     MAX_RECORD_BYTES,
     Document,
     Record,
     Rejected,
-    _bytes,
+    compression,
     read_documents,
     read_lines,
     read_records,
     text_of,
 )
+from gapsum.runtime.errors import GapsumError
 
 TEXTS = ["Café crème, s'il vous plaît.", '"Yes," he said; twice.\nThen {he} left] \\', "Plain words."]
 COMPRESSORS = {"gz": gzip.compress, "zst": zstandard.compress, "bz2": bz2.compress, "xz": lzma.compress}
@@ -107,7 +107,7 @@ def test_any_text_survives_any_chunk_boundary(write, monkeypatch, suffix):
     @settings(max_examples=40, deadline=None, database=None, derandomize=True)
     @given(st.lists(st.text(alphabet).map("x{}".format), min_size=1), st.integers(1, 9), st.sampled_from([8, 16]))
     def check(expected, chunk, bits):
-        monkeypatch.setattr(_bytes, "_CHUNK_BYTES", chunk)
+        monkeypatch.setattr(compression, "_CHUNK_BYTES", chunk)
         content = WRITERS[suffix](expected).replace("\n", "\r\n").encode(f"utf-{bits}")
         assert texts(write(f"a.{suffix}", content)) == expected
 

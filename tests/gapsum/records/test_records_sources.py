@@ -16,9 +16,9 @@ import pyarrow.parquet
 import pytest
 from prose import documents
 
-from gapsum import _storage
-from gapsum._errors import GapsumError
-from gapsum.records import CorpusFile, _bytes, _remote, find_files, read_documents
+from gapsum.io import storage
+from gapsum.records import CorpusFile, compression, find_files, read_documents, remote
+from gapsum.runtime.errors import GapsumError
 
 TEXTS = documents(200)
 JSONL = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS).encode()
@@ -33,7 +33,7 @@ def texts(files):
 def folder(request, tmp_path):
     root = str(tmp_path) if request.param == "local" else f"memory://{uuid.uuid4().hex}"
     for name in TREE:
-        _storage.write_bytes(f"{root}/{name}", JSONL)
+        storage.write_bytes(f"{root}/{name}", JSONL)
     return root
 
 
@@ -56,7 +56,7 @@ def test_patterns_and_limits(folder):
 
 
 def test_nothing_to_read_is_an_error(folder):
-    _storage.write_bytes(f"{folder}/stories/one.story", b"Text.")
+    storage.write_bytes(f"{folder}/stories/one.story", b"Text.")
     for argument, message in [("/no", "does not exist"), ("/*.no", "No file matches"), ("/stories", r"/\*\.story")]:
         with pytest.raises(GapsumError, match=message):
             names(folder, argument)
@@ -104,10 +104,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setattr(_storage, "_RETRY_WAITS", (0, 0, 0))
-    for module in (_bytes, _remote):
+    monkeypatch.setattr(storage, "_RETRY_WAITS", (0, 0, 0))
+    for module in (compression, remote):
         monkeypatch.setattr(module, "REQUEST_BYTES", 4096)
-    monkeypatch.setattr(_bytes, "_CHUNK_BYTES", 4096)
+    monkeypatch.setattr(compression, "_CHUNK_BYTES", 4096)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.ranges, server.drops, server.requests, server.missing = {}, True, (), 0, 404
         server.url = f"http://127.0.0.1:{server.server_port}"
@@ -147,7 +147,7 @@ def hub(server, monkeypatch):
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": server.url, "token": False})
-    assert _storage.filesystem("hf://")[0].endpoint == server.url
+    assert storage.filesystem("hf://")[0].endpoint == server.url
     yield server
     HfFileSystem.clear_instance_cache()
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
-from gapsum._rouge import KINDS, rouge, sentences_of
+from gapsum.text.rouge import KINDS, rouge, sentences_of
 
 JUDGE = RougeScorer(KINDS, use_stemmer=True)
 ENGLISH = ["the", "The", "cats", "cat's", "running", "runs", "“dying”", "—", "U.S.", "3,000", "£5", "a_b", "\n", "\n"]

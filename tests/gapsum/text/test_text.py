@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rouge_score.tokenizers import DefaultTokenizer
 
-from gapsum._errors import GapsumError
-from gapsum._text import TEXT_END, check_language, spaced_sentences, split_sentences, words, words_of_all
+from gapsum.runtime.errors import GapsumError
+from gapsum.text.sentences import TEXT_END, check_language, spaced_sentences, split_sentences, words, words_of_all
 
 
 @pytest.mark.parametrize(

@@ -9,16 +9,16 @@ import torch.distributed as dist
 from dense import dense_attention, random_pairs
 from ranks import script_on_ranks
 
-from gapsum.model import _attention, _loss
-from gapsum.model._architecture import Architecture
-from gapsum.model._packing import PackedBatch
-from gapsum.model._pegasus import Pegasus
-from gapsum.model._room import Room
-from gapsum.training._launch import Place
-from gapsum.training._memory import Layout
-from gapsum.training._task import Group, Schedule
-from gapsum.training._world import joined
-from gapsum.training._zero import engine_for
+from gapsum.model import attention, loss
+from gapsum.model.memory import HardwareLayout
+from gapsum.model.packing import PackedBatch
+from gapsum.model.pegasus.architecture import Architecture
+from gapsum.model.pegasus.network import Pegasus
+from gapsum.model.static_shape import StaticShape
+from gapsum.training.distributed.launch import Place
+from gapsum.training.distributed.world import joined
+from gapsum.training.engines.zero import engine_for
+from gapsum.training.task import Group, Schedule
 
 
 def test_gradients_are_summed_by_parameter_though_they_arrive_in_other_orders():
@@ -30,10 +30,10 @@ def compare_with_one_process(world, stage, bf16, offload):
     model = Pegasus(Architecture.symmetric(301, 1, 64, 80, 2))
     plain, found = copy.deepcopy(model), []
     model.kernel, model.compiled = "flash", True
-    layout = Layout("cpu", 0, 2, stage, bf16, offload, False, "adafactor")
+    layout = HardwareLayout("cpu", 0, 2, stage, bf16, offload, False, "adafactor")
     engine = engine_for(model, [Group(dict(model.named_parameters()), Schedule(0.0))], world, layout, 0)
     engine.rules[0].update = lambda gradients, rate, step: found.append(gradients.clone()) or gradients.sum()
-    full = PackedBatch.filling(Room(128, 64, 0, 12, 32, 16), random_pairs(3))
+    full = PackedBatch.filling(StaticShape(128, 64, 0, 12, 32, 16), random_pairs(3))
     # Only batches of the static shape are compiled.
     for step, uncompiled in enumerate([PackedBatch.filler(), PackedBatch.of(random_pairs(1, seed=1))], 1):
         plain.zero_grad()
@@ -50,7 +50,7 @@ def compare_with_one_process(world, stage, bf16, offload):
 if __name__ == "__main__":
     rank, compile_ = int(os.environ["RANK"]), torch.compile
     dist.init_process_group("gloo", sys.argv[1], rank=rank, world_size=2)
-    _attention.attend_fused, _loss._compiled_slope = dense_attention, lambda: _loss._slope
+    attention.attend_fused, loss._compiled_logit_gradient = dense_attention, lambda: loss._logit_gradient
     torch.compile = lambda function=None, **_: compile_(function, dynamic=False, backend="aot_eager")
     with joined(Place(rank, 2, rank, 2), True) as world:
         for layout in ((2, False, False), (2, False, True), (2, True, False), (1, False, False), (1, True, False)):

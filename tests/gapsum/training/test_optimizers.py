@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from torch import nn
 from transformers import Adafactor
 
-from gapsum.training import _adafactor
-from gapsum.training._engine import PlainEngine
-from gapsum.training._launch import Place
-from gapsum.training._memory import Layout
-from gapsum.training._slices import Slice, bricks
-from gapsum.training._task import Group, Schedule
-from gapsum.training._world import World
+from gapsum.model.memory import HardwareLayout
+from gapsum.training.distributed.launch import Place
+from gapsum.training.distributed.world import World
+from gapsum.training.engines.engine import PlainEngine
+from gapsum.training.optim import adafactor
+from gapsum.training.optim.slices import Slice, tensor_blocks
+from gapsum.training.task import Group, Schedule
 
 
 class Regression(nn.Module):
@@ -28,10 +28,10 @@ class Regression(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "decay", "brick"), [("adafactor", 0, 10**6), ("adafactor", 0.5, 20), ("adamw", 0.5, 20)]
+    ("optimizer", "decay", "tensor_block"), [("adafactor", 0, 10**6), ("adafactor", 0.5, 20), ("adamw", 0.5, 20)]
 )
-def test_two_groups_equal_the_library_optimizer(monkeypatch, optimizer, decay, brick):
-    monkeypatch.setitem(_adafactor._BRICK_NUMBERS, "cpu", brick)
+def test_two_groups_equal_the_library_optimizer(monkeypatch, optimizer, decay, tensor_block):
+    monkeypatch.setitem(adafactor._BLOCK_NUMBERS, "cpu", tensor_block)
     torch.manual_seed(0)
     ours = Regression()
     theirs = copy.deepcopy(ours)
@@ -41,7 +41,7 @@ def test_two_groups_equal_the_library_optimizer(monkeypatch, optimizer, decay, b
         return schedules.get(name[:8], schedules["other"])
 
     groups = [Group({n: p for n, p in ours.named_parameters() if schedule_of(n) is s}, s) for s in schedules.values()]
-    layout = Layout("cpu", 0, 1, 0, False, False, False, optimizer)
+    layout = HardwareLayout("cpu", 0, 1, 0, False, False, False, optimizer)
     engine = PlainEngine(ours, groups, World(Place(), torch.device("cpu")), layout, decay)
     their_groups = [
         {"params": [p], "name": n, "weight_decay": decay * (p.dim() > 1)} for n, p in theirs.named_parameters()
@@ -79,9 +79,9 @@ def test_bricks_cover_each_number_of_the_slices_once(rows, columns, most, data):
         expected |= {(index, *divmod(at, columns)): offset + at - start for at in range(start, end)}
         offset += end - start + data.draw(st.sampled_from([0, 0, 3]))
     found = [
-        ((brick.tensors.start + t, brick.rows.start + r, brick.columns.start + c), value)
-        for brick in bricks(slices, most)
-        for t, matrix in enumerate(brick.of(torch.arange(offset)).tolist())
+        ((tensor_block.tensors.start + t, tensor_block.rows.start + r, tensor_block.columns.start + c), value)
+        for tensor_block in tensor_blocks(slices, most)
+        for t, matrix in enumerate(tensor_block.of(torch.arange(offset)).tolist())
         for r, row in enumerate(matrix)
         for c, value in enumerate(row)
     ]

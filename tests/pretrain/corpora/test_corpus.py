@@ -12,10 +12,11 @@ from shards import contents, in_this_process
 
 from gapsum import GapsumError
 from gapsum.records import find_files, read_records
-from pretrain import CorpusSettings, _shard_plan
-from pretrain._corpus import _job, _runs, _steps
-from pretrain._corpus._command import corpus_with
-from pretrain._corpus._rules import c4_cleaned
+from pretrain import CorpusSettings
+from pretrain.corpora import job, runs, steps
+from pretrain.corpora.command import corpus_with
+from pretrain.corpora.rules import c4_cleaned
+from pretrain.sharding import plan as shard_plan
 
 ENGLISH = (
     "The council met on Tuesday to decide what should become of the old harbour, which has stood empty for years. "
@@ -115,8 +116,8 @@ def test_a_cut_off_file_can_be_replaced_and_the_rest_is_kept(planted, many_parts
     with pytest.raises(GapsumError, match="cut off"):
         build([first, second], tmp_path / "out", language="any")
     second.write_bytes(gzip.compress(whole))
-    read, original = [], _steps.read_pages
-    monkeypatch.setattr(_steps, "read_pages", lambda path, field: read.append(path) or original(path, field))
+    read, original = [], steps.read_pages
+    monkeypatch.setattr(steps, "read_pages", lambda path, field: read.append(path) or original(path, field))
     assert build([first, second], tmp_path / "out", language="any")["pages"] == 180 and read == [str(second)]
     assert [row["text"] for row in kept(tmp_path / "out")] == planted[1]
 
@@ -133,10 +134,10 @@ def test_c4s_rules():
 
 @pytest.fixture
 def many_parts(monkeypatch):
-    monkeypatch.setattr(_shard_plan, "_LEAST_TAR_TEXT", 8000)
-    monkeypatch.setattr(_job, "RUNS_MERGED_AT_ONCE", 3)
-    monkeypatch.setattr(_runs, "BLOCK_PAIRS", 32)
-    monkeypatch.setattr(_steps, "_COPIES_AT_ONCE", 50)
+    monkeypatch.setattr(shard_plan, "_LEAST_TAR_TEXT", 8000)
+    monkeypatch.setattr(job, "RUNS_MERGED_AT_ONCE", 3)
+    monkeypatch.setattr(runs, "BLOCK_PAIRS", 32)
+    monkeypatch.setattr(steps, "_COPIES_AT_ONCE", 50)
 
 
 @pytest.fixture
@@ -163,11 +164,11 @@ def test_merging_equals_a_dictionary(tmp_path, many_parts):
     for number, size in enumerate([0, 1, 300, 1000]):
         keys = np.sort(rng.choice(1500, size, replace=False)).astype(np.uint64) + np.uint64(2**63)
         pairs = np.column_stack([keys, rng.integers(2**62, size=size).astype(np.uint64)])
-        (tmp_path / str(number)).write_bytes(_runs.as_bytes(pairs))
+        (tmp_path / str(number)).write_bytes(runs.as_bytes(pairs))
         paths.append(str(tmp_path / str(number)))
         for key, value in pairs.tolist():
             lowest[key] = min(value, lowest.get(key, value))
-    blocks = list(_runs.merged(paths))
+    blocks = list(runs.merged(paths))
     assert [tuple(pair) for firsts, _ in blocks for pair in firsts.tolist()] == sorted(lowest.items())
     assert sum(len(others) for _, others in blocks) == 1301 - len(lowest)
     assert max(len(firsts) for firsts, _ in blocks) <= 3 * 48
@@ -175,7 +176,7 @@ def test_merging_equals_a_dictionary(tmp_path, many_parts):
 
 def test_a_job_that_breaks_off_anywhere_continues_to_the_same_bytes(planted, many_parts, tmp_path, monkeypatch):
     build(planted[0], tmp_path / "whole", language="any")
-    done, original = [], _steps.Workshop.__call__
+    done, original = [], steps.CorpusWorker.__call__
 
     def work(shop, step):
         if len(done) == limit:
@@ -183,7 +184,7 @@ def test_a_job_that_breaks_off_anywhere_continues_to_the_same_bytes(planted, man
         done.append(step.name)
         return original(shop, step)
 
-    monkeypatch.setattr(_steps.Workshop, "__call__", work)
+    monkeypatch.setattr(steps.CorpusWorker, "__call__", work)
     for limit in range(7, 1000, 7):  # noqa: B007
         try:
             build(planted[0], tmp_path / "out", language="any")

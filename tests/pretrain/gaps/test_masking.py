@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrain._example import Example
-from pretrain._masking import Masker, Objective
+from pretrain.gaps.example import Example
+from pretrain.gaps.masking import Masker, Objective
 
 WORD_STARTS = np.arange(2000) % 2 == 0
 

@@ -10,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
-from gapsum._stop_words import STOP_WORDS
-from gapsum._text import words
-from pretrain._compiled import compiled
-from pretrain._example import SCORED_STRATEGIES
-from pretrain._gaps import gap_count, rank_order
-from pretrain._scoring import score_sentences
-from pretrain._select import select_gaps
+from gapsum.text.sentences import words
+from gapsum.text.stop_words import STOP_WORDS
+from pretrain.gaps.command import select_gaps
+from pretrain.gaps.compiled import compiled
+from pretrain.gaps.counting import gap_count, rank_order
+from pretrain.gaps.example import SCORED_STRATEGIES
+from pretrain.gaps.scoring import score_sentences
 
 
 def documents(vocabulary):

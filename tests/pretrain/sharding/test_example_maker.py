@@ -12,13 +12,13 @@ import sentencepiece
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gapsum._errors import GapsumError
-from gapsum._text import spaced_sentences, split_sentences
-from pretrain._example import SCORED_STRATEGIES
-from pretrain._example_maker import ExampleMaker
-from pretrain._word_cache import WordCache
-from pretrain._word_keys import SENTENCE_END, cut_keys
-from tokenizer._tokenizer import Tokenizer
+from gapsum.runtime.errors import GapsumError
+from gapsum.text.sentences import spaced_sentences, split_sentences
+from pretrain.gaps.example import SCORED_STRATEGIES
+from pretrain.sharding.examples.maker import ExampleMaker
+from pretrain.sharding.examples.word_cache import WordCache
+from pretrain.sharding.examples.word_keys import SENTENCE_END, cut_keys
+from tokenizer.tokenizer import Tokenizer
 
 TEXTS = prose.documents(300)
 CHINESE = "猫吃鱼。天黑了！猫爱鱼。鱼怕猫？"

@@ -16,17 +16,17 @@ from prose import documents, write_corpus, write_jsonl
 from shards import contents, in_this_process, make_shards, small_tokenizer
 
 from gapsum import GapsumError
-from gapsum._folder import owned
 from gapsum.cli import main
+from gapsum.io.folder import owned
 from gapsum.records import CorpusFile
-from pretrain import _shard_sources
-from pretrain._example_maker import ExampleMaker
-from pretrain._inspect import InspectSettings, inspect
-from pretrain._shard import COMMAND, ShardSettings, shard_with
-from pretrain._shard_member import decode_example, encode_example
-from pretrain._shard_plan import plan_for
-from pretrain._verify import VerifySettings, verify
-from tokenizer._tokenizer import Tokenizer
+from pretrain.sharding import sources as shard_sources
+from pretrain.sharding.command import COMMAND, ShardSettings, shard_with
+from pretrain.sharding.examples.maker import ExampleMaker
+from pretrain.sharding.plan import plan_for
+from pretrain.sharding.verify import VerifySettings, verify
+from pretrain.shards.inspect import InspectSettings, inspect
+from pretrain.shards.member import decode_example, encode_example
+from tokenizer.tokenizer import Tokenizer
 
 SMALL = {"tar_text_mb": 0.02, "window": 64}
 
@@ -61,7 +61,7 @@ def watched(monkeypatch):
     """Shards, and returns the names of the tars that were made and of the files that were read."""
 
     def run(corpus, vocabulary, out, stop_after=None, **settings):
-        made, read, read_documents = [], [], _shard_sources.read_documents
+        made, read, read_documents = [], [], shard_sources.read_documents
 
         @contextlib.contextmanager
         def pipeline(make_worker):
@@ -76,7 +76,7 @@ def watched(monkeypatch):
                 yield tars
 
         with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
-            patch.setattr(_shard_sources, "read_documents", lambda p, f: read.append(p) or read_documents(p, f))
+            patch.setattr(shard_sources, "read_documents", lambda p, f: read.append(p) or read_documents(p, f))
             shard_with(
                 ShardSettings(corpus=corpus, tokenizer=vocabulary, out=out, **SMALL | settings), lambda _: pipeline
             )
@@ -97,7 +97,7 @@ def texts_of(shards, split):
 def candidates(count):
     """Texts whose hash makes them candidates for validation."""
     texts = (f"Bada {number}." for number in itertools.count())
-    return list(itertools.islice((t for t in texts if _shard_sources._hash(t.encode()) * 100 < 1 << 64), count))
+    return list(itertools.islice((t for t in texts if shard_sources._hash(t.encode()) * 100 < 1 << 64), count))
 
 
 def test_shards_hold_every_window_once_and_shuffled(corpus, vocabulary, tmp_path):

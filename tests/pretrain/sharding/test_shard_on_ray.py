@@ -17,7 +17,7 @@ from commands import GAPSUM, gapsum
 from prose import write_corpus
 from shards import contents, make_shards, small_tokenizer
 
-from cluster._ray_session import ray_session
+from cluster.ray_data.session import ray_session
 
 TAR_TEXT_MB = 0.01
 

@@ -8,9 +8,9 @@ from prose import write_corpus
 from shards import make_shards
 
 from pretrain import ShardFolder
-from pretrain._balance import TEAM_EXAMPLES, balanced_share, expected_lengths, mean_lengths, team_of
-from pretrain._masking import Masker, Objective
-from pretrain._stream import Stream
+from pretrain.gaps.masking import Masker, Objective
+from pretrain.shards.balance import TEAM_EXAMPLES, balanced_share, expected_lengths, mean_lengths, team_of
+from pretrain.shards.stream import Stream
 from tokenizer import Tokenizer, TokenizerSettings, train_tokenizer
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pretrain._data_order import DataOrder
+from pretrain.shards.data_order import DataOrder
 
 
 def examples(order, step, share):

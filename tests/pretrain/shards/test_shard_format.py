@@ -11,12 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gapsum import GapsumError, _storage
-from pretrain._example import SCORED_STRATEGIES, Example
-from pretrain._shard_folder import ShardFolder
-from pretrain._shard_manifest import Tar, write_manifest
-from pretrain._shard_member import decode_example, encode_example
-from pretrain._shard_tar import write_tar
+from gapsum import GapsumError
+from gapsum.io import storage
+from pretrain.gaps.example import SCORED_STRATEGIES, Example
+from pretrain.shards.folder import ShardFolder
+from pretrain.shards.manifest import Tar, write_manifest
+from pretrain.shards.member import decode_example, encode_example
+from pretrain.shards.tar import write_tar
 
 DESCRIPTION = {
     "settings": {"window": 512, "strategies": []},
@@ -134,8 +135,8 @@ def test_reads_cross_tars_and_index_pages_from_many_threads(tmp_path):
 
 def test_a_read_from_a_store_fetches_only_its_bytes(tmp_path, monkeypatch):
     url = f"memory://{tmp_path.name}"
-    shards, fetched, read_bytes = numbered_folder(url, [3000]), [], _storage.read_bytes
-    monkeypatch.setattr(_storage, "read_bytes", lambda *a: fetched.append(read_bytes(*a)) or fetched[-1])
+    shards, fetched, read_bytes = numbered_folder(url, [3000]), [], storage.read_bytes
+    monkeypatch.setattr(storage, "read_bytes", lambda *a: fetched.append(read_bytes(*a)) or fetched[-1])
     assert numbers(shards, 1500, 4) + numbers(shards, 1520, 1) == [1500, 1501, 1502, 1503, 1520]
     index_page, first, second = map(len, fetched)
     assert (index_page, first // 1024, second // 512) == (2048, 3, 0)

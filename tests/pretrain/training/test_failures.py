@@ -21,8 +21,8 @@ from tiny import TINY, assert_same_weights, flags, losses, metrics
 from gapsum import GapsumError
 from gapsum.cli import main
 from pretrain import ShardFolder
-from pretrain._data_order import DataOrder
-from pretrain._shard_member import encode_example
+from pretrain.shards.data_order import DataOrder
+from pretrain.shards.member import encode_example
 
 pytestmark = pytest.mark.cluster
 
@@ -166,7 +166,7 @@ def test_a_full_disk_during_a_save_loses_nothing(shards, undisturbed, tmp_path):
         run = disk.path / "run"
         train(shards, run, steps=4).wait(0)
         before = contents(run / "checkpoints")
-        # Room for one rank's part and not for both.
+        # StaticShape for one rank's part and not for both.
         disk.fill(leaving=sum(part.stat().st_size for part in run.glob("checkpoints/step-4/part-*")) * 3 // 4)
         said = train(shards, run, "limit_files", disk.limit).wait(1).said
         assert said.count("gapsum: ") == 1

@@ -11,10 +11,10 @@ from tiny import TINY, assert_same_weights, flags, losses, metrics, weights
 from transformers import Adafactor, AutoModelForSeq2SeqLM
 
 from gapsum.cli import main
-from pretrain._masking import Masker, Objective
-from pretrain._shard_folder import ShardFolder
-from pretrain._stream import Stream
-from tokenizer._tokenizer import Tokenizer
+from pretrain.gaps.masking import Masker, Objective
+from pretrain.shards.folder import ShardFolder
+from pretrain.shards.stream import Stream
+from tokenizer.tokenizer import Tokenizer
 
 STEPS = 6
 EXACT = {"dropout": 0, "micro_batch_tokens": 200}

@@ -14,10 +14,10 @@ from transformers import AutoModelForSeq2SeqLM
 from gapsum import GapsumError
 from gapsum.cli import main
 from pretrain import PretrainSettings, ShardFolder, pretrain
-from pretrain._masking import Masker, Objective
-from pretrain._stream import Stream
+from pretrain.gaps.masking import Masker, Objective
+from pretrain.shards.stream import Stream
 from tokenizer import Tokenizer
-from tokenizer._ids import MASK_SENTENCE
+from tokenizer.ids import MASK_SENTENCE
 
 SHARED = "layers.0.fc1.weight", "layers.0.self_attn.q_proj.weight", "layer_norm.weight"
 CROSS = "model.decoder.layers.0.encoder_attn.q_proj.weight"

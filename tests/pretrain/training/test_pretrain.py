@@ -21,15 +21,17 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from gapsum import GapsumError
-from gapsum._folder import owned
-from gapsum.model._packing import PackedBatch
-from gapsum.model._pegasus import Pegasus
-from gapsum.training import _loop, _posting, _rank
-from gapsum.training._run import RunFolder
-from pretrain._pretrain import PretrainSettings, pretrain
-from pretrain._task import PretrainTask
-from tokenizer._tokenizer import Tokenizer
-from tokenizer._train import TokenizerSettings, train_tokenizer
+from gapsum.io.folder import owned
+from gapsum.model.packing import PackedBatch
+from gapsum.model.pegasus.network import Pegasus
+from gapsum.training import loop
+from gapsum.training import rank as training_rank
+from gapsum.training.distributed import posting
+from gapsum.training.run import RunFolder
+from pretrain.training.command import PretrainSettings, pretrain
+from pretrain.training.task import PretrainTask
+from tokenizer.tokenizer import Tokenizer
+from tokenizer.train import TokenizerSettings, train_tokenizer
 
 
 @pytest.fixture
@@ -177,9 +179,9 @@ def test_a_gradient_that_is_not_finite_is_named_with_its_step(train, monkeypatch
 
 
 def test_the_share_of_peak_is_torchs_count_of_flops_over_the_time(train, monkeypatch):
-    monkeypatch.setattr(_rank, "peak_flops", lambda *_: 1e8)
-    monkeypatch.setattr(_posting.Moment, "seconds_since", lambda *_: 2.0)
-    counted, train_on = [], _loop.Loop._train_on
+    monkeypatch.setattr(training_rank, "peak_flops", lambda *_: 1e8)
+    monkeypatch.setattr(posting.Moment, "seconds_since", lambda *_: 2.0)
+    counted, train_on = [], loop.Loop._train_on
 
     def counting(*given):
         with FlopCounterMode(display=False) as counter:
@@ -187,7 +189,7 @@ def test_the_share_of_peak_is_torchs_count_of_flops_over_the_time(train, monkeyp
         counted.append(counter.get_total_flops())
         return results
 
-    monkeypatch.setattr(_loop.Loop, "_train_on", counting)
+    monkeypatch.setattr(loop.Loop, "_train_on", counting)
     # torch counts the whole of a causal attention.
     assert losses(train(steps=3), "share_of_peak") == pytest.approx([flops / 2e8 for flops in counted], rel=0.05)
 

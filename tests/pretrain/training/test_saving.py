@@ -10,11 +10,12 @@ import pytest
 import torch
 from tiny import TINY
 
-from gapsum import _storage
-from gapsum.model._architecture import SIZES, Architecture
-from gapsum.model._pegasus import Pegasus
-from gapsum.training import _loop, _saving
-from pretrain._pretrain import PretrainSettings, pretrain
+from gapsum.io import storage
+from gapsum.model.pegasus.architecture import SIZES, Architecture
+from gapsum.model.pegasus.network import Pegasus
+from gapsum.training import loop as training_loop
+from gapsum.training.checkpoint import saving
+from pretrain.training.command import PretrainSettings, pretrain
 
 
 @pytest.fixture
@@ -28,20 +29,20 @@ def train(small_shards, tmp_path):
 
 @pytest.mark.parametrize(("keep", "kept"), [(9, [5, 7, 12, 14, 17]), (2, [14, 17])])
 def test_checkpoints_come_by_time_and_by_step_and_the_last_stay(train, tmp_path, monkeypatch, keep, kept):
-    minutes, train_on = [0], _loop.Loop._train_on
+    minutes, train_on = [0], training_loop.Loop._train_on
 
     def a_minute_long(loop, *given):
         minutes[0] += 1
         return train_on(loop, *given)
 
-    monkeypatch.setattr(_loop, "time", types.SimpleNamespace(monotonic=lambda: minutes[0] * 60))
-    monkeypatch.setattr(_loop.Loop, "_train_on", a_minute_long)
+    monkeypatch.setattr(training_loop, "time", types.SimpleNamespace(monotonic=lambda: minutes[0] * 60))
+    monkeypatch.setattr(training_loop.Loop, "_train_on", a_minute_long)
     train(steps=17, save_every=7, save_minutes=3.5, keep_checkpoints=keep)
     assert {path.name for path in (tmp_path / "run" / "checkpoints").iterdir()} == {f"step-{step}" for step in kept}
 
 
 def test_training_goes_on_while_the_disk_is_flushed(train, tmp_path, monkeypatch):
-    went_on, train_on, fsync, seen = threading.Event(), _loop.Loop._train_on, os.fsync, []
+    went_on, train_on, fsync, seen = threading.Event(), training_loop.Loop._train_on, os.fsync, []
     checkpoint = tmp_path / "run" / "checkpoints" / "step-4"
 
     def slow_fsync(descriptor):
@@ -56,14 +57,14 @@ def test_training_goes_on_while_the_disk_is_flushed(train, tmp_path, monkeypatch
         return train_on(loop, *given)
 
     monkeypatch.setattr(os, "fsync", slow_fsync)
-    monkeypatch.setattr(_loop.Loop, "_train_on", watched)
+    monkeypatch.setattr(training_loop.Loop, "_train_on", watched)
     train(steps=8, save_every=4)
-    assert seen == [_storage.PARTIAL_SUFFIX]
+    assert seen == [storage.PARTIAL_SUFFIX]
     assert (checkpoint / "checkpoint.json").exists()
 
 
 def test_a_save_holds_no_copy_of_the_model(train, tmp_path, monkeypatch):
-    save, process, growth = _saving.Saver.save, psutil.Process(), []
+    save, process, growth = saving.Saver.save, psutil.Process(), []
 
     def measured(saver, *arguments):
         before, done = process.memory_info().rss, threading.Event()
@@ -78,7 +79,7 @@ def test_a_save_holds_no_copy_of_the_model(train, tmp_path, monkeypatch):
         saver.settle()
         done.set()
 
-    monkeypatch.setattr(_saving.Saver, "save", measured)
+    monkeypatch.setattr(saving.Saver, "save", measured)
     train(steps=0, layers=4, hidden=512, feed_forward=2048, input_tokens=16, target_tokens=4)
     model_bytes = (tmp_path / "run" / "model" / "model.safetensors").stat().st_size
     assert model_bytes > 100e6
@@ -89,8 +90,8 @@ def test_the_writers_of_a_checkpoint_write_at_the_same_time():
     """Between two exchanges all wait for the one that has most to write, so those amounts add up to the time."""
     with torch.device("meta"):
         sizes = sorted(p.numel() for p in Pegasus(Architecture.symmetric(96_103, *SIZES["large"])).parameters())
-    writers = _saving._shared_out(sizes, 256)
-    turns = _saving._turns(sizes, writers)
+    writers = saving._shared_out(sizes, 256)
+    turns = saving._turns(sizes, writers)
     assert sorted(index for turn in turns for index in turn) == list(range(len(sizes)))
     waited = sum(max(sum(sizes[i] for i in turn if writers[i] == writer) for writer in set(writers)) for turn in turns)
     assert waited < sum(sizes) / 4

@@ -1,0 +1,1 @@
+"""Stages, restarts and status, for every executor."""

@@ -1,0 +1,1 @@
+"""Summarizing with a trained model."""

@@ -1,0 +1,1 @@
+"""`gapsum finetune`."""

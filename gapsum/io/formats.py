@@ -1,0 +1,130 @@
+"""Every format that gapsum stores: its name, its version and its keys.
+
+Users' folders depend on what stands here, and not on the classes in memory, which may be renamed freely. A key that is
+added gets a value in `later`, under which older files behave as before. Any other change raises the version and adds
+a migration. Each format has a fixture in `tests/compat`.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from gapsum.runtime.errors import GapsumError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Format:
+    """A JSON object that names its `format` and `format_version`."""
+
+    name: str
+    # The first turns version 1 into version 2, in place, and so on.
+    migrations: tuple[Callable[[dict[str, Any]], None], ...] = ()
+
+    @property
+    def version(self) -> int:
+        return 1 + len(self.migrations)
+
+    @property
+    def header(self) -> dict[str, Any]:
+        return {"format": self.name, "format_version": self.version}
+
+    def check(self, path: str, stored: Any) -> None:
+        """Refuse another format and a later version. An earlier one is brought up to date, in place."""
+        if not isinstance(stored, dict) or stored.get("format") != self.name:
+            raise GapsumError(f"{path} is not in the format '{self.name}'.")
+        if (version := stored.get("format_version")) not in range(1, self.version + 1):
+            raise GapsumError(
+                f"{path} has format version {version}, and this gapsum reads version {self.version}. Upgrade gapsum."
+            )
+        for migrate in self.migrations[int(stored["format_version"]) - 1 :]:
+            migrate(stored)
+        stored.update(self.header)
+
+
+@dataclass(frozen=True)
+class Keys:
+    """The stored form of an object within a format."""
+
+    # Separated by spaces. `key=attribute` is a key whose attribute has another name.
+    names: str
+    # Keys that older files lack, with the values that those files mean.
+    later: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def attributes(self) -> dict[str, str]:
+        return {name.partition("=")[0]: name.rpartition("=")[2] for name in self.names.split()}
+
+    def dump(self, value: object) -> dict[str, Any]:
+        return {key: getattr(value, attribute) for key, attribute in self.attributes.items()}
+
+    def load(self, kind: Callable[..., T], stored: Mapping[str, Any]) -> T:
+        """Raises KeyError or TypeError where `stored` is damaged."""
+        values = {**self.later, **stored}
+        return kind(**{attribute: values[key] for key, attribute in self.attributes.items()})
+
+
+REJECTED = Keys("file line reason")
+
+CORPUS = Format("gapsum-corpus")
+
+TOKENIZER = Format("gapsum-tokenizer")
+TOKENIZER_REPORT = Keys(
+    "size fingerprint files rejected_records trained_bytes measured_bytes measured_on_held_out tokens_per_word "
+    "characters_per_token unknown_rate"
+)
+
+SHARDS = Format("gapsum-shards")
+SHARD_JOB = Format("gapsum-shard-job")
+SHARD_GROUP = Keys("tars rejected held_out")
+
+RUN = Format("gapsum-run")
+ARCHITECTURE = Keys(
+    "rows hidden encoder_layers decoder_layers encoder_heads decoder_heads encoder_feed_forward decoder_feed_forward "
+    "positions activation scale_embedding start_token shared",
+    later={"shared": False},
+)
+HARDWARE_LAYOUT = Keys("device memory_bytes ranks zero_stage bf16 offload activation_checkpointing optimizer")
+TEST_SUMMARY = Keys("text cut details")
+
+CHECKPOINT = Format("gapsum-checkpoint")
+RANKING = Keys("best validations_since_best", later={"best": [], "validations_since_best": 0})
+
+DECODING = Format("gapsum-decoding")
+DECODING_VALUES = Keys(
+    "input_tokens target_tokens min_tokens beams alpha length_penalty blocked_ngram sentences windows prefix language "
+    "early_stopping start_token end_tokens pad_token forced_first forced_last ignored",
+    later={"ignored": ()},
+)
+
+BERTSUM = Format("gapsum-bertsum")
+BERTSUM_DESIGN = Keys("extracts layers feed_forward interval_segments positions")
+
+# Its version is part of the cache's key: raise it whenever the same files would give other rows.
+DATASET = Format("gapsum-dataset")
+
+SWEEP = Format("gapsum-sweep")
+SWEEP_CELL = Keys("dataset model examples seed grid shared")
+
+HUMAN_STUDY = Format("gapsum-human")
+HUMAN_KEY = Keys("task systems items")
+HUMAN_ITEM = Keys("rater document systems question answer")
+
+# A TOML file that users write. It gives only its version, and may leave that out.
+RECIPE = Format("gapsum-recipe")
+
+SUBMISSION = Format("gapsum-submission")
+SUBMITTED_STAGE = Keys("name folder handle finish_mark")
+
+SLURM_JOB = Format("gapsum-slurm-job")
+SLURM_RECORD = Keys("state failures fruitless")
+
+RAY_JOB = Format("gapsum-ray-job")
+RAY_PLAN = Keys("working_folder at_once max_restarts variables stages")
+RAY_STAGE = Keys(
+    "name arguments kind folder log after despite_failures family nodes ranks resources seconds is_check",
+    later={"is_check": False},
+)
+
+DOCTOR_REPORT = Format("gapsum-doctor")

@@ -1,0 +1,1 @@
+"""gapsum's own PEGASUS, on packed batches."""

@@ -1,0 +1,1 @@
+"""Any other encoder-decoder of transformers, through its own forward pass."""

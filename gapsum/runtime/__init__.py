@@ -1,0 +1,1 @@
+"""Errors, progress, signals, seeds and the machine: what any part may use."""

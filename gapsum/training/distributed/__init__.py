@@ -1,0 +1,1 @@
+"""Ranks: how they start, and what they tell each other."""

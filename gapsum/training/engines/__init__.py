@@ -1,0 +1,1 @@
+"""From micro-batches to optimizer steps, in plain PyTorch or under ZeRO."""

@@ -1,0 +1,1 @@
+"""Optimizers on a rank's slices, and schedules."""

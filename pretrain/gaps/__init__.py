@@ -1,0 +1,1 @@
+"""Choosing gap sentences, and masking them."""

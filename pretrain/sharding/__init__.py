@@ -1,0 +1,1 @@
+"""`gapsum shard`, the Ray job that writes shards."""

@@ -1,0 +1,1 @@
+"""From text to scored windows of tokens."""

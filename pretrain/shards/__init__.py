@@ -1,0 +1,1 @@
+"""The shards' format, and reading them."""
