@@ -31,8 +31,9 @@ from gapsum.model.pair import Pair
 from gapsum.model.pegasus.blocks import recompute_blocks
 from gapsum.model.static_shape import Budget
 from gapsum.model.stock.padded import flops_by_token, padded_groups
+from gapsum.training.optim.schedules import InverseSqrt
 from gapsum.training.run import RunFolder
-from gapsum.training.task import Group, Schedule, Work
+from gapsum.training.task import Group, Work
 
 
 class _Bertsum(System):
@@ -103,9 +104,9 @@ class _Bertsum(System):
         save_bertsum(folder, weights, self._saved_config, self._design)
 
 
-def _schedule(peak: float, warmup: int) -> Schedule:
+def _schedule(peak: float, warmup: int) -> InverseSqrt:
     """r * min(step^-0.5, step * warmup^-1.5), with peak = r / √warmup. Without a warm-up, the loop's usual one."""
-    return Schedule(peak, warmup, decay_from=warmup) if warmup else Schedule(peak)
+    return InverseSqrt(peak, warmup, decay_from=warmup) if warmup else InverseSqrt(peak)
 
 
 class ExtractiveSystem(_Bertsum):
@@ -129,7 +130,7 @@ class ExtractiveSystem(_Bertsum):
             cut += source.cut
         return Work(
             micro_batches=self._micro_batches(pairs, budget),
-            predictions=sum(len(pair.target) for pair in pairs),
+            divisors=(sum(len(pair.target) for pair in pairs),),
             counts={"tokens": sum(len(pair.source) for pair in pairs), "cut_inputs": cut, "cut_targets": 0},
             flops=sum(self._flops(len(pair.source), len(pair.target)) for pair in pairs),
         )
@@ -167,4 +168,4 @@ class AbstractiveSystem(_Bertsum, Seq2Seq):
             decoder_rate(settings.optimizer == "adafactor") if rate is None else rate,
             warmup * DECODER_WARMUP // ABSTRACTIVE.warmup if own_warmup is None else own_warmup,
         )
-        return [Group(encoder, _schedule(settings.learning_rate, warmup)), Group(parameters, decoder)]
+        return [Group(encoder, _schedule(settings.learning_rate, warmup)), Group(parameters, decoder, "decoder")]

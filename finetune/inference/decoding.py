@@ -60,7 +60,7 @@ class DecodingSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
-    """The defaults are those of a new PEGASUS model. `gapsum.model.search.beams.Search` explains the search's fields."""
+    """The defaults are those of a new PEGASUS model. The class `Search` explains the search's fields."""
 
     input_tokens: int = 512
     target_tokens: int = 256

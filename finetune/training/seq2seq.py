@@ -52,7 +52,7 @@ class Seq2Seq(System):
         pairs = [Pair(np.array(s.ids), np.array(t.ids)) for s, t in zip(sources, targets, strict=True)]
         return Work(
             micro_batches=self._micro_batches(pairs, budget),
-            predictions=sum(len(target.ids) for target in targets),
+            divisors=(sum(len(target.ids) for target in targets),),
             counts={
                 "tokens": sum(len(side.ids) for side in sources + targets),
                 "cut_inputs": sum(source.cut for source in sources),

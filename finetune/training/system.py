@@ -12,7 +12,8 @@ from finetune.training.settings import FinetuneSettings
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.memory import Footprint
 from gapsum.model.static_shape import UNLIMITED, Budget
-from gapsum.training.task import Group, Schedule, Work
+from gapsum.training.optim.schedules import InverseSqrt
+from gapsum.training.task import Group, Work
 
 
 class System(ABC):
@@ -29,7 +30,7 @@ class System(ABC):
         return min(self.settings.steps // 10, 10_000)
 
     def groups(self, model: nn.Module, warmup: int) -> list[Group]:
-        return [Group(dict(model.named_parameters()), Schedule(self.settings.learning_rate, warmup))]
+        return [Group(dict(model.named_parameters()), InverseSqrt(self.settings.learning_rate, warmup))]
 
     @abstractmethod
     def work(self, examples: Sequence[Labelled], budget: Budget) -> Work:

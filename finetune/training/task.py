@@ -84,7 +84,7 @@ class FinetuneTask(Task):
             return Validation({})
         examples = self._splits.examples("validation", world.share(count))
         work = self._system.work(examples, budget)
-        loss, predictions = world.gather_numbers([summed_loss_of(model, work, world), work.predictions]).sum(0).tolist()
+        loss, predictions = world.gather_numbers([summed_loss_of(model, work, world), work.divisors[0]]).sum(0).tolist()
         scores = {"validation_loss": loss / max(predictions, 1)}
         if self._settings.select_by == "loss":
             return Validation(scores, criterion=scores["validation_loss"])

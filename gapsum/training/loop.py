@@ -133,7 +133,7 @@ class Loop:
             if isinstance(pending.exception(), GapsumError | OSError):
                 failed = True
             else:
-                passes, predictions = len(pending.result().micro_batches), pending.result().predictions
+                passes, predictions = len(pending.result().micro_batches), pending.result().divisors[0]
         overdue = time.monotonic() - self._saved_at > self.settings.save_minutes * 60
         numbers = [*_Intent(passes, predictions, failed, self.stop_requested(), overdue, not self.saver.is_flushed)]
         if taken:

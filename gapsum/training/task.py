@@ -12,24 +12,17 @@ from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.memory import Footprint
 from gapsum.model.static_shape import Budget
 from gapsum.training.distributed.world import World
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """rate = peak * min(1, step / warmup) * √(decay_from / max(step, decay_from)), with steps counted from 1."""
-
-    peak: float
-    warmup: int = 0
-    decay_from: int = 10_000
-
-    def rate(self, step: int) -> float:
-        return self.peak * min(1, step / max(self.warmup, 1)) * (self.decay_from / max(step, self.decay_from)) ** 0.5
+from gapsum.training.optim.schedules import Schedule
 
 
 @dataclass(frozen=True)
 class Group:
     parameters: dict[str, nn.Parameter]
     schedule: Schedule
+    # The first group's rate is logged as `learning_rate`, and any other's as `NAME_learning_rate`.
+    name: str = ""
+    # A key of `optim.rules.OPTIMIZERS`. None is the run's --optimizer.
+    optimizer: str | None = None
 
 
 @dataclass(frozen=True)
@@ -39,7 +32,7 @@ class Work:
     # Each has `.size`, `.pinned()` and `.to(device)`, and the model maps it to its summed loss.
     micro_batches: list[Any]
     # The number of terms in those sums.
-    predictions: int
+    divisors: tuple[int, ...]
     # Summed over the ranks and logged. Always the same keys, `tokens` among them.
     counts: dict[str, int]
     # Of the forward and backward passes over the real tokens.

@@ -18,8 +18,9 @@ from gapsum.model.pegasus.stepwise import PegasusSteps
 from gapsum.model.search.beams import Search, best_outputs
 from gapsum.model.static_shape import Budget
 from gapsum.training.distributed.world import World
+from gapsum.training.optim.schedules import InverseSqrt
 from gapsum.training.run import RunFolder
-from gapsum.training.task import Group, Schedule, Task, Validation, Work, summed_loss_of
+from gapsum.training.task import Group, Task, Validation, Work, summed_loss_of
 from pretrain.gaps.masking import Masked, Masker
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.stream import Stream
@@ -65,7 +66,7 @@ class PretrainTask(Task):
         return model
 
     def groups(self, model: nn.Module) -> list[Group]:
-        return [Group(dict(model.named_parameters()), Schedule(self._settings.learning_rate, self._warmup))]
+        return [Group(dict(model.named_parameters()), InverseSqrt(self._settings.learning_rate, self._warmup))]
 
     def work(self, step: int, world: World, budget: Budget) -> Work:
         return self._work_of(self._stream.of_rank(step, world.rank, world.size), budget)
@@ -75,7 +76,7 @@ class PretrainTask(Task):
         return Work(
             micro_batches=packed_batches(pairs, budget, self._shape.start_token),
             flops=sum(map(self._flops, pairs)),
-            predictions=sum(self._has_gaps * len(pair.target) + len(pair.masked_labels) for pair in pairs),
+            divisors=(sum(self._has_gaps * len(pair.target) + len(pair.masked_labels) for pair in pairs),),
             counts={
                 "tokens": sum(len(pair.source) + len(pair.target) for pair in pairs),
                 "gaps": sum(example.gaps for example in examples),
@@ -96,7 +97,7 @@ class PretrainTask(Task):
         count = sum(self._stream.validation_sizes(most))
         examples = world.together(lambda: self._stream.validation(most, world.share(count)))
         work = self._work_of(examples, budget)
-        loss, predictions = world.gather_numbers([summed_loss_of(model, work, world), work.predictions]).sum(0).tolist()
+        loss, predictions = world.gather_numbers([summed_loss_of(model, work, world), work.divisors[0]]).sum(0).tolist()
         shown = world.is_first and most and self._has_gaps
         samples = world.together(lambda: self._samples(model, count) if shown else [])
         return Validation({"validation_loss": loss / predictions} if predictions else {}, samples)

@@ -20,8 +20,9 @@ from gapsum.training.distributed.launch import Place
 from gapsum.training.distributed.posting import Moment
 from gapsum.training.distributed.world import World
 from gapsum.training.engines.zero import engine_for
+from gapsum.training.optim.schedules import InverseSqrt
 from gapsum.training.settings import TrainingSettings
-from gapsum.training.task import Group, Schedule, Task, Validation, Work
+from gapsum.training.task import Group, Task, Validation, Work
 from gapsum.training.tuning.hardware import layout_of, peak_flops, peak_memory_bytes
 from gapsum.training.tuning.tuner import Tuner
 
@@ -63,7 +64,7 @@ def practise(
     ends = []
     for step, work in enumerate(works, 1):
         for batch in work.micro_batches:
-            engine.accumulate(batch, 1 / work.predictions, last=batch is work.micro_batches[-1])
+            engine.accumulate(batch, 1 / work.divisors[0], last=batch is work.micro_batches[-1])
         engine.step(step)
         ends.append(Moment(device))
     ends[-1].wait()
@@ -103,14 +104,14 @@ class _MadeUpTask(Task):
         return Pegasus(self._shape, self._settings.dropout)
 
     def groups(self, model: nn.Module) -> list[Group]:
-        return [Group(dict(model.named_parameters()), Schedule(self._settings.learning_rate))]
+        return [Group(dict(model.named_parameters()), InverseSqrt(self._settings.learning_rate))]
 
     def work(self, step: int, world: World, budget: Budget) -> Work:
         size = self._settings.batch_size
         pairs = self._pairs[(step - 1) * size : step * size]
         return Work(
             micro_batches=packed_batches(pairs, budget, self._shape.start_token),
-            predictions=sum(len(pair.target) for pair in pairs),
+            divisors=(sum(len(pair.target) for pair in pairs),),
             counts={"tokens": sum(len(pair.source) + len(pair.target) for pair in pairs)},
             flops=sum(self._shape.training_flops(len(pair.source), len(pair.target)) for pair in pairs),
         )

@@ -218,7 +218,7 @@ def test_the_two_groups_equal_two_adams_with_the_papers_schedules(tune, tmp_path
     adams = [torch.optim.Adam(group) for group in (list(encoder), list(set(model.parameters()) - encoder))]
     for step in range(1, 7):
         work = system.work(splits.batch(step, range(4)), Budget(10**6))
-        (loss := sum(map(model, work.micro_batches)) / work.predictions).backward()
+        (loss := sum(map(model, work.micro_batches)) / work.divisors[0]).backward()
         assert loss.item() == pytest.approx(losses(run)[step - 1], abs=1e-4)
         for adam, rate, warmup in zip(adams, rates, warmups, strict=True):
             adam.param_groups[0]["lr"] = rate * min(step**-0.5, step * warmup**-1.5)

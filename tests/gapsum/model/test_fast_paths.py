@@ -20,7 +20,8 @@ from gapsum.model.static_shape import Budget
 from gapsum.training.distributed.launch import Place
 from gapsum.training.distributed.world import World
 from gapsum.training.engines.engine import PlainEngine
-from gapsum.training.task import Group, Schedule
+from gapsum.training.optim.schedules import InverseSqrt
+from gapsum.training.task import Group
 from gapsum.training.tuning.practice import practise
 
 SHAPE = Architecture.symmetric(301, 3, 64, 80, 2)
@@ -58,7 +59,7 @@ def static_batches(pairs):
 def engine_of(model, device, bf16=False):
     layout = HardwareLayout(device.type, 0, 1, 0, bf16, False, False, "adafactor")
     return PlainEngine(
-        model, [Group(dict(model.named_parameters()), Schedule(0.01))], World(Place(), device), layout, 0
+        model, [Group(dict(model.named_parameters()), InverseSqrt(0.01))], World(Place(), device), layout, 0
     )
 
 
@@ -198,7 +199,7 @@ def test_an_update_on_the_gpu_equals_that_on_the_cpu(optimizer):
     def updated(device):
         torch.manual_seed(0)
         model, layout = Pegasus(SHAPE), HardwareLayout(device.type, 0, 1, 0, False, False, False, optimizer)
-        groups = [Group(dict(model.named_parameters()), Schedule(0.01))]
+        groups = [Group(dict(model.named_parameters()), InverseSqrt(0.01))]
         engine = PlainEngine(model, groups, World(Place(), device), layout, 0.1)
         weights = engine.partitions[0].weights
         for step in (1, 2, 3):

@@ -18,7 +18,8 @@ from gapsum.model.static_shape import StaticShape
 from gapsum.training.distributed.launch import Place
 from gapsum.training.distributed.world import joined
 from gapsum.training.engines.zero import engine_for
-from gapsum.training.task import Group, Schedule
+from gapsum.training.optim.schedules import InverseSqrt
+from gapsum.training.task import Group
 
 
 def test_gradients_are_summed_by_parameter_though_they_arrive_in_other_orders():
@@ -31,7 +32,7 @@ def compare_with_one_process(world, stage, bf16, offload):
     plain, found = copy.deepcopy(model), []
     model.kernel, model.compiled = "flash", True
     layout = HardwareLayout("cpu", 0, 2, stage, bf16, offload, False, "adafactor")
-    engine = engine_for(model, [Group(dict(model.named_parameters()), Schedule(0.0))], world, layout, 0)
+    engine = engine_for(model, [Group(dict(model.named_parameters()), InverseSqrt(0.0))], world, layout, 0)
     engine.rules[0].update = lambda gradients, rate, step: found.append(gradients.clone()) or gradients.sum()
     full = PackedBatch.filling(StaticShape(128, 64, 0, 12, 32, 16), random_pairs(3))
     # Only batches of the static shape are compiled.

@@ -12,8 +12,9 @@ from gapsum.training.distributed.launch import Place
 from gapsum.training.distributed.world import World
 from gapsum.training.engines.engine import PlainEngine
 from gapsum.training.optim import adafactor
+from gapsum.training.optim.schedules import InverseSqrt
 from gapsum.training.optim.slices import Slice, tensor_blocks
-from gapsum.training.task import Group, Schedule
+from gapsum.training.task import Group
 
 
 class Regression(nn.Module):
@@ -35,7 +36,7 @@ def test_two_groups_equal_the_library_optimizer(monkeypatch, optimizer, decay, t
     torch.manual_seed(0)
     ours = Regression()
     theirs = copy.deepcopy(ours)
-    schedules = {"layers.0": Schedule(0.05, warmup=4, decay_from=6), "other": Schedule(0.01)}
+    schedules = {"layers.0": InverseSqrt(0.05, warmup=4, decay_from=6), "other": InverseSqrt(0.01)}
 
     def schedule_of(name):
         return schedules.get(name[:8], schedules["other"])
@@ -63,8 +64,8 @@ def test_two_groups_equal_the_library_optimizer(monkeypatch, optimizer, decay, t
 
 def test_schedule_is_the_papers():
     for step in (1, 10_000, 40_000, 500_000):
-        assert Schedule(0.01).rate(step) == pytest.approx(0.01 * 100 / max(step, 10_000) ** 0.5)
-    assert Schedule(1.0, warmup=10).rate(5) == 0.5
+        assert InverseSqrt(0.01).rate(step) == pytest.approx(0.01 * 100 / max(step, 10_000) ** 0.5)
+    assert InverseSqrt(1.0, warmup=10).rate(5) == 0.5
 
 
 @given(st.integers(1, 5), st.integers(1, 5), st.integers(1, 40), st.data())
