@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from cluster.jobs.resources import Resources
-from gapsum.cli import _parse
 from gapsum.commands.command import Command
+from gapsum.commands.table import parse
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
 
@@ -29,7 +29,7 @@ class Stage:
     @functools.cached_property
     def parsed(self) -> tuple[Command[Any], Any]:
         try:
-            return _parse(self.arguments)
+            return parse(self.arguments)
         except SystemExit:
             raise GapsumError("--help is not something to run.") from None
 

@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from gapsum.cli import _parse
 from gapsum.commands.command import Command
 from gapsum.commands.settings import deciding_values
+from gapsum.commands.table import parse
 from gapsum.io import formats, storage
 from gapsum.io.folder import owned, require_same, require_unused
 from gapsum.io.model_source import lasting_name
@@ -127,7 +127,7 @@ def _try_out(settings: CorpusSettings, path: str) -> None:
     if settings.language != "any" and settings.language not in dict(crawl_library("py3langid").rank("")):
         raise GapsumError(f"The language filter does not know '{settings.language}'. Give --language any.")
     for dataset in settings.exclude:
-        command, examples = _parse(["examples", "--", dataset])
+        command, examples = parse(["examples", "--", dataset])
         assert command.check is not None
         command.check(examples)
 

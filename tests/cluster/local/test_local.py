@@ -9,9 +9,9 @@ import pytest
 
 from cluster.jobs.stage import Stage, check_stages
 from cluster.local import executor
-from gapsum import cli
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
+from gapsum.commands.table import COMMANDS
 from gapsum.runtime.errors import AlreadyReportedError, GapsumError, StoppedError
 from gapsum.runtime.signals import handling_stop_signals
 
@@ -32,7 +32,7 @@ def acts(monkeypatch):
     table = {}
     command = Command(ActSettings, lambda settings: table[settings.name](), refuse_bad)
     monkeypatch.setitem(sys.modules, "acting", types.SimpleNamespace(COMMAND=command))
-    monkeypatch.setitem(cli._COMMANDS, "act", ("acting:COMMAND", ""))
+    monkeypatch.setitem(COMMANDS, "act", ("acting:COMMAND", ""))
     return table
 
 

@@ -10,7 +10,8 @@ from tiny import TINY, flags
 
 from finetune.sweeps.command import COMMAND
 from finetune.training.task import FinetuneTask
-from gapsum.cli import _parse, main
+from gapsum.cli import main
+from gapsum.commands.table import parse
 
 QUICK = flags(steps=2, batch_size=4, input_tokens=32, target_tokens=6, learning_rate=0.05, processes=1)
 
@@ -49,7 +50,7 @@ def cells(out):
 
 def planned(*arguments):
     """Each cell's command line."""
-    _, settings = _parse(["sweep", *map(str, arguments)])
+    _, settings = parse(["sweep", *map(str, arguments)])
     return [cell.stage.arguments for cell in COMMAND.check(settings)]
 
 
@@ -128,7 +129,7 @@ def test_cells_get_only_the_flags_that_were_given(data, pretrained, small_tokeni
 
 
 def test_the_default_is_the_papers_protocol(data, pretrained, out):
-    settings = [_parse(line)[1] for line in planned(data, *flags(init=pretrained, out=out))]
+    settings = [parse(line)[1] for line in planned(data, *flags(init=pretrained, out=out))]
     trained = {(size, seed, 2000, 256, 5e-4) for size in (10, 100, 1000, 10000) for seed in (0, 1, 2)}
     assert {(s.examples, s.seed, s.steps, s.batch_size, s.learning_rate) for s in settings[1:]} == trained
     assert (settings[0].examples, settings[0].steps) == (0, 0)
@@ -138,7 +139,7 @@ def test_models_of_one_name_keep_their_folders_in_any_order(sweep, out, pretrain
     twin = shutil.copytree(pretrained / "model", tmp_path / "pre" / "model")
     assert sweep("--examples=0") == 0
     lines = planned(data, *flags(init=f"{twin},{pretrained}", out=out, examples=0), *QUICK)
-    assert [_parse(line)[1].out for line in lines] == [f"{out}/mail/{name}/examples-0" for name in ("pre-2", "pre")]
+    assert [parse(line)[1].out for line in lines] == [f"{out}/mail/{name}/examples-0" for name in ("pre-2", "pre")]
 
 
 @pytest.mark.parametrize(

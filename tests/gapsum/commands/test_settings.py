@@ -3,14 +3,15 @@ import sys
 
 import pytest
 
-from gapsum.cli import _COMMANDS, _parse, main
+from gapsum.cli import main
 from gapsum.commands.command import as_arguments
+from gapsum.commands.table import COMMANDS, parse
 from pretrain.training.command import PretrainSettings
 
 
 def test_flags_override_the_file_which_overrides_the_preset(tmp_path):
     (tmp_path / "c.toml").write_text('preset = "mixed"\nbatch-size = 7\nsteps = 9\noffload = true\n')
-    _, settings = _parse(
+    _, settings = parse(
         ["pretrain", "a", "--config", str(tmp_path / "c.toml"), "--steps", "3", "b", "--out", "o", "--local_rank=1"]
     )
     assert (settings.shards, settings.steps, settings.batch_size, settings.offload) == (("a", "b"), 3, 7, True)
@@ -22,7 +23,7 @@ def test_settings_survive_the_way_through_a_command_line(shards):
     settings = PretrainSettings(
         shards=shards, out="-x y", preset="mixed", offload=True, zero_stage=3, learning_rate=1e-7
     )
-    assert _parse(["pretrain", *as_arguments(settings)])[1] == settings
+    assert parse(["pretrain", *as_arguments(settings)])[1] == settings
 
 
 @pytest.mark.parametrize(
@@ -55,10 +56,10 @@ def test_no_commands_help_loads_a_heavy_library():
     script = f"""
 import contextlib, sys
 from gapsum.cli import main
-for name in {list(_COMMANDS)}:
+for name in {list(COMMANDS)}:
     with contextlib.suppress(SystemExit):
         main([*name.split(), "--help"])
 assert not {{"torch", "deepspeed", "ray", "transformers"}} & set(sys.modules)
 """
     shown = subprocess.run([sys.executable, "-P", "-c", script], check=True, capture_output=True, text=True).stdout
-    assert shown.count("usage: gapsum ") == len(_COMMANDS)
+    assert shown.count("usage: gapsum ") == len(COMMANDS)
