@@ -18,10 +18,10 @@ OUT ?= runs/quickstart$(if $(CORPUS)$(DATASET)$(STEPS),-$(firstword $(shell prin
 # Two ranks, unless there is exactly one GPU for them to share.
 PROCESSES ?= $(if $(filter 1,$(shell $(BIN)/python -c 'import torch; print(torch.cuda.device_count())')),1,2)
 
-# For the benchmarks that need real text; docs/performance.md says what the folder holds.
+# For the benchmarks that need real text; docs/reference/performance.md says what the folder holds.
 DATA ?= $(GAPSUM_REAL_DATA)
 BENCH := runs/benchmark
-# For `make rehearse`; docs/rehearsal.md has its other variables.
+# For `make rehearse`; docs/development/rehearsal.md has its other variables.
 RANKS ?= 256
 
 .PHONY: quickstart install test test-cluster rehearse test-rehearsal lint benchmark constraints
@@ -59,7 +59,7 @@ benchmark: $(WITH_TOOLS)
 	$(BIN)/python -m benchmarks.seek
 	$(BIN)/python -m benchmarks.start_up
 ifeq ($(DATA),)
-	@echo 'The other tables need real text: make benchmark DATA=FOLDER. See docs/performance.md.'
+	@echo 'The other tables need real text: make benchmark DATA=FOLDER. See docs/reference/performance.md.'
 else
 	$(BIN)/gapsum tokenizer train $(DATA)/unlabelled --out $(BENCH)/tokenizer >&2
 	$(BIN)/gapsum shard $(DATA)/unlabelled --tokenizer $(BENCH)/tokenizer --out $(BENCH)/shards >&2

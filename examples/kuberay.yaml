@@ -1,6 +1,6 @@
 # A Ray cluster for `gapsum submit ray`, on Kubernetes with the KubeRay operator.
 #
-# UNTRIED: this file has never been applied to a Kubernetes cluster. docs/ray.md says what has run.
+# UNTRIED: this file has never been applied to a Kubernetes cluster. docs/status.md says what has run.
 #
 # It needs an image with gapsum and its dependencies, and a ReadWriteMany volume claim named gapsum-shared.
 #

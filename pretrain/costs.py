@@ -15,7 +15,7 @@ from tokenizer.tokenizer import Tokenizer
 
 _C4_TEXT_BYTES, _C4_FILES = 750e9, 1024
 _PACKED_SUFFIXES = (".gz", ".zst", ".bz2", ".xz", ".parquet")
-# Measured on English news and C4 with 96,000 pieces; docs/performance.md has the speed.
+# Measured on English news and C4 with 96,000 pieces; docs/reference/performance.md has the speed.
 _TEXT_BY_PACKED_BYTE, _TEXT_BYTES_BY_TOKEN, _TAR_BY_TEXT_BYTE = 2.5, 4.9, 1.02
 _TEXT_BYTES_BY_SECOND = 6e6
 _C4_LENGTHS = 214, 126

@@ -7,7 +7,7 @@ from gapsum.model.memory import HardwareLayout
 from gapsum.model.pegasus.architecture import Architecture
 from gapsum.training.costs import TEAM_EXAMPLES
 
-# The share of its peak that a device reaches within a pass, compiled and not. See docs/performance.md.
+# The share of its peak that a device reaches within a pass, compiled and not. See docs/reference/performance.md.
 COMPILED_SHARE, EAGER_SHARE = 0.39, 0.29
 # Bytes that move for each parameter: in a pass however few its tokens, and in the optimizer's step.
 PASS_BYTES, UPDATE_BYTES = 16, 32
