@@ -1,26 +1,12 @@
-"""The doctor's settings, and the start of its ranks. Needs no torch until there is work to do."""
+"""The start of the doctor's ranks. Needs no torch until there is work to do."""
 
 import os
-from dataclasses import dataclass
-from typing import Literal
 
 from gapsum.commands.command import Command, as_arguments
-from gapsum.commands.settings import Settings, setting
+from gapsum.doctor.settings import DoctorSettings
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.distributed.launch import Place, end_with_launcher, given_place, start_ranks
-
-
-@dataclass(frozen=True, kw_only=True)
-class DoctorSettings(Settings):
-    processes: int | None = setting("ranks to start on this machine (default: one for each GPU, or 1)", None, minimum=1)
-    preset: Literal["tiny", "small", "base", "large"] | None = setting(
-        "the model to time (default: large on a GPU, tiny on a CPU)", None
-    )
-    steps: int | None = setting("steps to time (default: 10 on a GPU, 3 on a CPU)", None, minimum=1)
-    folder: str = setting("the folder that all ranks must share", ".", metavar="DIR")
-    json: bool = setting("print JSON", False)
-    out: str | None = setting("also write the JSON here, for `gapsum plan --doctor`", None, metavar="FILE.json")
 
 
 def _check(settings: DoctorSettings) -> None:

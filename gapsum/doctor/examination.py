@@ -1,21 +1,21 @@
 """One rank's way through the checks. All ranks keep the same report, and the first prints it."""
 
 import contextlib
-import json
 import os
 import threading
 from collections.abc import Iterator
 
 import torch
 
-from gapsum.doctor.command import DoctorSettings
 from gapsum.doctor.diagnosis import NETWORK_REMEDY, first_report, judge_bandwidth, judge_speeds, shape_of
 from gapsum.doctor.machine import first_line, this_machine
 from gapsum.doctor.probes import bus_bandwidth, folder_faults
 from gapsum.doctor.report import Report, Speed
 from gapsum.doctor.roll_call import RollCall
+from gapsum.doctor.settings import DoctorSettings
 from gapsum.io import storage
 from gapsum.runtime.errors import AlreadyReportedError, GapsumError, JobFailedError
+from gapsum.runtime.output import print_json
 from gapsum.runtime.progress import say
 from gapsum.training.distributed.launch import Place
 from gapsum.training.distributed.world import World, joined
@@ -121,7 +121,7 @@ def _speed(preset: str, world: World, steps: int) -> Speed | tuple[str, str]:
 
 def _tell(report: Report, settings: DoctorSettings, place: Place) -> None:
     if place.rank == 0:
-        print(json.dumps(report.as_json(), indent=2) if settings.json else report.as_text(), flush=True)
+        print_json(report.as_json()) if settings.json else print(report.as_text(), flush=True)
         if settings.out:
             storage.write_json(settings.out, report.as_json())
 

@@ -1,6 +1,5 @@
 """What the doctor has found, as text and as the JSON that `gapsum plan` reads. Needs no torch."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from typing import Any
 
 from gapsum.io import formats, storage
 from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.output import table_text
 
 _HOSTS_NAMED = 8
 
@@ -72,21 +72,25 @@ class Report:
 
     def as_json(self) -> dict[str, Any]:
         heading = {**formats.DOCTOR_REPORT.header, "ready": not self.problems}
-        return heading | dataclasses.asdict(self)
+        ranks = [formats.DOCTOR_RANK.dump(it) for it in self.ranks]
+        ranks = [it | {"speed": it["speed"] and formats.DOCTOR_SPEED.dump(it["speed"])} for it in ranks]
+        problems = [formats.DOCTOR_PROBLEM.dump(problem) for problem in self.problems]
+        return heading | formats.DOCTOR_FINDINGS.dump(self) | {"ranks": ranks, "problems": problems}
 
     @classmethod
     def read(cls, path: str) -> "Report":
-
         stored = storage.read_json(path)
         refusal = GapsumError(f"{path} is not a whole report of the doctor. `gapsum doctor --out FILE` writes one.")
         if not isinstance(stored, dict) or stored.get("format") != formats.DOCTOR_REPORT.name:
             raise refusal
         formats.DOCTOR_REPORT.check(path, stored)
         try:
-            values = {it.name: stored[it.name] for it in dataclasses.fields(cls)}
-            values["ranks"] = [Rank(**it | {"speed": it["speed"] and Speed(**it["speed"])}) for it in stored["ranks"]]
-            values["problems"] = [Problem(**problem) for problem in stored["problems"]]
-            report = cls(**values)
+            report = formats.DOCTOR_FINDINGS.load(cls, stored)
+            ranks = (
+                it | {"speed": it["speed"] and formats.DOCTOR_SPEED.load(Speed, it["speed"])} for it in stored["ranks"]
+            )
+            report.ranks = [formats.DOCTOR_RANK.load(Rank, rank) for rank in ranks]
+            report.problems = [formats.DOCTOR_PROBLEM.load(Problem, problem) for problem in stored["problems"]]
             figures = [len(report.ranks), report.parameters, report.bus_bytes_per_second or 1]
             for rank in report.ranks:
                 figures.append(rank.gpu_memory_bytes or rank.memory_bytes)
@@ -110,7 +114,7 @@ class Report:
             f"fast paths  {self._fast_paths()}",
             f"preset      {self.preset}, {self.parameters:,} parameters",
             "",
-            *self._table(),
+            self._table(),
             "",
         ]
         for problem in self.problems:
@@ -123,7 +127,7 @@ class Report:
         said = [name + " (dropped)" * any(paths.get(name) for paths in tried) for name in names]
         return ", ".join(said) or ("none for this device" if tried else "not checked")
 
-    def _table(self) -> list[str]:
+    def _table(self) -> str:
         rows = [("rank", "host", "device", "CPUs", "host memory", "tokens/s", "of peak")]
         rows += [
             (
@@ -137,8 +141,7 @@ class Report:
             )
             for it in self.ranks
         ]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return table_text(rows)
 
     def _where(self, ranks: Sequence[int]) -> str:
         if not ranks:

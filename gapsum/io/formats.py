@@ -5,6 +5,7 @@ added gets a value in `later`, under which older files behave as before. Any oth
 a migration. Each format has a fixture in `tests/compat`.
 """
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -61,7 +62,7 @@ class Keys:
 
     def load(self, kind: Callable[..., T], stored: Mapping[str, Any]) -> T:
         """Raises KeyError or TypeError where `stored` is damaged."""
-        values = {**self.later, **stored}
+        values = {**copy.deepcopy(dict(self.later)), **stored}
         return kind(**{attribute: values[key] for key, attribute in self.attributes.items()})
 
 
@@ -128,3 +129,9 @@ RAY_STAGE = Keys(
 )
 
 DOCTOR_REPORT = Format("gapsum-doctor")
+DOCTOR_FINDINGS = Keys("preset parameters folder ranks folder_is_shared bus_bytes_per_second problems")
+DOCTOR_RANK = Keys("rank host torch cuda driver gpu gpu_memory_bytes cpus memory_bytes speed")
+DOCTOR_SPEED = Keys(
+    "fast_paths pass_tokens tokens_per_second flops_per_second peak_flops share_of_peak used_memory_bytes"
+)
+DOCTOR_PROBLEM = Keys("check message remedy ranks")

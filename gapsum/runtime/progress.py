@@ -1,13 +1,10 @@
 """Messages and progress, all on standard error: a bar on a terminal, plain lines in a log."""
 
 import contextlib
-import os
 import sys
 import time
 from collections.abc import Iterator
 from typing import IO, Any, Self
-
-from gapsum.io import storage
 
 _LOG_INTERVAL_SECONDS = 10.0
 
@@ -27,14 +24,9 @@ def _log(message: str) -> None:
 
 
 @contextlib.contextmanager
-def logging_to(path: str) -> Iterator[None]:
-    """Also append the block's messages, and the error that ends it, to a file. An object store cannot append."""
-    if storage.is_remote(path):
-        yield
-        return
-    storage.make_folder(os.path.dirname(path))
-    with storage.writing_errors(path):
-        _logs.append(log := open(path, "a", encoding="utf-8", errors="replace"))  # noqa: SIM115
+def copying_to(log: IO[str]) -> Iterator[None]:
+    """Also write the block's messages, and the error that ends it, to `log`, which is then closed."""
+    _logs.append(log)
     try:
         yield
     except Exception as error:

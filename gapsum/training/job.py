@@ -1,39 +1,17 @@
 """From a training command to its ranks. Needs no torch until there is work to do."""
 
 import gc
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
 
 from gapsum.commands.command import as_arguments
 from gapsum.runtime.errors import AlreadyReportedError, GapsumError
 from gapsum.runtime.progress import say, warn
+from gapsum.training.description import JobDescription
 from gapsum.training.distributed.launch import Place, end_with_launcher, given_place, start_ranks
 from gapsum.training.run import RunFolder
-from gapsum.training.settings import TrainingSettings
 from gapsum.training.tuning.micro_batch import stored_limit
 
-if TYPE_CHECKING:
-    from gapsum.training.task import Task
 
-
-@dataclass(frozen=True)
-class TrainingJob:
-    command: str
-    settings: TrainingSettings
-    # Everything that decides the result: settings, and fingerprints of the data and the tokenizer.
-    identity: Mapping[str, Any]
-    make_task: Callable[[RunFolder], "Task"]
-    # Runs on the first rank before the task is made, and may add files to the run.
-    prepare: Callable[[RunFolder], None] | None = None
-    keep_weights: Literal["all", "model", "none"] = "all"
-    patience: int = 0
-
-    def checked_folder(self) -> RunFolder:
-        run = RunFolder(self.settings.out)
-        run.require_continuable(self.command, self.identity)
-        return run
-
+class TrainingJob(JobDescription):
     def run(self) -> RunFolder:
         """Train, in this process or in ranks that it starts, unless the run is finished."""
         end_with_launcher()

@@ -9,13 +9,15 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from gapsum.io import formats
 from gapsum.model.static_shape import Budget
 from gapsum.runtime.errors import DivergedError, GapsumError, StoppedError
 from gapsum.runtime.seeds import derived_seed
@@ -35,7 +37,6 @@ class _Intent(NamedTuple):
     """What a rank has for a coming step, and what it wishes done before that."""
 
     passes: float
-    predictions: float
     has_failed: float
     wants_to_stop: float
     wants_to_save: float
@@ -95,8 +96,8 @@ class Loop:
         """Take the next step, unless any rank was asked to stop."""
         notice = self._notices.popleft()
         self._take_in(notice)
-        intents = notice.post.table.numpy()[:, : len(_Intent._fields)]
-        most, total = _Intent(*intents.max(0)), _Intent(*intents.sum(0))
+        intents, divisors, _ = self._columns(notice)
+        most = _Intent(*intents.max(0))
         assert notice.work
         if most.has_failed:
             self._fail(notice.work)
@@ -109,22 +110,28 @@ class Loop:
                 self.saver.settle()
         work = notice.work.result()
         passes = int(most.passes) if self.engine.in_lockstep else len(work.micro_batches)
-        self._post(work, self._train_on(work, max(passes, 1), 1 / max(total.predictions, 1)))
+        self._post(work, self._train_on(work, max(passes, 1), (1 / divisors.sum(0).clip(min=1)).tolist()))
         return True
 
-    def _train_on(self, work: Work, passes: int, scale: float) -> Tensor:
-        """One optimizer step. Returns this rank's part of the loss, and the engine's check of the gradients."""
+    def _columns(self, notice: _Notice) -> list[np.ndarray]:
+        """Every rank's intent, its divisors for the coming step, and the outcome of the step that it tells of."""
+        return np.split(notice.post.table.numpy(), np.cumsum([len(_Intent._fields), len(self.task.terms)]), axis=1)
+
+    def _train_on(self, work: Work, passes: int, shares: Sequence[float]) -> Tensor:
+        """One optimizer step. Returns this rank's part of each term's sum, and of the squared gradient norm."""
         self.step += 1
         # Seeding each step leaves no generator state to save.
         torch.manual_seed(derived_seed(self.settings.seed, "dropout", self.step, self._world.rank))
-        loss = torch.zeros((), device=self._world.device)
+        scales = [term.weight * share for term, share in zip(self.task.terms, shares, strict=True)]
+        sums = torch.zeros(len(scales), dtype=torch.float64, device=self._world.device)
         for index in range(passes):
             batch = work.micro_batches[index] if index < len(work.micro_batches) else self.task.filler()
-            loss += scale * self.engine.accumulate(batch, scale, last=index == passes - 1)
-        return torch.stack([loss, self.engine.step(self.step)])
+            sums += self.engine.accumulate(batch, scales, last=index == passes - 1)
+        return torch.cat([sums, self.engine.step(self.step)[None]])
 
     def _post(self, taken: Work | None = None, results: Tensor | None = None) -> None:
-        pending, failed, passes, predictions = next(self._upcoming, None), self._reporting_failure is not None, 0, 0
+        pending, failed = next(self._upcoming, None), self._reporting_failure is not None
+        passes, divisors = 0, (0,) * len(self.task.terms)
         if pending:
             start = time.monotonic()
             wait([pending])
@@ -133,12 +140,12 @@ class Loop:
             if isinstance(pending.exception(), GapsumError | OSError):
                 failed = True
             else:
-                passes, predictions = len(pending.result().micro_batches), pending.result().divisors[0]
+                passes, divisors = len(pending.result().micro_batches), pending.result().divisors
         overdue = time.monotonic() - self._saved_at > self.settings.save_minutes * 60
-        numbers = [*_Intent(passes, predictions, failed, self.stop_requested(), overdue, not self.saver.is_flushed)]
+        numbers = [*_Intent(passes, failed, self.stop_requested(), overdue, not self.saver.is_flushed), *divisors]
         if taken:
             memory = peak_memory_bytes(self._world.device) if self._logs(self.step) else 0
-            numbers += [*taken.counts.values(), taken.flops, memory]
+            numbers += [*taken.counts.values(), *taken.divisors, taken.flops, memory]
         post = Post(self._world, numbers, torch.empty(0, device=self._world.device) if results is None else results)
         outcome = (self.step, taken, self._began) if taken else None
         self._notices.append(_Notice(post, pending, self.saved_step, outcome))
@@ -146,23 +153,29 @@ class Loop:
 
     def _take_in(self, notice: _Notice) -> None:
         """Stop if the step that it tells of was not finite, and otherwise report it."""
-        table = notice.post.table.numpy()[:, len(_Intent._fields) :]
+        outcomes = self._columns(notice)[2]
         if notice.taken is None:
             return
         (step, work, began), notice.taken = notice.taken, None
-        *counts, flops, _, loss, gradient = table.sum(0).tolist()
+        terms, widths = self.task.terms, [len(work.counts), len(self.task.terms), 2, len(self.task.terms)]
+        counts, divisors, (flops, _), sums, (gradient,) = np.split(outcomes.sum(0), np.cumsum(widths))
+        means = (sums / divisors.clip(min=1)).tolist()
+        loss = sum(term.weight * mean for term, mean in zip(terms, means, strict=True))
         for what, value in (("loss", loss), ("gradient", gradient)):
             if not math.isfinite(value):
                 self._diverged(what, step)
         summed = dict(zip(work.counts, map(int, counts), strict=True))
-        self._report(lambda reporter: reporter.count(step, summed, flops, notice.post.moment.seconds_since(began)))
+        self._report(
+            lambda reporter: reporter.count(step, summed, float(flops), notice.post.moment.seconds_since(began))
+        )
         if self._logs(step):
-            values = {
-                "loss": loss,
-                "learning_rate": self.engine.groups[0].schedule.rate(step),
-                "world_size": self._world.size,
-                "memory_gb": round(table[:, -3].max().item() / 1e9, 3),
-            }
+            values = {"loss": loss}
+            if len(terms) > 1:
+                values |= {f"loss_{term.name}": mean for term, mean in zip(terms, means, strict=True)}
+            for index, group in enumerate(self.engine.groups):
+                values[f"{group.name or index}_learning_rate" if index else "learning_rate"] = group.schedule.rate(step)
+            memory = outcomes[:, sum(widths[:2]) + 1].max().item()
+            values |= {"world_size": self._world.size, "memory_gb": round(memory / 1e9, 3)}
             self._report(lambda reporter: reporter.log(step, values))
 
     def _catch_up(self, then: Callable[[Reporter], None] = lambda reporter: None) -> None:
@@ -239,6 +252,6 @@ class Loop:
     def _save(self) -> None:
         if self.saved_step != self.step:
             self._catch_up(Reporter.flush)
-            self.saver.save(self.step, {"ranking": dataclasses.asdict(self.ranking)}, self._kept_steps())
+            self.saver.save(self.step, {"ranking": formats.RANKING.dump(self.ranking)}, self._kept_steps())
             self.saved_step, self._saved_at = self.step, time.monotonic()
             self._began = Moment(self._world.device)

@@ -7,22 +7,23 @@ import torch
 from torch import nn
 
 from gapsum.commands.settings import values_of
-from gapsum.io import storage
+from gapsum.io import formats, storage
 from gapsum.io.folder import log_path, owned
+from gapsum.io.log import logging_to
 from gapsum.io.mirror import Mirror
 from gapsum.model.memory import HardwareLayout
 from gapsum.runtime.errors import DivergedError, GapsumError, JobFailedError
-from gapsum.runtime.progress import logging_to, say, warn
+from gapsum.runtime.progress import say, warn
 from gapsum.runtime.seeds import derived_seed
 from gapsum.runtime.signals import handling_stop_signals
 from gapsum.training.checkpoint.folder import Checkpoint, remove_unfinished
 from gapsum.training.checkpoint.ranking import Ranking
 from gapsum.training.checkpoint.saving import Saver, intact, newest_intact, restore
+from gapsum.training.description import JobDescription
 from gapsum.training.distributed.launch import Place
 from gapsum.training.distributed.world import World, joined
 from gapsum.training.engines.engine import Engine
 from gapsum.training.engines.zero import engine_for
-from gapsum.training.job import TrainingJob
 from gapsum.training.loop import Loop
 from gapsum.training.reporter import Reporter
 from gapsum.training.run import RunFolder, snapshot_folder
@@ -33,7 +34,7 @@ from gapsum.training.tuning.micro_batch import MicroBatch
 from gapsum.training.tuning.tuner import Tuner
 
 
-def train_as_rank(job: TrainingJob, place: Place) -> None:
+def train_as_rank(job: JobDescription, place: Place) -> None:
     settings = job.settings
     stage = settings._stage_on(place.size)
     signals: list[int] = []
@@ -75,7 +76,9 @@ def train_as_rank(job: TrainingJob, place: Place) -> None:
                 )
                 saver = Saver(engine, run.checkpoints, task.tokenizer_fingerprint, settings.keep_checkpoints)
                 saved_step = step if checkpoint else None
-                ranking = Ranking(**checkpoint.manifest["state"].get("ranking", {})) if checkpoint else Ranking()
+                ranking = formats.RANKING.load(
+                    Ranking, checkpoint.manifest["state"].get("ranking", {}) if checkpoint else {}
+                )
                 loop = Loop(
                     settings,
                     task,
@@ -110,7 +113,7 @@ def _keeping_log(folder: str) -> Iterator[None]:
         yield
 
 
-def _prepared_folder(job: TrainingJob) -> RunFolder:
+def _prepared_folder(job: JobDescription) -> RunFolder:
     run = job.checked_folder()
     remove_unfinished(run.checkpoints)
     storage.remove_partial_files(run.model)
@@ -137,8 +140,8 @@ def _engine(
 
 def _announcement(task: Task, layout: HardwareLayout, tuner: Tuner, step: int) -> str:
     ranks = f"{layout.ranks} {'GPU' if layout.device == 'cuda' else 'CPU'} rank{'s' * (layout.ranks > 1)}"
-    room, used = tuner.budget.room, [path for path, problem in tuner.paths.items() if not problem]
-    size = f"{room.source:,} + {room.target:,}" if room else f"{tuner.budget.tokens:,}"
+    shape, used = tuner.budget.shape, [path for path, problem in tuner.paths.items() if not problem]
+    size = f"{shape.source:,} + {shape.target:,}" if shape else f"{tuner.budget.tokens:,}"
     return (
         f"{f'Resuming at step {step:,}' if step else 'Starting'}: {task.footprint.parameters:,} parameters on {ranks}, "
         f"ZeRO stage {layout.zero_stage}, {'bf16' if layout.bf16 else 'fp32'}, micro-batches of {size} tokens"
@@ -180,7 +183,7 @@ def _models_of(
             yield checkpoint.step, model
 
 
-def _finish(job: TrainingJob, run: RunFolder, loop: Loop, chosen: Checkpoint) -> None:
+def _finish(job: JobDescription, run: RunFolder, loop: Loop, chosen: Checkpoint) -> None:
     exported = job.keep_weights != "none"
     if exported:
         loop.task.export(chosen.weights(), run.model)

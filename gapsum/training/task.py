@@ -16,6 +16,14 @@ from gapsum.training.optim.schedules import Schedule
 
 
 @dataclass(frozen=True)
+class Term:
+    """A part of the loss: a sum, divided by a count over the whole global batch. The loss is Σ weight * term."""
+
+    name: str
+    weight: float = 1.0
+
+
+@dataclass(frozen=True)
 class Group:
     parameters: dict[str, nn.Parameter]
     schedule: Schedule
@@ -29,9 +37,9 @@ class Group:
 class Work:
     """One rank's part of a step or of a validation."""
 
-    # Each has `.size`, `.pinned()` and `.to(device)`, and the model maps it to its summed loss.
+    # Each has `.size`, `.pinned()` and `.to(device)`, and the model maps it to a sum for each term.
     micro_batches: list[Any]
-    # The number of terms in those sums.
+    # For each term, how many things those sums cover.
     divisors: tuple[int, ...]
     # Summed over the ranks and logged. Always the same keys, `tokens` among them.
     counts: dict[str, int]
@@ -57,6 +65,8 @@ class Task(ABC):
     tokenizer_fingerprint: str
     footprint: Footprint
     validate_every: int
+    # Where there are several, each is logged as `loss_NAME`.
+    terms: tuple[Term, ...] = (Term("prediction"),)
     # The most tokens of a source and of a target.
     longest: tuple[int, int]
     # How many of the best checkpoints are kept and tested. With none, the last one is the result.

@@ -4,7 +4,7 @@ import torch
 
 from gapsum.model import attention
 from gapsum.model.pegasus import fast_paths
-from gapsum.training.engines import engine as engines_engine
+from gapsum.training.engines.engine import LocalEngine
 
 
 def cudnn_is_faster():
@@ -21,7 +21,7 @@ def flash_fails():
 
 def capture_fails():
     cudnn_is_faster()
-    run = engines_engine.LocalEngine._pass
+    run = LocalEngine._pass
 
     def waiting(engine, batch):
         loss = run(engine, batch)
@@ -29,7 +29,7 @@ def capture_fails():
             loss.item()
         return loss
 
-    engines_engine.LocalEngine._pass = waiting
+    LocalEngine._pass = waiting
 
 
 def memory_is_taken():

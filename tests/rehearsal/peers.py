@@ -3,8 +3,7 @@
 import os
 
 import torch.distributed as dist
-
-from gapsum.training.checkpoint import saving
+from layouts import saving
 
 
 class Peers:

@@ -15,6 +15,7 @@ import sys
 import time
 import types
 
+import layouts
 import runtime
 import torch
 import traffic
@@ -22,13 +23,8 @@ from peers import Peers
 from torch._dynamo.utils import counters
 
 from gapsum.cli import main
-from gapsum.model.pegasus import fast_paths
-from gapsum.training import loop as training_loop
-from gapsum.training.engines import zero_layout
-from gapsum.training.optim.slices import Partition
 
 _WARM_UP_STEPS = 2
-_IS_FIRST_RELEASE = hasattr(fast_paths, "_agrees")
 
 
 class Watch:
@@ -36,7 +32,7 @@ class Watch:
         self._peers, self._steps = Peers(ranks), steps
         self._loop, self._marks, self._within = None, [], collections.Counter()
         self.figures = {}
-        train_on = training_loop.Loop._train_on
+        train_on = layouts.loop.Loop._train_on
 
         def watched(loop, work, *rest):
             if loop is not self._loop:  # A run that ran out of memory has a second one.
@@ -46,13 +42,15 @@ class Watch:
             self._marks.append(self._totals())
             if len(self._marks) == steps + 1:
                 self.figures = self._figures(loop, work)
-                if _IS_FIRST_RELEASE:  # It would take the zeros that it reads back for a divergence when it saves.
+                if (
+                    layouts.IS_FIRST_RELEASE
+                ):  # It would take the zeros that it reads back for a divergence when it saves.
                     print(json.dumps(self.figures), flush=True)
                     os._exit(0)
                 os.kill(os.getpid(), signal.SIGTERM)
             return train_on(loop, work, *rest)
 
-        training_loop.Loop._train_on = watched
+        layouts.loop.Loop._train_on = watched
 
     def _count_within(self, engine, method):
         real = getattr(engine, method)
@@ -109,8 +107,11 @@ class Watch:
 
 def _more_kernels_elsewhere(engine):
     """How many more the update rules launch on the slices of the rank that needs most."""
-    if engine.layout.zero_stage not in (1, 2) or _IS_FIRST_RELEASE:
+    if engine.layout.zero_stage not in (1, 2) or layouts.IS_FIRST_RELEASE:
         return 0
+    from gapsum.training.engines import zero_layout
+    from gapsum.training.optim.slices import Partition
+
     kernels = collections.Counter()
     for group, partition, rule in zip(engine.groups, engine.partitions, engine.rules, strict=True):
         first = next(iter(group.parameters.values()))
@@ -151,8 +152,8 @@ def _shortest_timeout():
 if __name__ == "__main__":
     if name := os.environ.get("REHEARSED_FAULT"):
         getattr(importlib.import_module("faults"), name)()
-    if _IS_FIRST_RELEASE:
-        fast_paths._agrees = lambda *_: True
+    if layouts.IS_FIRST_RELEASE:
+        importlib.import_module("gapsum.model._fast_paths")._agrees = lambda *_: True
         torch.backends.cuda.enable_cudnn_sdp(False)
     watch = Watch(int(sys.argv[1]), int(sys.argv[2]))
     code = main(sys.argv[3:])

@@ -1,9 +1,10 @@
-"""An engine turns micro-batches into optimizer steps. This one is plain PyTorch; `_zero` has DeepSpeed's."""
+"""An engine turns micro-batches into optimizer steps. This one is plain PyTorch; `zero` has DeepSpeed's."""
 
 import contextlib
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,21 +14,13 @@ from gapsum.model.packing import PackedBatch
 from gapsum.training.distributed.world import World
 from gapsum.training.engines.cuda_graph import PassGraph
 from gapsum.training.engines.exchange import Exchange
-from gapsum.training.optim.adafactor import Adafactor
-from gapsum.training.optim.adamw import AdamW
+from gapsum.training.optim.rules import OPTIMIZERS, UpdateRule
 from gapsum.training.optim.slices import Partition, Slice
 from gapsum.training.task import Group
 
-
-class UpdateRule(Protocol):
-    def update(self, gradients: Tensor, rate: float, step: int) -> Tensor:
-        """Returns a number that is finite if the gradients were, without waiting for the device."""
-
-    def whole_state(self) -> dict[str, Tensor]:
-        """State that every rank has whole, by name."""
-
-    def sliced_state(self) -> dict[str, Tensor]:
-        """State that is laid out like the partition's weights, by kind."""
+# One number for all terms of the loss, or one for each.
+Scale = float | Sequence[float]
+_MOST_TERMS = 16
 
 
 class Engine(ABC):
@@ -38,30 +31,48 @@ class Engine(ABC):
         self.model, self.world, self.layout = model, world, layout
         # Tensors of one shape lie side by side, so that the optimizer treats them together.
         self.groups = [
-            Group(dict(sorted(group.parameters.items(), key=lambda item: tuple(item[1].shape))), group.schedule)
+            dataclasses.replace(group, parameters=dict(sorted(group.parameters.items(), key=lambda it: it[1].shape)))
             for group in groups
         ]
         # Stages 2 and 3 communicate in every pass, so all ranks must make equally many.
         self.in_lockstep = layout.zero_stage >= 2
+        # On the device, where a CUDA graph reads them anew in every replay.
+        self._scales = torch.zeros(_MOST_TERMS, device=world.device)
 
     def _make_rules(self, weight_decay: float) -> None:
-        rule = AdamW if self.layout.optimizer == "adamw" else Adafactor
-        self.rules = [rule(partition, self.world, weight_decay) for partition in self.partitions]
+        self.rules = [
+            OPTIMIZERS[group.optimizer or self.layout.optimizer](partition, self.world, weight_decay)
+            for group, partition in zip(self.groups, self.partitions, strict=True)
+        ]
 
+    @torch.no_grad()
     def _update_group(self, index: int, gradients: Tensor, step: int) -> Tensor:
-        with torch.no_grad():
-            return self.rules[index].update(gradients, self.groups[index].schedule.rate(step), step)
+        """Returns this rank's part of the group's squared gradient norm."""
+        copies = 1 if self.partitions[index].sharded else self.world.size
+        squares = torch.linalg.vector_norm(gradients).square() / copies
+        self.rules[index].update(gradients, self.groups[index].schedule.rate(step), step)
+        return squares
+
+    def _set_scales(self, scale: Scale) -> None:
+        if not isinstance(scale, Sequence):
+            self._scales.fill_(scale)
+            return
+        for index, value in enumerate(scale):
+            self._scales[index].fill_(value)  # Assigning a number would wait for the GPU.
+
+    def _scaled_sum(self, terms: Tensor) -> Tensor:
+        return (terms * self._scales[: terms.numel()]).sum()
 
     def computing(self) -> torch.autocast:
         return torch.autocast(self.world.device.type, torch.bfloat16, enabled=self.layout.bf16)
 
     @abstractmethod
-    def accumulate(self, batch: Any, scale: float, last: bool) -> Tensor:
-        """Add the gradient of `scale` * loss to the sum over all ranks, and return the loss. `batch` is on the host."""
+    def accumulate(self, batch: Any, scale: Scale, last: bool) -> Tensor:
+        """Add the gradient of Σ scale * term of a batch on the host to the ranks' sum, and return the terms."""
 
     @abstractmethod
     def step(self, step: int) -> Tensor:
-        """Apply the gradients. Returns a number that is finite, on every rank, only if they were."""
+        """Apply the gradients. Returns this rank's part of their squared norm over all groups, on the device."""
 
     @abstractmethod
     def publish_weights(self) -> None:
@@ -89,14 +100,13 @@ class LocalEngine(Engine):
     graph: PassGraph | None = None
 
     def _prepare(self, weight_decay: float) -> None:
-        self._scale = torch.zeros((), device=self.world.device)
         self._exchange = Exchange(self.model, self.groups, self.gradients) if self.world.size > 1 else None
         self._make_rules(weight_decay)
 
     def _pass(self, batch: Any) -> Tensor:
         with self.computing():
             loss = self.model(batch)
-        (loss * self._scale).backward()
+        self._scaled_sum(loss).backward()
         return loss.detach()
 
     def capture(self, batch: PackedBatch) -> None:
@@ -108,8 +118,8 @@ class LocalEngine(Engine):
 
         self.graph = PassGraph(run, batch.to(self.world.device))
 
-    def accumulate(self, batch: Any, scale: float, last: bool) -> Tensor:
-        self._scale.fill_(scale)
+    def accumulate(self, batch: Any, scale: Scale, last: bool) -> Tensor:
+        self._set_scales(scale)
         exchange = self._exchange if last else None
         if self.graph and batch.static:
             loss = self.graph.replay(batch)
@@ -134,9 +144,9 @@ class LocalEngine(Engine):
 
     def step(self, step: int) -> Tensor:
         with self.summed_gradients():
-            checks = [self._update_group(index, own, step) for index, own in enumerate(self._own_gradients())]
+            squares = [self._update_group(index, own, step) for index, own in enumerate(self._own_gradients())]
             self.publish_weights()
-        return torch.stack(checks).sum()
+        return torch.stack(squares).sum()
 
     def _own_gradients(self) -> Sequence[Tensor]:
         """Those of the partitions."""

@@ -17,7 +17,7 @@ from gapsum.model.memory import BUCKET_NUMBERS, HardwareLayout
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.distributed.world import PATIENCE, World
 from gapsum.training.engines import zero_layout
-from gapsum.training.engines.engine import Engine, LocalEngine, PlainEngine
+from gapsum.training.engines.engine import Engine, LocalEngine, PlainEngine, Scale
 from gapsum.training.task import Group
 
 
@@ -120,7 +120,7 @@ class ZeroEngine(_Sharded):
     ) -> None:
         super().__init__(model, groups, world, layout)
         self._step = 0
-        self._checks: list[Tensor] = []
+        self._squares: list[Tensor] = []
         if layout.zero_stage == 3:
             _require_unshared_blocks(model, world)
             self._skeleton = _copy_with(model, {name: p.data.to("meta") for name, p in model.named_parameters()})
@@ -129,23 +129,24 @@ class ZeroEngine(_Sharded):
         zero_layout.exchange_in_order(self._zero, list(model.parameters())[::-1])
         self._make_rules(weight_decay)
 
-    def accumulate(self, batch: Any, scale: float, last: bool) -> Tensor:
+    def accumulate(self, batch: Any, scale: Scale, last: bool) -> Tensor:
+        self._set_scales(scale)
         self._deepspeed.set_gradient_accumulation_boundary(last)
         loss = self._deepspeed(batch.to(self.world.device))
         # DeepSpeed takes the mean over the ranks.
-        self._deepspeed.backward(loss * (scale * self.world.size), scale_wrt_gas=False)
+        self._deepspeed.backward(self._scaled_sum(loss) * self.world.size, scale_wrt_gas=False)
         return loss.detach()
 
     def _update(self, index: int) -> None:
         gradients = self.partitions[index].weights.grad
         assert gradients is not None
-        self._checks.append(self._update_group(index, gradients, self._step))
+        self._squares.append(self._update_group(index, gradients, self._step))
 
     def step(self, step: int) -> Tensor:
-        self._step, self._checks = step, []
+        self._step, self._squares = step, []
         self._deepspeed.step()
         # DeepSpeed leaves out a step whose gradients it found not to be finite.
-        return (torch.stack(self._checks).sum() if self._checks else torch.tensor(torch.inf)).to(self.world.device)
+        return (torch.stack(self._squares).sum() if self._squares else torch.tensor(torch.inf)).to(self.world.device)
 
     def _whole_model(self) -> nn.Module:
         if self.layout.zero_stage < 3:
@@ -208,7 +209,7 @@ def deepspeed_config(layout: HardwareLayout, parameters: int) -> dict[str, Any]:
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 2,
         "gradient_clipping": 0.0,
-        # These two wait for the device. The update rules show a gradient that is not finite.
+        # These two wait for the device. Our own norm shows a gradient that is not finite.
         "bf16": {"enabled": layout.bf16, "check_grad_overflow": False},
         "timers": {"throughput": {"enabled": False}},
         "data_types": {"grad_accum_dtype": "fp32"},

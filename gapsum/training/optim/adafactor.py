@@ -85,7 +85,7 @@ class Adafactor:
     def sliced_state(self) -> dict[str, Tensor]:
         return {}
 
-    def update(self, gradients: Tensor, rate: float, step: int) -> Tensor:
+    def update(self, gradients: Tensor, rate: float, step: int) -> None:
         """Overwrites `gradients`."""
         weights = self._partition.weights
         squares, weight_squares = self._summed_squares(gradients)
@@ -101,7 +101,6 @@ class Adafactor:
                 if self._weight_decay and len(family.slices[0].shape) > 1:
                     block.mul_(1 - self._weight_decay * family.each(rates)[tensor_block.tensors, None, None])
                 block.addcmul_(tensor_block.of(gradients), family.each(factors)[tensor_block.tensors, None, None])
-        return squares.max()
 
     def _summed_squares(self, gradients: Tensor) -> tuple[Tensor, Tensor]:
         """Of the gradients by row and by column, and of the weights by tensor; one buffer, so one exchange."""

@@ -23,7 +23,7 @@ class AdamW:
     def sliced_state(self) -> dict[str, Tensor]:
         return {"first_moment": self._first, "second_moment": self._second}
 
-    def update(self, gradients: Tensor, rate: float, step: int) -> Tensor:
+    def update(self, gradients: Tensor, rate: float, step: int) -> None:
         if self._weight_decay and self._matrices:
             torch._foreach_mul_(self._matrices, 1 - rate * self._weight_decay)
         steps_before = torch.full((), step - 1.0, device=self._weights.device)
@@ -31,4 +31,3 @@ class AdamW:
             [self._weights], [gradients], [self._first], [self._second], [], [steps_before],
             fused=True, amsgrad=False, beta1=0.9, beta2=0.999, lr=rate, weight_decay=0.0, eps=1e-8, maximize=False,
         )  # fmt: skip
-        return torch.linalg.vector_norm(gradients, torch.inf)

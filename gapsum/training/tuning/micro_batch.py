@@ -1,10 +1,9 @@
 """The size of a run's micro-batches, as the run remembers it. Needs no torch."""
 
-import dataclasses
 import socket
 from typing import Any
 
-from gapsum.io import storage
+from gapsum.io import formats, storage
 from gapsum.model.memory import TOO_LITTLE_MEMORY, Footprint, HardwareLayout, smaller_than
 from gapsum.runtime.errors import JobFailedError
 from gapsum.runtime.progress import warn
@@ -17,7 +16,7 @@ _MOST_LATE_HALVINGS = 2
 class MicroBatch:
     def __init__(self, run: RunFolder, layout: HardwareLayout, asked: int | None) -> None:
         self._run, self._layout, self._asked = run, layout, asked
-        self._case = {"layout": dataclasses.asdict(layout), "asked": asked}
+        self._case = {"layout": formats.HARDWARE_LAYOUT.dump(layout), "asked": asked}
 
     def tokens(self, footprint: Footprint) -> int:
         tokens, limit = self._asked or self._estimated(footprint), self._limit()

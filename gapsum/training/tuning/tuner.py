@@ -65,10 +65,10 @@ class Tuner:
         while True:
             self.paths = {path: reason for path, reason in self.paths.items() if reason}
             compiling, tokens = self._compiling and self._is_open(COMPILING), self.budget.tokens
-            room = StaticShape.for_shares(tokens, shares, self._world.size, self._task.longest) if compiling else None
-            if compiling and not room:
+            shape = StaticShape.for_shares(tokens, shares, self._world.size, self._task.longest) if compiling else None
+            if compiling and not shape:
                 self._drop(COMPILING, f"micro-batches of {tokens:,} tokens have no room for the longest example")
-            self.budget = Budget(tokens, room)
+            self.budget = Budget(tokens, shape)
             try:
                 if self._suits(self._largest_batch()):
                     return
@@ -86,8 +86,8 @@ class Tuner:
             return True
         self._fitting(lambda: engine.accumulate(batch, 0.0, last=False))
         # With plain attention a graph would record the lengths of one batch.
-        if self.budget.room and engine.model.kernel != "plain" and self._is_open(GRAPHS):
-            self._try_graph(engine, batch, self.budget.room)
+        if self.budget.shape and engine.model.kernel != "plain" and self._is_open(GRAPHS):
+            self._try_graph(engine, batch, self.budget.shape)
         engine.forget_gradients()
         if self.paths.get(GRAPHS) and getattr(engine.model, "kernel", None) == "cudnn":  # Graphs gain far more.
             self._drop(CUDNN, "the CUDA graph failed with it, and is tried again without")
@@ -129,7 +129,7 @@ class Tuner:
             del self.paths[CUDNN]
         return CUDNN in self.paths
 
-    def _try_graph(self, engine: LocalEngine, batch: PackedBatch, room: StaticShape) -> None:
+    def _try_graph(self, engine: LocalEngine, batch: PackedBatch, shape: StaticShape) -> None:
         """On the model itself, and with the exchange, which would begin too early if it missed the graph's signals."""
 
         def outcome() -> list[Tensor]:
@@ -141,7 +141,7 @@ class Tuner:
 
         def capture() -> None:
             # On another batch, so that the comparison shows whether a replay takes its inputs.
-            engine.capture(PackedBatch.filling(room, []))
+            engine.capture(PackedBatch.filling(shape, []))
             engine.accumulate(batch, 0.0, last=False)
 
         expected = outcome()
@@ -184,7 +184,7 @@ class Tuner:
 
     def _largest_batch(self) -> Any:
         """Of the first steps, on any rank."""
-        works = self._world.together(lambda: self._sampled_works(self.budget, 1 if self.budget.room else 4))
+        works = self._world.together(lambda: self._sampled_works(self.budget, 1 if self.budget.shape else 4))
         batches = [batch for work in works for batch in work.micro_batches]
         own = max(batches, key=lambda batch: batch.size, default=None)
         sizes = self._world.gather(own.size if own else 0)

@@ -1,0 +1,31 @@
+from dataclasses import dataclass
+
+import pytest
+
+from gapsum import GapsumError
+from gapsum.io.formats import Format, Keys
+
+
+def test_an_earlier_version_is_migrated_and_a_later_one_refused():
+    stored = Format("notes").header | {"lines": "a b"}
+    third = Format("notes", (lambda it: it.update(lines=it["lines"].split()), lambda it: it["lines"].append("c")))
+    for _ in range(2):
+        third.check("notes.json", stored)
+        assert stored == {"format": "notes", "format_version": 3, "lines": ["a", "b", "c"]}
+    with pytest.raises(GapsumError, match=r"notes\.json has format version 3, and this gapsum reads version 1"):
+        Format("notes").check("notes.json", stored)
+    with pytest.raises(GapsumError, match="is not in the format 'other'"):
+        Format("other").check("notes.json", stored)
+
+
+def test_stored_keys_outlive_a_renamed_attribute_and_older_files_get_the_later_keys():
+    @dataclass
+    class Renamed:
+        width: int
+        tags: list
+        scratch: int = 0
+
+    keys = Keys("hidden=width tags", later={"tags": []})
+    assert keys.dump(Renamed(3, ["a"], scratch=9)) == {"hidden": 3, "tags": ["a"]}
+    keys.load(Renamed, {"hidden": 1}).tags.append("not shared")
+    assert keys.load(Renamed, {"hidden": 3}) == Renamed(3, [])
