@@ -20,6 +20,8 @@ _FOLLOW_SECONDS = 2.0
 
 @dataclass(frozen=True, kw_only=True)
 class CancelSettings(Settings):
+    """The settings of `gapsum cancel`."""
+
     run: str = setting("the --out of a command, a sweep or a recipe", positional=True)
 
 

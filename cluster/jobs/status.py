@@ -1,7 +1,6 @@
 """`gapsum status`: how the work in a folder stands, wherever it runs."""
 
 import dataclasses
-import json
 import statistics
 from dataclasses import dataclass
 
@@ -12,6 +11,7 @@ from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
 from gapsum.io.folder import is_owned
 from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.output import print_json, table_text
 from gapsum.runtime.progress import duration
 from gapsum.training.metrics import read_metrics
 
@@ -20,6 +20,8 @@ _TAIL_BYTES = 200_000
 
 @dataclass(frozen=True, kw_only=True)
 class StatusSettings(Settings):
+    """The settings of `gapsum status`."""
+
     run: str = setting("the --out of a command, a sweep or a recipe", positional=True)
     json: bool = setting("print a JSON list", False)
 
@@ -41,6 +43,7 @@ class StageStatus:
 
 
 def status(settings: StatusSettings) -> list[StageStatus]:
+    """How each stage of the work in a folder stands, wherever it runs."""
     folder = job_folder(settings.run)
     submission = Submission.covering(folder)
     if submission is None:
@@ -96,7 +99,7 @@ def _status_of(name: str, executor: str, state: str, folder: str | None, mark: i
 def _print_status(settings: StatusSettings) -> None:
     stages = status(settings)
     if settings.json:
-        print(json.dumps([dataclasses.asdict(stage) for stage in stages], indent=2))
+        print_json([dataclasses.asdict(stage) for stage in stages])
         return
     rows = [("stage", "on", "state", "step", "loss", "tokens/s", "of peak", "time left", "restarts")]
     rows += [
@@ -113,9 +116,7 @@ def _print_status(settings: StatusSettings) -> None:
         )
         for stage in stages
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print(table_text(rows))
 
 
 COMMAND = Command(StatusSettings, _print_status)

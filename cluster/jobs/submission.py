@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from cluster.jobs.executor import LIVE, Handle, State, executor_class
@@ -20,7 +20,7 @@ _LAST_WRITTEN = {"manifest.json", "spiece.model"}
 def run_config(folder: str) -> dict[str, Any]:
     path = storage.join(folder, "config.json")
     config = storage.read_json(path) if storage.exists(path) else {}
-    return config if config.get("format") == "gapsum-run" else {}
+    return config if config.get("format") == formats.RUN.name else {}
 
 
 def finish_mark(folder: str) -> int | None:
@@ -61,7 +61,9 @@ class Submission:
             return None
         stored = storage.read_json(path)
         formats.SUBMISSION.check(path, stored)
-        return cls(folder, stored["executor"], [Entry(**entry) for entry in stored["stages"]])
+        return cls(
+            folder, stored["executor"], [formats.SUBMITTED_STAGE.load(Entry, entry) for entry in stored["stages"]]
+        )
 
     @classmethod
     def covering(cls, folder: str) -> "Submission | None":
@@ -84,7 +86,10 @@ class Submission:
         return None
 
     def save(self) -> None:
-        contents = {"executor": self.executor, "stages": [asdict(entry) for entry in self.entries]}
+        contents = {
+            "executor": self.executor,
+            "stages": [formats.SUBMITTED_STAGE.dump(entry) for entry in self.entries],
+        }
         path = storage.join(self.folder, JOBS_FOLDER, _FILE)
         storage.write_json(path, formats.SUBMISSION.header | contents)
 

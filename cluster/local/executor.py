@@ -14,8 +14,9 @@ from cluster.jobs.stage import Stage
 from cluster.jobs.submission import Submission
 from gapsum.io import storage
 from gapsum.io.folder import log_path
+from gapsum.io.log import logging_to
 from gapsum.runtime.errors import GapsumError, StoppedError
-from gapsum.runtime.progress import logging_to, say
+from gapsum.runtime.progress import say
 from gapsum.runtime.signals import STOP_SIGNALS, handling_stop_signals
 
 _STOP_CODES = (StoppedError.exit_code, 128 + signal.SIGINT)

@@ -1,7 +1,6 @@
 """`gapsum plan`: what a command or a recipe will take. Needs no torch, and none of the stages' outputs."""
 
 import dataclasses
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,12 +13,15 @@ from cluster.planning.training import TrainingPlan, scaling_assumption
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.output import print_json, table_text
 from gapsum.runtime.progress import duration
 from gapsum.training.costs import Planned, ShardingCost, TrainingCost
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlanSettings(Settings):
+    """The settings of `gapsum plan`."""
+
     command: tuple[str, ...] = setting("a gapsum command line, after --", positional=True)
     nodes: int = setting("machines, where a recipe's stage does not say", 1, minimum=1)
     gpus: int = setting("GPUs on each machine, likewise", 1, minimum=1)
@@ -137,30 +139,27 @@ def _lines(row: dict[str, Any]) -> Sequence[str]:
     return lines
 
 
-def _scaling_table(row: dict[str, Any]) -> list[str]:
+def _scaling_table(row: dict[str, Any]) -> str:
     """Up to two doublings beyond both the last that pays and the run's own ranks."""
     shown = [option for option in row["scaling"] if option["ranks"] <= 4 * max(row["pays_up_to"], row["ranks"])]
-    return [
-        f"{'ranks':>6}{'ZeRO':>6}{'time':>13}{'device-hours':>14}{'of peak':>9}",
-        *(
-            f"{option['ranks']:>6,}{option['zero_stage']:>6}{duration(option['hours'] * 3600):>13}"
-            f"{option['device_hours']:>14,.1f}{option['share_of_peak']:>9.0%}"
-            for option in shown
-        ),
-    ]
+    rows = [("ranks", "ZeRO", "time", "device-hours", "of peak")]
+    for option in shown:
+        cost = duration(option["hours"] * 3600), f"{option['device_hours']:,.1f}", f"{option['share_of_peak']:.0%}"
+        rows.append((f"{option['ranks']:,}", str(option["zero_stage"]), *cost))
+    return table_text(rows, right_from=0)
 
 
 def _print_plan(settings: PlanSettings) -> None:
     result = plan(settings)
     if settings.json:
-        print(json.dumps(result, indent=2))
+        print_json(result)
         return
     for row in result["stages"]:
         print(row["stage"], *_lines(row), sep="\n  ")
     if scaled := [row for row in result["stages"] if row.get("scaling")]:
         row = max(scaled, key=lambda row: row["device_hours"])
         which = f"The largest run of {row['stage']}" if row["runs"] > 1 else row["stage"]
-        print(f"\n{which} on other numbers of ranks", *_scaling_table(row), sep="\n")
+        print(f"\n{which} on other numbers of ranks", _scaling_table(row), sep="\n")
     print(f"\nIn all: {result['device_hours']:,.0f} device-hours\n\nAssumptions", *result["assumptions"], sep="\n- ")
 
 

@@ -14,8 +14,9 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from cluster.ray_data.session import ray_session, usable_cpus
+from cluster.ray_data.session import ray_session
 from gapsum.runtime.errors import JobFailedError
+from gapsum.runtime.machine import usable_cpus
 
 Batch = TypeVar("Batch")
 Result = TypeVar("Result")

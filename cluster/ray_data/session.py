@@ -10,21 +10,20 @@ import site
 import socket
 import sys
 import tempfile
-import threading
 import urllib.parse
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from gapsum.runtime.errors import GapsumError, JobFailedError, StoppedError
 from gapsum.runtime.machine import usable_cpus
+from gapsum.runtime.signals import on_signals
 
 _REAL_HOME = "GAPSUM_REAL_HOME"
 # Ray puts some 70 characters behind its folder, and a socket's path may have 107.
 _LONGEST_TEMPORARY_ROOT = 20
-_LEAST_STORE_BYTES = 80 << 20
+LEAST_STORE_BYTES = 80 << 20
 _CONNECT_SECONDS = 10
 # Ray speaks HTTP/2, where a server answers the client's preface with a settings frame.
 _GRPC_GREETING, _SETTINGS_FRAME = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
@@ -53,13 +52,11 @@ def ray_session(address: str | None, *, cpus: int | None = None, store_bytes: in
         _require_listener(address)
     others = set(psutil.Process().children())
     started: set[psutil.Process] = set()
-    root = tempfile.gettempdir()
-    folder = tempfile.mkdtemp(prefix="gapsum-", dir=root if len(root) <= _LONGEST_TEMPORARY_ROOT else "/tmp")
+    folder = temporary_folder()
     try:
-        with _on_signals(_stop, signal.SIGTERM):
+        with on_signals(_stop, signal.SIGTERM):
             try:
-                # Ray puts the working folder on its workers' sys.path, where a user's tokenizer.py would hide ours.
-                with _environment(_ENVIRONMENT | _python_environment()), contextlib.chdir(folder):
+                with starting_from(folder):
                     if address is None:
                         _start(folder, cpus or usable_cpus(), store_bytes)
                     else:
@@ -68,19 +65,36 @@ def ray_session(address: str | None, *, cpus: int | None = None, store_bytes: in
                 _stop()
             finally:
                 started = set(psutil.Process().children()) - others
-            with _on_signals(_stop, signal.SIGTERM):  # Again, since ray.init has replaced it.
+            with on_signals(_stop, signal.SIGTERM):  # Again, since ray.init has replaced it.
                 yield _cluster_cpus()
     finally:
-        with _on_signals(signal.SIG_IGN, signal.SIGINT, signal.SIGTERM):
+        with on_signals(signal.SIG_IGN, signal.SIGINT, signal.SIGTERM):
             _shut_down(started)
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _start(folder: str, cpus: int, store_bytes: int) -> None:
-    # Without this file in its HOME, Ray asks the metadata addresses of three clouds where it runs.
+def temporary_folder() -> str:
+    """A new folder for one Ray's files, which the caller removes."""
+    root = tempfile.gettempdir()
+    return tempfile.mkdtemp(prefix="gapsum-", dir=root if len(root) <= _LONGEST_TEMPORARY_ROOT else "/tmp")
+
+
+@contextlib.contextmanager
+def starting_from(folder: str) -> Iterator[None]:
+    """Ray puts the working folder on its workers' sys.path, where a user's tokenizer.py would hide ours."""
+    with _environment(_ENVIRONMENT | _python_environment()), contextlib.chdir(folder):
+        yield
+
+
+def private_home(folder: str) -> contextlib.AbstractContextManager[None]:
+    """Without this file in its HOME, Ray asks the metadata addresses of three clouds where it runs."""
     Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return _environment({"HOME": folder, _REAL_HOME: os.path.expanduser("~")})
+
+
+def _start(folder: str, cpus: int, store_bytes: int) -> None:
     token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
-    with _environment({"HOME": folder, _REAL_HOME: os.path.expanduser("~"), "RAY_AUTH_TOKEN": token}):
+    with private_home(folder), _environment({"RAY_AUTH_TOKEN": token}):
         import ray
         from ray._private import ray_constants
 
@@ -93,7 +107,7 @@ def _start(folder: str, cpus: int, store_bytes: int) -> None:
                     address="local",  # Whatever RAY_ADDRESS says.
                     num_cpus=cpus,
                     num_gpus=0,
-                    object_store_memory=max(min(store_bytes, psutil.virtual_memory().total // 4), _LEAST_STORE_BYTES),
+                    object_store_memory=max(min(store_bytes, psutil.virtual_memory().total // 4), LEAST_STORE_BYTES),
                     include_dashboard=False,
                     _temp_dir=os.path.join(folder, "r"),  # Ray lets every user write to this one.
                     **_QUIET,
@@ -199,14 +213,3 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 def _stop(*_: object) -> None:
     raise StoppedError("Stopped by SIGTERM. The same command continues the work.")
-
-
-@contextlib.contextmanager
-def _on_signals(handler: Callable[..., Any] | signal.Handlers, *numbers: signal.Signals) -> Iterator[None]:
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, handler) for number in numbers if in_main_thread}
-    try:
-        yield
-    finally:
-        for number, earlier in before.items():
-            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)

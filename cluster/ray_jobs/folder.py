@@ -5,7 +5,7 @@ import os
 import time
 import uuid
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from cluster.jobs.executor import State
@@ -80,11 +80,13 @@ class JobFolder:
     path: str
 
     def save_plan(self, plan: Plan) -> None:
-        self._write("plan.json", asdict(plan))
+        stages = [formats.RAY_STAGE.dump(work) for work in plan.stages]
+        self._write("plan.json", formats.RAY_PLAN.dump(plan) | {"stages": stages})
 
     def plan(self) -> Plan:
         stored = self._read("plan.json")
-        return Plan(**stored | {"stages": [Work(**work) for work in stored["stages"]]})
+        stages = [formats.RAY_STAGE.load(Work, work) for work in stored["stages"]]
+        return formats.RAY_PLAN.load(Plan, stored | {"stages": stages})
 
     def save_states(self, states: Sequence[State]) -> None:
         self._write("states.json", list(states))

@@ -3,17 +3,15 @@
 import collections
 import contextlib
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from cluster.jobs.executor import LIVE, State
-from cluster.jobs.saved_work import MOST_FRUITLESS_STARTS, saved_work
+from cluster.jobs.restarts import Setback, Stop, Tally, saved_work, verdict
 from cluster.ray_jobs.folder import BEGUN, STOP, Ending, JobFolder, Plan, Start, Work
 from gapsum.io import storage
-from gapsum.io.folder import is_owned
-from gapsum.runtime.errors import GapsumError, JobFailedError, StoppedError
+from gapsum.runtime.errors import GapsumError, StoppedError
 from gapsum.runtime.progress import duration, say
-from gapsum.training.run import RunFolder
 
 # Workers take this long to start even where there is room.
 _PATIENCE_SECONDS = 60
@@ -34,6 +32,7 @@ class Cluster(Protocol):
 @dataclass
 class _Attempt:
     start: Start
+    saved_before: object
     ticket: Any
     queued_at: float
     reason_to_wait: str | None = None
@@ -46,10 +45,7 @@ class _Stage:
     state: State = "waiting"
     attempt: _Attempt | None = None
     starts: int = 0
-    restarts: int = 0
-    # What its last stop left, and how many stops in a row added nothing.
-    saved: object = None
-    fruitless: int = 0
+    tally: Tally = field(default_factory=Tally)
 
 
 class Schedule:
@@ -97,11 +93,12 @@ class Schedule:
         elif has_room and not any(other.state in LIVE for other in earlier):
             stage.starts += 1
             start = self._folder.start(stage.number, stage.starts)
-            stage.attempt = _Attempt(start, self._cluster.launch(stage.work, start), time.monotonic())
+            saved = saved_work(stage.work.folder)
+            stage.attempt = _Attempt(start, saved, self._cluster.launch(stage.work, start), time.monotonic())
 
     def _watch(self, stage: _Stage, attempt: _Attempt) -> None:
         if (ending := self._cluster.ending(attempt.ticket)) is not None:
-            self._after(stage, ending)
+            self._after(stage, attempt, ending)
             storage.remove(attempt.start.path)
         elif stage.state == "running" or attempt.start.has(BEGUN):
             stage.state = "running"
@@ -118,35 +115,19 @@ class Schedule:
                 stage.work.note(reason)
                 attempt.reason_to_wait = reason
 
-    def _after(self, stage: _Stage, ending: Ending) -> None:
+    def _after(self, stage: _Stage, attempt: _Attempt, ending: Ending) -> None:
         """Settles the stage, or leaves it waiting for its next start."""
-        work, most = stage.work, self._plan.max_restarts
-        assert stage.attempt
-        _gather_logs(work, stage.attempt.start)
+        work = stage.work
+        _gather_logs(work, attempt.start)
         stage.state, stage.attempt = "waiting", None
-        cause = f"it reached its time limit of {duration(work.seconds or 0)}" if ending.out_of_time else ending.cause
         if ending.code == 0:
             self._end(stage, "finished", "Finished.")
-        elif stage.number in self._cancelled:
-            return
-        elif ending.code == StoppedError.exit_code:
-            before, stage.saved = stage.saved, saved_work(work.folder)
-            stage.fruitless = stage.fruitless + 1 if ending.out_of_time and stage.saved == before else 0
-            if stage.fruitless < MOST_FRUITLESS_STARTS:
-                work.note(f"Stopped ({cause}), and queued to continue.")
+        elif stage.number not in self._cancelled:
+            state, message = verdict(work, _setback(stage, attempt, ending), stage.tally, self._plan.max_restarts)
+            if state == "waiting":
+                work.note(message)
             else:
-                self._end(
-                    stage, "failed", f"Failed, since {stage.fruitless} starts saved nothing new. Give more --time."
-                )
-        elif ending.out_of_time and work.kind not in ("ranks", "ray"):
-            self._end(stage, "failed", f"Failed ({cause}), and it cannot continue. Give a longer --time.")
-        elif _is_lasting(stage, ending):
-            self._end(stage, "failed", f"Failed ({cause}). Another start would end the same way.")
-        elif stage.restarts < most:
-            stage.restarts += 1
-            work.note(f"Failed ({cause}). Restart {stage.restarts} of {most}.")
-        else:
-            self._end(stage, "failed", f"Failed ({cause}), with no restart left. The same submission continues it.")
+                self._end(stage, state, message)
 
     def _end(self, stage: _Stage, state: State, message: str) -> None:
         stage.state = state
@@ -159,16 +140,19 @@ def _despite_disk_faults() -> contextlib.suppress:
     return contextlib.suppress(GapsumError, OSError)
 
 
-def _is_lasting(stage: _Stage, ending: Ending) -> bool:
-    """Bad input, divergence or a check's answer. A folder that an earlier start holds, out of Ray's reach, is none."""
-    if stage.work.is_check and ending.code == JobFailedError.exit_code:
-        return True
-    folder = stage.work.folder
-    with _despite_disk_faults():
-        if ending.code == GapsumError.exit_code:
-            return not (stage.restarts and folder and is_owned(folder))
-        return bool(stage.work.kind == "ranks" and folder and RunFolder(folder).config.get("diverged"))
-    return False
+def _setback(stage: _Stage, attempt: _Attempt, ending: Ending) -> Setback:
+    # Within its limit, a command is stopped only by a node that is shutting down, or by a person.
+    stopped_by: Stop | None = "preemption" if ending.code == StoppedError.exit_code else None
+    cause = ending.cause
+    if ending.out_of_time:
+        stopped_by, cause = "time limit", f"it reached its time limit of {duration(stage.work.seconds or 0)}"
+    return Setback(
+        code=ending.code,
+        cause=cause,
+        stopped_by=stopped_by,
+        is_first_start=stage.starts == 1,
+        saved_before=attempt.saved_before,
+    )
 
 
 def _gather_logs(work: Work, start: Start) -> None:

@@ -14,11 +14,14 @@ from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
 from gapsum.io.folder import owned
 from gapsum.runtime.errors import GapsumError, JobFailedError
+from gapsum.runtime.output import table_text
 from gapsum.runtime.progress import say
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings(Placement):
+    """The settings of `gapsum run`."""
+
     recipe: str = setting("a .toml file, or a name from `gapsum recipes`", positional=True)
     out: str = setting("the recipe's {out}; the same command continues it", metavar="DIR")
     set: tuple[str, ...] = setting("change a variable; may be repeated", (), repeated=True, metavar="NAME=VALUE")
@@ -73,8 +76,7 @@ def _show_recipes(settings: RecipesSettings) -> None:
     if settings.name is not None:
         print(storage.read_bytes(recipe_path(settings.name)).decode(), end="")
         return
-    for name, path in shipped_recipes().items():
-        print(f"{name:<20}{read_toml(path)['description']}")
+    print(table_text((name, read_toml(path)["description"]) for name, path in shipped_recipes().items()))
 
 
 COMMAND = Command(RunSettings, run, check=_checked, kind="stages", owns_folder=True, stages=_stages)

@@ -1,4 +1,4 @@
-"""Runs in a batch script: starts srun, passes on a request to stop, and decides whether the job is requeued."""
+"""Runs in a batch script: starts srun, passes on a request to stop, and requeues the job if it is to go on."""
 
 import argparse
 import contextlib
@@ -13,13 +13,12 @@ from pathlib import Path
 from typing import Literal
 
 from cluster.jobs.executor import State
-from cluster.jobs.saved_work import MOST_FRUITLESS_STARTS, saved_work
+from cluster.jobs.restarts import Setback, Stop, saved_work, verdict
 from cluster.jobs.stage import Stage
 from cluster.slurm.record import CANCELLED, SIGNAL, STOPPING, Record, exit_codes, note
 from cluster.slurm.tools import call, node_address, shown
 from gapsum.runtime.errors import GapsumError, JobFailedError, StoppedError
 from gapsum.runtime.progress import say
-from gapsum.training.run import RunFolder
 
 _POLL_SECONDS = 0.25
 _SECONDS_TO_CANCEL = 600
@@ -106,27 +105,27 @@ class Job:
 
     def _verdict(self, code: int) -> tuple[State, str]:
         """What becomes of the job, where "waiting" is to be requeued, and why."""
-        record = self._record
         standing = "cancelled" if self._is_cancelled() else self._standing(_RETRY_WAITS)
         if standing == "cancelled":
             return "cancelled", "cancelled. The same submission continues it."
         if standing is None:
             return "failed", "not requeued, since Slurm does not answer. The same submission continues it."
+        stopped_by: Stop | None = None
+        cause = f"exit code {code}"
         if standing in ("requeued", "preempted", "evicted"):
-            return "waiting", f"{'requeued from outside' if standing == 'requeued' else 'preempted'}; it will continue."
-        if code == GapsumError.exit_code:
-            return "failed", "not requeued, since the input is at fault."
-        if self._has_diverged():
-            return "failed", "not requeued, since the run would diverge again."
-        if code == StoppedError.exit_code or self._stopped_at is not None or standing == "timed out":
-            record.fruitless = record.fruitless + 1 if saved_work(self._stage.folder) == self._saved_before else 0
-            if record.fruitless < MOST_FRUITLESS_STARTS:
-                return "waiting", "stopped for the time limit or by a signal; requeued."
-            return "failed", f"not requeued, since {record.fruitless} starts saved nothing new. Give it more --time."
-        record.failures += 1
-        if record.failures <= self._max_restarts:
-            return "waiting", f"failed; requeued (restart {record.failures} of {self._max_restarts})."
-        return "failed", f"failed; not requeued after {self._max_restarts} restart(s)."
+            stopped_by, cause = "preemption", "requeued from outside" if standing == "requeued" else "preempted"
+        elif code == StoppedError.exit_code or self._stopped_at is not None or standing == "timed out":
+            # Slurm warns of the limit by a signal, which cannot be told from another.
+            stopped_by = "time limit"
+            cause = cause if code == GapsumError.exit_code else "the time limit or a signal"
+        setback = Setback(
+            code=code,
+            cause=cause,
+            stopped_by=stopped_by,
+            is_first_start=self._start == 0,
+            saved_before=self._saved_before,
+        )
+        return verdict(self._stage, setback, self._record, self._max_restarts)
 
     def _requeue(self) -> None:
         if not self._save("waiting"):
@@ -161,12 +160,6 @@ class Job:
 
     def _is_cancelled(self) -> bool:
         return CANCELLED in os.listdir(self._notes.parent)  # NFS may remember that one name was absent.
-
-    def _has_diverged(self) -> bool:
-        folder = self._stage.folder
-        with contextlib.suppress(GapsumError, OSError):
-            return bool(self._stage.kind == "ranks" and folder and RunFolder(folder).config.get("diverged"))
-        return False
 
     def _save(self, state: State) -> bool:
         self._record.state = state

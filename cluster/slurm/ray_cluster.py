@@ -6,7 +6,6 @@ import os
 import shutil
 import signal
 import socket
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -73,15 +72,11 @@ def _own_address_towards(host: str) -> str:
 
 
 def _start_node(own_address: str, head: str | None, cleanup: contextlib.ExitStack) -> Any:
-    root = tempfile.gettempdir()
-    folder = tempfile.mkdtemp(prefix="gapsum-", dir=root if len(root) <= session._LONGEST_TEMPORARY_ROOT else "/tmp")
+    folder = session.temporary_folder()
     cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     cleanup.callback(_end_children)
     memory = min(usable_memory(), int(os.environ.get("SLURM_MEM_PER_NODE", 0)) << 20 or usable_memory())
-    # As for a private Ray, this HOME keeps it from asking the clouds' metadata addresses.
-    Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    home = {"HOME": folder, session._REAL_HOME: os.path.expanduser("~")}
-    with session._environment(session._ENVIRONMENT | session._python_environment() | home), contextlib.chdir(folder):
+    with session.starting_from(folder), session.private_home(folder):
         # `ray start` refuses to join a cluster under the first of the settings above.
         from ray._private.node import Node
         from ray._private.parameter import RayParams
@@ -91,7 +86,7 @@ def _start_node(own_address: str, head: str | None, cleanup: contextlib.ExitStac
             node_ip_address=own_address,
             num_cpus=task_cpus(),
             num_gpus=0,
-            object_store_memory=max(min(task_cpus() * _STORE_BYTES_FOR_A_CPU, memory // 4), session._LEAST_STORE_BYTES),
+            object_store_memory=max(min(task_cpus() * _STORE_BYTES_FOR_A_CPU, memory // 4), session.LEAST_STORE_BYTES),
             temp_dir=os.path.join(folder, "r"),
             include_dashboard=False,
             include_log_monitor=False,

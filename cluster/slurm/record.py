@@ -10,10 +10,11 @@ JOB/START/ray-address  of the Ray cluster in the allocation
 
 import contextlib
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from cluster.jobs.executor import State
+from cluster.jobs.restarts import Tally
 from gapsum.io import formats, storage
 
 _FILE = "record.json"
@@ -21,11 +22,8 @@ CANCELLED, SIGNAL, STOPPING, RAY_ADDRESS = "cancelled", "signal", "stopping", "r
 
 
 @dataclass
-class Record:
+class Record(Tally):
     state: State = "waiting"
-    failures: int = 0
-    # Starts in a row that reached the time limit with nothing new saved.
-    fruitless: int = 0
 
     @classmethod
     def read(cls, job: Path) -> "Record | None":
@@ -33,10 +31,10 @@ class Record:
             return None
         stored = storage.read_json(path)
         formats.SLURM_JOB.check(path, stored)
-        return cls(stored["state"], stored["failures"], stored["fruitless"])
+        return formats.SLURM_RECORD.load(cls, stored)
 
     def save(self, job: Path) -> None:
-        storage.write_json(str(job / _FILE), formats.SLURM_JOB.header | asdict(self))
+        storage.write_json(str(job / _FILE), formats.SLURM_JOB.header | formats.SLURM_RECORD.dump(self))
 
 
 def note(path: Path) -> None:

@@ -101,20 +101,20 @@ class PackedBatch(TensorFields):
         )
 
     @classmethod
-    def filling(cls, room: StaticShape, pairs: Sequence[Pair], start_token: int = 0) -> Self:
-        """With the room's shape in every tensor. The padding adds nothing to the loss."""
-        batch = cls.of([*pairs, *room.fillers(pairs)], start_token)
+    def filling(cls, shape: StaticShape, pairs: Sequence[Pair], start_token: int = 0) -> Self:
+        """With the shape's shape in every tensor. The padding adds nothing to the loss."""
+        batch = cls.of([*pairs, *shape.fillers(pairs)], start_token)
         batch.labels[sum(len(pair.target) for pair in pairs) :] = IGNORED
 
         def static(side: Packed, longest: int) -> Packed:
-            empty_examples = (0, room.examples + 1 - len(side.boundaries))
+            empty_examples = (0, shape.examples + 1 - len(side.boundaries))
             boundaries = functional.pad(side.boundaries, empty_examples, value=len(side.tokens))
             return dataclasses.replace(side, boundaries=boundaries, longest=longest, static=True)
 
-        unmasked = (0, room.masked - len(batch.masked_labels))
+        unmasked = (0, shape.masked - len(batch.masked_labels))
         return cls(
-            source=static(batch.source, room.longest_source),
-            target=static(batch.target, room.longest_target),
+            source=static(batch.source, shape.longest_source),
+            target=static(batch.target, shape.longest_target),
             labels=batch.labels,
             masked_positions=functional.pad(batch.masked_positions, unmasked),
             masked_labels=functional.pad(batch.masked_labels, unmasked, value=IGNORED),
@@ -145,9 +145,9 @@ def within_budget(pairs: Sequence[Pair], budget: int) -> Iterator[Sequence[Pair]
 
 
 def packed_batches(pairs: Sequence[Pair], budget: Budget, start_token: int) -> list[PackedBatch]:
-    if (room := budget.room) is None:
+    if (shape := budget.shape) is None:
         return [PackedBatch.of(group, start_token) for group in within_budget(pairs, budget.tokens)]
     return [
-        PackedBatch.filling(room, group, start_token) if fits else PackedBatch.of(group, start_token)
-        for group, fits in room.fill(pairs)
+        PackedBatch.filling(shape, group, start_token) if fits else PackedBatch.of(group, start_token)
+        for group, fits in shape.fill(pairs)
     ]

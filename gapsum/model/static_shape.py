@@ -40,14 +40,14 @@ class StaticShape:
         options = []
         for margin in np.arange(0, 6, 0.25):
             if found := cls._holding(mean + margin * spread, budget, longest):
-                room, passes = found
+                shape, passes = found
                 overflows = 1 - statistics.NormalDist().cdf(margin) ** (2 * ranks)
-                options.append(((room.source + room.target) * (passes + overflows), room))
+                options.append(((shape.source + shape.target) * (passes + overflows), shape))
         return min(options, key=lambda option: option[0])[1] if options else None
 
     @classmethod
     def _holding(cls, share: np.ndarray, budget: int, longest: tuple[int, int]) -> tuple[Self, int] | None:
-        """The smallest room that takes this share in the fewest passes, and their number."""
+        """The smallest shape that takes this share in the fewest passes, and their number."""
         for passes in range(max(int(share[:2].sum() // budget), 1), int(share[3]) + 2):
             each = share / passes
             sides = np.maximum(each[:2] + _UNFILLED * (passes > 1), longest)
@@ -110,10 +110,10 @@ class StaticShape:
 
 @dataclass(frozen=True)
 class Budget:
-    """How large a micro-batch may be. With a room, packed ones all have its shape."""
+    """How large a micro-batch may be. With a shape, packed ones all have its shape."""
 
     tokens: int
-    room: StaticShape | None = None
+    shape: StaticShape | None = None
 
 
 UNLIMITED = Budget(10**12)

@@ -32,6 +32,6 @@ def dense_attention(query, key, value, queries, keys, causal, dropout):
     )
 
 
-def room_for(tokens, pairs):
+def shape_for(tokens, pairs):
     share = [sum(len(getattr(pair, side)) for pair in pairs) for side in ("source", "target", "masked_labels")]
     return StaticShape.for_shares(tokens, [(*share, len(pairs))], 1, (32, 16))

@@ -11,8 +11,9 @@ import time
 import pytest
 
 from cluster.ray_data.pipeline import ray_pipeline
-from cluster.ray_data.session import ray_session, usable_cpus
+from cluster.ray_data.session import ray_session
 from gapsum.runtime.errors import GapsumError, JobFailedError
+from gapsum.runtime.machine import usable_cpus
 
 
 def test_cpus_are_those_of_the_affinity(monkeypatch):

@@ -157,7 +157,7 @@ def test_states_with_and_without_slurms_help(tools, tmp_path, capsys):
     handles = [{"job": str(n), "cluster": "", "user": 0, "script": script} for n in range(len(cases))]
     for number, (recorded, _, _) in enumerate(cases):
         if recorded:
-            Record(recorded).save(tmp_path / str(number))
+            Record(state=recorded).save(tmp_path / str(number))
     rows = [f"{n}|{state}|None|{script}" for n, (_, state, _) in enumerate(cases) if state]
     tools.set(squeue="\n".join(f"echo '{row}'" for row in [*rows, "1|RUNNING|None|/another/job/with/this/id"]))
     assert Slurm.states(handles) == [expected for _, _, expected in cases]

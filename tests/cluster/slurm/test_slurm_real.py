@@ -103,7 +103,7 @@ def test_two_node_zero_training_goes_through_every_interruption_to_the_local_wei
     run.until(lambda: len(run.tasks()) == 2)
     run.warn()  # While Python is importing.
     run.until_logged("Starting:")
-    assert run.log().count("requeued") == 1
+    assert run.log().count("queued to continue") == 1
     run.warn()
     run.until_logged("Resuming at step")
     assert "Stopped and saved at step" in run.log()
@@ -113,7 +113,7 @@ def test_two_node_zero_training_goes_through_every_interruption_to_the_local_wei
     assert {rank.environ()["OMP_NUM_THREADS"] for rank in ranks} == {"1"}
     ranks[1].kill()
     run.until_logged("Resuming at step", 2)
-    assert "restart 1 of 3" in run.log()
+    assert "Restart 1 of 3" in run.log()
     slurm.run("scancel", run.job)
     assert run.end() == ["cancelled"]
     assert run.log().count("Stopped and saved at step") == 2
@@ -297,7 +297,7 @@ def test_restarts_after_failures_are_counted_apart_and_both_have_an_end(slurm, e
     run.until_logged("start 3")
     run.until(run.tasks)[0].send_signal(signal.SIGKILL)
     assert run.end() == ["failed"]
-    assert re.search("restart 1 of 1.*by a signal; requeued.*not requeued after 1 restart", run.log(), re.DOTALL)
+    assert re.search("Restart 1 of 1.*a signal.*queued to continue.*no restart left", run.log(), re.DOTALL)
 
 
 def test_the_doctor_examines_two_nodes_and_its_answer_is_not_retried(slurm, home):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from dense import dense_attention, random_pairs, room_for
+from dense import dense_attention, random_pairs, shape_for
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.nn import functional
@@ -53,7 +53,7 @@ def loss_and_gradients(model, batches, device=CPU):
 
 
 def static_batches(pairs):
-    return packed_batches(pairs, Budget(500, room_for(500, pairs)), 0)
+    return packed_batches(pairs, Budget(500, shape_for(500, pairs)), 0)
 
 
 def engine_of(model, device, bf16=False):
@@ -102,7 +102,7 @@ def test_a_step_with_the_flash_operator_never_recompiles_and_never_reads_a_value
     model.to("meta").kernel, model.compiled = "flash", True
     engine = engine_of(model, torch.device("meta"))
     engine.computing = lambda: torch.autocast("cpu", enabled=False)
-    budget = Budget(500, room_for(500, random_pairs(50)))
+    budget = Budget(500, shape_for(500, random_pairs(50)))
     for step in range(1, 7):
         for batch in [*packed_batches(random_pairs(44 + 3 * step, step), budget, 0), PackedBatch.filler()]:
             engine.accumulate(batch, 0.01, last=False)
