@@ -113,7 +113,7 @@ def test_two_nodes_pretrain_to_the_local_weights_through_a_kill_and_a_cancel(clu
     until(run, ended=["finished"])
     text = log(run)
     assert "Ray lost a worker or its node). Restart 1 of 3" in text and f"Resuming at step {stopped.step}:" in text
-    assert "2 CPU ranks, ZeRO stage 1" in text and "Traceback" not in text
+    assert "2 CPU ranks, ZeRO stage 2" in text and "Traceback" not in text
     assert losses(run) == losses(work / "local")
     assert_same_weights(run, work / "local")
 
