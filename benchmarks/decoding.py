@@ -10,11 +10,11 @@ import torch
 import transformers
 
 from finetune.data.dataset import ColumnSettings, read_labelled
-from finetune.inference.decoding import Decoding, DecodingSettings
+from finetune.decoding.settings import Decoding, DecodingSettings
 from finetune.inference.summarizer import Summarizer
-from finetune.inference.writer import as_lines
+from finetune.decoding.writer import as_lines
 from gapsum.io.model_source import local_folder
-from gapsum.model.pegasus.folder import load_pretrained
+from gapsum.model.pegasus.spec import load_pretrained
 
 
 def generate_loop(folder: str, decoding: Decoding, batch_size: int) -> Callable[[Sequence[str]], list[str]]:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 
 from finetune.bertsum.plain_text import plain_text
-from finetune.inference.codec import Encoded, TransformersCodec
+from finetune.decoding.codec import Encoded, TransformersCodec
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.sentences import split_sentences
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from finetune.bertsum.design import Design
 from gapsum.model.packing import Packed
-from gapsum.model.pegasus.folder import load_pretrained
+from gapsum.model.pegasus.spec import load_pretrained
 from gapsum.model.stock.padded import dropout_options
 from gapsum.runtime.errors import GapsumError
 

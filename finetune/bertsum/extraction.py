@@ -8,9 +8,9 @@ import torch
 
 from finetune.bertsum.codec import SentenceCodec
 from finetune.bertsum.models import Extractor
-from finetune.inference.codec import Encoded
-from finetune.inference.decoding import Decoding
-from finetune.inference.writer import Summary, decoding_mode, read_ahead
+from finetune.decoding.codec import Encoded
+from finetune.decoding.settings import Decoding
+from finetune.decoding.writer import Summary, decoding_mode, read_ahead
 from gapsum.model.packing import PackedBatch
 from gapsum.model.pair import Pair
 from gapsum.model.stock.padded import padded_groups

@@ -19,7 +19,7 @@ from gapsum.model.loss import compute_type
 from gapsum.model.packing import IGNORED, Packed, PackedBatch
 from gapsum.model.pegasus.architecture import Architecture
 from gapsum.model.pegasus.blocks import Block, Stack, initialize_linears
-from gapsum.model.pegasus.folder import save_model
+from gapsum.model.pegasus.spec import save_model
 from gapsum.model.pegasus.network import Pegasus
 from gapsum.runtime.errors import GapsumError
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from finetune.bertsum.codec import SentenceCodec
 from finetune.bertsum.design import Design
-from finetune.inference.codec import load_codec
-from finetune.inference.decoding import Decoding, DecodingSettings
+from finetune.decoding.codec import load_codec
+from finetune.decoding.settings import Decoding, DecodingSettings
 from gapsum.commands.settings import setting
 from gapsum.io.model_source import local_folder, read_config
 from gapsum.model.pegasus.architecture import Architecture
@@ -18,7 +18,7 @@ from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
 
 if TYPE_CHECKING:
-    from finetune.inference.writer import Summary
+    from finetune.decoding.writer import Summary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +67,7 @@ class Summarizer:
         return (summary.text for summary in self._summaries(documents))
 
     def _summaries(self, documents: Iterable[str]) -> Iterator["Summary"]:
-        from finetune.inference.writer import write_summaries
+        from finetune.decoding.writer import write_summaries
 
         texts = map(_text, [documents] if isinstance(documents, str) else documents)
         if self._design and self._design.extracts:
@@ -132,7 +132,7 @@ def _loaded(
     """The codec and the model."""
     import torch
 
-    from gapsum.model.pegasus.folder import load_pegasus, load_pretrained
+    from gapsum.model.pegasus.spec import load_pegasus, load_pretrained
 
     design = Design.of_config(config, settings.model)
     codec: Any = SentenceCodec(folder, decoding.language) if design else load_codec(folder)

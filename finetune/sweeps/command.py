@@ -10,7 +10,7 @@ from cluster.jobs.stage import Stage, check_stages
 from cluster.jobs.submit import submit_command
 from cluster.local.executor import run_stages
 from finetune.data.dataset import Dataset, check_dataset, load_dataset
-from finetune.inference.decoding import DecodingSettings
+from finetune.decoding.settings import DecodingSettings
 from finetune.reports.results import Results, Run, grouped
 from finetune.reports.results_table import cells_csv, markdown_text, summary_table
 from finetune.sweeps.folder import SweepFolder

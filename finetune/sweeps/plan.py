@@ -8,7 +8,7 @@ from typing import Any
 from cluster.jobs.stage import Stage
 from finetune.data.catalog import known_of, short_name
 from finetune.data.dataset import ColumnSettings, Dataset
-from finetune.inference.decoding import DecodingSettings
+from finetune.decoding.settings import DecodingSettings
 from finetune.sweeps.folder import Cell, SweepFolder
 from finetune.sweeps.settings import SCRATCH, SweepSettings
 from finetune.training.settings import FinetuneOptions, FinetuneSettings

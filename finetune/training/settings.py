@@ -7,7 +7,7 @@ from typing import Any, Literal
 from finetune.bertsum.presets import DEFAULT_ENCODER, SystemName, is_pretrained, kind_of, training_values
 from finetune.data.catalog import known_of
 from finetune.data.dataset import ColumnSettings
-from finetune.inference.decoding import DecodingSettings
+from finetune.decoding.settings import DecodingSettings
 from finetune.training.presets import preset_values
 from gapsum.commands.settings import FROM_PRESET, flag_of, setting
 from gapsum.runtime.errors import GapsumError

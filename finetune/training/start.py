@@ -11,7 +11,7 @@ from finetune.bertsum.design import planned_design, planned_encoder, start_desig
 from finetune.bertsum.presets import decoding_values
 from finetune.data.catalog import known_of
 from finetune.data.dataset import Dataset, subset
-from finetune.inference.decoding import Decoding
+from finetune.decoding.settings import Decoding
 from finetune.training.presets import INPUT_TOKENS, TARGET_TOKENS
 from finetune.training.settings import FinetuneSettings
 from finetune.training.splits import Splits

@@ -7,10 +7,10 @@ from torch import nn
 
 from finetune.evaluation.command import rouge_of
 from finetune.evaluation.scoring import ScoringRules
-from finetune.training.seq2seq import PegasusSystem, TransformersSystem
+from finetune.training.systems.seq2seq import PegasusSystem, TransformersSystem
 from finetune.training.settings import FinetuneSettings
 from finetune.training.splits import Splits
-from finetune.training.system import System
+from finetune.training.systems.base import System
 from finetune.training.testing import Tester
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.static_shape import Budget
@@ -26,7 +26,7 @@ _EXAMPLES_COUNTED = 20_000
 def _system_class(start: Mapping[str, Any]) -> Callable[..., System]:
     if start["kind"] != "bertsum":
         return PegasusSystem if start["kind"] == "pegasus" else TransformersSystem
-    from finetune.bertsum.systems import AbstractiveSystem, ExtractiveSystem  # It imports transformers, which is slow.
+    from finetune.training.systems.bertsum import AbstractiveSystem, ExtractiveSystem  # It imports transformers, which is slow.
 
     return ExtractiveSystem if start["design"]["extracts"] else AbstractiveSystem
 

@@ -15,9 +15,9 @@ from finetune.evaluation.baseline import lead
 from finetune.evaluation.command import score_rows
 from finetune.evaluation.rows import checked_row, row_of
 from finetune.evaluation.scoring import Scores, ScoringRules
-from finetune.inference.writer import Summary
+from finetune.decoding.writer import Summary
 from finetune.training.splits import Splits
-from finetune.training.system import System
+from finetune.training.systems.base import System
 from gapsum.io import storage
 from gapsum.runtime.errors import StoppedError
 from gapsum.runtime.progress import Progress

@@ -12,7 +12,7 @@ from gapsum.model.packing import PackedBatch, packed_batches
 from gapsum.model.pair import Pair
 from gapsum.model.pegasus.architecture import Architecture
 from gapsum.model.pegasus.blocks import recompute_blocks
-from gapsum.model.pegasus.folder import pegasus_to_train, save_pegasus
+from gapsum.model.pegasus.spec import pegasus_to_train, save_pegasus
 from gapsum.model.pegasus.network import Pegasus
 from gapsum.model.pegasus.stepwise import PegasusSteps
 from gapsum.model.search.beams import Search, best_outputs

@@ -15,7 +15,7 @@ from gapsum.model.memory import Footprint
 from gapsum.model.packing import IGNORED, TensorFields
 from gapsum.model.pair import Pair, Tokens
 from gapsum.model.pegasus.blocks import hold_frozen_weights_as_buffers
-from gapsum.model.pegasus.folder import load_pretrained
+from gapsum.model.pegasus.spec import load_pretrained
 
 # A group ends where its examples have become this much shorter than its first, since the rest would be padding.
 _SHORTEST_SHARE = 0.7

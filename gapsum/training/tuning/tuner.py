@@ -12,7 +12,7 @@ from torch import Tensor
 from gapsum.model import cudnn as model_cudnn
 from gapsum.model.memory import TOO_LITTLE_MEMORY, smaller_than
 from gapsum.model.packing import PackedBatch
-from gapsum.model.pegasus.fast_paths import Twin, require_close
+from gapsum.model.packed.fast_paths import Twin, require_close
 from gapsum.model.pegasus.network import Pegasus
 from gapsum.model.static_shape import UNLIMITED, Budget, StaticShape
 from gapsum.runtime.errors import JobFailedError

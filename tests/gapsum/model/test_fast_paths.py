@@ -14,7 +14,7 @@ from gapsum.model.memory import HardwareLayout
 from gapsum.model.packing import PackedBatch, packed_batches
 from gapsum.model.pegasus import blocks
 from gapsum.model.pegasus.architecture import Architecture
-from gapsum.model.pegasus.fast_paths import Twin
+from gapsum.model.packed.fast_paths import Twin
 from gapsum.model.pegasus.network import Pegasus
 from gapsum.model.static_shape import Budget
 from gapsum.training.distributed.launch import Place

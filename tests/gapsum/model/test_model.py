@@ -12,7 +12,7 @@ from gapsum.model.packing import Packed, PackedBatch, within_budget
 from gapsum.model.pair import Pair
 from gapsum.model.pegasus.architecture import LOGITS_AT_ONCE, SIZES, Architecture
 from gapsum.model.pegasus.blocks import recompute_blocks, shared_dropout
-from gapsum.model.pegasus.folder import load_pegasus, transformers_name
+from gapsum.model.pegasus.spec import load_pegasus, transformers_name
 from gapsum.model.pegasus.network import Pegasus
 from gapsum.model.pegasus.stepwise import PegasusSteps
 

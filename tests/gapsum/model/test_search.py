@@ -6,7 +6,7 @@ import torch
 from seq2seq_folders import BEGIN, END, PAD, generated, random_seq2seq
 
 from gapsum.model.pegasus.architecture import Architecture
-from gapsum.model.pegasus.folder import load_pegasus
+from gapsum.model.pegasus.spec import load_pegasus
 from gapsum.model.pegasus.stepwise import PegasusSteps
 from gapsum.model.search.beams import Search, _top, best_outputs
 from gapsum.model.stock.stepwise import TransformersSteps

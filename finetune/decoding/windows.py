@@ -5,8 +5,8 @@ import itertools
 import math
 import re
 
-from finetune.inference.codec import Codec
-from finetune.inference.decoding import Decoding
+from finetune.decoding.codec import Codec
+from finetune.decoding.settings import Decoding
 from gapsum.text.sentences import spaced_sentences
 
 _SAMPLE_CHARACTERS = 50_000

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from finetune.data.dataset import Labelled
-from finetune.inference.writer import Summary
+from finetune.decoding.writer import Summary
 from finetune.training.settings import FinetuneSettings
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.memory import Footprint

@@ -9,12 +9,12 @@ import numpy as np
 from torch import nn
 
 from finetune.data.dataset import Dataset, Labelled
-from finetune.inference.codec import Codec, load_codec
-from finetune.inference.decoding import Decoding
-from finetune.inference.writer import Summary, write_summaries
+from finetune.decoding.codec import Codec, load_codec
+from finetune.decoding.settings import Decoding
+from finetune.decoding.writer import Summary, write_summaries
 from finetune.training.settings import FinetuneSettings
 from finetune.training.start import tokenizer_folder
-from finetune.training.system import System
+from finetune.training.systems.base import System
 from gapsum.io.model_source import local_folder, read_config
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.memory import Footprint
@@ -22,7 +22,7 @@ from gapsum.model.packing import PackedBatch, packed_batches
 from gapsum.model.pair import Pair
 from gapsum.model.pegasus.architecture import Architecture
 from gapsum.model.pegasus.blocks import recompute_blocks
-from gapsum.model.pegasus.folder import pegasus_to_train, save_model, save_pegasus
+from gapsum.model.pegasus.spec import pegasus_to_train, save_model, save_pegasus
 from gapsum.model.static_shape import Budget
 from gapsum.model.stock.padded import PaddedBatch, PaddedModel, dropout_options, flops_by_token, padded_groups
 from gapsum.runtime.progress import warn

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from finetune.inference.codec import Codec
-from finetune.inference.decoding import Decoding
-from finetune.inference.windows import windows_of
+from finetune.decoding.codec import Codec
+from finetune.decoding.settings import Decoding
+from finetune.decoding.windows import windows_of
 from gapsum.model.pegasus.network import Pegasus
 from gapsum.model.pegasus.stepwise import PegasusSteps
 from gapsum.model.search.beams import Search, Steps, best_outputs

@@ -17,12 +17,12 @@ from finetune.bertsum.labels import OracleLabels
 from finetune.bertsum.models import Abstractor, Extractor, fill_from, save_bertsum
 from finetune.bertsum.presets import ABSTRACTIVE, DECODER_WARMUP, decoder_rate, is_pretrained, kind_of
 from finetune.data.dataset import Dataset, Labelled
-from finetune.inference.decoding import Decoding
-from finetune.inference.writer import Summary
-from finetune.training.seq2seq import Seq2Seq
+from finetune.decoding.settings import Decoding
+from finetune.decoding.writer import Summary
+from finetune.training.systems.seq2seq import Seq2Seq
 from finetune.training.settings import FinetuneSettings
 from finetune.training.start import tokenizer_folder
-from finetune.training.system import System
+from finetune.training.systems.base import System
 from gapsum.io.model_source import local_folder
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.memory import Footprint

@@ -1,0 +1,1 @@
+"""The kinds of summarizer, as fine-tuning sees them."""
