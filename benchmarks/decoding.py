@@ -11,10 +11,10 @@ import transformers
 
 from finetune.data.dataset import ColumnSettings, read_labelled
 from finetune.decoding.settings import Decoding, DecodingSettings
-from finetune.inference.summarizer import Summarizer
 from finetune.decoding.writer import as_lines
+from finetune.inference.summarizer import Summarizer
 from gapsum.io.model_source import local_folder
-from gapsum.model.pegasus.spec import load_pretrained
+from gapsum.model.weights import load_pretrained
 
 
 def generate_loop(folder: str, decoding: Decoding, batch_size: int) -> Callable[[Sequence[str]], list[str]]:

@@ -14,7 +14,7 @@ from gapsum.training.metrics import read_metrics
 from pretrain import PretrainSettings, ShardFolder
 from pretrain.gaps.masking import Masker
 from pretrain.shards.stream import Stream
-from pretrain.training.command import objective_of
+from pretrain.training.settings import objective_of
 from tokenizer import Tokenizer
 
 _BATCH, _SHARE, _STEPS, _BUDGET = 8192, 1024, 20, 32768

@@ -15,8 +15,9 @@ from dataclasses import dataclass
 
 import torch
 
+from gapsum.model.architecture import Architecture
 from gapsum.model.pair import Pair
-from gapsum.model.pegasus.architecture import SIZES, Architecture
+from gapsum.model.pegasus.architecture import SIZES, PegasusArchitecture
 from gapsum.training.distributed.launch import Place
 from gapsum.training.distributed.world import joined
 from gapsum.training.tuning.hardware import peak_flops, peak_memory_bytes
@@ -95,7 +96,7 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")  # Seq2SeqTrainer would spread over all.
     on_gpu = torch.cuda.is_available()
-    shape = Architecture.symmetric(96_103, *(SIZES["large"] if on_gpu else (4, 512, 2048, 8)))
+    shape = PegasusArchitecture.symmetric(96_103, *(SIZES["large"] if on_gpu else (4, 512, 2048, 8)))
     batch, peer_micro_batch = (1024, arguments.peer_micro_batch) if on_gpu else (16, 16)
     case = Case(shape, batch, peer_micro_batch, arguments.steps, on_gpu)
     peer = "`Seq2SeqTrainer`" if importlib.util.find_spec("accelerate") else "transformers in a bare loop"

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import transformers
 
+from gapsum.model.architecture import Architecture
 from gapsum.model.pair import Pair
-from gapsum.model.pegasus.architecture import Architecture
 from gapsum.model.stock.padded import PaddedBatch
 
 # Seq2SeqTrainer needs accelerate. Without it the same steps run in a bare loop, which can only be faster.

@@ -4,18 +4,20 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from finetune.bertsum.design import planned_design, planned_encoder
 from finetune.bertsum.presets import decoding_values
 from finetune.data.catalog import known_of
-from finetune.sweeps.folder import SweepFolder
+from finetune.reports.sweep_folder import SweepFolder
 from finetune.sweeps.plan import plan
 from finetune.sweeps.settings import SweepSettings
+from finetune.training.bertsum_start import planned_design, planned_encoder
 from finetune.training.presets import INPUT_TOKENS, TARGET_TOKENS
 from finetune.training.settings import FinetuneSettings
 from finetune.training.start import OWN_VOCABULARY
 from gapsum.io import storage
 from gapsum.io.model_source import local_folder, read_config
-from gapsum.model.pegasus.architecture import SIZES, Architecture
+from gapsum.model.architecture import Architecture
+from gapsum.model.family import family_of, new_shape
+from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.costs import Cost, Planned, TrainingCost
 from tokenizer.ids import OFFSET
@@ -53,17 +55,19 @@ def _shape(settings: FinetuneSettings, planned: Planned) -> Architecture:
         rows = OWN_VOCABULARY + OFFSET
         if source := settings.tokenizer:
             rows = planned.embedding_rows.get(storage.absolute(source)) or Tokenizer.load(source).size
-        return Architecture.symmetric(rows, *SIZES[settings.preset])
+        return new_shape(settings.preset, rows)
     if shape := planned.shapes.get(storage.absolute(settings.init)):
         return shape
     config = read_config(local_folder(settings.init, weights=False), settings.init)
+    if shape := family_of(config).shape_of(config, settings.init):
+        return shape
 
     def size(*names: str) -> int:
         return _first_of(config, names, str(settings.init))
 
     layers, width = size("encoder_layers", "num_layers"), size("encoder_ffn_dim", "d_ff")
     heads = size("encoder_attention_heads", "num_heads")
-    shape = Architecture.symmetric(size("vocab_size"), layers, size("d_model"), width, 1)
+    shape = PegasusArchitecture.symmetric(size("vocab_size"), layers, size("d_model"), width, 1)
     return dataclasses.replace(shape, encoder_heads=heads, decoder_layers=config.get("decoder_layers", layers))
 
 
@@ -74,7 +78,7 @@ def _bertsum_shape(settings: FinetuneSettings, planned: Planned) -> Architecture
         config = {"vocab_size": _BERT_ROWS} | planned_encoder(settings)
         names = ("vocab_size",), ("num_hidden_layers", "n_layers"), ("hidden_size", "dim")
         more = ("intermediate_size", "hidden_dim"), ("num_attention_heads", "n_heads")
-        shape = Architecture.symmetric(*(_first_of(config, it, str(settings.init)) for it in (*names, *more)))
+        shape = PegasusArchitecture.symmetric(*(_first_of(config, it, str(settings.init)) for it in (*names, *more)))
     layers = 0 if design.extracts else design.layers
     return dataclasses.replace(shape, decoder_layers=layers, decoder_feed_forward=design.feed_forward)
 

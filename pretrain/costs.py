@@ -3,14 +3,12 @@
 import dataclasses
 
 from gapsum.io import storage
-from gapsum.io.model_source import local_folder, read_config
-from gapsum.model.pegasus.architecture import Architecture
 from gapsum.records import find_files
 from gapsum.training.costs import Cost, Planned, ShardingCost, TrainingCost
 from gapsum.training.run import snapshot_folder
 from pretrain.sharding.command import ShardSettings
 from pretrain.shards.folder import ShardFolder
-from pretrain.training.command import PretrainSettings, new_architecture, objective_of
+from pretrain.training.settings import PretrainSettings, new_architecture, objective_of, start_architecture
 from tokenizer.tokenizer import Tokenizer
 
 _C4_TEXT_BYTES, _C4_FILES = 750e9, 1024
@@ -54,8 +52,7 @@ def pretraining_costs(settings: PretrainSettings, planned: Planned) -> list[Cost
     elif (init := storage.absolute(settings.init)) in planned.shapes:
         shape = planned.shapes[init]
     else:
-        config = read_config(local_folder(settings.init, weights=False), settings.init)
-        shape = dataclasses.replace(Architecture.from_config(config, settings.init), positions=settings.input_tokens)
+        shape = dataclasses.replace(start_architecture(settings.init), positions=settings.input_tokens)
     out = storage.absolute(settings.out)
     planned.shapes |= dict.fromkeys([out, *(snapshot_folder(out, step) for step in settings.snapshots)], shape)
     return [TrainingCost(settings, shape, settings.batch_size, source, target, assumption)]

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from gapsum.model.architecture import Architecture
 from gapsum.model.memory import HardwareLayout
-from gapsum.model.pegasus.architecture import Architecture
 from gapsum.training.costs import TEAM_EXAMPLES
 
 # The share of its peak that a device reaches within a pass, compiled and not. See docs/reference/performance.md.

@@ -7,7 +7,7 @@ from typing import Any
 
 from cluster.planning.hardware import Hardware
 from cluster.planning.step_time import Workload, step_time
-from gapsum.model.memory import Footprint, HardwareLayout
+from gapsum.model.memory import HardwareLayout
 from gapsum.runtime.machine import usable_memory
 from gapsum.training.costs import TrainingCost
 from gapsum.training.settings import STEPS_THAT_COMPILE
@@ -70,17 +70,17 @@ class TrainingPlan:
         )
         if own.zero_stage is not None:
             return layout
-        return dataclasses.replace(layout, zero_stage=Footprint.of_pegasus(self.cost.shape).fitting_stage(layout))
+        return dataclasses.replace(layout, zero_stage=self.cost.shape.footprint().fitting_stage(layout))
 
     def _token_budget(self, layout: HardwareLayout) -> int:
         cost = self.cost
-        return cost.settings.micro_batch_tokens or Footprint.of_pegasus(cost.shape).micro_batch_tokens(layout)
+        return cost.settings.micro_batch_tokens or cost.shape.footprint().micro_batch_tokens(layout)
 
     def _memory(self, layout: HardwareLayout) -> dict[str, Any]:
         cost = self.cost
         share = -(-cost.examples_by_step // layout.ranks) * (cost.source_tokens + cost.target_tokens)
         tokens = int(min(self._token_budget(layout), share))
-        needed = Footprint.of_pegasus(cost.shape, cost.source_tokens).peak_bytes(layout, tokens)
+        needed = cost.shape.footprint(cost.source_tokens).peak_bytes(layout, tokens)
         fits = needed <= layout.memory_bytes
         return {"zero_stage": layout.zero_stage, "micro_batch_tokens": tokens, "memory_bytes": needed, "fits": fits}
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from finetune.bertsum.design import Design
 from gapsum.model.packing import Packed
-from gapsum.model.pegasus.spec import load_pretrained
 from gapsum.model.stock.padded import dropout_options
+from gapsum.model.weights import load_pretrained
 from gapsum.runtime.errors import GapsumError
 
 # In a saved model, what is not the transformers encoder has this before its name.

@@ -17,10 +17,10 @@ from finetune.bertsum.presets import HEADS
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.loss import compute_type
 from gapsum.model.packing import IGNORED, Packed, PackedBatch
-from gapsum.model.pegasus.architecture import Architecture
+from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.model.pegasus.blocks import Block, Stack, initialize_linears
-from gapsum.model.pegasus.spec import save_model
 from gapsum.model.pegasus.network import Pegasus
+from gapsum.model.weights import save_model
 from gapsum.runtime.errors import GapsumError
 
 _ENCODER_PREFIX = "encoder.model."
@@ -63,8 +63,10 @@ class Abstractor(Pegasus):
         self, encoder: SentenceEncoder, design: Design, target_tokens: int, dropout: float = 0.0, smoothing: float = 0.0
     ) -> None:
         rows, heads = encoder.model.config.vocab_size, math.gcd(encoder.hidden, HEADS)
-        shape = Architecture.symmetric(rows, design.layers, encoder.hidden, design.feed_forward, heads, target_tokens)
-        shape = dataclasses.replace(shape, encoder_layers=0, activation="gelu", start_token=encoder.cls)
+        shape = PegasusArchitecture.symmetric(rows, design.layers, encoder.hidden, design.feed_forward, heads)
+        shape = dataclasses.replace(
+            shape, encoder_layers=0, positions=target_tokens, activation="gelu", start_token=encoder.cls
+        )
         super().__init__(shape, dropout, smoothing)
         self.encoder = encoder
 

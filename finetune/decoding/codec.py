@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gapsum.io import storage
+from gapsum.model.family import family_of
 from gapsum.runtime.errors import GapsumError
 from tokenizer.ids import EOS
 from tokenizer.tokenizer import Tokenizer
@@ -66,7 +67,7 @@ def _within(text: str, limit: int, ids_of: Callable[[str, int], list[int]]) -> E
         characters *= 4
 
 
-class _PegasusCodec(Codec):
+class _SentencePieceCodec(Codec):
     def __init__(self, folder: str) -> None:
         self._tokenizer = Tokenizer.load(folder)
         self.fingerprint, self.size = self._tokenizer.fingerprint, self._tokenizer.size
@@ -132,5 +133,5 @@ def load_codec(folder: str) -> Codec:
     """`folder` is a local model folder, or one made by `tokenizer train`."""
     folder = os.fspath(folder)
     config = os.path.join(folder, "config.json")
-    is_pegasus = not os.path.exists(config) or storage.read_json(config).get("model_type") == "pegasus"
-    return _PegasusCodec(folder) if is_pegasus else TransformersCodec(folder)
+    is_own = not os.path.exists(config) or family_of(storage.read_json(config)).has_own_vocabulary
+    return _SentencePieceCodec(folder) if is_own else TransformersCodec(folder)

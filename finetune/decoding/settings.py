@@ -8,7 +8,9 @@ from typing import Any, Literal, Self
 
 from gapsum.commands.settings import Settings, flag_of, setting
 from gapsum.io import formats, storage
+from gapsum.model.family import family_of
 from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import warn
 from gapsum.text.sentences import check_language
 
 DECODING_FILE = "decoding.json"
@@ -28,7 +30,9 @@ _NOT_HONOURED = {
 class DecodingSettings(Settings):
     """None is the model's own value."""
 
-    input_tokens: int | None = setting("a longer document is cut to this many tokens", None, minimum=4)
+    input_tokens: int | None = setting(
+        "a longer document is cut to this many tokens", None, minimum=4, topic="Decoding"
+    )
     target_tokens: int | None = setting("the most tokens in a summary, its end token included", None, minimum=1)
     min_tokens: int | None = setting("the fewest tokens before a summary may end", None, minimum=0)
     beams: int | None = setting("the width of the beam search; 1 is greedy", None, minimum=1, maximum=256)
@@ -39,10 +43,16 @@ class DecodingSettings(Settings):
         "divide scores by ((5 + length) / 6)^alpha, or by length^alpha", None
     )
     block_trigrams: bool | None = setting("never write the same three tokens twice, nor extract them twice", None)
-    sentences: int | None = setting("the most sentences that an extractive model takes", None, minimum=1, maximum=1000)
+    sentences: int | None = setting(
+        "the most sentences that an extractive model takes", None, minimum=1, maximum=1000, topic="BERTSUM"
+    )
     windows: bool | None = setting("an extractive model scores a long document in windows, instead of cutting", None)
-    prefix: str | None = setting("text to put before each document, such as T5's 'summarize: '", None)
+    prefix: str | None = setting("text to put before each document, such as T5's 'summarize: '", None, topic="Decoding")
     language: str | None = setting("the language of the text, for finding sentence ends", None, metavar="CODE")
+
+    @classmethod
+    def _defaults_by_case(cls) -> Mapping[str, Mapping[str, Any]]:
+        return {"": {field.name: "the model's own" for field in dataclasses.fields(DecodingSettings)}}
 
     def _check_together(self) -> None:
         super()._check_together()
@@ -92,9 +102,9 @@ class Decoding:
     def block_trigrams(self) -> bool:
         return self.blocked_ngram == 3
 
-    @classmethod
-    def of_new_pegasus(cls) -> Self:
-        return cls()
+    def warn_of_ignored(self, model: object) -> None:
+        if self.ignored:
+            warn(f"gapsum does not follow these generation settings of {model}: {', '.join(self.ignored)}.")
 
     @classmethod
     def of_model(cls, folder: str) -> Self:
@@ -111,15 +121,15 @@ class Decoding:
     def _of_saved(cls, path: str) -> Self:
         stored = storage.read_json(path)
         formats.DECODING.check(path, stored)
-        return cls(**{name: value for name, value in stored.items() if name not in ("format", "format_version")})
+        return formats.DECODING_VALUES.load(cls, stored)
 
     @classmethod
     def _of_transformers(cls, folder: str) -> Self:
         config, generation = _given(folder, "config.json"), _given(folder, "generation_config.json")
-        is_pegasus = config.get("model_type") == "pegasus"
+        is_own = family_of(config).has_own_vocabulary
         # As in transformers, config.json has a say in the search only where generation_config.json is absent.
         inherited = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id", "prefix")
-        own: dict[str, Any] = {"decoder_start_token_id": 0, "eos_token_id": 1, "pad_token_id": 0} if is_pegasus else {}
+        own: dict[str, Any] = {"decoder_start_token_id": 0, "eos_token_id": 1, "pad_token_id": 0} if is_own else {}
         own |= {key: value for key, value in config.items() if not generation or key in inherited}
         own |= config.get("task_specific_params", {}).get("summarization", {}) | generation
         start = own.get("decoder_start_token_id", own.get("bos_token_id"))
@@ -143,7 +153,7 @@ class Decoding:
             forced_last=_several(own.get("forced_eos_token_id"))[0],
             ignored=tuple(key for key, neutral in _NOT_HONOURED.items() if own.get(key) and own[key] != neutral),
         )
-        if is_pegasus and "num_beams" not in own and "length_penalty" not in own:
+        if is_own and "num_beams" not in own and "length_penalty" not in own:
             return decoding  # As `pretrain` exports it.
         alpha, stopping = float(own.get("length_penalty", 1.0)), own.get("early_stopping", False)
         return dataclasses.replace(decoding, length_penalty="transformers", alpha=alpha, early_stopping=stopping)
@@ -161,8 +171,8 @@ class Decoding:
         return dataclasses.replace(self, **given)
 
     def require_positions(self, config: Mapping[str, Any], source: str) -> None:
-        """Refuse limits that the model has no positions for. PEGASUS's sinusoids extend to any length."""
-        if config.get("model_type") == "pegasus":
+        """Refuse limits that the model has no positions for."""
+        if family_of(config).architecture:
             return
         asked = {"--input-tokens": self.input_tokens, "--target-tokens": self.target_tokens}
         for (flag, tokens), most in zip(asked.items(), _positions(config), strict=True):
@@ -186,7 +196,7 @@ class Decoding:
         return {key: value for key, value in config.items() if value is not None}
 
     def save(self, folder: str) -> None:
-        values = {name: value for name, value in dataclasses.asdict(self).items() if name != "ignored"}
+        values = {name: value for name, value in formats.DECODING_VALUES.dump(self).items() if name != "ignored"}
         header = formats.DECODING.header
         storage.write_json(storage.join(str(folder), DECODING_FILE), header | values)
         storage.write_json(storage.join(str(folder), "generation_config.json"), self.generation_config())

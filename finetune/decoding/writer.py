@@ -13,10 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from finetune.decoding.codec import Codec
 from finetune.decoding.settings import Decoding
 from finetune.decoding.windows import windows_of
-from gapsum.model.pegasus.network import Pegasus
-from gapsum.model.pegasus.stepwise import PegasusSteps
-from gapsum.model.search.beams import Search, Steps, best_outputs
-from gapsum.model.stock.stepwise import TransformersSteps
+from gapsum.model.search.beams import Search, best_outputs
+from gapsum.model.spec import Network
+from gapsum.runtime.batching import batched
 from gapsum.runtime.errors import JobFailedError
 from gapsum.runtime.machine import usable_memory
 from gapsum.text.sentences import split_sentences
@@ -39,9 +38,8 @@ class Summary:
 
 
 def write_summaries(
-    model: nn.Module, codec: Codec, decoding: Decoding, documents: Iterable[str], *, two_stage: bool = False
+    model: Network, codec: Codec, decoding: Decoding, documents: Iterable[str], *, two_stage: bool = False
 ) -> Iterator[Summary]:
-    """`model` is gapsum's Pegasus or a transformers encoder-decoder, on its device."""
     writer = _Writer(model, codec, decoding)
     for group in read_ahead(documents, model):
         yield from writer.in_stages(group) if two_stage else writer.at_once(group)
@@ -54,17 +52,7 @@ def as_lines(text: str, language: str) -> str:
 
 
 def read_ahead(documents: Iterable[str], model: nn.Module) -> Iterator[list[str]]:
-    most = _READ_AHEAD[next(model.parameters()).device.type]
-    group: list[str] = []
-    characters = 0
-    for document in documents:
-        group.append(document)
-        characters += len(document)
-        if len(group) == most or characters >= _READ_AHEAD_CHARACTERS:
-            yield group
-            group, characters = [], 0
-    if group:
-        yield group
+    return batched(documents, len, _READ_AHEAD_CHARACTERS, _READ_AHEAD[next(model.parameters()).device.type])
 
 
 def search_of(decoding: Decoding) -> Search:
@@ -84,15 +72,15 @@ def search_of(decoding: Decoding) -> Search:
 
 
 class _Writer:
-    def __init__(self, model: nn.Module, codec: Codec, decoding: Decoding) -> None:
+    def __init__(self, model: Network, codec: Codec, decoding: Decoding) -> None:
         self._model, self._codec, self._decoding = model, codec, decoding
         weights = next(model.parameters())
         self.device = weights.device
         if self.device.type == "cuda":
-            self._room = torch.cuda.get_device_properties(self.device).total_memory // 4
+            self._spare_bytes = torch.cuda.get_device_properties(self.device).total_memory // 4
         else:
-            self._room = usable_memory() // 8
-        self._token_bytes = _cached_numbers(model) * weights.element_size()
+            self._spare_bytes = usable_memory() // 8
+        self._token_bytes = model.cached_numbers() * weights.element_size()
 
     def in_stages(self, documents: Sequence[str]) -> Iterator[Summary]:
         """A document that is too long is replaced by the summaries of its windows, until it fits."""
@@ -140,23 +128,19 @@ class _Writer:
         for index in sorted(lengths, key=lambda index: -lengths[index]):
             if not batches or len(batches[-1]) >= most:
                 batches.append([])
-                fitting = self._room // (lengths[index] * self._token_bytes + beams * each_beam)
+                fitting = self._spare_bytes // (lengths[index] * self._token_bytes + beams * each_beam)
                 most = min(fitting, _MOST_ROWS[self.device.type] // beams)
             batches[-1].append(index)
         return batches
 
     def _outputs(self, sources: Sequence[list[int]]) -> list[list[int]]:
         with contextlib.suppress(torch.OutOfMemoryError), decoding_mode(self._model):
-            return best_outputs(self._steps(sources), len(sources), search_of(self._decoding))
+            return best_outputs(self._model.steps(sources), len(sources), search_of(self._decoding))
         if len(sources) == 1:
             raise JobFailedError("The GPU has too little memory for one document. Lower --beams or --input-tokens.")
-        self._room //= 2
+        self._spare_bytes //= 2
         half = len(sources) // 2
         return self._outputs(sources[:half]) + self._outputs(sources[half:])
-
-    def _steps(self, sources: Sequence[list[int]]) -> Steps:
-        model = self._model
-        return PegasusSteps(model, sources) if isinstance(model, Pegasus) else TransformersSteps(model, sources)
 
 
 @contextlib.contextmanager
@@ -183,12 +167,3 @@ def _gpu_tuned_for_decoding() -> Iterator[None]:
             yield
     finally:
         products.fp32_precision = before
-
-
-def _cached_numbers(model: Any) -> int:
-    """The decoder's keys and values for one token."""
-    if isinstance(model, Pegasus):
-        return 2 * model.shape.decoder_layers * model.shape.hidden
-    config = model.get_decoder().config
-    layers = getattr(config, "decoder_layers", None) or config.num_hidden_layers
-    return int(2 * layers * config.hidden_size)

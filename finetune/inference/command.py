@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import orjson
-
 from finetune.data.catalog import known_of
 from finetune.data.dataset import ColumnSettings, read_labelled
 from finetune.evaluation.rows import row_of
@@ -16,6 +14,7 @@ from finetune.inference.summarizer import Summarizer, SummarizerSettings, checke
 from gapsum.commands.command import Command
 from gapsum.commands.settings import setting
 from gapsum.records import find_files
+from gapsum.runtime.output import print_json_lines
 from gapsum.runtime.progress import Progress
 
 
@@ -43,9 +42,7 @@ def _check(settings: SummarizeSettings) -> None:
 def _print_rows(settings: SummarizeSettings) -> None:
     with Progress("Summarizing", None, "documents", shown=not sys.stdout.isatty()) as progress:
         for row in summarize(settings):
-            # As bytes, because JSON Lines are UTF-8 whatever the locale.
-            sys.stdout.buffer.write(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE))
-            sys.stdout.buffer.flush()
+            print_json_lines([row], flush=True)
             progress.advance()
 
 

@@ -1,6 +1,5 @@
 """A model that is ready to summarize. torch is imported only when one is made."""
 
-import dataclasses
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +12,7 @@ from finetune.decoding.codec import load_codec
 from finetune.decoding.settings import Decoding, DecodingSettings
 from gapsum.commands.settings import setting
 from gapsum.io.model_source import local_folder, read_config
-from gapsum.model.pegasus.architecture import Architecture
+from gapsum.model.family import family_of
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
 
@@ -27,7 +26,7 @@ class SummarizerSettings(DecodingSettings):
         "a run, a transformers folder or a hub name; its own settings are the default", positional=True
     )
     two_stage: bool = setting(
-        "summarize a long document in windows and then their summaries, instead of cutting", False
+        "summarize a long document in windows and then their summaries, instead of cutting", False, topic="Decoding"
     )
     precision: Literal["fp32", "bf16"] = setting("bf16 halves the memory, and changes some summaries", "fp32")
 
@@ -41,15 +40,14 @@ class Summarizer:
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self._settings = SummarizerSettings._from_values(settings | {"model": model})
         config, self._decoding = checked_model(self._settings)
-        if self._decoding.ignored:
-            warn(f"gapsum does not follow these generation settings of {model}: {', '.join(self._decoding.ignored)}.")
+        self._decoding.warn_of_ignored(model)
         folder = local_folder(self._settings.model, weights=True)
         self._design = Design.of_config(config, self._settings.model)
         self._codec, self._model = _loaded(folder, config, self._decoding, self._settings)
         self._lock = threading.RLock()
         rows = config.get("vocab_size", self._codec.size)
         # Other kinds may have special tokens beyond their rows, as bart-large-cnn has <mask>.
-        if config["model_type"] == "pegasus" and self._codec.size > rows:
+        if family_of(config).has_own_vocabulary and self._codec.size > rows:
             raise GapsumError(f"The tokenizer in {model} has {self._codec.size:,} ids, but its model only {rows:,}.")
 
     @overload
@@ -132,8 +130,6 @@ def _loaded(
     """The codec and the model."""
     import torch
 
-    from gapsum.model.pegasus.spec import load_pegasus, load_pretrained
-
     design = Design.of_config(config, settings.model)
     codec: Any = SentenceCodec(folder, decoding.language) if design else load_codec(folder)
     model: torch.nn.Module
@@ -141,15 +137,12 @@ def _loaded(
         from finetune.bertsum.models import load_bertsum
 
         model = load_bertsum(folder, config, design, codec.cls, decoding.target_tokens)
-    elif config["model_type"] == "pegasus":
-        shape = Architecture.from_config(config, settings.model)
-        positions = max(decoding.input_tokens, decoding.target_tokens)
-        if positions > shape.positions:
-            warn(f"{settings.model} has {shape.positions:,} positions. Those up to {positions:,} are new to it.")
-            shape = dataclasses.replace(shape, positions=positions)
-        model = load_pegasus(folder, shape)
     else:
-        model = load_pretrained(folder, trust_remote_code=False)
+        family, longest = family_of(config), max(decoding.input_tokens, decoding.target_tokens)
+        shape = family.shape_of(config, settings.model)
+        if shape and longest > shape.positions:
+            warn(f"{settings.model} has {shape.positions:,} positions. Those up to {longest:,} are new to it.")
+        model = family.spec(shape and shape.with_positions(longest), folder).network()
     if settings.precision == "bf16":
         for weights in model.parameters():  # Buffers, such as the sinusoids, stay exact.
             weights.data = weights.data.bfloat16()

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from finetune.data.dataset import check_dataset, load_dataset
-from finetune.reports.results import Run
 from finetune.training.settings import FinetuneOptions, FinetuneSettings
 from finetune.training.splits import Splits
 from finetune.training.start import keep_start, plan_start
@@ -44,8 +43,12 @@ def finetune(settings: FinetuneSettings) -> dict[str, Any]:
     run = TrainingJob(
         "finetune", settings, identity, make_task, prepare, settings.keep_weights, settings.patience
     ).run()
-    scores = storage.join(run.path, "eval", "test", "scores.json")
-    return storage.read_json(scores) if storage.exists(scores) else {}
+    return _test_scores(run, "scores")
+
+
+def _test_scores(run: RunFolder, name: str) -> dict[str, Any]:
+    path = storage.join(run.path, "eval", "test", f"{name}.json")
+    return storage.read_json(path) if storage.exists(path) else {}
 
 
 def _identity(settings: FinetuneSettings) -> dict[str, Any]:
@@ -79,8 +82,11 @@ def _run(settings: FinetuneSettings) -> None:
         mean = f", the mean of {len(scores['checkpoints'])} checkpoints" if "checkpoints" in scores else ""
         recall = ", limited-length recall" if settings.limited_recall else ""
         print(f"Test, {scores['count']:,} documents{recall}{mean}: {_score_line(scores)}")
-        for name, baseline in Run(settings.out).baselines.items():
-            print(f"{name} on the same: {_score_line(baseline)}")
+        run = RunFolder(settings.out)
+        lead = f"LEAD-{run.config['derived']['dataset']['lead_sentences']}"
+        for name, file in ((lead, "lead"), ("Oracle", "oracle")):
+            if baseline := _test_scores(run, file):
+                print(f"{name} on the same: {_score_line(baseline)}")
 
 
 def _score_line(scores: Mapping[str, Any]) -> str:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from finetune.data.catalog import Known
+from finetune.bertsum.presets import decoding_values, kind_of, training_values
+from finetune.data.catalog import KNOWN, Known
 
 # The paper's low-resource protocol, which also suits a user's own set of unknown size.
 _FEW_EXAMPLES = {"optimizer": "adafactor", "batch_size": 256, "learning_rate": 5e-4, "steps": 2000}
@@ -25,3 +26,33 @@ def preset_values(known: Known | None, preset: str, *, few: bool, pretrained: bo
     if adamw:
         values["learning_rate"] = _ADAMW_RATE * (10 if preset == "tiny" else 1)
     return values
+
+
+def defaults_by_case() -> dict[str, dict[str, Any]]:
+    """What the help shows: the usual defaults, and each case that has others."""
+    usual = preset_values(None, "base", few=False, pretrained=True, adamw=False)
+    usual |= {"input_tokens": INPUT_TOKENS, "target_tokens": TARGET_TOKENS, "min_tokens": 0, "limited_recall": False}
+    usual |= dict.fromkeys(("beams", "alpha", "length_penalty", "block_trigrams", "prefix"), "the model's own")
+    usual |= {"validation_examples": 1000, "validate_every": "a twentieth of the steps, from 20 to 1000"}
+    usual |= {"warmup_steps": "a tenth of the steps, at most 10000", "sentences": "as many as LEAD", "windows": False}
+    known: dict[str, Any] = {"beams": 8, "length_penalty": "paper"}
+    known |= {name: _range_in_catalog(name) for name in ("input_tokens", "target_tokens", "alpha")}
+    bertsum = {kind: training_values(kind, tiny=False, few=False, adafactor=False) for kind in ("-ext", "-abs")}
+    for kind, values in bertsum.items():
+        values |= {"warmup_steps": kind_of(kind).warmup, "block_trigrams": True}
+    return {
+        "": usual | {"language": "the model's own, or en"},
+        "a known data set": known,
+        "a known data set without --examples": {name: _range_in_catalog(name) for name in ("steps", "learning_rate")},
+        "nyt": {"limited_recall": True},
+        "--preset tiny": _TINY,
+        "a model from nothing": {"learning_rate": _FROM_NOTHING_RATE},
+        "adamw": {"learning_rate": _ADAMW_RATE},
+        "extractive BERTSUM": bertsum["-ext"],
+        "abstractive BERTSUM": bertsum["-abs"] | decoding_values(None) | {"length_penalty": "paper"},
+    }
+
+
+def _range_in_catalog(name: str) -> str:
+    values = [getattr(known, name) for known in KNOWN.values()]
+    return f"{min(values)} to {max(values)}"

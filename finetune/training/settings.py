@@ -8,7 +8,7 @@ from finetune.bertsum.presets import DEFAULT_ENCODER, SystemName, is_pretrained,
 from finetune.data.catalog import known_of
 from finetune.data.dataset import ColumnSettings
 from finetune.decoding.settings import DecodingSettings
-from finetune.training.presets import preset_values
+from finetune.training.presets import defaults_by_case, preset_values
 from gapsum.commands.settings import FROM_PRESET, flag_of, setting
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.settings import TrainingSettings
@@ -28,7 +28,9 @@ class FinetuneOptions(DecodingSettings, ColumnSettings, TrainingSettings):
         "the vocabulary of a model from nothing (default: one trained on the documents)", None, metavar="DIR"
     )
     label_smoothing: float = setting("share of each label's probability that is spread evenly", 0.1, minimum=0, below=1)
-    select_by: Literal["loss", "rouge"] = setting("what makes a checkpoint the best, on validation", "loss")
+    select_by: Literal["loss", "rouge"] = setting(
+        "what makes a checkpoint the best, on validation", "loss", topic="Validation and test"
+    )
     best_checkpoints: int = setting("test scores are the mean over this many best checkpoints", FROM_PRESET, minimum=1)
     limited_recall: bool = setting("test by recall, with outputs cut to the reference's length", FROM_PRESET)
     patience: int = setting(
@@ -37,17 +39,24 @@ class FinetuneOptions(DecodingSettings, ColumnSettings, TrainingSettings):
     cap_validation: bool = setting("validate on no more examples than are trained on, for true few-shot", False)
     test_examples: int | None = setting("score a fixed sample of the test split (default: all of it)", None, minimum=0)
     keep_weights: Literal["all", "model", "none"] = setting(
-        "what stays at the end: checkpoints and model, the model alone, or neither", "all", may_change=True
+        "what stays at the end: checkpoints and model, the model alone, or neither",
+        "all",
+        may_change=True,
+        topic="Checkpoints and metrics",
     )
 
     sentence_layers: int | None = setting(
-        "layers over an extractor's sentences (default: 2)", None, minimum=1, maximum=3
+        "layers over an extractor's sentences (default: 2)", None, minimum=1, maximum=3, topic="BERTSUM"
     )
     interval_segments: bool = setting("BERTSUM marks odd and even sentences", True)
     decoder_learning_rate: float | None = setting(
         "the highest rate of BERTSUM's decoder; --learning-rate is its encoder's (default: 0.001)", None, minimum=0
     )
-    decoder_warmup_steps: int | None = setting("its warm-up (default: half the encoder's)", None, minimum=0)
+    decoder_warmup_steps: int | None = setting("the decoder's warm-up (default: half the encoder's)", None, minimum=0)
+
+    @classmethod
+    def _defaults_by_case(cls) -> Mapping[str, Mapping[str, Any]]:
+        return defaults_by_case()
 
 
 @dataclass(frozen=True, kw_only=True)

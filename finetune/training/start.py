@@ -7,17 +7,17 @@ import tempfile
 from typing import Any
 
 from finetune.bertsum.codec import SentenceCodec
-from finetune.bertsum.design import planned_design, planned_encoder, start_design, vocabulary_source
 from finetune.bertsum.presets import decoding_values
 from finetune.data.catalog import known_of
 from finetune.data.dataset import Dataset, subset
 from finetune.decoding.settings import Decoding
+from finetune.training.bertsum_start import planned_design, planned_encoder, start_design, vocabulary_source
 from finetune.training.presets import INPUT_TOKENS, TARGET_TOKENS
 from finetune.training.settings import FinetuneSettings
 from finetune.training.splits import Splits
-from gapsum.io import storage
+from gapsum.io import formats, storage
 from gapsum.io.model_source import local_folder, read_config
-from gapsum.model.pegasus.architecture import SIZES, Architecture
+from gapsum.model.family import FAMILIES, architecture_with, family_of, new_shape, stored_shape
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.run import RunFolder
 from tokenizer import Tokenizer, TokenizerSettings, VocabularySizeError, train_tokenizer
@@ -27,25 +27,26 @@ _OWN_VOCABULARY_BYTES = 50_000_000
 
 
 def plan_start(settings: FinetuneSettings) -> dict[str, Any]:
-    """As JSON: `decoding`, and `architecture` for a PEGASUS from --init. Raises if the start cannot work."""
+    """As JSON: `decoding`, and the `architecture` of --init if it has one. Raises if the start cannot work."""
     if settings.system != "seq2seq":
         values, earlier = decoding_values(known_of(settings.dataset)), start_design(settings)
         if earlier and settings.init:
             values["language"] = Decoding.of_model(local_folder(settings.init, weights=False)).language
         decoding = Decoding(**values).overridden(settings)
-        design = dataclasses.asdict(planned_design(settings, decoding.input_tokens, earlier))
+        design = formats.BERTSUM_DESIGN.dump(planned_design(settings, decoding.input_tokens, earlier))
         encoder = planned_encoder(settings)
-        return {"kind": "bertsum", "decoding": dataclasses.asdict(decoding), "design": design, "encoder": encoder}
+        return _start("bertsum", decoding, design=design, encoder=encoder)
     if settings.init is None:
         if settings.tokenizer:
             Tokenizer.load(settings.tokenizer)
-        return {"kind": "pegasus", "decoding": dataclasses.asdict(_decoding(Decoding.of_new_pegasus(), settings, None))}
+        return _start(architecture_with(settings.preset).family, _decoding(Decoding(), settings, None))
     folder = local_folder(settings.init, weights=False)
-    config = read_config(folder, settings.init)
-    if config.get("model_type") == "pegasus":
+    family = family_of(config := read_config(folder, settings.init))
+    if family.has_own_vocabulary:
         Tokenizer.load(folder)
-        start = {"kind": "pegasus", "architecture": dataclasses.asdict(Architecture.from_config(config, settings.init))}
-        return start | {"decoding": dataclasses.asdict(_decoding(Decoding.of_model(folder), settings, None))}
+    if shape := family.shape_of(config, settings.init):
+        decoding = _decoding(Decoding.of_model(folder), settings, None)
+        return _start(family.name, decoding, architecture=formats.ARCHITECTURE.dump(shape))
     if not config.get("is_encoder_decoder"):
         raise GapsumError(
             f"{settings.init} is a '{config.get('model_type')}' model, which is not an encoder-decoder. "
@@ -53,7 +54,11 @@ def plan_start(settings: FinetuneSettings) -> dict[str, Any]:
         )
     decoding = _decoding(Decoding.of_model(folder), settings, config.get("max_position_embeddings"))
     decoding.require_positions(config, settings.init)
-    return {"kind": "transformers", "decoding": dataclasses.asdict(decoding)}
+    return _start(family.name, decoding)
+
+
+def _start(kind: str, decoding: Decoding, **parts: Any) -> dict[str, Any]:
+    return {"kind": kind, "decoding": formats.DECODING_VALUES.dump(decoding), **parts}
 
 
 def _decoding(own: Decoding, settings: FinetuneSettings, positions: int | None) -> Decoding:
@@ -77,16 +82,16 @@ def keep_start(settings: FinetuneSettings, splits: Splits, run: RunFolder) -> No
 
     def derive() -> dict[str, Any]:
         start = plan_start(settings)
-        if start["kind"] == "pegasus":
+        if start["kind"] == "bertsum":
+            start["decoding"]["sentences"] = splits.summary_sentences()
+            _keep_sentence_vocabulary(vocabulary_source(settings), start, run)
+        elif FAMILIES[start["kind"]].has_own_vocabulary:
             source = settings.init or settings.tokenizer
             tokenizer = Tokenizer.load(source) if source else _own_tokenizer(splits.dataset)
             tokenizer.save(tokenizer_folder(run))
-            new = dataclasses.asdict(Architecture.symmetric(tokenizer.size, *SIZES[settings.preset]))
-            shape, decoding = start.setdefault("architecture", new), start["decoding"]
-            shape["positions"] = max(shape["positions"], decoding["input_tokens"], decoding["target_tokens"])
-        elif start["kind"] == "bertsum":
-            start["decoding"]["sentences"] = splits.summary_sentences()
-            _keep_sentence_vocabulary(vocabulary_source(settings), start, run)
+            shape = stored_shape(start["architecture"]) if settings.init else new_shape(settings.preset, tokenizer.size)
+            limits = start["decoding"]["input_tokens"], start["decoding"]["target_tokens"]
+            start["architecture"] = formats.ARCHITECTURE.dump(shape.with_positions(*limits))
         return start
 
     run.derived("start", derive)

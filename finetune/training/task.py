@@ -7,10 +7,10 @@ from torch import nn
 
 from finetune.evaluation.command import rouge_of
 from finetune.evaluation.scoring import ScoringRules
-from finetune.training.systems.seq2seq import PegasusSystem, TransformersSystem
 from finetune.training.settings import FinetuneSettings
 from finetune.training.splits import Splits
 from finetune.training.systems.base import System
+from finetune.training.systems.seq2seq import Seq2SeqSystem
 from finetune.training.testing import Tester
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.static_shape import Budget
@@ -25,10 +25,10 @@ _EXAMPLES_COUNTED = 20_000
 
 def _system_class(start: Mapping[str, Any]) -> Callable[..., System]:
     if start["kind"] != "bertsum":
-        return PegasusSystem if start["kind"] == "pegasus" else TransformersSystem
-    from finetune.training.systems.bertsum import AbstractiveSystem, ExtractiveSystem  # It imports transformers, which is slow.
+        return Seq2SeqSystem
+    from finetune.training.systems import bertsum  # It imports transformers, which is slow.
 
-    return ExtractiveSystem if start["design"]["extracts"] else AbstractiveSystem
+    return bertsum.ExtractiveSystem if start["design"]["extracts"] else bertsum.AbstractiveSystem
 
 
 class FinetuneTask(Task):

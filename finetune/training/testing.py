@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,15 +10,16 @@ import numpy as np
 from torch import nn
 
 from finetune.data.dataset import Labelled
+from finetune.decoding.writer import Summary
 from finetune.evaluation.baseline import lead
 from finetune.evaluation.command import score_rows
 from finetune.evaluation.rows import checked_row, row_of
 from finetune.evaluation.scoring import Scores, ScoringRules
-from finetune.decoding.writer import Summary
 from finetune.training.splits import Splits
 from finetune.training.systems.base import System
-from gapsum.io import storage
+from gapsum.io import formats, storage
 from gapsum.runtime.errors import StoppedError
+from gapsum.runtime.output import json_line
 from gapsum.runtime.progress import Progress
 from gapsum.text.rouge import KINDS
 from gapsum.training.distributed.world import World
@@ -62,14 +62,14 @@ class Tester:
                 part = [summary for own in world.gather(mine) for summary in own]
                 world.on_first(functools.partial(storage.write_json, storage.join(parts, f"{done}.json"), part))
                 stored += part
-        return [Summary(**summary) for summary in stored]
+        return [formats.TEST_SUMMARY.load(Summary, summary) for summary in stored]
 
     def _predict(
         self, model: nn.Module, examples: Sequence[Labelled], progress: Progress, world: World
     ) -> list[dict[str, Any]]:
         summaries = []
         for summary in self.system.predict(model, (example.document for example in examples)):
-            summaries.append(dataclasses.asdict(summary))
+            summaries.append(formats.TEST_SUMMARY.dump(summary))
             progress.advance(world.size)
         return summaries
 
@@ -90,7 +90,7 @@ class Tester:
         """The first step is the best, and its predictions are kept. Scores are each document's mean over all."""
         best = next(iter(by_step.values()))
         with storage.writing(self._path("predictions.jsonl")) as file:
-            file.writelines(json.dumps(row, ensure_ascii=False).encode() + b"\n" for row in self._rows(best))
+            file.writelines(map(json_line, self._rows(best)))
         sentences = self.run.config["derived"]["dataset"]["lead_sentences"]
         leads = (Summary(lead(it.document, sentences, self.rules.language), False) for it in self._examples())
         storage.write_json(self._path("lead.json"), self._baseline(leads))

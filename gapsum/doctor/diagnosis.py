@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from gapsum.doctor.machine import Machine
 from gapsum.doctor.report import Rank, Report
-from gapsum.model.pegasus.architecture import SIZES, Architecture
+from gapsum.model.architecture import Architecture
+from gapsum.model.family import new_shape
 
 # The oldest driver for each major version of CUDA.
 _LEAST_DRIVER = {11: 450, 12: 525, 13: 580}
@@ -29,7 +30,7 @@ NETWORK_REMEDY = (
 
 
 def shape_of(preset: str) -> Architecture:
-    return Architecture.symmetric(_PAPER_ROWS, *SIZES[preset])
+    return new_shape(preset, _PAPER_ROWS)
 
 
 def first_report(machines: Sequence[Machine], preset: str | None, folder: str) -> Report:

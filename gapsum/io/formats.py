@@ -83,8 +83,8 @@ SHARD_GROUP = Keys("tars rejected held_out")
 RUN = Format("gapsum-run")
 ARCHITECTURE = Keys(
     "rows hidden encoder_layers decoder_layers encoder_heads decoder_heads encoder_feed_forward decoder_feed_forward "
-    "positions activation scale_embedding start_token shared",
-    later={"shared": False},
+    "positions activation scale_embedding start_token shared family",
+    later={"shared": False, "family": "pegasus"},
 )
 HARDWARE_LAYOUT = Keys("device memory_bytes ranks zero_stage bf16 offload activation_checkpointing optimizer")
 TEST_SUMMARY = Keys("text cut details")

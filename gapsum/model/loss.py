@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from gapsum.model.memory import LOGITS_AT_ONCE
 from gapsum.model.packing import IGNORED
-from gapsum.model.pegasus.architecture import LOGITS_AT_ONCE
 
 # Tensor cores need aligned rows, and 96,103 is odd.
 _BF16_ALIGNMENT = 128
@@ -75,7 +75,7 @@ def _logit_gradient_in_place(
     if smoothing:
         p -= smoothing / rows
     if p is not logits:
-        logits[:, :rows] = p  # The padding's logits are zero, and so must its logit_gradient be.
+        logits[:, :rows] = p  # The padding's logits are zero, and so must its gradient be.
     return losses, logits
 
 

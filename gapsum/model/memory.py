@@ -3,8 +3,8 @@
 import dataclasses
 from dataclasses import dataclass
 
-from gapsum.model.pegasus.architecture import LOGITS_AT_ONCE, Architecture
-
+# What the loss holds at once. Fewer would make its products with the table wait for memory.
+LOGITS_AT_ONCE = {"cpu": 48_000_000, "cuda": 400_000_000}
 # Larger micro-batches are no faster.
 _MOST_TOKENS = {"cpu": 4096, "cuda": 32768}
 _LEAST_TOKENS = 256
@@ -58,19 +58,6 @@ class Footprint:
     attention_weights: int  # the same, in addition, where attention is not fused
     logits_by_token: int = 0  # for models that do not chunk their loss
     fusable: bool = True  # False once fused attention has failed
-
-    @classmethod
-    def of_pegasus(cls, shape: Architecture, length: float | None = None) -> "Footprint":
-        """`length` is an input's usual length, where that is known to be below the limit."""
-        # A source token is projected in every decoder block too, so both sides cost about as much as a decoder token.
-        return cls(
-            parameters=shape.parameters,
-            table=shape.rows * shape.hidden,
-            blocks=max(shape.encoder_layers, shape.decoder_layers),
-            hidden=shape.hidden,
-            kept_by_block=13 * shape.hidden + 2 * max(shape.encoder_feed_forward, shape.decoder_feed_forward),
-            attention_weights=int(2.5 * shape.encoder_heads * (length or shape.positions)),
-        )
 
     def fixed_bytes(self, layout: HardwareLayout) -> int:
         """Weights, gradients, optimizer state and the loss's buffers."""

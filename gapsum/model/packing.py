@@ -102,7 +102,7 @@ class PackedBatch(TensorFields):
 
     @classmethod
     def filling(cls, shape: StaticShape, pairs: Sequence[Pair], start_token: int = 0) -> Self:
-        """With the shape's shape in every tensor. The padding adds nothing to the loss."""
+        """Every tensor has the size that `shape` gives it. The padding adds nothing to the loss."""
         batch = cls.of([*pairs, *shape.fillers(pairs)], start_token)
         batch.labels[sum(len(pair.target) for pair in pairs) :] = IGNORED
 

@@ -110,7 +110,7 @@ class StaticShape:
 
 @dataclass(frozen=True)
 class Budget:
-    """How large a micro-batch may be. With a shape, packed ones all have its shape."""
+    """How large a micro-batch may be. With a `shape`, packed ones are all filled up to it."""
 
     tokens: int
     shape: StaticShape | None = None

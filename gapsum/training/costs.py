@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from gapsum.model.pegasus.architecture import Architecture
+from gapsum.model.architecture import Architecture
 from gapsum.training.settings import TrainingSettings
 
 # The fewest examples that a team of pretraining ranks deals out among itself. Fewer would vary too much in their

@@ -18,13 +18,17 @@ class TrainingSettings(Settings):
     seed: int = setting("decides the first weights, the order of the examples and their masks", 0, minimum=0)
     dropout: float = setting("dropout rate", 0.1, minimum=0, below=1, metavar="P")
 
-    optimizer: Literal["adafactor", "adamw"] = setting("the update rule", FROM_PRESET)
+    optimizer: Literal["adafactor", "adamw"] = setting("the update rule", FROM_PRESET, topic="Optimizer")
     learning_rate: float = setting("the highest rate", FROM_PRESET, minimum=0)
-    warmup_steps: int | None = setting("steps of linear warm-up (default: to suit the run)", None, minimum=0)
+    warmup_steps: int | None = setting("steps of linear warm-up", None, minimum=0)
     weight_decay: float = setting("decoupled decay of the matrices", 0.0, minimum=0)
 
     processes: int | None = setting(
-        "ranks to start on this machine (default: one for each GPU, or 1)", None, minimum=1, may_change=True
+        "ranks to start on this machine (default: one for each GPU, or 1)",
+        None,
+        minimum=1,
+        may_change=True,
+        topic="Memory and speed",
     )
     zero_stage: Literal[0, 1, 2, 3] | None = setting(
         "DeepSpeed ZeRO stage; 0 is plain PyTorch (default: the lowest from 1 up that fits; on one rank 0)",
@@ -38,22 +42,30 @@ class TrainingSettings(Settings):
         "compile PEGASUS's blocks (default: on a GPU, in runs of 5,000 steps or more)", None, may_change=True
     )
     without: tuple[Literal["fused-attention", "cudnn-attention", "cuda-graphs"], ...] = setting(
-        "fast paths not to try", (), may_change=True, metavar="PATH,..."
+        "fast paths not to try, of fused-attention, cudnn-attention and cuda-graphs",
+        (),
+        may_change=True,
+        metavar="PATH,...",
     )
     micro_batch_tokens: int | None = setting(
         "tokens in one pass (default: from the memory)", None, minimum=1, may_change=True
     )
 
-    log_every: int = setting("steps between lines of metrics", 10, minimum=1, metavar="STEPS", may_change=True)
+    log_every: int = setting(
+        "steps between lines of metrics",
+        10,
+        minimum=1,
+        metavar="STEPS",
+        may_change=True,
+        topic="Checkpoints and metrics",
+    )
     save_every: int = setting("steps between checkpoints", 1000, minimum=1, metavar="STEPS", may_change=True)
     save_minutes: float = setting("also save when this long has passed", 30.0, above=0, may_change=True)
     keep_checkpoints: int = setting("how many of the newest checkpoints stay", 3, minimum=1, may_change=True)
     validate_every: int | None = setting(
-        "steps between validations (default: to suit the run)", None, minimum=1, metavar="STEPS", may_change=True
+        "steps between validations", None, minimum=1, metavar="STEPS", may_change=True, topic="Validation and test"
     )
-    validation_examples: int | None = setting(
-        "most examples in one validation (default: to suit the run)", None, minimum=0, may_change=True
-    )
+    validation_examples: int | None = setting("most examples in one validation", None, minimum=0, may_change=True)
 
     def _check_together(self) -> None:
         if self.offload and self.zero_stage == 0:

@@ -2,20 +2,18 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import nn
 
 from gapsum.io import storage
 from gapsum.io.tensor_file import StoredTensor
-from gapsum.model.memory import Footprint
-from gapsum.model.packing import PackedBatch, packed_batches
+from gapsum.model.architecture import Architecture
+from gapsum.model.family import FAMILIES
+from gapsum.model.packed.network import PackedNetwork
 from gapsum.model.pair import Pair
-from gapsum.model.pegasus.architecture import Architecture
-from gapsum.model.pegasus.blocks import recompute_blocks
-from gapsum.model.pegasus.spec import pegasus_to_train, save_pegasus
-from gapsum.model.pegasus.network import Pegasus
-from gapsum.model.pegasus.stepwise import PegasusSteps
 from gapsum.model.search.beams import Search, best_outputs
+from gapsum.model.spec import Network
 from gapsum.model.static_shape import Budget
 from gapsum.training.distributed.world import World
 from gapsum.training.optim.schedules import InverseSqrt
@@ -24,7 +22,7 @@ from gapsum.training.task import Group, Task, Validation, Work, summed_loss_of
 from pretrain.gaps.masking import Masked, Masker
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.stream import Stream
-from pretrain.training.command import PretrainSettings, objective_of
+from pretrain.training.settings import PretrainSettings, objective_of
 from tokenizer.ids import EOS, PAD
 from tokenizer.tokenizer import Tokenizer
 
@@ -47,7 +45,8 @@ class PretrainTask(Task):
         self.snapshots, self._has_gaps = settings.snapshots, settings.strategy != "none"
         self.longest = settings.input_tokens, settings.target_tokens
         self._trained_shape = shape if self._has_gaps else dataclasses.replace(shape, decoder_layers=0)
-        self.footprint = Footprint.of_pegasus(shape)
+        self._spec = FAMILIES[shape.family].spec(shape, settings.init, settings.dropout)
+        self.footprint = shape.footprint()
 
     def _fitting_warmup(self) -> int:
         """The paper has none. AdamW needs one, and so do trained weights that meet a fresh optimizer."""
@@ -57,12 +56,10 @@ class PretrainTask(Task):
         return min(settings.steps // 10, 2000) if settings.optimizer == "adamw" or settings.init else 0
 
     def build_model(self, resuming: bool) -> nn.Module:
-        settings = self._settings
-        model = pegasus_to_train(self._shape, settings.init, resuming, settings.dropout)
+        model = self._spec.to_train(resuming=resuming, recompute=self._settings.activation_checkpointing)
         if not self._has_gaps:
+            assert isinstance(model, PackedNetwork)
             model.train_encoder_only()
-        if settings.activation_checkpointing:
-            recompute_blocks(model)
         return model
 
     def groups(self, model: nn.Module) -> list[Group]:
@@ -74,7 +71,7 @@ class PretrainTask(Task):
     def _work_of(self, examples: Sequence[Masked], budget: Budget) -> Work:
         pairs = [example.pair for example in examples]
         return Work(
-            micro_batches=packed_batches(pairs, budget, self._shape.start_token),
+            micro_batches=self._spec.micro_batches(pairs, budget),
             flops=sum(map(self._flops, pairs)),
             divisors=(sum(self._has_gaps * len(pair.target) + len(pair.masked_labels) for pair in pairs),),
             counts={
@@ -89,8 +86,8 @@ class PretrainTask(Task):
         masked_words = 6 * len(pair.masked_labels) * self._shape.hidden * self._shape.rows
         return self._trained_shape.training_flops(len(pair.source), self._has_gaps * len(pair.target)) + masked_words
 
-    def filler(self) -> PackedBatch:
-        return PackedBatch.filler()
+    def filler(self) -> Any:
+        return self._spec.filler()
 
     def validate(self, model: nn.Module, world: World, budget: Budget) -> Validation:
         most = self._validation_examples
@@ -103,13 +100,13 @@ class PretrainTask(Task):
         return Validation({"validation_loss": loss / predictions} if predictions else {}, samples)
 
     def _samples(self, model: nn.Module, validation_count: int) -> list[dict[str, str]]:
-        assert isinstance(model, Pegasus)
+        assert isinstance(model, Network)
         if validation_count:
             examples = self._stream.validation(self._validation_examples, range(min(_SAMPLES, validation_count)))
         else:
             examples = self._stream.training(1, range(min(_SAMPLES, self._settings.batch_size)))
         pairs = [example.pair for example in examples]
-        steps = PegasusSteps(model, [pair.source for pair in pairs])
+        steps = model.steps([pair.source for pair in pairs])
         most = min(_SAMPLE_TOKENS, self._settings.target_tokens)
         greedy = Search(start_token=self._shape.start_token, end_tokens=(EOS,), most_tokens=most)
         outputs = best_outputs(steps, len(pairs), greedy)
@@ -128,4 +125,4 @@ class PretrainTask(Task):
         generation = {"decoder_start_token_id": self._shape.start_token, "pad_token_id": PAD, "eos_token_id": EOS}
         generation["max_length"] = self._settings.target_tokens
         storage.write_json(storage.join(folder, "generation_config.json"), generation)
-        save_pegasus(folder, weights, self._shape, self._settings.dropout)
+        self._spec.save(folder, weights)

@@ -3,7 +3,7 @@
 import torch
 
 from gapsum.model import attention
-from gapsum.model.pegasus import fast_paths
+from gapsum.model.packed import fast_paths
 from gapsum.training.engines.engine import LocalEngine
 
 

@@ -97,10 +97,10 @@ def wait_for_file(rank, path):
 def miscompile(rank, chosen_rank):
     """The compiler is left out, and on one rank what stands in for its blocks is wrong."""
     from gapsum.model import loss
-    from gapsum.model.pegasus import blocks
+    from gapsum.model.packed import layers
 
     loss._compiled_logit_gradient = lambda: loss._logit_gradient
-    blocks._compiled = lambda: lambda *given: blocks.Block._compute(*given).roll(int(rank == chosen_rank), 0)
+    layers._compiled = lambda compute: lambda *given: compute(*given).roll(int(rank == chosen_rank), 0)
 
 
 def run_out_of_memory(rank, chosen_rank, from_step, most_tokens):

@@ -3,7 +3,7 @@
 import json
 
 from finetune.evaluation.command import score_rows
-from finetune.sweeps.folder import Cell, SweepFolder
+from finetune.reports.sweep_folder import Cell, SweepFolder
 
 ROW = {"id": "7", "document": "One two. Three four.", "prediction": "One two.", "reference": "One three."}
 

@@ -20,7 +20,6 @@ class System(ABC):
     settings: FinetuneSettings
     tokenizer_fingerprint: str
     footprint: Footprint
-    _flops_by_token: tuple[int, int]
     longest_validation_interval = 1000
 
     @abstractmethod
@@ -35,10 +34,6 @@ class System(ABC):
     @abstractmethod
     def work(self, examples: Sequence[Labelled], budget: Budget) -> Work:
         """Its counts are `tokens`, `cut_inputs` and `cut_targets`."""
-
-    def _flops(self, source: int, target: int) -> float:
-        """Of training on one example of these lengths."""
-        return self._flops_by_token[0] * source + self._flops_by_token[1] * target
 
     def count_cut(self, examples: Sequence[Labelled]) -> tuple[int, int]:
         """How many inputs and targets are over their limits."""

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from finetune.bertsum.codec import SentenceCodec
-from finetune.bertsum.design import Design, start_design
+from finetune.bertsum.design import Design
 from finetune.bertsum.encoder import SentenceEncoder, encoder_config
 from finetune.bertsum.extraction import extract_summaries
 from finetune.bertsum.labels import OracleLabels
@@ -19,16 +19,18 @@ from finetune.bertsum.presets import ABSTRACTIVE, DECODER_WARMUP, decoder_rate, 
 from finetune.data.dataset import Dataset, Labelled
 from finetune.decoding.settings import Decoding
 from finetune.decoding.writer import Summary
-from finetune.training.systems.seq2seq import Seq2Seq
+from finetune.training.bertsum_start import start_design
 from finetune.training.settings import FinetuneSettings
 from finetune.training.start import tokenizer_folder
 from finetune.training.systems.base import System
+from finetune.training.systems.seq2seq import WritingSystem
+from gapsum.io import formats
 from gapsum.io.model_source import local_folder
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.memory import Footprint
+from gapsum.model.packed.layers import recompute_blocks
 from gapsum.model.packing import IGNORED, PackedBatch
 from gapsum.model.pair import Pair
-from gapsum.model.pegasus.blocks import recompute_blocks
 from gapsum.model.static_shape import Budget
 from gapsum.model.stock.padded import flops_by_token, padded_groups
 from gapsum.training.optim.schedules import InverseSqrt
@@ -39,7 +41,8 @@ from gapsum.training.task import Group, Work
 class _Bertsum(System):
     def __init__(self, settings: FinetuneSettings, start: Mapping[str, Any], run: RunFolder, dataset: Dataset) -> None:
         self.settings, self._kind = settings, kind_of(settings.system)
-        self._decoding, self._design = Decoding(**start["decoding"]), Design(**start["design"])
+        self._decoding = formats.DECODING_VALUES.load(Decoding, start["decoding"])
+        self._design = formats.BERTSUM_DESIGN.load(Design, start["design"])
         self._sentences = SentenceCodec(local_folder(tokenizer_folder(run), weights=False), self._decoding.language)
         self._config = encoder_config(start["encoder"], self._design.positions, settings.dropout)
         # With its own dropout rates, or a model trained without dropout would seem to have none to set.
@@ -55,6 +58,9 @@ class _Bertsum(System):
 
     @abstractmethod
     def _model(self, encoder: SentenceEncoder) -> Extractor | Abstractor: ...
+
+    def _flops(self, source: int, target: int) -> float:
+        return self._flops_by_token[0] * source + self._flops_by_token[1] * target
 
     def _encoder(self) -> SentenceEncoder:
         return SentenceEncoder(self._config, self._design, self._sentences.cls)
@@ -148,7 +154,7 @@ class ExtractiveSystem(_Bertsum):
         return Summary("\n".join(sentences[number] for number in chosen), False, {"selected": chosen})
 
 
-class AbstractiveSystem(_Bertsum, Seq2Seq):
+class AbstractiveSystem(_Bertsum, WritingSystem):
     def __init__(self, settings: FinetuneSettings, start: Mapping[str, Any], run: RunFolder, dataset: Dataset) -> None:
         super().__init__(settings, start, run, dataset)
         self._codec = self._sentences

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from gapsum.model.attention import attend
+from gapsum.model.packed.network import PackedNetwork
 from gapsum.model.packing import Kernel, Packed, PackedBatch
-from gapsum.model.pegasus.network import Pegasus
 
 # bf16 keeps about three digits, and a ReLU near zero may flip; a wrong kernel misses by the size of the result.
 _LOSS_TOLERANCE, _GRADIENT_TOLERANCE = 0.005, 0.1
@@ -32,17 +32,17 @@ def require_close(found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
 class Twin:
     """One block of each kind, with the model's types and sizes: it runs the same kernels and compiled graphs."""
 
-    def __init__(self, model: Pegasus, batch: PackedBatch, computing: torch.autocast) -> None:
-        self._device = model.final_logits_bias.device
+    def __init__(self, model: PackedNetwork, batch: PackedBatch, computing: torch.autocast) -> None:
+        self._device = torch.device(computing.device)
         self._batch, self._computing, self._dropout = batch.to(self._device), computing, model.dropout
-        positions = max(model.shape.positions, batch.source.longest)
-        shape = dataclasses.replace(model.shape, encoder_layers=1, decoder_layers=1, positions=positions)
+        shape = dataclasses.replace(
+            model.shape.with_positions(batch.source.longest), encoder_layers=1, decoder_layers=1
+        )
         torch.manual_seed(0)
         with self._device:
-            self._model = Pegasus(shape, label_smoothing=model.label_smoothing)
+            self._model = model.twin(shape)
         if model.encoder_only:
             self._model.train_encoder_only()
-        self._model.final_logits_bias = model.final_logits_bias
         for parameter in self._model.parameters():
             if parameter.dim() == 1:  # Biases of zero would hide a fault in their use.
                 parameter.data += 0.02 * torch.randn_like(parameter)

@@ -1,14 +1,12 @@
 """The shape of a PEGASUS model, and its form in a transformers `config.json`. Needs no torch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, Self
 
+from gapsum.model.architecture import Architecture
 from gapsum.runtime.errors import GapsumError
 
 ACTIVATIONS = ("relu", "gelu", "gelu_new", "silu", "swish")
-# What the loss holds at once. Fewer would make its products with the table wait for memory.
-LOGITS_AT_ONCE = {"cpu": 48_000_000, "cuda": 400_000_000}
 
 # Our name: transformers' name, and the value it assumes where a config leaves it out.
 _CONFIG_KEYS = {
@@ -27,7 +25,6 @@ _CONFIG_KEYS = {
     "shared": ("decoder_shares_encoder", False),  # gapsum's own; transformers sees two equal copies.
 }
 
-# layers on each side, hidden, feed-forward, heads
 SIZES = {
     "tiny": (2, 128, 512, 4),
     "small": (6, 512, 2048, 8),
@@ -37,45 +34,15 @@ SIZES = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Architecture:
-    rows: int
-    hidden: int
-    encoder_layers: int
-    decoder_layers: int
-    encoder_heads: int
-    decoder_heads: int
-    encoder_feed_forward: int
-    decoder_feed_forward: int
-    positions: int = 512
-    activation: str = "relu"
-    scale_embedding: bool = True
-    start_token: int = 0
-    # The decoder's weights are the encoder's, but for its attention to the source.
-    shared: bool = False
+class PegasusArchitecture(Architecture):
+    family, sizes = "pegasus", SIZES
 
     @classmethod
-    def symmetric(
-        cls, rows: int, layers: int, hidden: int, feed_forward: int, heads: int, positions: int = 512
-    ) -> Self:
-        if hidden % heads:
-            raise GapsumError(f"--hidden ({hidden}) must be a multiple of --heads ({heads}).")
-        return cls(
-            rows=rows,
-            hidden=hidden,
-            encoder_layers=layers,
-            decoder_layers=layers,
-            encoder_heads=heads,
-            decoder_heads=heads,
-            encoder_feed_forward=feed_forward,
-            decoder_feed_forward=feed_forward,
-            positions=positions,
-        )
+    def recognises(cls, config: Mapping[str, Any]) -> bool:
+        return config.get("model_type") == "pegasus"
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
-        if config.get("model_type") != "pegasus":
-            raise GapsumError(f"{source} is a '{config.get('model_type')}' model, and a PEGASUS model is needed here.")
         if not config.get("tie_word_embeddings", True):
             raise GapsumError(f"{source} has separate input and output embeddings; PEGASUS has one table for both.")
         values: dict[str, Any] = {
@@ -112,8 +79,11 @@ class Architecture:
         decoder = self.decoder_layers * (2 * attention + feed_forward(self.decoder_feed_forward)) + norm
         return self.rows * hidden + encoder + (self.decoder_layers * attention if self.shared else decoder)
 
+    @property
+    def kept_by_block(self) -> int:
+        return 13 * self.hidden + 2 * max(self.encoder_feed_forward, self.decoder_feed_forward)
+
     def training_flops(self, source: float, target: float) -> float:
-        """For one example of these lengths: 2 for each multiply-add, and twice as much again for the backward pass."""
         hidden = self.hidden
         encoder = source * hidden * (4 * hidden + 2 * self.encoder_feed_forward + 2 * source)
         # Causal attention sees half the target on average.

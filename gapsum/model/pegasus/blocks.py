@@ -2,15 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
 from gapsum.model.attention import attend
-from gapsum.model.loss import compute_type
+from gapsum.model.packed.layers import PackedBlock, shared_dropout, stacked_weights
 from gapsum.model.packing import Packed
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -20,56 +18,6 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "swish": functional.silu,
 }
-
-
-class _ScaleByExample(torch.autograd.Function):
-    """x * scale[example], without keeping the expanded scale for the backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: Tensor, example: Tensor) -> Tensor:
-        ctx.save_for_backward(scale, example)
-        return scale.index_select(0, example).mul_(x)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        scale, example = ctx.saved_tensors
-        return scale.index_select(0, example).mul_(gradient), None, None
-
-
-def shared_dropout(x: Tensor, packed: Packed, rate: float, scale: Tensor | None = None) -> Tensor:
-    """Dropout with one mask for all positions of an example, as in the original PEGASUS. `scale` is such a mask."""
-    if not rate:
-        return x
-    if scale is None:
-        scale = functional.dropout(x.new_ones(len(packed.boundaries) - 1, x.shape[-1]), rate)
-    if packed.compiled:  # The compiler fuses the look-up into its neighbours.
-        return x * scale[packed.example]
-    return _ScaleByExample.apply(x, scale, packed.example)
-
-
-class _Stacked(torch.autograd.Function):
-    """Matrices that follow each other in memory, as one matrix."""
-
-    @staticmethod
-    def forward(ctx: Any, *matrices: Tensor) -> Tensor:
-        ctx.count, (rows, columns) = len(matrices), matrices[0].shape
-        return matrices[0].detach().as_strided((ctx.count * rows, columns), (columns, 1))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        return gradient.chunk(ctx.count)
-
-
-def stacked_weights(*projections: nn.Linear) -> Tensor:
-    """Without a copy where the weights are neighbours in a flat buffer, as the engines keep them."""
-    weights = [projection.weight for projection in projections]
-    first = weights[0]
-    neighbours = all(
-        weight.untyped_storage() is first.untyped_storage()
-        and weight.storage_offset() == first.storage_offset() + index * first.numel()
-        for index, weight in enumerate(weights)
-    )
-    return _Stacked.apply(*weights) if neighbours else torch.cat(weights)
 
 
 class Norm(nn.LayerNorm):
@@ -106,16 +54,12 @@ class Attention(nn.Module):
         return self.out_proj(attend(query, key, value, packed, source, False, rate).flatten(1))
 
 
-class Block(nn.Module):
+class Block(PackedBlock):
     """An encoder block, or with `decoder` a causal one that also attends to the encoder's output."""
-
-    # ZeRO-3 must gather the block's weights together, as `Attention.project` reads them outside their modules.
-    gathered_whole = True
 
     def __init__(self, hidden: int, heads: int, feed_forward: int, activation: str, decoder: bool) -> None:
         super().__init__()
         self.is_decoder = decoder
-        self.recompute = False
         self.activation = _ACTIVATIONS[activation]
         self.self_attn_layer_norm = Norm(hidden)
         self.self_attn = Attention(hidden, heads)
@@ -126,29 +70,17 @@ class Block(nn.Module):
         self.fc1 = nn.Linear(hidden, feed_forward)
         self.fc2 = nn.Linear(feed_forward, hidden)
 
-    def forward(
-        self, x: Tensor, packed: Packed, dropout: float, memory: Tensor | None, source: Packed | None
-    ) -> Tensor:
+    def stacked(self) -> list[Tensor]:
         own = self.self_attn
         weights = [stacked_weights(own.q_proj, own.k_proj, own.v_proj)]
         if self.is_decoder:
             weights.append(stacked_weights(self.encoder_attn.k_proj, self.encoder_attn.v_proj))
-        # Drawn outside the compiled code, so that it can be held to the plain result with the same masks.
-        masks = self._masks(x, packed, dropout) if packed.static and dropout else None
-        compute = _compiled() if packed.compiled else Block._compute
-        given = self, x, weights, masks, packed, dropout, memory, source
-        if self.recompute and torch.is_grad_enabled():
-            return checkpoint(compute, *given, use_reentrant=False)
-        return compute(*given)
+        return weights
 
-    def _mask_widths(self) -> list[int]:
+    def mask_widths(self) -> list[int]:
         return [self.fc1.out_features, *[self.fc1.in_features] * (2 + self.is_decoder)]
 
-    def _masks(self, x: Tensor, packed: Packed, dropout: float) -> Tensor:
-        ones = x.new_ones(len(packed.boundaries) - 1, sum(self._mask_widths()), dtype=compute_type(self.fc1.weight))
-        return functional.dropout(ones, dropout)
-
-    def _compute(
+    def compute(
         self,
         x: Tensor,
         weights: Sequence[Tensor],
@@ -158,7 +90,7 @@ class Block(nn.Module):
         memory: Tensor | None,
         source: Packed | None,
     ) -> Tensor:
-        scales = [None] * 4 if masks is None else masks.split(self._mask_widths(), dim=1)
+        scales = [None] * 4 if masks is None else masks.split(self.mask_widths(), dim=1)
         branch = self.self_attn.within(self.self_attn_layer_norm(x), weights[0], packed, self.is_decoder, dropout)
         x = x + shared_dropout(branch, packed, dropout, scales[1])
         if memory is not None and source is not None:
@@ -174,27 +106,6 @@ def initialize_linears(model: nn.Module) -> None:
         if isinstance(module, nn.Linear):
             nn.init.xavier_uniform_(module.weight)
             nn.init.zeros_(module.bias)
-
-
-def hold_frozen_weights_as_buffers(model: nn.Module) -> None:
-    """So that checkpoints hold them, and ZeRO leaves them alone."""
-    for module in model.modules():
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            if not parameter.requires_grad:
-                delattr(module, name)
-                module.register_buffer(name, parameter.data)
-
-
-def recompute_blocks(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, Block):
-            module.recompute = True
-
-
-@functools.cache
-def _compiled() -> Callable[..., Tensor]:
-    """All blocks of a kind share a graph, and only batches of one static shape come here."""
-    return torch.compile(Block._compute, dynamic=False)
 
 
 def sinusoids(positions: int, hidden: int) -> Tensor:

@@ -1,65 +1,39 @@
 """PEGASUS over packed batches."""
 
-import dataclasses
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from gapsum.model.loss import compute_type, summed_loss
-from gapsum.model.packing import IGNORED, Kernel, Packed, PackedBatch
-from gapsum.model.pegasus.architecture import Architecture
-from gapsum.model.pegasus.blocks import Block, Stack, hold_frozen_weights_as_buffers, initialize_linears
+from gapsum.model.architecture import Architecture
+from gapsum.model.packed.network import PackedNetwork
+from gapsum.model.pair import Tokens
+from gapsum.model.pegasus.blocks import Block, Stack, initialize_linears
+from gapsum.model.pegasus.stepwise import PegasusSteps
+from gapsum.model.search.beams import Steps
 
 
-class Pegasus(nn.Module):
+class Pegasus(PackedNetwork):
     final_logits_bias: Tensor
-    # Whether all of its pass can work on a `StaticShape`'s shape.
-    takes_static_batches = True
 
     def __init__(self, shape: Architecture, dropout: float = 0.0, label_smoothing: float = 0.0) -> None:
-        super().__init__()
-        self.shape, self.dropout, self.label_smoothing = shape, dropout, label_smoothing
-        # Owned by the root module, so that ZeRO-3 has it gathered both for the look-up and for the loss.
-        self.embedding = nn.Parameter(torch.empty(shape.rows, shape.hidden))
+        super().__init__(shape, dropout, label_smoothing)
         self.encoder = self._stack(shape.encoder_layers, shape.encoder_heads, shape.encoder_feed_forward, False)
         self.decoder = self._stack(shape.decoder_layers, shape.decoder_heads, shape.decoder_feed_forward, True)
         self.register_buffer("final_logits_bias", torch.zeros(1, shape.rows))
         self._biased: bool | None = None
-        # The fast paths; see `_fast_paths`.
-        self.kernel: Kernel = "plain"
-        self.compiled = False
         nn.init.normal_(self.embedding, std=shape.hidden**-0.5)
         initialize_linears(self)
-        self.encoder_only = False
         if shape.shared:
             self.decoder.layer_norm = self.encoder.layer_norm
             for theirs, own in zip(self.encoder.layers, self.decoder.layers, strict=True):
                 for name, module in theirs.named_children():
                     setattr(own, name, module)
 
-    def train_encoder_only(self) -> None:
-        """For word masking alone. The decoder's own weights stay as they are, and are saved with the rest."""
-        self.encoder_only = True
-        # ZeRO-3 would wait for a pass through every block that holds a shared module.
-        shared = set(self.encoder.modules())
-        for owner in (self.decoder, *self.decoder.layers):
-            for name in [name for name, module in owner.named_children() if module in shared]:
-                delattr(owner, name)
-        self.decoder.requires_grad_(False)
-        hold_frozen_weights_as_buffers(self)
-
     def _stack(self, layers: int, heads: int, feed_forward: int, decoder: bool) -> Stack:
         shape = self.shape
         blocks = [Block(shape.hidden, heads, feed_forward, shape.activation, decoder) for _ in range(layers)]
         return Stack(blocks, shape.hidden, shape.positions)
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        # As in transformers, the padding row, which starts the decoder, learns from the loss alone.
-        vectors = functional.embedding(tokens, self.embedding, padding_idx=0)
-        vectors = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
-        return vectors * self.shape.hidden**0.5 if self.shape.scale_embedding else vectors
 
     def logits_bias(self) -> Tensor | None:
         """None where it is all zeros, as in every model that was not edited by hand."""
@@ -67,41 +41,10 @@ class Pegasus(nn.Module):
             self._biased = bool(self.final_logits_bias.any())
         return self.final_logits_bias[0] if self._biased else None
 
-    def encode(self, source: Packed) -> Tensor:
-        """[tokens, hidden], for decoding."""
-        return self.encoder(self.embed(source.tokens), source, 0.0)
+    def twin(self, shape: Architecture) -> "Pegasus":
+        twin = Pegasus(shape, label_smoothing=self.label_smoothing)
+        twin.final_logits_bias = self.final_logits_bias
+        return twin
 
-    def states(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
-        """The encoder's and the decoder's outputs, each [tokens, hidden]."""
-        dropout = self.dropout if self.training else 0.0
-        sides = batch.source.tokens, batch.target.tokens
-        # One look-up for both sides, since each look-up has a gradient as large as the table.
-        source, target = self.embed(torch.cat(sides)).split([len(side) for side in sides])
-        sources, targets = self._sides(batch)
-        encoded = self.encoder(source, sources, dropout)
-        memory = encoded.to(compute_type(self.embedding))
-        return encoded, self.decoder(target, targets, dropout, memory, sources)
-
-    def _sides(self, batch: PackedBatch) -> tuple[Packed, Packed]:
-        # cuDNN plans anew for every shape.
-        kernel = "flash" if self.kernel == "cudnn" and not batch.static else self.kernel
-        paths: dict[str, Any] = {"kernel": kernel, "compiled": self._compiles(batch)}
-        return dataclasses.replace(batch.source, **paths), dataclasses.replace(batch.target, **paths)
-
-    def _compiles(self, batch: PackedBatch) -> bool:
-        return self.compiled and self.training and batch.static
-
-    def forward(self, batch: PackedBatch) -> Tensor:
-        """The loss, summed over the target tokens and the masked source tokens."""
-        if self.encoder_only:
-            source = self._sides(batch)[0]
-            encoded = self.encoder(self.embed(source.tokens), source, self.dropout * self.training)
-            # One row without a label, so that a batch with nothing masked has a loss too.
-            states, labels = encoded[:1], torch.full_like(batch.labels[:1], IGNORED)
-        else:
-            (encoded, states), labels = self.states(batch), batch.labels
-        if len(batch.masked_labels):
-            states = torch.cat([states, encoded[batch.masked_positions]])
-            labels = torch.cat([labels, batch.masked_labels])
-        smoothing = self.label_smoothing if self.training else 0.0
-        return summed_loss(states, self.embedding, labels, smoothing, self.logits_bias(), self._compiles(batch))
+    def steps(self, sources: Sequence[Tokens | Sequence[int]]) -> Steps:
+        return PegasusSteps(self, sources)

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
+from gapsum.model.packed.layers import stacked_weights
+from gapsum.model.packed.network import PackedNetwork
 from gapsum.model.packing import Packed
 from gapsum.model.pair import Tokens
-from gapsum.model.pegasus.blocks import Block, stacked_weights
-from gapsum.model.pegasus.network import Pegasus
+from gapsum.model.pegasus.blocks import Block
 
 
 @dataclass
@@ -25,7 +26,7 @@ class _Cache:
 class PegasusSteps:
     """Rows are ordered by document, with equally many beams for each."""
 
-    def __init__(self, model: Pegasus, sources: Sequence[Tokens | Sequence[int]]) -> None:
+    def __init__(self, model: PackedNetwork, sources: Sequence[Tokens | Sequence[int]]) -> None:
         self._model = model
         self._position = 0
         self.device = model.embedding.device

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from gapsum.model.memory import Footprint
 from gapsum.model.packing import IGNORED, TensorFields
 from gapsum.model.pair import Pair, Tokens
-from gapsum.model.pegasus.blocks import hold_frozen_weights_as_buffers
-from gapsum.model.pegasus.spec import load_pretrained
+from gapsum.model.search.beams import Steps
+from gapsum.model.spec import Network
+from gapsum.model.stock.stepwise import TransformersSteps
 
 # A group ends where its examples have become this much shorter than its first, since the rest would be padding.
 _SHORTEST_SHARE = 0.7
@@ -84,17 +84,11 @@ def flops_by_token(model: nn.Module, encoder: nn.Module, table: int = 0) -> tupl
     return 6 * source, 6 * (both - source + table)
 
 
-class PaddedModel(nn.Module):
+class PaddedModel(Network):
     def __init__(self, model: Any, label_smoothing: float) -> None:
         super().__init__()
         self.model, self._smoothing = model, label_smoothing
         self.pad_token: int = model.config.pad_token_id or 0
-
-    @classmethod
-    def load(cls, folder: str, config: Mapping[str, Any], dropout: float, label_smoothing: float) -> Self:
-        model = load_pretrained(folder, "AutoModelForSeq2SeqLM", **dropout_options(config, dropout))
-        hold_frozen_weights_as_buffers(model)
-        return cls(model, label_smoothing)
 
     def forward(self, batch: PaddedBatch) -> Tensor:
         inputs = {"input_ids": batch.source, "attention_mask": batch.visible, "use_cache": False}
@@ -106,15 +100,9 @@ class PaddedModel(nn.Module):
         smoothing = self._smoothing if self.training else 0.0
         return functional.cross_entropy(logits, batch.labels.flatten(), reduction="sum", label_smoothing=smoothing)
 
-    def footprint(self, input_tokens: int) -> Footprint:
-        config, table = self.model.config, self.model.get_input_embeddings().weight
-        rows, hidden = table.shape
-        return Footprint(
-            parameters=sum(parameter.numel() for parameter in self.parameters()),
-            table=table.numel(),
-            blocks=getattr(config, "num_hidden_layers", 12),
-            hidden=hidden,
-            kept_by_block=36 * hidden,
-            attention_weights=3 * getattr(config, "num_attention_heads", 16) * input_tokens,
-            logits_by_token=rows // 3,  # Up to a third of the tokens are targets.
-        )
+    def steps(self, sources: Sequence[Tokens | Sequence[int]]) -> Steps:
+        return TransformersSteps(self.model, sources)
+
+    def cached_numbers(self) -> int:
+        config = self.model.get_decoder().config
+        return int(2 * (getattr(config, "decoder_layers", None) or config.num_hidden_layers) * config.hidden_size)

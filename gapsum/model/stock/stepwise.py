@@ -21,7 +21,7 @@ _ENCODED_AT_ONCE = {"cpu": 768, "cuda": 16_384}
 class TransformersSteps:
     """In the kinds of model above, a document's beams share its keys and values. In others each has a copy."""
 
-    def __init__(self, model: Any, sources: Sequence[Sequence[int]]) -> None:
+    def __init__(self, model: Any, sources: Sequence[Any]) -> None:
         self._model = model
         self.device: torch.device = model.device
         suffix = _SOURCE_ATTENTION.get(model.config.model_type)
@@ -38,7 +38,7 @@ class TransformersSteps:
     def _padded(self, rows: Sequence[Sequence[int]], value: int) -> Tensor:
         return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value).to(self.device)
 
-    def _encoded(self, sources: Sequence[Sequence[int]]) -> list[Tensor]:
+    def _encoded(self, sources: Sequence[Any]) -> list[Tensor]:
         at_once = max(_ENCODED_AT_ONCE[self.device.type] // max(map(len, sources)), 1)
         states = []
         for start in range(0, len(sources), at_once):

@@ -17,16 +17,16 @@ from gapsum.training.optim.slices import Partition, Slice, TensorBlock, tensor_b
 _DECAY_POWER = -0.8
 _SQUARE_FLOOR = 1e-30
 _SCALE_FLOOR = 1e-3
-# On a CPU a tensor_block should stay in the cache between operations; on a GPU, few launches matter more.
+# On a CPU a block should stay in the cache between operations; on a GPU, few launches matter more.
 _BLOCK_NUMBERS = {"cpu": 1 << 19, "cuda": 1 << 26}
 
 
 @dataclass(frozen=True)
-class _Family:
+class _LikeTensors:
     """Neighbouring tensors of one shape, and their places in the flat statistics."""
 
     slices: list[Slice]
-    tensor_blocks: list[TensorBlock]
+    blocks: list[TensorBlock]
     first_tensor: int
     first_moment: int
 
@@ -52,34 +52,28 @@ class Adafactor:
     def __init__(self, partition: Partition, world: World, weight_decay: float) -> None:
         self._partition, self._world, self._weight_decay = partition, world, weight_decay
         device = partition.weights.device
-        self._families = []
+        self._like_tensors = []
         tensors = moments = 0
         for _, members in itertools.groupby(partition.slices, key=lambda piece: piece.shape):
             slices = list(members)
-            self._families.append(
-                _Family(
-                    slices,
-                    list(tensor_blocks(slices, _BLOCK_NUMBERS["cpu" if device.type == "cpu" else "cuda"])),
-                    tensors,
-                    moments,
-                )
-            )
+            blocks = list(tensor_blocks(slices, _BLOCK_NUMBERS["cpu" if device.type == "cpu" else "cuda"]))
+            self._like_tensors.append(_LikeTensors(slices, blocks, tensors, moments))
             tensors += len(slices)
             moments += len(slices) * sum(slices[0].matrix_shape)
         self._moments = torch.zeros(moments, device=device)
         self._sizes = torch.tensor([float(math.prod(piece.shape)) for piece in partition.slices], device=device)
         self._summands = torch.empty_like(self._moments)
-        for family in self._families:
-            rows, columns = family.moments(self._summands)
+        for like in self._like_tensors:
+            rows, columns = like.moments(self._summands)
             rows.fill_(columns.shape[1])
             columns.fill_(rows.shape[1])
 
     def whole_state(self) -> dict[str, Tensor]:
         return {
             f"{kind}/{piece.name}": moments[index]
-            for family in self._families
-            for kind, moments in zip(("row_moment", "column_moment"), family.moments(self._moments), strict=True)
-            for index, piece in enumerate(family.slices)
+            for like in self._like_tensors
+            for kind, moments in zip(("row_moment", "column_moment"), like.moments(self._moments), strict=True)
+            for index, piece in enumerate(like.slices)
         }
 
     def sliced_state(self) -> dict[str, Tensor]:
@@ -95,40 +89,38 @@ class Adafactor:
         weight_rms, update_rms = (weight_squares / self._sizes).sqrt(), (update_squares / self._sizes).sqrt()
         rates = rate * weight_rms.clamp(min=_SCALE_FLOOR)
         factors = -rates / update_rms.clamp(min=1)
-        for family in self._families:
-            for tensor_block in family.tensor_blocks:
-                block = tensor_block.of(weights)
-                if self._weight_decay and len(family.slices[0].shape) > 1:
-                    block.mul_(1 - self._weight_decay * family.each(rates)[tensor_block.tensors, None, None])
-                block.addcmul_(tensor_block.of(gradients), family.each(factors)[tensor_block.tensors, None, None])
+        for like in self._like_tensors:
+            for block in like.blocks:
+                part = block.of(weights)
+                if self._weight_decay and len(like.slices[0].shape) > 1:
+                    part.mul_(1 - self._weight_decay * like.each(rates)[block.tensors, None, None])
+                part.addcmul_(block.of(gradients), like.each(factors)[block.tensors, None, None])
 
     def _summed_squares(self, gradients: Tensor) -> tuple[Tensor, Tensor]:
         """Of the gradients by row and by column, and of the weights by tensor; one buffer, so one exchange."""
         sums = gradients.new_zeros(len(self._moments) + len(self._sizes))
         squares, weight_squares = sums[: len(self._moments)], sums[len(self._moments) :]
-        for family in self._families:
-            rows, columns = family.moments(squares)
-            for tensor_block in family.tensor_blocks:
-                squared = tensor_block.of(gradients).square()
-                rows[tensor_block.tensors, tensor_block.rows].add_(squared.sum(2))
-                columns[tensor_block.tensors, tensor_block.columns].add_(squared.sum(1))
-                family.each(weight_squares)[tensor_block.tensors].add_(
-                    _sum_of_squares(tensor_block.of(self._partition.weights))
-                )
+        for like in self._like_tensors:
+            rows, columns = like.moments(squares)
+            for block in like.blocks:
+                squared = block.of(gradients).square()
+                rows[block.tensors, block.rows].add_(squared.sum(2))
+                columns[block.tensors, block.columns].add_(squared.sum(1))
+                like.each(weight_squares)[block.tensors].add_(_sum_of_squares(block.of(self._partition.weights)))
         self._over_ranks(sums)
         return squares, weight_squares
 
     def _divide_by_moments(self, gradients: Tensor) -> Tensor:
         """Turn G into U, and return each tensor's sum of U²."""
         update_squares = torch.zeros_like(self._sizes)
-        for family in self._families:
-            rows, columns = family.moments(self._moments)
+        for like in self._like_tensors:
+            rows, columns = like.moments(self._moments)
             row_factors, column_factors = (rows / rows.mean(1, keepdim=True)).rsqrt(), columns.rsqrt()
-            for tensor_block in family.tensor_blocks:
-                update = tensor_block.of(gradients)
-                update.mul_(row_factors[tensor_block.tensors, tensor_block.rows, None])
-                update.mul_(column_factors[tensor_block.tensors, None, tensor_block.columns])
-                family.each(update_squares)[tensor_block.tensors].add_(_sum_of_squares(update))
+            for block in like.blocks:
+                update = block.of(gradients)
+                update.mul_(row_factors[block.tensors, block.rows, None])
+                update.mul_(column_factors[block.tensors, None, block.columns])
+                like.each(update_squares)[block.tensors].add_(_sum_of_squares(update))
         return self._over_ranks(update_squares)
 
     def _over_ranks(self, sums: Tensor) -> Tensor:

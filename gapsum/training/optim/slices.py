@@ -63,7 +63,7 @@ class TensorBlock:
 
 
 def tensor_blocks(slices: Sequence[Slice], most_numbers: int) -> Iterator[TensorBlock]:
-    """Cover `slices`, which have one shape, with tensor_blocks of about `most_numbers` or fewer."""
+    """Cover `slices`, which have one shape, with blocks of about `most_numbers` or fewer."""
     first = 0
     while first < len(slices):
         piece = slices[first]

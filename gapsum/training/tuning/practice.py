@@ -10,11 +10,10 @@ import torch
 from torch import nn
 
 from gapsum.io.tensor_file import StoredTensor
-from gapsum.model.memory import Footprint
-from gapsum.model.packing import PackedBatch, packed_batches
+from gapsum.model.architecture import Architecture
+from gapsum.model.family import FAMILIES
+from gapsum.model.packing import PackedBatch
 from gapsum.model.pair import Pair
-from gapsum.model.pegasus.architecture import Architecture
-from gapsum.model.pegasus.network import Pegasus
 from gapsum.model.static_shape import Budget
 from gapsum.training.distributed.launch import Place
 from gapsum.training.distributed.posting import Moment
@@ -96,12 +95,13 @@ class _MadeUpTask(Task):
     tokenizer_fingerprint, longest = "", (512, 256)
 
     def __init__(self, shape: Architecture, settings: TrainingSettings) -> None:
-        self._shape, self._settings, self.footprint = shape, settings, Footprint.of_pegasus(shape)
+        self._settings, self.footprint = settings, shape.footprint()
+        self._spec = FAMILIES[shape.family].spec(shape, dropout=settings.dropout)
         size = settings.batch_size
         self._pairs = pairs_like_c4(size, shape.rows, seed=1) + pairs_like_c4(size * settings.steps, shape.rows)
 
     def build_model(self, resuming: bool) -> nn.Module:
-        return Pegasus(self._shape, self._settings.dropout)
+        return self._spec.network()
 
     def groups(self, model: nn.Module) -> list[Group]:
         return [Group(dict(model.named_parameters()), InverseSqrt(self._settings.learning_rate))]
@@ -110,10 +110,10 @@ class _MadeUpTask(Task):
         size = self._settings.batch_size
         pairs = self._pairs[(step - 1) * size : step * size]
         return Work(
-            micro_batches=packed_batches(pairs, budget, self._shape.start_token),
+            micro_batches=self._spec.micro_batches(pairs, budget),
             divisors=(sum(len(pair.target) for pair in pairs),),
             counts={"tokens": sum(len(pair.source) + len(pair.target) for pair in pairs)},
-            flops=sum(self._shape.training_flops(len(pair.source), len(pair.target)) for pair in pairs),
+            flops=sum(self._spec.training_flops(len(pair.source), len(pair.target)) for pair in pairs),
         )
 
     def filler(self) -> PackedBatch:

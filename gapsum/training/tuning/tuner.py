@@ -11,9 +11,9 @@ from torch import Tensor
 
 from gapsum.model import cudnn as model_cudnn
 from gapsum.model.memory import TOO_LITTLE_MEMORY, smaller_than
-from gapsum.model.packing import PackedBatch
 from gapsum.model.packed.fast_paths import Twin, require_close
-from gapsum.model.pegasus.network import Pegasus
+from gapsum.model.packed.network import PackedNetwork
+from gapsum.model.packing import PackedBatch
 from gapsum.model.static_shape import UNLIMITED, Budget, StaticShape
 from gapsum.runtime.errors import JobFailedError
 from gapsum.runtime.progress import say, warn
@@ -48,7 +48,7 @@ class Tuner:
         self.paths: dict[str, str | None] = {}
         model, layout = engine.model, engine.layout
         on_gpu = layout.device == "cuda"
-        self._fusable = isinstance(model, Pegasus) and on_gpu and layout.bf16
+        self._fusable = isinstance(model, PackedNetwork) and on_gpu and layout.bf16
         usual = self._fusable and settings.steps >= STEPS_THAT_COMPILE
         # Stage 3 swaps the weights' storage under the compiled graphs.
         possible = getattr(model, "takes_static_batches", False) and layout.zero_stage < 3
@@ -78,7 +78,7 @@ class Tuner:
     def _suits(self, batch: Any) -> bool:
         """False if a path was dropped that the micro-batch depends on."""
         engine, self.tried_tokens = self._engine, batch.size
-        if isinstance(engine.model, Pegasus) and not self._choose_kernels(engine.model, batch):
+        if isinstance(engine.model, PackedNetwork) and not self._choose_kernels(engine.model, batch):
             return False
         if not isinstance(engine, LocalEngine):
             # DeepSpeed cannot leave a pass half done. If this one fails, the job starts again with a smaller one.
@@ -95,7 +95,7 @@ class Tuner:
             return False
         return True
 
-    def _choose_kernels(self, model: Pegasus, batch: PackedBatch) -> bool:
+    def _choose_kernels(self, model: PackedNetwork, batch: PackedBatch) -> bool:
         model.kernel, model.compiled = "plain", False
         if not (batch.static or self._fusable):
             return True
@@ -117,7 +117,7 @@ class Tuner:
         model.compiled = self._works(COMPILING, lambda: twin.check_compiled(model.kernel))
         return model.compiled
 
-    def _prefers_cudnn(self, twin: Twin, model: Pegasus) -> bool:
+    def _prefers_cudnn(self, twin: Twin, model: PackedNetwork) -> bool:
         offered = model_cudnn.is_offered(self._world.device, model.shape.hidden // model.shape.decoder_heads)
         if not (all(self._world.gather(offered)) and self._is_open(CUDNN)):
             return False

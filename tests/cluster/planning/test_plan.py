@@ -9,12 +9,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from cluster import PlanSettings, plan
 from gapsum.model.packing import PackedBatch
 from gapsum.model.pair import Pair
-from gapsum.model.pegasus.architecture import Architecture
+from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.model.pegasus.network import Pegasus
 
 
 def test_flops_equal_torchs_count_of_the_products():
-    shape = Architecture.symmetric(500, 2, 32, 80, 4)
+    shape = PegasusArchitecture.symmetric(500, 2, 32, 80, 4)
     with FlopCounterMode(display=False) as counter:
         Pegasus(shape, dropout=0.1)(PackedBatch.of([Pair(np.ones(40, int), np.ones(10, int))])).backward()
     # The plain form also computes the half of causal attention that is masked.

@@ -13,9 +13,9 @@ from gapsum import GapsumError
 from gapsum.cli import main
 from gapsum.doctor.report import Rank, Report, Speed
 from gapsum.model.memory import HardwareLayout
-from gapsum.model.pegasus.architecture import SIZES, Architecture
+from gapsum.model.pegasus.architecture import SIZES, PegasusArchitecture
 
-LARGE = Architecture.symmetric(96_103, *SIZES["large"])
+LARGE = PegasusArchitecture.symmetric(96_103, *SIZES["large"])
 PARAMETERS, TABLE = 568_699_904, 96_103 * 1024
 EXAMPLE_FLOPS = LARGE.training_flops(214, 126)
 RATES = Rates(compiled_flops=4e14, eager_flops=2e14, memory_bytes=2e12, bus_within_node=4e11, bus_across_nodes=1e10)
@@ -67,7 +67,7 @@ def test_without_graphs_the_host_bounds_a_small_share(round_figures):
     found = step(256, 1, rates=dataclasses.replace(RATES, has_graphs=False))
     assert found.device_seconds < 0.06
     assert found.seconds - found.exchange_seconds == pytest.approx(0.11)
-    half = dataclasses.replace(EVEN, shape=Architecture.symmetric(96_103, 8, 1024, 4096, 16), compiled=False)
+    half = dataclasses.replace(EVEN, shape=PegasusArchitecture.symmetric(96_103, 8, 1024, 4096, 16), compiled=False)
     assert step(256, 1, half).host_seconds == pytest.approx(0.08 + 0.01)
 
 

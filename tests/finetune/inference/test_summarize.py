@@ -11,11 +11,11 @@ import transformers
 from prose import documents, write_jsonl
 from seq2seq_folders import BEGIN, END, generated, random_seq2seq, save_with_letters
 
-from finetune.inference import writer
+from finetune.decoding import writer
 from finetune.decoding.codec import load_codec
 from finetune.decoding.settings import Decoding, DecodingSettings
-from finetune.inference.summarizer import Summarizer
 from finetune.decoding.windows import windows_of
+from finetune.inference.summarizer import Summarizer
 from gapsum.cli import main
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.sentences import split_sentences

@@ -11,10 +11,10 @@ from gapsum.model import attention as model_attention
 from gapsum.model import cudnn
 from gapsum.model import loss as model_loss
 from gapsum.model.memory import HardwareLayout
-from gapsum.model.packing import PackedBatch, packed_batches
-from gapsum.model.pegasus import blocks
-from gapsum.model.pegasus.architecture import Architecture
+from gapsum.model.packed import layers
 from gapsum.model.packed.fast_paths import Twin
+from gapsum.model.packing import PackedBatch, packed_batches
+from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.model.pegasus.network import Pegasus
 from gapsum.model.static_shape import Budget
 from gapsum.training.distributed.launch import Place
@@ -24,7 +24,7 @@ from gapsum.training.optim.schedules import InverseSqrt
 from gapsum.training.task import Group
 from gapsum.training.tuning.practice import practise
 
-SHAPE = Architecture.symmetric(301, 3, 64, 80, 2)
+SHAPE = PegasusArchitecture.symmetric(301, 3, 64, 80, 2)
 CPU = torch.device("cpu")
 
 
@@ -42,7 +42,7 @@ def graphs(monkeypatch):
         torch, "compile", lambda f, dynamic: compile_(f, dynamic=dynamic, fullgraph=True, backend=backend)
     )
     yield traced
-    blocks._compiled.cache_clear()
+    layers._compiled.cache_clear()
     model_loss._compiled_logit_gradient.cache_clear()
     torch._dynamo.reset()
 
@@ -90,7 +90,7 @@ def test_weights_in_an_engine_are_stacked_without_a_copy():
     expected = loss_and_gradients(model, [batch])
     engine_of(model, CPU)
     attention = model.decoder.layers[1].self_attn
-    stacked = blocks.stacked_weights(attention.q_proj, attention.k_proj, attention.v_proj)
+    stacked = layers.stacked_weights(attention.q_proj, attention.k_proj, attention.v_proj)
     assert stacked.data_ptr() == attention.q_proj.weight.data_ptr()
     torch.testing.assert_close(loss_and_gradients(model, [batch]), expected)
 
@@ -141,12 +141,12 @@ def test_the_trial_tells_a_wrong_attention_kernel_from_a_right_one(monkeypatch, 
 
 def test_the_trial_compares_compiled_blocks_with_their_dropout(monkeypatch, graphs, twin):
     def without_masks(block, x, weights, masks, *rest):
-        return blocks.Block._compute(block, x, weights, torch.ones_like(masks), *rest)
+        return block.compute(x, weights, torch.ones_like(masks), *rest)
 
     monkeypatch.setattr(model_attention, "attend_fused", dense_attention)
     twin.check_compiled("flash")
     with monkeypatch.context() as patch, pytest.raises(ArithmeticError, match="differs from the plain one"):
-        patch.setattr(blocks, "_compiled", lambda: without_masks)
+        patch.setattr(layers, "_compiled", lambda _: without_masks)
         twin.check_compiled("flash")
 
 
@@ -162,7 +162,7 @@ def test_each_fast_path_on_the_gpu_is_close_to_fp32_on_the_cpu(kernel, compiled,
     expected = loss_and_gradients(model, [PackedBatch.of(pairs)])
     model.kernel, model.compiled = kernel, compiled
     if recompute:
-        blocks.recompute_blocks(model)
+        layers.recompute_blocks(model)
     with torch.autocast("cuda", torch.bfloat16):
         found = loss_and_gradients(model.to(gpu), [batch.pinned() for batch in static_batches(pairs)], gpu)
     assert max((a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)) < 0.1
@@ -171,7 +171,7 @@ def test_each_fast_path_on_the_gpu_is_close_to_fp32_on_the_cpu(kernel, compiled,
 @pytest.mark.gpu
 def test_every_fast_path_passes_its_trial_on_the_gpu():
     paths = practise(
-        Architecture.symmetric(8103, 2, 256, 1024, 4), torch.device("cuda", 0), examples=32, steps=2
+        PegasusArchitecture.symmetric(8103, 2, 256, 1024, 4), torch.device("cuda", 0), examples=32, steps=2
     ).fast_paths
     assert paths.items() >= dict.fromkeys(("fused-attention", "compiling", "cuda-graphs")).items()
 

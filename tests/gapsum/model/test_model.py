@@ -8,12 +8,13 @@ from transformers import PegasusConfig, PegasusForConditionalGeneration
 
 from gapsum.model import attention
 from gapsum.model.loss import summed_loss
+from gapsum.model.memory import LOGITS_AT_ONCE
+from gapsum.model.packed.layers import recompute_blocks, shared_dropout
 from gapsum.model.packing import Packed, PackedBatch, within_budget
 from gapsum.model.pair import Pair
-from gapsum.model.pegasus.architecture import LOGITS_AT_ONCE, SIZES, Architecture
-from gapsum.model.pegasus.blocks import recompute_blocks, shared_dropout
-from gapsum.model.pegasus.spec import load_pegasus, transformers_name
+from gapsum.model.pegasus.architecture import SIZES, PegasusArchitecture
 from gapsum.model.pegasus.network import Pegasus
+from gapsum.model.pegasus.spec import PegasusSpec, transformers_name
 from gapsum.model.pegasus.stepwise import PegasusSteps
 
 
@@ -33,8 +34,8 @@ def random_pairs(lengths=((9, 4), (1, 1), (30, 17), (5, 12)), masked=0):
 def both_models(folder, smoothing=0.0, **config):
     theirs = random_pegasus(**config)
     theirs.save_pretrained(folder)
-    shape = Architecture.from_config(theirs.config.to_dict(), "test")
-    return load_pegasus(folder, shape, label_smoothing=smoothing).train(), theirs
+    shape = PegasusArchitecture.from_config(theirs.config.to_dict(), "test")
+    return PegasusSpec(shape, str(folder), label_smoothing=smoothing).network().train(), theirs
 
 
 @pytest.mark.parametrize(
@@ -75,7 +76,7 @@ def test_stepwise_logits_equal_transformers(tmp_path):
 
 @pytest.mark.parametrize(("size", "parameters"), [("base", 272_285_952), ("large", 568_699_904)])
 def test_presets_have_the_published_size(size, parameters):
-    shape = Architecture.symmetric(96_103, *SIZES[size])
+    shape = PegasusArchitecture.symmetric(96_103, *SIZES[size])
     with torch.device("meta"):
         theirs, ours = PegasusForConditionalGeneration(PegasusConfig.from_dict(shape.to_config(0.1))), Pegasus(shape)
     assert shape.parameters == parameters
@@ -85,7 +86,7 @@ def test_presets_have_the_published_size(size, parameters):
 
 def test_new_model_starts_as_specified():
     torch.manual_seed(0)
-    shape = Architecture.symmetric(2000, *SIZES["tiny"])
+    shape = PegasusArchitecture.symmetric(2000, *SIZES["tiny"])
     ours, theirs = Pegasus(shape), PegasusForConditionalGeneration(PegasusConfig.from_dict(shape.to_config(0.1)))
     torch.testing.assert_close(ours.encoder.embed_positions.weight, theirs.model.encoder.embed_positions.weight)
     assert ours.embedding.std().item() == pytest.approx(128**-0.5, rel=0.01)
@@ -109,7 +110,7 @@ def test_loss_never_holds_all_logits(monkeypatch):
 
 
 def test_filler_has_no_loss_and_no_gradient():
-    model = Pegasus(Architecture.symmetric(300, 1, 8, 8, 2), dropout=0.1, label_smoothing=0.1)
+    model = Pegasus(PegasusArchitecture.symmetric(300, 1, 8, 8, 2), dropout=0.1, label_smoothing=0.1)
     loss = model(PackedBatch.filler())
     loss.backward()
     assert loss == 0

@@ -5,8 +5,8 @@ import pytest
 import torch
 from seq2seq_folders import BEGIN, END, PAD, generated, random_seq2seq
 
-from gapsum.model.pegasus.architecture import Architecture
-from gapsum.model.pegasus.spec import load_pegasus
+from gapsum.model.pegasus.architecture import PegasusArchitecture
+from gapsum.model.pegasus.spec import PegasusSpec
 from gapsum.model.pegasus.stepwise import PegasusSteps
 from gapsum.model.search.beams import Search, _top, best_outputs
 from gapsum.model.stock.stepwise import TransformersSteps
@@ -51,7 +51,7 @@ def test_search_equals_generate(kind, tmp_path):
     model = random_seq2seq(kind, eagerness=2.0)
     if kind == "pegasus":
         model.save_pretrained(tmp_path)
-        ours = load_pegasus(tmp_path, Architecture.from_config(model.config.to_dict(), ""))
+        ours = PegasusSpec(PegasusArchitecture.from_config(model.config.to_dict(), ""), str(tmp_path)).network()
     lengths = set()
     for case in CASES if kind in ("pegasus", "bart", "t5") else CASES[1::3] + CASES[-1:]:
         with torch.inference_mode():

@@ -12,7 +12,7 @@ from ranks import script_on_ranks
 from gapsum.model import attention, loss
 from gapsum.model.memory import HardwareLayout
 from gapsum.model.packing import PackedBatch
-from gapsum.model.pegasus.architecture import Architecture
+from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.model.pegasus.network import Pegasus
 from gapsum.model.static_shape import StaticShape
 from gapsum.training.distributed.launch import Place
@@ -28,7 +28,7 @@ def test_gradients_are_summed_by_parameter_though_they_arrive_in_other_orders():
 
 def compare_with_one_process(world, stage, bf16, offload):
     torch.manual_seed(0)
-    model = Pegasus(Architecture.symmetric(301, 1, 64, 80, 2))
+    model = Pegasus(PegasusArchitecture.symmetric(301, 1, 64, 80, 2))
     plain, found = copy.deepcopy(model), []
     model.kernel, model.compiled = "flash", True
     layout = HardwareLayout("cpu", 0, 2, stage, bf16, offload, False, "adafactor")

@@ -8,8 +8,8 @@ from forked import Job, fork_server
 from tiny import TINY, flags, losses
 
 from gapsum.cli import main
-from gapsum.model.memory import Footprint, HardwareLayout
-from gapsum.model.pegasus.architecture import SIZES, Architecture
+from gapsum.model.memory import HardwareLayout
+from gapsum.model.pegasus.architecture import SIZES, PegasusArchitecture
 
 RUN = TINY | {"batch_size": 24, "steps": 6, "save_every": 2, "dropout": 0, "learning_rate": 0.01}
 RUN |= {"input_tokens": 64, "target_tokens": 32, "validation_examples": 0, "micro_batch_tokens": 2048}
@@ -75,6 +75,6 @@ def test_where_smaller_micro_batches_do_not_help_the_run_ends_and_keeps_no_limit
     ("gigabytes", "ranks", "stage"), [(80, 8, 1), (80, 256, 1), (16, 8, 1), (11, 8, 2), (80, 1, 0)]
 )
 def test_the_default_stage_is_the_lowest_that_fits(gigabytes, ranks, stage):
-    footprint = Footprint.of_pegasus(Architecture.symmetric(96_103, *SIZES["large"]))
+    footprint = PegasusArchitecture.symmetric(96_103, *SIZES["large"]).footprint()
     layout = HardwareLayout("cuda", gigabytes << 30, ranks, min(ranks - 1, 1), True, False, False, "adafactor")
     assert footprint.fitting_stage(layout) == stage

@@ -1,0 +1,92 @@
+"""The sizes of a model of one of gapsum's own families. Needs no torch."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from gapsum.model.memory import Footprint
+from gapsum.runtime.errors import GapsumError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture(ABC):
+    # Its family's key in `FAMILIES`.
+    family: ClassVar[str]
+    # By name: layers on each side, hidden, feed-forward, heads.
+    sizes: ClassVar[Mapping[str, tuple[int, int, int, int]]]
+
+    rows: int
+    hidden: int
+    encoder_layers: int
+    decoder_layers: int
+    encoder_heads: int
+    decoder_heads: int
+    encoder_feed_forward: int
+    decoder_feed_forward: int
+    positions: int = 512
+    activation: str = "relu"
+    scale_embedding: bool = True
+    start_token: int = 0
+    # The decoder's weights are the encoder's, but for its attention to the source.
+    shared: bool = False
+
+    @classmethod
+    def symmetric(
+        cls, rows: int, layers: int, hidden: int, feed_forward: int, heads: int, positions: int = 512
+    ) -> Self:
+        if hidden % heads:
+            raise GapsumError(f"--hidden ({hidden}) must be a multiple of --heads ({heads}).")
+        return cls(
+            rows=rows,
+            hidden=hidden,
+            encoder_layers=layers,
+            decoder_layers=layers,
+            encoder_heads=heads,
+            decoder_heads=heads,
+            encoder_feed_forward=feed_forward,
+            decoder_feed_forward=feed_forward,
+            positions=positions,
+        )
+
+    def with_positions(self, *lengths: int) -> Self:
+        """With room for sequences of these lengths too."""
+        return dataclasses.replace(self, positions=max(self.positions, *lengths))
+
+    @classmethod
+    @abstractmethod
+    def recognises(cls, config: Mapping[str, Any]) -> bool:
+        """Whether a transformers `config.json` is of this family."""
+
+    @classmethod
+    @abstractmethod
+    def from_config(cls, config: Mapping[str, Any], source: str) -> Self: ...
+
+    @abstractmethod
+    def to_config(self, dropout: float) -> dict[str, Any]: ...
+
+    @property
+    @abstractmethod
+    def parameters(self) -> int: ...
+
+    @abstractmethod
+    def training_flops(self, source: float, target: float) -> float:
+        """For one example of these lengths: 2 for each multiply-add, and twice as much again for the backward pass."""
+
+    @property
+    @abstractmethod
+    def kept_by_block(self) -> int:
+        """The numbers that a decoder block keeps for each token until the backward pass."""
+
+    def footprint(self, length: float | None = None) -> Footprint:
+        """`length` is an input's usual length, where that is known to be below the limit."""
+        # A source token is projected in every decoder block too, so both sides cost about as much as a decoder token.
+        return Footprint(
+            parameters=self.parameters,
+            table=self.rows * self.hidden,
+            blocks=max(self.encoder_layers, self.decoder_layers),
+            hidden=self.hidden,
+            kept_by_block=self.kept_by_block,
+            attention_weights=int(2.5 * self.encoder_heads * (length or self.positions)),
+        )

@@ -1,0 +1,67 @@
+"""The table of model families. Needs no torch until a `ModelSpec` is made."""
+
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from gapsum.io import formats
+from gapsum.model.architecture import Architecture
+from gapsum.model.pegasus.architecture import PegasusArchitecture
+
+if TYPE_CHECKING:
+    from gapsum.model.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Family:
+    # As runs store it.
+    name: str
+    # Its `ModelSpec`, by name, since that imports torch.
+    spec_class: str
+    # With one, it can be made from nothing and pretrained, and takes inputs of any length.
+    architecture: type[Architecture] | None = None
+    # Whether it reads text with a vocabulary from `gapsum tokenizer train`, or else with `AutoTokenizer`.
+    has_own_vocabulary: bool = False
+
+    def shape_of(self, config: Mapping[str, Any], source: str) -> Architecture | None:
+        return self.architecture.from_config(config, source) if self.architecture else None
+
+    def spec(
+        self, shape: Architecture | None, source: str | None = None, dropout: float = 0.0, label_smoothing: float = 0.0
+    ) -> "ModelSpec":
+        return pkgutil.resolve_name(self.spec_class)(shape, source, dropout, label_smoothing)
+
+
+_STOCK = Family("transformers", "gapsum.model.stock.spec:StockSpec")
+FAMILIES = {
+    family.name: family
+    for family in (
+        Family("pegasus", "gapsum.model.pegasus.spec:PegasusSpec", PegasusArchitecture, has_own_vocabulary=True),
+        _STOCK,
+    )
+}
+
+
+def family_of(config: Mapping[str, Any]) -> Family:
+    """Of a transformers `config.json`."""
+    return next((it for it in FAMILIES.values() if it.architecture and it.architecture.recognises(config)), _STOCK)
+
+
+def architecture_with(size: str) -> type[Architecture]:
+    """The one that has a size of this name."""
+    return next(it.architecture for it in FAMILIES.values() if it.architecture and size in it.architecture.sizes)
+
+
+def new_shape(size: str, rows: int) -> Architecture:
+    kind = architecture_with(size)
+    return kind.symmetric(rows, *kind.sizes[size])
+
+
+def stored_shape(stored: Mapping[str, Any]) -> Architecture:
+    def shape(family: str, **sizes: Any) -> Architecture:
+        kind = FAMILIES[family].architecture
+        assert kind
+        return kind(**sizes)
+
+    return formats.ARCHITECTURE.load(shape, stored)

@@ -1,0 +1,60 @@
+"""The family of all models that no other claims. It always starts from a transformers folder."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from gapsum.io.model_source import local_folder, read_config
+from gapsum.io.tensor_file import StoredTensor
+from gapsum.model.memory import Footprint
+from gapsum.model.pair import Pair
+from gapsum.model.spec import ModelSpec
+from gapsum.model.static_shape import Budget
+from gapsum.model.stock.padded import PaddedBatch, PaddedModel, dropout_options, flops_by_token, padded_groups
+from gapsum.model.weights import hold_frozen_weights_as_buffers, load_pretrained, save_model
+
+
+class StockSpec(ModelSpec):
+    """Only the loaded model tells its sizes, so it is loaded at once."""
+
+    def __init__(self, shape: None, source: str, dropout: float, label_smoothing: float) -> None:
+        folder = local_folder(source, weights=True)
+        config = read_config(folder, source)
+        model = load_pretrained(folder, **dropout_options(config, dropout))
+        # With its own dropout rates, or a model trained without dropout would seem to have none to set.
+        own_rates = {name: config[name] for name in dropout_options(config, 0.0)}
+        self._config = json.loads(model.config.to_json_string()) | own_rates
+        self._network, self._flops = PaddedModel(model, label_smoothing), flops_by_token(model, model.get_encoder())
+
+    def network(self) -> PaddedModel:
+        return self._network
+
+    def to_train(self, *, resuming: bool, recompute: bool) -> PaddedModel:
+        hold_frozen_weights_as_buffers(self._network)
+        if recompute:
+            self._network.model.gradient_checkpointing_enable({"use_reentrant": False})
+        return self._network
+
+    def save(self, folder: str, weights: Mapping[str, StoredTensor]) -> None:
+        save_model(folder, {name.removeprefix("model."): tensor for name, tensor in weights.items()}, self._config)
+
+    def micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[PaddedBatch]:
+        return [PaddedBatch.of(group, self._network.pad_token) for group in padded_groups(pairs, budget.tokens)]
+
+    def filler(self) -> PaddedBatch:
+        return PaddedBatch.filler(self._network.pad_token)
+
+    def training_flops(self, source: int, target: int) -> float:
+        return self._flops[0] * source + self._flops[1] * target
+
+    def footprint(self, input_tokens: int) -> Footprint:
+        config, table = self._network.model.config, self._network.model.get_input_embeddings().weight
+        rows, hidden = table.shape
+        return Footprint(
+            parameters=sum(it.numel() for it in self._network.parameters() if it.requires_grad),
+            table=table.numel(),
+            blocks=getattr(config, "num_hidden_layers", 12),
+            hidden=hidden,
+            kept_by_block=36 * hidden,
+            attention_weights=3 * getattr(config, "num_attention_heads", 16) * input_tokens,
+            logits_by_token=rows // 3,  # Up to a third of the tokens are targets.
+        )
