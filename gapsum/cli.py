@@ -13,6 +13,7 @@ __all__ = ["main"]
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command line and return its exit code."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    continues = False
     try:
         if not arguments or (arguments[-1] in ("-h", "--help") and command_name(arguments) is None):
             print(overview(*arguments[:1]))
@@ -21,7 +22,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
             print(f"gapsum {version('gapsum')}")
         else:
-            command, settings = parse(arguments)
+            try:
+                command, settings = parse(arguments)
+            except SystemExit:  # argparse has printed the help.
+                return 0
+            continues = command.owns_folder and command.kind != "plain"
             command.run(settings)
         sys.stdout.flush()
     except AlreadyReportedError as error:
@@ -31,12 +36,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return error.exit_code
     except BrokenPipeError:
         # The reader has gone, as with `| head`. Python would complain once more when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if sys.stdout is sys.__stdout__:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
         print(f"gapsum: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("gapsum: interrupted. The same command continues the work.", file=sys.stderr)
+        print("gapsum: interrupted." + (" The same command continues the work." if continues else ""), file=sys.stderr)
         return 130
     return 0

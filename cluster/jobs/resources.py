@@ -16,7 +16,9 @@ _TIME = re.compile(r"\d+(:\d+){0,2}|\d+-\d+(:\d+){0,2}")
 class Resources(Settings):
     """None leaves the choice to the site's profile, and then to the scheduler."""
 
-    nodes: int | None = setting("machines, for training and for commands that run on Ray (default: 1)", None, minimum=1)
+    nodes: int | None = setting(
+        "machines, for training and for commands that run on Ray (default: 1)", None, minimum=1, topic="Resources"
+    )
     gpus: int | None = setting("GPUs on each machine; training gets a rank for each (default: 0)", None, minimum=0)
     cpus: int | None = setting("CPUs on each machine", None, minimum=1)
     memory: str | None = setting("memory on each machine, such as 64G", None, metavar="SIZE")

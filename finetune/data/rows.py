@@ -44,10 +44,10 @@ class Labelled:
 @dataclass(frozen=True, kw_only=True)
 class ColumnSettings(Settings):
     document_field: str | None = setting(
-        "The column of the documents, if it has none of the usual names.", None, metavar="NAME"
+        "the column of the documents, if it has no usual name", None, metavar="NAME", topic="Columns"
     )
     summary_field: str | None = setting(
-        "The column of the reference summaries, if it has none of the usual names.", None, metavar="NAME"
+        "the column of the reference summaries, if it has no usual name", None, metavar="NAME"
     )
 
 

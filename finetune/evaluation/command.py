@@ -43,7 +43,7 @@ class EvaluateSettings(Settings):
         metavar="CODE",
     )
     seed: int = setting("the seed of the intervals and the paired test", 0, minimum=0)
-    prediction_field: str = setting("the column of the predictions", "prediction", metavar="NAME")
+    prediction_field: str = setting("the column of the predictions", "prediction", metavar="NAME", topic="Columns")
     reference_field: str = setting("the column of the references", "reference", metavar="NAME")
 
     def _check_together(self) -> None:

@@ -28,11 +28,16 @@ class SweepSettings(Placement, FinetuneOptions):
     out: str = setting("the sweep's folder; the same command continues it", metavar="DIR", may_change=True)
     seed: int | None = setting("one seed, in place of --seeds", None, minimum=0)  # type: ignore[assignment]
     keep_weights: Literal["all", "model", "none"] = setting(
-        "what each finished cell keeps: checkpoints and model, the model, or neither", "none", may_change=True
+        "what each finished cell keeps: checkpoints and model, the model, or neither",
+        "none",
+        may_change=True,
+        topic="Checkpoints and metrics",
     )
     datasets: tuple[str, ...] = setting("known names, NAME=PATH, files or folders", positional=True, metavar="DATASET")
     init: tuple[str, ...] = setting(
-        f"starting models: runs, transformers folders, hub names, or {SCRATCH} for none", metavar="MODEL,..."
+        f"starting models: runs, transformers folders, hub names, or {SCRATCH} for none",
+        metavar="MODEL,...",
+        topic="Main options",
     )
     examples: tuple[str, ...] = setting(
         "sizes of the training set: numbers, or all", ("0", "10", "100", "1000", "10000"), metavar="N,N,..."

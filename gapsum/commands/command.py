@@ -3,12 +3,14 @@
 import argparse
 import functools
 import importlib
+import textwrap
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass
 from typing import Any, Generic, Literal, NoReturn, TypeVar
 
-from gapsum.commands.settings import FROM_PRESET, Settings, Spec, flag_of, spec_named, specs_of
+from gapsum.commands.help import MAIN, TOPICS, by_topic, metavar_of
+from gapsum.commands.settings import Settings, Spec, closest_name, flag_of, spec_named, specs_of
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
 
@@ -40,18 +42,34 @@ class _Parser(argparse.ArgumentParser):
         raise GapsumError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
+class _Formatter(argparse.HelpFormatter):
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        return textwrap.wrap(text, width, break_on_hyphens=False)  # So that flags stay whole.
+
+
 def parse_settings(settings: type[S], arguments: Sequence[str], program: str, summary: str = "") -> S:
-    parser = _Parser(prog=program, description=summary, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+    """The settings that a command line gives, over those of its `--config` file."""
+    parser = _Parser(program, description=summary, formatter_class=_Formatter, allow_abbrev=False, add_help=False)
     specs = specs_of(settings)
-    for spec in specs:
-        _add_argument(parser, spec)
+    groups = {topic: parser.add_argument_group(topic) for topic in TOPICS}
+    for topic, entries in by_topic(settings).items():
+        for spec, text in entries:
+            _add_argument(groups[topic], spec, text)
     positionals = [spec.label + ("..." if spec.many else "") for spec in specs if spec.rules.positional]
     required = [f"{s.label} {s.rules.metavar or ''}" for s in specs if s.default is MISSING and not s.rules.positional]
     parser.usage = " ".join(["%(prog)s", *positionals, *required, "[options]"])
-    parser.add_argument("--config", metavar="FILE.toml", help="settings by name; flags override them")
+    groups[MAIN].add_argument("--config", metavar="FILE.toml", help="settings by name; flags override them")
+    groups[MAIN].add_argument("-h", "--help", action="help", help="show this help")
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # From the deepspeed launcher.
-    parse = parser.parse_args if "--" in arguments else parser.parse_intermixed_args
-    flags = {name: value for name, value in vars(parse(arguments)).items() if value not in (None, [])}
+    parse = parser.parse_known_args if "--" in arguments else parser.parse_known_intermixed_args
+    given, unknown = parse(arguments)
+    for flag in (word.partition("=")[0] for word in unknown if word.startswith("-")):
+        names = [spec.name for spec in specs if not spec.rules.positional]
+        if close := closest_name(flag.lstrip("-").replace("-", "_"), [*names, "config"]):
+            raise GapsumError(f"`{program}` has no flag {flag}. Did you mean {flag_of(close)}?")
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    flags = {name: value for name, value in vars(given).items() if value not in (None, [])}
     flags.pop("local_rank", None)
     config = flags.pop("config", None)
     stored = checked_table(read_toml(config), settings, config) if config else {}
@@ -84,28 +102,20 @@ def arguments_for(settings: type[Settings], values: Mapping[str, Any]) -> list[s
     return positionals + flags
 
 
-def _add_argument(parser: argparse.ArgumentParser, spec: Spec) -> None:
-    text = spec.rules.help
-    if spec.default is FROM_PRESET:
-        text += " (default: the preset's)"
-    elif spec.default not in (MISSING, None, (), "") and spec.default is not False:
-        text += f" (default: {','.join(map(str, spec.default)) if spec.many else spec.default})"
+def _add_argument(group: argparse._ArgumentGroup, spec: Spec, text: str) -> None:
     text = text.replace("%", "%%")
     if spec.rules.positional:
-        parser.add_argument(spec.name, metavar=spec.label, nargs="*" if spec.many else "?", help=text, default=None)
+        group.add_argument(spec.name, metavar=spec.label, nargs="*" if spec.many else "?", help=text)
     elif spec.kind is bool:
-        parser.add_argument(spec.label, action=argparse.BooleanOptionalAction, help=text)
+        group.add_argument(spec.label, action=argparse.BooleanOptionalAction, help=text)
     else:
-        metavar = (
-            spec.rules.metavar or "|".join(map(str, spec.choices)) or {int: "N", float: "X"}.get(spec.kind, "TEXT")
-        )
-        action = "append" if spec.rules.repeated else "store"
-        parser.add_argument(
-            spec.label, metavar=metavar, type=functools.partial(read_value, spec), action=action, help=text
-        )
+        action, read = "append" if spec.rules.repeated else "store", functools.partial(read_value, spec)
+        group.add_argument(spec.label, metavar=metavar_of(spec), type=read, action=action, help=text)
 
 
 def read_value(spec: Spec, text: str) -> Any:
+    """A flag's text as its setting's type, not yet checked."""
+
     def item(part: str) -> Any:
         try:
             return spec.kind(part)
@@ -118,6 +128,7 @@ def read_value(spec: Spec, text: str) -> Any:
 
 
 def read_toml(path: str) -> dict[str, Any]:
+    """The tables of a TOML file, in UTF-8 or UTF-16."""
     data = storage.read_bytes(path)
     try:
         return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))

@@ -6,7 +6,7 @@ import math
 import os
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any, Literal, Self
 
@@ -23,6 +23,8 @@ FROM_PRESET: Any = _FromPreset()
 
 @dataclass(frozen=True)
 class SettingRules:
+    """What a setting declares beside its type and default."""
+
     help: str
     metavar: str | None = None
     positional: bool = False
@@ -34,6 +36,8 @@ class SettingRules:
     below: float | None = None
     # The value may differ when a job is continued, because it does not decide the result.
     may_change: bool = False
+    # The heading in the help, from `help.TOPICS`, of this setting and of those after it in its class.
+    topic: str | None = None
 
 
 def setting(help: str, default: Any = MISSING, **rules: Any) -> Any:
@@ -42,6 +46,7 @@ def setting(help: str, default: Any = MISSING, **rules: Any) -> Any:
 
 
 def flag_of(name: str) -> str:
+    """`--batch-size` for `batch_size`."""
     return "--" + name.replace("_", "-")
 
 
@@ -59,9 +64,11 @@ class Spec:
 
     @property
     def label(self) -> str:
+        """Its name on the command line."""
         return (self.rules.metavar or self.name.upper()) if self.rules.positional else flag_of(self.name)
 
     def checked(self, value: Any) -> Any:
+        """The value in its declared type. One of another type, or out of range, is refused."""
         if value is None and self.optional:
             return None
         if not self.many:
@@ -99,6 +106,7 @@ class Spec:
 
 
 def specs_of(settings: type) -> tuple[Spec, ...]:
+    """All settings of a class, inherited ones first."""
     hints = typing.get_type_hints(settings)
     specs = []
     for field in dataclasses.fields(settings):
@@ -115,11 +123,19 @@ def specs_of(settings: type) -> tuple[Spec, ...]:
     return tuple(specs)
 
 
+def closest_name(name: str, names: Collection[str]) -> str | None:
+    """The name that was probably meant: by its initials, as in `lr`, by its beginning, or by its spelling."""
+    by_initials = [it for it in names if len(name) > 1 and name == "".join(word[0] for word in it.split("_"))]
+    by_beginning = [it for it in names if len(name) > 2 and it.startswith(name)]
+    return next(iter(by_initials or by_beginning or difflib.get_close_matches(name, names, n=1, cutoff=0.65)), None)
+
+
 def spec_named(settings: type, name: str) -> Spec:
+    """One setting. An unknown name is refused, with the closest known one."""
     specs = {spec.name: spec for spec in specs_of(settings)}
     if name not in specs:
-        close = difflib.get_close_matches(name, specs, n=1)
-        remedy = f"Did you mean '{close[0]}'?" if close else f"The settings are: {', '.join(specs)}."
+        close = closest_name(name, specs)
+        remedy = f"Did you mean '{close}'?" if close else f"The settings are: {', '.join(specs)}."
         raise GapsumError(f"There is no setting '{name}'. {remedy}")
     return specs[name]
 
@@ -141,6 +157,11 @@ class Settings:
 
     def _preset_values(self) -> Mapping[str, Any]:
         """Values for the fields that were left at `FROM_PRESET`."""
+        return {}
+
+    @classmethod
+    def _defaults_by_case(cls) -> Mapping[str, Mapping[str, Any]]:
+        """For the help: the defaults that depend on a preset or another case. The case "" is the usual one."""
         return {}
 
     def _check_together(self) -> None:

@@ -16,7 +16,7 @@ class CorpusSettings(Settings):
         metavar="INPUT",
     )
     out: str = setting("the corpus's folder, local or a URL", metavar="DIR", may_change=True)
-    language: str = setting("keep documents in this language; any keeps all", "en", metavar="CODE")
+    language: str = setting("keep documents in this language; any keeps all", "en", metavar="CODE", topic="Filters")
     min_words: int = setting("remove shorter documents", 50, minimum=1)
     c4_rules: bool = setting("apply C4's rules for lines and pages", False)
     bad_words: str | None = setting(
@@ -33,9 +33,13 @@ class CorpusSettings(Settings):
         may_change=True,
         metavar="DATASET",
     )
-    text_field: str | None = setting("the column with the text (default: text or a usual name)", None, metavar="NAME")
+    text_field: str | None = setting(
+        "the column with the text (default: text or a usual name)", None, metavar="NAME", topic="Main options"
+    )
     max_files: int | None = setting("take only the first N files of each INPUT", None, minimum=1, may_change=True)
-    workers: int | None = setting("actors (default: one for each CPU)", None, minimum=1, may_change=True)
+    workers: int | None = setting(
+        "actors (default: one for each CPU)", None, minimum=1, may_change=True, topic="Resources"
+    )
     ray_address: str | None = setting(
         "a running Ray cluster, as HOST:PORT or auto (default: a private Ray on this machine)",
         None,

@@ -54,11 +54,10 @@ def test_bad_settings_get_one_message(tmp_path, capsys, arguments, config, messa
 
 def test_no_commands_help_loads_a_heavy_library():
     script = f"""
-import contextlib, sys
+import sys
 from gapsum.cli import main
 for name in {list(COMMANDS)}:
-    with contextlib.suppress(SystemExit):
-        main([*name.split(), "--help"])
+    main([*name.split(), "--help"])
 assert not {{"torch", "deepspeed", "ray", "transformers"}} & set(sys.modules)
 """
     shown = subprocess.run([sys.executable, "-P", "-c", script], check=True, capture_output=True, text=True).stdout

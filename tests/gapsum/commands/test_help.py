@@ -1,0 +1,110 @@
+import contextlib
+import io
+import re
+
+import pytest
+
+from finetune import FinetuneSettings
+from gapsum.cli import main
+from gapsum.commands.help import by_topic
+from gapsum.commands.settings import FROM_PRESET, specs_of
+from gapsum.commands.table import COMMANDS, STAGES, load
+from pretrain import PretrainSettings
+
+
+def shown(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        assert main(arguments) == 0
+    return text.getvalue()
+
+
+def flags_by_heading(command):
+    sections = re.findall(r"^(\w[\w ]*):\n((?: .*\n)+)", shown(command, "--help"), re.MULTILINE)
+    return {heading: re.findall(r"^  (--[\w-]+)", text, re.MULTILINE) for heading, text in sections}
+
+
+def default_of(settings, name):
+    (text,) = (text for entries in by_topic(settings).values() for spec, text in entries if spec.name == name)
+    return text.partition("(default: ")[2].removesuffix(")")
+
+
+def test_commands_are_listed_by_stage_and_a_group_by_itself():
+    assert re.findall(r"^(\w.*):$", shown("--help"), re.MULTILINE) == list(STAGES)
+    for group, names in {"tokenizer": ["tokenizer train"], "human": ["human export", "human score"]}.items():
+        assert re.findall(r"^  (\w+(?: \w+)?)  ", shown(group, "--help"), re.MULTILINE) == names
+
+
+@pytest.mark.parametrize("command", ["finetune", "sweep"])
+def test_flags_stand_under_their_topics_and_bertsums_apart(command):
+    flags = flags_by_heading(command)
+    assert set(flags["BERTSUM"]) == {
+        *("--sentence-layers", "--interval-segments", "--decoder-learning-rate", "--decoder-warmup-steps"),
+        *("--sentences", "--windows"),
+    }
+    assert {"--init", "--out", "--steps"} <= set(flags["Main options"])
+    assert "--learning-rate" in flags["Optimizer"]
+    assert "--beams" in flags["Decoding"]
+    assert "--zero-stage" in flags["Memory and speed"]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_setting_is_shown_once_and_a_presets_default_has_a_value(command):
+    settings, text = load(command).settings, shown(*command.split(), "--help")
+    assert "preset's" not in text
+    assert "FROM_PRESET" not in text
+    for spec in specs_of(settings):
+        assert len(re.findall(rf"^  {re.escape(spec.label)}[ ,\n]", text, re.MULTILINE)) == 1
+        assert spec.default is not FROM_PRESET or default_of(settings, spec.name)
+
+
+@pytest.mark.parametrize("preset", ["tiny", "small", "base", "large", "mixed"])
+@pytest.mark.parametrize("name", ["steps", "batch_size", "learning_rate", "kept_share", "score_noise"])
+def test_pretrainings_defaults_are_the_values_that_a_run_gets(preset, name):
+    cases = (case.split(" for ") for case in default_of(PretrainSettings, name).split("; "))
+    (value,) = (value for value, presets in cases if preset in presets.split(", "))
+    assert float(value) == getattr(PretrainSettings(shards=("s",), out="o", preset=preset), name)
+
+
+@pytest.mark.parametrize(
+    ("case", "flags"),
+    [
+        ("", {}),
+        (" for --preset tiny", {"preset": "tiny"}),
+        (" for extractive BERTSUM", {"system": "bertsum-ext"}),
+    ],
+)
+@pytest.mark.parametrize("name", ["steps", "batch_size", "learning_rate"])
+def test_finetunings_defaults_are_the_values_that_a_run_gets(case, flags, name):
+    value = getattr(FinetuneSettings(dataset="pairs.csv", out="o", init="model", **flags), name)
+    assert f"{value:g}{case}" in re.split("[;,] ", default_of(FinetuneSettings, name))
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        (["--lr", "0.1"], "--learning-rate"),
+        (["--lr=0.1"], "--learning-rate"),
+        (["--learning_rate", "0.1"], "--learning-rate"),
+        (["--batch", "8"], "--batch-size"),
+        (["--stpes", "8"], "--steps"),
+        (["--confg", "c.toml"], "--config"),
+    ],
+)
+def test_an_unknown_flag_gets_the_one_that_was_meant(capsys, typed, meant):
+    assert main(["finetune", "pairs.csv", "--out", "o", *typed]) == 2
+    assert f"no flag {typed[0].partition('=')[0]}. Did you mean {meant}?" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("extra", ["--colour", "more.csv"])
+def test_an_unknown_argument_that_resembles_nothing_is_refused_without_a_guess(capsys, extra):
+    assert main(["finetune", "pairs.csv", "--out", "o", extra]) == 2
+    assert f"Unrecognized arguments: {extra}. See `gapsum finetune --help`." in capsys.readouterr().err
+
+
+def test_results_reach_a_standard_output_that_takes_only_text(tmp_path):
+    (rows := tmp_path / "rows.jsonl").write_text('{"text": "Der Bär schläft. Es regnet.", "summary": "Bär"}\n', "utf-8")
+    for command in (["select"], ["baseline", "lead"], ["examples", "--splits=train"]):
+        assert "Der Bär schläft." in shown(*command, str(rows))
+    (lead := tmp_path / "lead.jsonl").write_text(shown("baseline", "lead", str(rows)), "utf-8")
+    assert "ROUGE-1" in shown("evaluate", str(lead))
+    assert "quickstart" in shown("recipes")
