@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
 
 T = TypeVar("T")
@@ -43,6 +44,12 @@ class Format:
             migrate(stored)
         stored.update(self.header)
 
+    def read(self, path: str) -> dict[str, Any]:
+        """The JSON file's contents, checked and up to date."""
+        stored = storage.read_json(path)
+        self.check(path, stored)
+        return stored
+
 
 @dataclass(frozen=True)
 class Keys:
@@ -69,6 +76,9 @@ class Keys:
 REJECTED = Keys("file line reason")
 
 CORPUS = Format("gapsum-corpus")
+CORPUS_JOB = Keys(
+    "settings inputs=stamps part_bytes=batch_bytes groups=group_lengths sample_bytes", later={"sample_bytes": None}
+)
 
 TOKENIZER = Format("gapsum-tokenizer")
 TOKENIZER_REPORT = Keys(
@@ -78,6 +88,7 @@ TOKENIZER_REPORT = Keys(
 
 SHARDS = Format("gapsum-shards")
 SHARD_JOB = Format("gapsum-shard-job")
+SHARD_JOB_RECORD = Keys("settings tar_text_bytes=batch_bytes held_out_interval group_lengths sample_bytes files=stamps")
 SHARD_GROUP = Keys("tars rejected held_out")
 
 RUN = Format("gapsum-run")

@@ -1,1 +1,1 @@
-"""Internal: `gapsum corpus`, from crawls to a clean corpus without duplicates."""
+"""`gapsum corpus`, from crawls to a clean corpus without duplicates."""

@@ -1,15 +1,24 @@
 """Runs the steps in order: clean every part, merge the keys, merge the copies, write every part, report."""
 
 import functools
-import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
-from gapsum.io import storage
+from cluster.ray_data.inputs import InputPlan, plan_for
+from cluster.ray_data.job import REJECTED_FILE, Pipeline, ResumableJob, Run
+from gapsum.io import formats, storage
+from gapsum.io.folder import require_unused
+from gapsum.records import CorpusFile
+from gapsum.records.find import UNFINISHED_FOLDER
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress
+from pretrain.corpora.overlap import held_out_texts, overlap_index
+from pretrain.corpora.rules import PageFilter
 from pretrain.corpora.steps import (
     EXAMPLES,
+    OVERLAP_INDEX,
     CorpusWorker,
     Merge,
     Reading,
@@ -18,55 +27,91 @@ from pretrain.corpora.steps import (
     part_name,
     parts_done,
 )
-from pretrain.sharding.plan import Plan
-from pretrain.shards.manifest import REJECTED_FILE
 
-# Runs each step of some sources through a worker, in any order, and yields its name and record.
-Run = Callable[[Sequence[Iterable[Any]]], Iterable[tuple[str, dict[str, Any]]]]
-
+MANIFEST_FILE = "manifest.json"
 RUNS_MERGED_AT_ONCE = 64
 _STEPS_IN_A_SOURCE = 64
 
 
-class CorpusJob:
-    """The caller owns the folder. This process holds a small record for each part, and no document."""
+class CorpusJob(ResumableJob):
+    """This process holds a small record for each part, and no document."""
 
-    def __init__(self, folder: str, shop: CorpusWorker, plan: Plan, text_field: str | None, run: Run) -> None:
-        self._folder, self._shop, self._plan, self._text_field, self._run = folder, shop, plan, text_field, run
-        storage.remove_partial_files(shop.work)
-        self._stored = set(storage.list_names(shop.work))
-        self._record = functools.cache(lambda name: storage.read_json(shop.path(f"{name}.json")))
+    FORMAT, KEYS = formats.CORPUS, formats.CORPUS_JOB
+    RECORD_FILE, REFUSAL_FILE = ".job.json", f"{UNFINISHED_FOLDER}/refused"
 
-    def run(self) -> dict[str, Any]:
-        """Returns the counts."""
+    def __init__(
+        self, out: str, settings: Mapping[str, Any], files: list[CorpusFile], rules: PageFilter, exclude: Sequence[str]
+    ) -> None:
+        super().__init__(out, settings, files)
+        self.work, self._exclude = self.path(UNFINISHED_FOLDER), exclude
+        self._make_worker = functools.partial(CorpusWorker, self.work, rules, not settings["keep_duplicates"])
+        self._record = functools.cache(lambda name: storage.read_json(storage.join(self.work, f"{name}.json")))
+
+    def _planned(self) -> InputPlan:
+        return plan_for(self.files, self.stored.batch_bytes if self.stored else None)
+
+    def _require_unused(self) -> None:
+        require_unused(self.folder, "a corpus")
+
+    def _prepare(self, kept_groups: Collection[int] | None) -> None:
+        index = storage.join(self.work, OVERLAP_INDEX)
+        if self.stored is None or not storage.exists(index):
+            storage.write_bytes(index, overlap_index(held_out_texts(self._exclude)))
+        storage.remove_partial_files(self.work)
+        if kept_groups is not None:
+            self._keep_only(kept_groups)
+
+    def _keep_only(self, groups: Collection[int]) -> None:
+        """Remove the other groups' parts, and all that was merged or written."""
+        for name in storage.list_names(self.work):
+            group = re.match(r"(?:part|group)-(\d+)", name)
+            is_merged_or_written = name.startswith(("keys-", "copies-")) or name.endswith("-written.json")
+            if is_merged_or_written or (group and int(group[1]) not in groups):
+                storage.remove(storage.join(self.work, name))
+        for name in storage.list_names(self.folder):
+            if name.startswith("part-") and name.endswith(".jsonl.gz"):
+                storage.remove(self.path(name))
+
+    def _workers(self, pipeline: Pipeline) -> AbstractContextManager[Run]:
+        return pipeline(self._make_worker, batch_bytes=2 * self.plan.batch_bytes)
+
+    def _work(self, run: Run) -> None:
+        self._run, self._done = run, set(storage.list_names(self.work))
         groups = self._clean()
         parts = [part for group in groups for part in group["parts"]]
         cleaned = [self._record(part_name(part)) for part in parts]
-        _, found = self._merge("keys", list(map(part_name, parts)) if self._shop.deduplicate else [])
+        _, found = self._merge("keys", [] if self.settings["keep_duplicates"] else list(map(part_name, parts)))
         copies, _ = self._merge("copies", [name for record in cleaned for name in record["copies"]] + found)
-        written = self._do("Writing", [Write(part, copies, self._folder) for part in parts])
-        rejected = [entry for group in groups for entry in group["rejected"]]
-        lines = b"".join(json.dumps(entry).encode() + b"\n" for entry in rejected)
-        storage.write_bytes(storage.join(self._folder, REJECTED_FILE), lines)
-        return {
+        written = self._do("Writing", [Write(part, copies, self.folder) for part in parts])
+        self._counts: dict[str, Any] = {
             "pages": sum(record["pages"] for record in cleaned),
             "documents": sum(record["documents"] for record in written),
-            "rejected_records": len(rejected),
+            "rejected_records": self._write_rejected(entry for group in groups for entry in group["rejected"]),
             "removed": self._removals([*cleaned, *written]),
             "files": {record["file"]: record["documents"] for record in written if record["file"]},
         }
 
+    def _finish(self) -> None:
+        counts = self._counts
+        if not counts["documents"]:  # The folder is free for other settings.
+            for name in (REJECTED_FILE, self.RECORD_FILE, UNFINISHED_FOLDER):
+                storage.remove(self.path(name))
+            rules = ", ".join(f"{rule}: {entry['count']:,}" for rule, entry in counts["removed"].items())
+            raise GapsumError(f"No document is left of {counts['pages']:,} pages" + (f" ({rules})." if rules else "."))
+        storage.write_json(self.path(MANIFEST_FILE), self.FORMAT.header | {"settings": self.settings} | counts)
+        storage.remove(self.work)
+
     def _clean(self) -> list[dict[str, Any]]:
-        plan, readings = self._plan, []
+        plan, text_field, readings = self.plan, self.settings["text_field"], []
         names = [f"group-{group:05d}" for group in range(len(plan.groups))]
-        for group, (name, files) in enumerate(zip(names, plan.groups, strict=True)):
-            done = parts_done(group, self._stored)
-            if f"{name}.json" not in self._stored or not done.issuperset(self._record(name)["parts"]):
-                paths, end = tuple(file.path for file in files), self._shop.path(f"{name}.json")
-                readings.append(Reading(group, paths, self._text_field, plan.tar_text_bytes, done, end))
+        for group, name in enumerate(names):
+            done = parts_done(group, self._done)
+            if f"{name}.json" not in self._done or not done.issuperset(self._record(name)["parts"]):
+                end = storage.join(self.work, f"{name}.json")
+                readings.append(Reading(group, plan.paths(group), text_field, plan.batch_bytes, done, end))
         with Progress("Cleaning", None, "pages") as progress:
             begun: set[str] = set()
-            for name, record in self._run(readings) if readings else ():
+            for name, record in self._run(readings):
                 begun.add(name.rpartition("-")[0])
                 progress.advance(record["pages"], f"input {len(begun):,} of {len(readings):,}")
         return [self._record(name) for name in names]
@@ -83,7 +128,7 @@ class CorpusJob:
         return next(iter(runs), None), copies
 
     def _do(self, title: str, steps: Sequence[Merge | Write]) -> list[dict[str, Any]]:
-        if left := [step for step in steps if f"{step.name}.json" not in self._stored]:
+        if left := [step for step in steps if f"{step.name}.json" not in self._done]:
             sources = [left[at : at + _STEPS_IN_A_SOURCE] for at in range(0, len(left), _STEPS_IN_A_SOURCE)]
             with Progress(title, len(steps), "files", done=len(steps) - len(left)) as progress:
                 for _ in self._run(sources):
@@ -99,26 +144,5 @@ class CorpusJob:
                 total["examples"] = [*total["examples"], *entry["examples"]][:EXAMPLES]
         for example in (example for total in removed.values() for example in total["examples"]):
             if "original" in example:
-                example["original"] = document_numbered(self._shop, example["original"])
+                example["original"] = document_numbered(self._make_worker(), example["original"])
         return dict(sorted(removed.items(), key=lambda item: -item[1]["count"]))
-
-
-def forget_groups(folder: str, work: str, groups: Sequence[int]) -> None:
-    """Remove these groups' parts, and all that was merged or written."""
-    theirs = (
-        *(f"{kind}-{group:05d}{end}" for group in groups for kind, end in (("part", "-"), ("group", "."))),
-        "keys-",
-        "copies-",
-    )
-    for name in storage.list_names(work):
-        if name.startswith(theirs) or name.endswith("-written.json"):
-            storage.remove(storage.join(work, name))
-    for name in storage.list_names(folder):
-        if name.startswith("part-") and name.endswith(".jsonl.gz"):
-            storage.remove(storage.join(folder, name))
-
-
-def require_documents(counts: Mapping[str, Any]) -> None:
-    if not counts["documents"]:
-        rules = ", ".join(f"{rule}: {entry['count']:,}" for rule, entry in counts["removed"].items())
-        raise GapsumError(f"No document is left of {counts['pages']:,} pages" + (f" ({rules})." if rules else "."))

@@ -3,19 +3,21 @@
 import functools
 import gzip
 import itertools
-import socket
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import orjson
 
+from cluster.ray_data.inputs import accepted
+from cluster.ray_data.job import require_visible
 from gapsum.io import storage
-from gapsum.records import Rejected
-from gapsum.runtime.errors import GapsumError, JobFailedError
-from pretrain.corpora import runs as corpora_runs
+from gapsum.runtime.batching import batched
+from gapsum.runtime.errors import JobFailedError
+from gapsum.runtime.output import json_line
+from pretrain.corpora import runs
 from pretrain.corpora.overlap import Overlap
 from pretrain.corpora.pages import Page, read_pages
 from pretrain.corpora.rules import Judge, PageFilter
@@ -46,11 +48,7 @@ class CorpusWorker:
 
     def __init__(self, work: str, rules: PageFilter, deduplicate: bool) -> None:
         self.work, self._rules, self.deduplicate = work, rules, deduplicate
-        if not storage.exists(self.path(OVERLAP_INDEX)):
-            raise GapsumError(
-                f"The machine {socket.gethostname()} cannot see {work}. "
-                "On a cluster, give an --out on a shared file system or an object store."
-            )
+        require_visible(work, OVERLAP_INDEX)
 
     def path(self, name: str) -> str:
         return storage.join(self.work, name)
@@ -76,47 +74,46 @@ class CorpusWorker:
         return step.name, record
 
 
-@dataclass
+@dataclass(frozen=True)
 class Clean:
     """Applies the rules to some pages, and keys those that remain."""
 
     part: int
-    pages: list[Page] = field(default_factory=list)
+    pages: list[Page]
 
     @property
     def name(self) -> str:
         return part_name(self.part)
 
-    def run(self, shop: CorpusWorker) -> dict[str, Any]:
+    def run(self, worker: CorpusWorker) -> dict[str, Any]:
         lines: list[bytes] = []
         pairs, removed = [np.empty((0, 2), np.uint64)], dict[str, Any]()
         for page in self.pages:
-            verdict = shop.judge(page)
+            verdict = worker.judge(page)
             hashes = word_hashes(verdict.words)
-            if rule := verdict.removed_by or (shop.overlaps(hashes) and "overlaps an excluded data set"):
+            if rule := verdict.removed_by or (worker.overlaps(hashes) and "overlaps an excluded data set"):
                 note_removal(removed, rule, page.url, verdict.text)
                 continue
-            if shop.deduplicate:
+            if worker.deduplicate:
                 keys = duplicate_keys(hashes)
                 numbers = np.full_like(keys, self.part << _ROW_BITS | len(lines))
                 numbers[1:] |= _NEAR
                 pairs.append(np.column_stack([keys, numbers]))
-            document = {"text": verdict.text, "timestamp": page.timestamp, "url": page.url}
-            lines.append(orjson.dumps(document, option=orjson.OPT_APPEND_NEWLINE))
-        storage.write_bytes(shop.path(f"{self.name}.lines"), gzip.compress(b"".join(lines), 1, mtime=0))
-        firsts, losers = corpora_runs.lowest_values(np.concatenate(pairs))
-        storage.write_bytes(shop.path(f"{self.name}.run"), corpora_runs.as_bytes(firsts))
-        copies = _write_copies(shop, f"{self.name}-copies", [losers])
+            lines.append(json_line({"text": verdict.text, "timestamp": page.timestamp, "url": page.url}))
+        storage.write_bytes(worker.path(f"{self.name}.lines"), gzip.compress(b"".join(lines), 1, mtime=0))
+        firsts, losers = runs.lowest_values(np.concatenate(pairs))
+        storage.write_bytes(worker.path(f"{self.name}.run"), runs.as_bytes(firsts))
+        copies = _write_copies(worker, f"{self.name}-copies", [losers])
         return {"pages": len(self.pages), "removed": removed, "copies": copies}
 
 
-def _write_copies(shop: CorpusWorker, name: str, losers: Sequence[Hashes]) -> list[str]:
+def _write_copies(worker: CorpusWorker, name: str, losers: Sequence[Hashes]) -> list[str]:
     """A run from each copy's number to that of an earlier document. Returns its name, if there is any copy."""
     pairs = np.concatenate(losers)
     if not len(pairs):
         return []
     pairs[:, 0] &= ~_NEAR
-    storage.write_bytes(shop.path(f"{name}.run"), corpora_runs.as_bytes(corpora_runs.lowest_values(pairs)[0]))
+    storage.write_bytes(worker.path(f"{name}.run"), runs.as_bytes(runs.lowest_values(pairs)[0]))
     return [name]
 
 
@@ -125,20 +122,20 @@ class Merge:
     """Merges runs into one. In runs of keys, a document that shares a key with an earlier one is a copy."""
 
     name: str
-    runs: tuple[str, ...]
+    run_names: tuple[str, ...]
     of_keys: bool
 
-    def run(self, shop: CorpusWorker) -> dict[str, Any]:
+    def run(self, worker: CorpusWorker) -> dict[str, Any]:
         copies: list[str] = []
         losers = [np.empty((0, 2), np.uint64)]
-        with storage.writing(shop.path(f"{self.name}.run")) as file:
-            for firsts, others in corpora_runs.merged([shop.path(f"{run}.run") for run in self.runs]):
-                file.write(corpora_runs.as_bytes(firsts))
+        with storage.writing(worker.path(f"{self.name}.run")) as file:
+            for firsts, others in runs.merged([worker.path(f"{run}.run") for run in self.run_names]):
+                file.write(runs.as_bytes(firsts))
                 losers += [others] if self.of_keys and len(others) else []
                 if sum(map(len, losers)) > _COPIES_AT_ONCE:
-                    copies += _write_copies(shop, f"{self.name}-copies-{len(copies)}", losers)
+                    copies += _write_copies(worker, f"{self.name}-copies-{len(copies)}", losers)
                     del losers[1:]
-        return {"copies": copies + _write_copies(shop, f"{self.name}-copies-{len(copies)}", losers)}
+        return {"copies": copies + _write_copies(worker, f"{self.name}-copies-{len(copies)}", losers)}
 
 
 @dataclass(frozen=True)
@@ -153,13 +150,9 @@ class Write:
     def name(self) -> str:
         return f"{part_name(self.part)}-written"
 
-    def run(self, shop: CorpusWorker) -> dict[str, Any]:
-        first, lines, removed = self.part << _ROW_BITS, shop.documents(self.part), dict[str, Any]()
-        found = (
-            corpora_runs.pairs_between(shop.path(f"{self.copies}.run"), first, first + len(lines))
-            if self.copies
-            else ()
-        )
+    def run(self, worker: CorpusWorker) -> dict[str, Any]:
+        first, lines, removed = self.part << _ROW_BITS, worker.documents(self.part), dict[str, Any]()
+        found = runs.pairs_between(worker.path(f"{self.copies}.run"), first, first + len(lines)) if self.copies else ()
         originals = {int(number) - first: int(original) for number, original in found}
         for row, original in originals.items():
             copy, rule = orjson.loads(lines[row]), "near duplicate" if original & int(_NEAR) else "exact duplicate"
@@ -171,9 +164,9 @@ class Write:
         return {"file": file, "documents": len(kept), "removed": removed}
 
 
-def document_numbered(shop: CorpusWorker, number: int) -> dict[str, str]:
+def document_numbered(worker: CorpusWorker, number: int) -> dict[str, str]:
     part, row = divmod(number, 1 << _ROW_BITS)
-    document = orjson.loads(shop.documents(part)[row])
+    document = orjson.loads(worker.documents(part)[row])
     return {"url": document["url"], "text": document["text"][:_EXAMPLE_CHARACTERS]}
 
 
@@ -191,28 +184,13 @@ class Reading:
     def __iter__(self) -> Iterator[Clean]:
         parts: list[int] = []
         rejected: list[dict[str, Any]] = []
-        pages = self._pages(rejected)
-        for part in itertools.count(self.group << _PARTS_IN_GROUP_BITS):
-            step, size = Clean(part), 0
-            for page in pages:
-                step.pages.append(page)
-                size += len(page.content)
-                if size >= self.part_bytes or len(step.pages) == 1 << _ROW_BITS:
-                    break
-            if not step.pages:
-                break
+        pages = accepted(lambda path: read_pages(path, self.text_field), self.paths, rejected)
+        batches = batched(pages, lambda page: len(page.content), self.part_bytes, most=1 << _ROW_BITS)
+        for part, batch in enumerate(batches, self.group << _PARTS_IN_GROUP_BITS):
             parts.append(part)
             if part not in self.done:
-                yield step
+                yield Clean(part, batch)
         storage.write_json(self.record_path, {"parts": parts, "rejected": rejected}, indent=None)
-
-    def _pages(self, rejected: list[dict[str, Any]]) -> Iterator[Page]:
-        for path in self.paths:
-            for item in read_pages(path, self.text_field):
-                if isinstance(item, Rejected):
-                    rejected.append(asdict(item))
-                else:
-                    yield item
 
 
 def parts_done(group: int, names: set[str]) -> frozenset[int]:

@@ -1,26 +1,20 @@
 """`gapsum shard`: tokenize and score a corpus into webdataset tars."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
 
+from cluster.ray_data.inputs import require_rereadable
+from cluster.ray_data.job import Pipeline, on_ray, warn_of_rejected
 from gapsum.commands.command import Command, imported_later
 from gapsum.commands.settings import Settings, deciding_values, setting
 from gapsum.io import storage
-from gapsum.io.folder import owned
 from gapsum.records import Document, find_files, read_documents
 from gapsum.runtime.errors import GapsumError
-from gapsum.runtime.progress import say, warn
+from gapsum.runtime.progress import say
 from pretrain.gaps.example import SCORED_STRATEGIES, ScoredStrategy
 from pretrain.gaps.scorer import SCORER_HELP, Scorer, lasting_scorer
-from pretrain.sharding.job import Pipeline, ShardJob
-from pretrain.sharding.plan import Plan, plan_for, require_rereadable
-from pretrain.sharding.state import FolderState
+from pretrain.sharding.job import ShardJob
 from pretrain.shards.folder import ShardFolder
-from pretrain.shards.manifest import REJECTED_FILE, read_manifest
-
-if TYPE_CHECKING:
-    from tokenizer.tokenizer import Tokenizer
+from pretrain.shards.manifest import read_manifest
 
 _LEAST_WINDOW = 16
 
@@ -34,7 +28,11 @@ class ShardSettings(Settings):
     tokenizer: str = setting("a tokenizer folder, a model or a hub name", metavar="DIR", may_change=True)
     out: str = setting("the shard folder, local or a URL", metavar="DIR", may_change=True)
     workers: int | None = setting(
-        "actors that tokenize and score (default: one for each CPU)", None, minimum=1, may_change=True
+        "actors that tokenize and score (default: one for each CPU)",
+        None,
+        minimum=1,
+        may_change=True,
+        topic="Resources",
     )
     ray_address: str | None = setting(
         "a running Ray cluster, as HOST:PORT or auto (default: a private Ray on this machine)",
@@ -42,7 +40,7 @@ class ShardSettings(Settings):
         metavar="ADDRESS",
         may_change=True,
     )
-    window: int = setting("most tokens in an example; 0 keeps documents whole", 512, minimum=0)
+    window: int = setting("most tokens in an example; 0 keeps documents whole", 512, minimum=0, topic="Main options")
     strategies: tuple[ScoredStrategy, ...] = setting(
         f"the scores to store, of {', '.join(SCORED_STRATEGIES)}", ("ind-orig", "seq-uniq"), metavar="NAME,..."
     )
@@ -64,63 +62,38 @@ class ShardSettings(Settings):
 
 def shard(settings: ShardSettings) -> ShardFolder:
     """Make the shards, or what is missing of them."""
-
-    def on_ray(plan: Plan) -> Pipeline:
-        from cluster.ray_data.pipeline import ray_pipeline
-
-        return lambda make_worker: ray_pipeline(
-            make_worker,
-            workers=settings.workers,
-            address=settings.ray_address,
-            batch_bytes=plan.tar_text_bytes,
-            expected_batches=sum(file.size for group in plan.groups for file in group) // plan.tar_text_bytes,
-        )
-
-    return shard_with(settings, on_ray)
+    return shard_with(settings, on_ray(settings.workers, settings.ray_address))
 
 
-def shard_with(settings: ShardSettings, pipeline_for: Callable[[Plan], Pipeline]) -> ShardFolder:
-    folder = storage.absolute(settings.out)
-    tokenizer, values, plan = _inputs(settings)
-    if _state_after_checks(settings, values, plan).is_finished():
+def shard_with(settings: ShardSettings, pipeline: Pipeline) -> ShardFolder:
+    job = _checked_job(settings)
+    if job.state.is_finished():
         say(f"{settings.out} is already finished.")
     else:
-        with owned(folder):
-            # Looked at anew, since another job may have owned the folder in between.
-            job = ShardJob(folder, values, plan, FolderState(folder, values, plan))
-            job.run(tokenizer, settings.scorer and lasting_scorer(settings.scorer), pipeline_for(plan))
-    return ShardFolder(folder)
+        job.run(pipeline)
+    return ShardFolder(job.folder)
 
 
-def _inputs(settings: ShardSettings) -> tuple["Tokenizer", dict[str, Any], Plan]:
+def _checked_job(settings: ShardSettings) -> ShardJob:
     from gapsum.text.sentences import check_language
     from tokenizer.tokenizer import Tokenizer
 
     check_language(settings.language)
     files = find_files(settings.corpus, settings.max_files)
     require_rereadable(files)
-    plan = plan_for(files, settings.tar_text_mb)
     tokenizer = Tokenizer.load(settings.tokenizer)
     scorer = settings.scorer and Scorer(settings.scorer).identity
-    return tokenizer, deciding_values(settings) | {"tokenizer": tokenizer.fingerprint, "scorer": scorer}, plan
-
-
-def _state_after_checks(settings: ShardSettings, values: dict[str, Any], plan: Plan) -> FolderState:
-    state = FolderState(storage.absolute(settings.out), values, plan)
-    if state.journal.job() is None:
+    values = deciding_values(settings) | {"tokenizer": tokenizer.fingerprint, "scorer": scorer}
+    job = ShardJob(settings.out, values, files, tokenizer, settings.scorer and lasting_scorer(settings.scorer))
+    if job.stored is None:
         # A wrong format or column shows in the first records, before Ray has taken its time to start.
-        any(isinstance(item, Document) for item in read_documents(plan.groups[0][0].path, settings.text_field))
-    return state
-
-
-def _check(settings: ShardSettings) -> None:
-    _state_after_checks(settings, *_inputs(settings)[1:])
+        any(isinstance(item, Document) for item in read_documents(files[0].path, settings.text_field))
+    return job
 
 
 def _run(settings: ShardSettings) -> None:
     shards = shard(settings)
-    if rejected := read_manifest(shards.path)["input"]["rejected_records"]:
-        warn(f"Bad records skipped: {rejected:,}. They are listed in {storage.join(settings.out, REJECTED_FILE)}.")
+    warn_of_rejected(read_manifest(shards.path)["input"]["rejected_records"], settings.out)
     total = {key: sum(counts[key] for counts in shards.counts.values()) for key in ("documents", "tokens", "tars")}
     print(
         f"{settings.out}: {shards.count('train'):,} training and {shards.count('validation'):,} validation examples "
@@ -129,13 +102,13 @@ def _run(settings: ShardSettings) -> None:
 
 
 def _is_finished(settings: ShardSettings) -> bool:
-    return storage.exists(settings.out) and _state_after_checks(settings, *_inputs(settings)[1:]).is_finished()
+    return storage.exists(settings.out) and _checked_job(settings).state.is_finished()
 
 
 COMMAND = Command(
     ShardSettings,
     _run,
-    check=_check,
+    check=_checked_job,
     kind="ray",
     owns_folder=True,
     finished=_is_finished,

@@ -1,90 +1,91 @@
 """Runs a sharding job in its folder: the input files, then the held-out documents, then the manifest."""
 
 import functools
-import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from gapsum.io import storage
+from cluster.ray_data.inputs import InputPlan, Stamp, plan_for
+from cluster.ray_data.job import REJECTED_FILE, JobRecord, Pipeline, ResumableJob, Run
+from gapsum.io import formats, storage
+from gapsum.records import CorpusFile
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress, say, warn
-from pretrain.sharding.plan import Plan
-from pretrain.sharding.sources import FileSource, HeldOutSource, Source, group_of, split_of
+from pretrain.sharding.sources import FileSource, HeldOutSource, group_of, split_of
 from pretrain.sharding.state import FolderState
 from pretrain.sharding.worker import TarMaker
-from pretrain.shards.manifest import (
-    MANIFEST_FILE,
-    REJECTED_FILE,
-    SPLITS,
-    TOKENIZER_FOLDER,
-    Tar,
-    read_manifest,
-    sha256_of,
-    write_manifest,
-)
+from pretrain.shards.manifest import JOB_FOLDER, SPLITS, TOKENIZER_FOLDER, Tar, read_manifest, sha256_of, write_manifest
 
 if TYPE_CHECKING:
     from tokenizer.tokenizer import Tokenizer
 
-# Takes what builds a worker. Its value runs each batch of some sources through a worker, in any order.
-Pipeline = Callable[[Callable[[], TarMaker]], AbstractContextManager[Callable[[Sequence[Source]], Iterable[Tar]]]]
-
+VALIDATION_BYTES = 8 << 20
 # Only for the progress bar, which counts the input as stored while the workers count text.
 _COMPRESSED_ENDINGS = (".gz", ".zst", ".zstd", ".bz2", ".xz", ".zip", ".parquet")
 _USUAL_COMPRESSION = 2.6
 
 
-class ShardJob:
-    """The caller owns the folder. `settings` are the values that decide the result."""
+class ShardJob(ResumableJob):
+    FORMAT, KEYS = formats.SHARD_JOB, formats.SHARD_JOB_RECORD
+    RECORD_FILE, REFUSAL_FILE = f"{JOB_FOLDER}/job.json", f"{JOB_FOLDER}/refused.json"
 
-    def __init__(self, folder: str, settings: Mapping[str, Any], plan: Plan, state: FolderState) -> None:
-        self._folder, self._settings, self._plan, self._state = folder, settings, plan, state
-        self._journal = state.journal
-        self._tars: dict[str, Tar] = {}
+    def __init__(
+        self, out: str, settings: Mapping[str, Any], files: list[CorpusFile], tokenizer: "Tokenizer", scorer: str | None
+    ) -> None:
+        self.state = FolderState(storage.absolute(out))
+        self._journal, self._tokenizer, self._scorer = self.state.journal, tokenizer, scorer
+        self._input_bytes = sum(file.size for file in files)
+        super().__init__(out, settings, files)
 
-    def run(self, tokenizer: "Tokenizer", scorer: str | None, pipeline: Pipeline) -> None:
-        self._tars = self._state.begin()
-        tokenizer.save(storage.join(self._folder, TOKENIZER_FOLDER))
-        try:
-            self._make_tars(pipeline, functools.partial(TarMaker, self._folder, self._settings, scorer))
-        except GapsumError as error:
-            if type(error) is GapsumError:
-                self._journal.note_refusal(str(error))
-            raise
-        if not any(tar.examples for tar in self._tars.values()):
-            self._state.clear()
-            raise GapsumError(
-                f"There is no text in {self._plan.groups[0][0].path}"
-                f"{' or the other input files' if self._file_count() > 1 else ''}: every record is empty. "
-                "If the text is in another column, name it with --text-field."
+    def _planned(self) -> InputPlan:
+        megabytes = self.settings["tar_text_mb"]
+        return plan_for(self.files, megabytes and max(round(megabytes * 1e6), 1), VALIDATION_BYTES)
+
+    def _require_unused(self) -> None:
+        self.state.require_unused()
+
+    def _may_begin_anew(self) -> bool:
+        return not self.state.holds_tars()
+
+    def _may_change_input(self, stored: JobRecord, stamps: Sequence[Stamp]) -> bool:
+        """Not the files that were read to their end, which cannot have been at fault."""
+        now, groups = {stamp.path: stamp for stamp in stamps}, stored.groups()
+        return not self.state.has_manifest() and all(
+            stamp.path in now and stamp.same_content(now[stamp.path])
+            for number in self._journal.read_groups()
+            if number < len(groups)
+            for stamp in groups[number]
+        )
+
+    def _prepare(self, kept_groups: Collection[int] | None) -> None:
+        self._tars = self.state.keep_valid(kept_groups)
+
+    def _workers(self, pipeline: Pipeline) -> AbstractContextManager[Run]:
+        make_worker, size = functools.partial(TarMaker, self.folder, self.settings, self._scorer), self.plan.batch_bytes
+        return pipeline(make_worker, batch_bytes=size, expected_batches=self._input_bytes // size)
+
+    def _work(self, run: Run) -> None:
+        self._tokenizer.save(self.path(TOKENIZER_FOLDER))
+        plan, held_out_group = self.plan, len(self.plan.groups)
+        assert plan.held_out_interval
+        sources = [
+            FileSource(
+                **rest,
+                paths=plan.paths(rest["group"]),
+                text_field=self.settings["text_field"],
+                held_out_interval=plan.held_out_interval,
             )
-        self._finish(tokenizer)
-
-    def _make_tars(self, pipeline: Pipeline, make_worker: Callable[[], TarMaker]) -> None:
-        plan, held_out_group = self._plan, len(self._plan.groups)
-        with ExitStack() as stack:
-            # Started when first needed: a job that lacks only its manifest needs no workers.
-            started = functools.cache(lambda: stack.enter_context(pipeline(make_worker)))
-            sources = [
-                FileSource(
-                    **rest,
-                    paths=tuple(file.path for file in plan.groups[rest["group"]]),
-                    text_field=self._settings["text_field"],
-                    held_out_interval=plan.held_out_interval,
-                )
-                for rest in self._unfinished(range(held_out_group))
-            ]
-            if sources:
-                if self._tars:
-                    say(f"Continuing {self._folder}: {len(self._tars):,} tars are done.")
-                self._collect(started()(sources), {source.group for source in sources})
-            # v <= (train + v) / 100, whatever becomes of the other candidates.
-            most = sum(tar.documents for tar in self._tars.values() if group_of(tar.name) < held_out_group) // 99
-            for rest in self._unfinished([held_out_group]):
-                for tar in started()([HeldOutSource(**rest, most_validation_documents=most)]):
-                    self._tars[tar.name] = tar
+            for rest in self._unfinished(range(held_out_group))
+        ]
+        if sources:
+            if self._tars:
+                say(f"Continuing {self.folder}: {len(self._tars):,} tars are done.")
+            self._collect(run(sources), {source.group for source in sources})
+        # v <= (train + v) / 100, whatever becomes of the other candidates.
+        most = sum(tar.documents for tar in self._tars.values() if group_of(tar.name) < held_out_group) // 99
+        for rest in self._unfinished([held_out_group]):
+            self._tars |= {tar.name: tar for tar in run([HeldOutSource(**rest, most_validation_documents=most)])}
 
     def _unfinished(self, groups: Iterable[int]) -> list[dict[str, Any]]:
         """The fields of a `Source` for each of the groups that has work left."""
@@ -92,7 +93,7 @@ class ShardJob:
         for name in self._tars:
             done[group_of(name)].add(name)
         read, unfinished = self._journal.read_groups(), []
-        common = {"journal": self._journal, "tar_text_bytes": self._plan.tar_text_bytes}
+        common = {"journal": self._journal, "tar_text_bytes": self.plan.batch_bytes}
         for group in groups:
             missing = len(set(self._journal.group(group).tars) - done[group]) if group in read else None
             if missing != 0:
@@ -100,7 +101,7 @@ class ShardJob:
         return unfinished
 
     def _collect(self, tars: Iterable[Tar], open_groups: set[int]) -> None:
-        groups = self._plan.groups
+        groups = self.plan.groups
         sizes = [sum(file.size for file in group) for group in groups]
         text: Counter[int] = Counter()
         for tar in self._tars.values():
@@ -121,32 +122,36 @@ class ShardJob:
                 bar.advance(megabytes_done(group) - before, f"{examples:,} examples")
             bar.update(sum(sizes) / 1e6, f"{examples:,} examples")
 
-    def _finish(self, tokenizer: "Tokenizer") -> None:
-        names, rejected = [], 0
-        with storage.writing(storage.join(self._folder, REJECTED_FILE)) as file:
-            for group in range(len(self._plan.groups) + 1):
-                record = self._journal.group(group)
-                names += record.tars
-                rejected += len(record.rejected)
-                file.writelines(json.dumps(entry).encode() + b"\n" for entry in record.rejected)
-        tokenizer_folder = storage.join(self._folder, TOKENIZER_FOLDER)
-        for folder in (self._folder, tokenizer_folder):
+    def _finish(self) -> None:
+        if not any(tar.examples for tar in self._tars.values()):
+            self.state.clear()
+            raise GapsumError(
+                f"There is no text in {self.files[0].path}{' or the other input files' * (len(self.files) > 1)}: "
+                "every record is empty. If the text is in another column, name it with --text-field."
+            )
+        names: list[str] = []
+
+        def rejected_entries() -> Iterator[dict[str, Any]]:
+            """One group at a time, since there may be more than fit in memory."""
+            for record in map(self._journal.group, range(len(self.plan.groups) + 1)):
+                names.extend(record.tars)
+                yield from record.rejected
+
+        rejected = self._write_rejected(rejected_entries())
+        tokenizer_folder = self.path(TOKENIZER_FOLDER)
+        for folder in (self.folder, tokenizer_folder):
             storage.remove_partial_files(folder)
         self._journal.remove_partial_files()
         files = [REJECTED_FILE, *(f"{TOKENIZER_FOLDER}/{name}" for name in storage.list_names(tokenizer_folder))]
         description = {
-            "settings": {name: value for name, value in self._settings.items() if name != "tokenizer"},
-            "tokenizer": {"fingerprint": tokenizer.fingerprint, "size": tokenizer.size},
-            "input": {
-                "files": self._file_count(),
-                "bytes": sum(file.size for group in self._plan.groups for file in group),
-                "rejected_records": rejected,
-            },
-            "files": {name: sha256_of(storage.join(self._folder, name)) for name in files},
+            "settings": {name: value for name, value in self.settings.items() if name != "tokenizer"},
+            "tokenizer": {"fingerprint": self._tokenizer.fingerprint, "size": self._tokenizer.size},
+            "input": {"files": len(self.files), "bytes": self._input_bytes, "rejected_records": rejected},
+            "files": {name: sha256_of(self.path(name)) for name in files},
         }
         tars = [self._tars[name] for name in names]
         before = self._fingerprint()
-        write_manifest(self._folder, description, {s: [t for t in tars if split_of(t.name) == s] for s in SPLITS})
+        write_manifest(self.folder, description, {s: [t for t in tars if split_of(t.name) == s] for s in SPLITS})
         self._journal.set_tars(tars)
         self._journal.set_damaged([])
         if before is not None and before != self._fingerprint():
@@ -156,8 +161,4 @@ class ShardJob:
             )
 
     def _fingerprint(self) -> str | None:
-        written = storage.exists(storage.join(self._folder, MANIFEST_FILE))
-        return read_manifest(self._folder)["fingerprint"] if written else None
-
-    def _file_count(self) -> int:
-        return sum(map(len, self._plan.groups))
+        return read_manifest(self.folder)["fingerprint"] if self.state.has_manifest() else None

@@ -9,7 +9,7 @@ damaged.json    files that `gapsum verify` found damaged
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from gapsum.io import formats, storage
@@ -29,25 +29,15 @@ class Journal:
     def __init__(self, shards: str) -> None:
         self.folder = storage.join(shards, JOB_FOLDER)
 
-    def job(self) -> dict[str, Any] | None:
-        job = self._read_if_there("job.json")
-        if job is not None:
-            formats.SHARD_JOB.check(self._path("job.json"), job)
-        return job
-
-    def write_job(self, job: dict[str, Any]) -> None:
-        self._write("job.json", formats.SHARD_JOB.header | job)
-        storage.remove(self._path("refused.json"))
-
     def read_groups(self) -> set[int]:
         """The numbers of the groups that were read to their end."""
         return {int(name.removesuffix(".json")) for name in self._names("groups")}
 
     def group(self, number: int) -> GroupRecord:
-        return GroupRecord(**storage.read_json(self._path(_group_file(number))))
+        return formats.SHARD_GROUP.load(GroupRecord, storage.read_json(self._path(_group_file(number))))
 
     def add_group(self, number: int, record: GroupRecord) -> None:
-        self._write(_group_file(number), asdict(record))
+        self._write(_group_file(number), formats.SHARD_GROUP.dump(record))
 
     def remove_group(self, number: int) -> None:
         storage.remove(self._path(_group_file(number)))
@@ -66,12 +56,6 @@ class Journal:
 
     def has_new_tars(self) -> bool:
         return bool(self._names("tars"))
-
-    def was_refused(self) -> bool:
-        return storage.exists(self._path("refused.json"))
-
-    def note_refusal(self, message: str) -> None:
-        self._write("refused.json", {"message": message})
 
     def damaged(self) -> set[str]:
         return set(self._read_if_there("damaged.json") or [])

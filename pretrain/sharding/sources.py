@@ -5,7 +5,9 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from gapsum.records import Rejected, read_documents
+from cluster.ray_data.inputs import accepted
+from gapsum.records import read_documents
+from gapsum.runtime.batching import batched
 from pretrain.sharding.journal import GroupRecord, Journal
 from pretrain.shards.manifest import Split
 
@@ -46,18 +48,9 @@ class Source:
         raise NotImplementedError
 
     def _cut(self, split: Split, texts: Iterable[bytes], record: GroupRecord) -> Iterator[Batch]:
-        remaining = iter(texts)
-        for part in itertools.count():
-            batch, size = Batch(tar_name(split, self.group, part), []), 0
-            for text in remaining:
-                batch.texts.append(text)
-                size += len(text)
-                if size >= self.tar_text_bytes:
-                    break
-            if not batch.texts:
-                return
-            record.tars.append(batch.tar)
-            yield batch
+        for part, some in enumerate(batched(texts, len, self.tar_text_bytes)):
+            record.tars.append(name := tar_name(split, self.group, part))
+            yield Batch(name, some)
 
 
 @dataclass(frozen=True)
@@ -74,16 +67,13 @@ class FileSource(Source):
         self.journal.add_group(self.group, record)
 
     def _texts(self, record: GroupRecord) -> Iterator[bytes]:
-        for path in self.paths:
-            for item in read_documents(path, self.text_field):
-                if isinstance(item, Rejected):
-                    record.rejected.append({"file": item.file, "line": item.line, "reason": item.reason})
-                elif item.text and not item.text.isspace():
-                    text = item.text.encode()
-                    if _hash(text) * self.held_out_interval < 1 << 64:
-                        record.held_out.append(item.text)
-                    else:
-                        yield text
+        for document in accepted(lambda path: read_documents(path, self.text_field), self.paths, record.rejected):
+            if document.text and not document.text.isspace():
+                text = document.text.encode()
+                if _hash(text) * self.held_out_interval < 1 << 64:
+                    record.held_out.append(document.text)
+                else:
+                    yield text
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@
 import contextlib
 import gc
 import hashlib
-import socket
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from cluster.ray_data.job import require_visible
 from gapsum.io import storage
-from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.batching import batched
 from pretrain.gaps.scorer import Scorer
 from pretrain.sharding.journal import Journal
 from pretrain.sharding.sources import Batch
@@ -29,15 +29,10 @@ class TarMaker:
         from pretrain.sharding.examples.maker import ExampleMaker
         from tokenizer.tokenizer import Tokenizer
 
-        tokenizer_folder = storage.join(folder, TOKENIZER_FOLDER)
-        if not storage.exists(tokenizer_folder):
-            raise GapsumError(
-                f"The machine {socket.gethostname()} cannot see {folder}. "
-                "On a cluster, give an --out on a shared file system or an object store."
-            )
+        require_visible(folder, TOKENIZER_FOLDER)
         self._folder, self._seed = folder, settings["seed"]
         self._maker = ExampleMaker(
-            Tokenizer.load(tokenizer_folder),
+            Tokenizer.load(storage.join(folder, TOKENIZER_FOLDER)),
             window=settings["window"],
             language=settings["language"],
             strategies=settings["strategies"],
@@ -49,9 +44,9 @@ class TarMaker:
     def __call__(self, batch: Batch) -> Tar:
         members, lengths = [], []
         documents = sentences = 0
-        for texts in _portions(batch.texts):
+        for texts in batched(batch.texts, len, _PORTION_BYTES):
             with _collector_paused():
-                made = self._maker.make(texts)
+                made = self._maker.make([text.decode() for text in texts])
             for examples in made:
                 documents += bool(examples)
                 for example in examples:
@@ -75,18 +70,6 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_running:
             gc.enable()
-
-
-def _portions(texts: Sequence[bytes]) -> Iterator[list[str]]:
-    portion, size = [], 0
-    for text in texts:
-        portion.append(text.decode())
-        size += len(text)
-        if size >= _PORTION_BYTES:
-            yield portion
-            portion, size = [], 0
-    if portion:
-        yield portion
 
 
 def _shuffled(members: Sequence[bytes], seed: str) -> list[bytes]:

@@ -13,7 +13,6 @@ Split = Literal["train", "validation"]
 SPLITS: tuple[Split, ...] = get_args(Split)
 
 MANIFEST_FILE = "manifest.json"
-REJECTED_FILE = "rejected.jsonl"
 TOKENIZER_FOLDER = "tokenizer"
 JOB_FOLDER = "job"
 _COUNTS = ("documents", "examples", "sentences", "tokens", "text_bytes", "tar_bytes")

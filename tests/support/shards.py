@@ -9,7 +9,7 @@ from pretrain.sharding.command import ShardSettings, shard_with
 
 
 @contextlib.contextmanager
-def in_this_process(make_worker):
+def in_this_process(make_worker, **sizes):
     worker = make_worker()
     yield lambda sources: (worker(batch) for source in sources for batch in source)
 
@@ -17,7 +17,7 @@ def in_this_process(make_worker):
 def make_shards(corpus_path, tokenizer_folder, out, **settings):
     """Returns the ShardFolder. `tar_text_mb=0.02` makes several tars of a small corpus."""
     settings = ShardSettings(corpus=corpus_path, tokenizer=tokenizer_folder, out=out, **settings)
-    return shard_with(settings, lambda plan: in_this_process)
+    return shard_with(settings, in_this_process)
 
 
 def small_tokenizer(folder):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from gapsum.runtime.batching import batched
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.sentences import check_language, spaced_sentences
 from pretrain.gaps.example import CUSTOM, SCORED_STRATEGIES, Example
@@ -46,14 +47,7 @@ class ExampleMaker:
 
     def make(self, texts: Sequence[str]) -> list[list[Example]]:
         """Each document's windows; none if it has no tokens. They depend on that document's text alone."""
-        made: list[list[Example]] = []
-        size = 0
-        for count, text in enumerate(texts, 1):
-            size += len(text)
-            if size >= _BATCH_CHARACTERS or count == len(texts):
-                made += self._make_batch(texts[len(made) : count])
-                size = 0
-        return made
+        return [made for batch in batched(texts, len, _BATCH_CHARACTERS) for made in self._make_batch(batch)]
 
     def _make_batch(self, texts: Sequence[str]) -> list[list[Example]]:
         encoded = self._cache.encode([spaced_sentences(text, self._language) for text in texts])

@@ -10,13 +10,13 @@ from commands import gapsum
 from prose import documents, write_jsonl
 from shards import contents, in_this_process
 
+from cluster.ray_data import inputs as job_inputs
 from gapsum import GapsumError
 from gapsum.records import find_files, read_records
 from pretrain import CorpusSettings
 from pretrain.corpora import job, runs, steps
 from pretrain.corpora.command import corpus_with
 from pretrain.corpora.rules import c4_cleaned
-from pretrain.sharding import plan as shard_plan
 
 ENGLISH = (
     "The council met on Tuesday to decide what should become of the old harbour, which has stood empty for years. "
@@ -41,7 +41,7 @@ def html(text):
 
 
 def build(inputs, out, **settings):
-    return corpus_with(CorpusSettings(inputs=inputs, out=out, **settings), lambda make, plan: in_this_process(make))
+    return corpus_with(CorpusSettings(inputs=inputs, out=out, **settings), in_this_process)
 
 
 def kept(folder):
@@ -134,7 +134,7 @@ def test_c4s_rules():
 
 @pytest.fixture
 def many_parts(monkeypatch):
-    monkeypatch.setattr(shard_plan, "_LEAST_TAR_TEXT", 8000)
+    monkeypatch.setattr(job_inputs, "_LEAST_BATCH_BYTES", 8000)
     monkeypatch.setattr(job, "RUNS_MERGED_AT_ONCE", 3)
     monkeypatch.setattr(runs, "BLOCK_PAIRS", 32)
     monkeypatch.setattr(steps, "_COPIES_AT_ONCE", 50)
@@ -178,11 +178,11 @@ def test_a_job_that_breaks_off_anywhere_continues_to_the_same_bytes(planted, man
     build(planted[0], tmp_path / "whole", language="any")
     done, original = [], steps.CorpusWorker.__call__
 
-    def work(shop, step):
+    def work(worker, step):
         if len(done) == limit:
             raise KeyboardInterrupt
         done.append(step.name)
-        return original(shop, step)
+        return original(worker, step)
 
     monkeypatch.setattr(steps.CorpusWorker, "__call__", work)
     for limit in range(7, 1000, 7):  # noqa: B007

@@ -15,6 +15,7 @@ from commands import gapsum
 from prose import documents, write_corpus, write_jsonl
 from shards import contents, in_this_process, make_shards, small_tokenizer
 
+from cluster.ray_data.inputs import plan_for
 from gapsum import GapsumError
 from gapsum.cli import main
 from gapsum.io.folder import owned
@@ -22,7 +23,7 @@ from gapsum.records import CorpusFile
 from pretrain.sharding import sources as shard_sources
 from pretrain.sharding.command import COMMAND, ShardSettings, shard_with
 from pretrain.sharding.examples.maker import ExampleMaker
-from pretrain.sharding.plan import plan_for
+from pretrain.sharding.job import VALIDATION_BYTES
 from pretrain.sharding.verify import VerifySettings, verify
 from pretrain.shards.inspect import InspectSettings, inspect
 from pretrain.shards.member import decode_example, encode_example
@@ -64,7 +65,7 @@ def watched(monkeypatch):
         made, read, read_documents = [], [], shard_sources.read_documents
 
         @contextlib.contextmanager
-        def pipeline(make_worker):
+        def pipeline(make_worker, **sizes):
             def tars(sources):
                 for tar in run_sources(sources):
                     made.append(tar.name)
@@ -77,9 +78,7 @@ def watched(monkeypatch):
 
         with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
             patch.setattr(shard_sources, "read_documents", lambda p, f: read.append(p) or read_documents(p, f))
-            shard_with(
-                ShardSettings(corpus=corpus, tokenizer=vocabulary, out=out, **SMALL | settings), lambda _: pipeline
-            )
+            shard_with(ShardSettings(corpus=corpus, tokenizer=vocabulary, out=out, **SMALL | settings), pipeline)
         return made, [os.path.basename(path) for path in read]
 
     return run
@@ -158,10 +157,10 @@ def test_copies_of_a_text_stay_on_one_side(vocabulary, tmp_path):
 
 
 def test_plans_for_c4_and_for_tiny_files():
-    c4 = plan_for([CorpusFile(f"c4-{i}.json.gz", 320_000_000) for i in range(1024)], None)
+    c4 = plan_for([CorpusFile(f"c4-{i}.json.gz", 320_000_000) for i in range(1024)], None, VALIDATION_BYTES)
     assert len(c4.groups) == 1024
-    assert 750e9 / c4.tar_text_bytes < 30_000
-    assert 5e6 < 750e9 / c4.held_out_interval < c4.tar_text_bytes
+    assert 750e9 / c4.batch_bytes < 30_000
+    assert 5e6 < 750e9 / c4.held_out_interval < c4.batch_bytes
     tiny = plan_for([CorpusFile(f"{i}.txt", 300) for i in range(10_000)], None)
     assert 8 <= len(tiny.groups) <= 16
 

@@ -1,34 +1,39 @@
-"""How a corpus is cut into work. It follows from the input files alone, never from the workers."""
+"""A job's input files: how they are cut into work, and whether they have changed."""
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from gapsum.io import storage
-from gapsum.records import STDIN, CorpusFile
+from gapsum.io import formats, storage
+from gapsum.records import STDIN, CorpusFile, Rejected
 from gapsum.runtime.errors import GapsumError
 
+T = TypeVar("T")
+
 _MIB = 1 << 20
-# A tar is the unit of work: small corpora need small ones to keep the workers busy, and large corpora few files.
-_WANTED_TARS = 256
-_LEAST_TAR_TEXT, _MOST_TAR_TEXT = 2 * _MIB, 32 * _MIB
+# A batch becomes a file: small corpora need small ones to keep the workers busy, and large corpora few files.
+_WANTED_BATCHES = 256
+_LEAST_BATCH_BYTES, _MOST_BATCH_BYTES = 2 * _MIB, 32 * _MIB
 # Opening a file costs about as much as reading this many bytes.
 _LEAST_FILE_WEIGHT = 4096
-# Of the input as stored, about this much is set aside at most.
-_VALIDATION_BYTES = 8 * _MIB
 _SAMPLE_BYTES_IN_ALL, _LEAST_SAMPLE_BYTES = 128 * _MIB, 32 << 10
 
 
 @dataclass(frozen=True)
-class Plan:
-    # Runs of consecutive files. Each is read by one reader, and no tar holds text of two.
+class InputPlan:
+    """It follows from the input files alone, never from the workers."""
+
+    # Runs of consecutive files. Each is read by one reader, and no batch holds text of two.
     groups: list[list[CorpusFile]]
-    # A tar is closed as soon as it holds this much text.
-    tar_text_bytes: int
-    # One document in this many is a candidate for validation.
-    held_out_interval: int
+    # A batch is closed as soon as it holds this much text.
+    batch_bytes: int
+    # One document in this many is a candidate for validation, where the job sets any aside.
+    held_out_interval: int | None
+
+    def paths(self, group: int) -> tuple[str, ...]:
+        return tuple(file.path for file in self.groups[group])
 
 
 def require_rereadable(files: Sequence[CorpusFile]) -> None:
@@ -40,22 +45,32 @@ def require_rereadable(files: Sequence[CorpusFile]) -> None:
             )
 
 
-def plan_for(files: Sequence[CorpusFile], tar_text_mb: float | None) -> Plan:
+def plan_for(files: Sequence[CorpusFile], batch_bytes: int | None, held_out_bytes: int | None = None) -> InputPlan:
+    """Of the input as stored, about `held_out_bytes` are set aside at most."""
     # Rounded, so that replacing a damaged file seldom changes how the others are cut.
     total = 1 << sum(file.size for file in files).bit_length()
-    if tar_text_mb is None:
-        tar_text_bytes = min(max(total // _WANTED_TARS, _LEAST_TAR_TEXT), _MOST_TAR_TEXT)
-    else:
-        tar_text_bytes = max(round(tar_text_mb * 1e6), 1)
+    batch_bytes = batch_bytes or min(max(total // _WANTED_BATCHES, _LEAST_BATCH_BYTES), _MOST_BATCH_BYTES)
     groups: list[list[CorpusFile]] = []
     room = 0
     for file in files:
         if room <= 0:
             groups.append([])
-            room = 2 * tar_text_bytes
+            room = 2 * batch_bytes
         groups[-1].append(file)
         room -= max(file.size, _LEAST_FILE_WEIGHT)
-    return Plan(groups, tar_text_bytes, max(100, total // _VALIDATION_BYTES))
+    return InputPlan(groups, batch_bytes, held_out_bytes and max(100, total // held_out_bytes))
+
+
+def accepted(
+    read: Callable[[str], Iterable[T | Rejected]], paths: Iterable[str], rejected: list[dict[str, Any]]
+) -> Iterator[T]:
+    """The good records of the files. The bad ones are added to `rejected`, in their stored form."""
+    for path in paths:
+        for item in read(path):
+            if isinstance(item, Rejected):
+                rejected.append(formats.REJECTED.dump(item))
+            else:
+                yield item
 
 
 class Stamp(NamedTuple):
@@ -86,8 +101,8 @@ def stamps_of(files: Sequence[CorpusFile], earlier: Sequence[Stamp], sample_byte
     return stamps
 
 
-def sample_bytes_for(files: Sequence[CorpusFile]) -> int:
-    return max(_SAMPLE_BYTES_IN_ALL // (2 * len(files)), _LEAST_SAMPLE_BYTES)
+def sample_bytes_for(file_count: int) -> int:
+    return max(_SAMPLE_BYTES_IN_ALL // (2 * file_count), _LEAST_SAMPLE_BYTES)
 
 
 def _sample(file: CorpusFile, sample_bytes: int) -> str:
