@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import regex
@@ -33,6 +33,15 @@ _THOUSANDS_MARK = re.compile(r",(?=\d{3}(?!\d))")
 
 # A measure's name, and what one summary adds to its numerator and to its denominator.
 _Part = tuple[str, float, int]
+
+
+def measure_rows(columns: Sequence[Mapping[str, float]]) -> list[list[str]]:
+    """For a table: the label of each measure that any column has, and its value in each."""
+    return [
+        [label, *(f"{column[name]:.{decimals}f}" if name in column else "-" for column in columns)]
+        for name, (label, decimals) in MEASURES.items()
+        if any(name in column for column in columns)
+    ]
 
 
 class Analyses:

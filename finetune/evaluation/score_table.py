@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from finetune.evaluation.analyses import MEASURES
+from finetune.evaluation.analyses import measure_rows
+from gapsum.runtime.output import table_text
 from gapsum.text.rouge import KINDS
 
 
@@ -35,11 +36,7 @@ def _comparison(against: Mapping[str, Any]) -> str:
 
 
 def _analyses(analyses: Mapping[str, Any], count: int) -> str:
-    sides = analyses["predictions"], analyses["references"]
-    rows = [["", "Predictions", "References"]]
-    for name, (label, decimals) in MEASURES.items():
-        if any(name in side for side in sides):
-            rows.append([label, *(f"{side[name]:.{decimals}f}" if name in side else "-" for side in sides)])
+    rows = [["", "Predictions", "References"], *measure_rows([analyses["predictions"], analyses["references"]])]
     if analyses["documents"] == count:
         return _aligned(rows)
     lacking = count - analyses["documents"]
@@ -51,5 +48,4 @@ def _label(kind: str) -> str:
 
 
 def _aligned(rows: list[list[str]]) -> str:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join("   ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in rows)
+    return table_text(rows, right_from=1, gap=3)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from finetune.reports.results import Results, Run
-from finetune.sweeps.folder import SweepFolder
+from finetune.reports.sweep_folder import SweepFolder
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage

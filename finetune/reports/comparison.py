@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from finetune.evaluation.statistics import RESAMPLES, Floats
-from finetune.reports.results import SCORES, ResultRow, Results, grouped
+from finetune.reports.results import SCORES, ResultRow, Results
+from gapsum.runtime.batching import grouped
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import io
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -15,9 +15,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from finetune.reports.comparison import Bar
+from finetune.reports.comparison import Bar, bars_of
 from finetune.reports.published import published_few_shot
-from finetune.reports.results import SCORES, ResultRow, Run, grouped, lead_of
+from finetune.reports.results import SCORES, ResultRow, Results, Run, lead_of
+from finetune.reports.sweep_folder import file_name
+from gapsum.runtime.batching import grouped
 
 # Okabe and Ito's, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#f0e442", "#555555")
@@ -68,6 +70,16 @@ def _add_legend(figure: Figure) -> None:
     if named:
         columns = max(1, min(len(named), 130 // (max(map(len, named)) + 6)))
         figure.legend(named.values(), map(_printable, named), loc="outside lower center", ncols=columns)
+
+
+def sweep_plots(results: Results) -> dict[str, Plot]:
+    """By a name for the file, inside the sweep's folder."""
+    plots = {"comparison": bar_plot(bars) if (bars := bars_of([results])) else None}
+    for dataset, rows in results.datasets.items():
+        plots[f"{file_name(dataset)}/rouge"] = rouge_plot(dataset, rows)
+        for model, plot in losses_by_model(rows).items():
+            plots[f"{file_name(dataset)}/{file_name(model)}/loss"] = plot
+    return {name: plot for name, plot in plots.items() if plot}
 
 
 def rouge_plot(dataset: str, rows: Sequence[ResultRow]) -> Plot | None:
@@ -143,6 +155,22 @@ def loss_plot(title: str, groups: Mapping[str, Sequence[Run]]) -> Plot | None:
             axes.xaxis.set_major_formatter("{x:,.0f}")
 
     return Plot(title, draw) if shown else None
+
+
+def losses_by_model(rows: Sequence[ResultRow]) -> dict[str, Plot | None]:
+    """For the rows of one data set, with one colour for each number of examples."""
+    plots = {}
+    for model, curve in grouped(rows, lambda row: row.cell.model).items():
+        groups = {f"{row.size} examples": [o.run for o in row.outcomes] for row in curve if row.cell.examples != 0}
+        plots[model] = loss_plot(f"{rows[0].cell.dataset} from {model}", groups)
+    return plots
+
+
+def losses_by_command(runs: Mapping[str, Run]) -> Iterator[Plot | None]:
+    """For each command that made several of the runs."""
+    for command, named in grouped(runs.items(), lambda item: item[1].config["command"]).items():
+        if len(named) > 1:
+            yield loss_plot(f"gapsum {command}", {name: [run] for name, run in named})
 
 
 def _draw_curve(axes: Axes, run: Run, key: str, **style: Any) -> None:

@@ -1,8 +1,8 @@
 """What the papers report, to stand beside measured scores: PEGASUS (arXiv 1912.08777) and BERTSUM (1908.08345)."""
 
 from finetune.data.catalog import Known
+from finetune.display.tables import Table
 from finetune.reports.results import SCORES
-from finetune.reports.results_table import Table
 
 _Triple = tuple[float | None, float | None, float | None]
 

@@ -5,19 +5,17 @@ import io
 import itertools
 import json
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from finetune.data.catalog import KNOWN, Known
-from finetune.sweeps.folder import Cell, SweepFolder, grid_text
+from finetune.reports.sweep_folder import Cell, SweepFolder, grid_text
 from gapsum.io import storage
+from gapsum.runtime.batching import grouped
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.metrics import read_metrics
 from gapsum.training.run import RunFolder
-
-T = TypeVar("T")
-K = TypeVar("K")
 
 SCORES = {"rouge1": "ROUGE-1", "rouge2": "ROUGE-2", "rougeL": "ROUGE-L", "rougeLsum": "ROUGE-Lsum"}
 
@@ -152,14 +150,6 @@ class ResultRow:
         return statistics.stdev(run.scores[score] for run in self.runs) if len(self.runs) > 1 else None
 
 
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    """In order of first appearance."""
-    groups: dict[K, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
-
-
 class Results:
     """A sweep as it stands. `rows` has the chosen grid point for each data set, model and size."""
 
@@ -171,6 +161,7 @@ class Results:
             key=lambda c: (datasets.index(c.dataset), models.index(c.model), c.examples is None, c.examples),
         )
         self.outcomes = [Outcome(cell, Run(folder.folder_of(cell)), folder.failures.get(cell.name)) for cell in cells]
+        self.runs = {outcome.cell.name: outcome.run for outcome in self.outcomes}
         self.notes: list[str] = []
         sizes = grouped(self.outcomes, lambda o: (o.cell.dataset, o.cell.model, o.cell.examples))
         self.rows = [self._chosen(outcomes) for outcomes in sizes.values()]

@@ -1,48 +1,16 @@
 """A sweep's results as a table for the terminal and for Markdown, and all its cells as CSV."""
 
-import csv
-import io
-import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from rich.cells import cell_len
-
+from finetune.display.tables import Table, as_csv
 from finetune.reports.results import SCORES, ResultRow, Results, lead_of
-from finetune.sweeps.folder import grid_text
+from finetune.reports.sweep_folder import grid_text
 
 _CSV_COLUMNS = (
     *("dataset", "model", "examples", "seed", "grid", "status", "chosen"),
     *SCORES,
     *("test_examples", "steps", "best_step", "validation_criterion", "run", "error"),
 )
-
-
-@dataclass(frozen=True)
-class Table:
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    # The columns that hold numbers, which are aligned to the right.
-    numbers: range = range(0)
-
-    def as_text(self) -> str:
-        lines = [[re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text) for text in row] for row in (self.header, *self.rows)]
-        widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-
-        def padded(column: int, text: str) -> str:
-            padding = " " * (widths[column] - cell_len(text))
-            return padding + text if column in self.numbers else text + padding
-
-        return "".join("  ".join(padded(*cell) for cell in enumerate(line)).rstrip() + "\n" for line in lines)
-
-    def as_markdown(self) -> str:
-        rule = ["---:" if column in self.numbers else "---" for column in range(len(self.header))]
-        lines = [self.header, rule, *([markdown_text(text) for text in row] for row in self.rows)]
-        return "".join(f"| {' | '.join(line)} |\n" for line in lines)
-
-
-def markdown_text(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", " ".join(text.split()))
 
 
 def summary_table(results: Results) -> Table:
@@ -87,14 +55,3 @@ def cells_csv(results: Results) -> str:
         ]
         rows.append(values)
     return as_csv(rows)
-
-
-def as_csv(rows: Iterable[Sequence[object]]) -> str:
-    text = io.StringIO()
-    csv.writer(text).writerows([_inert(value) if isinstance(value, str) else value for value in row] for row in rows)
-    return text.getvalue()
-
-
-def _inert(text: str) -> str:
-    """A spreadsheet would run text that starts like a formula."""
-    return f"'{text}" if re.match(r"[\t\r]|\s*[=+\-@]", text) else text

@@ -1,40 +1,28 @@
-"""The sections of a report. Each yields nothing where there is nothing to show."""
+"""The tables and phrases that a report's templates ask for. A table is None where there is nothing to show."""
 
 import collections
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from finetune.evaluation.analyses import MEASURES
-from finetune.reports.comparison import bars_of
-from finetune.reports.html import Html, folded, image, note, table, tag, warning
-from finetune.reports.plots import Plot, bar_plot
+from finetune.display.tables import Table
+from finetune.evaluation.analyses import measure_rows
+from finetune.reports.comparison import Bar
 from finetune.reports.published import published_bertsum_table, published_table
-from finetune.reports.results import SCORES, Results, Run, lead_of
-from finetune.reports.results_table import Table
+from finetune.reports.results import SCORES, ResultRow, Results, Run, lead_of
+from gapsum.runtime.batching import grouped
 
-_LONGEST_TEXT = 4000
-
-
-def titled(level: str, title: str, *sections: Iterable[Html]) -> Iterator[Html]:
-    if parts := [part for section in sections for part in section]:
-        yield tag(level, title)
-        yield from parts
+# Texts side by side: in each column, titles with their texts.
+Columns = list[list[tuple[str, str]]]
 
 
-def figures(*plots: Plot | None) -> Iterator[Html]:
-    return (image(plot.as_bytes("svg"), plot.title) for plot in plots if plot)
-
-
-def state(run: Run) -> Iterator[Html]:
+def facts(run: Run) -> list[str]:
     facts = [f"gapsum {run.config['command']}", *{run.settings.get("system", "seq2seq")} - {"seq2seq"}]
     if run.dataset:
         facts += [f"{run.dataset['name']}, {run.dataset['train_examples']:,} training examples"]
-    facts += [f"from {_start(run)}", *([_progress(run)] if run.finished else [])]
+    facts += [f"from {_start(run)}", *([progress(run)] if run.finished else [])]
     if run.best and run.finished:
         facts += [f"best checkpoint at step {run.best['step']:,}"]
-    yield note(" · ".join(facts))
-    if not run.finished:
-        yield warning(f"This run is {_progress(run)}.")
+    return facts
 
 
 def _start(run: Run) -> str:
@@ -44,7 +32,7 @@ def _start(run: Run) -> str:
     return init or "nothing"
 
 
-def _progress(run: Run) -> str:
+def progress(run: Run) -> str:
     if not run.config:
         return "not begun"
     if run.finished:
@@ -54,23 +42,31 @@ def _progress(run: Run) -> str:
     return f"unfinished at step {step:,} of {run.settings['steps']:,}{diverged}"
 
 
-def sweep_state(results: Results) -> Iterator[Html]:
+def cell_counts(results: Results) -> str:
     counts = collections.Counter(outcome.status for outcome in results.outcomes)
-    yield note(f"gapsum sweep · cells: {', '.join(f'{count:,} {status}' for status, count in sorted(counts.items()))}")
-    if failed := [f"{o.cell.name} failed: {o.failure}" for o in results.outcomes if o.status == "failed"]:
-        yield warning("\n".join(failed))
+    return ", ".join(f"{count:,} {status}" for status, count in sorted(counts.items()))
 
 
-def overview(runs: Mapping[str, Run]) -> Iterator[Html]:
+def failures(results: Results) -> str:
+    return "\n".join(f"{o.cell.name} failed: {o.failure}" for o in results.outcomes if o.status == "failed")
+
+
+def ends_of_curves(rows: Sequence[ResultRow]) -> dict[str, Run]:
+    """Each model's first seed, at its fewest and its most examples."""
+    curves = ([row for row in curve if row.runs] for curve in grouped(rows, lambda row: row.cell.model).values())
+    return {f"{row.cell.model}, {row.size} examples": row.runs[0] for c in curves for row in (*c[:1], *c[-1:])}
+
+
+def overview(runs: Mapping[str, Run]) -> Table:
     rows = []
     for name, run in runs.items():
         losses = [line["validation_loss"] for line in run.metrics if "validation_loss" in line]
         scores = (_number(run.scores.get(score), 2) for score in SCORES)
-        rows.append([run.marked(name), _progress(run), _number(min(losses, default=None), 3), *scores])
-    yield table(Table(["Run", "State", "Lowest validation loss", *SCORES.values()], rows, range(2, 7)))
+        rows.append([run.marked(name), progress(run), _number(min(losses, default=None), 3), *scores])
+    return Table(["Run", "State", "Lowest validation loss", *SCORES.values()], rows, range(2, 7))
 
 
-def baselines(runs: Iterable[Run]) -> Iterator[Html]:
+def baselines(runs: Iterable[Run]) -> Table | None:
     """Each once for the runs that share their test documents."""
     rows = {
         (run.test_identity, name, scores["rouge1"]): [
@@ -81,106 +77,67 @@ def baselines(runs: Iterable[Run]) -> Iterator[Html]:
         if run.scores
         for name, scores in run.baselines.items()
     }
-    if rows:
-        yield table(Table(["Data set", "Baseline", "Documents", *SCORES.values()], list(rows.values()), range(2, 7)))
+    header = ["Data set", "Baseline", "Documents", *SCORES.values()]
+    return Table(header, list(rows.values()), range(2, 7)) if rows else None
 
 
-def scores_on_test(run: Run) -> Iterator[Html]:
-    if not run.scores:
-        return
+def scores_on_test(run: Run) -> Table:
     systems = {"This run": run.scores} | run.baselines
     rows = [
         [name, *("{:.2f} ({:.2f} to {:.2f})".format(scores[score], *scores["intervals"][score]) for score in SCORES)]
         for name, scores in systems.items()
     ]
-    yield table(Table(["System", *SCORES.values()], rows, range(1, 5)))
-    score = "Limited-length recall" if run.settings.get("limited_recall") else "F1"
-    steps = ", ".join(f"{checkpoint['step']:,}" for checkpoint in run.scores.get("checkpoints", ()))
-    mean = f" This run's are the mean over its checkpoints of steps {steps}." if steps else ""
-    documents = f"{run.scores['count']:,} test documents"
-    yield note(f"{score} on {documents}, with 95% bootstrap intervals.{mean} {run.scores['signature']}")
+    return Table(["System", *SCORES.values()], rows, range(1, 5))
 
 
-def published(run: Run | None) -> Iterator[Html]:
-    if run is None or (known := run.known) is None:
+def published(run: Run) -> Iterator[tuple[str, Table]]:
+    """The paper that reports on the run's data set, if one does, and its scores."""
+    if (known := run.known) is None:
         return
-    caveat = "for the whole test set, and not measured here. Scores on a part of it, or on other files, do not compare."
     if run.settings.get("system", "seq2seq") != "seq2seq" and (scores := published_bertsum_table(known)):
-        yield table(scores)
-        yield note(f"Published by the authors of BERTSUM, from the Perl ROUGE, {caveat}")
+        yield "BERTSUM, from the Perl ROUGE,", scores
     elif known.published:
-        yield table(published_table(known))
-        yield note(f"Published by the authors of PEGASUS {caveat}")
+        yield "PEGASUS", published_table(known)
 
 
-def comparison(sweeps: Sequence[Results]) -> Iterator[Html]:
-    if bars := bars_of(sweeps):
-        yield from figures(bar_plot(bars))
-        yield note(
-            "A bar is the mean of the three ROUGE scores, each divided by the first bar's unless that is 0. "
-            "The lines are 95% bootstrap intervals over test documents and seeds; "
-            "with one seed, they leave out the luck of training."
-        )
-        rows = [[bar.group, bar.model, f"{bar.height:.3f}", f"{bar.low:.3f} to {bar.high:.3f}"] for bar in bars]
-        yield folded("The bars as numbers", table(Table(["Data set", "Model", "Bar", "Interval"], rows, range(2, 4))))
+def bar_table(bars: Sequence[Bar]) -> Table:
+    rows = [[bar.group, bar.model, f"{bar.height:.3f}", f"{bar.low:.3f} to {bar.high:.3f}"] for bar in bars]
+    return Table(["Data set", "Model", "Bar", "Interval"], rows, range(2, 4))
 
 
-def analyses(runs: Mapping[str, Run]) -> Iterator[Html]:
+def analyses(runs: Mapping[str, Run]) -> Table | None:
     """The runs share their test documents."""
     if not (scored := {name: run for name, run in runs.items() if run.scores}):
-        return
+        return None
     columns = {name: run.scores["analyses"]["predictions"] for name, run in scored.items()}
     if lead := lead_of(scored.values()):
         columns[lead[0]] = lead[1]["analyses"]["predictions"]
     columns["References"] = next(iter(scored.values())).scores["analyses"]["references"]
-    rows = [
-        [label, *(_number(column.get(measure), decimals) for column in columns.values())]
-        for measure, (label, decimals) in MEASURES.items()
-        if any(measure in column for column in columns.values())
-    ]
-    yield table(Table(["", *columns], rows, range(1, len(columns) + 1)))
+    return Table(["", *columns], measure_rows(list(columns.values())), range(1, len(columns) + 1))
 
 
-def samples(runs: Mapping[str, Run], count: int) -> Iterator[Html]:
+def samples(runs: Mapping[str, Run], count: int) -> Iterator[Columns]:
     """The runs share their test documents."""
     predictions = {name: rows for name, run in runs.items() if (rows := run.predictions(count))}
-    if predictions:
-        yield note("The first test documents, not picked for their scores.")
     for rows in zip(*predictions.values(), strict=False):
         first = rows[0]
         references = first["reference"] if isinstance(first["reference"], list) else [first["reference"]]
-        yield _side_by_side(
+        yield [
             [(f"Document {first['id']}", first["document"])],
             [("Reference", reference) for reference in references],
             [(name, row["prediction"]) for name, row in zip(predictions, rows, strict=True)],
-        )
+        ]
 
 
-def training_samples(run: Run) -> Iterator[Html]:
-    """What pretraining wrote at its last validation."""
-    if line := next((line for line in reversed(run.metrics) if line.get("samples")), None):
-        yield note(f"At step {line['step']:,}.")
-        for sample in line["samples"]:
-            yield _side_by_side(*([(name.capitalize(), text)] for name, text in sample.items()))
+def training_sample(sample: Mapping[str, str]) -> Columns:
+    return [[(name.capitalize(), text)] for name, text in sample.items()]
 
 
-def settings(run: Run) -> Iterator[Html]:
+def settings(run: Run) -> Table:
     rows = [
         [name.replace("_", "-"), _setting(value)] for name, value in run.settings.items() if value not in (None, [])
     ]
-    yield table(Table(["Setting", "Value"], rows))
-
-
-def _side_by_side(*columns: Sequence[tuple[str, str]]) -> Html:
-    cells = (tag("div", *(part for title, text in column for part in _text(title, text))) for column in columns)
-    return tag("div", *cells, css="sample")
-
-
-def _text(title: str, text: str) -> Iterator[Html]:
-    yield tag("h4", title)
-    yield tag("p", text[:_LONGEST_TEXT]) if text.strip() else note("(empty)")
-    if len(text) > _LONGEST_TEXT:
-        yield note(f"({len(text) - _LONGEST_TEXT:,} more characters)")
+    return Table(["Setting", "Value"], rows)
 
 
 def _number(value: float | None, decimals: int) -> str:

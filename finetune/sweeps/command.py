@@ -11,9 +11,10 @@ from cluster.jobs.submit import submit_command
 from cluster.local.executor import run_stages
 from finetune.data.dataset import Dataset, check_dataset, load_dataset
 from finetune.decoding.settings import DecodingSettings
-from finetune.reports.results import Results, Run, grouped
-from finetune.reports.results_table import cells_csv, markdown_text, summary_table
-from finetune.sweeps.folder import SweepFolder
+from finetune.display.tables import markdown_text
+from finetune.reports.results import Results, Run
+from finetune.reports.results_table import cells_csv, summary_table
+from finetune.reports.sweep_folder import SweepFolder
 from finetune.sweeps.plan import Planned, plan
 from finetune.sweeps.settings import SweepSettings
 from finetune.training.settings import FinetuneSettings
@@ -21,6 +22,7 @@ from gapsum.commands.command import Command, as_arguments, imported_later
 from gapsum.commands.settings import specs_of
 from gapsum.io import storage
 from gapsum.io.folder import owned, require_same, require_unused
+from gapsum.runtime.batching import grouped
 from gapsum.runtime.errors import GapsumError, JobFailedError, StoppedError
 from gapsum.runtime.progress import say, warn
 from gapsum.training.distributed.launch import given_place
@@ -206,7 +208,8 @@ def _write_tables(results: Results) -> None:
 
 
 def _write_report(results: Results) -> None:
-    from finetune.reports.page import sweep_plots, write_page
+    from finetune.reports.page import write_page
+    from finetune.reports.plots import sweep_plots
 
     write_page(storage.join(results.folder.path, "report.html"), [results])
     for name, plot in sweep_plots(results).items():

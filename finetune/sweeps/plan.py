@@ -9,7 +9,7 @@ from cluster.jobs.stage import Stage
 from finetune.data.catalog import known_of, short_name
 from finetune.data.dataset import ColumnSettings, Dataset
 from finetune.decoding.settings import DecodingSettings
-from finetune.sweeps.folder import Cell, SweepFolder
+from finetune.reports.sweep_folder import Cell, SweepFolder
 from finetune.sweeps.settings import SCRATCH, SweepSettings
 from finetune.training.settings import FinetuneOptions, FinetuneSettings
 from gapsum.commands.command import arguments_for

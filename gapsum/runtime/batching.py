@@ -1,10 +1,11 @@
-"""Cuts a stream into batches."""
+"""Cuts a stream into batches, or sorts it into groups."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
+K = TypeVar("K")
 
 
 def batched(items: Iterable[T], size_of: Callable[[T], int], size: float, most: float = math.inf) -> Iterator[list[T]]:
@@ -19,3 +20,11 @@ def batched(items: Iterable[T], size_of: Callable[[T], int], size: float, most: 
             batch, used = [], 0
     if batch:
         yield batch
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """In order of first appearance."""
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

@@ -27,8 +27,10 @@ def print_json_lines(rows: Iterable[Any], *, flush: bool = False) -> None:
             sys.stdout.flush()
 
 
-def table_text(rows: Iterable[Sequence[object]], *, right_from: int | None = None, gap: int = 2) -> str:
-    """Aligned columns, those from `right_from` on to the right. Cells are plain text, and are never cut or wrapped."""
+def table_text(
+    rows: Iterable[Sequence[object]], *, right_from: int | None = None, right_until: int | None = None, gap: int = 2
+) -> str:
+    """Aligned columns, `right_from:right_until` to the right. Cells are plain text, and are never cut or wrapped."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -36,7 +38,7 @@ def table_text(rows: Iterable[Sequence[object]], *, right_from: int | None = Non
     table = Table.grid(padding=(0, gap, 0, 0))
     for row in rows:
         table.add_row(*(Text(str(cell)) for cell in row))
-    for column in table.columns[right_from:] if right_from is not None else ():
+    for column in table.columns[right_from:right_until] if right_from is not None else ():
         column.justify = "right"
     text = io.StringIO()
     Console(file=text, width=1_000_000, color_system=None, force_jupyter=False).print(table)

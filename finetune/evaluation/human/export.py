@@ -6,16 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from finetune.data.catalog import short_name
+from finetune.display.tables import as_csv
 from finetune.evaluation.command import prediction_files
-from finetune.evaluation.human.form import form
 from finetune.evaluation.human.key import KEY_FILE, LETTERS, REFERENCE, SHEETS_FOLDER, Item, Key, Task
 from finetune.evaluation.rows import PredictionRow, checked_row
-from finetune.reports.results_table import as_csv
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
 from gapsum.io.folder import require_unused
 from gapsum.records import place, read_records
+from gapsum.runtime.batching import grouped
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
 
@@ -77,7 +77,7 @@ def human_export(settings: HumanExportSettings) -> str:
         table = as_csv([header, *([line.get(name, "") for name in header] for line in lines)])
         # With the mark, Excel reads the file as UTF-8.
         storage.write_bytes(storage.join(sheets, f"rater-{rater}.csv"), table.encode("utf-8-sig"))
-        storage.write_bytes(storage.join(sheets, f"rater-{rater}.html"), form(key.task, rater, lines).encode())
+        storage.write_bytes(storage.join(sheets, f"rater-{rater}.html"), _form(key, rater, lines).encode())
     key.save(settings.out)
     return sheets
 
@@ -145,6 +145,14 @@ def _cells(task: Task, item: Item, document: str, summaries: Sequence[str]) -> d
         return {"summary": summaries[0], "question": item.question}
     names = ["summary"] if task == "rating" else [f"summary {letter}" for letter in LETTERS[: len(summaries)]]
     return {"document": document, **dict(zip(names, summaries, strict=True))}
+
+
+def _form(key: Key, rater: int, lines: Sequence[Mapping[str, str]]) -> str:
+    from finetune.display.pages import render
+
+    texts = grouped(lines, lambda line: line["summary" if key.task == "questions" else "document"])
+    letters = LETTERS[: len(key.systems)]
+    return render("finetune.evaluation.human", "form.html", task=key.task, rater=rater, texts=texts, letters=letters)
 
 
 def _run(settings: HumanExportSettings) -> None:

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from finetune.display.tables import Table, as_csv
 from finetune.evaluation.human.key import LETTERS, MARKING_FILE, REFERENCE, SHEETS_FOLDER, Key
 from finetune.evaluation.human.sheets import MARKING_COLUMNS, Filled, read_sheets
-from finetune.reports.results import grouped
-from finetune.reports.results_table import Table, as_csv
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
+from gapsum.runtime.batching import grouped
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
 

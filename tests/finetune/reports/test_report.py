@@ -11,7 +11,7 @@ from sweeps import ROW, add_cell
 from finetune.reports.plots import rouge_plot
 from finetune.reports.results import Results
 from finetune.reports.results_table import cells_csv, summary_table
-from finetune.sweeps.folder import SweepFolder
+from finetune.reports.sweep_folder import SweepFolder
 from gapsum.cli import main
 
 

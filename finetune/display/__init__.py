@@ -1,0 +1,1 @@
+"""What reports and human evaluations share: tables in several notations, and self-contained HTML pages."""
