@@ -24,7 +24,7 @@ BENCH := runs/benchmark
 # For `make rehearse`; docs/development/rehearsal.md has its other variables.
 RANKS ?= 256
 
-.PHONY: quickstart install test test-cluster rehearse test-rehearsal lint benchmark constraints
+.PHONY: quickstart install test test-cluster rehearse test-rehearsal lint docs benchmark constraints
 
 quickstart: $(INSTALLED)
 	$(BIN)/gapsum run quickstart --out $(OUT) --set processes=$(PROCESSES) \
@@ -53,6 +53,10 @@ lint: $(WITH_TOOLS)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes docs/reference/flags.md. A test fails when that is stale.
+docs: $(INSTALLED)
+	$(BIN)/python -P tests/support/flag_reference.py
 
 benchmark: $(WITH_TOOLS)
 	$(BIN)/python -m benchmarks.training

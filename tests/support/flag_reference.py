@@ -1,0 +1,47 @@
+"""Writes docs/reference/flags.md from the commands' settings: `make docs`."""
+
+from dataclasses import MISSING
+from pathlib import Path
+
+from gapsum.commands.help import by_topic, metavar_of
+from gapsum.commands.table import STAGES, load
+
+PAGE = Path(__file__).parents[2] / "docs/reference/flags.md"
+
+_INTRODUCTION = """# Flags
+
+<!-- Written by `make docs` from the commands' settings. Change those, and not this page. -->
+
+Settings come from the preset, then from `--config FILE.toml`, whose keys are the flags' names, then from the flags.
+A flag without a value is a switch: it is off unless a default says otherwise, and `--no-NAME` turns it off.
+"""
+
+
+def _row(spec, text):
+    flag = spec.label if spec.rules.positional or spec.kind is bool else f"{spec.label} {metavar_of(spec)}"
+    flag += "..." * (spec.rules.positional and spec.many)
+    cells = f"`{flag}`", text + " (required)" * (spec.default is MISSING)
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+
+
+def page():
+    """A topic whose flags an earlier command has in the same words is a link to that command."""
+    lines, first_with = [_INTRODUCTION], {}
+    for stage, commands in STAGES.items():
+        lines.append(f"## {stage}\n")
+        for name, (_, summary) in commands.items():
+            lines += [f"### `{name}`\n\n{summary}.\n\n| Flag | Meaning |\n|---|---|"]
+            for topic, entries in by_topic(load(name).settings).items():
+                rows = tuple(_row(spec, text) for spec, text in entries)
+                if topic in ("Arguments", "Main options"):
+                    lines += rows
+                elif (first := first_with.setdefault(rows, name)) != name:
+                    lines.append(f"| **{topic}** | As for [`{first}`](#{first.replace(' ', '-')}) |")
+                else:
+                    lines += [f"| **{topic}** | |", *rows]
+            lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), "utf-8")
