@@ -1,15 +1,11 @@
 """Stored bytes to plain bytes: opening a file anywhere, and undoing its compression."""
 
-import bz2
 import contextlib
-import gzip
 import io
-import lzma
 import re
 import sys
-import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from gapsum.io import storage
@@ -19,8 +15,8 @@ from gapsum.runtime.errors import GapsumError
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _CHUNK_BYTES = 1 << 17
-# zstandard cannot cap the output of a call, and 4 bytes may stand for 128 KB; this step caps it at 8 MB.
-_ZSTD_STEP = 256
+# pzstd opens its files with one, and xopen does not know it for zstd.
+_SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
 
 
 class Chunks(io.RawIOBase):
@@ -70,50 +66,28 @@ def chunks_of(file: Any) -> Iterator[bytes]:
         yield chunk
 
 
-def _unzstd(file: IO[bytes]) -> Iterator[bytes]:
-    """zstandard's own stream reader ends silently where a file is cut off."""
-    import zstandard
-
-    decompressor = zstandard.ZstdDecompressor(max_window_size=1 << 31)  # Accept `zstd --long=31`.
-    frame = None
-    data = b""
-    try:
-        while data := data or file.read(_ZSTD_STEP):
-            frame = frame or decompressor.decompressobj()
-            plain = frame.decompress(data)
-            for start in range(0, len(plain), _CHUNK_BYTES):
-                yield plain[start : start + _CHUNK_BYTES]
-            data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
-    except zstandard.ZstdError as error:
-        raise OSError(str(error)) from error
-    if frame is not None:
-        raise EOFError
-
-
-_COMPRESSIONS: dict[str, tuple[bytes, Callable[[IO[bytes]], Iterator[bytes]]]] = {
-    "gzip": (rb"\x1f\x8b", lambda file: chunks_of(gzip.GzipFile(fileobj=file))),
-    "zstd": (rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", _unzstd),  # The second is a skippable frame.
-    "bzip2": (rb"BZh[1-9](1AY&SY|\x17rE8P)", lambda file: chunks_of(bz2.BZ2File(file))),
-    "xz": (rb"\xfd7zXZ\x00", lambda file: chunks_of(lzma.LZMAFile(file))),  # noqa: SIM115
-}
-
-
 def decompressed(stored: Chunks, path: str) -> Chunks:
-    start = stored.peek(10)
-    for name, (magic, expand) in _COMPRESSIONS.items():
-        if re.match(magic, start):
-            return Chunks(_checked(expand(stored.buffered()), name, path))
+    """The content of gzip, zstd, bzip2 or xz data, whatever the file's name. Other data is passed on as it is."""
+    from xopen import xopen
+
+    start, stream = stored.peek(10), stored.buffered()
+    # Without threads, no other program is started.
+    plain = xopen(stream, "rb", threads=0, format="zst" if _SKIPPABLE_FRAME.match(start) else None)
+    if plain is not stream:
+        return Chunks(_checked(plain, path))
     if len(start) < 10 and path.lower().endswith(COMPRESSED_SUFFIXES):  # Shorter than any whole archive.
         raise GapsumError(f"{place(path)} is cut off: it has only {len(start)} bytes. Copy or download it again.")
-    return stored
+    return Chunks(chunks_of(plain))
 
 
-def _checked(chunks: Iterator[bytes], name: str, path: str) -> Iterator[bytes]:
+def _checked(plain: IO[bytes], path: str) -> Iterator[bytes]:
     try:
-        yield from chunks
+        yield from chunks_of(plain)
+    except GapsumError:
+        raise
     except EOFError as error:
         raise GapsumError(
-            f"{place(path)} is cut off: its {name} data ends early. Copy or download it again."
+            f"{place(path)} is cut off: its compressed data ends early. Copy or download it again."
         ) from error
-    except (OSError, zlib.error, lzma.LZMAError) as error:
-        raise GapsumError(f"{place(path)} is damaged ({name}: {error}). Copy or download it again.") from error
+    except Exception as error:  # Each decompressor has its own class.
+        raise GapsumError(f"{place(path)} is damaged ({error}). Copy or download it again.") from error

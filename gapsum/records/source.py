@@ -1,4 +1,8 @@
-"""An open file as lines of text, whatever its compression, encoding and line ends."""
+"""An open file as lines of text, whatever its compression, encoding and line ends.
+
+The encoding is not left to a detector such as chardet or charset-normalizer. They name one encoding for a whole sample,
+so one bad byte turns a UTF-8 file into Windows-1252 without a word, where here it costs only its record.
+"""
 
 import codecs
 import contextlib

@@ -236,6 +236,16 @@ def test_a_bad_csv_row_costs_only_itself(write, bad, later):
     assert (good, [it.line for it in rejected]) == (["Good."] * 121, [3])
 
 
+def test_a_bad_byte_does_not_change_how_the_other_rows_are_decoded(write):
+    good, rejected = split(write("a.csv", as_csv(["Café."] + ["Plain."] * 99).encode() + b"100,Bad \xe9.\n"))
+    assert (good, [it.line for it in rejected]) == (["Café."] + ["Plain."] * 99, [102])
+
+
+def test_windows_1252_may_show_only_late_in_a_file(write):
+    expected = ["Plain words."] * 20_000 + ["Café."]
+    assert texts(write("a.csv", as_csv(expected).encode("cp1252"))) == expected
+
+
 def test_tsv_without_quoting_keeps_its_quotes(write):
     expected = ['"Yes," he said.', '"It opens here', "and goes on", 'and ends here"', '"Never closed', "Last."]
     assert texts(write("a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in expected))) == expected
