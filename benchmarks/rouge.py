@@ -19,7 +19,7 @@ from finetune.evaluation.command import rouge_of, score_rows
 from finetune.evaluation.oracle import oracle
 from gapsum.records import read_records
 from gapsum.text.rouge import KINDS, rouge, sentences_of
-from gapsum.text.rouge_words import _stem, mixed_stems
+from gapsum.text.rouge_words import mixed_stems, porter_stem
 from gapsum.text.sentences import split_sentences
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class WholeWords:
 
 def timed(work: Callable[[], T]) -> tuple[T, float]:
     """The result and its CPU seconds, from an empty cache of stems."""
-    _stem.cache_clear()
+    porter_stem.cache_clear()
     started = time.process_time()
     return work(), time.process_time() - started
 

@@ -5,7 +5,6 @@ It writes DIR/labelled/{train,validation,test}.jsonl, and then DIR/corpus.jsonl.
 
 import importlib.util
 import inspect
-import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from pathlib import Path
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
+from gapsum.runtime.output import json_line
 from gapsum.runtime.progress import say
 
 _LIBRARIES = ("numpy", "pyarrow", "fsspec", "networkx", "sympy", "nltk", "rich", "aiohttp", "torch", "ray")
@@ -61,8 +61,7 @@ def write_docstrings(folder: str) -> None:
         if size >= _CORPUS_BYTES:
             break
     for name, records in (files | {"corpus": corpus}).items():
-        lines = "".join(json.dumps(record) + "\n" for record in records)
-        storage.write_bytes(storage.join(folder, f"{name}.jsonl"), lines.encode())
+        storage.write_bytes(storage.join(folder, f"{name}.jsonl"), b"".join(map(json_line, records)))
     say(f"{len(corpus):,} docstrings, {size / 1e6:.1f} MB, are in {folder}/corpus.jsonl")
 
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from gapsum.records import CorpusFile, Rejected, read_documents
+from gapsum.runtime.batching import batched
 from gapsum.runtime.progress import Progress
 
 # A corpus of up to this many stored bytes is read from end to end.
@@ -106,13 +107,7 @@ class _Reader:
         return (passage.encode() for passage in divided(self._texts(file)))
 
     def beginning(self, file: CorpusFile, size: float) -> list[bytes]:
-        passages = []
-        for passage in self.passages(file):
-            passages.append(passage)
-            size -= len(passage)
-            if size <= 0:
-                break
-        return passages
+        return next(batched(self.passages(file), len, size), [])
 
     def _texts(self, file: CorpusFile) -> Iterator[str]:
         for document in read_documents(file.path, self._text_field):

@@ -1,6 +1,5 @@
 """`gapsum tokenizer train`: a SentencePiece vocabulary from a corpus."""
 
-import dataclasses
 import hashlib
 import json
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from gapsum.io import folder as io_folder
 from gapsum.io import formats, storage
 from gapsum.records import CorpusFile, find_files
 from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.output import table_text
 from gapsum.runtime.progress import say, warn
 from gapsum.training.costs import Cost, Planned
 from tokenizer.files import MODEL_FILE, damaged
@@ -31,6 +31,8 @@ _HIGH_UNKNOWN_RATE = 0.01
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerSettings(Settings):
+    """The settings of `gapsum tokenizer train`."""
+
     # The files that `corpus` and `max_files` find are compared, not the way in which they are named.
     corpus: tuple[str, ...] = setting(
         "files, folders, globs, URLs, - for standard input, c4 or c4-realnewslike",
@@ -110,7 +112,7 @@ def _finished(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> Token
     formats.TOKENIZER.check(path, record)
     try:
         stored = dict(record["settings"])
-        report = TokenizerReport(**{f.name: record["report"][f.name] for f in dataclasses.fields(TokenizerReport)})
+        report = formats.TOKENIZER_REPORT.load(TokenizerReport, record["report"])
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(settings.out, RECORD_FILE) from error
     io_folder.require_same(settings.out, stored, _identity(settings, files))
@@ -152,7 +154,8 @@ def _train(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> Tokenize
     )
     # The record claims the folder, and spiece.model, which is written last, marks it as finished.
     record = {**formats.TOKENIZER.header, "settings": _identity(settings, files)}
-    storage.write_json(storage.join(settings.out, RECORD_FILE), record | {"report": dataclasses.asdict(report)})
+    record["report"] = formats.TOKENIZER_REPORT.dump(report)
+    storage.write_json(storage.join(settings.out, RECORD_FILE), record)
     _list_rejected(sample, settings.out)
     tokenizer.save(settings.out)
     return report
@@ -174,7 +177,8 @@ def _measure(tokenizer: Tokenizer, texts: Sequence[str]) -> dict[str, float]:
 
 def _list_rejected(sample: Sample, folder: str) -> None:
     if sample.rejected:
-        lines = "".join(json.dumps(dataclasses.asdict(record)) + "\n" for record in sample.rejected)
+        # Not by orjson, which refuses a file name that is not UTF-8.
+        lines = "".join(json.dumps(formats.REJECTED.dump(record)) + "\n" for record in sample.rejected)
         storage.write_bytes(storage.join(folder, REJECTED_FILE), lines.encode())
 
 
@@ -192,7 +196,7 @@ def _run(settings: TokenizerSettings) -> None:
     }
     if report.rejected_records:
         rows["Skipped records"] = f"{report.rejected_records:,}, see {storage.join(settings.out, REJECTED_FILE)}"
-    print("\n".join(f"{name:<22}{value}" for name, value in rows.items()))
+    print(table_text(rows.items()))
     if report.unknown_rate > _HIGH_UNKNOWN_RATE:
         warn("Many tokens are unknown, and a model can neither read nor write those. Train on more text.")
 

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-Scores = tuple[float, float, float]  # ROUGE-1, ROUGE-2 and the set's third score; F1.
+PublishedScores = tuple[float, float, float]  # ROUGE-1, ROUGE-2 and the set's third score; F1.
 
 CONVERTED = "refs/convert/parquet"  # The branch on which the hub keeps its own Parquet copy of a data set.
 
@@ -19,8 +19,8 @@ class Known:
     learning_rate: float
     steps: int  # An upper bound: the best validation checkpoint is kept.
     lead_sentences: int
-    published: dict[str, Scores]  # By model, after fine-tuning on the whole training part.
-    published_zero_shot: Scores | None = None  # Of PEGASUS-large.
+    published: dict[str, PublishedScores]  # By model, after fine-tuning on the whole training part.
+    published_zero_shot: PublishedScores | None = None  # Of PEGASUS-large.
     third_score: Literal["rougeL", "rougeLsum"] = "rougeL"
     limited_recall: bool = False  # Its scores are recall, with the output cut to the reference's length.
     sizes: tuple[int, int, int] | None  # Of the whole set's training, validation and test parts.
@@ -29,7 +29,9 @@ class Known:
     files: str  # What the authors distribute, and where.
 
 
-def _published(on_c4: Scores, on_news: Scores, mixed: Scores | None = None) -> dict[str, Scores]:
+def _published(
+    on_c4: PublishedScores, on_news: PublishedScores, mixed: PublishedScores | None = None
+) -> dict[str, PublishedScores]:
     scores = {"PEGASUS-large (C4)": on_c4, "PEGASUS-large (HugeNews)": on_news}
     return scores | ({"PEGASUS-large (mixed)": mixed} if mixed else {})
 

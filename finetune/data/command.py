@@ -1,17 +1,14 @@
 """`gapsum examples`: the splits of a data set, as plain JSON Lines."""
 
-import contextlib
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
-
-import orjson
 
 from finetune.data.dataset import ColumnSettings, check_dataset, load_dataset
 from gapsum.commands.command import Command
 from gapsum.commands.settings import setting
 from gapsum.io import storage
+from gapsum.runtime.output import json_line, print_json_lines
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +29,11 @@ def _rows(settings: ExamplesSettings) -> Iterator[dict[str, Any]]:
 
 
 def _write(settings: ExamplesSettings) -> None:
-    with storage.writing(settings.out) if settings.out else contextlib.nullcontext(sys.stdout.buffer) as file:
-        file.writelines(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE) for row in _rows(settings))
+    if settings.out:
+        with storage.writing(settings.out) as file:
+            file.writelines(map(json_line, _rows(settings)))
+    else:
+        print_json_lines(_rows(settings))
 
 
 COMMAND = Command(ExamplesSettings, _write, check=lambda settings: check_dataset(settings.dataset, settings))

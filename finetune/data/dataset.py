@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from finetune.data.catalog import Known, known_of, path_of, short_name
-from finetune.data.layout import SplitFiles, grouped, holds_rows, named, read_group
 from finetune.data.rows import SPLITS, ColumnSettings, Labelled, TableReader
-from finetune.data.source import Findings, examples_of, files_of, find_layout
+from finetune.data.source import Findings, examples_of, files_of, find_split_files
+from finetune.data.split_files import SplitFiles, file_groups, holds_rows, named, read_group
 from gapsum.io import formats, storage
-from gapsum.records import STDIN, Rejected, place
+from gapsum.records import STDIN, Rejected
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress, say, warn
 from gapsum.runtime.seeds import derived_seed
 
 if TYPE_CHECKING:
-    from finetune.data.store import Written
+    from finetune.data.store import WrittenSplits
 
 __all__ = ["ColumnSettings", "Dataset", "Labelled", "check_dataset", "load_dataset", "notes", "read_labelled", "subset"]
 
@@ -28,6 +28,8 @@ _RECORD = "dataset.json"
 
 @dataclass(frozen=True)
 class Dataset:
+    """A prepared set of labelled examples."""
+
     name: str
     fingerprint: str  # Of the rows of each split, wherever and however they were stored.
     splits: dict[str, Sequence[Labelled]]  # Always train, validation and test; any may be empty.
@@ -54,16 +56,16 @@ def check_dataset(dataset: str, columns: ColumnSettings) -> None:
     on_hub = path_of(dataset) is None
     if on_hub and os.path.exists(dataset):
         warn(f"{dataset} means the set on the Hugging Face hub. For the one here, write {dataset}=./{dataset}")
-    layout = None if on_hub else find_layout(dataset, columns)
-    if _is_prepared(_cache_folder(dataset, columns, layout)):
+    split_files = None if on_hub else find_split_files(dataset, columns)
+    if _is_prepared(_cache_folder(dataset, columns, split_files)):
         return
-    if layout is None:
-        find_layout(dataset, columns)
+    if split_files is None:
+        find_split_files(dataset, columns)
         return
     findings = Findings()
-    first_parts = {part.split: part for part in reversed(layout.parts)}.values()
+    first_parts = {part.split: part for part in reversed(split_files.parts)}.values()
     found = [next(examples_of([part], known_of(dataset), findings), None) for part in first_parts]
-    if not any(found) and next(examples_of(layout.parts, known_of(dataset), findings := Findings()), None) is None:
+    if not any(found) and next(examples_of(split_files.parts, known_of(dataset), findings := Findings()), None) is None:
         raise _no_rows(dataset, findings)
 
 
@@ -71,12 +73,12 @@ def load_dataset(dataset: str, columns: ColumnSettings) -> Dataset:
     """`dataset` is a known name, NAME=PATH, a file or a folder. Many processes may call this at once."""
     from finetune.data.store import open_splits
 
-    layout = None if path_of(dataset) is None else find_layout(dataset, columns)
-    folder = _cache_folder(dataset, columns, layout)
+    split_files = None if path_of(dataset) is None else find_split_files(dataset, columns)
+    folder = _cache_folder(dataset, columns, split_files)
     if not _is_prepared(folder):
         with _locked(folder):
             if not _is_prepared(folder):
-                _prepare(dataset, layout or find_layout(dataset, columns), folder)
+                _prepare(dataset, split_files or find_split_files(dataset, columns), folder)
     record = storage.read_json(os.path.join(folder, _RECORD))
     return Dataset(short_name(dataset), record["fingerprint"], open_splits(folder), tuple(record["notes"]), folder)
 
@@ -93,15 +95,15 @@ def read_labelled(path: str, columns: ColumnSettings) -> Iterator[Labelled]:
             raise GapsumError(f"{path} has no file of documents, only {named(others, storage.absolute(path))}.")
         say(f"{path}: left out, as not data files by name: {named(others, storage.absolute(path))}.")
     table = TableReader(columns, labelled=False)
-    for number, row in enumerate(itertools.chain.from_iterable(read_group(it, table) for it in grouped(files)), 1):
+    for number, row in enumerate(itertools.chain.from_iterable(read_group(it, table) for it in file_groups(files)), 1):
         if isinstance(row, Rejected):
-            raise GapsumError(f"{place(row.file, row.line)}: {row.reason}.")
+            raise row.error()
         yield Labelled(row.id or str(number), row.document, row.references)
 
 
 def _test_split(dataset: str, columns: ColumnSettings) -> Iterator[Labelled]:
     if path_of(dataset) is None and not _is_prepared(_cache_folder(dataset, columns, None)):
-        parts = [part for part in find_layout(dataset, columns).parts if part.split == "test"]
+        parts = [part for part in find_split_files(dataset, columns).parts if part.split == "test"]
         if parts:  # Spare the download of the training part.
             findings = Findings()
             yield from (example for _, example in examples_of(parts, known_of(dataset), findings))
@@ -116,15 +118,15 @@ def _test_split(dataset: str, columns: ColumnSettings) -> Iterator[Labelled]:
     yield from loaded.splits["test"]
 
 
-def _cache_folder(dataset: str, columns: ColumnSettings, layout: SplitFiles | None) -> str:
-    """Named by all that decides the rows. A hub set has no `layout`, so it needs no network once it is here."""
+def _cache_folder(dataset: str, columns: ColumnSettings, split_files: SplitFiles | None) -> str:
+    """Named by all that decides the rows. A hub set is known by name, so it needs no network once it is here."""
     known = known_of(dataset)
     key = hashlib.sha256(
         repr((formats.DATASET.version, known and known.name, columns.document_field, columns.summary_field)).encode()
     )
-    if layout is not None:
-        key.update(repr(layout.notes).encode())
-        for part in layout.parts:
+    if split_files is not None:
+        key.update(repr(split_files.notes).encode())
+        for part in split_files.parts:
             for file in part.files:
                 key.update(repr((part.split, file, _stamp(file))).encode())
     usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gapsum")
@@ -167,7 +169,7 @@ def _locked(folder: str) -> Iterator[None]:
         lock.release()
 
 
-def _prepare(dataset: str, layout: SplitFiles, folder: str) -> None:
+def _prepare(dataset: str, split_files: SplitFiles, folder: str) -> None:
     from finetune.data.store import write_splits
 
     known, findings = known_of(dataset), Findings()
@@ -175,7 +177,7 @@ def _prepare(dataset: str, layout: SplitFiles, folder: str) -> None:
     def examples() -> Iterator[tuple[str | None, Labelled]]:
         count = 0
         with Progress(f"Preparing {short_name(dataset)}", None, "rows") as progress:
-            for count, example in enumerate(examples_of(layout.parts, known, findings), 1):
+            for count, example in enumerate(examples_of(split_files.parts, known, findings), 1):
                 if count % 256 == 0:
                     progress.update(count)
                 yield example
@@ -184,7 +186,7 @@ def _prepare(dataset: str, layout: SplitFiles, folder: str) -> None:
 
     storage.remove_partial_files(folder)
     written = write_splits(folder, examples())
-    lines = [_counts(dataset, written), *layout.notes, *findings.notes(), *_warnings(known, written)]
+    lines = [_counts(dataset, written), *split_files.notes, *findings.notes(), *_warnings(known, written)]
     record = {**formats.DATASET.header, "dataset": dataset}
     storage.write_json(os.path.join(folder, _RECORD), record | {"fingerprint": written.fingerprint, "notes": lines})
 
@@ -193,7 +195,7 @@ def _no_rows(dataset: str, findings: Findings) -> GapsumError:
     return GapsumError(" ".join([f"{dataset} has no row with a document and a summary.", *findings.notes()]))
 
 
-def _counts(dataset: str, written: "Written") -> str:
+def _counts(dataset: str, written: "WrittenSplits") -> str:
     line = "{}: {:,} training, {:,} validation and {:,} test examples.".format(
         short_name(dataset), *written.sizes.values()
     )
@@ -204,7 +206,7 @@ def _counts(dataset: str, written: "Written") -> str:
     return line
 
 
-def _warnings(known: Known | None, written: "Written") -> Iterator[str]:
+def _warnings(known: Known | None, written: "WrittenSplits") -> Iterator[str]:
     for split, ids in written.seen_in_training.items():
         if ids:
             yield (

@@ -5,8 +5,8 @@ import functools
 from collections.abc import Iterator
 
 from finetune.data.catalog import Known
-from finetune.data.layout import SplitFiles, holds_rows, layout_of
 from finetune.data.rows import TableReader
+from finetune.data.split_files import SplitFiles, holds_rows, split_files_of
 from gapsum.runtime.errors import GapsumError
 
 
@@ -14,7 +14,7 @@ def _by_hand(known: Known) -> str:
     return f"{known.files}; put them in a folder, unpacked, and give it as {known.name}=FOLDER."
 
 
-def hub_layout(known: Known, table: TableReader) -> SplitFiles:
+def hub_split_files(known: Known, table: TableReader) -> SplitFiles:
     """Lists the files; each is downloaded, into the hub's own cache, when its part is read."""
     if known.repository is None:
         raise GapsumError(f"{known.name} must be downloaded by hand. Get {_by_hand(known)}")
@@ -31,9 +31,9 @@ def hub_layout(known: Known, table: TableReader) -> SplitFiles:
         # The hub's own copy of a large set stops after 5 GB, in a folder such as `partial-train`.
         if files and not any("/partial" in file for file in files):
             files = [file for file in files if file.endswith(".parquet")] or files
-            layout = layout_of(files, folder, table, fetch=functools.partial(_download, known, branch))
+            split_files = split_files_of(files, folder, table, fetch=functools.partial(_download, known, branch))
             return SplitFiles(
-                layout.parts, [f"From {known.repository} ({branch}, {folder}/) on the hub.", *layout.notes]
+                split_files.parts, [f"From {known.repository} ({branch}, {folder}/) on the hub.", *split_files.notes]
             )
     raise GapsumError(
         f"{known.repository} on the Hugging Face hub has no whole copy of {known.name} that can be read without "

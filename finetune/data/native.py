@@ -7,9 +7,9 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from finetune.data.layout import SplitFiles, split_of
 from finetune.data.nyt import read_nyt
 from finetune.data.rows import SPLITS, LabelledRow, Part
+from finetune.data.split_files import SplitFiles, split_of
 from gapsum.io import storage
 from gapsum.records import Rejected, as_text, read_lines, scan_records
 from gapsum.runtime.errors import GapsumError
@@ -34,7 +34,7 @@ _UNLISTED = "in none of the authors' splits"
 Splits = Callable[[], Mapping[str, str]]  # The split of each id, read when it is first needed.
 
 
-def native_layout(name: str, marked: Sequence[str], nearby: Sequence[str], root: str) -> SplitFiles:
+def native_split_files(name: str, marked: Sequence[str], nearby: Sequence[str], root: str) -> SplitFiles:
     """`marked` are the files that match the set's mark; the lists of its splits are looked for in `nearby`."""
     if name == "aeslc":
         return SplitFiles([Part(None, tuple(marked), functools.partial(_emails, marked, root))])

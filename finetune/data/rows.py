@@ -35,6 +35,8 @@ _SENTENCE_TAG = re.compile(r"<S> ?| ?</S>")
 
 @dataclass(frozen=True)
 class Labelled:
+    """A document with its reference summaries."""
+
     id: str
     document: str
     references: tuple[str, ...]  # The first is the training target.
@@ -43,6 +45,8 @@ class Labelled:
 
 @dataclass(frozen=True, kw_only=True)
 class ColumnSettings(Settings):
+    """The settings of every command that reads labelled rows."""
+
     document_field: str | None = setting(
         "the column of the documents, if it has no usual name", None, metavar="NAME", topic="Columns"
     )

@@ -8,20 +8,20 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from finetune.data.catalog import KNOWN, Known, known_of, path_of
-from finetune.data.hub import hub_layout
-from finetune.data.layout import SplitFiles, holds_rows, layout_of, named, relative, split_of, with_partners
-from finetune.data.native import MARKS, native_layout, restored
+from finetune.data.hub import hub_split_files
+from finetune.data.native import MARKS, native_split_files, restored
 from finetune.data.rows import ColumnSettings, Labelled, LabelledRow, Part, TableReader
+from finetune.data.split_files import SplitFiles, holds_rows, named, relative, split_files_of, split_of, with_partners
 from gapsum.io import storage
-from gapsum.records import STDIN, TOO_LARGE, Rejected, format_suffix, list_files, place
+from gapsum.records import STDIN, TOO_LARGE, Rejected, format_suffix, is_http, list_files, place
 from gapsum.runtime.errors import GapsumError
 
 
-def find_layout(dataset: str, columns: ColumnSettings) -> SplitFiles:
+def find_split_files(dataset: str, columns: ColumnSettings) -> SplitFiles:
     known, path = known_of(dataset), path_of(dataset)
     table = TableReader(columns, lists_are_sentences=known is not None)
     if path is None:
-        return hub_layout(KNOWN[dataset], table)
+        return hub_split_files(KNOWN[dataset], table)
     if path == STDIN or (os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)):
         raise GapsumError(f"A data set cannot be read from a pipe ({path}). Save it to a file first.")
     given, inside = files_of(path)
@@ -37,7 +37,7 @@ def find_layout(dataset: str, columns: ColumnSettings) -> SplitFiles:
                 continue
             if known is KNOWN[name]:
                 above = _siblings(os.path.dirname(root) if is_folder else root) if name != "aeslc" else []
-                return native_layout(name, marked, [*above, *files], root)
+                return native_split_files(name, marked, [*above, *files], root)
             if known is None and is_folder and (name == "wikihow" or 2 * len(marked) > len(files)):
                 raise GapsumError(f"{path} looks like the authors' files of {name}. Give it as {name}={path}")
     readable = [file for file in files if holds_rows(file) or file in given]
@@ -45,7 +45,7 @@ def find_layout(dataset: str, columns: ColumnSettings) -> SplitFiles:
         remedy = f"It should have {known.files}." if known else "Use JSON Lines, CSV, TSV, Parquet, xlsx or .src/.tgt."
         raise GapsumError(f"{path} has no file of labelled rows, only {named(files, root)}. {remedy}")
     # One file of the user's is split whatever its name; one of a known set is the part that it is named as.
-    return layout_of(readable, root, table, by_name=known is not None or is_folder or _is_pattern(path))
+    return split_files_of(readable, root, table, by_name=known is not None or is_folder or _is_pattern(path))
 
 
 def files_of(path: str) -> tuple[list[str], list[str]]:
@@ -64,7 +64,7 @@ def files_of(path: str) -> tuple[list[str], list[str]]:
 
 
 def _is_pattern(path: str) -> bool:
-    return glob.has_magic(path) and not os.path.exists(path) and not path.startswith(("http://", "https://"))
+    return glob.has_magic(path) and not os.path.exists(path) and not is_http(path)
 
 
 def _common_folder(files: list[str]) -> str:
@@ -125,7 +125,7 @@ def examples_of(
             if isinstance(row, Rejected):
                 by_rule = known is not None and known.name in MARKS and MARKS[known.name].fullmatch(row.file)
                 if not by_rule and not (known and row.reason == TOO_LARGE):
-                    raise GapsumError(f"{place(row.file, row.line)}: {row.reason}.")
+                    raise row.error()
                 findings.add(f"Rows left out ({row.reason.partition(';')[0]})", row)
                 continue
             split = row.split or part.split

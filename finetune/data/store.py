@@ -16,6 +16,7 @@ import pyarrow
 from finetune.data.rows import SPLITS, Labelled
 from finetune.data.split import completed
 from gapsum.io import storage
+from gapsum.runtime.batching import batched
 from gapsum.runtime.errors import GapsumError
 
 _ROWS = "rows.arrow"
@@ -29,7 +30,7 @@ _SPACES = string.whitespace.encode()
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenSplits:
     sizes: dict[str, int]
     drawn: list[str]  # The splits that were taken from the training rows.
     seen_in_training: dict[str, list[str]]  # For validation and test: the ids of documents that training has too.
@@ -74,7 +75,7 @@ def _batches(folder: str) -> list[Any]:
     return [reader.get_batch(index) for index in range(reader.num_record_batches)]
 
 
-def write_splits(folder: str, examples: Iterable[tuple[str | None, Labelled]]) -> Written:
+def write_splits(folder: str, examples: Iterable[tuple[str | None, Labelled]]) -> WrittenSplits:
     """Memory grows by 17 bytes a row while reading: its split, and hashes of the row and of its document."""
     origins, row_hashes, document_hashes = array.array("B"), bytearray(), bytearray()
 
@@ -88,7 +89,7 @@ def write_splits(folder: str, examples: Iterable[tuple[str | None, Labelled]]) -
             yield example
 
     with storage.writing(os.path.join(folder, _ROWS)) as file, pyarrow.ipc.new_file(file, _SCHEMA) as writer:
-        for batch in _batched(noted()):
+        for batch in batched(noted(), _characters, _BATCH_CHARACTERS, _BATCH_ROWS):
             columns = [[it.id for it in batch], [it.document for it in batch], [it.references for it in batch]]
             writer.write_batch(pyarrow.record_batch(columns, schema=_SCHEMA))
     splits, drawn = completed({split: np.flatnonzero(np.asarray(origins) == SPLITS.index(split)) for split in SPLITS})
@@ -102,17 +103,8 @@ def write_splits(folder: str, examples: Iterable[tuple[str | None, Labelled]]) -
     for split in SPLITS[1:]:
         rows = splits[split][np.isin(documents[splits[split]], documents[splits["train"]])]
         seen[split] = [example.id for example in Split(batches, rows) if example.document.strip()]
-    return Written({split: len(splits[split]) for split in SPLITS}, drawn, seen, fingerprint.hexdigest()[:32])
+    return WrittenSplits({split: len(splits[split]) for split in SPLITS}, drawn, seen, fingerprint.hexdigest()[:32])
 
 
-def _batched(examples: Iterable[Labelled]) -> Iterator[list[Labelled]]:
-    batch: list[Labelled] = []
-    characters = 0
-    for example in examples:
-        batch.append(example)
-        characters += len(example.document) + sum(map(len, example.references))
-        if len(batch) == _BATCH_ROWS or characters >= _BATCH_CHARACTERS:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch
+def _characters(example: Labelled) -> int:
+    return len(example.document) + sum(map(len, example.references))

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import orjson
-
 from finetune.data.catalog import known_of
 from finetune.data.dataset import ColumnSettings, Labelled, read_labelled
 from finetune.evaluation.oracle import oracle
@@ -15,6 +13,7 @@ from gapsum.commands.command import Command
 from gapsum.commands.settings import setting
 from gapsum.records import STDIN, place
 from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.output import print_json_lines
 from gapsum.runtime.progress import Progress
 from gapsum.text.rouge_words import load_stemmer_alone
 from gapsum.text.sentences import check_language, split_sentences
@@ -24,6 +23,8 @@ _SENTENCES = 3
 
 @dataclass(frozen=True, kw_only=True)
 class BaselineSettings(ColumnSettings):
+    """The settings of `gapsum baseline`."""
+
     system: Literal["lead", "oracle"] = setting(
         "lead takes the first sentences, oracle those that best match the reference",
         positional=True,
@@ -78,10 +79,7 @@ def _print_rows(settings: BaselineSettings) -> None:
         load_stemmer_alone()
     with Progress(settings.system.upper(), None, "documents", shown=not sys.stdout.isatty()) as progress:
         for row in baseline(settings):
-            # As bytes, because JSON Lines are UTF-8 whatever the locale.
-            sys.stdout.buffer.write(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE))
-            if settings.file == STDIN:  # The writer may be waiting for this answer.
-                sys.stdout.buffer.flush()
+            print_json_lines([row], flush=settings.file == STDIN)  # The writer may be waiting for this answer.
             progress.advance()
 
 

@@ -1,6 +1,5 @@
 """`gapsum evaluate`: ROUGE with its intervals, a paired test, and analyses."""
 
-import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,11 +11,9 @@ from finetune.evaluation.scoring import Scores, ScoringRules
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
-from gapsum.records import STDIN, CorpusFile, find_files, place, read_records
-from gapsum.records.columns import fold
-from gapsum.records.formats.choice import format_suffix
-from gapsum.records.remote import is_http
+from gapsum.records import STDIN, CorpusFile, find_files, fold, format_suffix, is_http, place, read_records
 from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.output import print_json
 from gapsum.runtime.progress import Progress, warn
 from gapsum.text.rouge import KINDS, rouge, sentences_of
 from gapsum.text.rouge_words import load_stemmer_alone
@@ -28,6 +25,8 @@ _FOREIGN_SHARE = 0.05
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(Settings):
+    """The settings of `gapsum evaluate`."""
+
     file: str = setting(
         "records with `prediction` and `reference`, or a run's folder; - is standard input", STDIN, positional=True
     )
@@ -153,7 +152,10 @@ def _print_result(settings: EvaluateSettings) -> None:
     load_stemmer_alone()
     result = evaluate(settings)
     score_name = "Limited recall" if ScoringRules.of_signature(result["signature"]).limited_recall else "F1"
-    print(json.dumps(result, indent=2) if settings.json else score_table(result, score_name))
+    if settings.json:
+        print_json(result)
+    else:
+        print(score_table(result, score_name))
 
 
 COMMAND = Command(settings=EvaluateSettings, run=_print_result, check=_check)

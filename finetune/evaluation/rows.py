@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from gapsum.records.columns import NoTextError, as_text
+from gapsum.records import NoTextError, as_text
 from gapsum.runtime.errors import GapsumError
 
 if TYPE_CHECKING:

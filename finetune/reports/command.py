@@ -12,6 +12,8 @@ from gapsum.runtime.errors import GapsumError
 
 @dataclass(frozen=True, kw_only=True)
 class ReportSettings(Settings):
+    """The settings of `gapsum report`."""
+
     folders: tuple[str, ...] = setting(
         "folders of `gapsum pretrain`, `finetune` or `sweep`, finished or not", positional=True, metavar="RUN_OR_SWEEP"
     )

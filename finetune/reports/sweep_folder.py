@@ -1,6 +1,5 @@
 """A sweep's folder, and its `sweep.json`: every cell that any command has asked of it."""
 
-import dataclasses
 import hashlib
 import re
 from collections.abc import Mapping
@@ -59,7 +58,7 @@ class SweepFolder:
         # Where each label's data set or model comes from.
         self.datasets: dict[str, str] = stored.get("datasets", {})
         self.models: dict[str, str] = stored.get("models", {})
-        self.cells = {name: Cell(**cell) for name, cell in stored.get("cells", {}).items()}
+        self.cells = {name: formats.SWEEP_CELL.load(Cell, cell) for name, cell in stored.get("cells", {}).items()}
         self.failures: dict[str, str] = stored.get("failures", {})
         # The tables and the report show every cell finished.
         self.complete: bool = stored.get("complete", False)
@@ -86,12 +85,5 @@ class SweepFolder:
         self.save()
 
     def save(self) -> None:
-        cells = {name: dataclasses.asdict(cell) for name, cell in self.cells.items()}
-        contents: dict[str, Any] = {
-            "datasets": self.datasets,
-            "models": self.models,
-            "cells": cells,
-            "failures": self.failures,
-        }
-        contents["complete"] = self.complete
-        storage.write_json(self._file, formats.SWEEP.header | contents)
+        cells = {name: formats.SWEEP_CELL.dump(cell) for name, cell in self.cells.items()}
+        storage.write_json(self._file, formats.SWEEP.header | formats.SWEEP_FOLDER.dump(self) | {"cells": cells})

@@ -15,7 +15,7 @@ from finetune.display.tables import markdown_text
 from finetune.reports.results import Results, Run
 from finetune.reports.results_table import cells_csv, summary_table
 from finetune.reports.sweep_folder import SweepFolder
-from finetune.sweeps.plan import Planned, plan
+from finetune.sweeps.plan import PlannedCell, plan
 from finetune.sweeps.settings import SweepSettings
 from finetune.training.settings import FinetuneSettings
 from gapsum.commands.command import Command, as_arguments, imported_later
@@ -33,6 +33,8 @@ __all__ = ["COMMAND", "SweepResult", "SweepSettings", "sweep"]
 
 @dataclass(frozen=True)
 class SweepResult:
+    """What `sweep` returns."""
+
     # Mean and spread, as the command prints them.
     table: str
     # The cause for each of this call's cells that failed, by its folder inside the sweep's.
@@ -127,7 +129,7 @@ def _datasets(settings: SweepSettings) -> dict[str, Dataset]:
     return {dataset: _loaded(dataset, settings) for dataset in settings.datasets}
 
 
-def _checked_plan(settings: SweepSettings) -> list[Planned]:
+def _checked_plan(settings: SweepSettings) -> list[PlannedCell]:
     folder = SweepFolder(settings.out)
     if not folder.exists:
         require_unused(folder.path, "a sweep")
@@ -157,7 +159,7 @@ def _warn_of_blind_selection(settings: SweepSettings) -> None:
         warn(f"The validation loss cannot choose among values of {blind[0]}. Give --select-by rouge.")
 
 
-def _warn_of_missing_weights(cells: Sequence[Planned], settings: SweepSettings) -> None:
+def _warn_of_missing_weights(cells: Sequence[PlannedCell], settings: SweepSettings) -> None:
     if settings.keep_weights != "none":
         runs = (RunFolder(planned.values["out"]) for planned in cells)
         if bare := [run.path for run in runs if run.config.get("exported") is False]:
@@ -166,7 +168,7 @@ def _warn_of_missing_weights(cells: Sequence[Planned], settings: SweepSettings) 
             )
 
 
-def _require_comparable(cells: Sequence[Planned], folder: SweepFolder) -> None:
+def _require_comparable(cells: Sequence[PlannedCell], folder: SweepFolder) -> None:
     """New cells must not join a curve whose finished points had other settings."""
     curves = grouped((planned.cell for planned in cells), lambda cell: (cell.dataset, cell.model))
     for earlier in folder.cells.values():
@@ -176,7 +178,7 @@ def _require_comparable(cells: Sequence[Planned], folder: SweepFolder) -> None:
                 require_same(folder.folder_of(earlier), earlier.shared, cell.shared)
 
 
-def _is_done(planned: Planned) -> bool:
+def _is_done(planned: PlannedCell) -> bool:
     settings = FinetuneSettings(**planned.values)
     run = RunFolder(settings.out)
     if run.is_finished(settings.steps, settings.patience):
@@ -189,7 +191,7 @@ def _is_done(planned: Planned) -> bool:
     return False
 
 
-def _record(cells: Sequence[Planned], folder: SweepFolder) -> None:
+def _record(cells: Sequence[PlannedCell], folder: SweepFolder) -> None:
     """Earlier commands' cells stay in the sweep if they have begun."""
     begun = {name: cell for name, cell in folder.cells.items() if Run(folder.folder_of(cell)).config}
     folder.cells = begun | {planned.cell.name: planned.cell for planned in cells}

@@ -25,7 +25,7 @@ _WITHOUT_TRAINING = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Planned:
+class PlannedCell:
     cell: Cell
     # The cell's own settings, and those that the user gave. The rest is left to `finetune`.
     values: Mapping[str, Any]
@@ -35,13 +35,13 @@ class Planned:
         return Stage(self.cell.name, ("finetune", *arguments_for(FinetuneSettings, self.values)), family="cells")
 
 
-def plan(settings: SweepSettings, folder: SweepFolder, loaded: Mapping[str, Dataset]) -> list[Planned]:
+def plan(settings: SweepSettings, folder: SweepFolder, loaded: Mapping[str, Dataset]) -> list[PlannedCell]:
     """Sizes are held to the training sets that are `loaded`.
 
     All sizes get their first seed before any gets its second, so that a sweep cut short has whole curves.
     """
     options, points = settings._options(), settings._grid_points()
-    planned: dict[str, Planned] = {}
+    planned: dict[str, PlannedCell] = {}
     for seed, dataset, model, size, point in itertools.product(
         settings.seeds, settings.datasets, settings.init, settings._sizes(), points
     ):
@@ -67,7 +67,7 @@ def plan(settings: SweepSettings, folder: SweepFolder, loaded: Mapping[str, Data
             shared=shared,
         )
         own = {"dataset": source, "init": init, "examples": size, "seed": cell.seed or 0, "out": folder.folder_of(cell)}
-        planned.setdefault(cell.name, Planned(cell, values | own))
+        planned.setdefault(cell.name, PlannedCell(cell, values | own))
     return list(planned.values())
 
 

@@ -25,6 +25,8 @@ _NOT_IN_A_GRID = {
 
 @dataclass(frozen=True, kw_only=True)
 class SweepSettings(Placement, FinetuneOptions):
+    """The settings of `gapsum sweep`."""
+
     out: str = setting("the sweep's folder; the same command continues it", metavar="DIR", may_change=True)
     seed: int | None = setting("one seed, in place of --seeds", None, minimum=0)  # type: ignore[assignment]
     keep_weights: Literal["all", "model", "none"] = setting(

@@ -117,6 +117,7 @@ BERTSUM_DESIGN = Keys("extracts layers feed_forward interval_segments positions"
 DATASET = Format("gapsum-dataset")
 
 SWEEP = Format("gapsum-sweep")
+SWEEP_FOLDER = Keys("datasets models cells failures complete")
 SWEEP_CELL = Keys("dataset model examples seed grid shared")
 
 HUMAN_STUDY = Format("gapsum-human")

@@ -31,6 +31,7 @@ class NoTextError(Exception):
 
 
 def fold(name: str) -> str:
+    """A column's name as it is compared."""
     return name.strip().casefold()
 
 
@@ -77,6 +78,7 @@ def text_column(fields: dict[str, Any], names: Sequence[str]) -> str:
 
 
 def listed_columns(fields: dict[str, Any]) -> str:
+    """The first columns' names, for a message."""
     names = (f"'{key[:40]}'" if key.isprintable() else ascii(key[:40]) for key in list(fields)[:20])
     return ", ".join(names) or "none"
 

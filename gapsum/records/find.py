@@ -41,8 +41,7 @@ def find_files(
 
 def list_files(argument: str) -> tuple[list[str], list[str]]:
     """The files that a path or pattern names, and all files inside the folders that it names, of any format."""
-    path = storage.absolute(argument)
-    named, inside = ask_store(path, lambda: _remote(path)) if storage.is_remote(path) else _local(argument)
+    named, inside = _sizes(argument)
     return sorted(named), sorted(inside.keys() - named.keys())
 
 
@@ -56,7 +55,7 @@ def _files(argument: str, also: re.Pattern[str] | None) -> list[CorpusFile]:
             warn(f"{argument} means the corpus on the Hugging Face hub. For the one here, write ./{argument}")
         return named_files(argument)
     path = storage.absolute(argument)
-    named, inside = ask_store(path, lambda: _remote(path)) if storage.is_remote(path) else _local(argument)
+    named, inside = _sizes(argument)
     sizes = named | {file: size for file, size in inside.items() if is_corpus_file(file)}
     sizes |= {file: size or storage.size(file) for file, size in inside.items() if also and also.fullmatch(file)}
     skipped = sorted(os.path.basename(file) for file in inside if file not in sizes)
@@ -84,15 +83,17 @@ def _require_finished(folder: str) -> None:
 
 
 def is_corpus_file(path: str) -> bool:
+    """Whether a file in a folder is read, by its name."""
     name, suffix = os.path.basename(path).lower(), format_suffix(path)
     if name.endswith(COMPRESSED_SUFFIXES) and not suffix[1:].isalpha():  # As in data000.gz and part.0001.zst.
         return True
     return suffix in BY_SUFFIX and not _ABOUT_THE_DATA.fullmatch(name)
 
 
-def _local(argument: str) -> tuple[dict[str, int], dict[str, int]]:
-    """The sizes of the files that the argument names, and of those inside the folders that it names."""
-    path = storage.absolute(argument)
+def _sizes(argument: str) -> tuple[dict[str, int], dict[str, int]]:
+    """Of the files that the argument names, and of those inside the folders that it names."""
+    if storage.is_remote(path := storage.absolute(argument)):
+        return ask_store(path, lambda: _remote_sizes(path))
     matches = [path]
     if glob.has_magic(argument) and not os.path.lexists(path):
         # Not made absolute first: the working folder's own name may hold brackets.
@@ -118,7 +119,7 @@ def _is_hidden(relative_path: str) -> bool:
     return any(name.startswith((".", "~$")) or name in ("__MACOSX", "_temporary") for name in relative_path.split("/"))
 
 
-def _remote(path: str) -> tuple[dict[str, int], dict[str, int]]:
+def _remote_sizes(path: str) -> tuple[dict[str, int], dict[str, int]]:
     store, inner = storage.filesystem(path)
     store.invalidate_cache()
     if is_http(path):  # A web address is one file: `?` begins its query, and there are no listings.

@@ -18,7 +18,7 @@ def read_records(path: str) -> Iterator[Record]:
     """The records of a file, with all their columns. The first bad one raises GapsumError."""
     for item in _items(path, ()):
         if isinstance(item, Rejected):
-            raise _error(item)
+            raise item.error()
         yield item
 
 
@@ -34,7 +34,7 @@ def read_lines(path: str) -> Iterator[str]:
     with open_source(path) as source:
         for line in decoded_lines(source):
             if isinstance(line, Rejected):
-                raise _error(line)
+                raise line.error()
             yield line
 
 
@@ -86,7 +86,3 @@ def _documents(path: str, names: tuple[str, ...], others: Sequence[str]) -> Iter
         else:
             values = tuple(as_text(str(item.fields.get(other) or ""), other) for other in others) if others else ()
             yield Document(text, path, item.line, values)
-
-
-def _error(item: Rejected) -> GapsumError:
-    return GapsumError(f"{place(item.file, item.line)}: {item.reason}.")

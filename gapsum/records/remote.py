@@ -14,6 +14,7 @@ REQUEST_BYTES = 8 << 20
 
 
 def is_http(path: str) -> bool:
+    """Whether `path` is a web address."""
     return path.startswith(("http://", "https://"))
 
 

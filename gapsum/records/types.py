@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from gapsum.runtime.errors import GapsumError
+
 STDIN = "-"
 MAX_RECORD_BYTES = 10_000_000
 TOO_LARGE = "the record is over 10 MB; divide it into smaller ones"
@@ -10,12 +12,16 @@ TOO_LARGE = "the record is over 10 MB; divide it into smaller ones"
 
 @dataclass(frozen=True)
 class CorpusFile:
+    """A file that a corpus argument names."""
+
     path: str  # Absolute, a URL, or STDIN.
     size: int  # As stored; 0 where a pipe or a server does not tell.
 
 
 @dataclass(frozen=True)
 class Record:
+    """A row of a table, or a JSON object, with all its columns."""
+
     fields: dict[str, Any]  # Keys are stripped and case-folded.
     file: str
     line: int
@@ -23,6 +29,8 @@ class Record:
 
 @dataclass(frozen=True)
 class Document:
+    """The text of a record."""
+
     text: str  # May be empty. Line ends are "\n", and it can always be encoded as UTF-8.
     file: str
     line: int
@@ -31,9 +39,14 @@ class Document:
 
 @dataclass(frozen=True)
 class Rejected:
+    """A record that cannot be read, and why."""
+
     file: str
     line: int
     reason: str
+
+    def error(self) -> GapsumError:
+        return GapsumError(f"{place(self.file, self.line)}: {self.reason}.")
 
 
 def place(file: str, line: int | None = None) -> str:

@@ -36,12 +36,12 @@ def reads_as_english(text: str) -> bool:
 
 def english_stems(text: str) -> list[str]:
     """rouge-score's tokens. Whatever is not ASCII ends a word, so "Müller" is "m" and "ller"."""
-    return list(map(_stem, words(text if text.isascii() else text.lower().encode("ascii", "replace").decode())))
+    return list(map(porter_stem, words(text if text.isascii() else text.lower().encode("ascii", "replace").decode())))
 
 
 def mixed_stems(text: str) -> list[str]:
     """Whole words, of which those in ASCII are stemmed."""
-    return [_stem(word) if word.isascii() else word for word in whole_words(text)]
+    return [porter_stem(word) if word.isascii() else word for word in whole_words(text)]
 
 
 def whole_words(text: str) -> list[str]:
@@ -63,7 +63,7 @@ def load_stemmer_alone() -> None:
 
 
 @functools.lru_cache(maxsize=1 << 18)
-def _stem(word: str) -> str:
+def porter_stem(word: str) -> str:
     return _rouge_score_tokenizer()(word)[0]
 
 

@@ -1,1 +1,1 @@
-"""Internal: `gapsum human`, the sheets and the statistics of both papers' human evaluations."""
+"""`gapsum human`: the sheets and the statistics of both papers' human evaluations."""

@@ -8,7 +8,16 @@ from dataclasses import dataclass
 from finetune.data.catalog import short_name
 from finetune.display.tables import as_csv
 from finetune.evaluation.command import prediction_files
-from finetune.evaluation.human.key import KEY_FILE, LETTERS, REFERENCE, SHEETS_FOLDER, Item, Key, Task
+from finetune.evaluation.human.key import (
+    ANSWER_COLUMNS,
+    KEY_FILE,
+    LETTERS,
+    REFERENCE,
+    SHEETS_FOLDER,
+    RaterTask,
+    SheetItem,
+    StudyKey,
+)
 from finetune.evaluation.rows import PredictionRow, checked_row
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
@@ -19,18 +28,18 @@ from gapsum.runtime.batching import grouped
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
 
-_BLANKS = {"rating": ("rating",), "best-worst": ("best", "worst"), "questions": ("answer",)}
-
 Questions = Mapping[str, Sequence[tuple[str, str]]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class HumanExportSettings(Settings):
+    """The settings of `gapsum human export`."""
+
     systems: tuple[str, ...] = setting(
         "runs, or files from `gapsum summarize`; NAME=PATH gives one a name", positional=True, metavar="SYSTEM"
     )
     out: str = setting("a new folder, for the sheets and the key", metavar="DIR")
-    task: Task = setting("rate from 1 to 5, choose the best and the worst, or answer questions", "rating")
+    task: RaterTask = setting("rate from 1 to 5, choose the best and the worst, or answer questions", "rating")
     documents: int = setting("how many documents to draw", 100, minimum=1)
     raters: int = setting("how many sheets to write", 3, minimum=1, maximum=1000)
     references: bool = setting("show the reference summaries as one more system", True)
@@ -56,7 +65,7 @@ def human_export(settings: HumanExportSettings) -> str:
     summaries = {name: {id: own[id].prediction for id in ids} for name, own in rows.items()}
     if settings.references:
         summaries[REFERENCE] = {id: first[id].references[0] for id in ids}
-    key = Key(settings.task, list(summaries), {})
+    key = StudyKey(settings.task, list(summaries), {})
     if questions and settings.raters <= len(summaries):
         warn(
             f"No two raters will read the same summary. To measure their agreement, give --raters {2 * len(summaries)}."
@@ -73,7 +82,7 @@ def human_export(settings: HumanExportSettings) -> str:
             # Line breaks would tell a model's summary from a reference.
             shown = [" ".join(summaries[system][item.document].split()) for system in item.systems]
             lines.append({"item": code, **_cells(key.task, item, first[item.document].document, shown)})
-        header = [*lines[0], *_BLANKS[key.task]]
+        header = [*lines[0], *ANSWER_COLUMNS[key.task]]
         table = as_csv([header, *([line.get(name, "") for name in header] for line in lines)])
         # With the mark, Excel reads the file as UTF-8.
         storage.write_bytes(storage.join(sheets, f"rater-{rater}.csv"), table.encode("utf-8-sig"))
@@ -128,26 +137,28 @@ def _shared_ids(systems: Mapping[str, Mapping[str, PredictionRow]], questions: Q
     return ids
 
 
-def _items(key: Key, rater: int, ids: Sequence[str], questions: Questions, rng: random.Random) -> Iterator[Item]:
+def _items(
+    key: StudyKey, rater: int, ids: Sequence[str], questions: Questions, rng: random.Random
+) -> Iterator[SheetItem]:
     for number, id in rng.sample(list(enumerate(ids)), len(ids)):
         order = rng.sample(key.systems, len(key.systems))
         if key.task == "rating":
-            yield from (Item(rater, id, [system]) for system in order)
+            yield from (SheetItem(rater, id, [system]) for system in order)
         elif key.task == "best-worst":
-            yield Item(rater, id, order)
+            yield SheetItem(rater, id, order)
         else:  # A Latin square: a rater who read two summaries of a document would answer from both.
             system = key.systems[(number + rater) % len(key.systems)]
-            yield from (Item(rater, id, [system], question, answer) for question, answer in questions[id])
+            yield from (SheetItem(rater, id, [system], question, answer) for question, answer in questions[id])
 
 
-def _cells(task: Task, item: Item, document: str, summaries: Sequence[str]) -> dict[str, str]:
+def _cells(task: RaterTask, item: SheetItem, document: str, summaries: Sequence[str]) -> dict[str, str]:
     if task == "questions":
         return {"summary": summaries[0], "question": item.question}
     names = ["summary"] if task == "rating" else [f"summary {letter}" for letter in LETTERS[: len(summaries)]]
     return {"document": document, **dict(zip(names, summaries, strict=True))}
 
 
-def _form(key: Key, rater: int, lines: Sequence[Mapping[str, str]]) -> str:
+def _form(key: StudyKey, rater: int, lines: Sequence[Mapping[str, str]]) -> str:
     from finetune.display.pages import render
 
     texts = grouped(lines, lambda line: line["summary" if key.task == "questions" else "document"])

@@ -1,21 +1,22 @@
 """A study's key: which system wrote the summary in each row of the sheets."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Literal, Self
 
 from gapsum.io import formats, storage
 from gapsum.runtime.errors import GapsumError
 
-Task = Literal["rating", "best-worst", "questions"]
+RaterTask = Literal["rating", "best-worst", "questions"]
 
 KEY_FILE, SHEETS_FOLDER, MARKING_FILE = "key.json", "sheets", "marking.csv"
 REFERENCE = "reference"
 LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+# The columns that a rater fills in.
+ANSWER_COLUMNS = {"rating": ("rating",), "best-worst": ("best", "worst"), "questions": ("answer",)}
 
 
 @dataclass(frozen=True)
-class Item:
+class SheetItem:
     """One row of one rater's sheet."""
 
     rater: int
@@ -27,14 +28,15 @@ class Item:
 
 
 @dataclass(frozen=True)
-class Key:
-    task: Task
+class StudyKey:
+    task: RaterTask
     systems: list[str]
-    items: dict[str, Item]  # By the code that stands in the row.
+    items: dict[str, SheetItem]  # By the code that stands in the row.
 
     def save(self, folder: str) -> None:
-        header = formats.HUMAN_STUDY.header
-        storage.write_json(storage.join(folder, KEY_FILE), header | dataclasses.asdict(self))
+        items = {code: formats.HUMAN_ITEM.dump(item) for code, item in self.items.items()}
+        stored = formats.HUMAN_STUDY.header | formats.HUMAN_KEY.dump(self) | {"items": items}
+        storage.write_json(storage.join(folder, KEY_FILE), stored)
 
     @classmethod
     def load(cls, folder: str) -> Self:
@@ -42,4 +44,5 @@ class Key:
             raise GapsumError(f"{folder} has no {KEY_FILE}. Give the --out of `gapsum human export`.")
         stored = storage.read_json(path)
         formats.HUMAN_STUDY.check(path, stored)
-        return cls(stored["task"], stored["systems"], {code: Item(**item) for code, item in stored["items"].items()})
+        items = {code: formats.HUMAN_ITEM.load(SheetItem, item) for code, item in stored["items"].items()}
+        return formats.HUMAN_KEY.load(cls, stored | {"items": items})

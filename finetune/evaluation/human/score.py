@@ -1,7 +1,7 @@
 """`gapsum human score`: results from the filled sheets."""
 
 import hashlib
-import json
+import operator
 import random
 import statistics
 from collections.abc import Iterator, Mapping
@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from finetune.display.tables import Table, as_csv
-from finetune.evaluation.human.key import LETTERS, MARKING_FILE, REFERENCE, SHEETS_FOLDER, Key
+from finetune.evaluation.human.key import LETTERS, MARKING_FILE, REFERENCE, SHEETS_FOLDER, StudyKey
 from finetune.evaluation.human.sheets import MARKING_COLUMNS, Filled, read_sheets
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
 from gapsum.runtime.batching import grouped
 from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.output import print_json
 from gapsum.runtime.progress import warn
 
 _MEASURES = {"rating": "Mean rating", "best-worst": "Best less worst", "questions": "Answered, %"}
@@ -23,6 +24,8 @@ _MEASURES = {"rating": "Mean rating", "best-worst": "Best less worst", "question
 
 @dataclass(frozen=True, kw_only=True)
 class HumanScoreSettings(Settings):
+    """The settings of `gapsum human score`."""
+
     study: str = setting("the --out of `gapsum human export`", positional=True)
     sheets: tuple[str, ...] = setting(
         "filled sheets, or folders of them (default: the study's own)", (), positional=True, metavar="SHEET"
@@ -41,7 +44,7 @@ def human_score(settings: HumanScoreSettings) -> dict[str, Any]:
     """What `human score --json` prints. Answers that have no mark yet are written to the study's marking.csv."""
     from finetune.evaluation.human.statistics import krippendorff_alpha, mean_with_interval, paired_t_test
 
-    key, marking = Key.load(settings.study), storage.join(settings.study, MARKING_FILE)
+    key, marking = StudyKey.load(settings.study), storage.join(settings.study, MARKING_FILE)
     paths = settings.sheets or (storage.join(settings.study, SHEETS_FOLDER, "*.[cx][sl][vs]*"),)
     filled = read_sheets(paths, key)
     unmarked = _add_marks(marking, key, filled) if key.task == "questions" else 0
@@ -49,8 +52,9 @@ def human_score(settings: HumanScoreSettings) -> dict[str, Any]:
         raise GapsumError(f"Nothing is filled in in {', '.join(paths)}. Name the sheets that the raters handed in.")
     judgements = list(_judgements(key, filled))
     # Documents are the independent observations, so raters and questions are averaged first.
+    document_of = operator.attrgetter("document")
     by_document = {
-        system: {id: statistics.fmean(it.value for it in same) for id, same in grouped(own, _document).items()}
+        system: {id: statistics.fmean(it.value for it in same) for id, same in grouped(own, document_of).items()}
         for system, own in grouped(judgements, lambda it: it.system).items()
     }
     systems = {
@@ -70,11 +74,7 @@ def human_score(settings: HumanScoreSettings) -> dict[str, Any]:
     }
 
 
-def _document(judgement: _Judgement) -> str:
-    return judgement.document
-
-
-def _judgements(key: Key, filled: Filled) -> Iterator[_Judgement]:
+def _judgements(key: StudyKey, filled: Filled) -> Iterator[_Judgement]:
     for code, cells in filled.items():
         item = key.items[code]
         if key.task == "best-worst":
@@ -86,7 +86,7 @@ def _judgements(key: Key, filled: Filled) -> Iterator[_Judgement]:
             yield _Judgement(item.systems[0], item.document, item.question, 100 * float(cells["mark"]))
 
 
-def _add_marks(path: str, key: Key, filled: Filled) -> int:
+def _add_marks(path: str, key: StudyKey, filled: Filled) -> int:
     """Returns how many answers have none. The file is rewritten, with its marks, only for new or changed answers."""
     listed = read_sheets([path], key, MARKING_COLUMNS) if storage.exists(path) else {}
     for code, cells in filled.items():
@@ -128,7 +128,7 @@ def _run(settings: HumanScoreSettings) -> None:
         path = storage.join(settings.study, MARKING_FILE)
         warn(f"{unmarked:,} answers have no mark. Give each 1, 0.5 or 0 in {path}, and run this again.")
     if settings.json:
-        print(json.dumps(result, indent=2))
+        print_json(result)
     elif result["systems"]:
         header = ["System", "Documents", _MEASURES[result["task"]], "95% interval", "Less the reference", "p"]
         print(Table(header, [_row(*system) for system in result["systems"].items()], range(1, 6)).as_text(), end="")

@@ -2,21 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 
-from finetune.evaluation.human.key import LETTERS, Item, Key
+from finetune.evaluation.human.key import ANSWER_COLUMNS, LETTERS, SheetItem, StudyKey
 from gapsum.records import Rejected, find_files, place, scan_records
 from gapsum.runtime.errors import GapsumError
 
-_COLUMNS = {"rating": ("rating",), "best-worst": ("best", "worst"), "questions": ("answer",)}
 MARKING_COLUMNS = ("answer", "mark", "check")
 
 # What each row's cells hold, by its code and their column. Blank cells are left out.
 Filled = dict[str, dict[str, str]]
 
 
-def read_sheets(paths: Sequence[str], key: Key, columns: Sequence[str] = ()) -> Filled:
+def read_sheets(paths: Sequence[str], key: StudyKey, columns: Sequence[str] = ()) -> Filled:
     filled: Filled = {}
     places: dict[tuple[str, str], str] = {}
-    for where, code, column, value in _cells(paths, key, columns or _COLUMNS[key.task]):
+    for where, code, column, value in _cells(paths, key, columns or ANSWER_COLUMNS[key.task]):
         if filled.setdefault(code, {}).setdefault(column, value) != value:
             raise GapsumError(
                 f"{places[code, column]} and {where} give different values for `{column}` of item {code}. "
@@ -29,12 +28,12 @@ def read_sheets(paths: Sequence[str], key: Key, columns: Sequence[str] = ()) -> 
     return filled
 
 
-def _cells(paths: Sequence[str], key: Key, columns: Sequence[str]) -> Iterator[tuple[str, str, str, str]]:
+def _cells(paths: Sequence[str], key: StudyKey, columns: Sequence[str]) -> Iterator[tuple[str, str, str, str]]:
     for file in find_files(paths):
         for record in scan_records(file.path, ("item", *columns)):
             where = place(record.file, record.line)
             if isinstance(record, Rejected):
-                raise GapsumError(f"{where}: {record.reason}.")
+                raise record.error()
             cells = {name: "" if value is None else str(value).strip() for name, value in record.fields.items()}
             if "item" not in cells or cells.keys().isdisjoint(columns):
                 raise GapsumError(f"{where}: a sheet of this study has the columns `item` and `{columns[0]}`.")
@@ -45,7 +44,7 @@ def _cells(paths: Sequence[str], key: Key, columns: Sequence[str]) -> Iterator[t
                 yield where, code, column, _value(column, text, key.items[code], where)
 
 
-def _value(column: str, text: str, item: Item, where: str) -> str:
+def _value(column: str, text: str, item: SheetItem, where: str) -> str:
     if column in ("answer", "check"):
         return text
     if column in ("best", "worst"):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from gapsum.records.columns import TEXT_FIELDS, header_names
 from gapsum.records.compression import Chunks
-from gapsum.records.formats.csv_header import find_layout
+from gapsum.records.formats.csv_header import find_shape
 from gapsum.records.source import HEAD_BYTES, NOT_UTF8, Source, with_line_feeds
 from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Record, Rejected, place
 from gapsum.runtime.errors import GapsumError
@@ -24,16 +24,16 @@ def looks_like_table(head: bytes, wanted: Sequence[str]) -> bool:
     known = {*TEXT_FIELDS, *wanted}
     if not any(name in first_line for name in known):
         return False
-    layout = find_layout(head, known, "\t")
-    return layout.named and layout.header_line == 1 and layout.width > 1 and layout.regularity > 0.8
+    shape = find_shape(head, known, "\t")
+    return shape.named and shape.header_line == 1 and shape.width > 1 and shape.regularity > 0.8
 
 
 def read_table(source: Source, wanted: Sequence[str], *, separator: str) -> Iterator[Record | Rejected]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
-    layout = find_layout(source.text.peek(HEAD_BYTES), {*TEXT_FIELDS, *wanted}, separator)
-    if layout.titles:
-        warn(f"{place(source.path)}: line {layout.header_line} is taken as the header; the lines above are left out.")
-    rows = _Rows(source, layout.separator, layout.header_line, layout.width)
+    shape = find_shape(source.text.peek(HEAD_BYTES), {*TEXT_FIELDS, *wanted}, separator)
+    if shape.titles:
+        warn(f"{place(source.path)}: line {shape.header_line} is taken as the header; the lines above are left out.")
+    rows = _CsvRows(source, shape.separator, shape.header_line, shape.width)
     header: list[str] = []
     names: list[str] = []
     padded_width = 0
@@ -58,11 +58,11 @@ def read_table(source: Source, wanted: Sequence[str], *, separator: str) -> Iter
                     source.path,
                     line,
                     f"the header has {len(names)} cells and this row {len(cells)}; "
-                    f"a cell that holds {layout.separator!r} or a line break must be in quotes",
+                    f"a cell that holds {shape.separator!r} or a line break must be in quotes",
                 )
 
 
-class _Rows:
+class _CsvRows:
     """Yields each row's first line, with its cells or the reason why it has none."""
 
     def __init__(self, source: Source, separator: str, first_line: int, width: int) -> None:

@@ -17,7 +17,9 @@ _DECLARED = re.compile(r'"?sep=([^"\r\n])"?[,;\t ]*\n', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class CsvLayout:
+class CsvShape:
+    """How the first lines of a file read with one separator."""
+
     separator: str
     header_line: int
     titles: int  # Rows with content above the header, a `sep=` line aside.
@@ -26,16 +28,16 @@ class CsvLayout:
     regularity: float  # The share of sampled rows that are as wide as the header.
 
 
-def find_layout(head: bytes, known: Collection[str], usual_separator: str) -> CsvLayout:
+def find_shape(head: bytes, known: Collection[str], usual_separator: str) -> CsvShape:
     text = re.sub("\r\n?", "\n", head.decode(errors="replace"))
     partial = len(head) == HEAD_BYTES
     if declared := _DECLARED.match(text):
-        return _layout("\n" + text[declared.end() :], partial, declared[1], known)
-    layouts = [_layout(text, partial, separator, known) for separator in dict.fromkeys(usual_separator + _SEPARATORS)]
-    return max(layouts, key=lambda it: (it.named, it.width > 1, it.regularity > 0.7, -it.titles, it.regularity))
+        return _shape("\n" + text[declared.end() :], partial, declared[1], known)
+    shapes = [_shape(text, partial, separator, known) for separator in dict.fromkeys(usual_separator + _SEPARATORS)]
+    return max(shapes, key=lambda it: (it.named, it.width > 1, it.regularity > 0.7, -it.titles, it.regularity))
 
 
-def _layout(text: str, partial: bool, separator: str, known: Collection[str]) -> CsvLayout:
+def _shape(text: str, partial: bool, separator: str, known: Collection[str]) -> CsvShape:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     rows: list[tuple[int, list[str]]] = []  # first line, cells
     after_gap = {1}
@@ -49,7 +51,7 @@ def _layout(text: str, partial: bool, separator: str, known: Collection[str]) ->
     if partial and len(rows) > 1:
         rows.pop()  # It may go on beyond the sample.
     if not rows:
-        return CsvLayout(separator, line, 0, False, 0, 0)
+        return CsvShape(separator, line, 0, False, 0, 0)
     width = Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
     full = [len(cells) == width and sum(map(bool, cells)) >= min(width, 2) for _, cells in rows]
     first_full = full.index(True) if any(full) else 0
@@ -65,4 +67,4 @@ def _layout(text: str, partial: bool, separator: str, known: Collection[str]) ->
     index = named[0] if named else first_full
     line, header = rows[index]
     regularity = sum(len(cells) == len(header) for _, cells in rows[index:]) / len(rows[index:])
-    return CsvLayout(separator, line, index, bool(named), len(header), regularity if rows[index + 1 :] else 0)
+    return CsvShape(separator, line, index, bool(named), len(header), regularity if rows[index + 1 :] else 0)

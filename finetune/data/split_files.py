@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from finetune.data.rows import SPLITS, LabelledRow, Part, TableReader, read_parallel
 from gapsum.records import COMPRESSED_SUFFIXES, Rejected, is_corpus_file
+from gapsum.runtime.batching import grouped
 from gapsum.runtime.errors import GapsumError
 
 _SPLIT_WORDS = {
@@ -77,12 +78,9 @@ def with_partners(files: Sequence[str], siblings: Callable[[str], Iterable[str]]
     return sorted({*files, *(file for file in near if (side := _side(file)) and side["stem"] in stems)})
 
 
-def grouped(files: Sequence[str]) -> list[tuple[str, ...]]:
+def file_groups(files: Sequence[str]) -> list[tuple[str, ...]]:
     """Each table alone; each line-parallel source with its target, if it has one."""
-    groups: dict[str, list[str]] = {}
-    for file in files:
-        side = _side(file)
-        groups.setdefault(side["stem"] + "\0" if side else file, []).append(file)
+    groups = grouped(files, lambda file: side["stem"] + "\0" if (side := _side(file)) else file)
     return [_paired(group) if key.endswith("\0") else tuple(group) for key, group in groups.items()]
 
 
@@ -109,7 +107,7 @@ def read_group(files: tuple[str, ...], table: TableReader) -> Iterator[LabelledR
     return read_parallel(files[0], files[1] if files[1:] else None)
 
 
-def layout_of(
+def split_files_of(
     files: Sequence[str], root: str, table: TableReader, *, by_name: bool = True, fetch: Callable[[str], str] = str
 ) -> SplitFiles:
     """The parts of a labelled set. `fetch` makes a file readable; without `by_name`, no file has a split."""
@@ -117,7 +115,7 @@ def layout_of(
     chosen = _chosen(splits, root)
     stems: dict[str, str] = {}
     parts = []
-    for group in grouped(chosen):
+    for group in file_groups(chosen):
         first = group[0]
         if _side(first) is None:
             stem = re.sub(r"\.[A-Za-z]+$", "", _uncompressed(first))
