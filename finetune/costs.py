@@ -55,7 +55,7 @@ def _shape(settings: FinetuneSettings, planned: Planned) -> Architecture:
         rows = OWN_VOCABULARY + OFFSET
         if source := settings.tokenizer:
             rows = planned.embedding_rows.get(storage.absolute(source)) or Tokenizer.load(source).size
-        return new_shape(settings.preset, rows)
+        return new_shape(settings.preset, rows, (), settings.decoder_layers)
     if shape := planned.shapes.get(storage.absolute(settings.init)):
         return shape
     config = read_config(local_folder(settings.init, weights=False), settings.init)

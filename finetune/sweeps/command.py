@@ -20,7 +20,7 @@ from finetune.sweeps.settings import SweepSettings
 from finetune.training.settings import FinetuneSettings
 from gapsum.commands.command import Command, as_arguments, imported_later
 from gapsum.commands.settings import specs_of
-from gapsum.io import storage
+from gapsum.io import formats, storage
 from gapsum.io.folder import owned, require_same, require_unused
 from gapsum.runtime.batching import grouped
 from gapsum.runtime.errors import GapsumError, JobFailedError, StoppedError
@@ -173,9 +173,14 @@ def _require_comparable(cells: Sequence[PlannedCell], folder: SweepFolder) -> No
     curves = grouped((planned.cell for planned in cells), lambda cell: (cell.dataset, cell.model))
     for earlier in folder.cells.values():
         for cell in curves.get((earlier.dataset, earlier.model), ()):
-            differs = any(earlier.shared.get(name, value) != value for name, value in cell.shared.items())
+            # An older sweep does not record the later settings, and gave none.
+            later = {
+                name: None for name in formats.LATER_SETTINGS if earlier.examples != 0 and name not in earlier.grid
+            }
+            shared = later | dict(earlier.shared)
+            differs = any(shared.get(name, value) != value for name, value in cell.shared.items())
             if differs and Run(folder.folder_of(earlier)).finished:
-                require_same(folder.folder_of(earlier), earlier.shared, cell.shared)
+                require_same(folder.folder_of(earlier), shared, cell.shared)
 
 
 def _is_done(planned: PlannedCell) -> bool:

@@ -10,7 +10,7 @@ from finetune.data.catalog import known_of, short_name
 from finetune.data.dataset import ColumnSettings, Dataset
 from finetune.decoding.settings import DecodingSettings
 from finetune.reports.sweep_folder import Cell, SweepFolder
-from finetune.sweeps.settings import SCRATCH, SweepSettings
+from finetune.sweeps.settings import FROM_NOTHING, SCRATCH, SweepSettings
 from finetune.training.settings import FinetuneOptions, FinetuneSettings
 from gapsum.commands.command import arguments_for
 from gapsum.commands.settings import specs_of
@@ -20,7 +20,8 @@ _DECIDING = [spec.name for spec in specs_of(FinetuneOptions) if not spec.rules.m
 # What a model writes depends on these even if it is not trained.
 _WITHOUT_TRAINING = {
     *(field.name for settings in (DecodingSettings, ColumnSettings) for field in dataclasses.fields(settings)),
-    *("preset", "tokenizer", "test_examples", "limited_recall", "system", "sentence_layers", "interval_segments"),
+    *FROM_NOTHING,
+    *("preset", "test_examples", "limited_recall", "system", "sentence_layers", "interval_segments"),
 }
 
 
@@ -47,8 +48,9 @@ def plan(settings: SweepSettings, folder: SweepFolder, loaded: Mapping[str, Data
     ):
         source, init = _lasting_dataset(dataset), None if model == SCRATCH else lasting_name(model)
         values = options | point
+        values |= {name: None for name in FROM_NOTHING if init and name in values}
         if values.get("tokenizer"):
-            values["tokenizer"] = None if init else lasting_name(values["tokenizer"])
+            values["tokenizer"] = lasting_name(values["tokenizer"])
         grid = {name: values[name] for name in point if values[name] is not None}
         shared = {name: values.get(name) for name in _DECIDING if name not in point}
         if size == 0:

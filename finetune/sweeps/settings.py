@@ -10,8 +10,11 @@ from finetune.training.settings import FinetuneOptions
 from gapsum.commands.command import read_value
 from gapsum.commands.settings import FROM_PRESET, flag_of, setting, spec_named, specs_of
 from gapsum.runtime.errors import GapsumError
+from gapsum.training.settings import USUAL_TRAINING
 
 SCRATCH = "scratch"
+# Settings that only its cells get.
+FROM_NOTHING = ("tokenizer", "decoder_layers")
 _NOT_IN_A_GRID = {
     "seed": "Use --seeds.",
     "examples": "Use --examples.",
@@ -58,6 +61,8 @@ class SweepSettings(Placement, FinetuneOptions):
         for spec in specs_of(type(self)):
             if (value := getattr(self, spec.name)) is not FROM_PRESET:
                 object.__setattr__(self, spec.name, spec.checked(value))
+            elif spec.name in USUAL_TRAINING:
+                object.__setattr__(self, spec.name, USUAL_TRAINING[spec.name])
         if self.seed is not None:
             object.__setattr__(self, "seeds", (self.seed,))
         for name in ("examples", "seeds"):
@@ -68,17 +73,20 @@ class SweepSettings(Placement, FinetuneOptions):
         given = self._options()
         if twice := [name for name in varied if name in given and name != "keep_weights"]:
             raise GapsumError(f"{flag_of(twice[0])} is given, and is also in --grid. Leave one out.")
-        if SCRATCH not in self.init and "tokenizer" in given | varied:
-            raise GapsumError(f"--tokenizer is for a model from nothing. Add {SCRATCH} to --init, or leave it out.")
+        if SCRATCH not in self.init and (name := next(filter((given | varied).__contains__, FROM_NOTHING), "")):
+            raise GapsumError(f"{flag_of(name)} is for a model from nothing. Add {SCRATCH} to --init, or leave it out.")
         if SCRATCH in self.init and is_pretrained(self.system):
             raise GapsumError(f"{self.system} starts from an encoder. From {SCRATCH}, it is transformer-ext or -abs.")
+        if "cool_down_from" in given | varied:
+            raise GapsumError("--cool-down-from continues one run, so it is for `gapsum finetune`.")
         if self.test_examples == 0:
             raise GapsumError("--test-examples must be at least 1, since a sweep compares test scores.")
 
     def _options(self) -> dict[str, Any]:
         """The values that differ from the defaults of `gapsum finetune`."""
         specs = (spec for spec in specs_of(FinetuneOptions) if spec.name not in ("out", "seed"))
-        return {spec.name: value for spec in specs if (value := getattr(self, spec.name)) != spec.default}
+        defaults = {spec.name: USUAL_TRAINING.get(spec.name, spec.default) for spec in specs}
+        return {name: value for name, default in defaults.items() if (value := getattr(self, name)) != default}
 
     def _sizes(self) -> list[int | None]:
         if wrong := [text for text in self.examples if text != "all" and not text.isdecimal()]:

@@ -4,9 +4,10 @@ from typing import Any
 
 from finetune.bertsum.presets import decoding_values, kind_of, training_values
 from finetune.data.catalog import KNOWN, Known
+from gapsum.training.settings import USUAL_TRAINING
 
 # The paper's low-resource protocol, which also suits a user's own set of unknown size.
-_FEW_EXAMPLES = {"optimizer": "adafactor", "batch_size": 256, "learning_rate": 5e-4, "steps": 2000}
+_FEW_EXAMPLES = {"batch_size": 256, "learning_rate": 5e-4, "steps": 2000}
 # Adafactor's rate is relative to each tensor's size. The paper's rates would barely move a small or an untrained model.
 _TINY = {"batch_size": 32, "learning_rate": 5e-3, "steps": 1000}
 _FROM_NOTHING_RATE = 0.01
@@ -15,22 +16,23 @@ _ADAMW_RATE = 1e-4
 INPUT_TOKENS, TARGET_TOKENS = 512, 128
 
 
-def preset_values(known: Known | None, preset: str, *, few: bool, pretrained: bool, adamw: bool) -> dict[str, Any]:
-    values = _FEW_EXAMPLES | {"best_checkpoints": 1}
+def preset_values(known: Known | None, preset: str, *, few: bool, pretrained: bool, optimizer: str) -> dict[str, Any]:
+    values = USUAL_TRAINING | _FEW_EXAMPLES | {"best_checkpoints": 1, "optimizer": optimizer}
+    tiny = preset.endswith("tiny")
     if known and not few:
         values |= {"learning_rate": known.learning_rate, "steps": known.steps}
-    if preset == "tiny":
+    if tiny:
         values |= _TINY
     if not pretrained:
         values["learning_rate"] = _FROM_NOTHING_RATE
-    if adamw:
-        values["learning_rate"] = _ADAMW_RATE * (10 if preset == "tiny" else 1)
+    if optimizer != "adafactor":
+        values["learning_rate"] = _ADAMW_RATE * (10 if tiny else 1)
     return values
 
 
 def defaults_by_case() -> dict[str, dict[str, Any]]:
     """What the help shows: the usual defaults, and each case that has others."""
-    usual = preset_values(None, "base", few=False, pretrained=True, adamw=False)
+    usual = preset_values(None, "base", few=False, pretrained=True, optimizer="adafactor")
     usual |= {"input_tokens": INPUT_TOKENS, "target_tokens": TARGET_TOKENS, "min_tokens": 0, "limited_recall": False}
     usual |= dict.fromkeys(("beams", "alpha", "length_penalty", "block_trigrams", "prefix"), "the model's own")
     usual |= {"validation_examples": 1000, "validate_every": "a twentieth of the steps, from 20 to 1000"}
@@ -41,13 +43,13 @@ def defaults_by_case() -> dict[str, dict[str, Any]]:
     for kind, values in bertsum.items():
         values |= {"warmup_steps": kind_of(kind).warmup, "block_trigrams": True}
     return {
-        "": usual | {"language": "the model's own, or en"},
+        "": usual | {"optimizer": "that which trained --init, or adafactor", "language": "the model's own, or en"},
         "a known data set": known,
         "a known data set without --examples": {name: _range_in_catalog(name) for name in ("steps", "learning_rate")},
         "nyt": {"limited_recall": True},
         "--preset tiny": _TINY,
         "a model from nothing": {"learning_rate": _FROM_NOTHING_RATE},
-        "adamw": {"learning_rate": _ADAMW_RATE},
+        "adamw or muon": {"learning_rate": _ADAMW_RATE},
         "extractive BERTSUM": bertsum["-ext"],
         "abstractive BERTSUM": bertsum["-abs"] | decoding_values(None) | {"length_penalty": "paper"},
     }

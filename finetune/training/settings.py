@@ -10,8 +10,10 @@ from finetune.data.dataset import ColumnSettings
 from finetune.decoding.settings import DecodingSettings
 from finetune.training.presets import defaults_by_case, preset_values
 from gapsum.commands.settings import FROM_PRESET, flag_of, setting
+from gapsum.model.family import Size
 from gapsum.runtime.errors import GapsumError
-from gapsum.training.settings import TrainingSettings
+from gapsum.training.run import RunFolder, noted_optimizer
+from gapsum.training.settings import USUAL_TRAINING, TrainingSettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,9 +23,10 @@ class FinetuneOptions(DecodingSettings, ColumnSettings, TrainingSettings):
     system: SystemName = setting(
         "seq2seq is PEGASUS, T5 or BART, as --init decides; the others are BERTSUM's", "seq2seq"
     )
-    preset: Literal["tiny", "small", "base", "large", "mixed"] = setting(
-        "the size of a model from nothing; tiny also brings a schedule for a laptop", "base"
+    preset: Size = setting(
+        "the size of a model from nothing; tiny and modern-tiny also bring a schedule for a laptop", "base"
     )
+    decoder_layers: int | None = setting("the decoder's depth in a model from nothing", None, minimum=1)
     tokenizer: str | None = setting(
         "the vocabulary of a model from nothing (default: one trained on the documents)", None, metavar="DIR"
     )
@@ -75,19 +78,35 @@ class FinetuneSettings(FinetuneOptions):
 
     def _preset_values(self) -> Mapping[str, Any]:
         known, few = known_of(self.dataset), self.examples is not None
+        optimizer = self._usual_optimizer() if self.optimizer is FROM_PRESET else self.optimizer
         if self.system == "seq2seq":
-            adamw = self.optimizer == "adamw"
-            values = preset_values(known, self.preset, few=few, pretrained=self.init is not None, adamw=adamw)
+            values = preset_values(known, self.preset, few=few, pretrained=self.init is not None, optimizer=optimizer)
         else:
-            adafactor = self.optimizer == "adafactor"
-            values = training_values(self.system, tiny=self.preset == "tiny", few=few, adafactor=adafactor)
+            values = training_values(
+                self.system, tiny=self.preset == "tiny", few=few, adafactor=optimizer == "adafactor"
+            )
+            values = USUAL_TRAINING | values | {"optimizer": optimizer}
         return values | {"limited_recall": bool(known and known.limited_recall)}
+
+    def _usual_optimizer(self) -> str:
+        """A model fine-tunes best with the optimizer that trained it."""
+        if self.system != "seq2seq":
+            return "adamw"
+        if self.init is None:
+            return "muon" if self.preset.startswith("modern-") else "adafactor"
+        if (run := RunFolder(self.out)).has_begun:  # Its start may be gone.
+            return run.config["settings"]["optimizer"]
+        noted = noted_optimizer(self.init) or "adafactor"
+        # A rate that is given alone has always been Adafactor's, and would ruin the model as AdamW's.
+        return "adafactor" if noted == "adamw" and self.learning_rate is not FROM_PRESET else noted
 
     def _check_together(self) -> None:
         super()._check_together()
         self._check_system()
         if self.init and self.tokenizer:
             raise GapsumError("--tokenizer cannot be given with --init, which brings its own.")
+        if self.init and self.decoder_layers:
+            raise GapsumError("--decoder-layers cannot be given with --init, which brings its own architecture.")
         if self.examples == 0:
             object.__setattr__(self, "steps", 0)
 
@@ -100,6 +119,8 @@ class FinetuneSettings(FinetuneOptions):
             ("no_interval_segments", not self.interval_segments, is_bertsum),
             ("decoder_learning_rate", self.decoder_learning_rate is not None, is_bertsum and not extracts),
             ("decoder_warmup_steps", self.decoder_warmup_steps is not None, is_bertsum and not extracts),
+            ("decoder_layers", self.decoder_layers is not None, not is_bertsum),
+            ("preset", self.preset.startswith("modern-"), not is_bertsum),
             ("tokenizer", self.tokenizer is not None, not is_pretrained(self.system)),
         ):
             if given and not applies:

@@ -15,9 +15,9 @@ from finetune.training.bertsum_start import planned_design, planned_encoder, sta
 from finetune.training.presets import INPUT_TOKENS, TARGET_TOKENS
 from finetune.training.settings import FinetuneSettings
 from finetune.training.splits import Splits
-from gapsum.io import formats, storage
+from gapsum.io import formats
 from gapsum.io.model_source import local_folder, read_config
-from gapsum.model.family import FAMILIES, architecture_with, family_of, new_shape, stored_shape
+from gapsum.model.family import FAMILIES, family_of, new_shape, stored_shape
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.run import RunFolder
 from tokenizer import Tokenizer, TokenizerSettings, VocabularySizeError, train_tokenizer
@@ -39,7 +39,8 @@ def plan_start(settings: FinetuneSettings) -> dict[str, Any]:
     if settings.init is None:
         if settings.tokenizer:
             Tokenizer.load(settings.tokenizer)
-        return _start(architecture_with(settings.preset).family, _decoding(Decoding(), settings, None))
+        new = new_shape(settings.preset, OWN_VOCABULARY)
+        return _start(new.family, _decoding(Decoding(start_token=new.start_token), settings, None))
     folder = local_folder(settings.init, weights=False)
     family = family_of(config := read_config(folder, settings.init))
     if family.has_own_vocabulary:
@@ -73,10 +74,6 @@ def _decoding(own: Decoding, settings: FinetuneSettings, positions: int | None) 
     return dataclasses.replace(own, **values).overridden(settings)
 
 
-def tokenizer_folder(run: RunFolder) -> str:
-    return storage.join(run.path, "tokenizer")
-
-
 def keep_start(settings: FinetuneSettings, splits: Splits, run: RunFolder) -> None:
     """Store the start with the run, so that a PEGASUS or a BERTSUM resumes without the model that it began from."""
 
@@ -88,8 +85,12 @@ def keep_start(settings: FinetuneSettings, splits: Splits, run: RunFolder) -> No
         elif FAMILIES[start["kind"]].has_own_vocabulary:
             source = settings.init or settings.tokenizer
             tokenizer = Tokenizer.load(source) if source else _own_tokenizer(splits.dataset)
-            tokenizer.save(tokenizer_folder(run))
-            shape = stored_shape(start["architecture"]) if settings.init else new_shape(settings.preset, tokenizer.size)
+            tokenizer.save(run.tokenizer)
+            shape = (
+                stored_shape(start["architecture"])
+                if settings.init
+                else new_shape(settings.preset, tokenizer.size, (), settings.decoder_layers)
+            )
             limits = start["decoding"]["input_tokens"], start["decoding"]["target_tokens"]
             start["architecture"] = formats.ARCHITECTURE.dump(shape.with_positions(*limits))
         return start
@@ -99,7 +100,7 @@ def keep_start(settings: FinetuneSettings, splits: Splits, run: RunFolder) -> No
 
 def _keep_sentence_vocabulary(source: str, start: dict[str, Any], run: RunFolder) -> None:
     codec = SentenceCodec(local_folder(source, weights=False), name=source)
-    codec.save(tokenizer_folder(run), start["decoding"]["input_tokens"])
+    codec.save(run.tokenizer, start["decoding"]["input_tokens"])
     start["decoding"] |= {"start_token": codec.cls, "end_tokens": [codec.sep], "pad_token": codec.pad}
     start["encoder"] = {"vocab_size": codec.size, "pad_token_id": codec.pad} | start["encoder"]
     if codec.size > (rows := start["encoder"]["vocab_size"]):

@@ -17,7 +17,7 @@ from gapsum.model.static_shape import Budget
 from gapsum.runtime.progress import say
 from gapsum.training.distributed.world import World
 from gapsum.training.run import RunFolder
-from gapsum.training.task import Group, Task, Validation, Work, summed_loss_of
+from gapsum.training.task import Group, Task, Validation, Work, sums_and_divisors
 
 _SELECTING_SCORES = ("rouge1", "rouge2", "rougeL")
 _EXAMPLES_COUNTED = 20_000
@@ -66,6 +66,9 @@ class FinetuneTask(Task):
                 counts[split]["targets"] += targets
         return counts
 
+    def place_in_data(self, step: int) -> dict[str, float]:
+        return {"epoch": round(step * self._splits.batch_size / self._splits.size("train"), 6)}
+
     def build_model(self, resuming: bool) -> nn.Module:
         return self._system.build_model(resuming)
 
@@ -84,7 +87,7 @@ class FinetuneTask(Task):
             return Validation({})
         examples = self._splits.examples("validation", world.share(count))
         work = self._system.work(examples, budget)
-        loss, predictions = world.gather_numbers([summed_loss_of(model, work, world), work.divisors[0]]).sum(0).tolist()
+        loss, predictions = sums_and_divisors(model, work, world)[:, 0].tolist()
         scores = {"validation_loss": loss / max(predictions, 1)}
         if self._settings.select_by == "loss":
             return Validation(scores, criterion=scores["validation_loss"])

@@ -24,7 +24,12 @@ _SILENCE_SECONDS = 45.0
 _CLAIM_SECONDS = 0.3
 
 
-def require_same(folder: str, stored: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+def require_same(
+    folder: str,
+    stored: Mapping[str, Any],
+    given: Mapping[str, Any],
+    remedy: str = "Give the same settings to continue it, or choose another --out.",
+) -> None:
     """Refuse to continue `folder` with other settings. A setting that it does not record is newer than it."""
     differences = [
         f"  {name}: {_brief(stored[name])} there, {_brief(value)} now"
@@ -32,11 +37,7 @@ def require_same(folder: str, stored: Mapping[str, Any], given: Mapping[str, Any
         if name in stored and stored[name] != value
     ]
     if differences:
-        raise GapsumError(
-            f"{folder} was made with other settings:\n"
-            + "\n".join(differences)
-            + "\nGive the same settings to continue it, or choose another --out."
-        )
+        raise GapsumError(f"{folder} was made with other settings:\n" + "\n".join(differences) + f"\n{remedy}")
 
 
 def _brief(value: Any) -> str:

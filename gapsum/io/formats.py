@@ -92,6 +92,17 @@ SHARD_JOB_RECORD = Keys("settings tar_text_bytes=batch_bytes held_out_interval g
 SHARD_GROUP = Keys("tars rejected held_out")
 
 RUN = Format("gapsum-run")
+# Settings that older runs do not record, with the values that those runs had.
+LATER_SETTINGS = {
+    "schedule": "inverse-sqrt",
+    "cool_down_steps": None,
+    "cool_down_from": None,
+    "clip_norm": 0.0,
+    "skip_spikes": False,
+    "decoder_layers": None,
+}
+# In a model's folder: the `optimizer` that trained it last.
+TRAINED_WITH = Format("gapsum-trained-with")
 ARCHITECTURE = Keys(
     "rows hidden encoder_layers decoder_layers encoder_heads decoder_heads encoder_feed_forward decoder_feed_forward "
     "positions activation scale_embedding start_token shared family",

@@ -14,8 +14,9 @@ from gapsum.runtime.errors import GapsumError
 class Architecture(ABC):
     # Its family's key in `FAMILIES`.
     family: ClassVar[str]
-    # By name: layers on each side, hidden, feed-forward, heads.
+    # By name: the encoder's layers, hidden, feed-forward, heads.
     sizes: ClassVar[Mapping[str, tuple[int, int, int, int]]]
+    feed_forward_products: ClassVar[int] = 2
 
     rows: int
     hidden: int
@@ -50,6 +51,11 @@ class Architecture(ABC):
             positions=positions,
         )
 
+    @classmethod
+    def of_sizes(cls, rows: int, layers: int, hidden: int, feed_forward: int, heads: int) -> Self:
+        """In the family's own proportions."""
+        return cls.symmetric(rows, layers, hidden, feed_forward, heads)
+
     def with_positions(self, *lengths: int) -> Self:
         """With room for sequences of these lengths too."""
         return dataclasses.replace(self, positions=max(self.positions, *lengths))
@@ -70,14 +76,19 @@ class Architecture(ABC):
     @abstractmethod
     def parameters(self) -> int: ...
 
-    @abstractmethod
-    def training_flops(self, source: float, target: float) -> float:
-        """For one example of these lengths: 2 for each multiply-add, and twice as much again for the backward pass."""
-
     @property
     @abstractmethod
     def kept_by_block(self) -> int:
         """The numbers that a decoder block keeps for each token until the backward pass."""
+
+    def training_flops(self, source: float, target: float) -> float:
+        """For one example of these lengths: 2 for each multiply-add, and twice as much again for the backward pass."""
+        hidden, products = self.hidden, self.feed_forward_products
+        encoder = source * hidden * (4 * hidden + products * self.encoder_feed_forward + 2 * source)
+        # Causal attention sees half the target on average.
+        decoder = target * hidden * (6 * hidden + products * self.decoder_feed_forward + target + 2 * source)
+        decoder += source * 2 * hidden**2
+        return 6 * (self.encoder_layers * encoder + self.decoder_layers * decoder + target * hidden * self.rows)
 
     def footprint(self, length: float | None = None) -> Footprint:
         """`length` is an input's usual length, where that is known to be below the limit."""

@@ -1,12 +1,15 @@
 """The table of model families. Needs no torch until a `ModelSpec` is made."""
 
+import dataclasses
+import itertools
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from gapsum.io import formats
 from gapsum.model.architecture import Architecture
+from gapsum.model.modern.architecture import ModernArchitecture
 from gapsum.model.pegasus.architecture import PegasusArchitecture
 
 if TYPE_CHECKING:
@@ -38,9 +41,12 @@ FAMILIES = {
     family.name: family
     for family in (
         Family("pegasus", "gapsum.model.pegasus.spec:PegasusSpec", PegasusArchitecture, has_own_vocabulary=True),
+        Family("modern", "gapsum.model.modern.spec:ModernSpec", ModernArchitecture, has_own_vocabulary=True),
         _STOCK,
     )
 }
+# The families' sizes, which name the presets.
+Size = Literal["tiny", "small", "base", "large", "mixed", "modern-tiny", "modern-small", "modern-base", "modern-large"]
 
 
 def family_of(config: Mapping[str, Any]) -> Family:
@@ -53,9 +59,13 @@ def architecture_with(size: str) -> type[Architecture]:
     return next(it.architecture for it in FAMILIES.values() if it.architecture and size in it.architecture.sizes)
 
 
-def new_shape(size: str, rows: int) -> Architecture:
+def new_shape(
+    size: str, rows: int, given: Sequence[int | None] = (), decoder_layers: int | None = None
+) -> Architecture:
+    """`given` replaces numbers of the size, in their order."""
     kind = architecture_with(size)
-    return kind.symmetric(rows, *kind.sizes[size])
+    shape = kind.of_sizes(rows, *(own or usual for own, usual in itertools.zip_longest(given, kind.sizes[size])))
+    return dataclasses.replace(shape, decoder_layers=decoder_layers or shape.decoder_layers)
 
 
 def stored_shape(stored: Mapping[str, Any]) -> Architecture:

@@ -30,8 +30,11 @@ def summed_loss(
     smoothing: float = 0.0,
     bias: Tensor | None = None,
     compiled: bool = False,
-) -> Tensor:
-    """Σ -(1 - s) log p[label] - s mean(log p), where p = softmax(states tableᵀ + bias) and s is the smoothing."""
+) -> tuple[Tensor, Tensor]:
+    """Σ -(1 - s) log p[label] - s mean(log p), where p = softmax(states tableᵀ + bias) and s is the smoothing.
+
+    Each token's part of the sum comes with it, without a gradient.
+    """
     dtype = compute_type(table)
     with torch.autocast("cuda" if states.is_cuda else "cpu", enabled=False):
         return _ChunkedLoss.apply(states, table, labels, smoothing, bias, dtype, compiled, torch.is_grad_enabled())
@@ -93,7 +96,7 @@ class _ChunkedLoss(torch.autograd.Function):
         dtype: torch.dtype,
         compiled: bool,
         with_gradients: bool,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         ctx.types, rows = (states.dtype, table.dtype), len(table)
         states, table = states.to(dtype), table.to(dtype)
         if dtype == torch.bfloat16:
@@ -108,7 +111,7 @@ class _ChunkedLoss(torch.autograd.Function):
         )
         counted, labels = (labels != IGNORED)[:, None], labels.clamp(min=0)[:, None]
         buffer = states.new_empty(chunk_rows, len(table))
-        total = states.new_zeros((), dtype=exact)
+        each = states.new_empty(len(states), 1, dtype=exact)
         state_gradient, table_gradient = torch.empty_like(states), None
         for start in range(0, len(states), chunk_rows):
             part = slice(start, start + chunk_rows)
@@ -116,16 +119,17 @@ class _ChunkedLoss(torch.autograd.Function):
             losses, logit_gradient = gradient_of(
                 torch.mm(chunk, table.T, out=buffer[: len(chunk)]), rows, labels[part], bias, smoothing
             )
-            total += (losses * counted[part]).sum()
+            each[part] = losses * counted[part]
             if not with_gradients:
                 continue
             state_gradient[part] = torch.mm(logit_gradient, table) * counted[part]
             table_gradient = _add_product(table_gradient, logit_gradient.T, chunk * counted[part], exact, compiled)
         ctx.gradients, ctx.rows = (state_gradient, table_gradient), rows
-        return total
+        ctx.mark_non_differentiable(each := each[:, 0])
+        return each.sum(), each
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         (state_gradient, table_gradient), (state_type, table_type) = ctx.gradients, ctx.types
         del ctx.gradients
         table_gradient = table_gradient[: ctx.rows]

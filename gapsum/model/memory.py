@@ -62,7 +62,8 @@ class Footprint:
     def fixed_bytes(self, layout: HardwareLayout) -> int:
         """Weights, gradients, optimizer state and the loss's buffers."""
         working = 2 if layout.bf16 else 4
-        moments = 8 if layout.optimizer == "adamw" else 0
+        # Muon has one moment, and needs as much again while it works.
+        moments = 0 if layout.optimizer == "adafactor" else 8
         if layout.zero_stage == 0:
             each: float = 4 + 4 + moments + (2 if layout.bf16 else 0)
         elif layout.has_local_passes:

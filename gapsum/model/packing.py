@@ -53,6 +53,7 @@ class Packed(TensorFields):
     # How the model runs it.
     kernel: Kernel = "plain"
     compiled: bool = False
+    rotation: Tensor | None = None  # Of rotary positions, which all blocks of a stack share.
 
     @classmethod
     def of(cls, sequences: Sequence[Tokens | Sequence[int]]) -> Self:
@@ -76,6 +77,7 @@ class PackedBatch(TensorFields):
     labels: Tensor
     masked_positions: Tensor
     masked_labels: Tensor
+    parts: Tensor  # For each label; see `Pair`.
 
     @property
     def size(self) -> int:
@@ -98,6 +100,7 @@ class PackedBatch(TensorFields):
             labels=labels,
             masked_positions=_joined([pair.masked_positions + at for pair, at in zip(pairs, starts, strict=True)]),
             masked_labels=_joined([pair.masked_labels for pair in pairs]),
+            parts=_joined([pair.parts if len(pair.parts) else np.zeros_like(pair.target) for pair in pairs]),
         )
 
     @classmethod
@@ -118,6 +121,7 @@ class PackedBatch(TensorFields):
             labels=batch.labels,
             masked_positions=functional.pad(batch.masked_positions, unmasked),
             masked_labels=functional.pad(batch.masked_labels, unmasked, value=IGNORED),
+            parts=batch.parts,
         )
 
     @classmethod

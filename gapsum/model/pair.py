@@ -22,3 +22,5 @@ class Pair:
     # Source positions at which the encoder predicts a masked token, and those tokens.
     masked_positions: Tokens = field(default_factory=_no_tokens)
     masked_labels: Tokens = field(default_factory=_no_tokens)
+    # For each target token, the part of the loss that it is reported under: from 1, or 0 for none. May be empty.
+    parts: Tokens = field(default_factory=_no_tokens)

@@ -1,9 +1,12 @@
 """Weights to and from a transformers folder."""
 
+import contextlib
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -29,6 +32,15 @@ def load_pretrained(folder: str, kind: str = "AutoModelForSeq2SeqLM", **options:
     if missing := sorted(name for name in report["missing_keys"] if not _DISPENSABLE.search(name)):
         raise GapsumError(f"The model in {folder} lacks {len(missing)} weights, such as {missing[0]}.")
     return model
+
+
+def stored_weights(folder: str, shapes: Mapping[str, torch.Size]) -> dict[str, torch.Tensor]:
+    """In fp32. A file with tensors whose shapes end in these is read without the seconds that transformers takes."""
+    with contextlib.suppress(OSError, safetensors.SafetensorError):
+        stored = safetensors.torch.load_file(os.path.join(folder, "model.safetensors"))
+        if all(name in stored and stored[name].shape[-len(shape) :] == shape for name, shape in shapes.items()):
+            return {name: stored.pop(name).to(torch.float32, copy=True) for name in list(stored)}
+    return load_pretrained(folder).state_dict()
 
 
 def save_model(folder: str, weights: Mapping[str, StoredTensor], config: Mapping[str, Any]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from gapsum.training.branch import checked_origin
 from gapsum.training.run import RunFolder
 from gapsum.training.settings import TrainingSettings
 
@@ -26,4 +27,6 @@ class JobDescription:
     def checked_folder(self) -> RunFolder:
         run = RunFolder(self.settings.out)
         run.require_continuable(self.command, self.identity)
+        if self.settings.cool_down_from and not run.has_begun:
+            checked_origin(self.settings.cool_down_from, self.command, self.identity)
         return run

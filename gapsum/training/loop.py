@@ -118,7 +118,10 @@ class Loop:
         return np.split(notice.post.table.numpy(), np.cumsum([len(_Intent._fields), len(self.task.terms)]), axis=1)
 
     def _train_on(self, work: Work, passes: int, shares: Sequence[float]) -> Tensor:
-        """One optimizer step. Returns this rank's part of each term's sum, and of the squared gradient norm."""
+        """One optimizer step. Returns this rank's part of each term's sum and of the squared gradient norm.
+
+        The number of steps that were skipped so far comes last.
+        """
         self.step += 1
         # Seeding each step leaves no generator state to save.
         torch.manual_seed(derived_seed(self.settings.seed, "dropout", self.step, self._world.rank))
@@ -127,7 +130,8 @@ class Loop:
         for index in range(passes):
             batch = work.micro_batches[index] if index < len(work.micro_batches) else self.task.filler()
             sums += self.engine.accumulate(batch, scales, last=index == passes - 1)
-        return torch.cat([sums, self.engine.step(self.step)[None]])
+        squares, guard = self.engine.step(self.step, sums), self.engine.guard
+        return torch.cat([sums, squares[None], guard.skipped[None] if guard else sums.new_zeros(1)])
 
     def _post(self, taken: Work | None = None, results: Tensor | None = None) -> None:
         pending, failed = next(self._upcoming, None), self._reporting_failure is not None
@@ -158,7 +162,7 @@ class Loop:
             return
         (step, work, began), notice.taken = notice.taken, None
         terms, widths = self.task.terms, [len(work.counts), len(self.task.terms), 2, len(self.task.terms)]
-        counts, divisors, (flops, _), sums, (gradient,) = np.split(outcomes.sum(0), np.cumsum(widths))
+        counts, divisors, (flops, _), sums, (gradient, skipped) = np.split(outcomes.sum(0), np.cumsum(widths))
         means = (sums / divisors.clip(min=1)).tolist()
         loss = sum(term.weight * mean for term, mean in zip(terms, means, strict=True))
         for what, value in (("loss", loss), ("gradient", gradient)):
@@ -169,9 +173,14 @@ class Loop:
             lambda reporter: reporter.count(step, summed, float(flops), notice.post.moment.seconds_since(began))
         )
         if self._logs(step):
-            values = {"loss": loss}
-            if len(terms) > 1:
-                values |= {f"loss_{term.name}": mean for term, mean in zip(terms, means, strict=True)}
+            values = {"loss": loss, "gradient_norm": math.sqrt(gradient), **self.task.place_in_data(step)}
+            # Where only one has a weight, it is the loss.
+            alone = sum(bool(term.weight) for term in terms) == 1
+            for term, mean, divisor in zip(terms, means, divisors, strict=True):
+                if divisor and not (alone and term.weight):
+                    values[f"loss_{term.name}"] = mean
+            if self.settings.skip_spikes:
+                values["skipped_steps"] = round(skipped / self._world.size)
             for index, group in enumerate(self.engine.groups):
                 values[f"{group.name or index}_learning_rate" if index else "learning_rate"] = group.schedule.rate(step)
             memory = outcomes[:, sum(widths[:2]) + 1].max().item()
@@ -252,6 +261,7 @@ class Loop:
     def _save(self) -> None:
         if self.saved_step != self.step:
             self._catch_up(Reporter.flush)
-            self.saver.save(self.step, {"ranking": formats.RANKING.dump(self.ranking)}, self._kept_steps())
+            guard = {"guard": self.engine.guard.state()} if self.engine.guard else {}
+            self.saver.save(self.step, {"ranking": formats.RANKING.dump(self.ranking)} | guard, self._kept_steps())
             self.saved_step, self._saved_at = self.step, time.monotonic()
             self._began = Moment(self._world.device)

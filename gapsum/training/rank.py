@@ -1,6 +1,7 @@
 """One rank's life: join the others, set up or resume, train, export."""
 
 import contextlib
+import dataclasses
 from collections.abc import Generator, Iterator, Sequence
 
 import torch
@@ -16,6 +17,7 @@ from gapsum.runtime.errors import DivergedError, GapsumError, JobFailedError
 from gapsum.runtime.progress import say, warn
 from gapsum.runtime.seeds import derived_seed
 from gapsum.runtime.signals import handling_stop_signals
+from gapsum.training.branch import checked_origin, copy_origin, schedule_of
 from gapsum.training.checkpoint.folder import Checkpoint, remove_unfinished
 from gapsum.training.checkpoint.ranking import Ranking
 from gapsum.training.checkpoint.saving import Saver, intact, newest_intact, restore
@@ -25,8 +27,10 @@ from gapsum.training.distributed.world import World, joined
 from gapsum.training.engines.engine import Engine
 from gapsum.training.engines.zero import engine_for
 from gapsum.training.loop import Loop
+from gapsum.training.optim.guard import Guard
+from gapsum.training.optim.schedules import InverseSqrt, named_schedule
 from gapsum.training.reporter import Reporter
-from gapsum.training.run import RunFolder, snapshot_folder
+from gapsum.training.run import RunFolder, note_optimizer, snapshot_folder
 from gapsum.training.settings import TrainingSettings
 from gapsum.training.task import Task
 from gapsum.training.tuning.hardware import layout_of, peak_flops
@@ -51,12 +55,14 @@ def train_as_rank(job: JobDescription, place: Place) -> None:
         if checkpoint is None:
             world.on_first(run.require_untrained)
         try:
-            engine = _engine(settings, task, world, layout, checkpoint)
+            engine = _engine(settings, task, run, world, layout, checkpoint)
             stack.callback(engine.close)
             step = checkpoint.step if checkpoint else 0
             stored = run.config.get("identity", {}) if checkpoint else {}
             identity = {**job.identity, **{name: stored[name] for name in stored.keys() & {"init_weights"}}}
             starts = run.config.get("starts", 0) + 1
+            if world.is_first:
+                _warn_of_a_moved_end(settings, run, step)
             description = {"command": job.command, "identity": identity, "settings": values_of(settings)}
             world.on_first(lambda: run.save(**description, finished_steps=None, diverged=False, starts=starts))
             tuner = Tuner(engine, task, settings, tokens)
@@ -92,7 +98,7 @@ def train_as_rank(job: JobDescription, place: Place) -> None:
                     ranking,
                 )
                 loop.run()
-            _export_snapshots(task, run, world)
+            _export_snapshots(loop, run, world)
             chosen = _chosen_checkpoints(run, loop, world)
             # Left open, it would keep gradients switched off for whatever this process does next.
             with contextlib.closing(_models_of(chosen, engine, loop.step)) as models:
@@ -120,22 +126,42 @@ def _prepared_folder(job: JobDescription) -> RunFolder:
     if not run.has_begun:
         run.config = {}
         run.save(command=job.command, settings=values_of(job.settings), finished_steps=None)
+        if job.settings.cool_down_from:
+            copy_origin(*checked_origin(job.settings.cool_down_from, job.command, job.identity), run)
     if job.prepare:
         job.prepare(run)
     return run
 
 
 def _engine(
-    settings: TrainingSettings, task: Task, world: World, layout: HardwareLayout, checkpoint: Checkpoint | None
+    settings: TrainingSettings,
+    task: Task,
+    run: RunFolder,
+    world: World,
+    layout: HardwareLayout,
+    checkpoint: Checkpoint | None,
 ) -> Engine:
     if checkpoint and checkpoint.manifest["tokenizer_fingerprint"] != task.tokenizer_fingerprint:
         world.raise_first(GapsumError(f"{checkpoint.folder} was trained with another tokenizer than this run's."))
     torch.manual_seed(derived_seed(settings.seed, "weights"))
     model = world.together(lambda: task.build_model(resuming=checkpoint is not None)).train()
-    engine = engine_for(model, task.groups(model), world, layout, settings.weight_decay)
+    groups = [dataclasses.replace(it, schedule=schedule_of(settings, run, it.schedule)) for it in task.groups(model)]
+    engine = engine_for(model, groups, world, layout, settings.weight_decay)
+    if settings.clip_norm or settings.skip_spikes:
+        state = checkpoint.manifest["state"].get("guard", {}) if checkpoint else {}
+        engine.guard = Guard(settings.clip_norm, settings.skip_spikes, world.device, state)
     if checkpoint:
         restore(engine, checkpoint)
     return engine
+
+
+def _warn_of_a_moved_end(settings: TrainingSettings, run: RunFolder, step: int) -> None:
+    earlier, usual = run.config["settings"]["steps"], InverseSqrt(1.0)
+    was, now = (
+        named_schedule(settings.schedule, usual, it, settings.cool_down_steps) for it in (earlier, settings.steps)
+    )
+    if step and was.rate(step) != now.rate(step):
+        warn(f"The rate was falling towards step {earlier:,}. It now follows a schedule of {settings.steps:,} steps.")
 
 
 def _announcement(task: Task, layout: HardwareLayout, tuner: Tuner, step: int) -> str:
@@ -148,11 +174,16 @@ def _announcement(task: Task, layout: HardwareLayout, tuner: Tuner, step: int) -
     ) + (f", with {', '.join(used)}" if used else "")
 
 
-def _export_snapshots(task: Task, run: RunFolder, world: World) -> None:
-    for step in world.on_first(lambda: list(filter(run.lacks_snapshot, task.snapshots))):
+def _export(loop: Loop, checkpoint: Checkpoint, folder: str) -> None:
+    note_optimizer(folder, loop.settings.optimizer)
+    loop.task.export(checkpoint.weights(), folder)
+
+
+def _export_snapshots(loop: Loop, run: RunFolder, world: World) -> None:
+    for step in world.on_first(lambda: list(filter(run.lacks_snapshot, loop.task.snapshots))):
         if checkpoint := intact(run.checkpoints, step, world):
             folder = snapshot_folder(run.path, step)
-            world.on_first(lambda: task.export(checkpoint.weights(), folder))  # noqa: B023
+            world.on_first(lambda: _export(loop, checkpoint, folder))  # noqa: B023
         elif world.is_first:
             warn(f"There is no snapshot of step {step:,}, since its checkpoint is damaged or gone.")
 
@@ -186,7 +217,7 @@ def _models_of(
 def _finish(job: JobDescription, run: RunFolder, loop: Loop, chosen: Checkpoint) -> None:
     exported = job.keep_weights != "none"
     if exported:
-        loop.task.export(chosen.weights(), run.model)
+        _export(loop, chosen, run.model)
     best = next(({"step": chosen.step, "criterion": c} for c, step in loop.ranking.best if step == chosen.step), None)
     stale = loop.ranking.validations_since_best
     run.save(finished_steps=loop.step, validations_since_best=stale, best=best, exported=exported)

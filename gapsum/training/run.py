@@ -12,6 +12,8 @@ from gapsum.training.checkpoint.folder import finished_steps
 
 T = TypeVar("T")
 
+_TRAINED_WITH = "trained_with.json"
+
 
 def start_identity(init: str | None) -> dict[str, Any]:
     """What is known of a starting model. A folder may come to hold another model, so its weights are sampled too."""
@@ -26,6 +28,18 @@ def start_identity(init: str | None) -> dict[str, Any]:
     return {"init": name, "init_weights": hashlib.sha256(b"".join(samples)).hexdigest()[:12]}
 
 
+def note_optimizer(model: str, optimizer: str) -> None:
+    storage.write_json(storage.join(model, _TRAINED_WITH), formats.TRAINED_WITH.header | {"optimizer": optimizer})
+
+
+def noted_optimizer(init: str) -> str | None:
+    """The one that last trained a model, or a run's model, if gapsum did that."""
+    for path in filter(storage.exists, (storage.join(init, *inside, _TRAINED_WITH) for inside in ((), ("model",)))):
+        formats.TRAINED_WITH.check(path, noted := storage.read_json(path))
+        return noted.get("optimizer")
+    return None
+
+
 def snapshot_folder(run: str, step: int) -> str:
     return storage.join(run, "snapshots", f"step-{step}")
 
@@ -35,6 +49,7 @@ class RunFolder:
         self.path = storage.absolute(path)
         self.model = storage.join(self.path, "model")
         self.checkpoints = storage.join(self.path, "checkpoints")
+        self.tokenizer = storage.join(self.path, "tokenizer")
         self.metrics = storage.join(self.path, "metrics.jsonl")
         self._config_path = storage.join(self.path, "config.json")
         self.config: dict[str, Any] = {}
@@ -50,6 +65,10 @@ class RunFolder:
         """A start that failed before training has nothing to protect, and may be made again with other settings."""
         return "starts" in self.config
 
+    @property
+    def identity(self) -> dict[str, Any]:
+        return formats.LATER_SETTINGS | self.config["identity"]
+
     def require_continuable(self, command: str, identity: Mapping[str, Any]) -> None:
         """`identity` is everything that decides the run's result."""
         if not self.config:
@@ -61,7 +80,7 @@ class RunFolder:
             free = {"learning_rate"} if self.config.get("diverged") else set()
             if self.config.get("finished_steps") is None and storage.exists(self.checkpoints):
                 free.add("init_weights")  # It has its own weights by now.
-            require_same(self.path, self.config["identity"], {k: v for k, v in identity.items() if k not in free})
+            require_same(self.path, self.identity, {k: v for k, v in identity.items() if k not in free})
 
     def require_untrained(self) -> None:
         """For a run without checkpoints, which would start from the beginning."""

@@ -1,13 +1,25 @@
 """The settings that every kind of training shares. Needs no torch."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from gapsum.commands.settings import FROM_PRESET, Settings, setting
+from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
+from gapsum.training.optim.schedules import ScheduleName
 
 # Shorter runs would not repay it.
 STEPS_THAT_COMPILE = 5000
+# What a preset need not say.
+USUAL_TRAINING = {
+    "dropout": 0.1,
+    "schedule": "inverse-sqrt",
+    "weight_decay": 0.0,
+    "clip_norm": 0.0,
+    "skip_spikes": False,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,12 +28,25 @@ class TrainingSettings(Settings):
     steps: int = setting("optimizer steps in all; more extends a run", FROM_PRESET, minimum=0, may_change=True)
     batch_size: int = setting("examples in each step, over all processes", FROM_PRESET, minimum=1, metavar="EXAMPLES")
     seed: int = setting("decides the first weights, the order of the examples and their masks", 0, minimum=0)
-    dropout: float = setting("dropout rate", 0.1, minimum=0, below=1, metavar="P")
+    dropout: float = setting("dropout rate", FROM_PRESET, minimum=0, below=1, metavar="P")
 
-    optimizer: Literal["adafactor", "adamw"] = setting("the update rule", FROM_PRESET, topic="Optimizer")
+    optimizer: Literal["adafactor", "adamw", "muon"] = setting(
+        "the update rule; muon leaves tables, norms and biases to AdamW", FROM_PRESET, topic="Optimizer"
+    )
     learning_rate: float = setting("the highest rate", FROM_PRESET, minimum=0)
     warmup_steps: int | None = setting("steps of linear warm-up", None, minimum=0)
-    weight_decay: float = setting("decoupled decay of the matrices", 0.0, minimum=0)
+    schedule: ScheduleName = setting("the rate after the warm-up; wsd holds it, and then cools down", FROM_PRESET)
+    cool_down_steps: int | None = setting(
+        "the steps that cool down, with wsd or --cool-down-from (default: a fifth of all)", None, minimum=1
+    )
+    cool_down_from: str | None = setting(
+        "branch from RUN/checkpoints/step-N, with that run's settings, and end after the cool-down",
+        None,
+        metavar="CHECKPOINT",
+    )
+    weight_decay: float = setting("decoupled decay of the matrices", FROM_PRESET, minimum=0)
+    clip_norm: float = setting("scale a gradient with a larger norm down to this; 0 never does", FROM_PRESET, minimum=0)
+    skip_spikes: bool = setting("leave out a step whose loss or gradient is far above the recent ones", FROM_PRESET)
 
     processes: int | None = setting(
         "ranks to start on this machine (default: one for each GPU, or 1)",
@@ -39,7 +64,9 @@ class TrainingSettings(Settings):
     activation_checkpointing: bool = setting("recompute each block to save memory", False, may_change=True)
     precision: Literal["auto", "fp32", "bf16"] = setting("auto is bf16 on GPUs that have it", "auto", may_change=True)
     compile: bool | None = setting(
-        "compile PEGASUS's blocks (default: on a GPU, in runs of 5,000 steps or more)", None, may_change=True
+        "compile the blocks of gapsum's own models (default: on a GPU, in runs of 5,000 steps or more)",
+        None,
+        may_change=True,
     )
     without: tuple[Literal["fused-attention", "cudnn-attention", "cuda-graphs"], ...] = setting(
         "fast paths not to try, of fused-attention, cudnn-attention and cuda-graphs",
@@ -67,9 +94,23 @@ class TrainingSettings(Settings):
     )
     validation_examples: int | None = setting("most examples in one validation", None, minimum=0, may_change=True)
 
+    def _preset_values(self) -> Mapping[str, Any]:
+        return USUAL_TRAINING
+
     def _check_together(self) -> None:
+        if self.cool_down_from:
+            self._end_after_cool_down(storage.absolute(self.cool_down_from))
+        elif self.cool_down_steps and self.schedule != "wsd":
+            raise GapsumError("--cool-down-steps needs --schedule wsd or --cool-down-from.")
         if self.offload and self.zero_stage == 0:
             raise GapsumError("--offload needs --zero-stage 1, 2 or 3.")
+
+    def _end_after_cool_down(self, checkpoint: str) -> None:
+        if not (match := re.search(r"/checkpoints/step-(\d+)$", checkpoint)):
+            raise GapsumError(f"--cool-down-from takes a folder like RUN/checkpoints/step-1000, not {checkpoint}.")
+        start = int(match[1])
+        object.__setattr__(self, "cool_down_from", checkpoint)
+        object.__setattr__(self, "steps", start + (self.cool_down_steps or max(start // 4, 1)))
 
     def _stage_on(self, ranks: int) -> int:
         """The stage that was asked for, or else the lowest that `Footprint.fitting_stage` may choose."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.memory import Footprint
@@ -17,7 +17,10 @@ from gapsum.training.optim.schedules import Schedule
 
 @dataclass(frozen=True)
 class Term:
-    """A part of the loss: a sum, divided by a count over the whole global batch. The loss is Σ weight * term."""
+    """A part of the loss: a sum, divided by a count over the whole global batch. The loss is Σ weight * term.
+
+    One with the weight 0 is only logged.
+    """
 
     name: str
     weight: float = 1.0
@@ -79,6 +82,10 @@ class Task(ABC):
     def introduce(self) -> None:  # noqa: B027
         """Tell the user about the data. Called on the first rank."""
 
+    def place_in_data(self, step: int) -> dict[str, float]:
+        """What is logged about it after a step: `epoch`, the examples so far over all that there are."""
+        return {}
+
     @abstractmethod
     def build_model(self, resuming: bool) -> nn.Module:
         """On the CPU, in fp32. When resuming, a checkpoint will overwrite its weights and buffers."""
@@ -110,5 +117,9 @@ class Task(ABC):
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None: ...
 
 
-def summed_loss_of(model: nn.Module, work: Work, world: World) -> float:
-    return sum(model(batch.to(world.device)).item() for batch in work.micro_batches)
+def sums_and_divisors(model: nn.Module, work: Work, world: World) -> Tensor:
+    """[2, terms], over all ranks, which must all call."""
+    sums = torch.zeros(len(work.divisors), dtype=torch.float64)
+    for batch in work.micro_batches:
+        sums += model(batch.to(world.device)).cpu()
+    return world.gather_numbers([*sums.tolist(), *work.divisors]).sum(0).view(2, -1)

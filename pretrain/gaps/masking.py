@@ -10,7 +10,9 @@ from pretrain.gaps.counting import gap_count, rank_order
 from pretrain.gaps.example import Example
 from tokenizer.ids import EOS, MASK_SENTENCE, MASK_WORD, UNKNOWN
 
-_END = np.array([EOS])
+_END, _NO_PART = np.array([EOS]), np.array([0])
+# The parts of a target, as `Pair.parts` numbers them from 1. A kept gap stays in the input too, so it can be copied.
+GAP_PARTS = ("removed_gaps", "kept_gaps")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +45,7 @@ class Masker:
         objective, lengths = self._objective, example.sentence_lengths
         if objective.strategy == "none":
             source = np.concatenate([example.tokens[: objective.input_tokens - 1], _END])
-            pair = self._with_masked_words(source, _END, np.ones(len(source) - 1, bool), rng)
+            pair = self._with_masked_words(Pair(source, _END), np.ones(len(source) - 1, bool), rng)
             return Masked(pair, 0, 0, len(example.tokens) + 1 - len(source))
         chosen, hidden, gaps, wanted = self._gaps(example, windowed, rng)
         in_target, in_source = chosen.repeat(lengths), (~hidden).repeat(lengths)
@@ -55,10 +57,10 @@ class Masker:
         source = np.concatenate([whole_source[: objective.input_tokens - 1], _END])
         target = np.concatenate([whole_target[: objective.target_tokens - 1], _END])
         cut = len(whole_source) + len(whole_target) + 2 - len(source) - len(target)
+        parts = (2 - hidden[chosen]).repeat(lengths[chosen])[: len(target) - 1]
+        pair = Pair(source, target, parts=np.concatenate([parts, _NO_PART]))
         if objective.word_mask_ratio:
-            pair = self._with_masked_words(source, target, ~in_target[in_source][: len(source) - 1], rng)
-        else:
-            pair = Pair(source, target)
+            pair = self._with_masked_words(pair, ~in_target[in_source][: len(source) - 1], rng)
         return Masked(pair, gaps, wanted - gaps, cut)
 
     def sizes(self, example: Example, windowed: bool, rng: np.random.Generator) -> tuple[int, int]:
@@ -97,10 +99,9 @@ class Masker:
         priorities = example.priorities[strategy]
         return rank_order(priorities * (1 + noise * rng.standard_normal(count)) if noise else priorities)
 
-    def _with_masked_words(
-        self, source: Tokens, target: Tokens, free: NDArray[np.bool_], rng: np.random.Generator
-    ) -> Pair:
+    def _with_masked_words(self, pair: Pair, free: NDArray[np.bool_], rng: np.random.Generator) -> Pair:
         """Of the picked words, 80% become <mask_2>, 10% random tokens, and 10% stay. `free` marks who may be picked."""
+        source = pair.source
         starts = self._word_starts[source[:-1]] | ~np.roll(free, 1)
         starts[0] = True
         word = starts.cumsum() - 1
@@ -109,4 +110,4 @@ class Masker:
         labels, fate = source[positions], fate[positions]
         random_tokens = UNKNOWN + 1 + (rng.random(len(positions)) * (len(self._word_starts) - UNKNOWN - 1)).astype(int)
         source[positions] = np.where(fate < 0.8, MASK_WORD, np.where(fate < 0.9, random_tokens, labels))
-        return Pair(source, target, positions, labels)
+        return Pair(source, pair.target, positions, labels, pair.parts)

@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from cluster.ray_data.inputs import InputPlan, Stamp, plan_for
 from cluster.ray_data.job import REJECTED_FILE, JobRecord, Pipeline, ResumableJob, Run
+
+from cluster.ray_data.inputs import InputPlan, Stamp, plan_for
 from gapsum.io import formats, storage
 from gapsum.records import CorpusFile
 from gapsum.runtime.errors import GapsumError

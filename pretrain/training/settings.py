@@ -8,13 +8,12 @@ from typing import Any, Literal
 from gapsum.commands.settings import FROM_PRESET, flag_of, setting
 from gapsum.io.model_source import local_folder, read_config
 from gapsum.model.architecture import Architecture
-from gapsum.model.family import architecture_with, family_of
-from gapsum.model.pegasus.architecture import SIZES
+from gapsum.model.family import Size, architecture_with, family_of, new_shape
 from gapsum.runtime.errors import GapsumError
-from gapsum.training.settings import TrainingSettings
+from gapsum.training.settings import USUAL_TRAINING, TrainingSettings
 from pretrain.gaps.example import CUSTOM, Strategy
 from pretrain.gaps.masking import Objective
-from pretrain.training.presets import ADAMW_RATES, PRESETS
+from pretrain.training.presets import PRESETS, preset_values
 
 _SIZE_SETTINGS = ("layers", "hidden", "feed_forward", "heads")
 _MLM_ALONE_RATIO = 0.15
@@ -23,9 +22,9 @@ _MLM_ALONE_RATIO = 0.15
 @dataclass(frozen=True, kw_only=True)
 class PretrainSettings(TrainingSettings):
     shards: tuple[str, ...] = setting("folders from `gapsum shard`", positional=True, may_change=True)
-    preset: Literal["tiny", "small", "base", "large", "mixed"] = setting("model size, objective and schedule", "tiny")
+    preset: Size = setting("model size, objective and schedule", "tiny")
     init: str | None = setting(
-        "start from this PEGASUS: a run, a transformers folder or a hub name", None, metavar="MODEL"
+        "start from this PEGASUS or modern model: a run, a transformers folder or a hub name", None, metavar="MODEL"
     )
     weights: tuple[float, ...] = setting(
         "each folder's share of the examples (default: by their counts)", (), above=0, metavar="W,W,..."
@@ -63,7 +62,10 @@ class PretrainSettings(TrainingSettings):
         topic="Checkpoints and metrics",
     )
 
-    layers: int | None = setting("layers on each side", None, minimum=1, topic="Model size")
+    layers: int | None = setting("the encoder's layers", None, minimum=1, topic="Model size")
+    decoder_layers: int | None = setting(
+        "the decoder's (default: as many, or in a modern model a third)", None, minimum=1
+    )
     hidden: int | None = setting("hidden size", None, minimum=2)
     feed_forward: int | None = setting("feed-forward size", None, minimum=1)
     heads: int | None = setting("attention heads", None, minimum=1)
@@ -72,20 +74,27 @@ class PretrainSettings(TrainingSettings):
     def _defaults_by_case(cls) -> Mapping[str, Mapping[str, Any]]:
         return {
             "": {
+                **USUAL_TRAINING,
                 "word_mask_ratio": 0.0,
-                "warmup_steps": "0; with adamw or --init a tenth of the steps, at most 2000",
+                "warmup_steps": "0; with adamw, muon or --init a tenth of the steps, at most 2000",
                 "validate_every": "a fifth of the steps, from 50 to 2000",
                 "validation_examples": "8 batches, at most 8192",
             },
             "--strategy none": {"word_mask_ratio": _MLM_ALONE_RATIO},
-            **{name: it | dict(zip(_SIZE_SETTINGS, SIZES[name], strict=True)) for name, it in PRESETS.items()},
-            **{f"{name} with adamw": {"learning_rate": ADAMW_RATES[it["size"]]} for name, it in PRESETS.items()},
+            **{
+                name: preset_values(name) | dict(zip(_SIZE_SETTINGS, architecture_with(name).sizes[name], strict=True))
+                for name in PRESETS
+            },
+            **{
+                f"{name} with {optimizer}": {"learning_rate": preset_values(name, optimizer)["learning_rate"]}
+                for optimizer in ("adamw", "muon")
+                for name in ("tiny", "small", "base", "large")
+            },
         }
 
     def _preset_values(self) -> Mapping[str, Any]:
-        values = PRESETS[self.preset] | {"word_mask_ratio": _MLM_ALONE_RATIO if self.strategy == "none" else 0.0}
-        if self.optimizer == "adamw":
-            values["learning_rate"] = ADAMW_RATES[values["size"]]
+        values = USUAL_TRAINING | preset_values(self.preset, None if self.optimizer is FROM_PRESET else self.optimizer)
+        values["word_mask_ratio"] = _MLM_ALONE_RATIO if self.strategy == "none" else 0.0
         if not self.strategy.startswith("ind-"):
             values["score_noise"] = 0.0
         return values
@@ -98,11 +107,18 @@ class PretrainSettings(TrainingSettings):
             raise GapsumError(f"--weights has {len(self.weights)} numbers for {len(self.shards)} shard folders.")
         if self.strategy == "none" and not self.word_mask_ratio:
             raise GapsumError("--strategy none with --word-mask-ratio 0 leaves nothing to learn.")
+        if self.cool_down_from:  # The others are the stable run's.
+            later = range(int(self.cool_down_from.rpartition("-")[2]) + 1, self.steps + 1)
+            object.__setattr__(self, "snapshots", tuple(step for step in self.snapshots if step in later))
+        if self.strategy == "none" and not self.init and (self.decoder_layers or self.preset.startswith("modern-")):
+            raise GapsumError(
+                "--strategy none gives the decoder the encoder's weights: it needs PEGASUS, equally deep."
+            )
         if max(self.snapshots, default=0) > self.steps:
             raise GapsumError(f"--snapshots has step {max(self.snapshots):,}, and the run has {self.steps:,} --steps.")
         if self.score_noise and not self.strategy.startswith(("ind-", CUSTOM)):
             raise GapsumError(f"--score-noise needs the scores of ind-orig or ind-uniq; {self.strategy} has none.")
-        for name in _SIZE_SETTINGS:
+        for name in (*_SIZE_SETTINGS, "decoder_layers"):
             if self.init and getattr(self, name):
                 raise GapsumError(f"{flag_of(name)} cannot be given with --init, which brings its own architecture.")
 
@@ -120,17 +136,16 @@ def objective_of(settings: PretrainSettings) -> Objective:
 
 
 def new_architecture(settings: PretrainSettings, rows: int) -> Architecture:
-    kind = architecture_with(name := PRESETS[settings.preset]["size"])
-    layers, hidden, width, heads = (
-        getattr(settings, n) or size for n, size in zip(_SIZE_SETTINGS, kind.sizes[name], strict=True)
-    )
+    given = [getattr(settings, name) for name in _SIZE_SETTINGS]
+    shape = new_shape(PRESETS[settings.preset]["size"], rows, given, settings.decoder_layers)
     positions = max(settings.input_tokens, settings.target_tokens)
-    shape = kind.symmetric(rows, layers, hidden, width, heads, positions)
-    return dataclasses.replace(shape, shared=settings.strategy == "none")
+    return dataclasses.replace(shape, positions=positions, shared=settings.strategy == "none")
 
 
 def start_architecture(init: str) -> Architecture:
     config = read_config(local_folder(init, weights=False), init)
     if shape := family_of(config).shape_of(config, init):
         return shape
-    raise GapsumError(f"{init} is a '{config.get('model_type')}' model, and a PEGASUS model is needed here.")
+    raise GapsumError(
+        f"{init} is a '{config.get('model_type')}' model, and a PEGASUS or a modern model is needed here."
+    )

@@ -1,9 +1,13 @@
 """Gap-sentence generation as a task of the training loop."""
 
 import dataclasses
+import itertools
+import posixpath
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 
 from gapsum.io import storage
@@ -18,8 +22,8 @@ from gapsum.model.static_shape import Budget
 from gapsum.training.distributed.world import World
 from gapsum.training.optim.schedules import InverseSqrt
 from gapsum.training.run import RunFolder
-from gapsum.training.task import Group, Task, Validation, Work, summed_loss_of
-from pretrain.gaps.masking import Masked, Masker
+from gapsum.training.task import Group, Task, Term, Validation, Work, sums_and_divisors
+from pretrain.gaps.masking import GAP_PARTS, Masked, Masker
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.stream import Stream
 from pretrain.training.settings import PretrainSettings, objective_of
@@ -46,19 +50,28 @@ class PretrainTask(Task):
         self.longest = settings.input_tokens, settings.target_tokens
         self._trained_shape = shape if self._has_gaps else dataclasses.replace(shape, decoder_layers=0)
         self._spec = FAMILIES[shape.family].spec(shape, settings.init, settings.dropout)
+        if self._has_gaps and settings.kept_share:
+            self.terms += tuple(Term(name, weight=0) for name in GAP_PARTS)
+        self._examples = sum(folder.count("train") for folder in folders)
+        names = [posixpath.basename(folder.path) for folder in folders]
+        self._corpora = [name if names.count(name) == 1 else f"{name}-{n}" for n, name in enumerate(names, 1)]
         self.footprint = shape.footprint()
 
     def _fitting_warmup(self) -> int:
-        """The paper has none. AdamW needs one, and so do trained weights that meet a fresh optimizer."""
+        """The paper has none. AdamW and Muon need one, and so do trained weights that meet a fresh optimizer."""
         settings = self._settings
         if settings.warmup_steps is not None:
             return settings.warmup_steps
-        return min(settings.steps // 10, 2000) if settings.optimizer == "adamw" or settings.init else 0
+        return min(settings.steps // 10, 2000) if settings.optimizer != "adafactor" or settings.init else 0
+
+    def place_in_data(self, step: int) -> dict[str, float]:
+        return {"epoch": round(step * self._settings.batch_size / self._examples, 6)}
 
     def build_model(self, resuming: bool) -> nn.Module:
         model = self._spec.to_train(resuming=resuming, recompute=self._settings.activation_checkpointing)
+        assert isinstance(model, PackedNetwork)
+        model.loss_parts = len(self.terms) - 1
         if not self._has_gaps:
-            assert isinstance(model, PackedNetwork)
             model.train_encoder_only()
         return model
 
@@ -70,10 +83,12 @@ class PretrainTask(Task):
 
     def _work_of(self, examples: Sequence[Masked], budget: Budget) -> Work:
         pairs = [example.pair for example in examples]
+        predictions = sum(self._has_gaps * len(pair.target) + len(pair.masked_labels) for pair in pairs)
+        parts = np.concatenate([[0], *(pair.parts for pair in pairs)])
         return Work(
             micro_batches=self._spec.micro_batches(pairs, budget),
             flops=sum(map(self._flops, pairs)),
-            divisors=(sum(self._has_gaps * len(pair.target) + len(pair.masked_labels) for pair in pairs),),
+            divisors=(predictions, *(int((parts == part).sum()) for part in range(1, len(self.terms)))),
             counts={
                 "tokens": sum(len(pair.source) + len(pair.target) for pair in pairs),
                 "gaps": sum(example.gaps for example in examples),
@@ -91,13 +106,24 @@ class PretrainTask(Task):
 
     def validate(self, model: nn.Module, world: World, budget: Budget) -> Validation:
         most = self._validation_examples
-        count = sum(self._stream.validation_sizes(most))
-        examples = world.together(lambda: self._stream.validation(most, world.share(count)))
-        work = self._work_of(examples, budget)
-        loss, predictions = world.gather_numbers([summed_loss_of(model, work, world), work.divisors[0]]).sum(0).tolist()
+        ends = [0, *itertools.accumulate(self._stream.validation_sizes(most))]
+        by_corpus = [self._validated(model, world, budget, range(*own)) for own in itertools.pairwise(ends)]
+        sums, divisors = torch.stack(by_corpus).sum(0).tolist()
+        names = ["validation_loss", *(f"validation_loss_{term.name}" for term in self.terms[1:])]
+        found = list(zip(names, sums, divisors, strict=True))
+        if len(by_corpus) > 1:
+            found += [
+                (f"validation_loss/{n}", *it[:, 0].tolist()) for n, it in zip(self._corpora, by_corpus, strict=True)
+            ]
         shown = world.is_first and most and self._has_gaps
-        samples = world.together(lambda: self._samples(model, count) if shown else [])
-        return Validation({"validation_loss": loss / predictions} if predictions else {}, samples)
+        samples = world.together(lambda: self._samples(model, ends[-1]) if shown else [])
+        return Validation({name: total / divisor for name, total, divisor in found if divisor}, samples)
+
+    def _validated(self, model: nn.Module, world: World, budget: Budget, places: range) -> torch.Tensor:
+        share = world.share(len(places))
+        own = places[share.start : share.stop]
+        examples = world.together(lambda: self._stream.validation(self._validation_examples, own))
+        return sums_and_divisors(model, self._work_of(examples, budget), world)
 
     def _samples(self, model: nn.Module, validation_count: int) -> list[dict[str, str]]:
         assert isinstance(model, Network)

@@ -24,7 +24,7 @@ constexpr int kOutOfMemory = 2, kInvalidValue = 1, kNotPermittedInCapture = 900;
 // runtime.py reads these by the same names, in this order.
 struct Counts {
   std::atomic<long> kernels, products, graph_launches, graph_captures, graph_nodes, syncs, copies, bad_launches,
-      all_reduces, all_reduce_bytes, all_gather_bytes, misaligned_collectives, graph_signals;
+      all_reduces, all_reduce_bytes, all_gather_bytes, sent_bytes, misaligned_collectives, graph_signals;
 };
 
 // torch registers its kernels before this library's constructors would run, so state is made on first use.
@@ -377,6 +377,11 @@ int ncclCommGetAsyncError(void*, int* error) { return answer(error, 0); }
 int ncclAllReduce(void*, void*, size_t count, int type, ...) {
   ++null_counts.all_reduces;
   null_counts.all_reduce_bytes += byte_count(count, type);
+  return 0;
+}
+
+int ncclSend(void*, size_t count, int type, ...) {
+  null_counts.sent_bytes += byte_count(count, type);
   return 0;
 }
 

@@ -5,6 +5,8 @@ It also runs on the code of commit 98635b6, for comparisons.
 """
 
 import collections
+import copy
+import dataclasses
 import importlib
 import itertools
 import json
@@ -13,7 +15,6 @@ import signal
 import statistics
 import sys
 import time
-import types
 
 import layouts
 import runtime
@@ -91,6 +92,8 @@ class Watch:
             "launches_in_passes": most("accumulate kernels", "accumulate products", "accumulate graph_launches"),
             "optimizer_kernels": most("step kernels") + _more_kernels_elsewhere(engine),
             "gradient_gb": round(most("all_reduce_bytes") / 1e9, 3),
+            "optimizer_products": most("step products"),
+            "optimizer_sent_gb": round(most("step sent_bytes") / 1e9, 4),
             "exchanges_in_passes": most("accumulate all_reduces"),
             "misaligned_collectives": most("misaligned_collectives"),
             "blocking_host_exchanges": most("exchanges"),
@@ -109,20 +112,17 @@ def _more_kernels_elsewhere(engine):
     """How many more the update rules launch on the slices of the rank that needs most."""
     if engine.layout.zero_stage not in (1, 2) or layouts.IS_FIRST_RELEASE:
         return 0
-    from gapsum.training.engines import zero_layout
-    from gapsum.training.optim.slices import Partition
+    from gapsum.training.optim.step import Step
 
-    kernels = collections.Counter()
-    for group, partition, rule in zip(engine.groups, engine.partitions, engine.rules, strict=True):
-        first = next(iter(group.parameters.values()))
-        flat = first.detach().as_strided((len(partition.weights) * engine.world.size,), (1,))
-        for rank in range(engine.world.size):
-            slices = zero_layout._cut_by_group(group, flat, types.SimpleNamespace(rank=rank, size=engine.world.size))
-            other = type(rule)(Partition(partition.weights.detach(), slices, sharded=True), engine.world, 0)
+    kernels, world = collections.Counter(), copy.copy(engine.world)
+    for partition, rule in zip(engine.partitions, engine.rules, strict=True):
+        for rank in range(world.size):
+            world.rank = rank
+            other = type(rule)(dataclasses.replace(partition, slices=partition.slices_of(world.rank)), world, 0)
             gradients = torch.empty_like(partition.weights, device=partition.weights.device)
             before = runtime.counts()["kernels"]
-            other.update(gradients, 0.01, 1)
-            kernels[rank] += runtime.counts()["kernels"] - before
+            other.update(gradients, Step(0.01, 1))
+            kernels[world.rank] += runtime.counts()["kernels"] - before
     return max(kernels.values()) - kernels[0]
 
 

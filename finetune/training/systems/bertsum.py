@@ -21,7 +21,6 @@ from finetune.decoding.settings import Decoding
 from finetune.decoding.writer import Summary
 from finetune.training.bertsum_start import start_design
 from finetune.training.settings import FinetuneSettings
-from finetune.training.start import tokenizer_folder
 from finetune.training.systems.base import System
 from finetune.training.systems.seq2seq import WritingSystem
 from gapsum.io import formats
@@ -43,7 +42,7 @@ class _Bertsum(System):
         self.settings, self._kind = settings, kind_of(settings.system)
         self._decoding = formats.DECODING_VALUES.load(Decoding, start["decoding"])
         self._design = formats.BERTSUM_DESIGN.load(Design, start["design"])
-        self._sentences = SentenceCodec(local_folder(tokenizer_folder(run), weights=False), self._decoding.language)
+        self._sentences = SentenceCodec(local_folder(run.tokenizer, weights=False), self._decoding.language)
         self._config = encoder_config(start["encoder"], self._design.positions, settings.dropout)
         # With its own dropout rates, or a model trained without dropout would seem to have none to set.
         self._saved_config = encoder_config(start["encoder"], self._design.positions)

@@ -12,7 +12,6 @@ from finetune.decoding.codec import Codec, load_codec
 from finetune.decoding.settings import Decoding
 from finetune.decoding.writer import Summary, write_summaries
 from finetune.training.settings import FinetuneSettings
-from finetune.training.start import tokenizer_folder
 from finetune.training.systems.base import System
 from gapsum.io import formats
 from gapsum.io.model_source import local_folder
@@ -62,7 +61,7 @@ class Seq2SeqSystem(WritingSystem):
         self.settings, family = settings, FAMILIES[start["kind"]]
         self._decoding = formats.DECODING_VALUES.load(Decoding, start["decoding"])
         self._decoding.warn_of_ignored(settings.init)
-        vocabulary = tokenizer_folder(run) if family.has_own_vocabulary else str(settings.init)
+        vocabulary = run.tokenizer if family.has_own_vocabulary else str(settings.init)
         self._codec = load_codec(local_folder(vocabulary, weights=False))
         shape = stored_shape(start["architecture"]) if family.architecture else None
         self._spec = family.spec(shape, settings.init, settings.dropout, settings.label_smoothing)

@@ -104,6 +104,10 @@ class PackedBlock(nn.Module, ABC):
     ) -> Tensor:
         """The part that is compiled. A decoder's block gets the encoder's output as `memory`."""
 
+    @abstractmethod
+    def keys_and_values(self, memory: Tensor) -> tuple[Tensor, ...]:
+        """Of a decoder's attention to the source, each [tokens, heads, head size]."""
+
 
 @functools.cache
 def _compiled(compute: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -1,6 +1,7 @@
 """An encoder-decoder over packed batches, with one table for its inputs and its logits."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,13 +10,15 @@ from torch.nn import functional
 
 from gapsum.model.architecture import Architecture
 from gapsum.model.loss import compute_type, summed_loss
+from gapsum.model.packed.stepwise import Cache, PackedSteps
 from gapsum.model.packing import IGNORED, Kernel, Packed, PackedBatch
+from gapsum.model.pair import Tokens
 from gapsum.model.spec import Network
 from gapsum.model.weights import hold_frozen_weights_as_buffers
 
 
 class PackedNetwork(Network):
-    # A family's stacks. Each has `layers`, and is called as a `PackedBlock` is.
+    # A family's stacks. Each has `layers` and is called as a `PackedBlock` is. The decoder has `step`, too.
     encoder: Any
     decoder: Any
     # Whether all of its pass can work on a `StaticShape`.
@@ -30,6 +33,8 @@ class PackedNetwork(Network):
         self.kernel: Kernel = "plain"
         self.compiled = False
         self.encoder_only = False
+        # With n, the loss is followed by its sums over the tokens of `parts` 1 to n, which have no gradient.
+        self.loss_parts = 0
 
     def twin(self, shape: Architecture) -> "PackedNetwork":
         """A new network of another shape that runs the same kernels."""
@@ -57,6 +62,14 @@ class PackedNetwork(Network):
 
     def cached_numbers(self) -> int:
         return 2 * self.shape.decoder_layers * self.shape.hidden
+
+    def steps(self, sources: Sequence[Tokens | Sequence[int]]) -> PackedSteps:
+        source = Packed.of(sources).to(self.embedding.device)
+        return PackedSteps(self.decoder.layers, source, self.encode(source), self._next_logits)
+
+    def _next_logits(self, tokens: Tensor, position: int, caches: Sequence[Cache]) -> Tensor:
+        states = self.decoder.step(self.embed(tokens), position, caches)
+        return functional.linear(states, self.embedding, self.logits_bias())
 
     def encode(self, source: Packed) -> Tensor:
         """[tokens, hidden], for decoding."""
@@ -95,4 +108,8 @@ class PackedNetwork(Network):
             states = torch.cat([states, encoded[batch.masked_positions]])
             labels = torch.cat([labels, batch.masked_labels])
         smoothing = self.label_smoothing if self.training else 0.0
-        return summed_loss(states, self.embedding, labels, smoothing, self.logits_bias(), self._compiles(batch))
+        total, each = summed_loss(states, self.embedding, labels, smoothing, self.logits_bias(), self._compiles(batch))
+        if not self.loss_parts:
+            return total
+        chosen = batch.parts == torch.arange(1, self.loss_parts + 1, device=each.device)[:, None]
+        return torch.cat([total[None], (each[: len(batch.parts)] * chosen).sum(1)])

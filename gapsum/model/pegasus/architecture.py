@@ -82,11 +82,3 @@ class PegasusArchitecture(Architecture):
     @property
     def kept_by_block(self) -> int:
         return 13 * self.hidden + 2 * max(self.encoder_feed_forward, self.decoder_feed_forward)
-
-    def training_flops(self, source: float, target: float) -> float:
-        hidden = self.hidden
-        encoder = source * hidden * (4 * hidden + 2 * self.encoder_feed_forward + 2 * source)
-        # Causal attention sees half the target on average.
-        decoder = target * hidden * (6 * hidden + 2 * self.decoder_feed_forward + target + 2 * source)
-        decoder += source * 2 * hidden**2
-        return 6 * (self.encoder_layers * encoder + self.decoder_layers * decoder + target * hidden * self.rows)

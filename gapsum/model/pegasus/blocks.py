@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from gapsum.model.attention import attend
 from gapsum.model.packed.layers import PackedBlock, shared_dropout, stacked_weights
+from gapsum.model.packed.stepwise import Cache
 from gapsum.model.packing import Packed
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -100,6 +101,18 @@ class Block(PackedBlock):
         wide = shared_dropout(self.activation(self.fc1(self.final_layer_norm(x))), packed, dropout, scales[0])
         return x + shared_dropout(self.fc2(wide), packed, dropout, scales[2])
 
+    def keys_and_values(self, memory: Tensor) -> tuple[Tensor, ...]:
+        projections = self.encoder_attn.k_proj, self.encoder_attn.v_proj
+        return self.encoder_attn.project(memory, stacked_weights(*projections), *projections)
+
+    def step(self, x: Tensor, cache: Cache) -> Tensor:
+        own, other, normed = self.self_attn, self.encoder_attn, self.self_attn_layer_norm(x)
+        projected = (it(normed).unflatten(-1, (own.heads, -1)) for it in (own.q_proj, own.k_proj, own.v_proj))
+        x = x + own.out_proj(cache.within(*projected))
+        query = other.q_proj(self.encoder_attn_layer_norm(x)).unflatten(-1, (other.heads, -1))
+        x = x + other.out_proj(cache.across(query))
+        return x + self.fc2(self.activation(self.fc1(self.final_layer_norm(x))))
+
 
 def initialize_linears(model: nn.Module) -> None:
     for module in model.modules():
@@ -138,4 +151,11 @@ class Stack(nn.Module):
         x = shared_dropout(x + self.embed_positions.weight[packed.positions], packed, dropout)
         for block in self.layers:
             x = block(x, packed, dropout, memory, source)
+        return self.layer_norm(x)
+
+    def step(self, x: Tensor, position: int, caches: Sequence[Cache]) -> Tensor:
+        x = x + self.embed_positions.weight[position]
+        for block, cache in zip(self.layers, caches, strict=True):
+            assert isinstance(block, Block)
+            x = block.step(x, cache)
         return self.layer_norm(x)

@@ -1,16 +1,11 @@
 """PEGASUS over packed batches."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
 from gapsum.model.architecture import Architecture
 from gapsum.model.packed.network import PackedNetwork
-from gapsum.model.pair import Tokens
 from gapsum.model.pegasus.blocks import Block, Stack, initialize_linears
-from gapsum.model.pegasus.stepwise import PegasusSteps
-from gapsum.model.search.beams import Steps
 
 
 class Pegasus(PackedNetwork):
@@ -45,6 +40,3 @@ class Pegasus(PackedNetwork):
         twin = Pegasus(shape, label_smoothing=self.label_smoothing)
         twin.final_logits_bias = self.final_logits_bias
         return twin
-
-    def steps(self, sources: Sequence[Tokens | Sequence[int]]) -> Steps:
-        return PegasusSteps(self, sources)

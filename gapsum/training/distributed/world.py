@@ -45,6 +45,12 @@ class World:
             dist.broadcast(tensor, source, group=None if tensor.is_cuda else self._host_group)
         return tensor
 
+    def exchange(self, flat: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Send each rank its stretch of `flat`, and return what each has sent here. The lengths are by rank."""
+        arrived = flat.new_empty(sum(received))
+        dist.all_to_all_single(arrived, flat, received, sent, group=None if flat.is_cuda else self._host_group)
+        return arrived
+
     def gather_numbers(self, numbers: Sequence[float]) -> Tensor:
         """Every rank's numbers, [ranks, numbers]. They travel between hosts, which wait for them."""
         table = torch.zeros(self.size, len(numbers), dtype=torch.float64)

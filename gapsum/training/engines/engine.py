@@ -14,8 +14,11 @@ from gapsum.model.packing import PackedBatch
 from gapsum.training.distributed.world import World
 from gapsum.training.engines.cuda_graph import PassGraph
 from gapsum.training.engines.exchange import Exchange
+from gapsum.training.optim.guard import Guard
+from gapsum.training.optim.muon import BESIDE_MUON, hidden_matrices
 from gapsum.training.optim.rules import OPTIMIZERS, UpdateRule
 from gapsum.training.optim.slices import Partition, Slice
+from gapsum.training.optim.step import Step
 from gapsum.training.task import Group
 
 # One number for all terms of the loss, or one for each.
@@ -23,16 +26,29 @@ Scale = float | Sequence[float]
 _MOST_TERMS = 16
 
 
+def _by_optimizer(model: nn.Module, groups: Sequence[Group], usual: str) -> Iterator[Group]:
+    """Muon takes only matrices, so the rest of its group becomes another."""
+    for group in groups:
+        if (group.optimizer or usual) != "muon":
+            yield group
+            continue
+        matrices = hidden_matrices(model)
+        for taken, optimizer, suffix in ((True, "muon", ""), (False, BESIDE_MUON, "_adamw")):
+            if part := {name: it for name, it in group.parameters.items() if (it in matrices) == taken}:
+                yield Group(part, group.schedule, (group.name + suffix).lstrip("_"), optimizer)
+
+
 class Engine(ABC):
     partitions: list[Partition]  # one for each group
     rules: list[UpdateRule]
+    guard: Guard | None = None
 
     def __init__(self, model: nn.Module, groups: Sequence[Group], world: World, layout: HardwareLayout) -> None:
         self.model, self.world, self.layout = model, world, layout
         # Tensors of one shape lie side by side, so that the optimizer treats them together.
         self.groups = [
             dataclasses.replace(group, parameters=dict(sorted(group.parameters.items(), key=lambda it: it[1].shape)))
-            for group in groups
+            for group in _by_optimizer(model, groups, layout.optimizer)
         ]
         # Stages 2 and 3 communicate in every pass, so all ranks must make equally many.
         self.in_lockstep = layout.zero_stage >= 2
@@ -46,11 +62,23 @@ class Engine(ABC):
         ]
 
     @torch.no_grad()
-    def _update_group(self, index: int, gradients: Tensor, step: int) -> Tensor:
-        """Returns this rank's part of the group's squared gradient norm."""
-        copies = 1 if self.partitions[index].sharded else self.world.size
-        squares = torch.linalg.vector_norm(gradients).square() / copies
-        self.rules[index].update(gradients, self.groups[index].schedule.rate(step), step)
+    def _update(self, gradients: Sequence[Tensor], number: int, sums: Tensor | None) -> Tensor:
+        """With each partition's gradients. Returns this rank's part of their squared norm, before any clipping."""
+        copies = 1 if self.partitions[0].sharded else self.world.size
+        squares = torch.stack([torch.linalg.vector_norm(it) for it in gradients]).square().sum() / copies
+        squares, step = squares.to(self.world.device), Step(1.0, number)
+        if guard := self.guard:
+            assert sums is not None
+            loss, total = self.world.sum_(torch.stack([self._scaled_sum(sums).float(), squares]))
+            norm, home = total.sqrt(), gradients[0].device
+            if guard.clip_norm:
+                torch._foreach_mul_(list(gradients), guard.clipping(norm).to(home))
+            if guard.skips_spikes:
+                count = (number - guard.skipped).to(home)
+                taken = guard.taken(torch.stack([loss, norm])).to(home)
+                step = Step(taken, count, taken)
+        for group, rule, own in zip(self.groups, self.rules, gradients, strict=True):
+            rule.update(own, dataclasses.replace(step, rate=step.rate * group.schedule.rate(number)))
         return squares
 
     def _set_scales(self, scale: Scale) -> None:
@@ -71,8 +99,11 @@ class Engine(ABC):
         """Add the gradient of Σ scale * term of a batch on the host to the ranks' sum, and return the terms."""
 
     @abstractmethod
-    def step(self, step: int) -> Tensor:
-        """Apply the gradients. Returns this rank's part of their squared norm over all groups, on the device."""
+    def step(self, step: int, sums: Tensor | None = None) -> Tensor:
+        """Apply the gradients. Returns this rank's part of their squared norm over all groups, on the device.
+
+        A guard needs `sums`: this rank's terms, added up over the step's passes.
+        """
 
     @abstractmethod
     def publish_weights(self) -> None:
@@ -142,11 +173,11 @@ class LocalEngine(Engine):
         for gradients in self.gradients:
             gradients.zero_()
 
-    def step(self, step: int) -> Tensor:
+    def step(self, step: int, sums: Tensor | None = None) -> Tensor:
         with self.summed_gradients():
-            squares = [self._update_group(index, own, step) for index, own in enumerate(self._own_gradients())]
+            squares = self._update(self._own_gradients(), step, sums)
             self.publish_weights()
-        return torch.stack(squares).sum()
+        return squares
 
     def _own_gradients(self) -> Sequence[Tensor]:
         """Those of the partitions."""
@@ -175,7 +206,7 @@ class PlainEngine(LocalEngine):
             parameter.grad = piece.of(self.gradients[-1]).view(piece.shape)
             slices.append(piece)
             offset += piece.length
-        return Partition(weights, slices, sharded=False)
+        return Partition(weights, slices)
 
     def publish_weights(self) -> None:
         """The model's parameters are views of them."""

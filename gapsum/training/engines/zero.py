@@ -119,12 +119,12 @@ class ZeroEngine(_Sharded):
         self, model: nn.Module, groups: Sequence[Group], world: World, layout: HardwareLayout, weight_decay: float
     ) -> None:
         super().__init__(model, groups, world, layout)
-        self._step = 0
-        self._squares: list[Tensor] = []
+        self._gradients: dict[int, Tensor] = {}
+        self._squares = self._not_finite = torch.full((), torch.inf, device=world.device)
         if layout.zero_stage == 3:
             _require_unshared_blocks(model, world)
             self._skeleton = _copy_with(model, {name: p.data.to("meta") for name, p in model.named_parameters()})
-        self._shard(self._update)
+        self._shard(self._arrived)
         # Gradients arrive in about this order, so few wait.
         zero_layout.exchange_in_order(self._zero, list(model.parameters())[::-1])
         self._make_rules(weight_decay)
@@ -137,16 +137,21 @@ class ZeroEngine(_Sharded):
         self._deepspeed.backward(self._scaled_sum(loss) * self.world.size, scale_wrt_gas=False)
         return loss.detach()
 
-    def _update(self, index: int) -> None:
+    def _arrived(self, index: int) -> None:
+        """The norm is taken over all groups, so their updates wait for the last one."""
         gradients = self.partitions[index].weights.grad
         assert gradients is not None
-        self._squares.append(self._update_group(index, gradients, self._step))
+        self._gradients[index] = gradients
+        if len(self._gradients) == len(self.groups):
+            self._squares = self._update([self._gradients.pop(it) for it in range(len(self.groups))], *self._step)
 
-    def step(self, step: int) -> Tensor:
-        self._step, self._squares = step, []
-        self._deepspeed.step()
+    def step(self, step: int, sums: Tensor | None = None) -> Tensor:
         # DeepSpeed leaves out a step whose gradients it found not to be finite.
-        return (torch.stack(self._squares).sum() if self._squares else torch.tensor(torch.inf)).to(self.world.device)
+        self._step, self._squares = (step, sums), self._not_finite
+        self._deepspeed.step()
+        if len(self.groups) > 1:  # It has published all but the last too early.
+            self.publish_weights()
+        return self._squares
 
     def _whole_model(self) -> nn.Module:
         if self.layout.zero_stage < 3:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -74,24 +75,21 @@ def partitions(
 ) -> list[Partition]:
     """`zero` is the DeepSpeed engine's optimizer."""
     if hasattr(zero, "fp32_partitioned_groups_flat"):
-        return [
-            Partition(weights, _cut_by_tensor(group, members, shapes, world.rank), sharded=True)
-            for group, weights, members in zip(groups, zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True)
-        ]
-    if hasattr(zero, "single_partition_of_fp32_groups"):
-        masters, flats = zero.single_partition_of_fp32_groups, zero.bit16_groups_flat
-    else:  # Stage 1 in bf16 is a class of its own.
-        masters, flats = zero.fp32_groups_flat_partition, zero.bf16_groups_flat
-    return [
-        Partition(weights, _cut_by_group(group, flat, world), sharded=True)
-        for group, weights, flat in zip(groups, masters, flats, strict=True)
-    ]
+        masters = zero.fp32_partitioned_groups_flat
+        cuts = [partial(_cut_by_tensor, *pair, shapes) for pair in zip(groups, zero.fp16_groups, strict=True)]
+    else:
+        if hasattr(zero, "single_partition_of_fp32_groups"):
+            masters, flats = zero.single_partition_of_fp32_groups, zero.bit16_groups_flat
+        else:  # Stage 1 in bf16 is a class of its own.
+            masters, flats = zero.fp32_groups_flat_partition, zero.bf16_groups_flat
+        cuts = [partial(_cut_by_group, *pair, world.size) for pair in zip(groups, flats, strict=True)]
+    return [Partition(weights, cut(world.rank), cut) for weights, cut in zip(masters, cuts, strict=True)]
 
 
-def _cut_by_group(group: Group, flat: Any, world: World) -> list[Slice]:
+def _cut_by_group(group: Group, flat: Any, ranks: int, rank: int) -> list[Slice]:
     """Stages 1 and 2: the parameters are views of one buffer, of which each rank has an equal stretch."""
-    stretch = flat.numel() // world.size
-    low, high = stretch * world.rank, stretch * (world.rank + 1)
+    stretch = flat.numel() // ranks
+    low, high = stretch * rank, stretch * (rank + 1)
     slices = []
     for name, parameter in group.parameters.items():
         at = (parameter.data_ptr() - flat.data_ptr()) // flat.element_size()

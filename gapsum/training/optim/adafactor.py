@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gapsum.training.distributed.world import World
 from gapsum.training.optim.slices import Partition, Slice, TensorBlock, tensor_blocks
+from gapsum.training.optim.step import Step, add_scaled_
 
 _DECAY_POWER = -0.8
 _SQUARE_FLOOR = 1e-30
@@ -79,15 +80,15 @@ class Adafactor:
     def sliced_state(self) -> dict[str, Tensor]:
         return {}
 
-    def update(self, gradients: Tensor, rate: float, step: int) -> None:
+    def update(self, gradients: Tensor, step: Step) -> None:
         """Overwrites `gradients`."""
         weights = self._partition.weights
         squares, weight_squares = self._summed_squares(gradients)
-        beta = 1 - step**_DECAY_POWER
-        self._moments.mul_(beta).add_(squares / self._summands + _SQUARE_FLOOR, alpha=1 - beta)
+        beta = 1 - step.taken * step.number**_DECAY_POWER
+        add_scaled_(self._moments.mul_(beta), squares / self._summands + _SQUARE_FLOOR, 1 - beta)
         update_squares = self._divide_by_moments(gradients)
         weight_rms, update_rms = (weight_squares / self._sizes).sqrt(), (update_squares / self._sizes).sqrt()
-        rates = rate * weight_rms.clamp(min=_SCALE_FLOOR)
+        rates = step.rate * weight_rms.clamp(min=_SCALE_FLOOR)
         factors = -rates / update_rms.clamp(min=1)
         for like in self._like_tensors:
             for block in like.blocks:

@@ -1,7 +1,7 @@
 """Which part of each tensor a rank optimizes, and where that part lies in the rank's flat buffer."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -33,8 +33,12 @@ class Partition:
 
     weights: Tensor  # flat, fp32
     slices: list[Slice]
-    # False where every rank has all of every tensor.
-    sharded: bool
+    # Any rank's slices. None where every rank has all of every tensor.
+    slices_of: Callable[[int], list[Slice]] | None = None
+
+    @property
+    def sharded(self) -> bool:
+        return self.slices_of is not None
 
     def whole(self, piece: Slice, buffer: Tensor, world: World) -> Tensor:
         """The whole tensor, from the parts in each rank's `buffer`. All ranks must call this."""

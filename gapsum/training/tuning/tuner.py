@@ -54,7 +54,7 @@ class Tuner:
         possible = getattr(model, "takes_static_batches", False) and layout.zero_stage < 3
         self._compiling = possible and (usual if settings.compile is None else settings.compile)
         if settings.compile and not possible and self._world.is_first:
-            warn("--compile has no effect here. It needs PEGASUS, and a ZeRO stage below 3.")
+            warn("--compile has no effect here. It needs a PEGASUS or a modern model, and a ZeRO stage below 3.")
 
     def tune(self) -> None:
         if self._engine.layout.device == "cpu":

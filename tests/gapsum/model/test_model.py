@@ -15,7 +15,6 @@ from gapsum.model.pair import Pair
 from gapsum.model.pegasus.architecture import SIZES, PegasusArchitecture
 from gapsum.model.pegasus.network import Pegasus
 from gapsum.model.pegasus.spec import PegasusSpec, transformers_name
-from gapsum.model.pegasus.stepwise import PegasusSteps
 
 
 def random_pairs(lengths=((9, 4), (1, 1), (30, 17), (5, 12)), masked=0):
@@ -69,7 +68,7 @@ def test_stepwise_logits_equal_transformers(tmp_path):
     pairs = random_pairs(((9, 6), (2, 6), (30, 6)))
     batch = PackedBatch.of(pairs)
     with torch.no_grad():
-        steps = PegasusSteps(ours, [pair.source for pair in pairs])
+        steps = ours.steps([pair.source for pair in pairs])
         logits = torch.stack([steps.logits(tokens) for tokens in batch.target.tokens.view(3, 6).T], dim=1)
         torch.testing.assert_close(logits, theirs(**padded_inputs(pairs)).logits, atol=2e-5, rtol=1e-4)
 
@@ -105,7 +104,7 @@ def test_loss_never_holds_all_logits(monkeypatch):
 
     states, table = torch.randn(1000, 4, requires_grad=True), torch.randn(5000, 4, requires_grad=True)
     with Watch():
-        summed_loss(states, table, torch.randint(5000, (1000,))).backward()
+        summed_loss(states, table, torch.randint(5000, (1000,)))[0].backward()
     assert max(sizes) == 50_000
 
 

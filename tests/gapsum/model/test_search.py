@@ -7,7 +7,6 @@ from seq2seq_folders import BEGIN, END, PAD, generated, random_seq2seq
 
 from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.model.pegasus.spec import PegasusSpec
-from gapsum.model.pegasus.stepwise import PegasusSteps
 from gapsum.model.search.beams import Search, _top, best_outputs
 from gapsum.model.stock.stepwise import TransformersSteps
 
@@ -55,7 +54,7 @@ def test_search_equals_generate(kind, tmp_path):
     lengths = set()
     for case in CASES if kind in ("pegasus", "bart", "t5") else CASES[1::3] + CASES[-1:]:
         with torch.inference_mode():
-            steps = PegasusSteps(ours, SOURCES) if kind == "pegasus" else TransformersSteps(model, SOURCES)
+            steps = ours.steps(SOURCES) if kind == "pegasus" else TransformersSteps(model, SOURCES)
             outputs = best_outputs(steps, len(SOURCES), search_like(case, 14))
         assert outputs == generated(model, SOURCES, max_length=15, **case), case
         lengths |= set(map(len, outputs))

@@ -19,9 +19,10 @@ from tokenizer.tokenizer import Tokenizer
 STEPS = 6
 EXACT = {"dropout": 0, "micro_batch_tokens": 200}
 # The paper's rate, at which the tolerances are set. AdamW has the preset's.
-RATES = {None: {"learning_rate": 0.01}, "adamw": {}}
+RATES = {None: {"learning_rate": 0.01}, "adamw": {}, "muon": {}}
 ONE_EXAMPLE = {"batch_size": 1, "validation_examples": 1, "word_mask_ratio": 0.15}
 ADAMW = {"optimizer": "adamw", "weight_decay": 0.1, "warmup_steps": 2}
+MUON = {"optimizer": "muon", "preset": "modern-tiny", "layers": 2, "warmup_steps": 2, "schedule": "constant"}
 # One step of 64 micro-batches, which would lose digits if their gradients were summed in bf16.
 ACCUMULATING = {"precision": "bf16", "batch_size": 64, "steps": 1, "input_tokens": 12, "target_tokens": 8} | ADAMW
 
@@ -29,8 +30,10 @@ ACCUMULATING = {"precision": "bf16", "batch_size": 64, "steps": 1, "input_tokens
 PLAIN = {f"{ranks} ranks, stage {stage}": (ranks, {"zero_stage": stage}) for ranks in (1, 2, 3) for stage in range(4)}
 PLAIN |= {f"offload {stage}": (2, {"zero_stage": stage, "offload": True}) for stage in (1, 2, 3)}
 PLAIN |= {f"recompute {stage}": (2, {"zero_stage": stage, "activation_checkpointing": True}) for stage in (2, 3)}
+WITH_MUON = ["1 ranks, stage 0", *(f"3 ranks, stage {stage}" for stage in range(4)), "offload 2", "offload 3"]
 RESUMED = {f"stage {stage}": {"zero_stage": stage, "dropout": 0.1} for stage in range(4)}
 RESUMED |= {f"bf16 {stage}": {"zero_stage": stage, "dropout": 0.1, "precision": "bf16"} for stage in (1, 2, 3)}
+RESUMED |= {"muon": {"zero_stage": 1, "precision": "bf16", "dropout": 0.1} | MUON}
 RESUMED |= {"adamw": {"zero_stage": 3} | ADAMW, "offload": {"zero_stage": 3, "offload": True}}
 
 
@@ -45,11 +48,13 @@ def runs(tmp_path_factory, small_shards):
 
     for name, (ranks, settings) in PLAIN.items():
         add(ranks, name, **settings)
+    for name in WITH_MUON:
+        add(PLAIN[name][0], f"muon {name}", **PLAIN[name][1], **MUON)
     for name, settings in RESUMED.items():
         add(2, f"whole {name}", **settings)
         add(2, f"resumed {name}", **settings, steps=3)
         add(2, f"resumed {name}", **settings)
-    for name, settings in {"moved": {}, "moved adamw": ADAMW}.items():
+    for name, settings in {"moved": {}, "moved adamw": ADAMW, "moved muon": MUON}.items():
         for ranks, stage, steps in ((1, 0, 2), (2, 3, 4), (3, 1, 5), (3, 2, 6)):
             add(ranks, name, **settings, zero_stage=stage, steps=steps)
     for stage in range(4):
@@ -104,6 +109,15 @@ def test_the_runs_had_the_ranks_they_were_meant_to(runs):
 def test_resuming_on_the_same_layout_is_exact(runs, name):
     assert metrics(runs / f"resumed {name}") == metrics(runs / f"whole {name}")
     assert_same_weights(runs / f"resumed {name}", runs / f"whole {name}")
+
+
+@pytest.mark.parametrize("name", [*(f"muon {name}" for name in WITH_MUON[1:]), "moved muon"])
+def test_clipped_muon_on_every_layout_equals_one_process(runs, name):
+    alone = runs / f"muon {WITH_MUON[0]}"
+    assert max(losses(alone, "gradient_norm")) > 1  # So it was clipped.
+    for key in ("loss", "gradient_norm", "loss_removed_gaps", "validation_loss"):
+        assert losses(runs / name, key)[-1] == pytest.approx(losses(alone, key)[-1], rel=1e-4)
+    assert_same_weights(runs / name, alone, tolerance=5e-5)
 
 
 def test_adamw_moves_between_layouts(runs):

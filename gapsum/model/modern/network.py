@@ -1,0 +1,23 @@
+"""The modern encoder-decoder over packed batches."""
+
+import torch
+from torch import nn
+
+from gapsum.model.architecture import Architecture
+from gapsum.model.modern.blocks import Stack
+from gapsum.model.packed.network import PackedNetwork
+
+
+class Modern(PackedNetwork):
+    def __init__(self, shape: Architecture, dropout: float = 0.0, label_smoothing: float = 0.0) -> None:
+        super().__init__(shape, dropout, label_smoothing)
+        sizes = shape.hidden, shape.encoder_heads, shape.encoder_feed_forward
+        self.encoder = Stack(shape.encoder_layers, *sizes, decoder=False)
+        self.decoder = Stack(shape.decoder_layers, *sizes, decoder=True)
+        self._initialize()
+
+    @torch.no_grad()
+    def _initialize(self) -> None:
+        for weights in self.parameters():
+            if weights.dim() > 1:
+                nn.init.normal_(weights, std=0.02)

@@ -1,0 +1,59 @@
+"""A cool-down is a new run that begins as a copy of another at one of its checkpoints. Needs no torch."""
+
+import copy
+import json
+import posixpath
+from collections.abc import Mapping
+from typing import Any
+
+from gapsum.io import storage
+from gapsum.io.folder import require_same
+from gapsum.runtime.errors import GapsumError
+from gapsum.training.checkpoint.folder import MANIFEST, Checkpoint, checkpoint_folder, finished_steps
+from gapsum.training.metrics import read_metrics
+from gapsum.training.optim.schedules import Decaying, InverseSqrt, Schedule, named_schedule
+from gapsum.training.run import RunFolder
+from gapsum.training.settings import TrainingSettings
+
+
+def checked_origin(folder: str, command: str, identity: Mapping[str, Any]) -> tuple[RunFolder, Checkpoint]:
+    """The run and the checkpoint to branch from."""
+    run, step = RunFolder(posixpath.dirname(posixpath.dirname(folder))), int(folder.rpartition("-")[2])
+    if run.config.get("command") != command:
+        raise GapsumError(f"{run.path} is not a run of `gapsum {command}`.")
+    if run.config["settings"].get("cool_down_from"):
+        raise GapsumError(f"{run.path} is a cool-down itself. Branch from the run that it began from.")
+    kept = finished_steps(run.checkpoints)
+    if step not in kept or not (checkpoint := Checkpoint.at(run.checkpoints, step)):
+        raise GapsumError(
+            f"{run.path} has no checkpoint of step {step}. It has: {', '.join(map(str, kept)) or 'none'}."
+        )
+    own = ("cool_down_from", "cool_down_steps", "init_weights")
+    same = {name: value for name, value in identity.items() if name not in own}
+    require_same(run.path, run.identity, same, "A cool-down needs the settings of the run that it branches from.")
+    return run, checkpoint
+
+
+def copy_origin(origin: RunFolder, checkpoint: Checkpoint, run: RunFolder) -> None:
+    """The other run may go on, and remove that checkpoint. The manifest comes last, so a copy cut short is redone."""
+    step, settings = checkpoint.step, origin.config["settings"]
+    branch = {"step": step, "steps": settings["steps"], "cool_down_steps": settings.get("cool_down_steps")}
+    run.save(derived=copy.deepcopy(origin.config.get("derived", {})) | {"branch": branch})
+    for name in storage.list_names(origin.tokenizer):
+        storage.copy_file(storage.join(origin.tokenizer, name), storage.join(run.tokenizer, name))
+    lines = (json.dumps(line).encode() + b"\n" for line in read_metrics(origin.metrics) if line["step"] <= step)
+    storage.write_bytes(run.metrics, b"".join(lines))
+    folder = checkpoint_folder(run.checkpoints, step)
+    for part in checkpoint.parts:
+        storage.copy_file(storage.join(checkpoint.folder, part), storage.join(folder, part))
+    # Its best checkpoints stay with it.
+    state = {name: value for name, value in checkpoint.manifest["state"].items() if name != "ranking"}
+    storage.write_json(storage.join(folder, MANIFEST), checkpoint.manifest | {"state": state})
+
+
+def schedule_of(settings: TrainingSettings, run: RunFolder, usual: Schedule) -> Schedule:
+    """`usual` is the task's. --schedule replaces it if it is the papers'."""
+    branch = run.config.get("derived", {}).get("branch")
+    steps = (branch["steps"], branch["cool_down_steps"]) if branch else (settings.steps, settings.cool_down_steps)
+    schedule = named_schedule(settings.schedule, usual, *steps) if isinstance(usual, InverseSqrt) else usual
+    return Decaying(schedule, "cool-down", branch["step"], settings.steps) if branch else schedule
