@@ -1,5 +1,6 @@
 """The `gapsum` command: it runs one command line, and turns errors into messages and exit codes."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
@@ -36,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return error.exit_code
     except BrokenPipeError:
         # The reader has gone, as with `| head`. Python would complain once more when it flushes at exit.
-        if sys.stdout is sys.__stdout__:
+        with contextlib.suppress(OSError):  # A `StringIO` has no descriptor.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:

@@ -65,7 +65,8 @@ def parse_settings(settings: type[S], arguments: Sequence[str], program: str, su
     given, unknown = parse(arguments)
     for flag in (word.partition("=")[0] for word in unknown if word.startswith("-")):
         names = [spec.name for spec in specs if not spec.rules.positional]
-        if close := closest_name(flag.lstrip("-").replace("-", "_"), [*names, "config"]):
+        negations = [f"no_{spec.name}" for spec in specs if spec.kind is bool]
+        if close := closest_name(flag.lstrip("-").replace("-", "_"), [*names, *negations, "config"]):
             raise GapsumError(f"`{program}` has no flag {flag}. Did you mean {flag_of(close)}?")
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")

@@ -45,12 +45,7 @@ class PretrainSettings(TrainingSettings):
     )
     kept_share: float = setting("share of the gaps that also stay in the input", FROM_PRESET, minimum=0, maximum=1)
     score_noise: float = setting("standard deviation of the relative noise on Ind scores", FROM_PRESET, minimum=0)
-    word_mask_ratio: float = setting(
-        "share of the other words to mask (MLM)",
-        FROM_PRESET,
-        minimum=0,
-        below=1,
-    )
+    word_mask_ratio: float = setting("share of the other words to mask (MLM)", FROM_PRESET, minimum=0, below=1)
     input_tokens: int = setting("longest input", 512, minimum=2)
     target_tokens: int = setting("longest target", 256, minimum=2)
 
@@ -83,7 +78,8 @@ class PretrainSettings(TrainingSettings):
         }
 
     def _preset_values(self) -> Mapping[str, Any]:
-        values = PRESETS[self.preset] | {"word_mask_ratio": _MLM_ALONE_RATIO if self.strategy == "none" else 0.0}
+        values = dict(PRESETS[self.preset])
+        values["word_mask_ratio"] = _MLM_ALONE_RATIO if self.strategy == "none" else 0.0
         if self.optimizer == "adamw":
             values["learning_rate"] = ADAMW_RATES[values["size"]]
         if not self.strategy.startswith("ind-"):

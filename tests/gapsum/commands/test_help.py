@@ -87,6 +87,7 @@ def test_finetunings_defaults_are_the_values_that_a_run_gets(case, flags, name):
         (["--learning_rate", "0.1"], "--learning-rate"),
         (["--batch", "8"], "--batch-size"),
         (["--stpes", "8"], "--steps"),
+        (["--no-compil"], "--no-compile"),
         (["--confg", "c.toml"], "--config"),
     ],
 )
