@@ -1,0 +1,189 @@
+"""The resumable job: from input files to a folder, through workers, so that a rerun does only what is missing."""
+
+import contextlib
+import functools
+import itertools
+import json
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from cluster.ray_data.inputs import InputPlan, Stamp, input_differences, sample_bytes_for, stamps_of
+from gapsum.io import formats, storage
+from gapsum.io.folder import owned, require_same
+from gapsum.records import CorpusFile
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import warn
+
+REJECTED_FILE = "rejected.jsonl"
+_DIFFERENCES_SHOWN = 8
+
+# Runs each batch of some sources through a worker, in any order, and yields the results.
+Run = Callable[[Sequence[Iterable[Any]]], Iterable[Any]]
+# Starts the workers. It is called as `ray_pipeline` is, without `workers` and `address`.
+Pipeline = Callable[..., contextlib.AbstractContextManager[Run]]
+
+
+def on_ray(workers: int | None, address: str | None) -> Pipeline:
+    from cluster.ray_data.pipeline import ray_pipeline
+
+    return functools.partial(ray_pipeline, workers=workers, address=address)
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobRecord:
+    """What a folder was begun with: the settings that decide the result, the input, and its `InputPlan`."""
+
+    settings: Mapping[str, Any]
+    stamps: list[Stamp]
+    sample_bytes: int
+    group_lengths: list[int]
+    batch_bytes: int
+    held_out_interval: int | None = None
+
+    def groups(self) -> list[list[Stamp]]:
+        stamps = iter(self.stamps)
+        return [list(itertools.islice(stamps, length)) for length in self.group_lengths]
+
+    def unchanged_groups(self, now: "JobRecord") -> set[int]:
+        if (self.batch_bytes, self.held_out_interval) != (now.batch_bytes, now.held_out_interval):
+            return set()
+        pairs = zip(self.groups(), now.groups(), strict=False)
+        return {number for number, pair in enumerate(pairs) if not input_differences(*pair)}
+
+
+class ResumableJob(ABC):
+    """Making one compares the folder with the job. That changes nothing, and raises if the job may not run there.
+
+    Other settings and other input are refused. But a job that stopped at bad input cannot go on until that is mended
+    or taken away, so then the input may change, and the groups of files that are still the same keep their work.
+    """
+
+    FORMAT: ClassVar[formats.Format]
+    KEYS: ClassVar[formats.Keys]
+    # Within the folder: the `JobRecord`, and the note that the job stopped at bad input.
+    RECORD_FILE: ClassVar[str]
+    REFUSAL_FILE: ClassVar[str]
+
+    def __init__(self, out: str, settings: Mapping[str, Any], files: Sequence[CorpusFile]) -> None:
+        self.folder, self.settings, self.files = storage.absolute(out), settings, files
+        # The stamps that were taken, by the size of their samples.
+        self._stamps: dict[int, list[Stamp]] = {}
+        self._compare()
+
+    def path(self, name: str) -> str:
+        return storage.join(self.folder, name)
+
+    def run(self, pipeline: Pipeline) -> None:
+        with owned(self.folder), contextlib.ExitStack() as stack:
+            record, kept_groups = self._compare()  # Anew, since another job may have owned the folder in between.
+            self._prepare(kept_groups)
+            storage.write_json(self.path(self.RECORD_FILE), self.FORMAT.header | self.KEYS.dump(record), indent=None)
+            storage.remove(self.path(self.REFUSAL_FILE))
+            # Started when first needed: a job that lacks only its manifest needs no workers.
+            started = functools.cache(lambda: stack.enter_context(self._workers(pipeline)))
+            try:
+                self._work(lambda sources: started()(sources) if sources else ())
+            except GapsumError as error:
+                if error.exit_code == GapsumError.exit_code:
+                    storage.write_json(self.path(self.REFUSAL_FILE), {"message": str(error)}, indent=None)
+                raise
+            stack.close()
+            self._finish()
+
+    def _compare(self) -> tuple[JobRecord, Collection[int] | None]:
+        """Sets `stored` and `plan`. Returns this job's record, and the groups whose work stays valid if not all do."""
+        self.stored = stored = self._read_record()
+        self.plan = plan = self._planned()
+        sample_bytes = stored.sample_bytes if stored else sample_bytes_for(len(self.files))
+        earlier = [*(stored.stamps if stored else ()), *self._stamps.get(sample_bytes, ())]
+        self._stamps[sample_bytes] = stamps = stamps_of(self.files, earlier, sample_bytes)
+        record = JobRecord(
+            settings=self.settings,
+            stamps=stamps,
+            sample_bytes=sample_bytes,
+            group_lengths=[len(group) for group in plan.groups],
+            batch_bytes=plan.batch_bytes,
+            held_out_interval=plan.held_out_interval,
+        )
+        if stored is None:
+            self._require_unused()
+            return record, None
+        refused = storage.exists(self.path(self.REFUSAL_FILE))
+        if refused and self._may_begin_anew():
+            return record, ()
+        require_same(self.folder, stored.settings, self.settings)
+        if not (lines := input_differences(stored.stamps, stamps)):
+            return record, None
+        if refused and self._may_change_input(stored, stamps):
+            return record, stored.unchanged_groups(record)
+        if len(lines) > _DIFFERENCES_SHOWN:
+            lines[_DIFFERENCES_SHOWN:] = [f"and {len(lines) - _DIFFERENCES_SHOWN:,} more"]
+        raise GapsumError(
+            f"{self.folder} was made from other input:\n  "
+            + "\n  ".join(lines)
+            + "\nGive the same files to continue it, or choose another --out."
+        )
+
+    def _read_record(self) -> JobRecord | None:
+        if not storage.exists(path := self.path(self.RECORD_FILE)):
+            return None
+        values = self.KEYS.load(dict, self.FORMAT.read(path))
+        values["stamps"] = [Stamp(*row) for row in values["stamps"]]
+        values["sample_bytes"] = values["sample_bytes"] or sample_bytes_for(len(values["stamps"]))
+        return JobRecord(**values)
+
+    def _write_rejected(self, entries: Iterable[Mapping[str, Any]]) -> int:
+        """Returns their number."""
+        count = 0
+        with storage.writing(self.path(REJECTED_FILE)) as file:
+            for entry in entries:
+                file.write(json.dumps(entry).encode() + b"\n")
+                count += 1
+        return count
+
+    def _may_begin_anew(self) -> bool:
+        """After bad input: whether even other settings may take the folder."""
+        return False
+
+    def _may_change_input(self, stored: JobRecord, stamps: Sequence[Stamp]) -> bool:
+        """After bad input: whether these files may take the place of the stored ones."""
+        return True
+
+    @abstractmethod
+    def _planned(self) -> InputPlan: ...
+
+    @abstractmethod
+    def _require_unused(self) -> None:
+        """For a folder without a record."""
+
+    @abstractmethod
+    def _prepare(self, kept_groups: Collection[int] | None) -> None:
+        """Clear what is out of date, before the record says that the folder fits this job."""
+
+    @abstractmethod
+    def _workers(self, pipeline: Pipeline) -> contextlib.AbstractContextManager[Run]: ...
+
+    @abstractmethod
+    def _work(self, run: Run) -> None:
+        """Do what is missing. An error of bad input here counts as a refusal."""
+
+    @abstractmethod
+    def _finish(self) -> None:
+        """Write the manifest, or free the folder and raise if nothing has come of the input."""
+
+
+def require_visible(folder: str, name: str) -> None:
+    """For a new worker. `name` is something that the job has put into the folder."""
+    if not storage.exists(storage.join(folder, name)):
+        raise GapsumError(
+            f"The machine {socket.gethostname()} cannot see {folder}. "
+            "On a cluster, give an --out on a shared file system or an object store."
+        )
+
+
+def warn_of_rejected(count: int, out: str) -> None:
+    if count:
+        warn(f"Bad records skipped: {count:,}. They are listed in {storage.join(out, REJECTED_FILE)}.")
