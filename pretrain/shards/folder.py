@@ -3,19 +3,23 @@
 import functools
 import itertools
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gapsum.io import storage
+from gapsum.records.compression import open_stored
 from gapsum.runtime.errors import GapsumError
 from pretrain.gaps.example import CUSTOM, Example
 from pretrain.shards.balance import LENGTH_LIMITS, expected_lengths, mean_lengths
 from pretrain.shards.manifest import SPLITS, TOKENIZER_FOLDER, Split, read_manifest
-from pretrain.shards.member import decode_example
+from pretrain.shards.member import MEMBER_EXTENSION, decode_example
 from pretrain.shards.tar import INDEX_ENTRY, index_file, tar_file
+
+if TYPE_CHECKING:
+    from webdataset import WebDataset
 
 # Indexes are fetched in pages of 2 kB, 16 MB in all. In a large corpus hardly a page is met twice, so one must be
 # small beside the few examples that it is read for.
@@ -71,10 +75,28 @@ class ShardFolder:
             start = stop
         return examples
 
+    def webdataset(self, split: Split = "train", **options: Any) -> "WebDataset":
+        """The split as a `webdataset.WebDataset`, whose samples have their `Example` under "example".
+
+        `options` go to its constructor, such as `shardshuffle` and `nodesplitter`. Without any, the order is `read`'s.
+        """
+        import webdataset  # It imports torch.
+        from webdataset.cache import FileCache, StreamingOpen
+
+        tars = self._tars[split]
+        sizes = {self._tar_path(name.decode()): int(size) for name, size in zip(tars.names, tars.sizes, strict=True)}
+        dataset = webdataset.WebDataset(list(sizes), **{"shardshuffle": False, "empty_check": False} | options)
+        opener = functools.partial(_opened, sizes)
+        dataset.pipeline = [opener if isinstance(it, StreamingOpen | FileCache) else it for it in dataset.pipeline]
+        return dataset.map_dict(**{MEMBER_EXTENSION: decode_example})
+
     def _expected_lengths(self, numbers: Sequence[int], limit: int) -> list[int]:
         """For each of these training examples the mean length in its tar, of examples cut to `limit` tokens."""
         tars = self._tars["train"]
         return expected_lengths(tars.mean_lengths[tars.starts.searchsorted(numbers, side="right") - 1], limit).tolist()
+
+    def _tar_path(self, name: str) -> str:
+        return storage.join(self.path, tar_file(name))
 
     def _read_from_tar(self, split: Split, tar: int, start: int, stop: int) -> list[Example]:
         entries: list[tuple[int, int, int]] = []
@@ -84,13 +106,13 @@ class ShardFolder:
         name = self._tars[split].names[tar].decode()
         low, high = entries[0][0], entries[-1][0] + entries[-1][1]
         if not 0 < low < high <= self._tars[split].sizes[tar]:
-            raise self._damaged(name, "its index points outside it")
+            raise _damaged(self._tar_path(name), "its index points outside it")
         data = memoryview(self._fetch(name, tar_file(name), low, high))
         examples = []
         for number, (offset, length, crc) in enumerate(entries, start):
             member = data[offset - low : offset - low + length]
             if not 0 < len(member) == length or zlib.crc32(member) != crc:
-                raise self._damaged(name, f"example {number} does not have the checksum in the index")
+                raise _damaged(self._tar_path(name), f"example {number} does not have the checksum in the index")
             examples.append(decode_example(member))
         return examples
 
@@ -106,14 +128,24 @@ class ShardFolder:
             data = storage.read_bytes(storage.join(self.path, file), start, end)
         except GapsumError as error:
             if isinstance(error.__cause__, FileNotFoundError):
-                raise self._damaged(name, f"{file} is missing") from error
+                raise _damaged(self._tar_path(name), f"{file} is missing") from error
             raise
         if len(data) != end - start:
-            raise self._damaged(name, f"{file} is cut off")
+            raise _damaged(self._tar_path(name), f"{file} is cut off")
         return data
 
-    def _damaged(self, name: str, reason: str) -> GapsumError:
-        return GapsumError(
-            f"{storage.join(self.path, tar_file(name))} is damaged: {reason}. "
-            f"Run `gapsum verify {self.path}`, then the `gapsum shard` command again to rebuild what is damaged."
-        )
+
+def _opened(sizes: Mapping[str, int], shards: Iterable[Mapping[str, str]]) -> Iterator[dict[str, Any]]:
+    """In place of webdataset's opener, which knows no fsspec stores, and takes a tar cut at a header for whole."""
+    for path in (shard["url"] for shard in shards):
+        if (size := storage.size(path)) != sizes[path]:
+            raise _damaged(path, f"it has {size:,} bytes, not {sizes[path]:,}")
+        with open_stored(path) as stream:
+            yield {"url": path, "stream": stream}
+
+
+def _damaged(tar: str, reason: str) -> GapsumError:
+    return GapsumError(
+        f"{tar} is damaged: {reason}. Run `gapsum verify {tar.rpartition('/')[0]}`, "
+        "then the `gapsum shard` command again to rebuild what is damaged."
+    )

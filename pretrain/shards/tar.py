@@ -55,7 +55,7 @@ def write_tar(folder: str, name: str, members: Sequence[bytes]) -> tuple[int, st
 
 
 def _header(name: str, size: int) -> bytes:
-    """What `tarfile.TarInfo.tobuf` gives, without its cost for each member."""
+    """What `webdataset.TarWriter` writes. That takes five times as long, and would load torch into every worker."""
     name_field, size_field = name.encode(), b"%011o\0" % size
     checksum = b"%06o\0 " % (_CONSTANT_SUM + sum(name_field) + sum(size_field))
     return b"".join([name_field.ljust(100, b"\0"), _AFTER_NAME, size_field, _AFTER_SIZE, checksum, _AFTER_CHECKSUM])

@@ -2,10 +2,13 @@
 
 import contextlib
 import gzip
+import io
 import itertools
 import json
 import os
+import pickle
 import shutil
+import tarfile
 from collections import Counter
 
 import fsspec
@@ -18,6 +21,7 @@ from shards import contents, in_this_process, make_shards, small_tokenizer
 from cluster.ray_data.inputs import plan_for
 from gapsum import GapsumError
 from gapsum.cli import main
+from gapsum.io import storage
 from gapsum.io.folder import owned
 from gapsum.records import CorpusFile
 from pretrain.sharding import sources as shard_sources
@@ -25,6 +29,7 @@ from pretrain.sharding.command import COMMAND, ShardSettings, shard_with
 from pretrain.sharding.examples.maker import ExampleMaker
 from pretrain.sharding.job import VALIDATION_BYTES
 from pretrain.sharding.verify import VerifySettings, verify
+from pretrain.shards.folder import ShardFolder
 from pretrain.shards.inspect import InspectSettings, inspect
 from pretrain.shards.member import decode_example, encode_example
 from tokenizer.tokenizer import Tokenizer
@@ -138,6 +143,38 @@ def test_plain_webdataset_opens_the_tars(corpus, vocabulary, reference):
     expected = everything(make_shards(corpus, vocabulary, reference, **SMALL), "train")
     assert [decode_example(s["example"]).tokens.tolist() for s in samples] == [e.tokens.tolist() for e in expected]
     assert len({sample["__key__"] for sample in samples}) == len(samples)
+
+
+def test_webdatasets_writer_gives_the_same_tar(reference):
+    import webdataset
+
+    tar, written = reference / "train-00000-00000.tar", io.BytesIO()
+    with webdataset.TarWriter(written, user="", group="", mode=0o644, mtime=0, encoder=False) as writer:
+        for sample in webdataset.WebDataset([str(tar)], shardshuffle=False):
+            writer.write({"__key__": sample["__key__"], "example": sample["example"]})
+    assert written.getvalue() == tar.read_bytes()
+
+
+@pytest.mark.parametrize("place", ["{tmp}/odd #{{1..2}}", "memory://{tmp.name}"])
+def test_a_shard_folder_gives_a_ready_webdataset(corpus, vocabulary, tmp_path, place):
+    def members(dataset):
+        return [encode_example(sample["example"]) for sample in dataset]
+
+    shards = make_shards(corpus, vocabulary, place.format(tmp=tmp_path), **SMALL)
+    for split in ("validation", "train"):
+        expected = list(map(encode_example, everything(shards, split)))
+        assert members(shards.webdataset(split)) == expected
+    # A DataLoader's workers get it pickled.
+    shuffled = members(pickle.loads(pickle.dumps(shards.webdataset(shardshuffle=100, seed=1))))
+    assert shuffled != expected and sorted(shuffled) == sorted(expected)
+    storage.remove(shards.path)
+
+
+def test_the_webdataset_refuses_a_tar_that_is_cut_at_a_header(copy):
+    with tarfile.open(path := copy / "train-00001-00000.tar") as tar:
+        os.truncate(path, tar.getmembers()[2].offset)
+    with pytest.raises(GapsumError, match=r"train-00001-00000\.tar is damaged"):
+        list(ShardFolder(copy).webdataset())
 
 
 @pytest.mark.parametrize(("count", "expected"), [(5, 0), (50, 0), (99, 0), (150, 1), (420, 4)])
