@@ -8,6 +8,8 @@ from gapsum.text.sentences import check_language
 
 @dataclass(frozen=True, kw_only=True)
 class CorpusSettings(Settings):
+    """The settings of `gapsum corpus`."""
+
     # Files are compared by their content, so their names may change.
     inputs: tuple[str, ...] = setting(
         "WARC or WET files, a .paths.gz list of them, or anything that `gapsum shard` reads",

@@ -1,19 +1,18 @@
 """`gapsum select`: the gap sentences of each document."""
 
 import itertools
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypedDict
 
 import numpy as np
-import orjson
 
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.records import STDIN, CorpusFile, Record, find_files, place, read_records, text_of
 from gapsum.records.columns import as_text
 from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.output import print_json_lines
 from gapsum.text.sentences import check_language, split_sentences
 from pretrain.gaps.counting import gap_count, rank_order
 from pretrain.gaps.example import Strategy
@@ -24,6 +23,8 @@ _MASK = "<mask_1>"
 
 @dataclass(frozen=True, kw_only=True)
 class SelectSettings(Settings):
+    """The settings of `gapsum select`."""
+
     file: str = setting("records with `text`, or with `sentences` already split; - is standard input", positional=True)
     strategy: Strategy = setting("how the gap sentences are chosen", "ind-orig")
     scorer: str | None = setting(f"{SCORER_HELP}; in place of --strategy", None, metavar="NAME")
@@ -103,11 +104,8 @@ def _check(settings: SelectSettings) -> list[CorpusFile]:
 
 
 def _print_selections(settings: SelectSettings) -> None:
-    for selection in select(settings):
-        # As bytes, because JSON Lines are UTF-8 whatever the locale.
-        sys.stdout.buffer.write(orjson.dumps(selection, option=orjson.OPT_APPEND_NEWLINE))
-        if settings.file == STDIN:  # The writer may be waiting for this answer.
-            sys.stdout.buffer.flush()
+    # On standard input, the writer may be waiting for each answer.
+    print_json_lines(select(settings), flush=settings.file == STDIN)
 
 
 COMMAND = Command(settings=SelectSettings, run=_print_selections, check=_check)

@@ -23,3 +23,7 @@ class Example:
     # For ind-* it is the ROUGE-1 F1; for seq-* it is n for the first sentence chosen, down to 1 for the last.
     # For `custom` it is whatever the scorer gave.
     priorities: dict[str, NDArray[np.float64]]
+
+    def sentences(self) -> list[list[int]]:
+        """The token ids of each sentence."""
+        return [part.tolist() for part in np.split(self.tokens, self.sentence_lengths.cumsum()[:-1])]

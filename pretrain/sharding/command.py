@@ -21,6 +21,8 @@ _LEAST_WINDOW = 16
 
 @dataclass(frozen=True, kw_only=True)
 class ShardSettings(Settings):
+    """The settings of `gapsum shard`."""
+
     # The corpus and the tokenizer are compared by their content, so their names may change.
     corpus: tuple[str, ...] = setting(
         "files, folders, globs, URLs, c4 or c4-realnewslike", positional=True, may_change=True

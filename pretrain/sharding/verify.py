@@ -18,6 +18,8 @@ _PROBLEMS_SHOWN = 20
 
 @dataclass(frozen=True, kw_only=True)
 class VerifySettings(Settings):
+    """The settings of `gapsum verify`."""
+
     shards: str = setting("a folder that `gapsum shard` made", positional=True)
 
 

@@ -10,13 +10,13 @@ import numpy as np
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.output import table_text
 from pretrain.gaps.counting import gap_count, rank_order
 from pretrain.gaps.example import Example, Strategy
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.manifest import SPLITS, Split, read_manifest
 
 if TYPE_CHECKING:
-    from rich.table import Table
     from rich.text import Text
 
 _SAMPLE_BLOCKS, _BLOCK_EXAMPLES = 40, 50
@@ -27,6 +27,8 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 @dataclass(frozen=True, kw_only=True)
 class InspectSettings(Settings):
+    """The settings of `gapsum inspect`."""
+
     shards: str = setting("a folder that `gapsum shard` made", positional=True)
     examples: int = setting("how many examples to show", 3, minimum=0)
     split: Split = setting("the part to sample", "train")
@@ -57,6 +59,7 @@ class Inspection:
 
 
 def inspect(settings: InspectSettings) -> Inspection:
+    """A shard folder's counts, the statistics of a sample, and a few examples with their gaps."""
     from tokenizer.ids import UNKNOWN
     from tokenizer.tokenizer import Tokenizer
 
@@ -88,8 +91,7 @@ def inspect(settings: InspectSettings) -> Inspection:
     tokenizer, shown = Tokenizer.load(shards.tokenizer_folder), []
     for number in rng.sample(range(count), min(count, settings.examples)):
         (example,) = shards.read(split, number, 1)
-        sentences = np.split(example.tokens, np.cumsum(example.sentence_lengths)[:-1])
-        shown.append(ShownExample(number, [tokenizer.decode(ids.tolist()) for ids in sentences], gaps_of(example)))
+        shown.append(ShownExample(number, list(map(tokenizer.decode, example.sentences())), gaps_of(example)))
     return Inspection(
         manifest={key: value for key, value in read_manifest(shards.path).items() if key != "tars"},
         strategy=strategy,
@@ -109,7 +111,7 @@ def _run(settings: InspectSettings) -> None:
     result = inspect(settings)
     stored, source = result.manifest["settings"], result.manifest["input"]
     scores = ", ".join(filter(None, [*stored["strategies"], stored.get("scorer")]))
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print(
         f"{settings.shards}\n"
         f"Input: {source['files']:,} file{'s' * (source['files'] != 1)}, {source['bytes'] / 1e6:,.1f} MB as stored; "
@@ -118,32 +120,21 @@ def _run(settings: InspectSettings) -> None:
         f"fingerprint {result.manifest['tokenizer']['fingerprint'][:16]}\n"
         f"Window: {stored['window'] or 'whole documents'}; language: {stored['language']}; "
         f"scores: {scores or 'none'}{' without stop words' * stored['drop_stop_words']}\n",
-        soft_wrap=True,
     )
     counts = result.manifest["counts"]
-    rows = {key: [f"{counts[split][key]:,}" for split in SPLITS] for key in ("documents", "examples", "tokens", "tars")}
+    rows = [[key, *(f"{counts[it][key]:,}" for it in SPLITS)] for key in ("documents", "examples", "tokens", "tars")]
     for label, key in (("MB of text", "text_bytes"), ("MB of tars", "tar_bytes")):
-        rows[label] = [f"{counts[split][key] / 1e6:,.1f}" for split in SPLITS]
-    console.print(_table(SPLITS, rows))
+        rows.append([label, *(f"{counts[split][key] / 1e6:,.1f}" for split in SPLITS)])
+    console.print(table_text([("", *SPLITS), *rows], right_from=1))
     console.print(
         f"\nIn {result.sampled:,} {settings.split} examples, gaps by {result.strategy} at ratio {settings.ratio:g} "
         f"({result.unknown_rate:.3%} unknown tokens):",
-        soft_wrap=True,
     )
-    rows = {name: [f"{value:,.1f}" for value in values] for name, values in result.statistics.items()}
-    console.print(_table(("mean", "5%", "median", "95%"), rows))
+    rows = [[name, *(f"{value:,.1f}" for value in values)] for name, values in result.statistics.items()]
+    console.print(table_text([("", "mean", "5%", "median", "95%"), *rows], right_from=1))
     for example in result.examples:
         console.print(f"\nExample {example.number:,}, with its gaps in [[brackets]]:", style="bold")
-        console.print(_marked(example), soft_wrap=True)
-
-
-def _table(columns: tuple[str, ...], rows: dict[str, list[str]]) -> "Table":
-    from rich.table import Column, Table
-
-    table = Table("", *(Column(name, justify="right") for name in columns), box=None)
-    for label, cells in rows.items():
-        table.add_row(label, *cells)
-    return table
+        console.print(_marked(example))
 
 
 def _marked(example: ShownExample) -> "Text":

@@ -65,6 +65,6 @@ class ExampleMaker:
         ]
         if self._scorer:
             for example in examples:
-                parts = np.split(example.tokens, example.sentence_lengths.cumsum()[:-1])
-                example.priorities[CUSTOM] = self._scorer([self._tokenizer.decode(it.tolist()).strip() for it in parts])
+                sentence_texts = [self._tokenizer.decode(ids).strip() for ids in example.sentences()]
+                example.priorities[CUSTOM] = self._scorer(sentence_texts)
         return [examples[first:last] for first, last in itertools.pairwise(np.searchsorted(windows, documents))]
