@@ -5,7 +5,7 @@ import signal
 import time
 from dataclasses import dataclass
 
-from cluster.jobs.executor import LIVE, executor_class
+from cluster.jobs.executor import LIVE, executor_class, read_log
 from cluster.jobs.status import job_folder
 from cluster.jobs.submission import Submission, finish_mark
 from gapsum.commands.command import Command
@@ -51,7 +51,7 @@ def _texts(folder: str) -> dict[str, str]:
     above = Submission.covering(folder)
     for path in map(log_path, [folder, above.folder] if above else [folder]):
         if storage.exists(path):
-            return {"": storage.read_bytes(path).decode(errors="replace")}
+            return {"": read_log(path)}
     raise GapsumError(f"{folder} has no log. Training, sweeps, recipes and submitted jobs keep one.")
 
 
@@ -61,7 +61,7 @@ def _print_logs(settings: LogsSettings) -> None:
     last_name = None
     while True:
         submission = _submitted(folder)
-        live = settings.follow and (is_owned(folder) or bool(submission and set(submission.states()) & set(LIVE)))
+        live = settings.follow and (is_owned(folder) or bool(submission and submission.is_live()))
         texts = _texts(folder)
         for name, text in texts.items():
             new = text[printed.get(name, 0) :]

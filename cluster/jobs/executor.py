@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, Literal, TypeVar
 from cluster.jobs.resources import Resources
 from cluster.jobs.stage import Stage
 from gapsum.commands.settings import setting
+from gapsum.io import storage
 
 # JSON that finds a submitted stage again, from any process on the same machine.
 Handle = Mapping[str, Any]
@@ -69,6 +70,11 @@ class Executor(ABC, Generic[S]):
     @abstractmethod
     def log(handle: Handle) -> str:
         """All that the stage has printed so far, over all its starts."""
+
+
+def read_log(path: str) -> str:
+    """Empty until something is written."""
+    return storage.read_bytes(path).decode(errors="replace") if storage.exists(path) else ""
 
 
 def executor_class(name: str) -> type[Executor[Any]]:

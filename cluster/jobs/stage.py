@@ -26,6 +26,12 @@ class Stage:
     # Neighbours of one family differ in their arguments alone, as a sweep's cells do, and may share a job array.
     family: str | None = None
 
+    @classmethod
+    def of(cls, words: Sequence[str]) -> "Stage":
+        """A command line, with or without its `gapsum`, named after its command."""
+        arguments = tuple(words[1:] if words and words[0] == "gapsum" else words)
+        return cls(arguments[0] if arguments else "", arguments)
+
     @functools.cached_property
     def parsed(self) -> tuple[Command[Any], Any]:
         try:
@@ -45,8 +51,8 @@ class Stage:
 
     @property
     def is_check(self) -> bool:
-        """Its failure is an answer, which a restart would only repeat."""
-        return self.arguments[:1] == ("doctor",)
+        """It fails for what it found, or for what failed before it: an answer, which a restart would only repeat."""
+        return self.despite_failures or self.arguments[:1] == ("doctor",)
 
     def is_finished(self) -> bool:
         command, settings = self.parsed

@@ -23,8 +23,10 @@ def run_config(folder: str) -> dict[str, Any]:
     return config if config.get("format") == formats.RUN.name else {}
 
 
-def finish_mark(folder: str) -> int | None:
+def finish_mark(folder: str | None) -> int | None:
     """None unless the folder holds finished work; otherwise a number that changes when it is finished anew."""
+    if folder is None:
+        return None
     if config := run_config(folder):
         return None if config["finished_steps"] is None else config["starts"]
     return 0 if _LAST_WRITTEN & {*storage.list_names(folder)} else None
@@ -48,22 +50,16 @@ class Submission:
 
     @classmethod
     def of(cls, folder: str, executor: str, stages: Sequence[Stage], handles: Mapping[str, Handle]) -> "Submission":
-        return cls(
-            folder,
-            executor,
-            [Entry(s.name, s.folder, handles.get(s.name), finish_mark(s.folder) if s.folder else None) for s in stages],
-        )
+        entries = [Entry(s.name, s.folder, handles.get(s.name), finish_mark(s.folder)) for s in stages]
+        return cls(folder, executor, entries)
 
     @classmethod
     def read(cls, folder: str) -> "Submission | None":
         path = storage.join(folder, JOBS_FOLDER, _FILE)
         if not storage.exists(path):
             return None
-        stored = storage.read_json(path)
-        formats.SUBMISSION.check(path, stored)
-        return cls(
-            folder, stored["executor"], [formats.SUBMITTED_STAGE.load(Entry, entry) for entry in stored["stages"]]
-        )
+        stored = formats.SUBMISSION.read(path)
+        return cls(folder, stored["executor"], [formats.SUBMITTED_STAGE.load(Entry, it) for it in stored["stages"]])
 
     @classmethod
     def covering(cls, folder: str) -> "Submission | None":
@@ -86,12 +82,11 @@ class Submission:
         return None
 
     def save(self) -> None:
-        contents = {
-            "executor": self.executor,
-            "stages": [formats.SUBMITTED_STAGE.dump(entry) for entry in self.entries],
-        }
-        path = storage.join(self.folder, JOBS_FOLDER, _FILE)
-        storage.write_json(path, formats.SUBMISSION.header | contents)
+        contents = {"executor": self.executor, "stages": list(map(formats.SUBMITTED_STAGE.dump, self.entries))}
+        storage.write_json(storage.join(self.folder, JOBS_FOLDER, _FILE), formats.SUBMISSION.header | contents)
+
+    def is_live(self) -> bool:
+        return not set(self.states()).isdisjoint(LIVE)
 
     def states(self) -> list[State]:
         handles = [entry.handle for entry in self.entries if entry.handle is not None]

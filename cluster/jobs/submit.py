@@ -23,10 +23,9 @@ _NOT_IN_A_PROFILE = {"command", "profile", "dry_run"}
 
 def submit_to(executor_name: str, settings: SubmitSettings) -> str:
     """Returns the folder that `status`, `logs` and `cancel` take."""
-    arguments = settings.command[1:] if settings.command[0] == "gapsum" else settings.command
-    if arguments[:1] == ("submit",):
+    whole = Stage.of(settings.command)
+    if whole.name == "submit":
         raise GapsumError("`gapsum submit` takes a command that does work, not another `submit`.")
-    whole = Stage(arguments[0] if arguments else "", arguments)
     if getattr(whole.parsed[1], "dry_run", False) or getattr(whole.parsed[1], "on", "local") != "local":
         raise GapsumError("The submitted command may have neither --dry-run nor --on. Give --dry-run before the --.")
     _require_usable(whole, settings)
@@ -106,7 +105,7 @@ def _workplace(folder: str) -> str:
 
 def _require_idle(folder: str) -> None:
     earlier = Submission.covering(folder)
-    if is_owned(folder) or (earlier and any(state in LIVE for state in earlier.states())):
+    if is_owned(folder) or (earlier and earlier.is_live()):
         raise GapsumError(f"{folder} already has a job that is queued or running. Wait, or `gapsum cancel {folder}`.")
 
 

@@ -9,7 +9,6 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 
-from cluster.jobs.executor import LIVE
 from cluster.jobs.stage import Stage
 from cluster.jobs.submission import Submission
 from gapsum.io import storage
@@ -34,7 +33,7 @@ def run_stages(
     `ended` is told of each stage as it ends.
     """
     folder = storage.absolute(folder)
-    if (earlier := Submission.read(folder)) and earlier.executor != "local" and set(earlier.states()) & set(LIVE):
+    if (earlier := Submission.read(folder)) and earlier.executor != "local" and earlier.is_live():
         raise GapsumError(f"{folder} has a job on {earlier.executor}. Wait for it, or `gapsum cancel {folder}`.")
     handles: dict[str, dict[str, str]] = {stage.name: {"state": "waiting"} for stage in to_run}
     submission = Submission.of(folder, "local", stages, handles)

@@ -71,8 +71,7 @@ def plan(settings: PlanSettings) -> dict[str, Any]:
 
 
 def _stages(settings: PlanSettings) -> list[Stage]:
-    arguments = settings.command[1:] if settings.command[0] == "gapsum" else settings.command
-    whole = Stage(arguments[0] if arguments else "", arguments)
+    whole = Stage.of(settings.command)
     command, own = whole.parsed
     stages = command.stages(own, False) if command.stages and not command.costs else [whole]
     check_stages(stages, inputs=False)

@@ -11,7 +11,7 @@ import socket
 import sys
 import tempfile
 import urllib.parse
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import psutil
@@ -185,10 +185,15 @@ def _shut_down(started: set[psutil.Process]) -> None:
             sys.modules["ray"].shutdown()
             _forget_token()
     finally:
-        for process in processes:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        psutil.wait_procs(started, timeout=5)
+        kill(processes, children=started)
+
+
+def kill(processes: Iterable[psutil.Process], children: Iterable[psutil.Process]) -> None:
+    """Waits for those that are this process's own `children`."""
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(children, timeout=5)
 
 
 def _python_environment() -> dict[str, str]:

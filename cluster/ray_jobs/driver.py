@@ -10,7 +10,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster.ray_data.session import ray_session
-from cluster.ray_jobs.folder import Ending, JobFolder, Plan, Start, Work
+from cluster.ray_jobs.folder import Ending, JobFolder, JobPlan, Start, Work
 from cluster.ray_jobs.node import Launch, run_on_node
 from cluster.ray_jobs.schedule import Schedule
 from gapsum.io.folder import owned
@@ -32,7 +32,7 @@ def gapsum_stage(launch: Launch, *, on_train: bool) -> Ending:
 
 
 class RayCluster:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: JobPlan) -> None:
         self._plan = plan
         self._context = ray.get_runtime_context()
         self._environment = {name: os.environ.get(name, "") for name in plan.variables}

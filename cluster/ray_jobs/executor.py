@@ -12,14 +12,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cluster.jobs.executor import LIVE, Executor, Handle, State, SubmitSettings
+from cluster.jobs.executor import LIVE, Executor, Handle, State, SubmitSettings, read_log
 from cluster.jobs.resources import bytes_of, seconds_of
 from cluster.jobs.stage import Stage, ranks_on_each_node
 from cluster.jobs.submit import command_for
 from cluster.ray_jobs.api import dashboard_address, job_details, submit_job
-from cluster.ray_jobs.folder import GPU_TYPE, SAVING_SECONDS, JobFolder, Plan, Work
+from cluster.ray_jobs.folder import GPU_TYPE, SAVING_SECONDS, JobFolder, JobPlan, Work
 from gapsum.commands.settings import setting
-from gapsum.io import storage
 from gapsum.io.folder import is_owned
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import duration, warn
@@ -80,7 +79,7 @@ class RayJobs(Executor[RaySettings]):
         folder = JobFolder(os.path.join(workplace, "ray", name))
         works = [self._work(stage, workplace) for stage in stages]
         limits = {"at_once": self.at_once, "max_restarts": self.max_restarts}
-        folder.save_plan(Plan(working_folder=os.getcwd(), variables=list(environment), stages=works, **limits))
+        folder.save_plan(JobPlan(working_folder=os.getcwd(), variables=list(environment), stages=works, **limits))
         try:
             submit_job(address, name, self._entrypoint(folder.path), environment)
             self._await_driver(address, name, folder)
@@ -159,8 +158,7 @@ class RayJobs(Executor[RaySettings]):
 
     @staticmethod
     def log(handle: Handle) -> str:
-        path, folder = handle["log"], JobFolder(handle["folder"])
-        text = storage.read_bytes(path).decode(errors="replace") if storage.exists(path) else ""
+        text, folder = read_log(handle["log"]), JobFolder(handle["folder"])
         if not is_owned(folder.path) and (states := folder.states()) and states[handle["number"]] in LIVE:
             text += f"The driver has gone; see `ray job logs {handle['job']}`. The same submission continues this.\n"
         return text

@@ -54,7 +54,7 @@ class Work:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class JobPlan:
     working_folder: str
     at_once: int
     max_restarts: int
@@ -79,14 +79,14 @@ class JobFolder:
 
     path: str
 
-    def save_plan(self, plan: Plan) -> None:
+    def save_plan(self, plan: JobPlan) -> None:
         stages = [formats.RAY_STAGE.dump(work) for work in plan.stages]
         self._write("plan.json", formats.RAY_PLAN.dump(plan) | {"stages": stages})
 
-    def plan(self) -> Plan:
+    def plan(self) -> JobPlan:
         stored = self._read("plan.json")
         stages = [formats.RAY_STAGE.load(Work, work) for work in stored["stages"]]
-        return formats.RAY_PLAN.load(Plan, stored | {"stages": stages})
+        return formats.RAY_PLAN.load(JobPlan, stored | {"stages": stages})
 
     def save_states(self, states: Sequence[State]) -> None:
         self._write("states.json", list(states))
@@ -111,9 +111,7 @@ class JobFolder:
         storage.write_json(os.path.join(self.path, name), stored, indent=None)
 
     def _read(self, name: str) -> Any:
-        stored = storage.read_json(path := os.path.join(self.path, name))
-        formats.RAY_JOB.check(path, stored)
-        return stored["contents"]
+        return formats.RAY_JOB.read(os.path.join(self.path, name))["contents"]
 
 
 @dataclass(frozen=True)

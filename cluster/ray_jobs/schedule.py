@@ -6,9 +6,9 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from cluster.jobs.executor import LIVE, State
+from cluster.jobs.executor import LIVE, State, read_log
 from cluster.jobs.restarts import Setback, Stop, Tally, saved_work, verdict
-from cluster.ray_jobs.folder import BEGUN, STOP, Ending, JobFolder, Plan, Start, Work
+from cluster.ray_jobs.folder import BEGUN, STOP, Ending, JobFolder, JobPlan, Start, Work
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError, StoppedError
 from gapsum.runtime.progress import duration, say
@@ -49,7 +49,7 @@ class _Stage:
 
 
 class Schedule:
-    def __init__(self, folder: JobFolder, plan: Plan, cluster: Cluster) -> None:
+    def __init__(self, folder: JobFolder, plan: JobPlan, cluster: Cluster) -> None:
         self._folder, self._plan, self._cluster = folder, plan, cluster
         self._stages = {work.name: _Stage(number, work) for number, work in enumerate(plan.stages)}
         self._cancelled: set[int] = set()
@@ -158,5 +158,5 @@ def _setback(stage: _Stage, attempt: _Attempt, ending: Ending) -> Setback:
 def _gather_logs(work: Work, start: Start) -> None:
     for node in range(1, work.nodes):
         with _despite_disk_faults():
-            if text := storage.read_bytes(start.log_of(node)).decode(errors="replace").rstrip():
+            if text := read_log(start.log_of(node)).rstrip():
                 work.note(f"Node {node} printed:\n{text}")

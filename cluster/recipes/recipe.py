@@ -123,7 +123,7 @@ def _stage(table: Mapping[str, Any], variables: Variables, earlier: Mapping[str,
         after += matches
     asked = {key: _number_if_one(key, value) for key, value in _filled(table.get("resources", {}), variables).items()}
     resources = Resources(**checked_table(asked, Resources, f"The resources of {name}"))
-    arguments = tuple(words[1:] if words[:1] == ["gapsum"] else words)
+    arguments = Stage.of(words).arguments
     if arguments[:1] == ("submit",) or any(word.partition("=")[0] == "--on" for word in arguments):
         raise GapsumError(f"{name} submits a job itself. Leave that to `gapsum run --on`.")
     return Stage(name, arguments, tuple(dict.fromkeys(after)), resources)

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from cluster.jobs.executor import LIVE, Executor, Handle, State
+from cluster.jobs.executor import LIVE, Executor, Handle, State, read_log
 from cluster.jobs.stage import Stage
 from cluster.jobs.submit import command_for
 from cluster.slurm.record import CANCELLED, Record, note
@@ -18,8 +18,6 @@ from cluster.slurm.tools import USUAL_ARRAY_SIZE, Queued, call, largest_array, o
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import say, warn
-
-__all__ = ["COMMAND", "Slurm", "SlurmSettings"]
 
 # Any other state is taken for one in which the job has not ended.
 _ENDS: dict[str, State] = {"COMPLETED": "finished", "CANCELLED": "cancelled"}
@@ -109,8 +107,7 @@ class Slurm(Executor[SlurmSettings]):
 
     @staticmethod
     def log(handle: Handle) -> str:
-        path = _log_path(handle)
-        return storage.read_bytes(path).decode(errors="replace") if storage.exists(path) else ""
+        return read_log(_log_path(handle))
 
 
 def _queued(batch: Batch, scripts: Scripts, awaited: str) -> tuple[str, str]:

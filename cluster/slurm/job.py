@@ -201,7 +201,7 @@ def main(arguments: Sequence[str]) -> int:
     for number in (signal.SIGUSR1, signal.SIGTERM):  # For a signal to all of the job's processes.
         signal.signal(number, lambda *_: note(given.notes / SIGNAL))
     try:
-        return Job(given.notes, given.max_restarts, Stage("", tuple(arguments[divide + 2 :]))).run(given.srun)
+        return Job(given.notes, given.max_restarts, Stage.of(arguments[divide + 1 :])).run(given.srun)
     except (GapsumError, OSError) as error:
         say(f"gapsum: {error}")
         return getattr(error, "exit_code", 1)

@@ -74,7 +74,7 @@ def _own_address_towards(host: str) -> str:
 def _start_node(own_address: str, head: str | None, cleanup: contextlib.ExitStack) -> Any:
     folder = session.temporary_folder()
     cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-    cleanup.callback(_end_children)
+    cleanup.callback(lambda: session.kill(psutil.Process().children(recursive=True), psutil.Process().children()))
     memory = min(usable_memory(), int(os.environ.get("SLURM_MEM_PER_NODE", 0)) << 20 or usable_memory())
     with session.starting_from(folder), session.private_home(folder):
         # `ray start` refuses to join a cluster under the first of the settings above.
@@ -103,14 +103,6 @@ def _start_node(own_address: str, head: str | None, cleanup: contextlib.ExitStac
             raise JobFailedError(f"Ray could not start on {socket.gethostname()}: {error}") from error
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-
-def _end_children() -> None:
-    children = psutil.Process().children(recursive=True)
-    for child in children:
-        with contextlib.suppress(psutil.Error):
-            child.kill()
-    psutil.wait_procs(psutil.Process().children(), timeout=5)
 
 
 def _wait_until(holds: Callable[[], bool], complaint: str) -> None:

@@ -27,11 +27,8 @@ class Record(Tally):
 
     @classmethod
     def read(cls, job: Path) -> "Record | None":
-        if not storage.exists(path := str(job / _FILE)):
-            return None
-        stored = storage.read_json(path)
-        formats.SLURM_JOB.check(path, stored)
-        return formats.SLURM_RECORD.load(cls, stored)
+        path = str(job / _FILE)
+        return formats.SLURM_RECORD.load(cls, formats.SLURM_JOB.read(path)) if storage.exists(path) else None
 
     def save(self, job: Path) -> None:
         storage.write_json(str(job / _FILE), formats.SLURM_JOB.header | formats.SLURM_RECORD.dump(self))

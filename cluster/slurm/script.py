@@ -126,8 +126,7 @@ class Scripts:
         srun = ["srun", "--kill-on-bad-exit=1", "--export=ALL"]
         if cpus := _cpus_of_a_task(stage):
             srun.append(f"--cpus-per-task={cpus}")  # srun does not inherit it.
-        # Such stages fail for what failed before them or for what they found, which another try would not mend.
-        restarts = 0 if stage.despite_failures or stage.is_check else self.max_restarts
+        restarts = 0 if stage.is_check else self.max_restarts  # The job knows only its command line.
         lines = [
             "#!/bin/bash",
             *(f"#SBATCH {_directive(*option)}" for option in self.options(batch)),

@@ -31,7 +31,7 @@ class Task:
         if (self._notes / STOPPING).exists():  # srun passes a signal only to the tasks that have begun.
             self._stop()
         try:
-            code = self._work(Stage("", tuple(arguments)))
+            code = self._work(Stage.of(arguments))
         except GapsumError as error:
             print(f"gapsum: {error}", file=sys.stderr)
             code = error.exit_code

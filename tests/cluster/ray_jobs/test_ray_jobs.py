@@ -19,7 +19,7 @@ from prose import write_jsonl
 from cluster.ray_jobs import node
 from cluster.ray_jobs.api import dashboard_address, job_details
 from cluster.ray_jobs.executor import RayJobs
-from cluster.ray_jobs.folder import BEGUN, STOP, Ending, JobFolder, Plan, Start, Work
+from cluster.ray_jobs.folder import BEGUN, STOP, Ending, JobFolder, JobPlan, Start, Work
 from cluster.ray_jobs.node import Launch, run_on_node
 from cluster.ray_jobs.schedule import Schedule
 from gapsum import GapsumError
@@ -175,7 +175,7 @@ class Bench:
 
     def __init__(self, *stages, at_once=16, max_restarts=3):
         self.folder, self.launched, self.endings, self.lacking = JobFolder(os.path.abspath("job")), {}, {}, None
-        self.folder.save_plan(Plan(working_folder=".", at_once=at_once, max_restarts=max_restarts, stages=stages))
+        self.folder.save_plan(JobPlan(working_folder=".", at_once=at_once, max_restarts=max_restarts, stages=stages))
         self.schedule = Schedule(self.folder, self.folder.plan(), self)
         self.schedule.advance()
 

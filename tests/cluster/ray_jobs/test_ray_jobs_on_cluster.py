@@ -90,13 +90,13 @@ def test_two_nodes_pretrain_to_the_local_weights_through_a_kill_and_a_cancel(clu
     job, run = ["--nodes=2", "--", *command, "--out=run"], work / "run"
     submit(*job)
     until(run, lambda: (stages(run)[0].step or 0) > 10)
-    assert [len(cluster.processes("_ray_jobs_node", node)) for node in cluster.nodes] == [1, 1]
-    (first,) = (rank for rank in cluster.processes("_ray_jobs_node") if rank.environ()["RANK"] == "0")
+    assert [len(cluster.processes("cluster.ray_jobs.node", node)) for node in cluster.nodes] == [1, 1]
+    (first,) = (rank for rank in cluster.processes("cluster.ray_jobs.node") if rank.environ()["RANK"] == "0")
     assert first.parent().cmdline()[0].startswith("ray::RayTrainWorker")
     first.parent().kill()
 
     until(run, lambda: "Resuming at step" in log(run))
-    held = cluster.processes("_ray_jobs_node")[0]
+    held = cluster.processes("cluster.ray_jobs.node")[0]
     held.suspend()  # Or so small a run could end before the request arrives.
     submit(*job, expect=2)  # One job at a time.
     assert main(["cancel", "run"]) == 0
@@ -106,7 +106,7 @@ def test_two_nodes_pretrain_to_the_local_weights_through_a_kill_and_a_cancel(clu
     (stopped,) = stages(run)
     assert (stopped.executor, stopped.restarts, stopped.steps) == ("ray", 1, 60)
     assert f"Stopped and saved at step {stopped.step}." in log(run)
-    assert not cluster.processes("_ray_jobs_node")
+    assert not cluster.processes("cluster.ray_jobs.node")
 
     submit(*job)
     assert main([*command, "--out=local", "--processes=2"]) == 0
@@ -123,7 +123,7 @@ def test_two_nodes_shard_to_the_local_bytes_though_one_is_lost(cluster, work, sm
     command = ["shard", "corpus.jsonl", *flags(tokenizer=small_tokenizer, out="shards", tar_text_mb=0.01)]
     submit("--nodes=2", "--", *command)
     until(out, lambda: list(out.glob("*.tar")) and all(cluster.processes("ray::Host", n) for n in cluster.nodes))
-    assert "--workers=2" in cluster.processes("_ray_jobs_node")[0].cmdline()
+    assert "--workers=2" in cluster.processes("cluster.ray_jobs.node")[0].cmdline()
     cluster.lose_node(cluster.nodes[0])
     make_shards(corpus, small_tokenizer, work / "expected", tar_text_mb=0.01)
     until(out, ended=["finished"])
@@ -140,8 +140,10 @@ def test_a_sweep_runs_on_both_nodes_and_has_the_local_scores(cluster, work, smal
     sizes = flags(steps=2, batch_size=4, input_tokens=32, target_tokens=6, learning_rate=0.05)
     command = ["sweep", "mail", "--init=start", "--examples=4", "--seeds=0,1", *sizes]
     submit("--memory=1G", "--env=WORD=it's here", "--", *command, "--out=sweep")
-    until(work / "sweep", lambda: all(cluster.processes("_ray_jobs_node finetune", node) for node in cluster.nodes))
-    seen = cluster.processes("_ray_jobs_node finetune")[0].environ()
+    until(
+        work / "sweep", lambda: all(cluster.processes("cluster.ray_jobs.node finetune", node) for node in cluster.nodes)
+    )
+    seen = cluster.processes("cluster.ray_jobs.node finetune")[0].environ()
     assert (seen["WORD"], seen["CUDA_VISIBLE_DEVICES"]) == ("it's here", "")
     assert main([*command, "--out=local-sweep"]) == 0
     until(work / "sweep", ended=["finished"] * 3)
@@ -195,7 +197,7 @@ def test_a_recipe_with_bad_input_and_requests_that_cannot_be_met(cluster, work, 
 
     assert main(["cancel", "chain/huge"]) == 0
     until(out, lambda: states(out)[3:] == ["cancelled", "waiting"] and not cluster.processes("ray::TrainController"))
-    (driver,) = cluster.processes("_ray_jobs_driver " + str(out))
+    (driver,) = cluster.processes("cluster.ray_jobs.driver " + str(out))
     _request(cluster.address, f"/api/jobs/{Submission.read(str(out)).entries[0].handle['job']}/stop", {})
     until(out, ended=["finished", "failed", "failed", "cancelled", "cancelled"])
     with contextlib.suppress(psutil.NoSuchProcess):
