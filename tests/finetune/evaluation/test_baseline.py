@@ -1,3 +1,5 @@
+import contextlib
+import io
 import itertools
 import json
 import random
@@ -92,3 +94,11 @@ def test_the_oracle_equals_a_brute_force_on_news(real_data):
     for row in itertools.islice(baseline(BaselineSettings(system="oracle", file=real_data / "cnndm/test.jsonl.gz")), 5):
         sentences = split_sentences(row["document"])
         assert row["prediction"].split("\n") == [sentences[n] for n in brute_force(sentences, row["reference"], 3)]
+
+
+@pytest.mark.parametrize("command", [["baseline", "lead"], ["examples", "--splits=train"]])
+def test_rows_can_be_printed_to_a_notebook(tmp_path, command):
+    (tmp_path / "a.jsonl").write_text('{"document": "Café one.", "summary": "One."}\n', encoding="utf-8")
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert main([*command, str(tmp_path / "a.jsonl")]) == 0
+    assert json.loads(output.getvalue())["document"] == "Café one."
