@@ -7,6 +7,14 @@ class GapsumError(Exception):
     exit_code = 2
 
 
+class MissingInputError(GapsumError):
+    """An input that is not there, or not finished. In a recipe, an earlier stage may have yet to make it."""
+
+    def __init__(self, message: str, path: str = "") -> None:  # With the default, it can be unpickled.
+        super().__init__(message)
+        self.path = path
+
+
 class JobFailedError(GapsumError):
     """The input was fine, but the work could not be finished."""
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 from gapsum.io import formats, storage
-from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.errors import GapsumError, MissingInputError
 from pretrain.shards.balance import are_mean_lengths
 
 Split = Literal["train", "validation"]
@@ -51,10 +51,14 @@ def read_manifest(folder: str) -> dict[str, Any]:
     path = storage.join(folder, MANIFEST_FILE)
     if not storage.exists(path):
         if not storage.exists(folder):
-            raise GapsumError(f"{folder} does not exist.")
+            raise MissingInputError(f"{folder} does not exist.", folder)
         if JOB_FOLDER in storage.list_names(folder):
-            raise GapsumError(f"The shards in {folder} are unfinished. Run their `gapsum shard` command again.")
-        raise GapsumError(f"{folder} is not a shard folder: it has no {MANIFEST_FILE}. `gapsum shard` makes one.")
+            raise MissingInputError(
+                f"The shards in {folder} are unfinished. Run their `gapsum shard` command again.", folder
+            )
+        raise MissingInputError(
+            f"{folder} is not a shard folder: it has no {MANIFEST_FILE}. `gapsum shard` makes one.", folder
+        )
     remedy = "Delete it and run the `gapsum shard` command again."
     try:
         manifest = json.loads(storage.read_bytes(path))
