@@ -28,6 +28,7 @@ PRETRAIN = ("pretrain", "missing", "--out=o", "--preset=large")
 def round_figures(monkeypatch):
     figures = {"PASS_BYTES": 16, "UPDATE_BYTES": 32, "BACKWARD_SHARE": 0.5, "HOST_STEP": 0.01, "HOST_EXAMPLE": 1e-4}
     figures |= {"HOST_REPLAYED": 0.001, "HOST_COMPILED": 0.1, "HOST_EAGER": 0.16, "HOST_STAGE_2": 0.2}
+    figures |= {"HOST_STAGE_3": 1.0}
     for name, value in (figures | {"TEAM_EXAMPLES": 256, "TEAM_SPREAD": 0.2, "SHAPE_MARGIN": 2}).items():
         monkeypatch.setattr(planning_step_time, name, value)
 

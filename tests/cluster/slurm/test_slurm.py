@@ -11,8 +11,9 @@ import pytest
 from cluster.jobs.resources import Resources
 from cluster.jobs.stage import Stage, with_resources
 from cluster.slurm import job as slurm_job
-from cluster.slurm.executor import Slurm, SlurmSettings
+from cluster.slurm.executor import Slurm
 from cluster.slurm.record import Record, note_exit
+from cluster.slurm.settings import SlurmSettings
 from gapsum.cli import main
 from gapsum.runtime.errors import GapsumError, JobFailedError
 
