@@ -130,7 +130,7 @@ class ResumableJob(ABC):
     def _read_record(self) -> JobRecord | None:
         if not storage.exists(path := self.path(self.RECORD_FILE)):
             return None
-        values = self.KEYS.load(dict, self.FORMAT.read(path))
+        values: dict[str, Any] = self.KEYS.load(dict, self.FORMAT.read(path))
         values["stamps"] = [Stamp(*row) for row in values["stamps"]]
         values["sample_bytes"] = values["sample_bytes"] or sample_bytes_for(len(values["stamps"]))
         return JobRecord(**values)
