@@ -1,6 +1,7 @@
 """One rank's life: join the others, set up or resume, train, export."""
 
 import contextlib
+import functools
 from collections.abc import Generator, Iterator, Sequence
 
 import torch
@@ -38,6 +39,7 @@ def train_as_rank(job: JobDescription, place: Place) -> None:
     settings = job.settings
     stage = settings._stage_on(place.size)
     signals: list[int] = []
+    must_stop = functools.partial(bool, signals)
     with handling_stop_signals(signals.append), joined(place, stage > 0) as world, contextlib.ExitStack() as stack:
         world.on_first(lambda: stack.enter_context(owned(settings.out)))
         world.on_first(lambda: stack.enter_context(_keeping_log(settings.out)))
@@ -53,7 +55,7 @@ def train_as_rank(job: JobDescription, place: Place) -> None:
         try:
             engine = _engine(settings, task, world, layout, checkpoint)
             stack.callback(engine.close)
-            step = checkpoint.step if checkpoint else 0
+            step, saved_step = (checkpoint.step, checkpoint.step) if checkpoint else (0, None)
             stored = run.config.get("identity", {}) if checkpoint else {}
             identity = {**job.identity, **{name: stored[name] for name in stored.keys() & {"init_weights"}}}
             starts = run.config.get("starts", 0) + 1
@@ -66,7 +68,7 @@ def train_as_rank(job: JobDescription, place: Place) -> None:
             if tuner.was_halved:
                 world.on_first(lambda: micro_batch.limit_to(tuner.budget.tokens))
             if world.is_first:
-                say(_announcement(task, layout, tuner, step))
+                say(_announcement(task, layout, tuner, saved_step))
             peak = world.gather_numbers([peak_flops(world.device, layout.bf16)]).sum().item()
             with contextlib.ExitStack() as reporting:
                 reporter = world.together(
@@ -75,28 +77,15 @@ def train_as_rank(job: JobDescription, place: Place) -> None:
                     )
                 )
                 saver = Saver(engine, run.checkpoints, task.tokenizer_fingerprint, settings.keep_checkpoints)
-                saved_step = step if checkpoint else None
-                ranking = formats.RANKING.load(
-                    Ranking, checkpoint.manifest["state"].get("ranking", {}) if checkpoint else {}
-                )
-                loop = Loop(
-                    settings,
-                    task,
-                    engine,
-                    saver,
-                    reporter,
-                    tuner.budget,
-                    lambda: bool(signals),
-                    step,
-                    saved_step,
-                    ranking,
-                )
+                state = checkpoint.manifest["state"] if checkpoint else {}
+                ranking = formats.RANKING.load(Ranking, state.get("ranking", {}))
+                loop = Loop(settings, task, engine, saver, reporter, tuner.budget, must_stop, step, saved_step, ranking)
                 loop.run()
             _export_snapshots(task, run, world)
             chosen = _chosen_checkpoints(run, loop, world)
             # Left open, it would keep gradients switched off for whatever this process does next.
             with contextlib.closing(_models_of(chosen, engine, loop.step)) as models:
-                task.test(models, world, lambda: bool(signals))
+                task.test(models, world, must_stop)
         except DivergedError:  # One rank raises it.
             run.reload()
             run.save(diverged=True)
@@ -138,12 +127,13 @@ def _engine(
     return engine
 
 
-def _announcement(task: Task, layout: HardwareLayout, tuner: Tuner, step: int) -> str:
+def _announcement(task: Task, layout: HardwareLayout, tuner: Tuner, step: int | None) -> str:
     ranks = f"{layout.ranks} {'GPU' if layout.device == 'cuda' else 'CPU'} rank{'s' * (layout.ranks > 1)}"
     shape, used = tuner.budget.shape, [path for path, problem in tuner.paths.items() if not problem]
+    start = "Starting" if step is None else f"Resuming at step {step:,}"
     size = f"{shape.source:,} + {shape.target:,}" if shape else f"{tuner.budget.tokens:,}"
     return (
-        f"{f'Resuming at step {step:,}' if step else 'Starting'}: {task.footprint.parameters:,} parameters on {ranks}, "
+        f"{start}: {task.footprint.parameters:,} parameters on {ranks}, "
         f"ZeRO stage {layout.zero_stage}, {'bf16' if layout.bf16 else 'fp32'}, micro-batches of {size} tokens"
     ) + (f", with {', '.join(used)}" if used else "")
 
