@@ -7,6 +7,7 @@ import types
 import pytest
 
 from cluster.jobs.restarts import Setback, Tally, saved_work, verdict
+from cluster.jobs.stage import Stage
 from gapsum.io.folder import owned
 
 TIME, PREEMPTION = "time limit", "preemption"
@@ -58,3 +59,8 @@ def test_what_follows_a_setback(tmp_path, facts, code, stopped_by, before, state
     with owned(folder) if "owned" in facts else contextlib.nullcontext():
         found, message = verdict(stage, setback, tally, max_restarts=2)
     assert (found, tally) == (state, Tally(*after)) and words in message
+
+
+def test_the_doctor_and_a_sweeps_gathering_are_checks():
+    assert Stage.of(["gapsum", "doctor"]).is_check and Stage("gather", ("sweep",), despite_failures=True).is_check
+    assert not Stage.of(["sweep"]).is_check
