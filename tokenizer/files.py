@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 
 from gapsum.io import storage
-from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.runtime.progress import warn
 from tokenizer.ids import CONTROL_PIECES, LINE_BREAK_PIECE, OFFSET, UNKNOWN, UNKNOWN_PIECE
 
@@ -27,9 +27,10 @@ def read_model(folder: str, source: str) -> Any:
     """The ModelProto in the local `folder`, with SentencePiece's own ids. Messages call the folder `source`."""
     names = storage.list_names(folder)
     if MODEL_FILE not in names and JSON_FILE not in names:
-        raise GapsumError(
+        raise MissingInputError(
             f"{source} holds no PEGASUS tokenizer: it has neither {MODEL_FILE} nor {JSON_FILE}. "
-            "Give a folder made by `gapsum tokenizer train`, or a PEGASUS model."
+            "Give a folder made by `gapsum tokenizer train`, or a PEGASUS model.",
+            source,
         )
     if JSON_FILE not in names:
         _require_pegasus_configs(folder, source)

@@ -10,7 +10,7 @@ from cluster.jobs.resources import Resources
 from gapsum.commands.command import Command
 from gapsum.commands.table import parse
 from gapsum.io import storage
-from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.errors import GapsumError, MissingInputError
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,15 @@ def check_stages(stages: Sequence[Stage], *, inputs: bool = True, made_in: str |
             if inputs and command.check and (made_in or not stage.after):
                 command.check(settings)
         except GapsumError as error:
-            if not (stage.after and made_in and made_in in str(error)):
+            if not (stage.after and made_in and _misses_input_in(made_in, error)):
                 raise type(error)(f"{stage.name}: {error}") from error
+
+
+def _misses_input_in(folder: str, error: BaseException | None) -> bool:
+    """Its causes count too, since a sweep puts the name of a cell before that cell's error."""
+    if isinstance(error, MissingInputError) and error.path:
+        return f"{storage.absolute(error.path)}/".startswith(f"{folder}/")
+    return isinstance(error, GapsumError) and _misses_input_in(folder, error.__cause__)
 
 
 def unfinished(stages: Sequence[Stage]) -> list[Stage]:

@@ -15,7 +15,7 @@ from cluster.ray_jobs.folder import BEGUN, SAVING_SECONDS, STOP, Ending, Start, 
 from gapsum.cli import main
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError, StoppedError
-from gapsum.training.distributed.launch import _LAUNCHER_VARIABLE, LOOPBACK_INTERFACE, end_with_launcher
+from gapsum.training.distributed.launch import LAUNCHER_VARIABLE, LOOPBACK_INTERFACE, end_with_launcher
 
 # For the other ranks to print the cause, once one has failed.
 REPORTING_SECONDS = 5.0
@@ -76,7 +76,7 @@ def _environments(launch: Launch, node: int, master: tuple[str, int] | None) -> 
     """One for each process. On a single node, training starts its ranks itself."""
     work = launch.work
     shared = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
-    shared |= {_LAUNCHER_VARIABLE: str(os.getpid()), "PYTHONUNBUFFERED": "1"}
+    shared |= {LAUNCHER_VARIABLE: str(os.getpid()), "PYTHONUNBUFFERED": "1"}
     if work.kind == "ray":  # How a program that a job starts hands the job's variables to its own actors.
         job = json.dumps({"runtime_env": {"env_vars": dict(launch.environment)}})
         shared |= {"RAY_ADDRESS": launch.ray_address, "RAY_JOB_CONFIG_JSON_ENV_VAR": job}
@@ -129,5 +129,5 @@ def worst(endings: Sequence[Ending]) -> Ending:
 
 if __name__ == "__main__":
     end_with_launcher()  # Or the command of a lost worker would keep its folder from its successor.
-    del os.environ[_LAUNCHER_VARIABLE]
+    del os.environ[LAUNCHER_VARIABLE]
     sys.exit(main())

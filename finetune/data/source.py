@@ -14,7 +14,7 @@ from finetune.data.rows import ColumnSettings, Labelled, LabelledRow, Part, Tabl
 from finetune.data.split_files import SplitFiles, holds_rows, named, relative, split_files_of, split_of, with_partners
 from gapsum.io import storage
 from gapsum.records import STDIN, TOO_LARGE, Rejected, format_suffix, is_http, list_files, place
-from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.errors import GapsumError, MissingInputError
 
 
 def find_split_files(dataset: str, columns: ColumnSettings) -> SplitFiles:
@@ -43,7 +43,7 @@ def find_split_files(dataset: str, columns: ColumnSettings) -> SplitFiles:
     readable = [file for file in files if holds_rows(file) or file in given]
     if not readable:
         remedy = f"It should have {known.files}." if known else "Use JSON Lines, CSV, TSV, Parquet, xlsx or .src/.tgt."
-        raise GapsumError(f"{path} has no file of labelled rows, only {named(files, root)}. {remedy}")
+        raise MissingInputError(f"{path} has no file of labelled rows, only {named(files, root)}. {remedy}", path)
     # One file of the user's is split whatever its name; one of a known set is the part that it is named as.
     return split_files_of(readable, root, table, by_name=known is not None or is_folder or _is_pattern(path))
 
@@ -59,7 +59,7 @@ def files_of(path: str) -> tuple[list[str], list[str]]:
         raise GapsumError(f"{path} does not exist, and '{name}' is not a known data set. {remedy}")
     given, inside = list_files(path)
     if not given and not inside:
-        raise GapsumError(f"No file matches {path}." if _is_pattern(path) else f"{path} has no files.")
+        raise MissingInputError(f"No file matches {path}." if _is_pattern(path) else f"{path} has no files.", path)
     return with_partners(given, _siblings), inside
 
 

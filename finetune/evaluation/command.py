@@ -12,7 +12,7 @@ from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
 from gapsum.records import STDIN, CorpusFile, find_files, fold, format_suffix, is_http, place, read_records
-from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.runtime.output import print_json
 from gapsum.runtime.progress import Progress, warn
 from gapsum.text.rouge import KINDS, rouge, sentences_of
@@ -122,9 +122,10 @@ def prediction_files(path: str) -> list[CorpusFile]:
     if predictions := _inside(path, "eval/test/predictions.jsonl", "predictions.jsonl"):
         return find_files([predictions])
     if _inside(path, "config.json"):
-        raise GapsumError(
+        raise MissingInputError(
             f"{path} has no eval/test/predictions.jsonl, which `gapsum finetune` writes at its end. "
-            f"For other predictions: gapsum summarize {path} FILE | gapsum evaluate"
+            f"For other predictions: gapsum summarize {path} FILE | gapsum evaluate",
+            path,
         )
     return find_files([path])
 

@@ -20,6 +20,8 @@ from gapsum.runtime.progress import Progress
 
 @dataclass(frozen=True, kw_only=True)
 class SummarizeSettings(ColumnSettings, SummarizerSettings):
+    """The settings of `gapsum summarize`."""
+
     file: str = setting("documents, or a known data set for its test split; - is standard input", positional=True)
 
 

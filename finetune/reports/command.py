@@ -7,7 +7,7 @@ from finetune.reports.sweep_folder import SweepFolder
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
-from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.errors import GapsumError, MissingInputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,8 +60,8 @@ def _subject(path: str) -> Run | Results:
     except GapsumError as error:
         raise GapsumError(f"{error} {remedy}") from error
     if not run.config:
-        raise GapsumError(
-            f"{path} {'is neither a run nor a sweep' if storage.exists(path) else 'does not exist'}. {remedy}"
+        raise MissingInputError(
+            f"{path} {'is neither a run nor a sweep' if storage.exists(path) else 'does not exist'}. {remedy}", path
         )
     return run
 

@@ -61,6 +61,8 @@ class FinetuneOptions(DecodingSettings, ColumnSettings, TrainingSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class FinetuneSettings(FinetuneOptions):
+    """The settings of `gapsum finetune`."""
+
     dataset: str = setting(
         "a known name, NAME=PATH for its authors' files, a file, or a folder of splits",
         positional=True,

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gapsum.io import storage
-from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.errors import GapsumError, MissingInputError
 
 TOKENIZER_FILES = ("*.json", "*.model", "*.txt")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -26,10 +26,10 @@ def local_folder(source: str, *, weights: bool) -> str:
         if "model" in names:
             source = storage.join(source, "model")
         elif "metrics.jsonl" in names or "checkpoints" in names:
-            raise GapsumError(f"The run {source} has no model yet. Run its command again to finish it.")
+            raise MissingInputError(f"The run {source} has no model yet. Run its command again to finish it.", source)
         return _fetched(source, weights) if storage.is_remote(source) else storage.absolute(source)
     if not _HUB_NAME.fullmatch(source):
-        raise GapsumError(f"{source} does not exist.")
+        raise MissingInputError(f"{source} does not exist.", source)
     return _from_hub(source, weights)
 
 
@@ -41,7 +41,7 @@ def lasting_name(source: str) -> str:
 def read_config(folder: str, source: str) -> dict[str, Any]:
     path = os.path.join(folder, "config.json")
     if not os.path.exists(path):
-        raise GapsumError(f"{source} is not a model: it has no config.json.")
+        raise MissingInputError(f"{source} is not a model: it has no config.json.", source)
     return storage.read_json(path)
 
 

@@ -13,7 +13,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import IO, Any, TypeVar
 
-from gapsum.runtime.errors import GapsumError, JobFailedError
+from gapsum.runtime.errors import GapsumError, JobFailedError, MissingInputError
 
 T = TypeVar("T")
 
@@ -137,7 +137,7 @@ def reading_errors(path: str) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, NotADirectoryError) as error:
-        raise GapsumError(f"{path} does not exist.") from error
+        raise MissingInputError(f"{path} does not exist.", path) from error
     except IsADirectoryError as error:
         raise GapsumError(f"{path} is a folder, where a file is needed.") from error
     except PermissionError as error:

@@ -12,7 +12,7 @@ from gapsum.records.formats.choice import BY_SUFFIX, format_suffix
 from gapsum.records.hub import NAMED_CORPORA, named_files
 from gapsum.records.remote import ask_store, is_http
 from gapsum.records.types import STDIN, CorpusFile
-from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.runtime.progress import say, warn
 
 # Where `gapsum corpus` keeps its files between the steps.
@@ -66,12 +66,15 @@ def _files(argument: str, also: re.Pattern[str] | None) -> list[CorpusFile]:
         _require_finished(path)
     examples = ", ".join(skipped[:3]) + (", ..." if len(skipped) > 3 else "")
     if not sizes and skipped:
-        raise GapsumError(
+        raise MissingInputError(
             f"{argument} has no corpus file, only {examples}. A folder is searched for {', '.join(BY_SUFFIX)}; "
-            f"name other files by a pattern, such as '{storage.join(argument, '*' + format_suffix(skipped[0]))}'."
+            f"name other files by a pattern, such as '{storage.join(argument, '*' + format_suffix(skipped[0]))}'.",
+            path,
         )
     if not sizes:
-        raise GapsumError(f"No file matches {argument}." if glob.has_magic(argument) else f"{argument} has no files.")
+        raise MissingInputError(
+            f"No file matches {argument}." if glob.has_magic(argument) else f"{argument} has no files.", path
+        )
     if skipped:
         say(f"{argument}: {len(skipped):,} of the files are left out, as not corpus files by name ({examples}).")
     return [CorpusFile(file, sizes[file] or 0) for file in sorted(sizes)]
@@ -79,7 +82,7 @@ def _files(argument: str, also: re.Pattern[str] | None) -> list[CorpusFile]:
 
 def _require_finished(folder: str) -> None:
     if storage.exists(storage.join(folder, UNFINISHED_FOLDER)):
-        raise GapsumError(f"The corpus {folder} is not finished. Run its `gapsum corpus` again.")
+        raise MissingInputError(f"The corpus {folder} is not finished. Run its `gapsum corpus` again.", folder)
 
 
 def is_corpus_file(path: str) -> bool:

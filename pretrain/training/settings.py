@@ -22,6 +22,8 @@ _MLM_ALONE_RATIO = 0.15
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainSettings(TrainingSettings):
+    """The settings of `gapsum pretrain`."""
+
     shards: tuple[str, ...] = setting("folders from `gapsum shard`", positional=True, may_change=True)
     preset: Literal["tiny", "small", "base", "large", "mixed"] = setting("model size, objective and schedule", "tiny")
     init: str | None = setting(

@@ -15,7 +15,7 @@ from gapsum.runtime.machine import usable_cpus
 from gapsum.runtime.signals import handling_stop_signals
 
 RENDEZVOUS_VARIABLE = "GAPSUM_RENDEZVOUS"
-_LAUNCHER_VARIABLE = "GAPSUM_LAUNCHER_PID"
+LAUNCHER_VARIABLE = "GAPSUM_LAUNCHER_PID"
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 _GRACE_SECONDS = 5.0
 
@@ -74,7 +74,7 @@ def start_ranks(arguments: Sequence[str], count: int) -> None:
             "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
         }
         # Meeting in a file needs no free port.
-        shared = {RENDEZVOUS_VARIABLE: f"file://{folder}/store", _LAUNCHER_VARIABLE: str(os.getpid())}
+        shared = {RENDEZVOUS_VARIABLE: f"file://{folder}/store", LAUNCHER_VARIABLE: str(os.getpid())}
         shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count))
         try:
             for rank in range(count):
@@ -107,12 +107,12 @@ def _wait_for(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
 
 def started_by_gapsum() -> bool:
     """Whether this is a rank of `start_ranks`, whose caller prints the results."""
-    return _LAUNCHER_VARIABLE in os.environ
+    return LAUNCHER_VARIABLE in os.environ
 
 
 def end_with_launcher() -> None:
     """A rank whose launcher was killed would go on holding the run's folder and its GPU."""
-    if launcher := os.environ.get(_LAUNCHER_VARIABLE):
+    if launcher := os.environ.get(LAUNCHER_VARIABLE):
 
         def watch() -> None:
             while os.getppid() == int(launcher):

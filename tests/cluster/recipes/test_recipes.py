@@ -212,6 +212,18 @@ def test_a_missing_input_of_a_late_stage_is_found_before_the_first_runs(chain, t
     assert not (tmp_path / "o").exists()
 
 
+def test_only_an_input_that_is_yet_to_be_made_is_excused(chain, tmp_path, capsys):
+    (tmp_path / "o/pretrained").mkdir(parents=True)
+    assert main([*chain, "--dry-run"]) == 0
+    # Its path only begins like that of the recipe's folder.
+    assert main([*chain, f"--set=dataset={tmp_path}/other.csv", "--dry-run"]) == 2
+    assert "other.csv does not exist" in capsys.readouterr().err
+    (tmp_path / "o/tuned/1").mkdir(parents=True)
+    (tmp_path / "o/tuned/1/notes.txt").touch()
+    assert main([*chain, "--dry-run"]) == 2
+    assert "holds other files" in capsys.readouterr().err
+
+
 def test_for_a_scheduler_a_sweep_becomes_its_cells(tmp_path, dataset):
     text = f"""
     [[stage]]
