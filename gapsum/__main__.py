@@ -1,3 +1,5 @@
+"""`python -m gapsum`."""
+
 import sys
 from pathlib import Path
 

@@ -56,7 +56,7 @@ class Extractor(nn.Module):
 class Abstractor(Pegasus):
     """The paper's decoder is PEGASUS's with GELU, so only the encoder differs."""
 
-    encoder: SentenceEncoder  # type: ignore[assignment]
+    encoder: SentenceEncoder
     takes_static_batches = False  # Its encoder pads.
 
     def __init__(

@@ -19,7 +19,7 @@ class StockSpec(ModelSpec):
     def __init__(self, shape: None, source: str, dropout: float, label_smoothing: float) -> None:
         folder = local_folder(source, weights=True)
         config = read_config(folder, source)
-        model = load_pretrained(folder, **dropout_options(config, dropout))
+        model = load_pretrained(folder, "AutoModelForSeq2SeqLM", **dropout_options(config, dropout))
         # With its own dropout rates, or a model trained without dropout would seem to have none to set.
         own_rates = {name: config[name] for name in dropout_options(config, 0.0)}
         self._config = json.loads(model.config.to_json_string()) | own_rates
