@@ -10,7 +10,7 @@ from cluster.jobs.resources import Resources
 from gapsum.commands.command import Command
 from gapsum.commands.table import parse
 from gapsum.io import storage
-from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.errors import GapsumError, MissingInputError
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,12 @@ class Stage:
     despite_failures: bool = False
     # Neighbours of one family differ in their arguments alone, as a sweep's cells do, and may share a job array.
     family: str | None = None
+
+    @classmethod
+    def of(cls, words: Sequence[str]) -> "Stage":
+        """A command line, with or without its `gapsum`, named after its command."""
+        arguments = tuple(words[1:] if words and words[0] == "gapsum" else words)
+        return cls(arguments[0] if arguments else "", arguments)
 
     @functools.cached_property
     def parsed(self) -> tuple[Command[Any], Any]:
@@ -45,8 +51,8 @@ class Stage:
 
     @property
     def is_check(self) -> bool:
-        """Its failure is an answer, which a restart would only repeat."""
-        return self.arguments[:1] == ("doctor",)
+        """It fails for what it found, or for what failed before it: an answer, which a restart would only repeat."""
+        return self.despite_failures or self.arguments[:1] == ("doctor",)
 
     def is_finished(self) -> bool:
         command, settings = self.parsed
@@ -73,8 +79,15 @@ def check_stages(stages: Sequence[Stage], *, inputs: bool = True, made_in: str |
             if inputs and command.check and (made_in or not stage.after):
                 command.check(settings)
         except GapsumError as error:
-            if not (stage.after and made_in and made_in in str(error)):
+            if not (stage.after and made_in and _misses_input_in(made_in, error)):
                 raise type(error)(f"{stage.name}: {error}") from error
+
+
+def _misses_input_in(folder: str, error: BaseException | None) -> bool:
+    """Its causes count too, since a sweep puts the name of a cell before that cell's error."""
+    if isinstance(error, MissingInputError) and error.path:
+        return f"{storage.absolute(error.path)}/".startswith(f"{folder}/")
+    return isinstance(error, GapsumError) and _misses_input_in(folder, error.__cause__)
 
 
 def unfinished(stages: Sequence[Stage]) -> list[Stage]:

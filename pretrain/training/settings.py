@@ -21,6 +21,8 @@ _MLM_ALONE_RATIO = 0.15
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainSettings(TrainingSettings):
+    """The settings of `gapsum pretrain`."""
+
     shards: tuple[str, ...] = setting("folders from `gapsum shard`", positional=True, may_change=True)
     preset: Size = setting("model size, objective and schedule", "tiny")
     init: str | None = setting(
@@ -44,12 +46,7 @@ class PretrainSettings(TrainingSettings):
     )
     kept_share: float = setting("share of the gaps that also stay in the input", FROM_PRESET, minimum=0, maximum=1)
     score_noise: float = setting("standard deviation of the relative noise on Ind scores", FROM_PRESET, minimum=0)
-    word_mask_ratio: float = setting(
-        "share of the other words to mask (MLM)",
-        FROM_PRESET,
-        minimum=0,
-        below=1,
-    )
+    word_mask_ratio: float = setting("share of the other words to mask (MLM)", FROM_PRESET, minimum=0, below=1)
     input_tokens: int = setting("longest input", 512, minimum=2)
     target_tokens: int = setting("longest target", 256, minimum=2)
 

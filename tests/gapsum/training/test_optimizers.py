@@ -93,7 +93,7 @@ def test_clipped_muon_equals_torchs_with_adamw_for_the_rest(monkeypatch, dtype):
         squares = engine.step(step, engine.accumulate(tokens, 0.1, last=True))
         (0.1 * theirs(tokens)).backward()
         norms.append(nn.utils.clip_grad_norm_(theirs.parameters(), 20))
-        assert squares.sqrt() == pytest.approx(norms[-1], rel=0.02)
+        assert squares.sqrt().item() == pytest.approx(norms[-1].item(), rel=0.02)
         for judge in judges:
             judge.step()
             judge.zero_grad()
