@@ -120,7 +120,8 @@ def test_a_run_that_two_ranks_saved_continues_on_two_with_its_micro_batches(expe
         return json.loads(Path("half-pretrained/config.json").read_text())["derived"]["micro_batches"]
 
     (stored,) = micro_batches()
-    found = continued("half-pretrained", lambda: gapsum(*command(expected, "half-pretrained")))
+    # That was the default stage, and micro-batches are stored for each.
+    found = continued("half-pretrained", lambda: gapsum(*command(expected, "half-pretrained", "--zero-stage=2")))
     assert found == pytest.approx(expected["losses"]["pretrained"], abs=ROUNDING)
     # Only a machine with other memory than the release's may add an entry.
     memory = stored["layout"]["memory_bytes"]
