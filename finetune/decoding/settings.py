@@ -119,9 +119,11 @@ class Decoding:
 
     @classmethod
     def _of_saved(cls, path: str) -> Self:
-        stored = storage.read_json(path)
-        formats.DECODING.check(path, stored)
-        return formats.DECODING_VALUES.load(cls, stored)
+        """Users may edit the file, so a key that is left out has its default, and a misspelt one is refused."""
+        stored, names = formats.DECODING.read(path), formats.DECODING_VALUES.attributes
+        return cls(
+            **{names.get(key, key): value for key, value in stored.items() if key not in formats.DECODING.header}
+        )
 
     @classmethod
     def _of_transformers(cls, folder: str) -> Self:
@@ -197,8 +199,7 @@ class Decoding:
 
     def save(self, folder: str) -> None:
         values = {name: value for name, value in formats.DECODING_VALUES.dump(self).items() if name != "ignored"}
-        header = formats.DECODING.header
-        storage.write_json(storage.join(str(folder), DECODING_FILE), header | values)
+        storage.write_json(storage.join(str(folder), DECODING_FILE), formats.DECODING.header | values)
         storage.write_json(storage.join(str(folder), "generation_config.json"), self.generation_config())
 
 

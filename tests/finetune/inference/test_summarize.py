@@ -261,3 +261,12 @@ def test_imports_are_light(pegasus):
         f"assert s.Summarizer({str(pegasus)!r})('Bado kila.'); assert 'transformers' not in sys.modules"
     )
     subprocess.run([sys.executable, "-P", "-c", program], check=True)
+
+
+def test_saved_settings_may_leave_a_key_out_but_not_misspell_one(tmp_path):
+    header = {"format": "gapsum-decoding", "format_version": 1}
+    (tmp_path / "decoding.json").write_text(json.dumps(header | {"beams": 4}))
+    assert Decoding.of_model(str(tmp_path)) == Decoding(beams=4)
+    Decoding().save(str(tmp_path))
+    with pytest.raises(GapsumError, match="num_beams"):
+        Decoding.of_model(str(edited(tmp_path, tmp_path / "misspelt", "decoding.json", num_beams=4)))
