@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from finetune.data.catalog import KNOWN, Known, known_of, path_of
-from finetune.data.hub import hub_split_files
+from finetune.data.catalog import AUTHORS_FILES, KNOWN, Known, known_of, path_of
+from finetune.data.hub import ON_HUB, hub_split_files
 from finetune.data.native import MARKS, native_split_files, restored
 from finetune.data.rows import ColumnSettings, Labelled, LabelledRow, Part, TableReader
 from finetune.data.split_files import SplitFiles, holds_rows, named, relative, split_files_of, split_of, with_partners
@@ -42,7 +42,8 @@ def find_split_files(dataset: str, columns: ColumnSettings) -> SplitFiles:
                 raise GapsumError(f"{path} looks like the authors' files of {name}. Give it as {name}={path}")
     readable = [file for file in files if holds_rows(file) or file in given]
     if not readable:
-        remedy = f"It should have {known.files}." if known else "Use JSON Lines, CSV, TSV, Parquet, xlsx or .src/.tgt."
+        usual = "Use JSON Lines, CSV, TSV, Parquet, xlsx or .src/.tgt."
+        remedy = f"It should have {AUTHORS_FILES[known.name]}." if known else usual
         raise MissingInputError(f"{path} has no file of labelled rows, only {named(files, root)}. {remedy}", path)
     # One file of the user's is split whatever its name; one of a known set is the part that it is named as.
     return split_files_of(readable, root, table, by_name=known is not None or is_folder or _is_pattern(path))
@@ -87,7 +88,8 @@ def _is_split_table(file: str, root: str) -> bool:
 
 def _narrowed(known: Known, root: str, files: list[str]) -> tuple[str, list[str]]:
     """Of a download that has several versions of a set, the folder with the paper's."""
-    for folder in ("org_data", "ggw_data/org_data", *(it for _, it in known.hub_folders if it != "data")):
+    on_hub = ON_HUB[known.name].folders if known.name in ON_HUB else []
+    for folder in ("org_data", "ggw_data/org_data", *(it for _, it in on_hub if it != "data")):
         inner = storage.join(root, folder)
         if inside := [file for file in files if file.startswith(inner + "/")]:
             return inner, inside

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from finetune.reports.comparison import Bar, bars_of
-from finetune.reports.published import published_few_shot
+from finetune.reports.published import published_few_shot, published_on_all
 from finetune.reports.results import SCORES, ResultRow, Results, Run, lead_of
 from finetune.reports.sweep_folder import file_name
 from gapsum.runtime.batching import grouped
@@ -92,7 +92,7 @@ def rouge_plot(dataset: str, rows: Sequence[ResultRow]) -> Plot | None:
 
 def _draw_rouge(rows: Sequence[ResultRow], figure: Figure) -> None:
     known = rows[0].runs[0].known
-    few_shot = published_few_shot(known)
+    few_shot, on_all = published_few_shot(known), published_on_all(known)
     sizes = sorted({row.examples or 0 for row in rows})
     # The scale is logarithmic, with zero one decade left of the smallest size.
     zero = math.log10(min((size for size in (*sizes, *few_shot) if size), default=10)) - 1
@@ -113,8 +113,8 @@ def _draw_rouge(rows: Sequence[ResultRow], figure: Figure) -> None:
             axes.plot(x, mean, color=colour, marker=marker, markersize=4.5, gid=model)
         if lead := lead_of(run for row in rows for run in row.runs):
             axes.axhline(lead[1][score], color="#444444", linestyle="--", linewidth=1.2, gid=lead[0])
-        if known and known.published:
-            system, values = next(iter(known.published.items()))
+        if on_all:
+            system, values = next(iter(on_all.items()))
             axes.axhline(values[index], color="#888888", linestyle=":", gid=f"published: {system}, all examples")
         for size, published in few_shot.items():
             if (value := published[index]) is not None:

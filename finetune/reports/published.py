@@ -4,9 +4,30 @@ from finetune.data.catalog import Known
 from finetune.display.tables import Table
 from finetune.reports.results import SCORES
 
-_Triple = tuple[float | None, float | None, float | None]
+_Triple = tuple[float | None, float | None, float | None]  # ROUGE-1, ROUGE-2 and the set's third score.
 
-_FEW_SHOT: dict[str, dict[int, _Triple]] = {"cnn_dailymail": {1000: (None, 19.35, None)}}
+_PEGASUS_MODELS = ("PEGASUS-large (C4)", "PEGASUS-large (HugeNews)", "PEGASUS-large (mixed)")
+# F1 of those models, after fine-tuning on the whole training part. Where the mixed model is left out, its score was
+# taken on text that was prepared in another way.
+_PEGASUS: dict[str, list[_Triple]] = {
+    "xsum": [(45.20, 22.06, 36.99), (47.21, 24.56, 39.25), (47.60, 24.83, 39.64)],
+    "cnn_dailymail": [(43.90, 21.20, 40.76), (44.17, 21.47, 41.11), (44.16, 21.56, 41.30)],
+    "newsroom": [(45.07, 33.39, 41.28), (45.15, 33.51, 41.33), (45.98, 34.20, 42.18)],
+    "multi_news": [(46.74, 17.95, 24.26), (47.52, 18.72, 24.91), (47.65, 18.75, 24.95)],
+    "gigaword": [(38.75, 19.96, 36.14), (39.12, 19.86, 36.24), (39.65, 20.47, 36.76)],
+    "wikihow": [(43.07, 19.70, 34.79), (41.35, 18.51, 33.42)],
+    "reddit_tifu": [(26.54, 8.94, 21.64), (26.63, 9.01, 21.60), (27.99, 9.81, 22.94)],
+    "big_patent": [(53.63, 33.16, 42.25), (53.41, 32.89, 42.07)],
+    "arxiv": [(44.70, 17.27, 25.80), (44.67, 17.18, 25.73), (44.21, 16.95, 25.67)],
+    "pubmed": [(45.49, 19.90, 27.69), (45.09, 19.56, 27.42), (45.97, 20.15, 28.25)],
+    "aeslc": [(37.69, 21.85, 36.84), (37.40, 21.22, 36.45), (37.68, 21.25, 36.51)],
+    "billsum": [(57.20, 39.56, 45.80), (57.31, 40.19, 45.82), (59.67, 41.58, 47.59)],
+}
+# Of PEGASUS-large, by the number of examples.
+_FEW_SHOT: dict[str, dict[int, _Triple]] = {
+    "xsum": {0: (19.27, 3.00, 12.72)},
+    "cnn_dailymail": {0: (32.90, 13.28, 29.38), 1000: (None, 19.35, None)},
+}
 _BERTSUM: dict[str, dict[str, _Triple]] = {
     "cnn_dailymail": {
         "oracle": (52.59, 31.24, 48.87),
@@ -37,17 +58,18 @@ _BERTSUM: dict[str, dict[str, _Triple]] = {
 
 
 def published_few_shot(known: Known | None) -> dict[int, _Triple]:
-    """ROUGE-1, ROUGE-2 and the set's third score, by the number of examples."""
-    if known is None:
-        return {}
-    zero_shot: dict[int, _Triple] = {0: known.published_zero_shot} if known.published_zero_shot else {}
-    return zero_shot | _FEW_SHOT.get(known.name, {})
+    """By the number of examples."""
+    return _FEW_SHOT.get(known.name, {}) if known else {}
+
+
+def published_on_all(known: Known | None) -> dict[str, _Triple]:
+    """By model."""
+    return dict(zip(_PEGASUS_MODELS, _PEGASUS.get(known.name, ()), strict=False)) if known else {}
 
 
 def published_table(known: Known) -> Table:
-    systems: list[tuple[str, str, _Triple]]
     systems = [("PEGASUS-large", f"{size:,}", scores) for size, scores in published_few_shot(known).items()]
-    systems += [(system, "all", scores) for system, scores in known.published.items()]
+    systems += [(system, "all", scores) for system, scores in published_on_all(known).items()]
     rows = [
         [system, size, *("" if score is None else f"{score:.2f}" for score in scores)]
         for system, size, scores in systems

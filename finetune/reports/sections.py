@@ -7,7 +7,7 @@ from typing import Any
 from finetune.display.tables import Table
 from finetune.evaluation.analyses import measure_rows
 from finetune.reports.comparison import Bar
-from finetune.reports.published import published_bertsum_table, published_table
+from finetune.reports.published import published_bertsum_table, published_on_all, published_table
 from finetune.reports.results import SCORES, ResultRow, Results, Run, lead_of
 from gapsum.runtime.batching import grouped
 
@@ -96,7 +96,7 @@ def published(run: Run) -> Iterator[tuple[str, Table]]:
         return
     if run.settings.get("system", "seq2seq") != "seq2seq" and (scores := published_bertsum_table(known)):
         yield "BERTSUM, from the Perl ROUGE,", scores
-    elif known.published:
+    elif published_on_all(known):
         yield "PEGASUS", published_table(known)
 
 
