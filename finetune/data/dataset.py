@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from finetune.data.catalog import Known, known_of, path_of, short_name
 from finetune.data.rows import SPLITS, ColumnSettings, Labelled, TableReader
 from finetune.data.source import Findings, examples_of, files_of, find_split_files
+from finetune.data.split import permutation
 from finetune.data.split_files import SplitFiles, file_groups, holds_rows, named, read_group
 from gapsum.io import formats, storage
 from gapsum.records import STDIN, Rejected
@@ -21,7 +22,7 @@ from gapsum.runtime.seeds import derived_seed
 if TYPE_CHECKING:
     from finetune.data.store import WrittenSplits
 
-__all__ = ["ColumnSettings", "Dataset", "Labelled", "check_dataset", "load_dataset", "notes", "read_labelled", "subset"]
+__all__ = ["ColumnSettings", "Dataset", "Labelled", "check_dataset", "load_dataset", "read_labelled", "subset"]
 
 _RECORD = "dataset.json"
 
@@ -33,22 +34,14 @@ class Dataset:
     name: str
     fingerprint: str  # Of the rows of each split, wherever and however they were stored.
     splits: dict[str, Sequence[Labelled]]  # Always train, validation and test; any may be empty.
-    findings: tuple[str, ...] = ()
+    # Lines for the user: the counts first. Those that need attention begin with "Warning:".
+    notes: tuple[str, ...] = ()
     folder: str = ""  # In the cache.
-
-
-def notes(dataset: Dataset) -> list[str]:
-    """Lines for the user: the counts first. Those that need attention begin with "Warning:"."""
-    return list(dataset.findings)
 
 
 def subset(size: int, count: int | None, seed: int) -> Sequence[int]:
     """The first `count` of a seeded order of `size` indices, so a larger subset holds a smaller. None is all."""
-    if count is None:
-        return range(size)
-    from finetune.data.split import permutation
-
-    return permutation(size, derived_seed("subset", seed))[:count].tolist()
+    return range(size) if count is None else permutation(size, derived_seed("subset", seed))[:count].tolist()
 
 
 def check_dataset(dataset: str, columns: ColumnSettings) -> None:
@@ -113,7 +106,7 @@ def _test_split(dataset: str, columns: ColumnSettings) -> Iterator[Labelled]:
     loaded = load_dataset(dataset, columns)
     if not loaded.splits["test"]:
         raise GapsumError(f"{dataset} has no test split. Name the file that you want read.")
-    for note in notes(loaded):
+    for note in loaded.notes:
         say(note)
     yield from loaded.splits["test"]
 

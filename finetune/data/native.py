@@ -71,9 +71,8 @@ def _read_splits(name: str, lists: Sequence[str]) -> dict[str, str]:
         split = str(split_of(file, os.path.dirname(file)))
         for line in filter(None, map(str.strip, read_lines(file))):
             # A story's file is named by the SHA-1 of its address.
-            splits[line if name == "wikihow" else hashlib.sha1(line.encode(), usedforsecurity=False).hexdigest()] = (
-                split
-            )
+            id = line if name == "wikihow" else hashlib.sha1(line.encode(), usedforsecurity=False).hexdigest()
+            splits[id] = split
     if lists and not splits:
         raise GapsumError(f"{lists[0]} lists no examples. Download it again.")
     return splits

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from xml.etree import ElementTree
 
 from finetune.data.rows import LabelledRow
+from finetune.data.split import permutation
 from gapsum.io import storage
 from gapsum.records import Rejected
 from gapsum.runtime.errors import GapsumError
@@ -18,8 +19,6 @@ _ILLUSTRATION = re.compile(r"((photo|graph|chart|map|table|drawing|diagram)s?[ ,
 
 def read_nyt(files: Sequence[str]) -> Iterator[LabelledRow | Rejected]:
     """Of the articles with an abstract, the newest tenth is for testing. Short abstracts are dropped after that."""
-    from finetune.data.split import permutation
-
     dated = []
     for file in files:
         root = _parsed(file)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from finetune.data.catalog import known_of
-from finetune.data.dataset import Dataset, Labelled, notes, subset
+from finetune.data.dataset import Dataset, Labelled, subset
 from finetune.training.settings import FinetuneSettings
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
@@ -58,7 +58,7 @@ class Splits:
     def describe(self, run: RunFolder) -> None:
         """Tell the user about the data, and record it with the run."""
         settings, known = self._settings, known_of(self._settings.dataset)
-        for note in notes(self.dataset):
+        for note in self.dataset.notes:
             say(note)
         description = {
             "name": self.dataset.name,

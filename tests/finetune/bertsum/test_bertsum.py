@@ -285,7 +285,7 @@ def test_nyt_is_split_by_date_and_scored_by_recall(tune, extractor, tmp_path):
         (f"{n:07}", f"Ba be.\nBi & bo {n}.") for n in (2, 0)
     ]
     assert dataset.splits["test"][0].references == ("ba " * 48 + "be\nbi",)
-    assert "under 50 words): 1" in " ".join(dataset.findings)
+    assert "under 50 words): 1" in " ".join(dataset.notes)
     run = tune("bertsum-ext", dataset=name)
     assert tested(run, "scores.json")["rouge1"] == evaluate(EvaluateSettings(file=run))["rouge1"] == pytest.approx(6)
     assert evaluate(EvaluateSettings(file=run, limited_recall=False))["rouge1"] == pytest.approx(100 * 2 * 3 / 55)

@@ -15,7 +15,7 @@ import pytest
 
 from finetune.data import store
 from finetune.data.catalog import known_of, short_name
-from finetune.data.dataset import ColumnSettings, Labelled, check_dataset, load_dataset, notes, read_labelled, subset
+from finetune.data.dataset import ColumnSettings, Labelled, check_dataset, load_dataset, read_labelled, subset
 from finetune.data.split import permutation
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
@@ -115,7 +115,7 @@ def test_files_that_are_not_read_are_named(tmp_path):
         write(tmp_path / name, rows(10, name))
     dataset = load(tmp_path)
     assert sizes(dataset) == (9, 1, 10)
-    assert "extra.csv, old/train.jsonl, test_predictions.jsonl" in "\n".join(notes(dataset))
+    assert "extra.csv, old/train.jsonl, test_predictions.jsonl" in "\n".join(dataset.notes)
     write(tmp_path / "train.csv", rows(10))
     with pytest.raises(GapsumError, match=r"train\.csv and .*train\.jsonl look like the same rows twice"):
         load(tmp_path)
@@ -130,7 +130,7 @@ def test_test_documents_that_occur_in_training_are_reported(tmp_path):
         "summary": "x",
     }
     write(tmp_path / "test.jsonl", [*rows(2, "test"), copy])
-    (warning,) = (note for note in notes(load(tmp_path)) if note.startswith("Warning"))
+    (warning,) = (note for note in load(tmp_path).notes if note.startswith("Warning"))
     assert "1 of the 3 test documents also occur in training (such as copy)" in warning
 
 
@@ -196,7 +196,7 @@ def test_line_parallel_files_keep_in_step(tmp_path, source, target):
     summaries.write_bytes(b"1\r\n\r\n3")
     dataset = load(tmp_path)
     assert pairs(dataset.splits["test"]) == [("One\u2028one.", "1"), ("Three.", "3")]
-    assert "Rows left out (the summary is empty): 1" in "\n".join(notes(dataset))
+    assert "Rows left out (the summary is empty): 1" in "\n".join(dataset.notes)
     assert [row.references for row in read_labelled(str(documents), USUAL)] == [("1",), (), ("3",)]
     summaries.write_text("1\n2\n\n")
     with pytest.raises(GapsumError, match=rf"{source}, line 2: the document is empty"):

@@ -16,7 +16,7 @@ import pytest
 from real_sets import SAMPLES, UNLABELLED
 
 from finetune.data.catalog import KNOWN
-from finetune.data.dataset import ColumnSettings, check_dataset, load_dataset, notes, read_labelled
+from finetune.data.dataset import ColumnSettings, check_dataset, load_dataset, read_labelled
 from gapsum.runtime.errors import GapsumError
 
 USUAL = ColumnSettings()
@@ -51,17 +51,17 @@ def test_stories_follow_the_lists_of_addresses(tmp_path):
     files = {f"cnn/stories/{hashlib.sha1(url.encode()).hexdigest()}.story": text for url, text in stories.items()}
     dataset = load("cnn_dailymail", tmp_path, files | {"all_test.txt": "http://a\nhttp://empty\n"})
     assert contents(dataset) == {"test": [("A caption . It rained!", "Rain .\nWet.")]}
-    assert sum(note.startswith("Rows left out") and "): 1 (" in note for note in notes(dataset)) == 2
+    assert sum(note.startswith("Rows left out") and "): 1 (" in note for note in dataset.notes) == 2
 
 
 def test_xsum_drops_share_buttons_and_keeps_empty_documents(tmp_path):
     head = "[SN]URL[SN]\nu\n\n[SN]TITLE[SN]\nt\n\n[SN]FIRST-SENTENCE[SN]\nFirst.\n\n[SN]RESTBODY[SN]\n"
     files = {"d/1.summary": head + "Share this with\nEmail\nOne.\n\nTwo.\n", "d/2.summary": head}
-    assert "the authors' splits are not used" in "\n".join(notes(load("xsum", tmp_path, files)))
+    assert "the authors' splits are not used" in "\n".join(load("xsum", tmp_path, files).notes)
     splits = {"XSum-TRAINING-DEV-TEST-SPLIT-90-5-5.json": '{"train": [],\n"validation": ["1"], "test": ["2"]}'}
     dataset = load("xsum", tmp_path, splits)
     assert contents(dataset) == {"validation": [("One.\nTwo.", "First.")], "test": [("", "First.")]}
-    assert "Rows kept with an empty document: 1" in "\n".join(notes(dataset))
+    assert "Rows kept with an empty document: 1" in "\n".join(dataset.notes)
 
 
 def test_wikihow_follows_its_authors_rules(tmp_path):
@@ -69,7 +69,7 @@ def test_wikihow_follows_its_authors_rules(tmp_path):
     table += "Long one,How to B,Short\nx\n"
     dataset = load("wikihow", tmp_path, {"wikihowAll.csv": table, "all_test.txt": "HowtoGo\nHowtoB\n"})
     assert contents(dataset) == {"test": [("Walk on slowly.\nThen rest there.", "Go.\nStop.")]}
-    assert sum(note.startswith("Rows left out") for note in notes(dataset)) == 2
+    assert sum(note.startswith("Rows left out") for note in dataset.notes) == 2
 
 
 def test_tifu_keeps_posts_with_a_summary(tmp_path):
@@ -77,7 +77,7 @@ def test_tifu_keeps_posts_with_a_summary(tmp_path):
     others = [{"selftext_without_tldr": "a"}, {"selftext_without_tldr": "b", "tldr": None}]
     dataset = load("reddit_tifu", tmp_path, {"tifu_all_tokenized_and_filtered.json": lines(*others, *posts)})
     assert [len(rows) for rows in dataset.splits.values()] == [8, 1, 1]
-    assert "Rows left out (the summary is empty): 2" in "\n".join(notes(dataset))
+    assert "Rows left out (the summary is empty): 2" in "\n".join(dataset.notes)
 
 
 @pytest.mark.parametrize(
