@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, deciding_values, setting
-from gapsum.io import folder as io_folder
 from gapsum.io import formats, storage
+from gapsum.io.folder import owned, require_same, require_unused
 from gapsum.records import CorpusFile, find_files
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import table_text
@@ -17,7 +17,7 @@ from gapsum.runtime.progress import say, warn
 from gapsum.training.costs import Cost, Planned
 from tokenizer.files import MODEL_FILE, damaged
 from tokenizer.ids import OFFSET, UNKNOWN
-from tokenizer.sample import Sample, sample_corpus
+from tokenizer.sample import sample_corpus
 from tokenizer.tokenizer import Tokenizer
 from tokenizer.vocabulary import LARGEST_VOCABULARY, SMALLEST_VOCABULARY, learn_vocabulary, text_size
 
@@ -81,7 +81,7 @@ def train_tokenizer(settings: TokenizerSettings) -> TokenizerReport:
     if report is not None:
         say(f"{settings.out} is already trained.")
         return report
-    with io_folder.owned(settings.out):
+    with owned(settings.out):
         return _finished(settings, files) or _train(settings, files)
 
 
@@ -105,17 +105,15 @@ def _finished(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> Token
     """The report of a finished folder, or None if training may go ahead. Any other folder is refused."""
     names = storage.list_names(settings.out)
     if RECORD_FILE not in names:
-        io_folder.require_unused(settings.out, "a tokenizer that this command trained")
+        require_unused(settings.out, "a tokenizer that this command trained")
         return None
-    path = storage.join(settings.out, RECORD_FILE)
-    record = storage.read_json(path)
-    formats.TOKENIZER.check(path, record)
+    record = formats.TOKENIZER.read(storage.join(settings.out, RECORD_FILE))
     try:
         stored = dict(record["settings"])
         report = formats.TOKENIZER_REPORT.load(TokenizerReport, record["report"])
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(settings.out, RECORD_FILE) from error
-    io_folder.require_same(settings.out, stored, _identity(settings, files))
+    require_same(settings.out, stored, _identity(settings, files))
     if MODEL_FILE not in names:
         return None
     if Tokenizer.load(settings.out).fingerprint != report.fingerprint:
@@ -156,7 +154,10 @@ def _train(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> Tokenize
     record = {**formats.TOKENIZER.header, "settings": _identity(settings, files)}
     record["report"] = formats.TOKENIZER_REPORT.dump(report)
     storage.write_json(storage.join(settings.out, RECORD_FILE), record)
-    _list_rejected(sample, settings.out)
+    if sample.rejected:
+        # Not by orjson, which refuses a file name that is not UTF-8.
+        lines = "".join(json.dumps(formats.REJECTED.dump(entry)) + "\n" for entry in sample.rejected)
+        storage.write_bytes(storage.join(settings.out, REJECTED_FILE), lines.encode())
     tokenizer.save(settings.out)
     return report
 
@@ -173,13 +174,6 @@ def _measure(tokenizer: Tokenizer, texts: Sequence[str]) -> dict[str, float]:
         "characters_per_token": sum(map(len, texts)) / tokens,
         "unknown_rate": sum(ids.count(UNKNOWN) for ids in encoded) / tokens,
     }
-
-
-def _list_rejected(sample: Sample, folder: str) -> None:
-    if sample.rejected:
-        # Not by orjson, which refuses a file name that is not UTF-8.
-        lines = "".join(json.dumps(formats.REJECTED.dump(record)) + "\n" for record in sample.rejected)
-        storage.write_bytes(storage.join(folder, REJECTED_FILE), lines.encode())
 
 
 def _run(settings: TokenizerSettings) -> None:

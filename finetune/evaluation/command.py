@@ -110,13 +110,19 @@ def _rows(path: str, settings: EvaluateSettings) -> Iterator[PredictionRow]:
     names = fold(settings.prediction_field), fold(settings.reference_field)
     # In a pipe, the command that writes the rows shows its own progress.
     with Progress("Scoring", None, "rows", shown=path != STDIN) as progress:
-        for file in prediction_files(path):
-            for record in read_records(file.path):
-                yield checked_row(record.fields, place(record.file, record.line), *names)
-                progress.advance()
+        for row in read_predictions(path, *names):
+            yield row
+            progress.advance()
 
 
-def prediction_files(path: str) -> list[CorpusFile]:
+def read_predictions(path: str, *columns: str) -> Iterator[PredictionRow]:
+    """Of a file, a run's folder or standard input. `columns` are those of the predictions and the references."""
+    for file in _prediction_files(path):
+        for record in read_records(file.path):
+            yield checked_row(record.fields, place(record.file, record.line), *columns)
+
+
+def _prediction_files(path: str) -> list[CorpusFile]:
     if path == STDIN and sys.stdin.isatty():
         raise GapsumError("Name a file of predictions or a run's folder, or pipe predictions in. See --help.")
     if predictions := _inside(path, "eval/test/predictions.jsonl", "predictions.jsonl"):
@@ -146,17 +152,16 @@ def _inside(path: str, *names: str) -> str | None:
 def _check(settings: EvaluateSettings) -> None:
     for path in (settings.file, settings.against):
         if path is not None:
-            prediction_files(path)
+            _prediction_files(path)
 
 
 def _print_result(settings: EvaluateSettings) -> None:
     load_stemmer_alone()
     result = evaluate(settings)
-    score_name = "Limited recall" if ScoringRules.of_signature(result["signature"]).limited_recall else "F1"
     if settings.json:
         print_json(result)
     else:
-        print(score_table(result, score_name))
+        print(score_table(result))
 
 
 COMMAND = Command(settings=EvaluateSettings, run=_print_result, check=_check)

@@ -2,16 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from finetune.data.rows import Labelled
 from gapsum.records import NoTextError, as_text
 from gapsum.runtime.errors import GapsumError
 
-if TYPE_CHECKING:
-    from finetune.data.dataset import Labelled
 
-
-def row_of(example: "Labelled", prediction: str) -> dict[str, Any]:
+def row_of(example: Labelled, prediction: str) -> dict[str, Any]:
     """`reference` is a string, a list where there are several, and absent where there is none."""
     row: dict[str, Any] = {"id": example.id, "document": example.document, "prediction": prediction}
     if references := example.references:

@@ -4,21 +4,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from finetune.evaluation.analyses import measure_rows
+from finetune.evaluation.scoring import ScoringRules
 from gapsum.runtime.output import table_text
 from gapsum.text.rouge import KINDS
 
 
-def score_table(result: Mapping[str, Any], score_name: str) -> str:
+def score_table(result: Mapping[str, Any]) -> str:
     count, empty = result["count"], result["empty_predictions"]
     heading = f"{count:,} {'summary' if count == 1 else 'summaries'}"
-    blocks = [f"{heading}; {empty:,} empty, scored as 0" if empty else heading, _scores(result, score_name)]
+    blocks = [f"{heading}; {empty:,} empty, scored as 0" if empty else heading, _scores(result)]
     if "against" in result:
         blocks.append(_comparison(result["against"]))
     blocks += [_analyses(result["analyses"], count), result["signature"]]
     return "\n\n".join(blocks)
 
 
-def _scores(result: Mapping[str, Any], score_name: str) -> str:
+def _scores(result: Mapping[str, Any]) -> str:
+    score_name = "Limited recall" if ScoringRules.of_signature(result["signature"]).limited_recall else "F1"
     rows = [["", score_name, "95% interval", "Precision", "Recall"]]
     for kind in KINDS:
         score, precision, recall = (f"{part[kind]:.2f}" for part in (result, result["precision"], result["recall"]))

@@ -124,8 +124,8 @@ class Scores:
                     f"The references differ between {self._places[number]} and {other._places[partner]} "
                     f"(rows are matched by {matched_by}). A paired test needs both systems on the same examples."
                 )
-        theirs = other._columns()[2][order]
-        differences = self._columns()[2] - theirs
+        theirs = other.by_row()[order]
+        differences = self.by_row() - theirs
         return {
             "matched_by": matched_by,
             **_by_kind(theirs.mean(axis=0)),

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from finetune.data.catalog import KNOWN, Known
 from finetune.reports.sweep_folder import Cell, SweepFolder, grid_text
 from gapsum.io import storage
@@ -69,8 +71,6 @@ class Run:
 
     def scores_by_document(self) -> Any:
         """An array of [documents, kinds], or None."""
-        import numpy as np
-
         path = self._test_file("rouge.npy")
         try:
             return np.load(io.BytesIO(storage.read_bytes(path))).astype(float) if storage.exists(path) else None

@@ -52,9 +52,7 @@ class SweepFolder:
         self.path = storage.absolute(path)
         self._file = storage.join(self.path, FILE)
         self.exists = storage.exists(self._file)
-        stored = storage.read_json(self._file) if self.exists else {}
-        if self.exists:
-            formats.SWEEP.check(self._file, stored)
+        stored = formats.SWEEP.read(self._file) if self.exists else {}
         # Where each label's data set or model comes from.
         self.datasets: dict[str, str] = stored.get("datasets", {})
         self.models: dict[str, str] = stored.get("models", {})

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from finetune.data.catalog import short_name
 from finetune.display.tables import as_csv
-from finetune.evaluation.command import prediction_files
+from finetune.evaluation.command import read_predictions
 from finetune.evaluation.human.key import (
     ANSWER_COLUMNS,
     KEY_FILE,
@@ -18,7 +18,7 @@ from finetune.evaluation.human.key import (
     SheetItem,
     StudyKey,
 )
-from finetune.evaluation.rows import PredictionRow, checked_row
+from finetune.evaluation.rows import PredictionRow
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
@@ -100,9 +100,7 @@ def _systems(arguments: Sequence[str]) -> dict[str, dict[str, PredictionRow]]:
         if name in systems or name == REFERENCE:
             raise GapsumError(f"The name '{name}' is taken. Give {path} another, as NAME={path}.")
         rows = systems[name] = {}
-        records = (record for file in prediction_files(path) for record in read_records(file.path))
-        for number, record in enumerate(records, 1):
-            row = checked_row(record.fields, place(record.file, record.line))
+        for number, row in enumerate(read_predictions(path), 1):
             if rows.setdefault(row.id or str(number), row) is not row:
                 raise GapsumError(f"{row.where}: the id '{row.id}' occurs twice. Give each row its own.")
     return systems

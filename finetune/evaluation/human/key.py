@@ -42,7 +42,6 @@ class StudyKey:
     def load(cls, folder: str) -> Self:
         if not storage.exists(path := storage.join(folder, KEY_FILE)):
             raise GapsumError(f"{folder} has no {KEY_FILE}. Give the --out of `gapsum human export`.")
-        stored = storage.read_json(path)
-        formats.HUMAN_STUDY.check(path, stored)
+        stored = formats.HUMAN_STUDY.read(path)
         items = {code: formats.HUMAN_ITEM.load(SheetItem, item) for code, item in stored["items"].items()}
         return formats.HUMAN_KEY.load(cls, stored | {"items": items})
