@@ -10,11 +10,13 @@ from gapsum.io import storage
 from gapsum.records import Document, find_files, read_documents
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say
+from gapsum.text.sentences import check_language
 from pretrain.gaps.example import SCORED_STRATEGIES, ScoredStrategy
 from pretrain.gaps.scorer import SCORER_HELP, Scorer, lasting_scorer
 from pretrain.sharding.job import ShardJob
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.manifest import read_manifest
+from tokenizer.tokenizer import Tokenizer
 
 _LEAST_WINDOW = 16
 
@@ -77,9 +79,6 @@ def shard_with(settings: ShardSettings, pipeline: Pipeline) -> ShardFolder:
 
 
 def _checked_job(settings: ShardSettings) -> ShardJob:
-    from gapsum.text.sentences import check_language
-    from tokenizer.tokenizer import Tokenizer
-
     check_language(settings.language)
     files = find_files(settings.corpus, settings.max_files)
     require_rereadable(files)

@@ -4,7 +4,7 @@ import functools
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cluster.ray_data.inputs import InputPlan, Stamp, plan_for
 from cluster.ray_data.job import REJECTED_FILE, JobRecord, Pipeline, ResumableJob, Run
@@ -16,9 +16,7 @@ from pretrain.sharding.sources import FileSource, HeldOutSource, group_of, split
 from pretrain.sharding.state import FolderState
 from pretrain.sharding.worker import TarMaker
 from pretrain.shards.manifest import JOB_FOLDER, SPLITS, TOKENIZER_FOLDER, Tar, read_manifest, sha256_of, write_manifest
-
-if TYPE_CHECKING:
-    from tokenizer.tokenizer import Tokenizer
+from tokenizer.tokenizer import Tokenizer
 
 VALIDATION_BYTES = 8 << 20
 # Only for the progress bar, which counts the input as stored while the workers count text.
@@ -31,7 +29,7 @@ class ShardJob(ResumableJob):
     RECORD_FILE, REFUSAL_FILE = f"{JOB_FOLDER}/job.json", f"{JOB_FOLDER}/refused.json"
 
     def __init__(
-        self, out: str, settings: Mapping[str, Any], files: list[CorpusFile], tokenizer: "Tokenizer", scorer: str | None
+        self, out: str, settings: Mapping[str, Any], files: list[CorpusFile], tokenizer: Tokenizer, scorer: str | None
     ) -> None:
         self.state = FolderState(storage.absolute(out))
         self._journal, self._tokenizer, self._scorer = self.state.journal, tokenizer, scorer

@@ -16,6 +16,7 @@ from pretrain.shards.balance import mean_lengths
 from pretrain.shards.manifest import TOKENIZER_FOLDER, Tar
 from pretrain.shards.member import encode_example
 from pretrain.shards.tar import write_tar
+from tokenizer.tokenizer import Tokenizer
 
 # Text is scored in portions, so that a worker's memory does not grow with the size of a tar.
 _PORTION_BYTES = 2 << 20
@@ -26,8 +27,7 @@ _LENGTH_BLUR = 32
 
 class TarMaker:
     def __init__(self, folder: str, settings: Mapping[str, Any], scorer: str | None = None) -> None:
-        from pretrain.sharding.examples.maker import ExampleMaker
-        from tokenizer.tokenizer import Tokenizer
+        from pretrain.sharding.examples.maker import ExampleMaker  # It imports numba.
 
         require_visible(folder, TOKENIZER_FOLDER)
         self._folder, self._seed = folder, settings["seed"]

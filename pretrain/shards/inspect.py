@@ -15,6 +15,8 @@ from pretrain.gaps.counting import gap_count, rank_order
 from pretrain.gaps.example import Example, Strategy
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.manifest import SPLITS, Split, read_manifest
+from tokenizer.ids import UNKNOWN
+from tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -60,9 +62,6 @@ class Inspection:
 
 def inspect(settings: InspectSettings) -> Inspection:
     """A shard folder's counts, the statistics of a sample, and a few examples with their gaps."""
-    from tokenizer.ids import UNKNOWN
-    from tokenizer.tokenizer import Tokenizer
-
     shards, split, rng = ShardFolder(settings.shards), settings.split, random.Random(settings.seed)
     strategy = settings.strategy or (*shards.strategies, "lead")[0]
     if strategy not in (*shards.strategies, "lead", "random"):

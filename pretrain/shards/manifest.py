@@ -70,8 +70,8 @@ def read_manifest(folder: str) -> dict[str, Any]:
     return manifest
 
 
-def tars_of(manifest: Mapping[str, Any], splits: Sequence[Split] = SPLITS) -> Iterator[Tar]:
-    for split in splits:
+def tars_of(manifest: Mapping[str, Any]) -> Iterator[Tar]:
+    for split in SPLITS:
         columns = manifest["tars"][split]
         yield from map(Tar, *(columns[key] for key in Tar._fields if key in columns))
 
