@@ -131,8 +131,9 @@ def test_kills_change_nothing_on_s3_under_stage_3(s3, shards, tmp_path):
     bucket, rng, settings = s3.new_bucket(), random.Random(5), {"zero_stage": 3}
     calls = usual_calls(shards, f"{bucket}/counted", tmp_path / "notes", **settings)
     settings |= {"steps": 30}
-    train(shards, tmp_path / "whole", **settings).wait(0)
     stored = s3.upload(shards, f"{bucket}/shards")
+    # From the store too, since local shards are dealt to the ranks in another way, and dropout draws by rank.
+    train(stored, tmp_path / "whole", **settings).wait(0)
     for phase, victim in [("commit", "rank"), ("flush", "rank"), ("validation", "launcher"), ("save", "rank")]:
         kill_once(stored, f"{bucket}/run", phase, victim, calls, rng, tmp_path / "note", **settings)
     assert "Resuming at step" in train(stored, f"{bucket}/run", **settings).wait(0).said
@@ -257,9 +258,10 @@ def test_of_two_jobs_on_one_folder_one_is_refused(request, shards, undisturbed, 
     assert_same_run(s3.download(out, tmp_path / "run") if s3 else out, undisturbed)
 
 
-def test_a_store_that_goes_down_ends_all_ranks_with_one_message(s3, shards, undisturbed, tmp_path):
+def test_a_store_that_goes_down_ends_all_ranks_with_one_message(s3, shards, tmp_path):
     bucket = s3.new_bucket()
     stored, down = s3.upload(shards, f"{bucket}/shards"), []
+    train(stored, undisturbed := tmp_path / "whole").wait(0)
 
     def interfere(request):
         if request.method == "PUT" and "/step-9/" in request.path:
