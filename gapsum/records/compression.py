@@ -17,6 +17,8 @@ COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _CHUNK_BYTES = 1 << 17
 # pzstd opens its files with one, and xopen does not know it for zstd.
 _SKIPPABLE_FRAME = re.compile(rb"[\x50-\x5f]\x2a\x4d\x18")
+# xopen takes these three letters alone for bzip2, but a text may begin with them.
+_ONLY_LIKE_BZIP2 = re.compile(rb"BZh(?![1-9](1AY&SY|\x17rE8P))")
 
 
 class Chunks(io.RawIOBase):
@@ -71,13 +73,14 @@ def decompressed(stored: Chunks, path: str) -> Chunks:
     from xopen import xopen
 
     start, stream = stored.peek(10), stored.buffered()
-    # Without threads, no other program is started.
-    plain = xopen(stream, "rb", threads=0, format="zst" if _SKIPPABLE_FRAME.match(start) else None)
-    if plain is not stream:
-        return Chunks(_checked(plain, path))
+    if not _ONLY_LIKE_BZIP2.match(start):
+        # Without threads, no other program is started.
+        plain = xopen(stream, "rb", threads=0, format="zst" if _SKIPPABLE_FRAME.match(start) else None)
+        if plain is not stream:
+            return Chunks(_checked(plain, path))
     if len(start) < 10 and path.lower().endswith(COMPRESSED_SUFFIXES):  # Shorter than any whole archive.
         raise GapsumError(f"{place(path)} is cut off: it has only {len(start)} bytes. Copy or download it again.")
-    return Chunks(chunks_of(plain))
+    return Chunks(chunks_of(stream))
 
 
 def _checked(plain: IO[bytes], path: str) -> Iterator[bytes]:

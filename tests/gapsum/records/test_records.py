@@ -165,6 +165,10 @@ def test_joined_archives_are_read_whole_and_cut_ones_are_named(write, kind):
             texts(write(f"cut.jsonl.{kind}", (first + second)[:end]))
 
 
+def test_a_text_may_open_with_the_letters_of_bzip2(write):
+    assert texts(write("a.txt", b"BZh9 is a postcode.")) == ["BZh9 is a postcode."]
+
+
 def test_zstd_may_open_with_a_skippable_frame(write):
     content = b"\x50\x2a\x4d\x18\x02\0\0\0ab" + zstandard.compress(as_jsonl(TEXTS).encode())
     assert texts(write("a.jsonl.zst", content)) == TEXTS
