@@ -1,6 +1,6 @@
 """What gapsum needs from a scheduler."""
 
-import importlib
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ Handle = Mapping[str, Any]
 State = Literal["waiting", "running", "finished", "failed", "cancelled", "unknown"]
 LIVE: tuple[State, ...] = ("waiting", "running")
 
-_EXECUTORS = {"slurm": "cluster.slurm.executor:Slurm", "ray": "cluster.ray_jobs.executor:RayJobs"}
+EXECUTORS = {"slurm": "cluster.slurm.executor:Slurm", "ray": "cluster.ray_jobs.executor:RayJobs"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,5 +78,4 @@ def read_log(path: str) -> str:
 
 
 def executor_class(name: str) -> type[Executor[Any]]:
-    module, attribute = _EXECUTORS[name].split(":")
-    return getattr(importlib.import_module(module), attribute)
+    return pkgutil.resolve_name(EXECUTORS[name])

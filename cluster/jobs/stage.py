@@ -137,5 +137,5 @@ def with_resources(stage: Stage, defaults: Resources) -> Stage:
 
 
 def ranks_on_each_node(stage: Stage) -> int:
-    """For a training stage: its --processes, or else one for each GPU."""
-    return int(stage.parsed[1].processes or stage.resources.gpus or 1)
+    """Training has its --processes, or else one for each GPU. Any other command is one process."""
+    return int(stage.parsed[1].processes or stage.resources.gpus or 1) if stage.kind == "ranks" else 1

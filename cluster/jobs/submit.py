@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from cluster.jobs.executor import LIVE, SubmitSettings, executor_class
+from cluster.jobs.executor import EXECUTORS, LIVE, SubmitSettings, executor_class
 from cluster.jobs.resources import Resources
 from cluster.jobs.stage import Stage, check_stages, expanded, ranks_on_each_node, unfinished, with_resources
 from cluster.jobs.submission import Submission
@@ -71,7 +71,7 @@ def _require_usable(stage: Stage, flags: Resources) -> None:
 
 def _check_ranks(stages: Sequence[Stage]) -> None:
     for stage in stages:
-        if stage.kind == "ranks" and 0 < (gpus := stage.resources.gpus or 0) < ranks_on_each_node(stage):
+        if 0 < (gpus := stage.resources.gpus or 0) < ranks_on_each_node(stage):
             raise GapsumError(f"{stage.name}: --processes is more than the {gpus} GPU(s) on each node. Leave it out.")
 
 
@@ -83,8 +83,8 @@ def _with_profile(executor_name: str, settings: SubmitSettings) -> SubmitSetting
     if path is None:
         return settings
     tables = read_toml(path)
-    if stray := [key for key, value in tables.items() if key not in ("slurm", "ray") or not isinstance(value, dict)]:
-        raise GapsumError(f"{path}: '{stray[0]}' must stand under [slurm] or [ray].")
+    if stray := [key for key, value in tables.items() if key not in EXECUTORS or not isinstance(value, dict)]:
+        raise GapsumError(f"{path}: '{stray[0]}' must stand under [{'] or ['.join(EXECUTORS)}].")
     changes: dict[str, Any] = {}
     for name, value in checked_table(tables.get(executor_name, {}), type(settings), path).items():
         if name in _NOT_IN_A_PROFILE:

@@ -114,7 +114,7 @@ class RayJobs(Executor[RaySettings]):
 
     def _work(self, stage: Stage, workplace: str) -> Work:
         asked, settings = stage.resources, stage.parsed[1]
-        nodes, ranks = asked.nodes or 1, ranks_on_each_node(stage) if stage.kind == "ranks" else 1
+        nodes, ranks = asked.nodes or 1, ranks_on_each_node(stage)
         resources: dict[str, float] = {"CPU": asked.cpus or ranks}
         if asked.gpus:
             resources["GPU"] = asked.gpus

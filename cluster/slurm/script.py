@@ -35,7 +35,7 @@ class Batch:
 
 def batches_of(stages: Sequence[Stage], largest_array: int, at_once: int) -> list[Batch]:
     def likeness(stage: Stage) -> object:
-        shape = (stage.resources, stage.kind, _tasks_on_each_node(stage))
+        shape = (stage.resources, stage.kind, ranks_on_each_node(stage))
         return (stage.family, stage.after, stage.despite_failures, shape) if stage.family else stage.name
 
     batches: list[Batch] = []
@@ -50,12 +50,8 @@ def batches_of(stages: Sequence[Stage], largest_array: int, at_once: int) -> lis
     return batches
 
 
-def _tasks_on_each_node(stage: Stage) -> int:
-    return ranks_on_each_node(stage) if stage.kind == "ranks" else 1
-
-
 def _cpus_of_a_task(stage: Stage) -> int | None:
-    return stage.resources.cpus and max(stage.resources.cpus // _tasks_on_each_node(stage), 1)
+    return stage.resources.cpus and max(stage.resources.cpus // ranks_on_each_node(stage), 1)
 
 
 def dependency(batch: Batch, batches: Sequence[Batch], ids: Mapping[str, str]) -> str:
@@ -93,7 +89,7 @@ class Scripts:
             "--account": settings.account,
             "--array": batch.is_array and f"0-{len(batch.stages) - 1}%{self.at_once}",
             "--nodes": asked.nodes,
-            "--ntasks-per-node": _tasks_on_each_node(stage),
+            "--ntasks-per-node": ranks_on_each_node(stage),
             "--cpus-per-task": _cpus_of_a_task(stage),
             "--gres": asked.gpus and ":".join(filter(None, ["gpu", settings.gpu_type, str(asked.gpus)])),
             "--mem": asked.memory and f"{max(-(-bytes_of(asked.memory) >> 20), 1)}M",

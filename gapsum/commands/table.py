@@ -1,6 +1,6 @@
 """The table of commands. A command's module is named by a string, and imported only when it is called."""
 
-import importlib
+import pkgutil
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -62,9 +62,7 @@ def command_name(arguments: Sequence[str]) -> str | None:
 
 def load(name: str) -> "Command[Any]":
     """Import the command of that name."""
-    module, attribute = COMMANDS[name][0].split(":")
-    command: Command[Any] = getattr(importlib.import_module(module), attribute)
-    return command
+    return pkgutil.resolve_name(COMMANDS[name][0])
 
 
 def parse(arguments: Sequence[str]) -> tuple["Command[Any]", Any]:
