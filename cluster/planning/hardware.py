@@ -9,16 +9,6 @@ from gapsum.doctor.report import Report
 from gapsum.runtime.devices import DEVICES
 from gapsum.runtime.errors import GapsumError
 
-# GB/s that a rank reaches: in its memory, and as an all-reduce's bus bandwidth within a node and across nodes.
-BANDWIDTHS = {
-    "h100": (2700, 370, 320),
-    "h200": (3900, 370, 320),
-    "a100": (1650, 230, 160),
-    "a100-40": (1250, 230, 160),
-    "l40s": (700, 20, 20),
-    "cpu": (10, 1, 1),
-}
-
 
 @dataclass(frozen=True)
 class Hardware:
@@ -32,7 +22,7 @@ class Hardware:
 
 def assumed_hardware(device: str, memory: str | None, tflops: float | None) -> Hardware:
     memory, peak = memory or DEVICES[device].memory, (tflops or DEVICES[device].tflops) * 1e12
-    own, within, across = BANDWIDTHS[device]
+    own, within, across = DEVICES[device].bandwidths
     rates = Rates(COMPILED_SHARE * peak, EAGER_SHARE * peak, own * 1e9, within * 1e9, across * 1e9)
     assumptions = [
         f"Within a pass, each {device} reaches {COMPILED_SHARE:.0%} of {peak / 1e12:g} TFLOP/s if compiled and "
