@@ -9,9 +9,8 @@ import torch
 
 from gapsum.doctor.diagnosis import NETWORK_REMEDY, first_report, judge_bandwidth, judge_speeds, shape_of
 from gapsum.doctor.machine import first_line, this_machine
-from gapsum.doctor.probes import bus_bandwidth, folder_faults
+from gapsum.doctor.probes import RollCall, bus_bandwidth, folder_faults
 from gapsum.doctor.report import Report, Speed
-from gapsum.doctor.roll_call import RollCall
 from gapsum.doctor.settings import DoctorSettings
 from gapsum.io import storage
 from gapsum.runtime.errors import AlreadyReportedError, GapsumError, JobFailedError
@@ -121,7 +120,10 @@ def _speed(preset: str, world: World, steps: int) -> Speed | tuple[str, str]:
 
 def _tell(report: Report, settings: DoctorSettings, place: Place) -> None:
     if place.rank == 0:
-        print_json(report.as_json()) if settings.json else print(report.as_text(), flush=True)
+        if settings.json:
+            print_json(report.as_json())
+        else:
+            print(report.as_text(), flush=True)
         if settings.out:
             storage.write_json(settings.out, report.as_json())
 
