@@ -128,9 +128,8 @@ def _lines(row: dict[str, Any]) -> Sequence[str]:
     if row["pays_up_to"]:
         lines.append(f"More ranks pay up to {row['pays_up_to']:,}")
     for option in row["memory"]:
-        marks = ["the run's stage"] * (option["zero_stage"] == row["zero_stage"]) + ["does not fit"] * (
-            not option["fits"]
-        )
+        marks = ["the run's stage"] if option["zero_stage"] == row["zero_stage"] else []
+        marks += [] if option["fits"] else ["does not fit"]
         lines.append(
             f"ZeRO {option['zero_stage']}: {option['memory_bytes'] / 1e9:5.1f} GB on each rank, micro-batches of "
             f"{option['micro_batch_tokens']:,} tokens" + (f" ({'; '.join(marks)})" if marks else "")

@@ -43,10 +43,8 @@ def ray_pipeline(
     cpus = workers or usable_cpus()
     with ray_session(address, cpus=cpus, store_bytes=2 * _most_batches(cpus) * batch_bytes) as cluster_cpus:
         pipeline = _Pipeline(make_worker, workers or cluster_cpus, expected_batches)
-        try:
+        with contextlib.closing(pipeline):
             yield pipeline.run
-        finally:
-            pipeline.close()
 
 
 def _reader_count(workers: int) -> int:

@@ -32,15 +32,15 @@ class RunSettings(Placement):
 def run(settings: RunSettings) -> None:
     """Run the recipe's unfinished stages here, or hand them to the scheduler that `settings.on` names."""
     if settings.on != "local" and not settings.dry_run:
-        return submit_command(
-            settings.on, ["run", *as_arguments(dataclasses.replace(settings, on="local"))], settings.profile
-        )
+        arguments = as_arguments(dataclasses.replace(settings, on="local"))
+        submit_command(settings.on, ["run", *arguments], settings.profile)
+        return
     stages, to_run = _stages(settings), _checked(settings)
     if settings.dry_run:
         for stage in to_run:
             after = f", after {', '.join(stage.after)}" if stage.after else ""
             print(f"# {stage.name}{after}\ngapsum {shlex.join(stage.arguments)}")
-        return None
+        return
     if skipped := len(stages) - len(to_run):
         say(f"{skipped:,} of the {len(stages):,} stages are finished.")
     with owned(settings.out):
@@ -48,7 +48,6 @@ def run(settings: RunSettings) -> None:
     if failures:
         causes = "".join(f"\n  {name}: {cause}" for name, cause in failures.items())
         raise JobFailedError(f"These stages failed. The same command tries them again.{causes}")
-    return None
 
 
 def _stages(settings: RunSettings, record: bool = False) -> list[Stage]:

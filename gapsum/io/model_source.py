@@ -2,20 +2,18 @@
 
 import atexit
 import contextlib
-import fnmatch
 import functools
 import os
 import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
 from typing import Any
 
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError, MissingInputError
 
-TOKENIZER_FILES = ("*.json", "*.model", "*.txt")
+_TOKENIZER_SUFFIXES = (".json", ".model", ".txt")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -49,13 +47,9 @@ def _fetched(source: str, weights: bool) -> str:
     folder = tempfile.mkdtemp(prefix="gapsum-model-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     for name in storage.list_names(source):
-        if _matches(name, [*TOKENIZER_FILES, *(["*.safetensors", "*.bin"] if weights else [])]):
+        if name.endswith(_TOKENIZER_SUFFIXES) or (weights and name.endswith((".safetensors", ".bin"))):
             storage.copy_file(storage.join(source, name), os.path.join(folder, name))
     return folder
-
-
-def _matches(name: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
 
 
 @functools.cache
@@ -67,8 +61,9 @@ def _from_hub(name: str, weights: bool) -> str:
         with contextlib.nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
             return str(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
 
+    tokenizer_files = [f"*{suffix}" for suffix in _TOKENIZER_SUFFIXES]
     try:
-        folder = download(*TOKENIZER_FILES, *(["model*.safetensors"] if weights else []))
+        folder = download(*tokenizer_files, *(["model*.safetensors"] if weights else []))
         if weights and not any(file.endswith(".safetensors") for file in os.listdir(folder)):
             download("pytorch_model*.bin")
     except Exception as error:  # The hub's client raises its own classes and those of its HTTP library.

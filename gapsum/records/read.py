@@ -16,17 +16,20 @@ _HOPELESS_RECORDS = 1000  # A file that opens with this many records and no text
 
 def read_records(path: str) -> Iterator[Record]:
     """The records of a file, with all their columns. The first bad one raises GapsumError."""
-    for item in _items(path, ()):
+    for item in scan_records(path, ()):
         if isinstance(item, Rejected):
             raise item.error()
         yield item
 
 
-def scan_records(path: str, header_names: Sequence[str]) -> Iterator[Record | Rejected]:
-    """Every record with all its columns, or why it is bad. `header_names` help to find a table's header."""
+def scan_records(path: str, header_names: Sequence[str], *, one_column: bool = False) -> Iterator[Record | Rejected]:
+    """Every record, or why it is bad. `header_names` help to find a table's header.
+
+    With `one_column`, Parquet gives only the first of them that it has, and is spared reading the others.
+    """
     with open_source(path) as source:
         reader = choose_reader(source, header_names)
-        yield from reader(source, () if reader is read_parquet else header_names)  # Parquet would keep one column.
+        yield from reader(source, () if reader is read_parquet and not one_column else header_names)
 
 
 def read_lines(path: str) -> Iterator[str]:
@@ -65,14 +68,9 @@ def read_documents(
         warn(f"{place(path)}: the text of every record is empty.")
 
 
-def _items(path: str, wanted: Sequence[str]) -> Iterator[Record | Rejected]:
-    with open_source(path) as source:
-        yield from choose_reader(source, wanted)(source, wanted)
-
-
 def _documents(path: str, names: tuple[str, ...], others: Sequence[str]) -> Iterator[Document | Rejected]:
     settled = False
-    for item in scan_records(path, names) if others else _items(path, names):
+    for item in scan_records(path, names, one_column=not others):
         if isinstance(item, Rejected):
             yield item
             continue

@@ -22,7 +22,10 @@ def print_json_lines(rows: Iterable[Any], *, flush: bool = False) -> None:
     """In UTF-8 whatever the locale. With `flush`, the reader has each row at once."""
     binary = getattr(sys.stdout, "buffer", None)  # A notebook's has none.
     for row in rows:
-        binary.write(json_line(row)) if binary else sys.stdout.write(json_line(row).decode())
+        if binary:
+            binary.write(json_line(row))
+        else:
+            sys.stdout.write(json_line(row).decode())
         if flush:
             sys.stdout.flush()
 
