@@ -3,9 +3,8 @@
 import hashlib
 from typing import Any
 
-from cluster.ray_data.job import Pipeline, on_ray, warn_of_rejected
-
 from cluster.ray_data.inputs import require_rereadable
+from cluster.ray_data.job import Pipeline, on_ray, warn_of_rejected
 from gapsum.commands.command import Command
 from gapsum.commands.settings import deciding_values
 from gapsum.commands.table import parse

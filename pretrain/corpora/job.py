@@ -6,9 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from cluster.ray_data.job import REJECTED_FILE, Pipeline, ResumableJob, Run
-
 from cluster.ray_data.inputs import InputPlan, plan_for
+from cluster.ray_data.job import REJECTED_FILE, Pipeline, ResumableJob, Run
 from gapsum.io import formats, storage
 from gapsum.io.folder import require_unused
 from gapsum.records import CorpusFile

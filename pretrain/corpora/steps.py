@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import orjson
-from cluster.ray_data.job import require_visible
 
 from cluster.ray_data.inputs import accepted
+from cluster.ray_data.job import require_visible
 from gapsum.io import storage
 from gapsum.runtime.batching import batched
 from gapsum.runtime.errors import JobFailedError

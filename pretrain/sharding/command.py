@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from cluster.ray_data.job import Pipeline, on_ray, warn_of_rejected
-
 from cluster.ray_data.inputs import require_rereadable
+from cluster.ray_data.job import Pipeline, on_ray, warn_of_rejected
 from gapsum.commands.command import Command, imported_later
 from gapsum.commands.settings import Settings, deciding_values, setting
 from gapsum.io import storage

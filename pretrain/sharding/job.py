@@ -6,9 +6,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from cluster.ray_data.job import REJECTED_FILE, JobRecord, Pipeline, ResumableJob, Run
-
 from cluster.ray_data.inputs import InputPlan, Stamp, plan_for
+from cluster.ray_data.job import REJECTED_FILE, JobRecord, Pipeline, ResumableJob, Run
 from gapsum.io import formats, storage
 from gapsum.records import CorpusFile
 from gapsum.runtime.errors import GapsumError

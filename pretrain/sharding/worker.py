@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cluster.ray_data.job import require_visible
-
 from gapsum.io import storage
 from gapsum.runtime.batching import batched
 from pretrain.gaps.scorer import Scorer

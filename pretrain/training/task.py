@@ -112,9 +112,8 @@ class PretrainTask(Task):
         names = ["validation_loss", *(f"validation_loss_{term.name}" for term in self.terms[1:])]
         found = list(zip(names, sums, divisors, strict=True))
         if len(by_corpus) > 1:
-            found += [
-                (f"validation_loss/{n}", *it[:, 0].tolist()) for n, it in zip(self._corpora, by_corpus, strict=True)
-            ]
+            for name, (own_sums, own_divisors) in zip(self._corpora, by_corpus, strict=True):
+                found.append((f"validation_loss/{name}", own_sums[0].item(), own_divisors[0].item()))
         shown = world.is_first and most and self._has_gaps
         samples = world.together(lambda: self._samples(model, ends[-1]) if shown else [])
         return Validation({name: total / divisor for name, total, divisor in found if divisor}, samples)

@@ -58,6 +58,13 @@ def test_large_on_256_ranks_with_the_defaults(pretrain, rehearse, tmp_path):
     assert (tmp_path / "run/checkpoints/step-52/checkpoint.json").exists()
 
 
+def test_muon_and_the_guards_keep_the_modern_family_within_the_same_limits(pretrain):
+    figures = pretrain(16, 4, *SMALL, "--preset=modern-tiny")
+    assert_steady(figures)
+    assert "with fused-attention, compiling, cuda-graphs" in figures["said"] and "Warning" not in figures["said"]
+    assert 0 < figures["optimizer_kernels"] <= 300
+
+
 def test_large_on_8_ranks_exchanges_once_for_all_its_passes(pretrain):
     figures = pretrain(8, 4, "--preset=large", "--no-compile")
     assert_like_large(figures)

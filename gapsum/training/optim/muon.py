@@ -17,7 +17,7 @@ _COEFFICIENTS, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 _ITERATED_IN = {"cpu": torch.float32, "cuda": torch.bfloat16}
 
 
-def hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
+def hidden_matrices(model: nn.Module) -> set[Tensor]:
     """The weights of attention and feed-forward layers: not a table, and not a layer that gives logits or a score."""
     outputs = {getattr(module, "get_output_embeddings", lambda: None)() for module in model.modules()}
     layers = (module for module in model.modules() if isinstance(module, nn.Linear) and module not in outputs)

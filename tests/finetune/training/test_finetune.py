@@ -1,6 +1,7 @@
 import json
 import math
 import random
+import shutil
 import signal
 
 import pytest
@@ -10,7 +11,7 @@ from prose import documents, sentence, write_jsonl
 from ranks import run_on_ranks
 from real_sets import SAMPLES
 from safetensors.torch import load_file
-from tiny import assert_same_weights, flags, losses, metrics, weights
+from tiny import TINY, assert_same_weights, flags, losses, metrics, weights
 from torch.nn import functional
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, BartConfig, T5Config
 
@@ -19,6 +20,7 @@ from finetune.training import testing
 from finetune.training.command import FinetuneSettings, finetune
 from finetune.training.task import FinetuneTask
 from gapsum import GapsumError
+from gapsum.cli import main
 from gapsum.training.task import Validation
 
 QUICK = {"batch_size": 4, "steps": 4, "log_every": 1, "target_tokens": 24, "learning_rate": 0.01}
@@ -256,3 +258,48 @@ def test_every_real_sample_takes_a_step(tune, real_data, tmp_path, sample):
     run = tune(dataset=dataset, examples=1, steps=1, validation_examples=1, test_examples=1, beams=1)
     assert math.isfinite(*losses(run))
     assert not torch.equal(weights(run)["model.shared.weight"], random_pegasus(rows=1103).model.shared.weight)
+
+
+def stored_settings(run):
+    return json.loads((run / "config.json").read_text())["settings"]
+
+
+def test_a_modern_model_is_tuned_with_its_optimizer_and_summarizes_as_in_transformers(tune, small_shards, tmp_path):
+    start, options = tmp_path / "start", flags(**TINY, preset="modern-tiny", steps=3, decoder_layers=2)
+    assert main(["pretrain", str(small_shards), "--out", str(start), *options]) == 0
+    run = tune(init=start, min_tokens=6, target_tokens=7, schedule="cosine", clip_norm=1)
+    assert stored_settings(run)["optimizer"] == "muon"
+    assert losses(run, "epoch") == pytest.approx([step / 3 for step in range(1, 5)], abs=1e-6)
+    model, reader = AutoModelForSeq2SeqLM.from_pretrained(run / "model"), AutoTokenizer.from_pretrained(run / "model")
+    assert (type(model).__name__, model.config.decoder.num_hidden_layers) == ("T5GemmaForConditionalGeneration", 2)
+    text = rows(1, 7)[0]["document"]
+    expected = reader.decode(model.generate(**reader(text, return_tensors="pt"))[0], skip_special_tokens=True)
+    assert expected and Summarizer(run)(text).split() == expected.split()
+    shutil.rmtree(start)
+    assert len(losses(tune(init=start, min_tokens=6, target_tokens=7, schedule="cosine", clip_norm=1, steps=5))) == 5
+
+
+def test_a_rate_that_is_given_alone_stays_adafactors(tune, data):
+    start = tune(optimizer="adamw", learning_rate=1e-4)
+    given = {"dataset": data, "out": start.parent / "next", "init": start}
+    assert FinetuneSettings(**given).optimizer == "adamw"
+    assert FinetuneSettings(**given, learning_rate=0.01).optimizer == "adafactor"
+
+
+def test_a_modern_model_from_nothing_cools_down_in_a_branch(tune, small_tokenizer):
+    settings = {"start": None, "tokenizer": small_tokenizer, "preset": "modern-tiny", "warmup_steps": 1}
+    settings |= {"schedule": "wsd", "validate_every": 2, "save_every": 2}
+    stable = tune("stable", **settings, steps=5)
+    branch = tune("branch", **settings, cool_down_from=stable / "checkpoints" / "step-2", cool_down_steps=2)
+    assert metrics(branch) == metrics(tune("planned", **settings, steps=4, cool_down_steps=2))
+    assert (branch / "eval" / "test" / "scores.json").exists()
+
+
+@pytest.mark.parametrize("start", ["t5", "bart"])
+def test_muon_leaves_tables_and_the_output_layer_to_adamw(tune, start):
+    (part,) = (tune(start=start, optimizer="muon") / "checkpoints" / "step-4").glob("part-*")
+    stored = load_file(part)
+    with_muon = {name.partition("/")[2] for name in stored if name.startswith("momentum/")}
+    matrices = {name.partition("/")[2] for name, it in stored.items() if name.startswith("weights/") and it.dim() == 2}
+    tables = ("shared", "embed_", "lm_head", "relative_attention_bias", "final_logits_bias")
+    assert with_muon == {name for name in matrices if not any(word in name for word in tables)} != set()
