@@ -15,7 +15,8 @@ from gapsum.training.run import RunFolder
 MOST_FRUITLESS_STARTS = 3
 _KINDS_THAT_SAVE = ("ranks", "ray")
 
-Stop = Literal["time limit", "preemption"]
+# A signal may be a warning of the time limit, or anyone's request.
+Stop = Literal["time limit", "signal", "preemption"]
 
 
 class Restartable(Protocol):
@@ -61,8 +62,8 @@ def verdict(stage: Restartable, setback: Setback, tally: Tally, max_restarts: in
         return "waiting", stopped
     if _would_recur(stage, setback):
         return "failed", f"{failed}. Another start would end the same way."
-    if setback.stopped_by == "time limit":
-        if stage.kind not in _KINDS_THAT_SAVE:
+    if setback.stopped_by:
+        if setback.stopped_by == "time limit" and stage.kind not in _KINDS_THAT_SAVE:
             return "failed", f"{failed}, and it cannot continue. Give it more --time."
         tally.fruitless += not saved_more
         if tally.fruitless < MOST_FRUITLESS_STARTS:

@@ -116,7 +116,7 @@ class Job:
             stopped_by, cause = "preemption", "requeued from outside" if standing == "requeued" else "preempted"
         elif code == StoppedError.exit_code or self._stopped_at is not None or standing == "timed out":
             # Slurm warns of the limit by a signal, which cannot be told from another.
-            stopped_by = "time limit"
+            stopped_by = "time limit" if standing == "timed out" else "signal"
             cause = cause if code == GapsumError.exit_code else "the time limit or a signal"
         setback = Setback(
             code=code,

@@ -27,6 +27,7 @@ def finetune(settings: FinetuneSettings) -> dict[str, Any]:
 
     Returns the test scores as `gapsum evaluate --json` prints them; nothing if there is no test split.
     """
+    settings = settings._following_start()
     _check(settings)
     splits = Splits(load_dataset(settings.dataset, settings), settings)
 
@@ -52,6 +53,7 @@ def _test_scores(run: RunFolder, name: str) -> dict[str, Any]:
 
 
 def _identity(settings: FinetuneSettings) -> dict[str, Any]:
+    settings = settings._following_start()
     values = dataclasses.asdict(settings)
     # Here validation chooses the result.
     deciding = ("validate_every", "validation_examples")

@@ -1,8 +1,9 @@
 """The settings of `gapsum finetune`."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from finetune.bertsum.presets import DEFAULT_ENCODER, SystemName, is_pretrained, kind_of, training_values
 from finetune.data.catalog import known_of
@@ -66,6 +67,8 @@ class FinetuneOptions(DecodingSettings, ColumnSettings, TrainingSettings):
 class FinetuneSettings(FinetuneOptions):
     """The settings of `gapsum finetune`."""
 
+    _left_open = frozenset[str]()
+
     dataset: str = setting(
         "a known name, NAME=PATH for its authors' files, a file, or a folder of splits",
         positional=True,
@@ -90,17 +93,28 @@ class FinetuneSettings(FinetuneOptions):
             values = USUAL_TRAINING | values | {"optimizer": optimizer}
         return values | {"limited_recall": bool(known and known.limited_recall)}
 
+    def __post_init__(self) -> None:
+        left_open = {name for name in ("optimizer", "learning_rate") if getattr(self, name) is FROM_PRESET}
+        object.__setattr__(self, "_left_open", left_open)
+        super().__post_init__()
+
     def _usual_optimizer(self) -> str:
-        """A model fine-tunes best with the optimizer that trained it."""
         if self.system != "seq2seq":
             return "adamw"
-        if self.init is None:
-            return "muon" if self.preset.startswith("modern-") else "adafactor"
-        if (run := RunFolder(self.out)).has_begun:  # Its start may be gone.
-            return run.config["settings"]["optimizer"]
-        noted = noted_optimizer(self.init) or "adafactor"
-        # A rate that is given alone has always been Adafactor's, and would ruin the model as AdamW's.
-        return "adafactor" if noted == "adamw" and self.learning_rate is not FROM_PRESET else noted
+        return "muon" if self.init is None and self.preset.startswith("modern-") else "adafactor"
+
+    def _following_start(self) -> Self:
+        """A model fine-tunes best with the optimizer that trained it. This reads files, which parsing must not."""
+        if "optimizer" not in self._left_open or self.system != "seq2seq" or self.init is None:
+            return self
+        has_rate, run = "learning_rate" not in self._left_open, RunFolder(self.out)
+        optimizer = noted_optimizer(self.init) or self.optimizer
+        if run.has_begun:  # Its start may be gone.
+            optimizer = run.config["settings"].get("optimizer", optimizer)
+        elif optimizer == "adamw" and has_rate:  # Such a rate has always been Adafactor's, and would ruin the model.
+            return self
+        changes: dict[str, Any] = {"optimizer": optimizer} | ({} if has_rate else {"learning_rate": FROM_PRESET})
+        return dataclasses.replace(self, **changes)
 
     def _check_together(self) -> None:
         super()._check_together()

@@ -27,6 +27,7 @@ TIME, PREEMPTION = "time limit", "preemption"
         ("", 75, TIME, (0, 2), "failed", (0, 3), "3 starts saved nothing new"),
         ("saved", 75, TIME, (0, 2), "waiting", (0, 0), "queued to continue"),
         ("plain", 75, TIME, (0, 0), "failed", (0, 0), "cannot continue"),
+        ("plain", 75, "signal", (0, 0), "waiting", (0, 1), "queued to continue"),
         ("", 2, None, (0, 0), "failed", (0, 0), "the same way"),
         ("", 2, TIME, (0, 0), "failed", (0, 0), "the same way"),
         ("owned", 2, None, (0, 0), "failed", (0, 0), "the same way"),

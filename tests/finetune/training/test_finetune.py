@@ -282,8 +282,8 @@ def test_a_modern_model_is_tuned_with_its_optimizer_and_summarizes_as_in_transfo
 def test_a_rate_that_is_given_alone_stays_adafactors(tune, data):
     start = tune(optimizer="adamw", learning_rate=1e-4)
     given = {"dataset": data, "out": start.parent / "next", "init": start}
-    assert FinetuneSettings(**given).optimizer == "adamw"
-    assert FinetuneSettings(**given, learning_rate=0.01).optimizer == "adafactor"
+    assert FinetuneSettings(**given)._following_start().optimizer == "adamw"
+    assert FinetuneSettings(**given, learning_rate=0.01)._following_start().optimizer == "adafactor"
 
 
 def test_a_modern_model_from_nothing_cools_down_in_a_branch(tune, small_tokenizer):
