@@ -23,6 +23,8 @@ DATA ?= $(GAPSUM_REAL_DATA)
 BENCH := runs/benchmark
 # For `make rehearse`; docs/development/rehearsal.md has its other variables.
 RANKS ?= 256
+# Processes that run tests side by side.
+WORKERS ?= 2
 
 .PHONY: quickstart install test test-cluster rehearse test-rehearsal lint docs benchmark constraints
 
@@ -35,7 +37,7 @@ quickstart: $(INSTALLED)
 install: $(INSTALLED)
 
 test: $(WITH_TOOLS)
-	$(BIN)/python -P -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -P -m pytest --numprocesses $(WORKERS) --dist loadfile
 
 test-cluster: $(WITH_TOOLS)
 	$(BIN)/python -P -m pytest -m cluster
@@ -46,7 +48,7 @@ rehearse: $(WITH_TOOLS) $(WITH_CUDA)
 		$(if $(JSON),--json) $(FLAGS)
 
 test-rehearsal: $(WITH_TOOLS) $(WITH_CUDA)
-	PYTHONPATH=. $(BIN)/python -P -m pytest -m rehearsal tests/rehearsal
+	PYTHONPATH=. $(BIN)/python -P -m pytest --numprocesses $(WORKERS) -m rehearsal tests/rehearsal
 
 lint: $(WITH_TOOLS)
 	$(BIN)/ruff check .

@@ -1,6 +1,8 @@
 """From a training command to its ranks. Needs no torch until there is work to do."""
 
 import gc
+from collections.abc import Mapping
+from typing import Any
 
 from gapsum.commands.command import as_arguments
 from gapsum.runtime.errors import AlreadyReportedError, GapsumError
@@ -27,7 +29,7 @@ class TrainingJob(JobDescription):
                 break
             except GapsumError as error:
                 # One rank of several cannot start the others; their launcher or the scheduler does.
-                if (place and place.size > 1) or (now := stored_limit(run)) == limit or not now.get("restart"):
+                if (place and place.size > 1) or not _asks_for_restart(run, limit):
                     raise
                 if not isinstance(error, AlreadyReportedError):
                     warn(str(error))
@@ -49,6 +51,14 @@ class TrainingJob(JobDescription):
         say(f"{run.path} is finished, at step {step:,}.{early}")
         if self.keep_weights != "none" and not run.config["exported"]:
             warn("It kept no weights. To have them, run it again with another --out.")
+
+
+def _asks_for_restart(run: RunFolder, earlier_limit: Mapping[str, Any]) -> bool:
+    try:
+        limit = stored_limit(run)
+    except GapsumError:  # The store is down, which the ranks have said.
+        return False
+    return limit != earlier_limit and bool(limit.get("restart"))
 
 
 def _process_count(asked: int | None) -> int:

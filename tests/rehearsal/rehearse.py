@@ -8,6 +8,7 @@ import tempfile
 
 import c4_like
 import runtime
+from filelock import FileLock
 
 from benchmarks.loader import excesses_of_the_busiest, stream_of
 
@@ -15,9 +16,10 @@ _BALANCED_STEPS = 10
 
 
 def c4_like_shards():
-    if not (folder := runtime.HOME / "shards").joinpath("manifest.json").exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        c4_like.make(folder)
+    with FileLock(runtime.HOME / "shards.lock"):  # Tests run side by side.
+        if not (folder := runtime.HOME / "shards").joinpath("manifest.json").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            c4_like.make(folder)
     return folder
 
 

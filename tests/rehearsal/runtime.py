@@ -11,6 +11,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from filelock import FileLock
+
 HERE = Path(__file__).resolve().parent
 CHECKOUT = HERE.parent.parent
 # `make rehearse` installs torch's CUDA build there. The compiler's caches stay there too.
@@ -28,7 +30,8 @@ def counts():
 
 def python(*arguments, source=CHECKOUT, env=None, **options):
     """`subprocess.run` of Python on the null GPU, with gapsum from `source`."""
-    _build()
+    with FileLock(HOME / "build.lock"):  # Tests run side by side.
+        _build()
     variables = {
         "LD_PRELOAD": _LIBRARY,
         "LD_LIBRARY_PATH": _LIBRARY.parent,
@@ -49,7 +52,8 @@ def python(*arguments, source=CHECKOUT, env=None, **options):
 def _build():
     (site,) = HOME.glob("lib/python3*/site-packages")
     # All libraries but torch and what it needs are those of the environment that this runs in.
-    (site / "project.pth").write_text(sysconfig.get_path("purelib"))
+    if not (link := site / "project.pth").exists() or link.read_text() != sysconfig.get_path("purelib"):
+        link.write_text(sysconfig.get_path("purelib"))
     if _LIBRARY.exists() and _LIBRARY.stat().st_mtime > _SOURCE.stat().st_mtime:
         return
     _LIBRARY.parent.mkdir(exist_ok=True)

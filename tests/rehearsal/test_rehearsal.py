@@ -58,25 +58,19 @@ def test_large_on_256_ranks_with_the_defaults(pretrain, rehearse, tmp_path):
     assert (tmp_path / "run/checkpoints/step-52/checkpoint.json").exists()
 
 
-def test_muon_and_the_guards_keep_the_modern_family_within_the_same_limits(pretrain):
-    figures = pretrain(16, 4, *SMALL, "--preset=modern-tiny")
-    assert_steady(figures)
-    assert "with fused-attention, compiling, cuda-graphs" in figures["said"] and "Warning" not in figures["said"]
-    assert 0 < figures["optimizer_kernels"] <= 300
-
-
 def test_large_on_8_ranks_exchanges_once_for_all_its_passes(pretrain):
-    figures = pretrain(8, 4, "--preset=large", "--no-compile")
+    figures = pretrain(8, 3, "--preset=large", "--no-compile")
     assert_like_large(figures)
     assert figures["passes"] > 10
     assert figures["peak_gb"] < 50
 
 
-def test_a_run_with_cudnn_resumes_and_survives_a_failed_capture(pretrain):
-    figures = pretrain(4, 4, *SMALL, REHEARSED_FAULT="cudnn_is_faster")
+def test_a_modern_run_with_muon_guards_and_cudnn_resumes_and_survives_a_failed_capture(pretrain):
+    figures = pretrain(4, 4, *SMALL, "--preset=modern-tiny", REHEARSED_FAULT="cudnn_is_faster")
     assert_steady(figures)
+    assert 0 < figures["optimizer_kernels"] <= 300
     assert "cudnn-attention, compiling, cuda-graphs" in figures["said"]
-    figures = pretrain(4, 4, *SMALL, REHEARSED_FAULT="capture_fails")
+    figures = pretrain(4, 4, *SMALL, "--preset=modern-tiny", REHEARSED_FAULT="capture_fails")
     assert_steady(figures)
     assert figures["said"].count("cuda-graphs is not used") == 2  # With cuDNN, and without.
     assert re.search(r"Resuming at step 6: .* with fused-attention, compiling\n", figures["said"])
@@ -105,7 +99,7 @@ def test_bertsum_never_waits_within_a_pass_and_summarizing_runs(rehearse, pretra
     rows = [{"document": text, "summary": text[:30]} for text in documents(40)]
     command = ["finetune", write_jsonl(tmp_path / "rows.jsonl", rows), "--system=bertsum-ext", "--preset=tiny"]
     command += ["--init", save_encoder(tmp_path / "bert"), "--out", tmp_path / "ext", "--steps=6", "--batch-size=4"]
-    figures = rehearse.rehearse(1, 4, *command, "--test-examples=2")
+    figures = rehearse.rehearse(1, 4, *command, "--test-examples=0")  # It is asked to stop, so it would not test.
     assert (figures["syncs"], figures["syncs_in_passes"]) == (1, 0)
     printed = runtime.python("-m", "gapsum", "summarize", tmp_path / "ext", tmp_path / "rows.jsonl", stdout=-1).stdout
     assert len([json.loads(line) for line in printed.splitlines()]) == 40

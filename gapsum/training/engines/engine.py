@@ -82,11 +82,14 @@ class Engine(ABC):
         return squares
 
     def _set_scales(self, scale: Scale) -> None:
-        if not isinstance(scale, Sequence):
-            self._scales.fill_(scale)
+        scales = scale if isinstance(scale, Sequence) else [scale]
+        if len(set(scales)) == 1:
+            self._scales.fill_(scales[0])
             return
-        for index, value in enumerate(scale):
-            self._scales[index].fill_(value)  # Assigning a number would wait for the GPU.
+        self._scales.zero_()
+        for index, value in enumerate(scales):
+            if value:
+                self._scales[index].fill_(value)  # Assigning a number would wait for the GPU.
 
     def _scaled_sum(self, terms: Tensor) -> Tensor:
         return (terms * self._scales[: terms.numel()]).sum()

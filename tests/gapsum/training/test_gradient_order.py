@@ -33,7 +33,7 @@ def compare_with_one_process(world, stage, bf16, offload):
     model.kernel, model.compiled = "flash", True
     layout = HardwareLayout("cpu", 0, 2, stage, bf16, offload, False, "adafactor")
     engine = engine_for(model, [Group(dict(model.named_parameters()), InverseSqrt(0.0))], world, layout, 0)
-    engine.rules[0].update = lambda gradients, rate, step: found.append(gradients.clone())
+    engine.rules[0].update = lambda gradients, step: found.append(gradients.clone())
     full = PackedBatch.filling(StaticShape(128, 64, 0, 12, 32, 16), random_pairs(3))
     # Only batches of the static shape are compiled.
     for step, uncompiled in enumerate([PackedBatch.filler(), PackedBatch.of(random_pairs(1, seed=1))], 1):
