@@ -1,6 +1,5 @@
 """The modern encoder-decoder over packed batches."""
 
-import torch
 from torch import nn
 
 from gapsum.model.architecture import Architecture
@@ -14,10 +13,6 @@ class Modern(PackedNetwork):
         sizes = shape.hidden, shape.encoder_heads, shape.encoder_feed_forward
         self.encoder = Stack(shape.encoder_layers, *sizes, decoder=False)
         self.decoder = Stack(shape.decoder_layers, *sizes, decoder=True)
-        self._initialize()
-
-    @torch.no_grad()
-    def _initialize(self) -> None:
         for weights in self.parameters():
             if weights.dim() > 1:
-                nn.init.normal_(weights, std=0.02)
+                nn.init.normal_(weights, std=(3 * shape.hidden) ** -0.5)

@@ -6,7 +6,9 @@ import torch
 
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.modern.architecture import FAMILY_KEY
+from gapsum.model.modern.copying_start import start_copying
 from gapsum.model.modern.network import Modern
+from gapsum.model.packed.network import PackedNetwork
 from gapsum.model.packed.spec import PackedSpec
 from gapsum.model.weights import save_model, stored_weights
 from gapsum.runtime.errors import GapsumError
@@ -21,6 +23,12 @@ def transformers_name(name: str) -> str:
 
 class ModernSpec(PackedSpec):
     network_class = Modern
+
+    def network(self) -> PackedNetwork:
+        model = super().network()
+        if not self.source:
+            start_copying(model)
+        return model
 
     def _weights_in(self, folder: str, model: torch.nn.Module) -> dict[str, torch.Tensor]:
         shapes = {transformers_name(name): tensor.shape for name, tensor in model.state_dict().items()}

@@ -65,6 +65,21 @@ def test_generated_tokens_equal_transformers(folder, beams):
         assert best_outputs(loaded(folder).eval().steps([pair.source for pair in PAIRS]), 3, search) == expected
 
 
+@pytest.mark.parametrize("size", ["modern-tiny", "modern-small"])
+def test_a_new_model_often_predicts_the_token_that_follows_in_its_source(size):
+    torch.manual_seed(0)
+    model, text = (
+        FAMILIES["modern"].spec(new_shape(size, 1000)).network(),
+        np.random.default_rng(1).permutation(np.arange(5, 1000))[:60],
+    )
+    with torch.inference_mode():
+        states = model.states(PackedBatch.of([Pair(text, text[10:50])], SHAPE.start_token))[1]
+        best_three = (states @ model.embedding.T).topk(3).indices
+    assert (best_three == torch.from_numpy(text[10:50])[:, None]).any(
+        1
+    ).float().mean() > 0.2  # Guessing within the source gives 0.05.
+
+
 def test_tables_that_have_grown_apart_are_refused(folder):
     weights = load_file(path := f"{folder}/model.safetensors")
     save_file(weights | {"model.encoder.embed_tokens.weight": torch.zeros(211, 24)}, path)
