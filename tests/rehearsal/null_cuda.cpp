@@ -372,6 +372,7 @@ int ncclGetVersion(int* version) { return answer(version, 23007); }
 int ncclCommInitRank(void* communicator, ...) { return new_handle(communicator); }
 int ncclCommInitRankConfig(void* communicator, ...) { return new_handle(communicator); }
 int ncclCommInitRankScalable(void* communicator, ...) { return new_handle(communicator); }
+int ncclCommCount(void*, int* ranks) { return answer(ranks, atoi(getenv("WORLD_SIZE"))); }
 int ncclCommGetAsyncError(void*, int* error) { return answer(error, 0); }
 
 int ncclAllReduce(void*, void*, size_t count, int type, ...) {

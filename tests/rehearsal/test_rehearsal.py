@@ -68,6 +68,7 @@ def test_large_on_8_ranks_exchanges_once_for_all_its_passes(pretrain):
 def test_a_modern_run_with_muon_guards_and_cudnn_resumes_and_survives_a_failed_capture(pretrain):
     figures = pretrain(4, 4, *SMALL, "--preset=modern-tiny", REHEARSED_FAULT="cudnn_is_faster")
     assert_steady(figures)
+    assert figures["optimizer_sent_gb"] > 0 and figures["optimizer_products"] > 0
     assert 0 < figures["optimizer_kernels"] <= 300
     assert "cudnn-attention, compiling, cuda-graphs" in figures["said"]
     figures = pretrain(4, 4, *SMALL, "--preset=modern-tiny", REHEARSED_FAULT="capture_fails")

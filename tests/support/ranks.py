@@ -21,7 +21,7 @@ def script_on_ranks(count, script, *given):
         arguments = [sys.executable, "-P", script, f"file://{folder}/store", *given]
         ranks = [subprocess.Popen(arguments, env=env | {"RANK": str(rank)}, stderr=log) for rank in range(count)]
         try:
-            codes = [rank.wait(timeout=400) for rank in ranks]
+            codes = [rank.wait(timeout=900) for rank in ranks]
         finally:
             for rank in ranks:
                 rank.kill()

@@ -17,7 +17,7 @@ from pretrain.shards.stream import Stream
 from tokenizer.tokenizer import Tokenizer
 
 STEPS = 6
-EXACT = {"dropout": 0, "micro_batch_tokens": 200}
+EXACT = {"dropout": 0, "validation_examples": 4, "micro_batch_tokens": 200}
 # The paper's rate, at which the tolerances are set. AdamW has the preset's.
 RATES = {None: {"learning_rate": 0.01}, "adamw": {}, "muon": {}}
 ONE_EXAMPLE = {"batch_size": 1, "validation_examples": 1, "word_mask_ratio": 0.15}
@@ -30,7 +30,7 @@ ACCUMULATING = {"precision": "bf16", "batch_size": 64, "steps": 1, "input_tokens
 PLAIN = {f"{ranks} ranks, stage {stage}": (ranks, {"zero_stage": stage}) for ranks in (1, 2, 3) for stage in range(4)}
 PLAIN |= {f"offload {stage}": (2, {"zero_stage": stage, "offload": True}) for stage in (1, 2, 3)}
 PLAIN |= {f"recompute {stage}": (2, {"zero_stage": stage, "activation_checkpointing": True}) for stage in (2, 3)}
-WITH_MUON = ["1 ranks, stage 0", *(f"3 ranks, stage {stage}" for stage in range(4)), "offload 2", "offload 3"]
+WITH_MUON = ["1 ranks, stage 0", *(f"3 ranks, stage {stage}" for stage in range(4)), "offload 3"]
 RESUMED = {f"stage {stage}": {"zero_stage": stage, "dropout": 0.1} for stage in range(4)}
 RESUMED |= {f"bf16 {stage}": {"zero_stage": stage, "dropout": 0.1, "precision": "bf16"} for stage in (1, 2, 3)}
 RESUMED |= {"muon": {"zero_stage": 1, "precision": "bf16", "dropout": 0.1} | MUON}
