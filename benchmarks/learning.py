@@ -13,17 +13,19 @@ import sys
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from gapsum.training.metrics import read_metrics
 from pretrain import PretrainSettings, pretrain
 
 _PAPER, _MODERN = {"preset": "tiny", "dropout": 0}, {"preset": "modern-tiny"}
 _RELATIVE_RATES, _ABSOLUTE_RATES = (0.015, 0.03, 0.06), (0.004, 0.008, 0.016)
-# Each adds one ingredient to the one before. The first is the reference.
+# Each adds one ingredient to the one before, and the last the first weights that copy. The first is the reference.
 RECIPES: dict[str, tuple[dict[str, Any], tuple[float, ...]]] = {
     "paper": (_PAPER, _RELATIVE_RATES),
     "wsd": (_PAPER | {"schedule": "wsd"}, _RELATIVE_RATES),
     "muon": (_PAPER | {"schedule": "wsd", "optimizer": "muon"}, _ABSOLUTE_RATES),
+    "architecture": (_MODERN, _ABSOLUTE_RATES),
     "modern": (_MODERN, _ABSOLUTE_RATES),
 }
 _COLUMNS = {
@@ -42,7 +44,8 @@ def measured(arguments: argparse.Namespace, recipe: str, steps: int, rate: float
         values["feed_forward"] = arguments.hidden * (21 if values["preset"] == "modern-tiny" else 32) // 8
         values |= {"validate_every": steps, "validation_examples": 256, "processes": 1}
         settings, start = PretrainSettings(shards=arguments.shards, out=str(run), **values), time.process_time()
-        with contextlib.redirect_stdout(sys.stderr):
+        random_start = mock.patch("gapsum.model.modern.spec.start_copying") if recipe == "architecture" else None
+        with contextlib.redirect_stdout(sys.stderr), random_start or contextlib.nullcontext():
             pretrain(settings)
         last = read_metrics(str(run / "metrics.jsonl"))[-1]
         result.write_text(
@@ -60,7 +63,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     print(f"| Recipe | Steps | Rate | {' | '.join(_COLUMNS.values())} | CPU seconds |\n{'|---' * 7}|")
-    for text in arguments.runs or ["paper:1500", "wsd:500", "muon:500", "modern:500", "modern:150"]:
+    for text in arguments.runs or ["paper:1500", "wsd:500", "muon:500", "architecture:500", "modern:500"]:
         recipe, steps, *given = text.split(":")
         rates = [float(rate) for rate in given[0].split(",")] if given else RECIPES[recipe][1]
         rate = min(rates, key=lambda it: measured(arguments, recipe, int(steps), it, 0)["validation_loss"])

@@ -8,7 +8,7 @@ from gapsum.training.costs import Cost, Planned, ShardingCost, TrainingCost
 from gapsum.training.run import snapshot_folder
 from pretrain.sharding.command import ShardSettings
 from pretrain.shards.folder import ShardFolder
-from pretrain.training.settings import PretrainSettings, new_architecture, objective_of, start_architecture
+from pretrain.training.settings import PretrainSettings, masker_of, new_architecture, start_architecture
 from tokenizer.tokenizer import Tokenizer
 
 _C4_TEXT_BYTES, _C4_FILES = 750e9, 1024
@@ -59,10 +59,9 @@ def pretraining_costs(settings: PretrainSettings, planned: Planned) -> list[Cost
 
 
 def _measured(settings: PretrainSettings, folders: list[ShardFolder]) -> tuple[int, tuple[float, float]]:
-    from pretrain.gaps.masking import Masker
     from pretrain.shards.stream import Stream
 
     tokenizer, count = Tokenizer.load(folders[0].tokenizer_folder), 1000
-    stream = Stream(folders, settings.weights, Masker(objective_of(settings), tokenizer.word_starts()), count, 0)
+    stream = Stream(folders, settings.weights, masker_of(settings, tokenizer), count, 0)
     pairs = [example.pair for example in stream.training(1, range(count))]
     return tokenizer.size, (sum(len(p.source) for p in pairs) / count, sum(len(p.target) for p in pairs) / count)

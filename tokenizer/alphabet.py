@@ -8,8 +8,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from sentencepiece import SentencePieceNormalizer
 
-NORMALIZATION = "nmt_nfkc"
-
 # Always present, so that markup such as </s> is spelled out even if the corpus never has it.
 _ALWAYS = string.ascii_letters + string.digits + string.punctuation
 # SentencePiece cannot learn NUL, and skips a whole line for U+2585, its own mark for an unknown character.
@@ -21,9 +19,9 @@ _BATCH = 1000
 
 
 class Alphabet:
-    def __init__(self, passages: Sequence[bytes]) -> None:
+    def __init__(self, passages: Sequence[bytes], normalization: str) -> None:
         self._passages = passages
-        self._normalizer = SentencePieceNormalizer(rule_name=NORMALIZATION)
+        self._normalizer = SentencePieceNormalizer(rule_name=normalization)
         counts = np.zeros(0x110000, np.int64)
         for text in self._normalized():
             found = np.bincount(np.frombuffer(text.encode("utf-32-le"), np.uint32))

@@ -46,6 +46,9 @@ class TokenizerSettings(Settings):
     )
     fit_vocab_size: bool = setting("where the corpus does not allow --vocab-size, take a size that it does", False)
     kind: Literal["unigram", "bpe"] = setting("the SentencePiece algorithm", "unigram")
+    normalization: Literal["nmt_nfkc", "nmt_nfkc_cf"] = setting(
+        "SentencePiece's rule; with nmt_nfkc_cf, capitals do not change the pieces", "nmt_nfkc", metavar="RULE"
+    )
     # SentencePiece indexes the sample's characters with 32-bit integers.
     sample_mb: int = setting(
         "most text to train on, in MB; Unigram takes about 20 times that in memory", 200, minimum=1, maximum=2000
@@ -109,7 +112,7 @@ def _finished(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> Token
         return None
     record = formats.TOKENIZER.read(storage.join(settings.out, RECORD_FILE))
     try:
-        stored = dict(record["settings"])
+        stored = formats.LATER_TOKENIZER_SETTINGS | dict(record["settings"])
         report = formats.TOKENIZER_REPORT.load(TokenizerReport, record["report"])
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(settings.out, RECORD_FILE) from error
@@ -136,6 +139,7 @@ def _train(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> Tokenize
             training,
             settings.vocab_size,
             settings.kind,
+            settings.normalization,
             is_whole_corpus=sample.is_whole_corpus,
             fit=settings.fit_vocab_size,
         )

@@ -13,7 +13,7 @@ from typing import Any
 
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import duration, say
-from tokenizer.alphabet import NORMALIZATION, Alphabet
+from tokenizer.alphabet import Alphabet
 from tokenizer.files import schema
 from tokenizer.ids import LINE_BREAK_PIECE
 
@@ -35,10 +35,10 @@ class VocabularySizeError(GapsumError):
 
 
 def learn_vocabulary(
-    passages: Sequence[bytes], size: int, kind: str, *, is_whole_corpus: bool, fit: bool = False
+    passages: Sequence[bytes], size: int, kind: str, normalization: str, *, is_whole_corpus: bool, fit: bool = False
 ) -> bytes:
     """The content of a spiece.model with `size` pieces, or with `fit` as many as the text allows."""
-    alphabet = Alphabet(passages)
+    alphabet = Alphabet(passages, normalization)
     smallest = max(SMALLEST_VOCABULARY, -(-alphabet.smallest_vocabulary // 100) * 100)
     too_few = size < alphabet.smallest_vocabulary
     subject = f"The {'corpus' if is_whole_corpus else 'sample'} ({text_size(sum(map(len, passages)))} of text)"
@@ -49,7 +49,7 @@ def learn_vocabulary(
     while True:
         if tried != size:
             say(f"{size:,} pieces do not suit this text. Checking that {tried:,} would.")
-        model = _trained(alphabet.training_lines(tried), tried, kind)
+        model = _trained(alphabet.training_lines(tried), tried, kind, normalization)
         if len(model.pieces) == tried:
             break
         if len(model.pieces) < smallest:
@@ -82,7 +82,7 @@ def text_size(size: int) -> str:
     return f"{size / 1e3:.0f} kB" if size < 1e6 else f"{size / 1e6:,.1f} MB"
 
 
-def _trained(lines: Iterable[bytes], size: int, kind: str) -> Any:
+def _trained(lines: Iterable[bytes], size: int, kind: str, normalization: str) -> Any:
     """A ModelProto with `size` pieces, or fewer if the text has no more."""
     options = {
         "model_type": kind,
@@ -93,7 +93,7 @@ def _trained(lines: Iterable[bytes], size: int, kind: str) -> Any:
         "unk_id": 2,
         "bos_id": -1,
         "user_defined_symbols": LINE_BREAK_PIECE,
-        "normalization_rule_name": NORMALIZATION,
+        "normalization_rule_name": normalization,
         "character_coverage": 1.0,
         "max_sentence_length": 1 << 20,  # Normalization can make a passage many times longer.
         "num_threads": _THREADS,

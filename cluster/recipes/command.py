@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from cluster.jobs.placement import Placement
 from cluster.jobs.stage import Stage, check_stages, unfinished
+from cluster.jobs.submission import Submission
 from cluster.jobs.submit import submit_command
 from cluster.local.executor import run_stages
-from cluster.recipes.recipe import recipe_path, recipe_stages, shipped_recipes
+from cluster.recipes.recipe import earlier_edition, recipe_path, recipe_stages, shipped_recipes
 from gapsum.commands.command import Command, as_arguments, read_toml
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
@@ -51,7 +52,14 @@ def run(settings: RunSettings) -> None:
 
 
 def _stages(settings: RunSettings, record: bool = False) -> list[Stage]:
-    return recipe_stages(settings.recipe, storage.absolute(settings.out), settings.set, settings.scale)
+    """A folder that an earlier edition of a shipped recipe began goes on with that edition."""
+    out = storage.absolute(settings.out)
+    stages = recipe_stages(settings.recipe, out, settings.set, settings.scale)
+    if (path := earlier_edition(settings.recipe)) and (begun := Submission.read(out)):
+        earlier = recipe_stages(path, out, settings.set, settings.scale)
+        if {it.name for it in begun.entries} & ({it.name for it in earlier} - {it.name for it in stages}):
+            return earlier
+    return stages
 
 
 def _checked(settings: RunSettings) -> list[Stage]:

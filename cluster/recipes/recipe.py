@@ -28,6 +28,11 @@ def shipped_recipes() -> dict[str, str]:
     return {path.stem: str(path) for path in sorted(_SHIPPED.glob("*.toml"))}
 
 
+def earlier_edition(recipe: str) -> str | None:
+    """The path of a shipped recipe as it was released before. Each edition has a stage whose name is its own."""
+    return next((str(path) for path in _SHIPPED.glob("earlier/*.toml") if path.stem == recipe), None)
+
+
 def recipe_path(recipe: str) -> str:
     if recipe.endswith(".toml") or "/" in recipe:
         return storage.absolute(recipe)

@@ -4,8 +4,8 @@ import functools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 
-from finetune.bertsum.plain_text import plain_text
 from finetune.decoding.codec import Encoded, TransformersCodec
+from finetune.decoding.plain_text import plain_text
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.sentences import split_sentences
 
@@ -79,7 +79,8 @@ class SentenceCodec(TransformersCodec):
             elif id < self.size:
                 sentences[-1].append(id)
         text = "\n".join(self._backend.decode(sentence, skip_special_tokens=True) for sentence in sentences)
-        return plain_text(text, document, self._backend.normalizer) if self._is_word_piece else text
+        fold = self._backend.normalizer.normalize_str if self._backend.normalizer else str
+        return plain_text(text, document, fold) if self._is_word_piece else text
 
     @functools.cached_property
     def _is_word_piece(self) -> bool:

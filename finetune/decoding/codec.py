@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from finetune.decoding.plain_text import with_capitals
 from gapsum.io import storage
 from gapsum.model.family import family_of
 from gapsum.runtime.errors import GapsumError
-from tokenizer.ids import EOS
+from tokenizer.ids import EOS, WORD_START
 from tokenizer.tokenizer import Tokenizer
 
 # The last tokens of a text's beginning may differ from those of the whole text, so this many more are asked for.
@@ -77,6 +78,13 @@ class _SentencePieceCodec(Codec):
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._tokenizer.decode(ids)
+
+    def summary(self, ids: Sequence[int], document: str) -> str:
+        text = self.decode(ids)
+        return text if self._normalized("A") == "A" else with_capitals(text, document, self._normalized)
+
+    def _normalized(self, text: str) -> str:
+        return str(self._tokenizer.processor.normalize(text)).replace(WORD_START, " ").strip()
 
     def save(self, folder: str, max_length: int) -> None:
         self._tokenizer.save(folder, max_length=max_length)

@@ -17,13 +17,18 @@ class Table:
     numbers: range = range(0)
 
     def as_text(self) -> str:
-        lines = [[re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text) for text in row] for row in (self.header, *self.rows)]
+        lines = [list(map(printable, row)) for row in (self.header, *self.rows)]
         return table_text(lines, right_from=self.numbers.start, right_until=self.numbers.stop) + "\n"
 
     def as_markdown(self) -> str:
         rule = ["---:" if column in self.numbers else "---" for column in range(len(self.header))]
         lines = [self.header, rule, *([markdown_text(text) for text in row] for row in self.rows)]
         return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def printable(text: str) -> str:
+    """A terminal would obey control characters."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
 
 
 def markdown_text(text: str) -> str:

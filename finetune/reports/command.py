@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from finetune.reports.results import Results, Run
+from finetune.reports.console import gist
+from finetune.reports.results import Results, Run, by_name
 from finetune.reports.sweep_folder import SweepFolder
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
@@ -20,6 +21,7 @@ class ReportSettings(Settings):
     out: str | None = setting(
         "the file to write (default: report.html in the folder, or here for several)", None, metavar="FILE"
     )
+    show: int | None = setting("also print the runs' scores, and their summaries of N test documents", None, minimum=0)
 
 
 def report(settings: ReportSettings) -> str:
@@ -66,4 +68,12 @@ def _subject(path: str) -> Run | Results:
     return run
 
 
-COMMAND = Command(ReportSettings, lambda settings: print(report(settings)), check=_checked_subjects)
+def _run(settings: ReportSettings) -> None:
+    path = report(settings)
+    if settings.show is not None:
+        runs = {name: it for name, it in by_name(_checked_subjects(settings)).items() if isinstance(it, Run)}
+        print("", *gist(runs, settings.show), sep="\n")
+    print(path)
+
+
+COMMAND = Command(ReportSettings, _run, check=_checked_subjects)

@@ -192,3 +192,11 @@ def lead_of(runs: Iterable[Run]) -> tuple[str, dict[str, Any]] | None:
     """The name and the scores of LEAD on the test documents that these runs share."""
     run = next((run for run in runs if run.lead), None)
     return None if run is None else (f"LEAD-{run.dataset['lead_sentences']}", run.lead)
+
+
+def by_name(subjects: Sequence[Run | Results]) -> dict[str, Run | Results]:
+    """A name is the path without the folders that all share."""
+    parts = [(it.path if isinstance(it, Run) else it.folder.path).split("/") for it in subjects]
+    levels = zip(*(folders for *folders, _ in parts), strict=False)
+    shared = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
+    return {"/".join(path[shared:]): subject for path, subject in zip(parts, subjects, strict=True)}

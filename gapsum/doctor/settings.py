@@ -1,17 +1,15 @@
 """The settings of `gapsum doctor`."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from gapsum.commands.settings import Settings, setting
+from gapsum.model.family import Size
 
 
 @dataclass(frozen=True, kw_only=True)
 class DoctorSettings(Settings):
     processes: int | None = setting("ranks to start on this machine (default: one for each GPU, or 1)", None, minimum=1)
-    preset: Literal["tiny", "small", "base", "large"] | None = setting(
-        "the model to time (default: large on a GPU, tiny on a CPU)", None
-    )
+    preset: Size | None = setting("the model to time (default: large on a GPU, tiny on a CPU)", None)
     steps: int | None = setting("steps to time (default: 10 on a GPU, 3 on a CPU)", None, minimum=1)
     folder: str = setting("the folder that all ranks must share", ".", metavar="DIR")
     json: bool = setting("print JSON", False)

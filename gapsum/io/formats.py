@@ -81,6 +81,7 @@ CORPUS_JOB = Keys(
 )
 
 TOKENIZER = Format("gapsum-tokenizer")
+LATER_TOKENIZER_SETTINGS = {"normalization": "nmt_nfkc"}
 TOKENIZER_REPORT = Keys(
     "size fingerprint files rejected_records trained_bytes measured_bytes measured_on_held_out tokens_per_word "
     "characters_per_token unknown_rate"

@@ -1,5 +1,6 @@
 """From a scored example to an input with gaps, and its target."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 from gapsum.model.pair import Pair, Tokens
 from pretrain.gaps.counting import gap_count, rank_order
 from pretrain.gaps.example import Example
+from pretrain.gaps.phrases import KEY_PHRASE, KeyPhrases
 from tokenizer.ids import EOS, MASK_SENTENCE, MASK_WORD, UNKNOWN
 
 _END, _NO_PART = np.array([EOS]), np.array([0])
@@ -22,6 +24,7 @@ class Objective:
     kept_share: float = 0.0
     score_noise: float = 0.0
     word_mask_ratio: float = 0.0
+    phrase_words: int = 4
     input_tokens: int = 512
     target_tokens: int = 256
 
@@ -35,13 +38,16 @@ class Masked:
 
 
 class Masker:
-    def __init__(self, objective: Objective, word_starts: NDArray[np.bool_]) -> None:
+    def __init__(self, objective: Objective, word_starts: NDArray[np.bool_], pieces: Sequence[str] = ()) -> None:
+        """Only key phrases need the vocabulary's `pieces`."""
         self._objective, self._word_starts = objective, word_starts
+        self._phrases = KeyPhrases(pieces, objective.phrase_words) if objective.strategy == KEY_PHRASE else None
         # Of an example, over input and target together.
         self.most_tokens = objective.input_tokens + objective.target_tokens * (objective.strategy != "none")
 
     def __call__(self, example: Example, windowed: bool, rng: np.random.Generator) -> Masked:
         """A whole document, as opposed to a window, gets all its gaps and is then cut, as in the original."""
+        example = self._divided(example)
         objective, lengths = self._objective, example.sentence_lengths
         if objective.strategy == "none":
             source = np.concatenate([example.tokens[: objective.input_tokens - 1], _END])
@@ -65,6 +71,7 @@ class Masker:
 
     def sizes(self, example: Example, windowed: bool, rng: np.random.Generator) -> tuple[int, int]:
         """The lengths of the source and the target that a call with the same draws gives, in less time."""
+        example = self._divided(example)
         objective, lengths = self._objective, example.sentence_lengths
         source, target = len(example.tokens), 0
         if objective.strategy != "none":
@@ -73,12 +80,16 @@ class Masker:
             source, target = source - sum(masked) + len(masked), sum(lengths[chosen].tolist())
         return min(source + 1, objective.input_tokens), min(target + 1, objective.target_tokens)
 
+    def _divided(self, example: Example) -> Example:
+        return self._phrases(example) if self._phrases else example
+
     def _gaps(
         self, example: Example, windowed: bool, rng: np.random.Generator
     ) -> tuple[NDArray[np.bool_], NDArray[np.bool_], int, int]:
         """Which sentences are in the target, and which leave the source; how many the former are, and were to be."""
         objective, lengths = self._objective, example.sentence_lengths
-        gaps = wanted = self._ranked(example, rng)[: gap_count(len(lengths), self._ratio(rng))]
+        ranked = self._ranked(example, rng)
+        gaps = wanted = ranked[: 1 if self._phrases else gap_count(len(lengths), self._ratio(rng))]
         if windowed:
             gaps = wanted[: max(1, int(lengths[wanted].cumsum().searchsorted(objective.target_tokens)))]
         chosen = np.zeros(len(lengths), bool)

@@ -12,8 +12,9 @@ from gapsum.model.family import Size, architecture_with, family_of, new_shape
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.settings import USUAL_TRAINING, TrainingSettings
 from pretrain.gaps.example import CUSTOM, Strategy
-from pretrain.gaps.masking import Objective
+from pretrain.gaps.masking import Masker, Objective
 from pretrain.training.presets import PRESETS, preset_values
+from tokenizer.tokenizer import Tokenizer
 
 _SIZE_SETTINGS = ("layers", "hidden", "feed_forward", "heads")
 _MLM_ALONE_RATIO = 0.15
@@ -32,8 +33,8 @@ class PretrainSettings(TrainingSettings):
         "each folder's share of the examples (default: by their counts)", (), above=0, metavar="W,W,..."
     )
 
-    strategy: Literal[Strategy, "custom", "none"] = setting(
-        "how gap sentences are chosen; custom is the shards' --scorer, and none is word masking alone",
+    strategy: Literal[Strategy, "custom", "key-phrase", "none"] = setting(
+        "how gaps are chosen; custom is the shards' --scorer, key-phrase a few words, and none word masking alone",
         "ind-orig",
         topic="Objective",
     )
@@ -44,6 +45,7 @@ class PretrainSettings(TrainingSettings):
         maximum=1,
         metavar="R[,R]",
     )
+    phrase_words: int = setting("the most words in a key phrase", 4, minimum=1)
     kept_share: float = setting("share of the gaps that also stay in the input", FROM_PRESET, minimum=0, maximum=1)
     score_noise: float = setting("standard deviation of the relative noise on Ind scores", FROM_PRESET, minimum=0)
     word_mask_ratio: float = setting("share of the other words to mask (MLM)", FROM_PRESET, minimum=0, below=1)
@@ -127,9 +129,14 @@ def objective_of(settings: PretrainSettings) -> Objective:
         kept_share=settings.kept_share,
         score_noise=settings.score_noise,
         word_mask_ratio=settings.word_mask_ratio,
+        phrase_words=settings.phrase_words,
         input_tokens=settings.input_tokens,
         target_tokens=settings.target_tokens,
     )
+
+
+def masker_of(settings: PretrainSettings, tokenizer: Tokenizer) -> Masker:
+    return Masker(objective_of(settings), tokenizer.word_starts(), tokenizer.pieces(range(tokenizer.size)))
 
 
 def new_architecture(settings: PretrainSettings, rows: int) -> Architecture:

@@ -23,10 +23,10 @@ from gapsum.training.distributed.world import World
 from gapsum.training.optim.schedules import InverseSqrt
 from gapsum.training.run import RunFolder
 from gapsum.training.task import Group, Task, Term, Validation, Work, sums_and_divisors
-from pretrain.gaps.masking import GAP_PARTS, Masked, Masker
+from pretrain.gaps.masking import GAP_PARTS, Masked
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.stream import Stream
-from pretrain.training.settings import PretrainSettings, objective_of
+from pretrain.training.settings import PretrainSettings, masker_of
 from tokenizer.ids import EOS, PAD
 from tokenizer.tokenizer import Tokenizer
 
@@ -39,7 +39,7 @@ class PretrainTask(Task):
     ) -> None:
         self._settings, self._shape = settings, shape
         self._tokenizer = Tokenizer.load(folders[0].tokenizer_folder)
-        masker = Masker(objective_of(settings), self._tokenizer.word_starts())
+        masker = masker_of(settings, self._tokenizer)
         self._stream = Stream(folders, settings.weights, masker, settings.batch_size, settings.seed, settings.steps)
         self._warmup = run.derived("warmup_steps", self._fitting_warmup)
         asked = settings.validation_examples

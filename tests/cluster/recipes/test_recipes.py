@@ -11,7 +11,8 @@ from tiny import TINY, flags, losses
 
 from cluster.jobs.resources import Resources, seconds_of
 from cluster.jobs.stage import check_stages, expanded, with_resources
-from cluster.recipes.recipe import recipe_stages, shipped_recipes
+from cluster.jobs.submission import Submission
+from cluster.recipes.recipe import earlier_edition, recipe_stages, shipped_recipes
 from gapsum import GapsumError
 from gapsum.cli import main
 from gapsum.commands.command import read_toml
@@ -256,3 +257,18 @@ def test_for_a_scheduler_a_sweep_becomes_its_cells(tmp_path, dataset):
 )
 def test_times_are_read_as_slurm_reads_them(time, seconds):
     assert seconds_of(time) == seconds
+
+
+@pytest.mark.parametrize("name", ["quickstart", "tiny"])
+def test_a_folder_goes_on_with_the_edition_of_the_recipe_that_began_it(name, tmp_path, dataset, capsys):
+    given = [f"corpus={write_corpus(tmp_path / 'corpus.jsonl', 3)}", f"dataset={dataset}"]
+
+    def stages(recipe, out):
+        assert main(["run", recipe, f"--out={out}", *(f"--set={it}" for it in given), "--dry-run"]) == 0
+        return capsys.readouterr().out
+
+    for edition, out in ((earlier_edition(name), tmp_path / "old"), (shipped_recipes()[name], tmp_path / "new")):
+        Submission.of(str(out), "local", recipe_stages(edition, str(out), given), {}).save()
+        assert stages(name, out) == stages(edition, out)
+    assert "modern-tiny" not in stages(name, tmp_path / "old")
+    assert "modern-tiny" in stages(name, tmp_path / "new")

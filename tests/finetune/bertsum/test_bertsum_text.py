@@ -4,7 +4,7 @@ from tokenizers.normalizers import BertNormalizer
 
 from finetune.bertsum.codec import SentenceCodec
 from finetune.bertsum.extraction import best_sentences
-from finetune.bertsum.plain_text import plain_text
+from finetune.decoding.plain_text import plain_text
 
 
 def test_documents_are_cut_inside_the_last_sentence(encoders):
@@ -39,4 +39,4 @@ def test_a_sentence_that_repeats_a_trigram_is_passed_over():
     ],
 )
 def test_word_pieces_become_ordinary_text(pieces, document, expected):
-    assert plain_text(pieces, document, BertNormalizer()) == expected
+    assert plain_text(pieces, document, BertNormalizer().normalize_str) == expected

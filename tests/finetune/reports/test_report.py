@@ -115,3 +115,14 @@ def test_bad_input_gets_a_message(tmp_path, monkeypatch, capsys, arguments, mess
     (tmp_path / "model/config.json").write_text("{}")
     assert main(["report", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_the_terminal_gets_documents_summaries_and_scores(tmp_path, capsys):
+    hostile = ROW | {"prediction": "Red \x1b[31m text."}
+    runs = [add_cell(tmp_path, 31.5, model="tuned"), add_cell(tmp_path, 2.25, model="scratch", row=hostile)]
+    assert main(["report", *map(str, runs), f"--out={tmp_path}/r.html", "--show=3"]) == 0
+    lines = [line.split() for line in capsys.readouterr().out.splitlines() if line]
+    assert lines[:2] == [["Document", "7", *ROW["document"].split()], ["Reference", "One", "three."]]
+    assert [line[1:] for line in lines[2:4]] == [["One", "two."], ["Red", "[31m", "text."]]
+    assert [line[1] for line in lines[5:8]] == ["31.50", "2.25", "50.00"]
+    assert (lines[7][0], lines[8]) == ("LEAD-1", [f"{tmp_path}/r.html"])

@@ -169,3 +169,13 @@ def test_a_bad_cell_is_refused_before_any_starts(sweep, out, capsys, flag, messa
 def test_a_folder_of_other_files_is_refused(sweep, pretrained, capsys):
     assert sweep(f"--out={pretrained}") == 2
     assert "is not a sweep" in capsys.readouterr().err
+
+
+def test_a_modern_model_is_planned_and_swept_from_nothing(data, small_tokenizer, out, capsys):
+    settings = flags(init="scratch", preset="modern-tiny", tokenizer=small_tokenizer, out=out, examples=4, seeds=0)
+    assert main(["plan", "--json", "--", "sweep", str(data), *settings, *QUICK]) == 0
+    (row,) = json.loads(capsys.readouterr().out)["stages"]
+    assert main(["sweep", str(data), *settings, *QUICK]) == 0
+    assert f"Starting: {row['parameters']:,} parameters" in capsys.readouterr().err
+    (config,) = (json.loads(path.read_text()) for path in out.glob("mail/*/*/*/config.json"))
+    assert (config["settings"]["optimizer"], config["derived"]["start"]["kind"]) == ("muon", "modern")

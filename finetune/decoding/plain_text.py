@@ -1,8 +1,8 @@
-"""WordPiece forgets the spaces around punctuation, and often case and accents. The document gives them back."""
+"""Vocabularies may lose case and accents, and WordPiece the spaces around punctuation. The document gives them back."""
 
 import itertools
 from collections import Counter, defaultdict
-from typing import Any
+from collections.abc import Callable
 
 import regex
 
@@ -25,9 +25,9 @@ def _is_function_word(unit: str) -> bool:
 class _Usage:
     """How a document writes each word, and whether it puts a space between two."""
 
-    def __init__(self, document: str, normalizer: Any) -> None:
-        found = list(_UNIT.finditer(document[:_CHARACTERS_READ]))
-        fold = normalizer.normalize_str if normalizer else str
+    def __init__(self, document: str, fold: Callable[[str], str]) -> None:
+        document = document[:_CHARACTERS_READ].encode(errors="replace").decode()
+        found = list(_UNIT.finditer(document))
         folded = {unit: fold(unit).strip() for unit in {match[0] for match in found}}
         self.forms: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.joined: Counter[tuple[str, str]] = Counter()
@@ -54,10 +54,28 @@ class _Usage:
             return unit
         return self.forms[unit].most_common(1)[0][0]
 
+    def opened(self, line: str) -> str:
+        """With a capital at its start, if the document has such."""
+        if self.lost_capitals:
+            return regex.sub(r"^\W*\p{Ll}(?!\w*\p{Lu})", lambda start: start[0].upper(), line)
+        return line
 
-def plain_text(text: str, document: str, normalizer: Any) -> str:
-    """`text` has one sentence a line. `normalizer` is the tokenizer's, or None."""
-    usage = _Usage(document.encode(errors="replace").decode(), normalizer)
+
+def with_capitals(text: str, document: str, fold: Callable[[str], str]) -> str:
+    """`text` has its spaces, and `fold` is the vocabulary's normalization."""
+    usage = _Usage(document, fold)
+
+    def restored(line: str) -> str:
+        units = _UNIT.findall(line)
+        written = (usage.written(units, place) for place in range(len(units)))
+        return usage.opened(_UNIT.sub(lambda _: next(written), line))
+
+    return "\n".join(map(restored, text.split("\n")))
+
+
+def plain_text(text: str, document: str, fold: Callable[[str], str]) -> str:
+    """`text` is in word pieces, with one sentence a line."""
+    usage = _Usage(document, fold)
     return "\n".join(_line(_UNIT.findall(_PIECE_MARK.sub("", line)), usage) for line in text.split("\n"))
 
 
@@ -68,10 +86,7 @@ def _line(units: list[str], usage: _Usage) -> str:
         joins = evidence > 0 if evidence else _usually_joins(units, place)
         is_ending = pair[0] in "'’" and pair[1] in _CONTRACTIONS
         parts.append(("" if joins else " ") + (pair[1] if is_ending else usage.written(units, place)))
-    line = "".join(parts)
-    if usage.lost_capitals:
-        return regex.sub(r"^\W*\p{Ll}(?!\w*\p{Lu})", lambda start: start[0].upper(), line)
-    return line
+    return usage.opened("".join(parts))
 
 
 def _usually_joins(units: list[str], place: int) -> bool:
