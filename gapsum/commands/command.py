@@ -135,6 +135,8 @@ def read_toml(path: str) -> dict[str, Any]:
         return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise GapsumError(f"{path} is not valid TOML: {error}") from error
+    except RecursionError as error:
+        raise GapsumError(f"{path} cannot be read: its lists or tables are nested too deeply.") from error
 
 
 def checked_table(table: Mapping[str, Any], settings: type[Settings], place: str) -> dict[str, Any]:

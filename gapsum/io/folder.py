@@ -47,7 +47,7 @@ def _brief(value: Any) -> str:
 
 def require_unused(folder: str, kind: str) -> None:
     """Refuse to start a new job among someone's files."""
-    names = [n for n in storage.list_names(folder) if not n.startswith(".") and not n.endswith(storage.PARTIAL_SUFFIX)]
+    names = [n for n in storage.list_names(folder) if not n.startswith(".") and not storage.is_partial(n)]
     if names:
         raise GapsumError(f"{folder} holds other files (such as {names[0]}) and is not {kind}. Choose another --out.")
 

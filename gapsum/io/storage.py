@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import random
+import re
 import shutil
 import sys
 import tempfile
@@ -17,7 +18,7 @@ from gapsum.runtime.errors import GapsumError, JobFailedError, MissingInputError
 
 T = TypeVar("T")
 
-PARTIAL_SUFFIX = ".partial"
+_PARTIAL_SUFFIX = ".partial"
 _RETRY_WAITS = (0.5, 1, 2, 4, 8, 16)
 # From this try on, the user hears of the fault: it may be a wrong address or missing credentials.
 _TOLD_TRY = 3
@@ -206,7 +207,7 @@ def scratch_file(purpose: str) -> Iterator[tuple[IO[bytes], str]]:
     nameless = os.path.isdir("/proc/self/fd")
     with (
         writing_errors(f"{purpose} by way of {tempfile.gettempdir()}, which TMPDIR chooses"),
-        tempfile.TemporaryFile() if nameless else tempfile.NamedTemporaryFile(suffix=PARTIAL_SUFFIX) as file,
+        tempfile.TemporaryFile() if nameless else tempfile.NamedTemporaryFile(suffix=_PARTIAL_SUFFIX) as file,
     ):
         yield file, f"/proc/self/fd/{file.fileno()}" if nameless else file.name
 
@@ -222,7 +223,7 @@ def writing(path: str) -> Iterator[IO[bytes]]:
                 _remote(path, lambda store, inner: store.put_file(staged_path, inner))
         return
     target = os.path.abspath(_local(path))
-    partial = f"{target}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}"
+    partial = f"{target}.{uuid.uuid4().hex[:8]}{_PARTIAL_SUFFIX}"
     make_folder(os.path.dirname(target))
     try:
         with writing_errors(path):
@@ -258,8 +259,15 @@ def copy_file(source: str, target: str) -> None:
         retrying(copy, source)
 
 
-def remove_partial_files(folder: str) -> None:
-    """Clear what a killed writer left. Only the folder's owner may call this."""
-    for name in list_names(folder):
-        if name.endswith(PARTIAL_SUFFIX):
-            remove(join(folder, name))
+def is_partial(name: str) -> bool:
+    """Whether `writing` made this name. Users' own files may end in .partial too."""
+    return bool(re.fullmatch(r"(?s).+\.[0-9a-f]{8}\.partial", name))
+
+
+def remove_partial_files(folder: str, *, deep: bool = False) -> None:
+    """Clear what a killed writer left, which it does only on a disk. Only the folder's owner may call this."""
+    for inside, _, names in () if is_remote(folder) else os.walk(_local(folder)):
+        for name in filter(is_partial, names):
+            remove(join(inside, name))
+        if not deep:
+            break

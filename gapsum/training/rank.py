@@ -111,7 +111,8 @@ def _keeping_log(folder: str) -> Iterator[None]:
 def _prepared_folder(job: JobDescription) -> RunFolder:
     run = job.checked_folder()
     remove_unfinished(run.checkpoints)
-    storage.remove_partial_files(run.model)
+    for name in ("model", "eval", "snapshots", "tokenizer"):
+        storage.remove_partial_files(storage.join(run.path, name), deep=True)
     if not run.has_begun:
         run.config = {}
         run.save(command=job.command, settings=values_of(job.settings), finished_steps=None)
