@@ -87,7 +87,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 $(WITH_TOOLS): $(INSTALLED)
-	$(PIP_INSTALL) '.[crawl,s3,dev]'
+	$(PIP_INSTALL) '.[crawl,s3,wandb,mlflow,dev]'
 	touch $@
 
 # Only torch's CUDA build, 5 GB. The rehearsal takes all other libraries from .venv.

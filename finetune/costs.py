@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from finetune.bertsum.presets import decoding_values
-from finetune.data.catalog import known_of
+from finetune.data.catalog import known_of, path_of
+from finetune.data.dataset import load_dataset
 from finetune.reports.sweep_folder import SweepFolder
 from finetune.sweeps.plan import plan
 from finetune.sweeps.settings import SweepSettings
@@ -26,7 +27,7 @@ from tokenizer.tokenizer import Tokenizer
 _BERT_ROWS = 30_522
 _ASSUMPTION = (
     "Fine-tuning takes all its steps, with every example at the length limits: an upper bound. "
-    "A model of another family is counted as a PEGASUS of its size."
+    "A model of another family has its true parameters, and the FLOPs of a PEGASUS with as many in its blocks."
 )
 
 
@@ -41,7 +42,7 @@ def finetuning_costs(settings: FinetuneSettings, planned: Planned) -> list[Cost]
         source, shape = settings.input_tokens or limits["input_tokens"], _bertsum_shape(settings, planned)
         target = settings.target_tokens or limits["target_tokens"] if shape.decoder_layers else 0
     planned.shapes[storage.absolute(settings.out)] = shape
-    batch = min(settings.batch_size, settings.examples or settings.batch_size)
+    batch = min(settings.batch_size, _training_examples(settings) or settings.batch_size)
     return [TrainingCost(settings, shape, batch, source, target, _ASSUMPTION)]
 
 
@@ -61,14 +62,19 @@ def _shape(settings: FinetuneSettings, planned: Planned) -> Architecture:
     config = read_config(local_folder(settings.init, weights=False), settings.init)
     if shape := family_of(config).shape_of(config, settings.init):
         return shape
+    from gapsum.model.stock.outline import outline_of
 
-    def size(*names: str) -> int:
-        return _first_of(config, names, str(settings.init))
+    return outline_of(local_folder(settings.init, weights=False), settings.init)
 
-    layers, width = size("encoder_layers", "num_layers"), size("encoder_ffn_dim", "d_ff")
-    heads = size("encoder_attention_heads", "num_heads")
-    shape = PegasusArchitecture.symmetric(size("vocab_size"), layers, size("d_model"), width, 1)
-    return dataclasses.replace(shape, encoder_heads=heads, decoder_layers=config.get("decoder_layers", layers))
+
+def _training_examples(settings: FinetuneSettings) -> int | None:
+    """None where that is not known without a download, or before an earlier stage has run."""
+    if settings.examples is not None or path_of(settings.dataset) is None:
+        return settings.examples
+    try:
+        return len(load_dataset(settings.dataset, settings).splits["train"])
+    except GapsumError:
+        return None
 
 
 def _bertsum_shape(settings: FinetuneSettings, planned: Planned) -> Architecture:

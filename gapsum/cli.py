@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from gapsum.commands.table import command_name, overview, parse
 from gapsum.runtime.errors import AlreadyReportedError, GapsumError
+from gapsum.runtime.progress import say
 
 __all__ = ["main"]
 
@@ -33,7 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except AlreadyReportedError as error:
         return error.exit_code
     except GapsumError as error:
-        print(f"gapsum: {error}", file=sys.stderr)
+        say(f"gapsum: {error}")
         return error.exit_code
     except BrokenPipeError:
         # The reader has gone, as with `| head`. Python would complain once more when it flushes at exit.
@@ -41,9 +42,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
-        print(f"gapsum: {error}", file=sys.stderr)
+        say(f"gapsum: {error}")
         return 1
     except KeyboardInterrupt:
-        print("gapsum: interrupted." + (" The same command continues the work." if continues else ""), file=sys.stderr)
+        say("gapsum: interrupted." + (" The same command continues the work." if continues else ""))
         return 130
     return 0

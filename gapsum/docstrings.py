@@ -14,6 +14,7 @@ from pathlib import Path
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
+from gapsum.io.outputs import write_output
 from gapsum.runtime.output import json_line
 from gapsum.runtime.progress import say
 
@@ -61,7 +62,7 @@ def write_docstrings(folder: str) -> None:
         if size >= _CORPUS_BYTES:
             break
     for name, records in (files | {"corpus": corpus}).items():
-        storage.write_bytes(storage.join(folder, f"{name}.jsonl"), b"".join(map(json_line, records)))
+        write_output(storage.join(folder, f"{name}.jsonl"), map(json_line, records))
     say(f"{len(corpus):,} docstrings, {size / 1e6:.1f} MB, are in {folder}/corpus.jsonl")
 
 

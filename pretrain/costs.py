@@ -4,10 +4,12 @@ import dataclasses
 
 from gapsum.io import storage
 from gapsum.records import find_files
+from gapsum.runtime.progress import warn
 from gapsum.training.costs import Cost, Planned, ShardingCost, TrainingCost
 from gapsum.training.run import snapshot_folder
 from pretrain.sharding.command import ShardSettings
 from pretrain.shards.folder import ShardFolder
+from pretrain.training.doubts import doubts
 from pretrain.training.settings import PretrainSettings, masker_of, new_architecture, start_architecture
 from tokenizer.tokenizer import Tokenizer
 
@@ -63,5 +65,8 @@ def _measured(settings: PretrainSettings, folders: list[ShardFolder]) -> tuple[i
 
     tokenizer, count = Tokenizer.load(folders[0].tokenizer_folder), 1000
     stream = Stream(folders, settings.weights, masker_of(settings, tokenizer), count, 0)
-    pairs = [example.pair for example in stream.training(1, range(count))]
+    sample = stream.training(1, range(count))
+    for doubt in doubts(settings, folders, sample):
+        warn(doubt)
+    pairs = [example.pair for example in sample]
     return tokenizer.size, (sum(len(p.source) for p in pairs) / count, sum(len(p.target) for p in pairs) / count)

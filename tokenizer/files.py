@@ -91,6 +91,14 @@ def _rebuilt(folder: str, source: str) -> Any:
         raise damaged(source, JSON_FILE) from error
 
 
+def agrees_with_json(model: Any, folder: str, source: str) -> bool:
+    """In what decides the ids beside the pieces: a Unigram model's scores, and the normalization."""
+    both = model, _rebuilt(folder, source) if storage.exists(os.path.join(folder, JSON_FILE)) else model
+    has_scores = model.trainer_spec.model_type != schema.TrainerSpec.BPE
+    scores = {tuple(piece.score for piece in it.pieces[2:] if has_scores) for it in both}
+    return len(scores) == len({it.normalizer_spec.precompiled_charsmap for it in both}) == 1
+
+
 def _model_of(description: dict[str, Any], source: str) -> Any:
     vocabulary = description["model"]["vocab"]
     is_bpe = isinstance(vocabulary, dict)

@@ -1,12 +1,15 @@
 """`gapsum logs` and `gapsum cancel`."""
 
+import contextlib
 import os
 import signal
 import time
 from dataclasses import dataclass
 
+import psutil
+
 from cluster.jobs.executor import LIVE, executor_class, read_log
-from cluster.jobs.status import job_folder
+from cluster.jobs.status import StatusSettings, job_folder, status
 from cluster.jobs.submission import Submission, finish_mark
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
@@ -14,6 +17,7 @@ from gapsum.io import storage
 from gapsum.io.folder import is_owned, lives_here, log_path, read_owner
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say
+from gapsum.training.distributed.launch import LAUNCHER_VARIABLE
 
 _FOLLOW_SECONDS = 2.0
 
@@ -78,7 +82,7 @@ def _print_logs(settings: LogsSettings) -> None:
 
 
 def cancel(settings: CancelSettings) -> None:
-    """Ask the work in a folder to save and stop. Returns without waiting for that."""
+    """Ask the work in a folder to save and stop. Returns without waiting for that. Stalled work is ended."""
     folder = job_folder(settings.run)
     if submission := _submitted(folder):
         states = zip(submission.entries, submission.states(), strict=True)
@@ -91,9 +95,26 @@ def cancel(settings: CancelSettings) -> None:
         say(f"Nothing is running in {folder}.")
     elif not lives_here(owner):
         raise GapsumError(f"The job in {folder} runs on {owner['machine'].split('/')[0]}. Cancel it from there.")
+    elif any(stage.state == "stalled" for stage in status(StatusSettings(run=folder))):
+        _signal_job(owner["pid"], signal.SIGKILL)
+        say(f"The job in {folder} had stalled, and is ended. The same command continues from what it had saved.")
     else:
         os.kill(owner["pid"], signal.SIGTERM)
+        _signal_job(owner["pid"], signal.SIGCONT)  # A process that was frozen by a signal can then save too.
         say(f"Process {owner['pid']} is saving and stopping. The same command continues it.")
+
+
+def _signal_job(owner: int, number: signal.Signals) -> None:
+    """The owner, its descendants, and the other ranks if gapsum started them. Other launchers end theirs."""
+    processes = []
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(owner)
+        processes = [process, *process.children(recursive=True)]
+        if process.environ().get(LAUNCHER_VARIABLE) == str(process.ppid()):
+            processes += psutil.Process(process.ppid()).children()
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
 
 
 LOGS = Command(LogsSettings, _print_logs)

@@ -9,11 +9,13 @@ from cluster.jobs.submission import Submission, finish_mark, run_config
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
-from gapsum.io.folder import is_owned
+from gapsum.io.folder import is_owned, is_stalled
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json, table_text
 from gapsum.runtime.progress import duration
+from gapsum.training.checkpoint.folder import finished_steps
 from gapsum.training.metrics import read_metrics
+from gapsum.training.run import restarts_of
 
 _TAIL_BYTES = 200_000
 
@@ -30,7 +32,7 @@ class StatusSettings(Settings):
 class StageStatus:
     name: str
     executor: str
-    # waiting, running, finished, failed, cancelled, stopped, or unknown where the scheduler has forgotten it.
+    # waiting, running, stalled, finished, failed, cancelled, stopped, or unknown where the scheduler has forgotten it.
     state: str
     step: int | None = None
     steps: int | None = None
@@ -71,6 +73,8 @@ def _status_of(name: str, executor: str, state: str, folder: str | None, mark: i
     """The folder knows better than a scheduler that is done with it: the work may have gone on in another way."""
     if folder and state not in (*LIVE, "finished"):
         state = "running" if is_owned(folder) else "finished" if finish_mark(folder) not in (None, mark) else state
+    if folder and state in ("running", "stopped", "failed") and is_stalled(folder):
+        state = "stalled"
     config = run_config(folder) if folder else {}
     if not folder or not config:
         return StageStatus(name, executor, state)
@@ -78,20 +82,20 @@ def _status_of(name: str, executor: str, state: str, folder: str | None, mark: i
         state = "running" if is_owned(folder) else "stopped"
     lines = [line for line in read_metrics(storage.join(folder, "metrics.jsonl"), _TAIL_BYTES) if "loss" in line][-5:]
     steps, last = config["settings"]["steps"], lines[-1] if lines else {}
-    left = None
+    # A stop saves at any step, logged or not.
+    step, left = max([last.get("step", 0), *finished_steps(storage.join(folder, "checkpoints"))]), None
     if lines and state != "finished":
-        left = max(steps - last["step"], 0) * statistics.median(line["seconds_per_step"] for line in lines)
-    restarts = max(config.get("starts", 1) - 1, 0)
+        left = max(steps - step, 0) * statistics.median(line["seconds_per_step"] for line in lines)
     return StageStatus(
         name,
         executor,
         state,
-        last.get("step", 0),
+        step,
         steps,
         last.get("loss"),
         last.get("tokens_per_second"),
         left,
-        restarts,
+        restarts_of(config),
         last.get("share_of_peak"),
     )
 

@@ -1,13 +1,16 @@
 """`gapsum examples`: the splits of a data set, as plain JSON Lines."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from finetune.data.catalog import path_of
 from finetune.data.dataset import ColumnSettings, check_dataset, load_dataset
+from finetune.data.source import files_of
 from gapsum.commands.command import Command
 from gapsum.commands.settings import setting
-from gapsum.io import storage
+from gapsum.io.outputs import write_output
 from gapsum.runtime.output import json_line, print_json_lines
 
 
@@ -28,10 +31,14 @@ def _rows(settings: ExamplesSettings) -> Iterator[dict[str, Any]]:
             yield {"id": example.id, "document": example.document, "summary": summary}
 
 
+def _inputs(settings: ExamplesSettings) -> Iterator[str]:
+    if path := path_of(settings.dataset):
+        yield from itertools.chain(*files_of(path))
+
+
 def _write(settings: ExamplesSettings) -> None:
     if settings.out:
-        with storage.writing(settings.out) as file:
-            file.writelines(map(json_line, _rows(settings)))
+        write_output(settings.out, map(json_line, _rows(settings)), inputs=_inputs(settings))
     else:
         print_json_lines(_rows(settings))
 

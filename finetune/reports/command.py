@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from finetune.reports.console import gist
-from finetune.reports.results import Results, Run, by_name
+from finetune.reports.results import REPORT_MARK, Results, Run, by_name
 from finetune.reports.sweep_folder import SweepFolder
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
+from gapsum.io.outputs import require_replaceable
 from gapsum.runtime.errors import GapsumError, MissingInputError
 
 
@@ -39,6 +40,8 @@ def report(settings: ReportSettings) -> str:
 def _checked_subjects(settings: ReportSettings) -> list[Run | Results]:
     if settings.out is not None and not settings.out.lower().endswith((".html", ".htm")):
         raise GapsumError(f"--out is the report's file, so it must end in .html, which '{settings.out}' does not.")
+    if settings.out is not None:
+        require_replaceable(settings.out, REPORT_MARK)
     return [_subject(path) for path in dict.fromkeys(run for folder in settings.folders for run in _runs_in(folder))]
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from finetune.display.pages import render
 from finetune.reports import plots, sections
 from finetune.reports.comparison import bars_of
-from finetune.reports.results import Results, Run, by_name
+from finetune.reports.results import REPORT_MARK, Results, Run, by_name
 from finetune.reports.results_table import summary_table
-from gapsum.io import storage
+from gapsum.io.outputs import write_output
 
 
 def write_page(path: str, subjects: Sequence[Run | Results]) -> None:
@@ -22,4 +22,4 @@ def write_page(path: str, subjects: Sequence[Run | Results]) -> None:
         sections=sections,
         summary_table=summary_table,
     )
-    storage.write_bytes(path, page.encode(errors="replace"))
+    write_output(path, [page.encode(errors="replace")], REPORT_MARK)

@@ -19,6 +19,7 @@ from gapsum.runtime.errors import GapsumError
 from gapsum.training.metrics import read_metrics
 from gapsum.training.run import RunFolder
 
+REPORT_MARK = b"<title>gapsum: "
 SCORES = {"rouge1": "ROUGE-1", "rouge2": "ROUGE-2", "rougeL": "ROUGE-L", "rougeLsum": "ROUGE-Lsum"}
 
 

@@ -15,6 +15,7 @@ from gapsum.io.model_source import lasting_name
 from gapsum.training.distributed.launch import given_place, started_by_gapsum
 from gapsum.training.job import TrainingJob
 from gapsum.training.run import RunFolder, start_identity
+from gapsum.training.trackers import require_installed
 
 if TYPE_CHECKING:
     from gapsum.training.task import Task
@@ -62,6 +63,7 @@ def _identity(settings: FinetuneSettings) -> dict[str, Any]:
 
 
 def _check(settings: FinetuneSettings) -> None:
+    require_installed(settings.tracker)
     check_dataset(settings.dataset, settings)
     run = RunFolder(settings.out)
     run.require_continuable("finetune", _identity(settings))
@@ -102,5 +104,6 @@ COMMAND = Command(
     kind="ranks",
     owns_folder=True,
     finished=_is_finished,
+    stored=lambda out: RunFolder(out).stored_settings("finetune"),
     costs=imported_later("finetune.costs", "finetuning_costs"),
 )

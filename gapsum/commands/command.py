@@ -33,6 +33,8 @@ class Command(Generic[S]):
     finished: Callable[[S], bool] | None = None
     # The stages that make it up, for a scheduler. It may write down its plan only if the second argument is true.
     stages: Callable[[S, bool], Sequence[Any]] | None = None
+    # The settings that the folder at --out holds, for a command line that names no input.
+    stored: Callable[[str], Mapping[str, Any]] | None = None
     # Estimates of its work; see `gapsum.training.costs`.
     costs: Callable[[S, Any], Sequence[Any]] | None = None
 
@@ -47,8 +49,14 @@ class _Formatter(argparse.HelpFormatter):
         return textwrap.wrap(text, width, break_on_hyphens=False)  # So that flags stay whole.
 
 
-def parse_settings(settings: type[S], arguments: Sequence[str], program: str, summary: str = "") -> S:
-    """The settings that a command line gives, over those of its `--config` file."""
+def parse_settings(
+    settings: type[S],
+    arguments: Sequence[str],
+    program: str,
+    summary: str = "",
+    stored: Callable[[str], Mapping[str, Any]] | None = None,
+) -> S:
+    """The settings that a command line gives, over those of its `--config` file, over those that --out has stored."""
     parser = _Parser(program, description=summary, formatter_class=_Formatter, allow_abbrev=False, add_help=False)
     specs = specs_of(settings)
     groups = {topic: parser.add_argument_group(topic) for topic in TOPICS}
@@ -73,8 +81,10 @@ def parse_settings(settings: type[S], arguments: Sequence[str], program: str, su
     flags = {name: value for name, value in vars(given).items() if value not in (None, [])}
     flags.pop("local_rank", None)
     config = flags.pop("config", None)
-    stored = checked_table(read_toml(config), settings, config) if config else {}
-    return settings._from_values(stored | flags)
+    values = (checked_table(read_toml(config), settings, config) if config else {}) | flags
+    if stored and "out" in values and not any(spec.rules.positional and spec.name in values for spec in specs):
+        values = {**stored(values["out"]), **values}
+    return settings._from_values(values)
 
 
 def as_arguments(settings: Settings) -> list[str]:
@@ -132,11 +142,21 @@ def read_toml(path: str) -> dict[str, Any]:
     """The tables of a TOML file, in UTF-8 or UTF-16."""
     data = storage.read_bytes(path)
     try:
-        return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        tables = tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        _require_shallow(tables)
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise GapsumError(f"{path} is not valid TOML: {error}") from error
     except RecursionError as error:
         raise GapsumError(f"{path} cannot be read: its lists or tables are nested too deeply.") from error
+    return tables
+
+
+def _require_shallow(value: Any, levels: int = 32) -> None:
+    """What the parser can just read would overflow the stack of whatever walks it later."""
+    if not levels:
+        raise RecursionError
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _require_shallow(item, levels - 1)
 
 
 def checked_table(table: Mapping[str, Any], settings: type[Settings], place: str) -> dict[str, Any]:

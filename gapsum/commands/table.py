@@ -79,7 +79,7 @@ def parse(arguments: Sequence[str]) -> tuple["Command[Any]", Any]:
         raise GapsumError(f"There is no command '{word}'. {remedy}")
     command = load(name)
     flags = arguments[len(name.split()) :]
-    return command, parse_settings(command.settings, flags, f"gapsum {name}", COMMANDS[name][1])
+    return command, parse_settings(command.settings, flags, f"gapsum {name}", COMMANDS[name][1], command.stored)
 
 
 def overview(word: str = "") -> str:

@@ -4,7 +4,8 @@ import os
 
 from gapsum.commands.command import Command, as_arguments
 from gapsum.doctor.settings import DoctorSettings
-from gapsum.io import storage
+from gapsum.io import formats, storage
+from gapsum.io.outputs import require_replaceable
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.distributed.launch import Place, end_with_launcher, given_place, start_ranks
 
@@ -14,6 +15,8 @@ def _check(settings: DoctorSettings) -> None:
         raise GapsumError(f"--folder {settings.folder} is not a folder. Give the one in which the runs will lie.")
     if settings.out is not None and os.path.isdir(storage.absolute(settings.out)):
         raise GapsumError(f"--out {settings.out} is a folder. Give a file's name, such as doctor.json.")
+    if settings.out is not None:
+        require_replaceable(settings.out, formats.DOCTOR_REPORT.name.encode())
 
 
 def _run(settings: DoctorSettings) -> None:

@@ -1,6 +1,7 @@
 """One rank's way through the checks. All ranks keep the same report, and the first prints it."""
 
 import contextlib
+import json
 import os
 import threading
 from collections.abc import Iterator
@@ -12,7 +13,8 @@ from gapsum.doctor.machine import first_line, this_machine
 from gapsum.doctor.probes import RollCall, bus_bandwidth, folder_faults
 from gapsum.doctor.report import Report, Speed
 from gapsum.doctor.settings import DoctorSettings
-from gapsum.io import storage
+from gapsum.io import formats, storage
+from gapsum.io.outputs import write_output
 from gapsum.runtime.errors import AlreadyReportedError, GapsumError, JobFailedError
 from gapsum.runtime.output import print_json
 from gapsum.runtime.progress import say
@@ -125,7 +127,8 @@ def _tell(report: Report, settings: DoctorSettings, place: Place) -> None:
         else:
             print(report.as_text(), flush=True)
         if settings.out:
-            storage.write_json(settings.out, report.as_json())
+            text = json.dumps(report.as_json(), indent=2) + "\n"
+            write_output(settings.out, [text.encode()], formats.DOCTOR_REPORT.name.encode())
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import os
 import socket
-import sys
 import threading
 import time
 import uuid
@@ -15,6 +14,7 @@ import psutil
 
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError, JobFailedError
+from gapsum.runtime.progress import say
 
 OWNER_FILE = ".owner.json"
 # What was submitted, its scripts and its logs. Hidden, since it is there before the job that it describes.
@@ -69,6 +69,17 @@ def is_owned(folder: str) -> bool:
     return time.time() - owner["heartbeat"] < _SILENCE_SECONDS if alive is None else alive
 
 
+def is_stalled(folder: str) -> bool:
+    """Whether a rank has long waited for progress, or the owner lives and has long been silent."""
+    owner = read_owner(folder)
+    is_frozen = owner is not None and lives_here(owner) and time.time() - owner["heartbeat"] > _SILENCE_SECONDS
+    return bool(is_frozen or storage.list_names(stacks_folder(folder)))
+
+
+def stacks_folder(folder: str) -> str:
+    return storage.join(storage.absolute(folder), JOBS_FOLDER, "stacks")
+
+
 def log_path(folder: str) -> str:
     return storage.join(storage.absolute(folder), JOBS_FOLDER, "messages.log")
 
@@ -116,8 +127,7 @@ def owned(folder: str) -> Iterator[None]:
         while not finished.wait(_HEARTBEAT_SECONDS):
             with contextlib.suppress(GapsumError, OSError):  # The job's own writes report a full disk.
                 if (read_owner(folder) or me)["token"] != me["token"]:
-                    message = f"gapsum: another job has taken over {folder}, so this one stops."
-                    print(message, file=sys.stderr, flush=True)
+                    say(f"gapsum: another job has taken over {folder}, so this one stops.")
                     os._exit(GapsumError.exit_code)
                 storage.write_json(path, me | {"heartbeat": time.time()})
 
@@ -155,7 +165,7 @@ def _wait_until_free(folder: str) -> None:
     alive = lives_here(owner)
     if alive is None:
         # Watching for a change needs no agreement between the machines' clocks.
-        print(f"Waiting up to {_SILENCE_SECONDS:.0f} s to see if the last owner of {folder} lives", file=sys.stderr)
+        say(f"Waiting up to {_SILENCE_SECONDS:.0f} s to see if the last owner of {folder} lives")
         deadline = time.monotonic() + _SILENCE_SECONDS
         while (latest := read_owner(folder)) == owner and time.monotonic() < deadline:
             time.sleep(_HEARTBEAT_SECONDS / 5)

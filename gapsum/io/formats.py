@@ -104,6 +104,8 @@ LATER_SETTINGS = {
 }
 # In a model's folder: the `optimizer` that trained it last.
 TRAINED_WITH = Format("gapsum-trained-with")
+# By tracker, the id of the run there.
+TRACKER = Format("gapsum-tracker")
 ARCHITECTURE = Keys(
     "rows hidden encoder_layers decoder_layers encoder_heads decoder_heads encoder_feed_forward decoder_feed_forward "
     "positions activation scale_embedding start_token shared family",
@@ -114,6 +116,7 @@ TEST_SUMMARY = Keys("text cut details")
 
 CHECKPOINT = Format("gapsum-checkpoint")
 RANKING = Keys("best validations_since_best", later={"best": [], "validations_since_best": 0})
+LOSS_WATCH = Keys("calm_step high_steps seen mean lowest")
 
 DECODING = Format("gapsum-decoding")
 DECODING_VALUES = Keys(

@@ -89,6 +89,19 @@ def stored_tensors(path: str) -> dict[str, StoredTensor]:
     return {name: StoredTensor(path, start + e["data_offsets"][0], tuple(e["shape"])) for name, e in entries.items()}
 
 
+def is_whole(path: str) -> bool:
+    """Whether the file is there, and as long as its header says. Its tensors may be of any type."""
+    if not storage.exists(path):
+        return False
+    size, start = storage.size(path), 8 + int.from_bytes(storage.read_bytes(path, 0, 8), "little")
+    try:
+        entries = json.loads(storage.read_bytes(path, 8, start) if start <= size else b"")
+        entries.pop("__metadata__", None)
+        return bool(size == start + max(entry["data_offsets"][1] for entry in entries.values()))
+    except (KeyError, ValueError):
+        return False
+
+
 def copy_tensors(tensors: Mapping[str, StoredTensor], path: str) -> None:
     """Written in the given order, and read in the stored one, which takes fewer requests."""
     start = header({name: tensor.shape for name, tensor in tensors.items()})

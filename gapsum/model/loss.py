@@ -69,11 +69,12 @@ def _logit_gradient_in_place(
     exact = logits if logits.dtype != torch.bfloat16 else logits[:, :rows].float()
     if bias is not None:
         exact += bias
-    # mean(log p) = log p[label] + mean(logits) - logits[label]
-    spread = smoothing * (exact.gather(1, labels) - exact.mean(-1, keepdim=True)) if smoothing else 0
+    wanted, top = exact.gather(1, labels), exact.amax(-1, keepdim=True)
+    if smoothing:
+        wanted = wanted.lerp(exact.mean(-1, keepdim=True), smoothing)
     p = torch.softmax(exact, -1, out=exact)
-    # The floor caps one token's reported loss at 87; its gradient is exact.
-    losses = spread - p.gather(1, labels).clamp(min=1e-38).log()
+    # The normalizer comes from the likeliest piece, since the label's probability may be too small for a float.
+    losses = top - wanted - p.amax(-1, keepdim=True).log()
     p.scatter_add_(1, labels, torch.full_like(losses, smoothing - 1))
     if smoothing:
         p -= smoothing / rows

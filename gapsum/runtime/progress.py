@@ -1,10 +1,13 @@
 """Messages and progress, all on standard error: a bar on a terminal, plain lines in a log."""
 
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Iterator
 from typing import IO, Any, Self
+
+from gapsum.runtime.pulse import PULSE
 
 _LOG_INTERVAL_SECONDS = 10.0
 
@@ -13,8 +16,19 @@ _logs: list[IO[str]] = []
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    try:
+        print(message, file=sys.stderr, flush=True)
+    except OSError:  # A closed pipe or terminal is no reason to end a job.
+        _silence()
     _log(message)
+
+
+def _silence() -> None:
+    """A job that keeps a log has its results in a folder, so it can do without standard output too."""
+    with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
+        if _logs and os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno()):
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        os.dup2(nowhere.fileno(), sys.stderr.fileno())
 
 
 def _log(message: str) -> None:
@@ -77,12 +91,14 @@ class Progress:
 
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:
-            self._bar.stop()
+            with contextlib.suppress(OSError):  # The terminal may be gone.
+                self._bar.stop()
 
     def advance(self, amount: float = 1, note: str = "") -> None:
         self.update(self._done + amount, note)
 
     def update(self, done: float, note: str = "") -> None:
+        PULSE.beat()
         self._done = done
         if self._bar is not None:
             self._bar.update(self._task, completed=done, description=self._status(note))

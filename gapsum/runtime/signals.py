@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 @contextlib.contextmanager
@@ -24,7 +24,8 @@ def handling_stop_signals(handle: Callable[[int], object]) -> Iterator[None]:
             first_interrupt = min(first_interrupt, time.monotonic())
         handle(number)
 
-    with on_signals(handler, *STOP_SIGNALS):
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    with on_signals(handler, *(number for number in STOP_SIGNALS if not (under_nohup and number == signal.SIGHUP))):
         yield
 
 

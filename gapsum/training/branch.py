@@ -9,7 +9,7 @@ from typing import Any
 from gapsum.io import storage
 from gapsum.io.folder import require_same
 from gapsum.runtime.errors import GapsumError
-from gapsum.training.checkpoint.folder import MANIFEST, Checkpoint, checkpoint_folder, finished_steps
+from gapsum.training.checkpoint.folder import Checkpoint, checkpoint_folder, finished_steps, write_manifest
 from gapsum.training.metrics import read_metrics
 from gapsum.training.optim.schedules import Decaying, InverseSqrt, Schedule, named_schedule
 from gapsum.training.run import RunFolder
@@ -48,7 +48,7 @@ def copy_origin(origin: RunFolder, checkpoint: Checkpoint, run: RunFolder) -> No
         storage.copy_file(storage.join(checkpoint.folder, part), storage.join(folder, part))
     # Its best checkpoints stay with it.
     state = {name: value for name, value in checkpoint.manifest["state"].items() if name != "ranking"}
-    storage.write_json(storage.join(folder, MANIFEST), checkpoint.manifest | {"state": state})
+    write_manifest(folder, checkpoint.manifest | {"state": state})
 
 
 def schedule_of(settings: TrainingSettings, run: RunFolder, usual: Schedule) -> Schedule:

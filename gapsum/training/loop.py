@@ -20,10 +20,12 @@ from torch import Tensor
 from gapsum.io import formats
 from gapsum.model.static_shape import Budget
 from gapsum.runtime.errors import DivergedError, GapsumError, StoppedError
+from gapsum.runtime.pulse import PULSE
 from gapsum.runtime.seeds import derived_seed
 from gapsum.training.checkpoint.ranking import Ranking
 from gapsum.training.checkpoint.saving import Saver
 from gapsum.training.distributed.posting import Moment, Post
+from gapsum.training.divergence import LossWatch
 from gapsum.training.engines.engine import Engine
 from gapsum.training.reporter import Reporter
 from gapsum.training.settings import TrainingSettings
@@ -31,6 +33,8 @@ from gapsum.training.task import Task, Work
 from gapsum.training.tuning.hardware import peak_memory_bytes
 
 _STEPS_AHEAD = 2
+# The first steps of a start may compile.
+_SLOW_STEPS = 3
 
 
 class _Intent(NamedTuple):
@@ -65,6 +69,7 @@ class Loop:
     step: int
     saved_step: int | None
     ranking: Ranking
+    watch: LossWatch
 
     def __post_init__(self) -> None:
         self._world = self.engine.world
@@ -75,11 +80,14 @@ class Loop:
         self._reporting_failure: Exception | None = None
 
     def run(self) -> None:
-        settings = self.settings
+        settings, steady_from = self.settings, self.step + _SLOW_STEPS
         with contextlib.closing(self._upcoming):
             for _ in range(2):
                 self._post()
-            while self.step < settings.steps and not self._out_of_patience() and self._advance():
+            while self.step < settings.steps and not self._out_of_patience():
+                with PULSE.steady(self.step >= steady_from):
+                    if not self._advance():
+                        break
                 if self._validates(self.step):
                     self._validate()
                 if self.step % settings.save_every == 0 or self.step in self._kept_steps():
@@ -130,6 +138,7 @@ class Loop:
         for index in range(passes):
             batch = work.micro_batches[index] if index < len(work.micro_batches) else self.task.filler()
             sums += self.engine.accumulate(batch, scales, last=index == passes - 1)
+            PULSE.beat()
         squares, guard = self.engine.step(self.step, sums), self.engine.guard
         return torch.cat([sums, squares[None], guard.skipped[None] if guard else sums.new_zeros(1)])
 
@@ -167,11 +176,13 @@ class Loop:
         loss = sum(term.weight * mean for term, mean in zip(terms, means, strict=True))
         for what, value in (("loss", loss), ("gradient", gradient)):
             if not math.isfinite(value):
-                self._diverged(what, step)
+                self._diverged(f"The {what} is not finite at step {step:,}")
+        self.watch.add(step, loss)
+        if self.watch.has_blown_up(at_the_end=step == self.settings.steps):
+            self._diverged(f"The loss has blown up, from {self.watch.lowest:.3g} to {loss:.3g} at step {step:,}")
         summed = dict(zip(work.counts, map(int, counts), strict=True))
-        self._report(
-            lambda reporter: reporter.count(step, summed, float(flops), notice.post.moment.seconds_since(began))
-        )
+        seconds = notice.post.moment.seconds_since(began)
+        self._report(lambda reporter: reporter.count(step, loss, summed, float(flops), seconds))
         if self._logs(step):
             values = {"loss": loss, "gradient_norm": math.sqrt(gradient), **self.task.place_in_data(step)}
             # Where only one has a weight, it is the loss.
@@ -211,13 +222,11 @@ class Loop:
                 self._save()
                 self.saver.settle()
 
-    def _diverged(self, what: str, step: int) -> None:
+    def _diverged(self, cause: str) -> None:
         self.saver.settle()
-        kept = (
-            "Nothing was saved" if self.saved_step is None else f"The checkpoint of step {self.saved_step:,} is intact"
-        )
-        message = f"The {what} is not finite at step {step:,}. {kept}. Continue with a lower --learning-rate."
-        self._world.raise_first(DivergedError(message))
+        sound = self._world.on_first(lambda: self.saver.go_back(self.watch.sound_step))
+        kept = "It was not saved before that" if sound is None else f"The checkpoint of step {sound:,} is intact"
+        self._world.raise_first(DivergedError(f"{cause}. {kept}. Continue with a lower --learning-rate."))
 
     def _validates(self, step: int) -> bool:
         return step == self.settings.steps or step % self.task.validate_every == 0
@@ -252,7 +261,7 @@ class Loop:
         with self.engine.evaluating() as model:
             validation = self.task.validate(model, self._world, Budget(self.budget.tokens))
         if not all(map(math.isfinite, validation.scores.values())):
-            self._diverged("validation loss", self.step)
+            self._diverged(f"The validation loss is not finite at step {self.step:,}")
         if validation.criterion is not None:
             self.ranking.add(self.step, validation.criterion, self.task.keep_best)
         self._catch_up(lambda reporter: reporter.validated(self.step, validation))
@@ -261,7 +270,8 @@ class Loop:
     def _save(self) -> None:
         if self.saved_step != self.step:
             self._catch_up(Reporter.flush)
-            guard = {"guard": self.engine.guard.state()} if self.engine.guard else {}
-            self.saver.save(self.step, {"ranking": formats.RANKING.dump(self.ranking)} | guard, self._kept_steps())
+            state = {"ranking": formats.RANKING.dump(self.ranking), "watch": formats.LOSS_WATCH.dump(self.watch)}
+            state |= {"guard": self.engine.guard.state()} if self.engine.guard else {}
+            self.saver.save(self.step, state, self._kept_steps(), self.watch.sound_step)
             self.saved_step, self._saved_at = self.step, time.monotonic()
             self._began = Moment(self._world.device)

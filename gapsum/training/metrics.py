@@ -7,13 +7,14 @@ import os
 import socket
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from gapsum.io import storage
 from gapsum.io.mirror import Mirror
-from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.errors import GapsumError, StoppedError
 from gapsum.runtime.progress import warn
 from gapsum.training.run import RunFolder
+from gapsum.training.trackers import Tracker
 
 
 def read_metrics(path: str, last_bytes: int | None = None) -> list[dict[str, Any]]:
@@ -41,9 +42,12 @@ class Metrics:
         self._events: Mirror | None = self._files.enter_context(Mirror(storage.join(run.path, "tensorboard", name)))
         # At the start of a session, TensorBoard drops what it has from that step on.
         self._add_events([{"file_version": "brain.Event:2"}, {"step": step + 1, "session_log": {"status": "START"}}])
+        self._tracker = Tracker(name, run) if (name := run.config["settings"].get("tracker")) else None
 
     def add(self, step: int, values: Mapping[str, float], samples: Sequence[Mapping[str, str]] = ()) -> None:
         self._lines.append(_encoded({"step": step, **values} | ({"samples": samples} if samples else {})))
+        if self._tracker:
+            self._tracker.add(step, values)
         shown: list[dict[str, Any]] = [{"tag": name, "simple_value": value} for name, value in values.items()]
         for number, sample in enumerate(samples):
             # Indented lines are shown as they are, and not as Markdown.
@@ -73,7 +77,13 @@ class Metrics:
         """Before a checkpoint, whose steps will never be logged again."""
         self._lines.flush()
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if self._tracker:
+            has_stopped = getattr(error, "exit_code", None) == StoppedError.exit_code
+            self._tracker.end("FINISHED" if error is None else "KILLED" if has_stopped else "FAILED")
         self._files.close()
 
 

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import os
+import socket
 from collections.abc import Generator, Iterator, Sequence
 
 import torch
@@ -10,7 +12,7 @@ from torch import nn
 
 from gapsum.commands.settings import values_of
 from gapsum.io import formats, storage
-from gapsum.io.folder import log_path, owned
+from gapsum.io.folder import log_path, owned, stacks_folder
 from gapsum.io.log import logging_to
 from gapsum.io.mirror import Mirror
 from gapsum.model.memory import HardwareLayout
@@ -24,7 +26,9 @@ from gapsum.training.checkpoint.ranking import Ranking
 from gapsum.training.checkpoint.saving import Saver, intact, newest_intact, restore
 from gapsum.training.description import JobDescription
 from gapsum.training.distributed.launch import Place
+from gapsum.training.distributed.watchdog import watching
 from gapsum.training.distributed.world import World, joined
+from gapsum.training.divergence import LossWatch
 from gapsum.training.engines.engine import Engine
 from gapsum.training.engines.zero import engine_for
 from gapsum.training.loop import Loop
@@ -47,6 +51,9 @@ def train_as_rank(job: JobDescription, place: Place) -> None:
     with handling_stop_signals(signals.append), joined(place, stage > 0) as world, contextlib.ExitStack() as stack:
         world.on_first(lambda: stack.enter_context(owned(settings.out)))
         world.on_first(lambda: stack.enter_context(_keeping_log(settings.out)))
+        world.on_first(lambda: storage.remove(stacks_folder(settings.out)))
+        hosts = world.gather(os.environ.get("SLURMD_NODENAME") or socket.gethostname())
+        stack.enter_context(watching(settings.out, settings.stall_minutes, world.rank, hosts))
         run = world.on_first(lambda: _prepared_folder(job))
         task = world.together(lambda: job.make_task(run))
         world.on_first(task.introduce)
@@ -62,11 +69,10 @@ def train_as_rank(job: JobDescription, place: Place) -> None:
             step, saved_step = (checkpoint.step, checkpoint.step) if checkpoint else (0, None)
             stored = run.config.get("identity", {}) if checkpoint else {}
             identity = {**job.identity, **{name: stored[name] for name in stored.keys() & {"init_weights"}}}
-            starts = run.config.get("starts", 0) + 1
             if world.is_first:
                 _warn_of_a_moved_end(settings, run, step)
             description = {"command": job.command, "identity": identity, "settings": values_of(settings)}
-            world.on_first(lambda: run.save(**description, finished_steps=None, diverged=False, starts=starts))
+            world.on_first(lambda: run.save_start(**description))
             tuner = Tuner(engine, task, settings, tokens)
             if step < settings.steps:
                 tuner.tune()
@@ -85,7 +91,10 @@ def train_as_rank(job: JobDescription, place: Place) -> None:
                 saver = Saver(engine, run.checkpoints, task.tokenizer_fingerprint, settings.keep_checkpoints)
                 state = checkpoint.manifest["state"] if checkpoint else {}
                 ranking = formats.RANKING.load(Ranking, state.get("ranking", {}))
-                loop = Loop(settings, task, engine, saver, reporter, tuner.budget, must_stop, step, saved_step, ranking)
+                watch = formats.LOSS_WATCH.load(LossWatch, state["watch"]) if "watch" in state else LossWatch(step)
+                loop = Loop(
+                    settings, task, engine, saver, reporter, tuner.budget, must_stop, step, saved_step, ranking, watch
+                )
                 loop.run()
             _export_snapshots(loop, run, world)
             chosen = _chosen_checkpoints(run, loop, world)

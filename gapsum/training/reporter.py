@@ -18,17 +18,17 @@ class Reporter:
         self, run: RunFolder, title: str, step: int, steps: int, peak_flops: float, stack: contextlib.ExitStack
     ) -> None:
         """`peak_flops` is the sum over all ranks."""
-        self._metrics = stack.enter_context(contextlib.closing(Metrics(run, step)))
+        self._metrics = stack.enter_context(Metrics(run, step))
         self._progress = stack.enter_context(Progress(title, steps, "steps", done=step))
         self._peak_flops, self._logged_step, self._note = peak_flops, step, ""
         self._counts: collections.Counter[str] = collections.Counter()
         self._seconds = self._waited = self._flops = 0.0
 
-    def count(self, step: int, counts: Mapping[str, int], flops: float, seconds: float) -> None:
+    def count(self, step: int, loss: float, counts: Mapping[str, int], flops: float, seconds: float) -> None:
         self._counts.update(counts)
         self._flops += flops
         self._seconds += seconds
-        self._progress.update(step, self._note)
+        self._progress.update(step, f"loss {loss:.3f}{self._note}")
 
     def waited(self, seconds: float) -> None:
         self._waited += seconds
@@ -44,9 +44,7 @@ class Reporter:
             "share_of_peak": round(share, 4),
         }
         self._metrics.add(step, {**values, **speeds, **self._counts})
-        self._note = (
-            f"loss {values['loss']:.3f}, {speed:,.0f} tokens/s, {share:.0%} of peak, {values['memory_gb']:.1f} GB"
-        )
+        self._note = f", {speed:,.0f} tokens/s, {share:.0%} of peak, {values['memory_gb']:.1f} GB"
         self._counts.clear()
         self._seconds = self._waited = self._flops = 0.0
         self._logged_step = step

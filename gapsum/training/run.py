@@ -1,12 +1,14 @@
 """A run's folder and its `config.json`. Needs no torch."""
 
 import hashlib
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from gapsum.io import formats, storage
 from gapsum.io.folder import require_same, require_unused
 from gapsum.io.model_source import lasting_name
+from gapsum.io.tensor_file import is_whole
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.checkpoint.folder import finished_steps
 
@@ -42,6 +44,14 @@ def noted_optimizer(init: str) -> str | None:
 
 def snapshot_folder(run: str, step: int) -> str:
     return storage.join(run, "snapshots", f"step-{step}")
+
+
+def restarts_of(config: Mapping[str, Any]) -> int:
+    return int(config.get("restarts", max(config.get("starts", 1) - 1, 0)))
+
+
+def _is_whole_model(folder: str) -> bool:
+    return storage.exists(storage.join(folder, "config.json")) and is_whole(storage.join(folder, "model.safetensors"))
 
 
 class RunFolder:
@@ -84,6 +94,10 @@ class RunFolder:
 
     def require_untrained(self) -> None:
         """For a run without checkpoints, which would start from the beginning."""
+        if storage.exists(self.model) and not _is_whole_model(self.model):
+            raise GapsumError(
+                f"{self.model} is damaged, and no checkpoint is left. Restore it, or choose another --out."
+            )
         if storage.exists(self.model):
             raise GapsumError(
                 f"{self.path} has a trained model but no checkpoint to continue from. "
@@ -102,13 +116,13 @@ class RunFolder:
                 )
 
     def lacks_snapshot(self, step: int) -> bool:
-        return not storage.exists(storage.join(snapshot_folder(self.path, step), "config.json"))
+        return not _is_whole_model(snapshot_folder(self.path, step))
 
     def is_finished(self, steps: int, patience: int = 0) -> bool:
         finished = self.config.get("finished_steps")
         if finished is None or (finished < steps and not 0 < patience <= self.config["validations_since_best"]):
             return False
-        return not self.config["exported"] or storage.exists(storage.join(self.model, "config.json"))
+        return not self.config["exported"] or _is_whole_model(self.model)
 
     def derived(self, name: str, derive: Callable[[], T]) -> T:
         """A value that is worked out once, when the run starts, and stored with it."""
@@ -116,6 +130,28 @@ class RunFolder:
         if name not in stored:
             stored[name] = derive()
         return stored[name]
+
+    def save_start(self, **description: Any) -> None:
+        """Extending a finished run is no restart."""
+        is_restart = self.has_begun and self.config["finished_steps"] is None
+        counts = {"starts": self.config.get("starts", 0) + 1, "restarts": restarts_of(self.config) + is_restart}
+        self.save(**description, **counts, working_folder=os.getcwd(), finished_steps=None, diverged=False)
+
+    def stored_settings(self, command: str) -> dict[str, Any]:
+        """With paths that mean the same from any working folder."""
+        if self.config.get("command") != command:
+            return {}
+
+        def rooted(text: str) -> str:
+            for name, path in (("", text), (text[: text.find("=") + 1], text[text.find("=") + 1 :])):  # Or NAME=PATH.
+                if os.path.exists(there := os.path.join(self.config.get("working_folder", ""), path)):
+                    return text if storage.absolute(there) == storage.absolute(path) else name + there
+            return text
+
+        values = {name: value for name, value in self.config["settings"].items() if value is not None}
+        for name in values.keys() & {"shards", "dataset", "init", "tokenizer"}:
+            values[name] = rooted(values[name]) if isinstance(values[name], str) else [*map(rooted, values[name])]
+        return values
 
     def save(self, **changes: Any) -> None:
         self.config = formats.RUN.header | self.config | changes

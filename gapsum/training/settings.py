@@ -89,6 +89,13 @@ class TrainingSettings(Settings):
     save_every: int = setting("steps between checkpoints", 1000, minimum=1, metavar="STEPS", may_change=True)
     save_minutes: float = setting("also save when this long has passed", 30.0, above=0, may_change=True)
     keep_checkpoints: int = setting("how many of the newest checkpoints stay", 3, minimum=1, may_change=True)
+    stall_minutes: float = setting(
+        "end the job after this long without progress, or 8 times as long outside the steps; 0 never does",
+        5.0,
+        minimum=0,
+        may_change=True,
+    )
+    tracker: Literal["wandb", "mlflow"] | None = setting("also send the metrics there", None, may_change=True)
     validate_every: int | None = setting(
         "steps between validations", None, minimum=1, metavar="STEPS", may_change=True, topic="Validation and test"
     )

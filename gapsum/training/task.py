@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.memory import Footprint
 from gapsum.model.static_shape import Budget
+from gapsum.runtime.pulse import PULSE
 from gapsum.training.distributed.world import World
 from gapsum.training.optim.schedules import Schedule
 
@@ -122,4 +123,5 @@ def sums_and_divisors(model: nn.Module, work: Work, world: World) -> Tensor:
     sums = torch.zeros(len(work.divisors), dtype=torch.float64)
     for batch in work.micro_batches:
         sums += model(batch.to(world.device)).cpu()
+        PULSE.beat()
     return world.gather_numbers([*sums.tolist(), *work.divisors]).sum(0).view(2, -1)

@@ -15,7 +15,7 @@ from gapsum.training.run import RunFolder, start_identity
 from pretrain.gaps.example import CUSTOM, SCORED_STRATEGIES
 from pretrain.shards.folder import ShardFolder
 from pretrain.training.settings import PretrainSettings, new_architecture, start_architecture
-from tokenizer.tokenizer import Tokenizer
+from tokenizer.tokenizer import Tokenizer, require_intact
 
 if TYPE_CHECKING:
     from gapsum.training.task import Task
@@ -62,6 +62,7 @@ def _check_shards(settings: PretrainSettings, folders: Sequence[ShardFolder]) ->
             )
         if settings.strategy == CUSTOM and CUSTOM not in folder.strategies:
             raise GapsumError(f"{folder.path} has no custom scores. Shard into a new folder with --scorer.")
+        require_intact(folder.tokenizer_folder, folder.tokenizer_fingerprint)
         if not folder.count("train"):
             raise GapsumError(f"{folder.path} has no training examples.")
 
@@ -100,5 +101,6 @@ COMMAND = Command(
     kind="ranks",
     owns_folder=True,
     finished=_is_finished,
+    stored=lambda out: RunFolder(out).stored_settings("pretrain"),
     costs=imported_later("pretrain.costs", "pretraining_costs"),
 )

@@ -19,6 +19,7 @@ from gapsum.model.pair import Pair
 from gapsum.model.search.beams import Search, best_outputs
 from gapsum.model.spec import Network
 from gapsum.model.static_shape import Budget
+from gapsum.runtime.progress import warn
 from gapsum.training.distributed.world import World
 from gapsum.training.optim.schedules import InverseSqrt
 from gapsum.training.run import RunFolder
@@ -26,6 +27,7 @@ from gapsum.training.task import Group, Task, Term, Validation, Work, sums_and_d
 from pretrain.gaps.masking import GAP_PARTS, Masked
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.stream import Stream
+from pretrain.training.doubts import doubts
 from pretrain.training.settings import PretrainSettings, masker_of
 from tokenizer.ids import EOS, PAD
 from tokenizer.tokenizer import Tokenizer
@@ -37,7 +39,7 @@ class PretrainTask(Task):
     def __init__(
         self, settings: PretrainSettings, folders: Sequence[ShardFolder], shape: Architecture, run: RunFolder
     ) -> None:
-        self._settings, self._shape = settings, shape
+        self._settings, self._folders, self._shape = settings, folders, shape
         self._tokenizer = Tokenizer.load(folders[0].tokenizer_folder)
         masker = masker_of(settings, self._tokenizer)
         self._stream = Stream(folders, settings.weights, masker, settings.batch_size, settings.seed, settings.steps)
@@ -63,6 +65,11 @@ class PretrainTask(Task):
         if settings.warmup_steps is not None:
             return settings.warmup_steps
         return min(settings.steps // 10, 2000) if settings.optimizer != "adafactor" or settings.init else 0
+
+    def introduce(self) -> None:
+        sample = self._stream.training(1, range(min(self._settings.batch_size, 256)))
+        for doubt in doubts(self._settings, self._folders, sample):
+            warn(doubt)
 
     def place_in_data(self, step: int) -> dict[str, float]:
         return {"epoch": round(step * self._settings.batch_size / self._examples, 6)}

@@ -165,3 +165,14 @@ def small_disk(folder):
         inside = f"/proc/{holder.pid}/root{folder}"
         is_mounted = bool(holder.stdout.readline()) and os.access(inside, os.W_OK)
         yield Disk(Path(inside) if is_mounted else folder, is_mounted)
+
+
+def freeze_at(rank, chosen_rank, step, how):
+    """By SIGSTOP, or by a call that never returns. A `chosen_rank` of None is all."""
+
+    def frozen(original, loop, *arguments):
+        if chosen_rank in (rank, None) and loop.step == step:
+            time.sleep(3600) if how == "hang" else os.kill(os.getpid(), signal.SIGSTOP)
+        return original(loop, *arguments)
+
+    _replace("step", frozen)

@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from gapsum.runtime.pulse import PULSE
+
 
 class Steps(Protocol):
     """A decoder in mid-sentence. Rows are ordered by document, equally many for each; at first one for each."""
@@ -102,6 +104,7 @@ def best_outputs(steps: Steps, documents: int, search: Search) -> list[list[int]
     written = torch.full((documents, 1), search.start_token, device=steps.device)
     scores = torch.zeros(documents, 1, device=steps.device)
     for length in range(1, search.most_tokens + 1):
+        PULSE.beat()
         width = scores.shape[1]
         for document, candidates in zip(active, _candidates(steps, written, scores, search), strict=True):
             document.advance(candidates, length)

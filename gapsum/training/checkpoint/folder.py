@@ -3,7 +3,9 @@
 A checkpoint exists once its manifest does. Needs no torch.
 """
 
+import json
 import re
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +44,26 @@ def remove_unfinished(checkpoints: str) -> None:
         storage.remove(checkpoint_folder(checkpoints, step))
 
 
+def write_manifest(folder: str, manifest: dict[str, Any]) -> None:
+    storage.write_json(storage.join(folder, MANIFEST), manifest | {"crc32": _checksum_of(manifest)})
+
+
+def _checksum_of(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps({key: value for key, value in manifest.items() if key != "crc32"}).encode())
+
+
+def _is_whole(manifest: dict[str, Any], step: int) -> bool:
+    """The first manifests had no checksum of their own."""
+    try:
+        return (
+            manifest.keys() >= {"state", "tokenizer_fingerprint", *formats.CHECKPOINT.header}
+            and manifest["step"] == step
+            and all(isinstance(part["crc32"], int) for part in manifest["parts"].values())
+        )
+    except (AttributeError, KeyError, TypeError):
+        return False
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     folder: str
@@ -59,10 +81,11 @@ class Checkpoint:
             if isinstance(error, JobFailedError) or isinstance(error.__cause__, PermissionError):
                 raise
             return None
-        if isinstance(manifest, dict) and manifest.get("format_version", 0) > formats.CHECKPOINT.version:
+        if not isinstance(manifest, dict) or manifest.get("crc32", crc := _checksum_of(manifest)) != crc:
+            return None
+        if isinstance(version := manifest.get("format_version"), int) and version > formats.CHECKPOINT.version:
             formats.CHECKPOINT.check(path, manifest)
-        whole = isinstance(manifest, dict) and manifest.keys() >= {"parts", "state", "tokenizer_fingerprint"}
-        return cls(folder, manifest) if whole and manifest.get("step") == step else None
+        return cls(folder, manifest) if _is_whole(manifest, step) else None
 
     @property
     def step(self) -> int:

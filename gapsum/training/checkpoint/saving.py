@@ -4,7 +4,7 @@ import collections
 import contextlib
 import math
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import IO, Any
@@ -16,6 +16,7 @@ from gapsum.io import formats, storage
 from gapsum.io.tensor_file import StoredTensor, header, joined, neighbours, read_flat
 from gapsum.runtime.errors import DivergedError, GapsumError, JobFailedError
 from gapsum.runtime.progress import warn
+from gapsum.runtime.pulse import PULSE
 from gapsum.training.checkpoint import folder as checkpoint_folder
 from gapsum.training.checkpoint.folder import WEIGHTS, Checkpoint
 from gapsum.training.distributed.world import World
@@ -24,6 +25,9 @@ from gapsum.training.optim.slices import Partition, Slice
 
 _MOST_PARTS = 16
 _NUMBERS_IN_A_TURN = 16_000_000
+
+# Of the saved steps, the one to go back to should the run diverge.
+SoundStep = Callable[[list[int]], int | None]
 
 
 def _state(engine: Engine) -> Iterator[tuple[str, Partition | None, Slice, Tensor]]:
@@ -141,6 +145,7 @@ class _Pending:
     manifest: dict[str, Any]
     flushed: Future[None]
     protected: Collection[int]
+    sound_step: SoundStep
 
 
 class Saver:
@@ -155,8 +160,9 @@ class Saver:
         self._background = ThreadPoolExecutor(1)
         self._pending: _Pending | None = None
 
-    def save(self, step: int, state: dict[str, Any], protected: Collection[int] = ()) -> None:
-        """Start saving. The checkpoints of the `protected` steps stay, however old."""
+    @PULSE.steady(False)
+    def save(self, step: int, state: dict[str, Any], protected: Collection[int], sound_step: SoundStep) -> None:
+        """Start saving. The checkpoints of the `protected` steps and the sound one stay, however old."""
         self.settle()
         world = self._world
         world.on_first(lambda: checkpoint_folder.remove_checkpoint(self._folder, step))
@@ -191,13 +197,24 @@ class Saver:
             "state": state,
             "parts": dict(item for item in world.gather(part and (file, {"crc32": part.crc})) if item),
         }
-        self._pending = _Pending(manifest, self._background.submit(part.finish if part else lambda: None), protected)
+        flushed = self._background.submit(part.finish if part else lambda: None)
+        self._pending = _Pending(manifest, flushed, protected, sound_step)
+
+    def go_back(self, sound_step: SoundStep) -> int | None:
+        """Remove the checkpoints after the sound one, whose step is returned. Only for the first rank."""
+        saved = checkpoint_folder.finished_steps(self._folder)
+        sound = sound_step(saved)
+        for step in reversed(saved):
+            if sound is None or step > sound:
+                checkpoint_folder.remove_checkpoint(self._folder, step)
+        return sound
 
     @property
     def is_flushed(self) -> bool:
         """Whether a save is under way that waits for this rank no more."""
         return self._pending is not None and self._pending.flushed.done()
 
+    @PULSE.steady(False)
     def settle(self) -> None:
         """Complete the save that is under way, if there is one. All ranks must call."""
         pending, world = self._pending, self._world
@@ -216,10 +233,11 @@ class Saver:
     def _commit(self, pending: _Pending) -> None:
         step = pending.manifest["step"]
         folder = checkpoint_folder.checkpoint_folder(self._folder, step)
-        storage.write_json(storage.join(folder, checkpoint_folder.MANIFEST), pending.manifest)
-        kept = [finished for finished in checkpoint_folder.finished_steps(self._folder) if finished <= step][
-            -self._keep :
-        ]
+        checkpoint_folder.write_manifest(folder, pending.manifest)
+        saved = [finished for finished in checkpoint_folder.finished_steps(self._folder) if finished <= step]
+        kept: list[int | None] = [*saved[-self._keep :]]
+        if pending.sound_step([step]) is None:  # The loss has risen.
+            kept.append(pending.sound_step(saved))
         for old in checkpoint_folder.begun_steps(self._folder):
             if old < step and old not in kept and old not in pending.protected:
                 try:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gapsum.runtime.errors import AlreadyReportedError, GapsumError, JobFailedError
 from gapsum.runtime.progress import warn
+from gapsum.runtime.pulse import PULSE
 from gapsum.training.distributed.launch import LOOPBACK_INTERFACE, Place, rendezvous
 
 T = TypeVar("T")
@@ -85,6 +86,7 @@ class World:
 
     def raise_first(self, failure: BaseException | None) -> None:
         codes = self.gather_numbers([0 if failure is None else getattr(failure, "exit_code", 1)])[:, 0].int().tolist()
+        PULSE.beat()
         failed = [rank for rank, code in enumerate(codes) if code]
         if not failed:
             return

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 from commands import gapsum
+from prose import documents, write_jsonl
 from tiny import flags, losses
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -56,3 +57,14 @@ def test_the_memory_estimate_is_near_a_measured_run(small_shards, tmp_path, sett
     gapsum(*command, env={"CUDA_VISIBLE_DEVICES": ""})
     estimate = row["memory"][row["zero_stage"]]["memory_bytes"]
     assert estimate / 1e9 == pytest.approx(losses(tmp_path, "memory_gb")[-1], rel=0.25)
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_any_model_has_its_true_parameters_and_a_batch_is_at_most_the_training_set(tmp_path, is_tied):
+    sizes = {"d_model": 512, "d_kv": 64, "num_heads": 6, "d_ff": 1024, "num_layers": 8, "vocab_size": 32128}
+    config = {"model_type": "t5", "feed_forward_proj": "gated-gelu", "tie_word_embeddings": is_tied} | sizes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    data = write_jsonl(tmp_path / "d.jsonl", ({"document": it, "summary": it[:20]} for it in documents(100)))
+    (row,) = plan(PlanSettings(command=("finetune", str(data), f"--init={tmp_path}", "--out=o")))["stages"]
+    # Untied, these are flan-t5-small's sizes and its published count.
+    assert (row["parameters"], row["examples_by_step"]) == (76_961_152 - is_tied * 32128 * 512, 80)

@@ -204,7 +204,7 @@ def test_plans_for_c4_and_for_tiny_files():
 
 def test_a_rerun_does_only_the_rest(corpus, vocabulary, reference, tmp_path, watched):
     first, _ = watched(corpus, vocabulary, tmp_path, stop_after=6)
-    (tmp_path / "train-00002-00000.tar.1234.partial").write_text("left by a killed worker")
+    (tmp_path / "train-00002-00000.tar.1234abcd.partial").write_text("left by a killed worker")
     second, read = watched(corpus, vocabulary, tmp_path)
     assert sorted(first + second) == sorted(path.stem for path in reference.glob("*.tar"))
     assert read == ["part.1.jsonl", "part.2.jsonl"]

@@ -10,7 +10,6 @@ import pytest
 import torch
 from tiny import TINY
 
-from gapsum.io import storage
 from gapsum.model.pegasus.architecture import SIZES, PegasusArchitecture
 from gapsum.model.pegasus.network import Pegasus
 from gapsum.training import loop as training_loop
@@ -59,7 +58,7 @@ def test_training_goes_on_while_the_disk_is_flushed(train, tmp_path, monkeypatch
     monkeypatch.setattr(os, "fsync", slow_fsync)
     monkeypatch.setattr(training_loop.Loop, "_train_on", watched)
     train(steps=8, save_every=4)
-    assert seen == [storage.PARTIAL_SUFFIX]
+    assert seen == [".partial"]
     assert (checkpoint / "checkpoint.json").exists()
 
 

@@ -1,0 +1,27 @@
+"""Whether this process gets on with its work, for a watchdog in another thread."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+
+@dataclass
+class Pulse:
+    beats: int = 0
+    # Whether the work is of a kind whose beats come at even, short intervals.
+    is_steady: bool = False
+
+    def beat(self) -> None:
+        self.beats += 1
+
+    @contextlib.contextmanager
+    def steady(self, is_steady: bool) -> Iterator[None]:
+        before, self.is_steady = self.is_steady, is_steady
+        try:
+            yield
+        finally:
+            self.beat()
+            self.is_steady = before
+
+
+PULSE = Pulse()

@@ -1,0 +1,39 @@
+"""Notices a loss that blows up while it is still finite, and knows the last step before that. Needs no torch."""
+
+import math
+from dataclasses import dataclass
+
+_WINDOW = 20
+# The mean of the first few steps may be low by luck.
+_ALLOWANCE = 4.0
+_HIGH_STEPS, _HIGH_STEPS_AT_THE_END = 20, 3
+
+
+@dataclass
+class LossWatch:
+    """With `lowest` the lowest running mean, a loss is calm up to 1.1 lowest, and high above 1.5 lowest + 2."""
+
+    # The last step with a calm loss. A step's loss tells of the weights that the step before left.
+    calm_step: int = 0
+    high_steps: int = 0
+    seen: int = 0
+    mean: float = 0.0
+    lowest: float | None = None
+
+    def add(self, step: int, loss: float) -> None:
+        lowest = math.inf if self.lowest is None else self.lowest
+        self.high_steps = self.high_steps + 1 if loss > 1.5 * lowest + 2 else 0
+        if loss <= 1.1 * lowest:
+            self.calm_step = step
+        self.seen = min(self.seen + 1, _WINDOW)
+        self.mean += (loss - self.mean) / self.seen
+        self.lowest = min(lowest, self.mean + _ALLOWANCE / self.seen)
+
+    def has_blown_up(self, at_the_end: bool) -> bool:
+        """A short spike may pass, but the run must not end in one."""
+        return self.high_steps >= (_HIGH_STEPS_AT_THE_END if at_the_end else _HIGH_STEPS)
+
+    def sound_step(self, saved_steps: list[int]) -> int | None:
+        """The newest checkpoint from before the rise. That of the calm step itself may hold the update that did it."""
+        earlier = [step for step in saved_steps if step < self.calm_step]
+        return max(earlier, default=self.calm_step if self.calm_step in saved_steps else None)
