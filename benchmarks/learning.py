@@ -40,7 +40,8 @@ def measured(arguments: argparse.Namespace, recipe: str, steps: int, rate: float
     run = Path(arguments.out, f"{recipe}-hidden-{arguments.hidden}-steps-{steps}-rate-{rate}-seed-{seed}")
     if not (result := run / "measured.json").exists():
         shutil.rmtree(run, ignore_errors=True)  # A resumed run's time would lack its beginning.
-        values = RECIPES[recipe][0] | {"steps": steps, "learning_rate": rate, "seed": seed, "hidden": arguments.hidden}
+        values: dict[str, Any] = {"steps": steps, "learning_rate": rate, "seed": seed, "hidden": arguments.hidden}
+        values |= RECIPES[recipe][0]
         values["feed_forward"] = arguments.hidden * (21 if values["preset"] == "modern-tiny" else 32) // 8
         values |= {"validate_every": steps, "validation_examples": 256, "processes": 1}
         settings, start = PretrainSettings(shards=arguments.shards, out=str(run), **values), time.process_time()
