@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 from forked import Job, fork_server
@@ -78,3 +80,9 @@ def test_the_default_stage_is_the_lowest_that_fits(gigabytes, ranks, stage):
     footprint = PegasusArchitecture.symmetric(96_103, *SIZES["large"]).footprint()
     layout = HardwareLayout("cuda", gigabytes << 30, ranks, min(ranks - 1, 1), True, False, False, "adafactor")
     assert footprint.fitting_stage(layout) == stage
+
+
+def test_the_peak_of_memory_is_the_process_own():
+    code = "import torch, gapsum.training.tuning.hardware as it; print(it.peak_memory_bytes(torch.device('cpu')))"
+    ballast = b"x" * 10**9
+    assert 10**8 < int(subprocess.check_output([sys.executable, "-c", code])) < len(ballast)
