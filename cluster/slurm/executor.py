@@ -14,16 +14,12 @@ from cluster.jobs.submit import command_for
 from cluster.slurm.record import CANCELLED, Record, note
 from cluster.slurm.script import Batch, Scripts, as_words, batches_of, dependency
 from cluster.slurm.settings import SlurmSettings
+from cluster.slurm.states import AWAKE, ENDING, ENDS
 from cluster.slurm.tools import USUAL_ARRAY_SIZE, Queued, call, largest_array, on_cluster, queue
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import say, warn
 
-# Any other state is taken for one in which the job has not ended.
-_ENDS: dict[str, State] = {"COMPLETED": "finished", "CANCELLED": "cancelled"}
-_ENDS |= dict.fromkeys(("FAILED", "TIMEOUT", "NODE_FAIL", "OUT_OF_MEMORY", "BOOT_FAIL", "DEADLINE"), "failed")
-_ENDS |= {"PREEMPTED": "failed"}
-_AT_WORK = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT")
 _BEYOND_THE_PARTITION = ("PartitionNodeLimit", "PartitionTimeLimit", "PartitionConfig")
 
 
@@ -91,11 +87,11 @@ class Slurm(Executor[SlurmSettings]):
             at_once: list[str] = []
             asked: list[str] = []
             for handle, job in zip(handles, _in_queue(handles), strict=True):
-                if job and job.state not in _ENDS:
+                if job and job.state not in ENDS:
                     marker = _job_folder(handle) / CANCELLED
                     first_asking = not marker.exists()
                     note(marker)
-                    listens = job.state == "RUNNING" and _recorded(handle) == "running" and marker.exists()
+                    listens = job.state in AWAKE and _recorded(handle) == "running" and marker.exists()
                     (asked if listens and first_asking else at_once).append(handle["job"])
             cluster = on_cluster(handles[0]["cluster"])
             if at_once:  # Last first, or a stage that waits for any end of another would start.
@@ -129,7 +125,7 @@ def _withdraw(ids: Sequence[str], folder: str, cluster: str) -> None:
     unanswered = set()
     with contextlib.suppress(GapsumError):  # An sbatch that timed out or was interrupted may have queued its job.
         jobs = queue(os.getuid(), cluster).items()
-        ours = (name for name, job in jobs if job.state not in _ENDS and job.script.startswith(f"{folder}/"))
+        ours = (name for name, job in jobs if job.state not in ENDS and job.script.startswith(f"{folder}/"))
         unanswered = {name.partition("_")[0] for name in ours} - {*ids}
     if left := [*unanswered, *reversed(ids)]:
         try:
@@ -155,13 +151,13 @@ def _in_queue(handles: Sequence[Handle]) -> list[Queued | None]:
 
 
 def _state(handle: Handle, job: Queued | None) -> State:
-    if job and job.state not in _ENDS:
-        return "running" if job.state in _AT_WORK else "waiting"
+    if job and job.state not in ENDS:
+        return "running" if job.state in (*AWAKE, *ENDING) else "waiting"
     recorded = _recorded(handle)
     if recorded and recorded not in LIVE:
         return recorded
     if job:
-        return _ENDS[job.state]
+        return ENDS[job.state]
     # It could not write down its end: it was killed, its set-up failed, or it was taken from the queue.
     killed = recorded == "running" or (recorded is None and storage.exists(_log_path(handle)))
     return "failed" if killed and not (_job_folder(handle) / CANCELLED).exists() else "cancelled"

@@ -10,12 +10,12 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
 
 from cluster.jobs.executor import State
 from cluster.jobs.restarts import Setback, Stop, saved_work, verdict
 from cluster.jobs.stage import Stage
 from cluster.slurm.record import CANCELLED, SIGNAL, STOPPING, Record, exit_codes, note
+from cluster.slurm.states import Standing, standing_of
 from cluster.slurm.tools import call, node_address, shown
 from gapsum.runtime.errors import GapsumError, JobFailedError, StoppedError
 from gapsum.runtime.progress import say
@@ -25,14 +25,11 @@ _SECONDS_TO_CANCEL = 600
 # A controller that is busy or restarting must not cost a run its place.
 _RETRY_WAITS = (1, 2, 4, 8, 15, 30, 60)
 
-# "requeued" is by Slurm or a person, "timed out" and "evicted" are past the limit and past a preemption's grace.
-Standing = Literal["running", "preempted", "timed out", "evicted", "requeued", "cancelled"]
-
 
 class Job:
     def __init__(self, notes: Path, max_restarts: int, stage: Stage) -> None:
         self._notes, self._max_restarts, self._stage = notes, max_restarts, stage
-        self._id = os.environ["SLURM_JOB_ID"]
+        self._id = _own_id()
         self._start = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         self._record = Record.read(notes.parent) or Record()
         self._saved_before = saved_work(self._stage.folder)
@@ -175,14 +172,12 @@ class Job:
             say(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] Job {self._id}: {message}")
 
 
-def standing_of(job: dict[str, str], start: int) -> Standing:
-    """From `scontrol show job`, which calls a job COMPLETING whatever is ending it."""
-    preempted = job.get("PreemptTime", "None") != "None"
-    if int(job.get("Restarts", 0)) > start or job.get("JobState") in ("PENDING", "REQUEUED"):
-        return "requeued"
-    if job.get("JobState") == "RUNNING":
-        return "preempted" if preempted else "running"
-    return "evicted" if preempted else "timed out" if job.get("Reason") == "TimeLimit" else "cancelled"
+def _own_id() -> str:
+    """An array's last task has the array's id, by which Slurm would requeue, cancel or show every task."""
+    env = os.environ
+    if "SLURM_ARRAY_TASK_ID" in env:
+        return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    return env["SLURM_JOB_ID"]
 
 
 def _task_count() -> int:

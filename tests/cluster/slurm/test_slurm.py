@@ -202,12 +202,36 @@ def start(tools, tmp_path, monkeypatch):
         ((75, 75), "JobState=COMPLETING Reason=TimeLimit", True, "waiting"),
         ((75,), "JobState=RUNNING PreemptTime=2030-01-01T00:00:00", True, "waiting"),
         ((75, 75), "JobState=COMPLETING Restarts=1", False, "waiting"),
+        ((75, 75), "JobState=REQUEUE_HOLD", False, "waiting"),
     ],
 )
 def test_what_is_requeued(start, tmp_path, codes, shown, requeued, state):
     assert start(*codes, shown=shown) == requeued
     record = Record.read(tmp_path / "9")
     assert (record.state, record.failures) == (state, 0)
+
+
+@pytest.mark.parametrize("state", ["SIGNALING", "SUSPENDED", "STOPPED", "RESIZING", "CONFIGURING", "A_NEW_STATE"])
+def test_a_job_that_slurm_is_not_ending_is_not_taken_for_cancelled(start, tools, state):
+    assert start(75, 75, shown=f"JobState={state}")
+    assert not tools.calls("scancel")
+
+
+def test_a_task_of_an_array_names_only_itself(start, tools, monkeypatch):
+    monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "9")
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "2")
+    start(75, 75)
+    start(75, 75, shown="JobState=COMPLETING")
+    assert set(tools.calls("sc")) == {"scontrol show job 9_2", "scontrol requeue 9_2", "scancel --quiet 9_2"}
+
+
+def test_cancel_gives_time_to_save_to_every_job_that_can_use_it(tools, tmp_path):
+    script, states = str(tmp_path / "job.sbatch"), ["RUNNING", "SIGNALING", "RESIZING", "SUSPENDED", "STOPPED"]
+    for number in range(len(states)):
+        Record(state="running").save(tmp_path / f"7_{number}")
+    tools.set(squeue="\n".join(f"echo '7_{n}|{state}|None|{script}'" for n, state in enumerate(states)))
+    Slurm.cancel([{"job": f"7_{n}", "cluster": "", "user": 0, "script": script} for n in range(len(states))])
+    assert tools.calls("scancel") == ["scancel --quiet 7_4 7_3", "scancel --quiet --batch --signal=USR1 7_0 7_1 7_2"]
 
 
 def test_failures_and_time_limits_are_counted_apart(start):
