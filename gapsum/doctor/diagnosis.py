@@ -5,17 +5,11 @@ import statistics
 from collections.abc import Sequence
 
 from gapsum.doctor.machine import Machine
+from gapsum.doctor.needs import LEAST_CPUS, least_host_bytes, shape_of
 from gapsum.doctor.report import Rank, Report
-from gapsum.model.architecture import Architecture
-from gapsum.model.family import new_shape
 
 # The oldest driver for each major version of CUDA.
 _LEAST_DRIVER = {11: 450, 12: 525, 13: 580}
-_PAPER_ROWS = 96_103
-# Beside a GPU, one launches kernels while another loads.
-_LEAST_CPUS = {"cpu": 1, "cuda": 2}
-# Bytes of host memory for a rank, and for each parameter. Beside a GPU: the compiler, the first weights, a checkpoint.
-_HOST_BYTES = {"cpu": (1e9, 16), "cuda": (4e9, 8)}
 # Less is the rate of plain sockets, and not of NVLink, PCIe or InfiniBand.
 _LEAST_GPU_BUS = 5e9
 # Of the middle rank's speed. CPUs are shared with other programs, and vary far more.
@@ -29,10 +23,6 @@ NETWORK_REMEDY = (
 )
 
 
-def shape_of(preset: str) -> Architecture:
-    return new_shape(preset, _PAPER_ROWS)
-
-
 def first_report(machines: Sequence[Machine], preset: str | None, folder: str) -> Report:
     """Of the GPUs, the CPUs and the memory."""
     device = "cuda" if any(machine.expects_gpu for machine in machines) else "cpu"
@@ -40,11 +30,10 @@ def first_report(machines: Sequence[Machine], preset: str | None, folder: str) -
     report = Report(preset, shape_of(preset).parameters, folder, _ranks(machines))
     if device == "cuda":
         _judge_gpus(report, machines)
-    fixed, by_parameter = _HOST_BYTES[device]
-    needed = fixed + by_parameter * report.parameters
+    needed = least_host_bytes(device, report.parameters)
     for it in report.ranks:
-        if it.cpus < _LEAST_CPUS[device]:
-            message = f"A rank has {it.cpus:.3g} CPU(s), and needs {_LEAST_CPUS[device]}."
+        if it.cpus < LEAST_CPUS[device]:
+            message = f"A rank has {it.cpus:.3g} CPU(s), and needs {LEAST_CPUS[device]}."
             report.add("cpus", message, "Ask for more with `gapsum submit --cpus`, or start fewer ranks.", it.rank)
         if it.memory_bytes < needed:
             message = f"A rank has {it.memory_bytes / 1e9:.1f} GB of host memory; `{preset}` needs {needed / 1e9:.1f}."

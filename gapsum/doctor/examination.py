@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 import torch
 
-from gapsum.doctor.diagnosis import NETWORK_REMEDY, first_report, judge_bandwidth, judge_speeds, shape_of
+from gapsum.doctor.diagnosis import NETWORK_REMEDY, first_report, judge_bandwidth, judge_speeds
 from gapsum.doctor.machine import first_line, this_machine
+from gapsum.doctor.needs import shape_of
 from gapsum.doctor.probes import RollCall, bus_bandwidth, folder_faults
 from gapsum.doctor.report import Report, Speed
 from gapsum.doctor.settings import DoctorSettings
