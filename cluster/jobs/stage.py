@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -88,6 +89,29 @@ def _misses_input_in(folder: str, error: BaseException | None) -> bool:
     if isinstance(error, MissingInputError) and error.path:
         return f"{storage.absolute(error.path)}/".startswith(f"{folder}/")
     return isinstance(error, GapsumError) and _misses_input_in(folder, error.__cause__)
+
+
+def check_ranks(stages: Sequence[Stage]) -> None:
+    for stage in stages:
+        if 0 < (gpus := stage.resources.gpus or 0) < ranks_on_each_node(stage):
+            raise GapsumError(f"{stage.name}: --processes is more than the {gpus} GPU(s) on each node. Leave it out.")
+
+
+def fetch_inputs(stages: Sequence[Stage]) -> None:
+    """Downloads the hub's data sets and models that they name."""
+    for stage in stages:
+        command, settings = stage.parsed
+        try:
+            if command.fetch:
+                command.fetch(settings)
+        except GapsumError as error:
+            raise type(error)(f"{stage.name}: {error}") from error
+
+
+def print_stages(stages: Sequence[Stage]) -> None:
+    for stage in stages:
+        after = f", after {', '.join(stage.after)}" if stage.after else ""
+        print(f"# {stage.name}{after}\ngapsum {shlex.join(stage.arguments)}")
 
 
 def unfinished(stages: Sequence[Stage]) -> list[Stage]:

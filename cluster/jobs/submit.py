@@ -9,7 +9,7 @@ from typing import Any
 
 from cluster.jobs.executor import EXECUTORS, LIVE, SubmitSettings, executor_class
 from cluster.jobs.resources import Resources
-from cluster.jobs.stage import Stage, check_stages, expanded, ranks_on_each_node, unfinished, with_resources
+from cluster.jobs.stage import Stage, check_ranks, check_stages, expanded, unfinished, with_resources
 from cluster.jobs.submission import Submission
 from gapsum.commands.command import Command, checked_table, read_toml
 from gapsum.io import storage
@@ -39,7 +39,7 @@ def submit_to(executor_name: str, settings: SubmitSettings) -> str:
     check_stages([whole])
     to_run = unfinished(stages(record=False))
     check_stages(to_run, made_in=folder)
-    _check_ranks(to_run)
+    check_ranks(to_run)
     if settings.dry_run:
         print(executor.describe(to_run, _workplace(folder)) if to_run else f"# {folder} is finished.")
         return folder
@@ -57,9 +57,10 @@ def submit_to(executor_name: str, settings: SubmitSettings) -> str:
     return folder
 
 
-def submit_command(executor_name: str, arguments: Sequence[str], profile: str | None) -> None:
-    """For `--on`: the same as `gapsum submit` with no flag but the profile."""
-    submit_to(executor_name, executor_class(executor_name).Settings(command=tuple(arguments), profile=profile))
+def submit_command(executor_name: str, arguments: Sequence[str], profile: str | None, dry_run: bool = False) -> None:
+    """For `--on`: the same as `gapsum submit` with no flag but the profile and --dry-run."""
+    settings = executor_class(executor_name).Settings(command=tuple(arguments), profile=profile, dry_run=dry_run)
+    submit_to(executor_name, settings)
 
 
 def _require_usable(stage: Stage, flags: Resources) -> None:
@@ -67,12 +68,6 @@ def _require_usable(stage: Stage, flags: Resources) -> None:
         raise GapsumError(f"`gapsum {stage.name}` runs on one machine. Leave out --nodes.")
     if flags.gpus and stage.kind not in ("ranks", "model", "stages"):
         warn(f"`gapsum {stage.name}` uses no GPU, so it is given none.")
-
-
-def _check_ranks(stages: Sequence[Stage]) -> None:
-    for stage in stages:
-        if 0 < (gpus := stage.resources.gpus or 0) < ranks_on_each_node(stage):
-            raise GapsumError(f"{stage.name}: --processes is more than the {gpus} GPU(s) on each node. Leave it out.")
 
 
 def _with_profile(executor_name: str, settings: SubmitSettings) -> SubmitSettings:

@@ -1,11 +1,10 @@
 """`gapsum run` and `gapsum recipes`."""
 
 import dataclasses
-import shlex
 from dataclasses import dataclass
 
 from cluster.jobs.placement import Placement
-from cluster.jobs.stage import Stage, check_stages, unfinished
+from cluster.jobs.stage import Stage, check_stages, print_stages, unfinished
 from cluster.jobs.submission import Submission
 from cluster.jobs.submit import submit_command
 from cluster.local.executor import run_stages
@@ -38,9 +37,7 @@ def run(settings: RunSettings) -> None:
         return
     stages, to_run = _stages(settings), _checked(settings)
     if settings.dry_run:
-        for stage in to_run:
-            after = f", after {', '.join(stage.after)}" if stage.after else ""
-            print(f"# {stage.name}{after}\ngapsum {shlex.join(stage.arguments)}")
+        print_stages(to_run)
         return
     if skipped := len(stages) - len(to_run):
         say(f"{skipped:,} of the {len(stages):,} stages are finished.")

@@ -4,23 +4,28 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 from cluster.jobs.executor import LIVE, Executor, Handle, State, read_log
-from cluster.jobs.stage import Stage
+from cluster.jobs.stage import Stage, check_ranks, fetch_inputs
 from cluster.jobs.submit import command_for
+from cluster.slurm.needs import with_needs
+from cluster.slurm.options import as_words
 from cluster.slurm.record import CANCELLED, Record, note
-from cluster.slurm.script import Batch, Scripts, as_words, batches_of, dependency
+from cluster.slurm.script import Batch, Scripts, batches_of, dependency, with_given_gpus
 from cluster.slurm.settings import SlurmSettings
+from cluster.slurm.site import Site
 from cluster.slurm.states import AWAKE, ENDING, ENDS
 from cluster.slurm.tools import USUAL_ARRAY_SIZE, Queued, call, largest_array, on_cluster, queue
 from gapsum.io import storage
+from gapsum.io.folder import JOBS_FOLDER
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import say, warn
 
-_BEYOND_THE_PARTITION = ("PartitionNodeLimit", "PartitionTimeLimit", "PartitionConfig")
+_BEYOND_A_LIMIT = re.compile(r"Partition(NodeLimit|TimeLimit|Config)|MaxMemPerLimit|(QOS|Assoc)Max\w+Per(Job|Node)\w*")
 
 
 class Slurm(Executor[SlurmSettings]):
@@ -29,7 +34,8 @@ class Slurm(Executor[SlurmSettings]):
     Settings = SlurmSettings
 
     def describe(self, stages: Sequence[Stage], workplace: str) -> str:
-        scripts, batches = self._scripts(stages, workplace), batches_of(stages, USUAL_ARRAY_SIZE, self.at_once)
+        scripts = self._scripts(stages, workplace)
+        batches = with_needs(self._batches(stages, USUAL_ARRAY_SIZE), scripts, None)
         ids = {batch.name: f"<{batch.name}>" for batch in batches}
         texts = [scripts.text(batch, dependency(batch, batches, ids)) for batch in batches]
         if len(batches) > 1:
@@ -43,7 +49,8 @@ class Slurm(Executor[SlurmSettings]):
             )
         scripts = self._scripts(stages, workplace)
         array_size = largest_array() if any(stage.family for stage in stages) else 1
-        batches = batches_of(stages, array_size, self.at_once)
+        batches = with_needs(self._batches(stages, array_size), scripts, Site())
+        fetch_inputs(stages)
         ids: dict[str, str] = {}
         handles: dict[str, Handle] = {}
         cluster = ""
@@ -59,6 +66,11 @@ class Slurm(Executor[SlurmSettings]):
         _warn_if_stuck(list(handles.values()))
         return handles
 
+    def _batches(self, stages: Sequence[Stage], array_size: int) -> list[Batch]:
+        stages = [with_given_gpus(stage, self.settings) for stage in stages]
+        check_ranks(stages)
+        return batches_of(stages, array_size, self.at_once)
+
     def _scripts(self, stages: Sequence[Stage], workplace: str) -> Scripts:
         if "\\" in workplace or "\n" in workplace:
             raise GapsumError(f"Slurm cannot keep a log in {workplace!r}. Choose a path without \\ or a line break.")
@@ -67,7 +79,8 @@ class Slurm(Executor[SlurmSettings]):
                 raise GapsumError(f"{stage.name} gets its own Ray on its nodes. Leave out --ray-address or --nodes.")
         taken = storage.list_names(workplace)
         name = next(name for number in itertools.count(1) if (name := f"slurm-{number}") not in taken)
-        return Scripts(self.settings, storage.join(workplace, name), self.at_once, self.max_restarts)
+        run = os.path.basename(workplace.removesuffix(f"/{JOBS_FOLDER}"))
+        return Scripts(self.settings, storage.join(workplace, name), run, self.at_once, self.max_restarts)
 
     @staticmethod
     def states(handles: Sequence[Handle]) -> list[State]:
@@ -110,7 +123,7 @@ def _queued(batch: Batch, scripts: Scripts, awaited: str) -> tuple[str, str]:
     """The job's id and cluster."""
     storage.write_bytes(scripts.path(batch), os.fsencode(scripts.text(batch, awaited)))
     # The script's options are repeated, since SBATCH_ variables in the user's shell would override them there.
-    options = as_words([*scripts.options(batch), *scripts.queueing_options(batch, awaited)])
+    options = as_words({**scripts.options(batch), **scripts.queueing_options(batch, awaited)})
     try:
         answer = call("sbatch", "--parsable", *options, scripts.path(batch))
     except JobFailedError as error:
@@ -138,8 +151,12 @@ def _warn_if_stuck(handles: Sequence[Handle]) -> None:
     """Many sites accept such a job, and let it wait for ever."""
     with contextlib.suppress(GapsumError):
         for handle, job in zip(handles, _in_queue(handles), strict=True):
-            if job and job.reason in _BEYOND_THE_PARTITION:
-                warn(f"Job {handle['job']} asks for more than its partition allows ({job.reason}), and will not start.")
+            if job and _BEYOND_A_LIMIT.fullmatch(job.reason):
+                limit = "partition" if job.reason.startswith(("Partition", "MaxMem")) else "account or QOS"
+                warn(
+                    f"Job {handle['job']} asks for more than its {limit} allows ({job.reason}), and will not start. "
+                    "Cancel it, and give lower --nodes, --cpus, --memory or --time."
+                )
                 return
 
 

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import os
 import secrets
+import shlex
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from pathlib import Path
 from cluster.jobs.executor import State
 from cluster.jobs.restarts import Setback, Stop, saved_work, verdict
 from cluster.jobs.stage import Stage
-from cluster.slurm.record import CANCELLED, SIGNAL, STOPPING, Record, exit_codes, note
+from cluster.slurm.record import CANCELLED, SECOND_NODE, SIGNAL, STOPPING, WORKING_FOLDER, Record, exit_codes, note
 from cluster.slurm.states import Standing, standing_of
 from cluster.slurm.tools import call, node_address, shown
 from gapsum.runtime.errors import GapsumError, JobFailedError, StoppedError
@@ -36,39 +37,42 @@ class Job:
         self._stopped_at: float | None = None
         self._settled = False
 
-    def run(self, srun: Sequence[str]) -> int:
+    def run(self, srun: Sequence[str], wrapper: Sequence[str] = (), python: str = sys.executable) -> int:
         nodes = os.environ.get("SLURM_JOB_NODELIST")
         self._say(f"start {self._start + 1}, on {nodes}")
         self._save("running")
         if (self._notes / SIGNAL).exists() or self._is_cancelled():
             self._stopped_at = time.monotonic()
             return self._conclude(StoppedError.exit_code)
-        task = [sys.executable, "-P", "-m", "cluster.slurm.task", str(self._notes), *self._stage.arguments]
-        with subprocess.Popen([*srun, *task], env=self._task_environment()) as step:
+        task = [python, "-P", "-m", "cluster.slurm.task", str(self._notes), *self._stage.arguments]
+        with subprocess.Popen([*srun, *wrapper, *task], env=self._task_environment()) as step:
             while step.poll() is None:
-                self._attend_to_signals(step)
+                self._attend_to_signals(step, is_wrapped=bool(wrapper))
                 time.sleep(_POLL_SECONDS)
-        return self._conclude(step.returncode and self._cause_of_end())
+        return self._conclude(step.returncode and self._cause_of_end(step.returncode))
 
     def _task_environment(self) -> dict[str, str]:
         env = dict(os.environ)
         cpus = int(env.get("SLURM_CPUS_ON_NODE", 1)) * int(env.get("SLURM_JOB_NUM_NODES", 1)) // _task_count()
         env.setdefault("OMP_NUM_THREADS", env.get("SLURM_CPUS_PER_TASK") or str(max(cpus, 1)))
-        env["PYTHONUNBUFFERED"] = "1"
+        env |= {"PYTHONUNBUFFERED": "1", WORKING_FOLDER: os.getcwd()}
         if _task_count() > 1 and "MASTER_ADDR" not in env:
             env["MASTER_ADDR"] = node_address(0)
         if self._stage.kind == "ray" and _task_count() > 1:
+            env[SECOND_NODE] = node_address(1)
             # srun hands its environment to the tasks directly, so the token reaches no file or command line.
             env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         return env
 
-    def _attend_to_signals(self, step: subprocess.Popen[bytes]) -> None:
+    def _attend_to_signals(self, step: subprocess.Popen[bytes], *, is_wrapped: bool) -> None:
         if (self._notes / SIGNAL).exists():
             (self._notes / SIGNAL).unlink()
             if self._stopped_at is None:
                 self._stopped_at = time.monotonic()
                 note(self._notes / STOPPING)
-                step.send_signal(signal.SIGUSR1)
+                # Slurm signals every process of a task, and a wrapper's own would die, such as Apptainer's FUSE mount.
+                if not is_wrapped:
+                    step.send_signal(signal.SIGUSR1)
             # Once Slurm is ending the job, this process may be killed before the tasks have ended.
             if not self._settled and self._standing(waits=()) not in ("running", "preempted", None):
                 self._conclude(StoppedError.exit_code)
@@ -76,9 +80,9 @@ class Job:
         if overdue and not self._settled and self._is_cancelled():
             self._conclude(StoppedError.exit_code)
 
-    def _cause_of_end(self) -> int:
+    def _cause_of_end(self, srun_code: int) -> int:
         codes = list(exit_codes(self._notes).values())
-        if GapsumError.exit_code in codes:
+        if GapsumError.exit_code in (codes or [srun_code]):  # A task that cannot see the notes leaves none.
             return GapsumError.exit_code
         if len(codes) == _task_count() and set(codes) <= {0, StoppedError.exit_code}:
             return max(codes)
@@ -186,17 +190,20 @@ def _task_count() -> int:
 
 
 def main(arguments: Sequence[str]) -> int:
-    """--notes=FOLDER --max-restarts=N srun OPTION... -- gapsum ARGUMENT..."""
+    """--notes=FOLDER --max-restarts=N [--wrapper=WORDS] [--python=PATH] srun OPTION... -- gapsum ARGUMENT..."""
     parser = argparse.ArgumentParser(usage=main.__doc__)
     parser.add_argument("--notes", type=Path, required=True)
     parser.add_argument("--max-restarts", type=int, required=True)
+    parser.add_argument("--wrapper", type=shlex.split, default=[])
+    parser.add_argument("--python", default=sys.executable)
     parser.add_argument("srun", nargs=argparse.REMAINDER)
     divide = arguments.index("--")
     given = parser.parse_args(arguments[:divide])
     for number in (signal.SIGUSR1, signal.SIGTERM):  # For a signal to all of the job's processes.
         signal.signal(number, lambda *_: note(given.notes / SIGNAL))
     try:
-        return Job(given.notes, given.max_restarts, Stage.of(arguments[divide + 1 :])).run(given.srun)
+        job = Job(given.notes, given.max_restarts, Stage.of(arguments[divide + 1 :]))
+        return job.run(given.srun, given.wrapper, given.python)
     except (GapsumError, OSError) as error:
         say(f"gapsum: {error}")
         return getattr(error, "exit_code", 1)

@@ -14,8 +14,7 @@ from typing import Any
 import psutil
 
 from cluster.ray_data import session
-from cluster.slurm.record import RAY_ADDRESS
-from cluster.slurm.tools import node_address
+from cluster.slurm.record import RAY_ADDRESS, SECOND_NODE
 from gapsum.io import storage
 from gapsum.runtime.errors import JobFailedError
 from gapsum.runtime.machine import usable_cpus, usable_memory
@@ -57,7 +56,7 @@ def join_ray(notes: Path, task: int, nodes: int, cleanup: contextlib.ExitStack) 
 def _head_address() -> str:
     address = _own_address_towards(os.environ["MASTER_ADDR"])
     # On many systems a machine's own name stands for a loopback address.
-    return _own_address_towards(node_address(1)) if ipaddress.ip_address(address).is_loopback else address
+    return _own_address_towards(os.environ[SECOND_NODE]) if ipaddress.ip_address(address).is_loopback else address
 
 
 def _own_address_towards(host: str) -> str:

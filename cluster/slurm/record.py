@@ -19,6 +19,8 @@ from gapsum.io import formats, storage
 
 _FILE = "record.json"
 CANCELLED, SIGNAL, STOPPING, RAY_ADDRESS = "cancelled", "signal", "stopping", "ray-address"
+# Variables for the tasks. A container may start in another folder, and has none of Slurm's tools to ask.
+WORKING_FOLDER, SECOND_NODE = "GAPSUM_WORKING_FOLDER", "GAPSUM_SECOND_NODE"
 
 
 @dataclass

@@ -12,11 +12,12 @@ from pathlib import Path
 
 from cluster.jobs.stage import Stage
 from cluster.slurm.ray_cluster import join_ray, task_cpus
-from cluster.slurm.record import STOPPING, exit_codes, note_exit
+from cluster.slurm.record import STOPPING, WORKING_FOLDER, exit_codes, note_exit
 from gapsum import cli
 from gapsum.runtime.errors import GapsumError, StoppedError
 
 _SECONDS_FOR_THE_OTHERS = 10
+_POLL_SECONDS = 1
 
 
 class Task:
@@ -27,7 +28,7 @@ class Task:
 
     def run(self, arguments: Sequence[str]) -> int:
         signal.signal(signal.SIGTERM, self._stop)  # A command that has work to save puts its own in front.
-        _treat_usr1_as_term()
+        _turn_requests_into_term(self._notes)
         if (self._notes / STOPPING).exists():  # srun passes a signal only to the tasks that have begun.
             self._stop()
         try:
@@ -70,17 +71,47 @@ class Task:
             time.sleep(0.5)
 
 
-def _treat_usr1_as_term() -> None:
-    """Slurm sends it to the task's children too, which would die of it. They inherit that it is blocked."""
+def _turn_requests_into_term(notes: Path) -> None:
+    """A request to stop is a USR1, or for a task in a wrapper the note alone.
+
+    Slurm sends the signal to the task's children too, which would die of it. They inherit that it is blocked.
+    """
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
     main_thread = threading.get_ident()
 
     def listen() -> None:
-        signal.sigwait([signal.SIGUSR1])
+        while signal.SIGUSR1 not in signal.sigpending():
+            with contextlib.suppress(OSError):
+                if STOPPING in os.listdir(notes):  # NFS may remember that one name was absent.
+                    break
+            time.sleep(_POLL_SECONDS)
         signal.pthread_kill(main_thread, signal.SIGTERM)
 
     threading.Thread(target=listen, daemon=True).start()
 
 
+def _enter_job(notes: Path) -> None:
+    """In a container that lacks the job's folders, the work would be written to the container, and lost with it."""
+    if "SLURM_PROCID" not in os.environ:
+        raise GapsumError("The task has lost Slurm's variables. Use a --wrapper without --cleanenv or --containall.")
+    working_folder = os.environ.get(WORKING_FOLDER, os.curdir)
+    for folder in (working_folder, notes):
+        if not os.path.isdir(folder):
+            raise GapsumError(
+                f"The task cannot see {folder}. Every node must share it, and a container must mount it under the "
+                "same path: see --bind for Apptainer, and --container-mounts for pyxis."
+            )
+    os.chdir(working_folder)
+
+
+def main(notes: Path, arguments: Sequence[str]) -> int:
+    try:
+        _enter_job(notes)
+    except GapsumError as error:
+        print(f"gapsum: {error}", file=sys.stderr)
+        return error.exit_code
+    return Task(notes).run(arguments)
+
+
 if __name__ == "__main__":
-    sys.exit(Task(Path(sys.argv[1])).run(sys.argv[2:]))
+    sys.exit(main(Path(sys.argv[1]), sys.argv[2:]))

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from finetune.data.catalog import known_of
-from finetune.data.dataset import ColumnSettings, Labelled, read_labelled
+from finetune.data.catalog import KNOWN, known_of
+from finetune.data.dataset import ColumnSettings, Labelled, load_dataset, read_labelled
 from finetune.evaluation.oracle import oracle
 from finetune.evaluation.rows import row_of
 from gapsum.commands.command import Command
@@ -74,6 +74,11 @@ def _check(settings: BaselineSettings) -> None:
         next(baseline(settings), None)
 
 
+def _fetch(settings: BaselineSettings) -> None:
+    if settings.file in KNOWN:
+        load_dataset(settings.file, settings)
+
+
 def _print_rows(settings: BaselineSettings) -> None:
     if settings.system == "oracle":
         load_stemmer_alone()
@@ -83,4 +88,4 @@ def _print_rows(settings: BaselineSettings) -> None:
             progress.advance()
 
 
-COMMAND = Command(settings=BaselineSettings, run=_print_rows, check=_check)
+COMMAND = Command(settings=BaselineSettings, run=_print_rows, check=_check, fetch=_fetch)

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from finetune.data.catalog import known_of
-from finetune.data.dataset import ColumnSettings, read_labelled
+from finetune.data.catalog import KNOWN, known_of
+from finetune.data.dataset import ColumnSettings, load_dataset, read_labelled
 from finetune.evaluation.rows import row_of
 from finetune.inference.summarizer import Summarizer, SummarizerSettings, checked_model
 from gapsum.commands.command import Command
+from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import setting
 from gapsum.records import find_files
 from gapsum.runtime.output import print_json_lines
@@ -41,6 +42,12 @@ def _check(settings: SummarizeSettings) -> None:
     checked_model(settings)
 
 
+def _fetch(settings: SummarizeSettings) -> None:
+    if settings.file in KNOWN:
+        load_dataset(settings.file, settings)
+    fetch_model(settings.model, weights=True)
+
+
 def _print_rows(settings: SummarizeSettings) -> None:
     with Progress("Summarizing", None, "documents", shown=not sys.stdout.isatty()) as progress:
         for row in summarize(settings):
@@ -48,4 +55,4 @@ def _print_rows(settings: SummarizeSettings) -> None:
             progress.advance()
 
 
-COMMAND = Command(settings=SummarizeSettings, run=_print_rows, check=_check, kind="model")
+COMMAND = Command(settings=SummarizeSettings, run=_print_rows, check=_check, fetch=_fetch, kind="model")

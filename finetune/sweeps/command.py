@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cluster.jobs.stage import Stage, check_stages
+from cluster.jobs.stage import Stage, check_stages, print_stages
 from cluster.jobs.submit import submit_command
 from cluster.local.executor import run_stages
 from finetune.data.dataset import Dataset, check_dataset, load_dataset
@@ -47,16 +47,20 @@ class SweepResult:
 def sweep(settings: SweepSettings) -> SweepResult | None:
     """Run the cells that are missing in `settings.out`, and write the tables and the report.
 
-    On Slurm or Ray they are only submitted, and there is no result yet.
+    On Slurm or Ray they are only submitted, and there is no result yet. Nor has a dry run one.
     """
     if (place := given_place()) and place.size > 1:
         raise GapsumError("A sweep starts each cell's ranks itself. Run it as one process, with --processes.")
     if settings.on != "local":
-        submit_command(settings.on, _own_command(settings), settings.profile)
+        submit_command(settings.on, _own_command(settings), settings.profile, settings.dry_run)
         return None
     checked = {planned.stage for planned in _checked_plan(settings)}
     loaded = _datasets(settings)
     _warn_of_blind_selection(settings)
+    if settings.dry_run:
+        cells = [] if settings.gather else plan(settings, SweepFolder(settings.out), loaded)
+        print_stages([planned.stage for planned in cells if not _is_done(planned)])
+        return None
     with owned(settings.out):
         folder = SweepFolder(settings.out)
         cells = plan(settings, folder, loaded)
@@ -91,7 +95,8 @@ def _run_cells(cells: Sequence[Stage], missing: Sequence[Stage], folder: SweepFo
 
 
 def _own_command(settings: SweepSettings, *, gather: bool = False) -> tuple[str, ...]:
-    return ("sweep", *as_arguments(dataclasses.replace(settings, on="local", profile=None, gather=gather)))
+    here = dataclasses.replace(settings, on="local", profile=None, dry_run=False, gather=gather or settings.gather)
+    return ("sweep", *as_arguments(here))
 
 
 def _stages(settings: SweepSettings, record: bool) -> list[Stage]:

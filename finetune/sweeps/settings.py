@@ -55,6 +55,7 @@ class SweepSettings(Placement, FinetuneOptions):
         metavar="NAME=V1,V2",
     )
     gather: bool = setting("run no cell, and write the tables and the report from those that are finished", False)
+    dry_run: bool = setting("print the cells that would run, or with --on what would be submitted", False)
 
     def __post_init__(self) -> None:
         # What is left to the preset stays open: each cell has its own, by data set and size.

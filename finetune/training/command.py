@@ -4,11 +4,15 @@ import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from finetune.bertsum.presets import is_pretrained
+from finetune.data.catalog import KNOWN
 from finetune.data.dataset import check_dataset, load_dataset
+from finetune.training.bertsum_start import vocabulary_source
 from finetune.training.settings import FinetuneOptions, FinetuneSettings
 from finetune.training.splits import Splits
 from finetune.training.start import keep_start, plan_start
 from gapsum.commands.command import Command, imported_later
+from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import deciding_values
 from gapsum.io import storage
 from gapsum.io.model_source import lasting_name
@@ -69,6 +73,17 @@ def _check(settings: FinetuneSettings) -> None:
         plan_start(settings)
 
 
+def _fetch(settings: FinetuneSettings) -> None:
+    if settings.dataset in KNOWN:
+        load_dataset(settings.dataset, settings)
+    if RunFolder(settings.out).has_begun:  # Its start may be gone.
+        return
+    if settings.system == "seq2seq":
+        fetch_model(settings.init or settings.tokenizer, weights=settings.init is not None)
+    else:
+        fetch_model(vocabulary_source(settings), weights=is_pretrained(settings.system))
+
+
 def _is_finished(settings: FinetuneSettings) -> bool:
     run = RunFolder(settings.out)
     if not run.is_finished(settings.steps, settings.patience):
@@ -99,6 +114,7 @@ COMMAND = Command(
     FinetuneSettings,
     _run,
     check=_check,
+    fetch=_fetch,
     kind="ranks",
     owns_folder=True,
     finished=_is_finished,

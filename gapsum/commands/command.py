@@ -25,6 +25,8 @@ class Command(Generic[S]):
     run: Callable[[S], object]
     # Looks at the inputs cheaply and changes nothing, so that a job can be refused before it is queued.
     check: Callable[[S], object] | None = None
+    # Downloads what it would take from the hub, so that a job needs no internet.
+    fetch: Callable[[S], object] | None = None
     # What it can use of a cluster: one machine's CPUs, a GPU too, training ranks, Ray, or what its stages can.
     kind: Literal["plain", "model", "ranks", "ray", "stages"] = "plain"
     # Its --out is a folder that it owns while it works.

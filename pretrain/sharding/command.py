@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from cluster.ray_data.inputs import require_rereadable
 from cluster.ray_data.job import Pipeline, on_ray, warn_of_rejected
 from gapsum.commands.command import Command, imported_later
+from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import Settings, deciding_values, setting
 from gapsum.io import storage
 from gapsum.records import Document, find_files, read_documents
@@ -110,6 +111,7 @@ COMMAND = Command(
     ShardSettings,
     _run,
     check=_checked_job,
+    fetch=lambda settings: fetch_model(settings.tokenizer, weights=False),
     kind="ray",
     owns_folder=True,
     finished=_is_finished,

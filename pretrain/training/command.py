@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gapsum.commands.command import Command, imported_later
+from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import deciding_values
 from gapsum.io import formats
 from gapsum.io.model_source import local_folder
@@ -89,6 +90,11 @@ def architecture(settings: PretrainSettings, shards: ShardFolder) -> Architectur
     return shape.with_positions(settings.input_tokens, settings.target_tokens)
 
 
+def _fetch(settings: PretrainSettings) -> None:
+    if not RunFolder(settings.out).has_begun:  # Afterwards its start may be gone.
+        fetch_model(settings.init, weights=True)
+
+
 def _is_finished(settings: PretrainSettings) -> bool:
     return RunFolder(settings.out).is_finished(settings.steps) and bool(_checked_job(settings))
 
@@ -97,6 +103,7 @@ COMMAND = Command(
     PretrainSettings,
     pretrain,
     check=_checked_job,
+    fetch=_fetch,
     kind="ranks",
     owns_folder=True,
     finished=_is_finished,

@@ -1,4 +1,4 @@
-"""A real Slurm of two nodes on this machine, in a network namespace that has nothing but loopback."""
+"""A real Slurm of three nodes on this machine, in a network namespace that has nothing but loopback."""
 
 import contextlib
 import os
@@ -35,14 +35,22 @@ MpiDefault=none
 MailProg=/bin/true
 SlurmdParameters=config_overrides
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
+DefMemPerCPU=1000
 SchedulerParameters=sched_interval=1,batch_sched_delay=0,sched_min_interval=0,bf_interval=1
 ReturnToService=2
 MaxArraySize=4
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
+GresTypes=gpu
 NodeName=one NodeHostname={host} NodeAddr=127.0.0.1 Port=6821 CPUs=4 RealMemory=8000
 NodeName=two NodeHostname={host} NodeAddr=127.0.0.1 Port=6822 CPUs=4 RealMemory=8000
+# Its GPUs are made up. Slurm hands them out all the same.
+NodeName=gpus NodeHostname={host} NodeAddr=127.0.0.1 Port=6823 CPUs=6 RealMemory=40000 Gres=gpu:2
+PartitionName=stingy Nodes=gpus
+PartitionName=capped Nodes=gpus MaxMemPerNode=10000
+PartitionName=generous Nodes=gpus DefMemPerGPU=19000 DefCpuPerGPU=3
+PartitionName=rationed Nodes=gpus MaxMemPerCPU=2500
 PartitionName=main Nodes=one,two Default=YES PriorityTier=1 MaxTime=60
 PartitionName=graceful Nodes=one,two PriorityTier=1 PreemptMode=CANCEL GraceTime=60
 PartitionName=urgent Nodes=one,two PriorityTier=2 PreemptMode=OFF
@@ -137,10 +145,10 @@ class SlurmCluster:
         self.start("munged", "munged", "--foreground", *(f"--{k}={self.folder}/{v}" for k, v in files.items()))
         wait_until((self.folder / "munge.socket").exists, 30, (self.folder / "munged.out").read_text)
         self.start("slurmctld", "slurmctld", "-D")
-        for node in ("one", "two"):
+        for node in ("one", "two", "gpus"):
             self.start(node, "slurmd", "-D", "-N", node)
         wait_until(
-            lambda: self.run("sinfo", "-h", "-p", "main", "-o", "%t %D", expect=None).stdout.strip() == "idle 2",
+            lambda: self.run("sinfo", "-h", "-o", "%t %D", expect=None).stdout.strip() == "idle 3",
             60,
             lambda: "".join(path.read_text() for path in self.folder.glob("*.out")),
         )
@@ -165,6 +173,9 @@ def slurm_cluster():
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(secrets.token_bytes(128))
         (folder / "slurm.conf").write_text(_CONFIG.format(folder=folder, host=host.partition(".")[0]))
+        (folder / "gres.conf").write_text(
+            "".join(f"NodeName=gpus Name=gpu File=/dev/{device}\n" for device in ("zero", "full"))
+        )
         (folder / "hosts").write_text(f"127.0.0.1 localhost {host}\n::ffff:127.0.0.1 localhost\n")
         (folder / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
         # It holds the namespaces until its input is closed.

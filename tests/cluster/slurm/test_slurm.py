@@ -84,6 +84,135 @@ def test_an_option_that_would_break_the_job_is_refused(option, complaint):
         slurm(sbatch=(option,))
 
 
+def asked_for(executor, *stages):
+    """The CPUs, memory and GPUs in the script."""
+    lines = directives(executor.describe(stages, "/w"))
+    return " ".join(sorted(line[2:] for line in lines if re.match("--(cpus|mem|gres|gpus|ntasks)", line)))
+
+
+@pytest.mark.parametrize(
+    ("given", "gpus", "expected"),
+    [
+        ("mem-per-cpu=2G", 4, "cpus-per-task=2 gres=gpu:4 mem-per-cpu=2G ntasks-per-node=4"),
+        ("mem=0 mem-per-gpu=9G cpus-per-gpu=3", 4, "cpus-per-gpu=3 gres=gpu:4 mem-per-gpu=9G ntasks-per-node=4"),
+        ("mem-per-gpu=9G cpus-per-gpu=3", 0, "cpus-per-task=8 mem=1024M ntasks-per-node=1"),
+        ("gpus-per-node=a100:4", 4, "cpus-per-task=2 gpus-per-node=a100:4 mem=1024M ntasks-per-node=4"),
+        ("gpus-per-node=4", 0, "cpus-per-task=2 gpus-per-node=4 mem=1024M ntasks-per-node=4"),
+        ("gpus-per-node=8 gres=gpu:2", 4, "cpus-per-task=4 gres=gpu:2 mem=1024M ntasks-per-node=2"),
+        ("gres=disk:9 -G8", 4, "cpus-per-task=2 gpus=8 gres=disk:9 mem=1024M ntasks-per-node=4"),
+        ("gres=disk:9 gres=gpumem:5", 4, "cpus-per-task=2 gres=gpu:4,disk:9,gpumem:5 mem=1024M ntasks-per-node=4"),
+    ],
+)
+def test_a_users_option_replaces_those_that_conflict_with_it(given, gpus, expected):
+    executor, train = slurm(sbatch=given.split()), stage("a", TRAIN, nodes=2, gpus=gpus, cpus=8, memory="1G")
+    assert asked_for(executor, train) == expected
+    assert ("--cpus-per-task" in executor.describe([train], "/w")) == ("cpus-per-task" in expected)
+
+
+def test_too_few_gpus_from_a_users_option_are_refused():
+    with pytest.raises(GapsumError, match="more than the 2 GPU"):
+        asked_for(slurm(sbatch=("gpus-per-node=2",)), stage("a", (*TRAIN, "--processes=4"), gpus=4))
+
+
+def test_cpus_and_memory_follow_the_ranks_and_the_model(monkeypatch):
+    def gigabytes(*flags, **resources):
+        text = asked_for(slurm(), stage("a", (*TRAIN, *flags), **resources))
+        assert "cpus-per-task=4" in text
+        return int(re.search(r"mem=(\d+)M", text)[1]) // 1024
+
+    assert gigabytes("--preset=large", gpus=8) == 128  # Twice the doctor's 8.5 GB a rank.
+    assert gigabytes("--preset=tiny", gpus=1) < gigabytes("--preset=large", gpus=1) == 16
+    assert gigabytes("--preset=large", "--offload", gpus=1) > 32
+    assert asked_for(slurm(), stage("a", TRAIN)) == "ntasks-per-node=1"
+    assert asked_for(slurm(sbatch=("exclusive",)), stage("a", TRAIN, gpus=1)) == "gres=gpu:1 ntasks-per-node=1"
+    monkeypatch.setenv("SBATCH_MEM_PER_CPU", "9G")
+    assert "mem" not in asked_for(slurm(), stage("a", TRAIN, gpus=1))
+
+
+def test_every_gpu_stage_of_a_recipe_asks_for_its_own_models_memory(tmp_path):
+    tune = ("finetune", "in.jsonl", f"--init={tmp_path}/run", "--out=tuned")
+    stages = [stage("a", (*TRAIN, "--preset=tiny"), gpus=1), stage("b", tune, ("a",), gpus=1)]
+    first, second = re.findall(r"--mem=(\d+)M", slurm().describe(stages, "/w"))
+    assert first == second == "8192"
+
+
+@pytest.mark.parametrize(
+    ("shown", "refused", "expected"),
+    [
+        ("DefMemPerCPU = 1000", "nothing", "--cpus-per-task=4 --mem=16384M"),
+        ("DefMemPerCPU = 1000", "task=4|16384M", "--cpus-per-task=2 --mem=8192M"),
+        ("DefMemPerCPU = 1000", "test-only", ""),
+        ("DefMemPerCPU = 8000", "nothing", "--cpus-per-task=4"),
+        ("DefMemPerNode = UNLIMITED", "nothing", "--cpus-per-task=4"),
+        ("PartitionName=p Default=YES JobDefaults=DefCpuPerGPU=16,DefMemPerGPU=90000", "nothing", ""),
+        ("PartitionName=p Default=YES OverSubscribe=EXCLUSIVE", "nothing", ""),
+    ],
+)
+def test_what_is_derived_fits_the_site_and_is_not_below_its_default(tools, tmp_path, capsys, shown, refused, expected):
+    tools.set(scontrol=f"echo {shown}", sbatch=f'! grep -qE "{refused}" <<<"$*" && echo 7')
+    slurm().submit([stage("a", ("doctor",), gpus=1)], str(tmp_path / "w"))
+    assert " ".join(re.findall(r"--(?:cpus-per-task|mem)=\S+", tools.calls("sbatch --parsable")[0])) == expected
+    assert ("Give --cpus and --memory" in capsys.readouterr().err) == (refused == "test-only")
+
+
+@pytest.mark.parametrize(("reason", "is_warned"), [("QOSMaxCpuPerJobLimit", True), ("QOSMaxCpuPerUserLimit", False)])
+def test_a_job_beyond_a_limit_of_its_account_gets_a_warning(tools, tmp_path, capsys, reason, is_warned):
+    tools.set(squeue=f"echo '1|PENDING|{reason}|{tmp_path}/w/slurm-1/1-a.sbatch'")
+    slurm().submit([stage("a")], str(tmp_path / "w"))
+    assert ("more than its account or QOS allows" in capsys.readouterr().err) == is_warned
+
+
+def test_jobs_are_named_after_their_run():
+    script = slurm().describe([stage("pretrain"), *(stage(n, family="few/cells") for n in "ab")], "/runs/my été/.jobs")
+    assert re.findall("--job-name=(.*)", script) == ["my-été-pretrain", "my-été-few-cells"]
+
+
+def run_in_container(tools, tmp_path, profile):
+    """The script of a job with this profile, as Slurm would run it."""
+    (tmp_path / "site.toml").write_text(f"[slurm]\n{profile}")
+    tools.set(
+        scontrol="echo JobState=RUNNING",
+        # Like pyxis, it starts in the image's own folder.
+        srun='while [[ $1 == -* ]]; do shift; done; cd /; SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 exec "$@"',
+        apptainer='printf "%s\\n" "${@:1:4}"; shift 4; exec "$@"',
+        inner=f'exec {sys.executable} "$@"',
+    )
+    assert main(["submit", "slurm", "--profile=site.toml", "--", *PLAIN]) == 0
+    (script,) = tmp_path.glob("gapsum-jobs/*/.jobs/*/*.sbatch")
+    return subprocess.run(["bash", script], env=os.environ | {"SLURM_JOB_ID": "1"}, capture_output=True, text=True)
+
+
+def test_a_profile_puts_the_tasks_into_a_container(tools, tmp_path):
+    profile = """
+    wrapper = "apptainer exec --nv '$HOME/my image.sif' --"
+    srun = ["container-image=host#a b", "--kill-on-bad-exit=0"]
+    python = "inner"
+    """
+    job = run_in_container(tools, tmp_path, profile)
+    assert job.returncode == 0, job.stderr
+    assert job.stdout.startswith("exec\n--nv\n$HOME/my image.sif\n--\n") and '"prediction"' in job.stdout
+    assert tools.calls("srun --kill-on-bad-exit=0 --export=ALL --container-image=host#a b apptainer exec")
+    assert tools.calls("inner -P -m cluster.slurm.task")
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "remedy"), [("env -u SLURM_PROCID", "--cleanenv"), ("env GAPSUM_WORKING_FOLDER=/unmounted", "--bind")]
+)
+def test_a_container_that_cuts_the_task_off_fails_once_and_says_why(tools, tmp_path, wrapper, remedy):
+    job = run_in_container(tools, tmp_path, f"wrapper = '{wrapper}'")
+    assert job.returncode == 2 and remedy in job.stderr and "Traceback" not in job.stderr
+    assert not tools.calls("scontrol requeue")
+
+
+@pytest.mark.parametrize(
+    ("given", "complaint"),
+    [({"wrapper": "a 'b"}, "divided"), ({"wrapper": "--nv"}, "use --srun"), ({"srun": ("-n4",)}, "--srun cannot")],
+)
+def test_a_wrapper_or_srun_option_that_cannot_work_is_refused(given, complaint):
+    with pytest.raises(GapsumError, match=complaint):
+        slurm(**given)
+
+
 def test_arguments_arrive_intact_and_the_exit_code_comes_back(tools, tmp_path, monkeypatch):
     odd = ["a b", "it's", '"x"', "$HOME", "`id`", "5%j", "back\\slash", "two\nlines", "*", "é;)"]
     tools.set(python='printf "%s\\0" "$@" >seen; exit 2')

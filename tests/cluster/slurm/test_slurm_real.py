@@ -1,4 +1,4 @@
-"""`gapsum submit slurm` on a real Slurm of two nodes. Each result is compared with that of a local run."""
+"""`gapsum submit slurm` on a real Slurm of three nodes. Each result is compared with that of a local run."""
 
 import contextlib
 import json
@@ -49,7 +49,8 @@ def home(tmp_path):
 class Submitted:
     def __init__(self, slurm, home, *arguments, **options):
         self.slurm = slurm
-        self.folder = Path(slurm.gapsum("submit", "slurm", *arguments, cwd=home, **options).stdout.rstrip("\n"))
+        result = slurm.gapsum("submit", "slurm", *arguments, cwd=home, **options)
+        self.folder, self.messages = Path(result.stdout.rstrip("\n")), result.stderr
         stages = json.loads((self.folder / ".jobs/submission.json").read_text())["stages"]
         self.handles = [stage["handle"] for stage in stages if stage["handle"]]
         self.job = self.handles[0]["job"]
@@ -165,13 +166,10 @@ def test_two_node_sharding_has_a_ray_of_its_own_and_leaves_nothing(slurm, home, 
     (tools := tmp_path / "tools").mkdir()
     if shutil.which("strace"):
         trace = f"strace -f --seccomp-bpf -e trace=connect,sendto,sendmsg,sendmmsg -o {tools}/trace-$SLURM_PROCID"
-        (tools / "traced").write_text(f'#!/bin/sh\nexec {trace} "$@"\n')
-        (tools / "srun").write_text(
-            f'#!/bin/bash\nexec {shutil.which("srun")} "${{@:1:3}}" {tools}/traced "${{@:4}}"\n'
-        )
-        for tool in tools.iterdir():
-            tool.chmod(0o755)
-    run = Submitted(slurm, home, f"--setup=PATH={tools}:$PATH", *asked)
+        # As in a container, the tasks have none of Slurm's tools.
+        (tools / "traced").write_text(f'exec {trace} env PATH={tools} "$@"\n')
+        asked.insert(0, f"--wrapper=sh {tools}/traced")
+    run = Submitted(slurm, home, *asked)
     look_at_ray(run)
     assert run.end() == ["finished"], run.log()
     assert not slurm.job_processes() and not any(folder.exists() for folder in folders)
@@ -211,6 +209,47 @@ def test_a_sweep_is_a_capped_array_with_the_local_results(slurm, home, small_sha
     predictions = [path.relative_to(run.folder) for path in run.folder.rglob("predictions.jsonl")]
     assert len(predictions) == 3 and (run.folder / "report.html").exists()
     assert all((run.folder / path).read_bytes() == (home / "local" / path).read_bytes() for path in predictions)
+
+
+def test_an_arrays_last_task_requeues_only_itself(slurm, home):
+    """It has the array's own id. The wrapper stands in for the work, and fails at that task's first start."""
+    write_jsonl(home / "mail.jsonl", ({"document": text, "summary": text[:20]} for text in documents(20, 0, 4)))
+    command = ["sweep", "mail.jsonl", "--init=scratch", "--examples=4", "--seeds=0,1", "--out=sweep"]
+    wrapper = "sh -c 'echo working; [ $SLURM_ARRAY_TASK_ID.$SLURM_RESTART_COUNT != 1. ]'"
+    run = Submitted(slurm, home, f"--wrapper={wrapper}", "--", *command)
+    assert run.end() == ["finished"] * 3
+    array, _, _ = run.job.partition("_")
+    shown = slurm.run("scontrol", "show", "job", f"{array}_1").stdout
+    assert re.findall(r"\b(?:JobId|JobName)=(\S+)", shown) == [array, "sweep-cells"]
+    assert [run.log(cell).count("working") for cell in (0, 1)] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cpus", "memory", "is_warned"),
+    [
+        ("--partition=stingy --gpus=2", "4", "32G", False),
+        ("--partition=capped --gpus=1", "4", "10000M", False),
+        ("--partition=capped --gpus=2", "4", "10000M", True),
+        ("--partition=capped --gpus=1 --sbatch=mem-per-cpu=4G", "2", "8G", False),
+        ("--partition=rationed --gpus=1", "4", "10000M", False),
+        ("--partition=generous --gpus=2", "6", "38000M", False),
+        (
+            "--partition=stingy --gpus=2 --memory=9G --sbatch=mem-per-cpu=100 --sbatch=gpus-per-node=2",
+            "4",
+            "400M",
+            False,
+        ),
+        ("--partition=stingy --gpus=2 --cpus=6 --sbatch=cpus-per-gpu=2 --sbatch=mem-per-gpu=1G", "4", "2G", False),
+    ],
+)
+def test_a_gpu_job_gets_the_cpus_and_memory_that_its_site_can_give(slurm, home, flags, cpus, memory, is_warned):
+    wrapper = "--wrapper=sh -c 'echo GPUs $CUDA_VISIBLE_DEVICES; scontrol show job $SLURM_JOB_ID'"
+    run = Submitted(slurm, home, *flags.split(), wrapper, "--", "doctor")
+    assert "will not start" not in run.messages
+    assert run.end() == ["finished"], run.log()
+    assert f"TRES=cpu={cpus},mem={memory}," in run.log()
+    assert ("it gets less" in run.messages) == is_warned
+    assert run.log().count("GPUs 0,1") == (2 if "--gpus=2" in flags else 0)
 
 
 def recipe(home, *stages):
@@ -289,6 +328,13 @@ def test_preemption_requeues_and_cancel_does_not(slurm, endless):
     slurm.gapsum("cancel", run.folder)
     assert run.end() == ["cancelled"] and slurm.field(run.job, "State") == "CANCELLED"
     assert not slurm.job_processes()
+
+
+def test_a_wrapped_task_is_stopped_without_a_signal_to_its_wrapper(slurm, endless):
+    run = endless("""--wrapper=sh -c '"$@"; code=$?; echo the wrapper saw $code; exit $code' sh""")
+    slurm.gapsum("cancel", run.folder)
+    assert run.end() == ["cancelled"]
+    assert "the wrapper saw 75" in run.log()
 
 
 def test_restarts_after_failures_are_counted_apart_and_both_have_an_end(slurm, endless):

@@ -128,6 +128,20 @@ def test_cells_get_only_the_flags_that_were_given(data, pretrained, small_tokeni
     assert not out.exists()
 
 
+def test_a_dry_run_prints_the_cells_or_their_scripts_and_writes_nothing(sweep, out, tmp_path, capsys):
+    assert sweep("--examples=0,4", "--seeds=0,1", "--dry-run") == 0
+    assert capsys.readouterr().out.count("\ngapsum finetune ") == 3
+    (tmp_path / "site.toml").write_text("[slurm]\ngpus = 1\n")
+    on_slurm = ("--examples=0,4", "--seeds=0,1", "--dry-run", "--on=slurm", f"--profile={tmp_path}/site.toml")
+    assert sweep(*on_slurm) == 0
+    scripts = capsys.readouterr().out
+    assert all(f"#SBATCH --{it}" in scripts for it in ("array=0-2", "job-name=sweep-cells", "mem=8192M"))
+    assert "--gather" in scripts and "--dry-run" not in scripts
+    assert sweep(*on_slurm, "--gather") == 0
+    assert "finetune" not in capsys.readouterr().out
+    assert not out.exists()
+
+
 def test_the_default_is_the_papers_protocol(data, pretrained, out):
     settings = [parse(line)[1] for line in planned(data, *flags(init=pretrained, out=out))]
     trained = {(size, seed, 2000, 256, 5e-4) for size in (10, 100, 1000, 10000) for seed in (0, 1, 2)}
