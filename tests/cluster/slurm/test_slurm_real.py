@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import psutil
@@ -335,6 +336,27 @@ def test_a_wrapped_task_is_stopped_without_a_signal_to_its_wrapper(slurm, endles
     slurm.gapsum("cancel", run.folder)
     assert run.end() == ["cancelled"]
     assert "the wrapper saw 75" in run.log()
+
+
+@pytest.mark.skipif(not shutil.which("apptainer"), reason="Apptainer is not installed")
+def test_two_nodes_train_in_apptainer_and_save_when_asked(slurm, home, small_shards, tmp_path):
+    """The image is an empty system, mounted by FUSE. It borrows this machine's programs, less Slurm's scontrol."""
+    for name in ("usr", "etc", "tmp", "proc", "sys", "dev", "var/tmp"):
+        (tmp_path / "image" / name).mkdir(parents=True)
+    for name in ("bin", "lib", "lib64"):
+        (tmp_path / "image" / name).symlink_to(f"usr/{name}")
+    env = {"APPTAINER_CONFIGDIR": str(tmp_path / "config"), "APPTAINER_CACHEDIR": str(tmp_path / "cache")}
+    slurm.run("apptainer", "build", tmp_path / "image.sif", tmp_path / "image", env=env)
+    mounts = f"/usr,{sys.base_prefix},{sys.prefix},{Path(__file__).parents[3]},/dev/null:{shutil.which('scontrol')}"
+    wrapper = f"--wrapper=apptainer exec --userns --pwd / --bind {mounts} {tmp_path}/image.sif"
+    command = ["pretrain", small_shards, *flags(**TINY, zero_stage=0, steps=100000), "--out=run"]
+    run = Submitted(slurm, home, "--nodes=2", wrapper, "--", *command, env=env)
+    run.until_logged("Starting:")
+    assert ["APPTAINER_CONTAINER" in task.environ() for task in run.tasks()] == [True, True]
+    slurm.gapsum("cancel", run.folder)
+    assert run.end() == ["cancelled"]
+    assert "Stopped and saved at step" in run.log() and "Traceback" not in run.log()
+    assert list(run.folder.glob("checkpoints/step-*/checkpoint.json")) and not slurm.job_processes()
 
 
 def test_restarts_after_failures_are_counted_apart_and_both_have_an_end(slurm, endless):
