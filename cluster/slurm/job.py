@@ -70,7 +70,7 @@ class Job:
             if self._stopped_at is None:
                 self._stopped_at = time.monotonic()
                 note(self._notes / STOPPING)
-                # Slurm signals every process of a task, and a wrapper's own would die, such as Apptainer's FUSE mount.
+                # Slurm signals every process of a task, and a wrapper that does not catch it would die.
                 if not is_wrapped:
                     step.send_signal(signal.SIGUSR1)
             # Once Slurm is ending the job, this process may be killed before the tasks have ended.
@@ -82,7 +82,9 @@ class Job:
 
     def _cause_of_end(self, srun_code: int) -> int:
         codes = list(exit_codes(self._notes).values())
-        if GapsumError.exit_code in (codes or [srun_code]):  # A task that cannot see the notes leaves none.
+        if not codes and self._start == 0:  # Tasks that cannot see the notes leave none. Later, that is a node's fault.
+            return srun_code if srun_code == GapsumError.exit_code else JobFailedError.exit_code
+        if GapsumError.exit_code in codes:
             return GapsumError.exit_code
         if len(codes) == _task_count() and set(codes) <= {0, StoppedError.exit_code}:
             return max(codes)
