@@ -4,18 +4,19 @@ import argparse
 import contextlib
 import os
 import secrets
+import shlex
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
 
 from cluster.jobs.executor import State
 from cluster.jobs.restarts import Setback, Stop, saved_work, verdict
 from cluster.jobs.stage import Stage
-from cluster.slurm.record import CANCELLED, SIGNAL, STOPPING, Record, exit_codes, note
+from cluster.slurm.record import CANCELLED, SECOND_NODE, SIGNAL, STOPPING, WORKING_FOLDER, Record, exit_codes, note
+from cluster.slurm.states import Standing, standing_of
 from cluster.slurm.tools import call, node_address, shown
 from gapsum.runtime.errors import GapsumError, JobFailedError, StoppedError
 from gapsum.runtime.progress import say
@@ -25,53 +26,53 @@ _SECONDS_TO_CANCEL = 600
 # A controller that is busy or restarting must not cost a run its place.
 _RETRY_WAITS = (1, 2, 4, 8, 15, 30, 60)
 
-# "requeued" is by Slurm or a person, "timed out" and "evicted" are past the limit and past a preemption's grace.
-Standing = Literal["running", "preempted", "timed out", "evicted", "requeued", "cancelled"]
-
 
 class Job:
     def __init__(self, notes: Path, max_restarts: int, stage: Stage) -> None:
         self._notes, self._max_restarts, self._stage = notes, max_restarts, stage
-        self._id = os.environ["SLURM_JOB_ID"]
+        self._id = _own_id()
         self._start = int(os.environ.get("SLURM_RESTART_COUNT", 0))
         self._record = Record.read(notes.parent) or Record()
         self._saved_before = saved_work(self._stage.folder)
         self._stopped_at: float | None = None
         self._settled = False
 
-    def run(self, srun: Sequence[str]) -> int:
+    def run(self, srun: Sequence[str], wrapper: Sequence[str] = (), python: str = sys.executable) -> int:
         nodes = os.environ.get("SLURM_JOB_NODELIST")
         self._say(f"start {self._start + 1}, on {nodes}")
         self._save("running")
         if (self._notes / SIGNAL).exists() or self._is_cancelled():
             self._stopped_at = time.monotonic()
             return self._conclude(StoppedError.exit_code)
-        task = [sys.executable, "-P", "-m", "cluster.slurm.task", str(self._notes), *self._stage.arguments]
-        with subprocess.Popen([*srun, *task], env=self._task_environment()) as step:
+        task = [python, "-P", "-m", "cluster.slurm.task", str(self._notes), *self._stage.arguments]
+        with subprocess.Popen([*srun, *wrapper, *task], env=self._task_environment()) as step:
             while step.poll() is None:
-                self._attend_to_signals(step)
+                self._attend_to_signals(step, is_wrapped=bool(wrapper))
                 time.sleep(_POLL_SECONDS)
-        return self._conclude(step.returncode and self._cause_of_end())
+        return self._conclude(step.returncode and self._cause_of_end(step.returncode))
 
     def _task_environment(self) -> dict[str, str]:
         env = dict(os.environ)
         cpus = int(env.get("SLURM_CPUS_ON_NODE", 1)) * int(env.get("SLURM_JOB_NUM_NODES", 1)) // _task_count()
         env.setdefault("OMP_NUM_THREADS", env.get("SLURM_CPUS_PER_TASK") or str(max(cpus, 1)))
-        env["PYTHONUNBUFFERED"] = "1"
+        env |= {"PYTHONUNBUFFERED": "1", WORKING_FOLDER: os.getcwd()}
         if _task_count() > 1 and "MASTER_ADDR" not in env:
             env["MASTER_ADDR"] = node_address(0)
         if self._stage.kind == "ray" and _task_count() > 1:
+            env[SECOND_NODE] = node_address(1)
             # srun hands its environment to the tasks directly, so the token reaches no file or command line.
             env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
         return env
 
-    def _attend_to_signals(self, step: subprocess.Popen[bytes]) -> None:
+    def _attend_to_signals(self, step: subprocess.Popen[bytes], *, is_wrapped: bool) -> None:
         if (self._notes / SIGNAL).exists():
             (self._notes / SIGNAL).unlink()
             if self._stopped_at is None:
                 self._stopped_at = time.monotonic()
                 note(self._notes / STOPPING)
-                step.send_signal(signal.SIGUSR1)
+                # Slurm signals every process of a task, and a wrapper that does not catch it would die.
+                if not is_wrapped:
+                    step.send_signal(signal.SIGUSR1)
             # Once Slurm is ending the job, this process may be killed before the tasks have ended.
             if not self._settled and self._standing(waits=()) not in ("running", "preempted", None):
                 self._conclude(StoppedError.exit_code)
@@ -79,8 +80,10 @@ class Job:
         if overdue and not self._settled and self._is_cancelled():
             self._conclude(StoppedError.exit_code)
 
-    def _cause_of_end(self) -> int:
+    def _cause_of_end(self, srun_code: int) -> int:
         codes = list(exit_codes(self._notes).values())
+        if not codes and self._start == 0:  # Tasks that cannot see the notes leave none. Later, that is a node's fault.
+            return srun_code if srun_code == GapsumError.exit_code else JobFailedError.exit_code
         if GapsumError.exit_code in codes:
             return GapsumError.exit_code
         if len(codes) == _task_count() and set(codes) <= {0, StoppedError.exit_code}:
@@ -175,14 +178,12 @@ class Job:
             say(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] Job {self._id}: {message}")
 
 
-def standing_of(job: dict[str, str], start: int) -> Standing:
-    """From `scontrol show job`, which calls a job COMPLETING whatever is ending it."""
-    preempted = job.get("PreemptTime", "None") != "None"
-    if int(job.get("Restarts", 0)) > start or job.get("JobState") in ("PENDING", "REQUEUED"):
-        return "requeued"
-    if job.get("JobState") == "RUNNING":
-        return "preempted" if preempted else "running"
-    return "evicted" if preempted else "timed out" if job.get("Reason") == "TimeLimit" else "cancelled"
+def _own_id() -> str:
+    """An array's last task has the array's id, by which Slurm would requeue, cancel or show every task."""
+    env = os.environ
+    if "SLURM_ARRAY_TASK_ID" in env:
+        return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    return env["SLURM_JOB_ID"]
 
 
 def _task_count() -> int:
@@ -191,17 +192,20 @@ def _task_count() -> int:
 
 
 def main(arguments: Sequence[str]) -> int:
-    """--notes=FOLDER --max-restarts=N srun OPTION... -- gapsum ARGUMENT..."""
+    """--notes=FOLDER --max-restarts=N [--wrapper=WORDS] [--python=PATH] srun OPTION... -- gapsum ARGUMENT..."""
     parser = argparse.ArgumentParser(usage=main.__doc__)
     parser.add_argument("--notes", type=Path, required=True)
     parser.add_argument("--max-restarts", type=int, required=True)
+    parser.add_argument("--wrapper", type=shlex.split, default=[])
+    parser.add_argument("--python", default=sys.executable)
     parser.add_argument("srun", nargs=argparse.REMAINDER)
     divide = arguments.index("--")
     given = parser.parse_args(arguments[:divide])
     for number in (signal.SIGUSR1, signal.SIGTERM):  # For a signal to all of the job's processes.
         signal.signal(number, lambda *_: note(given.notes / SIGNAL))
     try:
-        return Job(given.notes, given.max_restarts, Stage.of(arguments[divide + 1 :])).run(given.srun)
+        job = Job(given.notes, given.max_restarts, Stage.of(arguments[divide + 1 :]))
+        return job.run(given.srun, given.wrapper, given.python)
     except (GapsumError, OSError) as error:
         say(f"gapsum: {error}")
         return getattr(error, "exit_code", 1)
