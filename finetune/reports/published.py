@@ -17,7 +17,7 @@ _PEGASUS: dict[str, list[_Triple]] = {
     "gigaword": [(38.75, 19.96, 36.14), (39.12, 19.86, 36.24), (39.65, 20.47, 36.76)],
     "wikihow": [(43.07, 19.70, 34.79), (41.35, 18.51, 33.42)],
     "reddit_tifu": [(26.54, 8.94, 21.64), (26.63, 9.01, 21.60), (27.99, 9.81, 22.94)],
-    "big_patent": [(53.63, 33.16, 42.25), (53.41, 32.89, 42.07)],
+    "big_patent": [(53.63, 33.16, 42.25), (53.41, 32.89, 42.07), (52.29, 33.08, 41.66)],
     "arxiv": [(44.70, 17.27, 25.80), (44.67, 17.18, 25.73), (44.21, 16.95, 25.67)],
     "pubmed": [(45.49, 19.90, 27.69), (45.09, 19.56, 27.42), (45.97, 20.15, 28.25)],
     "aeslc": [(37.69, 21.85, 36.84), (37.40, 21.22, 36.45), (37.68, 21.25, 36.51)],
@@ -63,8 +63,12 @@ def published_few_shot(known: Known | None) -> dict[int, _Triple]:
 
 
 def published_on_all(known: Known | None) -> dict[str, _Triple]:
-    """By model."""
-    return dict(zip(_PEGASUS_MODELS, _PEGASUS.get(known.name, ()), strict=False)) if known else {}
+    """By model. Plots show the first."""
+    scores = dict(zip(_PEGASUS_MODELS, _PEGASUS.get(known.name, ()), strict=False)) if known else {}
+    if known and known.name == "big_patent":  # Only the mixed model was scored on the later version, which is cased.
+        cased = {f"{_PEGASUS_MODELS[-1]} on cased text, as on the hub": scores.pop(_PEGASUS_MODELS[-1])}
+        return cased | {f"{model} on lower-cased text": values for model, values in scores.items()}
+    return scores
 
 
 def published_table(known: Known) -> Table:

@@ -59,6 +59,13 @@ def test_a_grid_that_validation_cannot_decide_shows_its_first_point_and_says_so(
     assert "the first is shown" in results.notes[0]
 
 
+def test_big_patent_is_plotted_beside_the_score_on_the_hubs_cased_text(tmp_path):
+    add_cell(tmp_path, 20, examples=10, seed=0, dataset="big_patent", known="big_patent")
+    rouge_plot("big_patent", results_of(tmp_path).rows).draw(figure := Figure())
+    published = [line for axes in figure.axes for line in axes.lines if "on cased text" in line.get_gid()]
+    assert [line.get_ydata()[0] for line in published] == [52.29, 33.08, 41.66]
+
+
 def test_the_plot_has_the_means_lead_and_published_scores(tmp_path):
     for examples, seed, score in [(100, 0, 20), (100, 1, 30), (0, None, 4), (10, 0, 9)]:
         add_cell(tmp_path, score, examples=examples, seed=seed, dataset="xsum", known="xsum")
