@@ -3,10 +3,11 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from gapsum.io import formats, storage
+from gapsum.io.services import is_common_crawl, is_http
 from gapsum.records import STDIN, CorpusFile, Rejected
 from gapsum.runtime.errors import GapsumError
 
@@ -19,6 +20,8 @@ _LEAST_BATCH_BYTES, _MOST_BATCH_BYTES = 2 * _MIB, 32 * _MIB
 # Opening a file costs about as much as reading this many bytes.
 _LEAST_FILE_WEIGHT = 4096
 _SAMPLE_BYTES_IN_ALL, _LEAST_SAMPLE_BYTES = 128 * _MIB, 32 << 10
+# As it advises. It throttles those who open many more.
+_COMMON_CRAWL_CONNECTIONS = 10
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,12 @@ def require_rereadable(files: Sequence[CorpusFile]) -> None:
                 f"{'Standard input' if file.path == STDIN else file.path} can be read only once, and by this process, "
                 "so it cannot be divided among workers. Save it to a file first."
             )
+
+
+def most_readers(files: Sequence[CorpusFile]) -> int | None:
+    """How many of the files may be read at once, if their server sets a limit."""
+    is_limited = any(is_http(file.path) and is_common_crawl(file.path) for file in files)
+    return _COMMON_CRAWL_CONNECTIONS if is_limited else None
 
 
 def plan_for(files: Sequence[CorpusFile], batch_bytes: int | None, held_out_bytes: int | None = None) -> InputPlan:
@@ -99,6 +108,12 @@ def stamps_of(files: Sequence[CorpusFile], earlier: Sequence[Stamp], sample_byte
         key = (file.path, file.size, os.stat(file.path).st_mtime_ns)
         stamps.append(known.get(key) or Stamp(*key, _sample(file, sample_bytes)))
     return stamps
+
+
+def with_stored_sizes(files: Sequence[CorpusFile], stored: Sequence[Stamp]) -> list[CorpusFile]:
+    """A guessed size gives way to the one that the job was begun with, so that its input is cut as before."""
+    sizes = {stamp.path: stamp.size for stamp in stored}
+    return [replace(file, size=sizes.get(file.path, file.size)) if file.size_is_guessed else file for file in files]
 
 
 def sample_bytes_for(file_count: int) -> int:

@@ -10,7 +10,15 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from cluster.ray_data.inputs import InputPlan, Stamp, input_differences, sample_bytes_for, stamps_of
+from cluster.ray_data.inputs import (
+    InputPlan,
+    Stamp,
+    input_differences,
+    most_readers,
+    sample_bytes_for,
+    stamps_of,
+    with_stored_sizes,
+)
 from gapsum.io import formats, storage
 from gapsum.io.folder import owned, require_same
 from gapsum.records import CorpusFile
@@ -22,14 +30,14 @@ _DIFFERENCES_SHOWN = 8
 
 # Runs each batch of some sources through a worker, in any order, and yields the results.
 Run = Callable[[Sequence[Iterable[Any]]], Iterable[Any]]
-# Starts the workers. It is called as `ray_pipeline` is, without `workers` and `address`.
+# Starts the workers. It is called as `ray_pipeline` is, without what `on_ray` gives it.
 Pipeline = Callable[..., contextlib.AbstractContextManager[Run]]
 
 
-def on_ray(workers: int | None, address: str | None) -> Pipeline:
+def on_ray(workers: int | None, address: str | None, stall_minutes: float | None) -> Pipeline:
     from cluster.ray_data.pipeline import ray_pipeline
 
-    return functools.partial(ray_pipeline, workers=workers, address=address)
+    return functools.partial(ray_pipeline, workers=workers, address=address, stall_minutes=stall_minutes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +90,7 @@ class ResumableJob(ABC):
             self._prepare(kept_groups)
             storage.write_json(self.path(self.RECORD_FILE), self.FORMAT.header | self.KEYS.dump(record), indent=None)
             storage.remove(self.path(self.REFUSAL_FILE))
+            pipeline = functools.partial(pipeline, most_readers=most_readers(self.files))
             # Started when first needed: a job that lacks only its manifest needs no workers.
             started = functools.cache(lambda: stack.enter_context(self._workers(pipeline)))
             try:
@@ -96,6 +105,7 @@ class ResumableJob(ABC):
     def _compare(self) -> tuple[JobRecord, Collection[int] | None]:
         """Sets `stored` and `plan`. Returns this job's record, and the groups whose work stays valid if not all do."""
         self.stored = stored = self._read_record()
+        self.files = with_stored_sizes(self.files, stored.stamps if stored else ())
         self.plan = plan = self._planned()
         sample_bytes = stored.sample_bytes if stored else sample_bytes_for(len(self.files))
         earlier = [*(stored.stamps if stored else ()), *self._stamps.get(sample_bytes, ())]

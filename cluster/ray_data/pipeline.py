@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from cluster.ray_data.session import ray_session
+from cluster.ray_data.stalls import StallWatch
 from gapsum.runtime.errors import JobFailedError
 from gapsum.runtime.machine import usable_cpus
 
@@ -33,6 +34,8 @@ def ray_pipeline(
     address: str | None,
     batch_bytes: int,
     expected_batches: int = 1,
+    most_readers: int | None = None,
+    stall_minutes: float | None = None,
 ) -> Iterator[Callable[[Sequence[Iterable[Batch]]], Iterator[Result]]]:
     """Gives a function that runs all batches of some sources through the workers, and yields results as they come.
 
@@ -42,7 +45,9 @@ def ray_pipeline(
     """
     cpus = workers or usable_cpus()
     with ray_session(address, cpus=cpus, store_bytes=2 * _most_batches(cpus) * batch_bytes) as cluster_cpus:
-        pipeline = _Pipeline(make_worker, workers or cluster_cpus, expected_batches)
+        workers = workers or cluster_cpus
+        readers = min(_reader_count(workers), most_readers or workers)
+        pipeline = _Pipeline(make_worker, workers, readers, expected_batches, StallWatch(stall_minutes))
         with contextlib.closing(pipeline):
             yield pipeline.run
 
@@ -74,12 +79,19 @@ class Reader:
 class _Pipeline:
     """The event loop has a thread of its own, so that the caller may have a loop too, and signals reach the caller."""
 
-    def __init__(self, make_worker: Callable[[], Callable[[Any], Any]], workers: int, first_workers: int) -> None:
+    def __init__(
+        self,
+        make_worker: Callable[[], Callable[[Any], Any]],
+        workers: int,
+        readers: int,
+        first_workers: int,
+        watch: StallWatch,
+    ) -> None:
         from cluster.ray_data.pool import ActorPool
 
         self._first_workers = max(first_workers, 1)
-        self._workers = ActorPool("worker", make_worker, size=workers, cpus=1)
-        self._readers = [ActorPool("reader", Reader, size=1, cpus=0) for _ in range(_reader_count(workers))]
+        self._workers = ActorPool("worker", make_worker, watch, size=workers, cpus=1)
+        self._readers = [ActorPool("reader", Reader, watch, size=1, cpus=0) for _ in range(readers)]
         self._room = asyncio.Semaphore(_most_batches(workers))
         self._keys = itertools.count()
         self._loop = asyncio.new_event_loop()

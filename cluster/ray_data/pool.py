@@ -1,4 +1,4 @@
-"""A pool of Ray actors that replaces the dead and repeats their calls. Use it inside one asyncio event loop."""
+"""A pool of Ray actors that replaces the dead and the stalled, and repeats their calls. Use it in one event loop."""
 
 import asyncio
 import contextlib
@@ -9,12 +9,13 @@ import ray
 from ray import exceptions
 
 from cluster.ray_data.session import restore_home
+from cluster.ray_data.stalls import Place, StalledError, StallWatch, this_place
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import say, warn
 
 ATTEMPTS = 4
 _PATIENCE_SECONDS = 60
-_DEATHS = (exceptions.RayActorError, exceptions.OutOfMemoryError, exceptions.NodeDiedError)
+_LOSSES = (exceptions.RayActorError, exceptions.OutOfMemoryError, exceptions.NodeDiedError, StalledError)
 
 
 class Host:
@@ -29,8 +30,8 @@ class Host:
     def call(self, *arguments: Any) -> Any:
         return self._function(*arguments)
 
-    def answer(self) -> None:
-        pass
+    def place(self) -> Place:
+        return this_place()
 
 
 _RemoteHost = ray.remote(Host)
@@ -43,9 +44,12 @@ class ActorPool:
     the calls of a lost machine queued until the cluster has room again.
     """
 
-    def __init__(self, role: str, make: Callable[[], Callable[..., Any]], *, size: int, cpus: int) -> None:
-        self._role, self._make, self._size, self._cpus = role, make, size, cpus
+    def __init__(
+        self, role: str, make: Callable[[], Callable[..., Any]], watch: StallWatch, *, size: int, cpus: int
+    ) -> None:
+        self._role, self._make, self._watch, self._size, self._cpus = role, make, watch, size, cpus
         self._actors: set[Any] = set()
+        self._places: dict[Any, Place] = {}
         self._starting: set[asyncio.Task[None]] = set()
         # Actors that wait for a call, or the error that kept one from starting.
         self._idle: asyncio.Queue[Any] = asyncio.Queue()
@@ -67,10 +71,10 @@ class ActorPool:
                 first, *others = results if returns > 1 else [results]
                 try:
                     with _plain_errors():
-                        value = await first
-                except _DEATHS as error:
+                        value = await self._answer(actor, first, attempt)
+                except _LOSSES as error:
                     self._replace(actor)
-                    self._after_death(attempt, error)
+                    self._after_loss(attempt, error)
                 except Exception:
                     self._idle.put_nowait(actor)
                     raise
@@ -95,10 +99,13 @@ class ActorPool:
                 raise actor
             try:
                 if proven:
-                    await actor.answer.remote()
+                    await self._answer(actor, actor.place.remote())
                 return actor
-            except _DEATHS:
+            except _LOSSES:
                 self._replace(actor)
+
+    async def _answer(self, actor: Any, result: Any, attempt: int = 1) -> Any:
+        return await self._watch.result(result, self._role, self._places[actor], attempt)
 
     def _replace(self, actor: Any) -> None:
         self._discard(actor)
@@ -106,6 +113,7 @@ class ActorPool:
 
     def _discard(self, actor: Any) -> None:
         self._actors.discard(actor)
+        self._places.pop(actor, None)
         ray.kill(actor)  # One that is only out of reach must not work on beside its successor.
 
     def _start_one(self) -> None:
@@ -116,28 +124,38 @@ class ActorPool:
     async def _start(self) -> None:
         try:
             for attempt in range(1, ATTEMPTS + 1):
-                actor = _RemoteHost.options(num_cpus=self._cpus).remote()
+                nodes = None if self._cpus else _where_work_may_run()
+                actor = _RemoteHost.options(num_cpus=self._cpus, label_selector=nodes).remote()
                 self._actors.add(actor)
                 try:
-                    started = asyncio.ensure_future(actor.start.remote(self._make))
+                    placed = asyncio.ensure_future(actor.place.remote())
                     if len(self._actors) == 1:
-                        await self._report_if_slow(started)
+                        await self._report_if_slow(placed)
+                    self._places[actor] = await placed
                     with _plain_errors():
-                        await started
+                        await self._answer(actor, actor.start.remote(self._make), attempt)
                     self._idle.put_nowait(actor)
                     return
-                except _DEATHS as error:
+                except _LOSSES as error:
                     self._discard(actor)
-                    self._after_death(attempt, error)
+                    self._after_loss(attempt, error)
         except Exception as error:
             self._idle.put_nowait(error)
 
-    async def _report_if_slow(self, started: "asyncio.Future[Any]") -> None:
-        done, _ = await asyncio.wait([started], timeout=_PATIENCE_SECONDS)
+    async def _report_if_slow(self, placed: "asyncio.Future[Any]") -> None:
+        done, _ = await asyncio.wait([placed], timeout=_PATIENCE_SECONDS)
         if not done:
             say(f"Waiting for Ray to start a {self._role}. Does the cluster have a free CPU?")
 
-    def _after_death(self, attempt: int, error: Exception) -> None:
+    def _after_loss(self, attempt: int, error: Exception) -> None:
+        if isinstance(error, StalledError):
+            if attempt == ATTEMPTS:
+                raise JobFailedError(
+                    f"{error} That work was tried {ATTEMPTS} times. If it only waits for something slow, "
+                    "raise --stall-minutes; the same command continues the work."
+                ) from error
+            warn(f"{error} Another takes over its work.")
+            return
         if attempt == ATTEMPTS:
             reason = " ".join(str(error).split())[-400:]
             raise JobFailedError(
@@ -145,6 +163,12 @@ class ActorPool:
                 f"the same command continues the work. Ray says: {reason}"
             ) from error
         warn(f"A {self._role} died. Another takes over its work.")
+
+
+def _where_work_may_run() -> dict[str, str] | None:
+    """A node is given no CPUs to keep work off it, as KubeRay's head is. An actor that needs none would go there."""
+    spared = [node["NodeID"] for node in ray.nodes() if node["Alive"] and not node["Resources"].get("CPU")]
+    return {"ray.io/node-id": f"!in({','.join(spared)})"} if spared else None
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from finetune.data.source import Findings, examples_of, files_of, find_split_fil
 from finetune.data.split import permutation
 from finetune.data.split_files import SplitFiles, file_groups, holds_rows, named, read_group
 from gapsum.io import formats, storage
+from gapsum.io.retries import retrying
 from gapsum.records import STDIN, Rejected
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress, say, warn
@@ -134,7 +135,7 @@ def _stamp(file: str) -> Any:
     with storage.reading_errors(file):
         if storage.is_remote(file):
             store, inner = storage.filesystem(file)
-            return storage.retrying(lambda: store.ukey(inner), file)
+            return retrying(lambda: store.ukey(inner), file)
         status = os.stat(file)
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns  # Copying can keep mtime, but not ctime.
 

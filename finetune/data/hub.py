@@ -1,14 +1,16 @@
 """Known sets on the Hugging Face hub. Only data files are fetched: a repository's script is never run."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from finetune.data.catalog import AUTHORS_FILES, Known
 from finetune.data.rows import TableReader
 from finetune.data.split_files import SplitFiles, holds_rows, split_files_of
+from gapsum.io.hub import ask_hub
 from gapsum.runtime.errors import GapsumError
+
+T = TypeVar("T")
 
 _CONVERTED = "refs/convert/parquet"  # The branch on which the hub keeps its own Parquet copy of a data set.
 
@@ -41,16 +43,9 @@ def hub_split_files(known: Known, table: TableReader) -> SplitFiles:
     """Lists the files; each is downloaded, into the hub's own cache, when its part is read."""
     if known.name not in ON_HUB:
         raise GapsumError(f"{known.name} must be downloaded by hand. Get {_by_hand(known)}")
-    import huggingface_hub
-    from huggingface_hub.errors import RevisionNotFoundError
-
     repository, folders = ON_HUB[known.name]
     for branch, folder in folders:
-        with _hub_errors(known, repository):
-            try:
-                names = huggingface_hub.list_repo_files(repository, repo_type="dataset", revision=branch)
-            except RevisionNotFoundError:
-                continue
+        names = _ask(known, repository, functools.partial(_listed, repository, branch))
         files = sorted(name for name in names if name.startswith(folder + "/") and holds_rows(name))
         # The hub's own copy of a large set stops after 5 GB, in a folder such as `partial-train`.
         if files and not any("/partial" in file for file in files):
@@ -66,20 +61,26 @@ def hub_split_files(known: Known, table: TableReader) -> SplitFiles:
     )
 
 
-def _download(known: Known, repository: str, branch: str, file: str) -> str:
-    import huggingface_hub
+def _listed(repository: str, branch: str) -> list[str]:
+    from huggingface_hub import list_repo_files
+    from huggingface_hub.errors import RevisionNotFoundError
 
-    with _hub_errors(known, repository):
-        return str(huggingface_hub.hf_hub_download(repository, file, repo_type="dataset", revision=branch))
-
-
-@contextlib.contextmanager
-def _hub_errors(known: Known, repository: str) -> Iterator[None]:
     try:
-        yield
-    except Exception as error:  # The hub's client raises its own classes and those of its HTTP library.
-        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        raise GapsumError(
-            f"{known.name} could not be downloaded from {repository} on the Hugging Face hub ({reason}). "
-            f"Check the network, HF_ENDPOINT and HF_HUB_OFFLINE. Or get {_by_hand(known)}"
-        ) from error
+        return list_repo_files(repository, repo_type="dataset", revision=branch)
+    except RevisionNotFoundError:
+        return []
+
+
+def _download(known: Known, repository: str, branch: str, file: str) -> str:
+    from huggingface_hub import hf_hub_download
+
+    return _ask(known, repository, lambda: str(hf_hub_download(repository, file, repo_type="dataset", revision=branch)))
+
+
+def _ask(known: Known, repository: str, action: Callable[[], T]) -> T:
+    return ask_hub(
+        action,
+        f"datasets/{repository}",
+        f"{known.name} could not be downloaded from {repository} on the Hugging Face hub",
+        f"Check the network and HF_ENDPOINT. Or get {_by_hand(known)}",
+    )

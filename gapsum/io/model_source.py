@@ -11,7 +11,8 @@ import tempfile
 from typing import Any
 
 from gapsum.io import storage
-from gapsum.runtime.errors import GapsumError, MissingInputError
+from gapsum.io.hub import ask_hub
+from gapsum.runtime.errors import MissingInputError
 
 _TOKENIZER_SUFFIXES = (".json", ".model", ".txt")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -59,17 +60,14 @@ def _from_hub(name: str, weights: bool) -> str:
 
     def download(*patterns: str) -> str:
         with contextlib.nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
-            return str(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+            return ask_hub(
+                lambda: str(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"])),
+                name,
+                f"{name} is not a folder here, and could not be downloaded from the Hugging Face hub",
+                "Check the name, or download the model and give its folder.",
+            )
 
-    tokenizer_files = [f"*{suffix}" for suffix in _TOKENIZER_SUFFIXES]
-    try:
-        folder = download(*tokenizer_files, *(["model*.safetensors"] if weights else []))
-        if weights and not any(file.endswith(".safetensors") for file in os.listdir(folder)):
-            download("pytorch_model*.bin")
-    except Exception as error:  # The hub's client raises its own classes and those of its HTTP library.
-        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
-        raise GapsumError(
-            f"{name} is not a folder here, and could not be downloaded from the Hugging Face hub ({reason}). "
-            "Check the name, or download the model and give its folder."
-        ) from error
+    folder = download(*(f"*{suffix}" for suffix in _TOKENIZER_SUFFIXES), *(["model*.safetensors"] if weights else []))
+    if weights and not any(file.endswith(".safetensors") for file in os.listdir(folder)):
+        download("pytorch_model*.bin")
     return folder

@@ -4,32 +4,20 @@ import contextlib
 import errno
 import json
 import os
-import random
 import re
 import shutil
-import sys
 import tempfile
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from typing import IO, Any, TypeVar
 
+from gapsum.io.retries import LASTING_ERRORS, retrying
+from gapsum.io.services import client_options, hub_session, is_hub, is_remote
 from gapsum.runtime.errors import GapsumError, JobFailedError, MissingInputError
 
 T = TypeVar("T")
 
 _PARTIAL_SUFFIX = ".partial"
-_RETRY_WAITS = (0.5, 1, 2, 4, 8, 16)
-# From this try on, the user hears of the fault: it may be a wrong address or missing credentials.
-_TOLD_TRY = 3
-_LASTING_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError)
-# When each store last outlasted all retries. A job that is ending for that must not wait them out for every file.
-_given_up: dict[str, float] = {}
-_GIVEN_UP_SECONDS = 60.0
-
-
-def is_remote(path: str) -> bool:
-    return "://" in path and not path.startswith("file://")
 
 
 def absolute(path: str) -> str:
@@ -45,38 +33,12 @@ def filesystem(path: str) -> tuple[Any, str]:
     """The fsspec file system of `path`, and the path inside it."""
     import fsspec
 
+    if is_hub(path):
+        hub_session()
     try:
-        return fsspec.core.url_to_fs(path)
+        return fsspec.core.url_to_fs(path, **client_options(path))
     except (ImportError, ValueError) as error:
         raise GapsumError(f"Cannot open {path}: {error}") from error
-
-
-def retrying(action: Callable[[], T], path: str) -> T:
-    """Run `action`; on a remote store, try again after faults that may pass."""
-    if not is_remote(path):
-        return action()
-    store = "/".join(path.split("/")[:3])
-    tries = 0
-    while True:
-        tries += 1
-        try:
-            result = action()
-        except (*_LASTING_ERRORS, GapsumError):
-            raise
-        except Exception as error:  # Each store's client has its own exception classes.
-            is_down = store in _given_up and time.monotonic() - _given_up[store] < _GIVEN_UP_SECONDS
-            if is_down or tries > len(_RETRY_WAITS):
-                if not is_down:
-                    _given_up[store] = time.monotonic()
-                count = "again" if tries == 1 else f"{tries} times"
-                raise JobFailedError(f"{path} failed {count}, last with: {error}") from error
-            if tries == _TOLD_TRY:
-                print(f"Warning: {path} is failing, and is tried again: {error}", file=sys.stderr, flush=True)
-            # Ranks that were throttled together must not return together.
-            time.sleep(_RETRY_WAITS[tries - 1] * random.SystemRandom().uniform(1, 1.5))
-        else:
-            _given_up.pop(store, None)
-            return result
 
 
 def _remote(path: str, action: Callable[[Any, str], T]) -> T:
@@ -111,8 +73,7 @@ def list_names(folder: str) -> list[str]:
     """The sorted names in a folder; none if it does not exist."""
     try:
         if is_remote(folder):
-            paths = _remote(folder, lambda store, inner: store.ls(inner, detail=False))
-            return sorted({path.rstrip("/").rsplit("/", 1)[-1] for path in paths})
+            return _remote(folder, _remote_names)
         return sorted(os.listdir(_local(folder)))
     except FileNotFoundError:
         return []
@@ -120,6 +81,12 @@ def list_names(folder: str) -> list[str]:
         raise GapsumError(f"{folder} is a file, where a folder is needed.") from error
     except PermissionError as error:
         raise _forbidden(folder, error) from error
+
+
+def _remote_names(store: Any, inner: str) -> list[str]:
+    """A folder that was made in a store's console is an empty object, which is listed inside itself."""
+    sizes = {entry["name"].rstrip("/"): entry["size"] for entry in store.ls(inner, detail=True)}
+    return sorted(path.rsplit("/", 1)[-1] for path, size in sizes.items() if size or path != inner.rstrip("/"))
 
 
 def remove(path: str) -> None:
@@ -190,7 +157,7 @@ def writing_errors(path: str) -> Iterator[None]:
             raise JobFailedError(
                 f"There is no room to write {path} ({error.strerror}). Free some space and run the command again."
             ) from error
-        if isinstance(error, _LASTING_ERRORS) or error.errno == errno.EROFS:
+        if isinstance(error, LASTING_ERRORS) or error.errno == errno.EROFS:
             raise GapsumError(f"Cannot write {path}: {error.strerror or error}.") from error
         raise
 

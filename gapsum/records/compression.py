@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from gapsum.io import storage
-from gapsum.records.remote import REQUEST_BYTES, RemoteFile
+from gapsum.records.downloads import BLOCK_BYTES
+from gapsum.records.remote import RemoteFile
 from gapsum.records.types import STDIN, place
 from gapsum.runtime.errors import GapsumError
 
@@ -58,7 +59,7 @@ def open_stored(path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
     if path == STDIN:
         return contextlib.nullcontext(sys.stdin.buffer)
     if storage.is_remote(path):
-        return io.BufferedReader(RemoteFile(path), REQUEST_BYTES)
+        return io.BufferedReader(RemoteFile(path), BLOCK_BYTES)
     with storage.reading_errors(path):
         return open(storage.absolute(path), "rb")
 

@@ -3,14 +3,15 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from gapsum.io import storage
+from gapsum.io.services import is_http, is_hub
 from gapsum.records.compression import COMPRESSED_SUFFIXES
 from gapsum.records.formats.choice import BY_SUFFIX, format_suffix
 from gapsum.records.hub import NAMED_CORPORA, named_files
-from gapsum.records.remote import ask_store, is_http
+from gapsum.records.remote import ask_store
 from gapsum.records.types import STDIN, CorpusFile
 from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.runtime.progress import say, warn
@@ -36,13 +37,21 @@ def find_files(
         raise GapsumError("Name a corpus: files, folders, patterns, URLs, c4 or c4-realnewslike.")
     if max_files is not None and max_files < 1:
         raise GapsumError(f"--max-files must be at least 1, not {max_files}.")
+    _forget_hub_listings(corpus)
     return list({file.path: file for argument in corpus for file in _files(argument, also)[:max_files]}.values())
 
 
 def list_files(argument: str) -> tuple[list[str], list[str]]:
     """The files that a path or pattern names, and all files inside the folders that it names, of any format."""
+    _forget_hub_listings([argument])
     named, inside = _sizes(argument)
     return sorted(named), sorted(inside.keys() - named.keys())
+
+
+def _forget_hub_listings(arguments: Sequence[str]) -> None:
+    """Once for all arguments: the hub lists a whole folder to tell of one file, and allows few such calls."""
+    if any(map(is_hub, arguments)):
+        storage.filesystem("hf://")[0].invalidate_cache()
 
 
 def _files(argument: str, also: re.Pattern[str] | None) -> list[CorpusFile]:
@@ -124,14 +133,15 @@ def _is_hidden(relative_path: str) -> bool:
 
 def _remote_sizes(path: str) -> tuple[dict[str, int], dict[str, int]]:
     store, inner = storage.filesystem(path)
-    store.invalidate_cache()
+    if not is_hub(path):
+        store.invalidate_cache()
     if is_http(path):  # A web address is one file: `?` begins its query, and there are no listings.
         return {path: store.size(inner)}, {}
     root = re.split(r"[*?[]", inner)[0].rpartition("/")[0]
     matches = store.glob(inner, detail=True) if glob.has_magic(inner) else {inner: store.info(inner)}
     named, inside = {}, {}
     for match, info in matches.items():
-        if match != inner and _is_hidden(match.removeprefix(root)):
+        if match != inner and (_is_hidden(match.removeprefix(root)) or _is_folder_mark(match, info)):
             continue
         if info["type"] != "directory":
             named[path if match == inner else _url(store, match, path)] = info["size"]
@@ -140,6 +150,11 @@ def _remote_sizes(path: str) -> tuple[dict[str, int], dict[str, int]]:
             if details["type"] != "directory" and not _is_hidden(file.removeprefix(match)) and not file.endswith("/"):
                 inside[_url(store, file, path)] = details["size"]
     return named, inside
+
+
+def _is_folder_mark(path: str, info: Mapping[str, Any]) -> bool:
+    """The empty object by which a store's console makes a folder."""
+    return path.endswith("/") and info["type"] != "directory"
 
 
 def _url(store: Any, inner: str, argument: str) -> str:

@@ -1,4 +1,4 @@
-"""Reads a file on an fsspec store, and carries on at the same byte after a dropped connection."""
+"""Reads a remote file, and carries on at the same byte after a dropped connection."""
 
 import contextlib
 import io
@@ -6,46 +6,29 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from gapsum.io import storage
+from gapsum.io.retries import retrying
+from gapsum.records.downloads import BLOCK_BYTES, Download, start_download
 from gapsum.runtime.errors import GapsumError
 
 T = TypeVar("T")
 
-REQUEST_BYTES = 8 << 20
-
-
-def is_http(path: str) -> bool:
-    """Whether `path` is a web address."""
-    return path.startswith(("http://", "https://"))
-
 
 def ask_store(path: str, action: Callable[[], T]) -> T:
     """Run `action` with retries, and turn what no retry can mend into a message."""
-
-    def attempt() -> T:
-        try:
-            return action()
-        except FileNotFoundError as error:
-            # fsspec reports every HTTP failure as a missing file, a refused connection included.
-            cause = error.__cause__
-            status = getattr(cause, "status", None)
-            if not is_http(path) or cause is None or status in (404, 410):
-                raise
-            if status in (401, 403):
-                raise PermissionError(f"HTTP status {status}") from error
-            raise ConnectionError(str(cause)) from error
-
     with storage.reading_errors(path):
-        return storage.retrying(attempt, path)
+        return retrying(action, path)
 
 
 class RemoteFile(io.RawIOBase):
+    """One download serves for as long as the reading goes forward."""
+
     def __init__(self, path: str) -> None:
-        self._path = path
-        self._file: Any = None
+        self._path, self._position = path, 0
         self._size: int | None = None
-        self._position = 0
-        self._has_ranges = True
-        self._store, self._inner = storage.filesystem(path)
+        self._connection = contextlib.ExitStack()
+        self._download: Download | None = None
+        # The download's latest piece, and where in the file it begins.
+        self._piece, self._piece_start = memoryview(b""), 0
         ask_store(path, self._connect)
 
     def readable(self) -> bool:
@@ -59,50 +42,49 @@ class RemoteFile(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        if self._size is not None and self._position >= self._size:
-            return 0
-        data = ask_store(self._path, lambda: self._fetch(len(buffer)))
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
+        """Fills the buffer, so that Parquet's steps back and forth seldom leave it."""
+        filled = 0
+        while filled < len(buffer) and (self._size is None or self._position < self._size):
+            data = ask_store(self._path, self._fetch)[: len(buffer) - filled]
+            if not data:
+                break
+            buffer[filled : filled + len(data)] = data
+            filled += len(data)
+            self._position += len(data)
+        return filled
 
     def close(self) -> None:
         self._disconnect()
         super().close()
 
-    def _connect(self) -> None:
-        options: dict[str, Any] = {"block_size": REQUEST_BYTES if self._has_ranges else 0, "cache_type": "none"}
-        if is_http(self._path):
-            options["headers"] = {"Accept-Encoding": "identity"}  # Positions must count stored bytes.
-        self._store.invalidate_cache(self._inner)
-        size = self._store.size(self._inner)
-        if self._size is not None and size != self._size:
+    def _connect(self) -> Download:
+        self._disconnect()
+        # Without a size, the position may be the end, where a server refuses to begin.
+        download = self._connection.enter_context(start_download(self._path, self._position if self._size else 0))
+        if None not in (self._size, download.size) and download.size != self._size:
             raise GapsumError(f"{self._path} changed while it was being read. Run the command again.")
-        self._size = size
-        self._file = self._store.open(self._inner, "rb", **options)
+        self._download, self._size = download, self._size or download.size
+        self._piece, self._piece_start = memoryview(b""), download.start
+        return download
 
     def _disconnect(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            with contextlib.suppress(Exception):  # Its connection may be broken in any way.
-                file.close()
+        self._download = None
+        with contextlib.suppress(Exception):  # Its connection may be broken in any way.
+            self._connection.close()
 
-    def _fetch(self, count: int) -> bytes:
+    def _fetch(self) -> memoryview:
+        """Some bytes from the position on; none at the end."""
         try:
-            if self._file is None or (not self._has_ranges and self._file.tell() > self._position):
-                self._disconnect()
-                self._connect()
-            if self._has_ranges:
-                self._file.seek(self._position)
-            while (behind := self._position - self._file.tell()) > 0:
-                if not self._file.read(min(behind, REQUEST_BYTES)):
-                    raise ConnectionError("the connection closed early")
-            data = self._file.read(count)
-            if not data and self._size is not None:
-                raise ConnectionError("the connection closed early")
-        except Exception as error:
+            download = self._download
+            if download is None or not 0 <= self._position - self._piece_start <= len(self._piece) + BLOCK_BYTES:
+                download = self._connect()
+            while self._position >= (end := self._piece_start + len(self._piece)):
+                self._piece, self._piece_start = memoryview(next(download.pieces, b"")), end
+                if not self._piece:
+                    if self._size is not None:
+                        raise ConnectionError("the connection closed early")
+                    break
+        except Exception:
             self._disconnect()
-            if isinstance(error, ValueError) and is_http(self._path):  # The server can only send the whole file.
-                self._has_ranges = False
             raise
-        return data
+        return self._piece[self._position - self._piece_start :]

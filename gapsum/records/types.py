@@ -16,6 +16,7 @@ class CorpusFile:
 
     path: str  # Absolute, a URL, or STDIN.
     size: int  # As stored; 0 where a pipe or a server does not tell.
+    size_is_guessed: bool = False
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from pretrain.corpora.settings import CorpusSettings
 
 def corpus(settings: CorpusSettings) -> dict[str, Any]:
     """Build the corpus, or what is missing of it. Returns its manifest."""
-    return corpus_with(settings, on_ray(settings.workers, settings.ray_address))
+    return corpus_with(settings, on_ray(settings.workers, settings.ray_address, settings.stall_minutes))
 
 
 def corpus_with(settings: CorpusSettings, pipeline: Pipeline) -> dict[str, Any]:

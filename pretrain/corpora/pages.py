@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gapsum.io import storage
+from gapsum.io.services import is_common_crawl
 from gapsum.records import MAX_RECORD_BYTES, CorpusFile, Rejected, find_files, read_documents, read_lines
 from gapsum.records.compression import Chunks, chunks_of, decompressed, open_stored
 from gapsum.runtime.errors import GapsumError
@@ -42,8 +43,15 @@ def crawl_library(name: str) -> Any:
 
 
 def input_files(inputs: Sequence[str], max_files: int | None) -> list[CorpusFile]:
-    arguments = [path for given in inputs for path in _listed(given)[:max_files]]
-    return find_files(arguments, max_files, also=_ARCHIVE_NAME)
+    files = (file for given in inputs for file in _found(_listed(given)[:max_files], max_files))
+    return list({file.path: file for file in files}.values())
+
+
+def _found(paths: list[str], max_files: int | None) -> list[CorpusFile]:
+    """Common Crawl lists up to 100,000 files of about one size, which never change. Only the first is asked for."""
+    is_crawl = all(is_common_crawl(path) and _ARCHIVE_NAME.fullmatch(path) and "*" not in path for path in paths)
+    files = find_files(paths[:1] if is_crawl else paths, max_files, also=_ARCHIVE_NAME)
+    return files + [CorpusFile(path, files[0].size, size_is_guessed=True) for path in paths[1:] if is_crawl]
 
 
 def _listed(argument: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from cluster.ray_data.stalls import STALL_HELP
 from gapsum.commands.settings import Settings, setting
 from gapsum.text.sentences import check_language
 
@@ -48,6 +49,7 @@ class CorpusSettings(Settings):
         metavar="ADDRESS",
         may_change=True,
     )
+    stall_minutes: float | None = setting(STALL_HELP, None, minimum=0, metavar="M", may_change=True)
 
     def _check_together(self) -> None:
         if self.language != "any":

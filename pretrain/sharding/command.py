@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from cluster.ray_data.inputs import require_rereadable
 from cluster.ray_data.job import Pipeline, on_ray, warn_of_rejected
+from cluster.ray_data.stalls import STALL_HELP
 from gapsum.commands.command import Command, imported_later
 from gapsum.commands.settings import Settings, deciding_values, setting
 from gapsum.io import storage
@@ -44,6 +45,7 @@ class ShardSettings(Settings):
         metavar="ADDRESS",
         may_change=True,
     )
+    stall_minutes: float | None = setting(STALL_HELP, None, minimum=0, metavar="M", may_change=True)
     window: int = setting("most tokens in an example; 0 keeps documents whole", 512, minimum=0, topic="Main options")
     strategies: tuple[ScoredStrategy, ...] = setting(
         f"the scores to store, of {', '.join(SCORED_STRATEGIES)}", ("ind-orig", "seq-uniq"), metavar="NAME,..."
@@ -66,7 +68,7 @@ class ShardSettings(Settings):
 
 def shard(settings: ShardSettings) -> ShardFolder:
     """Make the shards, or what is missing of them."""
-    return shard_with(settings, on_ray(settings.workers, settings.ray_address))
+    return shard_with(settings, on_ray(settings.workers, settings.ray_address, settings.stall_minutes))
 
 
 def shard_with(settings: ShardSettings, pipeline: Pipeline) -> ShardFolder:

@@ -13,7 +13,7 @@ import time
 import traceback
 from pathlib import Path
 
-from gapsum.io import storage
+from gapsum.io import retries
 
 PHASES = {
     "step": "gapsum.training.loop:Loop._train_on",
@@ -130,7 +130,7 @@ def own_access_key(rank):
 
 
 def retry_at_once(rank):
-    storage._RETRY_WAITS = (0, 0, 0)
+    retries._RETRY_WAITS = (0, 0, 0)
 
 
 def limit_files(rank, most_bytes):

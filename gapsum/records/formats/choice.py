@@ -4,13 +4,13 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 
+from gapsum.io.services import is_http
 from gapsum.records.compression import COMPRESSED_SUFFIXES
 from gapsum.records.formats.csv import looks_like_table, read_table
 from gapsum.records.formats.json import looks_like_json, read_json
 from gapsum.records.formats.parquet import read_parquet
 from gapsum.records.formats.plain import read_plain
 from gapsum.records.formats.workbook import read_workbook
-from gapsum.records.remote import is_http
 from gapsum.records.source import HEAD_BYTES, Source
 from gapsum.records.types import Record, Rejected
 

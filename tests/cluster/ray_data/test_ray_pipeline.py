@@ -8,10 +8,13 @@ import socket
 import threading
 import time
 
+import psutil
 import pytest
+from forked import wait_until
 
 from cluster.ray_data.pipeline import ray_pipeline
 from cluster.ray_data.session import ray_session
+from gapsum.io import retries
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.machine import usable_cpus
 
@@ -44,8 +47,8 @@ def test_a_malformed_address(address):
 
 @pytest.fixture(scope="module")
 def run():
-    def run(sources, work, workers):
-        with ray_pipeline(lambda: work, workers=workers, address=None, batch_bytes=1) as pipeline:
+    def run(sources, work, workers, **options):
+        with ray_pipeline(lambda: work, workers=workers, address=None, batch_bytes=1, **options) as pipeline:
             return list(pipeline(sources))
 
     with ray_session(None, cpus=2):
@@ -123,6 +126,53 @@ def test_a_killed_reader_and_a_killed_worker_lose_nothing(run, tmp_path):
 
     assert sorted(run([Source(), [8, 9], []], work, workers=1)) == list(range(10))
     assert sorted(os.listdir(tmp_path)) == ["reader", "worker"]
+
+
+@pytest.mark.cluster
+def test_no_more_sources_are_read_at_once_than_their_server_allows(run):
+    class Source:
+        def __iter__(self):
+            yield os.getpid()
+
+    assert len(set(run([Source() for _ in range(20)], int, workers=9, most_readers=1))) == 1
+
+
+@pytest.mark.cluster
+def test_a_frozen_reader_and_a_hung_worker_are_named_and_replaced(run, tmp_path, capsys):
+    def stall_once(role, stall):
+        if not (tmp_path / role).exists():
+            (tmp_path / role).write_text(str(os.getpid()))
+            stall()
+
+    class Source:
+        def __iter__(self):
+            yield from range(2)
+            stall_once("reader", lambda: os.kill(os.getpid(), signal.SIGSTOP))
+            yield from range(2, 4)
+
+    def work(number):
+        stall_once("worker", threading.Event().wait)
+        return number
+
+    assert sorted(run([Source()], work, workers=1, stall_minutes=0.03)) == list(range(4))
+    warnings = capsys.readouterr().err
+    for role in ("reader", "worker"):
+        pid = int((tmp_path / role).read_text())
+        assert f"The {role} with process {pid} on {socket.gethostname()} (127.0.0.1) has stalled" in warnings
+        wait_until(lambda pid=pid: not psutil.pid_exists(pid))
+
+
+@pytest.mark.cluster
+def test_slow_work_and_a_wait_for_a_server_are_no_stall(run, capsys):
+    def work(kind):
+        end = time.monotonic() + 6
+        while kind == "computing" and time.monotonic() < end:
+            pass
+        retries._sleep(end - time.monotonic())
+        return kind
+
+    assert sorted(run([["computing", "waiting"]], work, workers=2, stall_minutes=0.04)) == ["computing", "waiting"]
+    assert "stalled" not in capsys.readouterr().err
 
 
 def test_retries_are_bounded(run, tmp_path):

@@ -3,7 +3,10 @@
 import contextlib
 import csv
 import json
+import os
 import re
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -129,6 +132,25 @@ def test_two_nodes_shard_to_the_local_bytes_though_one_is_lost(cluster, work, sm
     until(out, ended=["finished"])
     assert "died. Another takes over" in log(out)
     assert {name: data for name, data in contents(out).items() if name[0] != "."} == contents(work / "expected")
+
+
+READERS = """
+import sys, ray
+from cluster.ray_data.pipeline import ray_pipeline
+class Source:
+    def __iter__(self):
+        yield ray.get_runtime_context().get_node_id()
+with ray_pipeline(lambda: str, workers=20, address=sys.argv[1], batch_bytes=1) as run:
+    cpus = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes()}
+    print(*(int(cpus[node]) for node in run([Source() for _ in range(5)])))
+"""
+
+
+def test_readers_keep_off_a_head_without_cpus(cluster):
+    (address,) = (word.partition("=")[2] for word in cluster.nodes[0].cmdline() if word.startswith("--gcs-address="))
+    environment = os.environ | cluster.environment | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    command = [sys.executable, "-P", "-c", READERS, address]
+    assert subprocess.check_output(command, env=environment, text=True, timeout=240).split() == ["1"] * 5
 
 
 def test_a_sweep_runs_on_both_nodes_and_has_the_local_scores(cluster, work, small_shards, until):

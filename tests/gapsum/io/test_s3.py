@@ -18,7 +18,7 @@ from tiny import TINY, assert_same_weights, flags, losses, metrics
 from gapsum import GapsumError
 from gapsum.cli import main
 from gapsum.io import folder as io_folder
-from gapsum.io import mirror, storage, tensor_file
+from gapsum.io import mirror, retries, storage, tensor_file
 from gapsum.runtime.errors import JobFailedError
 from gapsum.training.checkpoint.folder import Checkpoint
 from gapsum.training.loop import Loop
@@ -39,7 +39,7 @@ def s3():
 
 @pytest.fixture
 def bucket(s3, monkeypatch, tmp_path):
-    monkeypatch.setattr(storage, "_RETRY_WAITS", (0, 0, 0, 0))
+    monkeypatch.setattr(retries, "_RETRY_WAITS", (0, 0, 0, 0))
     (tmp_path / "working").mkdir()
     monkeypatch.chdir(tmp_path / "working")
     yield s3.new_bucket()
@@ -95,7 +95,7 @@ def test_the_chain_gives_what_it_gives_on_a_disk(s3, bucket, tmp_path, capsys):
 
 
 def test_faults_that_pass_change_nothing(s3, bucket, shards, small_shards, tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "_RETRY_WAITS", (0,) * 6)
+    monkeypatch.setattr(retries, "_RETRY_WAITS", (0,) * 6)
     seen, faults = collections.Counter(), collections.Counter()
 
     def interfere(request):
@@ -151,6 +151,17 @@ def test_removing_a_folder_spares_those_with_longer_names(bucket):
         storage.write_bytes(f"{bucket}/{name}/file", b"")
     storage.remove(f"{bucket}/step-1")
     assert storage.list_names(bucket) == ["step-10"]
+
+
+def test_a_folder_that_was_made_in_the_console_is_empty(bucket, tmp_path):
+    store, name = storage.filesystem(bucket)
+    for key in ("corpus/", "tokenizer/"):
+        store.call_s3("put_object", Bucket=name, Key=key, Body=b"")
+    assert storage.list_names(f"{bucket}/tokenizer") == []
+    storage.copy_file(str(write_corpus(tmp_path / "corpus", 600)), f"{bucket}/corpus/corpus.jsonl")
+    run("tokenizer", "train", f"{bucket}/corpus/*", out=f"{bucket}/tokenizer/", vocab_size=1000)
+    assert Tokenizer.load(f"{bucket}/tokenizer").size >= 1000
+    assert storage.list_names(bucket) == ["corpus", "tokenizer"]
 
 
 def test_a_shard_that_was_cut_off_is_called_damaged(shards):

@@ -7,7 +7,9 @@ import re
 import secrets
 import shutil
 import signal
+import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -16,8 +18,10 @@ import pytest
 from commands import GAPSUM, gapsum
 from prose import write_corpus
 from shards import contents, make_shards, small_tokenizer
+from web_server import HUB_LIMITS, c4_files, web_server
 
 from cluster.ray_data.session import ray_session
+from pretrain import ShardFolder
 
 TAR_TEXT_MB = 0.01
 
@@ -108,6 +112,51 @@ def test_a_signal_leaves_nothing_behind_and_the_job_continues(job, tmp_path, num
     assert not any(map(is_alive, family)) and not ray_folder.exists()
     make_shards(job / "corpus", job / "vocabulary/tokenizer", tmp_path, tar_text_mb=TAR_TEXT_MB)
     assert contents(tmp_path) == contents(job / "expected")
+
+
+@pytest.mark.cluster
+def test_a_suspended_job_is_no_stall_but_a_frozen_worker_is(job, tmp_path):
+    with running(job, tmp_path, "--workers", 1, "--stall-minutes", 0.04) as process:
+        family = [driver := psutil.Process(process.pid), *driver.children(recursive=True)]
+        try:
+            for member in family:
+                member.suspend()
+            time.sleep(6)
+        finally:
+            for member in family:
+                member.resume()
+        hosts = [member for member in family if " ".join(member.cmdline()).startswith("ray::Host")]
+        (worker,) = (host for host in hosts if any("numba" in area.path for area in host.memory_maps()))
+        worker.suspend()
+        errors = process.communicate(timeout=240)[1]
+    assert process.returncode == 0, errors
+    (warning,) = (line for line in errors.splitlines() if line.startswith("Warning"))
+    assert f"The worker with process {worker.pid} on {socket.gethostname()} (127.0.0.1) has stalled" in warning
+    assert not is_alive(worker)
+    assert contents(tmp_path) == contents(job / "expected")
+
+
+@pytest.mark.cluster
+def test_many_readers_get_all_of_c4_within_the_limits_of_the_hub(job, tmp_path):
+    def body_of(number):
+        return gzip.compress(write_corpus(tmp_path / "one", 1, seed=number).read_bytes())
+
+    with web_server() as hub, pytest.MonkeyPatch.context() as patch:
+        hub.repositories = c4_files(body_of)
+        # Others at the same address have used most of this window.
+        hub.used["resolvers"], hub.window_seconds = HUB_LIMITS["resolvers"] - 500, 3
+        values = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0"}
+        values |= {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+        values |= {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        for name, value in values.items():
+            patch.setenv(name, value)
+        with ray_session(None, cpus=2):  # All 8 readers start, though only 2 of the workers do.
+            address = sys.modules["ray"].get_runtime_context().gcs_address
+            gapsum(*arguments(tmp_path / "out", "--workers", 32, "--ray-address", address, corpus="c4"), cwd=job)
+    counts = ShardFolder(str(tmp_path / "out")).counts
+    assert counts["train"]["documents"] + counts["validation"]["documents"] == 1024
+    assert (hub.count(bucket="api"), hub.count(bucket="resolvers", status=302)) == (3, 1025)  # With a first look.
+    assert 1 <= hub.count(status=429) <= 8
 
 
 @pytest.fixture(scope="module")
