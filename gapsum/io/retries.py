@@ -111,7 +111,7 @@ def _raise_if_lasting(error: Exception, status: int | None, path: str) -> None:
         if isinstance(error, LASTING_ERRORS):
             raise error
     elif status is None:
-        *_, root = _causes(error)
+        root = root_cause(error)
         if isinstance(root, LASTING_ERRORS):
             raise root
         if isinstance(root, ValueError | NotImplementedError):  # A malformed address, or a false certificate.
@@ -130,14 +130,17 @@ def _raise_if_lasting(error: Exception, status: int | None, path: str) -> None:
 
 
 def _reason(error: Exception, answer: _Answer, path: str) -> str:
-    *_, root = _causes(error)
-    reason = f"HTTP status {answer.status}" if answer.status else _first_line(root)
+    reason = f"HTTP status {answer.status}" if answer.status else _first_line(root_cause(error))
     asked = f", with a request to wait {duration(answer.asked_wait)}" if answer.asked_wait else ""
     return (reason if _is_web(path) else str(error)) + asked
 
 
 def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def root_cause(error: BaseException) -> BaseException:
+    return list(_causes(error))[-1]
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -4,6 +4,7 @@ import email.utils
 import gzip
 import io
 import json
+import socket
 import threading
 import time
 import types
@@ -188,6 +189,19 @@ def test_offline_mode_is_not_waited_for(hub, asker, monkeypatch):
     with pytest.raises(GapsumError, match="HF_HUB_OFFLINE") as caught:
         ASKERS[asker]()
     assert (caught.value.exit_code, hub.waits, hub.requests) == (2, [], [])
+
+
+@pytest.mark.parametrize("has_answered", [False, True])
+def test_a_name_server_is_waited_for_only_if_the_hub_was_reached_before(hub, has_answered, monkeypatch):
+    def no_address(*_):
+        raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
+
+    monkeypatch.setattr("gapsum.io.hub._has_answered", threading.Event())
+    assert not has_answered or find_files(["c4"])
+    monkeypatch.setattr(socket, "getaddrinfo", no_address)
+    with pytest.raises(GapsumError, match="runs/mistyped is not a folder here") as caught:
+        model_source.local_folder("runs/mistyped", weights=False)
+    assert (caught.value.exit_code, len(hub.waits)) == ((1, 6) if has_answered else (2, 0))
 
 
 @pytest.mark.parametrize("asker", ["model", "web"])
