@@ -95,16 +95,26 @@ def cancel(settings: CancelSettings) -> None:
         say(f"Nothing is running in {folder}.")
     elif not lives_here(owner):
         raise GapsumError(f"The job in {folder} runs on {owner['machine'].split('/')[0]}. Cancel it from there.")
-    elif any(stage.state == "stalled" for stage in status(StatusSettings(run=folder))):
-        _signal_job(owner["pid"], signal.SIGKILL)
-        say(f"The job in {folder} had stalled, and is ended. The same command continues from what it had saved.")
     else:
-        os.kill(owner["pid"], signal.SIGTERM)
-        _signal_job(owner["pid"], signal.SIGCONT)  # A process that was frozen by a signal can then save too.
-        say(f"Process {owner['pid']} is saving and stopping. The same command continues it.")
+        _stop_here(owner["pid"], folder)
 
 
-def _signal_job(owner: int, number: signal.Signals) -> None:
+def _stop_here(owner: int, folder: str) -> None:
+    processes, is_frozen = _processes_of(owner), False
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            is_frozen |= process.status() == psutil.STATUS_STOPPED
+    # What a signal has frozen can be woken, and then saves too.
+    hangs = not is_frozen and any(stage.state == "stalled" for stage in status(StatusSettings(run=folder)))
+    os.kill(owner, signal.SIGTERM)
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(signal.SIGKILL if hangs else signal.SIGCONT)
+    outcome = "had stalled, and is ended" if hangs else "is saving and stopping"
+    say(f"Process {owner} {outcome}. The same command continues it.")
+
+
+def _processes_of(owner: int) -> list[psutil.Process]:
     """The owner, its descendants, and the other ranks if gapsum started them. Other launchers end theirs."""
     processes = []
     with contextlib.suppress(psutil.Error):
@@ -112,9 +122,7 @@ def _signal_job(owner: int, number: signal.Signals) -> None:
         processes = [process, *process.children(recursive=True)]
         if process.environ().get(LAUNCHER_VARIABLE) == str(process.ppid()):
             processes += psutil.Process(process.ppid()).children()
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            process.send_signal(number)
+    return processes
 
 
 LOGS = Command(LogsSettings, _print_logs)

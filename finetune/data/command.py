@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from finetune.data.catalog import path_of
+from finetune.data.catalog import KNOWN, path_of
 from finetune.data.dataset import ColumnSettings, check_dataset, load_dataset
 from finetune.data.source import files_of
 from gapsum.commands.command import Command
@@ -43,4 +43,9 @@ def _write(settings: ExamplesSettings) -> None:
         print_json_lines(_rows(settings))
 
 
-COMMAND = Command(ExamplesSettings, _write, check=lambda settings: check_dataset(settings.dataset, settings))
+COMMAND = Command(
+    ExamplesSettings,
+    _write,
+    check=lambda settings: check_dataset(settings.dataset, settings),
+    fetch=lambda settings: settings.dataset in KNOWN and load_dataset(settings.dataset, settings),
+)
