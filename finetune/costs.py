@@ -1,12 +1,13 @@
 """Estimates for `gapsum plan`."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 from finetune.bertsum.presets import decoding_values
 from finetune.data.catalog import known_of, path_of
-from finetune.data.dataset import load_dataset
+from finetune.data.dataset import load_dataset, read_labelled
 from finetune.reports.sweep_folder import SweepFolder
 from finetune.sweeps.plan import plan
 from finetune.sweeps.settings import SweepSettings
@@ -68,10 +69,13 @@ def _shape(settings: FinetuneSettings, planned: Planned) -> Architecture:
 
 
 def _training_examples(settings: FinetuneSettings) -> int | None:
-    """None where that is not known without a download, or before an earlier stage has run."""
+    """None where a data set is not at hand, or so large that preparing it would take long and change nothing."""
     if settings.examples is not None or path_of(settings.dataset) is None:
         return settings.examples
     try:
+        rows = read_labelled(settings.dataset, settings)
+        if next(itertools.islice(rows, 20 * settings.batch_size, None), None):
+            return None
         return len(load_dataset(settings.dataset, settings).splits["train"])
     except GapsumError:
         return None

@@ -9,17 +9,18 @@ from dataclasses import dataclass
 import psutil
 
 from cluster.jobs.executor import LIVE, executor_class, read_log
-from cluster.jobs.status import StatusSettings, job_folder, status
+from cluster.jobs.status import job_folder
 from cluster.jobs.submission import Submission, finish_mark
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
-from gapsum.io.folder import is_owned, lives_here, log_path, read_owner
+from gapsum.io.folder import is_owned, is_stalled, lives_here, log_path, read_owner
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say
 from gapsum.training.distributed.launch import LAUNCHER_VARIABLE
 
 _FOLLOW_SECONDS = 2.0
+_LAST_CHANCE_SECONDS = 30.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +83,7 @@ def _print_logs(settings: LogsSettings) -> None:
 
 
 def cancel(settings: CancelSettings) -> None:
-    """Ask the work in a folder to save and stop. Returns without waiting for that. Stalled work is ended."""
+    """Ask the work in a folder to save and stop. It waits only for stalled work, which is ended after 30 s."""
     folder = job_folder(settings.run)
     if submission := _submitted(folder):
         states = zip(submission.entries, submission.states(), strict=True)
@@ -100,18 +101,30 @@ def cancel(settings: CancelSettings) -> None:
 
 
 def _stop_here(owner: int, folder: str) -> None:
-    processes, is_frozen = _processes_of(owner), False
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            is_frozen |= process.status() == psutil.STATUS_STOPPED
-    # What a signal has frozen can be woken, and then saves too.
-    hangs = not is_frozen and any(stage.state == "stalled" for stage in status(StatusSettings(run=folder)))
+    processes = _processes_of(owner)
     os.kill(owner, signal.SIGTERM)
+    _signal_all(processes, signal.SIGCONT)  # What a signal has frozen can then save too.
+    deadline = time.monotonic() + _LAST_CHANCE_SECONDS
+    while _hangs(folder):
+        if time.monotonic() > deadline:
+            _signal_all(processes, signal.SIGKILL)
+            say(f"Process {owner} had stalled, and is ended. The same command continues from what it had saved.")
+            return
+        time.sleep(0.5)
+    say(f"Process {owner} is saving and stopping. The same command continues it.")
+
+
+def _hangs(folder: str) -> bool:
+    """A stage that stalled earlier, and has ended, does not count."""
+    submission = Submission.covering(folder)
+    stages = [entry.folder for entry in submission.entries if entry.folder] if submission else []
+    return any(is_owned(it) and is_stalled(it) for it in (folder, *stages))
+
+
+def _signal_all(processes: list[psutil.Process], number: signal.Signals) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            process.send_signal(signal.SIGKILL if hangs else signal.SIGCONT)
-    outcome = "had stalled, and is ended" if hangs else "is saving and stopping"
-    say(f"Process {owner} {outcome}. The same command continues it.")
+            process.send_signal(number)
 
 
 def _processes_of(owner: int) -> list[psutil.Process]:

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import os
 import socket
+import time
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -80,7 +81,7 @@ class StallWatch:
         return 60 * self._minutes if self._minutes else max(_USUAL_SECONDS, _TIMES_THE_LONGEST * self._longest)
 
     async def _look(self, place: Place, call: "asyncio.Future[Any]") -> tuple[float, ...] | None:
-        """None if the node does not tell."""
+        """None if the node does not answer. A look that fails is no sign of a stall, and so counts as a change."""
         import ray
 
         async with self._one_look_on_node[place.node_id]:  # Or Ray would start a process for each.
@@ -88,7 +89,9 @@ class StallWatch:
             look = asyncio.ensure_future(task.remote(place.pid))
             try:
                 await _wait_awake(look, _LOOK_SECONDS, call)
-                return look.result() if look.done() and not look.exception() else None
+                if not look.done():
+                    return None
+                return (time.monotonic(),) if look.exception() else look.result()
             finally:
                 look.cancel()
 

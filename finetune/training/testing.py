@@ -21,6 +21,7 @@ from gapsum.io import formats, storage
 from gapsum.runtime.errors import StoppedError
 from gapsum.runtime.output import json_line
 from gapsum.runtime.progress import Progress
+from gapsum.runtime.pulse import PULSE
 from gapsum.text.rouge import KINDS
 from gapsum.training.distributed.world import World
 from gapsum.training.run import RunFolder
@@ -74,7 +75,9 @@ class Tester:
         return summaries
 
     def _examples(self) -> Iterator[Labelled]:
-        return (self.splits.examples("test", [place])[0] for place in range(self.splits.size("test")))
+        for place in range(self.splits.size("test")):
+            PULSE.beat()
+            yield self.splits.examples("test", [place])[0]
 
     def _rows(self, summaries: Iterable[Summary]) -> Iterator[dict[str, Any]]:
         return (row_of(it, made.text) | made.details for it, made in zip(self._examples(), summaries, strict=True))

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 from gapsum.io import services
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import duration, warn
+from gapsum.runtime.pulse import PULSE
 
 T = TypeVar("T")
 
@@ -90,6 +91,7 @@ def _sleep(seconds: float) -> None:
     end = time.monotonic() + seconds
     while (left := end - time.monotonic()) > 0:
         time.sleep(min(left, 1))
+        PULSE.beat()
 
 
 def _is_throttled(answer: _Answer, path: str) -> bool:

@@ -14,6 +14,7 @@ from typing import IO, Any, TypeVar
 from gapsum.io.retries import LASTING_ERRORS, retrying
 from gapsum.io.services import client_options, hub_session, is_hub, is_remote
 from gapsum.runtime.errors import GapsumError, JobFailedError, MissingInputError
+from gapsum.runtime.pulse import PULSE
 
 T = TypeVar("T")
 
@@ -222,6 +223,7 @@ def copy_file(source: str, target: str) -> None:
                 while piece := original.read(16 << 20):
                     with writing_errors(target):  # A full disk is no fault of the source, to be tried again.
                         file.write(piece)
+                    PULSE.beat()
 
         retrying(copy, source)
 

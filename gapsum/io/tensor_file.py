@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from gapsum.io import storage
 from gapsum.runtime.errors import JobFailedError
+from gapsum.runtime.pulse import PULSE
 
 _BYTES_EACH = 4
 # One connection to a store is slow, so several pieces are under way at a time: 128 MB at most.
@@ -136,6 +137,7 @@ def _pieces(ranges: Iterable[tuple[str, int, int]]) -> Iterator[bytes]:
         queue: collections.deque[Future[bytes]] = collections.deque(itertools.islice(begun, _PIECES_AHEAD))
         while queue:
             yield queue.popleft().result()
+            PULSE.beat()
             queue.extend(itertools.islice(begun, 1))
     finally:
         readers.shutdown(wait=False, cancel_futures=True)

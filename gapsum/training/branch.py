@@ -46,8 +46,8 @@ def copy_origin(origin: RunFolder, checkpoint: Checkpoint, run: RunFolder) -> No
     folder = checkpoint_folder(run.checkpoints, step)
     for part in checkpoint.parts:
         storage.copy_file(storage.join(checkpoint.folder, part), storage.join(folder, part))
-    # Its best checkpoints stay with it.
-    state = {name: value for name, value in checkpoint.manifest["state"].items() if name != "ranking"}
+    # Its best checkpoints stay with it, and so does the one that it would go back to.
+    state = {name: value for name, value in checkpoint.manifest["state"].items() if name not in ("ranking", "watch")}
     write_manifest(folder, checkpoint.manifest | {"state": state})
 
 

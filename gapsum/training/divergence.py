@@ -6,6 +6,8 @@ from dataclasses import dataclass
 _WINDOW = 20
 # The mean of the first few steps may be low by luck.
 _ALLOWANCE = 4.0
+# A loss that has settled a little higher counts as calm again after about this many steps.
+_MEMORY = 1000
 _HIGH_STEPS, _HIGH_STEPS_AT_THE_END = 20, 3
 
 
@@ -27,7 +29,8 @@ class LossWatch:
             self.calm_step = step
         self.seen = min(self.seen + 1, _WINDOW)
         self.mean += (loss - self.mean) / self.seen
-        self.lowest = min(lowest, self.mean + _ALLOWANCE / self.seen)
+        level = self.mean + _ALLOWANCE / self.seen
+        self.lowest = level if level < lowest else lowest + (level - lowest) / _MEMORY
 
     def has_blown_up(self, at_the_end: bool) -> bool:
         """A short spike may pass, but the run must not end in one."""

@@ -81,6 +81,7 @@ class Loop:
 
     def run(self) -> None:
         settings, steady_from = self.settings, self.step + _SLOW_STEPS
+        PULSE.recent_steps.clear()
         with contextlib.closing(self._upcoming):
             for _ in range(2):
                 self._post()
@@ -178,10 +179,12 @@ class Loop:
             if not math.isfinite(value):
                 self._diverged(f"The {what} is not finite at step {step:,}")
         self.watch.add(step, loss)
-        if self.watch.has_blown_up(at_the_end=step == self.settings.steps):
-            self._diverged(f"The loss has blown up, from {self.watch.lowest:.3g} to {loss:.3g} at step {step:,}")
+        if self.settings.stop_on_blow_up and self.watch.has_blown_up(at_the_end=step == self.settings.steps):
+            cause = f"The loss has blown up, from about {self.watch.lowest:.2g} to {loss:.3g} at step {step:,}"
+            self._diverged(cause, ", or if the data explains that, with --no-stop-on-blow-up")
         summed = dict(zip(work.counts, map(int, counts), strict=True))
         seconds = notice.post.moment.seconds_since(began)
+        PULSE.recent_steps.append(seconds)
         self._report(lambda reporter: reporter.count(step, loss, summed, float(flops), seconds))
         if self._logs(step):
             values = {"loss": loss, "gradient_norm": math.sqrt(gradient), **self.task.place_in_data(step)}
@@ -222,11 +225,12 @@ class Loop:
                 self._save()
                 self.saver.settle()
 
-    def _diverged(self, cause: str) -> None:
+    @PULSE.steady(False)
+    def _diverged(self, cause: str, remedy: str = "") -> None:
         self.saver.settle()
-        sound = self._world.on_first(lambda: self.saver.go_back(self.watch.sound_step))
-        kept = "It was not saved before that" if sound is None else f"The checkpoint of step {sound:,} is intact"
-        self._world.raise_first(DivergedError(f"{cause}. {kept}. Continue with a lower --learning-rate."))
+        step = self.saver.go_back(self.watch.sound_step)
+        kept = "It was not saved before that" if step is None else f"The checkpoint of step {step:,} is kept"
+        self._world.raise_first(DivergedError(f"{cause}. {kept}. Continue with a lower --learning-rate{remedy}."))
 
     def _validates(self, step: int) -> bool:
         return step == self.settings.steps or step % self.task.validate_every == 0

@@ -47,6 +47,9 @@ class TrainingSettings(Settings):
     weight_decay: float = setting("decoupled decay of the matrices", FROM_PRESET, minimum=0)
     clip_norm: float = setting("scale a gradient with a larger norm down to this; 0 never does", FROM_PRESET, minimum=0)
     skip_spikes: bool = setting("leave out a step whose loss or gradient is far above the recent ones", FROM_PRESET)
+    stop_on_blow_up: bool = setting(
+        "stop, and go back, when the loss stays far above its lowest", True, may_change=True
+    )
 
     processes: int | None = setting(
         "ranks to start on this machine (default: one for each GPU, or 1)",

@@ -64,10 +64,14 @@ def _try_out(settings: CorpusSettings, path: str) -> None:
         raise GapsumError(f"--domains needs each document's address, and {path} has no column `url`.")
     if settings.language != "any" and settings.language not in dict(crawl_library("py3langid").rank("")):
         raise GapsumError(f"The language filter does not know '{settings.language}'. Give --language any.")
+    _for_excluded("check", settings)
+
+
+def _for_excluded(hook: str, settings: CorpusSettings) -> None:
+    """The data sets are read by `gapsum examples`."""
     for dataset in settings.exclude:
         command, examples = parse(["examples", "--", dataset])
-        assert command.check is not None
-        command.check(examples)
+        getattr(command, hook)(examples)
 
 
 def _run(settings: CorpusSettings) -> None:
@@ -89,4 +93,12 @@ def _is_finished(settings: CorpusSettings) -> bool:
     return done and not undone and bool(_checked_job(settings))
 
 
-COMMAND = Command(CorpusSettings, _run, check=_checked_job, kind="ray", owns_folder=True, finished=_is_finished)
+COMMAND = Command(
+    CorpusSettings,
+    _run,
+    check=_checked_job,
+    kind="ray",
+    owns_folder=True,
+    finished=_is_finished,
+    fetch=lambda settings: _for_excluded("fetch", settings),
+)

@@ -167,6 +167,10 @@ def small_disk(folder):
         yield Disk(Path(inside) if is_mounted else folder, is_mounted)
 
 
+def slow_steps(rank, seconds):
+    _replace("step", lambda original, *arguments: time.sleep(seconds) or original(*arguments))
+
+
 def freeze_at(rank, chosen_rank, step, how):
     """By SIGSTOP, or by a call that never returns. A `chosen_rank` of None is all."""
 

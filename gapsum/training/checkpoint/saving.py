@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import math
 import zlib
 from collections.abc import Callable, Collection, Iterator
@@ -201,12 +202,15 @@ class Saver:
         self._pending = _Pending(manifest, flushed, protected, sound_step)
 
     def go_back(self, sound_step: SoundStep) -> int | None:
-        """Remove the checkpoints after the sound one, whose step is returned. Only for the first rank."""
-        saved = checkpoint_folder.finished_steps(self._folder)
+        """Remove the checkpoints after the sound one. Returns the step to go on from. All ranks must call."""
+        world, folder = self._world, self._folder
+        saved = world.on_first(lambda: checkpoint_folder.finished_steps(folder))
         sound = sound_step(saved)
+        if sound is not None and not intact(folder, sound, world):
+            return saved[-1]  # A doubtful checkpoint is better than none.
         for step in reversed(saved):
             if sound is None or step > sound:
-                checkpoint_folder.remove_checkpoint(self._folder, step)
+                world.on_first(functools.partial(checkpoint_folder.remove_checkpoint, folder, step))
         return sound
 
     @property

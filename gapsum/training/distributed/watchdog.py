@@ -20,8 +20,8 @@ from gapsum.runtime.pulse import PULSE
 
 # Starting, compiling, saving, validating and testing may take this many times --stall-minutes.
 _UNSTEADY_FACTOR = 8
-# And anything may take this many times the longest pass so far.
-_LONGEST_FACTOR = 10
+# And anything may take this many times a recent step.
+_STEP_FACTOR = 10
 _TICK_SECONDS, _REPORT_SECONDS, _HEAD_START_SECONDS = 1.0, 20.0, 3.0
 
 
@@ -44,16 +44,16 @@ class _Watchdog:
 
     def watch(self, ended: threading.Event) -> None:
         tick = min(_TICK_SECONDS, self._seconds / 20)
-        beats, idle, longest, has_told, is_steady = PULSE.beats, 0.0, 0.0, False, False
+        beats, idle, has_told = PULSE.beats, 0.0, False
         while not ended.wait(tick):
             if PULSE.beats != beats:
                 if has_told:
                     _briefly(lambda: storage.remove(self._path(self._rank)))
-                longest = max(longest, idle) if is_steady else longest
                 beats, idle, has_told = PULSE.beats, 0.0, False
             # Ticks are counted, and not the clock, which also runs while the whole job is suspended.
-            idle, is_steady = idle + tick, PULSE.is_steady
-            limit = max(self._seconds * (1 if is_steady else _UNSTEADY_FACTOR), _LONGEST_FACTOR * longest)
+            idle += tick
+            limit = self._seconds * (1 if PULSE.is_steady else _UNSTEADY_FACTOR)
+            limit = max(limit, _STEP_FACTOR * min(PULSE.recent_steps.copy(), default=0))
             if idle > limit / 2 and not has_told:
                 has_told = True
                 _briefly(lambda: storage.write_bytes(self._path(self._rank), _stacks().encode()))

@@ -191,5 +191,5 @@ def test_a_modern_model_is_planned_and_swept_from_nothing(data, small_tokenizer,
     (row,) = json.loads(capsys.readouterr().out)["stages"]
     assert main(["sweep", str(data), *settings, *QUICK]) == 0
     assert f"Starting: {row['parameters']:,} parameters" in capsys.readouterr().err
-    (config,) = (json.loads(path.read_text()) for path in out.glob("mail/*/*/*/config.json"))
+    (config,) = (json.loads(path.read_text()) for path in out.glob("**/config.json") if path.parent.name != "model")
     assert (config["settings"]["optimizer"], config["derived"]["start"]["kind"]) == ("muon", "modern")

@@ -77,7 +77,7 @@ def test_the_chain_gives_what_it_gives_on_a_disk(s3, bucket, tmp_path, capsys):
     s3.interfere = lambda request: "403 Forbidden" if request.path.split("/")[2:3] == [".jobs"] else None
     run("status", f"{bucket}/run", json=True)
     (status,) = json.loads(capsys.readouterr().out)
-    assert (status["state"], status["step"], status["restarts"]) == ("finished", 10, 1)
+    assert (status["state"], status["step"], status["restarts"]) == ("finished", 10, 0)
     run("logs", f"{bucket}/run")
     assert "Resuming at step 1" in capsys.readouterr().out
 

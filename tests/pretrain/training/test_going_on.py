@@ -46,7 +46,7 @@ def test_a_blow_up_stops_the_run_and_it_goes_on_from_before(small_shards, tmp_pa
         patch.setattr(InverseSqrt, "rate", lambda self, step: 1.0 if step > 21 else rate(self, step))
         assert train(small_shards, run, **settings) == 1
     assert "The loss has blown up" in (said := capsys.readouterr().err)
-    assert "The checkpoint of step 20 is intact" in said
+    assert "The checkpoint of step 20 is kept" in said
     assert finished_steps(str(run / "checkpoints")) == [20]
     assert train(small_shards, run, **settings, learning_rate=0.01) == 0
     assert "Resuming at step 20" in capsys.readouterr().err
@@ -58,6 +58,16 @@ def test_a_run_that_was_never_sound_begins_again(small_shards, tmp_path, capsys)
     assert train(small_shards, tmp_path, steps=40, save_every=10, learning_rate=1) == 1
     assert train(small_shards, tmp_path, steps=3, learning_rate=0.01) == 0
     assert "Resuming" not in capsys.readouterr().err
+    assert train(small_shards, tmp_path / "anyway", steps=40, learning_rate=1, no_stop_on_blow_up=True) == 0
+
+
+def test_nothing_is_removed_if_the_sound_checkpoint_is_damaged(small_shards, tmp_path, monkeypatch):
+    monkeypatch.setattr(InverseSqrt, "rate", lambda self, step: 1.0 if step > 12 else 0.01)
+    settings = {"save_every": 10, "keep_checkpoints": 9}
+    assert train(small_shards, tmp_path, steps=20, no_stop_on_blow_up=True, **settings) == 0
+    (tmp_path / "checkpoints/step-10/part-0.safetensors").write_bytes(b"")
+    assert train(small_shards, tmp_path, steps=60, **settings) == 1
+    assert finished_steps(str(tmp_path / "checkpoints"))[:2] == [10, 20]
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,12 @@ def test_a_job_that_is_suspended_as_a_whole_has_not_stalled(train):
     assert "No progress" not in job.wait(0).said
 
 
-def test_cancel_ends_a_stalled_job(train, tmp_path):
+def test_steps_that_all_take_longer_than_the_limit_are_no_stall(train):
+    assert "No progress" not in train("slow_steps", 4, stall_minutes=0.05, steps=5, processes=1).wait(0).said
+
+
+def test_cancel_ends_a_stalled_job(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("cluster.jobs.control._LAST_CHANCE_SECONDS", 1)
     job = train("freeze_at", 1, 7, "hang", stall_minutes=0.4)
     wait_until(lambda: (tmp_path / "run/config.json").exists() and state(tmp_path / "run") == "stalled")
     assert main(["cancel", str(tmp_path / "run")]) == 0
