@@ -28,11 +28,13 @@ WORKERS ?= 2
 
 .PHONY: quickstart install test test-cluster rehearse test-rehearsal lint docs benchmark constraints
 
+QUICKSTART = --out $(OUT) --set processes=$(PROCESSES)
+QUICKSTART += $(if $(CORPUS),--set 'corpus=$(shell printf %s '$(strip $(CORPUS))' | tr ' ' ,)')
+QUICKSTART += $(if $(filter c4 c4-realnewslike,$(CORPUS)),--set max_files=1)
+QUICKSTART += $(if $(DATASET),--set 'dataset=$(DATASET)') $(if $(STEPS),--set steps=$(STEPS))
+
 quickstart: $(INSTALLED)
-	$(BIN)/gapsum run quickstart --out $(OUT) --set processes=$(PROCESSES) \
-		$(if $(CORPUS),--set 'corpus=$(shell printf %s '$(strip $(CORPUS))' | tr ' ' ,)') \
-		$(if $(filter c4 c4-realnewslike,$(CORPUS)),--set max_files=1) \
-		$(if $(DATASET),--set 'dataset=$(DATASET)') $(if $(STEPS),--set steps=$(STEPS))
+	$(BIN)/gapsum run quickstart $(strip $(QUICKSTART))
 
 install: $(INSTALLED)
 
