@@ -38,10 +38,11 @@ def start_copying(model: PackedNetwork) -> None:
     _set_attention(first.self_attn, query.outer(constant), key.outer(constant), token, before)
     _set_gain(first.post_self_attn_layernorm, _TOKEN)
 
-    last = model.decoder.layers[-1]
-    _set_attention(last.cross_attn, _MATCH_SCALE * token, _MATCH_SCALE * before.T, token, token)
+    # The logits read every other dimension negated, or the token that was just written would be the likeliest.
+    last, signs = model.decoder.layers[-1], 1 - 2 * (torch.arange(hidden) % 2)
+    _set_attention(last.cross_attn, _MATCH_SCALE * token, _MATCH_SCALE * before.T, token, signs * token)
     _set_gain(last.post_cross_attn_layernorm, _COPIED)
-    _set_gain(model.decoder.norm, _LOGIT_SCALE / hidden**0.5)
+    model.decoder.norm.weight.copy_(signs * _LOGIT_SCALE / hidden**0.5 - 1)
     model.decoder.norm.weight[0] = -1  # Or the constant would serve as each token's bias, and not stay one.
 
 
