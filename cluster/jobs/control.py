@@ -17,7 +17,6 @@ from gapsum.io import storage
 from gapsum.io.folder import is_owned, is_stalled, lives_here, log_path, read_owner
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say
-from gapsum.training.distributed.launch import LAUNCHER_VARIABLE
 
 _FOLLOW_SECONDS = 2.0
 _LAST_CHANCE_SECONDS = 30.0
@@ -128,13 +127,14 @@ def _signal_all(processes: list[psutil.Process], number: signal.Signals) -> None
 
 
 def _processes_of(owner: int) -> list[psutil.Process]:
-    """The owner, its descendants, and the other ranks if gapsum started them. Other launchers end theirs."""
+    """The owner, its descendants, and the ranks that were started beside it with the same command line."""
     processes = []
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(owner)
         processes = [process, *process.children(recursive=True)]
-        if process.environ().get(LAUNCHER_VARIABLE) == str(process.ppid()):
-            processes += psutil.Process(process.ppid()).children()
+        for sibling in psutil.Process(process.ppid()).children():
+            with contextlib.suppress(psutil.Error):
+                processes += [sibling] if sibling.cmdline() == process.cmdline() else []
     return processes
 
 

@@ -99,3 +99,16 @@ def test_the_parts_of_the_loss_are_the_losses_of_their_tokens(folder):
 def test_a_preset_costs_about_the_flops_of_its_namesake(size):
     modern, paper = (new_shape(name, 4103).training_flops(214, 126) for name in (f"modern-{size}", size))
     assert modern == pytest.approx(paper, rel=0.06)
+
+
+def test_a_new_model_goes_on_copying_and_does_not_stutter():
+    torch.manual_seed(0)
+    shape, tokens = new_shape("modern-tiny", 2000), np.random.default_rng(0).permutation(np.arange(200, 2000))
+    model = FAMILIES["modern"].spec(shape).network()
+
+    def loss(target):
+        return model(PackedBatch.of([Pair(tokens[:60], target)], shape.start_token)).sum().item() / len(target)
+
+    chance = np.log(2000)
+    assert loss(tokens[10:50]) < chance / 2
+    assert loss(tokens[100:120].repeat(4)) > chance

@@ -67,7 +67,7 @@ def test_a_job_that_is_suspended_as_a_whole_has_not_stalled(train):
 
 
 def test_steps_that_all_take_longer_than_the_limit_are_no_stall(train):
-    assert "No progress" not in train("slow_steps", 4, stall_minutes=0.05, steps=5, processes=1).wait(0).said
+    assert "No progress" not in train("slow_steps", 7, stall_minutes=0.1, steps=5, processes=1).wait(0).said
 
 
 def test_cancel_ends_a_stalled_job(train, tmp_path, monkeypatch):
