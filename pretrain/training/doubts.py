@@ -14,7 +14,7 @@ _MOST_EPOCHS = 40
 def doubts(settings: PretrainSettings, folders: Sequence[ShardFolder], sample: Sequence[Masked]) -> Iterator[str]:
     cut = sum(example.cut_tokens for example in sample)
     share = cut / (cut + sum(len(example.pair.source) + len(example.pair.target) for example in sample))
-    if share > _MOST_CUT_SHARE:
+    if share > _MOST_CUT_SHARE and any(folder.window for folder in folders):  # Whole documents are meant to be cut.
         yield (
             f"--input-tokens {settings.input_tokens} and --target-tokens {settings.target_tokens} cut off {share:.0%} "
             f"of a sample's tokens. Raise them, or shard with --window {settings.input_tokens}."
