@@ -57,7 +57,7 @@ class PretrainTask(Task):
         self._examples = sum(folder.count("train") for folder in folders)
         names = [posixpath.basename(folder.path) for folder in folders]
         self._corpora = [name if names.count(name) == 1 else f"{name}-{n}" for n, name in enumerate(names, 1)]
-        self.footprint = shape.footprint()
+        self.footprint, self._has_warned = shape.footprint(), False
 
     def _fitting_warmup(self) -> int:
         """The paper has none. AdamW and Muon need one, and so do trained weights that meet a fresh optimizer."""
@@ -65,11 +65,6 @@ class PretrainTask(Task):
         if settings.warmup_steps is not None:
             return settings.warmup_steps
         return min(settings.steps // 10, 2000) if settings.optimizer != "adafactor" or settings.init else 0
-
-    def introduce(self) -> None:
-        sample = self._stream.training(1, range(min(self._settings.batch_size, 256)))
-        for doubt in doubts(self._settings, self._folders, sample):
-            warn(doubt)
 
     def place_in_data(self, step: int) -> dict[str, float]:
         return {"epoch": round(step * self._settings.batch_size / self._examples, 6)}
@@ -86,7 +81,12 @@ class PretrainTask(Task):
         return [Group(dict(model.named_parameters()), InverseSqrt(self._settings.learning_rate, self._warmup))]
 
     def work(self, step: int, world: World, budget: Budget) -> Work:
-        return self._work_of(self._stream.of_rank(step, world.rank, world.size), budget)
+        examples = self._stream.of_rank(step, world.rank, world.size)
+        if world.is_first and examples and not self._has_warned:
+            self._has_warned = True
+            for doubt in doubts(self._settings, self._folders, examples):
+                warn(doubt)
+        return self._work_of(examples, budget)
 
     def _work_of(self, examples: Sequence[Masked], budget: Budget) -> Work:
         pairs = [example.pair for example in examples]

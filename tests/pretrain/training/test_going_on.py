@@ -134,10 +134,11 @@ def test_the_folder_alone_continues_a_run_from_anywhere(small_shards, finished, 
 
 @pytest.mark.parametrize("command", [[], ["plan", "--"]])
 def test_cut_tokens_and_endless_epochs_are_warned_of(small_shards, tmp_path, capsys, monkeypatch, command):
-    monkeypatch.setattr("gapsum.training.loop.Loop.run", lambda loop: loop._save() or loop.saver.settle())
+    monkeypatch.setattr("gapsum.training.loop.Loop._advance", lambda loop: False)
 
     def warnings(name, **settings):
-        assert main([*command, "pretrain", str(small_shards), *flags(**TINY, **settings, out=tmp_path / name)]) == 0
+        code = main([*command, "pretrain", str(small_shards), *flags(**TINY, **settings, out=tmp_path / name)])
+        assert code == (0 if command else 75)
         return [line for line in capsys.readouterr().err.splitlines() if line.startswith("Warning")]
 
     assert warnings("sound", steps=10) == []
