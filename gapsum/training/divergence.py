@@ -30,7 +30,7 @@ class LossWatch:
         self.seen = min(self.seen + 1, _WINDOW)
         self.mean += (loss - self.mean) / self.seen
         level = self.mean + _ALLOWANCE / self.seen
-        self.lowest = level if level < lowest else lowest + (level - lowest) / _MEMORY
+        self.lowest = level if level < lowest else lowest + min(level - lowest, lowest) / _MEMORY
 
     def has_blown_up(self, at_the_end: bool) -> bool:
         """A short spike may pass, but the run must not end in one."""

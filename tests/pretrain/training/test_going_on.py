@@ -86,6 +86,13 @@ def test_noise_and_spikes_are_no_blow_up(loss):
     assert watch.calm_step > 2950
 
 
+def test_a_huge_loss_does_not_make_a_large_one_look_calm():
+    watch = LossWatch()
+    for step, loss in enumerate([3.0] * 30 + [1e8] * 10 + [500.0] * 10, 1):
+        watch.add(step, loss)
+    assert (watch.calm_step, watch.has_blown_up(at_the_end=False)) == (30, True)
+
+
 @pytest.mark.parametrize("has_checksum", [True, False])
 def test_no_flipped_bit_in_a_manifest_gets_through(finished, tmp_path, has_checksum):
     path = shutil.copytree(finished / "checkpoints", tmp_path / "c") / "step-4/checkpoint.json"
