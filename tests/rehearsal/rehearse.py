@@ -36,7 +36,7 @@ def balance(shards, ranks, figures):
     stream = stream_of(shards, "large")
     excesses, means = zip(*excesses_of_the_busiest(stream, ranks, _BALANCED_STEPS), strict=True)
     padded = figures["passes"] * sum(figures["micro_batch"]) * len(means) / sum(means) - 1
-    static = {"padding": round(padded, 3)} if figures["launches_in_passes"] <= 4 * figures["passes"] else {}
+    static = {"padding": round(padded, 3)} if figures["launches_in_passes"] <= 5 * figures["passes"] else {}
     return {"imbalance": round(sum(excesses) / len(excesses), 3), "worst_imbalance": round(max(excesses), 3)} | static
 
 
