@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from finetune.data.catalog import KNOWN, path_of
-from finetune.data.dataset import ColumnSettings, check_dataset, load_dataset
+from finetune.data.catalog import path_of
+from finetune.data.dataset import ColumnSettings, check_dataset, fetch_dataset, load_dataset
 from finetune.data.source import files_of
 from gapsum.commands.command import Command
 from gapsum.commands.settings import setting
@@ -47,5 +47,5 @@ COMMAND = Command(
     ExamplesSettings,
     _write,
     check=lambda settings: check_dataset(settings.dataset, settings),
-    fetch=lambda settings: settings.dataset in KNOWN and load_dataset(settings.dataset, settings),
+    fetch=lambda settings: fetch_dataset(settings.dataset, settings),
 )

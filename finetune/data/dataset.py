@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from finetune.data.catalog import Known, known_of, path_of, short_name
+from finetune.data.catalog import KNOWN, Known, known_of, path_of, short_name
 from finetune.data.rows import SPLITS, ColumnSettings, Labelled, TableReader
 from finetune.data.source import Findings, examples_of, files_of, find_split_files
 from finetune.data.split import permutation
@@ -75,6 +75,12 @@ def load_dataset(dataset: str, columns: ColumnSettings) -> Dataset:
                 _prepare(dataset, split_files or find_split_files(dataset, columns), folder)
     record = storage.read_json(os.path.join(folder, _RECORD))
     return Dataset(short_name(dataset), record["fingerprint"], open_splits(folder), tuple(record["notes"]), folder)
+
+
+def fetch_dataset(dataset: str, columns: ColumnSettings) -> None:
+    """Download it now if it is one of the hub's."""
+    if dataset in KNOWN:
+        load_dataset(dataset, columns)
 
 
 def read_labelled(path: str, columns: ColumnSettings) -> Iterator[Labelled]:

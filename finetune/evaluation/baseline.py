@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from finetune.data.catalog import KNOWN, known_of
-from finetune.data.dataset import ColumnSettings, Labelled, load_dataset, read_labelled
+from finetune.data.catalog import known_of
+from finetune.data.dataset import ColumnSettings, Labelled, fetch_dataset, read_labelled
 from finetune.evaluation.oracle import oracle
 from finetune.evaluation.rows import row_of
 from gapsum.commands.command import Command
@@ -75,8 +75,7 @@ def _check(settings: BaselineSettings) -> None:
 
 
 def _fetch(settings: BaselineSettings) -> None:
-    if settings.file in KNOWN:
-        load_dataset(settings.file, settings)
+    fetch_dataset(settings.file, settings)
 
 
 def _print_rows(settings: BaselineSettings) -> None:

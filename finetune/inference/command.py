@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from finetune.data.catalog import KNOWN, known_of
-from finetune.data.dataset import ColumnSettings, load_dataset, read_labelled
+from finetune.data.catalog import known_of
+from finetune.data.dataset import ColumnSettings, fetch_dataset, read_labelled
 from finetune.evaluation.rows import row_of
 from finetune.inference.summarizer import Summarizer, SummarizerSettings, checked_model
 from gapsum.commands.command import Command
@@ -43,8 +43,7 @@ def _check(settings: SummarizeSettings) -> None:
 
 
 def _fetch(settings: SummarizeSettings) -> None:
-    if settings.file in KNOWN:
-        load_dataset(settings.file, settings)
+    fetch_dataset(settings.file, settings)
     fetch_model(settings.model, weights=True)
 
 

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from finetune.bertsum.presets import is_pretrained
-from finetune.data.catalog import KNOWN
-from finetune.data.dataset import check_dataset, load_dataset
+from finetune.data.dataset import check_dataset, fetch_dataset, load_dataset
 from finetune.training.bertsum_start import vocabulary_source
 from finetune.training.settings import FinetuneOptions, FinetuneSettings
 from finetune.training.splits import Splits
@@ -76,8 +75,7 @@ def _check(settings: FinetuneSettings) -> None:
 
 
 def _fetch(settings: FinetuneSettings) -> None:
-    if settings.dataset in KNOWN:
-        load_dataset(settings.dataset, settings)
+    fetch_dataset(settings.dataset, settings)
     if RunFolder(settings.out).has_begun:  # Its start may be gone.
         return
     if settings.system == "seq2seq":

@@ -86,15 +86,15 @@ class _Watchdog:
         for rank in range(len(self._hosts)):
             stacks = storage.read_bytes(self._path(rank))
             places.setdefault(stacks.partition(b"\n\n")[0], []).append(rank)
-        return min(places.values(), key=lambda ranks: (len(ranks), _in_exchange(places, ranks)))
+        return places[min(places, key=lambda stack: (len(places[stack]), _in_exchange(stack)))]
 
     def _named(self, ranks: Sequence[int]) -> str:
         more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
         return ", ".join(f"rank {rank} on {self._hosts[rank]}" for rank in ranks[:8]) + more
 
 
-def _in_exchange(places: dict[bytes, list[int]], ranks: list[int]) -> bool:
-    return any(b"/distributed/" in b"".join(place.splitlines()[-2:]) for place, its in places.items() if its is ranks)
+def _in_exchange(stack: bytes) -> bool:
+    return b"/distributed/" in b"".join(stack.splitlines()[-2:])
 
 
 def _stacks() -> str:
