@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from gapsum.commands.table import command_name, overview, parse
 from gapsum.runtime.errors import AlreadyReportedError, GapsumError
-from gapsum.runtime.progress import say
+from gapsum.runtime.progress import forget_said, say
 
 __all__ = ["main"]
 
@@ -16,6 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command line and return its exit code."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     continues = False
+    forget_said()
     try:
         if not arguments or (arguments[-1] in ("-h", "--help") and command_name(arguments) is None):
             print(overview(*arguments[:1]))

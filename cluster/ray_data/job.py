@@ -21,9 +21,9 @@ from cluster.ray_data.inputs import (
 )
 from gapsum.io import formats, storage
 from gapsum.io.folder import owned, require_same
-from gapsum.records import CorpusFile
+from gapsum.records import READING, CorpusFile, name_text_columns
 from gapsum.runtime.errors import GapsumError
-from gapsum.runtime.progress import warn
+from gapsum.runtime.progress import say, warn
 
 REJECTED_FILE = "rejected.jsonl"
 _DIFFERENCES_SHOWN = 8
@@ -50,6 +50,7 @@ class JobRecord:
     group_lengths: list[int]
     batch_bytes: int
     held_out_interval: int | None = None
+    reading: int = READING
 
     def groups(self) -> list[list[Stamp]]:
         stamps = iter(self.stamps)
@@ -87,6 +88,11 @@ class ResumableJob(ABC):
     def run(self, pipeline: Pipeline) -> None:
         with owned(self.folder), contextlib.ExitStack() as stack:
             record, kept_groups = self._compare()  # Anew, since another job may have owned the folder in between.
+            if self.reading != READING:
+                say(f"{self.folder} goes on reading its input as the earlier gapsum did that began it.")
+            # A new job's first file has been tried already.
+            paths = [file.path for file in self.files[self.stored is None :]]
+            name_text_columns(paths, self.settings.get("text_field"), self.reading)
             self._prepare(kept_groups)
             storage.write_json(self.path(self.RECORD_FILE), self.FORMAT.header | self.KEYS.dump(record), indent=None)
             storage.remove(self.path(self.REFUSAL_FILE))
@@ -103,13 +109,16 @@ class ResumableJob(ABC):
             self._finish()
 
     def _compare(self) -> tuple[JobRecord, Collection[int] | None]:
-        """Sets `stored` and `plan`. Returns this job's record, and the groups whose work stays valid if not all do."""
+        """Sets `stored`, `plan` and `reading`. Returns the job's record, and the groups that stay valid if not all."""
         self.stored = stored = self._read_record()
         self.files = with_stored_sizes(self.files, stored.stamps if stored else ())
         self.plan = plan = self._planned()
         sample_bytes = stored.sample_bytes if stored else sample_bytes_for(len(self.files))
         earlier = [*(stored.stamps if stored else ()), *self._stamps.get(sample_bytes, ())]
         self._stamps[sample_bytes] = stamps = stamps_of(self.files, earlier, sample_bytes)
+        refused = stored is not None and storage.exists(self.path(self.REFUSAL_FILE))
+        begins_anew = refused and self._may_begin_anew()
+        self.reading = stored.reading if stored and not begins_anew else READING
         record = JobRecord(
             settings=self.settings,
             stamps=stamps,
@@ -117,12 +126,12 @@ class ResumableJob(ABC):
             group_lengths=[len(group) for group in plan.groups],
             batch_bytes=plan.batch_bytes,
             held_out_interval=plan.held_out_interval,
+            reading=self.reading,
         )
         if stored is None:
             self._require_unused()
             return record, None
-        refused = storage.exists(self.path(self.REFUSAL_FILE))
-        if refused and self._may_begin_anew():
+        if begins_anew:
             return record, ()
         require_same(self.folder, stored.settings, self.settings)
         if not (lines := input_differences(stored.stamps, stamps)):

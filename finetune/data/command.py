@@ -25,6 +25,7 @@ class ExamplesSettings(ColumnSettings):
 
 def _rows(settings: ExamplesSettings) -> Iterator[dict[str, Any]]:
     dataset = load_dataset(settings.dataset, settings)
+    dataset.name_columns()
     for split in settings.splits:
         for example in dataset.splits[split]:
             summary = example.references[0] if len(example.references) == 1 else example.references

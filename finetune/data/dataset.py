@@ -15,9 +15,9 @@ from finetune.data.split import permutation
 from finetune.data.split_files import SplitFiles, file_groups, holds_rows, named, read_group
 from gapsum.io import formats, storage
 from gapsum.io.retries import retrying
-from gapsum.records import STDIN, Rejected
+from gapsum.records import READING, STDIN, Rejected
 from gapsum.runtime.errors import GapsumError
-from gapsum.runtime.progress import Progress, say, warn
+from gapsum.runtime.progress import Progress, say, say_once, warn
 from gapsum.runtime.seeds import derived_seed
 
 if TYPE_CHECKING:
@@ -38,6 +38,12 @@ class Dataset:
     # Lines for the user: the counts first. Those that need attention begin with "Warning:".
     notes: tuple[str, ...] = ()
     folder: str = ""  # In the cache.
+    choices: tuple[str, ...] = ()
+
+    def name_columns(self) -> None:
+        """Say which columns were read, where there was a choice."""
+        for note in self.choices:
+            say_once(note)
 
 
 def subset(size: int, count: int | None, seed: int) -> Sequence[int]:
@@ -74,7 +80,8 @@ def load_dataset(dataset: str, columns: ColumnSettings) -> Dataset:
             if not _is_prepared(folder):
                 _prepare(dataset, split_files or find_split_files(dataset, columns), folder)
     record = storage.read_json(os.path.join(folder, _RECORD))
-    return Dataset(short_name(dataset), record["fingerprint"], open_splits(folder), tuple(record["notes"]), folder)
+    notes, choices = tuple(record["notes"]), tuple(record.get("choices", ()))
+    return Dataset(short_name(dataset), record["fingerprint"], open_splits(folder), notes, folder, choices)
 
 
 def fetch_dataset(dataset: str, columns: ColumnSettings) -> None:
@@ -98,6 +105,8 @@ def read_labelled(path: str, columns: ColumnSettings) -> Iterator[Labelled]:
     for number, row in enumerate(itertools.chain.from_iterable(read_group(it, table) for it in file_groups(files)), 1):
         if isinstance(row, Rejected):
             raise row.error()
+        for note in row.choices:
+            say_once(note)
         yield Labelled(row.id or str(number), row.document, row.references)
 
 
@@ -107,7 +116,7 @@ def _test_split(dataset: str, columns: ColumnSettings) -> Iterator[Labelled]:
         if parts:  # Spare the download of the training part.
             findings = Findings()
             yield from (example for _, example in examples_of(parts, known_of(dataset), findings))
-            for note in findings.notes():
+            for note in [*findings.choices, *findings.notes()]:
                 say(note)
             return
     loaded = load_dataset(dataset, columns)
@@ -115,6 +124,7 @@ def _test_split(dataset: str, columns: ColumnSettings) -> Iterator[Labelled]:
         raise GapsumError(f"{dataset} has no test split. Name the file that you want read.")
     for note in loaded.notes:
         say(note)
+    loaded.name_columns()
     yield from loaded.splits["test"]
 
 
@@ -125,7 +135,7 @@ def _cache_folder(dataset: str, columns: ColumnSettings, split_files: SplitFiles
         repr((formats.DATASET.version, known and known.name, columns.document_field, columns.summary_field)).encode()
     )
     if split_files is not None:
-        key.update(repr(split_files.notes).encode())
+        key.update(repr((READING, split_files.notes)).encode())
         for part in split_files.parts:
             for file in part.files:
                 key.update(repr((part.split, file, _stamp(file))).encode())
@@ -187,7 +197,7 @@ def _prepare(dataset: str, split_files: SplitFiles, folder: str) -> None:
     storage.remove_partial_files(folder)
     written = write_splits(folder, examples())
     lines = [_counts(dataset, written), *split_files.notes, *findings.notes(), *_warnings(known, written)]
-    record = {**formats.DATASET.header, "dataset": dataset}
+    record = {**formats.DATASET.header, "dataset": dataset, "choices": list(findings.choices)}
     storage.write_json(os.path.join(folder, _RECORD), record | {"fingerprint": written.fingerprint, "notes": lines})
 
 

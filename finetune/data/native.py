@@ -135,7 +135,7 @@ def _bbc_article(file: str) -> LabelledRow:
 def _wikihow(file: str, read_splits: Splits) -> Iterator[LabelledRow | Rejected]:
     """The authors keep an article if len(headline) < 0.75 len(text), and remove the commas that join its steps."""
     splits = read_splits()
-    for record in scan_records(file, ("headline", "title")):
+    for record in scan_records(file, ("text", "headline", "title")):
         if isinstance(record, Rejected):
             yield Rejected(file, record.line, "not a whole row")
             continue

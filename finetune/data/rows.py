@@ -2,34 +2,37 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from gapsum.commands.settings import Settings, setting
 from gapsum.records import (
+    MORE_TEXT_FIELDS,
+    SUMMARY_FIELDS,
     TEXT_FIELDS,
+    Mail,
     NoTextError,
     Record,
     Rejected,
     as_text,
+    cell_text,
+    choice_note,
     fold,
+    id_of,
     listed_columns,
     place,
     read_lines,
     scan_records,
+    several,
+    with_text_column,
 )
 from gapsum.runtime.errors import GapsumError
 
 SPLITS = ("train", "validation", "test")
 
-# Each in order of preference.
-DOCUMENT_FIELDS = (*dict.fromkeys(["document", *TEXT_FIELDS]), "selftext_without_tldr", "dialogue", "src", "source")
-SUMMARY_FIELDS = (
-    *("summary", "summaries", "highlights", "abstract", "abstract_text", "subject_line", "tldr", "headline"),
-    *("reference", "references", "tgt", "target"),
-)
-_ID_FIELDS = ("id", "article_id", "bill_id", "external_id", "publication_number")
+# In order of preference.
+DOCUMENT_FIELDS = (*dict.fromkeys(["document", *TEXT_FIELDS]), *MORE_TEXT_FIELDS)
 _SENTENCE_TAG = re.compile(r"<S> ?| ?</S>")
 
 
@@ -66,6 +69,8 @@ class LabelledRow:
     line: int | None = None
     split: str | None = None  # Where a list assigns single rows to splits.
     columns: tuple[str, str | None] | None = None
+    choices: tuple[str, ...] = ()  # A line for the user on each column that was one of several.
+    is_mail: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,52 +95,54 @@ class TableReader:
 
     def __call__(self, path: str) -> Iterator[LabelledRow | Rejected]:
         # A file keeps to the columns that it begins with: a row that lacks one must not fall back on another.
-        document: str | None = None
         summary: str | None = None
-        for record in scan_records(path, [*self._documents, *self._summaries]):
+        chosen, document_note, summary_note = None, "", ""
+        records = scan_records(path, [*self._documents, *self._summaries])
+        for record, column in with_text_column(records, self._documents, self._summaries):
             if isinstance(record, Rejected):
                 yield record
                 continue
-            if document not in record.fields:
-                document = _column(record, [document] if document else self._documents, "document")
-            if summary is None:
-                summary = next((name for name in self._summaries if name in record.fields), None)
+            if column is not chosen:
+                chosen = column
+                document_note = choice_note("Documents", column.name, column.passed_over, "--document-field")
+            if column.name not in record.fields:
+                raise _no_column(record, column.name, "document")
+            if summary is None and (present := [name for name in self._summaries if name in record.fields]):
+                summary = present[0]
+                summary_note = choice_note("Summaries", summary, present[1:], "--summary-field")
             # In Reddit TIFU, a post without a summary may lack the key.
-            optional = document == "selftext_without_tldr" if self._labelled else summary or not self._summary_named
+            optional = column.name == "selftext_without_tldr" if self._labelled else summary or not self._summary_named
             if summary not in record.fields and not optional:
-                _column(record, [summary] if summary else self._summaries, "summary")
-            assert document is not None
-            yield self._row(record, document, summary)
+                raise _no_column(record, summary or self._summaries[0], "summary")
+            yield self._row(record, column.name, summary, tuple(filter(None, (document_note, summary_note))))
 
-    def _row(self, record: Record, document: str, summary: str | None) -> LabelledRow | Rejected:
+    def _row(
+        self, record: Record, document: str, summary: str | None, choices: tuple[str, ...]
+    ) -> LabelledRow | Rejected:
         fields = record.fields
         try:
             text = _text(fields[document], document)
             references = self._references(fields.get(summary), summary) if summary else ()
         except NoTextError as error:
             return Rejected(record.file, record.line, str(error))
-        given = next((fields[name] for name in _ID_FIELDS if name in fields), None)
-        given = as_text(str(given), "id").strip() if given is not None else None
-        return LabelledRow(given or None, text, references, record.file, record.line, columns=(document, summary))
+        columns, is_mail = (document, summary), isinstance(record, Mail)
+        return LabelledRow(id_of(fields), text, references, record.file, record.line, None, columns, choices, is_mail)
 
     def _references(self, value: Any, name: str) -> tuple[str, ...]:
         if name == "abstract_text":  # arXiv and PubMed: a list of tagged sentences.
             texts = [_SENTENCE_TAG.sub("", _text(value, name))]
-        elif isinstance(value, list) and not self._lists_are_sentences and not _is_tokenized(value):
-            texts = [_text(item, name) for item in value]
-        elif isinstance(value, int | float) and not self._labelled and not self._summary_named:
-            texts = []  # A class label in a column such as `target`.
-        else:
+        elif _is_tokenized(value) or (isinstance(value, list) and self._lists_are_sentences):
             texts = [_text(value, name)]
+        elif name == "target" and isinstance(value, int | float) and not self._summary_named:
+            texts = [_text(value, name)] if self._labelled else []  # A class label, which cannot be trained on.
+        else:
+            texts = [cell_text(item, name) for item in several(value, name)]
         return tuple(filter(None, map(str.strip, texts)))
 
 
-def _column(record: Record, names: Sequence[str], role: str) -> str:
-    for name in names:
-        if name in record.fields:
-            return name
-    raise GapsumError(
-        f"{place(record.file, record.line)}: there is no column '{names[0]}' (found: {listed_columns(record.fields)}). "
+def _no_column(record: Record, name: str, role: str) -> GapsumError:
+    return GapsumError(
+        f"{place(record.file, record.line)}: there is no column '{name}' (found: {listed_columns(record.fields)}). "
         f"Name the column of the {role} with --{role}-field, or add it."
     )
 

@@ -42,7 +42,7 @@ def find_split_files(dataset: str, columns: ColumnSettings) -> SplitFiles:
                 raise GapsumError(f"{path} looks like the authors' files of {name}. Give it as {name}={path}")
     readable = [file for file in files if holds_rows(file) or file in given]
     if not readable:
-        usual = "Use JSON Lines, CSV, TSV, Parquet, xlsx or .src/.tgt."
+        usual = "Use JSON Lines, CSV, TSV, Parquet, xlsx, mail or .src/.tgt."
         remedy = f"It should have {AUTHORS_FILES[known.name]}." if known else usual
         raise MissingInputError(f"{path} has no file of labelled rows, only {named(files, root)}. {remedy}", path)
     # One file of the user's is split whatever its name; one of a known set is the part that it is named as.
@@ -103,6 +103,7 @@ class Findings:
     counts: Counter[str] = field(default_factory=Counter)
     first: dict[str, str] = field(default_factory=dict)
     columns: dict[tuple[str, str | None], None] = field(default_factory=dict)
+    choices: dict[str, None] = field(default_factory=dict)
 
     def add(self, what: str, row: LabelledRow | Rejected) -> None:
         self.counts[what] += 1
@@ -131,7 +132,9 @@ def examples_of(
                 findings.add(f"Rows left out ({row.reason.partition(';')[0]})", row)
                 continue
             split = row.split or part.split
-            if row.columns:
+            if row.choices:
+                findings.choices.update(dict.fromkeys(row.choices))
+            elif row.columns and not row.is_mail:
                 findings.columns[row.columns] = None
             if not _is_usable(row, known, findings):
                 continue
@@ -149,6 +152,9 @@ def _is_usable(row: LabelledRow, known: Known | None, findings: Findings) -> boo
     if has_document and row.references:
         return True
     missing = "document" if row.references else "summary"
+    if row.is_mail:
+        findings.add(f"Messages left out (no {'text of their own' if row.references else 'subject'})", row)
+        return False
     if known is None and (has_document or row.references or row.columns):
         raise GapsumError(f"{place(row.file, row.line)}: the {missing} is empty. Fill it in, or remove the row.")
     # The published sizes and scores of the sets include their few empty documents; Reddit TIFU's do not.

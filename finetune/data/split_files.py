@@ -63,6 +63,8 @@ def split_of(path: str, root: str) -> str | None:
     *folders, name = relative(_usual_name(path), root).split("/")
     if "ca_test" in path.removeprefix(root):  # BillSum's second test set, which the paper does not use.
         return None
+    if name.lower().endswith(".eml"):  # It is named by its subject, such as "Test results".
+        name = ""
     words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
     splits = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
     by_folder = next((_SPLIT_WORDS[it.lower()] for it in reversed(folders) if it.lower() in _SPLIT_WORDS), None)

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from finetune.evaluation.rows import PredictionRow, checked_row
+from finetune.evaluation.rows import NoReferenceError, PredictionRow, checked_row, spellings
 from finetune.evaluation.score_table import score_table
 from finetune.evaluation.scoring import Scores, ScoringRules
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
-from gapsum.records import STDIN, CorpusFile, find_files, fold, format_suffix, is_http, place, read_records
+from gapsum.records import STDIN, CorpusFile, choice_note, find_files, fold, format_suffix, is_http, place, read_records
 from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.runtime.output import print_json
-from gapsum.runtime.progress import Progress, warn
+from gapsum.runtime.progress import Progress, say_once, warn
 from gapsum.text.rouge import KINDS, rouge, sentences_of
 from gapsum.text.rouge_words import load_stemmer_alone
 from gapsum.text.sentences import check_language
@@ -115,11 +115,27 @@ def _rows(path: str, settings: EvaluateSettings) -> Iterator[PredictionRow]:
             progress.advance()
 
 
-def read_predictions(path: str, *columns: str) -> Iterator[PredictionRow]:
-    """Of a file, a run's folder or standard input. `columns` are those of the predictions and the references."""
+def read_predictions(
+    path: str, prediction_field: str = "prediction", reference_field: str = "reference"
+) -> Iterator[PredictionRow]:
+    """Of a file, a run's folder or standard input. Rows without a reference are left out, unless that is all."""
+    roles = {"prediction": spellings(prediction_field), "reference": spellings(reference_field)}
+    count = left_out = 0
+    first: tuple[str, NoReferenceError] | None = None
     for file in _prediction_files(path):
-        for record in read_records(file.path):
-            yield checked_row(record.fields, place(record.file, record.line), *columns)
+        for record in read_records(file.path, [name for names in roles.values() for name in names]):
+            count, where = count + 1, place(record.file, record.line)
+            for role, (name, *others) in roles.items():
+                if others and record.fields.keys() >= {name, *others}:
+                    say_once(choice_note(f"{role.title()}s", name, others, f"--{role}-field"))
+            try:
+                yield checked_row(record.fields, where, prediction_field, reference_field)
+            except NoReferenceError as error:
+                left_out, first = left_out + 1, first or (where, error)
+    if first and left_out == count:
+        raise first[1]
+    if first:
+        warn(f"{left_out:,} of {count:,} rows have no reference and are left out (first: {first[0]}).")
 
 
 def _prediction_files(path: str) -> list[CorpusFile]:

@@ -148,6 +148,7 @@ def _checked_plan(settings: SweepSettings) -> list[PlannedCell]:
 
 def _loaded(name: str, settings: SweepSettings) -> Dataset:
     dataset = load_dataset(name, settings)
+    dataset.name_columns()
     count, sizes = len(dataset.splits["train"]), settings._sizes()
     if not dataset.splits["test"]:
         raise GapsumError(f"{name} has no test examples, and a sweep compares test scores. Add a test file.")

@@ -60,6 +60,7 @@ class Splits:
         settings, known = self._settings, known_of(self._settings.dataset)
         for note in self.dataset.notes:
             say(note)
+        self.dataset.name_columns()
         description = {
             "name": self.dataset.name,
             "known": known and known.name,

@@ -77,7 +77,8 @@ REJECTED = Keys("file line reason")
 
 CORPUS = Format("gapsum-corpus")
 CORPUS_JOB = Keys(
-    "settings inputs=stamps part_bytes=batch_bytes groups=group_lengths sample_bytes", later={"sample_bytes": None}
+    "settings inputs=stamps part_bytes=batch_bytes groups=group_lengths sample_bytes reading",
+    later={"sample_bytes": None, "reading": 1},
 )
 
 TOKENIZER = Format("gapsum-tokenizer")
@@ -89,7 +90,10 @@ TOKENIZER_REPORT = Keys(
 
 SHARDS = Format("gapsum-shards")
 SHARD_JOB = Format("gapsum-shard-job")
-SHARD_JOB_RECORD = Keys("settings tar_text_bytes=batch_bytes held_out_interval group_lengths sample_bytes files=stamps")
+SHARD_JOB_RECORD = Keys(
+    "settings tar_text_bytes=batch_bytes held_out_interval group_lengths sample_bytes files=stamps reading",
+    later={"reading": 1},
+)
 SHARD_GROUP = Keys("tars rejected held_out")
 
 RUN = Format("gapsum-run")
@@ -128,7 +132,8 @@ DECODING_VALUES = Keys(
 BERTSUM = Format("gapsum-bertsum")
 BERTSUM_DESIGN = Keys("extracts layers feed_forward interval_segments positions")
 
-# Its version is part of the cache's key: raise it whenever the same files would give other rows.
+# Its version is part of the cache's key: raise it whenever the same files would give other rows. For users'
+# files, so is the reader's edition, `gapsum.records.READING`.
 DATASET = Format("gapsum-dataset")
 
 SWEEP = Format("gapsum-sweep")

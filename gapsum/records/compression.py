@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import re
 import sys
 from collections import deque
@@ -9,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from gapsum.io import storage
+from gapsum.io.services import is_http
 from gapsum.records.downloads import BLOCK_BYTES
 from gapsum.records.remote import RemoteFile
 from gapsum.records.types import STDIN, place
@@ -53,6 +55,12 @@ class Chunks(io.RawIOBase):
         buffer[:count] = self._unread[:count]
         self._unread = self._unread[count:]
         return count
+
+
+def format_suffix(path: str) -> str:
+    """The suffix under any suffix of compression: ".jsonl" for "a.JSONL.gz"."""
+    stem, suffix = os.path.splitext((path.partition("?")[0] if is_http(path) else path).lower())
+    return os.path.splitext(stem)[1] if suffix in COMPRESSED_SUFFIXES else suffix
 
 
 def open_stored(path: str) -> contextlib.AbstractContextManager[IO[bytes]]:

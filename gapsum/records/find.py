@@ -1,5 +1,6 @@
 """Turns the corpus arguments of a command into a list of files."""
 
+import contextlib
 import glob
 import os
 import re
@@ -8,8 +9,9 @@ from typing import Any
 
 from gapsum.io import storage
 from gapsum.io.services import is_http, is_hub
-from gapsum.records.compression import COMPRESSED_SUFFIXES
-from gapsum.records.formats.choice import BY_SUFFIX, format_suffix
+from gapsum.records.compression import COMPRESSED_SUFFIXES, format_suffix
+from gapsum.records.formats.choice import BY_SUFFIX
+from gapsum.records.formats.mail import looks_like_mail
 from gapsum.records.hub import NAMED_CORPORA, named_files
 from gapsum.records.remote import ask_store
 from gapsum.records.types import STDIN, CorpusFile
@@ -18,6 +20,7 @@ from gapsum.runtime.progress import say, warn
 
 # Where `gapsum corpus` keeps its files between the steps.
 UNFINISHED_FOLDER = ".unfinished-corpus"
+_MAIL_HEADER_BYTES = 1 << 14
 _CORPUS_PART = re.compile(r"(?!https?:).*/part-\d+-\d+\.jsonl\.gz")
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|copying|changelog)(\.(md|txt))?|(dataset_infos?|dataset_dict|state|manifest|config)\.json"
@@ -95,10 +98,13 @@ def _require_finished(folder: str) -> None:
 
 
 def is_corpus_file(path: str) -> bool:
-    """Whether a file in a folder is read, by its name."""
+    """Whether a file in a folder is read: by its name, or as mail, which programs keep without a suffix."""
     name, suffix = os.path.basename(path).lower(), format_suffix(path)
     if name.endswith(COMPRESSED_SUFFIXES) and not suffix[1:].isalpha():  # As in data000.gz and part.0001.zst.
         return True
+    if not suffix[1:].isalpha() and os.path.isabs(path) and os.path.isfile(path):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            return looks_like_mail(file.read(_MAIL_HEADER_BYTES).replace(b"\r", b""))
     return suffix in BY_SUFFIX and not _ABOUT_THE_DATA.fullmatch(name)
 
 

@@ -1,35 +1,41 @@
 """Reading one file, strictly or with room for a few bad records."""
 
+import contextlib
+import os
 from collections.abc import Iterator, Sequence
 
-from gapsum.records.columns import NoTextError, as_text, text_column, text_names
+from gapsum.records.columns import MORE_TEXT_FIELDS, NoTextError, as_text, text_in, text_names
 from gapsum.records.formats.choice import choose_reader
 from gapsum.records.formats.parquet import read_parquet
 from gapsum.records.formats.plain import decoded_lines
 from gapsum.records.source import open_source
-from gapsum.records.types import Document, Record, Rejected, place
+from gapsum.records.text_column import TextColumn, choice_note, with_text_column
+from gapsum.records.types import READING, Document, Record, Rejected, place
 from gapsum.runtime.errors import GapsumError
-from gapsum.runtime.progress import warn
+from gapsum.runtime.progress import say_once, warn
 
 _HOPELESS_RECORDS = 1000  # A file that opens with this many records and no text is not read to its end.
+_MOST_FILES_TRIED = 50
 
 
-def read_records(path: str) -> Iterator[Record]:
+def read_records(path: str, header_names: Sequence[str] = ()) -> Iterator[Record]:
     """The records of a file, with all their columns. The first bad one raises GapsumError."""
-    for item in scan_records(path, ()):
+    for item in scan_records(path, header_names):
         if isinstance(item, Rejected):
             raise item.error()
         yield item
 
 
-def scan_records(path: str, header_names: Sequence[str], *, one_column: bool = False) -> Iterator[Record | Rejected]:
+def scan_records(
+    path: str, header_names: Sequence[str], *, text_only: bool = False, reading: int = READING
+) -> Iterator[Record | Rejected]:
     """Every record, or why it is bad. `header_names` help to find a table's header.
 
-    With `one_column`, Parquet gives only the first of them that it has, and is spared reading the others.
+    With `text_only`, Parquet is spared reading the columns that cannot be the text.
     """
-    with open_source(path) as source:
+    with open_source(path, reading) as source:
         reader = choose_reader(source, header_names)
-        yield from reader(source, () if reader is read_parquet and not one_column else header_names)
+        yield from reader(source, () if reader is read_parquet and not text_only else header_names)
 
 
 def read_lines(path: str) -> Iterator[str]:
@@ -42,13 +48,13 @@ def read_lines(path: str) -> Iterator[str]:
 
 
 def read_documents(
-    path: str, text_field: str | None = None, others: Sequence[str] = ()
+    path: str, text_field: str | None = None, others: Sequence[str] = (), reading: int = READING
 ) -> Iterator[Document | Rejected]:
     """The text of each record, or why it has none. Raises GapsumError if the file is cut off or over 1% is bad."""
     count = bad = 0
     first_bad: Rejected | None = None
     has_text = False
-    for item in _documents(path, text_names(text_field), others):
+    for item in _documents(path, text_field, others, reading):
         count += 1
         if isinstance(item, Rejected):
             bad += 1
@@ -68,17 +74,39 @@ def read_documents(
         warn(f"{place(path)}: the text of every record is empty.")
 
 
-def _documents(path: str, names: tuple[str, ...], others: Sequence[str]) -> Iterator[Document | Rejected]:
-    settled = False
-    for item in scan_records(path, names, one_column=not others):
+def scan_texts(
+    path: str, text_field: str | None, *, first: tuple[str, ...] = (), text_only: bool = False, reading: int = READING
+) -> Iterator[tuple[Record | Rejected, TextColumn]]:
+    """Every record, or why it is bad, with the file's column of text. That is named if there was a choice.
+
+    `first` are usual names of the caller's own.
+    """
+    names = text_names(text_field)
+    items = scan_records(path, names, text_only=text_only, reading=reading)
+    if text_field is None and reading > 1:
+        names = (*first, *names, *MORE_TEXT_FIELDS)
+    named = None
+    for item, column in with_text_column(items, names, by_name=reading == 1):
+        if column is not named:
+            named = column
+            say_once(choice_note("Documents", column.name, column.passed_over, "--text-field"))
+        yield item, column
+
+
+def name_text_columns(paths: Sequence[str], text_field: str | None, reading: int) -> None:
+    """For a job whose workers read where nobody hears them: tries local files, spread over `paths`."""
+    for path in filter(os.path.isfile, paths[:: len(paths) // _MOST_FILES_TRIED + 1] if text_field is None else ()):
+        with contextlib.suppress(GapsumError):  # The job reports it when it gets there.
+            next(scan_texts(path, None, text_only=True, reading=reading), None)
+
+
+def _documents(path: str, text_field: str | None, others: Sequence[str], reading: int) -> Iterator[Document | Rejected]:
+    for item, column in scan_texts(path, text_field, text_only=not others, reading=reading):
         if isinstance(item, Rejected):
             yield item
             continue
         try:
-            name = text_column(item.fields, names)
-            if not settled:  # A later record that lacks this column must not fall back on a lesser one.
-                names, settled = names[: names.index(name) + 1], True
-            text = as_text(item.fields[name], name)
+            text = text_in(item.fields, column.of(item.fields))
         except NoTextError as error:
             yield Rejected(path, item.line, str(error))
         else:

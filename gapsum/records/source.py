@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import IO
 
 from gapsum.records.compression import Chunks, chunks_of, decompressed, open_stored
-from gapsum.records.types import MAX_RECORD_BYTES, place
+from gapsum.records.types import MAX_RECORD_BYTES, READING, place
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
 
@@ -43,8 +43,9 @@ _NOT_WESTERN = re.compile(rb"[\x80-\x9f\xa1-\xff]{4}|[a-z][\x81-\x84\x86-\x8f]|[
 
 
 class Source:
-    def __init__(self, path: str, file: IO[bytes]) -> None:
+    def __init__(self, path: str, file: IO[bytes], reading: int) -> None:
         self.path = path
+        self.reading = reading
         self.file = file
         self.stored = Chunks(chunks_of(file))
         self._western: bool | None = None  # Whether lines that are not UTF-8 are Windows-1252; None until known.
@@ -104,9 +105,9 @@ class Source:
 
 
 @contextlib.contextmanager
-def open_source(path: str) -> Iterator[Source]:
+def open_source(path: str, reading: int = READING) -> Iterator[Source]:
     with open_stored(path) as file:
-        yield Source(path, file)
+        yield Source(path, file, reading)
 
 
 def with_line_feeds(chunks: Iterable[bytes], *, lone_returns: bool) -> Iterator[bytes]:

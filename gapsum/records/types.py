@@ -1,4 +1,4 @@
-"""What the reader hands out. `line` counts from 1 and is where a record begins; in Parquet it is the row."""
+"""What the reader hands out. `line` counts from 1 and is where a record begins; in a table without lines, the row."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +8,10 @@ from gapsum.runtime.errors import GapsumError
 STDIN = "-"
 MAX_RECORD_BYTES = 10_000_000
 TOO_LARGE = "the record is over 10 MB; divide it into smaller ones"
+# The edition of the rules by which files are read. Raise it when a readable file would give other records, and keep
+# the earlier rules: a job goes on with those that it began with. The first knew no mail, no tables in one JSON object
+# and no uneven rows, and chose a column by its name alone.
+READING = 2
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,10 @@ class Record:
     fields: dict[str, Any]  # Keys are stripped and case-folded.
     file: str
     line: int
+
+
+class Mail(Record):
+    """A message. That it lacks a body or a subject is no fault of the file."""
 
 
 @dataclass(frozen=True)

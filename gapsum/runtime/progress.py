@@ -13,6 +13,7 @@ _LOG_INTERVAL_SECONDS = 10.0
 
 
 _logs: list[IO[str]] = []
+_said: set[str] = set()
 
 
 def say(message: str) -> None:
@@ -21,6 +22,17 @@ def say(message: str) -> None:
     except OSError:  # A closed pipe or terminal is no reason to end a job.
         _silence()
     _log(message)
+
+
+def say_once(message: str) -> None:
+    """For what holds for many files or runs. An empty message is not said."""
+    if message and message not in _said:
+        _said.add(message)
+        say(message)
+
+
+def forget_said() -> None:
+    _said.clear()
 
 
 def _silence() -> None:

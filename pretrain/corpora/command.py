@@ -46,7 +46,7 @@ def _checked_job(settings: CorpusSettings) -> CorpusJob:
     values |= {name: (it and hashlib.sha256(repr(it).encode()).hexdigest()[:12]) or None for name, it in lists.items()}
     job = CorpusJob(folder, values, files, rules, settings.exclude)
     if not storage.exists(job.path(MANIFEST_FILE)):
-        _try_out(settings, files[0].path)
+        _try_out(settings, files[0].path, job.reading)
     return job
 
 
@@ -55,9 +55,9 @@ def _lasting_dataset(dataset: str) -> str:
     return name + equals + lasting_name(path)
 
 
-def _try_out(settings: CorpusSettings, path: str) -> None:
+def _try_out(settings: CorpusSettings, path: str, reading: int) -> None:
     """A wrong format, column or name shows at once, before Ray has taken its time to start."""
-    first = next((page for page in read_pages(path, settings.text_field) if isinstance(page, Page)), None)
+    first = next((page for page in read_pages(path, settings.text_field, reading) if isinstance(page, Page)), None)
     if first and isinstance(first.content, bytes):
         crawl_library("trafilatura")
     if first and settings.domains and not first.url:

@@ -108,7 +108,9 @@ class CorpusJob(ResumableJob):
             done = parts_done(group, self._done)
             if f"{name}.json" not in self._done or not done.issuperset(self._record(name)["parts"]):
                 end = storage.join(self.work, f"{name}.json")
-                readings.append(Reading(group, plan.paths(group), text_field, plan.batch_bytes, done, end))
+                readings.append(
+                    Reading(group, plan.paths(group), text_field, plan.batch_bytes, done, end, self.reading)
+                )
         with Progress("Cleaning", None, "pages") as progress:
             begun: set[str] = set()
             for name, record in self._run(readings):

@@ -180,11 +180,12 @@ class Reading:
     part_bytes: int
     done: frozenset[int]
     record_path: str
+    edition: int  # Of the reader's rules.
 
     def __iter__(self) -> Iterator[Clean]:
         parts: list[int] = []
         rejected: list[dict[str, Any]] = []
-        pages = accepted(lambda path: read_pages(path, self.text_field), self.paths, rejected)
+        pages = accepted(lambda path: read_pages(path, self.text_field, self.edition), self.paths, rejected)
         batches = batched(pages, lambda page: len(page.content), self.part_bytes, most=1 << _ROW_BITS)
         for part, batch in enumerate(batches, self.group << _PARTS_IN_GROUP_BITS):
             parts.append(part)

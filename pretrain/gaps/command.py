@@ -9,7 +9,7 @@ import numpy as np
 
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
-from gapsum.records import STDIN, CorpusFile, Record, find_files, place, read_records, text_of
+from gapsum.records import STDIN, CorpusFile, Record, Rejected, TextColumn, find_files, place, scan_texts, text_of
 from gapsum.records.columns import as_text
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json_lines
@@ -47,10 +47,14 @@ class Selection(TypedDict):
 
 def select(settings: SelectSettings) -> Iterator[Selection]:
     """One selection for each record, in order, made as the records are read."""
-    records = itertools.chain.from_iterable(read_records(file.path) for file in _check(settings))
+    records = itertools.chain.from_iterable(
+        scan_texts(file.path, settings.text_field, first=("sentences",)) for file in _check(settings)
+    )
     scorer = Scorer(settings.scorer) if settings.scorer else None
-    for number, record in enumerate(records):
-        sentences = _sentences_of(record, settings)
+    for number, (record, column) in enumerate(records):
+        if isinstance(record, Rejected):
+            raise record.error()
+        sentences = _sentences_of(record, column, settings)
         selected = select_gaps(
             sentences,
             scorer or settings.strategy,
@@ -87,10 +91,12 @@ def select_gaps(
     return sorted(order[: gap_count(len(sentences), ratio)].tolist())
 
 
-def _sentences_of(record: Record, settings: SelectSettings) -> list[str]:
+def _sentences_of(record: Record, column: TextColumn, settings: SelectSettings) -> list[str]:
     given = record.fields.get("sentences") if settings.text_field is None else None
     if given is None:
-        return split_sentences(text_of(record, settings.text_field), settings.language)
+        name = column.of(record.fields)
+        text = text_of(record, name if name in record.fields and name != "sentences" else settings.text_field)
+        return split_sentences(text, settings.language)
     if not isinstance(given, list) or not all(isinstance(sentence, str) for sentence in given):
         raise GapsumError(
             f"{place(record.file, record.line)}: `sentences` must be a list of strings. "

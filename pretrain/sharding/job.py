@@ -72,6 +72,7 @@ class ShardJob(ResumableJob):
                 **rest,
                 paths=plan.paths(rest["group"]),
                 text_field=self.settings["text_field"],
+                reading=self.reading,
                 held_out_interval=plan.held_out_interval,
             )
             for rest in self._unfinished(range(held_out_group))

@@ -1,12 +1,13 @@
 """What the readers do: turn input files into batches of text, one batch for each tar."""
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from cluster.ray_data.inputs import accepted
-from gapsum.records import read_documents
+from gapsum.records import READING, read_documents
 from gapsum.runtime.batching import batched
 from pretrain.sharding.journal import GroupRecord, Journal
 from pretrain.shards.manifest import Split
@@ -60,6 +61,7 @@ class FileSource(Source):
     paths: tuple[str, ...]
     text_field: str | None
     held_out_interval: int
+    reading: int = READING
 
     def _batches(self) -> Iterator[Batch]:
         record = GroupRecord([], [], [])
@@ -67,7 +69,8 @@ class FileSource(Source):
         self.journal.add_group(self.group, record)
 
     def _texts(self, record: GroupRecord) -> Iterator[bytes]:
-        for document in accepted(lambda path: read_documents(path, self.text_field), self.paths, record.rejected):
+        read = functools.partial(read_documents, text_field=self.text_field, reading=self.reading)
+        for document in accepted(read, self.paths, record.rejected):
             if document.text and not document.text.isspace():
                 text = document.text.encode()
                 if _hash(text) * self.held_out_interval < 1 << 64:

@@ -1,20 +1,19 @@
 """The table of formats, and the choice among them."""
 
 import functools
-import os
 from collections.abc import Callable, Iterator, Sequence
 
-from gapsum.io.services import is_http
-from gapsum.records.compression import COMPRESSED_SUFFIXES
+from gapsum.records.compression import COMPRESSED_SUFFIXES, format_suffix
 from gapsum.records.formats.csv import looks_like_table, read_table
 from gapsum.records.formats.json import looks_like_json, read_json
+from gapsum.records.formats.mail import looks_like_mail, read_mail
 from gapsum.records.formats.parquet import read_parquet
 from gapsum.records.formats.plain import read_plain
 from gapsum.records.formats.workbook import read_workbook
 from gapsum.records.source import HEAD_BYTES, Source
 from gapsum.records.types import Record, Rejected
 
-# The second argument names the columns of which the caller needs only the first that exists; empty for all.
+# The second argument names the columns that the caller looks for, in order of preference.
 Reader = Callable[[Source, Sequence[str]], Iterator[Record | Rejected]]
 
 _read_csv = functools.partial(read_table, separator=",")
@@ -29,16 +28,13 @@ BY_SUFFIX: dict[str, Reader] = {
     ".csv": _read_csv,
     ".tsv": _read_tsv,
     ".xlsx": read_workbook,
+    ".eml": read_mail,
+    ".mbox": read_mail,
+    ".mbx": read_mail,
     ".txt": read_plain,
     ".text": read_plain,
     ".md": read_plain,
 }
-
-
-def format_suffix(path: str) -> str:
-    """The suffix under any suffix of compression: ".jsonl" for "a.JSONL.gz"."""
-    stem, suffix = os.path.splitext((path.partition("?")[0] if is_http(path) else path).lower())
-    return os.path.splitext(stem)[1] if suffix in COMPRESSED_SUFFIXES else suffix
 
 
 def choose_reader(source: Source, wanted: Sequence[str]) -> Reader:
@@ -52,6 +48,10 @@ def choose_reader(source: Source, wanted: Sequence[str]) -> Reader:
     head = source.text.peek(HEAD_BYTES)
     if looks_like_json(head):
         return read_json
+    if source.reading == 1:
+        named = read_plain if named is read_mail else named
+    elif named is read_plain and looks_like_mail(head):
+        return read_mail
     if named is read_workbook:  # Some programs export a text table under this name.
         return _read_csv
-    return _read_tsv if named is read_plain and looks_like_table(head, wanted) else named
+    return _read_tsv if named is read_plain and looks_like_table(head, wanted, source.reading) else named

@@ -1,16 +1,18 @@
 """CSV and TSV."""
 
 import csv
+import itertools
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from gapsum.records.columns import TEXT_FIELDS, header_names
+from gapsum.records.columns import TEXT_FIELDS, USUAL_FIELDS, fields_of, fold
 from gapsum.records.compression import Chunks
-from gapsum.records.formats.csv_header import find_shape
+from gapsum.records.formats.csv_header import CsvShape, find_shape
 from gapsum.records.source import HEAD_BYTES, NOT_UTF8, Source, with_line_feeds
 from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Record, Rejected, place
 from gapsum.runtime.errors import GapsumError
-from gapsum.runtime.progress import warn
+from gapsum.runtime.progress import say, warn
 
 _BAD_QUOTE = 'a quote is out of place or never closed; put the cell in quotes, and write each quote inside it as ""'
 
@@ -19,25 +21,34 @@ class _TooLargeError(Exception):
     pass
 
 
-def looks_like_table(head: bytes, wanted: Sequence[str]) -> bool:
+def looks_like_table(head: bytes, wanted: Sequence[str], reading: int) -> bool:
+    """For a file whose name does not say so."""
     first_line = head[:1000].partition(b"\n")[0].decode(errors="replace").casefold()
     known = {*TEXT_FIELDS, *wanted}
-    if not any(name in first_line for name in known):
+    if not any(name in first_line for name in known | USUAL_FIELDS):
         return False
-    shape = find_shape(head, known, "\t")
-    return shape.named and shape.header_line == 1 and shape.width > 1 and shape.regularity > 0.8
+    shape = find_shape(head, known, "\t", reading)
+    if shape.header_line != 1 or shape.width < 2:
+        return False
+    if reading > 1:
+        is_header = all(re.fullmatch(r"\S*", name) for name in shape.names)
+        if is_header and shape.regularity and len((known | USUAL_FIELDS).intersection(shape.names)) > 1:
+            return True
+        if shape.separator != "\t" and f"{shape.separator} " in first_line:  # Prose, as in "Text, images, and video".
+            return False
+    return shape.named and shape.regularity > 0.8
 
 
 def read_table(source: Source, wanted: Sequence[str], *, separator: str) -> Iterator[Record | Rejected]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
-    shape = find_shape(source.text.peek(HEAD_BYTES), {*TEXT_FIELDS, *wanted}, separator)
+    shape = find_shape(source.text.peek(HEAD_BYTES), {*TEXT_FIELDS, *wanted}, separator, source.reading)
     if shape.titles:
         warn(f"{place(source.path)}: line {shape.header_line} is taken as the header; the lines above are left out.")
-    rows = _CsvRows(source, shape.separator, shape.header_line, shape.width)
     header: list[str] = []
     names: list[str] = []
-    padded_width = 0
-    for line, cells in rows:
+    least_width = padded_width = 0
+    has_short_rows = False
+    for line, cells in _CsvRows(source, shape):
         if isinstance(cells, str):
             if not header:
                 raise GapsumError(f"{place(source.path, line)}: {cells}.")
@@ -45,34 +56,40 @@ def read_table(source: Source, wanted: Sequence[str], *, separator: str) -> Iter
         elif cells == header or not any(cell.strip(" \t\n\xa0\x1a") for cell in cells):
             continue  # Joined files repeat their header.
         elif not header:
-            header, names = cells, header_names(cells, place(source.path, line))
+            header, names = cells, [""] * shape.row_names + [fold(cell) for cell in cells]
+            # Programs leave out the empty cells at the end of a row. One that ends before its text is broken.
+            needed = [names.index(name) + 1 for name in wanted or TEXT_FIELDS if name in names]
+            least_width = needed[0] if needed and source.reading > 1 and not shape.row_names else len(names)
         else:
             # Empty cells past the last column are harmless only as a habit: in one row they betray a shift.
             padded_width = padded_width or len(cells)
-            if len(cells) == len(names) or (len(names) < len(cells) == padded_width and not any(cells[len(names) :])):
-                fields = dict(zip(names, cells, strict=False))
-                fields.pop("", None)
-                yield Record(fields, source.path, line)
-            else:
+            is_padded = len(names) < len(cells) == padded_width and not any(cells[len(names) :])
+            if not least_width <= len(cells) <= len(names) and not is_padded:
                 yield Rejected(
                     source.path,
                     line,
-                    f"the header has {len(names)} cells and this row {len(cells)}; "
+                    f"the header has {len(header)} cells and this row {len(cells)}; "
                     f"a cell that holds {shape.separator!r} or a line break must be in quotes",
                 )
+                continue
+            if not has_short_rows and any(names[len(cells) :]):
+                has_short_rows = True
+                say(f"{place(source.path, line)}: rows that are shorter than the header end in empty cells.")
+            yield Record(fields_of(names, itertools.chain(cells, itertools.repeat(""))), source.path, line)
 
 
 class _CsvRows:
     """Yields each row's first line, with its cells or the reason why it has none."""
 
-    def __init__(self, source: Source, separator: str, first_line: int, width: int) -> None:
-        self._source, self._separator, self._width, self._line = source, separator, width, first_line
+    def __init__(self, source: Source, shape: CsvShape) -> None:
+        self._source, self._separator, self._width, self._line = source, shape.separator, shape.width, shape.header_line
+        self._is_from_r = shape.row_names  # R's write.table puts a backslash before a quote.
         self._stream = Chunks(with_line_feeds(source.text, lone_returns=True)).buffered()
         self._taken: list[bytes] = []  # The lines of the current row.
         self._returned: deque[bytes] = deque()  # Lines that a stray quote swallowed, to be read again.
         self._size = 0
         self._decoded = True
-        for _ in range(first_line - 1):
+        for _ in range(shape.header_line - 1):
             self._stream.readline(HEAD_BYTES)
 
     def __iter__(self) -> Iterator[tuple[int, list[str] | str]]:
@@ -109,7 +126,8 @@ class _CsvRows:
         text = self._source.decode(line)
         if text is None:
             self._decoded = False
-        return text or line.decode("latin-1")
+        text = text or line.decode("latin-1")
+        return text.replace('\\"', '""') if self._is_from_r else text
 
     def _is_row(self, line: bytes) -> bool:
         """Whether the line could be a whole row by itself."""

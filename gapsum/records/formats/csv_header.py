@@ -14,6 +14,7 @@ from gapsum.records.source import HEAD_BYTES
 _SEPARATORS = ",;\t|"
 _SAMPLE_ROWS = 40
 _DECLARED = re.compile(r'"?sep=([^"\r\n])"?[,;\t ]*\n', re.IGNORECASE)
+_ROW_NAME = re.compile(r"(\S+ ){0,2}\S{0,40}[^\s.!?。]")
 
 
 @dataclass(frozen=True)
@@ -26,18 +27,20 @@ class CsvShape:
     named: bool  # The header has a name that the caller knows.
     width: int
     regularity: float  # The share of sampled rows that are as wide as the header.
+    names: tuple[str, ...] = ()
+    row_names: bool = False  # As R writes them: each row begins with a cell that the header lacks.
 
 
-def find_shape(head: bytes, known: Collection[str], usual_separator: str) -> CsvShape:
+def find_shape(head: bytes, known: Collection[str], usual_separator: str, reading: int) -> CsvShape:
     text = re.sub("\r\n?", "\n", head.decode(errors="replace"))
     partial = len(head) == HEAD_BYTES
     if declared := _DECLARED.match(text):
-        return _shape("\n" + text[declared.end() :], partial, declared[1], known)
-    shapes = [_shape(text, partial, separator, known) for separator in dict.fromkeys(usual_separator + _SEPARATORS)]
+        return _shape("\n" + text[declared.end() :], partial, declared[1], known, reading)
+    shapes = [_shape(text, partial, it, known, reading) for it in dict.fromkeys(usual_separator + _SEPARATORS)]
     return max(shapes, key=lambda it: (it.named, it.width > 1, it.regularity > 0.7, -it.titles, it.regularity))
 
 
-def _shape(text: str, partial: bool, separator: str, known: Collection[str]) -> CsvShape:
+def _shape(text: str, partial: bool, separator: str, known: Collection[str], reading: int) -> CsvShape:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     rows: list[tuple[int, list[str]]] = []  # first line, cells
     after_gap = {1}
@@ -52,6 +55,9 @@ def _shape(text: str, partial: bool, separator: str, known: Collection[str]) -> 
         rows.pop()  # It may go on beyond the sample.
     if not rows:
         return CsvShape(separator, line, 0, False, 0, 0)
+    if reading > 1 and _has_row_names([cells for _, cells in rows], text, separator, known):
+        line, header = rows[0]
+        return CsvShape(separator, line, 0, any(it in known for it in header), len(header) + 1, 1, tuple(header), True)
     width = Counter(len(cells) for _, cells in rows).most_common(1)[0][0]
     full = [len(cells) == width and sum(map(bool, cells)) >= min(width, 2) for _, cells in rows]
     first_full = full.index(True) if any(full) else 0
@@ -67,4 +73,20 @@ def _shape(text: str, partial: bool, separator: str, known: Collection[str]) -> 
     index = named[0] if named else first_full
     line, header = rows[index]
     regularity = sum(len(cells) == len(header) for _, cells in rows[index:]) / len(rows[index:])
-    return CsvShape(separator, line, index, bool(named), len(header), regularity if rows[index + 1 :] else 0)
+    regularity = regularity if rows[index + 1 :] else 0
+    return CsvShape(separator, line, index, bool(named), len(header), regularity, tuple(header))
+
+
+def _has_row_names(rows: list[list[str]], text: str, separator: str, known: Collection[str]) -> bool:
+    """One cell too many in every row may also be a separator within a cell, or after the last."""
+    header, *below = rows
+    if not all(header) or any(len(cells) != len(header) + 1 for cells in below) or not any(it[-1] for it in below):
+        return False
+    names = [cells[0] for cells in below]
+    if len(set(names)) < len(names) or not all(map(_ROW_NAME.fullmatch, names)):
+        return False
+    if re.match(r'\s*".*"\n"', text):  # R quotes names, unless it is told not to.
+        return True
+    if all(map(str.isdigit, names)) and (len(header) > 1 or separator == "\t"):
+        return header[0] in known or all(cells[1].isdigit() for cells in below)
+    return separator == "\t" and header[0] in known and not any(" " in name for name in names)

@@ -1,23 +1,39 @@
-"""JSON Lines, JSON arrays, and pretty-printed objects."""
+"""JSON Lines, JSON arrays, pretty-printed objects, and a file that is one table."""
 
 import codecs
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import orjson
 
-from gapsum.records.columns import folded_keys
+from gapsum.records.columns import ID_FIELDS, USUAL_FIELDS, folded_keys
+from gapsum.records.compression import format_suffix
+from gapsum.records.formats.json_table import Rows, labelled_rows, listed_rows
 from gapsum.records.source import HEAD_BYTES, NOT_UTF8, Source
 from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Record, Rejected, place
 from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import say, warn
 
 _OPENS_RECORD = re.compile(rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|[^\n]*\n\{"[^"\n]*":[^\n]*\}\n\{"')
 _OPENS_PRETTY_OBJECT = re.compile(rb'\{([^\n]*[,\[{])?\s*\n\s*["}]')
 _OBJECT_LINE = re.compile(rb"^\{.*\}[ \t]*$", re.MULTILINE)
 _STRUCTURE = re.compile(rb'["\[\]{},]')
 _STRING_BODY = re.compile(rb'[^"\\\n]*(?:\\.[^"\\\n]*)*')
+_NEXT_OBJECT = re.compile(rb"\}[ \t]*\n\s*(\xef\xbb\xbf)?\{")
+_OPENS_TABLE = re.compile(rb'\s*\{\s*"[^"\n]*"\s*:\s*[\[{]')
+_MAX_TABLE_BYTES = 500_000_000
+
+
+class _Written(float):
+    """A number that prints as it stands in the file: the ids 2101.10 and 2101.1 are two."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
 
 
 def looks_like_json(head: bytes) -> bool:
@@ -25,33 +41,89 @@ def looks_like_json(head: bytes) -> bool:
 
 
 def read_json(source: Source, wanted: Sequence[str]) -> Iterator[Record | Rejected]:
-    head = source.text.peek(HEAD_BYTES).strip()
+    head, exact = source.text.peek(HEAD_BYTES).strip(), {*ID_FIELDS, *wanted}
     if head.startswith(b"["):
         # It may be the spoilt first line of JSON Lines; in an array only the last object can lack a comma.
         if len(_OBJECT_LINE.findall(head.rpartition(b"\n")[0])) < 2:
-            return _read_values(source, in_array=True)
+            return _read_values(source, exact, in_array=True)
+    elif source.reading > 1 and (rows := _table(source, wanted)) is not None:
+        return (_row(fields, source.path, number) for number, fields in enumerate(rows, 1))
     elif _OPENS_PRETTY_OBJECT.match(head):
-        return _read_values(source, in_array=False)
-    return _read_lines(source)
+        return _read_values(source, exact, in_array=False)
+    return _read_lines(source, exact)
 
 
-def _read_lines(source: Source) -> Iterator[Record | Rejected]:
+def _table(source: Source, wanted: Sequence[str]) -> Rows | None:
+    """The rows, if the file is one object that holds a table."""
+    value, known = _only_object(source), {*USUAL_FIELDS, *wanted}
+    if (rows := labelled_rows(value, known)) is not None:
+        return rows
+    suffix, where = format_suffix(source.path), place(source.path)
+    lists = [name for name, it in folded_keys(value).items() if name in known and isinstance(it, list) and len(it) > 1]
+    # A line of JSON Lines is a record, and a record has one id.
+    says_table = suffix == ".json" or (suffix not in (".jsonl", ".ndjson") and len(value) > 1)
+    if (says_table or any(name in ID_FIELDS for name in lists)) and (rows := listed_rows(value)) is not None:
+        if len(rows) > 1:
+            say(f"{where} has a list for each column, and is read as {len(rows):,} records. For one, put it in [ ].")
+        return rows
+    if len(lists) > 1:
+        warn(
+            f"{where} is read as one record. If '{lists[0]}' and '{lists[1]}' are columns, keep only lists "
+            "of one length in it, and name it .json."
+        )
+    return None
+
+
+def _only_object(source: Source) -> dict[str, Any]:
+    """Empty if the file is anything else. It is looked into and not used up."""
+    size = HEAD_BYTES
+    while not _NEXT_OBJECT.search(data := source.text.peek(size)):
+        if len(data) > MAX_RECORD_BYTES and not _OPENS_TABLE.match(data):
+            break
+        if len(data) > _MAX_TABLE_BYTES:
+            raise GapsumError(
+                f"{place(source.path)} is one JSON object of over 500 MB, which cannot be streamed. "
+                "Save it as JSON Lines (in pandas: orient='records', lines=True) or Parquet."
+            )
+        if len(data) < size:
+            try:
+                value = _parse_exactly(data)
+            except (ValueError, RecursionError):  # Reading it as records says what is wrong.
+                break
+            return value if isinstance(value, dict) else {}
+        size = min(4 * size, _MAX_TABLE_BYTES + 1)
+    return {}
+
+
+def _row(fields: dict[str, Any], path: str, number: int) -> Record | Rejected:
+    size = sum(len(value) for value in fields.values() if isinstance(value, str))
+    return Record(fields, path, number) if size <= MAX_RECORD_BYTES else Rejected(path, number, TOO_LARGE)
+
+
+def _read_lines(source: Source, exact: Collection[str]) -> Iterator[Record | Rejected]:
     for number, line in enumerate(source.raw_lines(), 1):
         if line is None:
             yield Rejected(source.path, number, TOO_LARGE)
         elif line.startswith(b"{") or line.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\x1a"):
-            yield _record(line, source.path, number)
+            yield _record(line, source.path, number, exact)
 
 
-def _read_values(source: Source, *, in_array: bool) -> Iterator[Record | Rejected]:
-    of_strings = re.match(rb'\s*\[\s*"', source.text.peek(HEAD_BYTES)) is not None
+def _read_values(source: Source, exact: Collection[str], *, in_array: bool) -> Iterator[Record | Rejected]:
+    path, of_strings = source.path, re.match(rb'\s*\[\s*"', source.text.peek(HEAD_BYTES)) is not None
     for line, data in _values(source, in_array):
-        yield Rejected(source.path, line, TOO_LARGE) if data is None else _record(data, source.path, line, of_strings)
+        yield Rejected(path, line, TOO_LARGE) if data is None else _record(data, path, line, exact, of_strings)
 
 
-def _record(data: bytes, path: str, line: int, of_strings: bool = False) -> Record | Rejected:
+def _record(data: bytes, path: str, line: int, exact: Collection[str], of_strings: bool = False) -> Record | Rejected:
+    """Numbers in the columns `exact` keep their digits."""
     try:
         value = _parse(data)
+        if isinstance(value, dict):
+            fields = folded_keys(value)
+            # orjson makes a float of an integer beyond 64 bits.
+            if float in map(type, fields.values()) and any(isinstance(fields.get(name), float) for name in exact):
+                fields = folded_keys(_parse_exactly(data))
+            return Record(fields, path, line)
     except UnicodeDecodeError:
         return Rejected(path, line, NOT_UTF8)
     except json.JSONDecodeError as error:
@@ -59,8 +131,8 @@ def _record(data: bytes, path: str, line: int, of_strings: bool = False) -> Reco
         return Rejected(path, line, f"the record is not valid JSON ({error.msg.removesuffix(' at')} at {where})")
     except (RecursionError, ValueError):
         return Rejected(path, line, "the record is nested too deeply or holds an endless number")
-    if isinstance(value, dict):
-        return Record(folded_keys(value), path, line)
+    if isinstance(value, list) and not of_strings:
+        return Rejected(path, line, "the record is a list, which names no columns (in pandas, use orient='records')")
     if of_strings and isinstance(value, str):
         return Record({"text": value}, path, line)
     return Rejected(path, line, 'the record is not a JSON object such as {"text": "..."}')
@@ -71,7 +143,11 @@ def _parse(data: bytes) -> Any:
         return orjson.loads(data)
     except orjson.JSONDecodeError:
         # Python writes NaN and lone surrogates, which orjson refuses.
-        return json.loads(data.decode("utf-8-sig").rstrip("\n"))
+        return _parse_exactly(data)
+
+
+def _parse_exactly(data: bytes) -> Any:
+    return json.loads(data.decode("utf-8-sig").rstrip("\n\x1a"), parse_float=_Written)
 
 
 class _Value:

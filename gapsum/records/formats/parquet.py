@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gapsum.records.columns import header_names
+from gapsum.records.columns import VAGUE_FIELDS, fold
 from gapsum.records.source import NOT_UTF8, Source
 from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Record, Rejected, place
 from gapsum.runtime.errors import GapsumError
@@ -24,8 +24,15 @@ def read_parquet(source: Source, wanted: Sequence[str]) -> Iterator[Record | Rej
             source.file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
         )
         stored_names = file.schema_arrow.names
-        columns = dict(zip(header_names(stored_names, place(path)), stored_names, strict=True))
-        columns = next(({name: columns[name]} for name in wanted if name in columns), columns)
+        columns = {fold(name): name for name in stored_names}
+        present = [name for name in wanted if name in columns]
+        if present and source.reading == 1:
+            columns = {present[0]: columns[present[0]]}
+        elif present and (len(wanted) == 1 or present[0] not in VAGUE_FIELDS):
+            columns = {name: columns[name] for name in present}
+        for name in columns:
+            if name and sum(fold(stored) == name for stored in stored_names) > 1:
+                raise GapsumError(f"{place(path)}: two columns are named '{name}'. Rename one of them.")
         number = 0
         for group in range(file.num_row_groups):  # A reader over all groups keeps memory from each.
             for batch in file.iter_batches(_BATCH_ROWS, [group], list(columns.values()), use_threads=False):

@@ -11,7 +11,7 @@ import zipfile
 from collections.abc import Collection, Iterator, Sequence
 from typing import IO, Any
 
-from gapsum.records.columns import TEXT_FIELDS, fold, header_names
+from gapsum.records.columns import TEXT_FIELDS, fields_of, fold
 from gapsum.records.source import Source
 from gapsum.records.types import Record, Rejected, place
 from gapsum.runtime.errors import GapsumError
@@ -48,12 +48,10 @@ def _records(book: Any, path: str, known: Collection[str]) -> Iterator[Record | 
         warn(f"{place(path)}: only the sheet '{sheet.title}' is read, and not {', '.join(others)}.")
     if header_line != heads[sheet][0][0]:
         warn(f"{place(path)}: row {header_line} is taken as the header; the rows above are left out.")
-    names = header_names((cell or "" for cell in header), place(path, header_line))
+    names = [fold(cell or "") for cell in header]
     for line, cells in _rows(sheet, path):
         if line > header_line and cells != header:
-            fields = dict(zip(names, itertools.chain(cells, itertools.repeat("")), strict=False))
-            fields.pop("", None)
-            yield Record(fields, path, line)
+            yield Record(fields_of(names, itertools.chain(cells, itertools.repeat(""))), path, line)
 
 
 def _as_header(row: SheetRow, known: Collection[str]) -> tuple[bool, bool]:

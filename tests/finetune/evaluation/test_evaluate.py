@@ -75,9 +75,6 @@ def test_every_source_gives_the_same_result(tmp_path, monkeypatch, capsys):
     [
         ({"prediction": "a", "summary": "a"}, "no column 'reference' .found: 'prediction', 'summary'"),
         ({"reference": "a"}, "no column 'prediction'"),
-        ({"prediction": "a", "reference": None}, "'reference' is empty"),
-        ({"prediction": "a", "reference": " "}, "'reference' is empty"),
-        ({"prediction": "a", "reference": []}, "'reference' is empty"),
         ({"prediction": {"text": "a"}, "reference": "a"}, "'prediction' is an object"),
     ],
 )
@@ -85,6 +82,29 @@ def test_a_bad_row_is_refused_with_its_line(tmp_path, row, message):
     file = write_jsonl(tmp_path / "rows.jsonl", [*system(1, 2), row])
     with pytest.raises(GapsumError, match=f"rows.jsonl, line 3: .*{message}"):
         evaluate(EvaluateSettings(file=file))
+
+
+@pytest.mark.parametrize("blank", [{}, {"reference": None}, {"reference": " "}, {"references": []}])
+def test_rows_without_a_reference_are_left_out_and_counted(tmp_path, capsys, blank):
+    rows = [{"prediction": "a"} | blank, *system(1, 2)]
+    assert evaluate(EvaluateSettings(file=write_jsonl(tmp_path / "a.jsonl", rows))) == score_rows(rows[1:])
+    assert "1 of 3 rows have no reference and are left out" in capsys.readouterr().err
+    with pytest.raises(GapsumError, match=r"b\.jsonl, line 1: .*'reference"):
+        evaluate(EvaluateSettings(file=write_jsonl(tmp_path / "b.jsonl", rows[:1])))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.json", '{"prediction": ["a b", "c d", "7"], "reference": ["c d", "a b", 7]}'),
+        ("a.json", '{"predictions": ["a b", "c d", 7], "references": [["c", "d"], ["a"], ["x", "7"]]}'),
+        ("a.csv", """prediction,references\na b,"['c', 'd']"\nc d,['a']\n7,"[""it's"" '7']"\n"""),
+    ],
+)
+def test_columns_numbers_and_lists_of_references(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    result = evaluate(EvaluateSettings(file=tmp_path / name))
+    assert (result["count"], result["rouge1"]) == (3, pytest.approx(100 / 3))
 
 
 def test_a_run_is_scored_in_its_own_language(tmp_path):

@@ -1,0 +1,152 @@
+"""E-mail, written by the standard library and as mail programs quote it."""
+
+import gzip
+import mailbox
+from email.message import EmailMessage
+
+import pytest
+
+from finetune.data.dataset import ColumnSettings, load_dataset, read_labelled
+from gapsum.records import find_files, read_documents
+
+TEXT = "The café opens on Monday.\n\nFrom then on it’s 5 € a cup."
+OWN = "Yes, that works."
+
+
+def message(text=TEXT, subject="Café opening", **content):
+    mail = EmailMessage()
+    mail["From"] = "Ann <ann@example.org>"
+    if subject:
+        mail["Subject"] = subject
+    mail.set_content(text, **content)
+    return mail
+
+
+def pairs(path):
+    return [(row.document, *row.references) for row in read_labelled(str(path), ColumnSettings())]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(mail, name="a.eml"):
+        (tmp_path / name).write_bytes(bytes(mail).replace(b"\n", b"\r\n"))
+        (pair,) = pairs(tmp_path / name)
+        return pair
+
+    return read
+
+
+@pytest.mark.parametrize("cte", ["8bit", "base64", "quoted-printable"])
+@pytest.mark.parametrize("charset", ["utf-8", "cp1252"])
+def test_encodings(read, charset, cte):
+    assert read(message(charset=charset, cte=cte)) == (TEXT, "Café opening")
+
+
+@pytest.mark.parametrize(
+    ("label", "text", "encoding"),
+    [
+        ("iso-8859-1", TEXT, "cp1252"),
+        ("us-ascii", TEXT, "utf-8"),
+        ("unknown-8bit", TEXT, "utf-8"),
+        ("koi8-r", "Привет, мир.", "koi8-r"),
+        ("iso-2022-jp", "会議は月曜日です。", "iso-2022-jp"),
+    ],
+)
+def test_charsets(read, label, text, encoding):
+    head = f"Subject: Grüße\nContent-Type: text/plain; charset={label}\n\n"
+    assert read(head.encode() + text.encode(encoding)) == (text, "Grüße")
+
+
+def test_alternatives_and_attachments(read):
+    mail = message()
+    mail.add_alternative("<p>Other words.</p>", subtype="html")
+    mail.add_attachment("Attached words.", filename="notes.txt")
+    mail.add_attachment(bytes(range(256)), maintype="image", subtype="png")
+    mail.add_attachment(message("An attached message."))
+    assert read(mail, "no-suffix") == (TEXT, "Café opening")
+
+
+def test_html_alone(read):
+    html = (
+        "<html><head><title>T</title><style>p {color: red}</style></head><body><![if !mso]><![endif]>"
+        "<p>The caf&eacute; <b>opens</b>\n on&nbsp;Monday.</p><div>One<br>Two</div><blockquote>A motto.</blockquote>"
+        '<div class="gmail_quote"><div>On Mon, Bob &lt;b@example.org&gt; wrote:<br></div>'
+        '<blockquote class="gmail_quote">Old<br>words<p>More</p></blockquote></div></body></html>'
+    )
+    assert read(message(html, subtype="html"))[0] == "The café opens on Monday.\n\nOne\nTwo\n\nA motto."
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"{OWN}\n\nOn Mon, 3 Jun 2024 at 10:00, Bob <b@example.org> wrote:\n> Old.\n>\n>> Older.\n",
+        f"{OWN}\n\nOn Mon, Jun 3, 2024 at 10:00 AM Bob Long <\nb@example.org> wrote:\n\n> Old.\n",
+        f"Bob wrote:\n> Old.\n\n{OWN}\n",
+        f"{OWN}\nAm 03.06.24 um 10:00 schrieb Bob:\n> Alt.\n",
+        f"{OWN}\n\nOn Monday, June 3, 2024, 10:00 AM, Bob wrote:\n\nOld.\n",
+        f"{OWN}\n\n -----Original Message-----\nFrom: Bob\nSent: Monday\n\nOld.\n",
+        f"{OWN}\n\n{'_' * 32}\nFrom: Bob <b@example.org>\nSent: Monday\nTo: Ann\nSubject: Plan\n\nOld.\n",
+        f"{OWN}\n\n*From:* Bob\n*Date:* Monday\n*Subject:* Plan\n\nOld.\n",
+        f"{OWN}\n\nVon: Bob\nGesendet: Montag\nAn: Ann\n\nAlt.\n",
+    ],
+)
+def test_quoted_replies_are_left_out(read, body):
+    assert read(message(body, "RE: [team] Fwd: AW: Re[2]: Plan: June")) == (OWN, "Plan: June")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "Here is what she wrote:\nCome at noon.",
+        "Growth was\n>5% in May.",
+        "Your train:\nFrom: Leeds\nTo: York\nDate: 3 June\n\nBring the ticket.",
+    ],
+)
+def test_own_words_that_look_like_quotes_stay(read, body):
+    assert read(message(body, "Report: May")) == (body, "Report: May")
+
+
+def test_answers_between_quotes_stay(read):
+    assert read(message("> When?\nAt noon.\n> Where?\nHere.\n"))[0] == "At noon.\n\nHere."
+
+
+@pytest.mark.parametrize(
+    "forwarded",
+    [
+        f"---------- Forwarded message ---------\nFrom: Bob\nDate: Monday\nSubject: Plan\nTo: Ann\n\n{OWN}",
+        f"Begin forwarded message:\n\n> From: Bob\n> Subject: Plan\n>\n> {OWN}",
+        f"From: Bob\nSent: Monday\nTo: Ann\n\n{OWN}\n\n-----Original Message-----\nFrom: Eve\n\nOld.",
+    ],
+)
+def test_what_is_forwarded_stays_without_its_headers(read, forwarded):
+    assert read(message(f"See below.\n\n{forwarded}", "FW: Plan")) == (f"See below.\n\n{OWN}", "Plan")
+
+
+@pytest.mark.parametrize(("delsp", "space"), [("no", " "), ("yes", "  ")])
+def test_flowed_lines_are_joined(read, delsp, space):
+    head = f"Content-Type: text/plain; format=flowed; delsp={delsp}\n\n"
+    assert read(f"{head}Yes,{space}\nthat{space}\nworks.\n> Old \n> words.\n".encode()) == (OWN,)
+
+
+def test_folders_of_messages_and_mailboxes(tmp_path):
+    box = mailbox.mbox(tmp_path / "Inbox")
+    for mail in (message(cte="8bit"), message(OWN, "Re: Plan")):
+        box.add(mail)
+    box.close()
+    (tmp_path / "b.mbox.gz").write_bytes(gzip.compress((tmp_path / "Inbox").read_bytes()))
+    (tmp_path / "c.eml").write_bytes(bytes(message()))
+    (tmp_path / "Makefile").write_text("all: one\n")
+    expected = [(TEXT, "Café opening"), (OWN, "Plan")] * 2 + [(TEXT, "Café opening")]
+    assert pairs(tmp_path) == expected
+    texts = [item.text for file in find_files([str(tmp_path)]) for item in read_documents(file.path)]
+    assert texts == [text for text, _ in expected]
+
+
+def test_training_leaves_out_messages_without_a_subject_or_words_of_their_own(tmp_path):
+    mails = {f"{n}": message(f"Text {n}.", f"Subject {n}") for n in range(9)} | {"Test results": message()}
+    for name, mail in (mails | {"x": message(subject=None), "y": message("> Old."), "z": message("")}).items():
+        (tmp_path / f"{name}.eml").write_bytes(bytes(mail))
+    dataset = load_dataset(str(tmp_path), ColumnSettings())
+    assert [len(split) for split in dataset.splits.values()] == [8, 1, 1]
+    assert "(no subject): 1 " in "".join(dataset.notes) and "(no text of their own): 2 " in "".join(dataset.notes)
+    assert len(pairs(tmp_path)) == 13

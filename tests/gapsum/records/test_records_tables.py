@@ -1,0 +1,210 @@
+"""Tables as pandas, R and people write them, and the choice of their columns."""
+
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from shards import make_shards
+
+from gapsum.cli import main
+from gapsum.records import MAX_RECORD_BYTES, read_documents
+from gapsum.runtime.errors import GapsumError
+from pretrain.sharding.job import ShardJob
+
+A, B = "The council met. It voted.", "Rain fell. The river rose."
+ROWS = [{"text": A, "summary": "x"}, {"text": B, "summary": "y"}]
+EXPECTED = [("1", A, "x"), ("2", B, "y")]
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    """The lines that a command prints for a file, and its standard error."""
+
+    def run(command, name, content, *flags, code=0):
+        (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content), encoding="utf-8")
+        assert main([*command.split(), str(tmp_path / name), *flags]) == code
+        out, err = capsys.readouterr()
+        return [json.loads(line) for line in out.splitlines()], err
+
+    return run
+
+
+@pytest.fixture
+def read(run):
+    def read(*file):
+        return [(row["id"], row["document"], row.get("reference")) for row in run("baseline lead", *file)[0]]
+
+    return read
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize(
+    "table",
+    [
+        {"text": [A, B], "summary": ["x", "y"]},
+        {"Text": {"0": A, "1": B}, "summary": {"1": "y", "0": "x"}},
+        {"0": ROWS[0], "1": ROWS[1]},
+        {"columns": ["text", "summary"], "index": [0, 1], "data": [[A, "x"], [B, "y"]]},
+        {"columns": ["text", "summary"], "data": [[A, "x"], [B, "y"]]},
+        {"schema": {"fields": [{"name": "text"}, {"name": "summary"}]}, "data": ROWS},
+    ],
+    ids=["lists", "columns", "index", "split", "split without index", "table"],
+)
+def test_every_orientation_of_json(read, table, indent):
+    assert read("a.json", json.dumps(table, indent=indent)) == EXPECTED
+
+
+def test_row_labels_are_ids(read):
+    expected = [("p", A, "x"), ("q", B, "y")]
+    assert read("a.json", {"p": ROWS[0], "q": ROWS[1]}) == expected
+    assert read("a.json", {"text": {"p": A, "q": B}, "summary": {"p": "x", "q": "y"}}) == expected
+
+
+def test_a_table_may_be_larger_than_a_record(tmp_path):
+    texts = ["x" * (MAX_RECORD_BYTES // 2)] * 3
+    (tmp_path / "a.json").write_text(json.dumps({"text": dict(enumerate(texts))}))
+    assert [len(item.text) for item in read_documents(str(tmp_path / "a.json"))] == list(map(len, texts))
+
+
+def test_one_record_with_lists_stays_one(run, read):
+    record = {"text": [A, B], "summary": ["x", "y"]}
+    for file in [("a.jsonl", record), ("a.json", [record]), ("a.json", {"id": 1} | record)]:
+        assert read(*file) == [("1", f"{A}\n{B}", ["x", "y"])]
+    assert "is read as one record" in run("baseline lead", "a.json", record | {"summary": ["x", "y", "z"]})[1]
+    assert [row["sentences"] for row in run("select", "a.json", {"sentences": [A, B]})[0]] == [[A, B]]
+
+
+@pytest.mark.parametrize("command", ["baseline lead", "select", "examples --splits train,test"])
+@pytest.mark.parametrize(
+    ("header", "other", "column"),
+    [
+        ("source,story,summary", "BBC", "story"),
+        ("source,Wortlaut,target", "The New York Times", "wortlaut"),
+        ("source,story,summary", "https://example.org/" + "long-" * 20, "story"),
+        ("description,full_text,summary", "Short blurb.", "full_text"),
+        ("description,dialogue,summary", "Short blurb.", "dialogue"),
+        ("document,text,summary", "minutes.pdf", "text"),
+        ("notes,source,target", "A remark that is much longer than the source that it is about.", "source"),
+        ("status,description,summary", "Closed for now", "description"),
+    ],
+)
+def test_the_real_text_is_taken_and_named_once(run, command, header, other, column):
+    rows, err = run(command, "a.csv", f"{header}\n{other},{A},x\n{other},{B},y\n")
+    assert sorted(row.get("document") or " ".join(row["sentences"]) for row in rows) == [B, A]
+    assert err.count(f"Documents are read from the column '{column}', not '{header.split(',')[0]}'") == 1
+
+
+def test_length_is_measured_in_any_script_and_format(tmp_path):
+    text = "市议会周一开会批准了修建新桥的计划。"
+    pyarrow.parquet.write_table(pyarrow.table({"description": ["Two words"], "正文": [text]}), tmp_path / "a.parquet")
+    assert [item.text for item in read_documents(str(tmp_path / "a.parquet"))] == [text]
+
+
+def test_nothing_is_said_without_a_choice(run):
+    assert run("baseline lead", "a.csv", f"id,title,text,summary\n1,Bridge,{A},x\n")[1] == ""
+    rows, err = run("baseline lead", "a.csv", f"source,story\nBBC,{A}\n", "--document-field", "source")
+    assert (rows[0]["document"], err) == ("BBC", "")
+    assert (
+        "Summaries are read from the column 'summary', not 'headline'"
+        in (run("baseline lead", "a.csv", f"text,headline,summary\n{A},x,y\n")[1])
+    )
+
+
+def test_a_publisher_is_no_document(run):
+    assert "--document-field" in run("baseline lead", "a.csv", f"source,abstract\nBBC,{A}\n", code=2)[1]
+
+
+@pytest.mark.parametrize(
+    "prose",
+    [
+        "Text, images, and video\nWe sell text, images, and video.\nCall today, or tomorrow, please.",
+        "Body, mind\nFirst, breathe.\nThen, rest.",
+        "Source; AP\nIt rained; it stopped.",
+    ],
+)
+def test_prose_with_commas_is_one_document(read, prose):
+    assert read("a.txt", prose) == [("1", prose, None)]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "txt"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"text,summary,notes\n{A},x,check\n{B},y\n",
+        f"text;summary;notes;more\n{A};x\n{B};y\n",
+        f"text, summary\n{A}, x\n{B}, y\n",
+        f'"text"\t"summary"\n"1"\t"{A}"\t"x"\n"2"\t"{B}"\t"y"\n',
+        f'"text","summary"\n"Mazda RX4","{A}","x"\n"Valiant","{B}","y"\n',
+        f"text\tsummary\n7\t{A}\tx\n3\t{B}\ty\n",
+        f'"","text","summary"\n"1","{A}","x"\n"2","{B}","y"\n',
+        f"text,summary,Note,Note\n{A},x,a,b\n{B},y,c,d\n",
+        f"id,text,id,text,summary\n1,{A},8,{A},x\n2,{B},9,,y\n",
+    ],
+    ids=["short", "all short", "spaces", "R", "R names", "R unquoted", "R csv", "twice", "joined"],
+)
+def test_uneven_tables(read, suffix, content):
+    assert read(f"a.{suffix}", content) == EXPECTED
+
+
+def test_r_escapes_quotes_with_a_backslash(read):
+    assert read("a.tsv", '"text"\n"1"\t"\\"Yes\\", he said."\n') == [("1", '"Yes", he said.', None)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (f"text,summary,Summary\n{A},x,y\n", "line 2: two columns are named 'summary'"),
+        (f"id,title,text\n1,a,{A}\n2,b\n", "line 3: the header has 3 cells and this row 2"),
+        ("text,summary\nWell,it rained.,x\nSo,it stopped.,y\n", "line 2: the header has 2 cells and this row 3"),
+    ],
+)
+def test_ambiguous_tables_are_refused(run, content, message):
+    assert message in run("baseline lead", "a.csv", content, code=2)[1]
+
+
+@pytest.mark.parametrize("number", ["123456789012345678901234", "-9223372036854775809", "2101.10", "12e3", "2024", "0"])
+def test_ids_and_summaries_keep_their_digits(read, number):
+    record = f'{{"id": {number}, "text": "{A}", "summary": {number}}}'
+    assert read("a.jsonl", f"{record}\n{record}\n") == [(number, A, number)] * 2
+    assert read("a.json", f'{{"id": [{number}], "text": ["{A}"], "summary": [{number}]}}') == [(number, A, number)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("a.csv", f"description,story\nBlurb.,{A}\n", ["Blurb."]),
+        ("a.json", json.dumps({"text": [A, B]}), [f"{A}\n{B}"]),
+        ("a.txt", "Text, images\nWe sell, cheaply\n", ["We sell"]),
+        ("a.eml", "From: a@b.org\nMessage-ID: <1>\n\nHello.", ["From: a@b.org\nMessage-ID: <1>\n\nHello."]),
+    ],
+)
+def test_the_first_edition_of_the_rules_is_kept(tmp_path, name, content, texts):
+    (tmp_path / name).write_text(content)
+    assert [item.text for item in read_documents(str(tmp_path / name), reading=1)] == texts
+
+
+@pytest.mark.parametrize(("is_older", "column"), [(False, "story"), (True, "description")])
+def test_a_job_goes_on_with_the_column_that_it_began_with(
+    tmp_path, small_tokenizer, monkeypatch, capsys, is_older, column
+):
+    def stop(job, run):
+        raise KeyboardInterrupt
+
+    corpus, record = tmp_path / "a.csv", tmp_path / "out" / ShardJob.RECORD_FILE
+    corpus.write_text(f"description,story\nBlurb.,{A}\n")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ShardJob, "_work", stop)
+        make_shards(corpus, small_tokenizer, tmp_path / "out")
+    if is_older:
+        record.write_text(json.dumps({k: v for k, v in json.loads(record.read_text()).items() if k != "reading"}))
+    go_on = make_shards(corpus, small_tokenizer, tmp_path / "out")
+    named = make_shards(corpus, small_tokenizer, tmp_path / "named", text_field=column)
+    assert go_on.counts == named.counts
+    assert ("as the earlier gapsum" in capsys.readouterr().err) == is_older
+
+
+def test_rows_without_names_get_a_remedy(tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps([[A, "x"]]))
+    with pytest.raises(GapsumError, match="orient='records'"):
+        list(read_documents(str(tmp_path / "a.json")))
