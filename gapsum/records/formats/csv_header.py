@@ -80,13 +80,14 @@ def _shape(text: str, partial: bool, separator: str, known: Collection[str], rea
 def _has_row_names(rows: list[list[str]], text: str, separator: str, known: Collection[str]) -> bool:
     """One cell too many in every row may also be a separator within a cell, or after the last."""
     header, *below = rows
-    if not all(header) or any(len(cells) != len(header) + 1 for cells in below) or not any(it[-1] for it in below):
+    count = sum(map(bool, header))
+    if not all(header[:count]) or any(len(it) != len(header) + 1 for it in below) or not any(it[count] for it in below):
         return False
     names = [cells[0] for cells in below]
     if len(set(names)) < len(names) or not all(map(_ROW_NAME.fullmatch, names)):
         return False
-    if re.match(r'\s*".*"\n"', text):  # R quotes names, unless it is told not to.
+    if re.match(r'\s*".*"[,;\t|]?\n"', text):  # R quotes names, unless it is told not to.
         return True
-    if all(map(str.isdigit, names)) and (len(header) > 1 or separator == "\t"):
+    if all(map(str.isdigit, names)) and (count > 1 or separator == "\t"):
         return header[0] in known or all(cells[1].isdigit() for cells in below)
     return separator == "\t" and header[0] in known and not any(" " in name for name in names)

@@ -102,6 +102,8 @@ def _body(part: Message, source: Source) -> str:
 
 
 def _decoded(part: Message, source: Source) -> str:
+    if transfer := part["content-transfer-encoding"]:  # With a space after it, base64 would be left as it is.
+        part.replace_header("content-transfer-encoding", str(transfer).strip())
     data = part.get_payload(decode=True)
     assert isinstance(data, bytes)
     try:

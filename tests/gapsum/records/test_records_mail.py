@@ -57,6 +57,10 @@ def test_charsets(read, label, text, encoding):
     assert read(head.encode() + text.encode(encoding)) == (text, "Grüße")
 
 
+def test_a_space_after_the_transfer_encoding(read):
+    assert read(bytes(message(cte="base64")).replace(b"base64", b"base64 "))[0] == TEXT
+
+
 def test_alternatives_and_attachments(read):
     mail = message()
     mail.add_alternative("<p>Other words.</p>", subtype="html")

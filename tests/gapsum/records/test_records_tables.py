@@ -136,7 +136,7 @@ def test_prose_with_commas_is_one_document(read, prose):
         f"text, summary\n{A}, x\n{B}, y\n",
         f'"text"\t"summary"\n"1"\t"{A}"\t"x"\n"2"\t"{B}"\t"y"\n',
         f'"text","summary"\n"Mazda RX4","{A}","x"\n"Valiant","{B}","y"\n',
-        f"text\tsummary\n7\t{A}\tx\n3\t{B}\ty\n",
+        f"text\tsummary\t\n7\t{A}\tx\t\n3\t{B}\ty\t\n",
         f'"","text","summary"\n"1","{A}","x"\n"2","{B}","y"\n',
         f"text,summary,Note,Note\n{A},x,a,b\n{B},y,c,d\n",
         f"id,text,id,text,summary\n1,{A},8,{A},x\n2,{B},9,,y\n",
