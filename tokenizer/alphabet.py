@@ -6,7 +6,8 @@ import string
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from sentencepiece import SentencePieceNormalizer
+
+from tokenizer.normalization import KEEPS_MEANING, normalizer_of
 
 # Always present, so that markup such as </s> is spelled out even if the corpus never has it.
 _ALWAYS = string.ascii_letters + string.digits + string.punctuation
@@ -21,7 +22,9 @@ _BATCH = 1000
 class Alphabet:
     def __init__(self, passages: Sequence[bytes], normalization: str) -> None:
         self._passages = passages
-        self._normalizer = SentencePieceNormalizer(rule_name=normalization)
+        self._normalizer = normalizer_of(normalization)
+        # Where signs such as ½ are not rewritten, ASCII must not fill the rare share of a small vocabulary.
+        self._beside_share = len(_ALWAYS) if normalization == KEEPS_MEANING else 0
         counts = np.zeros(0x110000, np.int64)
         for text in self._normalized():
             found = np.bincount(np.frombuffer(text.encode("utf-32-le"), np.uint32))
@@ -41,7 +44,7 @@ class Alphabet:
 
         SentencePiece's own `required_chars` and `character_coverage` cannot express that.
         """
-        kept = max(self.needed, int(vocab_size * _RARE_SHARE)) - len(_ALWAYS)
+        kept = max(self.needed, int(vocab_size * _RARE_SHARE) + self._beside_share) - len(_ALWAYS)
         dropped = re.compile(f"[{re.escape(_NEVER + self._others[kept:])}]")
         yield " ".join(_ALWAYS).encode() + b"\n"
         for text in self._normalized():

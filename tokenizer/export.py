@@ -3,6 +3,7 @@
 They describe a generic tokenizer. `PegasusTokenizer` would drop line breaks, and run a BPE vocabulary as Unigram.
 """
 
+import unicodedata
 from typing import Any
 
 import tokenizers
@@ -20,6 +21,10 @@ from tokenizer.ids import (
     UNKNOWN_PIECE,
     WORD_START,
 )
+from tokenizer.normalization import decompositions
+
+# Unassigned. Nothing is composed or reordered across it, and it ends a grapheme.
+_FENCE = "\ufff0"
 
 
 def tokenizer_config(max_length: int | None) -> dict[str, Any]:
@@ -50,7 +55,7 @@ def tokenizer_json(model: Any) -> str:
     result.normalizer = normalizers.Sequence(
         [
             normalizers.Replace("\n", LINE_BREAK_PIECE if has_line_break else " "),
-            *([normalizers.Precompiled(character_map)] if character_map else []),
+            *(_as_sentencepiece(character_map) if character_map else []),
             normalizers.Replace(Regex(" {2,}"), " "),
             normalizers.Strip(),
         ]
@@ -72,6 +77,24 @@ def tokenizer_json(model: Any) -> str:
         single=f"$A {end}", pair=f"$A $B {end}", special_tokens=[(end, EOS)]
     )
     return str(result.to_str())
+
+
+def _as_sentencepiece(character_map: bytes) -> list[normalizers.Normalizer]:
+    """`Precompiled` alone leaves Hangul and kana decomposed, and drops the mark after a character that it rewrites.
+
+    So NFC composes. SentencePiece composes only from a bare letter and reorders nothing, so other marks are fenced off.
+    """
+    composed = {it: parts for it, parts in decompositions().items() if unicodedata.is_normalized("NFC", it)}
+    marks = "".join(sorted({mark for parts in composed.values() for mark in parts[1:]}))
+    letters = "".join(it for it in composed if not "가" <= it <= "힣")
+    apart = rf"(?<=.)(?=[\p{{M}}\u200c\u200d])(?![{marks}])|(?<=[{letters}])(?=\p{{M}})"
+    return [
+        normalizers.Replace(Regex(apart), _FENCE),
+        normalizers.NFC(),
+        normalizers.Precompiled(character_map),
+        normalizers.NFC(),
+        normalizers.Replace(_FENCE, ""),
+    ]
 
 
 def _merges(ids: dict[str, int]) -> list[tuple[str, str]]:

@@ -17,6 +17,7 @@ from gapsum.runtime.progress import say, warn
 from gapsum.training.costs import Cost, Planned
 from tokenizer.files import MODEL_FILE, damaged
 from tokenizer.ids import OFFSET, UNKNOWN
+from tokenizer.normalization import KEEPS_MEANING, Rule
 from tokenizer.sample import sample_corpus
 from tokenizer.tokenizer import Tokenizer
 from tokenizer.vocabulary import LARGEST_VOCABULARY, SMALLEST_VOCABULARY, learn_vocabulary, text_size
@@ -46,8 +47,11 @@ class TokenizerSettings(Settings):
     )
     fit_vocab_size: bool = setting("where the corpus does not allow --vocab-size, take a size that it does", False)
     kind: Literal["unigram", "bpe"] = setting("the SentencePiece algorithm", "unigram")
-    normalization: Literal["nmt_nfkc", "nmt_nfkc_cf"] = setting(
-        "SentencePiece's rule; with nmt_nfkc_cf, capitals do not change the pieces", "nmt_nfkc", metavar="RULE"
+    normalization: Rule | None = setting(
+        "nmt_nfkc is SentencePiece's rule, which turns 10³ into 103; nmt_nfkc_cf also drops capitals "
+        "(default: nmt_nfc, which keeps both; for a trained folder, its own)",
+        None,
+        metavar="RULE",
     )
     # SentencePiece indexes the sample's characters with 32-bit integers.
     sample_mb: int = setting(
@@ -97,11 +101,11 @@ def _corpus_files(settings: TokenizerSettings) -> list[CorpusFile]:
     raise GapsumError(f"The corpus lies inside {settings.out}. Choose another --out.")
 
 
-def _identity(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> dict[str, Any]:
+def _identity(settings: TokenizerSettings, files: Sequence[CorpusFile], usual_rule: str) -> dict[str, Any]:
     listing = json.dumps([(file.path.rpartition("/")[2], file.size) for file in files])
     digest = hashlib.sha256(listing.encode()).hexdigest()[:12]
     corpus = f"{len(files):,} file(s) of {sum(file.size for file in files):,} bytes (listing {digest})"
-    return {"corpus": corpus} | deciding_values(settings)
+    return {"corpus": corpus} | deciding_values(settings) | {"normalization": settings.normalization or usual_rule}
 
 
 def _finished(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> TokenizerReport | None:
@@ -116,7 +120,7 @@ def _finished(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> Token
         report = formats.TOKENIZER_REPORT.load(TokenizerReport, record["report"])
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(settings.out, RECORD_FILE) from error
-    require_same(settings.out, stored, _identity(settings, files))
+    require_same(settings.out, stored, _identity(settings, files, stored["normalization"]))
     if MODEL_FILE not in names:
         return None
     if Tokenizer.load(settings.out).fingerprint != report.fingerprint:
@@ -139,7 +143,7 @@ def _train(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> Tokenize
             training,
             settings.vocab_size,
             settings.kind,
-            settings.normalization,
+            settings.normalization or KEEPS_MEANING,
             is_whole_corpus=sample.is_whole_corpus,
             fit=settings.fit_vocab_size,
         )
@@ -155,7 +159,7 @@ def _train(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> Tokenize
         **_measure(tokenizer, [passage.decode() for passage in measured]),
     )
     # The record claims the folder, and spiece.model, which is written last, marks it as finished.
-    record = {**formats.TOKENIZER.header, "settings": _identity(settings, files)}
+    record = {**formats.TOKENIZER.header, "settings": _identity(settings, files, KEEPS_MEANING)}
     record["report"] = formats.TOKENIZER_REPORT.dump(report)
     storage.write_json(storage.join(settings.out, RECORD_FILE), record)
     if sample.rejected:

@@ -16,6 +16,7 @@ from gapsum.runtime.progress import duration, say
 from tokenizer.alphabet import Alphabet
 from tokenizer.files import schema
 from tokenizer.ids import LINE_BREAK_PIECE
+from tokenizer.normalization import KEEPS_MEANING, normalizer_of
 
 SMALLEST_VOCABULARY = 1000
 LARGEST_VOCABULARY = 256_000
@@ -73,6 +74,8 @@ def learn_vocabulary(
     # wins wherever in a line the word stands, in SentencePiece and in transformers (which sums in float64).
     for piece in model.pieces:
         piece.score = round(piece.score / _SCORE_STEP) * _SCORE_STEP
+    rule = schema.NormalizerSpec.FromString(normalizer_of(normalization).serialized_normalizer_spec())
+    model.normalizer_spec.name, model.normalizer_spec.precompiled_charsmap = normalization, rule.precompiled_charsmap
     return bytes(model.SerializeToString())
 
 
@@ -93,7 +96,8 @@ def _trained(lines: Iterable[bytes], size: int, kind: str, normalization: str) -
         "unk_id": 2,
         "bos_id": -1,
         "user_defined_symbols": LINE_BREAK_PIECE,
-        "normalization_rule_name": normalization,
+        # The trainer knows only SentencePiece's rules, and its lines are normalized already.
+        "normalization_rule_name": "identity" if normalization == KEEPS_MEANING else normalization,
         "character_coverage": 1.0,
         "max_sentence_length": 1 << 20,  # Normalization can make a passage many times longer.
         "num_threads": _THREADS,

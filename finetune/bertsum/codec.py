@@ -78,7 +78,7 @@ class SentenceCodec(TransformersCodec):
                 sentences.append([])
             elif id < self.size:
                 sentences[-1].append(id)
-        text = "\n".join(self._backend.decode(sentence, skip_special_tokens=True) for sentence in sentences)
+        text = self._restored("\n".join(map(self.decode, sentences)), document)
         fold = self._backend.normalizer.normalize_str if self._backend.normalizer else str
         return plain_text(text, document, fold) if self._is_word_piece else text
 

@@ -1,6 +1,7 @@
 """Text to ids and back, for any model. A codec may be used from several threads."""
 
 import abc
+import functools
 import hashlib
 import json
 import os
@@ -10,15 +11,18 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from finetune.decoding.plain_text import with_capitals
+from finetune.decoding.lost_characters import UNKNOWN_MARK, with_lost_characters
+from finetune.decoding.plain_text import readable_part, with_capitals
+from finetune.decoding.special_tokens import language_codes, special_tokens
 from gapsum.io import storage
 from gapsum.model.family import family_of
 from gapsum.runtime.errors import GapsumError
-from tokenizer.ids import EOS, WORD_START
+from tokenizer.ids import EOS, UNKNOWN, WORD_START
 from tokenizer.tokenizer import Tokenizer
 
 # The last tokens of a text's beginning may differ from those of the whole text, so this many more are asked for.
 _SPARE_TOKENS = 64
+_ECHOES_KEPT = 50_000
 
 
 @dataclass(frozen=True)
@@ -30,12 +34,23 @@ class Encoded:
 class Codec(abc.ABC):
     fingerprint: str
     size: int
+    unknown: int | None  # The id of a character that the vocabulary lacks.
 
     def source(self, text: str, limit: int, prefix: str = "") -> Encoded:
         return _within(prefix + text, limit, self._source_ids)
 
     def target(self, text: str, limit: int) -> Encoded:
         return _within(text, limit, self._target_ids)
+
+    def is_under(self, text: str, tokens: int) -> bool:
+        """Special tokens do not count."""
+        limit = tokens + len(self.source("", _SPARE_TOKENS).ids)
+        encoded = self.source(text, limit)
+        return len(encoded.ids) < limit and not encoded.cut
+
+    def opening(self, model_type: str) -> dict[str, Any]:
+        """The fields of `Decoding` that the language decides, if the model has tokens for languages."""
+        return {}
 
     @abc.abstractmethod
     def _source_ids(self, text: str, limit: int) -> list[int]: ...
@@ -45,11 +60,22 @@ class Codec(abc.ABC):
 
     @abc.abstractmethod
     def decode(self, ids: Iterable[int]) -> str:
-        """The text, without special tokens."""
+        """The text, without special tokens. An unknown one is marked."""
 
     def summary(self, ids: Sequence[int], document: str) -> str:
         """What a model wrote about `document`, as text."""
-        return self.decode(ids)
+        return self._restored(self.decode(ids), document)
+
+    def _restored(self, text: str, document: str) -> str:
+        return with_lost_characters(text, readable_part(document), self._echo)
+
+    @functools.cached_property
+    def _echo(self) -> Callable[[str], str]:
+        @functools.lru_cache(_ECHOES_KEPT)
+        def echo(word: str) -> str:
+            return self.decode(self._source_ids(word, 4 * len(word) + _SPARE_TOKENS)).strip()
+
+        return echo
 
     @abc.abstractmethod
     def save(self, folder: str, max_length: int) -> None:
@@ -69,6 +95,8 @@ def _within(text: str, limit: int, ids_of: Callable[[str, int], list[int]]) -> E
 
 
 class _SentencePieceCodec(Codec):
+    unknown = UNKNOWN
+
     def __init__(self, folder: str) -> None:
         self._tokenizer = Tokenizer.load(folder)
         self.fingerprint, self.size = self._tokenizer.fingerprint, self._tokenizer.size
@@ -77,10 +105,10 @@ class _SentencePieceCodec(Codec):
         return [*self._tokenizer.encode(text.strip())[: limit - 1], EOS]
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._tokenizer.decode(ids)
+        return self._tokenizer.decode(ids).replace(f" {UNKNOWN_MARK} ", UNKNOWN_MARK)  # SentencePiece adds the spaces.
 
     def summary(self, ids: Sequence[int], document: str) -> str:
-        text = self.decode(ids)
+        text = super().summary(ids, document)
         return text if self._normalized("A") == "A" else with_capitals(text, document, self._normalized)
 
     def _normalized(self, text: str) -> str:
@@ -91,35 +119,56 @@ class _SentencePieceCodec(Codec):
 
 
 class TransformersCodec(Codec):
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, language: str | None = None) -> None:
         self._folder = folder
         self._tokenizer = _auto_tokenizer(folder)
-        self._lock = threading.Lock()  # Each call changes the tokenizer's truncation.
+        self._lock = threading.Lock()  # A call may switch the tokenizer between sources and targets.
         vocabulary = self._tokenizer.get_vocab()
         # Without its files, transformers makes a tokenizer that reads every word as unknown.
         if len(vocabulary.keys() - set(self._tokenizer.all_special_tokens)) < 8:
             raise GapsumError(f"{folder} holds no tokenizer. Save the model's tokenizer into that folder.")
         self.size = max(vocabulary.values()) + 1
         self.fingerprint = hashlib.sha256(json.dumps(sorted(vocabulary.items())).encode()).hexdigest()[:16]
+        self._source, self._target = special_tokens(self._tokenizer, language)
+        self.unknown = self._tokenizer.unk_token_id
+        special = {number for number, token in self._tokenizer.added_tokens_decoder.items() if token.special}
+        self._unwritten = special.union(self._tokenizer.all_special_ids, self._target.before, self._target.after)
+        if self.unknown in (self._tokenizer.eos_token_id, self._tokenizer.pad_token_id):  # As in GPT-2's.
+            self.unknown = None
+        self._unwritten -= {self.unknown}
 
     def _source_ids(self, text: str, limit: int) -> list[int]:
-        return self._ids(limit, text=text)
+        return self._source.around(self._ids(text=text), limit)
 
     def _target_ids(self, text: str, limit: int) -> list[int]:
-        return self._ids(limit, text_target=text)
+        return self._target.around(self._ids(text_target=text), limit)
 
-    def _ids(self, limit: int, **text: str) -> list[int]:
+    def _ids(self, **text: str) -> list[int]:
         with self._lock:
-            return self._tokenizer(**text, truncation=True, max_length=limit, split_special_tokens=True)["input_ids"]
+            return self._tokenizer(**text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
 
     def decode(self, ids: Iterable[int]) -> str:
+        ids, tokenizer = [it for it in ids if it < self.size and it not in self._unwritten], self._tokenizer
         with self._lock:
-            return self._tokenizer.decode([number for number in ids if number < self.size], skip_special_tokens=True)
+            if self.unknown not in ids:
+                return tokenizer.decode(ids)
+            pieces = [UNKNOWN_MARK if it == self.unknown else tokenizer.convert_ids_to_tokens(it) for it in ids]
+            text = tokenizer.convert_tokens_to_string(pieces)
+        return tokenizer.clean_up_tokenization(text) if tokenizer.clean_up_tokenization_spaces else text
+
+    def opening(self, model_type: str) -> dict[str, Any]:
+        if not language_codes(self._tokenizer):
+            return {}
+        # mBART's decoder starts from a target's last token: the language, or in mBART-50 the end token.
+        start = {"start_token": self._target.after[-1]} if model_type == "mbart" else {}
+        return start | {"forced_first": next(iter(self._target.before), None)}
 
     def save(self, folder: str, max_length: int) -> None:
+        names = ("src_lang", "tgt_lang") if language_codes(self._tokenizer) else ()
+        languages = {name: getattr(self._tokenizer, name) for name in names}
         with tempfile.TemporaryDirectory() as staged:
-            # A fresh one, since ours would save its last truncation.
-            _auto_tokenizer(self._folder, model_max_length=max_length).save_pretrained(staged)
+            # A fresh one, since a tokenizer saves the options that it was made with.
+            _auto_tokenizer(self._folder, model_max_length=max_length, **languages).save_pretrained(staged)
             for name in os.listdir(staged):
                 storage.copy_file(os.path.join(staged, name), storage.join(str(folder), name))
 
@@ -137,9 +186,9 @@ def _auto_tokenizer(folder: str, **options: Any) -> Any:
         raise GapsumError(f"The tokenizer in {folder} cannot be loaded: {reason}") from error
 
 
-def load_codec(folder: str) -> Codec:
-    """`folder` is a local model folder, or one made by `tokenizer train`."""
+def load_codec(folder: str, language: str | None = None) -> Codec:
+    """`folder` is a local model folder, or one made by `tokenizer train`. `language` is one that the user gave."""
     folder = os.fspath(folder)
     config = os.path.join(folder, "config.json")
     is_own = not os.path.exists(config) or family_of(storage.read_json(config)).has_own_vocabulary
-    return _SentencePieceCodec(folder) if is_own else TransformersCodec(folder)
+    return _SentencePieceCodec(folder) if is_own else TransformersCodec(folder, language)

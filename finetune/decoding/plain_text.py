@@ -17,6 +17,11 @@ _CONTRACTIONS = {"s", "t", "re", "ve", "ll", "d", "m"}
 _ELIDED = {"o", "O", "l", "L"}  # As in O'Brien.
 
 
+def readable_part(document: str) -> str:
+    """Tokenizers refuse a lone surrogate."""
+    return document[:_CHARACTERS_READ].encode(errors="replace").decode()
+
+
 def _is_function_word(unit: str) -> bool:
     """Single letters are more often initials."""
     return unit in STOP_WORDS and (len(unit) > 1 or unit == "a")
@@ -26,7 +31,7 @@ class _Usage:
     """How a document writes each word, and whether it puts a space between two."""
 
     def __init__(self, document: str, fold: Callable[[str], str]) -> None:
-        document = document[:_CHARACTERS_READ].encode(errors="replace").decode()
+        document = readable_part(document)
         found = list(_UNIT.finditer(document))
         folded = {unit: fold(unit).strip() for unit in {match[0] for match in found}}
         self.forms: defaultdict[str, Counter[str]] = defaultdict(Counter)

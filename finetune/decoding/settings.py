@@ -1,6 +1,7 @@
 """How a model's summaries are searched for: the flags, and the settings that are saved with a model. Needs no torch."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -17,12 +18,25 @@ DECODING_FILE = "decoding.json"
 
 # Settings that change what `generate` writes and that gapsum lacks, each with the value at which it does nothing.
 _NOT_HONOURED = {
-    **dict.fromkeys(("repetition_penalty", "encoder_repetition_penalty", "guidance_scale"), 1),
+    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale"), 1),
     **dict.fromkeys(("num_beam_groups", "num_return_sequences"), 1),
     **dict.fromkeys(("do_sample", "renormalize_logits", "encoder_no_repeat_ngram_size", "penalty_alpha"), 0),
-    **dict.fromkeys(("bad_words_ids", "force_words_ids", "suppress_tokens", "begin_suppress_tokens"), None),
     **dict.fromkeys(("sequence_bias", "exponential_decay_length_penalty", "forced_decoder_ids"), None),
-    **dict.fromkeys(("stop_strings", "max_time", "watermarking_config"), None),
+    **dict.fromkeys(("force_words_ids", "stop_strings", "max_time", "watermarking_config"), None),
+}
+# What `generate` calls the settings whose origin is told.
+_NAMES_IN_GENERATE = {
+    "target_tokens": {"max_new_tokens", "max_length"},
+    "min_tokens": {"min_new_tokens", "min_length"},
+    "beams": {"num_beams"},
+    "alpha": {"length_penalty"},
+    "length_penalty": {"length_penalty", "num_beams"},
+    "blocked_ngram": {"no_repeat_ngram_size"},
+    "prefix": {"prefix"},
+    "repetition_penalty": {"repetition_penalty"},
+    "banned": {"bad_words_ids"},
+    "suppressed": {"suppress_tokens"},
+    "suppressed_first": {"begin_suppress_tokens"},
 }
 
 
@@ -75,6 +89,8 @@ class Decoding:
     input_tokens: int = 512
     target_tokens: int = 256
     min_tokens: int = 0
+    # A minimum that the user did not set would force invented endings on documents under twice its length.
+    min_spares_short: bool = False
     beams: int = 1
     alpha: float = 0.8
     length_penalty: Literal["paper", "transformers"] = "paper"
@@ -89,18 +105,29 @@ class Decoding:
     pad_token: int | None = 0
     forced_first: int | None = None
     forced_last: int | None = None
+    repetition_penalty: float = 1.0
+    # Runs of tokens that are never written, single ones, and those that do not open a summary.
+    banned: tuple[tuple[int, ...], ...] = ()
+    suppressed: tuple[int, ...] = ()
+    suppressed_first: tuple[int, ...] = ()
     # Settings in the model's files that gapsum does not follow, for a warning. They are not saved.
     ignored: tuple[str, ...] = field(default=(), compare=False)
+    # By field, where its value came from, unless it is a default. Not saved either.
+    origins: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
-        for name in ("end_tokens", "ignored"):  # JSON gives lists.
+        for name in ("end_tokens", "ignored", "suppressed", "suppressed_first"):  # JSON gives lists.
             object.__setattr__(self, name, tuple(getattr(self, name)))
+        object.__setattr__(self, "banned", tuple(map(tuple, self.banned)))
         if self.length_penalty == "paper":  # Its search has no shortcuts.
             object.__setattr__(self, "early_stopping", "never")
 
     @property
     def block_trigrams(self) -> bool:
         return self.blocked_ngram == 3
+
+    def taking(self, origin: str, /, **values: Any) -> Self:
+        return dataclasses.replace(self, **values, origins={**self.origins, **dict.fromkeys(values, origin)})
 
     def warn_of_ignored(self, model: object) -> None:
         if self.ignored:
@@ -113,17 +140,25 @@ class Decoding:
         try:
             decoding = cls._of_saved(path) if os.path.exists(path) else cls._of_transformers(folder)
             DecodingSettings(**{f.name: getattr(decoding, f.name) for f in dataclasses.fields(DecodingSettings)})
+            decoding._check_penalties(_given(folder, "config.json").get("vocab_size", math.inf))
         except (GapsumError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise GapsumError(f"The decoding settings in {folder} cannot be used: {error}") from error
         return decoding
+
+    def _check_penalties(self, rows: float) -> None:
+        if not self.repetition_penalty > 0:
+            raise ValueError(f"repetition_penalty must be above 0, not {self.repetition_penalty}.")
+        if not all(word and all(type(it) is int and 0 <= it < rows for it in word) for word in self.banned):
+            raise ValueError("each banned word (bad_words_ids) must be a list of the model's token ids.")
+        if not all(type(it) is int for it in self.suppressed + self.suppressed_first):
+            raise ValueError("suppressed tokens must be token ids.")
 
     @classmethod
     def _of_saved(cls, path: str) -> Self:
         """Users may edit the file, so a key that is left out has its default, and a misspelt one is refused."""
         stored, names = formats.DECODING.read(path), formats.DECODING_VALUES.attributes
-        return cls(
-            **{names.get(key, key): value for key, value in stored.items() if key not in formats.DECODING.header}
-        )
+        values = {names.get(key, key): value for key, value in stored.items() if key not in formats.DECODING.header}
+        return cls().taking(DECODING_FILE, **values)
 
     @classmethod
     def _of_transformers(cls, folder: str) -> Self:
@@ -139,12 +174,19 @@ class Decoding:
             raise ValueError("they lack decoder_start_token_id or eos_token_id. Add them to generation_config.json.")
         inputs, targets = _positions(config)
         usual = _given(folder, "tokenizer_config.json").get("model_max_length", 1e30)  # Huge where it is not known.
+        input_origin = "tokenizer_config.json" if usual < 1e6 and usual <= (inputs or usual) else "config.json"
         usual = int(usual) if usual < 1e6 else inputs or config.get("n_positions", 512)
         most = own.get("max_new_tokens", own.get("max_length", 129) - 1)
+        origins = {"input_tokens": input_origin} | {
+            name: "generation_config.json" if keys & generation.keys() else "config.json"
+            for name, keys in _NAMES_IN_GENERATE.items()
+            if keys & own.keys()
+        }
         decoding = cls(
             input_tokens=min(usual, inputs or usual),
             target_tokens=min(most, targets or most),
             min_tokens=own.get("min_new_tokens", max(own.get("min_length", 0) - 1, 0)),
+            min_spares_short=True,
             beams=own.get("num_beams", 1),
             blocked_ngram=own.get("no_repeat_ngram_size", 0),
             prefix=own.get("prefix", ""),
@@ -153,6 +195,11 @@ class Decoding:
             pad_token=own.get("pad_token_id"),
             forced_first=own.get("forced_bos_token_id"),
             forced_last=_several(own.get("forced_eos_token_id"))[0],
+            repetition_penalty=own.get("repetition_penalty", 1.0),
+            banned=own.get("bad_words_ids", ()),
+            suppressed=own.get("suppress_tokens", ()),
+            suppressed_first=own.get("begin_suppress_tokens", ()),
+            origins=origins,
             ignored=tuple(key for key, neutral in _NOT_HONOURED.items() if own.get(key) and own[key] != neutral),
         )
         if is_own and "num_beams" not in own and "length_penalty" not in own:
@@ -168,9 +215,11 @@ class Decoding:
         most = given.get("target_tokens", self.target_tokens)
         if settings.min_tokens is not None and settings.min_tokens >= most:
             raise GapsumError(f"--min-tokens ({settings.min_tokens}) must be below --target-tokens ({most}).")
+        if settings.min_tokens is not None:
+            given["min_spares_short"] = False
         if settings.target_tokens is not None and self.min_tokens >= most:
             given.setdefault("min_tokens", 0)  # Otherwise every summary would break off in mid-sentence.
-        return dataclasses.replace(self, **given)
+        return self.taking("flags", **given)
 
     def require_positions(self, config: Mapping[str, Any], source: str) -> None:
         """Refuse limits that the model has no positions for."""
@@ -192,6 +241,10 @@ class Decoding:
             "max_length": self.target_tokens + 1,
             "min_length": self.min_tokens + 1 if self.min_tokens else 0,
             "no_repeat_ngram_size": self.blocked_ngram,
+            "repetition_penalty": None if self.repetition_penalty == 1 else float(self.repetition_penalty),
+            "bad_words_ids": list(map(list, self.banned)) or None,
+            "suppress_tokens": list(self.suppressed) or None,
+            "begin_suppress_tokens": list(self.suppressed_first) or None,
             "num_beams": self.beams,
             **({"length_penalty": self.alpha, "early_stopping": self.early_stopping} if self.beams > 1 else {}),
         }

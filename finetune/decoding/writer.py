@@ -1,6 +1,7 @@
 """Summarizes a stream of documents: batched by length, given back in order."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,9 +12,11 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from finetune.decoding.codec import Codec
+from finetune.decoding.lost_characters import UNKNOWN_MARK
 from finetune.decoding.settings import Decoding
 from finetune.decoding.windows import windows_of
 from gapsum.model.search.beams import Search, best_outputs
+from gapsum.model.search.processors import logits_processors
 from gapsum.model.spec import Network
 from gapsum.runtime.batching import batched
 from gapsum.runtime.errors import JobFailedError
@@ -28,6 +31,8 @@ _READ_AHEAD_CHARACTERS = 64_000_000
 _MOST_ROWS = {"cpu": 64, "cuda": 1024}
 # A further stage is worth its time only if the one before shortened the text to this share.
 _LEAST_SHRINKING = 0.8
+# The mark for an unknown character is a question mark, and would end a sentence. No text has this noncharacter.
+_MARK_WHILE_SPLITTING = "\ufdd0"
 
 
 @dataclass(frozen=True)
@@ -47,15 +52,16 @@ def write_summaries(
 
 def as_lines(text: str, language: str) -> str:
     """One sentence a line. Some tokenizers give PEGASUS's line break as text."""
-    sentences = split_sentences(text.replace(LINE_BREAK_PIECE, "\n"), language)
-    return "\n".join(" ".join(sentence.split()) for sentence in sentences)
+    text = text.replace(LINE_BREAK_PIECE, "\n").replace(UNKNOWN_MARK, _MARK_WHILE_SPLITTING)
+    lines = "\n".join(" ".join(sentence.split()) for sentence in split_sentences(text, language))
+    return lines.replace(_MARK_WHILE_SPLITTING, UNKNOWN_MARK)
 
 
 def read_ahead(documents: Iterable[str], model: nn.Module) -> Iterator[list[str]]:
     return batched(documents, len, _READ_AHEAD_CHARACTERS, _READ_AHEAD[next(model.parameters()).device.type])
 
 
-def search_of(decoding: Decoding) -> Search:
+def search_of(decoding: Decoding, device: torch.device) -> Search:
     return Search(
         start_token=decoding.start_token,
         end_tokens=decoding.end_tokens,
@@ -68,6 +74,15 @@ def search_of(decoding: Decoding) -> Search:
         blocked_ngram=decoding.blocked_ngram,
         forced_first=decoding.forced_first,
         forced_last=decoding.forced_last,
+        processors=logits_processors(
+            repetition_penalty=decoding.repetition_penalty,
+            banned=decoding.banned,
+            suppressed=decoding.suppressed,
+            suppressed_first=decoding.suppressed_first,
+            end_tokens=decoding.end_tokens,
+            first_is_forced=decoding.forced_first is not None,
+            device=device,
+        ),
     )
 
 
@@ -76,6 +91,7 @@ class _Writer:
         self._model, self._codec, self._decoding = model, codec, decoding
         weights = next(model.parameters())
         self.device = weights.device
+        self._search = search_of(decoding, self.device)
         if self.device.type == "cuda":
             self._spare_bytes = torch.cuda.get_device_properties(self.device).total_memory // 4
         else:
@@ -107,7 +123,8 @@ class _Writer:
             for index, document in enumerate(documents)
             if document and not document.isspace()
         }
-        batches = self._batches({index: len(source.ids) for index, source in sources.items()})
+        minimums = {index: self._minimum(documents[index]) for index in sources}
+        batches = self._batches({index: len(source.ids) for index, source in sources.items()}, minimums)
         batch_of = {index: batch for batch in batches for index in batch}
         outputs: dict[int, list[int]] = {}
         for index in range(len(documents)):
@@ -116,31 +133,37 @@ class _Writer:
                 continue
             if index not in outputs:
                 batch = batch_of[index]
-                outputs.update(zip(batch, self._outputs([sources[member].ids for member in batch]), strict=True))
+                search = dataclasses.replace(self._search, least_tokens=minimums[index])
+                written = self._outputs([sources[member].ids for member in batch], search)
+                outputs.update(zip(batch, written, strict=True))
             text = codec.summary(outputs.pop(index), documents[index])
             yield Summary(as_lines(text, decoding.language), sources[index].cut)
 
-    def _batches(self, lengths: dict[int, int]) -> list[list[int]]:
+    def _minimum(self, document: str) -> int:
+        least = self._decoding.min_tokens
+        return 0 if least and self._decoding.min_spares_short and self._codec.is_under(document, 2 * least) else least
+
+    def _batches(self, lengths: dict[int, int], minimums: dict[int, int]) -> list[list[int]]:
         beams = self._decoding.beams
         each_beam = self._decoding.target_tokens * self._token_bytes + 8 * self._codec.size
         batches: list[list[int]] = []
         most = 0
-        for index in sorted(lengths, key=lambda index: -lengths[index]):
-            if not batches or len(batches[-1]) >= most:
+        for index in sorted(lengths, key=lambda index: (-minimums[index], -lengths[index])):
+            if not batches or len(batches[-1]) >= most or minimums[index] != minimums[batches[-1][0]]:
                 batches.append([])
                 fitting = self._spare_bytes // (lengths[index] * self._token_bytes + beams * each_beam)
                 most = min(fitting, _MOST_ROWS[self.device.type] // beams)
             batches[-1].append(index)
         return batches
 
-    def _outputs(self, sources: Sequence[list[int]]) -> list[list[int]]:
+    def _outputs(self, sources: Sequence[list[int]], search: Search) -> list[list[int]]:
         with contextlib.suppress(torch.OutOfMemoryError), decoding_mode(self._model):
-            return best_outputs(self._model.steps(sources), len(sources), search_of(self._decoding))
+            return best_outputs(self._model.steps(sources), len(sources), search)
         if len(sources) == 1:
             raise JobFailedError("The GPU has too little memory for one document. Lower --beams or --input-tokens.")
         self._spare_bytes //= 2
         half = len(sources) // 2
-        return self._outputs(sources[:half]) + self._outputs(sources[half:])
+        return self._outputs(sources[:half], search) + self._outputs(sources[half:], search)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """A model that is ready to summarize. torch is imported only when one is made."""
 
+import dataclasses
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,12 +10,14 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from finetune.bertsum.codec import SentenceCodec
 from finetune.bertsum.design import Design
 from finetune.decoding.codec import load_codec
+from finetune.decoding.lost_characters import UNKNOWN_MARK
+from finetune.decoding.origins import origins_line
 from finetune.decoding.settings import Decoding, DecodingSettings
 from gapsum.commands.settings import setting
 from gapsum.io.model_source import local_folder, read_config
 from gapsum.model.family import family_of
 from gapsum.runtime.errors import GapsumError
-from gapsum.runtime.progress import warn
+from gapsum.runtime.progress import say, warn
 
 if TYPE_CHECKING:
     from finetune.decoding.writer import Summary
@@ -40,15 +43,18 @@ class Summarizer:
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self._settings = SummarizerSettings._from_values(settings | {"model": model})
         config, self._decoding = checked_model(self._settings)
-        self._decoding.warn_of_ignored(model)
         folder = local_folder(self._settings.model, weights=True)
         self._design = Design.of_config(config, self._settings.model)
         self._codec, self._model = _loaded(folder, config, self._decoding, self._settings)
+        if self._settings.language:
+            self._decoding = dataclasses.replace(self._decoding, **self._codec.opening(config["model_type"]))
         self._lock = threading.RLock()
         rows = config.get("vocab_size", self._codec.size)
         # Other kinds may have special tokens beyond their rows, as bart-large-cnn has <mask>.
         if family_of(config).has_own_vocabulary and self._codec.size > rows:
             raise GapsumError(f"The tokenizer in {model} has {self._codec.size:,} ids, but its model only {rows:,}.")
+        say(origins_line(self._decoding, bool(self._design and self._design.extracts)))
+        self._decoding.warn_of_ignored(model)
 
     @overload
     def __call__(self, documents: str) -> str: ...  # type: ignore[overload-overlap]
@@ -75,15 +81,17 @@ class Summarizer:
         else:
             two_stage = self._settings.two_stage
             summaries = write_summaries(self._model, self._codec, self._decoding, texts, two_stage=two_stage)
-        count = cut = 0
+        count = cut = marked = 0
         while True:
             with self._lock:  # Decoding puts hooks on the model, so threads take turns.
                 summary = next(summaries, None)
             if summary is None:
                 break
-            count, cut = count + 1, cut + summary.cut
+            count, cut, marked = count + 1, cut + summary.cut, marked + (UNKNOWN_MARK in summary.text)
             yield summary
         self._report_cutting(cut, count)
+        if marked:
+            warn(f"{marked:,} of {count:,} summaries have {UNKNOWN_MARK} for a character that the vocabulary lacks.")
 
     def _report_cutting(self, cut: int, count: int) -> None:
         if not cut:
@@ -131,7 +139,7 @@ def _loaded(
     import torch
 
     design = Design.of_config(config, settings.model)
-    codec: Any = SentenceCodec(folder, decoding.language) if design else load_codec(folder)
+    codec: Any = SentenceCodec(folder, decoding.language) if design else load_codec(folder, settings.language)
     model: torch.nn.Module
     if design:
         from finetune.bertsum.models import load_bertsum

@@ -1,6 +1,5 @@
 """What a run starts from: the kind of model, its shape, its vocabulary and its decoding. Needs no torch."""
 
-import dataclasses
 import json
 import os
 import tempfile
@@ -10,7 +9,9 @@ from finetune.bertsum.codec import SentenceCodec
 from finetune.bertsum.presets import decoding_values
 from finetune.data.catalog import known_of
 from finetune.data.dataset import Dataset, subset
-from finetune.decoding.settings import Decoding
+from finetune.decoding.codec import load_codec
+from finetune.decoding.origins import DEFAULTS
+from finetune.decoding.settings import DECODING_FILE, Decoding
 from finetune.training.bertsum_start import planned_design, planned_encoder, start_design, vocabulary_source
 from finetune.training.presets import INPUT_TOKENS, TARGET_TOKENS
 from finetune.training.settings import FinetuneSettings
@@ -29,10 +30,14 @@ _OWN_VOCABULARY_BYTES = 50_000_000
 def plan_start(settings: FinetuneSettings) -> dict[str, Any]:
     """As JSON: `decoding`, and the `architecture` of --init if it has one. Raises if the start cannot work."""
     if settings.system != "seq2seq":
-        values, earlier = decoding_values(known_of(settings.dataset)), start_design(settings)
+        earlier = start_design(settings)
+        decoding = Decoding(min_spares_short=True).taking(
+            "BERTSUM's preset", **decoding_values(known_of(settings.dataset))
+        )
         if earlier and settings.init:
-            values["language"] = Decoding.of_model(local_folder(settings.init, weights=False)).language
-        decoding = Decoding(**values).overridden(settings)
+            language = Decoding.of_model(local_folder(settings.init, weights=False)).language
+            decoding = decoding.taking(DECODING_FILE, language=language)
+        decoding = decoding.overridden(settings)
         design = formats.BERTSUM_DESIGN.dump(planned_design(settings, decoding.input_tokens, earlier))
         encoder = planned_encoder(settings)
         return _start("bertsum", decoding, design=design, encoder=encoder)
@@ -59,7 +64,7 @@ def plan_start(settings: FinetuneSettings) -> dict[str, Any]:
 
 
 def _start(kind: str, decoding: Decoding, **parts: Any) -> dict[str, Any]:
-    return {"kind": kind, "decoding": formats.DECODING_VALUES.dump(decoding), **parts}
+    return {"kind": kind, "decoding": formats.DECODING_VALUES.dump(decoding), "origins": decoding.origins, **parts}
 
 
 def _decoding(own: Decoding, settings: FinetuneSettings, positions: int | None) -> Decoding:
@@ -71,7 +76,8 @@ def _decoding(own: Decoding, settings: FinetuneSettings, positions: int | None) 
         values |= {"beams": 8, "alpha": known.alpha, "length_penalty": "paper", "early_stopping": "never"}
     if positions:
         values |= {name: min(values[name], positions) for name in ("input_tokens", "target_tokens")}
-    return dataclasses.replace(own, **values).overridden(settings)
+    origin = f"the preset of {known.name}" if known else DEFAULTS
+    return own.taking(origin, min_spares_short=False, **values).overridden(settings)
 
 
 def keep_start(settings: FinetuneSettings, splits: Splits, run: RunFolder) -> None:
@@ -93,6 +99,11 @@ def keep_start(settings: FinetuneSettings, splits: Splits, run: RunFolder) -> No
             )
             limits = start["decoding"]["input_tokens"], start["decoding"]["target_tokens"]
             start["architecture"] = formats.ARCHITECTURE.dump(shape.with_positions(*limits))
+        elif settings.init:
+            folder = local_folder(settings.init, weights=False)
+            model_type = read_config(folder, settings.init)["model_type"]
+            start["decoding"] |= load_codec(folder, settings.language).opening(model_type)
+            start["language"] = settings.language  # A run that lacks this keeps its tokenizer's language token.
         return start
 
     run.derived("start", derive)

@@ -1,10 +1,14 @@
 """Fine-tuning as a task of the training loop."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
 
+from finetune.decoding.lost_characters import UNKNOWN_MARK
+from finetune.decoding.origins import origins_line
+from finetune.decoding.settings import Decoding
 from finetune.evaluation.command import rouge_of
 from finetune.evaluation.scoring import ScoringRules
 from finetune.training.settings import FinetuneSettings
@@ -12,9 +16,10 @@ from finetune.training.splits import Splits
 from finetune.training.systems.base import System
 from finetune.training.systems.seq2seq import Seq2SeqSystem
 from finetune.training.testing import Tester
+from gapsum.io import formats
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.static_shape import Budget
-from gapsum.runtime.progress import say
+from gapsum.runtime.progress import say, warn
 from gapsum.training.distributed.world import World
 from gapsum.training.run import RunFolder
 from gapsum.training.task import Group, Task, Validation, Work, sums_and_divisors
@@ -53,15 +58,26 @@ class FinetuneTask(Task):
             sample = "" if cut["of"] == self._splits.size(split) else f", in a sample of {cut['of']:,}"
             lost = f"{cut['inputs']:,} inputs and {cut['targets']:,} targets{sample}"
             say(f"{split}: {self._splits.size(split):,} examples; cut: {lost}")
+            if cut.get("unknown"):
+                warn(
+                    f"{cut['unknown']:,} of {cut['of']:,} {split} targets have characters that the vocabulary lacks. "
+                    f"A summary can only copy those from its document, and otherwise shows {UNKNOWN_MARK}."
+                )
+        if "origins" in (start := self._run.config["derived"]["start"]):
+            decoding = formats.DECODING_VALUES.load(Decoding, start["decoding"])
+            extracts = start["kind"] == "bertsum" and start["design"]["extracts"]
+            say(origins_line(dataclasses.replace(decoding, origins=start["origins"]), extracts))
 
     def _count_cut(self) -> dict[str, dict[str, int]]:
         counts = {}
         for split in ("train", "validation", "test"):
             size = self._splits.size(split)
             places = range(0, size, max(-(-size // _EXAMPLES_COUNTED), 1))
-            counts[split] = {"of": len(places), "inputs": 0, "targets": 0}
+            counts[split] = {"of": len(places), "inputs": 0, "targets": 0, "unknown": 0}
             for first in range(0, len(places), 256):
-                inputs, targets = self._system.count_cut(self._splits.examples(split, places[first : first + 256]))
+                examples = self._splits.examples(split, places[first : first + 256])
+                inputs, targets = self._system.count_cut(examples)
+                counts[split]["unknown"] += self._system.count_unknown(examples)
                 counts[split]["inputs"] += inputs
                 counts[split]["targets"] += targets
         return counts

@@ -125,8 +125,10 @@ LOSS_WATCH = Keys("calm_step high_steps seen mean lowest")
 DECODING = Format("gapsum-decoding")
 DECODING_VALUES = Keys(
     "input_tokens target_tokens min_tokens beams alpha length_penalty blocked_ngram sentences windows prefix language "
-    "early_stopping start_token end_tokens pad_token forced_first forced_last ignored",
-    later={"ignored": ()},
+    "early_stopping start_token end_tokens pad_token forced_first forced_last ignored "
+    "min_spares_short repetition_penalty banned suppressed suppressed_first",
+    later={"ignored": (), "min_spares_short": False, "repetition_penalty": 1.0}
+    | dict.fromkeys(("banned", "suppressed", "suppressed_first"), ()),
 )
 
 BERTSUM = Format("gapsum-bertsum")

@@ -60,6 +60,7 @@ def _try_out(settings: CorpusSettings, path: str, reading: int) -> None:
     first = next((page for page in read_pages(path, settings.text_field, reading) if isinstance(page, Page)), None)
     if first and isinstance(first.content, bytes):
         crawl_library("trafilatura")
+        crawl_library("w3lib")
     if first and settings.domains and not first.url:
         raise GapsumError(f"--domains needs each document's address, and {path} has no column `url`.")
     if settings.language != "any" and settings.language not in dict(crawl_library("py3langid").rank("")):

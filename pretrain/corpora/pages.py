@@ -27,10 +27,18 @@ class Page:
     content: str | bytes  # Text, or the bytes of an HTML page.
     url: str = ""
     timestamp: str = ""
-    # What the server called the content's encoding.
-    charset: str | None = None
+    # As the server gave it.
+    content_type: str | None = None
     # The rule that removes it unread.
     unusable: str | None = None
+
+    def html(self) -> str:
+        """Decoded as a browser does it, except that UTF-8 is believed over a label: old servers mislabel it."""
+        assert isinstance(self.content, bytes)
+        if not self.content.isascii():
+            with contextlib.suppress(UnicodeDecodeError):
+                return self.content.decode("utf-8-sig")
+        return crawl_library("w3lib.encoding").html_to_unicode(self.content_type, self.content)[1]
 
 
 def crawl_library(name: str) -> Any:
@@ -144,7 +152,7 @@ def _page(record: Any, kind: str) -> Page:
     content = record.reader.read()
     if kind == "conversion":
         return Page(content.decode(errors="replace"), url, timestamp)
-    return Page(content if http is None else _decoded(content, http), url, timestamp, record.http_charset)
+    return Page(content if http is None else _decoded(content, http), url, timestamp, media)
 
 
 def _decoded(body: bytes, http: Any) -> bytes:

@@ -1,6 +1,5 @@
 """What is kept of one page, judged by itself."""
 
-import contextlib
 import logging
 import re
 from collections.abc import Sequence
@@ -71,9 +70,7 @@ class Judge:
             return Verdict("", removed_by=page.unusable)
         if rules.domains and not self._is_allowed(page.url):
             return Verdict(page.content if isinstance(page.content, str) else "", removed_by="domain")
-        text = whole = (
-            page.content if isinstance(page.content, str) else _main_text(page.content, page.charset)
-        ).strip()
+        text = whole = (page.content if isinstance(page.content, str) else _main_text(page.html())).strip()
         if not text:
             return Verdict("", removed_by="no text")
         if self._classify and self._classify(text[:_LANGUAGE_SAMPLE])[0] != rules.language:
@@ -95,12 +92,7 @@ class Judge:
         return any(tuple(found[at : at + size]) in self._phrases for at in starts for size in self._phrase_sizes)
 
 
-def _main_text(html: bytes, charset: str | None) -> str:
-    page: str | bytes = html  # Given bytes, trafilatura guesses the encoding.
-    for encoding in ("utf-8", charset):
-        with contextlib.suppress(LookupError, TypeError, ValueError):
-            page = html.decode(encoding)  # type: ignore[arg-type]
-            break
+def _main_text(page: str) -> str:
     extract = crawl_library("trafilatura").extract
     logging.getLogger("trafilatura").setLevel(logging.CRITICAL)
     try:

@@ -40,12 +40,13 @@ def test_a_summary_gets_the_documents_capitals(folded, small_tokenizer):
     assert summary(small_tokenizer, "the nato") == "the nato"
 
 
-def test_a_vocabulary_that_records_no_rule_has_the_usual_one(small_tokenizer, tmp_path, capsys):
+def test_a_vocabulary_that_records_no_rule_has_sentencepieces(small_tokenizer, tmp_path, capsys):
     record = shutil.copytree(small_tokenizer, tmp_path / "old") / "training.json"
     stored = json.loads(record.read_text())
     del stored["settings"]["normalization"]
     record.write_text(json.dumps(stored))
     corpus = small_tokenizer.parent / "corpus.jsonl"
-    assert train(corpus, record.parent) == 0
+    assert train(corpus, record.parent) == train(corpus, record.parent, "--normalization=nmt_nfkc") == 0
+    assert train(corpus, record.parent, "--normalization=nmt_nfc") == 2
     assert train(corpus, record.parent, "--normalization=nmt_nfkc_cf") == 2
     assert "normalization: nmt_nfkc there" in capsys.readouterr().err.replace('"', "").replace("'", "")

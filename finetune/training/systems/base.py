@@ -40,6 +40,10 @@ class System(ABC):
         counts = self.work(examples, UNLIMITED).counts
         return counts["cut_inputs"], counts["cut_targets"]
 
+    def count_unknown(self, examples: Sequence[Labelled]) -> int:
+        """How many targets hold a character that the vocabulary lacks."""
+        return 0
+
     @abstractmethod
     def filler(self) -> Any: ...
 

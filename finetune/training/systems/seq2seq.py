@@ -51,6 +51,10 @@ class WritingSystem(System):
             flops=sum(self._flops(len(pair.source), len(pair.target)) for pair in pairs),
         )
 
+    def count_unknown(self, examples: Sequence[Labelled]) -> int:
+        codec, limit = self._codec, self._decoding.target_tokens
+        return sum(codec.unknown in codec.target(example.references[0], limit).ids for example in examples)
+
     def predict(self, model: nn.Module, documents: Iterable[str]) -> Iterator[Summary]:
         assert isinstance(model, Network)
         return write_summaries(model, self._codec, self._decoding, documents)
@@ -62,7 +66,7 @@ class Seq2SeqSystem(WritingSystem):
         self._decoding = formats.DECODING_VALUES.load(Decoding, start["decoding"])
         self._decoding.warn_of_ignored(settings.init)
         vocabulary = run.tokenizer if family.has_own_vocabulary else str(settings.init)
-        self._codec = load_codec(local_folder(vocabulary, weights=False))
+        self._codec = load_codec(local_folder(vocabulary, weights=False), start.get("language"))
         shape = stored_shape(start["architecture"]) if family.architecture else None
         self._spec = family.spec(shape, settings.init, settings.dropout, settings.label_smoothing)
         self.tokenizer_fingerprint = self._codec.fingerprint

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from gapsum.model.search.processors import Processor
 from gapsum.runtime.pulse import PULSE
 
 
@@ -43,6 +44,7 @@ class Search:
     forced_first: int | None = None
     # Takes the last place of an output that reaches `most_tokens`, at no cost.
     forced_last: int | None = None
+    processors: tuple[Processor, ...] = ()
 
     def penalty(self, length: int) -> float:
         """What a log probability is divided by: ((5 + length) / 6)^alpha, or transformers' length^alpha."""
@@ -152,6 +154,8 @@ def _best_tokens(steps: Steps, written: Tensor, search: Search, count: int) -> t
         return forced(search.forced_first)
     if search.beams > 1:  # One beam is compared with nothing, so its logits serve as they are.
         gains = gains.log_softmax(-1)
+    for process in search.processors:
+        gains = process(written, gains)
     if length <= search.least_tokens:
         for token in search.end_tokens:
             gains[:, token] = -math.inf

@@ -93,7 +93,9 @@ class PaddedModel(Network):
     def forward(self, batch: PaddedBatch) -> Tensor:
         inputs = {"input_ids": batch.source, "attention_mask": batch.visible, "use_cache": False}
         if hasattr(self.model, "prepare_decoder_input_ids_from_labels"):  # Spares the model a loss of its own.
-            inputs["decoder_input_ids"] = self.model.prepare_decoder_input_ids_from_labels(labels=batch.labels)
+            # mBART starts from a target's last token, so even a filler needs one.
+            labels = batch.labels.masked_fill(batch.labels[:, :1] == IGNORED, 0 if self.pad_token else 1)
+            inputs["decoder_input_ids"] = self.model.prepare_decoder_input_ids_from_labels(labels=labels)
         else:
             inputs["labels"] = batch.labels
         logits = self.model(**inputs).logits.flatten(0, 1).float()

@@ -225,8 +225,8 @@ def test_codec_cuts_as_transformers_does_and_survives_saving(model, request, tmp
 
 
 def test_settings_that_are_not_followed_are_named(bart, tmp_path, capfd):
-    Summarizer(edited(bart, tmp_path / "m", "generation_config.json", repetition_penalty=1.3, num_beam_groups=1))
-    assert capfd.readouterr().err.endswith(": repetition_penalty.\n")
+    Summarizer(edited(bart, tmp_path / "m", "generation_config.json", do_sample=True, num_beam_groups=1))
+    assert capfd.readouterr().err.endswith(": do_sample.\n")
 
 
 def test_bad_input_gets_one_message(bart, pegasus, tmp_path, capfd):

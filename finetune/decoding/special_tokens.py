@@ -1,0 +1,48 @@
+"""The tokens that a transformers model expects around its texts. In mBART and M2M-100 they name the language."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import warn
+
+
+@dataclass(frozen=True)
+class Frame:
+    before: list[int]
+    after: list[int]
+
+    def around(self, ids: list[int], limit: int) -> list[int]:
+        return [*self.before, *ids[: max(limit - len(self.before) - len(self.after), 0)], *self.after]
+
+
+def special_tokens(tokenizer: Any, language: str | None = None) -> tuple[Frame, Frame]:
+    """Around a source, and around a target. A `language` becomes the tokenizer's own."""
+    if language and (code := _language_code(tokenizer, language)):
+        tokenizer.src_lang = tokenizer.tgt_lang = code
+    elif language_codes(tokenizer):
+        tokenizer.tgt_lang = tokenizer.tgt_lang or tokenizer.src_lang
+
+    def frame(**text: str) -> Frame:
+        whole, bare = (tokenizer(**text, add_special_tokens=added)["input_ids"] for added in (True, False))
+        start = next(at for at in range(len(whole) + 1) if whole[at : at + len(bare)] == bare)
+        return Frame(whole[:start], whole[start + len(bare) :])
+
+    return frame(text="a"), frame(text_target="a")
+
+
+def language_codes(tokenizer: Any) -> dict[str, str]:
+    """The tokenizer's name for each language that has a token: de_DE for de."""
+    return {it[:2]: it for it in getattr(tokenizer, "lang_code_to_id", ()) if re.fullmatch("[a-z]{2}(_[A-Z]{2})?", it)}
+
+
+def _language_code(tokenizer: Any, language: str) -> str | None:
+    codes = language_codes(tokenizer)
+    if codes and language not in codes:
+        raise GapsumError(
+            f"The model has no token for --language {language}. Give the closest of: {', '.join(sorted(codes))}."
+        )
+    if not codes and (own := getattr(tokenizer, "src_lang", None)):
+        warn(f"--language does not change this model's language token, {own}. Its tokenizer_config.json sets that.")
+    return codes.get(language)
