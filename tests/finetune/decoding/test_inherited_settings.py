@@ -49,17 +49,17 @@ def tuned(start, tmp_path, summaries=("Ba do", "Ki"), **settings):
 @pytest.mark.parametrize("forced", [{}, {"forced_bos_token_id": BEGIN, "forced_eos_token_id": END}])
 @pytest.mark.parametrize("beams", [1, 3])
 def test_penalties_and_bans_are_those_of_generate(tmp_path, beams, forced):
-    model, usual = random_seq2seq("bart"), {"num_beams": beams, "max_length": 10, **forced}
+    model, usual = random_seq2seq("bart", eagerness=-3.0), {"num_beams": beams, "max_length": 10, **forced}
     plain = by_generate(save_with_letters(model, tmp_path / "plain", **usual))
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "plain")
-    ids = [row[bool(forced) :] for row in generated(model, tokenizer(TEXTS).input_ids) if len(row) > 4]
+    ids = [row[bool(forced) :] for row in generated(model, tokenizer(TEXTS).input_ids)]
     for name, value in {
         "repetition_penalty": 2.5,
         "bad_words_ids": [ids[0][:2], ids[1][1:4], ids[2][:1], [END]],
         "suppress_tokens": ids[0][:3],
         "begin_suppress_tokens": [row[0] for row in ids],
     }.items():
-        folder = save_with_letters(random_seq2seq("bart"), tmp_path / name, **usual, **{name: value})
+        folder = save_with_letters(random_seq2seq("bart", eagerness=-3.0), tmp_path / name, **usual, **{name: value})
         assert by_gapsum(folder) == by_generate(folder) != plain, name
 
 
