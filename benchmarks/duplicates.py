@@ -9,7 +9,8 @@ from collections import Counter
 from collections.abc import Callable
 
 from gapsum.records import Document, find_files, read_documents, read_records
-from gapsum.text.sentences import split_sentences, words
+from gapsum.text.sentences import split_sentences
+from gapsum.text.words import words
 from pretrain import CorpusSettings, corpus
 
 _COPIES, _LEAST_WORDS = 200, 50

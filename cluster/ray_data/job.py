@@ -24,6 +24,7 @@ from gapsum.io.folder import owned, require_same
 from gapsum.records import READING, CorpusFile, name_text_columns
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, warn
+from gapsum.text.rules import TEXT_RULES
 
 REJECTED_FILE = "rejected.jsonl"
 _DIFFERENCES_SHOWN = 8
@@ -81,6 +82,12 @@ class ResumableJob(ABC):
         # The stamps that were taken, by the size of their samples.
         self._stamps: dict[int, list[Stamp]] = {}
         self._compare()
+
+    @classmethod
+    def text_rules(cls, out: str) -> int:
+        """Those that the folder was begun with, so that it never holds the work of two sets of rules."""
+        path = storage.join(storage.absolute(out), cls.RECORD_FILE)
+        return cls.FORMAT.read(path)["settings"]["text_rules"] if storage.exists(path) else TEXT_RULES
 
     def path(self, name: str) -> str:
         return storage.join(self.folder, name)

@@ -14,7 +14,7 @@ from finetune.decoding.writer import Summary, decoding_mode, read_ahead
 from gapsum.model.packing import PackedBatch
 from gapsum.model.pair import Pair
 from gapsum.model.stock.padded import padded_groups
-from gapsum.text.sentences import words
+from gapsum.text.words import words
 
 _TOKENS_AT_ONCE = {"cpu": 2048, "cuda": 32_768}
 

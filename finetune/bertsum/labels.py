@@ -9,9 +9,6 @@ from importlib.metadata import version
 from finetune.data.dataset import Labelled
 from finetune.evaluation.oracle import oracle
 
-# Raised whenever the same row would get other labels.
-_RULES_VERSION = 1
-
 
 class OracleLabels:
     """One record for each row, at a fixed place: 1 + the count, then the numbers. All zeros is a row not yet seen.
@@ -19,9 +16,9 @@ class OracleLabels:
     Any number of ranks and runs may share the file, since they can only write the same bytes.
     """
 
-    def __init__(self, dataset_folder: str, most: int, language: str) -> None:
-        self._most, self._language = most, language
-        name = f"oracle-{_RULES_VERSION}-{most}-{language}-sentencex-{version('sentencex')}.bin"
+    def __init__(self, dataset_folder: str, most: int, language: str, rules: int) -> None:
+        self._most, self._language, self._rules = most, language, rules
+        name = f"oracle-{rules}-{most}-{language}-sentencex-{version('sentencex')}.bin"
         self._path = os.path.join(dataset_folder, name)
         # A power of two, so that no record lies across two pages and is stored by half.
         self._numbers = 1 << most.bit_length()
@@ -34,7 +31,7 @@ class OracleLabels:
             size, *numbers = self._record.unpack(os.pread(file.fileno(), self._record.size, place))
             if size:
                 return numbers[: size - 1]
-        chosen = oracle(sentences, example.references[0], self._most, self._language)
+        chosen = oracle(sentences, example.references[0], self._most, self._language, self._rules)
         record = self._record.pack(len(chosen) + 1, *chosen, *[0] * (self._numbers - 1 - len(chosen)))
         with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
             descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)

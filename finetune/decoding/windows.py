@@ -18,8 +18,8 @@ def windows_of(text: str, codec: Codec, decoding: Decoding) -> list[str]:
     """Parts of about equal length. They end with sentences, or within an overlong one with words or characters."""
     if len(text) < 2 or not codec.source(text, decoding.input_tokens, decoding.prefix).cut:
         return [text]
-    text = text.strip()
-    units = spaced_sentences(text, decoding.language)
+    units = spaced_sentences(text.strip(), decoding.language)
+    text = "".join(units)  # With its wrapped lines joined.
     if len(units) < 2:
         units = re.findall(r"\S+\s*", text)
     ends = list(itertools.accumulate(map(len, units)))[:-1] or range(1, len(text))

@@ -98,11 +98,6 @@ def _score_file(path: str, settings: EvaluateSettings, rules: ScoringRules, *, a
             f"{place(path)}: {scores.not_english:,} of {len(scores):,} rows do not read as English, and are compared "
             "by whole words. Give --language, so that all rows are, and none is stemmed as English."
         )
-    if scores.marked:
-        warn(
-            f"{place(path)}: `<n>` stands in {scores.marked:,} of the predictions and counts as a word. "
-            "If it is PEGASUS's line break, replace it with one."
-        )
     return scores
 
 

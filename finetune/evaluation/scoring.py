@@ -15,11 +15,11 @@ from finetune.evaluation.analyses import Analyses
 from finetune.evaluation.rows import PredictionRow
 from finetune.evaluation.statistics import PERMUTATIONS, RESAMPLES, Floats, bootstrap_intervals, paired_p_values
 from gapsum.runtime.errors import GapsumError
-from gapsum.text.rouge import KINDS, rouge, sentences_of
+from gapsum.text.rouge import KINDS, rouge, sentences_of, with_line_breaks
 from gapsum.text.rouge_words import reads_as_english
 
 # Raised whenever the same rows and settings would get other scores.
-_RULES_VERSION = 1
+_RULES_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Scores:
 
     def __init__(self, rows: Iterable[PredictionRow], rules: ScoringRules, *, analysed: bool = True) -> None:
         self.rules = rules
-        self.not_english = self.empty = self.marked = 0
+        self.not_english = self.empty = 0
         self._analyses = Analyses() if analysed else None
         self._values = array.array("d")
         self._reference_counts: set[int] = set()
@@ -55,7 +55,7 @@ class Scores:
         return len(self._ids)
 
     def _add(self, row: PredictionRow) -> None:
-        rules, texts = self.rules, (row.prediction, *row.references)
+        rules, texts = self.rules, [with_line_breaks(text) for text in (row.prediction, *row.references)]
         sentences = [sentences_of(text, rules.language) for text in texts]
         prediction, *references = sentences if rules.split_sentences else [text.split("\n") for text in texts]
         for score in rouge(prediction, references, rules.language, limited=rules.limited_recall):
@@ -63,12 +63,11 @@ class Scores:
         if self._analyses is not None:
             self._analyses.add(sentences[0], sentences[1], row.document)
         self.empty += not sentences[0]
-        self.marked += "<n>" in row.prediction
         self.not_english += rules.language == "en" and not reads_as_english(" ".join(texts))
         self._reference_counts.add(len(references))
         self._ids.append(row.id)
         self._places.append(row.where)
-        joined = "\0".join(sorted(reference.strip() for reference in row.references))
+        joined = "\0".join(sorted(reference.strip() for reference in texts[1:]))
         self._digests.append(hashlib.blake2b(joined.encode(), digest_size=8).digest())
 
     def _columns(self) -> tuple[Floats, Floats, Floats]:

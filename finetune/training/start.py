@@ -20,6 +20,7 @@ from gapsum.io import formats
 from gapsum.io.model_source import local_folder, read_config
 from gapsum.model.family import FAMILIES, family_of, new_shape, stored_shape
 from gapsum.runtime.errors import GapsumError
+from gapsum.text.rules import TEXT_RULES
 from gapsum.training.run import RunFolder
 from tokenizer import Tokenizer, TokenizerSettings, VocabularySizeError, train_tokenizer
 
@@ -40,7 +41,7 @@ def plan_start(settings: FinetuneSettings) -> dict[str, Any]:
         decoding = decoding.overridden(settings)
         design = formats.BERTSUM_DESIGN.dump(planned_design(settings, decoding.input_tokens, earlier))
         encoder = planned_encoder(settings)
-        return _start("bertsum", decoding, design=design, encoder=encoder)
+        return _start("bertsum", decoding, design=design, encoder=encoder, text_rules=TEXT_RULES)
     if settings.init is None:
         if settings.tokenizer:
             Tokenizer.load(settings.tokenizer)

@@ -73,9 +73,14 @@ class Keys:
         return kind(**{attribute: values[key] for key, attribute in self.attributes.items()})
 
 
+def _add_text_rules(job: dict[str, Any]) -> None:
+    """This raises the version so that an older gapsum, which would mix its rules in, refuses a newer job."""
+    job["settings"]["text_rules"] = 1
+
+
 REJECTED = Keys("file line reason")
 
-CORPUS = Format("gapsum-corpus")
+CORPUS = Format("gapsum-corpus", (_add_text_rules,))
 CORPUS_JOB = Keys(
     "settings inputs=stamps part_bytes=batch_bytes groups=group_lengths sample_bytes reading",
     later={"sample_bytes": None, "reading": 1},
@@ -89,7 +94,7 @@ TOKENIZER_REPORT = Keys(
 )
 
 SHARDS = Format("gapsum-shards")
-SHARD_JOB = Format("gapsum-shard-job")
+SHARD_JOB = Format("gapsum-shard-job", (_add_text_rules,))
 SHARD_JOB_RECORD = Keys(
     "settings tar_text_bytes=batch_bytes held_out_interval group_lengths sample_bytes files=stamps reading",
     later={"reading": 1},

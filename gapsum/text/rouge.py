@@ -21,9 +21,14 @@ class Score(NamedTuple):
     f1: float
 
 
+def with_line_breaks(summary: str) -> str:
+    """PreSumm writes `<q>` between sentences, and PEGASUS `<n>`."""
+    return summary.replace("<q>", "\n").replace("<n>", "\n")
+
+
 def sentences_of(text: str, language: str = "en") -> list[str]:
     """The lines of a text that has several, and otherwise its sentences."""
-    text = text.strip()
+    text = with_line_breaks(text).strip()
     return [line for line in text.split("\n") if line.strip()] if "\n" in text else split_sentences(text, language)
 
 

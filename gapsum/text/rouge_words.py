@@ -6,7 +6,8 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from gapsum.text.sentences import words
+from gapsum.text.rules import TEXT_RULES
+from gapsum.text.words import words
 
 Tokenize = Callable[[str], list[str]]
 
@@ -18,18 +19,18 @@ where would could should not but after about said says you your our there than i
 _ENGLISH = frozenset(_ENGLISH_WORDS.split())
 
 
-def tokenizer_for(texts: Iterable[str], language: str = "en") -> Tokenize:
+def tokenizer_for(texts: Iterable[str], language: str = "en", rules: int = TEXT_RULES) -> Tokenize:
     """The one rule for texts that are compared with each other."""
     if language != "en":
-        return whole_words
-    return english_stems if reads_as_english(" ".join(texts)) else mixed_stems
+        return functools.partial(whole_words, rules=rules)
+    return english_stems if reads_as_english(" ".join(texts), rules) else functools.partial(mixed_stems, rules=rules)
 
 
-def reads_as_english(text: str) -> bool:
+def reads_as_english(text: str, rules: int = TEXT_RULES) -> bool:
     """Whether words with letters outside ASCII are no more than the common English words."""
     if text.isascii():
         return True
-    found = whole_words(text)
+    found = whole_words(text, rules)
     foreign = sum(any(c.isalpha() and not c.isascii() for c in word) for word in found if not word.isascii())
     return not foreign or foreign <= sum(map(_ENGLISH.__contains__, found))
 
@@ -39,13 +40,13 @@ def english_stems(text: str) -> list[str]:
     return list(map(porter_stem, words(text if text.isascii() else text.lower().encode("ascii", "replace").decode())))
 
 
-def mixed_stems(text: str) -> list[str]:
+def mixed_stems(text: str, rules: int = TEXT_RULES) -> list[str]:
     """Whole words, of which those in ASCII are stemmed."""
-    return [porter_stem(word) if word.isascii() else word for word in whole_words(text)]
+    return [porter_stem(word) if word.isascii() else word for word in whole_words(text, rules)]
 
 
-def whole_words(text: str) -> list[str]:
-    return words(unicodedata.normalize("NFC", text))
+def whole_words(text: str, rules: int = TEXT_RULES) -> list[str]:
+    return words(unicodedata.normalize("NFC", text), rules)
 
 
 def load_stemmer_alone() -> None:

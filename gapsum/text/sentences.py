@@ -1,13 +1,15 @@
-"""Sentences and words, in any script."""
+"""Sentences, in any script."""
 
 import itertools
 import re
-from collections.abc import Iterable
 
-import regex
 import sentencex
 
 from gapsum.runtime.errors import GapsumError
+from gapsum.text.marks import with_plain_marks
+from gapsum.text.numbering import with_numbers_attached
+from gapsum.text.rules import FIRST_RULES, TEXT_RULES
+from gapsum.text.wrapping import unwrapped
 
 # ISO 639-1, and the three-letter codes of multilingual C4. sentencex itself would take any code as English.
 _LANGUAGE_CODES = """
@@ -23,7 +25,6 @@ _LANGUAGES = frozenset(_LANGUAGE_CODES.split())
 _PLAIN_SPACES = dict.fromkeys("\r\u2028\u2029", "\n") | dict.fromkeys(
     [*"\x85\xa0\u1680\u202f\u205f\u3000", *map(chr, range(0x2000, 0x200B))], " "
 )
-_LINE = re.compile(r"(\S[^\n]*)(\s*)")
 
 _TRAILER = re.compile(r"""(?<=\S)["')\]}”’»」』）]+\s*|\s+""")
 _NO_START = ("@", "—")  # Straight after a full stop these continue the sentence, as in ".@name".
@@ -33,16 +34,6 @@ _STRETCH = 2048
 # A sentence end this near the end of a stretch is judged again in the next, with the text that follows it.
 _LOOKAHEAD = 512
 
-# Lowers ASCII letters, turns ASCII that is in no word into spaces, and leaves the bytes of other characters alone.
-_FOLD_ASCII = bytes(byte if byte > 127 or chr(byte).isalnum() else 32 for byte in range(256)).lower()
-_IN_WORD = r"[\p{L}\p{M}\p{N}]"
-# Unicode gives the kana's length marks to no script.
-_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\u30fc\uff70]"
-_WORD = regex.compile(rf"[{_IN_WORD}--{_UNSPACED}]+|{_IN_WORD}", regex.VERSION1)
-TEXT_END = "A"  # No word has a capital.
-_FOLD_TEXTS = _FOLD_ASCII[:255] + TEXT_END.encode()  # UTF-8 never uses the last byte.
-_COMMON_MARKS = tuple(mark.encode() for mark in "’‘“”—–…\xa0")  # Without them, most English is ASCII.
-
 
 def check_language(language: str) -> None:
     if language not in _LANGUAGES:
@@ -51,48 +42,45 @@ def check_language(language: str) -> None:
         raise GapsumError(f"--language '{language}' is not a known language code. {remedy}")
 
 
-def words(text: str) -> list[str]:
-    """Case-folded runs of letters, marks and digits. Each Han, kana or Thai character is a word."""
-    runs = text.encode(errors="replace").translate(_FOLD_ASCII).decode().split()
-    return runs if text.isascii() else _words_in(runs)
+def split_sentences(text: str, language: str = "en", rules: int = TEXT_RULES) -> list[str]:
+    """The sentences, without white space around them. None holds a line break."""
+    return [sentence.strip() for sentence in spaced_sentences(text, language, rules)]
 
 
-def words_of_all(texts: Iterable[str]) -> list[str]:
-    """Each text's `words`, followed by `TEXT_END`. Several times quicker for many short texts."""
-    joined = b" \xff ".join([*(text.encode("utf-8", "replace") for text in texts), b""])
-    for mark in _COMMON_MARKS:
-        joined = joined.replace(mark, b" ")
-    return _words_in(joined.translate(_FOLD_TEXTS).decode().split())
-
-
-def _words_in(runs: list[str]) -> list[str]:
-    found = []
-    for run in runs:  # The pattern is several times slower than the table, so it sees only what it must.
-        if run.isascii():
-            found.append(run)
-        else:
-            found += _WORD.findall(run.casefold())
-    return found
-
-
-def split_sentences(text: str, language: str = "en") -> list[str]:
-    """The sentences, without white space around them. A line break always ends one."""
-    return [sentence.strip() for sentence in spaced_sentences(text, language)]
-
-
-def spaced_sentences(text: str, language: str = "en") -> list[str]:
-    """The sentences, each with the white space after it. Joined, they are `text.lstrip()`."""
+def spaced_sentences(text: str, language: str = "en", rules: int = TEXT_RULES) -> list[str]:
+    """The sentences, each with the white space after it. Joined, they are `text.lstrip()` with wrapped lines joined."""
     check_language(language)
-    plain = text
+    if rules == FIRST_RULES:
+        return _cut_like(text, _with_plain_spaces(text), language)
+    text = unwrapped(text)
+    return with_numbers_attached(_cut_like(text, with_plain_marks(_with_plain_spaces(text)), language), text)
+
+
+def _with_plain_spaces(text: str) -> str:
     for odd, usual in _PLAIN_SPACES.items():
-        if odd in plain:
-            plain = plain.replace(odd, usual)
+        if odd in text:
+            text = text.replace(odd, usual)
+    return text
+
+
+def _cut_like(text: str, plain: str, language: str) -> list[str]:
+    """Cut `text` where the lines and sentences of `plain` end, which is as long."""
     sentences: list[str] = []
-    for line, space in _LINE.findall(plain):
+    space = ""
+    for line in plain.lstrip().split("\n"):  # Several times quicker than a pattern.
+        if line[:1].isspace():
+            space, line = space + line[: len(line) - len(line.lstrip())], line.lstrip()
+        if not line:
+            space += "\n"
+            continue
+        if sentences:
+            sentences[-1] += space
         parts = _split_stretch(line, language) if len(line) <= _STRETCH else _split_long_line(line, language)
         sentences += parts if len(parts) == 1 or _need_no_mending(parts) else _mended(line, parts)
-        sentences[-1] += space
-    if plain is text:
+        space = "\n"
+    if sentences:
+        sentences[-1] += space[:-1]
+    if plain == text:
         return sentences
     ends = itertools.accumulate(map(len, sentences), initial=len(text) - len(text.lstrip()))
     return [text[first:last] for first, last in itertools.pairwise(ends)]

@@ -35,7 +35,7 @@ def corpus_with(settings: CorpusSettings, pipeline: Pipeline) -> dict[str, Any]:
 
 
 def _checked_job(settings: CorpusSettings) -> CorpusJob:
-    folder, rules = storage.absolute(settings.out), PageFilter.of(settings)
+    folder, rules = storage.absolute(settings.out), PageFilter.of(settings, CorpusJob.text_rules(settings.out))
     files = input_files(settings.inputs, settings.max_files)
     files = [file for file in files if not file.path.startswith(f"{folder}/")]
     if not files:
@@ -44,6 +44,7 @@ def _checked_job(settings: CorpusSettings) -> CorpusJob:
     lists = {name: getattr(rules, name) for name in ("domains", "bad_words")}
     values = deciding_values(settings) | {"exclude": sorted(map(_lasting_dataset, settings.exclude))}
     values |= {name: (it and hashlib.sha256(repr(it).encode()).hexdigest()[:12]) or None for name, it in lists.items()}
+    values["text_rules"] = rules.text_rules
     job = CorpusJob(folder, values, files, rules, settings.exclude)
     if not storage.exists(job.path(MANIFEST_FILE)):
         _try_out(settings, files[0].path, job.reading)

@@ -9,7 +9,8 @@ import numpy as np
 import orjson
 
 from gapsum.runtime.errors import AlreadyReportedError
-from gapsum.text.sentences import words
+from gapsum.text.rules import TEXT_RULES
+from gapsum.text.words import words
 from pretrain.corpora.sketches import Hashes, gram_hashes, word_hashes
 
 _GRAM_WORDS = 8
@@ -33,11 +34,11 @@ def held_out_texts(datasets: Sequence[str]) -> Iterator[str]:
             raise AlreadyReportedError(f"--exclude {dataset} could not be read.", process.returncode)
 
 
-def overlap_index(texts: Iterable[str]) -> bytes:
+def overlap_index(texts: Iterable[str], rules: int = TEXT_RULES) -> bytes:
     """Two arrays of uint64: the sampled hashes in order, then for each its text's number * 256 + its sample's size."""
     hashes, owners = bytearray(), array.array("Q")
     for number, text in enumerate(texts):
-        if len(found := words(text)) >= _LEAST_WORDS:
+        if len(found := words(text, rules)) >= _LEAST_WORDS:
             sample = np.unique(gram_hashes(word_hashes(found), _GRAM_WORDS))[:_SAMPLED_GRAMS]
             hashes += sample.tobytes()
             owners.extend([number * 256 + len(sample)] * len(sample))

@@ -8,7 +8,9 @@ from urllib.parse import urlsplit
 
 from gapsum.records import read_lines
 from gapsum.runtime.errors import GapsumError
-from gapsum.text.sentences import split_sentences, words
+from gapsum.text.rules import TEXT_RULES
+from gapsum.text.sentences import split_sentences
+from gapsum.text.words import words
 from pretrain.corpora.pages import Page, crawl_library
 from pretrain.corpora.settings import CorpusSettings
 
@@ -26,12 +28,13 @@ class PageFilter:
     c4_rules: bool
     domains: tuple[str, ...] | None
     bad_words: tuple[str, ...]
+    text_rules: int = TEXT_RULES
 
     @classmethod
-    def of(cls, settings: CorpusSettings) -> "PageFilter":
+    def of(cls, settings: CorpusSettings, text_rules: int = TEXT_RULES) -> "PageFilter":
         domains = tuple(sorted({_host(line).removeprefix("www.") for line in _entries(settings.domains)}))
-        phrases = tuple(sorted({" ".join(words(line)) for line in _entries(settings.bad_words)} - {""}))
-        return cls(settings.language, settings.min_words, settings.c4_rules, domains or None, phrases)
+        phrases = tuple(sorted({" ".join(words(line, text_rules)) for line in _entries(settings.bad_words)} - {""}))
+        return cls(settings.language, settings.min_words, settings.c4_rules, domains or None, phrases, text_rules)
 
 
 def _entries(path: str | None) -> list[str]:
@@ -76,10 +79,10 @@ class Judge:
         if self._classify and self._classify(text[:_LANGUAGE_SAMPLE])[0] != rules.language:
             return Verdict(text, removed_by="language")
         if rules.c4_rules:
-            text, rule = c4_cleaned(text, "en" if rules.language == "any" else rules.language)
+            text, rule = c4_cleaned(text, "en" if rules.language == "any" else rules.language, rules.text_rules)
             if rule:
                 return Verdict(whole, removed_by=rule)
-        if len(found := words(text)) < rules.min_words:
+        if len(found := words(text, rules.text_rules)) < rules.min_words:
             return Verdict(text, removed_by="too short")
         return Verdict(text, found, "bad words" if self._has_bad_words(found) else None)
 
@@ -101,12 +104,12 @@ def _main_text(page: str) -> str:
         return ""
 
 
-def c4_cleaned(text: str, language: str) -> tuple[str, str | None]:
+def c4_cleaned(text: str, language: str, text_rules: int = TEXT_RULES) -> tuple[str, str | None]:
     """The lines that C4 keeps (Raffel et al., 2020), and the rule that removes the whole page, if one does."""
     kept = []
     for line in _CITATION.sub("", text).split("\n"):
         line = line.strip()
-        if not line.endswith(_LINE_ENDS) or line.endswith("...") or len(words(line)) < _LEAST_LINE_WORDS:
+        if not line.endswith(_LINE_ENDS) or line.endswith("...") or len(words(line, text_rules)) < _LEAST_LINE_WORDS:
             continue
         lowered = line.lower()
         if "lorem ipsum" in lowered:
@@ -118,4 +121,6 @@ def c4_cleaned(text: str, language: str) -> tuple[str, str | None]:
         if not any(notice in lowered for notice in _NOTICES):
             kept.append(line)
     text = "\n".join(kept)
-    return text, "C4: too few sentences" if len(split_sentences(text, language)) < _LEAST_SENTENCES else None
+    return text, "C4: too few sentences" if len(
+        split_sentences(text, language, text_rules)
+    ) < _LEAST_SENTENCES else None

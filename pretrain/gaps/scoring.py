@@ -16,8 +16,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gapsum.text.sentences import TEXT_END, words_of_all
+from gapsum.text.rules import TEXT_RULES
 from gapsum.text.stop_words import STOP_WORDS
+from gapsum.text.words import TEXT_END, words_of_all
 from pretrain.gaps.compiled import compiled
 
 Bounds = NDArray[np.int64]  # Item i runs from bounds[i] up to bounds[i + 1].
@@ -33,7 +34,8 @@ def bounds_of(lengths: Iterable[int]) -> Bounds:
 class WordNumbers:
     """Numbers the ROUGE words from 0, in the order in which they are met."""
 
-    def __init__(self, drop_stop_words: bool) -> None:
+    def __init__(self, drop_stop_words: bool, rules: int = TEXT_RULES) -> None:
+        self._rules = rules
         self._numbers: dict[str, int] = defaultdict(itertools.count().__next__, {TEXT_END: _END})
         if drop_stop_words:
             self._numbers |= dict.fromkeys(STOP_WORDS, _DROPPED)
@@ -44,7 +46,7 @@ class WordNumbers:
 
     def of(self, texts: Iterable[str]) -> tuple[Int32s, Bounds]:
         """The words of all texts, and each text's bounds among them."""
-        numbers = np.fromiter(map(self._numbers.__getitem__, words_of_all(texts)), np.int32)
+        numbers = np.fromiter(map(self._numbers.__getitem__, words_of_all(texts, self._rules)), np.int32)
         kept = numbers >= 0
         return numbers[kept], np.append(0, np.cumsum(kept, dtype=np.int64)[numbers == _END])
 

@@ -88,6 +88,7 @@ def _checked_job(settings: ShardSettings) -> ShardJob:
     tokenizer = Tokenizer.load(settings.tokenizer)
     scorer = settings.scorer and Scorer(settings.scorer).identity
     values = deciding_values(settings) | {"tokenizer": tokenizer.fingerprint, "scorer": scorer}
+    values["text_rules"] = ShardJob.text_rules(settings.out)
     job = ShardJob(settings.out, values, files, tokenizer, settings.scorer and lasting_scorer(settings.scorer))
     if job.stored is None:
         # A wrong format or column shows in the first records, before Ray has taken its time to start.

@@ -38,6 +38,7 @@ class TarMaker:
             strategies=settings["strategies"],
             drop_stop_words=settings["drop_stop_words"],
             scorer=Scorer(scorer) if scorer else None,
+            rules=settings["text_rules"],
         )
         self._maker.make(["The kernels load now. So the first batch is not late."])
 

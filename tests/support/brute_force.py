@@ -3,7 +3,7 @@
 from collections import Counter
 from fractions import Fraction
 
-from gapsum.text.sentences import words
+from gapsum.text.words import words
 
 
 def f1(chosen, rest, unique):

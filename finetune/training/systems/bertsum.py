@@ -32,6 +32,7 @@ from gapsum.model.packing import IGNORED, PackedBatch
 from gapsum.model.pair import Pair
 from gapsum.model.static_shape import Budget
 from gapsum.model.stock.padded import flops_by_token, padded_groups
+from gapsum.text.rules import FIRST_RULES
 from gapsum.training.optim.schedules import InverseSqrt
 from gapsum.training.run import RunFolder
 from gapsum.training.task import Group, Work
@@ -42,7 +43,10 @@ class _Bertsum(System):
         self.settings, self._kind = settings, kind_of(settings.system)
         self._decoding = formats.DECODING_VALUES.load(Decoding, start["decoding"])
         self._design = formats.BERTSUM_DESIGN.load(Design, start["design"])
-        self._sentences = SentenceCodec(local_folder(run.tokenizer, weights=False), self._decoding.language)
+        rules = start.get("text_rules", FIRST_RULES)
+        self._sentences = SentenceCodec(
+            local_folder(run.tokenizer, weights=False), self._decoding.language, rules=rules
+        )
         self._config = encoder_config(start["encoder"], self._design.positions, settings.dropout)
         # With its own dropout rates, or a model trained without dropout would seem to have none to set.
         self._saved_config = encoder_config(start["encoder"], self._design.positions)
@@ -117,7 +121,9 @@ def _schedule(peak: float, warmup: int) -> InverseSqrt:
 class ExtractiveSystem(_Bertsum):
     def __init__(self, settings: FinetuneSettings, start: Mapping[str, Any], run: RunFolder, dataset: Dataset) -> None:
         super().__init__(settings, start, run, dataset)
-        self._labels = OracleLabels(dataset.folder, self._decoding.sentences, self._decoding.language)
+        self._labels = OracleLabels(
+            dataset.folder, self._decoding.sentences, self._decoding.language, self._sentences.rules
+        )
 
     def _model(self, encoder: SentenceEncoder) -> Extractor:
         return Extractor(encoder, self._design, self.settings.dropout)

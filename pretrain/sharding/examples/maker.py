@@ -7,6 +7,7 @@ import numpy as np
 
 from gapsum.runtime.batching import batched
 from gapsum.runtime.errors import GapsumError
+from gapsum.text.rules import TEXT_RULES
 from gapsum.text.sentences import check_language, spaced_sentences
 from pretrain.gaps.example import CUSTOM, SCORED_STRATEGIES, Example
 from pretrain.gaps.scorer import Scorer
@@ -32,6 +33,7 @@ class ExampleMaker:
         strategies: Sequence[str],
         drop_stop_words: bool,
         scorer: Scorer | None = None,
+        rules: int = TEXT_RULES,
     ) -> None:
         check_language(language)
         if window < 0 or window == 1:
@@ -39,18 +41,18 @@ class ExampleMaker:
         if unknown := [strategy for strategy in strategies if strategy not in SCORED_STRATEGIES]:
             raise GapsumError(f"'{unknown[0]}' has no scores to store. Choose from {', '.join(SCORED_STRATEGIES)}.")
         self._limit = min(window - 1, _NO_LIMIT) if window else _NO_LIMIT
-        self._language = language
+        self._language, self._rules = language, rules
         self._strategies = tuple(strategies)
         self._tokenizer, self._scorer = tokenizer, scorer
         self._word_starts = tokenizer.word_starts()
-        self._cache = WordCache(tokenizer, drop_stop_words)
+        self._cache = WordCache(tokenizer, drop_stop_words, rules=rules)
 
     def make(self, texts: Sequence[str]) -> list[list[Example]]:
         """Each document's windows; none if it has no tokens. They depend on that document's text alone."""
         return [made for batch in batched(texts, len, _BATCH_CHARACTERS) for made in self._make_batch(batch)]
 
     def _make_batch(self, texts: Sequence[str]) -> list[list[Example]]:
-        encoded = self._cache.encode([spaced_sentences(text, self._language) for text in texts])
+        encoded = self._cache.encode([spaced_sentences(text, self._language, self._rules) for text in texts])
         sentences = divide_long_sentences(encoded.sentences, encoded.tokens, self._word_starts, self._limit)
         documents = np.searchsorted(sentences, encoded.documents)
         windows = divide_documents(sentences, documents, self._limit)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gapsum.text.rules import TEXT_RULES
 from pretrain.gaps.compiled import compiled
 from pretrain.gaps.scoring import Bounds, Int32s, WordNumbers, bounds_of
 from pretrain.sharding.examples.word_keys import KEY_END, SENTENCE_END, cut_keys, find_keys
@@ -36,7 +37,10 @@ class Encoded:
 class WordCache:
     """Holds `capacity` keys, a power of two, and starts afresh when full. What it holds never changes a result."""
 
-    def __init__(self, tokenizer: Tokenizer, drop_stop_words: bool, capacity: int = 1 << 20) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, drop_stop_words: bool, capacity: int = 1 << 20, rules: int = TEXT_RULES
+    ) -> None:
+        self._rules = rules
         self._tokenizer, self._drop_stop_words, self._usual_capacity = tokenizer, drop_stop_words, capacity
         # Where a vocabulary has pieces of several words, a key is a whole sentence.
         self._by_word = _encodes_word_by_word(tokenizer)
@@ -50,7 +54,7 @@ class WordCache:
         self._codes = np.zeros(capacity + 1, np.uint64)  # By 1 + entry.
         self._keys = np.empty(capacity * _KEY_BYTES_PER_ENTRY, np.uint8)
         self._pieces, self._words = np.empty(0, np.int32), np.empty(0, np.int32)
-        self._numbers = WordNumbers(self._drop_stop_words)
+        self._numbers = WordNumbers(self._drop_stop_words, self._rules)
 
     def encode(self, documents: Sequence[Sequence[str]]) -> Encoded:
         """`documents` are as `spaced_sentences` gives them."""

@@ -1,9 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 from encoders import CLS, PIECES, SEP
 from tokenizers.normalizers import BertNormalizer
 
 from finetune.bertsum.codec import SentenceCodec
 from finetune.bertsum.extraction import best_sentences
+from finetune.bertsum.labels import OracleLabels
 from finetune.decoding.plain_text import plain_text
 
 
@@ -40,3 +43,10 @@ def test_a_sentence_that_repeats_a_trigram_is_passed_over():
 )
 def test_word_pieces_become_ordinary_text(pieces, document, expected):
     assert plain_text(pieces, document, BertNormalizer().normalize_str) == expected
+
+
+def test_labels_are_kept_apart_for_each_set_of_rules(encoders, tmp_path):
+    example = SimpleNamespace(row=0, references=["ba be"])
+    for rules, wanted in ((1, [1]), (2, [0]), (1, [1])):
+        sentences = SentenceCodec(str(encoders / "bert"), rules=rules).sentences("1. Ba be. Bo bu.")
+        assert OracleLabels(str(tmp_path), 1, "en", rules).of(example, sentences) == wanted

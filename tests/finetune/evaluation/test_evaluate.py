@@ -125,7 +125,7 @@ def test_nothing_to_score_is_refused(tmp_path):
 
 
 def test_the_table_shows_scores_comparison_and_warnings(tmp_path, capsys):
-    rows = [{"prediction": "Кошка <n> спит", "reference": "Кошка спит дома", "document": "Кошка спит."}]
+    rows = [{"prediction": "Кошка не спит", "reference": "Кошка спит дома", "document": "Кошка спит."}]
     file = str(write_jsonl(tmp_path / "rows.jsonl", rows))
     assert main(["evaluate", file, "--against", file]) == 0
     out, err = capsys.readouterr()
@@ -134,7 +134,7 @@ def test_the_table_shows_scores_comparison_and_warnings(tmp_path, capsys):
     assert "ROUGE-1 66.67 +0.00 +0.00 to +0.00 1.0000" in lines
     assert "Extractive density 0.67 1.33" in lines
     assert "words:rouge-score+whole" in lines[-1]
-    assert "--language" in err and "`<n>`" in err
+    assert "--language" in err
 
 
 def compare(tmp_path, first, second):

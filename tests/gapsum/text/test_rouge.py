@@ -97,3 +97,19 @@ def test_real_news_equals_rouge_score(real_data):
     assert len(pairs) > 50
     for pair in pairs:
         assert ours(*pair) == judged(*pair)
+
+
+@pytest.mark.parametrize("mark", ["<q>", "<n>", " <n> "])
+def test_presumms_and_pegasuss_marks_end_sentences(mark):
+    prediction = "trains resume on friday\nthe bridge was repaired overnight\nfares stay the same"
+    reference = "the bridge has been repaired\nfares will not change\ntrains resume friday"
+    wanted = JUDGE.score(reference, prediction)
+    predicted, referred = (sentences_of(text.replace("\n", mark)) for text in (prediction, reference))
+    assert rouge(predicted, [referred]) == [pytest.approx(tuple(wanted[kind])) for kind in KINDS]
+
+
+@pytest.mark.parametrize("language", ["th", "en"])
+def test_thai_is_compared_by_its_words(language):
+    gold, swimming = "ราคาทองคำเพิ่มขึ้นในตลาดโลกวันนี้", "นักเรียนชนะการแข่งขันว่ายน้ำที่เชียงใหม่"
+    assert [score.f1 for score in rouge([gold], [[swimming]], language)] == [0] * 4
+    assert rouge(["ราคาทองคำ"], [["ราคาข้าว"]], language)[0].f1 == 0.5  # The price of gold, and of rice.

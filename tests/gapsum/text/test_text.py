@@ -1,5 +1,9 @@
+import itertools
+import json
+import os
 import random
 import unicodedata
+from pathlib import Path
 
 import prose
 import pytest
@@ -9,7 +13,10 @@ from hypothesis import strategies as st
 from rouge_score.tokenizers import DefaultTokenizer
 
 from gapsum.runtime.errors import GapsumError
-from gapsum.text.sentences import TEXT_END, check_language, spaced_sentences, split_sentences, words, words_of_all
+from gapsum.text.rules import FIRST_RULES
+from gapsum.text.sentences import check_language, spaced_sentences, split_sentences
+from gapsum.text.words import TEXT_END, words, words_of_all
+from gapsum.text.wrapping import unwrapped
 
 
 @pytest.mark.parametrize(
@@ -20,7 +27,11 @@ from gapsum.text.sentences import TEXT_END, check_language, spaced_sentences, sp
         ("Привет, МИР ΟΔΟΣ οδος", "привет мир οδοσ οδοσ"),
         ("हिन्दी भाषा। cafe\u0301", "हिन्दी भाषा cafe\u0301"),
         ("我爱GPU。コーヒーabcです", "我 爱 gpu コ ー ヒ ー abc で す"),
-        ("น้ำ๏ 한국어 ١٢٣", "น \u0e49 \u0e33 한국어 ١٢٣"),
+        ("น้ำ๏ 한국어 ١٢٣", "น้ำ 한국어 ١٢٣"),
+        ("ฝนตกที่เชียงใหม่ปี๒๕๖๐ซื้อGPUใหม่", "ฝน ตก ที่ เชียงใหม่ ปี ๒๕๖๐ ซื้อ gpu ใหม่"),
+        ("ຂ້ອຍກິນເຂົ້າ", "ຂ້ອຍ ກິນເຂົ້າ"),
+        ("ថ្ងៃនេះមានភ្លៀង\u200bនៅភ្នំពេញ។", "ថ្ងៃនេះ មាន ភ្លៀង នៅ ភ្នំពេញ"),
+        ("ကျွန်တော်ထမင်းစားမယ်။", "ကျွန်တော် ထမင်းစား မယ်"),
         ("… — 🙂 a\ud800b\u00a0c", "a b c"),
     ],
 )
@@ -64,6 +75,66 @@ def test_sentences(text, expected):
     assert split_sentences(text) == expected
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Steps for the move:\n|1. Pack the kitchen.\n|2. Label every box.\n|10. Call the van company.",
+        "1. Pack it. |2. Label it. |3. Go.",
+        "Steps: |1. Pack the cups |2. Label every box |3. Call the van.",
+        "2.1. Methods\n|IV. Results\n|## 3. Costs\n|- 4. Fees\n|(5). Taxes\n|**6.** Tolls\n|iii. Rents\n|A.1. Proofs",
+        "Chapter 1. The Storm\n|Step 2. Stir well.\n|Figure 3. A map of the bay.",
+        "Chapter 1.\n|The storm came.",
+        "I have 1. |You have 2. |It ended in 2011. |Final score: 1. |Nobody cheered.",
+        "How many came? 12.\n|That was all.",
+        "Music of the '80s is back. |Shops sell tapes again. |The collectors' fair opens in May.",
+        "Music of the ‘80s is back. |Shops sell tapes. |The collectors’ fair opens.",
+        "Get 'em now. |Shops close. |They were goin' home.",
+        "He said 'go home. |Nobody went. |The kids' fair was on.",
+        'The 27" screen is nice. |It is cheap. |The 32" one is not.',
+        "The 27'' screen is nice. |It is cheap. |The 32'' one is not.",
+        "He is 6'2\" tall. |She is 5'4\" tall. |Both play.",
+        'It has a 5" blade. |He said "Buy it. Now." |Then he left.',
+        "He said “go home. |We slept. |Then “no” was all he said.",
+        "He said 'Go home. Sleep well.' |Then he left.",
+        'She said "I am 27" and left. |He said "Wait. Stop." |She went on.',
+        "Okafor et al. [2011] measured the tides. |Their result is given in Eq. 2 below.",
+        "See Eqs. (2) and (3), Figs. 4 and 5, Tab. 2, Ref. [3], Vol. II, Thm. 3.1, App. B and Eq. S2. |It holds.",
+        "Lee et al. [3, 4] and Kim et al. (2011) agree. |So do Ito et al. |The rest do not.",
+        "It takes approx. five days, incl. travel. |See Suppl. Table 2 and J. Biol. Chem. 12.",
+        "Open the app. |Then close the tab. |It is a prop. |I like it.",
+        "วันนี้ฝนตกหนักในกรุงเทพ |ถนนหลายสายมีน้ำท่วม |โรงเรียนประกาศหยุดเรียนหนึ่งวัน",
+        "ดร. สมชาย ใจดี เกิดเมื่อปี พ.ศ. 2500 ที่จังหวัดเชียงใหม่ |เด็ก ๆ ไปโรงเรียนทุกวัน และกลับบ้านตอนเย็น",
+        "ມື້ນີ້ຝົນຕົກໜັກຢູ່ວຽງຈັນ |ຖະໜົນຫຼາຍສາຍມີນ້ຳຖ້ວມ",
+        "ມື້ນີ້ຝົນຕົກໜັກ ຢູ່ນະຄອນຫຼວງວຽງຈັນ. |ຖະໜົນຫຼາຍສາຍມີນ້ຳຖ້ວມ.",
+        "ថ្ងៃនេះមានភ្លៀង នៅភ្នំពេញ។ |ខ្ញុំទិញត្រី សាច់ ។ល។ នៅផ្សារ។ |គាត់មក។",
+        "ကျွန်တော်၏ အိမ်သွားမယ်၊ စားမယ်။ |သူလာမယ်။",
+    ],
+)
+def test_sentences_end_at_the_bars(text):
+    assert spaced_sentences(text.replace("|", "")) == text.split("|")
+
+
+@pytest.mark.parametrize("text", ["Do this:\n1.\nPack it.\n2.\r\n\r\nGo.", "Do this:  1.\nPack it. 2. Go."])
+def test_a_number_on_the_line_above_goes_with_its_item(text):
+    assert split_sentences(text) == ["Do this:", "1. Pack it.", "2. Go."]
+
+
+def test_the_first_rules_are_kept_for_work_that_was_begun_with_them():
+    text = "1. The harbour board met on Monday to discuss the dredging of the\nchannel in Eq. 2 below."
+    assert split_sentences(text, rules=FIRST_RULES) == ["1.", text[3:65], "channel in Eq.", "2 below."]
+    assert words("น้ำ ຂ້ອຍກິນເຂົ້າ", FIRST_RULES) == [*"น้ำ", "ຂ້ອຍກິນເຂົ້າ"]
+
+
+@pytest.mark.realdata
+def test_boundaries_in_the_english_web_treebank():
+    def ends(sentences):
+        return set(list(itertools.accumulate(len("".join(sentence.split())) for sentence in sentences))[:-1])
+
+    rows = map(json.loads, Path(os.environ["GAPSUM_REAL_DATA"], "sentences/ewt_dev.jsonl").read_bytes().splitlines())
+    pairs = [(ends(split_sentences(row["text"])), ends(row["sentences"])) for row in rows]
+    assert 2 * sum(len(a & b) for a, b in pairs) / sum(len(a) + len(b) for a, b in pairs) > 0.873
+
+
 def test_the_language_decides_the_rules():
     text = "Er kam am 3. Mai an."
     assert split_sentences(text, "de") == [text]
@@ -84,7 +155,8 @@ def test_an_unknown_language_is_refused(code, remedy):
 )
 def test_no_character_is_lost_and_no_sentence_is_blank(text, repeats, language):
     sentences = spaced_sentences(text * repeats, language)
-    assert "".join(sentences) == (text * repeats).lstrip()
+    assert "".join("".join(sentences).split()) == "".join(unwrapped(text * repeats).split())
+    assert "".join(spaced_sentences(text * repeats, language, FIRST_RULES)) == (text * repeats).lstrip()
     assert all(sentence and not sentence[0].isspace() for sentence in sentences)
 
 

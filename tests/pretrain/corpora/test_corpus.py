@@ -227,3 +227,18 @@ def test_the_real_crawl_samples_are_read(real_data, tmp_path):
     assert manifest["pages"] == 3 + 3 + 15 + 2 and manifest["documents"] >= 18
     assert not any("</" in row["text"][:200] for row in kept(tmp_path / "out"))
     assert json.loads((tmp_path / "out/manifest.json").read_text()) == manifest
+
+
+def test_a_job_that_the_release_began_keeps_its_rules(tmp_path, monkeypatch):
+    """By the first rules, each "1." is a sentence, and so the page has the three that C4 asks for."""
+    text = "1. The council met on Tuesday about the harbour.\n2. Several neighbours asked for a park there."
+    pages, out = write_jsonl(tmp_path / "pages.jsonl", [{"text": text}, {"text": ENGLISH}]), tmp_path / "out"
+    settings = {"language": "any", "c4_rules": True, "min_words": 1}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(job.CorpusJob, "_clean", lambda self: 1 / 0)
+        build(pages, out, **settings)
+    begun = json.loads((out / ".job.json").read_text()) | {"format_version": 1}
+    del begun["settings"]["text_rules"]
+    (out / ".job.json").write_text(json.dumps(begun))
+    assert build(pages, out, **settings)["documents"] == 2
+    assert build(pages, tmp_path / "new", **settings)["documents"] == 1

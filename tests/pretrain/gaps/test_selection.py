@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
-from gapsum.text.sentences import words
 from gapsum.text.stop_words import STOP_WORDS
+from gapsum.text.words import words
 from pretrain.gaps.command import select_gaps
 from pretrain.gaps.compiled import compiled
 from pretrain.gaps.counting import gap_count, rank_order

@@ -363,3 +363,26 @@ def test_inspect_marks_gaps_and_reads_no_markup(vocabulary, tmp_path, capsys, mo
     monkeypatch.setenv("TERM", "xterm")
     assert main(arguments) == 0
     assert "\x1b[1;33m[[Bada" in capsys.readouterr().out
+
+
+WRAPPED = "1. The harbour board met on Monday to discuss the dredging of the\nnorthern channel. It has silted up."
+
+
+def test_a_joined_line_break_is_no_token(vocabulary, tmp_path):
+    make_shards(write_jsonl(tmp_path / "in.jsonl", [{"text": WRAPPED + "\nBo"}]), vocabulary, tmp_path / "out")
+    (example,), encode = everything(ShardFolder(tmp_path / "out"), "train"), Tokenizer.load(vocabulary).encode
+    wanted = WRAPPED[:-18].replace("\n", " "), "It has silted up.\n", "Bo"
+    assert [list(ids) for ids in example.sentences()] == list(map(encode, wanted))
+
+
+def test_a_job_that_the_release_began_keeps_its_rules(vocabulary, tmp_path, watched, monkeypatch):
+    corpus, out = write_jsonl(tmp_path / "in.jsonl", [{"text": WRAPPED}] * 500), tmp_path / "out"
+    with monkeypatch.context() as patch:
+        patch.setattr("cluster.ray_data.job.TEXT_RULES", 1)
+        watched(corpus, vocabulary, out, stop_after=1, window=0)
+    record = json.loads((out / "job/job.json").read_text()) | {"format_version": 1}
+    del record["settings"]["text_rules"]
+    (out / "job/job.json").write_text(json.dumps(record))
+    assert watched(corpus, vocabulary, out, stop_after=1, window=0)[0]
+    assert watched(corpus, vocabulary, out, window=0)[0]
+    assert {len(example.sentence_lengths) for example in everything(ShardFolder(out), "train")} == {4}
