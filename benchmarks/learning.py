@@ -19,7 +19,7 @@ from gapsum.training.metrics import read_metrics
 from pretrain import PretrainSettings, pretrain
 
 _PAPER, _MODERN = {"preset": "tiny", "dropout": 0}, {"preset": "modern-tiny"}
-_RELATIVE_RATES, _ABSOLUTE_RATES = (0.015, 0.03, 0.06), (0.004, 0.008, 0.016)
+_RELATIVE_RATES, _ABSOLUTE_RATES = (0.0075, 0.015, 0.03), (0.004, 0.008, 0.016)
 # Each adds one ingredient to the one before, and the last the first weights that copy. The first is the reference.
 RECIPES: dict[str, tuple[dict[str, Any], tuple[float, ...]]] = {
     "paper": (_PAPER, _RELATIVE_RATES),
@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     print(f"| Recipe | Steps | Rate | {' | '.join(_COLUMNS.values())} | CPU seconds |\n{'|---' * 7}|")
-    for text in arguments.runs or ["paper:1500", "wsd:500", "muon:500", "architecture:500", "modern:500"]:
+    for text in arguments.runs or ["paper:1500", "modern:100"]:
         recipe, steps, *given = text.split(":")
         rates = [float(rate) for rate in given[0].split(",")] if given else RECIPES[recipe][1]
         rate = min(rates, key=lambda it: measured(arguments, recipe, int(steps), it, 0)["validation_loss"])

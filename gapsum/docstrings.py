@@ -17,10 +17,16 @@ from gapsum.io import storage
 from gapsum.io.outputs import write_output
 from gapsum.runtime.output import json_line
 from gapsum.runtime.progress import say
+from gapsum.text.stop_words import STOP_WORDS
+from gapsum.text.words import words
 
-_LIBRARIES = ("numpy", "pyarrow", "fsspec", "networkx", "sympy", "nltk", "rich", "aiohttp", "torch", "ray")
-_CORPUS_BYTES = 1_500_000
+_LIBRARIES = """
+numpy pyarrow fsspec networkx sympy nltk rich aiohttp torch ray scipy matplotlib numba pandas huggingface_hub deepspeed
+tensorboard jinja2 werkzeug
+"""
 _LEAST_WORDS = 20
+# A first line with fewer of its words in the body cannot be known from it, and would teach a model to invent.
+_LEAST_SUPPORT = 0.6
 # Finding docstrings by pattern is twenty times as fast as parsing the files.
 _DOCSTRING = re.compile(r':\n +r?"""(.*?)"""', re.DOTALL)
 _SENTENCE = re.compile(r"[A-Z][a-z ].*[a-z)]\.")
@@ -44,23 +50,30 @@ def summarized_docstrings() -> Iterator[tuple[str, str]]:
 
 
 def _source_files() -> Iterator[Path]:
-    for library in _LIBRARIES:
+    for library in _LIBRARIES.split():
         if (spec := importlib.util.find_spec(library)) and spec.origin:
             yield from sorted(Path(spec.origin).parent.rglob("*.py"))
+
+
+def _is_supported(summary: str, body: str) -> bool:
+    """Words are compared by their beginnings, so that "returns" supports "return"."""
+    wanted, present = ([word[:5] for word in words(text) if word not in STOP_WORDS] for text in (summary, body))
+    return sum(map(set(present).__contains__, wanted)) >= _LEAST_SUPPORT * max(len(wanted), 1)
 
 
 def write_docstrings(folder: str) -> None:
     """The corpus leaves out the validation and test docstrings, so that scores on them mean something."""
     files: dict[str, list[dict[str, str]]] = {f"labelled/{name}": [] for name in ("train", "validation", "test")}
-    corpus, size = [], 0
+    corpus = []
     for summary, body in summarized_docstrings():
-        split = {0: "validation", 1: "test"}.get(zlib.crc32(summary.encode()) % 20, "train")
+        if not _is_supported(summary, body):
+            corpus.append({"text": body})
+            continue
+        split = {0: "validation", 1: "test"}.get(zlib.crc32(summary.encode()) % 12, "train")
         files[f"labelled/{split}"].append({"document": body, "summary": summary})
         if split == "train":
             corpus.append({"text": f"{summary}\n{body}"})
-            size += len(corpus[-1]["text"])
-        if size >= _CORPUS_BYTES:
-            break
+    size = sum(len(record["text"]) for record in corpus)
     for name, records in (files | {"corpus": corpus}).items():
         write_output(storage.join(folder, f"{name}.jsonl"), map(json_line, records))
     say(f"{len(corpus):,} docstrings, {size / 1e6:.1f} MB, are in {folder}/corpus.jsonl")
