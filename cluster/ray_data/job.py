@@ -21,7 +21,7 @@ from cluster.ray_data.inputs import (
 )
 from gapsum.io import formats, storage
 from gapsum.io.folder import owned, require_same
-from gapsum.records import READING, CorpusFile, name_text_columns
+from gapsum.records import READING, CorpusFile, is_mail_file, name_text_columns
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, warn
 from gapsum.text.rules import TEXT_RULES
@@ -118,6 +118,8 @@ class ResumableJob(ABC):
     def _compare(self) -> tuple[JobRecord, Collection[int] | None]:
         """Sets `stored`, `plan` and `reading`. Returns the job's record, and the groups that stay valid if not all."""
         self.stored = stored = self._read_record()
+        if stored and stored.reading == 1 and len(self.files) > len(stored.stamps):  # It passed over a folder's mail.
+            self.files = [file for file in self.files if not is_mail_file(file.path)] or self.files
         self.files = with_stored_sizes(self.files, stored.stamps if stored else ())
         self.plan = plan = self._planned()
         sample_bytes = stored.sample_bytes if stored else sample_bytes_for(len(self.files))

@@ -15,7 +15,7 @@ from gapsum.records.columns import (
     text_of,
 )
 from gapsum.records.compression import COMPRESSED_SUFFIXES, format_suffix
-from gapsum.records.find import find_files, is_corpus_file, list_files
+from gapsum.records.find import find_files, is_corpus_file, is_mail_file, list_files
 from gapsum.records.read import name_text_columns, read_documents, read_lines, read_records, scan_records, scan_texts
 from gapsum.records.text_column import TextColumn, choice_note, with_text_column
 from gapsum.records.types import (
@@ -56,6 +56,7 @@ __all__ = [
     "id_of",
     "is_corpus_file",
     "is_http",
+    "is_mail_file",
     "list_files",
     "listed_columns",
     "name_text_columns",

@@ -11,7 +11,7 @@ from gapsum.io import storage
 from gapsum.io.services import is_http, is_hub
 from gapsum.records.compression import COMPRESSED_SUFFIXES, format_suffix
 from gapsum.records.formats.choice import BY_SUFFIX
-from gapsum.records.formats.mail import looks_like_mail
+from gapsum.records.formats.mail import looks_like_mail, read_mail
 from gapsum.records.hub import NAMED_CORPORA, named_files
 from gapsum.records.remote import ask_store
 from gapsum.records.types import STDIN, CorpusFile
@@ -102,10 +102,14 @@ def is_corpus_file(path: str) -> bool:
     name, suffix = os.path.basename(path).lower(), format_suffix(path)
     if name.endswith(COMPRESSED_SUFFIXES) and not suffix[1:].isalpha():  # As in data000.gz and part.0001.zst.
         return True
-    if not suffix[1:].isalpha() and os.path.isabs(path) and os.path.isfile(path):
+    return is_mail_file(path) or (suffix in BY_SUFFIX and not _ABOUT_THE_DATA.fullmatch(name))
+
+
+def is_mail_file(path: str) -> bool:
+    if not (suffix := format_suffix(path))[1:].isalpha() and os.path.isabs(path) and os.path.isfile(path):
         with contextlib.suppress(OSError), open(path, "rb") as file:
             return looks_like_mail(file.read(_MAIL_HEADER_BYTES).replace(b"\r", b""))
-    return suffix in BY_SUFFIX and not _ABOUT_THE_DATA.fullmatch(name)
+    return BY_SUFFIX.get(suffix) is read_mail
 
 
 def _sizes(argument: str) -> tuple[dict[str, int], dict[str, int]]:

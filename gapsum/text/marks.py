@@ -67,7 +67,7 @@ _STRAY_MARKS = {
 _THAI, _LAO = "\u0e01-\u0e3a\u0e40-\u0e4e", "\u0e81-\u0ece"
 _THAI_STOP = re.compile(rf"\.(?<=[{_THAI}]\.)(?!(?<=[{_THAI}]{{12}}\.)\s)")
 # The spaces around the sign for a repeated word end nothing.
-_SPACE_IN_SCRIPT = re.compile(rf"(?<=[{_THAI}{_LAO}])[ \u200b]* (?=[{_THAI}{_LAO}])(?![ๆໆ])(?<![ๆໆ] )")
+_SPACE_IN_SCRIPT = re.compile(rf"(?<=[{_THAI}{_LAO}”)])[ \u200b]* (?=[{_THAI}{_LAO}])(?![ๆໆ])(?<![ๆໆ] )")
 _LAO_STOP = re.compile(rf"[{_LAO}]\.(?:\s|$)")
 _LEAST_PHRASE = 10  # Shorter ones are mostly names and the items of a list.
 # "And", "or", "which", "that", "such as" and the like.
@@ -80,7 +80,7 @@ _TELLING = "\u0e32\u0e19\u0e2d\u0eb2\u0e99។៕၊၏"
 
 
 def with_plain_marks(text: str) -> str:
-    text = _ABBREVIATION_STOP.sub("_", text)
+    text = _ABBREVIATION_STOP.sub("_", text).replace(" :(", " :*").replace(" :-(", " :-*")
     for mark, pattern in _STRAY_MARKS.items():
         if mark in text and (mark != "“" or text.count("“") != text.count("”")):
             text = pattern.sub(_without_stray_mark, text)

@@ -14,9 +14,14 @@ _VERSE_WIDTH = 52
 # Lines that were set in proportional type differ in their number of characters.
 _SLACK = 0.15
 
+# The ends of "e.g.", "U.S.", "et al." and the like. They are equally long, for a look-behind.
+_ABBREVIATED = r"(?:\w\.\w| al| Eq|Fig| vs| cf| No| pp|Sec|etc)\."
+_ABBREVIATED_END = re.compile(_ABBREVIATED + "$")
+_NO_SENTENCE_START = re.compile(r"[a-z\d\[(]")
 # Most text has no line that is long enough, lacks a last mark, and has another straight below it.
 _MAY_WRAP = re.compile(
-    r"""\n(?:(?<![.!?"”\n]\n)(?<![.!?"”\n][ \r]\n)|(?<=,["”]\n)|(?<=[MD]r\.\n))"""
+    r"""\n(?:(?<![.!?"”\n]\n)(?<![.!?"”\n][ \r]\n)|(?<=,["”]\n)|(?<=[MD]r\.\n)"""
+    rf"""|(?<={_ABBREVIATED}\n))"""
     r"""(?:(?=[ \t]*\S)(?<=.{30}\n)|(?=[ \t>]*[^\W\dA-Z])(?<=.{12}\n))"""
 )
 _BETWEEN_PARAGRAPHS = re.compile(r"(\n(?:[ \t\r>]*\n)+)")
@@ -24,7 +29,9 @@ _MARGIN = " \t>"  # Mail quotes with ">".
 _MARKS, _CLOSERS = ".!?…。！？।؟۔։።။។", "\"')]”’»」』）"
 _ENDS = (*_MARKS, ":", "：")
 _INNER_END = re.compile(rf"[{_MARKS}][{re.escape(_CLOSERS)}]*(?: +[^\W\d]|(?<![ -~])\w)")
-_ITEM = re.compile(r"(?:[-*+–—]|\(?(?:\d{1,3}(?:\.\d+)*|[a-zA-Z]|[ivx]+|[IVX]+)[.)]|\[\d+\])\s|[•·▪◦●■‣・]|\d+、")
+_ITEM = re.compile(
+    r"(?:[-*+–—]|\(?(?:\d{1,3}(?:\.\d+)*|[a-zA-Z]|[ivx]+|[IVX]+)[.)]|\[\d+\](?! [a-z]))\s|[•·▪◦●■‣・]|\d+、"
+)
 _HEADING_OR_RULE = re.compile(r"#+ |\W*$")
 _NAME_AT_END = re.compile(r" [a-z]{4,}\W{0,2} (?:[a-z]+ )*(?:[A-Z]\w+ ){0,2}[A-Z]\w+$")  # Not in Title Case.
 _FIELD = re.compile(r"[A-Z][\w-]*:\s")
@@ -35,6 +42,7 @@ _LETTERS = re.compile(r"\w+(?:-\w+)*")
 _NEVER_LAST = "a an the of to for from with by at in on into and or but nor than as between whose its their our your"
 _OFTEN_FIRST = "The A An This These It We You He She They There In If When Please"
 _COMPOUND_STARTS = "well self non long short high low full half one two three four five first second third so"
+_SELDOM_LAST = (",", " be", " been", " is", " are", " was", " were", " will", " has", " have", " had")
 _TITLES = ("Mr.", "Mrs.", "Ms.", "Dr.", "Prof.")
 _NEVER_LAST_WORDS = frozenset([*_NEVER_LAST.split(), *_NEVER_LAST.upper().split(), *_TITLES]) - {"A"}
 _OFTEN_FIRST_WORDS = frozenset(_OFTEN_FIRST.split())
@@ -65,9 +73,7 @@ def unwrapped(text: str) -> str:
         return text
     pieces = _BETWEEN_PARAGRAPHS.split(text)
     paragraphs = {
-        place: list(map(_Line, piece.split("\n")))
-        for place, piece in enumerate(pieces)
-        if place % 2 == 0 and _MAY_WRAP.search(piece)
+        place: _lines_of(piece) for place, piece in enumerate(pieces) if place % 2 == 0 and _MAY_WRAP.search(piece)
     }
     widths = {place: _wrapping_width(lines) for place, lines in paragraphs.items()}
     # A short paragraph may not show that it is wrapped, while the others do.
@@ -78,6 +84,14 @@ def unwrapped(text: str) -> str:
         if width := widths[place] or usual:
             pieces[place] = "\n".join(_joined(run, hyphens) for run in _runs(lines, width))
     return "".join(pieces)
+
+
+def _lines_of(paragraph: str) -> list[_Line]:
+    lines = list(map(_Line, paragraph.split("\n")))
+    for line, below in itertools.pairwise(lines):
+        if _NO_SENTENCE_START.match(below.text) and not below.is_item and _ABBREVIATED_END.search(line.text[-4:]):
+            line.dangles, line.is_ended = True, False
+    return lines
 
 
 def _upper(widths: list[int]) -> int:
@@ -96,6 +110,8 @@ def _breaks_off(line: _Line, below: _Line) -> bool:
     start = below.first_word.lstrip("\"'(“‘")[:1]
     if start.isalpha() and not start.isupper():
         return start.islower() or line.width >= _NARROWEST + 2
+    if line.width >= _VERSE_WIDTH and (line.text.endswith(_SELDOM_LAST) or start in ("$", "£", "€")):
+        return True
     if line.width < _VERSE_WIDTH or below.first_word in _OFTEN_FIRST_WORDS:
         return False
     return _has_inner_end(line) or (below.is_ended and _NAME_AT_END.search(line.text) is not None)

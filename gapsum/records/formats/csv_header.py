@@ -89,5 +89,6 @@ def _has_row_names(rows: list[list[str]], text: str, separator: str, known: Coll
     if re.match(r'\s*".*"[,;\t|]?\n"', text):  # R quotes names, unless it is told not to.
         return True
     if all(map(str.isdigit, names)) and (count > 1 or separator == "\t"):
-        return header[0] in known or all(cells[1].isdigit() for cells in below)
+        named = header if separator == "\t" else header[:1]
+        return any(name in known for name in named) or all(cells[1].isdigit() for cells in below)
     return separator == "\t" and header[0] in known and not any(" " in name for name in names)

@@ -22,6 +22,8 @@ def labelled_rows(value: Mapping[str, Any], known: Collection[str]) -> Rows | No
         return _with_ids([fields_of(names, row) for row in value["data"]], index)
     if not value or not _is_list_of(list(value.values()), dict):
         return None
+    if len(value) == 1 and (rows := listed_rows(*value.values())) is not None:  # As under the name of a split.
+        return rows
     inner = dict.fromkeys(key for part in value.values() for key in part)
     if _as_names(inner, known) > _as_names(value, known):
         return _with_ids([folded_keys(row) for row in value.values()], value)
@@ -32,6 +34,8 @@ def labelled_rows(value: Mapping[str, Any], known: Collection[str]) -> Rows | No
 def listed_rows(value: Mapping[str, Any]) -> Rows | None:
     """The rows, if the object can be a list for each column. It may also be one record with lists of sentences."""
     columns = folded_keys(dict(value))
+    if columns.keys() >= {"predictions", "references"}:  # A model's name or a score may stand beside them.
+        columns = {name: column for name, column in columns.items() if isinstance(column, list)}
     if not _is_list_of(list(columns.values()), list) or len(set(map(len, columns.values()))) != 1:
         return None
     flat = [name for name, column in columns.items() if not any(isinstance(it, list | dict) for it in column)]

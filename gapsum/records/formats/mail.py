@@ -69,7 +69,8 @@ def _messages(source: Source) -> Iterator[tuple[int, bytes | None]]:
 def _record(message: Message, source: Source, line: int) -> Record | Rejected:
     headers = {name.lower(): value for name, value in message.raw_items()}
     # Only the subject goes through the newer policy, which is slow and raises on some damaged headers.
-    subject = " ".join(email.policy.default.header_fetch_parse("subject", headers.get("subject", "")).split())
+    raw = source.decode(headers.get("subject", "").encode(errors="surrogateescape")) or headers.get("subject", "")
+    subject = " ".join(email.policy.default.header_fetch_parse("subject", raw).split())
     text = own_text(_body(message, source), is_forward=bool(_FORWARDED.match(subject)))
     if len(text) > MAX_RECORD_BYTES:
         return Rejected(source.path, line, TOO_LARGE)
@@ -85,7 +86,7 @@ def _body(part: Message, source: Source) -> str:
     kind = part.get_content_type()
     if part.get_content_disposition() == "attachment" or part.get_filename():
         return ""
-    if kind.startswith("multipart/") and part.is_multipart():
+    if kind.startswith(("multipart/", "message/rfc822")) and part.is_multipart():
         parts = [inner for inner in part.get_payload() if isinstance(inner, Message)]
         if kind == "multipart/alternative":
             parts.sort(key=lambda inner: inner.get_content_type() != "text/plain")

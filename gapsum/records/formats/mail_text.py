@@ -10,15 +10,15 @@ _ATTRIBUTION = (
     rf"(?=.*[:：]\n).{{,200}}(?:{_WROTE}.{{,100}}|@\S+>)\s?[:：]\n+"
 )
 # ">5%" at the start of a line is a comparison.
-_QUOTE = re.compile(rf"(?m)(?:{_ATTRIBUTION} ?>|^ ?>(?![=\d])).*\n(?: ?>.*\n)*")
+_QUOTE = re.compile(rf"(?m)(?:{_ATTRIBUTION}[ \t]*>|^ ?>(?![=\d])).*\n(?:[ \t]*>.*\n)*")
 _APPLE_FORWARD = re.compile(r"(?m)^(?:> ?)?(Begin forwarded message:\n+)((?:>.*\n)+)")
 
 _FIELD = r"[ \t]*\*?(?:{})\s?[:：].*\n"
-_FROM = _FIELD.format("From|Von|De|Da|Van|发件人")
-_SENT = _FIELD.format("Sent|Gesendet|Envoyé|Enviado(?: el)?|Enviada em|Inviato|Verzonden|发送时间")
+_FROM = _FIELD.format("From|Von|De|Da|Van|От|发件人")
+_SENT = _FIELD.format("Sent|Gesendet|Envoyé|Enviado(?: el)?|Enviada em|Inviato|Verzonden|Отправлено|发送时间")
 _DATE = _FIELD.format("Date|Datum|Fecha|Data")
-_SUBJECT = _FIELD.format("Subject|Betreff|Objet|Asunto|Assunto|Oggetto|Onderwerp|主题")
-_OTHER = _FIELD.format("To|Cc|Bcc|Reply-To|Importance|Attachments|An|À|Para|A|Aan|收件人")
+_SUBJECT = _FIELD.format("Subject|Betreff|Objet|Asunto|Assunto|Oggetto|Onderwerp|Тема|主题")
+_OTHER = _FIELD.format("To|Cc|Bcc|Reply-To|Importance|Attachments|An|À|Para|A|Aan|Кому|收件人")
 _HEADERS = re.compile(rf"\n*(?:(?:{_FROM}|{_SENT}|{_DATE}|{_SUBJECT}|{_OTHER})(?:(?:[ \t]+\S.*|.*@.*[;>,])\n)*)*")
 _NEARBY = r"(?:.+\n){1,6}?"
 # Where an earlier message begins that has no ">" before its lines.
@@ -28,7 +28,8 @@ _EARLIER = re.compile(
     r"|Begin forwarded message:)\n"
     r"|-{2,} ?(?i:Original Message|Ursprüngliche Nachricht|Message d'origine|Mensaje original) ?-{2,}\n"
     rf"|(?:[_-]{{10,}}\n+)?(?={_FROM})(?:(?={_NEARBY}{_SENT})|(?={_NEARBY}{_DATE})(?={_NEARBY}{_SUBJECT}))"
-    r"|On (?=.{,60}\d:\d\d).{,200}\n?.{,100}\bwrote:\n"
+    r"|(?:On|Am|Le|El) (?=.{,60}\d:\d\d)(?=.{,60}(?:\d{4}|\d[/.]\d))"
+    rf".{{,200}}\n?.{{,100}}\b{_WROTE}(?: .{{,100}}>)?\s?:\n"
     r")"
 )
 _HIDDEN = ("style", "script", "title")

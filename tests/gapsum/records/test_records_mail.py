@@ -154,3 +154,28 @@ def test_training_leaves_out_messages_without_a_subject_or_words_of_their_own(tm
     assert [len(split) for split in dataset.splits.values()] == [8, 1, 1]
     assert "(no subject): 1 " in "".join(dataset.notes) and "(no text of their own): 2 " in "".join(dataset.notes)
     assert len(pairs(tmp_path)) == 13
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "On 5 Jan 2026, Bob wrote:\n    > Old words.\n    > More.",
+        "Am 05.01.2026 um 10:30 schrieb Bob <bob@example.org>:\nOld words.",
+        "От: Bob\nОтправлено: 5 января\nТема: Кафе\n\nOld words.",
+    ],
+)
+def test_replies_that_are_indented_or_unmarked(read, reply):
+    assert read(message(f"{OWN}\n\n{reply}"))[0] == OWN
+
+
+def test_what_only_looks_like_a_reply_and_a_forward_as_a_part_stay(read):
+    told = "On Monday at 10:30 the client called, and this is what he\nwrote:\n\nWe accept."
+    assert read(message(told))[0] == told
+    mail = message("See below.")
+    mail.add_attachment(message(OWN), disposition="inline")
+    assert read(mail)[0] == f"See below.\n\n{OWN}"
+
+
+def test_a_subject_in_raw_latin_1(read):
+    head = "Subject: Grüße aus Köln\nContent-Type: text/plain; charset=iso-8859-1\n\nSchöne Grüße."
+    assert read(head.encode("latin-1"))[1] == "Grüße aus Köln"

@@ -45,11 +45,12 @@ def read(run):
         {"text": [A, B], "summary": ["x", "y"]},
         {"Text": {"0": A, "1": B}, "summary": {"1": "y", "0": "x"}},
         {"0": ROWS[0], "1": ROWS[1]},
+        {"test": {"text": [A, B], "summary": ["x", "y"]}},
         {"columns": ["text", "summary"], "index": [0, 1], "data": [[A, "x"], [B, "y"]]},
         {"columns": ["text", "summary"], "data": [[A, "x"], [B, "y"]]},
         {"schema": {"fields": [{"name": "text"}, {"name": "summary"}]}, "data": ROWS},
     ],
-    ids=["lists", "columns", "index", "split", "split without index", "table"],
+    ids=["lists", "columns", "index", "nested", "split", "split without index", "table"],
 )
 def test_every_orientation_of_json(read, table, indent):
     assert read("a.json", json.dumps(table, indent=indent)) == EXPECTED
@@ -191,15 +192,17 @@ def test_a_job_goes_on_with_the_column_that_it_began_with(
     def stop(job, run):
         raise KeyboardInterrupt
 
-    corpus, record = tmp_path / "a.csv", tmp_path / "out" / ShardJob.RECORD_FILE
-    corpus.write_text(f"description,story\nBlurb.,{A}\n")
+    (corpus := tmp_path / "corpus").mkdir()
+    (corpus / "a.csv").write_text(f"description,story\nBlurb.,{A}\n")
+    record = tmp_path / "out" / ShardJob.RECORD_FILE
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(ShardJob, "_work", stop)
         make_shards(corpus, small_tokenizer, tmp_path / "out")
     if is_older:
         record.write_text(json.dumps({k: v for k, v in json.loads(record.read_text()).items() if k != "reading"}))
+        (corpus / "b.eml").write_text("Subject: Unseen\n\nThe earlier gapsum passed over this.")
     go_on = make_shards(corpus, small_tokenizer, tmp_path / "out")
-    named = make_shards(corpus, small_tokenizer, tmp_path / "named", text_field=column)
+    named = make_shards(corpus / "a.csv", small_tokenizer, tmp_path / "named", text_field=column)
     assert go_on.counts == named.counts
     assert ("as the earlier gapsum" in capsys.readouterr().err) == is_older
 
@@ -208,3 +211,13 @@ def test_rows_without_names_get_a_remedy(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps([[A, "x"]]))
     with pytest.raises(GapsumError, match="orient='records'"):
         list(read_documents(str(tmp_path / "a.json")))
+
+
+def test_a_models_name_beside_the_columns(tmp_path, capsys):
+    (tmp_path / "a.json").write_text(json.dumps({"predictions": ["a", "b"], "references": ["b", "a"], "model": "m"}))
+    assert main(["evaluate", str(tmp_path / "a.json"), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["rouge1"] == 0
+
+
+def test_unquoted_row_names_before_a_column_without_a_usual_name(read):
+    assert read("a.tsv", f"title\ttext\tsummary\n1\tT\t{A}\tx\n2\tU\t{B}\ty\n") == EXPECTED

@@ -88,6 +88,7 @@ def test_sentences(text, expected):
         "How many came? 12.\n|That was all.",
         "Music of the '80s is back. |Shops sell tapes again. |The collectors' fair opens in May.",
         "Music of the ‘80s is back. |Shops sell tapes. |The collectors’ fair opens.",
+        "Bad game :( we lost. |Next time will be better :) see you.",
         "Get 'em now. |Shops close. |They were goin' home.",
         "He said 'go home. |Nobody went. |The kids' fair was on.",
         'The 27" screen is nice. |It is cheap. |The 32" one is not.',
