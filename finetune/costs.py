@@ -7,18 +7,21 @@ from typing import Any
 
 from finetune.bertsum.presets import decoding_values
 from finetune.data.catalog import known_of, path_of
-from finetune.data.dataset import load_dataset, read_labelled
+from finetune.data.dataset import read_labelled
+from finetune.decoding.settings import CHUNKED_INPUT_TOKENS
 from finetune.reports.sweep_folder import SweepFolder
 from finetune.sweeps.plan import plan
 from finetune.sweeps.settings import SweepSettings
 from finetune.training.bertsum_start import planned_design, planned_encoder
-from finetune.training.presets import INPUT_TOKENS, TARGET_TOKENS
+from finetune.training.cross_validation import fold_settings
+from finetune.training.few_shot import settled
+from finetune.training.presets import FEW_SHOT, INPUT_TOKENS, TARGET_TOKENS
 from finetune.training.settings import FinetuneSettings
+from finetune.training.splits import dataset_of
 from finetune.training.start import OWN_VOCABULARY
 from gapsum.io import storage
-from gapsum.io.model_source import local_folder, read_config
 from gapsum.model.architecture import Architecture
-from gapsum.model.family import family_of, new_shape
+from gapsum.model.family import new_shape, outline_of
 from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.costs import Cost, Planned, TrainingCost
@@ -33,18 +36,26 @@ _ASSUMPTION = (
 
 
 def finetuning_costs(settings: FinetuneSettings, planned: Planned) -> list[Cost]:
-    known = known_of(settings.dataset)
+    return [_cost(run, planned) for run in (*fold_settings(settings), settings)]
+
+
+def _cost(settings: FinetuneSettings, planned: Planned) -> Cost:
+    known, examples = known_of(settings.dataset), _training_examples(settings)
+    if settings.epochs or settings.preset == FEW_SHOT:
+        settings = settled(settings, known.sizes[0] if examples is None and known and known.sizes else examples)
     source = settings.input_tokens or (known.input_tokens if known else INPUT_TOKENS)
+    if settings.chunk_tokens:
+        source = settings.input_tokens or CHUNKED_INPUT_TOKENS
     target = settings.target_tokens or (known.target_tokens if known else TARGET_TOKENS)
     if settings.system == "seq2seq":
-        shape = dataclasses.replace(_shape(settings, planned), positions=source)
+        shape = dataclasses.replace(_shape(settings, planned), positions=settings.chunk_tokens or source)
     else:
         limits = decoding_values(known)
         source, shape = settings.input_tokens or limits["input_tokens"], _bertsum_shape(settings, planned)
         target = settings.target_tokens or limits["target_tokens"] if shape.decoder_layers else 0
     planned.shapes[storage.absolute(settings.out)] = shape
-    batch = min(settings.batch_size, _training_examples(settings) or settings.batch_size)
-    return [TrainingCost(settings, shape, batch, source, target, _ASSUMPTION)]
+    batch = min(settings.batch_size, examples or settings.batch_size)
+    return TrainingCost(settings, shape, batch, source, target, _ASSUMPTION)
 
 
 def sweep_costs(settings: SweepSettings, planned: Planned) -> list[Cost]:
@@ -58,27 +69,21 @@ def _shape(settings: FinetuneSettings, planned: Planned) -> Architecture:
         if source := settings.tokenizer:
             rows = planned.embedding_rows.get(storage.absolute(source)) or Tokenizer.load(source).size
         return new_shape(settings.preset, rows, (), settings.decoder_layers)
-    if shape := planned.shapes.get(storage.absolute(settings.init)):
-        return shape
-    config = read_config(local_folder(settings.init, weights=False), settings.init)
-    if shape := family_of(config).shape_of(config, settings.init):
-        return shape
-    from gapsum.model.stock.outline import outline_of
-
-    return outline_of(local_folder(settings.init, weights=False), settings.init)
+    return planned.shapes.get(storage.absolute(settings.init)) or outline_of(settings.init)
 
 
 def _training_examples(settings: FinetuneSettings) -> int | None:
     """None where a data set is not at hand, or so large that preparing it would take long and change nothing."""
-    if settings.examples is not None or path_of(settings.dataset) is None:
+    if path_of(settings.dataset) is None:
         return settings.examples
     try:
         rows = read_labelled(settings.dataset, settings)
-        if next(itertools.islice(rows, 20 * settings.batch_size, None), None):
-            return None
-        return len(load_dataset(settings.dataset, settings).splits["train"])
+        if next(itertools.islice(rows, max(20 * settings.batch_size, 2 * (settings.examples or 0)), None), None):
+            return settings.examples
+        size = len(dataset_of(settings).splits["train"])
+        return size if settings.examples is None else min(size, settings.examples)
     except GapsumError:
-        return None
+        return settings.examples
 
 
 def _bertsum_shape(settings: FinetuneSettings, planned: Planned) -> Architecture:

@@ -3,6 +3,7 @@
 import dataclasses
 
 from gapsum.io import storage
+from gapsum.model.family import outline_of
 from gapsum.records import find_files
 from gapsum.runtime.progress import warn
 from gapsum.training.costs import Cost, Planned, ShardingCost, TrainingCost
@@ -10,8 +11,9 @@ from gapsum.training.run import snapshot_folder
 from pretrain.sharding.command import ShardSettings
 from pretrain.shards.folder import ShardFolder
 from pretrain.training.doubts import doubts
-from pretrain.training.settings import PretrainSettings, masker_of, new_architecture, start_architecture
-from tokenizer.tokenizer import Tokenizer
+from pretrain.training.like_summaries import with_gaps_like_summaries
+from pretrain.training.settings import PretrainSettings, masker_of, new_architecture
+from tokenizer.stock import load_tokenizer
 
 _C4_TEXT_BYTES, _C4_FILES = 750e9, 1024
 _PACKED_SUFFIXES = (".gz", ".zst", ".bz2", ".xz", ".parquet")
@@ -41,6 +43,8 @@ def sharding_costs(settings: ShardSettings, planned: Planned) -> list[Cost]:
 
 
 def pretraining_costs(settings: PretrainSettings, planned: Planned) -> list[Cost]:
+    if settings.gaps_like and storage.exists(settings.gaps_like):
+        settings = with_gaps_like_summaries(settings)
     paths = [storage.absolute(path) for path in settings.shards]
     if all(storage.exists(storage.join(path, "manifest.json")) for path in paths):
         rows, (source, target) = _measured(settings, [ShardFolder(path) for path in paths])
@@ -54,7 +58,7 @@ def pretraining_costs(settings: PretrainSettings, planned: Planned) -> list[Cost
     elif (init := storage.absolute(settings.init)) in planned.shapes:
         shape = planned.shapes[init]
     else:
-        shape = dataclasses.replace(start_architecture(settings.init), positions=settings.input_tokens)
+        shape = dataclasses.replace(outline_of(settings.init), positions=settings.input_tokens)
     out = storage.absolute(settings.out)
     planned.shapes |= dict.fromkeys([out, *(snapshot_folder(out, step) for step in settings.snapshots)], shape)
     return [TrainingCost(settings, shape, settings.batch_size, source, target, assumption)]
@@ -63,7 +67,7 @@ def pretraining_costs(settings: PretrainSettings, planned: Planned) -> list[Cost
 def _measured(settings: PretrainSettings, folders: list[ShardFolder]) -> tuple[int, tuple[float, float]]:
     from pretrain.shards.stream import Stream
 
-    tokenizer, count = Tokenizer.load(folders[0].tokenizer_folder), 1000
+    tokenizer, count = load_tokenizer(folders[0].tokenizer_folder), 1000
     stream = Stream(folders, settings.weights, masker_of(settings, tokenizer), count, 0)
     sample = stream.training(1, range(count))
     for doubt in doubts(settings, folders, sample):

@@ -47,8 +47,12 @@ def read_model(folder: str, source: str) -> Any:
     return model
 
 
+class OtherLayoutError(GapsumError):
+    """The vocabulary may be sound, but its ids are not PEGASUS's."""
+
+
 def _not_pegasus(source: str, reason: str) -> GapsumError:
-    return GapsumError(
+    return OtherLayoutError(
         f"{source} is not a PEGASUS tokenizer: {reason}. "
         "Give a PEGASUS model, or make a tokenizer with `gapsum tokenizer train`."
     )

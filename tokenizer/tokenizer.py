@@ -12,7 +12,7 @@ from sentencepiece import SentencePieceProcessor
 
 from gapsum.io import storage
 from gapsum.io.model_source import local_folder
-from tokenizer.files import CONFIG_FILE, JSON_FILE, MODEL_FILE, Piece, agrees_with_json, damaged, read_model, schema
+from tokenizer.files import CONFIG_FILE, JSON_FILE, MODEL_FILE, Piece, damaged, read_model, schema
 from tokenizer.ids import CONTROL_PIECES, LINE_BREAK_PIECE, MASK_SENTENCE, MASK_WORD, UNKNOWN, WORD_START
 
 
@@ -117,11 +117,3 @@ def _shifted(model: bytes) -> Any:
     shifted.MergeFrom(rest)
     shifted.trainer_spec.unk_id = UNKNOWN
     return shifted
-
-
-def require_intact(source: str, fingerprint: str) -> None:
-    """For a folder that `save` wrote. The fingerprint vouches for the pieces, and `tokenizer.json` for the rest."""
-    folder = local_folder(source, weights=False)
-    tokenizer = Tokenizer.load(folder)
-    if tokenizer.fingerprint != fingerprint or not agrees_with_json(read_model(folder, source), folder, source):
-        raise damaged(source, MODEL_FILE)

@@ -1,5 +1,6 @@
 """`gapsum run` and `gapsum recipes`."""
 
+import contextlib
 import dataclasses
 from dataclasses import dataclass
 
@@ -53,9 +54,11 @@ def _stages(settings: RunSettings, record: bool = False) -> list[Stage]:
     out = storage.absolute(settings.out)
     stages = recipe_stages(settings.recipe, out, settings.set, settings.scale)
     if (path := earlier_edition(settings.recipe)) and (begun := Submission.read(out)):
-        earlier = recipe_stages(path, out, settings.set, settings.scale)
-        if {it.name for it in begun.entries} & ({it.name for it in earlier} - {it.name for it in stages}):
-            return earlier
+        foreign = {it.name for it in begun.entries} - {it.name for it in stages}
+        with contextlib.suppress(GapsumError):  # A variable or a scale that only this edition has.
+            earlier = recipe_stages(path, out, settings.set, settings.scale)
+            if foreign & {it.name for it in earlier}:
+                return earlier
     return stages
 
 

@@ -11,9 +11,8 @@ from finetune.bertsum.models import Extractor
 from finetune.decoding.codec import Encoded
 from finetune.decoding.settings import Decoding
 from finetune.decoding.writer import Summary, decoding_mode, read_ahead
-from gapsum.model.packing import PackedBatch
+from gapsum.model.packing import PackedBatch, padded_groups
 from gapsum.model.pair import Pair
-from gapsum.model.stock.padded import padded_groups
 from gapsum.text.words import words
 
 _TOKENS_AT_ONCE = {"cpu": 2048, "cuda": 32_768}

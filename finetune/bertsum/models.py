@@ -15,7 +15,6 @@ from finetune.bertsum.design import CONFIG_KEY, Design
 from finetune.bertsum.encoder import OWN_PREFIX, SentenceEncoder, encoder_config
 from finetune.bertsum.presets import HEADS
 from gapsum.io.tensor_file import StoredTensor
-from gapsum.model.loss import compute_type
 from gapsum.model.packing import IGNORED, Packed, PackedBatch
 from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.model.pegasus.blocks import Block, Stack, initialize_linears
@@ -57,7 +56,7 @@ class Abstractor(Pegasus):
     """The paper's decoder is PEGASUS's with GELU, so only the encoder differs."""
 
     encoder: SentenceEncoder
-    takes_static_batches = False  # Its encoder pads.
+    reads_source_from_table = False
 
     def __init__(
         self, encoder: SentenceEncoder, design: Design, target_tokens: int, dropout: float = 0.0, smoothing: float = 0.0
@@ -78,12 +77,6 @@ class Abstractor(Pegasus):
 
     def encode(self, source: Packed) -> Tensor:
         return self.encoder(source)
-
-    def states(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
-        sources, targets = self._sides(batch)
-        encoded = self.encode(sources)
-        memory = encoded.to(compute_type(self.embedding))
-        return encoded, self.decoder(self.embed(targets.tokens), targets, self.dropout * self.training, memory, sources)
 
 
 def _stored_name(name: str) -> str:

@@ -13,8 +13,10 @@ from finetune.data.rows import SPLITS, ColumnSettings, Labelled, TableReader
 from finetune.data.source import Findings, examples_of, files_of, find_split_files
 from finetune.data.split import permutation
 from finetune.data.split_files import SplitFiles, file_groups, holds_rows, named, read_group
+from gapsum.commands.settings import setting
 from gapsum.io import formats, storage
 from gapsum.io.retries import retrying
+from gapsum.io.scratch import cache_folder
 from gapsum.records import READING, STDIN, Rejected
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress, say, say_once, warn
@@ -28,6 +30,24 @@ __all__ = ["ColumnSettings", "Dataset", "Labelled", "check_dataset", "load_datas
 _RECORD = "dataset.json"
 
 
+@dataclass(frozen=True, kw_only=True)
+class SplitSettings(ColumnSettings):
+    """The settings of every command that divides a data set."""
+
+    test_size: float | None = setting(
+        "the share, or from 1 up the number, of rows for testing in a set without a test split (default: 0.1)",
+        None,
+        minimum=0,
+        topic="Validation and test",
+    )
+    validation_size: float | None = setting("the same for validation (default: 0.1)", None, minimum=0)
+
+
+def _given_sizes(settings: ColumnSettings) -> dict[str, float]:
+    sizes = {split: getattr(settings, f"{split}_size", None) for split in SPLITS[1:]}
+    return {split: size for split, size in sizes.items() if size is not None}
+
+
 @dataclass(frozen=True)
 class Dataset:
     """A prepared set of labelled examples."""
@@ -39,6 +59,7 @@ class Dataset:
     notes: tuple[str, ...] = ()
     folder: str = ""  # In the cache.
     choices: tuple[str, ...] = ()
+    drawn: int = 0  # Rows that were taken from training for the splits that it lacked.
 
     def name_columns(self) -> None:
         """Say which columns were read, where there was a choice."""
@@ -78,10 +99,11 @@ def load_dataset(dataset: str, columns: ColumnSettings) -> Dataset:
     if not _is_prepared(folder):
         with _locked(folder):
             if not _is_prepared(folder):
-                _prepare(dataset, split_files or find_split_files(dataset, columns), folder)
+                _prepare(dataset, split_files or find_split_files(dataset, columns), folder, _given_sizes(columns))
     record = storage.read_json(os.path.join(folder, _RECORD))
     notes, choices = tuple(record["notes"]), tuple(record.get("choices", ()))
-    return Dataset(short_name(dataset), record["fingerprint"], open_splits(folder), notes, folder, choices)
+    name, drawn = short_name(dataset), record.get("drawn", 0)
+    return Dataset(name, record["fingerprint"], open_splits(folder), notes, folder, choices, drawn)
 
 
 def fetch_dataset(dataset: str, columns: ColumnSettings) -> None:
@@ -139,11 +161,9 @@ def _cache_folder(dataset: str, columns: ColumnSettings, split_files: SplitFiles
         for part in split_files.parts:
             for file in part.files:
                 key.update(repr((part.split, file, _stamp(file))).encode())
-    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "gapsum")
-    cache = os.environ.get("GAPSUM_CACHE") or usual
-    if storage.is_remote(cache):
-        raise GapsumError(f"GAPSUM_CACHE must be a local folder, not {cache}.")
-    return os.path.join(storage.absolute(cache), "datasets", f"{short_name(dataset)[:40]}-{key.hexdigest()[:20]}")
+    if sizes := _given_sizes(columns):
+        key.update(repr(sizes).encode())
+    return cache_folder("datasets", f"{short_name(dataset)[:40]}-{key.hexdigest()[:20]}")
 
 
 def _stamp(file: str) -> Any:
@@ -179,7 +199,7 @@ def _locked(folder: str) -> Iterator[None]:
         lock.release()
 
 
-def _prepare(dataset: str, split_files: SplitFiles, folder: str) -> None:
+def _prepare(dataset: str, split_files: SplitFiles, folder: str, sizes: dict[str, float]) -> None:
     from finetune.data.store import write_splits
 
     known, findings = known_of(dataset), Findings()
@@ -195,9 +215,10 @@ def _prepare(dataset: str, split_files: SplitFiles, folder: str) -> None:
             raise _no_rows(dataset, findings)
 
     storage.remove_partial_files(folder)
-    written = write_splits(folder, examples())
-    lines = [_counts(dataset, written), *split_files.notes, *findings.notes(), *_warnings(known, written)]
+    written = write_splits(folder, examples(), sizes)
+    lines = [_counts(dataset, written, bool(sizes)), *split_files.notes, *findings.notes(), *_warnings(known, written)]
     record = {**formats.DATASET.header, "dataset": dataset, "choices": list(findings.choices)}
+    record["drawn"] = sum(written.sizes[split] for split in written.drawn)
     storage.write_json(os.path.join(folder, _RECORD), record | {"fingerprint": written.fingerprint, "notes": lines})
 
 
@@ -205,10 +226,12 @@ def _no_rows(dataset: str, findings: Findings) -> GapsumError:
     return GapsumError(" ".join([f"{dataset} has no row with a document and a summary.", *findings.notes()]))
 
 
-def _counts(dataset: str, written: "WrittenSplits") -> str:
+def _counts(dataset: str, written: "WrittenSplits", is_sized: bool) -> str:
     line = "{}: {:,} training, {:,} validation and {:,} test examples.".format(
         short_name(dataset), *written.sizes.values()
     )
+    if is_sized:
+        return line + " The rows were drawn with a fixed seed." * bool(written.drawn)
     if len(written.drawn) == 2:
         return f"{line} The rows were split 80/10/10 with a fixed seed."
     if written.drawn:

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import os
 import string
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
@@ -75,7 +75,9 @@ def _batches(folder: str) -> list[Any]:
     return [reader.get_batch(index) for index in range(reader.num_record_batches)]
 
 
-def write_splits(folder: str, examples: Iterable[tuple[str | None, Labelled]]) -> WrittenSplits:
+def write_splits(
+    folder: str, examples: Iterable[tuple[str | None, Labelled]], sizes: Mapping[str, float]
+) -> WrittenSplits:
     """Memory grows by 17 bytes a row while reading: its split, and hashes of the row and of its document."""
     origins, row_hashes, document_hashes = array.array("B"), bytearray(), bytearray()
 
@@ -92,7 +94,8 @@ def write_splits(folder: str, examples: Iterable[tuple[str | None, Labelled]]) -
         for batch in batched(noted(), _characters, _BATCH_CHARACTERS, _BATCH_ROWS):
             columns = [[it.id for it in batch], [it.document for it in batch], [it.references for it in batch]]
             writer.write_batch(pyarrow.record_batch(columns, schema=_SCHEMA))
-    splits, drawn = completed({split: np.flatnonzero(np.asarray(origins) == SPLITS.index(split)) for split in SPLITS})
+    given = {split: np.flatnonzero(np.asarray(origins) == SPLITS.index(split)) for split in SPLITS}
+    splits, drawn = completed(given, sizes)
     fingerprint = hashlib.sha256()
     for split in SPLITS:
         fingerprint.update(split.encode() + np.frombuffer(row_hashes, "<u8")[splits[split]].tobytes())

@@ -2,10 +2,7 @@
 
 import abc
 import functools
-import hashlib
-import json
 import os
-import tempfile
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -13,11 +10,11 @@ from typing import Any
 
 from finetune.decoding.lost_characters import UNKNOWN_MARK, with_lost_characters
 from finetune.decoding.plain_text import readable_part, with_capitals
-from finetune.decoding.special_tokens import language_codes, special_tokens
 from gapsum.io import storage
 from gapsum.model.family import family_of
-from gapsum.runtime.errors import GapsumError
 from tokenizer.ids import EOS, UNKNOWN, WORD_START
+from tokenizer.special_tokens import language_codes
+from tokenizer.stock import StockTokenizer
 from tokenizer.tokenizer import Tokenizer
 
 # The last tokens of a text's beginning may differ from those of the whole text, so this many more are asked for.
@@ -120,22 +117,13 @@ class _SentencePieceCodec(Codec):
 
 class TransformersCodec(Codec):
     def __init__(self, folder: str, language: str | None = None) -> None:
-        self._folder = folder
-        self._tokenizer = _auto_tokenizer(folder)
+        self._stock = stock = StockTokenizer(folder, language)
+        self._tokenizer, self._source, self._target = stock.auto, stock.source, stock.target
+        self.size, self.fingerprint = stock.size, stock.fingerprint
         self._lock = threading.Lock()  # A call may switch the tokenizer between sources and targets.
-        vocabulary = self._tokenizer.get_vocab()
-        # Without its files, transformers makes a tokenizer that reads every word as unknown.
-        if len(vocabulary.keys() - set(self._tokenizer.all_special_tokens)) < 8:
-            raise GapsumError(f"{folder} holds no tokenizer. Save the model's tokenizer into that folder.")
-        self.size = max(vocabulary.values()) + 1
-        self.fingerprint = hashlib.sha256(json.dumps(sorted(vocabulary.items())).encode()).hexdigest()[:16]
-        self._source, self._target = special_tokens(self._tokenizer, language)
-        self.unknown = self._tokenizer.unk_token_id
-        special = {number for number, token in self._tokenizer.added_tokens_decoder.items() if token.special}
-        self._unwritten = special.union(self._tokenizer.all_special_ids, self._target.before, self._target.after)
-        if self.unknown in (self._tokenizer.eos_token_id, self._tokenizer.pad_token_id):  # As in GPT-2's.
-            self.unknown = None
-        self._unwritten -= {self.unknown}
+        # In GPT-2's the unknown token is the end token.
+        self.unknown = None if stock.unknown in (stock.auto.eos_token_id, stock.auto.pad_token_id) else stock.unknown
+        self._unwritten = stock.special - {self.unknown}
 
     def _source_ids(self, text: str, limit: int) -> list[int]:
         return self._source.around(self._ids(text=text), limit)
@@ -164,26 +152,7 @@ class TransformersCodec(Codec):
         return start | {"forced_first": next(iter(self._target.before), None)}
 
     def save(self, folder: str, max_length: int) -> None:
-        names = ("src_lang", "tgt_lang") if language_codes(self._tokenizer) else ()
-        languages = {name: getattr(self._tokenizer, name) for name in names}
-        with tempfile.TemporaryDirectory() as staged:
-            # A fresh one, since a tokenizer saves the options that it was made with.
-            _auto_tokenizer(self._folder, model_max_length=max_length, **languages).save_pretrained(staged)
-            for name in os.listdir(staged):
-                storage.copy_file(os.path.join(staged, name), storage.join(str(folder), name))
-
-
-def _auto_tokenizer(folder: str, **options: Any) -> Any:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    try:
-        return transformers.AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, truncation_side="right", **options
-        )
-    except Exception as error:  # tokenizers raises bare Exceptions.
-        reason = str(error).strip().partition("\n")[0]
-        raise GapsumError(f"The tokenizer in {folder} cannot be loaded: {reason}") from error
+        self._stock.save(folder, max_length=max_length)
 
 
 def load_codec(folder: str, language: str | None = None) -> Codec:

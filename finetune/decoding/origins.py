@@ -9,8 +9,9 @@ DEFAULTS = "gapsum's defaults"
 
 def origins_line(decoding: Decoding, extracts: bool) -> str:
     """Settings that do nothing are left out, unless a flag gave them."""
-    names = ["input_tokens", "sentences", "windows"] if extracts else ["input_tokens", "target_tokens", "min_tokens"]
+    names = ["input_tokens", "sentences", "windows"] if extracts else ["input_tokens", "chunk_tokens"]
     if not extracts:
+        names += ["target_tokens", "min_tokens"]
         names += ["beams", *(["alpha", "length_penalty"] if decoding.beams > 1 else []), "prefix"]
         names += ["repetition_penalty"] if decoding.repetition_penalty != 1 else []
         names += ["banned", "suppressed", "suppressed_first"]

@@ -15,6 +15,7 @@ from gapsum.runtime.progress import warn
 from gapsum.text.sentences import check_language
 
 DECODING_FILE = "decoding.json"
+CHUNKED_INPUT_TOKENS, _LEAST_CHUNK_TOKENS = 16_384, 8
 
 # Settings that change what `generate` writes and that gapsum lacks, each with the value at which it does nothing.
 _NOT_HONOURED = {
@@ -47,6 +48,11 @@ class DecodingSettings(Settings):
     input_tokens: int | None = setting(
         "a longer document is cut to this many tokens", None, minimum=4, topic="Decoding"
     )
+    chunk_tokens: int | None = setting(
+        f"encode in overlapping chunks of this size, and by default read {CHUNKED_INPUT_TOKENS} tokens; 0 never does",
+        None,
+        minimum=0,
+    )
     target_tokens: int | None = setting("the most tokens in a summary, its end token included", None, minimum=1)
     min_tokens: int | None = setting("the fewest tokens before a summary may end", None, minimum=0)
     beams: int | None = setting("the width of the beam search; 1 is greedy", None, minimum=1, maximum=256)
@@ -72,6 +78,8 @@ class DecodingSettings(Settings):
         super()._check_together()
         if self.language is not None:
             check_language(self.language)
+        if 0 < (self.chunk_tokens or 0) < _LEAST_CHUNK_TOKENS:
+            raise GapsumError(f"--chunk-tokens must be 0 or at least {_LEAST_CHUNK_TOKENS}, not {self.chunk_tokens}.")
 
     def _require_suited(self, extracts: bool, model: str) -> None:
         """Refuse a flag that would do nothing."""
@@ -87,6 +95,7 @@ class Decoding:
     """The defaults are those of a new PEGASUS model. The class `Search` explains the search's fields."""
 
     input_tokens: int = 512
+    chunk_tokens: int = 0
     target_tokens: int = 256
     min_tokens: int = 0
     # A minimum that the user did not set would force invented endings on documents under twice its length.
@@ -125,6 +134,10 @@ class Decoding:
     @property
     def block_trigrams(self) -> bool:
         return self.blocked_ngram == 3
+
+    @property
+    def encoder_positions(self) -> int:
+        return min(self.chunk_tokens or self.input_tokens, self.input_tokens)
 
     def taking(self, origin: str, /, **values: Any) -> Self:
         return dataclasses.replace(self, **values, origins={**self.origins, **dict.fromkeys(values, origin)})
@@ -212,6 +225,8 @@ class Decoding:
         given = {name: value for name in names if (value := getattr(settings, name)) is not None}
         if "block_trigrams" in given:
             given["blocked_ngram"] = 3 if given.pop("block_trigrams") else 0
+        if settings.chunk_tokens is not None and bool(settings.chunk_tokens) != bool(self.chunk_tokens):
+            given.setdefault("input_tokens", CHUNKED_INPUT_TOKENS if settings.chunk_tokens else self.chunk_tokens)
         most = given.get("target_tokens", self.target_tokens)
         if settings.min_tokens is not None and settings.min_tokens >= most:
             raise GapsumError(f"--min-tokens ({settings.min_tokens}) must be below --target-tokens ({most}).")
@@ -225,10 +240,12 @@ class Decoding:
         """Refuse limits that the model has no positions for."""
         if family_of(config).architecture:
             return
-        asked = {"--input-tokens": self.input_tokens, "--target-tokens": self.target_tokens}
+        encoded = "--input-tokens" if self.encoder_positions == self.input_tokens else "--chunk-tokens"
+        asked = {encoded: self.encoder_positions, "--target-tokens": self.target_tokens}
         for (flag, tokens), most in zip(asked.items(), _positions(config), strict=True):
             if most is not None and tokens > most:
-                raise GapsumError(f"{flag} is {tokens}, but {source} has {most} positions. Give {most} or fewer.")
+                remedy = f"Give {most} or fewer" + ", or --chunk-tokens" * (flag == "--input-tokens")
+                raise GapsumError(f"{flag} is {tokens}, but {source} has {most} positions. {remedy}.")
 
     def generation_config(self) -> dict[str, Any]:
         """The same for transformers, which counts the start token and knows only its own length penalty."""

@@ -15,11 +15,12 @@ from finetune.decoding.codec import Codec
 from finetune.decoding.lost_characters import UNKNOWN_MARK
 from finetune.decoding.settings import Decoding
 from finetune.decoding.windows import windows_of
+from gapsum.model.chunking import Chunking
 from gapsum.model.search.beams import Search, best_outputs
 from gapsum.model.search.processors import logits_processors
 from gapsum.model.spec import Network
 from gapsum.runtime.batching import batched
-from gapsum.runtime.errors import JobFailedError
+from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.machine import usable_memory
 from gapsum.text.sentences import split_sentences
 from tokenizer.ids import LINE_BREAK_PIECE
@@ -59,6 +60,16 @@ def as_lines(text: str, language: str) -> str:
 
 def read_ahead(documents: Iterable[str], model: nn.Module) -> Iterator[list[str]]:
     return batched(documents, len, _READ_AHEAD_CHARACTERS, _READ_AHEAD[next(model.parameters()).device.type])
+
+
+def chunking_of(codec: Codec, decoding: Decoding) -> Chunking | None:
+    if not decoding.chunk_tokens:
+        return None
+    empty, other = (codec.source(text, decoding.input_tokens, decoding.prefix).ids for text in ("", "the"))
+    prefix = next((at for at, token in enumerate(empty) if token != other[at]), 0)
+    if (least := 2 * prefix) > decoding.chunk_tokens:
+        raise GapsumError(f"The prefix has {prefix} tokens, and opens each chunk. Give --chunk-tokens {least} or more.")
+    return Chunking(decoding.chunk_tokens, prefix)
 
 
 def search_of(decoding: Decoding, device: torch.device) -> Search:

@@ -1,12 +1,14 @@
 """`gapsum baseline`: summaries that need no model."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from finetune.data.catalog import known_of
 from finetune.data.dataset import ColumnSettings, Labelled, fetch_dataset, read_labelled
+from finetune.data.in_memory import passing_file
+from finetune.evaluation.command import score_rows
 from finetune.evaluation.oracle import oracle
 from finetune.evaluation.rows import row_of
 from gapsum.commands.command import Command
@@ -30,7 +32,9 @@ class BaselineSettings(ColumnSettings):
         positional=True,
         metavar="lead|oracle",
     )
-    file: str = setting("documents, or a known data set for its test split; - is standard input", positional=True)
+    file: str = setting(
+        "documents, or a known data set for its test split; - is standard input", positional=True, convert=passing_file
+    )
     sentences: int | None = setting(
         f"the most sentences in a summary (default: {_SENTENCES}, or for lead the known data set's own)",
         None,
@@ -43,8 +47,27 @@ class BaselineSettings(ColumnSettings):
         check_language(self.language)
 
 
-def baseline(settings: BaselineSettings) -> Iterator[dict[str, Any]]:
+class BaselineRows(Iterator[dict[str, Any]]):
+    """What `baseline` returns."""
+
+    def __init__(self, settings: BaselineSettings) -> None:
+        self._settings, self._rows = settings, _rows(settings)
+        self.close = self._rows.close
+
+    def __next__(self) -> dict[str, Any]:
+        return next(self._rows)
+
+    def scores(self) -> dict[str, Any]:
+        """What `evaluate` returns for all the rows."""
+        return score_rows(_rows(self._settings), language=self._settings.language)
+
+
+def baseline(settings: BaselineSettings) -> BaselineRows:
     """One row for each record, in order, made as the records are read."""
+    return BaselineRows(settings)
+
+
+def _rows(settings: BaselineSettings) -> Generator[dict[str, Any], None, None]:
     known = known_of(settings.file) if settings.system == "lead" else None
     sentences = settings.sentences or (known.lead_sentences if known else _SENTENCES)
     for example in read_labelled(settings.file, settings):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from finetune.data.in_memory import passing_file
 from finetune.evaluation.rows import NoReferenceError, PredictionRow, checked_row, spellings
 from finetune.evaluation.score_table import score_table
 from finetune.evaluation.scoring import Scores, ScoringRules
@@ -28,10 +29,15 @@ class EvaluateSettings(Settings):
     """The settings of `gapsum evaluate`."""
 
     file: str = setting(
-        "records with `prediction` and `reference`, or a run's folder; - is standard input", STDIN, positional=True
+        "records with `prediction` and `reference`, or a run's folder; - is standard input",
+        STDIN,
+        positional=True,
+        convert=passing_file,
     )
     json: bool = setting("print one JSON object in place of the tables", False)
-    against: str | None = setting("another system on the same examples, for a paired test", None, metavar="FILE")
+    against: str | None = setting(
+        "another system on the same examples, for a paired test", None, metavar="FILE", convert=passing_file
+    )
     limited_recall: bool | None = setting(
         "cut each prediction to its reference's length, and report recall (default: as a run did, or no)", None
     )

@@ -9,6 +9,10 @@ from gapsum.runtime.output import table_text
 from gapsum.text.rouge import KINDS
 
 
+def with_interval(scores: Mapping[str, Any], kind: str) -> str:
+    return "{:.2f} ({:.2f} to {:.2f})".format(scores[kind], *scores["intervals"][kind])
+
+
 def score_table(result: Mapping[str, Any]) -> str:
     count, empty = result["count"], result["empty_predictions"]
     heading = f"{count:,} {'summary' if count == 1 else 'summaries'}"

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from finetune.data.catalog import known_of
-from finetune.data.dataset import ColumnSettings, fetch_dataset, read_labelled
+from finetune.data.dataset import fetch_dataset, read_labelled
+from finetune.data.in_memory import passing_file
 from finetune.evaluation.rows import row_of
 from finetune.inference.summarizer import Summarizer, SummarizerSettings, checked_model
 from gapsum.commands.command import Command
@@ -20,10 +21,12 @@ from gapsum.runtime.progress import Progress
 
 
 @dataclass(frozen=True, kw_only=True)
-class SummarizeSettings(ColumnSettings, SummarizerSettings):
+class SummarizeSettings(SummarizerSettings):
     """The settings of `gapsum summarize`."""
 
-    file: str = setting("documents, or a known data set for its test split; - is standard input", positional=True)
+    file: str = setting(
+        "documents, or a known data set for its test split; - is standard input", positional=True, convert=passing_file
+    )
 
 
 def summarize(settings: SummarizeSettings) -> Iterator[dict[str, Any]]:
@@ -32,7 +35,9 @@ def summarize(settings: SummarizeSettings) -> Iterator[dict[str, Any]]:
     first = list(itertools.islice(examples, 1))  # A wrong file or column is refused before a model is fetched.
     summarizer = Summarizer(**{f.name: getattr(settings, f.name) for f in dataclasses.fields(SummarizerSettings)})
     waiting, read = itertools.tee(itertools.chain(first, examples))
-    for summary, example in zip(summarizer._summaries(example.document for example in read), waiting, strict=True):
+    for summary, example in zip(
+        summarizer._summaries((example.document for example in read), {}), waiting, strict=True
+    ):
         yield row_of(example, summary.text) | summary.details
 
 

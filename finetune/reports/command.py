@@ -1,8 +1,10 @@
 """`gapsum report`: one HTML file about runs and sweeps."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from finetune.reports.console import gist
+from finetune.reports.outside import OUTSIDE_HELP
 from finetune.reports.results import REPORT_MARK, Results, Run, by_name
 from finetune.reports.sweep_folder import SweepFolder
 from gapsum.commands.command import Command
@@ -10,6 +12,7 @@ from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
 from gapsum.io.outputs import require_replaceable
 from gapsum.runtime.errors import GapsumError, MissingInputError
+from gapsum.runtime.progress import warn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +25,7 @@ class ReportSettings(Settings):
     out: str | None = setting(
         "the file to write (default: report.html in the folder, or here for several)", None, metavar="FILE"
     )
+    predictions: tuple[str, ...] = setting(OUTSIDE_HELP, (), repeated=True, metavar="NAME=FILE")
     show: int | None = setting("also print the runs' scores, and their summaries of N test documents", None, minimum=0)
 
 
@@ -34,6 +38,8 @@ def report(settings: ReportSettings) -> str:
         storage.join(settings.folders[0], "report.html") if len(settings.folders) == 1 else "report.html"
     )
     write_page(path, subjects)
+    for note in (note for subject in subjects if isinstance(subject, Results) for note in subject.notes):
+        warn(note)
     return path
 
 
@@ -42,7 +48,11 @@ def _checked_subjects(settings: ReportSettings) -> list[Run | Results]:
         raise GapsumError(f"--out is the report's file, so it must end in .html, which '{settings.out}' does not.")
     if settings.out is not None:
         require_replaceable(settings.out, REPORT_MARK)
-    return [_subject(path) for path in dict.fromkeys(run for folder in settings.folders for run in _runs_in(folder))]
+    paths = dict.fromkeys(run for folder in settings.folders for run in _runs_in(folder))
+    subjects = [_subject(path, settings.predictions) for path in paths]
+    if settings.predictions and all(isinstance(subject, Run) for subject in subjects):
+        raise GapsumError("--predictions is for a sweep. For a run: gapsum evaluate RUN --against FILE")
+    return subjects
 
 
 def _runs_in(folder: str) -> list[str]:
@@ -56,9 +66,9 @@ def _runs_in(folder: str) -> list[str]:
     return list(filter(is_subject, inside)) or [folder]
 
 
-def _subject(path: str) -> Run | Results:
+def _subject(path: str, predictions: Sequence[str]) -> Run | Results:
     if (sweep := SweepFolder(path)).exists:
-        return Results(sweep)
+        return Results(sweep, predictions)
     remedy = "Give the --out of `gapsum pretrain`, `finetune` or `sweep`."
     try:
         run = Run(path)

@@ -4,11 +4,13 @@ import textwrap
 from collections.abc import Iterator, Mapping
 
 from finetune.display.tables import Table, printable
+from finetune.evaluation.score_table import with_interval
 from finetune.reports.results import SCORES, Run
 from finetune.reports.sections import samples
 from gapsum.runtime.batching import grouped
 
 _WIDTH, _DOCUMENT_CHARACTERS = 100, 500
+_SHOWN = ("rouge1", "rouge2", "rougeL")
 
 
 def gist(runs: Mapping[str, Run], documents: int) -> Iterator[str]:
@@ -22,8 +24,10 @@ def gist(runs: Mapping[str, Run], documents: int) -> Iterator[str]:
             yield "".join(_titled(title, text, margin) for title, text in texts)
         first = alike[names[0]]
         systems = {run.marked(name): run.scores for name, run in alike.items()} | first.baselines
-        rows = [[name, *(f"{scores[score]:.2f}" for score in SCORES)] for name, scores in systems.items()]
-        yield Table([f"On {first.scores['count']:,} test documents", *SCORES.values()], rows, range(1, 5)).as_text()
+        rows = [[name, *(with_interval(scores, score) for score in _SHOWN)] for name, scores in systems.items()]
+        yield Table(
+            [f"On {first.scores['count']:,} test documents", *(SCORES[it] for it in _SHOWN)], rows, range(1, 4)
+        ).as_text()
 
 
 def _titled(title: str, text: str, margin: int) -> str:

@@ -17,7 +17,7 @@ from matplotlib.ticker import MaxNLocator
 
 from finetune.reports.comparison import Bar, bars_of
 from finetune.reports.published import published_few_shot, published_on_all
-from finetune.reports.results import SCORES, ResultRow, Results, Run, lead_of
+from finetune.reports.results import SCORES, ResultRow, Results, Run
 from finetune.reports.sweep_folder import file_name
 from gapsum.runtime.batching import grouped
 
@@ -76,21 +76,21 @@ def sweep_plots(results: Results) -> dict[str, Plot]:
     """By a name for the file, inside the sweep's folder."""
     plots = {"comparison": bar_plot(bars) if (bars := bars_of([results])) else None}
     for dataset, rows in results.datasets.items():
-        plots[f"{file_name(dataset)}/rouge"] = rouge_plot(dataset, rows)
+        plots[f"{file_name(dataset)}/rouge"] = rouge_plot(dataset, rows, results.others[dataset])
         for model, plot in losses_by_model(rows).items():
             plots[f"{file_name(dataset)}/{file_name(model)}/loss"] = plot
     return {name: plot for name, plot in plots.items() if plot}
 
 
-def rouge_plot(dataset: str, rows: Sequence[ResultRow]) -> Plot | None:
+def rouge_plot(dataset: str, rows: Sequence[ResultRow], others: Mapping[str, Any]) -> Plot | None:
     """ROUGE against the number of examples, for the rows of one data set."""
     if not (rows := [row for row in rows if row.runs]):
         return None
     title = f"{dataset}: ROUGE on {rows[0].runs[0].scores['count']:,} test documents"
-    return Plot(title, functools.partial(_draw_rouge, rows))
+    return Plot(title, functools.partial(_draw_rouge, rows, others))
 
 
-def _draw_rouge(rows: Sequence[ResultRow], figure: Figure) -> None:
+def _draw_rouge(rows: Sequence[ResultRow], others: Mapping[str, Any], figure: Figure) -> None:
     known = rows[0].runs[0].known
     few_shot, on_all = published_few_shot(known), published_on_all(known)
     sizes = sorted({row.examples or 0 for row in rows})
@@ -111,8 +111,8 @@ def _draw_rouge(rows: Sequence[ResultRow], figure: Figure) -> None:
             axes.fill_between(x, mean - spread, mean + spread, color=colour, alpha=0.15, linewidth=0)
             axes.vlines(x, mean - spread, mean + spread, color=colour, linewidth=1)
             axes.plot(x, mean, color=colour, marker=marker, markersize=4.5, gid=model)
-        if lead := lead_of(run for row in rows for run in row.runs):
-            axes.axhline(lead[1][score], color="#444444", linestyle="--", linewidth=1.2, gid=lead[0])
+        for (name, other), colour in zip(others.items(), itertools.cycle(("#444444", *_COLOURS[-3::-1]))):
+            axes.axhline(other[score], color=colour, linestyle="--", linewidth=1.2, gid=name)
         if on_all:
             system, values = next(iter(on_all.items()))
             axes.axhline(values[index], color="#888888", linestyle=":", gid=f"published: {system}, all examples")

@@ -12,6 +12,9 @@ from typing import Any
 import numpy as np
 
 from finetune.data.catalog import KNOWN, Known
+from finetune.evaluation.scoring import ScoringRules
+from finetune.evaluation.statistics import bootstrap_intervals
+from finetune.reports.outside import OutsideSystem
 from finetune.reports.sweep_folder import Cell, SweepFolder, grid_text
 from gapsum.io import storage
 from gapsum.runtime.batching import grouped
@@ -70,6 +73,10 @@ class Run:
         fingerprint = self.config.get("identity", {}).get("dataset_fingerprint")
         return fingerprint, self.scores["count"], self.settings.get("limited_recall")
 
+    @property
+    def rules(self) -> ScoringRules:
+        return ScoringRules.of_signature(self.scores["signature"])
+
     def scores_by_document(self) -> Any:
         """An array of [documents, kinds], or None."""
         path = self._test_file("rouge.npy")
@@ -78,7 +85,7 @@ class Run:
         except (ValueError, EOFError) as error:
             raise GapsumError(f"{path} is damaged ({error}).") from error
 
-    def predictions(self, count: int) -> list[dict[str, Any]]:
+    def predictions(self, count: int | None) -> list[dict[str, Any]]:
         """The first of the test set's."""
         if not self.scores or not storage.exists(path := self._test_file("predictions.jsonl")):
             return []
@@ -146,6 +153,13 @@ class ResultRow:
     def mean(self, score: str) -> float:
         return statistics.fmean(run.scores[score] for run in self.runs)
 
+    def intervals(self) -> dict[str, list[float]]:
+        """Of the means over the seeds, by resampling the documents."""
+        by_document = [run.scores_by_document() for run in self.runs]
+        if len(by_document) == 1 or any(scores is None for scores in by_document):
+            return dict(self.runs[0].scores["intervals"])
+        return dict(zip(SCORES, bootstrap_intervals(np.mean(by_document, axis=0), 0).tolist(), strict=True))
+
     def spread(self, score: str) -> float | None:
         """The sample standard deviation over the seeds, √(Σ(x - mean)² / (n - 1))."""
         return statistics.stdev(run.scores[score] for run in self.runs) if len(self.runs) > 1 else None
@@ -154,7 +168,7 @@ class ResultRow:
 class Results:
     """A sweep as it stands. `rows` has the chosen grid point for each data set, model and size."""
 
-    def __init__(self, folder: SweepFolder) -> None:
+    def __init__(self, folder: SweepFolder, predictions: Sequence[str] = ()) -> None:
         self.folder = folder
         datasets, models = list(folder.datasets), list(folder.models)
         cells = sorted(
@@ -167,6 +181,26 @@ class Results:
         sizes = grouped(self.outcomes, lambda o: (o.cell.dataset, o.cell.model, o.cell.examples))
         self.rows = [self._chosen(outcomes) for outcomes in sizes.values()]
         self.datasets = grouped(self.rows, lambda row: row.cell.dataset)
+        # By data set, the scores of the systems that were not trained here.
+        self.others = {
+            dataset: dict(filter(None, [lead_of(run for row in rows for run in row.runs)]))
+            for dataset, rows in self.datasets.items()
+        }
+        for given in predictions:
+            self._add(OutsideSystem(given))
+
+    def _add(self, system: OutsideSystem) -> None:
+        """To each data set whose test documents it has. A score on only some of them would not compare."""
+        gaps = []
+        for dataset, rows in self.datasets.items():
+            if run := next((run for row in rows for run in row.runs), None):
+                tests = run.predictions(None)
+                if lacking := system.lacking(tests):
+                    gaps.append(f"{len(lacking):,} of the {len(tests):,} of {dataset} (such as {lacking[0]})")
+                else:
+                    self.others[dataset][system.name] = system.scores(tests, run.rules)
+        if gaps and not any(system.name in systems for systems in self.others.values()):
+            self.notes.append(f"{system.path} is not shown, since it lacks test documents: {'; '.join(gaps)}.")
 
     def _chosen(self, outcomes: Sequence[Outcome]) -> ResultRow:
         points = [

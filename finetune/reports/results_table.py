@@ -1,9 +1,10 @@
 """A sweep's results as a table for the terminal and for Markdown, and all its cells as CSV."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from finetune.display.tables import Table, as_csv
-from finetune.reports.results import SCORES, ResultRow, Results, lead_of
+from finetune.reports.results import SCORES, ResultRow, Results
 from finetune.reports.sweep_folder import grid_text
 
 _CSV_COLUMNS = (
@@ -18,15 +19,40 @@ def summary_table(results: Results) -> Table:
     lines = []
     for label, rows in results.datasets.items():
         dataset = next((run.marked(label) for row in rows for run in row.runs), label)
-        if lead := lead_of(run for row in rows for run in row.runs):
-            name, scores = lead
-            lines.append([dataset, name, "", "", *(f"{scores[score]:5.2f}" for score in SCORES), ""])
+        for name, scores in results.others[label].items():
+            means = (f"{scores[score]:5.2f}" for score in SCORES)
+            lines.append([dataset, name, "", "", *means, _interval(scores["intervals"]), ""])
         for row in rows:
             means = (_mean_and_spread(row, score) for score in SCORES)
-            grid = grid_text(row.cell.grid) if row.runs else ""
-            lines.append([dataset, row.cell.model, row.size, _seeds(row), *means, grid])
-    header = ["Data set", "Model", "Examples", "Runs", *SCORES.values(), *["Grid point"] * with_grid]
+            interval, grid = (_interval(row.intervals()), grid_text(row.cell.grid)) if row.runs else ("", "")
+            lines.append([dataset, row.cell.model, row.size, _seeds(row), *means, interval, grid])
+    header = [
+        "Data set",
+        "Model",
+        "Examples",
+        "Runs",
+        *SCORES.values(),
+        "95% interval of ROUGE-1",
+        *["Grid point"] * with_grid,
+    ]
     return Table(header, [line[: len(header)] for line in lines], range(2, 4))
+
+
+def table_rows(results: Results) -> list[dict[str, Any]]:
+    """The same as numbers. LEAD and outside systems have no `examples`."""
+    lines = []
+    for dataset, rows in results.datasets.items():
+        for name, scores in results.others[dataset].items():
+            shown = {key: scores[key] for key in (*SCORES, "intervals")}
+            lines.append({"dataset": dataset, "model": name, "examples": None, **shown})
+        for row in (row for row in rows if row.runs):
+            shown = {score: row.mean(score) for score in SCORES} | {"intervals": row.intervals()}
+            lines.append({"dataset": dataset, "model": row.cell.model, "examples": row.examples, **shown})
+    return lines
+
+
+def _interval(intervals: Mapping[str, Sequence[float]]) -> str:
+    return "{:.2f} to {:.2f}".format(*intervals["rouge1"])
 
 
 def _seeds(row: ResultRow) -> str:

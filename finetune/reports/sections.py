@@ -6,6 +6,7 @@ from typing import Any
 
 from finetune.display.tables import Table
 from finetune.evaluation.analyses import measure_rows
+from finetune.evaluation.score_table import with_interval
 from finetune.reports.comparison import Bar
 from finetune.reports.published import published_bertsum_table, published_on_all, published_table
 from finetune.reports.results import SCORES, ResultRow, Results, Run, lead_of
@@ -19,6 +20,8 @@ def facts(run: Run) -> list[str]:
     facts = [f"gapsum {run.config['command']}", *{run.settings.get("system", "seq2seq")} - {"seq2seq"}]
     if run.dataset:
         facts += [f"{run.dataset['name']}, {run.dataset['train_examples']:,} training examples"]
+    if run.settings.get("folds"):
+        facts += [f"scored by cross-validation in {run.settings['folds']} folds"]
     facts += [f"from {_start(run)}", *([progress(run)] if run.finished else [])]
     if run.best and run.finished:
         facts += [f"best checkpoint at step {run.best['step']:,}"]
@@ -83,10 +86,7 @@ def baselines(runs: Iterable[Run]) -> Table | None:
 
 def scores_on_test(run: Run) -> Table:
     systems = {"This run": run.scores} | run.baselines
-    rows = [
-        [name, *("{:.2f} ({:.2f} to {:.2f})".format(scores[score], *scores["intervals"][score]) for score in SCORES)]
-        for name, scores in systems.items()
-    ]
+    rows = [[name, *(with_interval(scores, score) for score in SCORES)] for name, scores in systems.items()]
     return Table(["System", *SCORES.values()], rows, range(1, 5))
 
 

@@ -5,18 +5,22 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from cluster.jobs.stage import Stage, check_stages, print_stages
 from cluster.jobs.submit import submit_command
 from cluster.local.executor import run_stages
 from finetune.data.dataset import Dataset, check_dataset, load_dataset
+from finetune.data.folds import folded
 from finetune.decoding.settings import DecodingSettings
 from finetune.display.tables import markdown_text
+from finetune.reports.outside import OutsideSystem
 from finetune.reports.results import Results, Run
-from finetune.reports.results_table import cells_csv, summary_table
+from finetune.reports.results_table import cells_csv, summary_table, table_rows
 from finetune.reports.sweep_folder import SweepFolder
 from finetune.sweeps.plan import PlannedCell, plan
 from finetune.sweeps.settings import SweepSettings
+from finetune.training.few_shot import settled
 from finetune.training.settings import FinetuneSettings
 from gapsum.commands.command import Command, as_arguments, imported_later
 from gapsum.commands.settings import specs_of
@@ -42,6 +46,8 @@ class SweepResult:
     # The paths of results.csv and report.html.
     results: str
     report: str
+    # The table's rows: dataset, model, examples, the mean of each kind of ROUGE, and `intervals`.
+    scores: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
 
 def sweep(settings: SweepSettings) -> SweepResult | None:
@@ -74,15 +80,15 @@ def sweep(settings: SweepSettings) -> SweepResult | None:
             failures = {stage.name: f"It has not finished; see `gapsum logs {stage.folder}`." for stage in missing}
         else:
             failures = _run_cells([planned.stage for planned in cells], missing, folder)
-        results = Results(folder)
+        results = Results(folder, settings.predictions)
         _write_tables(results)
         _write_report(results)
         folder.complete = not failures
         folder.save()
     for note in results.notes:
         warn(note)
-    paths = (storage.join(folder.path, name) for name in ("results.csv", "report.html"))
-    return SweepResult(summary_table(results).as_text(), failures, *paths)
+    table, page = (storage.join(folder.path, name) for name in ("results.csv", "report.html"))
+    return SweepResult(summary_table(results).as_text(), failures, table, page, table_rows(results))
 
 
 def _run_cells(cells: Sequence[Stage], missing: Sequence[Stage], folder: SweepFolder) -> dict[str, str]:
@@ -124,7 +130,7 @@ def _can_be_read(dataset: str, settings: SweepSettings) -> bool:
 
 def _is_finished(settings: SweepSettings) -> bool:
     folder = SweepFolder(settings.out)
-    if not folder.complete or not storage.exists(storage.join(folder.path, "report.html")):
+    if settings.predictions or not folder.complete or not storage.exists(storage.join(folder.path, "report.html")):
         return False
     cells = plan(settings, folder, _datasets(settings))
     return all(planned.cell.name in folder.cells and planned.stage.is_finished() for planned in cells)
@@ -138,6 +144,8 @@ def _checked_plan(settings: SweepSettings) -> list[PlannedCell]:
     folder = SweepFolder(settings.out)
     if not folder.exists:
         require_unused(folder.path, "a sweep")
+    for given in settings.predictions:
+        OutsideSystem(given)
     cells = plan(settings, folder, {})
     check_stages([planned.stage for planned in cells])
     _require_comparable(cells, folder)
@@ -148,6 +156,7 @@ def _checked_plan(settings: SweepSettings) -> list[PlannedCell]:
 
 def _loaded(name: str, settings: SweepSettings) -> Dataset:
     dataset = load_dataset(name, settings)
+    dataset = folded(dataset, settings.folds, None) if settings.folds else dataset
     dataset.name_columns()
     count, sizes = len(dataset.splits["train"]), settings._sizes()
     if not dataset.splits["test"]:
@@ -161,7 +170,9 @@ def _loaded(name: str, settings: SweepSettings) -> Dataset:
 
 def _warn_of_blind_selection(settings: SweepSettings) -> None:
     decoding = {spec.name for spec in specs_of(DecodingSettings)} - {"input_tokens", "prefix"}
-    if settings.select_by == "loss" and (blind := sorted(decoding & settings._grid_points()[0].keys())):
+    if settings.grid and (settings.folds or 0 in (settings.validation_size, settings.validation_examples)):
+        warn("Nothing is validated, so no grid point can be chosen. results.csv will have the test scores of each.")
+    elif settings.select_by == "loss" and (blind := sorted(decoding & settings._grid_points()[0].keys())):
         warn(f"The validation loss cannot choose among values of {blind[0]}. Give --select-by rouge.")
 
 
@@ -191,8 +202,9 @@ def _require_comparable(cells: Sequence[PlannedCell], folder: SweepFolder) -> No
 
 def _is_done(planned: PlannedCell) -> bool:
     settings = FinetuneSettings(**planned.values)
-    run = RunFolder(settings.out)
-    if run.is_finished(settings.steps, settings.patience):
+    if not (run := RunFolder(settings.out)).has_begun:
+        return False
+    if run.is_finished(settled(settings).steps, settings.patience):
         return True
     if (steps := run.config.get("finished_steps")) is not None and not storage.exists(run.checkpoints):
         raise GapsumError(

@@ -7,7 +7,7 @@ from typing import Any
 
 from cluster.jobs.stage import Stage
 from finetune.data.catalog import known_of, short_name
-from finetune.data.dataset import ColumnSettings, Dataset
+from finetune.data.dataset import Dataset, SplitSettings
 from finetune.decoding.settings import DecodingSettings
 from finetune.reports.sweep_folder import Cell, SweepFolder
 from finetune.sweeps.settings import FROM_NOTHING, SCRATCH, SweepSettings
@@ -19,9 +19,9 @@ from gapsum.io.model_source import lasting_name
 _DECIDING = [spec.name for spec in specs_of(FinetuneOptions) if not spec.rules.may_change and spec.name != "seed"]
 # What a model writes depends on these even if it is not trained.
 _WITHOUT_TRAINING = {
-    *(field.name for settings in (DecodingSettings, ColumnSettings) for field in dataclasses.fields(settings)),
+    *(field.name for settings in (DecodingSettings, SplitSettings) for field in dataclasses.fields(settings)),
     *FROM_NOTHING,
-    *("preset", "test_examples", "limited_recall", "system", "sentence_layers", "interval_segments"),
+    *("preset", "folds", "test_examples", "limited_recall", "system", "sentence_layers", "interval_segments"),
 }
 
 
@@ -55,7 +55,14 @@ def plan(settings: SweepSettings, folder: SweepFolder, loaded: Mapping[str, Data
         shared = {name: values.get(name) for name in _DECIDING if name not in point}
         if size == 0:
             grid, shared = ({k: v for k, v in part.items() if k in _WITHOUT_TRAINING} for part in (grid, shared))
-            unused = {*_DECIDING, *point, "steps", "validate_every", "validation_examples"} - _WITHOUT_TRAINING
+            unused = {
+                *_DECIDING,
+                *point,
+                "steps",
+                "epochs",
+                "validate_every",
+                "validation_examples",
+            } - _WITHOUT_TRAINING
             values = {name: value for name, value in values.items() if name not in unused}
         if dataset in loaded:
             size = size and min(size, len(loaded[dataset].splits["train"]))

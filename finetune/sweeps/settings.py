@@ -6,6 +6,9 @@ from typing import Any, Literal
 
 from cluster.jobs.placement import Placement
 from finetune.bertsum.presets import is_pretrained
+from finetune.data.in_memory import lasting_datasets
+from finetune.reports.outside import OUTSIDE_HELP
+from finetune.training.presets import FEW_SHOT
 from finetune.training.settings import FinetuneOptions
 from gapsum.commands.command import read_value
 from gapsum.commands.settings import FROM_PRESET, flag_of, setting, spec_named, specs_of
@@ -22,6 +25,7 @@ _NOT_IN_A_GRID = {
     "system": "Systems' losses do not compare. Make a sweep for each, and give them all to `gapsum report`.",
     "limited_recall": "All cells are scored in the same way.",
     "out": "Each cell gets a folder in --out.",
+    **dict.fromkeys(("folds", "test_size", "validation_size"), "All cells are tested on the same documents."),
     "test_examples": "All cells are tested on the same documents.",
 }
 
@@ -38,14 +42,19 @@ class SweepSettings(Placement, FinetuneOptions):
         may_change=True,
         topic="Checkpoints and metrics",
     )
-    datasets: tuple[str, ...] = setting("known names, NAME=PATH, files or folders", positional=True, metavar="DATASET")
+    datasets: tuple[str, ...] = setting(
+        "known names, NAME=PATH, files or folders", positional=True, metavar="DATASET", convert=lasting_datasets
+    )
     init: tuple[str, ...] = setting(
         f"starting models: runs, transformers folders, hub names, or {SCRATCH} for none",
         metavar="MODEL,...",
         topic="Main options",
     )
     examples: tuple[str, ...] = setting(
-        "sizes of the training set: numbers, or all", ("0", "10", "100", "1000", "10000"), metavar="N,N,..."
+        "sizes of the training set: numbers, or all",
+        ("0", "10", "100", "1000", "10000"),
+        metavar="N,N,...",
+        convert=lambda sizes: [str(size) for size in (sizes if isinstance(sizes, list | tuple) else [sizes])],
     )
     seeds: tuple[int, ...] = setting("each draws its own examples", (0, 1, 2), minimum=0, metavar="N,N,...")
     grid: tuple[str, ...] = setting(
@@ -54,6 +63,7 @@ class SweepSettings(Placement, FinetuneOptions):
         repeated=True,
         metavar="NAME=V1,V2",
     )
+    predictions: tuple[str, ...] = setting(OUTSIDE_HELP, (), repeated=True, metavar="NAME=FILE")
     gather: bool = setting("run no cell, and write the tables and the report from those that are finished", False)
     dry_run: bool = setting("print the cells that would run, or with --on what would be submitted", False)
 
@@ -62,7 +72,7 @@ class SweepSettings(Placement, FinetuneOptions):
         for spec in specs_of(type(self)):
             if (value := getattr(self, spec.name)) is not FROM_PRESET:
                 object.__setattr__(self, spec.name, spec.checked(value))
-            elif spec.name in USUAL_TRAINING:
+            elif spec.name in USUAL_TRAINING and not self._is_few_shot():
                 object.__setattr__(self, spec.name, USUAL_TRAINING[spec.name])
         if self.seed is not None:
             object.__setattr__(self, "seeds", (self.seed,))
@@ -83,10 +93,15 @@ class SweepSettings(Placement, FinetuneOptions):
         if self.test_examples == 0:
             raise GapsumError("--test-examples must be at least 1, since a sweep compares test scores.")
 
+    def _is_few_shot(self) -> bool:
+        """That preset has a schedule of its own."""
+        return self.preset == FEW_SHOT or self.folds is not None
+
     def _options(self) -> dict[str, Any]:
         """The values that differ from the defaults of `gapsum finetune`."""
         specs = (spec for spec in specs_of(FinetuneOptions) if spec.name not in ("out", "seed"))
-        defaults = {spec.name: USUAL_TRAINING.get(spec.name, spec.default) for spec in specs}
+        usual = {} if self._is_few_shot() else USUAL_TRAINING
+        defaults = {spec.name: usual.get(spec.name, spec.default) for spec in specs}
         return {name: value for name, default in defaults.items() if (value := getattr(self, name)) != default}
 
     def _sizes(self) -> list[int | None]:

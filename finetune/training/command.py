@@ -4,21 +4,26 @@ import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from cluster.jobs.submit import submit_command
 from finetune.bertsum.presets import is_pretrained
 from finetune.data.dataset import check_dataset, fetch_dataset, load_dataset
+from finetune.evaluation.score_table import with_interval
 from finetune.training.bertsum_start import vocabulary_source
+from finetune.training.cross_validation import fold_settings, fold_stages, require_tested_folds
+from finetune.training.few_shot import settled
 from finetune.training.settings import FinetuneOptions, FinetuneSettings
-from finetune.training.splits import Splits
+from finetune.training.splits import Splits, dataset_of
 from finetune.training.start import keep_start, plan_start
-from gapsum.commands.command import Command, imported_later
+from gapsum.commands.command import Command, arguments_for, imported_later
 from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import deciding_values
 from gapsum.io import storage
 from gapsum.io.model_source import lasting_name
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import say
 from gapsum.training.distributed.launch import given_place, started_by_gapsum
 from gapsum.training.job import TrainingJob
 from gapsum.training.run import RunFolder, start_identity
-from gapsum.training.trackers import require_installed
 
 if TYPE_CHECKING:
     from gapsum.training.task import Task
@@ -29,11 +34,22 @@ __all__ = ["COMMAND", "FinetuneOptions", "FinetuneSettings", "finetune"]
 def finetune(settings: FinetuneSettings) -> dict[str, Any]:
     """Fine-tune, or continue the run in `settings.out`.
 
-    Returns the test scores as `gapsum evaluate --json` prints them; nothing if there is no test split.
+    Returns the test scores as `gapsum evaluate --json` prints them; nothing if there is no test split, or if the
+    run was only submitted.
     """
-    settings = settings._following_start()
+    if settings.on != "local":
+        line = arguments_for(FinetuneSettings, settings._given() | {"on": "local", "profile": None})
+        submit_command(settings.on, ["finetune", *line], settings.profile)
+        return {}
     _check(settings)
-    splits = Splits(load_dataset(settings.dataset, settings), settings)
+    for fold in fold_settings(settings):
+        if not _is_finished(fold):
+            if (place := given_place()) and place.size > 1:
+                raise GapsumError("--folds starts each fold's ranks itself. Run it as one process, with --processes.")
+            say(f"Fold {fold.fold} of {fold.folds}")
+            finetune(fold)
+    settings = settled(settings._with(fold=settings.fold or 0) if settings.folds else settings)
+    splits = Splits(dataset_of(settings), settings)
 
     def prepare(run: RunFolder) -> None:
         keep_start(settings, splits, run)
@@ -45,6 +61,8 @@ def finetune(settings: FinetuneSettings) -> dict[str, Any]:
         return FinetuneTask(settings, splits, run)
 
     identity = _identity(settings) | {"dataset_fingerprint": splits.dataset.fingerprint}
+    if settings.fold == 0:
+        require_tested_folds(settings, identity)
     run = TrainingJob(
         "finetune", settings, identity, make_task, prepare, settings.keep_weights, settings.patience
     ).run()
@@ -57,19 +75,20 @@ def _test_scores(run: RunFolder, name: str) -> dict[str, Any]:
 
 
 def _identity(settings: FinetuneSettings) -> dict[str, Any]:
-    settings = settings._following_start()
     values = dataclasses.asdict(settings)
     # Here validation chooses the result.
     deciding = ("validate_every", "validation_examples")
     start = start_identity(settings.init) | {"tokenizer": settings.tokenizer and lasting_name(settings.tokenizer)}
+    if settings.folds:  # The folds' scores would not hold for a longer run.
+        start |= {"fold": settings.fold or None, "steps": settings.steps}
     return deciding_values(settings) | {name: values[name] for name in deciding} | start
 
 
 def _check(settings: FinetuneSettings) -> None:
-    require_installed(settings.tracker)
+    settings._require_extras()
     check_dataset(settings.dataset, settings)
     run = RunFolder(settings.out)
-    run.require_continuable("finetune", _identity(settings))
+    run.require_continuable("finetune", _identity(settled(settings) if run.has_begun else settings))
     if not run.has_begun:
         plan_start(settings)
 
@@ -86,7 +105,7 @@ def _fetch(settings: FinetuneSettings) -> None:
 
 def _is_finished(settings: FinetuneSettings) -> bool:
     run = RunFolder(settings.out)
-    if not run.is_finished(settings.steps, settings.patience):
+    if not run.has_begun or not run.is_finished((settings := settled(settings)).steps, settings.patience):
         return False
     fingerprint = load_dataset(settings.dataset, settings).fingerprint
     run.require_continuable("finetune", _identity(settings) | {"dataset_fingerprint": fingerprint})
@@ -98,7 +117,8 @@ def _run(settings: FinetuneSettings) -> None:
     if scores and (place is None or place.rank == 0) and not started_by_gapsum():
         mean = f", the mean of {len(scores['checkpoints'])} checkpoints" if "checkpoints" in scores else ""
         recall = ", limited-length recall" if settings.limited_recall else ""
-        print(f"Test, {scores['count']:,} documents{recall}{mean}: {_score_line(scores)}")
+        kind = "Cross-validated" if settings.folds and not settings.fold else "Test"
+        print(f"{kind}, {scores['count']:,} documents{recall}{mean}, with 95% intervals: {_score_line(scores)}")
         run = RunFolder(settings.out)
         lead = f"LEAD-{run.config['derived']['dataset']['lead_sentences']}"
         for name, file in ((lead, "lead"), ("Oracle", "oracle")):
@@ -107,7 +127,7 @@ def _run(settings: FinetuneSettings) -> None:
 
 
 def _score_line(scores: Mapping[str, Any]) -> str:
-    return ", ".join(f"ROUGE-{name} {scores[f'rouge{name}']:.2f}" for name in ("1", "2", "L", "Lsum"))
+    return ", ".join(f"ROUGE-{name} {with_interval(scores, f'rouge{name}')}" for name in ("1", "2", "L", "Lsum"))
 
 
 COMMAND = Command(
@@ -118,6 +138,7 @@ COMMAND = Command(
     kind="ranks",
     owns_folder=True,
     finished=_is_finished,
+    stages=fold_stages,
     stored=lambda out: RunFolder(out).stored_settings("finetune"),
     costs=imported_later("finetune.costs", "finetuning_costs"),
 )

@@ -4,12 +4,15 @@ from typing import Any
 
 from finetune.bertsum.presets import decoding_values, kind_of, training_values
 from finetune.data.catalog import KNOWN, Known
-from gapsum.training.settings import USUAL_TRAINING
+from gapsum.training.settings import LORA_TRAINING, USUAL_TRAINING
 
 # The paper's low-resource protocol, which also suits a user's own set of unknown size.
 _FEW_EXAMPLES = {"batch_size": 256, "learning_rate": 5e-4, "steps": 2000}
 # Adafactor's rate is relative to each tensor's size. The paper's rates would barely move a small or an untrained model.
 _TINY = {"batch_size": 32, "learning_rate": 5e-3, "steps": 1000}
+FEW_SHOT = "few-shot"
+# For 100 examples. `few_shot.py` suits these and the lengths to the data.
+_FEW_SHOT = {"batch_size": 8, "steps": 40, "learning_rate": 3e-3, "schedule": "linear"}
 _FROM_NOTHING_RATE = 0.01
 _ADAMW_RATE = 1e-4
 
@@ -23,10 +26,12 @@ def preset_values(known: Known | None, preset: str, *, few: bool, pretrained: bo
         values |= {"learning_rate": known.learning_rate, "steps": known.steps}
     if tiny:
         values |= _TINY
+    if preset == FEW_SHOT:
+        values |= _FEW_SHOT
     if not pretrained:
         values["learning_rate"] = _FROM_NOTHING_RATE
     if optimizer != "adafactor":
-        values["learning_rate"] = _ADAMW_RATE * (10 if tiny else 1)
+        values["learning_rate"] = _ADAMW_RATE * (10 if tiny else 3 if preset == FEW_SHOT else 1)
     return values
 
 
@@ -48,8 +53,11 @@ def defaults_by_case() -> dict[str, dict[str, Any]]:
         "a known data set without --examples": {name: _range_in_catalog(name) for name in ("steps", "learning_rate")},
         "nyt": {"limited_recall": True},
         "--preset tiny": _TINY,
+        "--preset few-shot": _FEW_SHOT
+        | dict.fromkeys(("batch_size", "steps", "input_tokens", "target_tokens"), "fitted"),
         "a model from nothing": {"learning_rate": _FROM_NOTHING_RATE},
         "adamw or muon": {"learning_rate": _ADAMW_RATE},
+        "--lora": LORA_TRAINING,
         "extractive BERTSUM": bertsum["-ext"],
         "abstractive BERTSUM": bertsum["-abs"] | decoding_values(None) | {"length_penalty": "paper"},
     }

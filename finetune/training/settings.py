@@ -1,31 +1,40 @@
 """The settings of `gapsum finetune`."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+from cluster.jobs.placement import Placement
 from finetune.bertsum.presets import DEFAULT_ENCODER, SystemName, is_pretrained, kind_of, training_values
 from finetune.data.catalog import known_of
-from finetune.data.dataset import ColumnSettings
+from finetune.data.dataset import SplitSettings
+from finetune.data.in_memory import lasting_dataset
 from finetune.decoding.settings import DecodingSettings
-from finetune.training.presets import defaults_by_case, preset_values
+from finetune.training.presets import FEW_SHOT, defaults_by_case, preset_values
 from gapsum.commands.settings import FROM_PRESET, flag_of, setting
 from gapsum.model.family import Size
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.run import RunFolder, noted_optimizer
-from gapsum.training.settings import USUAL_TRAINING, TrainingSettings
+from gapsum.training.settings import LORA_TRAINING, USUAL_TRAINING, TrainingSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneOptions(DecodingSettings, ColumnSettings, TrainingSettings):
+class FinetuneOptions(DecodingSettings, SplitSettings, TrainingSettings):
     """What a sweep passes on to its cells."""
 
     system: SystemName = setting(
         "seq2seq is PEGASUS, T5 or BART, as --init decides; the others are BERTSUM's", "seq2seq"
     )
-    preset: Size = setting(
-        "the size of a model from nothing; tiny and modern-tiny also bring a schedule for a laptop", "base"
+    preset: Literal[Size, "few-shot"] = setting(
+        "few-shot suits training and lengths to the data; the others are sizes of a model from nothing, "
+        "of which tiny and modern-tiny also bring a schedule for a laptop",
+        "base",
+    )
+    epochs: float | None = setting(
+        "passes over the training examples, in place of --steps", None, above=0, may_change=True
+    )
+    folds: int | None = setting(
+        "cross-validate, so that every row is scored once, and then train on all rows", None, minimum=2, metavar="K"
     )
     decoder_layers: int | None = setting("the decoder's depth in a model from nothing", None, minimum=1)
     tokenizer: str | None = setting(
@@ -64,21 +73,23 @@ class FinetuneOptions(DecodingSettings, ColumnSettings, TrainingSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneSettings(FinetuneOptions):
+class FinetuneSettings(Placement, FinetuneOptions):
     """The settings of `gapsum finetune`."""
-
-    _left_open = frozenset[str]()
 
     dataset: str = setting(
         "a known name, NAME=PATH for its authors' files, a file, or a folder of splits",
         positional=True,
         may_change=True,
+        convert=lasting_dataset,
     )
     init: str | None = setting(
         "a run, a transformers folder or a hub name (default: from nothing)", None, metavar="MODEL"
     )
     examples: int | None = setting(
         "train on a seeded sample of this many; 0 only tests (default: all)", None, minimum=0
+    )
+    fold: int | None = setting(
+        "one job of --folds, as schedulers get it; 0 is the last", None, minimum=0, topic="Validation and test"
     )
 
     def _preset_values(self) -> Mapping[str, Any]:
@@ -91,11 +102,12 @@ class FinetuneSettings(FinetuneOptions):
                 self.system, tiny=self.preset == "tiny", few=few, adafactor=optimizer == "adafactor"
             )
             values = USUAL_TRAINING | values | {"optimizer": optimizer}
+        values |= LORA_TRAINING if self.lora else {}
         return values | {"limited_recall": bool(known and known.limited_recall)}
 
     def __post_init__(self) -> None:
-        left_open = {name for name in ("optimizer", "learning_rate") if getattr(self, name) is FROM_PRESET}
-        object.__setattr__(self, "_left_open", left_open)
+        if self.folds and self.preset == "base" and self.init and self.system == "seq2seq":
+            object.__setattr__(self, "preset", FEW_SHOT)  # No validation would end the usual 2,000 steps.
         super().__post_init__()
 
     def _usual_optimizer(self) -> str:
@@ -105,7 +117,7 @@ class FinetuneSettings(FinetuneOptions):
 
     def _following_start(self) -> Self:
         """A model fine-tunes best with the optimizer that trained it. This reads files, which parsing must not."""
-        if "optimizer" not in self._left_open or self.system != "seq2seq" or self.init is None:
+        if "optimizer" not in self._left_open or self.system != "seq2seq" or self.init is None or self.lora:
             return self
         has_rate, run = "learning_rate" not in self._left_open, RunFolder(self.out)
         optimizer = noted_optimizer(self.init) or self.optimizer
@@ -113,8 +125,7 @@ class FinetuneSettings(FinetuneOptions):
             optimizer = run.config["settings"].get("optimizer", optimizer)
         elif optimizer == "adamw" and has_rate:  # Such a rate has always been Adafactor's, and would ruin the model.
             return self
-        changes: dict[str, Any] = {"optimizer": optimizer} | ({} if has_rate else {"learning_rate": FROM_PRESET})
-        return dataclasses.replace(self, **changes)
+        return self._with(optimizer=optimizer)
 
     def _check_together(self) -> None:
         super()._check_together()
@@ -123,8 +134,24 @@ class FinetuneSettings(FinetuneOptions):
             raise GapsumError("--tokenizer cannot be given with --init, which brings its own.")
         if self.init and self.decoder_layers:
             raise GapsumError("--decoder-layers cannot be given with --init, which brings its own architecture.")
+        if self.lora and not self.init:
+            raise GapsumError("--lora adapts a trained model. Name one with --init.")
+        if self.preset == FEW_SHOT and not self.init:
+            raise GapsumError("--preset few-shot tunes a trained model. Name one with --init.")
+        self._check_folds()
         if self.examples == 0:
             object.__setattr__(self, "steps", 0)
+
+    def _check_folds(self) -> None:
+        if self.fold is not None and self.fold > (self.folds or -1):
+            raise GapsumError(f"--fold {self.fold} needs --folds with at least that many.")
+        if not self.folds:
+            return
+        if known := known_of(self.dataset):
+            raise GapsumError(f"--folds would mix the splits of {known.name}. Give a file of your own rows.")
+        for name in ("test_size", "validation_size", "test_examples", "cool_down_from"):
+            if getattr(self, name) is not None:
+                raise GapsumError(f"{flag_of(name)} does not go with --folds, which trains and tests on all rows.")
 
     def _check_system(self) -> None:
         is_bertsum = self.system != "seq2seq"
@@ -135,8 +162,10 @@ class FinetuneSettings(FinetuneOptions):
             ("no_interval_segments", not self.interval_segments, is_bertsum),
             ("decoder_learning_rate", self.decoder_learning_rate is not None, is_bertsum and not extracts),
             ("decoder_warmup_steps", self.decoder_warmup_steps is not None, is_bertsum and not extracts),
+            ("lora", self.lora is not None, not is_bertsum),
+            ("chunk_tokens", bool(self.chunk_tokens), not is_bertsum),
             ("decoder_layers", self.decoder_layers is not None, not is_bertsum),
-            ("preset", self.preset.startswith("modern-"), not is_bertsum),
+            ("preset", self.preset.startswith(("modern-", FEW_SHOT)), not is_bertsum),
             ("tokenizer", self.tokenizer is not None, not is_pretrained(self.system)),
         ):
             if given and not applies:

@@ -3,23 +3,30 @@
 from collections.abc import Sequence
 
 from finetune.data.catalog import known_of
-from finetune.data.dataset import Dataset, Labelled, subset
+from finetune.data.dataset import Dataset, Labelled, load_dataset, subset
+from finetune.data.folds import folded
 from finetune.training.settings import FinetuneSettings
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
-from gapsum.runtime.progress import say
+from gapsum.runtime.progress import say, warn
 from gapsum.runtime.seeds import derived_seed, shuffled
 from gapsum.text.sentences import split_sentences
 from gapsum.training.run import RunFolder
 
 _VALIDATION_EXAMPLES = 1000
+_MANY_EPOCHS = 200
+
+
+def dataset_of(settings: FinetuneSettings) -> Dataset:
+    dataset = load_dataset(settings.dataset, settings)
+    return folded(dataset, settings.folds, settings.fold) if settings.folds else dataset
 
 
 class Splits:
     def __init__(self, dataset: Dataset, settings: FinetuneSettings) -> None:
         self.dataset, self._settings = dataset, settings
         sizes = {name: len(split) for name, split in dataset.splits.items()}
-        if (settings.examples or 0) > sizes["train"]:
+        if (settings.examples or 0) > sizes["train"] + dataset.drawn:
             raise GapsumError(
                 f"--examples is {settings.examples:,}, but {dataset.name} has {sizes['train']:,} to train on."
             )
@@ -61,6 +68,7 @@ class Splits:
         for note in self.dataset.notes:
             say(note)
         self.dataset.name_columns()
+        self._warn_of_a_small_set()
         description = {
             "name": self.dataset.name,
             "known": known and known.name,
@@ -72,14 +80,29 @@ class Splits:
             ids = [example.id for example in self.examples("train", range(self.size("train")))]
             storage.write_json(storage.join(run.path, "train_ids.json"), ids, indent=0)
 
+    def _warn_of_a_small_set(self) -> None:
+        settings, size = self._settings, self.size("train")
+        if (settings.examples or 0) > size and not settings.folds:
+            warn(
+                f"--examples is {settings.examples:,}, but {size:,} rows are left to train on beside validation and "
+                "test. --folds 5 scores every row, and then trains on all."
+            )
+        epochs = settings.steps * self.batch_size // max(size, 1)
+        if epochs > _MANY_EPOCHS and settings.init and settings.examples is None and settings.system == "seq2seq":
+            warn(f"{settings.steps:,} steps pass {epochs:,} times over the examples. --preset few-shot suits so few.")
+
+    def sample(self) -> list[Labelled]:
+        """Of the whole training set, so that it is the same under any --examples."""
+        split = self.dataset.splits["train"] or self.dataset.splits["test"]
+        return [split[number] for number in _sample(len(split), 200, 0)]
+
     def summary_sentences(self) -> int:
         """How many LEAD and an extractor take: unless given or known, as many as the references mostly have."""
         known = known_of(self._settings.dataset)
         if given := self._settings.sentences or (known and known.lead_sentences):
             return given
-        split = self.dataset.splits["train"] or self.dataset.splits["test"]
         language = self._settings.language or "en"
-        counts = sorted(len(split_sentences(split[i].references[0], language)) for i in _sample(len(split), 200, 0))
+        counts = sorted(len(split_sentences(example.references[0], language)) for example in self.sample())
         return max(counts[len(counts) // 2], 1) if counts else 1
 
 

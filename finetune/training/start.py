@@ -13,7 +13,8 @@ from finetune.decoding.codec import load_codec
 from finetune.decoding.origins import DEFAULTS
 from finetune.decoding.settings import DECODING_FILE, Decoding
 from finetune.training.bertsum_start import planned_design, planned_encoder, start_design, vocabulary_source
-from finetune.training.presets import INPUT_TOKENS, TARGET_TOKENS
+from finetune.training.few_shot import suited_lengths
+from finetune.training.presets import FEW_SHOT, INPUT_TOKENS, TARGET_TOKENS
 from finetune.training.settings import FinetuneSettings
 from finetune.training.splits import Splits
 from gapsum.io import formats
@@ -77,6 +78,8 @@ def _decoding(own: Decoding, settings: FinetuneSettings, positions: int | None) 
         values |= {"beams": 8, "alpha": known.alpha, "length_penalty": "paper", "early_stopping": "never"}
     if positions:
         values |= {name: min(values[name], positions) for name in ("input_tokens", "target_tokens")}
+    if own.chunk_tokens:  # It has learnt to read long documents.
+        del values["input_tokens"]
     origin = f"the preset of {known.name}" if known else DEFAULTS
     return own.taking(origin, min_spares_short=False, **values).overridden(settings)
 
@@ -86,6 +89,8 @@ def keep_start(settings: FinetuneSettings, splits: Splits, run: RunFolder) -> No
 
     def derive() -> dict[str, Any]:
         start = plan_start(settings)
+        if settings.preset == FEW_SHOT:
+            _suit_lengths(start, settings, splits)
         if start["kind"] == "bertsum":
             start["decoding"]["sentences"] = splits.summary_sentences()
             _keep_sentence_vocabulary(vocabulary_source(settings), start, run)
@@ -98,7 +103,8 @@ def keep_start(settings: FinetuneSettings, splits: Splits, run: RunFolder) -> No
                 if settings.init
                 else new_shape(settings.preset, tokenizer.size, (), settings.decoder_layers)
             )
-            limits = start["decoding"]["input_tokens"], start["decoding"]["target_tokens"]
+            decoding = formats.DECODING_VALUES.load(Decoding, start["decoding"])
+            limits = decoding.encoder_positions, decoding.target_tokens
             start["architecture"] = formats.ARCHITECTURE.dump(shape.with_positions(*limits))
         elif settings.init:
             folder = local_folder(settings.init, weights=False)
@@ -108,6 +114,15 @@ def keep_start(settings: FinetuneSettings, splits: Splits, run: RunFolder) -> No
         return start
 
     run.derived("start", derive)
+
+
+def _suit_lengths(start: dict[str, Any], settings: FinetuneSettings, splits: Splits) -> None:
+    codec = load_codec(local_folder(str(settings.init), weights=False), settings.language)
+    lengths = suited_lengths(splits, codec, formats.DECODING_VALUES.load(Decoding, start["decoding"]))
+    if lengths.get("target_tokens", 0) <= (settings.min_tokens or 0):
+        lengths.pop("target_tokens", None)
+    for name in (name for name in lengths if getattr(settings, name) is None):
+        start["decoding"][name], start["origins"][name] = lengths[name], "the data"
 
 
 def _keep_sentence_vocabulary(source: str, start: dict[str, Any], run: RunFolder) -> None:

@@ -10,14 +10,17 @@ import numpy as np
 from torch import nn
 
 from finetune.data.dataset import Labelled
+from finetune.data.folds import fold_numbers
 from finetune.decoding.writer import Summary
 from finetune.evaluation.baseline import lead
 from finetune.evaluation.command import score_rows
 from finetune.evaluation.rows import checked_row, row_of
 from finetune.evaluation.scoring import Scores, ScoringRules
+from finetune.training.cross_validation import fold_folder
 from finetune.training.splits import Splits
 from finetune.training.systems.base import System
 from gapsum.io import formats, storage
+from gapsum.records import read_records
 from gapsum.runtime.errors import StoppedError
 from gapsum.runtime.output import json_line
 from gapsum.runtime.progress import Progress
@@ -28,6 +31,7 @@ from gapsum.training.run import RunFolder
 
 # By each rank, between two looks at whether to stop.
 _TESTED_AT_ONCE = {"cpu": 128, "cuda": 512}
+_ROW_KEYS = ("id", "document", "prediction", "reference")
 
 
 @dataclasses.dataclass
@@ -38,9 +42,20 @@ class Tester:
     rules: ScoringRules
 
     def test(self, models: Iterator[tuple[int, nn.Module]], world: World, stop_requested: Callable[[], bool]) -> None:
-        if self.splits.size("test"):
+        settings = self.system.settings
+        if settings.folds and not settings.fold:
+            world.on_first(lambda: self._write({0: list(self._held_out(settings.folds or 0))}))
+        elif self.splits.size("test"):
             by_step = {step: self._summaries(step, model, world, stop_requested) for step, model in models}
             world.on_first(lambda: self._write(by_step))
+
+    def _held_out(self, folds: int) -> Iterator[Summary]:
+        """This model has seen every row, so each one's summary is that of the fold that was tested on it."""
+        tests = {it: storage.join(fold_folder(self.run.path, it), "eval", "test") for it in range(1, folds + 1)}
+        records = {it: iter([*read_records(storage.join(test, "predictions.jsonl"))]) for it, test in tests.items()}
+        for fold in fold_numbers(self.splits.dataset.splits["test"], folds):
+            row = next(records[fold]).fields
+            yield Summary(row["prediction"], False, {name: row[name] for name in row if name not in _ROW_KEYS})
 
     def _path(self, *names: str) -> str:
         return storage.join(self.run.path, "eval", "test", *names)

@@ -6,7 +6,7 @@ import math
 import os
 import types
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any, Literal, Self
 
@@ -38,6 +38,8 @@ class SettingRules:
     may_change: bool = False
     # The heading in the help, from `help.TOPICS`, of this setting and of those after it in its class.
     topic: str | None = None
+    # Gives a value of the declared type for what else Python may pass, such as a path for rows in memory.
+    convert: Callable[[Any], Any] | None = None
 
 
 def setting(help: str, default: Any = MISSING, **rules: Any) -> Any:
@@ -71,6 +73,8 @@ class Spec:
         """The value in its declared type. One of another type, or out of range, is refused."""
         if value is None and self.optional:
             return None
+        if self.rules.convert:
+            value = self.rules.convert(value)
         if not self.many:
             return self._checked_item(value)
         items = value if isinstance(value, list | tuple) else [value]

@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import psutil
@@ -45,10 +45,10 @@ def _brief(value: Any) -> str:
     return text if len(text) <= 200 else text[:200] + "..."
 
 
-def require_unused(folder: str, kind: str) -> None:
+def require_unused(folder: str, kind: str, own: Collection[str] = ()) -> None:
     """Refuse to start a new job among someone's files."""
     names = [n for n in storage.list_names(folder) if not n.startswith(".") and not storage.is_partial(n)]
-    if names:
+    if names := [name for name in names if name not in own]:
         raise GapsumError(f"{folder} holds other files (such as {names[0]}) and is not {kind}. Choose another --out.")
 
 

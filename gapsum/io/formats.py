@@ -110,9 +110,18 @@ LATER_SETTINGS = {
     "clip_norm": 0.0,
     "skip_spikes": False,
     "decoder_layers": None,
+    "lora": None,
+    "chunk_tokens": None,
+    "test_size": None,
+    "validation_size": None,
+    "folds": None,
+    "fold": None,
+    "gaps_like": None,
 }
 # In a model's folder: the `optimizer` that trained it last.
 TRAINED_WITH = Format("gapsum-trained-with")
+# In an adapter's folder: a sample of the `weights` that it was trained on.
+ADAPTER_BASE = Format("gapsum-adapter-base")
 # By tracker, the id of the run there.
 TRACKER = Format("gapsum-tracker")
 ARCHITECTURE = Keys(
@@ -131,8 +140,8 @@ DECODING = Format("gapsum-decoding")
 DECODING_VALUES = Keys(
     "input_tokens target_tokens min_tokens beams alpha length_penalty blocked_ngram sentences windows prefix language "
     "early_stopping start_token end_tokens pad_token forced_first forced_last ignored "
-    "min_spares_short repetition_penalty banned suppressed suppressed_first",
-    later={"ignored": (), "min_spares_short": False, "repetition_penalty": 1.0}
+    "min_spares_short repetition_penalty banned suppressed suppressed_first chunk_tokens",
+    later={"ignored": (), "min_spares_short": False, "repetition_penalty": 1.0, "chunk_tokens": 0}
     | dict.fromkeys(("banned", "suppressed", "suppressed_first"), ()),
 )
 

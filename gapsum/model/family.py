@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from gapsum.io import formats
+from gapsum.io.model_source import local_folder, read_config
 from gapsum.model.architecture import Architecture
 from gapsum.model.modern.architecture import ModernArchitecture
 from gapsum.model.pegasus.architecture import PegasusArchitecture
@@ -31,18 +32,28 @@ class Family:
         return self.architecture.from_config(config, source) if self.architecture else None
 
     def spec(
-        self, shape: Architecture | None, source: str | None = None, dropout: float = 0.0, label_smoothing: float = 0.0
+        self,
+        shape: Architecture | None,
+        source: str | None = None,
+        dropout: float = 0.0,
+        label_smoothing: float = 0.0,
+        lora: int | None = None,
     ) -> "ModelSpec":
-        return pkgutil.resolve_name(self.spec_class)(shape, source, dropout, label_smoothing)
+        if not (lora and source):
+            return pkgutil.resolve_name(self.spec_class)(shape, source, dropout, label_smoothing)
+        from gapsum.model.lora import AdaptedSpec
+
+        shape = shape and dataclasses.replace(shape, shared=False)  # peft gives each side adapters of its own.
+        return AdaptedSpec(lambda: self.spec(shape, source, dropout, label_smoothing), source, lora)
 
 
-_STOCK = Family("transformers", "gapsum.model.stock.spec:StockSpec")
+STOCK = Family("transformers", "gapsum.model.stock.spec:StockSpec")
 FAMILIES = {
     family.name: family
     for family in (
         Family("pegasus", "gapsum.model.pegasus.spec:PegasusSpec", PegasusArchitecture, has_own_vocabulary=True),
         Family("modern", "gapsum.model.modern.spec:ModernSpec", ModernArchitecture, has_own_vocabulary=True),
-        _STOCK,
+        STOCK,
     )
 }
 # The families' sizes, which name the presets.
@@ -51,7 +62,7 @@ Size = Literal["tiny", "small", "base", "large", "mixed", "modern-tiny", "modern
 
 def family_of(config: Mapping[str, Any]) -> Family:
     """Of a transformers `config.json`."""
-    return next((it for it in FAMILIES.values() if it.architecture and it.architecture.recognises(config)), _STOCK)
+    return next((it for it in FAMILIES.values() if it.architecture and it.architecture.recognises(config)), STOCK)
 
 
 def architecture_with(size: str) -> type[Architecture]:
@@ -75,3 +86,13 @@ def stored_shape(stored: Mapping[str, Any]) -> Architecture:
         return kind(**sizes)
 
     return formats.ARCHITECTURE.load(shape, stored)
+
+
+def outline_of(source: str) -> Architecture:
+    """The shape of any model, for estimates."""
+    config = read_config(folder := local_folder(source, weights=False), source)
+    if shape := family_of(config).shape_of(config, source):
+        return shape
+    from gapsum.model.stock.outline import stock_outline
+
+    return stock_outline(folder, source)

@@ -124,7 +124,8 @@ class _ChunkedLoss(torch.autograd.Function):
             if not with_gradients:
                 continue
             state_gradient[part] = torch.mm(logit_gradient, table) * counted[part]
-            table_gradient = _add_product(table_gradient, logit_gradient.T, chunk * counted[part], exact, compiled)
+            if ctx.needs_input_grad[1]:
+                table_gradient = _add_product(table_gradient, logit_gradient.T, chunk * counted[part], exact, compiled)
         ctx.gradients, ctx.rows = (state_gradient, table_gradient), rows
         ctx.mark_non_differentiable(each := each[:, 0])
         return each.sum(), each
@@ -133,6 +134,8 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         (state_gradient, table_gradient), (state_type, table_type) = ctx.gradients, ctx.types
         del ctx.gradients
+        if table_gradient is None:
+            return state_gradient.to(state_type) * scale, *[None] * 7
         table_gradient = table_gradient[: ctx.rows]
         same_type = table_gradient.dtype == table_type
         scaled = table_gradient if same_type else torch.empty_like(table_gradient, dtype=table_type)

@@ -57,7 +57,8 @@ class Footprint:
     kept_by_block: int  # for each token, until the backward pass
     attention_weights: int  # the same, in addition, where attention is not fused
     logits_by_token: int = 0  # for models that do not chunk their loss
-    fusable: bool = True  # False once fused attention has failed
+    fusable: bool = True  # False where there is no fused attention, or it has failed
+    frozen: int = 0  # weights that are not trained, of which every rank holds all
 
     def fixed_bytes(self, layout: HardwareLayout) -> int:
         """Weights, gradients, optimizer state and the loss's buffers."""
@@ -79,13 +80,13 @@ class Footprint:
         loss = self.table * (4 + 2 * working) + logits * (8 if layout.bf16 else 4)
         # Stage 3 also gathers weights ahead of their use.
         buckets = 0 if layout.has_local_passes else 3 if layout.zero_stage == 3 else 2
-        return int(self.parameters * each) + loss + buckets * 4 * min(self.parameters, BUCKET_NUMBERS)
+        return int(self.parameters * each) + 4 * self.frozen + loss + buckets * 4 * min(self.parameters, BUCKET_NUMBERS)
 
     def bytes_by_token(self, layout: HardwareLayout) -> int:
         fused = self.fusable and layout.device == "cuda" and layout.bf16
         # In bf16 the residual stream, three times in each block, stays in fp32.
         block = (self.kept_by_block + 3 * self.hidden) * 2 if layout.bf16 else self.kept_by_block * 4
-        block += 0 if fused and not self.logits_by_token else self.attention_weights * 4
+        block += 0 if fused else self.attention_weights * 4
         kept = block + self.blocks * self.hidden * 4 if layout.activation_checkpointing else block * self.blocks
         return kept + block + self.logits_by_token * 12
 

@@ -15,6 +15,9 @@ from gapsum.model.static_shape import Budget, StaticShape
 
 IGNORED = -100
 Kernel = Literal["plain", "flash", "cudnn"]
+# A padded group ends where its examples have become this much shorter than its first.
+_SHORTEST_SHARE = 0.7
+_LEAST_GROUP_TOKENS = 1024
 
 
 class TensorFields:
@@ -68,6 +71,21 @@ class Packed(TensorFields):
             lengths=tuple(lengths.tolist()),
             longest=int(lengths.max()),
         )
+
+    def padded(self, flat: Tensor, value: float = 0) -> Tensor:
+        """[tokens, ...] to [examples, longest, ...]."""
+        rows = flat.new_full((len(self.lengths) * self.longest, *flat.shape[1:]), value)
+        return rows.index_copy(0, self._padded_places(), flat).unflatten(0, (-1, self.longest))
+
+    def unpadded(self, rows: Tensor) -> Tensor:
+        return rows.flatten(0, 1).index_select(0, self._padded_places())
+
+    def _padded_places(self) -> Tensor:
+        return self.example * self.longest + self.positions
+
+    def visible(self) -> Tensor:
+        """[examples, longest]: where `padded` holds a token."""
+        return torch.arange(self.longest, device=self.tokens.device) < self.boundaries.diff()[:, None]
 
 
 @dataclass(frozen=True)
@@ -155,3 +173,20 @@ def packed_batches(pairs: Sequence[Pair], budget: Budget, start_token: int) -> l
         PackedBatch.filling(shape, group, start_token) if fits else PackedBatch.of(group, start_token)
         for group, fits in shape.fill(pairs)
     ]
+
+
+def padded_groups(pairs: Sequence[Pair], budget: int) -> Iterator[list[Pair]]:
+    """Groups of like length, each of at most `budget` tokens, padding included. A larger pair is a group alone."""
+    group: list[Pair] = []
+    longest_target = 0
+    for pair in sorted(pairs, key=lambda pair: -len(pair.source)):
+        if group:
+            longest = len(group[0].source)
+            size = (len(group) + 1) * (longest + max(longest_target, len(pair.target)))
+            if size > budget or (size > _LEAST_GROUP_TOKENS and len(pair.source) < _SHORTEST_SHARE * longest):
+                yield group
+                group, longest_target = [], 0
+        group.append(pair)
+        longest_target = max(longest_target, len(pair.target))
+    if group:
+        yield group

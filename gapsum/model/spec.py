@@ -2,27 +2,62 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gapsum.io.tensor_file import StoredTensor
+from gapsum.model.chunking import Chunking
 from gapsum.model.memory import Footprint
+from gapsum.model.packing import Packed, PackedBatch
 from gapsum.model.pair import Pair, Tokens
 from gapsum.model.search.beams import Steps
 from gapsum.model.static_shape import Budget
+
+# For decoding. A CPU is as fast on this many tokens as on more, and small groups need little padding.
+_ENCODED_AT_ONCE = {"cpu": 768, "cuda": 16_384}
 
 
 class Network(nn.Module, ABC):
     """An encoder-decoder with its weights."""
 
-    @abstractmethod
-    def forward(self, batch: Any) -> Tensor:
+    # With n, the loss is followed by its sums over the tokens of `parts` 1 to n, which have no gradient.
+    loss_parts = 0
+    chunking: Chunking | None = None
+
+    def forward(self, batch: PackedBatch) -> Tensor:
         """The loss, summed over a micro-batch of its `ModelSpec`."""
+        total, each = self.losses(batch)
+        if not self.loss_parts:
+            return total
+        chosen = batch.parts == torch.arange(1, self.loss_parts + 1, device=each.device)[:, None]
+        return torch.cat([total[None], (each[: len(batch.parts)] * chosen).sum(1)])
 
     @abstractmethod
+    def losses(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
+        """The summed loss, and each label's without a gradient. Outside training that is minus its log probability."""
+
+    @abstractmethod
+    def encode(self, source: Packed) -> Tensor:
+        """[tokens, hidden], with each example read whole."""
+
+    def memory_of(self, source: Packed) -> Tensor:
+        """[tokens, hidden]: what the decoder attends to."""
+        if not self.chunking or source.longest <= self.chunking.tokens:
+            return self.encode(source)
+        chunks, kept = self.chunking.chunks(source)
+        return self.encode(chunks).index_select(0, kept)
+
     def steps(self, sources: Sequence[Tokens | Sequence[int]]) -> Steps:
         """Its decoder, before the first token of these documents' summaries."""
+        device = next(self.parameters()).device
+        at_once = max(_ENCODED_AT_ONCE[device.type] // max(map(len, sources)), 1)
+        groups = (Packed.of(sources[start : start + at_once]) for start in range(0, len(sources), at_once))
+        memory = torch.cat([self.memory_of(group.to(device)) for group in groups])
+        return self._steps(Packed.of(sources).to(device), memory)
+
+    @abstractmethod
+    def _steps(self, source: Packed, memory: Tensor) -> Steps: ...
 
     @abstractmethod
     def cached_numbers(self) -> int:
@@ -44,15 +79,15 @@ class ModelSpec(ABC):
         """When resuming it may be left empty, for a checkpoint to fill. `recompute` is activation checkpointing."""
 
     @abstractmethod
+    def transformers_name(self, name: str) -> str:
+        """Of one of the network's tensors."""
+
+    @abstractmethod
     def save(self, folder: str, weights: Mapping[str, StoredTensor]) -> None:
         """As a stock transformers model. Call this last: it ends with the config, so a folder that has one is whole."""
 
     @abstractmethod
-    def micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[Any]: ...
-
-    @abstractmethod
-    def filler(self) -> Any:
-        """A micro-batch whose loss and gradients are zero."""
+    def micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[PackedBatch]: ...
 
     @abstractmethod
     def training_flops(self, source: int, target: int) -> float:

@@ -1,5 +1,7 @@
 """Errors that reach the user as one message, without a traceback."""
 
+import importlib.util
+
 
 class GapsumError(Exception):
     """Bad input. The message names the file, line or setting, and the remedy."""
@@ -37,3 +39,8 @@ class AlreadyReportedError(GapsumError):
 
 class DivergedError(JobFailedError):
     """A loss, gradient or weight is not finite."""
+
+
+def require_extra(module: str, extra: str, needed_by: str) -> None:
+    if not importlib.util.find_spec(module):
+        raise GapsumError(f"{needed_by} needs {module}. In gapsum's folder, run: pip install '.[{extra}]'")

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Literal
 from gapsum.training.branch import checked_origin
 from gapsum.training.run import RunFolder
 from gapsum.training.settings import TrainingSettings
-from gapsum.training.trackers import require_installed
 
 if TYPE_CHECKING:
     from gapsum.training.task import Task
@@ -26,7 +25,7 @@ class JobDescription:
     patience: int = 0
 
     def checked_folder(self) -> RunFolder:
-        require_installed(self.settings.tracker)
+        self.settings._require_extras()
         run = RunFolder(self.settings.out)
         run.require_continuable(self.command, self.identity)
         if self.settings.cool_down_from and not run.has_begun:

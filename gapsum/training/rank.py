@@ -15,6 +15,7 @@ from gapsum.io import formats, storage
 from gapsum.io.folder import log_path, owned, stacks_folder
 from gapsum.io.log import logging_to
 from gapsum.io.mirror import Mirror
+from gapsum.io.model_source import ADAPTER
 from gapsum.model.memory import HardwareLayout
 from gapsum.runtime.errors import DivergedError, GapsumError, JobFailedError
 from gapsum.runtime.progress import say, warn
@@ -120,7 +121,7 @@ def _keeping_log(folder: str) -> Iterator[None]:
 def _prepared_folder(job: JobDescription) -> RunFolder:
     run = job.checked_folder()
     remove_unfinished(run.checkpoints)
-    for name in ("model", "eval", "snapshots", "tokenizer"):
+    for name in ("model", ADAPTER, "eval", "snapshots", "tokenizer"):
         storage.remove_partial_files(storage.join(run.path, name), deep=True)
     if not run.has_begun:
         run.config = {}
@@ -216,6 +217,8 @@ def _models_of(
 
 def _finish(job: JobDescription, run: RunFolder, loop: Loop, chosen: Checkpoint) -> None:
     exported = job.keep_weights != "none"
+    if job.settings.lora:
+        _export(loop, chosen, run.adapter)
     if exported:
         _export(loop, chosen, run.model)
     best = next(({"step": chosen.step, "criterion": c} for c, step in loop.ranking.best if step == chosen.step), None)
@@ -224,5 +227,6 @@ def _finish(job: JobDescription, run: RunFolder, loop: Loop, chosen: Checkpoint)
     if job.keep_weights != "all":
         storage.remove(run.checkpoints)
     early = ", since validation had stopped improving" if loop.step < job.settings.steps else ""
+    kept = run.model if exported else run.adapter
     which = f"The best model, of step {chosen.step:,}," if best else "The model"
-    say(f"Finished at step {loop.step:,}{early}." + (f" {which} is in {run.model}" if exported else ""))
+    say(f"Finished at step {loop.step:,}{early}." + (f" {which} is in {kept}" if exported or job.settings.lora else ""))

@@ -1,19 +1,19 @@
 """A run's folder and its `config.json`. Needs no torch."""
 
-import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from gapsum.io import formats, storage
 from gapsum.io.folder import require_same, require_unused
-from gapsum.io.model_source import lasting_name
+from gapsum.io.model_source import ADAPTER, lasting_name, weights_sample
 from gapsum.io.tensor_file import is_whole
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.checkpoint.folder import finished_steps
 
 T = TypeVar("T")
 
+FOLDS_FOLDER = "folds"
 _TRAINED_WITH = "trained_with.json"
 
 
@@ -21,13 +21,8 @@ def start_identity(init: str | None) -> dict[str, Any]:
     """What is known of a starting model. A folder may come to hold another model, so its weights are sampled too."""
     if init is None:
         return {"init": None}
-    name = lasting_name(init)
-    paths = (storage.join(name, *inside, "model.safetensors") for inside in ((), ("model",)))
-    if (path := next(filter(storage.exists, paths), None)) is None:
-        return {"init": name}
-    size = storage.size(path)
-    samples = (storage.read_bytes(path, size * part // 4, min(size * part // 4 + 65536, size)) for part in range(4))
-    return {"init": name, "init_weights": hashlib.sha256(b"".join(samples)).hexdigest()[:12]}
+    sample = weights_sample(name := lasting_name(init))
+    return {"init": name} | ({"init_weights": sample} if sample else {})
 
 
 def note_optimizer(model: str, optimizer: str) -> None:
@@ -58,6 +53,7 @@ class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = storage.absolute(path)
         self.model = storage.join(self.path, "model")
+        self.adapter = storage.join(self.path, ADAPTER)
         self.checkpoints = storage.join(self.path, "checkpoints")
         self.tokenizer = storage.join(self.path, "tokenizer")
         self.metrics = storage.join(self.path, "metrics.jsonl")
@@ -82,14 +78,15 @@ class RunFolder:
     def require_continuable(self, command: str, identity: Mapping[str, Any]) -> None:
         """`identity` is everything that decides the run's result."""
         if not self.config:
-            require_unused(self.path, "a run")
+            require_unused(self.path, "a run", [FOLDS_FOLDER] if identity.get("folds") else [])
         elif self.config["command"] != command:
             raise GapsumError(f"{self.path} is a run of `gapsum {self.config['command']}`. Choose another --out.")
         elif self.has_begun:
             # The same rate would diverge at the same step, so the run could never go on.
             free = {"learning_rate"} if self.config.get("diverged") else set()
-            if self.config.get("finished_steps") is None and storage.exists(self.checkpoints):
-                free.add("init_weights")  # It has its own weights by now.
+            has_own_weights = storage.exists(self.checkpoints) and not identity.get("lora")
+            if self.config.get("finished_steps") is None and has_own_weights:
+                free.add("init_weights")
             require_same(self.path, self.identity, {k: v for k, v in identity.items() if k not in free})
 
     def require_untrained(self) -> None:

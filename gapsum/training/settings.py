@@ -1,13 +1,14 @@
 """The settings that every kind of training shares. Needs no torch."""
 
+import dataclasses
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from gapsum.commands.settings import FROM_PRESET, Settings, setting
 from gapsum.io import storage
-from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.errors import GapsumError, require_extra
 from gapsum.training.optim.schedules import ScheduleName
 
 # Shorter runs would not repay it.
@@ -20,15 +21,22 @@ USUAL_TRAINING = {
     "clip_norm": 0.0,
     "skip_spikes": False,
 }
+# Adafactor's steps are relative to a tensor's size, so it would hardly move an adapter that starts at zero.
+LORA_TRAINING = {"optimizer": "adamw", "learning_rate": 1e-3}
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings(Settings):
+    _left_open = frozenset[str]()  # The settings whose values the preset chose.
+
     out: str = setting("the run's folder; the same command continues it", metavar="DIR", may_change=True)
     steps: int = setting("optimizer steps in all; more extends a run", FROM_PRESET, minimum=0, may_change=True)
     batch_size: int = setting("examples in each step, over all processes", FROM_PRESET, minimum=1, metavar="EXAMPLES")
     seed: int = setting("decides the first weights, the order of the examples and their masks", 0, minimum=0)
     dropout: float = setting("dropout rate", FROM_PRESET, minimum=0, below=1, metavar="P")
+    lora: int | None = setting(
+        "leave the weights of --init as they are, and train adapters of this rank", None, minimum=1, metavar="RANK"
+    )
 
     optimizer: Literal["adafactor", "adamw", "muon"] = setting(
         "the update rule; muon leaves tables, norms and biases to AdamW", FROM_PRESET, topic="Optimizer"
@@ -104,6 +112,17 @@ class TrainingSettings(Settings):
     )
     validation_examples: int | None = setting("most examples in one validation", None, minimum=0, may_change=True)
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_left_open", {name for name, value in vars(self).items() if value is FROM_PRESET})
+        super().__post_init__()
+
+    def _given(self) -> dict[str, Any]:
+        """The values, without those that a preset chose."""
+        return {it.name: getattr(self, it.name) for it in dataclasses.fields(self) if it.name not in self._left_open}
+
+    def _with(self, **changes: Any) -> Self:
+        return type(self)(**self._given() | changes)
+
     def _preset_values(self) -> Mapping[str, Any]:
         return USUAL_TRAINING
 
@@ -121,6 +140,12 @@ class TrainingSettings(Settings):
         start = int(match[1])
         object.__setattr__(self, "cool_down_from", checkpoint)
         object.__setattr__(self, "steps", start + (self.cool_down_steps or max(start // 4, 1)))
+
+    def _require_extras(self) -> None:
+        if self.tracker:
+            require_extra(self.tracker, self.tracker, f"--tracker {self.tracker}")
+        if self.lora:
+            require_extra("peft", "lora", "--lora")
 
     def _stage_on(self, ranks: int) -> int:
         """The stage that was asked for, or else the lowest that `Footprint.fitting_stage` may choose."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.memory import Footprint
+from gapsum.model.packing import PackedBatch
 from gapsum.model.static_shape import Budget
 from gapsum.runtime.pulse import PULSE
 from gapsum.training.distributed.world import World
@@ -101,9 +102,9 @@ class Task(ABC):
         It runs in a thread beside training, and so must not communicate.
         """
 
-    @abstractmethod
     def filler(self) -> Any:
         """A micro-batch with a loss of zero, for a rank that must keep pace with the others."""
+        return PackedBatch.filler()
 
     @abstractmethod
     def validate(self, model: nn.Module, world: World, budget: Budget) -> Validation:

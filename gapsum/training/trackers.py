@@ -1,7 +1,6 @@
 """W&B and MLflow. A tracker works in a thread of its own, and so can neither stop nor hold up training."""
 
 import contextlib
-import importlib.util
 import json
 import os
 import posixpath
@@ -84,11 +83,6 @@ class _Mlflow:
 
 
 _CLIENTS: dict[str, Callable[[RunFolder, str | None], _Client]] = {"wandb": _Wandb, "mlflow": _Mlflow}
-
-
-def require_installed(tracker: str | None) -> None:
-    if tracker and not importlib.util.find_spec(tracker):
-        raise GapsumError(f"--tracker {tracker} needs its client: pip install 'gapsum[{tracker}]'")
 
 
 class Tracker:

@@ -10,9 +10,9 @@ from gapsum.model.pair import Pair, Tokens
 from pretrain.gaps.counting import gap_count, rank_order
 from pretrain.gaps.example import Example
 from pretrain.gaps.phrases import KEY_PHRASE, KeyPhrases
-from tokenizer.ids import EOS, MASK_SENTENCE, MASK_WORD, UNKNOWN
+from tokenizer.ids import MASK_WORD, UNKNOWN
+from tokenizer.special_tokens import Frame, Marks
 
-_END, _NO_PART = np.array([EOS]), np.array([0])
 # The parts of a target, as `Pair.parts` numbers them from 1. A kept gap stays in the input too, so it can be copied.
 GAP_PARTS = ("removed_gaps", "kept_gaps")
 
@@ -37,10 +37,34 @@ class Masked:
     cut_tokens: int
 
 
+class _Side:
+    """The source or the target: its special tokens, and the room that they leave."""
+
+    def __init__(self, frame: Frame, limit: int) -> None:
+        self._around = np.array(frame.before, np.int64), np.array(frame.after, np.int64)
+        self.added, self.room = len(frame), max(limit - len(frame), 1)
+
+    def framed(self, tokens: Tokens, *, with_zeros: bool = False) -> Tokens:
+        before, after = (0 * it for it in self._around) if with_zeros else self._around
+        return np.concatenate([before, tokens[: self.room], after])
+
+
 class Masker:
-    def __init__(self, objective: Objective, word_starts: NDArray[np.bool_], pieces: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        word_starts: NDArray[np.bool_],
+        pieces: Sequence[str] = (),
+        marks: Marks | None = None,
+    ) -> None:
         """Only key phrases need the vocabulary's `pieces`."""
         self._objective, self._word_starts = objective, word_starts
+        self.marks = marks = marks or Marks()
+        self._source, self._target = (
+            _Side(marks.source, objective.input_tokens),
+            _Side(marks.target, objective.target_tokens),
+        )
+        self._gap_marks = np.array(marks.gaps)
         self._phrases = KeyPhrases(pieces, objective.phrase_words) if objective.strategy == KEY_PHRASE else None
         # Of an example, over input and target together.
         self.most_tokens = objective.input_tokens + objective.target_tokens * (objective.strategy != "none")
@@ -50,21 +74,20 @@ class Masker:
         example = self._divided(example)
         objective, lengths = self._objective, example.sentence_lengths
         if objective.strategy == "none":
-            source = np.concatenate([example.tokens[: objective.input_tokens - 1], _END])
-            pair = self._with_masked_words(Pair(source, _END), np.ones(len(source) - 1, bool), rng)
+            source, target = self._source.framed(example.tokens), self._target.framed(example.tokens[:0])
+            pair = self._with_masked_words(Pair(source, target), np.ones(len(source) - 1, bool), rng)
             return Masked(pair, 0, 0, len(example.tokens) + 1 - len(source))
         chosen, hidden, gaps, wanted = self._gaps(example, windowed, rng)
         in_target, in_source = chosen.repeat(lengths), (~hidden).repeat(lengths)
         marks = (lengths.cumsum() - lengths)[hidden]
         marked = example.tokens.copy()
-        marked[marks] = MASK_SENTENCE
+        marked[marks] = self._gap_marks.take(np.arange(len(marks)), mode="clip")
         in_source[marks] = True
         whole_source, whole_target = marked[in_source], example.tokens[in_target]
-        source = np.concatenate([whole_source[: objective.input_tokens - 1], _END])
-        target = np.concatenate([whole_target[: objective.target_tokens - 1], _END])
-        cut = len(whole_source) + len(whole_target) + 2 - len(source) - len(target)
-        parts = (2 - hidden[chosen]).repeat(lengths[chosen])[: len(target) - 1]
-        pair = Pair(source, target, parts=np.concatenate([parts, _NO_PART]))
+        source, target = self._source.framed(whole_source), self._target.framed(whole_target)
+        cut = max(len(whole_source) - self._source.room, 0) + max(len(whole_target) - self._target.room, 0)
+        parts = (2 - hidden[chosen]).repeat(lengths[chosen])
+        pair = Pair(source, target, parts=self._target.framed(parts, with_zeros=True))
         if objective.word_mask_ratio:
             pair = self._with_masked_words(pair, ~in_target[in_source][: len(source) - 1], rng)
         return Masked(pair, gaps, wanted - gaps, cut)
@@ -78,7 +101,7 @@ class Masker:
             chosen, hidden, _, _ = self._gaps(example, windowed, rng)
             masked = lengths[hidden].tolist()
             source, target = source - sum(masked) + len(masked), sum(lengths[chosen].tolist())
-        return min(source + 1, objective.input_tokens), min(target + 1, objective.target_tokens)
+        return min(source, self._source.room) + self._source.added, min(target, self._target.room) + self._target.added
 
     def _divided(self, example: Example) -> Example:
         return self._phrases(example) if self._phrases else example
@@ -91,7 +114,7 @@ class Masker:
         ranked = self._ranked(example, rng)
         gaps = wanted = ranked[: 1 if self._phrases else gap_count(len(lengths), self._ratio(rng))]
         if windowed:
-            gaps = wanted[: max(1, int(lengths[wanted].cumsum().searchsorted(objective.target_tokens)))]
+            gaps = wanted[: max(1, int(lengths[wanted].cumsum().searchsorted(self._target.room + 1)))]
         chosen = np.zeros(len(lengths), bool)
         chosen[gaps] = True
         hidden = chosen & (rng.random(len(lengths)) >= objective.kept_share) if objective.kept_share else chosen

@@ -18,7 +18,7 @@ from pretrain.gaps.scorer import SCORER_HELP, Scorer, lasting_scorer
 from pretrain.sharding.job import ShardJob
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.manifest import read_manifest
-from tokenizer.tokenizer import Tokenizer
+from tokenizer.stock import load_tokenizer
 
 _LEAST_WINDOW = 16
 
@@ -85,7 +85,7 @@ def _checked_job(settings: ShardSettings) -> ShardJob:
     check_language(settings.language)
     files = find_files(settings.corpus, settings.max_files)
     require_rereadable(files)
-    tokenizer = Tokenizer.load(settings.tokenizer)
+    tokenizer = load_tokenizer(settings.tokenizer)
     scorer = settings.scorer and Scorer(settings.scorer).identity
     values = deciding_values(settings) | {"tokenizer": tokenizer.fingerprint, "scorer": scorer}
     values["text_rules"] = ShardJob.text_rules(settings.out)

@@ -16,7 +16,7 @@ from pretrain.sharding.sources import FileSource, HeldOutSource, group_of, split
 from pretrain.sharding.state import FolderState
 from pretrain.sharding.worker import TarMaker
 from pretrain.shards.manifest import JOB_FOLDER, SPLITS, TOKENIZER_FOLDER, Tar, read_manifest, sha256_of, write_manifest
-from tokenizer.tokenizer import Tokenizer
+from tokenizer.stock import AnyTokenizer
 
 VALIDATION_BYTES = 8 << 20
 # Only for the progress bar, which counts the input as stored while the workers count text.
@@ -29,7 +29,12 @@ class ShardJob(ResumableJob):
     RECORD_FILE, REFUSAL_FILE = f"{JOB_FOLDER}/job.json", f"{JOB_FOLDER}/refused.json"
 
     def __init__(
-        self, out: str, settings: Mapping[str, Any], files: list[CorpusFile], tokenizer: Tokenizer, scorer: str | None
+        self,
+        out: str,
+        settings: Mapping[str, Any],
+        files: list[CorpusFile],
+        tokenizer: AnyTokenizer,
+        scorer: str | None,
     ) -> None:
         self.state = FolderState(storage.absolute(out))
         self._journal, self._tokenizer, self._scorer = self.state.journal, tokenizer, scorer

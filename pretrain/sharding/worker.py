@@ -16,7 +16,7 @@ from pretrain.shards.balance import mean_lengths
 from pretrain.shards.manifest import TOKENIZER_FOLDER, Tar
 from pretrain.shards.member import encode_example
 from pretrain.shards.tar import write_tar
-from tokenizer.tokenizer import Tokenizer
+from tokenizer.stock import load_tokenizer
 
 # Text is scored in portions, so that a worker's memory does not grow with the size of a tar.
 _PORTION_BYTES = 2 << 20
@@ -32,7 +32,7 @@ class TarMaker:
         require_visible(folder, TOKENIZER_FOLDER)
         self._folder, self._seed = folder, settings["seed"]
         self._maker = ExampleMaker(
-            Tokenizer.load(storage.join(folder, TOKENIZER_FOLDER)),
+            load_tokenizer(storage.join(folder, TOKENIZER_FOLDER)),
             window=settings["window"],
             language=settings["language"],
             strategies=settings["strategies"],

@@ -53,6 +53,7 @@ class ShardFolder:
         if manifest["settings"].get("scorer"):
             self.strategies += (CUSTOM,)
         self.window: int = manifest["settings"]["window"]
+        self.language: str = manifest["settings"].get("language", "en")
         # By split: tars, documents, examples, sentences, tokens, text_bytes and tar_bytes.
         self.counts: dict[Split, dict[str, int]] = manifest["counts"]
         self._tars = {split: _Tars(manifest["tars"][split]) for split in SPLITS}

@@ -16,7 +16,7 @@ from pretrain.gaps.example import Example, Strategy
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.manifest import SPLITS, Split, read_manifest
 from tokenizer.ids import UNKNOWN
-from tokenizer.tokenizer import Tokenizer
+from tokenizer.stock import load_tokenizer
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -87,7 +87,7 @@ def inspect(settings: InspectSettings) -> Inspection:
         "sentences": [len(example.sentence_lengths) for example in sample],
         "tokens in gaps": [int(example.sentence_lengths[gaps_of(example)].sum()) for example in sample],
     }
-    tokenizer, shown = Tokenizer.load(shards.tokenizer_folder), []
+    tokenizer, shown = load_tokenizer(shards.tokenizer_folder), []
     for number in rng.sample(range(count), min(count, settings.examples)):
         (example,) = shards.read(split, number, 1)
         shown.append(ShownExample(number, list(map(tokenizer.decode, example.sentences())), gaps_of(example)))
@@ -99,7 +99,8 @@ def inspect(settings: InspectSettings) -> Inspection:
             name: (float(np.mean(values)), *np.percentile(values, _PERCENTILES).tolist())
             for name, values in measures.items()
         },
-        unknown_rate=sum(int((example.tokens == UNKNOWN).sum()) for example in sample) / sum(measures["tokens"]),
+        unknown_rate=sum(int((example.tokens == getattr(tokenizer, "unknown", UNKNOWN)).sum()) for example in sample)
+        / sum(measures["tokens"]),
         examples=shown,
     )
 

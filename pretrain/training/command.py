@@ -1,22 +1,23 @@
 """`gapsum pretrain`: the checks that need no torch."""
 
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gapsum.commands.command import Command, imported_later
 from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import deciding_values
 from gapsum.io import formats
-from gapsum.io.model_source import local_folder
 from gapsum.model.architecture import Architecture
-from gapsum.model.family import stored_shape
+from gapsum.model.family import family_of, stored_shape
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.job import TrainingJob
 from gapsum.training.run import RunFolder, start_identity
 from pretrain.gaps.example import CUSTOM, SCORED_STRATEGIES
 from pretrain.shards.folder import ShardFolder
-from pretrain.training.settings import PretrainSettings, new_architecture, start_architecture
-from tokenizer.tokenizer import Tokenizer, require_intact
+from pretrain.training.like_summaries import with_gaps_like_summaries
+from pretrain.training.settings import PretrainSettings, new_architecture, start_config
+from tokenizer.stock import StockTokenizer, load_tokenizer, require_intact
 
 if TYPE_CHECKING:
     from gapsum.training.task import Task
@@ -28,6 +29,7 @@ def pretrain(settings: PretrainSettings) -> str:
 
 
 def _checked_job(settings: PretrainSettings) -> TrainingJob:
+    settings = with_gaps_like_summaries(settings)
     folders = [ShardFolder(path) for path in settings.shards]
     _check_shards(settings, folders)
     identity = deciding_values(settings) | {
@@ -39,8 +41,12 @@ def _checked_job(settings: PretrainSettings) -> TrainingJob:
     def make_task(run: RunFolder) -> "Task":
         from pretrain.training.task import PretrainTask
 
-        shape = run.derived("architecture", lambda: formats.ARCHITECTURE.dump(architecture(settings, folders[0])))
-        return PretrainTask(settings, folders, stored_shape(shape), run)
+        def stored() -> dict[str, Any] | None:
+            shape = architecture(settings, folders[0])
+            return formats.ARCHITECTURE.dump(shape) if shape else None
+
+        shape = run.derived("architecture", stored)
+        return PretrainTask(settings, folders, stored_shape(shape) if shape else None, run)
 
     job = TrainingJob("pretrain", settings, identity, make_task)
     run = job.checked_folder()
@@ -68,17 +74,33 @@ def _check_shards(settings: PretrainSettings, folders: Sequence[ShardFolder]) ->
             raise GapsumError(f"{folder.path} has no training examples.")
 
 
-def architecture(settings: PretrainSettings, shards: ShardFolder) -> Architecture:
-    tokenizer = Tokenizer.load(shards.tokenizer_folder)
+def architecture(settings: PretrainSettings, shards: ShardFolder) -> Architecture | None:
+    """None for a model that transformers builds."""
+    tokenizer = load_tokenizer(shards.tokenizer_folder)
     if settings.init is None:
+        if isinstance(tokenizer, StockTokenizer):
+            raise GapsumError(
+                f"{shards.path} is in the ids of a T5, a BART or the like. Give that model as --init, "
+                "or for a new model shard with a vocabulary from `gapsum tokenizer train`."
+            )
         return new_architecture(settings, tokenizer.size)
-    folder = local_folder(settings.init, weights=False)
-    shape = start_architecture(settings.init)
-    if Tokenizer.load(folder).fingerprint != tokenizer.fingerprint:
+    config = start_config(settings.init)
+    shape = family_of(config).shape_of(config, settings.init)
+    if not (shape or config.get("is_encoder_decoder")):
+        raise GapsumError(f"{settings.init} is a '{config.get('model_type')}' model, which is not an encoder-decoder.")
+    if load_tokenizer(settings.init, shards.language).fingerprint != tokenizer.fingerprint:
         raise GapsumError(
             f"{shards.path} was made with another tokenizer than that of {settings.init}. "
             f"Shard again with `--tokenizer {settings.init}`."
         )
+    if shape is None:
+        if settings.word_mask_ratio:
+            raise GapsumError(f"Word masking needs a PEGASUS or a modern model, and {settings.init} is neither.")
+        if max(settings.input_tokens, settings.target_tokens) > (
+            most := config.get("max_position_embeddings", math.inf)
+        ):
+            raise GapsumError(f"{settings.init} has {most} positions. Give no more --input-tokens or --target-tokens.")
+        return None
     if settings.strategy == "none" and not shape.shared:
         raise GapsumError(
             f"--strategy none trains no decoder, so that of {settings.init} would no longer fit its encoder. "

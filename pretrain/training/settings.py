@@ -8,13 +8,14 @@ from typing import Any, Literal
 from gapsum.commands.settings import FROM_PRESET, flag_of, setting
 from gapsum.io.model_source import local_folder, read_config
 from gapsum.model.architecture import Architecture
-from gapsum.model.family import Size, architecture_with, family_of, new_shape
+from gapsum.model.family import Size, architecture_with, new_shape
 from gapsum.runtime.errors import GapsumError
-from gapsum.training.settings import USUAL_TRAINING, TrainingSettings
+from gapsum.training.settings import LORA_TRAINING, USUAL_TRAINING, TrainingSettings
 from pretrain.gaps.example import CUSTOM, Strategy
 from pretrain.gaps.masking import Masker, Objective
+from pretrain.gaps.phrases import KEY_PHRASE
 from pretrain.training.presets import PRESETS, preset_values
-from tokenizer.tokenizer import Tokenizer
+from tokenizer.stock import AnyTokenizer, StockTokenizer
 
 _SIZE_SETTINGS = ("layers", "hidden", "feed_forward", "heads")
 _MLM_ALONE_RATIO = 0.15
@@ -27,7 +28,9 @@ class PretrainSettings(TrainingSettings):
     shards: tuple[str, ...] = setting("folders from `gapsum shard`", positional=True, may_change=True)
     preset: Size = setting("model size, objective and schedule", "tiny")
     init: str | None = setting(
-        "start from this PEGASUS or modern model: a run, a transformers folder or a hub name", None, metavar="MODEL"
+        "start from this PEGASUS, modern model, T5 or BART: a run, a transformers folder or a hub name",
+        None,
+        metavar="MODEL",
     )
     weights: tuple[float, ...] = setting(
         "each folder's share of the examples (default: by their counts)", (), above=0, metavar="W,W,..."
@@ -44,6 +47,9 @@ class PretrainSettings(TrainingSettings):
         above=0,
         maximum=1,
         metavar="R[,R]",
+    )
+    gaps_like: str | None = setting(
+        "labelled rows, whose summaries' length decides the ratio, or that gaps are key phrases", None, metavar="FILE"
     )
     phrase_words: int = setting("the most words in a key phrase", 4, minimum=1)
     kept_share: float = setting("share of the gaps that also stay in the input", FROM_PRESET, minimum=0, maximum=1)
@@ -79,6 +85,7 @@ class PretrainSettings(TrainingSettings):
                 "validate_every": "a fifth of the steps, from 50 to 2000",
                 "validation_examples": "8 batches, at most 8192",
             },
+            "--lora": LORA_TRAINING,
             "--strategy none": {"word_mask_ratio": _MLM_ALONE_RATIO},
             **{
                 name: preset_values(name) | dict(zip(_SIZE_SETTINGS, architecture_with(name).sizes[name], strict=True))
@@ -93,6 +100,7 @@ class PretrainSettings(TrainingSettings):
 
     def _preset_values(self) -> Mapping[str, Any]:
         values = USUAL_TRAINING | preset_values(self.preset, None if self.optimizer is FROM_PRESET else self.optimizer)
+        values |= LORA_TRAINING if self.lora else {}
         values["word_mask_ratio"] = _MLM_ALONE_RATIO if self.strategy == "none" else 0.0
         if not self.strategy.startswith("ind-"):
             values["score_noise"] = 0.0
@@ -113,6 +121,8 @@ class PretrainSettings(TrainingSettings):
             raise GapsumError(
                 "--strategy none gives the decoder the encoder's weights: it needs PEGASUS, equally deep."
             )
+        if self.lora and (not self.init or self.strategy == "none"):
+            raise GapsumError("--lora adapts a trained model to gaps: give --init, and a --strategy other than none.")
         if max(self.snapshots, default=0) > self.steps:
             raise GapsumError(f"--snapshots has step {max(self.snapshots):,}, and the run has {self.steps:,} --steps.")
         if self.score_noise and not self.strategy.startswith(("ind-", CUSTOM)):
@@ -135,8 +145,15 @@ def objective_of(settings: PretrainSettings) -> Objective:
     )
 
 
-def masker_of(settings: PretrainSettings, tokenizer: Tokenizer) -> Masker:
-    return Masker(objective_of(settings), tokenizer.word_starts(), tokenizer.pieces(range(tokenizer.size)))
+def masker_of(settings: PretrainSettings, tokenizer: AnyTokenizer) -> Masker:
+    marks = None
+    if isinstance(tokenizer, StockTokenizer) and settings.init:
+        config = start_config(settings.init)
+        # T5 is to learn the task under the name by which it will be asked for it.
+        task = (config.get("task_specific_params") or {}).get("summarization", config)
+        marks = tokenizer.marks(task.get("prefix") or "", config.get("vocab_size", tokenizer.size))
+    pieces = tokenizer.pieces(range(tokenizer.size)) if settings.strategy == KEY_PHRASE else ()
+    return Masker(objective_of(settings), tokenizer.word_starts(), pieces, marks)
 
 
 def new_architecture(settings: PretrainSettings, rows: int) -> Architecture:
@@ -146,10 +163,5 @@ def new_architecture(settings: PretrainSettings, rows: int) -> Architecture:
     return dataclasses.replace(shape, positions=positions, shared=settings.strategy == "none")
 
 
-def start_architecture(init: str) -> Architecture:
-    config = read_config(local_folder(init, weights=False), init)
-    if shape := family_of(config).shape_of(config, init):
-        return shape
-    raise GapsumError(
-        f"{init} is a '{config.get('model_type')}' model, and a PEGASUS or a modern model is needed here."
-    )
+def start_config(init: str) -> dict[str, Any]:
+    return read_config(local_folder(init, weights=False), init)

@@ -4,21 +4,21 @@ import dataclasses
 import itertools
 import posixpath
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from gapsum.io import storage
+from gapsum.io.model_source import local_folder
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.architecture import Architecture
-from gapsum.model.family import FAMILIES
+from gapsum.model.family import FAMILIES, STOCK
 from gapsum.model.packed.network import PackedNetwork
 from gapsum.model.pair import Pair
 from gapsum.model.search.beams import Search, best_outputs
 from gapsum.model.spec import Network
-from gapsum.model.static_shape import Budget
+from gapsum.model.static_shape import UNLIMITED, Budget
 from gapsum.runtime.progress import warn
 from gapsum.training.distributed.world import World
 from gapsum.training.optim.schedules import InverseSqrt
@@ -30,18 +30,20 @@ from pretrain.shards.stream import Stream
 from pretrain.training.doubts import doubts
 from pretrain.training.settings import PretrainSettings, masker_of
 from tokenizer.ids import EOS, PAD
-from tokenizer.tokenizer import Tokenizer
+from tokenizer.stock import load_tokenizer
 
 _SAMPLES, _SAMPLE_TOKENS = 2, 48
+_GENERATION = "generation_config.json"
 
 
 class PretrainTask(Task):
     def __init__(
-        self, settings: PretrainSettings, folders: Sequence[ShardFolder], shape: Architecture, run: RunFolder
+        self, settings: PretrainSettings, folders: Sequence[ShardFolder], shape: Architecture | None, run: RunFolder
     ) -> None:
         self._settings, self._folders, self._shape = settings, folders, shape
-        self._tokenizer = Tokenizer.load(folders[0].tokenizer_folder)
+        self._tokenizer = load_tokenizer(folders[0].tokenizer_folder, folders[0].language)
         masker = masker_of(settings, self._tokenizer)
+        self._end_token = masker.marks.target.after[0]
         self._stream = Stream(folders, settings.weights, masker, settings.batch_size, settings.seed, settings.steps)
         self._warmup = run.derived("warmup_steps", self._fitting_warmup)
         asked = settings.validation_examples
@@ -50,14 +52,14 @@ class PretrainTask(Task):
         self.tokenizer_fingerprint = self._tokenizer.fingerprint
         self.snapshots, self._has_gaps = settings.snapshots, settings.strategy != "none"
         self.longest = settings.input_tokens, settings.target_tokens
-        self._trained_shape = shape if self._has_gaps else dataclasses.replace(shape, decoder_layers=0)
-        self._spec = FAMILIES[shape.family].spec(shape, settings.init, settings.dropout)
+        family = FAMILIES[shape.family] if shape else STOCK
+        self._spec = family.spec(shape, settings.init, settings.dropout, lora=settings.lora)
         if self._has_gaps and settings.kept_share:
             self.terms += tuple(Term(name, weight=0) for name in GAP_PARTS)
         self._examples = sum(folder.count("train") for folder in folders)
         names = [posixpath.basename(folder.path) for folder in folders]
         self._corpora = [name if names.count(name) == 1 else f"{name}-{n}" for n, name in enumerate(names, 1)]
-        self.footprint, self._has_warned = shape.footprint(), False
+        self.footprint, self._has_warned = self._spec.footprint(settings.input_tokens), False
 
     def _fitting_warmup(self) -> int:
         """The paper has none. AdamW and Muon need one, and so do trained weights that meet a fresh optimizer."""
@@ -71,9 +73,9 @@ class PretrainTask(Task):
 
     def build_model(self, resuming: bool) -> nn.Module:
         model = self._spec.to_train(resuming=resuming, recompute=self._settings.activation_checkpointing)
-        assert isinstance(model, PackedNetwork)
         model.loss_parts = len(self.terms) - 1
         if not self._has_gaps:
+            assert isinstance(model, PackedNetwork)
             model.train_encoder_only()
         return model
 
@@ -105,11 +107,10 @@ class PretrainTask(Task):
         )
 
     def _flops(self, pair: Pair) -> float:
-        masked_words = 6 * len(pair.masked_labels) * self._shape.hidden * self._shape.rows
-        return self._trained_shape.training_flops(len(pair.source), self._has_gaps * len(pair.target)) + masked_words
-
-    def filler(self) -> Any:
-        return self._spec.filler()
+        masked_words = 6 * len(pair.masked_labels) * self.footprint.table
+        if self._has_gaps or not self._shape:
+            return self._spec.training_flops(len(pair.source), len(pair.target)) + masked_words
+        return dataclasses.replace(self._shape, decoder_layers=0).training_flops(len(pair.source), 0) + masked_words
 
     def validate(self, model: nn.Module, world: World, budget: Budget) -> Validation:
         most = self._validation_examples
@@ -140,7 +141,8 @@ class PretrainTask(Task):
         pairs = [example.pair for example in examples]
         steps = model.steps([pair.source for pair in pairs])
         most = min(_SAMPLE_TOKENS, self._settings.target_tokens)
-        greedy = Search(start_token=self._shape.start_token, end_tokens=(EOS,), most_tokens=most)
+        start = int(self._spec.micro_batches(pairs, UNLIMITED)[0].target.tokens[0])
+        greedy = Search(start_token=start, end_tokens=(self._end_token,), most_tokens=most)
         outputs = best_outputs(steps, len(pairs), greedy)
         decode = self._tokenizer.decode
         return [
@@ -153,8 +155,11 @@ class PretrainTask(Task):
         ]
 
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
-        self._tokenizer.save(folder, max_length=self._shape.positions)
-        generation = {"decoder_start_token_id": self._shape.start_token, "pad_token_id": PAD, "eos_token_id": EOS}
-        generation["max_length"] = self._settings.target_tokens
-        storage.write_json(storage.join(folder, "generation_config.json"), generation)
+        self._tokenizer.save(folder, max_length=self._shape.positions if self._shape else None)
+        if self._shape:
+            generation = {"decoder_start_token_id": self._shape.start_token, "pad_token_id": PAD, "eos_token_id": EOS}
+            generation["max_length"] = self._settings.target_tokens
+            storage.write_json(storage.join(folder, _GENERATION), generation)
+        elif storage.exists(own := storage.join(local_folder(str(self._settings.init), weights=False), _GENERATION)):
+            storage.copy_file(own, storage.join(folder, _GENERATION))
         self._spec.save(folder, weights)

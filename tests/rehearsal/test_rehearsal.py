@@ -105,3 +105,13 @@ def test_bertsum_never_waits_within_a_pass_and_summarizing_runs(rehearse, pretra
     assert (figures["syncs"], figures["syncs_in_passes"]) == (1, 0)
     printed = runtime.python("-m", "gapsum", "summarize", tmp_path / "ext", tmp_path / "rows.jsonl", stdout=-1).stdout
     assert len([json.loads(line) for line in printed.splitlines()]) == 40
+
+
+def test_t5_with_adapters_never_waits_within_a_pass(rehearse, tmp_path):
+    from seq2seq_folders import random_seq2seq, save_with_letters
+
+    rows = [{"document": text, "summary": text[:30]} for text in documents(40)]
+    command = ["finetune", write_jsonl(tmp_path / "rows.jsonl", rows), "--out", tmp_path / "run", "--lora=2"]
+    command += ["--init", save_with_letters(random_seq2seq("t5"), tmp_path / "t5"), "--steps=6", "--batch-size=16"]
+    figures = rehearse.rehearse(8, 4, *command, "--chunk-tokens=64", "--test-examples=0")
+    assert (figures["syncs"], figures["syncs_in_passes"]) == (1, 0)

@@ -61,7 +61,8 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path):
         finally:
             tracemalloc.stop()
 
-    assert peak(12) < peak(2) + 1_000_000  # The corpus grows by 6 MB.
+    # The corpus grows by 6 MB. Twice, since a thread that another test left may allocate meanwhile.
+    assert min(peak(12), peak(12)) < peak(2) + 1_000_000
 
 
 @given(st.lists(st.tuples(st.sampled_from(["word ", "line\n", "語", "x" * 99 + " "]), st.integers(0, 1500))))

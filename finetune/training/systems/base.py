@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 from torch import nn
 
@@ -11,6 +10,7 @@ from finetune.decoding.writer import Summary
 from finetune.training.settings import FinetuneSettings
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.memory import Footprint
+from gapsum.model.packing import PackedBatch
 from gapsum.model.static_shape import UNLIMITED, Budget
 from gapsum.training.optim.schedules import InverseSqrt
 from gapsum.training.task import Group, Work
@@ -44,8 +44,8 @@ class System(ABC):
         """How many targets hold a character that the vocabulary lacks."""
         return 0
 
-    @abstractmethod
-    def filler(self) -> Any: ...
+    def filler(self) -> PackedBatch:
+        return PackedBatch.filler()
 
     @abstractmethod
     def predict(self, model: nn.Module, documents: Iterable[str]) -> Iterator[Summary]: ...

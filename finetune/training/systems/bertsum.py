@@ -28,10 +28,10 @@ from gapsum.io.model_source import local_folder
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.memory import Footprint
 from gapsum.model.packed.layers import recompute_blocks
-from gapsum.model.packing import IGNORED, PackedBatch
+from gapsum.model.packing import IGNORED, PackedBatch, padded_groups
 from gapsum.model.pair import Pair
 from gapsum.model.static_shape import Budget
-from gapsum.model.stock.padded import flops_by_token, padded_groups
+from gapsum.model.stock.network import flops_by_token
 from gapsum.text.rules import FIRST_RULES
 from gapsum.training.optim.schedules import InverseSqrt
 from gapsum.training.run import RunFolder

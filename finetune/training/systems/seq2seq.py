@@ -10,7 +10,7 @@ from torch import nn
 from finetune.data.dataset import Dataset, Labelled
 from finetune.decoding.codec import Codec, load_codec
 from finetune.decoding.settings import Decoding
-from finetune.decoding.writer import Summary, write_summaries
+from finetune.decoding.writer import Summary, chunking_of, write_summaries
 from finetune.training.settings import FinetuneSettings
 from finetune.training.systems.base import System
 from gapsum.io import formats
@@ -68,23 +68,28 @@ class Seq2SeqSystem(WritingSystem):
         vocabulary = run.tokenizer if family.has_own_vocabulary else str(settings.init)
         self._codec = load_codec(local_folder(vocabulary, weights=False), start.get("language"))
         shape = stored_shape(start["architecture"]) if family.architecture else None
-        self._spec = family.spec(shape, settings.init, settings.dropout, settings.label_smoothing)
+        self._spec = family.spec(shape, settings.init, settings.dropout, settings.label_smoothing, settings.lora)
         self.tokenizer_fingerprint = self._codec.fingerprint
-        self.footprint = self._spec.footprint(self._decoding.input_tokens)
+        self._chunking = chunking_of(self._codec, self._decoding)
+        self.footprint = self._spec.footprint(self._decoding.encoder_positions)
 
     def build_model(self, resuming: bool) -> nn.Module:
-        return self._spec.to_train(resuming=resuming, recompute=self.settings.activation_checkpointing)
+        # Chunks overlap by half, so one long document would else keep the activations of twice its tokens.
+        recompute = self.settings.activation_checkpointing or self._chunking is not None
+        model = self._spec.to_train(resuming=resuming, recompute=recompute)
+        model.chunking = self._chunking
+        return model
 
     def _micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[Any]:
         return self._spec.micro_batches(pairs, budget)
 
     def _flops(self, source: int, target: int) -> float:
-        return self._spec.training_flops(source, target)
-
-    def filler(self) -> Any:
-        return self._spec.filler()
+        if not self._chunking or source <= (size := self._chunking.tokens):
+            return self._spec.training_flops(source, target)
+        further = sum(1 for _ in self._chunking.spans(source)) - 1
+        return self._spec.training_flops(size, target) + further * self._spec.training_flops(size, 0)
 
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
-        self._codec.save(folder, self._decoding.input_tokens)
+        self._codec.save(folder, self._decoding.encoder_positions)
         self._decoding.save(folder)
         self._spec.save(folder, weights)

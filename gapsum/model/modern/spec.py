@@ -17,10 +17,6 @@ from gapsum.runtime.errors import GapsumError
 _TABLE, _COPY = "model.decoder.embed_tokens.weight", "model.encoder.embed_tokens.weight"
 
 
-def transformers_name(name: str) -> str:
-    return _TABLE if name == "embedding" else f"model.{name}"
-
-
 class ModernSpec(PackedSpec):
     network_class = Modern
 
@@ -30,16 +26,20 @@ class ModernSpec(PackedSpec):
             start_copying(model)
         return model
 
+    @staticmethod
+    def transformers_name(name: str) -> str:
+        return _TABLE if name == "embedding" else f"model.{name}"
+
     def _weights_in(self, folder: str, model: torch.nn.Module) -> dict[str, torch.Tensor]:
-        shapes = {transformers_name(name): tensor.shape for name, tensor in model.state_dict().items()}
+        shapes = {self.transformers_name(name): tensor.shape for name, tensor in model.state_dict().items()}
         stored = stored_weights(folder, shapes | {_COPY: shapes[_TABLE]})
         if not stored[_TABLE].equal(stored[_COPY]):
             raise GapsumError(
                 f"{self.source} was trained on elsewhere, and its encoder's and decoder's tables now differ. "
                 f"Take '{FAMILY_KEY}' out of its config.json, and gapsum will run it through transformers."
             )
-        return {name: stored[transformers_name(name)] for name in model.state_dict()}
+        return {name: stored[self.transformers_name(name)] for name in model.state_dict()}
 
     def save(self, folder: str, weights: Mapping[str, StoredTensor]) -> None:
-        named = {transformers_name(name): tensor for name, tensor in weights.items()}
+        named = {self.transformers_name(name): tensor for name, tensor in weights.items()}
         save_model(folder, named | {_COPY: named[_TABLE]}, self.shape.to_config(self.dropout))

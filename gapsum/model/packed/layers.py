@@ -52,9 +52,16 @@ class _Stacked(torch.autograd.Function):
         return gradient.chunk(ctx.count)
 
 
+def _weight_of(projection: Any) -> Tensor:
+    """Reading `.weight` alone would pass an adapter by."""
+    if hasattr(projection, "get_delta_weight"):
+        return projection.weight + projection.get_delta_weight("default")
+    return projection.weight
+
+
 def stacked_weights(*projections: nn.Linear) -> Tensor:
     """Without a copy where the weights are neighbours in a flat buffer, as the engines keep them."""
-    weights = [projection.weight for projection in projections]
+    weights = list(map(_weight_of, projections))
     first = weights[0]
     neighbours = all(
         weight.untyped_storage() is first.untyped_storage()

@@ -12,7 +12,6 @@ from gapsum.model.architecture import Architecture
 from gapsum.model.loss import compute_type, summed_loss
 from gapsum.model.packed.stepwise import Cache, PackedSteps
 from gapsum.model.packing import IGNORED, Kernel, Packed, PackedBatch
-from gapsum.model.pair import Tokens
 from gapsum.model.spec import Network
 from gapsum.model.weights import hold_frozen_weights_as_buffers
 
@@ -21,8 +20,7 @@ class PackedNetwork(Network):
     # A family's stacks. Each has `layers` and is called as a `PackedBlock` is. The decoder has `step`, too.
     encoder: Any
     decoder: Any
-    # Whether all of its pass can work on a `StaticShape`.
-    takes_static_batches = True
+    reads_source_from_table = True
 
     def __init__(self, shape: Architecture, dropout: float = 0.0, label_smoothing: float = 0.0) -> None:
         super().__init__()
@@ -33,8 +31,11 @@ class PackedNetwork(Network):
         self.kernel: Kernel = "plain"
         self.compiled = False
         self.encoder_only = False
-        # With n, the loss is followed by its sums over the tokens of `parts` 1 to n, which have no gradient.
-        self.loss_parts = 0
+
+    @property
+    def takes_static_batches(self) -> bool:
+        """Whether all of its pass can work on a `StaticShape`. Another kind of encoder pads, and chunks vary."""
+        return self.reads_source_from_table and not self.chunking
 
     def twin(self, shape: Architecture) -> "PackedNetwork":
         """A new network of another shape that runs the same kernels."""
@@ -63,28 +64,30 @@ class PackedNetwork(Network):
     def cached_numbers(self) -> int:
         return 2 * self.shape.decoder_layers * self.shape.hidden
 
-    def steps(self, sources: Sequence[Tokens | Sequence[int]]) -> PackedSteps:
-        source = Packed.of(sources).to(self.embedding.device)
-        return PackedSteps(self.decoder.layers, source, self.encode(source), self._next_logits)
+    def _steps(self, source: Packed, memory: Tensor) -> PackedSteps:
+        return PackedSteps(self.decoder.layers, source, memory, self._next_logits)
 
     def _next_logits(self, tokens: Tensor, position: int, caches: Sequence[Cache]) -> Tensor:
         states = self.decoder.step(self.embed(tokens), position, caches)
         return functional.linear(states, self.embedding, self.logits_bias())
 
     def encode(self, source: Packed) -> Tensor:
-        """[tokens, hidden], for decoding."""
-        return self.encoder(self.embed(source.tokens), source, 0.0)
+        return self.encoder(self.embed(source.tokens), source, self.dropout * self.training)
 
     def states(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
         """The encoder's and the decoder's outputs, each [tokens, hidden]."""
-        dropout = self.dropout if self.training else 0.0
-        sides = batch.source.tokens, batch.target.tokens
-        # One look-up for both sides, since each look-up has a gradient as large as the table.
-        source, target = self.embed(torch.cat(sides)).split([len(side) for side in sides])
         sources, targets = self._sides(batch)
-        encoded = self.encoder(source, sources, dropout)
+        encoded, target = self._encoded_and_embedded(sources, targets)
         memory = encoded.to(compute_type(self.embedding))
-        return encoded, self.decoder(target, targets, dropout, memory, sources)
+        return encoded, self.decoder(target, targets, self.dropout * self.training, memory, sources)
+
+    def _encoded_and_embedded(self, sources: Packed, targets: Packed) -> tuple[Tensor, Tensor]:
+        if self.chunking or not self.reads_source_from_table:
+            return self.memory_of(sources), self.embed(targets.tokens)
+        # One look-up for both sides, since each look-up has a gradient as large as the table.
+        sides = sources.tokens, targets.tokens
+        source, target = self.embed(torch.cat(sides)).split([len(side) for side in sides])
+        return self.encoder(source, sources, self.dropout * self.training), target
 
     def _sides(self, batch: PackedBatch) -> tuple[Packed, Packed]:
         # cuDNN plans anew for every shape.
@@ -95,11 +98,10 @@ class PackedNetwork(Network):
     def _compiles(self, batch: PackedBatch) -> bool:
         return self.compiled and self.training and batch.static
 
-    def forward(self, batch: PackedBatch) -> Tensor:
-        """The loss, summed over the target tokens and the masked source tokens."""
+    def losses(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
+        """Of the target tokens, and then of the masked source tokens."""
         if self.encoder_only:
-            source = self._sides(batch)[0]
-            encoded = self.encoder(self.embed(source.tokens), source, self.dropout * self.training)
+            encoded = self.encode(self._sides(batch)[0])
             # One row without a label, so that a batch with nothing masked has a loss too.
             states, labels = encoded[:1], torch.full_like(batch.labels[:1], IGNORED)
         else:
@@ -108,8 +110,4 @@ class PackedNetwork(Network):
             states = torch.cat([states, encoded[batch.masked_positions]])
             labels = torch.cat([labels, batch.masked_labels])
         smoothing = self.label_smoothing if self.training else 0.0
-        total, each = summed_loss(states, self.embedding, labels, smoothing, self.logits_bias(), self._compiles(batch))
-        if not self.loss_parts:
-            return total
-        chosen = batch.parts == torch.arange(1, self.loss_parts + 1, device=each.device)[:, None]
-        return torch.cat([total[None], (each[: len(batch.parts)] * chosen).sum(1)])
+        return summed_loss(states, self.embedding, labels, smoothing, self.logits_bias(), self._compiles(batch))

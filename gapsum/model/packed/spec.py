@@ -50,9 +50,6 @@ class PackedSpec(ModelSpec):
     def micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[PackedBatch]:
         return packed_batches(pairs, budget, self.shape.start_token)
 
-    def filler(self) -> PackedBatch:
-        return PackedBatch.filler()
-
     def training_flops(self, source: int, target: int) -> float:
         return self.shape.training_flops(source, target)
 

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
 
 from gapsum.model.packing import Packed
 
@@ -16,8 +15,7 @@ class Cache:
 
     def __init__(self, source: Sequence[Tensor], packed: Packed, visible: Tensor) -> None:
         # Each [rows, heads, tokens, head size]. The source's have a row for each document, which its beams share.
-        padded = (pad_sequence(list(part.split(packed.lengths)), batch_first=True) for part in source)
-        self._source, self._visible = [part.transpose(1, 2).contiguous() for part in padded], visible
+        self._source, self._visible = [packed.padded(part).transpose(1, 2).contiguous() for part in source], visible
         self._own: list[Tensor] = []
 
     def within(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -47,7 +45,7 @@ class PackedSteps:
     ) -> None:
         """`step` gives the logits for tokens at a position."""
         self.device, self._step, self._position = memory.device, step, 0
-        visible = (torch.arange(source.longest, device=self.device) < source.boundaries.diff()[:, None])[:, None, None]
+        visible = source.visible()[:, None, None]
         self._caches = [Cache(block.keys_and_values(memory), source, visible) for block in blocks]
 
     def logits(self, tokens: Tensor) -> Tensor:

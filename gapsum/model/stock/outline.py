@@ -25,7 +25,7 @@ class Outline(PegasusArchitecture):
 
 
 @functools.cache
-def outline_of(folder: str, source: str) -> Outline:
+def stock_outline(folder: str, source: str) -> Outline:
     try:
         with torch.device("meta"):
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)

@@ -1,15 +1,18 @@
 """The family of all models that no other claims. It always starts from a transformers folder."""
 
+import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 
 from gapsum.io.model_source import local_folder, read_config
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.memory import Footprint
+from gapsum.model.packing import IGNORED, PackedBatch, padded_groups
 from gapsum.model.pair import Pair
 from gapsum.model.spec import ModelSpec
 from gapsum.model.static_shape import Budget
-from gapsum.model.stock.padded import PaddedBatch, PaddedModel, dropout_options, flops_by_token, padded_groups
+from gapsum.model.stock.network import StockNetwork, dropout_options, flops_by_token
+from gapsum.model.stock.unpadded import UnpaddedNetwork, network_of
 from gapsum.model.weights import hold_frozen_weights_as_buffers, load_pretrained, save_model
 
 
@@ -23,25 +26,33 @@ class StockSpec(ModelSpec):
         # With its own dropout rates, or a model trained without dropout would seem to have none to set.
         own_rates = {name: config[name] for name in dropout_options(config, 0.0)}
         self._config = json.loads(model.config.to_json_string()) | own_rates
-        self._network, self._flops = PaddedModel(model, label_smoothing), flops_by_token(model, model.get_encoder())
+        self._network, self._flops = network_of(model, label_smoothing), flops_by_token(model, model.get_encoder())
 
-    def network(self) -> PaddedModel:
+    def network(self) -> StockNetwork:
         return self._network
 
-    def to_train(self, *, resuming: bool, recompute: bool) -> PaddedModel:
+    def to_train(self, *, resuming: bool, recompute: bool) -> StockNetwork:
         hold_frozen_weights_as_buffers(self._network)
         if recompute:
-            self._network.model.gradient_checkpointing_enable({"use_reentrant": False})
+            self._network.recompute_blocks()
         return self._network
 
+    def transformers_name(self, name: str) -> str:
+        return name.removeprefix("model.")
+
     def save(self, folder: str, weights: Mapping[str, StoredTensor]) -> None:
-        save_model(folder, {name.removeprefix("model."): tensor for name, tensor in weights.items()}, self._config)
+        save_model(folder, {self.transformers_name(name): tensor for name, tensor in weights.items()}, self._config)
 
-    def micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[PaddedBatch]:
-        return [PaddedBatch.of(group, self._network.pad_token) for group in padded_groups(pairs, budget.tokens)]
+    def micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[PackedBatch]:
+        return [self._batch(group) for group in padded_groups(pairs, budget.tokens)]
 
-    def filler(self) -> PaddedBatch:
-        return PaddedBatch.filler(self._network.pad_token)
+    def _batch(self, pairs: Sequence[Pair]) -> PackedBatch:
+        model = self._network.model
+        if not hasattr(model, "prepare_decoder_input_ids_from_labels"):
+            return PackedBatch.of(pairs, model.config.decoder_start_token_id)
+        batch = PackedBatch.of(pairs)  # mBART starts from the last token of each target.
+        read = model.prepare_decoder_input_ids_from_labels(labels=batch.target.padded(batch.labels, IGNORED))
+        return dataclasses.replace(batch, target=dataclasses.replace(batch.target, tokens=batch.target.unpadded(read)))
 
     def training_flops(self, source: int, target: int) -> float:
         return self._flops[0] * source + self._flops[1] * target
@@ -56,5 +67,7 @@ class StockSpec(ModelSpec):
             hidden=hidden,
             kept_by_block=36 * hidden,
             attention_weights=3 * getattr(config, "num_attention_heads", 16) * input_tokens,
-            logits_by_token=rows // 3,  # Up to a third of the tokens are targets.
+            # Up to a third of the tokens are targets.
+            logits_by_token=0 if isinstance(self._network, UnpaddedNetwork) else rows // 3,
+            fusable=False,
         )

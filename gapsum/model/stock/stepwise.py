@@ -2,53 +2,34 @@
 
 import contextlib
 import inspect
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
+
+from gapsum.model.packing import Packed
 
 # Where the attention to the source is known to treat all its queries alike: the end of that module's name.
 _SOURCE_ATTENTION = {
     **dict.fromkeys(("bart", "mbart", "marian"), ".encoder_attn"),
     **dict.fromkeys(("t5", "mt5"), ".EncDecAttention"),
 }
-# A CPU is as fast on this many tokens as on more, and small groups need little padding.
-_ENCODED_AT_ONCE = {"cpu": 768, "cuda": 16_384}
 
 
 class TransformersSteps:
     """In the kinds of model above, a document's beams share its keys and values. In others each has a copy."""
 
-    def __init__(self, model: Any, sources: Sequence[Any]) -> None:
-        self._model = model
-        self.device: torch.device = model.device
+    def __init__(self, model: Any, source: Packed, memory: Tensor) -> None:
+        self._model, self.device = model, memory.device
         suffix = _SOURCE_ATTENTION.get(model.config.model_type)
         self._shared = [module for name, module in model.named_modules() if suffix and name.endswith(suffix)]
         # transformers renamed this argument within version 5.
         self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         self._cache: Any = None
-        self._memory = pad_sequence(self._encoded(sources), batch_first=True)
-        self._mask = self._padded([[1] * len(source) for source in sources], 0)
+        self._memory, self._mask = source.padded(memory), source.visible().long()
         if self._shared:  # A mask of four dimensions reaches the attention as it is.
             hidden = self._mask[:, None, None] == 0
             self._mask = self._memory.new_zeros(hidden.shape, dtype=model.dtype).masked_fill(hidden, -torch.inf)
-
-    def _padded(self, rows: Sequence[Sequence[int]], value: int) -> Tensor:
-        return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value).to(self.device)
-
-    def _encoded(self, sources: Sequence[Any]) -> list[Tensor]:
-        at_once = max(_ENCODED_AT_ONCE[self.device.type] // max(map(len, sources)), 1)
-        states = []
-        for start in range(0, len(sources), at_once):
-            group = sources[start : start + at_once]
-            output = self._model.get_encoder()(
-                input_ids=self._padded(group, self._model.config.pad_token_id or 0),
-                attention_mask=self._padded([[1] * len(source) for source in group], 0),
-            )
-            states += [rows[: len(source)] for rows, source in zip(output[0], group, strict=True)]
-        return states
 
     def logits(self, tokens: Tensor) -> Tensor:
         with contextlib.ExitStack() as hooks:

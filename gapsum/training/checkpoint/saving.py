@@ -15,6 +15,7 @@ from torch import Tensor
 
 from gapsum.io import formats, storage
 from gapsum.io.tensor_file import StoredTensor, header, joined, neighbours, read_flat
+from gapsum.model.weights import stored_buffers
 from gapsum.runtime.errors import DivergedError, GapsumError, JobFailedError
 from gapsum.runtime.progress import warn
 from gapsum.runtime.pulse import PULSE
@@ -33,9 +34,7 @@ SoundStep = Callable[[list[int]], int | None]
 
 def _state(engine: Engine) -> Iterator[tuple[str, Partition | None, Slice, Tensor]]:
     """Every tensor of the training state: its name, its partition if it is cut, and this rank's slice of a buffer."""
-    parameters = {name for name, _ in engine.model.named_parameters(remove_duplicate=False)}
-    stored = engine.model.state_dict().keys() - parameters
-    whole = {f"{WEIGHTS}/{name}": buffer for name, buffer in engine.model.named_buffers() if name in stored}
+    whole = {f"{WEIGHTS}/{name}": buffer for name, buffer in stored_buffers(engine.model).items()}
     for partition, rule in zip(engine.partitions, engine.rules, strict=True):
         whole |= rule.whole_state()
         for kind, buffer in ({WEIGHTS: partition.weights} | rule.sliced_state()).items():

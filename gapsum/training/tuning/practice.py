@@ -12,8 +12,8 @@ from torch import nn
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.architecture import Architecture
 from gapsum.model.family import FAMILIES
-from gapsum.model.packing import PackedBatch
 from gapsum.model.pair import Pair
+from gapsum.model.spec import ModelSpec
 from gapsum.model.static_shape import Budget
 from gapsum.training.distributed.launch import Place
 from gapsum.training.distributed.posting import Moment
@@ -48,12 +48,13 @@ def practise(
     local_ranks: int = 1,
     compile: bool | None = None,
     zero_stage: int = 0,
+    spec: ModelSpec | None = None,
 ) -> Practice:
-    """Alone, whatever other ranks there are. A ZeRO stage needs a process group of one."""
+    """Alone, whatever other ranks there are. A ZeRO stage needs a process group of one. `spec` is another family's."""
     compile = device.type == "cuda" if compile is None else compile
     values = {"steps": steps, "batch_size": examples, "compile": compile, "zero_stage": zero_stage}
     settings = TrainingSettings._from_values({"out": "", "optimizer": "adafactor", "learning_rate": 0.01} | values)
-    world, task = World(Place(local_size=local_ranks), device), _MadeUpTask(shape, settings)
+    world, task = World(Place(local_size=local_ranks), device), _MadeUpTask(shape, settings, spec)
     layout, model = layout_of(settings, world, task.footprint), task.build_model(resuming=False)
     engine = engine_for(model, task.groups(model), world, layout, 0)
     tuner = Tuner(engine, task, settings, task.footprint.micro_batch_tokens(layout))
@@ -94,9 +95,9 @@ def pairs_like_c4(count: int, rows: int, seed: int = 0) -> list[Pair]:
 class _MadeUpTask(Task):
     tokenizer_fingerprint, longest = "", (512, 256)
 
-    def __init__(self, shape: Architecture, settings: TrainingSettings) -> None:
-        self._settings, self.footprint = settings, shape.footprint()
-        self._spec = FAMILIES[shape.family].spec(shape, dropout=settings.dropout)
+    def __init__(self, shape: Architecture, settings: TrainingSettings, spec: ModelSpec | None) -> None:
+        self._spec = spec or FAMILIES[shape.family].spec(shape, dropout=settings.dropout)
+        self._settings, self.footprint = settings, self._spec.footprint(self.longest[0])
         size = settings.batch_size
         self._pairs = pairs_like_c4(size, shape.rows, seed=1) + pairs_like_c4(size * settings.steps, shape.rows)
 
@@ -115,9 +116,6 @@ class _MadeUpTask(Task):
             counts={"tokens": sum(len(pair.source) + len(pair.target) for pair in pairs)},
             flops=sum(self._spec.training_flops(len(pair.source), len(pair.target)) for pair in pairs),
         )
-
-    def filler(self) -> PackedBatch:
-        return PackedBatch.filler()
 
     def validate(self, model: nn.Module, world: World, budget: Budget) -> Validation:
         return Validation({})

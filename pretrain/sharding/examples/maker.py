@@ -14,7 +14,7 @@ from pretrain.gaps.scorer import Scorer
 from pretrain.gaps.scoring import score_windows
 from pretrain.sharding.examples.windows import divide_documents, divide_long_sentences
 from pretrain.sharding.examples.word_cache import WordCache
-from tokenizer.tokenizer import Tokenizer
+from tokenizer.stock import AnyTokenizer
 
 # Documents are worked on together up to about this size, which spreads Python's costs and bounds the memory.
 _BATCH_CHARACTERS = 2 << 20
@@ -26,7 +26,7 @@ class ExampleMaker:
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        tokenizer: AnyTokenizer,
         *,
         window: int,
         language: str,

@@ -14,7 +14,7 @@ from pretrain.gaps.compiled import compiled
 from pretrain.gaps.scoring import Bounds, Int32s, WordNumbers, bounds_of
 from pretrain.sharding.examples.word_keys import KEY_END, SENTENCE_END, cut_keys, find_keys
 from tokenizer.ids import WORD_START
-from tokenizer.tokenizer import Tokenizer
+from tokenizer.stock import AnyTokenizer
 
 # What `surrogateescape` decodes the two marks to.
 _SENTENCE_END_TEXT, _KEY_END_TEXT = chr(0xDC00 + SENTENCE_END), chr(0xDC00 + KEY_END)
@@ -38,7 +38,7 @@ class WordCache:
     """Holds `capacity` keys, a power of two, and starts afresh when full. What it holds never changes a result."""
 
     def __init__(
-        self, tokenizer: Tokenizer, drop_stop_words: bool, capacity: int = 1 << 20, rules: int = TEXT_RULES
+        self, tokenizer: AnyTokenizer, drop_stop_words: bool, capacity: int = 1 << 20, rules: int = TEXT_RULES
     ) -> None:
         self._rules = rules
         self._tokenizer, self._drop_stop_words, self._usual_capacity = tokenizer, drop_stop_words, capacity
@@ -124,7 +124,7 @@ class WordCache:
         return self._tokenizer.encode(text)
 
 
-def _encodes_word_by_word(tokenizer: Tokenizer) -> bool:
+def _encodes_word_by_word(tokenizer: AnyTokenizer) -> bool:
     if any(WORD_START in piece[1:] for piece in tokenizer.pieces(range(tokenizer.size))):
         return False
     # SentencePiece can also be told to keep runs of spaces, or to start a text without one.

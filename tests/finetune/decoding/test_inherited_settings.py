@@ -14,7 +14,8 @@ from tiny import losses
 from finetune import FinetuneSettings, Summarizer, finetune
 from finetune.decoding.settings import Decoding
 from gapsum import GapsumError
-from gapsum.model.stock.padded import PaddedBatch, PaddedModel
+from gapsum.model.packing import PackedBatch
+from gapsum.model.stock.unpadded import network_of
 
 TEXTS = [text.replace("\n", " ")[: 12 + 7 * number].strip() for number, text in enumerate(documents(6))]
 QUICK = {"steps": 1, "batch_size": 100, "log_every": 1, "dropout": 0, "label_smoothing": 0, "target_tokens": 12}
@@ -142,4 +143,4 @@ def test_the_language_token_follows_the_flag(tmp_path, kind, code, opening):
     assert saved("Ba", text_target="Ki") == german("Ba", text_target="Ki")
     assert json.loads((run / "model" / "generation_config.json").read_text())[opening] == token
     assert by_gapsum(run) == by_generate(run / "model")
-    assert torch.equal(PaddedModel(model, 0.0)(PaddedBatch.filler(1)), torch.tensor(0.0))
+    assert torch.equal(network_of(model)(PackedBatch.filler()), torch.tensor(0.0))

@@ -43,7 +43,15 @@ def test_validation_alone_chooses_the_grid_point(tmp_path):
         for seed in (0, 1):
             add_cell(tmp_path, scores[seed], criterion=criteria[seed], seed=seed, grid={"learning_rate": rate})
     results = results_of(tmp_path)
-    assert summary_table(results).rows[1] == ["mail", "m", "10", "2", *["12.00 ± 2.83"] * 4, "learning-rate=2"]
+    assert summary_table(results).rows[1] == [
+        "mail",
+        "m",
+        "10",
+        "2",
+        *["12.00 ± 2.83"] * 4,
+        "50.00 to 50.00",
+        "learning-rate=2",
+    ]
     cells = list(csv.DictReader(io.StringIO(cells_csv(results))))
     assert [cell["chosen"] for cell in cells] == list("001100")
     assert cells[-1]["status"] == "unfinished"
@@ -61,7 +69,7 @@ def test_a_grid_that_validation_cannot_decide_shows_its_first_point_and_says_so(
 
 def test_big_patent_is_plotted_beside_the_score_on_the_hubs_cased_text(tmp_path):
     add_cell(tmp_path, 20, examples=10, seed=0, dataset="big_patent", known="big_patent")
-    rouge_plot("big_patent", results_of(tmp_path).rows).draw(figure := Figure())
+    rouge_plot("big_patent", results_of(tmp_path).rows, {}).draw(figure := Figure())
     published = [line for axes in figure.axes for line in axes.lines if "on cased text" in line.get_gid()]
     assert [line.get_ydata()[0] for line in published] == [52.29, 33.08, 41.66]
 
@@ -70,7 +78,7 @@ def test_the_plot_has_the_means_lead_and_published_scores(tmp_path):
     for examples, seed, score in [(100, 0, 20), (100, 1, 30), (0, None, 4), (10, 0, 9)]:
         add_cell(tmp_path, score, examples=examples, seed=seed, dataset="xsum", known="xsum")
     figure = Figure()
-    rouge_plot("xsum", results_of(tmp_path).rows).draw(figure)
+    rouge_plot("xsum", (results := results_of(tmp_path)).rows, *results.others.values()).draw(figure)
     axes = figure.axes[0]
     lines = {line.get_gid(): list(line.get_ydata()) for line in axes.lines}
     assert (lines.pop("m"), lines.pop("LEAD-1")) == ([4, 9, 25], [50, 50])

@@ -1,78 +1,27 @@
 import json
 import math
-import random
 import shutil
 import signal
 
 import pytest
 import torch
+from labelled import QUICK, rows
 from padded import random_pegasus
-from prose import documents, sentence, write_jsonl
+from prose import documents, write_jsonl
 from ranks import run_on_ranks
 from real_sets import SAMPLES
 from safetensors.torch import load_file
 from tiny import TINY, assert_same_weights, flags, losses, metrics, weights
 from torch.nn import functional
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, BartConfig, T5Config
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from finetune.inference.summarizer import Summarizer
 from finetune.training import testing
-from finetune.training.command import FinetuneSettings, finetune
+from finetune.training.command import FinetuneSettings
 from finetune.training.task import FinetuneTask
 from gapsum import GapsumError
 from gapsum.cli import main
 from gapsum.training.task import Validation
-
-QUICK = {"batch_size": 4, "steps": 4, "log_every": 1, "target_tokens": 24, "learning_rate": 0.01}
-
-
-def rows(count, seed):
-    rng = random.Random(seed)
-    return [
-        {"id": f"{seed}-{n}", "document": text, "summary": sentence(rng)}
-        for n, text in enumerate(documents(count, seed, 4))
-    ]
-
-
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("labelled")
-    for seed, (split, count) in enumerate({"train": 12, "validation": 5, "test": 3}.items()):
-        write_jsonl(folder / f"{split}.jsonl", rows(count, seed))
-    return folder
-
-
-@pytest.fixture(scope="module")
-def starts(tmp_path_factory, small_tokenizer):
-    folder = tmp_path_factory.mktemp("starts")
-    ids = {"vocab_size": 1103, "pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0}
-    bart = {
-        f"{side}_{name}": n
-        for side in ("encoder", "decoder")
-        for name, n in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 20))
-    }
-    torch.manual_seed(0)
-    models = {
-        "pegasus": random_pegasus(rows=1103),
-        "t5": AutoModelForSeq2SeqLM.from_config(
-            T5Config(d_model=16, d_kv=8, d_ff=20, num_layers=1, num_heads=2, **ids)
-        ),
-        "bart": AutoModelForSeq2SeqLM.from_config(BartConfig(d_model=16, max_position_embeddings=128, **bart, **ids)),
-    }
-    for name, model in models.items():
-        model.save_pretrained(folder / name)
-        AutoTokenizer.from_pretrained(small_tokenizer).save_pretrained(folder / name)
-    return folder
-
-
-@pytest.fixture
-def tune(data, starts, tmp_path):
-    def run(name="run", start="pegasus", **settings):
-        given = {"dataset": data, "out": tmp_path / name, "init": start and starts / start}
-        finetune(FinetuneSettings(**given | QUICK | settings))
-        return tmp_path / name
-
-    return run
 
 
 def config(run):
@@ -218,7 +167,12 @@ def test_ranks_stages_and_resuming_give_the_lone_result(tune, data, starts, tmp_
         "micro_batch_tokens": 100,
     }
     same |= {"batch_size": 2, "beams": 2}
-    layouts = [("pegasus", 3), ("t5", 3), ("t5", 2)]
+    layouts = [
+        ("pegasus", 3, {}),
+        ("bart", 2, {"chunk_tokens": 16}),
+        ("pegasus", 1, {"lora": 2}),
+        ("t5", 3, {"lora": 2}),
+    ]
     commands = [
         [
             "finetune",
@@ -226,15 +180,15 @@ def test_ranks_stages_and_resuming_give_the_lone_result(tune, data, starts, tmp_
             "--init",
             starts / start,
             "--out",
-            tmp_path / f"{start}{stage}",
-            *flags(**same | {"steps": steps}, zero_stage=stage),
+            tmp_path / f"ranks-{number}",
+            *flags(**same | more | {"steps": steps}, zero_stage=stage),
         ]
-        for start, stage in layouts
+        for number, (start, stage, more) in enumerate(layouts)
         for steps in (2, 4)
     ]
     run_on_ranks(3, commands)
-    for start, stage in layouts:
-        lone, ranks = tune(start, start, **same), tmp_path / f"{start}{stage}"
+    for number, (start, _, more) in enumerate(layouts):
+        lone, ranks = tune(f"lone-{number}", start, **same | more), tmp_path / f"ranks-{number}"
         for key in ("loss", "validation_loss", "validation_rouge1"):
             assert losses(ranks, key) == pytest.approx(losses(lone, key), abs=1e-4)
         assert predictions(ranks) == predictions(lone)

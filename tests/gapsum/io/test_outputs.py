@@ -49,7 +49,7 @@ def contents(folder):
 @pytest.mark.parametrize("name", WITH_OUTPUT)
 @pytest.mark.parametrize("out", ["mine", "mine/report.html"])
 def test_users_files_are_left_alone(name, out, inputs, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("gapsum.docstrings._CORPUS_BYTES", 1000)
+    monkeypatch.setattr("gapsum.docstrings._LIBRARIES", "fsspec")
     for path in (tmp_path / "mine" / own for own in OWN):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("Mine.")

@@ -14,7 +14,7 @@ from gapsum.model.packing import Packed, PackedBatch, within_budget
 from gapsum.model.pair import Pair
 from gapsum.model.pegasus.architecture import SIZES, PegasusArchitecture
 from gapsum.model.pegasus.network import Pegasus
-from gapsum.model.pegasus.spec import PegasusSpec, transformers_name
+from gapsum.model.pegasus.spec import PegasusSpec
 
 
 def random_pairs(lengths=((9, 4), (1, 1), (30, 17), (5, 12)), masked=0):
@@ -59,7 +59,7 @@ def test_loss_and_gradients_equal_transformers(tmp_path, monkeypatch, activation
     torch.testing.assert_close(loss, expected)
     for name, parameter in ours.named_parameters():
         torch.testing.assert_close(
-            parameter.grad, theirs.get_parameter(transformers_name(name)).grad, atol=3e-5, rtol=1e-4
+            parameter.grad, theirs.get_parameter(PegasusSpec.transformers_name(name)).grad, atol=3e-5, rtol=1e-4
         )
 
 
@@ -80,7 +80,9 @@ def test_presets_have_the_published_size(size, parameters):
         theirs, ours = PegasusForConditionalGeneration(PegasusConfig.from_dict(shape.to_config(0.1))), Pegasus(shape)
     assert shape.parameters == parameters
     assert sum(p.numel() for name, p in theirs.named_parameters() if "embed_positions" not in name) == parameters
-    assert all(theirs.state_dict()[transformers_name(n)].shape == t.shape for n, t in ours.state_dict().items())
+    assert all(
+        theirs.state_dict()[PegasusSpec.transformers_name(n)].shape == t.shape for n, t in ours.state_dict().items()
+    )
 
 
 def test_new_model_starts_as_specified():

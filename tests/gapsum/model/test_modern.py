@@ -12,7 +12,7 @@ from transformers import AutoModelForSeq2SeqLM
 from gapsum.io.model_source import read_config
 from gapsum.io.tensor_file import stored_tensors
 from gapsum.model.family import FAMILIES, family_of, new_shape
-from gapsum.model.modern.spec import transformers_name
+from gapsum.model.modern.spec import ModernSpec
 from gapsum.model.packing import PackedBatch
 from gapsum.model.pair import Pair
 from gapsum.model.search.beams import Search, best_outputs
@@ -47,8 +47,10 @@ def test_loss_and_gradients_equal_transformers(folder):
     torch.testing.assert_close(loss, expected)
     (loss + expected).backward()
     gradients = {name: it.grad for name, it in theirs.named_parameters()}
-    gradients[transformers_name("embedding")] += gradients.pop("model.encoder.embed_tokens.weight")
-    torch.testing.assert_close({transformers_name(n): it.grad for n, it in ours.named_parameters()}, gradients)
+    gradients[ModernSpec.transformers_name("embedding")] += gradients.pop("model.encoder.embed_tokens.weight")
+    torch.testing.assert_close(
+        {ModernSpec.transformers_name(n): it.grad for n, it in ours.named_parameters()}, gradients
+    )
     assert SHAPE.parameters == sum(it.numel() for it in gradients.values())
 
 

@@ -8,7 +8,7 @@ from seq2seq_folders import BEGIN, END, PAD, generated, random_seq2seq
 from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.model.pegasus.spec import PegasusSpec
 from gapsum.model.search.beams import Search, _top, best_outputs
-from gapsum.model.stock.stepwise import TransformersSteps
+from gapsum.model.stock.unpadded import network_of
 
 _rng = random.Random(0)
 SOURCES = [[_rng.randrange(3, 60) for _ in range(length)] + [END] for length in (30, 2, 11, 17, 5, 23, 8, 14)]
@@ -54,7 +54,7 @@ def test_search_equals_generate(kind, tmp_path):
     lengths = set()
     for case in CASES if kind in ("pegasus", "bart", "t5") else CASES[1::3] + CASES[-1:]:
         with torch.inference_mode():
-            steps = ours.steps(SOURCES) if kind == "pegasus" else TransformersSteps(model, SOURCES)
+            steps = (ours if kind == "pegasus" else network_of(model)).steps(SOURCES)
             outputs = best_outputs(steps, len(SOURCES), search_like(case, 14))
         assert outputs == generated(model, SOURCES, max_length=15, **case), case
         lengths |= set(map(len, outputs))

@@ -55,4 +55,4 @@ def test_a_tracker_never_stops_training(train, tmp_path, monkeypatch, capsys, fa
 def test_a_missing_client_is_named_before_the_start(train, monkeypatch, capsys):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     assert train("--tracker=wandb") == 2
-    assert "pip install 'gapsum[wandb]'" in capsys.readouterr().err
+    assert "pip install '.[wandb]'" in capsys.readouterr().err

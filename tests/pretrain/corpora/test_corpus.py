@@ -117,7 +117,7 @@ def test_a_cut_off_file_can_be_replaced_and_the_rest_is_kept(planted, many_parts
         build([first, second], tmp_path / "out", language="any")
     second.write_bytes(gzip.compress(whole))
     read, original = [], steps.read_pages
-    monkeypatch.setattr(steps, "read_pages", lambda path, field: read.append(path) or original(path, field))
+    monkeypatch.setattr(steps, "read_pages", lambda path, *rest: read.append(path) or original(path, *rest))
     assert build([first, second], tmp_path / "out", language="any")["pages"] == 180 and read == [str(second)]
     assert [row["text"] for row in kept(tmp_path / "out")] == planted[1]
 

@@ -82,7 +82,7 @@ def watched(monkeypatch):
                 yield tars
 
         with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
-            patch.setattr(shard_sources, "read_documents", lambda p, f: read.append(p) or read_documents(p, f))
+            patch.setattr(shard_sources, "read_documents", lambda p, **k: read.append(p) or read_documents(p, **k))
             shard_with(ShardSettings(corpus=corpus, tokenizer=vocabulary, out=out, **SMALL | settings), pipeline)
         return made, [os.path.basename(path) for path in read]
 

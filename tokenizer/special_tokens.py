@@ -1,11 +1,12 @@
 """The tokens that a transformers model expects around its texts. In mBART and M2M-100 they name the language."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
+from tokenizer.ids import EOS, MASK_SENTENCE
 
 
 @dataclass(frozen=True)
@@ -13,8 +14,21 @@ class Frame:
     before: list[int]
     after: list[int]
 
+    def __len__(self) -> int:
+        return len(self.before) + len(self.after)
+
     def around(self, ids: list[int], limit: int) -> list[int]:
-        return [*self.before, *ids[: max(limit - len(self.before) - len(self.after), 0)], *self.after]
+        return [*self.before, *ids[: max(limit - len(self), 0)], *self.after]
+
+
+@dataclass(frozen=True)
+class Marks:
+    """What pretraining puts around and into its examples. The defaults are PEGASUS's."""
+
+    source: Frame = field(default_factory=lambda: Frame([], [EOS]))
+    target: Frame = field(default_factory=lambda: Frame([], [EOS]))
+    # For the first gap, the second and so on. The last serves all further ones.
+    gaps: tuple[int, ...] = (MASK_SENTENCE,)
 
 
 def special_tokens(tokenizer: Any, language: str | None = None) -> tuple[Frame, Frame]:

@@ -1,0 +1,67 @@
+"""Any transformers encoder-decoder, through its own forward pass, for which the batch is padded."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gapsum.model.packing import Packed, PackedBatch
+from gapsum.model.search.beams import Steps
+from gapsum.model.spec import Network
+from gapsum.model.stock.stepwise import TransformersSteps
+
+
+def dropout_options(config: Mapping[str, Any], dropout: float) -> dict[str, float]:
+    """Sets every dropout that a model uses. Layers are never skipped, since ZeRO needs the same passes on all ranks."""
+    rates = {
+        name: dropout for name, value in config.items() if "dropout" in name and isinstance(value, float) and value
+    }
+    return rates | {name: 0.0 for name in config if name.endswith("layerdrop")}
+
+
+def flops_by_token(model: nn.Module, encoder: nn.Module, table: int = 0) -> tuple[int, int]:
+    """For training on a source token and on a target token, roughly: 6 for each weight of a linear layer it passes.
+
+    `table` is the size of the product that gives the logits, if that is no linear layer.
+    """
+    source, both = (sum(m.weight.numel() for m in it.modules() if isinstance(m, nn.Linear)) for it in (encoder, model))
+    return 6 * source, 6 * (both - source + table)
+
+
+class StockNetwork(Network):
+    def __init__(self, model: Any, label_smoothing: float = 0.0) -> None:
+        super().__init__()
+        self.model, self._smoothing = model, label_smoothing
+        self.training = model.training
+        self.pad_token: int = model.config.pad_token_id or 0
+
+    def recompute_blocks(self) -> None:
+        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def encode(self, source: Packed) -> Tensor:
+        tokens = source.padded(source.tokens, self.pad_token)
+        return source.unpadded(self.model.get_encoder()(input_ids=tokens, attention_mask=source.visible().long())[0])
+
+    def losses(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
+        source, target = batch.source, batch.target
+        logits = self.model(
+            encoder_outputs=(source.padded(self.memory_of(source)),),
+            attention_mask=source.visible().long(),
+            decoder_input_ids=target.padded(target.tokens, self.pad_token),
+            use_cache=False,
+        ).logits
+        each = functional.cross_entropy(
+            target.unpadded(logits).float(),
+            batch.labels,
+            reduction="none",
+            label_smoothing=self._smoothing * self.training,
+        )
+        return each.sum(), each.detach()
+
+    def _steps(self, source: Packed, memory: Tensor) -> Steps:
+        return TransformersSteps(self.model, source, memory)
+
+    def cached_numbers(self) -> int:
+        config = self.model.get_decoder().config
+        return int(2 * (getattr(config, "decoder_layers", None) or config.num_hidden_layers) * config.hidden_size)

@@ -1,0 +1,161 @@
+"""T5 and BART over packed batches, with the layers of the transformers model.
+
+Only attention sees padding, since T5's bias by position has no kernel without it. As in the original T5, one dropout
+mask serves all positions of an example.
+"""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from gapsum.model.loss import summed_loss
+from gapsum.model.packed.layers import shared_dropout
+from gapsum.model.packing import Packed, PackedBatch
+from gapsum.model.stock.network import StockNetwork
+
+
+@dataclass(frozen=True)
+class Attending:
+    """One kind of attention in a batch."""
+
+    queries: Packed
+    keys: Packed
+    bias: Tensor  # To [examples, heads, queries, keys]; -inf hides a key.
+
+    @classmethod
+    def of(cls, queries: Packed, keys: Packed, causal: bool = False, bias: Tensor | float = 0.0) -> "Attending":
+        visible = keys.visible()[:, None, None]
+        if causal:  # Padding follows the tokens, so that hides it too.
+            visible = visible.new_ones(1, 1, keys.longest, keys.longest).tril()
+        return cls(queries, keys, torch.where(visible, bias, -torch.inf))
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, heads: int, scale: float, dropout: float) -> Tensor:
+        """Each is [tokens, heads * head size]."""
+        query, key, value = (it.unflatten(1, (heads, -1)) for it in (query, key, value))
+        if dropout:  # To drop a key's weight for all queries is to drop its value.
+            value = value * functional.dropout(value.new_ones(len(value), heads, 1), dropout)
+        sides = zip((self.queries, self.keys, self.keys), (query, key, value), strict=True)
+        query, key, value = (side.padded(it).transpose(1, 2) for side, it in sides)
+        mixed = functional.scaled_dot_product_attention(query, key, value, self.bias.to(query.dtype), scale=scale)
+        return self.queries.unpadded(mixed.transpose(1, 2)).flatten(1)
+
+
+class _Head(nn.Module):
+    """A module of its own, so that ZeRO-3 has the table gathered for the loss."""
+
+    def __init__(self, table: nn.Parameter) -> None:
+        super().__init__()
+        self.table = table
+
+    def forward(self, states: Tensor, labels: Tensor, smoothing: float, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        return summed_loss(states, self.table, labels, smoothing, bias)
+
+
+class UnpaddedNetwork(StockNetwork):
+    def __init__(self, model: Any, label_smoothing: float = 0.0) -> None:
+        super().__init__(model, label_smoothing)
+        self.head, self._recomputes = _Head(model.lm_head.weight), False
+
+    def recompute_blocks(self) -> None:
+        self._recomputes = True
+
+    @abstractmethod
+    def _stack(self, stack: Any, packed: Packed, memory: Tensor | None, across: Attending | None) -> Tensor:
+        """The encoder's or, with its output as `memory`, the decoder's."""
+
+    def encode(self, source: Packed) -> Tensor:
+        return self._stack(self.model.get_encoder(), source, None, None)
+
+    def losses(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
+        memory, across = self.memory_of(batch.source), Attending.of(batch.target, batch.source)
+        states = self._stack(self.model.get_decoder(), batch.target, memory, across)
+        if getattr(self.model.config, "scale_decoder_outputs", False):
+            states = states * states.shape[-1] ** -0.5
+        bias = self.model.final_logits_bias[0] if hasattr(self.model, "final_logits_bias") else None
+        return self.head(states, batch.labels, self._smoothing * self.training, bias)
+
+    def _through(self, blocks: Iterable[nn.Module], compute: Callable[..., Tensor], x: Tensor, *given: Any) -> Tensor:
+        if self._recomputes and torch.is_grad_enabled():
+            compute = functools.partial(checkpoint, compute, use_reentrant=False)
+        for block in blocks:
+            x = compute(block, x, *given)
+        return x
+
+
+class T5Network(UnpaddedNetwork):
+    def _stack(self, stack: Any, packed: Packed, memory: Tensor | None, across: Attending | None) -> Tensor:
+        rate, longest = self.model.config.dropout_rate * self.training, packed.longest
+        bias = stack.block[0].layer[0].SelfAttention.compute_bias(longest, longest, packed.tokens.device)
+        within = Attending.of(packed, packed, memory is not None, bias)
+        # The residual stream grows beyond what bf16 holds exactly.
+        x = shared_dropout(stack.embed_tokens(packed.tokens).float(), packed, rate)
+        x = self._through(stack.block, self._block, x, within, memory, across, rate)
+        return shared_dropout(stack.final_layer_norm(x), packed, rate)
+
+    @staticmethod
+    def _block(
+        block: Any, x: Tensor, within: Attending, memory: Tensor | None, across: Attending | None, rate: float
+    ) -> Tensor:
+        def attended(own: Any, attending: Attending, x: Tensor, keys: Tensor) -> Tensor:
+            mixed = attending(own.q(x), own.k(keys), own.v(keys), own.n_heads, 1.0, rate)
+            return shared_dropout(own.o(mixed), packed, rate)
+
+        packed, (first, *_, last) = within.queries, block.layer
+        normed = first.layer_norm(x)
+        x = x + attended(first.SelfAttention, within, normed, normed)
+        if across and memory is not None:
+            x = x + attended(block.layer[1].EncDecAttention, across, block.layer[1].layer_norm(x), memory)
+        dense, normed = last.DenseReluDense, last.layer_norm(x)
+        wide = (
+            dense.act(dense.wi(normed)) if hasattr(dense, "wi") else dense.act(dense.wi_0(normed)) * dense.wi_1(normed)
+        )
+        return x + shared_dropout(dense.wo(shared_dropout(wide, packed, rate)), packed, rate)
+
+
+class BartNetwork(UnpaddedNetwork):
+    """BART norms after each branch. mBART norms before, and once more at the end."""
+
+    def _stack(self, stack: Any, packed: Packed, memory: Tensor | None, across: Attending | None) -> Tensor:
+        positions = stack.embed_positions(packed.tokens.new_empty(1, packed.longest))[0]
+        x = stack.layernorm_embedding(stack.embed_tokens(packed.tokens) + positions[packed.positions])
+        x = shared_dropout(x, packed, stack.dropout * self.training)
+        within, norms_before = Attending.of(packed, packed, memory is not None), hasattr(stack, "layer_norm")
+        x = self._through(stack.layers, self._block, x, within, memory, across, norms_before)
+        return stack.layer_norm(x) if norms_before else x
+
+    @staticmethod
+    def _block(
+        block: Any, x: Tensor, within: Attending, memory: Tensor | None, across: Attending | None, norms_before: bool
+    ) -> Tensor:
+        packed, training = within.queries, block.training
+
+        def with_branch(x: Tensor, norm: nn.Module, branch: Callable[[Tensor], Tensor]) -> Tensor:
+            x = x + shared_dropout(branch(norm(x) if norms_before else x), packed, block.dropout * training)
+            return x if norms_before else norm(x)
+
+        def attended(own: Any, attending: Attending, keys: Tensor | None, x: Tensor) -> Tensor:
+            keys = x if keys is None else keys
+            projected = own.q_proj(x), own.k_proj(keys), own.v_proj(keys)
+            return own.out_proj(attending(*projected, own.num_heads, own.scaling, own.dropout * training))
+
+        def feed_forward(x: Tensor) -> Tensor:
+            wide = block.activation_fn(block.fc1(x))
+            return block.fc2(shared_dropout(wide, packed, block.activation_dropout * training))
+
+        x = with_branch(x, block.self_attn_layer_norm, functools.partial(attended, block.self_attn, within, None))
+        if across:
+            to_source = functools.partial(attended, block.encoder_attn, across, memory)
+            x = with_branch(x, block.encoder_attn_layer_norm, to_source)
+        return with_branch(x, block.final_layer_norm, feed_forward)
+
+
+def network_of(model: Any, label_smoothing: float = 0.0) -> StockNetwork:
+    kinds = {"t5": T5Network, "mt5": T5Network, "bart": BartNetwork, "mbart": BartNetwork}
+    return kinds.get(model.config.model_type, StockNetwork)(model, label_smoothing)
