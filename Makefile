@@ -76,6 +76,8 @@ else
 	$(BIN)/python -m benchmarks.loader $(BENCH)/shards
 	$(BIN)/python -m benchmarks.memory $(BENCH)/shards
 	$(BIN)/python -m benchmarks.decoding google-t5/t5-small $(DATA)/cnndm/test.jsonl.gz --documents 16
+	$(BIN)/python -m benchmarks.training --model google-t5/t5-small --only 'grouped|gapsum'
+	$(BIN)/python -m benchmarks.long_inputs
 	$(BIN)/python -m benchmarks.sweep_cell aeslc=$(DATA)/aeslc
 	$(BIN)/python -m benchmarks.rouge $(DATA)/xsum/test.jsonl.gz:1 $(DATA)/aeslc/test.jsonl.gz:1 \
 		$(DATA)/cnndm/validation.jsonl.gz:3
@@ -89,11 +91,11 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 $(WITH_TOOLS): $(INSTALLED)
-	$(PIP_INSTALL) '.[crawl,s3,wandb,mlflow,dev]'
+	$(PIP_INSTALL) '.[crawl,lora,s3,wandb,mlflow,dev]'
 	touch $@
 
 # Only torch's CUDA build, 5 GB. The rehearsal takes all other libraries from .venv.
-$(WITH_CUDA): | $(WITH_TOOLS)
+$(WITH_CUDA):
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile torch==2.14.1
 	touch $@

@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import multiprocessing
 import os
+import re
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -16,6 +17,7 @@ from dataclasses import dataclass
 import torch
 
 from gapsum.model.architecture import Architecture
+from gapsum.model.family import STOCK, outline_of
 from gapsum.model.pair import Pair
 from gapsum.model.pegasus.architecture import SIZES, PegasusArchitecture
 from gapsum.training.distributed.launch import Place
@@ -31,6 +33,7 @@ class Case:
     peer_micro_batch: int
     steps: int
     on_gpu: bool
+    model: str | None
 
     def pairs(self) -> list[Pair]:
         """Those of `practise`. The first step's are for warming up. On a CPU, two are enough for that."""
@@ -45,9 +48,16 @@ class Case:
 
 def train_gapsum(case: Case, zero_stage: int) -> Practice:
     with joined(Place(), zero_stage > 0) as world:
-        compiled = case.on_gpu and zero_stage < 3
+        compiled = case.on_gpu and zero_stage < 3 and not case.model
+        spec = STOCK.spec(None, case.model, 0.1) if case.model else None
         return practise(
-            case.shape, world.device, examples=case.batch, steps=case.steps, compile=compiled, zero_stage=zero_stage
+            case.shape,
+            world.device,
+            examples=case.batch,
+            steps=case.steps,
+            compile=compiled,
+            zero_stage=zero_stage,
+            spec=spec,
         )
 
 
@@ -62,7 +72,8 @@ def train_transformers(case: Case, grouped: bool) -> Practice:
         moments.append(time.perf_counter())
 
     size = case.peer_micro_batch
-    transformers_peer.train(case.shape, case.divided(pairs, size), case.batch // size, grouped and case.on_gpu, stepped)
+    compiled = grouped and case.on_gpu and not case.model
+    transformers_peer.train(case.model or case.shape, case.divided(pairs, size), case.batch // size, compiled, stepped)
     assert len(moments) == case.steps + 1
     seconds, device = moments[-1] - moments[0], torch.device("cuda" if case.on_gpu else "cpu")
     timed = [(len(pair.source), len(pair.target)) for pair in pairs[-case.batch * case.steps :]]
@@ -90,19 +101,23 @@ def _grouped_by_length(case: Case, count: int) -> list[Pair]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--model", help="a T5 or a BART, in place of PEGASUS")
     parser.add_argument("--peak-tflops", type=float, help="in place of the maker's figure or a matrix product's")
     parser.add_argument("--peer-micro-batch", type=int, choices=(16, 32, 64, 128), default=32, help="on a GPU")
-    parser.add_argument("--only", default="", help="run only the sides whose names have this in them")
+    parser.add_argument("--only", default="", help="run only the sides whose names have this pattern in them")
     arguments = parser.parse_args()
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")  # Seq2SeqTrainer would spread over all.
     on_gpu = torch.cuda.is_available()
-    shape = PegasusArchitecture.symmetric(96_103, *(SIZES["large"] if on_gpu else (4, 512, 2048, 8)))
+    shape: Architecture = PegasusArchitecture.symmetric(96_103, *(SIZES["large"] if on_gpu else (4, 512, 2048, 8)))
+    shape = outline_of(arguments.model) if arguments.model else shape
     batch, peer_micro_batch = (1024, arguments.peer_micro_batch) if on_gpu else (16, 16)
-    case = Case(shape, batch, peer_micro_batch, arguments.steps, on_gpu)
+    case = Case(shape, batch, peer_micro_batch, arguments.steps, on_gpu, arguments.model)
     peer = "`Seq2SeqTrainer`" if importlib.util.find_spec("accelerate") else "transformers in a bare loop"
     sides = {
         f"{peer}, padded to the longest": functools.partial(train_transformers, grouped=False),
-        f"{peer}, grouped by length{', compiled' * on_gpu}": functools.partial(train_transformers, grouped=True),
+        f"{peer}, grouped by length{', compiled' * (on_gpu and not case.model)}": functools.partial(
+            train_transformers, grouped=True
+        ),
         "gapsum": functools.partial(train_gapsum, zero_stage=0),
     }
     if on_gpu and importlib.util.find_spec("deepspeed"):
@@ -113,7 +128,7 @@ def main() -> None:
     print("|---|---|---|---|---|---|")
     first = None
     for name, side in sides.items():
-        if arguments.only not in name:
+        if not re.search(arguments.only, name):
             continue
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             try:

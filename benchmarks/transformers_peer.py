@@ -1,4 +1,4 @@
-"""transformers' PEGASUS in training, as the peer of `benchmarks.training`."""
+"""transformers' models in training, as the peer of `benchmarks.training`."""
 
 import contextlib
 import importlib.util
@@ -11,15 +11,15 @@ import torch
 import transformers
 
 from gapsum.model.architecture import Architecture
+from gapsum.model.packing import IGNORED, PackedBatch
 from gapsum.model.pair import Pair
-from gapsum.model.stock.padded import PaddedBatch
 
 # Seq2SeqTrainer needs accelerate. Without it the same steps run in a bare loop, which can only be faster.
 HAS_TRAINER = importlib.util.find_spec("accelerate") is not None
 
 
 def train(
-    shape: Architecture,
+    start: Architecture | str,
     micro_batches: Sequence[Sequence[Pair]],
     passes: int,
     compiled: bool,
@@ -27,13 +27,19 @@ def train(
 ) -> None:
     """Takes the micro-batches in order, `passes` in each step, and calls `stepped` after each step."""
     on_gpu = torch.cuda.is_available()
-    config = transformers.PegasusConfig.from_dict(shape.to_config(0.1) | {"use_cache": False})
+    if isinstance(start, str):
+        config = transformers.AutoConfig.from_pretrained(start, use_cache=False)
+    else:
+        config = transformers.PegasusConfig.from_dict(start.to_config(0.1) | {"use_cache": False})
     with torch.device("cuda" if on_gpu else "cpu"):
-        model = transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation="sdpa").train()
+        model = transformers.AutoModelForSeq2SeqLM.from_config(config).train()
     for layer in (*model.model.encoder.layers, *model.model.decoder.layers) if compiled else ():
         layer.compile(dynamic=True)  # Compiling the whole model would take longer than the benchmark.
-    batches = [PaddedBatch.of(pairs, 0) for pairs in micro_batches]
-    inputs = [{"input_ids": b.source, "attention_mask": b.visible, "labels": b.labels} for b in batches]
+    inputs = [
+        {"input_ids": it.source.padded(it.source.tokens), "attention_mask": it.source.visible().long()}
+        | {"labels": it.target.padded(it.labels, IGNORED)}
+        for it in map(PackedBatch.of, micro_batches)
+    ]
     if HAS_TRAINER:
         return _with_trainer(model, inputs, passes, on_gpu, stepped)
     optimizer = transformers.Adafactor([p for p in model.parameters() if p.requires_grad], lr=1e-3, relative_step=False)
