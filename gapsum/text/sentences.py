@@ -57,6 +57,8 @@ def spaced_sentences(text: str, language: str = "en", rules: int = TEXT_RULES) -
 
 
 def _with_plain_spaces(text: str) -> str:
+    if text.isascii():
+        return text.replace("\r", "\n")
     for odd, usual in _PLAIN_SPACES.items():
         if odd in text:
             text = text.replace(odd, usual)
@@ -66,7 +68,7 @@ def _with_plain_spaces(text: str) -> str:
 def _cut_like(text: str, plain: str, language: str) -> list[str]:
     """Cut `text` where the lines and sentences of `plain` end, which is as long."""
     sentences: list[str] = []
-    space = ""
+    space, is_english = "", language == "en"
     for line in plain.lstrip().split("\n"):  # Several times quicker than a pattern.
         if line[:1].isspace():
             space, line = space + line[: len(line) - len(line.lstrip())], line.lstrip()
@@ -75,8 +77,11 @@ def _cut_like(text: str, plain: str, language: str) -> list[str]:
             continue
         if sentences:
             sentences[-1] += space
-        parts = _split_stretch(line, language) if len(line) <= _STRETCH else _split_long_line(line, language)
-        sentences += parts if len(parts) == 1 or _need_no_mending(parts) else _mended(line, parts)
+        if "." not in (inner := line[:-1]) and "?" not in inner and "!" not in inner and is_english and line.isascii():
+            sentences.append(line)  # As many lines are, and far sooner known.
+        else:
+            parts = _split_stretch(line, language) if len(line) <= _STRETCH else _split_long_line(line, language)
+            sentences += parts if len(parts) == 1 or _need_no_mending(parts) else _mended(line, parts)
         space = "\n"
     if sentences:
         sentences[-1] += space[:-1]
