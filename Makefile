@@ -25,6 +25,8 @@ BENCH := runs/benchmark
 RANKS ?= 256
 # Processes that run tests side by side.
 WORKERS ?= 2
+# For `make test-cluster`: an expression for pytest's -k.
+ONLY ?=
 
 .PHONY: quickstart install test test-cluster rehearse test-rehearsal lint docs benchmark constraints
 
@@ -42,7 +44,7 @@ test: $(WITH_TOOLS)
 	OMP_NUM_THREADS=1 $(BIN)/python -P -m pytest --numprocesses $(WORKERS) --dist loadfile
 
 test-cluster: $(WITH_TOOLS)
-	$(BIN)/python -P -m pytest -m cluster
+	$(BIN)/python -P -m pytest -m cluster $(if $(ONLY),-k '$(ONLY)')
 
 rehearse: $(WITH_TOOLS) $(WITH_CUDA)
 	@PYTHONPATH=.:tests/rehearsal:tests/support $(BIN)/python -P tests/rehearsal/rehearse.py --ranks $(RANKS) \
@@ -75,7 +77,8 @@ else
 	$(BIN)/python -m benchmarks.selection $(DATA)/unlabelled --documents 200
 	$(BIN)/python -m benchmarks.loader $(BENCH)/shards
 	$(BIN)/python -m benchmarks.memory $(BENCH)/shards
-	$(BIN)/python -m benchmarks.decoding google-t5/t5-small $(DATA)/cnndm/test.jsonl.gz --documents 16
+	$(BIN)/python -m benchmarks.decoding google-t5/t5-small $(DATA)/cnndm/test.jsonl.gz --documents 16 --exports
+	$(BIN)/python -m benchmarks.serving google-t5/t5-small $(DATA)/aeslc/test.jsonl.gz --input-tokens 72 --target-tokens 24
 	$(BIN)/python -m benchmarks.training --model google-t5/t5-small --only 'grouped|gapsum'
 	$(BIN)/python -m benchmarks.long_inputs
 	$(BIN)/python -m benchmarks.sweep_cell aeslc=$(DATA)/aeslc
@@ -91,7 +94,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 $(WITH_TOOLS): $(INSTALLED)
-	$(PIP_INSTALL) '.[crawl,lora,s3,wandb,mlflow,dev]'
+	$(PIP_INSTALL) '.[crawl,export,lora,openai,serve,s3,wandb,mlflow,dev]'
 	touch $@
 
 # Only torch's CUDA build, 5 GB. The rehearsal takes all other libraries from .venv.

@@ -4,7 +4,8 @@ from finetune.evaluation.baseline import BaselineSettings, baseline
 from finetune.evaluation.command import EvaluateSettings, evaluate
 from finetune.evaluation.human.export import HumanExportSettings, human_export
 from finetune.evaluation.human.score import HumanScoreSettings, human_score
-from finetune.inference.command import SummarizeSettings, summarize
+from finetune.inference.batch.command import summarize
+from finetune.inference.batch.settings import SummarizeSettings
 from finetune.inference.summarizer import Summarizer
 from finetune.reports.command import ReportSettings, report
 from finetune.sweeps.command import SweepSettings, sweep

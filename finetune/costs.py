@@ -7,7 +7,7 @@ from typing import Any
 
 from finetune.bertsum.presets import decoding_values
 from finetune.data.catalog import known_of, path_of
-from finetune.data.dataset import read_labelled
+from finetune.data.documents import read_labelled
 from finetune.decoding.settings import CHUNKED_INPUT_TOKENS
 from finetune.reports.sweep_folder import SweepFolder
 from finetune.sweeps.plan import plan
@@ -69,7 +69,8 @@ def _shape(settings: FinetuneSettings, planned: Planned) -> Architecture:
         if source := settings.tokenizer:
             rows = planned.embedding_rows.get(storage.absolute(source)) or Tokenizer.load(source).size
         return new_shape(settings.preset, rows, (), settings.decoder_layers)
-    return planned.shapes.get(storage.absolute(settings.init)) or outline_of(settings.init)
+    shape = planned.shapes.get(storage.absolute(settings.init)) or outline_of(settings.init)
+    return dataclasses.replace(shape, decoder_layers=settings.decoder_layers or shape.decoder_layers)
 
 
 def _training_examples(settings: FinetuneSettings) -> int | None:

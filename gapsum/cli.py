@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 command, settings = parse(arguments)
             except SystemExit:  # argparse has printed the help.
                 return 0
-            continues = command.owns_folder and command.kind != "plain"
+            continues = command.kind != "plain" and command.folder_for(settings) is not None
             command.run(settings)
         sys.stdout.flush()
     except AlreadyReportedError as error:

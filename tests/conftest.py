@@ -53,3 +53,10 @@ def small_shards(small_tokenizer):
     folder = small_tokenizer.parent
     make_shards(folder / "corpus.jsonl", small_tokenizer, folder / "shards")
     return folder / "shards"
+
+
+@pytest.fixture(scope="session")
+def pegasus(tmp_path_factory, small_tokenizer):
+    from small_models import own_model
+
+    return own_model(tmp_path_factory.mktemp("pegasus"), small_tokenizer)

@@ -31,6 +31,8 @@ def tokenizer_config(max_length: int | None) -> dict[str, Any]:
     config: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "pad_token": CONTROL_PIECES[PAD],
+        # The modern models start from it, and converters take their start token from here.
+        "bos_token": CONTROL_PIECES[MASK_WORD + 1],
         "eos_token": CONTROL_PIECES[EOS],
         "unk_token": UNKNOWN_PIECE,
         "mask_token": CONTROL_PIECES[MASK_WORD],

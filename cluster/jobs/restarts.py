@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 from cluster.jobs.executor import State
 from gapsum.io import storage
-from gapsum.io.folder import is_owned
+from gapsum.io.folder import FILE_JOB_RECORD, is_owned
 from gapsum.records.find import UNFINISHED_FOLDER
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.training.checkpoint.folder import finished_steps
@@ -88,7 +88,7 @@ def _would_recur(stage: Restartable, setback: Setback) -> bool:
 
 
 def saved_work(folder: str | None) -> object:
-    """Changes with each checkpoint, each tar, each step of a corpus and each part of a test."""
+    """Changes with each checkpoint, each tar, each step of a corpus, each part of a test and each summary."""
     if folder is None:
         return None
 
@@ -102,6 +102,7 @@ def saved_work(folder: str | None) -> object:
             finished_steps(storage.join(folder, "checkpoints")),
             whole_files(UNFINISHED_FOLDER),
             [whole_files("eval/test/.parts", step) for step in tested],
+            storage.exists(summaries := storage.join(folder, FILE_JOB_RECORD)) and storage.read_json(summaries),
         )
     except (GapsumError, OSError):
         return None

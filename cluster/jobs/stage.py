@@ -42,13 +42,17 @@ class Stage:
 
     @property
     def kind(self) -> str:
-        return self.parsed[0].kind
+        return self.parsed[0].kind_for(self.parsed[1])
+
+    @property
+    def uses_gpus(self) -> bool:
+        return self.kind in ("ranks", "model") or self.parsed[0].workers_take_gpus
 
     @property
     def folder(self) -> str | None:
         """The folder that the command owns, if it has one."""
         command, settings = self.parsed
-        return storage.absolute(settings.out) if command.owns_folder else None
+        return command.folder_for(settings)
 
     @property
     def is_check(self) -> bool:
@@ -156,7 +160,7 @@ def with_resources(stage: Stage, defaults: Resources) -> Stage:
     """`nodes` and `gpus` become numbers, and a command gets neither where it cannot use them."""
     given = stage.resources._over(defaults)
     nodes = (given.nodes or 1) if stage.kind in ("ranks", "ray") else 1
-    gpus = (given.gpus or 0) if stage.kind in ("ranks", "model") else 0
+    gpus = (given.gpus or 0) if stage.uses_gpus else 0
     return dataclasses.replace(stage, resources=dataclasses.replace(given, nodes=nodes, gpus=gpus))
 
 

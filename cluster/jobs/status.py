@@ -9,7 +9,7 @@ from cluster.jobs.submission import Submission, finish_mark, run_config
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
-from gapsum.io.folder import is_owned, is_stalled
+from gapsum.io.folder import FILE_JOB_RECORD, folder_of_file_job, is_owned, is_stalled
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json, table_text
 from gapsum.runtime.progress import duration
@@ -53,7 +53,7 @@ def status(settings: StatusSettings) -> list[StageStatus]:
             not is_owned(folder)
             and finish_mark(folder) is None
             and not run_config(folder)
-            and "job" not in storage.list_names(folder)
+            and {"job", FILE_JOB_RECORD}.isdisjoint(storage.list_names(folder))
         ):
             raise GapsumError(f"No gapsum job has worked in {folder}.")
         return [_status_of(folder.rpartition("/")[2], "local", "stopped", folder)]
@@ -64,6 +64,8 @@ def status(settings: StatusSettings) -> list[StageStatus]:
 
 
 def job_folder(run: str) -> str:
+    if storage.exists(beside := folder_of_file_job(run)):
+        return beside
     if not storage.exists(folder := storage.absolute(run)) and Submission.covering(folder) is None:
         raise GapsumError(f"{run} does not exist. Give the --out of a command, a sweep or a recipe.")
     return folder

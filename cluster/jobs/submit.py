@@ -65,8 +65,9 @@ def submit_command(executor_name: str, arguments: Sequence[str], profile: str | 
 
 def _require_usable(stage: Stage, flags: Resources) -> None:
     if (flags.nodes or 1) > 1 and stage.kind not in ("ranks", "ray", "stages"):
-        raise GapsumError(f"`gapsum {stage.name}` runs on one machine. Leave out --nodes.")
-    if flags.gpus and stage.kind not in ("ranks", "model", "stages"):
+        remedy = ", or give it --out" * stage.parsed[0].workers_take_gpus
+        raise GapsumError(f"`gapsum {stage.name}` runs on one machine. Leave out --nodes{remedy}.")
+    if flags.gpus and not stage.uses_gpus and stage.kind != "stages":
         warn(f"`gapsum {stage.name}` uses no GPU, so it is given none.")
 
 

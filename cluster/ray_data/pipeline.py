@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from cluster.ray_data.session import ray_session
+from cluster.ray_data.session import cluster_gpus, ray_session
 from cluster.ray_data.stalls import StallWatch
 from gapsum.runtime.errors import JobFailedError
 from gapsum.runtime.machine import usable_cpus
@@ -36,18 +36,25 @@ def ray_pipeline(
     expected_batches: int = 1,
     most_readers: int | None = None,
     stall_minutes: float | None = None,
+    gpus: int | None = None,
+    read_here: bool = False,
 ) -> Iterator[Callable[[Sequence[Iterable[Batch]]], Iterator[Result]]]:
     """Gives a function that runs all batches of some sources through the workers, and yields results as they come.
 
     A source is iterated inside a reader, and must give the same batches each time: after a death it is read again up
     to the place reached. A worker may get a batch twice. `batch_bytes` sizes a private Ray's object store.
     Workers for `expected_batches` start at once, beside the readers; any others start when a batch finds none.
+
+    With `gpus`, which a private Ray is given, each worker takes a GPU if Ray has any. With `read_here`, sources are
+    read once, in this process: for work that takes far longer than the reading.
     """
-    cpus = workers or usable_cpus()
-    with ray_session(address, cpus=cpus, store_bytes=2 * _most_batches(cpus) * batch_bytes) as cluster_cpus:
-        workers = workers or cluster_cpus
-        readers = min(_reader_count(workers), most_readers or workers)
-        pipeline = _Pipeline(make_worker, workers, readers, expected_batches, StallWatch(stall_minutes))
+    cpus = workers or gpus or usable_cpus()
+    with ray_session(address, cpus=cpus, gpus=gpus or 0, store_bytes=2 * _most_batches(cpus) * batch_bytes) as all_cpus:
+        all_gpus = 0 if gpus is None else cluster_gpus()
+        workers = workers or all_gpus or all_cpus
+        readers = 0 if read_here else min(_reader_count(workers), most_readers or workers)
+        watch = StallWatch(stall_minutes)
+        pipeline = _Pipeline(make_worker, workers, min(all_gpus, 1), readers, expected_batches, watch)
         with contextlib.closing(pipeline):
             yield pipeline.run
 
@@ -76,6 +83,19 @@ class Reader:
         return (False, None) if batch is _END else (True, batch)
 
 
+class _ReaderHere:
+    """Stands in for a pool of one reader. It never dies, so it is asked for each batch once."""
+
+    def __init__(self) -> None:
+        self._read = Reader()
+
+    async def call(self, *arguments: Any, returns: int) -> tuple[bool, Any]:
+        return await asyncio.to_thread(self._read, *arguments)
+
+    def close(self) -> None:
+        pass
+
+
 class _Pipeline:
     """The event loop has a thread of its own, so that the caller may have a loop too, and signals reach the caller."""
 
@@ -83,6 +103,7 @@ class _Pipeline:
         self,
         make_worker: Callable[[], Callable[[Any], Any]],
         workers: int,
+        gpus_each: int,
         readers: int,
         first_workers: int,
         watch: StallWatch,
@@ -90,8 +111,9 @@ class _Pipeline:
         from cluster.ray_data.pool import ActorPool
 
         self._first_workers = max(first_workers, 1)
-        self._workers = ActorPool("worker", make_worker, watch, size=workers, cpus=1)
-        self._readers = [ActorPool("reader", Reader, watch, size=1, cpus=0) for _ in range(readers)]
+        self._workers = ActorPool("worker", make_worker, watch, size=workers, cpus=1, gpus=gpus_each)
+        self._readers: list[Any] = [ActorPool("reader", Reader, watch, size=1, cpus=0) for _ in range(readers)]
+        self._readers = self._readers or [_ReaderHere()]
         self._room = asyncio.Semaphore(_most_batches(workers))
         self._keys = itertools.count()
         self._loop = asyncio.new_event_loop()

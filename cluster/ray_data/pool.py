@@ -45,9 +45,17 @@ class ActorPool:
     """
 
     def __init__(
-        self, role: str, make: Callable[[], Callable[..., Any]], watch: StallWatch, *, size: int, cpus: int
+        self,
+        role: str,
+        make: Callable[[], Callable[..., Any]],
+        watch: StallWatch,
+        *,
+        size: int,
+        cpus: int,
+        gpus: int = 0,
     ) -> None:
         self._role, self._make, self._watch, self._size, self._cpus = role, make, watch, size, cpus
+        self._gpus = gpus
         self._actors: set[Any] = set()
         self._places: dict[Any, Place] = {}
         self._starting: set[asyncio.Task[None]] = set()
@@ -125,7 +133,7 @@ class ActorPool:
         try:
             for attempt in range(1, ATTEMPTS + 1):
                 nodes = None if self._cpus else _where_work_may_run()
-                actor = _RemoteHost.options(num_cpus=self._cpus, label_selector=nodes).remote()
+                actor = _RemoteHost.options(num_cpus=self._cpus, num_gpus=self._gpus, label_selector=nodes).remote()
                 self._actors.add(actor)
                 try:
                     placed = asyncio.ensure_future(actor.place.remote())
@@ -145,7 +153,8 @@ class ActorPool:
     async def _report_if_slow(self, placed: "asyncio.Future[Any]") -> None:
         done, _ = await asyncio.wait([placed], timeout=_PATIENCE_SECONDS)
         if not done:
-            say(f"Waiting for Ray to start a {self._role}. Does the cluster have a free CPU?")
+            needed = "GPU" if self._gpus else "CPU"
+            say(f"Waiting for Ray to start a {self._role}. Does the cluster have a free {needed}?")
 
     def _after_loss(self, attempt: int, error: Exception) -> None:
         if isinstance(error, StalledError):

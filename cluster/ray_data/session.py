@@ -38,8 +38,8 @@ def restore_home() -> None:
 
 
 @contextlib.contextmanager
-def ray_session(address: str | None, *, cpus: int | None = None, store_bytes: int = 0) -> Iterator[int]:
-    """Be connected for the block, whose value is the number of CPUs. `cpus` and `store_bytes` size a private Ray.
+def ray_session(address: str | None, *, cpus: int | None = None, gpus: int = 0, store_bytes: int = 0) -> Iterator[int]:
+    """Be connected for the block, whose value is the number of CPUs. The keywords size a private Ray.
 
     Without an address, a Ray that the calling program has already connected to is used, and left running.
     """
@@ -58,7 +58,7 @@ def ray_session(address: str | None, *, cpus: int | None = None, store_bytes: in
             try:
                 with starting_from(folder):
                     if address is None:
-                        _start(folder, cpus or usable_cpus(), store_bytes)
+                        _start(folder, cpus or usable_cpus(), gpus, store_bytes)
                     else:
                         _connect(address)
             except SystemExit:  # From Ray's own handler of SIGTERM.
@@ -92,7 +92,7 @@ def private_home(folder: str) -> contextlib.AbstractContextManager[None]:
     return _environment({"HOME": folder, _REAL_HOME: os.path.expanduser("~")})
 
 
-def _start(folder: str, cpus: int, store_bytes: int) -> None:
+def _start(folder: str, cpus: int, gpus: int, store_bytes: int) -> None:
     token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
     with private_home(folder), _environment({"RAY_AUTH_TOKEN": token}):
         import ray
@@ -106,7 +106,7 @@ def _start(folder: str, cpus: int, store_bytes: int) -> None:
                 ray.init(
                     address="local",  # Whatever RAY_ADDRESS says.
                     num_cpus=cpus,
-                    num_gpus=0,
+                    num_gpus=gpus,
                     object_store_memory=max(min(store_bytes, psutil.virtual_memory().total // 4), LEAST_STORE_BYTES),
                     include_dashboard=False,
                     _temp_dir=os.path.join(folder, "r"),  # Ray lets every user write to this one.
@@ -172,6 +172,12 @@ def _cluster_cpus() -> int:
     import ray
 
     return max(int(ray.cluster_resources().get("CPU", 0)), 1)
+
+
+def cluster_gpus() -> int:
+    import ray
+
+    return int(ray.cluster_resources().get("GPU", 0))
 
 
 def _shut_down(started: set[psutil.Process]) -> None:

@@ -16,10 +16,6 @@ import psutil
 
 from gapsum.runtime.progress import duration, warn
 
-STALL_HELP = (
-    "replace a worker that does nothing for this long; 0 never does "
-    "(default: 5, or three times the longest task so far)"
-)
 _USUAL_SECONDS, _TIMES_THE_LONGEST = 300.0, 3
 _LOOKS_IN_A_LIMIT = 4
 # A look may have to wait for a new process on a busy node.

@@ -65,7 +65,9 @@ class RayJobs(Executor[RaySettings]):
             f"# Variables: {', '.join(self._environment())}",
         ]
         for work in (self._work(stage, workplace) for stage in stages):
-            facts = ["the cluster's CPUs" if work.kind == "ray" else work.needs()]
+            facts = [
+                f"the cluster's {'GPUs' if 'GPU' in work.resources else 'CPUs'}" if work.kind == "ray" else work.needs()
+            ]
             facts += [f"{work.nodes * work.ranks} rank(s)"] if work.kind == "ranks" else []
             facts += [f"at most {duration(work.seconds)} at a time"] if work.seconds else []
             facts += [f"after {', '.join(work.after)}"] if work.after else []
@@ -126,7 +128,9 @@ class RayJobs(Executor[RaySettings]):
             added.append(f"--processes={ranks}")
         if stage.kind == "ray":
             added += [] if settings.ray_address else ["--ray-address=auto"]
-            if workers := settings.workers or nodes * (asked.cpus or 0):
+            if stage.uses_gpus and not asked.gpus and not settings.device:
+                added.append("--device=cpu")
+            if workers := settings.workers or nodes * (asked.gpus or asked.cpus or 0):
                 added.append(f"--workers={workers}")
         readable = re.sub(r"[^\w.-]+", "_", stage.name, flags=re.ASCII)[:150]
         return Work(

@@ -34,15 +34,22 @@ def task_cpus() -> int:
     return min(int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ["SLURM_CPUS_ON_NODE"]), usable_cpus())
 
 
-def join_ray(notes: Path, task: int, nodes: int, cleanup: contextlib.ExitStack) -> str:
+def _task_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def join_ray(notes: Path, task: int, nodes: int, cleanup: contextlib.ExitStack, with_gpus: bool) -> str:
     """The cluster's address; for the first task, once all have joined. Closing `cleanup` ends this node."""
     os.environ.update(_ENVIRONMENT)
+    gpus = _task_gpus() if with_gpus else 0
     if task:
         _wait_until(lambda: RAY_ADDRESS in os.listdir(notes), "Ray's head did not start")
         address = storage.read_bytes(str(notes / RAY_ADDRESS)).decode()
-        _start_node(_own_address_towards(address.rpartition(":")[0].strip("[]")), address, cleanup)
+        _start_node(_own_address_towards(address.rpartition(":")[0].strip("[]")), address, gpus, cleanup)
         return address
-    head = _start_node(_head_address(), None, cleanup)
+    head = _start_node(_head_address(), None, gpus, cleanup)
     storage.write_bytes(str(notes / RAY_ADDRESS), head.gcs_address.encode())
 
     def members() -> list[Any]:
@@ -70,7 +77,7 @@ def _own_address_towards(host: str) -> str:
         raise JobFailedError(f"{host} cannot be reached ({error}). Set MASTER_ADDR to the first node.") from error
 
 
-def _start_node(own_address: str, head: str | None, cleanup: contextlib.ExitStack) -> Any:
+def _start_node(own_address: str, head: str | None, gpus: int, cleanup: contextlib.ExitStack) -> Any:
     folder = session.temporary_folder()
     cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     cleanup.callback(lambda: session.kill(psutil.Process().children(recursive=True), psutil.Process().children()))
@@ -84,7 +91,7 @@ def _start_node(own_address: str, head: str | None, cleanup: contextlib.ExitStac
             gcs_address=head,
             node_ip_address=own_address,
             num_cpus=task_cpus(),
-            num_gpus=0,
+            num_gpus=gpus,
             object_store_memory=max(min(task_cpus() * _STORE_BYTES_FOR_A_CPU, memory // 4), session.LEAST_STORE_BYTES),
             temp_dir=os.path.join(folder, "r"),
             include_dashboard=False,

@@ -60,7 +60,7 @@ def with_given_gpus(stage: Stage, settings: SlurmSettings) -> Stage:
     """Where --sbatch asks for the GPUs, a stage uses those, up to the number that it asks for itself."""
     asked = stage.resources
     given = gpus_on_each_node(overridden({}, settings._sbatch_options()), asked.nodes or 1)
-    if not given or stage.kind not in ("ranks", "model"):
+    if not given or not stage.uses_gpus:
         return stage
     return dataclasses.replace(stage, resources=dataclasses.replace(asked, gpus=min(given, asked.gpus or given)))
 

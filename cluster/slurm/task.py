@@ -45,13 +45,13 @@ class Task:
     def _work(self, stage: Stage) -> int:
         flags = []
         if stage.kind == "ray" and self._count > 1:
-            address = join_ray(self._notes, self._number, self._count, self._cleanup)
+            address = join_ray(self._notes, self._number, self._count, self._cleanup, stage.uses_gpus)
             if self._number:
                 while 0 not in exit_codes(self._notes):
                     time.sleep(1)
                 return 0
             flags = [f"--ray-address={address}"]
-        elif stage.kind == "ray" and not (stage.parsed[1].workers or stage.parsed[1].ray_address):
+        elif stage.kind == "ray" and not (stage.uses_gpus or stage.parsed[1].workers or stage.parsed[1].ray_address):
             flags = [f"--workers={task_cpus()}"]  # Not every site confines a job to its CPUs.
         end = stage.arguments.index("--") if "--" in stage.arguments else len(stage.arguments)
         return cli.main([*stage.arguments[:end], *flags, *stage.arguments[end:]])

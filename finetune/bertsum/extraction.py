@@ -10,7 +10,8 @@ from finetune.bertsum.codec import SentenceCodec
 from finetune.bertsum.models import Extractor
 from finetune.decoding.codec import Encoded
 from finetune.decoding.settings import Decoding
-from finetune.decoding.writer import Summary, decoding_mode, read_ahead
+from finetune.decoding.summary import Summary
+from finetune.decoding.writer import decoding_mode, read_ahead
 from gapsum.model.packing import PackedBatch, padded_groups
 from gapsum.model.pair import Pair
 from gapsum.text.words import words
@@ -36,7 +37,7 @@ def best_sentences(sentences: Sequence[str], scores: Sequence[float], most: int,
 def extract_summaries(
     model: Extractor, codec: SentenceCodec, decoding: Decoding, documents: Iterable[str]
 ) -> Iterator[Summary]:
-    for group in read_ahead(documents, model):
+    for group in read_ahead(documents, model.head.weight.device.type):
         split = [codec.sentences(document) for document in group]
         inputs = [_inputs(sentences, codec, decoding) for sentences in split]
         scored = iter(_scores(model, [window.ids for windows in inputs for window in windows]))

@@ -2,22 +2,21 @@
 
 import contextlib
 import hashlib
-import itertools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from finetune.data.catalog import KNOWN, Known, known_of, path_of, short_name
-from finetune.data.rows import SPLITS, ColumnSettings, Labelled, TableReader
-from finetune.data.source import Findings, examples_of, files_of, find_split_files
+from finetune.data.rows import SPLITS, ColumnSettings, Labelled
+from finetune.data.source import Findings, examples_of, find_split_files
 from finetune.data.split import permutation
-from finetune.data.split_files import SplitFiles, file_groups, holds_rows, named, read_group
+from finetune.data.split_files import SplitFiles
 from gapsum.commands.settings import setting
 from gapsum.io import formats, storage
 from gapsum.io.retries import retrying
 from gapsum.io.scratch import cache_folder
-from gapsum.records import READING, STDIN, Rejected
+from gapsum.records import READING
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress, say, say_once, warn
 from gapsum.runtime.seeds import derived_seed
@@ -25,7 +24,7 @@ from gapsum.runtime.seeds import derived_seed
 if TYPE_CHECKING:
     from finetune.data.store import WrittenSplits
 
-__all__ = ["ColumnSettings", "Dataset", "Labelled", "check_dataset", "load_dataset", "read_labelled", "subset"]
+__all__ = ["ColumnSettings", "Dataset", "Labelled", "check_dataset", "load_dataset", "subset"]
 
 _RECORD = "dataset.json"
 
@@ -112,27 +111,7 @@ def fetch_dataset(dataset: str, columns: ColumnSettings) -> None:
         load_dataset(dataset, columns)
 
 
-def read_labelled(path: str, columns: ColumnSettings) -> Iterator[Labelled]:
-    """Every row of a file, folder, pattern or "-", with or without references; or a known set's test split."""
-    if known_of(path):
-        yield from _test_split(path, columns)
-        return
-    given, inside = ([STDIN], []) if path == STDIN else files_of(path)
-    files = sorted([*given, *filter(holds_rows, inside)])
-    if others := sorted({*inside} - {*files}):
-        if not files:
-            raise GapsumError(f"{path} has no file of documents, only {named(others, storage.absolute(path))}.")
-        say(f"{path}: left out, as not data files by name: {named(others, storage.absolute(path))}.")
-    table = TableReader(columns, labelled=False)
-    for number, row in enumerate(itertools.chain.from_iterable(read_group(it, table) for it in file_groups(files)), 1):
-        if isinstance(row, Rejected):
-            raise row.error()
-        for note in row.choices:
-            say_once(note)
-        yield Labelled(row.id or str(number), row.document, row.references)
-
-
-def _test_split(dataset: str, columns: ColumnSettings) -> Iterator[Labelled]:
+def read_test_split(dataset: str, columns: ColumnSettings) -> Iterator[Labelled]:
     if path_of(dataset) is None and not _is_prepared(_cache_folder(dataset, columns, None)):
         parts = [part for part in find_split_files(dataset, columns).parts if part.split == "test"]
         if parts:  # Spare the download of the training part.

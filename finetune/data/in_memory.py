@@ -85,11 +85,11 @@ def _lines(data: Any) -> bytes:
     for number, row in enumerate(_rows(data), 1):
         if not isinstance(row, Mapping):
             raise GapsumError(f"The data must be {_KINDS}, but item {number:,} is of type {type(row).__name__}.")
-        lines.append(json.dumps({str(name): value for name, value in row.items()}, default=_plain) + "\n")
+        lines.append(json.dumps({str(name): value for name, value in row.items()}, default=plain) + "\n")
     return "".join(lines).encode()
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if type(value).__name__ in ("NAType", "NaTType"):  # pandas' missing values.
         return None
     if isinstance(value, bytes):

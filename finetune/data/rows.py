@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,8 +20,8 @@ from gapsum.records import (
     choice_note,
     fold,
     id_of,
+    is_pipe,
     listed_columns,
-    place,
     read_lines,
     scan_records,
     several,
@@ -33,6 +33,8 @@ SPLITS = ("train", "validation", "test")
 
 # In order of preference.
 DOCUMENT_FIELDS = (*dict.fromkeys(["document", *TEXT_FIELDS]), *MORE_TEXT_FIELDS)
+# In a row of `summarize`: why its prediction is no label to learn from.
+PROBLEM = "problem"
 _SENTENCE_TAG = re.compile(r"<S> ?| ?</S>")
 
 
@@ -71,6 +73,7 @@ class LabelledRow:
     columns: tuple[str, str | None] | None = None
     choices: tuple[str, ...] = ()  # A line for the user on each column that was one of several.
     is_mail: bool = False
+    fields: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -83,9 +86,21 @@ class Part:
 
 
 class TableReader:
-    """Reads any file of records. Without `labelled`, the summary column is optional."""
+    """Reads any file of records. Without `labelled`, the summary column is optional.
 
-    def __init__(self, columns: ColumnSettings, *, labelled: bool = True, lists_are_sentences: bool = False) -> None:
+    `further` are columns that the caller reads itself. If it `is_lenient`, a row without any text is only rejected.
+    """
+
+    def __init__(
+        self,
+        columns: ColumnSettings,
+        *,
+        labelled: bool = True,
+        lists_are_sentences: bool = False,
+        further: Sequence[str] = (),
+        is_lenient: bool = False,
+    ) -> None:
+        self._further, self._is_lenient = further, is_lenient
         document, summary = (name and fold(name) for name in (columns.document_field, columns.summary_field))
         if document and document == summary:
             raise GapsumError(f"--document-field and --summary-field both name '{document}'. Name two columns.")
@@ -97,8 +112,8 @@ class TableReader:
         # A file keeps to the columns that it begins with: a row that lacks one must not fall back on another.
         summary: str | None = None
         chosen, document_note, summary_note = None, "", ""
-        records = scan_records(path, [*self._documents, *self._summaries])
-        for record, column in with_text_column(records, self._documents, self._summaries):
+        records = scan_records(path, [*self._documents, *self._summaries, *self._further])
+        for record, column in with_text_column(records, self._documents, self._summaries, is_live=is_pipe(path)):
             if isinstance(record, Rejected):
                 yield record
                 continue
@@ -106,14 +121,18 @@ class TableReader:
                 chosen = column
                 document_note = choice_note("Documents", column.name, column.passed_over, "--document-field")
             if column.name not in record.fields:
-                raise _no_column(record, column.name, "document")
+                lack = _no_column(record, column.name, "document")
+                if not self._is_lenient or not record.fields.keys().isdisjoint(self._documents):
+                    raise lack.error()
+                yield lack
+                continue
             if summary is None and (present := [name for name in self._summaries if name in record.fields]):
                 summary = present[0]
                 summary_note = choice_note("Summaries", summary, present[1:], "--summary-field")
             # In Reddit TIFU, a post without a summary may lack the key.
             optional = column.name == "selftext_without_tldr" if self._labelled else summary or not self._summary_named
             if summary not in record.fields and not optional:
-                raise _no_column(record, summary or self._summaries[0], "summary")
+                raise _no_column(record, summary or self._summaries[0], "summary").error()
             yield self._row(record, column.name, summary, tuple(filter(None, (document_note, summary_note))))
 
     def _row(
@@ -125,8 +144,10 @@ class TableReader:
             references = self._references(fields.get(summary), summary) if summary else ()
         except NoTextError as error:
             return Rejected(record.file, record.line, str(error))
-        columns, is_mail = (document, summary), isinstance(record, Mail)
-        return LabelledRow(id_of(fields), text, references, record.file, record.line, None, columns, choices, is_mail)
+        if summary == "prediction" and fields.get(PROBLEM):
+            references = ()
+        origin = record.file, record.line, None, (document, summary)
+        return LabelledRow(id_of(fields), text, references, *origin, choices, isinstance(record, Mail), fields)
 
     def _references(self, value: Any, name: str) -> tuple[str, ...]:
         if name == "abstract_text":  # arXiv and PubMed: a list of tagged sentences.
@@ -140,11 +161,9 @@ class TableReader:
         return tuple(filter(None, map(str.strip, texts)))
 
 
-def _no_column(record: Record, name: str, role: str) -> GapsumError:
-    return GapsumError(
-        f"{place(record.file, record.line)}: there is no column '{name}' (found: {listed_columns(record.fields)}). "
-        f"Name the column of the {role} with --{role}-field, or add it."
-    )
+def _no_column(record: Record, name: str, role: str) -> Rejected:
+    lack = f"there is no column '{name}' (found: {listed_columns(record.fields)})"
+    return Rejected(record.file, record.line, f"{lack}. Name the column of the {role} with --{role}-field, or add it")
 
 
 def _is_tokenized(value: Any) -> bool:

@@ -155,6 +155,9 @@ def _is_usable(row: LabelledRow, known: Known | None, findings: Findings) -> boo
     if row.is_mail:
         findings.add(f"Messages left out (no {'text of their own' if row.references else 'subject'})", row)
         return False
+    if row.columns and row.columns[1] == "prediction":
+        findings.add("Rows left out (the prediction is empty, or has a problem)", row)
+        return False
     if known is None and (has_document or row.references or row.columns):
         raise GapsumError(f"{place(row.file, row.line)}: the {missing} is empty. Fill it in, or remove the row.")
     # The published sizes and scores of the sets include their few empty documents; Reddit TIFU's do not.

@@ -4,16 +4,15 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from finetune.decoding.codec import Codec
-from finetune.decoding.lost_characters import UNKNOWN_MARK
 from finetune.decoding.settings import Decoding
+from finetune.decoding.summary import Summary, as_lines
 from finetune.decoding.windows import windows_of
 from gapsum.model.chunking import Chunking
 from gapsum.model.search.beams import Search, best_outputs
@@ -22,8 +21,6 @@ from gapsum.model.spec import Network
 from gapsum.runtime.batching import batched
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.machine import usable_memory
-from gapsum.text.sentences import split_sentences
-from tokenizer.ids import LINE_BREAK_PIECE
 
 # Documents that are read ahead and sorted by length, and the most text that they may hold.
 _READ_AHEAD = {"cpu": 256, "cuda": 4096}
@@ -32,34 +29,30 @@ _READ_AHEAD_CHARACTERS = 64_000_000
 _MOST_ROWS = {"cpu": 64, "cuda": 1024}
 # A further stage is worth its time only if the one before shortened the text to this share.
 _LEAST_SHRINKING = 0.8
-# The mark for an unknown character is a question mark, and would end a sentence. No text has this noncharacter.
-_MARK_WHILE_SPLITTING = "\ufdd0"
 
 
-@dataclass(frozen=True)
-class Summary:
-    text: str  # One sentence a line.
-    cut: bool  # Whether some of the document went unread.
-    details: dict[str, Any] = field(default_factory=dict)  # Further fields of its row.
+class Searcher(Protocol):
+    """Finds the best outputs for a batch of sources, under one `Decoding`."""
+
+    device_type: str
+
+    def most_documents(self, longest: int) -> int:
+        """In a batch whose longest source has so many tokens."""
+
+    def outputs(self, sources: Sequence[list[int]], least_tokens: int) -> list[list[int]]: ...
 
 
 def write_summaries(
-    model: Network, codec: Codec, decoding: Decoding, documents: Iterable[str], *, two_stage: bool = False
+    model: Network | Searcher, codec: Codec, decoding: Decoding, documents: Iterable[str], *, two_stage: bool = False
 ) -> Iterator[Summary]:
-    writer = _Writer(model, codec, decoding)
-    for group in read_ahead(documents, model):
+    searcher = _NetworkSearcher(model, codec, decoding) if isinstance(model, Network) else model
+    writer = _Writer(searcher, codec, decoding)
+    for group in read_ahead(documents, searcher.device_type):
         yield from writer.in_stages(group) if two_stage else writer.at_once(group)
 
 
-def as_lines(text: str, language: str) -> str:
-    """One sentence a line. Some tokenizers give PEGASUS's line break as text."""
-    text = text.replace(LINE_BREAK_PIECE, "\n").replace(UNKNOWN_MARK, _MARK_WHILE_SPLITTING)
-    lines = "\n".join(" ".join(sentence.split()) for sentence in split_sentences(text, language))
-    return lines.replace(_MARK_WHILE_SPLITTING, UNKNOWN_MARK)
-
-
-def read_ahead(documents: Iterable[str], model: nn.Module) -> Iterator[list[str]]:
-    return batched(documents, len, _READ_AHEAD_CHARACTERS, _READ_AHEAD[next(model.parameters()).device.type])
+def read_ahead(documents: Iterable[str], device_type: str) -> Iterator[list[str]]:
+    return batched(documents, len, _READ_AHEAD_CHARACTERS, _READ_AHEAD[device_type])
 
 
 def chunking_of(codec: Codec, decoding: Decoding) -> Chunking | None:
@@ -98,16 +91,8 @@ def search_of(decoding: Decoding, device: torch.device) -> Search:
 
 
 class _Writer:
-    def __init__(self, model: Network, codec: Codec, decoding: Decoding) -> None:
-        self._model, self._codec, self._decoding = model, codec, decoding
-        weights = next(model.parameters())
-        self.device = weights.device
-        self._search = search_of(decoding, self.device)
-        if self.device.type == "cuda":
-            self._spare_bytes = torch.cuda.get_device_properties(self.device).total_memory // 4
-        else:
-            self._spare_bytes = usable_memory() // 8
-        self._token_bytes = model.cached_numbers() * weights.element_size()
+    def __init__(self, searcher: Searcher, codec: Codec, decoding: Decoding) -> None:
+        self._searcher, self._codec, self._decoding = searcher, codec, decoding
 
     def in_stages(self, documents: Sequence[str]) -> Iterator[Summary]:
         """A document that is too long is replaced by the summaries of its windows, until it fits."""
@@ -144,8 +129,7 @@ class _Writer:
                 continue
             if index not in outputs:
                 batch = batch_of[index]
-                search = dataclasses.replace(self._search, least_tokens=minimums[index])
-                written = self._outputs([sources[member].ids for member in batch], search)
+                written = self._searcher.outputs([sources[member].ids for member in batch], minimums[index])
                 outputs.update(zip(batch, written, strict=True))
             text = codec.summary(outputs.pop(index), documents[index])
             yield Summary(as_lines(text, decoding.language), sources[index].cut)
@@ -155,26 +139,40 @@ class _Writer:
         return 0 if least and self._decoding.min_spares_short and self._codec.is_under(document, 2 * least) else least
 
     def _batches(self, lengths: dict[int, int], minimums: dict[int, int]) -> list[list[int]]:
-        beams = self._decoding.beams
-        each_beam = self._decoding.target_tokens * self._token_bytes + 8 * self._codec.size
         batches: list[list[int]] = []
         most = 0
         for index in sorted(lengths, key=lambda index: (-minimums[index], -lengths[index])):
             if not batches or len(batches[-1]) >= most or minimums[index] != minimums[batches[-1][0]]:
                 batches.append([])
-                fitting = self._spare_bytes // (lengths[index] * self._token_bytes + beams * each_beam)
-                most = min(fitting, _MOST_ROWS[self.device.type] // beams)
+                most = self._searcher.most_documents(lengths[index])
             batches[-1].append(index)
         return batches
 
-    def _outputs(self, sources: Sequence[list[int]], search: Search) -> list[list[int]]:
+
+class _NetworkSearcher:
+    def __init__(self, model: Network, codec: Codec, decoding: Decoding) -> None:
+        weights = next(model.parameters())
+        self._model, self._search, self.device_type = model, search_of(decoding, weights.device), weights.device.type
+        if weights.is_cuda:
+            self._spare_bytes = torch.cuda.get_device_properties(weights.device).total_memory // 4
+        else:
+            self._spare_bytes = usable_memory() // 8
+        self._token_bytes = model.cached_numbers() * weights.element_size()
+        self._beam_bytes = decoding.target_tokens * self._token_bytes + 8 * codec.size
+
+    def most_documents(self, longest: int) -> int:
+        fitting = self._spare_bytes // (longest * self._token_bytes + self._search.beams * self._beam_bytes)
+        return min(fitting, _MOST_ROWS[self.device_type] // self._search.beams)
+
+    def outputs(self, sources: Sequence[list[int]], least_tokens: int) -> list[list[int]]:
+        search = dataclasses.replace(self._search, least_tokens=least_tokens)
         with contextlib.suppress(torch.OutOfMemoryError), decoding_mode(self._model):
             return best_outputs(self._model.steps(sources), len(sources), search)
         if len(sources) == 1:
             raise JobFailedError("The GPU has too little memory for one document. Lower --beams or --input-tokens.")
         self._spare_bytes //= 2
         half = len(sources) // 2
-        return self._outputs(sources[:half], search) + self._outputs(sources[half:], search)
+        return self.outputs(sources[:half], least_tokens) + self.outputs(sources[half:], least_tokens)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from finetune.data.catalog import known_of
-from finetune.data.dataset import ColumnSettings, Labelled, fetch_dataset, read_labelled
+from finetune.data.dataset import ColumnSettings, Labelled, fetch_dataset
+from finetune.data.documents import read_labelled
 from finetune.data.in_memory import passing_file
 from finetune.evaluation.command import score_rows
 from finetune.evaluation.oracle import oracle

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from finetune.display.tables import Table
 from finetune.reports.console import gist
 from finetune.reports.outside import OUTSIDE_HELP
 from finetune.reports.results import REPORT_MARK, Results, Run, by_name
 from finetune.reports.sweep_folder import SweepFolder
+from finetune.reports.systems import is_summaries_file, systems_table
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
@@ -20,7 +22,9 @@ class ReportSettings(Settings):
     """The settings of `gapsum report`."""
 
     folders: tuple[str, ...] = setting(
-        "folders of `gapsum pretrain`, `finetune` or `sweep`, finished or not", positional=True, metavar="RUN_OR_SWEEP"
+        "folders of `gapsum pretrain`, `finetune` or `sweep`, finished or not; or files of `summarize --out`",
+        positional=True,
+        metavar="RUN_OR_SWEEP",
     )
     out: str | None = setting(
         "the file to write (default: report.html in the folder, or here for several)", None, metavar="FILE"
@@ -31,16 +35,19 @@ class ReportSettings(Settings):
 
 def report(settings: ReportSettings) -> str:
     """Write the report, and return its path."""
+    return _write(settings)[0]
+
+
+def _write(settings: ReportSettings) -> tuple[str, list[Run | Results], Table | None]:
     subjects = _checked_subjects(settings)
     from finetune.reports.page import write_page
 
-    path = settings.out or (
-        storage.join(settings.folders[0], "report.html") if len(settings.folders) == 1 else "report.html"
-    )
-    write_page(path, subjects)
+    is_inside = len(settings.folders) == 1 and subjects
+    path = settings.out or (storage.join(settings.folders[0], "report.html") if is_inside else "report.html")
+    write_page(path, subjects, systems := systems_table([*filter(is_summaries_file, settings.folders)]))
     for note in (note for subject in subjects if isinstance(subject, Results) for note in subject.notes):
         warn(note)
-    return path
+    return path, subjects, systems
 
 
 def _checked_subjects(settings: ReportSettings) -> list[Run | Results]:
@@ -48,7 +55,9 @@ def _checked_subjects(settings: ReportSettings) -> list[Run | Results]:
         raise GapsumError(f"--out is the report's file, so it must end in .html, which '{settings.out}' does not.")
     if settings.out is not None:
         require_replaceable(settings.out, REPORT_MARK)
-    paths = dict.fromkeys(run for folder in settings.folders for run in _runs_in(folder))
+    paths = dict.fromkeys(
+        run for folder in settings.folders if not is_summaries_file(folder) for run in _runs_in(folder)
+    )
     subjects = [_subject(path, settings.predictions) for path in paths]
     if settings.predictions and all(isinstance(subject, Run) for subject in subjects):
         raise GapsumError("--predictions is for a sweep. For a run: gapsum evaluate RUN --against FILE")
@@ -82,9 +91,11 @@ def _subject(path: str, predictions: Sequence[str]) -> Run | Results:
 
 
 def _run(settings: ReportSettings) -> None:
-    path = report(settings)
+    path, subjects, systems = _write(settings)
+    if systems:
+        print(systems.as_text())
     if settings.show is not None:
-        runs = {name: it for name, it in by_name(_checked_subjects(settings)).items() if isinstance(it, Run)}
+        runs = {name: it for name, it in by_name(subjects).items() if isinstance(it, Run)}
         print("", *gist(runs, settings.show), sep="\n")
     print(path)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from finetune.display.pages import render
+from finetune.display.tables import Table
 from finetune.reports import plots, sections
 from finetune.reports.comparison import bars_of
 from finetune.reports.results import REPORT_MARK, Results, Run, by_name
@@ -10,12 +11,13 @@ from finetune.reports.results_table import summary_table
 from gapsum.io.outputs import write_output
 
 
-def write_page(path: str, subjects: Sequence[Run | Results]) -> None:
+def write_page(path: str, subjects: Sequence[Run | Results], systems: Table | None = None) -> None:
     named = by_name(subjects)
     page = render(
         "finetune.reports",
         "report.html",
         subjects=named,
+        systems=systems,
         runs={name: subject for name, subject in named.items() if isinstance(subject, Run)},
         bars=bars_of([subject for subject in subjects if isinstance(subject, Results)]),
         plots=plots,

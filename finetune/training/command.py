@@ -1,5 +1,6 @@
 """`gapsum finetune`: the checks and the preparation that need no torch."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from finetune.bertsum.presets import is_pretrained
 from finetune.data.dataset import check_dataset, fetch_dataset, load_dataset
 from finetune.evaluation.score_table import with_interval
 from finetune.training.bertsum_start import vocabulary_source
+from finetune.training.card import scores_of
 from finetune.training.cross_validation import fold_settings, fold_stages, require_tested_folds
 from finetune.training.few_shot import settled
 from finetune.training.settings import FinetuneOptions, FinetuneSettings
@@ -17,9 +19,8 @@ from finetune.training.start import keep_start, plan_start
 from gapsum.commands.command import Command, arguments_for, imported_later
 from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import deciding_values
-from gapsum.io import storage
 from gapsum.io.model_source import lasting_name
-from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.runtime.progress import say
 from gapsum.training.distributed.launch import given_place, started_by_gapsum
 from gapsum.training.job import TrainingJob
@@ -66,12 +67,7 @@ def finetune(settings: FinetuneSettings) -> dict[str, Any]:
     run = TrainingJob(
         "finetune", settings, identity, make_task, prepare, settings.keep_weights, settings.patience
     ).run()
-    return _test_scores(run, "scores")
-
-
-def _test_scores(run: RunFolder, name: str) -> dict[str, Any]:
-    path = storage.join(run.path, "eval", "test", f"{name}.json")
-    return storage.read_json(path) if storage.exists(path) else {}
+    return scores_of(run, "scores")
 
 
 def _identity(settings: FinetuneSettings) -> dict[str, Any]:
@@ -86,8 +82,14 @@ def _identity(settings: FinetuneSettings) -> dict[str, Any]:
 
 def _check(settings: FinetuneSettings) -> None:
     settings._require_extras()
-    check_dataset(settings.dataset, settings)
     run = RunFolder(settings.out)
+    try:
+        check_dataset(settings.dataset, settings)
+    except MissingInputError:  # An earlier stage may have hours of work before it makes the data.
+        with contextlib.suppress(MissingInputError):
+            if not run.has_begun:
+                plan_start(settings)
+        raise
     run.require_continuable("finetune", _identity(settled(settings) if run.has_begun else settings))
     if not run.has_begun:
         plan_start(settings)
@@ -122,7 +124,7 @@ def _run(settings: FinetuneSettings) -> None:
         run = RunFolder(settings.out)
         lead = f"LEAD-{run.config['derived']['dataset']['lead_sentences']}"
         for name, file in ((lead, "lead"), ("Oracle", "oracle")):
-            if baseline := _test_scores(run, file):
+            if baseline := scores_of(run, file):
                 print(f"{name} on the same: {_score_line(baseline)}")
 
 

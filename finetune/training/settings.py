@@ -36,7 +36,7 @@ class FinetuneOptions(DecodingSettings, SplitSettings, TrainingSettings):
     folds: int | None = setting(
         "cross-validate, so that every row is scored once, and then train on all rows", None, minimum=2, metavar="K"
     )
-    decoder_layers: int | None = setting("the decoder's depth in a model from nothing", None, minimum=1)
+    decoder_layers: int | None = setting("the decoder's depth; of --init, so many layers are kept", None, minimum=1)
     tokenizer: str | None = setting(
         "the vocabulary of a model from nothing (default: one trained on the documents)", None, metavar="DIR"
     )
@@ -132,8 +132,8 @@ class FinetuneSettings(Placement, FinetuneOptions):
         self._check_system()
         if self.init and self.tokenizer:
             raise GapsumError("--tokenizer cannot be given with --init, which brings its own.")
-        if self.init and self.decoder_layers:
-            raise GapsumError("--decoder-layers cannot be given with --init, which brings its own architecture.")
+        if self.lora and self.decoder_layers:
+            raise GapsumError("--decoder-layers does not go with --lora, whose adapter must fit the whole model.")
         if self.lora and not self.init:
             raise GapsumError("--lora adapts a trained model. Name one with --init.")
         if self.preset == FEW_SHOT and not self.init:

@@ -1,5 +1,6 @@
 """What a run starts from: the kind of model, its shape, its vocabulary and its decoding. Needs no torch."""
 
+import dataclasses
 import json
 import os
 import tempfile
@@ -12,14 +13,16 @@ from finetune.data.dataset import Dataset, subset
 from finetune.decoding.codec import load_codec
 from finetune.decoding.origins import DEFAULTS
 from finetune.decoding.settings import DECODING_FILE, Decoding
+from finetune.inference.settings import ENDPOINT_PREFIX
 from finetune.training.bertsum_start import planned_design, planned_encoder, start_design, vocabulary_source
 from finetune.training.few_shot import suited_lengths
 from finetune.training.presets import FEW_SHOT, INPUT_TOKENS, TARGET_TOKENS
 from finetune.training.settings import FinetuneSettings
 from finetune.training.splits import Splits
 from gapsum.io import formats
-from gapsum.io.model_source import local_folder, read_config
+from gapsum.io.model_source import is_export, local_folder, read_config
 from gapsum.model.family import FAMILIES, family_of, new_shape, stored_shape
+from gapsum.model.shrinking import decoder_depth
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.rules import TEXT_RULES
 from gapsum.training.run import RunFolder
@@ -48,11 +51,18 @@ def plan_start(settings: FinetuneSettings) -> dict[str, Any]:
             Tokenizer.load(settings.tokenizer)
         new = new_shape(settings.preset, OWN_VOCABULARY)
         return _start(new.family, _decoding(Decoding(start_token=new.start_token), settings, None))
+    if settings.init.startswith(ENDPOINT_PREFIX):
+        raise GapsumError(f"{settings.init} is on a server, and cannot be trained. Name an encoder-decoder.")
     folder = local_folder(settings.init, weights=False)
+    if is_export(folder):
+        raise GapsumError(f"{settings.init} is an export, which cannot be trained. Name the model that it came from.")
     family = family_of(config := read_config(folder, settings.init))
     if family.has_own_vocabulary:
         Tokenizer.load(folder)
     if shape := family.shape_of(config, settings.init):
+        if settings.decoder_layers:
+            _require_layers(settings, shape.decoder_layers)
+            shape = dataclasses.replace(shape, decoder_layers=settings.decoder_layers, shared=False)
         decoding = _decoding(Decoding.of_model(folder), settings, None)
         return _start(family.name, decoding, architecture=formats.ARCHITECTURE.dump(shape))
     if not config.get("is_encoder_decoder"):
@@ -60,9 +70,18 @@ def plan_start(settings: FinetuneSettings) -> dict[str, Any]:
             f"{settings.init} is a '{config.get('model_type')}' model, which is not an encoder-decoder. "
             "For an encoder like BERT, give --system bertsum-ext or bertsum-abs."
         )
+    if settings.decoder_layers:
+        _require_layers(settings, (decoder_depth(config) or ("", 0))[1])
     decoding = _decoding(Decoding.of_model(folder), settings, config.get("max_position_embeddings"))
     decoding.require_positions(config, settings.init)
     return _start(family.name, decoding)
+
+
+def _require_layers(settings: FinetuneSettings, have: int) -> None:
+    if not have:
+        raise GapsumError(f"--decoder-layers cannot shrink {settings.init}, whose config does not name that depth.")
+    if have < (settings.decoder_layers or 0):
+        raise GapsumError(f"--decoder-layers is {settings.decoder_layers}, but {settings.init} has only {have}.")
 
 
 def _start(kind: str, decoding: Decoding, **parts: Any) -> dict[str, Any]:
@@ -78,7 +97,9 @@ def _decoding(own: Decoding, settings: FinetuneSettings, positions: int | None) 
         values |= {"beams": 8, "alpha": known.alpha, "length_penalty": "paper", "early_stopping": "never"}
     if positions:
         values |= {name: min(values[name], positions) for name in ("input_tokens", "target_tokens")}
-    if own.chunk_tokens:  # It has learnt to read long documents.
+    if settings.init and settings.decoder_layers and not known:  # A student does its teacher's task.
+        values = {"min_tokens": 0}
+    elif own.chunk_tokens:  # It has learnt to read long documents.
         del values["input_tokens"]
     origin = f"the preset of {known.name}" if known else DEFAULTS
     return own.taking(origin, min_spares_short=False, **values).overridden(settings)

@@ -6,11 +6,13 @@ from typing import Any
 
 from torch import nn
 
+from finetune.decoding.card import USE
 from finetune.decoding.lost_characters import UNKNOWN_MARK
 from finetune.decoding.origins import origins_line
 from finetune.decoding.settings import Decoding
 from finetune.evaluation.command import rouge_of
 from finetune.evaluation.scoring import ScoringRules
+from finetune.training.card import data_and_scores
 from finetune.training.settings import FinetuneSettings
 from finetune.training.splits import Splits
 from finetune.training.systems.base import System
@@ -121,6 +123,9 @@ class FinetuneTask(Task):
     def test(self, models: Iterator[tuple[int, nn.Module]], world: World, stop_requested: Callable[[], bool]) -> None:
         rules = ScoringRules(self._language, limited_recall=self._settings.limited_recall)
         Tester(self._system, self._splits, self._run, rules).test(models, world, stop_requested)
+
+    def card_sections(self) -> dict[str, str]:
+        return data_and_scores(self._run) | {USE: self._system.use()}
 
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
         self._system.export(weights, folder)

@@ -11,7 +11,7 @@ from torch import nn
 
 from finetune.data.dataset import Labelled
 from finetune.data.folds import fold_numbers
-from finetune.decoding.writer import Summary
+from finetune.decoding.summary import Summary
 from finetune.evaluation.baseline import lead
 from finetune.evaluation.command import score_rows
 from finetune.evaluation.rows import checked_row, row_of

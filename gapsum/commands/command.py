@@ -15,6 +15,8 @@ from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
 
 S = TypeVar("S", bound=Settings)
+# What a command can use of a cluster: one machine's CPUs, a GPU too, training ranks, Ray, or what its stages can.
+Kind = Literal["plain", "model", "ranks", "ray", "stages"]
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,11 @@ class Command(Generic[S]):
     check: Callable[[S], object] | None = None
     # Downloads what it would take from the hub, so that a job needs no internet.
     fetch: Callable[[S], object] | None = None
-    # What it can use of a cluster: one machine's CPUs, a GPU too, training ranks, Ray, or what its stages can.
-    kind: Literal["plain", "model", "ranks", "ray", "stages"] = "plain"
-    # Its --out is a folder that it owns while it works.
-    owns_folder: bool = False
+    kind: Kind | Callable[[S], Kind] = "plain"
+    # Its Ray workers each take a GPU, if it is given any.
+    workers_take_gpus: bool = False
+    # Its --out is a folder that it owns while it works; or a function that names the folder, if there is one.
+    owns_folder: bool | Callable[[S], str | None] = False
     # Whether running it would do nothing. As cheap as `check`.
     finished: Callable[[S], bool] | None = None
     # The stages that make it up, for a scheduler. It may write down its plan only if the second argument is true.
@@ -39,6 +42,14 @@ class Command(Generic[S]):
     stored: Callable[[str], Mapping[str, Any]] | None = None
     # Estimates of its work; see `gapsum.training.costs`.
     costs: Callable[[S, Any], Sequence[Any]] | None = None
+
+    def kind_for(self, settings: S) -> Kind:
+        return self.kind(settings) if callable(self.kind) else self.kind
+
+    def folder_for(self, settings: Any) -> str | None:
+        if callable(self.owns_folder):
+            return self.owns_folder(settings)
+        return storage.absolute(settings.out) if self.owns_folder else None
 
 
 class _Parser(argparse.ArgumentParser):

@@ -27,7 +27,7 @@ STAGES = {
         "sweep": ("finetune.sweeps.command:COMMAND", "Fine-tune over data sets, numbers of examples, seeds and models"),
     },
     "Summarize and evaluate": {
-        "summarize": ("finetune.inference.command:COMMAND", "Summarize documents with a model"),
+        "summarize": ("finetune.inference.batch.command:COMMAND", "Summarize documents with a model"),
         "baseline": (
             "finetune.evaluation.baseline:COMMAND",
             "Summarize by the first sentences (lead) or the best ones (oracle)",
@@ -36,6 +36,10 @@ STAGES = {
         "report": ("finetune.reports.command:COMMAND", "Write one HTML page about runs or a sweep"),
         "human export": ("finetune.evaluation.human.export:COMMAND", "Write blinded sheets for human raters"),
         "human score": ("finetune.evaluation.human.score:COMMAND", "Read the filled sheets, and compute the results"),
+    },
+    "Ship a model": {
+        "export": ("finetune.inference.export:COMMAND", "Convert a model for CTranslate2, which is faster and smaller"),
+        "serve": ("finetune.inference.serving.command:COMMAND", "Answer requests for summaries over HTTP"),
     },
     "Plan and run, here or on a cluster": {
         "doctor": ("gapsum.doctor.command:COMMAND", "Check that machines are ready to train, and measure their speed"),

@@ -19,6 +19,8 @@ from gapsum.runtime.progress import say
 OWNER_FILE = ".owner.json"
 # What was submitted, its scripts and its logs. Hidden, since it is there before the job that it describes.
 JOBS_FOLDER = ".jobs"
+# In the folder of a job whose result is a file.
+FILE_JOB_RECORD = "file-job.json"
 _HEARTBEAT_SECONDS = 5.0
 _SILENCE_SECONDS = 45.0
 _CLAIM_SECONDS = 0.3
@@ -74,6 +76,10 @@ def is_stalled(folder: str) -> bool:
     owner = read_owner(folder)
     is_frozen = owner is not None and lives_here(owner) and time.time() - owner["heartbeat"] > _SILENCE_SECONDS
     return bool(is_frozen or storage.list_names(stacks_folder(folder)))
+
+
+def folder_of_file_job(out: str) -> str:
+    return f"{storage.absolute(out)}.job"
 
 
 def stacks_folder(folder: str) -> str:

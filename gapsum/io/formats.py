@@ -145,6 +145,11 @@ DECODING_VALUES = Keys(
     | dict.fromkeys(("banned", "suppressed", "suppressed_first"), ()),
 )
 
+# In the folder of `export`: the `source`, its `quantize`, and the `positions` that it has, if they are limited.
+EXPORT = Format("gapsum-export")
+# Beside the file of `summarize --out`: its `settings`, the model's `weight_bytes`, and the `rows` made in `seconds`.
+SUMMARIES_JOB = Format("gapsum-summaries-job")
+
 BERTSUM = Format("gapsum-bertsum")
 BERTSUM_DESIGN = Keys("extracts layers feed_forward interval_segments positions")
 

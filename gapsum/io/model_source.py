@@ -15,7 +15,8 @@ from gapsum.io.scratch import temporary_folder
 from gapsum.runtime.errors import GapsumError, MissingInputError
 
 ADAPTER, ADAPTER_CONFIG, ADAPTER_BASE = "adapter", "adapter_config.json", "adapter_base.json"
-_TOKENIZER_SUFFIXES = (".json", ".model", ".txt")
+EXPORT_FILE = "gapsum_export.json"
+_TOKENIZER_SUFFIXES = (".json", ".model", ".txt", ".jinja")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -67,6 +68,10 @@ def adapters_in(folder: str) -> list[str]:
     return list(itertools.takewhile(os.path.islink, paths))
 
 
+def is_export(folder: str) -> bool:
+    return os.path.exists(os.path.join(folder, EXPORT_FILE))
+
+
 def lasting_name(source: str) -> str:
     """A name for `source` that means the same from any working folder."""
     return source if _HUB_NAME.fullmatch(source) and not storage.exists(source) else storage.absolute(source)
@@ -74,7 +79,7 @@ def lasting_name(source: str) -> str:
 
 def weights_sample(source: str) -> str | None:
     """A hash of parts of the weights in a folder or a run. None for a hub name."""
-    paths = (storage.join(source, *inside, "model.safetensors") for inside in ((), ("model",)))
+    paths = (storage.join(source, name) for name in ("model.safetensors", "model/model.safetensors", "model.bin"))
     if (path := next(filter(storage.exists, paths), None)) is None:
         return None
     size = storage.size(path)
@@ -113,5 +118,5 @@ def _from_hub(name: str, weights: bool) -> str:
 
     folder = download(*(f"*{suffix}" for suffix in _TOKENIZER_SUFFIXES), *(["*model*.safetensors"] if weights else []))
     if weights and not any(file.endswith(".safetensors") for file in os.listdir(folder)):
-        download("pytorch_model*.bin")
+        download("pytorch_model*.bin", "model.bin")
     return folder

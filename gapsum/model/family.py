@@ -38,9 +38,11 @@ class Family:
         dropout: float = 0.0,
         label_smoothing: float = 0.0,
         lora: int | None = None,
+        decoder_layers: int | None = None,
     ) -> "ModelSpec":
+        """With `decoder_layers`, it starts from only so many of the source's. A `shape` must have as many."""
         if not (lora and source):
-            return pkgutil.resolve_name(self.spec_class)(shape, source, dropout, label_smoothing)
+            return pkgutil.resolve_name(self.spec_class)(shape, source, dropout, label_smoothing, decoder_layers)
         from gapsum.model.lora import AdaptedSpec
 
         shape = shape and dataclasses.replace(shape, shared=False)  # peft gives each side adapters of its own.

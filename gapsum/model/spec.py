@@ -67,7 +67,8 @@ class Network(nn.Module, ABC):
 class ModelSpec(ABC):
     """One model of a family, apart from its weights.
 
-    `Family.spec` makes it from a shape, the model whose weights it starts from, the dropout and the label smoothing.
+    `Family.spec` makes it from a shape, the model whose weights it starts from, the dropout, the label smoothing, and
+    the number of that model's decoder layers to keep.
     """
 
     @abstractmethod

@@ -12,8 +12,9 @@ import torch
 from torch import nn
 
 from gapsum.io import storage
-from gapsum.io.model_source import adapters_in
+from gapsum.io.model_source import adapters_in, is_export
 from gapsum.io.tensor_file import StoredTensor, copy_tensors
+from gapsum.model.norm_order import with_norm_order
 from gapsum.runtime.errors import GapsumError, require_extra
 
 _DISPENSABLE = re.compile(r"embed_positions|^pooler\.")
@@ -23,11 +24,13 @@ def load_pretrained(folder: str, kind: str = "AutoModelForSeq2SeqLM", **options:
     """The transformers model in a local folder, in fp32. Missing weights are an error, not a fresh start."""
     import transformers
 
+    if is_export(folder):
+        raise GapsumError(f"{folder} is an export, which can only summarize. Name the model that it was made from.")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         model, report = getattr(transformers, kind).from_pretrained(
-            folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **options
+            folder, output_loading_info=True, trust_remote_code=False, **{"dtype": torch.float32} | options
         )
     except Exception as error:  # safetensors, pickle and transformers each have their own classes.
         raise GapsumError(f"The model in {folder} cannot be loaded: {str(error).splitlines()[0]}") from error
@@ -63,7 +66,7 @@ def stored_weights(folder: str, shapes: Mapping[str, torch.Size]) -> dict[str, t
 def save_model(folder: str, weights: Mapping[str, StoredTensor], config: Mapping[str, Any]) -> None:
     """Call this last: it ends with the config, so a folder that has one is whole."""
     copy_tensors(weights, storage.join(folder, "model.safetensors"))
-    storage.write_json(storage.join(folder, "config.json"), config)
+    storage.write_json(storage.join(folder, "config.json"), with_norm_order(config))
 
 
 def hold_frozen_weights_as_buffers(model: nn.Module, *, in_checkpoints: bool = True) -> None:

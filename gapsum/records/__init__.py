@@ -14,7 +14,7 @@ from gapsum.records.columns import (
     several,
     text_of,
 )
-from gapsum.records.compression import COMPRESSED_SUFFIXES, format_suffix
+from gapsum.records.compression import COMPRESSED_SUFFIXES, format_suffix, is_pipe, open_stored
 from gapsum.records.find import find_files, is_corpus_file, is_mail_file, list_files
 from gapsum.records.read import name_text_columns, read_documents, read_lines, read_records, scan_records, scan_texts
 from gapsum.records.text_column import TextColumn, choice_note, with_text_column
@@ -57,9 +57,11 @@ __all__ = [
     "is_corpus_file",
     "is_http",
     "is_mail_file",
+    "is_pipe",
     "list_files",
     "listed_columns",
     "name_text_columns",
+    "open_stored",
     "place",
     "read_documents",
     "read_lines",

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import re
+import select
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -40,6 +41,13 @@ class Chunks(io.RawIOBase):
             held += len(chunk)
         return b"".join(self._ahead)[:count]
 
+    def first_line(self, most: int) -> bytes:
+        """It waits for nothing beyond that line."""
+        head = self.peek(1) and b"".join(self._ahead)
+        while b"\n" not in head and len(head) < most and self.peek(len(head) + 1) != head:
+            head = b"".join(self._ahead)
+        return head.partition(b"\n")[0]
+
     def __next__(self) -> bytes:
         return self._ahead.popleft() if self._ahead else next(self._rest)
 
@@ -75,6 +83,21 @@ def open_stored(path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
 def chunks_of(file: Any) -> Iterator[bytes]:
     while chunk := file.read(_CHUNK_BYTES):
         yield chunk
+
+
+def is_pipe(path: str) -> bool:
+    """Or a terminal: what it has not given yet may be long in coming."""
+    if path == STDIN:
+        return not sys.stdin.buffer.seekable()
+    return os.path.exists(path := storage.absolute(path)) and not (os.path.isfile(path) or os.path.isdir(path))
+
+
+def chunks_as_they_come(pipe: Any) -> Iterator[bytes]:
+    while chunk := pipe.read1(_CHUNK_BYTES):
+        yield chunk
+        # Python cannot exit while another thread waits within a read of standard input.
+        with contextlib.suppress(OSError, ValueError):
+            select.select([pipe], [], [])
 
 
 def decompressed(stored: Chunks, path: str) -> Chunks:

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import IO
 
-from gapsum.records.compression import Chunks, chunks_of, decompressed, open_stored
+from gapsum.records.compression import Chunks, chunks_as_they_come, chunks_of, decompressed, is_pipe, open_stored
 from gapsum.records.types import MAX_RECORD_BYTES, READING, place
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
@@ -47,7 +47,8 @@ class Source:
         self.path = path
         self.reading = reading
         self.file = file
-        self.stored = Chunks(chunks_of(file))
+        self.is_pipe = is_pipe(path)
+        self.stored = Chunks(chunks_as_they_come(file) if self.is_pipe else chunks_of(file))
         self._western: bool | None = None  # Whether lines that are not UTF-8 are Windows-1252; None until known.
 
     @functools.cached_property

@@ -40,11 +40,17 @@ def choice_note(what: str, name: str, passed_over: Sequence[str], flag: str) -> 
 
 
 def with_text_column(
-    items: Iterable[Record | Rejected], names: Sequence[str], taken: Collection[str] = (), *, by_name: bool = False
+    items: Iterable[Record | Rejected],
+    names: Sequence[str],
+    taken: Collection[str] = (),
+    *,
+    by_name: bool = False,
+    is_live: bool = False,
 ) -> Iterator[tuple[Record | Rejected, TextColumn]]:
     """Each item of a file, with the choice that the first records with any of `names` lead to.
 
-    `taken` are columns that have another role. With `by_name`, or a single name, values do not count.
+    `taken` are columns that have another role. With `by_name`, or a single name, values do not count. If the file
+    `is_live`, a first record with real text in a usual column is enough.
     """
     items = iter(items)
     for item in items:
@@ -56,7 +62,9 @@ def with_text_column(
         if by_name or len(names) == 1:
             column = TextColumn(present[0], tuple(names[: names.index(present[0])]), tuple(present[1:]))
         else:
-            if present[1:] or present[0] in VAGUE_FIELDS:
+            first = _text(item.fields[present[0]]) if isinstance(item, Record) else ""
+            is_plain = is_live and (_words(first) > _LABEL_WORDS or _SENTENCE_END.search(first))
+            if (present[1:] and not is_plain) or present[0] in VAGUE_FIELDS:
                 ahead += itertools.islice(items, _SAMPLE_RECORDS - 1)
             column = _choose([it.fields for it in ahead if isinstance(it, Record)], names, present, taken)
         yield from zip(itertools.chain(ahead, items), itertools.repeat(column))

@@ -1,8 +1,10 @@
 """Cuts a stream into batches, or sorts it into groups."""
 
 import math
+import queue
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -20,6 +22,32 @@ def batched(items: Iterable[T], size_of: Callable[[T], int], size: float, most: 
             batch, used = [], 0
     if batch:
         yield batch
+
+
+def as_they_arrive(items: Iterable[T], most: int) -> Iterator[list[T]]:
+    """Each batch is what has come in since the last, so no item waits for a later one."""
+    arrived: queue.Queue[Any] = queue.Queue(most)
+    end = StopIteration()
+
+    def read() -> None:
+        try:
+            for item in items:
+                arrived.put([item])
+            arrived.put(end)
+        except BaseException as error:
+            arrived.put(error)
+
+    threading.Thread(target=read, daemon=True).start()
+    batch: list[T] = []
+    while isinstance(entry := arrived.get(), list):
+        batch += entry
+        if arrived.empty() or len(batch) >= most:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+    if entry is not end:
+        raise entry
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:

@@ -22,6 +22,7 @@ from gapsum.runtime.progress import say, warn
 from gapsum.runtime.seeds import derived_seed
 from gapsum.runtime.signals import handling_stop_signals
 from gapsum.training.branch import checked_origin, copy_origin, schedule_of
+from gapsum.training.card import write_card
 from gapsum.training.checkpoint.folder import Checkpoint, remove_unfinished
 from gapsum.training.checkpoint.ranking import Ranking
 from gapsum.training.checkpoint.saving import Saver, intact, newest_intact, restore
@@ -97,7 +98,7 @@ def train_as_rank(job: JobDescription, place: Place) -> None:
                     settings, task, engine, saver, reporter, tuner.budget, must_stop, step, saved_step, ranking, watch
                 )
                 loop.run()
-            _export_snapshots(loop, run, world)
+            _export_snapshots(job, loop, run, world)
             chosen = _chosen_checkpoints(run, loop, world)
             # Left open, it would keep gradients switched off for whatever this process does next.
             with contextlib.closing(_models_of(chosen, engine, loop.step)) as models:
@@ -175,16 +176,17 @@ def _announcement(task: Task, layout: HardwareLayout, tuner: Tuner, step: int | 
     ) + (f", with {', '.join(used)}" if used else "")
 
 
-def _export(loop: Loop, checkpoint: Checkpoint, folder: str) -> None:
+def _export(job: JobDescription, loop: Loop, checkpoint: Checkpoint, folder: str) -> None:
+    write_card(job, loop.task, checkpoint.step, folder)
     note_optimizer(folder, loop.settings.optimizer)
     loop.task.export(checkpoint.weights(), folder)
 
 
-def _export_snapshots(loop: Loop, run: RunFolder, world: World) -> None:
+def _export_snapshots(job: JobDescription, loop: Loop, run: RunFolder, world: World) -> None:
     for step in world.on_first(lambda: list(filter(run.lacks_snapshot, loop.task.snapshots))):
         if checkpoint := intact(run.checkpoints, step, world):
             folder = snapshot_folder(run.path, step)
-            world.on_first(lambda: _export(loop, checkpoint, folder))  # noqa: B023
+            world.on_first(lambda: _export(job, loop, checkpoint, folder))  # noqa: B023
         elif world.is_first:
             warn(f"There is no snapshot of step {step:,}, since its checkpoint is damaged or gone.")
 
@@ -218,9 +220,9 @@ def _models_of(
 def _finish(job: JobDescription, run: RunFolder, loop: Loop, chosen: Checkpoint) -> None:
     exported = job.keep_weights != "none"
     if job.settings.lora:
-        _export(loop, chosen, run.adapter)
+        _export(job, loop, chosen, run.adapter)
     if exported:
-        _export(loop, chosen, run.model)
+        _export(job, loop, chosen, run.model)
     best = next(({"step": chosen.step, "criterion": c} for c, step in loop.ranking.best if step == chosen.step), None)
     stale = loop.ranking.validations_since_best
     run.save(finished_steps=loop.step, validations_since_best=stale, best=best, exported=exported)

@@ -115,6 +115,10 @@ class Task(ABC):
     ) -> None:
         """Score the finished run, on all ranks. `models` loads its best checkpoints in turn, each with its step."""
 
+    def card_sections(self) -> dict[str, str]:
+        """By title, what the model's card says after its origin."""
+        return {}
+
     @abstractmethod
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None: ...
 

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from cluster.ray_data.stalls import STALL_HELP
-from gapsum.commands.settings import Settings, setting
+from cluster.ray_data.settings import RaySettings
+from gapsum.commands.settings import setting
 from gapsum.text.sentences import check_language
 
 
 @dataclass(frozen=True, kw_only=True)
-class CorpusSettings(Settings):
+class CorpusSettings(RaySettings):
     """The settings of `gapsum corpus`."""
 
     # Files are compared by their content, so their names may change.
@@ -40,16 +40,6 @@ class CorpusSettings(Settings):
         "the column with the text (default: text or a usual name)", None, metavar="NAME", topic="Main options"
     )
     max_files: int | None = setting("take only the first N files of each INPUT", None, minimum=1, may_change=True)
-    workers: int | None = setting(
-        "actors (default: one for each CPU)", None, minimum=1, may_change=True, topic="Resources"
-    )
-    ray_address: str | None = setting(
-        "a running Ray cluster, as HOST:PORT or auto (default: a private Ray on this machine)",
-        None,
-        metavar="ADDRESS",
-        may_change=True,
-    )
-    stall_minutes: float | None = setting(STALL_HELP, None, minimum=0, metavar="M", may_change=True)
 
     def _check_together(self) -> None:
         if self.language != "any":

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from cluster.ray_data.inputs import require_rereadable
 from cluster.ray_data.job import Pipeline, on_ray, warn_of_rejected
-from cluster.ray_data.stalls import STALL_HELP
+from cluster.ray_data.settings import RaySettings
 from gapsum.commands.command import Command, imported_later
 from gapsum.commands.fetch import fetch_model
-from gapsum.commands.settings import Settings, deciding_values, setting
+from gapsum.commands.settings import deciding_values, setting
 from gapsum.io import storage
 from gapsum.records import Document, find_files, read_documents
 from gapsum.runtime.errors import GapsumError
@@ -24,7 +24,7 @@ _LEAST_WINDOW = 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class ShardSettings(Settings):
+class ShardSettings(RaySettings):
     """The settings of `gapsum shard`."""
 
     # The corpus and the tokenizer are compared by their content, so their names may change.
@@ -33,20 +33,6 @@ class ShardSettings(Settings):
     )
     tokenizer: str = setting("a tokenizer folder, a model or a hub name", metavar="DIR", may_change=True)
     out: str = setting("the shard folder, local or a URL", metavar="DIR", may_change=True)
-    workers: int | None = setting(
-        "actors that tokenize and score (default: one for each CPU)",
-        None,
-        minimum=1,
-        may_change=True,
-        topic="Resources",
-    )
-    ray_address: str | None = setting(
-        "a running Ray cluster, as HOST:PORT or auto (default: a private Ray on this machine)",
-        None,
-        metavar="ADDRESS",
-        may_change=True,
-    )
-    stall_minutes: float | None = setting(STALL_HELP, None, minimum=0, metavar="M", may_change=True)
     window: int = setting("most tokens in an example; 0 keeps documents whole", 512, minimum=0, topic="Main options")
     strategies: tuple[ScoredStrategy, ...] = setting(
         f"the scores to store, of {', '.join(SCORED_STRATEGIES)}", ("ind-orig", "seq-uniq"), metavar="NAME,..."

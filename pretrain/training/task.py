@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from gapsum.io import storage
+from gapsum.io.model_card import shown_name
 from gapsum.io.model_source import local_folder
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.architecture import Architecture
@@ -153,6 +154,15 @@ class PretrainTask(Task):
             }
             for pair, output in zip(pairs, outputs, strict=True)
         ]
+
+    def card_sections(self) -> dict[str, str]:
+        settings, corpora = self._settings, ", ".join(map(shown_name, self._corpora))
+        objective = f"gaps chosen by `{settings.strategy}`" if self._has_gaps else "masked words"
+        return {
+            "Data": f"{self._examples:,} unlabelled examples in the shards {corpora}, with {objective}.",
+            "Use": "It has learnt to fill gaps, and was not scored. Give it to `gapsum finetune --init`, or open it "
+            "with transformers' `AutoModelForSeq2SeqLM` and `AutoTokenizer`.",
+        }
 
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
         self._tokenizer.save(folder, max_length=self._shape.positions if self._shape else None)

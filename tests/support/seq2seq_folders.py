@@ -15,13 +15,15 @@ _BART |= {"bos_token_id": BEGIN, "forced_eos_token_id": None}
 _T5 = {"d_model": 24, "d_kv": 8, "d_ff": 32, "num_layers": 2, "num_heads": 2}
 
 
-def random_seq2seq(kind, rows=60, eagerness=0.0, seed=0):
+def random_seq2seq(kind, rows=60, eagerness=0.0, seed=0, **sizes):
     """`eagerness` favours the end token, so that outputs end at many lengths."""
     if kind == "pegasus":
-        model = random_pegasus(rows, seed, forced_eos_token_id=None)
+        model = random_pegasus(rows, seed, forced_eos_token_id=None, **sizes)
     else:
         torch.manual_seed(seed)
-        config = transformers.AutoConfig.for_model(kind, vocab_size=rows, **_IDS, **(_T5 if "t5" in kind else _BART))
+        config = transformers.AutoConfig.for_model(
+            kind, vocab_size=rows, **_IDS, **(_T5 if "t5" in kind else _BART) | sizes
+        )
         model = transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
     with torch.no_grad():
         for name, tensor in model.named_parameters():

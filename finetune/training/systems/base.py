@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from torch import nn
 
 from finetune.data.dataset import Labelled
-from finetune.decoding.writer import Summary
+from finetune.decoding.summary import Summary
 from finetune.training.settings import FinetuneSettings
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.memory import Footprint
@@ -53,6 +53,10 @@ class System(ABC):
     def oracle(self, example: Labelled) -> Summary | None:
         """For an extractive system, the sentences that it is trained to choose."""
         return None
+
+    def use(self) -> str:
+        """For the model's card."""
+        return "`gapsum summarize FOLDER FILE`. transformers has no class for this system."
 
     @abstractmethod
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None: ...

@@ -18,7 +18,7 @@ from finetune.bertsum.models import Abstractor, Extractor, fill_from, save_berts
 from finetune.bertsum.presets import ABSTRACTIVE, DECODER_WARMUP, decoder_rate, is_pretrained, kind_of
 from finetune.data.dataset import Dataset, Labelled
 from finetune.decoding.settings import Decoding
-from finetune.decoding.writer import Summary
+from finetune.decoding.summary import Summary
 from finetune.training.bertsum_start import start_design
 from finetune.training.settings import FinetuneSettings
 from finetune.training.systems.base import System

@@ -8,12 +8,14 @@ import numpy as np
 from torch import nn
 
 from finetune.data.dataset import Dataset, Labelled
+from finetune.decoding.card import transformers_use, with_decoding
 from finetune.decoding.codec import Codec, load_codec
 from finetune.decoding.settings import Decoding
-from finetune.decoding.writer import Summary, chunking_of, write_summaries
+from finetune.decoding.summary import Summary
+from finetune.decoding.writer import chunking_of, write_summaries
 from finetune.training.settings import FinetuneSettings
 from finetune.training.systems.base import System
-from gapsum.io import formats
+from gapsum.io import formats, storage
 from gapsum.io.model_source import local_folder
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.family import FAMILIES, stored_shape
@@ -68,7 +70,9 @@ class Seq2SeqSystem(WritingSystem):
         vocabulary = run.tokenizer if family.has_own_vocabulary else str(settings.init)
         self._codec = load_codec(local_folder(vocabulary, weights=False), start.get("language"))
         shape = stored_shape(start["architecture"]) if family.architecture else None
-        self._spec = family.spec(shape, settings.init, settings.dropout, settings.label_smoothing, settings.lora)
+        self._spec = family.spec(
+            shape, settings.init, settings.dropout, settings.label_smoothing, settings.lora, settings.decoder_layers
+        )
         self.tokenizer_fingerprint = self._codec.fingerprint
         self._chunking = chunking_of(self._codec, self._decoding)
         self.footprint = self._spec.footprint(self._decoding.encoder_positions)
@@ -89,7 +93,12 @@ class Seq2SeqSystem(WritingSystem):
         further = sum(1 for _ in self._chunking.spans(source)) - 1
         return self._spec.training_flops(size, target) + further * self._spec.training_flops(size, 0)
 
+    def use(self) -> str:
+        return transformers_use(self._decoding)
+
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
         self._codec.save(folder, self._decoding.encoder_positions)
         self._decoding.save(folder)
         self._spec.save(folder, weights)
+        if storage.exists(config := storage.join(folder, "config.json")):  # An adapter has none.
+            storage.write_json(config, with_decoding(storage.read_json(config), self._decoding))

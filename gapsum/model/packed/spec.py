@@ -2,18 +2,19 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
 
-from gapsum.io.model_source import local_folder
+from gapsum.io.model_source import local_folder, read_config
 from gapsum.model.architecture import Architecture
 from gapsum.model.memory import Footprint
 from gapsum.model.packed.layers import recompute_blocks
 from gapsum.model.packed.network import PackedNetwork
 from gapsum.model.packing import PackedBatch, packed_batches
 from gapsum.model.pair import Pair
+from gapsum.model.shrinking import with_decoder_layers
 from gapsum.model.spec import ModelSpec
 from gapsum.model.static_shape import Budget
 
@@ -26,6 +27,7 @@ class PackedSpec(ModelSpec):
     source: str | None = None
     dropout: float = 0.0
     label_smoothing: float = 0.0
+    decoder_layers: int | None = None
 
     @abstractmethod
     def _weights_in(self, folder: str, model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -38,8 +40,16 @@ class PackedSpec(ModelSpec):
     def network(self) -> PackedNetwork:
         model = self._new("meta" if self.source else "cpu")
         if self.source:
-            model.load_state_dict(self._weights_in(local_folder(self.source, weights=True), model), assign=True)
+            model.load_state_dict(self._first_weights(self.source, model), assign=True)
         return model
+
+    def _first_weights(self, source: str, model: torch.nn.Module) -> dict[str, torch.Tensor]:
+        folder = local_folder(source, weights=True)
+        if not self.decoder_layers:
+            return self._weights_in(folder, model)
+        have = self.shape.from_config(read_config(folder, source), source).decoder_layers
+        whole = replace(self, shape=replace(self.shape, decoder_layers=have))
+        return with_decoder_layers(self._weights_in(folder, whole._new("meta")), have, self.decoder_layers)
 
     def to_train(self, *, resuming: bool, recompute: bool) -> PackedNetwork:
         model = self._new("meta").to_empty(device="cpu") if resuming else self.network()

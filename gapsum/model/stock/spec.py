@@ -3,12 +3,14 @@
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from gapsum.io.model_source import local_folder, read_config
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.memory import Footprint
 from gapsum.model.packing import IGNORED, PackedBatch, padded_groups
 from gapsum.model.pair import Pair
+from gapsum.model.shrinking import decoder_depth, with_decoder_layers
 from gapsum.model.spec import ModelSpec
 from gapsum.model.static_shape import Budget
 from gapsum.model.stock.network import StockNetwork, dropout_options, flops_by_token
@@ -19,10 +21,18 @@ from gapsum.model.weights import hold_frozen_weights_as_buffers, load_pretrained
 class StockSpec(ModelSpec):
     """Only the loaded model tells its sizes, so it is loaded at once."""
 
-    def __init__(self, shape: None, source: str, dropout: float, label_smoothing: float) -> None:
+    def __init__(
+        self, shape: None, source: str, dropout: float, label_smoothing: float, decoder_layers: int | None
+    ) -> None:
         folder = local_folder(source, weights=True)
         config = read_config(folder, source)
         model = load_pretrained(folder, "AutoModelForSeq2SeqLM", **dropout_options(config, dropout))
+        if decoder_layers and (depth := decoder_depth(config)):
+            # It is built anew, since each layer knows its number.
+            weights = with_decoder_layers(model.state_dict(), depth[1], decoder_layers)
+            options: dict[str, Any] = dropout_options(config, dropout) | {depth[0]: decoder_layers}
+            model = load_pretrained(folder, **options)
+            model.load_state_dict(weights)
         # With its own dropout rates, or a model trained without dropout would seem to have none to set.
         own_rates = {name: config[name] for name in dropout_options(config, 0.0)}
         self._config = json.loads(model.config.to_json_string()) | own_rates

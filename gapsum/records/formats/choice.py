@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from gapsum.records.compression import COMPRESSED_SUFFIXES, format_suffix
 from gapsum.records.formats.csv import looks_like_table, read_table
-from gapsum.records.formats.json import looks_like_json, read_json
+from gapsum.records.formats.json import looks_like_json, opens_with_record, read_json, read_json_as_it_comes
 from gapsum.records.formats.mail import looks_like_mail, read_mail
 from gapsum.records.formats.parquet import read_parquet
 from gapsum.records.formats.plain import read_plain
@@ -39,6 +39,8 @@ BY_SUFFIX: dict[str, Reader] = {
 
 def choose_reader(source: Source, wanted: Sequence[str]) -> Reader:
     """Content comes before the name, since data sets ship JSON Lines as `.txt` and as bare `.gz`."""
+    if source.is_pipe and opens_with_record(source, wanted):
+        return read_json_as_it_comes
     for magic, reader in _BY_MAGIC.items():
         if source.stored.peek(len(magic)) == magic:
             return reader

@@ -40,6 +40,17 @@ def looks_like_json(head: bytes) -> bool:
     return _OPENS_RECORD.match(head) is not None
 
 
+def opens_with_record(source: Source, wanted: Sequence[str]) -> bool:
+    """Whether the first line alone shows it to be JSON Lines: a whole object with text in a wanted column."""
+    first = _record(source.stored.first_line(MAX_RECORD_BYTES), source.path, 1, ())
+    return isinstance(first, Record) and any(isinstance(first.fields.get(name), str) for name in wanted)
+
+
+def read_json_as_it_comes(source: Source, wanted: Sequence[str]) -> Iterator[Record | Rejected]:
+    source.text = source.stored  # Finding the encoding and the line ends would wait for more.
+    return _read_lines(source, {*ID_FIELDS, *wanted})
+
+
 def read_json(source: Source, wanted: Sequence[str]) -> Iterator[Record | Rejected]:
     head, exact = source.text.peek(HEAD_BYTES).strip(), {*ID_FIELDS, *wanted}
     if head.startswith(b"["):

@@ -15,12 +15,14 @@ import pytest
 from prose import documents, write_corpus, write_jsonl
 from ray_cluster import ray_cluster
 from shards import contents, make_shards
+from small_models import rows_in
 from tiny import TINY, assert_same_weights, flags, losses
 
 from cluster.jobs.executor import LIVE
 from cluster.jobs.status import StatusSettings, status
 from cluster.jobs.submission import Submission
 from cluster.ray_jobs.api import _request
+from finetune import Summarizer
 from gapsum.cli import main
 
 pytestmark = pytest.mark.cluster
@@ -253,3 +255,12 @@ def test_the_doctor_examines_two_nodes_and_its_answer_is_not_retried(capsys, log
     assert {problem["check"] for problem in report["problems"]} <= {"cpus", "speed"}
     assert report["bus_bytes_per_second"] > 0 and [bool(rank["speed"]) for rank in report["ranks"]] == [True, True]
     assert ("folder", [0, 1]) in [(it["check"], it["ranks"]) for it in examined("--folder=/proc")["problems"]]
+
+
+def test_each_gpu_of_two_nodes_summarizes_into_one_file(cluster, work, pegasus, until):
+    texts, out = [*documents(9)] * 15, work / "summaries.jsonl"
+    command = ["summarize", pegasus, write_jsonl(work / "texts.jsonl", ({"text": it} for it in texts)), f"--out={out}"]
+    submit("--nodes=2", "--gpus=1", "--", *command)
+    until(f"{out}.job", lambda: all(cluster.processes("ray::Host", node) for node in cluster.nodes))
+    until(f"{out}.job", ended=["finished"])
+    assert [row["prediction"] for row in rows_in(out)] == Summarizer(pegasus)(texts[:9]) * 15

@@ -120,6 +120,7 @@ def test_every_shipped_recipe_holds_together(name, scale, tmp_path, dataset, cap
     (copy := tmp_path / "copy.toml").write_text(text := capsys.readouterr().out)
     corpus = write_corpus(tmp_path / "corpus.jsonl", 3)
     own = {"corpus = [": f"corpus={corpus}", "\ndataset = ": f"dataset={dataset}", "\nnews = ": f"news={corpus}"}
+    own["\nteacher = "] = "teacher=some/model"
     given = [assignment for declared, assignment in own.items() if declared in text]
     stages = recipe_stages(str(copy), "/out", given, scale)
     assert stages == recipe_stages(name, "/out", given, scale)

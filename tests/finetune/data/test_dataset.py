@@ -15,7 +15,8 @@ import pytest
 
 from finetune.data import store
 from finetune.data.catalog import known_of, short_name
-from finetune.data.dataset import ColumnSettings, Labelled, check_dataset, load_dataset, read_labelled, subset
+from finetune.data.dataset import ColumnSettings, Labelled, check_dataset, load_dataset, subset
+from finetune.data.documents import read_labelled
 from finetune.data.split import permutation
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
@@ -232,8 +233,8 @@ def test_reading_without_labels_gives_every_row(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO((tmp_path / "a.jsonl").read_bytes())))
     assert list(read_labelled("-", USUAL)) == expected
     (tmp_path / "test.txt").write_text("Plain.\n")
-    for argument in (tmp_path, tmp_path / "*"):
-        assert list(read_labelled(str(argument), USUAL)) == [*expected, Labelled("4", "Plain.", ())]
+    for argument, name in ((tmp_path, "test.txt"), (tmp_path / "*", str(tmp_path / "test.txt"))):
+        assert list(read_labelled(str(argument), USUAL)) == [*expected, Labelled(name, "Plain.", ())]
 
 
 @pytest.fixture

@@ -16,7 +16,8 @@ import pytest
 from real_sets import SAMPLES, UNLABELLED
 
 from finetune.data.catalog import KNOWN
-from finetune.data.dataset import ColumnSettings, check_dataset, load_dataset, read_labelled
+from finetune.data.dataset import ColumnSettings, check_dataset, load_dataset
+from finetune.data.documents import read_labelled
 from gapsum.runtime.errors import GapsumError
 
 USUAL = ColumnSettings()
@@ -164,6 +165,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 CLIENT = """
 import json
 from finetune.data.dataset import *
+from finetune.data.documents import read_labelled
 from gapsum.runtime.errors import GapsumError
 results = {"streamed": [row.document for row in read_labelled("gigaword", ColumnSettings())]}
 for name in ("billsum", "arxiv", "xsum"):

@@ -8,7 +8,7 @@ from prose import documents
 
 from finetune.bertsum.codec import SentenceCodec
 from finetune.decoding.codec import TransformersCodec, load_codec
-from finetune.decoding.writer import as_lines
+from finetune.decoding.summary import as_lines
 from tokenizer import TokenizerSettings, train_tokenizer
 
 DOCUMENT = (

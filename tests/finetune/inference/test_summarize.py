@@ -10,6 +10,7 @@ import torch
 import transformers
 from prose import documents, write_jsonl
 from seq2seq_folders import BEGIN, END, generated, random_seq2seq, save_with_letters
+from small_models import TEXTS, bare
 
 from finetune.decoding import writer
 from finetune.decoding.codec import load_codec
@@ -21,7 +22,6 @@ from gapsum.runtime.errors import GapsumError
 from gapsum.text.sentences import split_sentences
 from tokenizer import Tokenizer
 
-TEXTS = [text.replace("\n", " ")[: 15 + 9 * (number * 5 % 9)].strip() for number, text in enumerate(documents(9))]
 BART_SETTINGS = {"num_beams": 3, "length_penalty": 2.0, "early_stopping": True, "max_length": 14, "min_length": 5}
 BART_SETTINGS |= {"no_repeat_ngram_size": 3, "forced_bos_token_id": BEGIN, "forced_eos_token_id": END}
 
@@ -31,27 +31,11 @@ def bart(tmp_path_factory):
     return save_with_letters(random_seq2seq("bart", eagerness=2.0), tmp_path_factory.mktemp("bart"), **BART_SETTINGS)
 
 
-@pytest.fixture(scope="module")
-def pegasus(tmp_path_factory, small_tokenizer):
-    """With the files that `pretrain` exports."""
-    folder, tokenizer = tmp_path_factory.mktemp("pegasus"), Tokenizer.load(small_tokenizer)
-    random_seq2seq("pegasus", tokenizer.size).save_pretrained(folder)
-    tokenizer.save(folder, max_length=512)
-    generation = {"decoder_start_token_id": 0, "pad_token_id": 0, "eos_token_id": 1, "max_length": 12}
-    (folder / "generation_config.json").write_text(json.dumps(generation))
-    return folder
-
-
 def by_transformers(folder, texts, limit, prefix="", **settings):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
     sources = tokenizer([prefix + text for text in texts], truncation=True, max_length=limit)["input_ids"]
     return [bare(tokenizer.decode(ids, skip_special_tokens=True)) for ids in generated(model, sources, **settings)]
-
-
-def bare(text):
-    """Without the white space, which sentence splitting changes, and the sign for an unknown piece."""
-    return "".join(text.replace("⁇", "").split())
 
 
 def run(capfd, *arguments, expect=0):
@@ -257,7 +241,7 @@ def test_bad_input_gets_one_message(bart, pegasus, tmp_path, capfd):
 
 def test_imports_are_light(pegasus):
     program = (
-        "import sys, finetune.inference.command as s; assert 'torch' not in sys.modules; "
+        "import sys, finetune as s; assert 'torch' not in sys.modules; "
         f"assert s.Summarizer({str(pegasus)!r})('Bado kila.'); assert 'transformers' not in sys.modules"
     )
     subprocess.run([sys.executable, "-P", "-c", program], check=True)

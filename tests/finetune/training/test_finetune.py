@@ -167,12 +167,7 @@ def test_ranks_stages_and_resuming_give_the_lone_result(tune, data, starts, tmp_
         "micro_batch_tokens": 100,
     }
     same |= {"batch_size": 2, "beams": 2}
-    layouts = [
-        ("pegasus", 3, {}),
-        ("bart", 2, {"chunk_tokens": 16}),
-        ("pegasus", 1, {"lora": 2}),
-        ("t5", 3, {"lora": 2}),
-    ]
+    layouts = [("pegasus", 3, {}), ("bart", 2, {"chunk_tokens": 16}), ("t5", 3, {"lora": 2})]
     commands = [
         [
             "finetune",

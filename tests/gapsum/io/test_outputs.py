@@ -22,7 +22,7 @@ def pairs(tmp_path):
 
 
 @pytest.fixture
-def inputs(tmp_path, pairs, small_tokenizer, small_shards):
+def inputs(tmp_path, pairs, small_tokenizer, small_shards, pegasus):
     corpus, run = write_corpus(tmp_path / "corpus.jsonl", 400), add_cell(tmp_path / "sweep", 1.0)
     rows = write_jsonl(tmp_path / "rows.jsonl", [ROW])
     (tmp_path / "r.toml").write_text(f'[[stage]]\nname = "a"\ncommand = "report {run} --out {{out}}/report.html"')
@@ -37,6 +37,8 @@ def inputs(tmp_path, pairs, small_tokenizer, small_shards):
         "sweep": [pairs, "--init=scratch", "--examples=2"],
         "report": [run],
         "human export": [f"a={rows}", f"b={rows}"],
+        "summarize": [pegasus, pairs],
+        "export": [pegasus],
         "doctor": [],
         "run": [tmp_path / "r.toml"],
     }

@@ -6,7 +6,8 @@ from email.message import EmailMessage
 
 import pytest
 
-from finetune.data.dataset import ColumnSettings, load_dataset, read_labelled
+from finetune.data.dataset import ColumnSettings, load_dataset
+from finetune.data.documents import read_labelled
 from gapsum.records import find_files, read_documents
 
 TEXT = "The café opens on Monday.\n\nFrom then on it’s 5 € a cup."

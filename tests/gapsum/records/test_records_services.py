@@ -17,7 +17,8 @@ from prose import documents
 from shards import contents, in_this_process
 from web_server import HUB_LIMITS, c4_files, in_turn, web_server
 
-from finetune.data.dataset import ColumnSettings, read_labelled
+from finetune.data.dataset import ColumnSettings
+from finetune.data.documents import read_labelled
 from gapsum.io import model_source, retries, services, storage
 from gapsum.records import CorpusFile, compression, find_files, read_documents, remote
 from gapsum.runtime.errors import GapsumError, JobFailedError

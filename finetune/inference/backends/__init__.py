@@ -1,0 +1,1 @@
+"""The kinds of model that can summarize, one a file."""

@@ -1,0 +1,100 @@
+"""A chat model in transformers, decoded greedily."""
+
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+
+from finetune.decoding.summary import Summary
+from finetune.inference.backends.base import Backend, device_of, require_only
+from finetune.inference.backends.prompting import ANSWER_TOKENS, CUT_OFF, messages_for, summary_of
+from finetune.inference.settings import ModelSettings
+from gapsum.io.model_source import local_folder, read_config
+from gapsum.runtime.batching import batched
+from gapsum.runtime.errors import GapsumError
+
+_INPUT_TOKENS = 4096
+_TOKENS_AT_ONCE = {"cpu": 2048, "cuda": 32_768}
+_USABLE = ("prompt", "input_tokens", "target_tokens", "language", "precision", "device")
+
+
+class ChatBackend(Backend):
+    at_once = {"cpu": 16, "cuda": 256}  # noqa: RUF012
+
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__(settings)
+        config = read_config(local_folder(settings.model, weights=False), settings.model)
+        self._positions, self._lock = config.get("max_position_embeddings") or 1 << 30, threading.Lock()
+        self._limits(settings)
+
+    def _limits(self, settings: ModelSettings) -> tuple[int, int]:
+        """Of the whole prompt, and of the answer."""
+        require_only(settings, _USABLE, "a chat model")
+        answer = settings.target_tokens or min(ANSWER_TOKENS, self._positions // 2)
+        inputs = settings.input_tokens or max(min(_INPUT_TOKENS, self._positions - answer), 1)
+        if inputs + answer > self._positions:
+            raise GapsumError(
+                f"{settings.model} has {self._positions:,} positions for prompt and answer together. "
+                "Lower --input-tokens or --target-tokens."
+            )
+        return inputs, answer
+
+    def load(self) -> None:
+        import torch
+        import transformers
+
+        from gapsum.model.weights import load_pretrained
+
+        device, folder = device_of(self.settings), local_folder(self.settings.model, weights=True)
+        dtype = torch.bfloat16 if self.settings.precision == "bf16" else torch.float32
+        self._model = load_pretrained(folder, "AutoModelForCausalLM", dtype=dtype).to(device)
+        self._tokenizer = tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        ends = self._model.generation_config.eos_token_id
+        self._ends = sorted({*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None})
+        self._controls = [it.content for it in tokenizer.added_tokens_decoder.values() if it.special]
+
+    def summaries(self, documents: Iterable[str], settings: ModelSettings) -> Iterator[Summary]:
+        inputs, answer = self._limits(settings)
+        device = self._model.device.type
+        for group in batched(documents, bool, self.at_once[device], self.at_once[device]):
+            made = [Summary("", False)] * len(group)
+            with self._lock:
+                prompts = {n: self._prompt(it, inputs, settings) for n, it in enumerate(group) if it.strip()}
+                tokens = {n: len(ids) + answer for n, (ids, _) in prompts.items()}
+                for batch in batched(
+                    sorted(tokens, key=lambda n: tokens[n]), tokens.__getitem__, _TOKENS_AT_ONCE[device]
+                ):
+                    for n, (text, ended) in zip(
+                        batch, self._answers([prompts[n][0] for n in batch], answer), strict=True
+                    ):
+                        made[n] = summary_of(text, settings, cut=prompts[n][1], problem=None if ended else CUT_OFF)
+            yield from made
+
+    def _prompt(self, document: str, limit: int, settings: ModelSettings) -> tuple[list[int], bool]:
+        """Its ids, and whether the document was cut. The template's end is never cut, or no answer would begin."""
+        tokenizer, text = self._tokenizer, document[: 32 * limit].encode(errors="replace").decode()
+        cut = len(text) < len(document)
+        for control in self._controls:  # In a document they are text, and must not end its turn.
+            text = text.replace(control, f"{control[0]} {control[1:]}")
+        while True:
+            messages = messages_for(text, settings)
+            ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
+            if len(ids) <= limit:
+                return ids, cut
+            spans = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
+            if (kept := len(spans) - (len(ids) - limit)) <= 0:
+                raise GapsumError(
+                    f"The prompt leaves no room for a document in {limit:,} tokens. Raise --input-tokens."
+                )
+            text, cut = text[: min(spans[kept][0], len(text) - 1)], True
+
+    def _answers(self, prompts: Sequence[list[int]], most: int) -> Iterator[tuple[str, bool]]:
+        """Each text, and whether it came to its end."""
+        batch = self._tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(self._model.device)
+        tokens = {"eos_token_id": self._ends, "pad_token_id": self._tokenizer.pad_token_id}
+        written = self._model.generate(**batch, max_new_tokens=most, do_sample=False, num_beams=1, **tokens)
+        for ids in written[:, batch["input_ids"].shape[1] :].tolist():
+            end = next((at for at, token in enumerate(ids) if token in self._ends), len(ids))
+            yield self._tokenizer.decode(ids[:end], skip_special_tokens=True), end < len(ids)
+
+    def cutting(self, settings: ModelSettings) -> str:
+        return f" to fit {self._limits(settings)[0]:,} tokens with the prompt. Raise --input-tokens."

@@ -1,0 +1,107 @@
+"""Encoder-decoders and BERTSUM's models, in torch."""
+
+import dataclasses
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from finetune.bertsum.codec import SentenceCodec
+from finetune.bertsum.design import Design
+from finetune.decoding.codec import load_codec
+from finetune.decoding.origins import origins_line
+from finetune.decoding.settings import Decoding
+from finetune.decoding.summary import Summary
+from finetune.inference.backends.base import Backend, device_of, refuse
+from finetune.inference.settings import ModelSettings
+from gapsum.io.model_source import local_folder, read_config
+from gapsum.model.family import family_of
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import say, warn
+
+
+class NetworkBackend(Backend):
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__(settings)
+        folder = local_folder(settings.model, weights=False)
+        self._config, self._own = read_config(folder, settings.model), Decoding.of_model(folder)
+        self._design = Design.of_config(self._config, settings.model)
+        self._extracts, self._lock = bool(self._design and self._design.extracts), threading.RLock()
+        self._checked = self._decoding(settings)
+
+    def _decoding(self, settings: ModelSettings) -> Decoding:
+        refuse(settings, "prompt", "no chat model. Give --prefix for text before each document")
+        if self._design:
+            refuse(settings, "chunk_tokens", "a BERTSUM")
+        settings._require_suited(self._extracts, settings.model)
+        decoding = self._own.overridden(settings)
+        limits = {"max_encoder_position_embeddings": self._design.positions} if self._design else self._config
+        decoding.require_positions(limits, settings.model)
+        return decoding
+
+    def introduce(self) -> None:
+        say(origins_line(self._checked, self._extracts))
+        self._checked.warn_of_ignored(self.settings.model)
+
+    def load(self) -> None:
+        settings, self._device = self.settings, device_of(self.settings)
+        self._folder = folder = local_folder(settings.model, weights=True)
+        self._codec: Any = (
+            SentenceCodec(folder, self._checked.language) if self._design else load_codec(folder, settings.language)
+        )
+        self._opening = self._codec.opening(self._config["model_type"]) if settings.language else {}
+        self._load_model(self._checked.encoder_positions, self._checked.target_tokens)
+        size = self._codec.size
+        # Other kinds may have special tokens beyond their rows, as bart-large-cnn has <mask>.
+        if family_of(self._config).has_own_vocabulary and size > (rows := self._config.get("vocab_size", size)):
+            raise GapsumError(f"The tokenizer in {settings.model} has {size:,} ids, but its model only {rows:,}.")
+
+    def _load_model(self, inputs: int, targets: int) -> None:
+        name, longest = self.settings.model, max(inputs, targets)
+        model: Any
+        if self._design:
+            from finetune.bertsum.models import load_bertsum
+
+            model = load_bertsum(self._folder, self._config, self._design, self._codec.cls, targets)
+        else:
+            family = family_of(self._config)
+            shape = family.shape_of(self._config, name)
+            if shape and longest > shape.positions:
+                warn(f"{name} has {shape.positions:,} positions. Those up to {longest:,} are new to it.")
+            model = family.spec(shape and shape.with_positions(longest), self._folder).network()
+        if self.settings.precision == "bf16":
+            for weights in model.parameters():  # Buffers, such as the sinusoids, stay exact.
+                weights.data = weights.data.bfloat16()
+        self._model, self._positions = model.to(self._device).eval(), (longest, targets)
+
+    def summaries(self, documents: Iterable[str], settings: ModelSettings) -> Iterator[Summary]:
+        from finetune.decoding.writer import chunking_of, write_summaries
+
+        decoding = dataclasses.replace(self._decoding(settings), **self._opening)
+        with self._lock:  # gapsum's own models have a table of positions.
+            needed = tuple(map(max, (decoding.encoder_positions, decoding.target_tokens), self._positions))
+            if needed != self._positions:
+                self._load_model(*needed)
+        model, chunking = self._model, chunking_of(self._codec, decoding)
+        if self._extracts:
+            from finetune.bertsum.extraction import extract_summaries
+
+            summaries = extract_summaries(model, self._codec, decoding, documents)
+        else:
+            summaries = write_summaries(model, self._codec, decoding, documents, two_stage=settings.two_stage)
+        while True:
+            with self._lock:  # Decoding puts hooks on the model, so threads take turns.
+                model.chunking = chunking
+                summary = next(summaries, None)
+            if summary is None:
+                return
+            yield summary
+
+    def cutting(self, settings: ModelSettings) -> str:
+        decoding = self._own.overridden(settings)
+        if settings.two_stage:
+            remedy = "The summaries of their windows stayed too long; lower --target-tokens."
+        elif decoding.windows:
+            remedy = "Each has a sentence longer than that, which was scored by its beginning."
+        else:
+            remedy = f"{'--windows' if self._extracts else '--two-stage'} reads the whole of each."
+        return f" to {decoding.input_tokens:,} tokens. {remedy}"

@@ -1,0 +1,1 @@
+"""`gapsum summarize`: from records to rows, printed or in a file that resumes."""

@@ -1,0 +1,1 @@
+"""`gapsum serve`, on Ray Serve."""
