@@ -1,4 +1,4 @@
-"""`Summarizer` against a plain batched `generate` loop with the same settings: speed, and how many texts are equal."""
+"""`Summarizer` beside a batched `generate` loop and the exports, with the same settings: speed, ROUGE, equal texts."""
 
 import argparse
 import dataclasses
@@ -9,11 +9,16 @@ from collections.abc import Callable, Sequence
 import torch
 import transformers
 
-from finetune.data.dataset import ColumnSettings, read_labelled
+from finetune.data.dataset import ColumnSettings
+from finetune.data.documents import read_labelled
 from finetune.decoding.settings import Decoding, DecodingSettings
-from finetune.decoding.writer import as_lines
+from finetune.decoding.summary import as_lines
+from finetune.evaluation.command import score_rows
+from finetune.evaluation.rows import row_of
 from finetune.inference.summarizer import Summarizer
+from gapsum.cli import main as gapsum
 from gapsum.io.model_source import local_folder
+from gapsum.io.scratch import temporary_folder
 from gapsum.model.weights import load_pretrained
 
 
@@ -43,9 +48,10 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=8, help="of the generate loop")
     parser.add_argument("--beams", type=int, help="default: the model's own")
     parser.add_argument("--target-tokens", type=int, help="default: the model's own")
+    parser.add_argument("--exports", action="store_true", help="also in CTranslate2, in fp32 and int8")
     arguments = parser.parse_args()
-    examples = itertools.islice(read_labelled(arguments.file, ColumnSettings()), arguments.documents)
-    documents = [example.document for example in examples if example.document.strip()]
+    examples = list(itertools.islice(read_labelled(arguments.file, ColumnSettings()), arguments.documents))
+    documents = [example.document for example in examples]
     folder = local_folder(arguments.model, weights=True)
     settings = DecodingSettings(
         beams=arguments.beams, target_tokens=arguments.target_tokens, length_penalty="transformers"
@@ -55,8 +61,13 @@ def main() -> None:
         f"`generate`, batches of {arguments.batch_size}": generate_loop(folder, decoding, arguments.batch_size),
         "gapsum": Summarizer(folder, **dataclasses.asdict(settings)),
     }
+    for name, flags in {"fp32": [], "int8": ["--quantize=int8"]}.items() if arguments.exports else ():
+        if gapsum(["export", folder, f"--out={(out := temporary_folder())}", *flags]):
+            raise SystemExit(1)
+        systems[f"Export in {name}"] = Summarizer(out, **dataclasses.asdict(settings))
     print(f"{arguments.model}: {len(documents)} documents, {decoding.beams} beams, {torch.get_num_threads()} threads\n")
-    print("| System | Seconds | CPU seconds | Documents/s | Speed-up | Identical texts |\n|---|---|---|---|---|---|")
+    print("| System | Seconds | CPU seconds | Documents/s | Speed-up | Identical texts | ROUGE-1 | ROUGE-2 |")
+    print("|---" * 8 + "|")
     results = []
     for name, system in systems.items():
         system([documents[0][:200]])  # So that neither is timed while the weights are paged in.
@@ -65,9 +76,11 @@ def main() -> None:
         seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
         results.append((seconds, texts))
         same = sum(ours == theirs for ours, theirs in zip(texts, results[0][1], strict=True))
+        scores = score_rows(map(row_of, examples, texts))
         print(
             f"| {name} | {seconds:.1f} | {cpu_seconds:.1f} | {len(texts) / seconds:.2f} "
-            f"| {results[0][0] / seconds:.2f} | {same} of {len(texts)} |",
+            f"| {results[0][0] / seconds:.2f} | {same} of {len(texts)} "
+            f"| {scores['rouge1']:.2f} | {scores['rouge2']:.2f} |",
             flush=True,
         )
 

@@ -64,7 +64,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     print(f"| Recipe | Steps | Rate | {' | '.join(_COLUMNS.values())} | CPU seconds |\n{'|---' * 7}|")
-    for text in arguments.runs or ["paper:1500", "modern:100"]:
+    for text in arguments.runs or ["paper:1500", "modern:150"]:
         recipe, steps, *given = text.split(":")
         rates = [float(rate) for rate in given[0].split(",")] if given else RECIPES[recipe][1]
         rate = min(rates, key=lambda it: measured(arguments, recipe, int(steps), it, 0)["validation_loss"])

@@ -23,13 +23,13 @@ from gapsum.model.search.beams import Search, best_outputs
 from gapsum.model.static_shape import UNLIMITED
 from gapsum.training.tuning.hardware import peak_memory_bytes
 
-_DOCUMENT_WORDS, _CHUNK_TOKENS = 200, 64
+_DOCUMENT_WORDS, _CHUNK_TOKENS = 120, 64
 
 
 def made_up_rows(count: int) -> list[dict[str, str]]:
     """Filler with one of 20 answers in its last fifth."""
     rng = random.Random(0)
-    words = ["".join(rng.choices(string.ascii_lowercase, k=6)) for _ in range(120)]
+    words = ["".join(rng.choices(string.ascii_lowercase, k=6)) for _ in range(1000)]
     rows = []
     for _ in range(count):
         text, answer = rng.choices(words[20:], k=_DOCUMENT_WORDS), rng.choice(words[:20])
