@@ -41,6 +41,8 @@ _ABBREVIATION_STOP = re.compile(
     re.VERBOSE,
 )
 
+_FROWN = re.compile(r":(?<= :)(-?)\(")
+
 _ELISION = r"\d\d(?:s|\b)|(?i:em|til|till|tis|twas|cause|cos|bout|round|n)\b"
 
 
@@ -80,7 +82,9 @@ _TELLING = "\u0e32\u0e19\u0e2d\u0eb2\u0e99។៕၊၏"
 
 
 def with_plain_marks(text: str) -> str:
-    text = _ABBREVIATION_STOP.sub("_", text).replace(" :(", " :*").replace(" :-(", " :-*")
+    text = _ABBREVIATION_STOP.sub("_", text)
+    if ":" in text and "(" in text:
+        text = _FROWN.sub(r":\1*", text)
     for mark, pattern in _STRAY_MARKS.items():
         if mark in text and (mark != "“" or text.count("“") != text.count("”")):
             text = pattern.sub(_without_stray_mark, text)

@@ -43,12 +43,14 @@ class TarMaker:
         self._maker.make(["The kernels load now. So the first batch is not late."])
 
     def __call__(self, batch: Batch) -> Tar:
+        with _collector_paused():
+            return self._tar_of(batch)
+
+    def _tar_of(self, batch: Batch) -> Tar:
         members, lengths = [], []
         documents = sentences = 0
         for texts in batched(batch.texts, len, _PORTION_BYTES):
-            with _collector_paused():
-                made = self._maker.make([text.decode() for text in texts])
-            for examples in made:
+            for examples in self._maker.make([text.decode() for text in texts]):
                 documents += bool(examples)
                 for example in examples:
                     members.append(encode_example(example))
