@@ -172,7 +172,7 @@ def test_a_long_line_is_split_where_its_sentences_end():
 def test_sentencex_sees_short_stretches_and_each_character_a_few_times(unit, monkeypatch):
     seen, segment = [], sentencex.segment
     monkeypatch.setattr(sentencex, "segment", lambda language, text: seen.append(len(text)) or segment(language, text))
-    text = unit * (30_000 // len(unit))
+    text = unit * (30_000 // len(unit)) + ". A"
     assert "".join(spaced_sentences(text)) == text
     assert max(seen) <= 2048
     assert sum(seen) <= 4 * len(text)
