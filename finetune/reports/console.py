@@ -5,12 +5,11 @@ from collections.abc import Iterator, Mapping
 
 from finetune.display.tables import Table, printable
 from finetune.evaluation.score_table import with_interval
-from finetune.reports.results import SCORES, Run
+from finetune.reports.results import MAIN_SCORES, SCORES, Run
 from finetune.reports.sections import samples
 from gapsum.runtime.batching import grouped
 
 _WIDTH, _DOCUMENT_CHARACTERS = 100, 500
-_SHOWN = ("rouge1", "rouge2", "rougeL")
 
 
 def gist(runs: Mapping[str, Run], documents: int) -> Iterator[str]:
@@ -24,9 +23,9 @@ def gist(runs: Mapping[str, Run], documents: int) -> Iterator[str]:
             yield "".join(_titled(title, text, margin) for title, text in texts)
         first = alike[names[0]]
         systems = {run.marked(name): run.scores for name, run in alike.items()} | first.baselines
-        rows = [[name, *(with_interval(scores, score) for score in _SHOWN)] for name, scores in systems.items()]
+        rows = [[name, *(with_interval(scores, score) for score in MAIN_SCORES)] for name, scores in systems.items()]
         yield Table(
-            [f"On {first.scores['count']:,} test documents", *(SCORES[it] for it in _SHOWN)], rows, range(1, 4)
+            [f"On {first.scores['count']:,} test documents", *(SCORES[it] for it in MAIN_SCORES)], rows, range(1, 4)
         ).as_text()
 
 

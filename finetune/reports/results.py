@@ -23,6 +23,7 @@ from gapsum.training.metrics import read_metrics
 from gapsum.training.run import RunFolder
 
 REPORT_MARK = b"<title>gapsum: "
+MAIN_SCORES = ("rouge1", "rouge2", "rougeL")
 SCORES = {"rouge1": "ROUGE-1", "rouge2": "ROUGE-2", "rougeL": "ROUGE-L", "rougeLsum": "ROUGE-Lsum"}
 
 

@@ -7,9 +7,7 @@ from finetune.display.tables import Table
 from finetune.evaluation.command import EvaluateSettings, evaluate
 from finetune.evaluation.score_table import with_interval
 from finetune.inference.batch.output import job_record
-from finetune.reports.results import SCORES
-
-_SHOWN = ("rouge1", "rouge2", "rougeL")
+from finetune.reports.results import MAIN_SCORES, SCORES
 
 
 def is_summaries_file(path: str) -> bool:
@@ -29,7 +27,7 @@ def systems_table(files: Sequence[str]) -> Table | None:
         rows.append(
             [
                 names[number] if names.count(names[number]) == 1 else path,
-                *(with_interval(scores, kind) for kind in _SHOWN),
+                *(with_interval(scores, kind) for kind in MAIN_SCORES),
                 f"{scores['rouge1'] / first_rouge:.1%}" if first_rouge else "",
                 f"{size / 1e6:,.1f}" if size else "",
                 f"{speed:,.1f}" if speed else "",
@@ -38,5 +36,5 @@ def systems_table(files: Sequence[str]) -> Table | None:
         )
     if not rows:
         return None
-    header = [f"On {scores['count']:,} documents", *(SCORES[kind] for kind in _SHOWN)]
+    header = [f"On {scores['count']:,} documents", *(SCORES[kind] for kind in MAIN_SCORES)]
     return Table([*header, "ROUGE-1 kept", "MB", "Documents/s", "Speed-up"], rows, range(1, 8))

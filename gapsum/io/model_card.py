@@ -30,5 +30,5 @@ def sections_in(folder: str) -> dict[str, str]:
 def shown_name(name: str) -> str:
     """As code, so that it stays text. Of a path it shows only the end, since a card is for publishing."""
     if name.startswith("/") or storage.is_remote(name):
-        name = "/".join(name.partition("?")[0].removesuffix("/model").split("/")[-1:])
+        name = name.partition("?")[0].removesuffix("/model").rpartition("/")[2]
     return "`{}`".format(" ".join(name.replace("`", "'").split()))
