@@ -60,13 +60,14 @@ def test_a_file_takes_one_request(server):
     assert [(request.method, request.headers["Range"]) for request in server.requests] == [("GET", None)]
 
 
-def test_parquet_takes_three_requests(server, monkeypatch):
+def test_parquet_takes_at_most_three_requests(server, monkeypatch):
     for module in (compression, remote):
         monkeypatch.setattr(module, "BLOCK_BYTES", 1 << 17)
     server.files = {"/a.parquet": parquet(100, text=TEXTS * 20, number=range(4000))}
     assert len(server.files["/a.parquet"]) > 6 << 17
     assert [item.text for item in read_documents(f"{server.url}/a.parquet")] == TEXTS * 20
-    assert len(server.requests) == 3
+    # Fewer where the socket hands over so much at once that a step to the footer or back stays within it.
+    assert len(server.requests) <= 3
 
 
 @pytest.mark.parametrize("has_ranges", [True, False])
