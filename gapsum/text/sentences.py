@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Callable
 
 import sentencex
 
@@ -67,65 +68,78 @@ def _with_plain_spaces(text: str) -> str:
 
 def _cut_like(text: str, plain: str, language: str) -> list[str]:
     """Cut `text` where the lines and sentences of `plain` end, which is as long."""
-    sentences: list[str] = []
-    space, is_english = "", language == "en"
-    for line in plain.lstrip().split("\n"):  # Several times quicker than a pattern.
-        if line[:1].isspace():
-            space, line = space + line[: len(line) - len(line.lstrip())], line.lstrip()
-        if not line:
-            space += "\n"
-            continue
-        if sentences:
-            sentences[-1] += space
-        if "." not in (inner := line[:-1]) and "?" not in inner and "!" not in inner and is_english and line.isascii():
-            sentences.append(line)  # As many lines are, and far sooner known.
-        else:
-            parts = _split_stretch(line, language) if len(line) <= _STRETCH else _split_long_line(line, language)
-            sentences += parts if len(parts) == 1 or _need_no_mending(parts) else _mended(line, parts)
-        space = "\n"
-    if sentences:
-        sentences[-1] += space[:-1]
+    kept = plain.lstrip()
+    try:
+        sentences = _cut(kept, language, sentencex.segment)
+    except BaseException as error:
+        _require_panic(error)
+        sentences = []
+    if sum(map(len, sentences)) != len(kept):  # Checking every line would take a twentieth of the time.
+        sentences = _cut(kept, language, _checked_segments)
     if plain == text:
         return sentences
     ends = itertools.accumulate(map(len, sentences), initial=len(text) - len(text.lstrip()))
     return [text[first:last] for first, last in itertools.pairwise(ends)]
 
 
-def _split_stretch(text: str, language: str) -> list[str]:
+def _cut(text: str, language: str, segment: Callable[[str, str], list[str]]) -> list[str]:
+    sentences: list[str] = []
+    space, is_english = "", language == "en"
+    for whole in text.split("\n"):  # Several times quicker than a pattern.
+        if (line := whole.lstrip()) is not whole:
+            space += whole[: len(whole) - len(line)]
+        if not line:
+            space += "\n"
+            continue
+        if sentences:
+            sentences[-1] += space
+        space = "\n"
+        if line.isascii() and is_english and "." not in (inner := line[:-1]) and "?" not in inner and "!" not in inner:
+            sentences.append(line)  # As many lines are, and far sooner known.
+            continue
+        parts = segment(language, line) if len(line) <= _STRETCH else _split_long_line(line, language)
+        if len(parts) > 1:
+            before = " "
+            for part in parts:  # Nearly every cut is just after the spaces between two words, and needs no mending.
+                if before != " " or not part or part[0].isspace():
+                    parts = _mended(line, parts) if "".join(parts) == line else [line]
+                    break
+                before = part[-1]
+        sentences += parts
+    if sentences:
+        sentences[-1] += space[:-1]
+    return sentences
+
+
+def _checked_segments(language: str, text: str) -> list[str]:
     try:
         parts: list[str] = sentencex.segment(language, text)
     except BaseException as error:
-        if type(error).__name__ != "PanicException":  # Rust's panic has no class that can be imported.
-            raise
+        _require_panic(error)
         return [text]  # One odd line must not stop a job that has run for hours.
     return parts if "".join(parts) == text else [text]  # sentencex does not promise to keep every character.
+
+
+def _require_panic(error: BaseException) -> None:
+    if type(error).__name__ != "PanicException":  # Rust's panic has no class that can be imported.
+        raise error
 
 
 def _split_long_line(line: str, language: str) -> list[str]:
     ends, start = [0], 0
     while len(line) - start > _STRETCH:
         end, trusted = start, start + _STRETCH - _LOOKAHEAD
-        for part in _split_stretch(line[start : start + _STRETCH], language):
+        for part in _checked_segments(language, line[start : start + _STRETCH]):
             if end + len(part) > trusted:
                 break
             end += len(part)
             ends.append(end)
         # Go on from the last sentence end or, inside a very long sentence, from the start of a word.
         start = end if end - start >= _LOOKAHEAD else line.rfind(" ", trusted - _LOOKAHEAD, trusted) + 1 or trusted
-    for part in _split_stretch(line[start:], language):
+    for part in _checked_segments(language, line[start:]):
         start += len(part)
         ends.append(start)
     return [line[first:last] for first, last in itertools.pairwise(ends)]
-
-
-def _need_no_mending(parts: list[str]) -> bool:
-    """Whether every cut is just after the spaces between two words, as nearly all are."""
-    before = " "
-    for part in parts:
-        if before != " " or not part or part[0].isspace():
-            return False
-        before = part[-1]
-    return True
 
 
 def _mended(line: str, parts: list[str]) -> list[str]:

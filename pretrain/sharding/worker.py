@@ -6,6 +6,8 @@ import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from cluster.ray_data.job import require_visible
 from gapsum.io import storage
 from gapsum.runtime.batching import batched
@@ -14,7 +16,7 @@ from pretrain.sharding.journal import Journal
 from pretrain.sharding.sources import Batch
 from pretrain.shards.balance import mean_lengths
 from pretrain.shards.manifest import TOKENIZER_FOLDER, Tar
-from pretrain.shards.member import encode_example
+from pretrain.shards.member import encode_examples
 from pretrain.shards.tar import write_tar
 from tokenizer.stock import load_tokenizer
 
@@ -50,12 +52,11 @@ class TarMaker:
         members, lengths = [], []
         documents = sentences = 0
         for texts in batched(batch.texts, len, _PORTION_BYTES):
-            for examples in self._maker.make([text.decode() for text in texts]):
-                documents += bool(examples)
-                for example in examples:
-                    members.append(encode_example(example))
-                    sentences += len(example.sentence_lengths)
-                    lengths.append(len(example.tokens))
+            for windows in self._maker.windows([text.decode() for text in texts]):
+                members += encode_examples(windows.joined, windows.sentence_bounds, windows.token_bounds)
+                lengths += np.diff(windows.token_bounds).tolist()
+                documents += len(set(windows.document_bounds)) - 1
+                sentences += len(windows.joined.sentence_lengths)
         stored = write_tar(self._folder, batch.tar, _shuffled(members, f"{self._seed} {batch.tar}"))
         counts = documents, len(members), sentences, sum(lengths), sum(map(len, batch.texts))
         tar = Tar(batch.tar, *counts, *stored, mean_lengths(lengths))

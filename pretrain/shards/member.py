@@ -8,7 +8,10 @@
 Ind scores stay float64: in a long document two different fractions can round to one float32, which would make a tie.
 """
 
+import functools
+import itertools
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,18 +30,29 @@ _COUNTS: dict[int, np.dtype[Any]] = {2: np.dtype("<u2"), 4: np.dtype("<u4")}
 
 
 def encode_example(example: Example) -> bytes:
-    tokens, lengths = example.tokens, example.sentence_lengths
-    count = _COUNTS[2 if len(tokens) < 1 << 16 else 4]
-    bits, arrays = 0, []
-    for strategy, bit in _STRATEGY_BITS.items():
-        if strategy in example.priorities:
-            bits |= bit
-            arrays.append(example.priorities[strategy].astype(_SCORE if bit & _SCORE_BITS else count).tobytes())
-    arrays += [lengths.astype(count).tobytes(), tokens.astype(_LOW).tobytes()]
-    high = tokens.astype("<i4", copy=False).tobytes()[2::4]
-    wide = high.count(0) < len(high)
-    header = _HEADER.pack(len(tokens), len(lengths), 2 + wide, count.itemsize, bits)
-    return b"".join([header, *arrays, high if wide else b""])
+    return encode_examples(example, [0, len(example.sentence_lengths)], [0, len(example.tokens)])[0]
+
+
+def encode_examples(joined: Example, sentence_bounds: Sequence[int], token_bounds: Sequence[int]) -> list[bytes]:
+    """The examples that stand one after another in `joined`. Converting all at once takes a third of the time."""
+    bits = sum(_STRATEGY_BITS[strategy] for strategy in joined.priorities)
+    stored = [(joined.priorities[name], bit & _SCORE_BITS) for name, bit in _STRATEGY_BITS.items() if bit & bits]
+
+    @functools.cache
+    def by_sentence(count_bytes: int) -> list[tuple[bytes, int]]:
+        count = _COUNTS[count_bytes]
+        arrays = [values.astype(_SCORE if is_score else count) for values, is_score in stored]
+        return [(array.tobytes(), array.itemsize) for array in (*arrays, joined.sentence_lengths.astype(count))]
+
+    lows, highs = joined.tokens.astype(_LOW).tobytes(), (joined.tokens >> 16).astype(_HIGH).tobytes()
+    members = []
+    for (first, start), (last, end) in itertools.pairwise(zip(sentence_bounds, token_bounds, strict=True)):
+        count_bytes, high = 2 if end - start < 1 << 16 else 4, highs[start:end]
+        wide = high != bytes(end - start)
+        parts = [data[first * size : last * size] for data, size in by_sentence(count_bytes)]
+        header = _HEADER.pack(end - start, last - first, 2 + wide, count_bytes, bits)
+        members.append(b"".join([header, *parts, lows[2 * start : 2 * end], high if wide else b""]))
+    return members
 
 
 def decode_example(member: bytes | memoryview) -> Example:

@@ -1,7 +1,8 @@
 """From text to scored windows."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -19,6 +20,24 @@ from tokenizer.stock import AnyTokenizer
 # Documents are worked on together up to about this size, which spreads Python's costs and bounds the memory.
 _BATCH_CHARACTERS = 2 << 20
 _NO_LIMIT = 1 << 62
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Those of several documents, joined into one example."""
+
+    joined: Example
+    sentence_bounds: list[int]
+    token_bounds: list[int]
+    document_bounds: list[int]  # Among the windows.
+
+    def examples(self) -> list[Example]:
+        tokens, lengths, priorities = self.joined.tokens, self.joined.sentence_lengths, self.joined.priorities.items()
+        edges = zip(self.sentence_bounds, self.token_bounds, strict=True)
+        return [
+            Example(tokens[start:end], lengths[first:last], {name: row[first:last] for name, row in priorities})
+            for (first, start), (last, end) in itertools.pairwise(edges)
+        ]
 
 
 class ExampleMaker:
@@ -49,24 +68,27 @@ class ExampleMaker:
 
     def make(self, texts: Sequence[str]) -> list[list[Example]]:
         """Each document's windows; none if it has no tokens. They depend on that document's text alone."""
-        return [made for batch in batched(texts, len, _BATCH_CHARACTERS) for made in self._make_batch(batch)]
+        made = []
+        for windows in self.windows(texts):
+            examples = windows.examples()
+            made += [examples[first:last] for first, last in itertools.pairwise(windows.document_bounds)]
+        return made
 
-    def _make_batch(self, texts: Sequence[str]) -> list[list[Example]]:
+    def windows(self, texts: Sequence[str]) -> Iterator[Windows]:
+        return map(self._windows_of, batched(texts, len, _BATCH_CHARACTERS))
+
+    def _windows_of(self, texts: Sequence[str]) -> Windows:
         encoded = self._cache.encode([spaced_sentences(text, self._language, self._rules) for text in texts])
         sentences = divide_long_sentences(encoded.sentences, encoded.tokens, self._word_starts, self._limit)
         documents = np.searchsorted(sentences, encoded.documents)
         windows = divide_documents(sentences, documents, self._limit)
         word_bounds = encoded.words_before[sentences].astype(np.int64)
-        priorities = score_windows(encoded.words, word_bounds, windows, encoded.vocabulary, self._strategies).items()
-
-        lengths = np.diff(sentences).astype(np.int32)
-        edges = zip(windows.tolist(), sentences[windows].tolist(), strict=True)
-        examples = [
-            Example(encoded.tokens[start:end], lengths[first:last], {name: row[first:last] for name, row in priorities})
-            for (first, start), (last, end) in itertools.pairwise(edges)
-        ]
+        priorities = score_windows(encoded.words, word_bounds, windows, encoded.vocabulary, self._strategies)
+        joined = Example(encoded.tokens, np.diff(sentences).astype(np.int32), priorities)
+        made = Windows(joined, windows.tolist(), sentences[windows].tolist(), windows.searchsorted(documents).tolist())
         if self._scorer:
-            for example in examples:
+            priorities[CUSTOM] = np.empty(len(joined.sentence_lengths))
+            for example in made.examples():  # Its priorities are views.
                 sentence_texts = [self._tokenizer.decode(ids).strip() for ids in example.sentences()]
-                example.priorities[CUSTOM] = self._scorer(sentence_texts)
-        return [examples[first:last] for first, last in itertools.pairwise(np.searchsorted(windows, documents))]
+                example.priorities[CUSTOM][:] = self._scorer(sentence_texts)
+        return made
