@@ -80,14 +80,14 @@ class Tokenizer:
         if self.line_break is None:
             return self.processor.encode([text.replace("\n", " ") for text in texts])
         lines = iter(self.processor.encode("\n".join(texts).split("\n")))
-        encoded = []
-        for text in texts:
+
+        def of_several_lines(text: str) -> list[int]:
             ids = next(lines)
-            for _ in range(text.count("\n")):
-                ids.append(self.line_break)
-                ids += next(lines)
-            encoded.append(ids)
-        return encoded
+            for line in itertools.islice(lines, text.count("\n")):
+                ids += [self.line_break, *line]
+            return ids
+
+        return [of_several_lines(text) if "\n" in text else next(lines) for text in texts]
 
     def decode(self, ids: Iterable[int], *, keep_masks: bool = False) -> str:
         """The text of `ids`, without control ids. An id beyond the vocabulary reads as an unknown piece."""

@@ -31,7 +31,7 @@ def words(text: str, rules: int = TEXT_RULES) -> list[str]:
 
 def words_of_all(texts: Iterable[str], rules: int = TEXT_RULES) -> list[str]:
     """Each text's `words`, followed by `TEXT_END`. Several times quicker for many short texts."""
-    joined = b" \xff ".join([*(text.encode("utf-8", "replace") for text in texts), b""])
+    joined = b" \xff ".join([text.encode("utf-8", "replace") for text in (*texts, "")])
     for mark in _COMMON_MARKS:
         joined = joined.replace(mark, b" ")
     return _words_in(joined.translate(_FOLD_TEXTS).decode().split(), rules)

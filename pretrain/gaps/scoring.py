@@ -23,6 +23,7 @@ from pretrain.gaps.compiled import compiled
 
 Bounds = NDArray[np.int64]  # Item i runs from bounds[i] up to bounds[i + 1].
 Int32s = NDArray[np.int32]
+_Unsigned = NDArray[np.uint32]
 
 _END, _DROPPED = -1, -2  # In the place of a word's number.
 
@@ -74,48 +75,46 @@ def score_windows(
 @compiled
 def _count(
     word_ids: Int32s, sentence_bounds: Bounds, window_bounds: Bounds, vocabulary: int
-) -> tuple[Int32s, Int32s, Bounds, Int32s, NDArray[np.int64]]:
+) -> tuple[_Unsigned, Int32s, _Unsigned, Int32s, NDArray[np.int64]]:
     """Turn sentences into bags of terms, where a term is one distinct word of one window.
 
     Returns the bags (terms, their counts, each sentence's bounds among them), T for each term, and (N, V) for each
     window.
     """
-    terms, counts = np.empty(len(word_ids), np.int32), np.empty(len(word_ids), np.int32)
-    totals, latest_place = np.zeros(len(word_ids), np.int32), np.empty(len(word_ids), np.int32)
-    term_bounds = np.zeros(len(sentence_bounds), np.int64)
+    # With unsigned numbers, numba need not test for a negative index.
+    terms, counts = np.empty(len(word_ids), np.uint32), np.zeros(len(word_ids), np.int32)
+    totals, place_after = np.zeros(len(word_ids) + 1, np.int32), np.zeros(len(word_ids) + 1, np.uint32)
+    term_bounds = np.zeros(len(sentence_bounds), np.uint32)
     sizes = np.empty((len(window_bounds) - 1, 2), np.int64)
-    term_after = np.zeros(vocabulary, np.int32)  # By word: 1 + its latest term, which may be an earlier window's.
+    latest_term = np.zeros(vocabulary, np.uint32)  # By word. It may be an earlier window's. Terms count from 1.
     term_count = place_count = 0
     for window in range(len(sizes)):
-        first_term = term_count
+        earlier_terms = term_count
         for sentence in range(window_bounds[window], window_bounds[window + 1]):
-            first_place = place_count
-            for position in range(sentence_bounds[sentence], sentence_bounds[sentence + 1]):
-                term = term_after[word_ids[position]] - 1
-                if term < first_term:
-                    term = term_count
-                    term_count += 1
-                    term_after[word_ids[position]] = term_count
-                    latest_place[term] = -1
+            earlier_places = place_count
+            # Whether a word is new cannot be predicted, so there are no branches.
+            for word in word_ids[sentence_bounds[sentence] : sentence_bounds[sentence + 1]]:
+                is_new = latest_term[np.uint32(word)] <= earlier_terms
+                term_count += is_new
+                term = latest_term[np.uint32(word)] = np.uint32(term_count) if is_new else latest_term[np.uint32(word)]
                 totals[term] += 1
-                if latest_place[term] >= first_place:
-                    counts[latest_place[term]] += 1
-                else:
-                    latest_place[term] = place_count
-                    terms[place_count] = term
-                    counts[place_count] = 1
-                    place_count += 1
+                is_first = place_after[term] <= earlier_places
+                place_count += is_first
+                place_after[term] = np.uint32(place_count) if is_first else place_after[term]
+                place = np.uint32(place_after[term] - 1)
+                terms[place] = term
+                counts[place] += 1
             term_bounds[sentence + 1] = place_count
         sizes[window, 0] = sentence_bounds[window_bounds[window + 1]] - sentence_bounds[window_bounds[window]]
-        sizes[window, 1] = term_count - first_term
-    return terms, counts, term_bounds, totals[:term_count], sizes
+        sizes[window, 1] = term_count - earlier_terms
+    return terms, counts, term_bounds, totals[: term_count + 1], sizes
 
 
 @compiled
 def _score(
-    terms: Int32s,
+    terms: _Unsigned,
     counts: Int32s,
-    term_bounds: Bounds,
+    term_bounds: _Unsigned,
     totals: Int32s,
     sizes: NDArray[np.int64],
     window_bounds: Bounds,

@@ -83,7 +83,8 @@ def _shuffled(members: Sequence[bytes], seed: str) -> list[bytes]:
     The chance comes from a hash stream, which unlike a library's generator is the same in every version.
     """
     stream = hashlib.shake_128(seed.encode()).digest(8 * len(members) + 8)
-    start, *draws = (int.from_bytes(stream[at : at + 8]) for at in range(0, len(stream), 8))
-    by_length = sorted(range(len(members)), key=lambda i: (len(members[i]) + draws[i] % _LENGTH_BLUR, draws[i]))
-    places = sorted(range(len(members)), key=lambda place: (start + place * _GOLDEN) % 2**64)
-    return [members[index] for _, index in sorted(zip(places, by_length, strict=True))]
+    numbers, lengths = np.frombuffer(stream, ">u8").astype(np.uint64), np.array([*map(len, members)], np.uint64)
+    start, draws = numbers[0], numbers[1:]
+    by_length = np.lexsort((draws, lengths + draws % np.uint64(_LENGTH_BLUR)))
+    places = np.argsort(start + np.arange(len(members), dtype=np.uint64) * np.uint64(_GOLDEN))  # Modulo 2^64.
+    return [members[index] for index in by_length[np.argsort(places)].tolist()]

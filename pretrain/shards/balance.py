@@ -20,7 +20,8 @@ LENGTH_LIMITS = (64, 256, 768, 2048)
 
 def mean_lengths(lengths: Sequence[int]) -> list[int]:
     """The mean of `lengths`, with each cut to each of the limits."""
-    return [sum(min(length, limit) for length in lengths) // max(len(lengths), 1) for limit in LENGTH_LIMITS]
+    cut = np.minimum.outer(LENGTH_LIMITS, np.array(lengths, np.int64))
+    return (cut.sum(1) // max(len(lengths), 1)).tolist()
 
 
 def are_mean_lengths(row: Sequence[int]) -> bool:

@@ -89,11 +89,12 @@ class WordCache:
         stored = self._keys[self._key_bounds[self._count] : self._key_bounds[count] - 1].tobytes()
         texts = stored.decode(errors="surrogateescape").split(_KEY_END_TEXT)
         before = {}
-        for index, text in enumerate(texts):
-            if _SENTENCE_END_TEXT in text:
-                before[index], texts[index] = text.split(_SENTENCE_END_TEXT)
+        for index in [index for index, text in enumerate(texts) if _SENTENCE_END_TEXT in text]:
+            before[index], texts[index] = texts[index].split(_SENTENCE_END_TEXT)
         pieces = self._encode_keys(texts, before)
-        words, word_bounds = self._numbers.of(text if ids else "" for text, ids in zip(texts, pieces, strict=True))
+        if not all(pieces):
+            texts = [text if ids else "" for text, ids in zip(texts, pieces, strict=True)]
+        words, word_bounds = self._numbers.of(texts)
 
         flat = np.fromiter(itertools.chain.from_iterable(pieces), np.int32)
         self._pieces = _stored_at(self._pieces, rows[0, _PIECES], flat)
@@ -153,9 +154,10 @@ def _gather(
 ) -> tuple[Int32s, Bounds, Bounds, Int32s, Int32s]:
     """The arrays of `Encoded`. `found_bounds` are the sentences', and `sentence_bounds` the documents'."""
     token_count = word_count = sentence_count = 0
-    for entry in found:
-        token_count += entries[entry + 1, _PIECES] - entries[entry, _PIECES]
-        word_count += entries[entry + 1, _WORDS] - entries[entry, _WORDS]
+    # With unsigned numbers, numba need not test for a negative index.
+    for entry in found.view(np.uint32):
+        token_count += entries[np.uint32(entry + 1), _PIECES] - entries[entry, _PIECES]
+        word_count += entries[np.uint32(entry + 1), _WORDS] - entries[entry, _WORDS]
     tokens, words = np.empty(token_count, np.int32), np.empty(word_count, np.int32)
     words_before = np.empty(token_count + 1, np.int32)
     sentences, documents = np.zeros(len(found_bounds), np.int64), np.zeros(len(sentence_bounds), np.int64)
@@ -163,17 +165,22 @@ def _gather(
     for document in range(len(documents) - 1):
         for sentence in range(sentence_bounds[document], sentence_bounds[document + 1]):
             first_token, words_so_far = token_count, word_count
-            for position in range(found_bounds[sentence], found_bounds[sentence + 1]):
-                entry = found[position]
+            for entry in found[found_bounds[sentence] : found_bounds[sentence + 1]].view(np.uint32):
                 piece, word = entries[entry, _PIECES], entries[entry, _WORDS]
-                its_pieces, its_words = entries[entry + 1, _PIECES] - piece, entries[entry + 1, _WORDS] - word
-                for index in range(its_pieces):
-                    tokens[token_count] = stored_pieces[piece + index]
-                    words_before[token_count] = word_count + (index * its_words // its_pieces if index else 0)
-                    token_count += 1
-                for index in range(its_words):
-                    words[word_count] = stored_words[word + index]
-                    word_count += 1
+                its_pieces = entries[np.uint32(entry + 1), _PIECES] - piece
+                its_words = entries[np.uint32(entry + 1), _WORDS] - word
+                if its_pieces == its_words == 1:  # As most are.
+                    tokens[np.uint64(token_count)] = stored_pieces[np.uint32(piece)]
+                    words_before[np.uint64(token_count)] = word_count
+                    words[np.uint64(word_count)] = stored_words[np.uint32(word)]
+                else:
+                    for index in range(its_pieces):
+                        tokens[np.uint64(token_count + index)] = stored_pieces[np.uint32(piece + index)]
+                        share = np.uint64(index * its_words) // np.uint64(its_pieces)
+                        words_before[np.uint64(token_count + index)] = word_count + np.int64(share)
+                    for index in range(its_words):
+                        words[np.uint64(word_count + index)] = stored_words[np.uint32(word + index)]
+                token_count, word_count = token_count + its_pieces, word_count + its_words
             if token_count > first_token and tokens[first_token] != line_break:
                 sentence_count += 1
             elif first_token == documents[document]:  # No sentence stands before these line breaks.
