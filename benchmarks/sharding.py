@@ -32,7 +32,8 @@ from pretrain.shards.manifest import read_manifest, tars_of
 from pretrain.shards.tar import tar_file
 from tokenizer import Tokenizer
 
-_SAMPLE_SECONDS = 0.5
+# Reading a job's memory walks all its pages, which slows it down.
+_SAMPLE_SECONDS = 3
 _C4_MB = 750_000
 
 
@@ -82,7 +83,8 @@ def measure(texts: Sequence[str], tokenizer: str, workers: int) -> Measurement:
         )
         while job.poll() is None:
             peak = max(peak, _memory(job))
-            time.sleep(_SAMPLE_SECONDS)
+            with contextlib.suppress(psutil.TimeoutExpired):
+                job.wait(_SAMPLE_SECONDS)
         seconds = time.perf_counter() - started
         if job.returncode:
             sys.exit(job.returncode)
@@ -130,12 +132,20 @@ def main() -> None:
     parser.add_argument("corpus", nargs="+", metavar="CORPUS")
     parser.add_argument("--tokenizer", required=True, metavar="DIR")
     parser.add_argument("--megabytes", type=float, nargs=2, default=(10, 100), metavar=("SMALL", "LARGE"))
+    parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     small, large = (first_texts(arguments.corpus, megabytes) for megabytes in arguments.megabytes)
 
-    bare = bare_sentencepiece(large, arguments.tokenizer)
     # This also compiles the kernels, which only the first job after installing has to do.
     print_long_documents(large, Tokenizer.load(arguments.tokenizer))
+    # A machine's speed drifts, so the two take turns, and the round with the median ratio is shown.
+    rounds = [
+        (bare_sentencepiece(large, arguments.tokenizer), measure(large, arguments.tokenizer, 1))
+        for _ in range(arguments.rounds)
+    ]
+    rounds.sort(key=lambda it: it[1].steady_mb_a_second / it[0])
+    bare, alone = rounds[len(rounds) // 2]
+    print("\nOne worker's ratios:", *(f"{it.steady_mb_a_second / rate:.2f}" for rate, it in rounds))
     print(
         "\n| Work | Text, MB | MB/s, start-up aside | Against SentencePiece | Core-hours for C4's 750 GB, projected "
         "| Whole command, s | Peak memory, MB |\n|---|---|---|---|---|---|---|"
@@ -145,7 +155,7 @@ def main() -> None:
         f"| {_C4_MB / bare / 3600:.0f} | | |"
     )
     for texts, workers in ((small, 1), (large, 1), (large, 2)):
-        result = measure(texts, arguments.tokenizer, workers)
+        result = alone if texts is large and workers == 1 else measure(texts, arguments.tokenizer, workers)
         rate = result.steady_mb_a_second
         print(
             f"| `shard --workers {workers}` | {result.text_mb:.0f} | {rate:.1f} | {rate / bare:.2f} "
