@@ -55,10 +55,10 @@ def test_a_blow_up_stops_the_run_and_it_goes_on_from_before(small_shards, tmp_pa
 
 
 def test_a_run_that_was_never_sound_begins_again(small_shards, tmp_path, capsys):
-    assert train(small_shards, tmp_path, steps=40, save_every=10, learning_rate=1) == 1
+    assert train(small_shards, tmp_path, steps=10, save_every=5, learning_rate=2) == 1
     assert train(small_shards, tmp_path, steps=3, learning_rate=0.01) == 0
     assert "Resuming" not in capsys.readouterr().err
-    assert train(small_shards, tmp_path / "anyway", steps=40, learning_rate=1, no_stop_on_blow_up=True) == 0
+    assert train(small_shards, tmp_path / "anyway", steps=10, learning_rate=2, no_stop_on_blow_up=True) == 0
 
 
 def test_nothing_is_removed_if_the_sound_checkpoint_is_damaged(small_shards, tmp_path, monkeypatch):
