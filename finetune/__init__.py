@@ -1,7 +1,10 @@
 """Fine-tuning, summarizing and scoring. Only the names in `__all__` are public."""
 
+from finetune.calibration.command import calibrate
+from finetune.calibration.settings import CalibrateSettings
 from finetune.evaluation.baseline import BaselineSettings, baseline
 from finetune.evaluation.command import EvaluateSettings, evaluate
+from finetune.evaluation.factcheck import FactcheckSettings, factcheck
 from finetune.evaluation.human.export import HumanExportSettings, human_export
 from finetune.evaluation.human.score import HumanScoreSettings, human_score
 from finetune.inference.batch.command import summarize
@@ -13,7 +16,9 @@ from finetune.training.command import FinetuneSettings, finetune
 
 __all__ = [
     "BaselineSettings",
+    "CalibrateSettings",
     "EvaluateSettings",
+    "FactcheckSettings",
     "FinetuneSettings",
     "HumanExportSettings",
     "HumanScoreSettings",
@@ -22,7 +27,9 @@ __all__ = [
     "Summarizer",
     "SweepSettings",
     "baseline",
+    "calibrate",
     "evaluate",
+    "factcheck",
     "finetune",
     "human_export",
     "human_score",

@@ -10,7 +10,7 @@ from gapsum.io.folder import FILE_JOB_RECORD, is_owned
 from gapsum.records.find import UNFINISHED_FOLDER
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.training.checkpoint.folder import finished_steps
-from gapsum.training.run import RunFolder
+from gapsum.training.run import LATEST_PART, RunFolder
 
 MOST_FRUITLESS_STARTS = 3
 _KINDS_THAT_SAVE = ("ranks", "ray")
@@ -88,7 +88,7 @@ def _would_recur(stage: Restartable, setback: Setback) -> bool:
 
 
 def saved_work(folder: str | None) -> object:
-    """Changes with each checkpoint, each tar, each step of a corpus, each part of a test and each summary."""
+    """Changes with each checkpoint, each tar, each step of a corpus, each part of a run's data and each summary."""
     if folder is None:
         return None
 
@@ -96,13 +96,12 @@ def saved_work(folder: str | None) -> object:
         return [name for name in storage.list_names(storage.join(folder, *inside)) if name.endswith(endings)]
 
     try:
-        tested = storage.list_names(storage.join(folder, "eval/test/.parts"))
+        records = (storage.join(folder, name) for name in (LATEST_PART, FILE_JOB_RECORD))
         return (
             whole_files(endings=(".tar",)),
             finished_steps(storage.join(folder, "checkpoints")),
             whole_files(UNFINISHED_FOLDER),
-            [whole_files("eval/test/.parts", step) for step in tested],
-            storage.exists(summaries := storage.join(folder, FILE_JOB_RECORD)) and storage.read_json(summaries),
+            [storage.read_json(path) for path in records if storage.exists(path)],
         )
     except (GapsumError, OSError):
         return None

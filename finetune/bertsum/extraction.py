@@ -11,7 +11,8 @@ from finetune.bertsum.models import Extractor
 from finetune.decoding.codec import Encoded
 from finetune.decoding.settings import Decoding
 from finetune.decoding.summary import Summary
-from finetune.decoding.writer import decoding_mode, read_ahead
+from finetune.decoding.writer import read_ahead
+from gapsum.model.decoding_mode import decoding_mode
 from gapsum.model.packing import PackedBatch, padded_groups
 from gapsum.model.pair import Pair
 from gapsum.text.words import words

@@ -32,11 +32,15 @@ class Found:
 
     def value(self, column: str) -> Any:
         """As JSON can hold it; None where the record lacks it."""
-        value = self.fields.get(fold(column))
-        try:
-            return orjson.loads(orjson.dumps(value, lambda it: float(it) if isinstance(it, float) else plain(it)))
-        except TypeError:  # An integer beyond 64 bits, or a lone surrogate.
-            return str(value).encode(errors="replace").decode()
+        return as_json(self.fields.get(fold(column)))
+
+
+def as_json(value: Any) -> Any:
+    """Any cell of any format."""
+    try:
+        return orjson.loads(orjson.dumps(value, lambda it: float(it) if isinstance(it, float) else plain(it)))
+    except TypeError:  # An integer beyond 64 bits, or a lone surrogate.
+        return str(value).encode(errors="replace").decode()
 
 
 def read_labelled(path: str, columns: ColumnSettings) -> Iterator[Labelled]:

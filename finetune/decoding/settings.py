@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
+from finetune.decoding.inherited import given_in, inherited_decoding, positions_of
 from gapsum.commands.settings import Settings, flag_of, setting
 from gapsum.io import formats, storage
 from gapsum.model.family import family_of
@@ -16,29 +17,6 @@ from gapsum.text.sentences import check_language
 
 DECODING_FILE = "decoding.json"
 CHUNKED_INPUT_TOKENS, _LEAST_CHUNK_TOKENS = 16_384, 8
-
-# Settings that change what `generate` writes and that gapsum lacks, each with the value at which it does nothing.
-_NOT_HONOURED = {
-    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale"), 1),
-    **dict.fromkeys(("num_beam_groups", "num_return_sequences"), 1),
-    **dict.fromkeys(("do_sample", "renormalize_logits", "encoder_no_repeat_ngram_size", "penalty_alpha"), 0),
-    **dict.fromkeys(("sequence_bias", "exponential_decay_length_penalty", "forced_decoder_ids"), None),
-    **dict.fromkeys(("force_words_ids", "stop_strings", "max_time", "watermarking_config"), None),
-}
-# What `generate` calls the settings whose origin is told.
-_NAMES_IN_GENERATE = {
-    "target_tokens": {"max_new_tokens", "max_length"},
-    "min_tokens": {"min_new_tokens", "min_length"},
-    "beams": {"num_beams"},
-    "alpha": {"length_penalty"},
-    "length_penalty": {"length_penalty", "num_beams"},
-    "blocked_ngram": {"no_repeat_ngram_size"},
-    "prefix": {"prefix"},
-    "repetition_penalty": {"repetition_penalty"},
-    "banned": {"bad_words_ids"},
-    "suppressed": {"suppress_tokens"},
-    "suppressed_first": {"begin_suppress_tokens"},
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +62,7 @@ class DecodingSettings(Settings):
     def _require_suited(self, extracts: bool, model: str) -> None:
         """Refuse a flag that would do nothing."""
         searching = ("target_tokens", "min_tokens", "beams", "alpha", "length_penalty", "prefix", "two_stage")
-        for name in searching if extracts else ("sentences", "windows"):
+        for name in (*searching, "candidates") if extracts else ("sentences", "windows"):
             if (value := getattr(self, name, None)) is not None and value is not False:
                 does = "extracts sentences" if extracts else "writes its summaries"
                 raise GapsumError(f"{flag_of(name)} does not apply to {model}, which {does}.")
@@ -151,9 +129,9 @@ class Decoding:
         """gapsum's saved settings in a local transformers folder, or else what its other files ask of `generate`."""
         path = os.path.join(folder, DECODING_FILE)
         try:
-            decoding = cls._of_saved(path) if os.path.exists(path) else cls._of_transformers(folder)
+            decoding = cls._of_saved(path) if os.path.exists(path) else cls(**inherited_decoding(folder))
             DecodingSettings(**{f.name: getattr(decoding, f.name) for f in dataclasses.fields(DecodingSettings)})
-            decoding._check_penalties(_given(folder, "config.json").get("vocab_size", math.inf))
+            decoding._check_penalties(given_in(folder, "config.json").get("vocab_size", math.inf))
         except (GapsumError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise GapsumError(f"The decoding settings in {folder} cannot be used: {error}") from error
         return decoding
@@ -172,53 +150,6 @@ class Decoding:
         stored, names = formats.DECODING.read(path), formats.DECODING_VALUES.attributes
         values = {names.get(key, key): value for key, value in stored.items() if key not in formats.DECODING.header}
         return cls().taking(DECODING_FILE, **values)
-
-    @classmethod
-    def _of_transformers(cls, folder: str) -> Self:
-        config, generation = _given(folder, "config.json"), _given(folder, "generation_config.json")
-        is_own = family_of(config).has_own_vocabulary
-        # As in transformers, config.json has a say in the search only where generation_config.json is absent.
-        inherited = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id", "prefix")
-        own: dict[str, Any] = {"decoder_start_token_id": 0, "eos_token_id": 1, "pad_token_id": 0} if is_own else {}
-        own |= {key: value for key, value in config.items() if not generation or key in inherited}
-        own |= config.get("task_specific_params", {}).get("summarization", {}) | generation
-        start = own.get("decoder_start_token_id", own.get("bos_token_id"))
-        if start is None or "eos_token_id" not in own:
-            raise ValueError("they lack decoder_start_token_id or eos_token_id. Add them to generation_config.json.")
-        inputs, targets = _positions(config)
-        usual = _given(folder, "tokenizer_config.json").get("model_max_length", 1e30)  # Huge where it is not known.
-        input_origin = "tokenizer_config.json" if usual < 1e6 and usual <= (inputs or usual) else "config.json"
-        usual = int(usual) if usual < 1e6 else inputs or config.get("n_positions", 512)
-        most = own.get("max_new_tokens", own.get("max_length", 129) - 1)
-        origins = {"input_tokens": input_origin} | {
-            name: "generation_config.json" if keys & generation.keys() else "config.json"
-            for name, keys in _NAMES_IN_GENERATE.items()
-            if keys & own.keys()
-        }
-        decoding = cls(
-            input_tokens=min(usual, inputs or usual),
-            target_tokens=min(most, targets or most),
-            min_tokens=own.get("min_new_tokens", max(own.get("min_length", 0) - 1, 0)),
-            min_spares_short=True,
-            beams=own.get("num_beams", 1),
-            blocked_ngram=own.get("no_repeat_ngram_size", 0),
-            prefix=own.get("prefix", ""),
-            start_token=start,
-            end_tokens=_several(own["eos_token_id"]),
-            pad_token=own.get("pad_token_id"),
-            forced_first=own.get("forced_bos_token_id"),
-            forced_last=_several(own.get("forced_eos_token_id"))[0],
-            repetition_penalty=own.get("repetition_penalty", 1.0),
-            banned=own.get("bad_words_ids", ()),
-            suppressed=own.get("suppress_tokens", ()),
-            suppressed_first=own.get("begin_suppress_tokens", ()),
-            origins=origins,
-            ignored=tuple(key for key, neutral in _NOT_HONOURED.items() if own.get(key) and own[key] != neutral),
-        )
-        if is_own and "num_beams" not in own and "length_penalty" not in own:
-            return decoding  # As `pretrain` exports it.
-        alpha, stopping = float(own.get("length_penalty", 1.0)), own.get("early_stopping", False)
-        return dataclasses.replace(decoding, length_penalty="transformers", alpha=alpha, early_stopping=stopping)
 
     def overridden(self, settings: DecodingSettings) -> Self:
         names = [f.name for f in dataclasses.fields(DecodingSettings)]
@@ -242,7 +173,7 @@ class Decoding:
             return
         encoded = "--input-tokens" if self.encoder_positions == self.input_tokens else "--chunk-tokens"
         asked = {encoded: self.encoder_positions, "--target-tokens": self.target_tokens}
-        for (flag, tokens), most in zip(asked.items(), _positions(config), strict=True):
+        for (flag, tokens), most in zip(asked.items(), positions_of(config), strict=True):
             if most is not None and tokens > most:
                 remedy = f"Give {most} or fewer" + ", or --chunk-tokens" * (flag == "--input-tokens")
                 raise GapsumError(f"{flag} is {tokens}, but {source} has {most} positions. {remedy}.")
@@ -271,23 +202,3 @@ class Decoding:
         values = {name: value for name, value in formats.DECODING_VALUES.dump(self).items() if name != "ignored"}
         storage.write_json(storage.join(str(folder), DECODING_FILE), formats.DECODING.header | values)
         storage.write_json(storage.join(str(folder), "generation_config.json"), self.generation_config())
-
-
-def _given(folder: str, name: str) -> dict[str, Any]:
-    path = os.path.join(folder, name)
-    values = storage.read_json(path) if os.path.exists(path) else {}
-    return {key: value for key, value in values.items() if value is not None}
-
-
-def _several(value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, list) else (value,)
-
-
-def _positions(config: Mapping[str, Any]) -> tuple[int | None, int | None]:
-    """The most tokens that the encoder and the decoder can take; None with relative positions, as in T5."""
-
-    def of(side: str) -> int | None:
-        part = config[side] if isinstance(config.get(side), dict) else config
-        return part.get(f"max_{side}_position_embeddings") or part.get("max_position_embeddings")
-
-    return of("encoder"), of("decoder")

@@ -7,6 +7,8 @@ from finetune.decoding.lost_characters import UNKNOWN_MARK
 from gapsum.text.sentences import split_sentences
 from tokenizer.ids import LINE_BREAK_PIECE
 
+# Among a summary's details: each one's `prediction` and `log_probability`, the likeliest first.
+CANDIDATES = "candidates"
 # The mark for an unknown character is a question mark, and would end a sentence. No text has this noncharacter.
 _MARK_WHILE_SPLITTING = "\ufdd0"
 

@@ -4,19 +4,20 @@ import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
-from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from finetune.decoding.codec import Codec
 from finetune.decoding.settings import Decoding
-from finetune.decoding.summary import Summary, as_lines
+from finetune.decoding.summary import CANDIDATES, Summary, as_lines
 from finetune.decoding.windows import windows_of
 from gapsum.model.chunking import Chunking
-from gapsum.model.search.beams import Search, best_outputs
+from gapsum.model.decoding_mode import decoding_mode
+from gapsum.model.search.beams import Output, Search, best_outputs
+from gapsum.model.search.candidates import candidate_outputs
 from gapsum.model.search.processors import logits_processors
+from gapsum.model.search.variety import Variety
 from gapsum.model.spec import Network
 from gapsum.runtime.batching import batched
 from gapsum.runtime.errors import GapsumError, JobFailedError
@@ -39,16 +40,26 @@ class Searcher(Protocol):
     def most_documents(self, longest: int) -> int:
         """In a batch whose longest source has so many tokens."""
 
-    def outputs(self, sources: Sequence[list[int]], least_tokens: int) -> list[list[int]]: ...
+    def outputs(self, sources: Sequence[list[int]], least_tokens: int) -> Sequence[list[int] | list[Output]]:
+        """For each source its best output's tokens, or its candidates."""
 
 
 def write_summaries(
-    model: Network | Searcher, codec: Codec, decoding: Decoding, documents: Iterable[str], *, two_stage: bool = False
+    model: Network | Searcher,
+    codec: Codec,
+    decoding: Decoding,
+    documents: Iterable[str],
+    *,
+    two_stage: bool = False,
+    variety: Variety | None = None,
 ) -> Iterator[Summary]:
-    searcher = _NetworkSearcher(model, codec, decoding) if isinstance(model, Network) else model
-    writer = _Writer(searcher, codec, decoding)
-    for group in read_ahead(documents, searcher.device_type):
-        yield from writer.in_stages(group) if two_stage else writer.at_once(group)
+    """With `variety`, a network's summary is the likeliest of its `candidates`, which are among its details."""
+    plain, last = (
+        _NetworkSearcher(model, codec, decoding, it) if isinstance(model, Network) else model for it in (None, variety)
+    )
+    for group in read_ahead(documents, last.device_type):
+        texts = _Writer(plain, codec, decoding).shortened(group) if two_stage else group
+        yield from _Writer(last, codec, decoding).at_once(texts)
 
 
 def read_ahead(documents: Iterable[str], device_type: str) -> Iterator[list[str]]:
@@ -94,7 +105,7 @@ class _Writer:
     def __init__(self, searcher: Searcher, codec: Codec, decoding: Decoding) -> None:
         self._searcher, self._codec, self._decoding = searcher, codec, decoding
 
-    def in_stages(self, documents: Sequence[str]) -> Iterator[Summary]:
+    def shortened(self, documents: Sequence[str]) -> list[str]:
         """A document that is too long is replaced by the summaries of its windows, until it fits."""
         texts = list(documents)
         pending = list(range(len(texts)))
@@ -110,7 +121,7 @@ class _Writer:
                 if len(joined) <= _LEAST_SHRINKING * len(texts[index]):
                     pending.append(index)
                 texts[index] = joined
-        return self.at_once(texts)
+        return texts
 
     def at_once(self, documents: Sequence[str]) -> Iterator[Summary]:
         codec, decoding = self._codec, self._decoding
@@ -122,7 +133,7 @@ class _Writer:
         minimums = {index: self._minimum(documents[index]) for index in sources}
         batches = self._batches({index: len(source.ids) for index, source in sources.items()}, minimums)
         batch_of = {index: batch for batch in batches for index in batch}
-        outputs: dict[int, list[int]] = {}
+        outputs: dict[int, Any] = {}
         for index in range(len(documents)):
             if index not in sources:
                 yield Summary("", False)
@@ -131,8 +142,19 @@ class _Writer:
                 batch = batch_of[index]
                 written = self._searcher.outputs([sources[member].ids for member in batch], minimums[index])
                 outputs.update(zip(batch, written, strict=True))
-            text = codec.summary(outputs.pop(index), documents[index])
-            yield Summary(as_lines(text, decoding.language), sources[index].cut)
+            yield self._summary(outputs.pop(index), documents[index], sources[index].cut)
+
+    def _summary(self, found: Any, document: str, cut: bool) -> Summary:
+        def text(tokens: list[int]) -> str:
+            return as_lines(self._codec.summary(tokens, document), self._decoding.language)
+
+        if not found or not isinstance(found[0], Output):
+            return Summary(text(found), cut)
+        candidates = [
+            {"prediction": text(it.tokens), "log_probability": round(it.log_probability, 4)}
+            for it in sorted(found, key=lambda it: -it.likelihood)
+        ]
+        return Summary(str(candidates[0]["prediction"]), cut, {CANDIDATES: candidates})
 
     def _minimum(self, document: str) -> int:
         least = self._decoding.min_tokens
@@ -150,8 +172,12 @@ class _Writer:
 
 
 class _NetworkSearcher:
-    def __init__(self, model: Network, codec: Codec, decoding: Decoding) -> None:
-        weights = next(model.parameters())
+    def __init__(self, model: Network, codec: Codec, decoding: Decoding, variety: Variety | None) -> None:
+        weights, self._variety, self._rows = (
+            next(model.parameters()),
+            variety,
+            variety.rows if variety else decoding.beams,
+        )
         self._model, self._search, self.device_type = model, search_of(decoding, weights.device), weights.device.type
         if weights.is_cuda:
             self._spare_bytes = torch.cuda.get_device_properties(weights.device).total_memory // 4
@@ -161,41 +187,18 @@ class _NetworkSearcher:
         self._beam_bytes = decoding.target_tokens * self._token_bytes + 8 * codec.size
 
     def most_documents(self, longest: int) -> int:
-        fitting = self._spare_bytes // (longest * self._token_bytes + self._search.beams * self._beam_bytes)
-        return min(fitting, _MOST_ROWS[self.device_type] // self._search.beams)
+        fitting = self._spare_bytes // (longest * self._token_bytes + self._rows * self._beam_bytes)
+        return min(fitting, _MOST_ROWS[self.device_type] // self._rows)
 
-    def outputs(self, sources: Sequence[list[int]], least_tokens: int) -> list[list[int]]:
+    def outputs(self, sources: Sequence[list[int]], least_tokens: int) -> list[Any]:
         search = dataclasses.replace(self._search, least_tokens=least_tokens)
         with contextlib.suppress(torch.OutOfMemoryError), decoding_mode(self._model):
+            if self._variety:
+                return candidate_outputs(self._model.steps(sources), sources, search, self._variety)
             return best_outputs(self._model.steps(sources), len(sources), search)
         if len(sources) == 1:
-            raise JobFailedError("The GPU has too little memory for one document. Lower --beams or --input-tokens.")
+            flag = "--candidates" if self._variety else "--beams"
+            raise JobFailedError(f"The GPU has too little memory for one document. Lower {flag} or --input-tokens.")
         self._spare_bytes //= 2
         half = len(sources) // 2
         return self.outputs(sources[:half], least_tokens) + self.outputs(sources[half:], least_tokens)
-
-
-@contextlib.contextmanager
-def decoding_mode(model: nn.Module) -> Iterator[None]:
-    was_training, weights = model.training, next(model.parameters())
-    is_bf16 = weights.dtype == torch.bfloat16
-    nothing = contextlib.nullcontext()
-    precision = torch.autocast(weights.device.type, torch.bfloat16) if is_bf16 else nothing
-    model.eval()
-    try:
-        with torch.inference_mode(), precision, _gpu_tuned_for_decoding() if weights.is_cuda else nothing:
-            yield
-    finally:
-        model.train(was_training)
-
-
-@contextlib.contextmanager
-def _gpu_tuned_for_decoding() -> Iterator[None]:
-    """fp32 weights use the tensor cores. cuDNN's attention is left out, since it plans anew for every shape."""
-    products = torch.backends.cuda.matmul
-    before, products.fp32_precision = products.fp32_precision, "tf32"
-    try:
-        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-            yield
-    finally:
-        products.fp32_precision = before

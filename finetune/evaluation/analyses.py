@@ -1,14 +1,12 @@
 """What summaries are like, beside their ROUGE: length, repetition, copying, and what their documents lack."""
 
-import functools
-import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import regex
-
 from finetune.evaluation.copying import copied_lengths
+from finetune.evaluation.mentions import Mentions
+from finetune.evaluation.support.settings import SUPPORTED
 from gapsum.text.rouge_words import whole_words
 
 # Name in JSON: (label, decimals)
@@ -24,12 +22,10 @@ MEASURES = {
     "density": ("Extractive density", 2),
     "absent_names": ("Names not in the document, %", 1),
     "absent_numbers": ("Numbers not in the document, %", 1),
+    "support": ("Support", 2),
+    "unsupported": (f"Support under {SUPPORTED}, %", 1),
 }
 
-_FIRST_WORD = regex.compile(r"\W*\w*")
-_CAPITALIZED = regex.compile(r"\b\p{Lu}[\p{L}\p{M}]+\b")
-_NUMBER = re.compile(r"\d\d*(?:[.,]\d+)*")
-_THOUSANDS_MARK = re.compile(r",(?=\d{3}(?!\d))")
 
 # A measure's name, and what one summary adds to its numerator and to its denominator.
 _Part = tuple[str, float, int]
@@ -53,19 +49,24 @@ class Analyses:
             side: defaultdict(lambda: [0.0, 0.0]) for side in ("predictions", "references")
         }
 
-    def add(self, prediction: Sequence[str], reference: Sequence[str], document: str) -> None:
+    def add(
+        self, prediction: Sequence[str], reference: Sequence[str] | None, document: str, support: float | None = None
+    ) -> None:
         """The summaries are lists of sentences. An empty document is none."""
-        predicted, wanted = whole_words(" ".join(prediction)), whole_words(" ".join(reference))
+        predicted, wanted = whole_words(" ".join(prediction)), whole_words(" ".join(reference or ()))
         self._add("predictions", _shape(prediction, predicted))
-        self._add("references", _shape(reference, wanted))
-        source = _Source(document)
+        if support is not None:
+            self._add("predictions", [("support", support, 1), ("unsupported", 100 * (support < SUPPORTED), 1)])
+        if reference is not None:
+            self._add("references", _shape(reference, wanted))
+        source = Mentions(document)
         if not source.words:
             return
         self._documents += 1
         # One pass over the document serves both: no match runs across the empty word between them.
         copied = copied_lengths([*predicted, "", *wanted], source.words)
         self._add("predictions", _copying(copied[: len(predicted)]), _absences(prediction, source))
-        self._add("references", _copying(copied[len(predicted) + 1 :]), _absences(reference, source))
+        self._add("references", _copying(copied[len(predicted) + 1 :]), _absences(reference or (), source))
 
     def result(self) -> dict[str, Any]:
         """A measure that no row defines is left out."""
@@ -75,27 +76,13 @@ class Analyses:
         }
         return {"documents": self._documents, **means}
 
-    def _add(self, side: str, *groups: Iterator[_Part]) -> None:
+    def _add(self, side: str, *groups: Iterable[_Part]) -> None:
         totals = self._totals[side]
         for parts in groups:
             for name, numerator, denominator in parts:
                 total = totals[name]
                 total[0] += numerator
                 total[1] += denominator
-
-
-class _Source:
-    def __init__(self, text: str) -> None:
-        self._text = text
-        self.words = whole_words(text)
-
-    @functools.cached_property
-    def vocabulary(self) -> set[str]:
-        return set(self.words)
-
-    @functools.cached_property
-    def numbers(self) -> set[str]:
-        return _numbers(self._text)
 
 
 def _shape(sentences: Sequence[str], words: list[str]) -> Iterator[_Part]:
@@ -128,14 +115,10 @@ def _copying(copied: list[int]) -> Iterator[_Part]:
     yield "density", squares / len(copied), 1
 
 
-def _absences(sentences: Sequence[str], source: _Source) -> Iterator[_Part]:
-    """A name is a capitalized word that does not open its sentence. Each counts once in a summary."""
-    rest = " ".join(_FIRST_WORD.sub("", sentence, count=1) for sentence in sentences)
-    if names := set(whole_words(" ".join(_CAPITALIZED.findall(rest)))):
-        yield "absent_names", 100 * len(names - source.vocabulary), len(names)
-    if numbers := _numbers(" ".join(sentences)):
-        yield "absent_numbers", 100 * len(numbers - source.numbers), len(numbers)
-
-
-def _numbers(text: str) -> set[str]:
-    return {_THOUSANDS_MARK.sub("", number) if "," in number else number for number in _NUMBER.findall(text)}
+def _absences(sentences: Sequence[str], source: Mentions) -> Iterator[_Part]:
+    """Each counts once in a summary, and a name by its words."""
+    names = {word: is_there for it in sentences for name, is_there in source.names(it) for word in whole_words(name)}
+    numbers = dict(number for sentence in sentences for number in source.numbers(sentence))
+    for name, found in (("absent_names", names), ("absent_numbers", numbers)):
+        if found:
+            yield name, 100 * (len(found) - sum(found.values())), len(found)

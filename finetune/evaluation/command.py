@@ -1,21 +1,26 @@
 """`gapsum evaluate`: ROUGE with its intervals, a paired test, and analyses."""
 
-import sys
+import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from finetune.data.in_memory import passing_file
-from finetune.evaluation.rows import NoReferenceError, PredictionRow, checked_row, spellings
+from finetune.evaluation.files import prediction_files, read_predictions, rules_of_run
+from finetune.evaluation.rows import PredictionRow, checked_row
 from finetune.evaluation.score_table import score_table
 from finetune.evaluation.scoring import Scores, ScoringRules
+from finetune.evaluation.support.checker import Checker
+from finetune.evaluation.support.kinds import checker_kind
+from finetune.evaluation.support.settings import CheckerSettings, fetch_checker
 from gapsum.commands.command import Command
-from gapsum.commands.settings import Settings, setting
-from gapsum.io import storage
-from gapsum.records import STDIN, CorpusFile, choice_note, find_files, fold, format_suffix, is_http, place, read_records
-from gapsum.runtime.errors import GapsumError, MissingInputError
+from gapsum.commands.settings import setting
+from gapsum.model.device import DeviceSettings
+from gapsum.records import STDIN, fold, place
+from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json
-from gapsum.runtime.progress import Progress, say_once, warn
+from gapsum.runtime.progress import Progress, warn
 from gapsum.text.rouge import KINDS, rouge, sentences_of
 from gapsum.text.rouge_words import load_stemmer_alone
 from gapsum.text.sentences import check_language
@@ -25,11 +30,11 @@ _FOREIGN_SHARE = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateSettings(Settings):
+class EvaluateSettings(CheckerSettings, DeviceSettings):
     """The settings of `gapsum evaluate`."""
 
     file: str = setting(
-        "records with `prediction` and `reference`, or a run's folder; - is standard input",
+        "records with `prediction`, and `reference` or `document`, or a run's folder; - is standard input",
         STDIN,
         positional=True,
         convert=passing_file,
@@ -48,10 +53,13 @@ class EvaluateSettings(Settings):
         metavar="CODE",
     )
     seed: int = setting("the seed of the intervals and the paired test", 0, minimum=0)
+    support: bool = setting("also check each prediction against its document", False, topic="Support")
     prediction_field: str = setting("the column of the predictions", "prediction", metavar="NAME", topic="Columns")
     reference_field: str = setting("the column of the references", "reference", metavar="NAME")
 
     def _check_together(self) -> None:
+        super()._check_together()
+        self._require_use_of_checker(self.support, "--support")
         check_language(self.language or "en")
         if self.file == self.against == STDIN:
             raise GapsumError("FILE and --against cannot both be standard input. Save one of them in a file.")
@@ -60,7 +68,7 @@ class EvaluateSettings(Settings):
 def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
     """What `evaluate --json` prints."""
     _check(settings)
-    own = _rules_of_run(settings.file)
+    own = rules_of_run(settings.file)
     limited_recall = own.limited_recall if settings.limited_recall is None else settings.limited_recall
     rules = ScoringRules(settings.language or own.language, settings.split_sentences, limited_recall, settings.seed)
     scores = _score_file(settings.file, settings, rules, analysed=True)
@@ -96,8 +104,11 @@ def rouge_of(prediction: str, references: Sequence[str], language: str = "en") -
 
 
 def _score_file(path: str, settings: EvaluateSettings, rules: ScoringRules, *, analysed: bool) -> Scores:
-    scores = Scores(_rows(path, settings), rules, analysed=analysed)
-    if not scores:
+    rows = _rows(path, settings)
+    if analysed and settings.support:
+        rows = _with_support(rows, Checker(settings.checker, settings.device, rules.language))
+    scores = Scores(rows, rules, analysed=analysed)
+    if not (scores or scores.unlabelled):
         raise GapsumError(f"There are no rows to score in {place(path)}.")
     if scores.not_english > _FOREIGN_SHARE * len(scores):
         warn(
@@ -111,65 +122,28 @@ def _rows(path: str, settings: EvaluateSettings) -> Iterator[PredictionRow]:
     names = fold(settings.prediction_field), fold(settings.reference_field)
     # In a pipe, the command that writes the rows shows its own progress.
     with Progress("Scoring", None, "rows", shown=path != STDIN) as progress:
-        for row in read_predictions(path, *names):
+        for row in read_predictions(path, *names, unlabelled=settings.against is None):
             yield row
             progress.advance()
 
 
-def read_predictions(
-    path: str, prediction_field: str = "prediction", reference_field: str = "reference"
-) -> Iterator[PredictionRow]:
-    """Of a file, a run's folder or standard input. Rows without a reference are left out, unless that is all."""
-    roles = {"prediction": spellings(prediction_field), "reference": spellings(reference_field)}
-    count = left_out = 0
-    first: tuple[str, NoReferenceError] | None = None
-    for file in _prediction_files(path):
-        for record in read_records(file.path, [name for names in roles.values() for name in names]):
-            count, where = count + 1, place(record.file, record.line)
-            for role, (name, *others) in roles.items():
-                if others and record.fields.keys() >= {name, *others}:
-                    say_once(choice_note(f"{role.title()}s", name, others, f"--{role}-field"))
-            try:
-                yield checked_row(record.fields, where, prediction_field, reference_field)
-            except NoReferenceError as error:
-                left_out, first = left_out + 1, first or (where, error)
-    if first and left_out == count:
-        raise first[1]
-    if first:
-        warn(f"{left_out:,} of {count:,} rows have no reference and are left out (first: {first[0]}).")
+def _with_support(rows: Iterable[PredictionRow], checker: Checker) -> Iterator[PredictionRow]:
+    def pair(row: PredictionRow) -> tuple[str, str]:
+        if row.prediction.strip() and not row.document.strip():
+            raise GapsumError(f"{row.where} has no `document`, which --support checks the prediction against.")
+        return row.document, row.prediction
 
-
-def _prediction_files(path: str) -> list[CorpusFile]:
-    if path == STDIN and sys.stdin.isatty():
-        raise GapsumError("Name a file of predictions or a run's folder, or pipe predictions in. See --help.")
-    if predictions := _inside(path, "eval/test/predictions.jsonl", "predictions.jsonl"):
-        return find_files([predictions])
-    if _inside(path, "config.json"):
-        raise MissingInputError(
-            f"{path} has no eval/test/predictions.jsonl, which `gapsum finetune` writes at its end. "
-            f"For other predictions: gapsum summarize {path} FILE | gapsum evaluate",
-            path,
-        )
-    return find_files([path])
-
-
-def _rules_of_run(path: str) -> ScoringRules:
-    """Those that a run was tested by. For anything else, the usual ones."""
-    stored = _inside(path, "eval/test/scores.json", "scores.json")
-    return ScoringRules.of_signature(storage.read_bytes(stored).decode(errors="replace") if stored else "")
-
-
-def _inside(path: str, *names: str) -> str | None:
-    """The first of the files that is there, if `path` is a folder."""
-    if path in (STDIN, "") or is_http(path) or (storage.is_remote(path) and format_suffix(path) == ".jsonl"):
-        return None
-    return next(filter(storage.exists, (storage.join(path, name) for name in names)), None)
+    waiting, read = itertools.tee(rows)
+    for checked, row in zip(checker.check(map(pair, read)), waiting, strict=True):
+        yield dataclasses.replace(row, checked=checked)
 
 
 def _check(settings: EvaluateSettings) -> None:
     for path in (settings.file, settings.against):
         if path is not None:
-            _prediction_files(path)
+            prediction_files(path)
+    if settings.support:
+        checker_kind(settings.checker)
 
 
 def _print_result(settings: EvaluateSettings) -> None:
@@ -181,4 +155,10 @@ def _print_result(settings: EvaluateSettings) -> None:
         print(score_table(result))
 
 
-COMMAND = Command(settings=EvaluateSettings, run=_print_result, check=_check)
+COMMAND = Command(
+    EvaluateSettings,
+    _print_result,
+    check=_check,
+    fetch=lambda settings: fetch_checker(settings.checker) if settings.support else None,
+    kind=lambda settings: "model" if settings.support else "plain",
+)

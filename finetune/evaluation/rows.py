@@ -1,6 +1,6 @@
 """The lines that `summarize` and `baseline` print, and `evaluate` reads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ from gapsum.runtime.errors import GapsumError
 
 class NoReferenceError(GapsumError):
     """A row's reference is blank or absent."""
+
+    row: "PredictionRow"
 
 
 def row_of(example: Labelled, prediction: str) -> dict[str, Any]:
@@ -27,7 +29,9 @@ class PredictionRow:
     id: str | None
     document: str  # Empty where there is none.
     prediction: str
-    references: tuple[str, ...]  # At least one.
+    references: tuple[str, ...]
+    # The fields that `factcheck` adds, where it has them.
+    checked: Mapping[str, Any] | None = None
 
 
 def spellings(name: str) -> tuple[str, ...]:
@@ -39,25 +43,47 @@ def checked_row(
     fields: Mapping[str, Any], where: str, prediction_field: str = "prediction", reference_field: str = "reference"
 ) -> PredictionRow:
     """A list of predictions is one text, a sentence an item. A list of references is several references."""
-    prediction_field = _column(fields, prediction_field, where, "--prediction-field", GapsumError)
-    # `summarize` and `baseline` write no column for a blank reference. One under another name is not blank.
-    if_absent = NoReferenceError if fields.keys().isdisjoint(SUMMARY_FIELDS) else GapsumError
-    reference_field = _column(fields, reference_field, where, "--reference-field", if_absent)
+    prediction_field = column_in(fields, spellings(prediction_field), where, "--prediction-field")
+    column = next((name for name in spellings(reference_field) if name in fields), None)
     try:
         prediction = cell_text(fields[prediction_field], prediction_field)
-        references = [cell_text(item, reference_field) for item in several(fields[reference_field], reference_field)]
+        references = [cell_text(item, column) for item in several(fields[column], column)] if column else []
         document = cell_text(fields.get("document"), "document")
     except NoTextError as error:
         raise GapsumError(f"{where}: {error}.") from None
-    if not (references := [reference for reference in references if reference.strip()]):
-        raise NoReferenceError(f"{where}: '{reference_field}' is empty. Give the row a reference, or remove it.")
-    return PredictionRow(where, id_of(fields, ("id",)), document, prediction, tuple(references))
+    written = tuple(reference for reference in references if reference.strip())
+    row = PredictionRow(where, id_of(fields, ("id",)), document, prediction, written, checked_fields(fields))
+    if written:
+        return row
+    cause = f"{where}: '{column}' is empty. Give the row a reference, or remove it."
+    if not column:
+        cause = _absence(fields, reference_field, where, "--reference-field")
+        # `summarize` and `baseline` write no column for a blank reference. One under another name is not blank.
+        others = (fields[name] for name in SUMMARY_FIELDS if name in fields and name != prediction_field)
+        if not row.checked and any(value != prediction for value in others):
+            raise GapsumError(cause)
+    lacking = NoReferenceError(cause)
+    lacking.row = row
+    raise lacking
 
 
-def _column(fields: Mapping[str, Any], name: str, where: str, flag: str, error: type[GapsumError]) -> str:
-    for spelling in spellings(name):
-        if spelling in fields:
-            return spelling
-    raise error(
+def checked_fields(fields: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A user's own column may be named `support` too."""
+    support, sentences = fields.get("support"), fields.get("sentences")
+    if not (isinstance(support, int | float) and isinstance(sentences, list)):
+        return None
+    is_ours = all(isinstance(it, dict) and "absent_words" in it for it in sentences)
+    return {"support": support, "sentences": sentences} if is_ours else None
+
+
+def column_in(fields: Mapping[str, Any], names: Sequence[str], where: str, flag: str) -> str:
+    """The first of `names` that the row has."""
+    if found := next((name for name in names if name in fields), None):
+        return found
+    raise GapsumError(_absence(fields, names[0], where, flag))
+
+
+def _absence(fields: Mapping[str, Any], name: str, where: str, flag: str) -> str:
+    return (
         f"{where}: there is no column '{name}' (found: {listed_columns(fields)}). Add it, or name another with {flag}."
     )

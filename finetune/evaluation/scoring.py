@@ -41,9 +41,9 @@ class Scores:
 
     def __init__(self, rows: Iterable[PredictionRow], rules: ScoringRules, *, analysed: bool = True) -> None:
         self.rules = rules
-        self.not_english = self.empty = 0
+        self.not_english = self.empty = self.unlabelled = 0
         self._analyses = Analyses() if analysed else None
-        self._values = array.array("d")
+        self._values, self._supports = array.array("d"), array.array("d")
         self._reference_counts: set[int] = set()
         self._ids: list[str | None] = []
         self._places: list[str] = []
@@ -52,16 +52,23 @@ class Scores:
             self._add(row)
 
     def __len__(self) -> int:
+        """The rows that have a reference."""
         return len(self._ids)
 
     def _add(self, row: PredictionRow) -> None:
         rules, texts = self.rules, [with_line_breaks(text) for text in (row.prediction, *row.references)]
         sentences = [sentences_of(text, rules.language) for text in texts]
         prediction, *references = sentences if rules.split_sentences else [text.split("\n") for text in texts]
+        support = row.checked["support"] if row.checked else None
+        if support is not None:
+            self._supports.append(support)
+        if self._analyses is not None:
+            self._analyses.add(sentences[0], sentences[1] if references else None, row.document, support)
+        if not references:
+            self.unlabelled += 1
+            return
         for score in rouge(prediction, references, rules.language, limited=rules.limited_recall):
             self._values.extend(score)
-        if self._analyses is not None:
-            self._analyses.add(sentences[0], sentences[1], row.document)
         self.empty += not sentences[0]
         self.not_english += rules.language == "en" and not reads_as_english(" ".join(texts))
         self._reference_counts.add(len(references))
@@ -80,12 +87,21 @@ class Scores:
 
     @staticmethod
     def mean_of(systems: Sequence["Scores"]) -> "Scores":
-        """Each row's mean over several systems on the same rows. The analyses are the first's."""
+        """Each row's mean over several systems on the same rows. The analyses and the support are the first's."""
         mean = copy.copy(systems[0])
         mean._values = array.array("d", np.mean([system._values for system in systems], axis=0).tobytes())
         return mean
 
     def summary(self) -> dict[str, Any]:
+        result: dict[str, Any] = self._rouge() if self else {"count": self.unlabelled, "intervals": {}}
+        if self._supports:
+            supports = np.frombuffer(self._supports)
+            result["support"] = supports.mean().item()
+            result["intervals"]["support"] = bootstrap_intervals(supports[:, None], self.rules.seed)[0].tolist()
+        result |= {"unlabelled": self.unlabelled} if self.unlabelled else {}
+        return result | {"analyses": {} if self._analyses is None else self._analyses.result()}
+
+    def _rouge(self) -> dict[str, Any]:
         precision, recall, scores = self._columns()
         return {
             "count": len(self),
@@ -94,7 +110,6 @@ class Scores:
             "precision": _by_kind(precision.mean(axis=0)),
             "recall": _by_kind(recall.mean(axis=0)),
             "empty_predictions": self.empty,
-            "analyses": {} if self._analyses is None else self._analyses.result(),
             "signature": self._signature(),
         }
 
@@ -116,13 +131,7 @@ class Scores:
 
     def compared_with(self, other: "Scores") -> dict[str, Any]:
         """The other system's scores, and the paired differences: this system's less the other's."""
-        matched_by, order = self._partners(other)
-        for number, partner in enumerate(order):
-            if self._digests[number] != other._digests[partner]:
-                raise GapsumError(
-                    f"The references differ between {self._places[number]} and {other._places[partner]} "
-                    f"(rows are matched by {matched_by}). A paired test needs both systems on the same examples."
-                )
+        matched_by, order = self.partners_in(other)
         theirs = other.by_row()[order]
         differences = self.by_row() - theirs
         return {
@@ -134,8 +143,18 @@ class Scores:
             "permutations": min(PERMUTATIONS, 1 << len(self)),
         }
 
+    def partners_in(self, other: "Scores") -> tuple[str, list[int]]:
+        """How rows are matched, and for each row here the number of its row there. Raises if the examples differ."""
+        matched_by, order = self._partners(other)
+        for number, partner in enumerate(order):
+            if self._digests[number] != other._digests[partner]:
+                raise GapsumError(
+                    f"The references differ between {self._places[number]} and {other._places[partner]} "
+                    f"(rows are matched by {matched_by}). A paired test needs both systems on the same examples."
+                )
+        return matched_by, order
+
     def _partners(self, other: "Scores") -> tuple[str, list[int]]:
-        """How rows are matched, and for each row here the number of its row there."""
         mine, theirs = Counter(self._ids), Counter(other._ids)
         usable = all(None not in ids and len(ids) == ids.total() for ids in (mine, theirs))
         if not usable or mine.keys().isdisjoint(theirs):

@@ -4,8 +4,12 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from finetune.decoding.candidates import CandidateSettings
 from finetune.decoding.settings import DecodingSettings
+from finetune.evaluation.support.settings import CheckerSettings, fetch_checker
+from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import setting
+from gapsum.model.device import DeviceSettings
 from gapsum.runtime.errors import GapsumError
 
 ENDPOINT_PREFIX = "openai:"
@@ -13,7 +17,7 @@ USUAL_PROMPT = "Summarize this text in a few sentences. Write only the summary."
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelSettings(DecodingSettings):
+class ModelSettings(CheckerSettings, CandidateSettings, DeviceSettings, DecodingSettings):
     model: str = setting(
         f"a run, a model's folder, an export, a hub name or {ENDPOINT_PREFIX}NAME; its own settings are the default",
         positional=True,
@@ -33,21 +37,31 @@ class ModelSettings(DecodingSettings):
         "summarize a long document in windows and then their summaries, instead of cutting", False, topic="Decoding"
     )
     precision: Literal["fp32", "bf16"] = setting("bf16 halves the memory, and changes some summaries", "fp32")
-    device: str | None = setting(
-        "cpu, cuda or cuda:N (default: a GPU if there is one)",
+    choose: Literal["likelihood", "consensus", "support"] | None = setting(
+        "the candidate to take: the likeliest, the one most like the others, or the best supported "
+        "(default: likelihood)",
         None,
-        topic="Memory and speed",
-        convert=str,
-        may_change=True,
+        topic="Candidates",
     )
+    seed: int = setting("of the samples", 0, minimum=0)
 
     def _check_together(self) -> None:
         super()._check_together()
-        if not re.fullmatch(r"cpu|cuda(:\d+)?", self.device or "cpu"):
-            raise GapsumError(f"--device must be cpu, cuda or cuda:N, not '{self.device}'.")
+        if self.choose and self.candidates is None:
+            raise GapsumError("--choose picks one of several summaries. Give --candidates N.")
+        if self.candidates and self.beams:
+            raise GapsumError("--beams does not apply to --candidates. Give --group-beams for each one's.")
+        if self.seed and self.temperature is None:
+            raise GapsumError("--seed is that of the samples, which --temperature asks for.")
+        self._require_use_of_checker(self.choose == "support", "--choose support")
         if self.endpoint is not None and not re.match(r"https?://\S", self.endpoint):
             raise GapsumError("--endpoint must be an address such as http://localhost:8000/v1.")
 
     @property
     def _is_remote(self) -> bool:
         return self.endpoint is not None or self.model.startswith(ENDPOINT_PREFIX)
+
+    def _fetch_models(self) -> None:
+        fetch_model(None if self._is_remote else self.model, weights=True)
+        if self.choose == "support":
+            fetch_checker(self.checker)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from finetune.display.tables import Table
 from finetune.reports.console import gist
 from finetune.reports.outside import OUTSIDE_HELP
-from finetune.reports.results import REPORT_MARK, Results, Run, by_name
+from finetune.reports.results import REPORT_MARK, Results, by_name
+from finetune.reports.run import Run
 from finetune.reports.sweep_folder import SweepFolder
 from finetune.reports.systems import is_summaries_file, systems_table
 from gapsum.commands.command import Command
@@ -22,7 +23,7 @@ class ReportSettings(Settings):
     """The settings of `gapsum report`."""
 
     folders: tuple[str, ...] = setting(
-        "folders of `gapsum pretrain`, `finetune` or `sweep`, finished or not; or files of `summarize --out`",
+        "folders of runs or sweeps, finished or not; or files of `summarize` or `factcheck`",
         positional=True,
         metavar="RUN_OR_SWEEP",
     )
@@ -44,7 +45,8 @@ def _write(settings: ReportSettings) -> tuple[str, list[Run | Results], Table | 
 
     is_inside = len(settings.folders) == 1 and subjects
     path = settings.out or (storage.join(settings.folders[0], "report.html") if is_inside else "report.html")
-    write_page(path, subjects, systems := systems_table([*filter(is_summaries_file, settings.folders)]))
+    files = [*filter(is_summaries_file, settings.folders)]
+    write_page(path, subjects, systems := systems_table(files), files)
     for note in (note for subject in subjects if isinstance(subject, Results) for note in subject.notes):
         warn(note)
     return path, subjects, systems

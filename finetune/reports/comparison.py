@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from finetune.evaluation.statistics import RESAMPLES, Floats
-from finetune.reports.results import SCORES, ResultRow, Results
+from finetune.reports.results import ResultRow, Results
+from finetune.reports.run import SCORES
 from gapsum.runtime.batching import grouped
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from finetune.display.tables import Table, printable
 from finetune.evaluation.score_table import with_interval
-from finetune.reports.results import MAIN_SCORES, SCORES, Run
+from finetune.reports.run import MAIN_SCORES, SCORES, Run
 from finetune.reports.sections import samples
 from gapsum.runtime.batching import grouped
 

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 
 from finetune.display.pages import render
 from finetune.display.tables import Table
-from finetune.reports import plots, sections
+from finetune.reports import doubts, plots, sections
 from finetune.reports.comparison import bars_of
-from finetune.reports.results import REPORT_MARK, Results, Run, by_name
+from finetune.reports.results import REPORT_MARK, Results, by_name
 from finetune.reports.results_table import summary_table
+from finetune.reports.run import Run
 from gapsum.io.outputs import write_output
 
 
-def write_page(path: str, subjects: Sequence[Run | Results], systems: Table | None = None) -> None:
+def write_page(
+    path: str, subjects: Sequence[Run | Results], systems: Table | None = None, files: Sequence[str] = ()
+) -> None:
     named = by_name(subjects)
     page = render(
         "finetune.reports",
@@ -20,6 +23,8 @@ def write_page(path: str, subjects: Sequence[Run | Results], systems: Table | No
         systems=systems,
         runs={name: subject for name, subject in named.items() if isinstance(subject, Run)},
         bars=bars_of([subject for subject in subjects if isinstance(subject, Results)]),
+        doubts=doubts,
+        files=files,
         plots=plots,
         sections=sections,
         summary_table=summary_table,

@@ -17,7 +17,8 @@ from matplotlib.ticker import MaxNLocator
 
 from finetune.reports.comparison import Bar, bars_of
 from finetune.reports.published import published_few_shot, published_on_all
-from finetune.reports.results import SCORES, ResultRow, Results, Run
+from finetune.reports.results import ResultRow, Results
+from finetune.reports.run import SCORES, Run
 from finetune.reports.sweep_folder import file_name
 from gapsum.runtime.batching import grouped
 

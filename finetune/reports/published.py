@@ -2,7 +2,7 @@
 
 from finetune.data.catalog import Known
 from finetune.display.tables import Table
-from finetune.reports.results import SCORES
+from finetune.reports.run import SCORES
 
 _Triple = tuple[float | None, float | None, float | None]  # ROUGE-1, ROUGE-2 and the set's third score.
 

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from finetune.display.tables import Table, as_csv
-from finetune.reports.results import SCORES, ResultRow, Results
+from finetune.evaluation.analyses import MEASURES
+from finetune.reports.results import ResultRow, Results
+from finetune.reports.run import SCORES
 from finetune.reports.sweep_folder import grid_text
 
 _CSV_COLUMNS = (
@@ -12,20 +14,25 @@ _CSV_COLUMNS = (
     *SCORES,
     *("test_examples", "steps", "best_step", "validation_criterion", "run", "error"),
 )
+_BESIDE_ROUGE = ("support", "novel_2grams")
 
 
 def summary_table(results: Results) -> Table:
     with_grid = any(row.cell.grid for row in results.rows)
+    # Copying raises support, so novelty stands beside it.
+    measures = _BESIDE_ROUGE if any(row.analysed("support") is not None for row in results.rows) else ()
     lines = []
     for label, rows in results.datasets.items():
         dataset = next((run.marked(label) for row in rows for run in row.runs), label)
         for name, scores in results.others[label].items():
             means = (f"{scores[score]:5.2f}" for score in SCORES)
-            lines.append([dataset, name, "", "", *means, _interval(scores["intervals"]), ""])
+            beside = (_measure(name, scores["analyses"]["predictions"].get(name)) for name in measures)
+            lines.append([dataset, name, "", "", *means, _interval(scores["intervals"]), *beside, ""])
         for row in rows:
             means = (_mean_and_spread(row, score) for score in SCORES)
             interval, grid = (_interval(row.intervals()), grid_text(row.cell.grid)) if row.runs else ("", "")
-            lines.append([dataset, row.cell.model, row.size, _seeds(row), *means, interval, grid])
+            beside = (_measure(name, row.analysed(name)) for name in measures)
+            lines.append([dataset, row.cell.model, row.size, _seeds(row), *means, interval, *beside, grid])
     header = [
         "Data set",
         "Model",
@@ -33,6 +40,7 @@ def summary_table(results: Results) -> Table:
         "Runs",
         *SCORES.values(),
         "95% interval of ROUGE-1",
+        *(MEASURES[name][0] for name in measures),
         *["Grid point"] * with_grid,
     ]
     return Table(header, [line[: len(header)] for line in lines], range(2, 4))
@@ -47,8 +55,13 @@ def table_rows(results: Results) -> list[dict[str, Any]]:
             lines.append({"dataset": dataset, "model": name, "examples": None, **shown})
         for row in (row for row in rows if row.runs):
             shown = {score: row.mean(score) for score in SCORES} | {"intervals": row.intervals()}
+            shown |= {} if (support := row.analysed("support")) is None else {"support": support}
             lines.append({"dataset": dataset, "model": row.cell.model, "examples": row.examples, **shown})
     return lines
+
+
+def _measure(name: str, value: float | None) -> str:
+    return "-" if value is None else f"{value:.{MEASURES[name][1]}f}"
 
 
 def _interval(intervals: Mapping[str, Sequence[float]]) -> str:
@@ -68,7 +81,8 @@ def _mean_and_spread(row: ResultRow, score: str) -> str:
 
 def cells_csv(results: Results) -> str:
     chosen = {outcome.cell.name for row in results.rows if row.runs for outcome in row.outcomes}
-    rows: list[Sequence[object]] = [_CSV_COLUMNS]
+    measures = _BESIDE_ROUGE if any("support" in run.scores for run in results.runs.values()) else ()
+    rows: list[Sequence[object]] = [_CSV_COLUMNS + measures]
     for outcome in results.outcomes:
         cell, run = outcome.cell, outcome.run
         examples = ResultRow([outcome]).examples
@@ -78,6 +92,7 @@ def cells_csv(results: Results) -> str:
             *(run.scores.get(name) for name in (*SCORES, "count")),
             *(run.config.get("finished_steps"), run.best.get("step"), run.best.get("criterion"), cell.name),
             outcome.failure if outcome.status == "failed" else None,
+            *map(ResultRow([outcome]).analysed, measures),
         ]
         rows.append(values)
     return as_csv(rows)

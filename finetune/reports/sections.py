@@ -6,10 +6,11 @@ from typing import Any
 
 from finetune.display.tables import Table
 from finetune.evaluation.analyses import measure_rows
-from finetune.evaluation.score_table import with_interval
+from finetune.evaluation.score_table import LABELS, with_interval
 from finetune.reports.comparison import Bar
 from finetune.reports.published import published_bertsum_table, published_on_all, published_table
-from finetune.reports.results import SCORES, ResultRow, Results, Run, lead_of
+from finetune.reports.results import ResultRow, Results
+from finetune.reports.run import SCORES, Run, lead_of
 from gapsum.runtime.batching import grouped
 
 # Texts side by side: in each column, titles with their texts.
@@ -86,8 +87,9 @@ def baselines(runs: Iterable[Run]) -> Table | None:
 
 def scores_on_test(run: Run) -> Table:
     systems = {"This run": run.scores} | run.baselines
-    rows = [[name, *(with_interval(scores, score) for score in SCORES)] for name, scores in systems.items()]
-    return Table(["System", *SCORES.values()], rows, range(1, 5))
+    kinds = [kind for kind in LABELS if kind in run.scores]
+    rows = [[name, *(with_interval(scores, kind) for kind in kinds)] for name, scores in systems.items()]
+    return Table(["System", *map(LABELS.__getitem__, kinds)], rows, range(1, 1 + len(kinds)))
 
 
 def published(run: Run) -> Iterator[tuple[str, Table]]:

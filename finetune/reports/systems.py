@@ -4,10 +4,12 @@ import posixpath
 from collections.abc import Sequence
 
 from finetune.display.tables import Table
-from finetune.evaluation.command import EvaluateSettings, evaluate
-from finetune.evaluation.score_table import with_interval
+from finetune.evaluation.files import read_predictions
+from finetune.evaluation.score_table import LABELS, with_interval
+from finetune.evaluation.scoring import Scores, ScoringRules
 from finetune.inference.batch.output import job_record
-from finetune.reports.results import MAIN_SCORES, SCORES
+from finetune.reports.run import MAIN_SCORES
+from gapsum.runtime.errors import GapsumError
 
 
 def is_summaries_file(path: str) -> bool:
@@ -17,24 +19,33 @@ def is_summaries_file(path: str) -> bool:
 def systems_table(files: Sequence[str]) -> Table | None:
     """The shares are of the first file's figures. Speed is one worker's, without the loading of its model."""
     names = [posixpath.basename(path).removesuffix(".jsonl") for path in files]
-    rows, first_rouge, first_speed = [], 0.0, None
-    for number, path in enumerate(files):
-        scores = evaluate(EvaluateSettings(file=path, against=files[0] if number else None))
-        job = job_record(path) or {}
-        speed, size = job["rows"] / job["seconds"] if job.get("seconds") else None, job.get("weight_bytes")
-        if not number:
-            first_rouge, first_speed = scores["rouge1"], speed
-        rows.append(
-            [
-                names[number] if names.count(names[number]) == 1 else path,
-                *(with_interval(scores, kind) for kind in MAIN_SCORES),
-                f"{scores['rouge1'] / first_rouge:.1%}" if first_rouge else "",
-                f"{size / 1e6:,.1f}" if size else "",
-                f"{speed:,.1f}" if speed else "",
-                f"{speed / first_speed:.2f}" if speed and first_speed else "",
-            ]
-        )
-    if not rows:
+    if not (scored := [Scores(read_predictions(path, unlabelled=True), ScoringRules()) for path in files]):
         return None
-    header = [f"On {scores['count']:,} documents", *(SCORES[kind] for kind in MAIN_SCORES)]
-    return Table([*header, "ROUGE-1 kept", "MB", "Documents/s", "Speed-up"], rows, range(1, 8))
+    for path, scores in zip(files, scored, strict=True):
+        if not (scores or scores.unlabelled):
+            raise GapsumError(f"There are no rows to score in {path}.")
+        if len(scores) != len(scored[0]):
+            raise GapsumError(
+                f"{path} has {len(scores):,} rows with a reference, and {files[0]} has {len(scored[0]):,}. "
+                "Systems are compared on the same examples."
+            )
+        scores.partners_in(scored[0])
+    results, jobs = [scores.summary() for scores in scored], [job_record(path) or {} for path in files]
+    kinds = [kind for kind in (*MAIN_SCORES, "support") if any(kind in result for result in results)]
+    speeds = [job["rows"] / job["seconds"] if job.get("seconds") else None for job in jobs]
+    rows = [
+        [
+            name if names.count(name) == 1 else path,
+            *(with_interval(result, kind) for kind in kinds),
+            f"{result['rouge1'] / results[0]['rouge1']:.1%}" if results[0].get("rouge1") else "",
+            f"{job['weight_bytes'] / 1e6:,.1f}" if job.get("weight_bytes") else "",
+            f"{speed:,.1f}" if speed else "",
+            f"{speed / speeds[0]:.2f}" if speed and speeds[0] else "",
+        ]
+        for name, path, result, job, speed in zip(names, files, results, jobs, speeds, strict=True)
+    ]
+    header = [f"On {results[0]['count']:,} documents", *(LABELS[kind] for kind in kinds)]
+    header += ["ROUGE-1 kept", "MB", "Documents/s", "Speed-up"]
+    filled = [number for number, column in enumerate(zip(*rows, strict=True)) if any(column)]
+    header, *rows = ([row[number] for number in filled] for row in (header, *rows))
+    return Table(header, rows, range(1, len(header)))

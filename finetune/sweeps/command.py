@@ -12,21 +12,20 @@ from cluster.jobs.submit import submit_command
 from cluster.local.executor import run_stages
 from finetune.data.dataset import Dataset, check_dataset, load_dataset
 from finetune.data.folds import folded
-from finetune.decoding.settings import DecodingSettings
 from finetune.display.tables import markdown_text
 from finetune.reports.outside import OutsideSystem
-from finetune.reports.results import Results, Run
+from finetune.reports.results import Results
 from finetune.reports.results_table import cells_csv, summary_table, table_rows
+from finetune.reports.run import Run
 from finetune.reports.sweep_folder import SweepFolder
+from finetune.sweeps.doubts import require_comparable, warn_of_blind_selection, warn_of_missing_weights
 from finetune.sweeps.plan import PlannedCell, plan
 from finetune.sweeps.settings import SweepSettings
 from finetune.training.few_shot import settled
 from finetune.training.settings import FinetuneSettings
 from gapsum.commands.command import Command, as_arguments, imported_later
-from gapsum.commands.settings import specs_of
-from gapsum.io import formats, storage
-from gapsum.io.folder import owned, require_same, require_unused
-from gapsum.runtime.batching import grouped
+from gapsum.io import storage
+from gapsum.io.folder import owned, require_unused
 from gapsum.runtime.errors import GapsumError, JobFailedError, StoppedError
 from gapsum.runtime.progress import say, warn
 from gapsum.training.distributed.launch import given_place
@@ -62,7 +61,7 @@ def sweep(settings: SweepSettings) -> SweepResult | None:
         return None
     checked = {planned.stage for planned in _checked_plan(settings)}
     loaded = _datasets(settings)
-    _warn_of_blind_selection(settings)
+    warn_of_blind_selection(settings)
     if settings.dry_run:
         cells = [] if settings.gather else plan(settings, SweepFolder(settings.out), loaded)
         print_stages([planned.stage for planned in cells if not _is_done(planned)])
@@ -71,11 +70,11 @@ def sweep(settings: SweepSettings) -> SweepResult | None:
         folder = SweepFolder(settings.out)
         cells = plan(settings, folder, loaded)
         check_stages([planned.stage for planned in cells if planned.stage not in checked])
-        _require_comparable(cells, folder)
+        require_comparable(cells, folder)
         missing = [planned.stage for planned in cells if not _is_done(planned)]
         _record(cells, folder)
         say(f"Cells: {len(cells):,}, of which {len(cells) - len(missing):,} are finished.")
-        _warn_of_missing_weights(cells, settings)
+        warn_of_missing_weights(cells, settings)
         if settings.gather:
             failures = {stage.name: f"It has not finished; see `gapsum logs {stage.folder}`." for stage in missing}
         else:
@@ -148,7 +147,7 @@ def _checked_plan(settings: SweepSettings) -> list[PlannedCell]:
         OutsideSystem(given)
     cells = plan(settings, folder, {})
     check_stages([planned.stage for planned in cells])
-    _require_comparable(cells, folder)
+    require_comparable(cells, folder)
     for planned in cells:
         _is_done(planned)
     return cells
@@ -166,38 +165,6 @@ def _loaded(name: str, settings: SweepSettings) -> Dataset:
     if beyond := [f"{size:,}" for size in sizes if size and size > count]:
         warn(f"{name} has {count:,} training examples, so {count:,} takes the place of {' and '.join(beyond)}.")
     return dataset
-
-
-def _warn_of_blind_selection(settings: SweepSettings) -> None:
-    decoding = {spec.name for spec in specs_of(DecodingSettings)} - {"input_tokens", "prefix"}
-    if settings.grid and (settings.folds or 0 in (settings.validation_size, settings.validation_examples)):
-        warn("Nothing is validated, so no grid point can be chosen. results.csv will have the test scores of each.")
-    elif settings.select_by == "loss" and (blind := sorted(decoding & settings._grid_points()[0].keys())):
-        warn(f"The validation loss cannot choose among values of {blind[0]}. Give --select-by rouge.")
-
-
-def _warn_of_missing_weights(cells: Sequence[PlannedCell], settings: SweepSettings) -> None:
-    if settings.keep_weights != "none":
-        runs = (RunFolder(planned.values["out"]) for planned in cells)
-        if bare := [run.path for run in runs if run.config.get("exported") is False]:
-            warn(
-                f"{len(bare):,} finished cell(s) kept no weights, such as {bare[0]}. Remove a cell's folder to redo it."
-            )
-
-
-def _require_comparable(cells: Sequence[PlannedCell], folder: SweepFolder) -> None:
-    """New cells must not join a curve whose finished points had other settings."""
-    curves = grouped((planned.cell for planned in cells), lambda cell: (cell.dataset, cell.model))
-    for earlier in folder.cells.values():
-        for cell in curves.get((earlier.dataset, earlier.model), ()):
-            # An older sweep does not record the later settings, and gave none.
-            later = {
-                name: None for name in formats.LATER_SETTINGS if earlier.examples != 0 and name not in earlier.grid
-            }
-            shared = later | dict(earlier.shared)
-            differs = any(shared.get(name, value) != value for name, value in cell.shared.items())
-            if differs and Run(folder.folder_of(earlier)).finished:
-                require_same(folder.folder_of(earlier), shared, cell.shared)
 
 
 def _is_done(planned: PlannedCell) -> bool:

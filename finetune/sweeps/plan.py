@@ -22,6 +22,7 @@ _WITHOUT_TRAINING = {
     *(field.name for settings in (DecodingSettings, SplitSettings) for field in dataclasses.fields(settings)),
     *FROM_NOTHING,
     *("preset", "folds", "test_examples", "limited_recall", "system", "sentence_layers", "interval_segments"),
+    *("support", "checker"),
 }
 
 
@@ -64,6 +65,8 @@ def plan(settings: SweepSettings, folder: SweepFolder, loaded: Mapping[str, Data
                 "validation_examples",
             } - _WITHOUT_TRAINING
             values = {name: value for name, value in values.items() if name not in unused}
+        if "clean_references" in point or (size == 0 and options.get("clean_references")):
+            values = _without_idle_support_flags(values)
         if dataset in loaded:
             size = size and min(size, len(loaded[dataset].splits["train"]))
             shared["dataset_fingerprint"] = loaded[dataset].fingerprint
@@ -78,6 +81,12 @@ def plan(settings: SweepSettings, folder: SweepFolder, loaded: Mapping[str, Data
         own = {"dataset": source, "init": init, "examples": size, "seed": cell.seed or 0, "out": folder.folder_of(cell)}
         planned.setdefault(cell.name, PlannedCell(cell, values | own))
     return list(planned.values())
+
+
+def _without_idle_support_flags(values: dict[str, Any]) -> dict[str, Any]:
+    """They are given for the cells that clean their references, and the others would refuse them."""
+    idle = () if values.get("clean_references") else ("min_support", *["checker"] * (not values.get("support")))
+    return {name: value for name, value in values.items() if name not in idle}
 
 
 def _lasting_dataset(dataset: str) -> str:

@@ -2,13 +2,16 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from cluster.jobs.submit import submit_command
 from finetune.bertsum.presets import is_pretrained
 from finetune.data.dataset import check_dataset, fetch_dataset, load_dataset
-from finetune.evaluation.score_table import with_interval
+from finetune.evaluation.score_table import LABELS, with_interval
+from finetune.evaluation.support.kinds import checker_kind
+from finetune.evaluation.support.settings import fetch_checker
 from finetune.training.bertsum_start import vocabulary_source
 from finetune.training.card import scores_of
 from finetune.training.cross_validation import fold_settings, fold_stages, require_tested_folds
@@ -38,13 +41,18 @@ def finetune(settings: FinetuneSettings) -> dict[str, Any]:
     Returns the test scores as `gapsum evaluate --json` prints them; nothing if there is no test split, or if the
     run was only submitted.
     """
+    return train(settings, imported_later("finetune.training.task", "FinetuneTask"))
+
+
+def train(settings: FinetuneSettings, task: Callable[[Any, Splits, RunFolder], "Task"]) -> dict[str, Any]:
+    """As `finetune`, for any command whose settings extend its own."""
     if settings.on != "local":
-        line = arguments_for(FinetuneSettings, settings._given() | {"on": "local", "profile": None})
-        submit_command(settings.on, ["finetune", *line], settings.profile)
+        line = arguments_for(type(settings), settings._given() | {"on": "local", "profile": None})
+        submit_command(settings.on, [settings._command, *line], settings.profile)
         return {}
-    _check(settings)
+    check(settings)
     for fold in fold_settings(settings):
-        if not _is_finished(fold):
+        if not is_finished(fold):
             if (place := given_place()) and place.size > 1:
                 raise GapsumError("--folds starts each fold's ranks itself. Run it as one process, with --processes.")
             say(f"Fold {fold.fold} of {fold.folds}")
@@ -56,18 +64,14 @@ def finetune(settings: FinetuneSettings) -> dict[str, Any]:
         keep_start(settings, splits, run)
         splits.describe(run)
 
-    def make_task(run: RunFolder) -> "Task":
-        from finetune.training.task import FinetuneTask
-
-        return FinetuneTask(settings, splits, run)
-
     identity = _identity(settings) | {"dataset_fingerprint": splits.dataset.fingerprint}
     if settings.fold == 0:
         require_tested_folds(settings, identity)
-    run = TrainingJob(
-        "finetune", settings, identity, make_task, prepare, settings.keep_weights, settings.patience
-    ).run()
-    return scores_of(run, "scores")
+    make_task = functools.partial(task, settings, splits)
+    job = TrainingJob(
+        settings._command, settings, identity, make_task, prepare, settings.keep_weights, settings.patience
+    )
+    return scores_of(job.run(), "scores")
 
 
 def _identity(settings: FinetuneSettings) -> dict[str, Any]:
@@ -80,7 +84,7 @@ def _identity(settings: FinetuneSettings) -> dict[str, Any]:
     return deciding_values(settings) | {name: values[name] for name in deciding} | start
 
 
-def _check(settings: FinetuneSettings) -> None:
+def check(settings: FinetuneSettings) -> None:
     settings._require_extras()
     run = RunFolder(settings.out)
     try:
@@ -90,13 +94,17 @@ def _check(settings: FinetuneSettings) -> None:
             if not run.has_begun:
                 plan_start(settings)
         raise
-    run.require_continuable("finetune", _identity(settled(settings) if run.has_begun else settings))
+    run.require_continuable(settings._command, _identity(settled(settings) if run.has_begun else settings))
     if not run.has_begun:
         plan_start(settings)
+    if settings._needs_checker and run.config.get("finished_steps") is None:
+        checker_kind(settings.checker)
 
 
-def _fetch(settings: FinetuneSettings) -> None:
+def fetch(settings: FinetuneSettings) -> None:
     fetch_dataset(settings.dataset, settings)
+    if settings._needs_checker:
+        fetch_checker(settings.checker)
     if RunFolder(settings.out).has_begun:  # Its start may be gone.
         return
     if settings.system == "seq2seq":
@@ -105,17 +113,17 @@ def _fetch(settings: FinetuneSettings) -> None:
         fetch_model(vocabulary_source(settings), weights=is_pretrained(settings.system))
 
 
-def _is_finished(settings: FinetuneSettings) -> bool:
+def is_finished(settings: FinetuneSettings) -> bool:
     run = RunFolder(settings.out)
     if not run.has_begun or not run.is_finished((settings := settled(settings)).steps, settings.patience):
         return False
     fingerprint = load_dataset(settings.dataset, settings).fingerprint
-    run.require_continuable("finetune", _identity(settings) | {"dataset_fingerprint": fingerprint})
+    run.require_continuable(settings._command, _identity(settings) | {"dataset_fingerprint": fingerprint})
     return True
 
 
-def _run(settings: FinetuneSettings) -> None:
-    scores, place = finetune(settings), given_place()
+def print_scores(settings: FinetuneSettings, scores: Mapping[str, Any]) -> None:
+    place = given_place()
     if scores and (place is None or place.rank == 0) and not started_by_gapsum():
         mean = f", the mean of {len(scores['checkpoints'])} checkpoints" if "checkpoints" in scores else ""
         recall = ", limited-length recall" if settings.limited_recall else ""
@@ -129,17 +137,17 @@ def _run(settings: FinetuneSettings) -> None:
 
 
 def _score_line(scores: Mapping[str, Any]) -> str:
-    return ", ".join(f"ROUGE-{name} {with_interval(scores, f'rouge{name}')}" for name in ("1", "2", "L", "Lsum"))
+    return ", ".join(f"{label} {with_interval(scores, kind)}" for kind, label in LABELS.items() if kind in scores)
 
 
 COMMAND = Command(
     FinetuneSettings,
-    _run,
-    check=_check,
-    fetch=_fetch,
+    lambda settings: print_scores(settings, finetune(settings)),
+    check=check,
+    fetch=fetch,
     kind="ranks",
     owns_folder=True,
-    finished=_is_finished,
+    finished=is_finished,
     stages=fold_stages,
     stored=lambda out: RunFolder(out).stored_settings("finetune"),
     costs=imported_later("finetune.costs", "finetuning_costs"),

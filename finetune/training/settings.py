@@ -10,6 +10,7 @@ from finetune.data.catalog import known_of
 from finetune.data.dataset import SplitSettings
 from finetune.data.in_memory import lasting_dataset
 from finetune.decoding.settings import DecodingSettings
+from finetune.evaluation.support.settings import SUPPORTED, CheckerSettings
 from finetune.training.presets import FEW_SHOT, defaults_by_case, preset_values
 from gapsum.commands.settings import FROM_PRESET, flag_of, setting
 from gapsum.model.family import Size
@@ -19,7 +20,7 @@ from gapsum.training.settings import LORA_TRAINING, USUAL_TRAINING, TrainingSett
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneOptions(DecodingSettings, SplitSettings, TrainingSettings):
+class FinetuneOptions(CheckerSettings, DecodingSettings, SplitSettings, TrainingSettings):
     """What a sweep passes on to its cells."""
 
     system: SystemName = setting(
@@ -58,6 +59,10 @@ class FinetuneOptions(DecodingSettings, SplitSettings, TrainingSettings):
         topic="Checkpoints and metrics",
     )
 
+    support: bool = setting("also check the test summaries against their documents", False, topic="Support")
+    clean_references: bool = setting("leave out the training references that their documents do not support", False)
+    min_support: float = setting("what --clean-references asks of a reference", SUPPORTED, minimum=0, maximum=1)
+
     sentence_layers: int | None = setting(
         "layers over an extractor's sentences (default: 2)", None, minimum=1, maximum=3, topic="BERTSUM"
     )
@@ -75,6 +80,8 @@ class FinetuneOptions(DecodingSettings, SplitSettings, TrainingSettings):
 @dataclass(frozen=True, kw_only=True)
 class FinetuneSettings(Placement, FinetuneOptions):
     """The settings of `gapsum finetune`."""
+
+    _command = "finetune"
 
     dataset: str = setting(
         "a known name, NAME=PATH for its authors' files, a file, or a folder of splits",
@@ -110,6 +117,10 @@ class FinetuneSettings(Placement, FinetuneOptions):
             object.__setattr__(self, "preset", FEW_SHOT)  # No validation would end the usual 2,000 steps.
         super().__post_init__()
 
+    @property
+    def _needs_checker(self) -> bool:
+        return self.support or self.clean_references
+
     def _usual_optimizer(self) -> str:
         if self.system != "seq2seq":
             return "adamw"
@@ -139,6 +150,9 @@ class FinetuneSettings(Placement, FinetuneOptions):
         if self.preset == FEW_SHOT and not self.init:
             raise GapsumError("--preset few-shot tunes a trained model. Name one with --init.")
         self._check_folds()
+        self._require_use_of_checker(self._needs_checker, "--support or --clean-references")
+        if self.min_support != SUPPORTED and not self.clean_references:
+            raise GapsumError("--min-support decides what --clean-references leaves out. Give that too.")
         if self.examples == 0:
             object.__setattr__(self, "steps", 0)
 

@@ -1,6 +1,8 @@
 """Which examples a run trains, validates and tests on. Needs no torch."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from finetune.data.catalog import known_of
 from finetune.data.dataset import Dataset, Labelled, load_dataset, subset
@@ -44,6 +46,7 @@ class Splits:
             "validation": _sample(sizes["validation"], most, settings.seed if settings.cap_validation else 0),
             "test": _sample(sizes["test"], settings.test_examples, 0),
         }
+        self.drawn = train  # Before any is left out.
 
     def size(self, split: str) -> int:
         return len(self.numbers[split])
@@ -57,10 +60,18 @@ class Splits:
         return min(self._settings.batch_size, self.size("train"))
 
     def batch(self, step: int, share: range) -> list[Labelled]:
-        size = self.size("train")
-        places = (divmod((step - 1) * self.batch_size + place, size) for place in share)
-        seed = self._settings.seed
-        return self.examples("train", [shuffled(at, size, derived_seed(seed, "order", epoch)) for epoch, at in places])
+        return self.examples("train", self.places_in_turn((step - 1) * self.batch_size + place for place in share))
+
+    def places_in_turn(self, turns: Iterable[int]) -> list[int]:
+        """Of the training examples that come at these turns, counted from the first of the first step."""
+        size, seed = self.size("train"), self._settings.seed
+        places = (divmod(turn, size) for turn in turns)
+        return [shuffled(at, size, derived_seed(seed, "order", epoch)) for epoch, at in places]
+
+    def key_of_training(self, *deciding: Any) -> str:
+        """Names stored work on the training examples. Before its first step, a run may begin anew with other flags."""
+        parts = self.dataset.fingerprint, list(map(int, self.numbers["train"])), deciding
+        return f"{derived_seed(json.dumps(parts, sort_keys=True)):016x}"
 
     def describe(self, run: RunFolder) -> None:
         """Tell the user about the data, and record it with the run."""

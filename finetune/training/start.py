@@ -97,6 +97,8 @@ def _decoding(own: Decoding, settings: FinetuneSettings, positions: int | None) 
         values |= {"beams": 8, "alpha": known.alpha, "length_penalty": "paper", "early_stopping": "never"}
     if positions:
         values |= {name: min(values[name], positions) for name in ("input_tokens", "target_tokens")}
+    if settings._command == "calibrate":  # It goes on with the task that it has.
+        return own.overridden(settings)
     if settings.init and settings.decoder_layers and not known:  # A student does its teacher's task.
         values = {"min_tokens": 0}
     elif own.chunk_tokens:  # It has learnt to read long documents.

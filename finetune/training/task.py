@@ -12,7 +12,10 @@ from finetune.decoding.origins import origins_line
 from finetune.decoding.settings import Decoding
 from finetune.evaluation.command import rouge_of
 from finetune.evaluation.scoring import ScoringRules
+from finetune.evaluation.support.checker import Checker
 from finetune.training.card import data_and_scores
+from finetune.training.cleaning import leave_out_unsupported
+from finetune.training.parts import Parts
 from finetune.training.settings import FinetuneSettings
 from finetune.training.splits import Splits
 from finetune.training.systems.base import System
@@ -39,10 +42,12 @@ def _system_class(start: Mapping[str, Any]) -> Callable[..., System]:
 
 
 class FinetuneTask(Task):
-    def __init__(self, settings: FinetuneSettings, splits: Splits, run: RunFolder) -> None:
+    def __init__(
+        self, settings: FinetuneSettings, splits: Splits, run: RunFolder, system: Callable[..., System] | None = None
+    ) -> None:
         self._settings, self._splits, self._run = settings, splits, run
         start = run.config["derived"]["start"]
-        self._system = _system_class(start)(settings, start, run, splits.dataset)
+        self._system = (system or _system_class(start))(settings, start, run, splits.dataset)
         self._language = start["decoding"]["language"]
         self.longest = start["decoding"]["input_tokens"], start["decoding"]["target_tokens"]
         self.tokenizer_fingerprint, self.footprint = self._system.tokenizer_fingerprint, self._system.footprint
@@ -54,6 +59,16 @@ class FinetuneTask(Task):
         self.validate_every = run.derived(
             "validate_every", lambda: settings.validate_every or min(max(settings.steps // 20, 20), longest)
         )
+
+    def prepare(self, world: World, stop_requested: Callable[[], bool]) -> None:
+        if self._settings.support and not self._run.has_begun:  # Afterwards, the run is bound to this checker.
+            world.on_first(Checker(self._settings.checker, "cpu").load)
+        if self._settings.clean_references and self._settings.steps:
+            checker, parts = self._checker(world), Parts(world, self._run.path, stop_requested)
+            leave_out_unsupported(self._splits, checker, self._settings.min_support, parts, self._run)
+
+    def _checker(self, world: World) -> Checker:
+        return Checker(self._settings.checker, str(world.device), self._language)
 
     def introduce(self) -> None:
         for split, cut in self._run.derived("cut", self._count_cut).items():
@@ -122,7 +137,8 @@ class FinetuneTask(Task):
 
     def test(self, models: Iterator[tuple[int, nn.Module]], world: World, stop_requested: Callable[[], bool]) -> None:
         rules = ScoringRules(self._language, limited_recall=self._settings.limited_recall)
-        Tester(self._system, self._splits, self._run, rules).test(models, world, stop_requested)
+        checker = self._checker(world) if self._settings.support else None
+        Tester(self._system, self._splits, self._run, rules, checker).test(models, world, stop_requested)
 
     def card_sections(self) -> dict[str, str]:
         return data_and_scores(self._run) | {USE: self._system.use()}

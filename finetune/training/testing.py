@@ -1,7 +1,6 @@
 """The end of a run: the test split, decoded by its best checkpoints and scored."""
 
 import dataclasses
-import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,21 +15,19 @@ from finetune.evaluation.baseline import lead
 from finetune.evaluation.command import score_rows
 from finetune.evaluation.rows import checked_row, row_of
 from finetune.evaluation.scoring import Scores, ScoringRules
+from finetune.evaluation.support.checker import Checker
 from finetune.training.cross_validation import fold_folder
+from finetune.training.parts import Parts
 from finetune.training.splits import Splits
 from finetune.training.systems.base import System
 from gapsum.io import formats, storage
 from gapsum.records import read_records
-from gapsum.runtime.errors import StoppedError
 from gapsum.runtime.output import json_line
-from gapsum.runtime.progress import Progress
 from gapsum.runtime.pulse import PULSE
 from gapsum.text.rouge import KINDS
 from gapsum.training.distributed.world import World
 from gapsum.training.run import RunFolder
 
-# By each rank, between two looks at whether to stop.
-_TESTED_AT_ONCE = {"cpu": 128, "cuda": 512}
 _ROW_KEYS = ("id", "document", "prediction", "reference")
 
 
@@ -40,13 +37,16 @@ class Tester:
     splits: Splits
     run: RunFolder
     rules: ScoringRules
+    checker: Checker | None
 
     def test(self, models: Iterator[tuple[int, nn.Module]], world: World, stop_requested: Callable[[], bool]) -> None:
         settings = self.system.settings
         if settings.folds and not settings.fold:
             world.on_first(lambda: self._write({0: list(self._held_out(settings.folds or 0))}))
         elif self.splits.size("test"):
-            by_step = {step: self._summaries(step, model, world, stop_requested) for step, model in models}
+            parts, by_step = Parts(world, self.run.path, stop_requested), dict[int, list[Summary]]()
+            for step, model in models:
+                by_step[step] = self._summaries(step, model, parts, None if by_step else self.checker)
             world.on_first(lambda: self._write(by_step))
 
     def _held_out(self, folds: int) -> Iterator[Summary]:
@@ -60,34 +60,15 @@ class Tester:
     def _path(self, *names: str) -> str:
         return storage.join(self.run.path, "eval", "test", *names)
 
-    def _summaries(
-        self, step: int, model: nn.Module, world: World, stop_requested: Callable[[], bool]
-    ) -> list[Summary]:
-        """Decoding a large test split takes hours, so it is stored in parts, and continues after a stop."""
-        count, parts = self.splits.size("test"), self._path(".parts", f"step-{step}")
-        stored = world.on_first(lambda: _stored_parts(parts))
-        with Progress(f"Testing step {step:,}", count, "documents", done=len(stored), shown=world.is_first) as progress:
-            while (done := len(stored)) < count:
-                if world.gather_numbers([stop_requested()]).any():
-                    world.raise_first(
-                        StoppedError(f"Stopped after {done:,} test documents. The same command continues.")
-                    )
-                share = world.share(min(_TESTED_AT_ONCE[world.device.type] * world.size, count - done))
-                examples = self.splits.examples("test", [done + place for place in share])
-                mine = world.together(functools.partial(self._predict, model, examples, progress, world))
-                part = [summary for own in world.gather(mine) for summary in own]
-                world.on_first(functools.partial(storage.write_json, storage.join(parts, f"{done}.json"), part))
-                stored += part
-        return [formats.TEST_SUMMARY.load(Summary, summary) for summary in stored]
+    def _summaries(self, step: int, model: nn.Module, parts: Parts, checker: Checker | None) -> list[Summary]:
+        def predict(places: Sequence[int]) -> Iterator[dict[str, Any]]:
+            documents = [example.document for example in self.splits.examples("test", places)]
+            summaries = self.system.predict(model, documents)
+            return map(formats.TEST_SUMMARY.dump, _checked(summaries, documents, checker) if checker else summaries)
 
-    def _predict(
-        self, model: nn.Module, examples: Sequence[Labelled], progress: Progress, world: World
-    ) -> list[dict[str, Any]]:
-        summaries = []
-        for summary in self.system.predict(model, (example.document for example in examples)):
-            summaries.append(formats.TEST_SUMMARY.dump(summary))
-            progress.advance(world.size)
-        return summaries
+        folder, count = self._path(".parts", f"step-{step}"), self.splits.size("test")
+        stored = parts.items(folder, count, predict, f"Testing step {step:,}", "test documents")
+        return [formats.TEST_SUMMARY.load(Summary, summary) for summary in stored]
 
     def _examples(self) -> Iterator[Labelled]:
         for place in range(self.splits.size("test")):
@@ -129,15 +110,13 @@ class Tester:
         storage.remove(self._path(".parts"))
 
 
+def _checked(summaries: Iterable[Summary], documents: Sequence[str], checker: Checker) -> Iterator[Summary]:
+    written = list(summaries)
+    found = checker.check(zip(documents, (it.text for it in written), strict=True))
+    return (dataclasses.replace(it, details=it.details | its) for it, its in zip(written, found, strict=True))
+
+
 def _positions(summaries: Iterable[Summary]) -> dict[str, list[int]]:
     """How often each sentence of a document was extracted, from the first on."""
     counts = Counter(number for summary in summaries for number in summary.details["selected"])
     return {"positions": [counts[number] for number in range(max(counts, default=-1) + 1)]}
-
-
-def _stored_parts(folder: str) -> list[dict[str, Any]]:
-    """Each part is named by the place of its first summary."""
-    summaries: list[dict[str, Any]] = []
-    while storage.exists(path := storage.join(folder, f"{len(summaries)}.json")):
-        summaries += storage.read_json(path)
-    return summaries

@@ -17,6 +17,8 @@ TOPICS = (
     "Optimizer",
     "Validation and test",
     "Decoding",
+    "Candidates",
+    "Support",
     "Filters",
     "Columns",
     "Resources",
@@ -32,7 +34,8 @@ def by_topic(settings: type[Settings]) -> dict[str, list[tuple[Spec, str]]]:
     topic_of = {spec.name: ARGUMENTS for spec in specs if spec.rules.positional}
     for base in settings.__mro__:
         topic = MAIN
-        for name in inspect.get_annotations(base):
+        # A subclass takes a flag away by making it a ClassVar.
+        for name in [name for name in inspect.get_annotations(base) if any(spec.name == name for spec in specs)]:
             topic = vars(base)["__dataclass_fields__"][name].metadata["rules"].topic or topic
             topic_of.setdefault(name, topic)
     topics: dict[str, list[tuple[Spec, str]]] = {topic: [] for topic in TOPICS}

@@ -24,6 +24,7 @@ STAGES = {
     "Train": {
         "pretrain": ("pretrain.training.command:COMMAND", "Pretrain PEGASUS on shards"),
         "finetune": ("finetune.training.command:COMMAND", "Fine-tune on labelled examples, and score the test split"),
+        "calibrate": ("finetune.calibration.command:COMMAND", "Teach a fine-tuned model to rank its summaries (BRIO)"),
         "sweep": ("finetune.sweeps.command:COMMAND", "Fine-tune over data sets, numbers of examples, seeds and models"),
     },
     "Summarize and evaluate": {
@@ -33,6 +34,7 @@ STAGES = {
             "Summarize by the first sentences (lead) or the best ones (oracle)",
         ),
         "evaluate": ("finetune.evaluation.command:COMMAND", "Score predictions with ROUGE, and analyse them"),
+        "factcheck": ("finetune.evaluation.factcheck:COMMAND", "Check summaries against their documents"),
         "report": ("finetune.reports.command:COMMAND", "Write one HTML page about runs or a sweep"),
         "human export": ("finetune.evaluation.human.export:COMMAND", "Write blinded sheets for human raters"),
         "human score": ("finetune.evaluation.human.score:COMMAND", "Read the filled sheets, and compute the results"),

@@ -117,6 +117,10 @@ LATER_SETTINGS = {
     "folds": None,
     "fold": None,
     "gaps_like": None,
+    "support": False,
+    "clean_references": False,
+    "min_support": 0.5,
+    "checker": None,
 }
 # In a model's folder: the `optimizer` that trained it last.
 TRAINED_WITH = Format("gapsum-trained-with")

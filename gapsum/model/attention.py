@@ -12,6 +12,8 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, queries: Packed, keys: Packed, causal: bool, dropout: float
 ) -> Tensor:
     """softmax(Q Kᵀ / √d) V, for each example alone."""
+    if not causal:
+        queries = queries.facing_source()
     if queries.kernel != "plain":
         return attend_fused(query, key, value, queries, keys, causal, dropout)
     return (_attend_uncompiled if queries.compiled else attend_plain)(query, key, value, queries, keys, causal, dropout)

@@ -36,8 +36,15 @@ def summed_loss(
     Each token's part of the sum comes with it, without a gradient.
     """
     dtype = compute_type(table)
-    with torch.autocast("cuda" if states.is_cuda else "cpu", enabled=False):
-        return _ChunkedLoss.apply(states, table, labels, smoothing, bias, dtype, compiled, torch.is_grad_enabled())
+    with _without_autocast(states):
+        return _ChunkedLoss.apply(states, table, torch.is_grad_enabled(), labels, smoothing, bias, dtype, compiled)
+
+
+def token_losses(states: Tensor, table: Tensor | None, labels: Tensor, smoothing: float, bias: Tensor | None) -> Tensor:
+    """The parts of `summed_loss`, each with a gradient of its own. Without a table, the states are logits."""
+    if table is None:
+        return functional.cross_entropy(states.float(), labels, reduction="none", label_smoothing=smoothing)
+    return _TokenLosses.apply(states, table, labels, smoothing, bias, compute_type(table))
 
 
 def _logit_gradient(
@@ -83,51 +90,56 @@ def _logit_gradient_in_place(
     return losses, logits
 
 
+def _in_chunks(
+    states: Tensor,  # [tokens, hidden]
+    table: Tensor,  # [rows, hidden]
+    labels: Tensor,
+    smoothing: float,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    compiled: bool,
+    wanted: tuple[bool, bool],
+    weights: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Each token's loss, and as far as they are `wanted`, the states' and the table's gradients of the weighted sum."""
+    rows = len(table)
+    states, table = states.to(dtype), table.to(dtype)
+    if dtype == torch.bfloat16:
+        table = functional.pad(table, (0, 0, 0, -rows % _BF16_ALIGNMENT))
+    exact = torch.promote_types(dtype, torch.float32)
+    chunks = -(-len(states) * rows // LOGITS_AT_ONCE["cuda" if states.is_cuda else "cpu"])
+    while compiled and len(states) % chunks:  # One shape, so one graph.
+        chunks += 1
+    chunk_rows = -(-len(states) // chunks)
+    gradient_of = _compiled_logit_gradient() if compiled else _logit_gradient_in_place
+    counted, labels = (labels != IGNORED)[:, None], labels.clamp(min=0)[:, None]
+    shares = counted if weights is None else (counted * weights[:, None]).to(dtype)
+    buffer = states.new_empty(chunk_rows, len(table))
+    each = states.new_empty(len(states), 1, dtype=exact)
+    state_gradient, table_gradient = torch.empty_like(states), None
+    for start in range(0, len(states), chunk_rows):
+        part = slice(start, start + chunk_rows)
+        chunk = states[part]
+        losses, logit_gradient = gradient_of(
+            torch.mm(chunk, table.T, out=buffer[: len(chunk)]), rows, labels[part], bias, smoothing
+        )
+        each[part] = losses * counted[part]
+        if wanted[0]:
+            state_gradient[part] = torch.mm(logit_gradient, table) * shares[part]
+        if wanted[1]:
+            table_gradient = _add_product(table_gradient, logit_gradient.T, chunk * shares[part], exact, compiled)
+    return each[:, 0], state_gradient, None if table_gradient is None else table_gradient[:rows]
+
+
 class _ChunkedLoss(torch.autograd.Function):
     """Takes each chunk's gradients while its logits are at hand, so that they are neither kept nor recomputed."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        states: Tensor,  # [tokens, hidden]
-        table: Tensor,  # [rows, hidden]
-        labels: Tensor,
-        smoothing: float,
-        bias: Tensor | None,
-        dtype: torch.dtype,
-        compiled: bool,
-        with_gradients: bool,
-    ) -> tuple[Tensor, Tensor]:
-        ctx.types, rows = (states.dtype, table.dtype), len(table)
-        states, table = states.to(dtype), table.to(dtype)
-        if dtype == torch.bfloat16:
-            table = functional.pad(table, (0, 0, 0, -rows % _BF16_ALIGNMENT))
-        exact = torch.promote_types(dtype, torch.float32)
-        chunks = -(-len(states) * rows // LOGITS_AT_ONCE["cuda" if states.is_cuda else "cpu"])
-        while compiled and len(states) % chunks:  # One shape, so one graph.
-            chunks += 1
-        chunk_rows, gradient_of = (
-            -(-len(states) // chunks),
-            _compiled_logit_gradient() if compiled else _logit_gradient_in_place,
-        )
-        counted, labels = (labels != IGNORED)[:, None], labels.clamp(min=0)[:, None]
-        buffer = states.new_empty(chunk_rows, len(table))
-        each = states.new_empty(len(states), 1, dtype=exact)
-        state_gradient, table_gradient = torch.empty_like(states), None
-        for start in range(0, len(states), chunk_rows):
-            part = slice(start, start + chunk_rows)
-            chunk = states[part]
-            losses, logit_gradient = gradient_of(
-                torch.mm(chunk, table.T, out=buffer[: len(chunk)]), rows, labels[part], bias, smoothing
-            )
-            each[part] = losses * counted[part]
-            if not with_gradients:
-                continue
-            state_gradient[part] = torch.mm(logit_gradient, table) * counted[part]
-            if ctx.needs_input_grad[1]:
-                table_gradient = _add_product(table_gradient, logit_gradient.T, chunk * counted[part], exact, compiled)
-        ctx.gradients, ctx.rows = (state_gradient, table_gradient), rows
-        ctx.mark_non_differentiable(each := each[:, 0])
+    def forward(ctx: Any, states: Tensor, table: Tensor, with_gradients: bool, *rest: Any) -> tuple[Tensor, Tensor]:
+        wanted = with_gradients, with_gradients and ctx.needs_input_grad[1]
+        each, *ctx.gradients = _in_chunks(states, table, *rest, wanted=wanted)  # type: ignore[misc]
+        ctx.types = states.dtype, table.dtype
+        ctx.mark_non_differentiable(each)
         return each.sum(), each
 
     @staticmethod
@@ -136,10 +148,32 @@ class _ChunkedLoss(torch.autograd.Function):
         del ctx.gradients
         if table_gradient is None:
             return state_gradient.to(state_type) * scale, *[None] * 7
-        table_gradient = table_gradient[: ctx.rows]
         same_type = table_gradient.dtype == table_type
         scaled = table_gradient if same_type else torch.empty_like(table_gradient, dtype=table_type)
         return state_gradient.to(state_type) * scale, torch.mul(table_gradient, scale, out=scaled), *[None] * 6
+
+
+class _TokenLosses(torch.autograd.Function):
+    """The tokens' weights are known only in the backward pass, which therefore computes the logits again."""
+
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, table: Tensor, *rest: Any) -> Tensor:
+        # ZeRO-3 empties the parameter itself after this pass.
+        ctx.given = states.detach(), table.detach(), *rest, False
+        with _without_autocast(states):
+            return _in_chunks(*ctx.given, wanted=(False, False))[0]  # type: ignore[misc]
+
+    @staticmethod
+    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor | None, ...]:
+        states, table, *rest = vars(ctx).pop("given")
+        with _without_autocast(states):
+            wanted = True, ctx.needs_input_grad[1]
+            _, of_states, of_table = _in_chunks(states, table, *rest, wanted=wanted, weights=weights)  # type: ignore[misc]
+        return of_states.to(states.dtype), None if of_table is None else of_table.to(table.dtype), *[None] * 4
+
+
+def _without_autocast(like: Tensor) -> torch.autocast:
+    return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor, exact: torch.dtype, compiled: bool) -> Tensor:

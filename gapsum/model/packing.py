@@ -1,6 +1,7 @@
 """Batches without padding: a flat run of tokens, with the boundaries of its examples."""
 
 import dataclasses
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -12,6 +13,7 @@ from torch.nn import functional
 
 from gapsum.model.pair import Pair, Tokens
 from gapsum.model.static_shape import Budget, StaticShape
+from gapsum.runtime.batching import fitting
 
 IGNORED = -100
 Kernel = Literal["plain", "flash", "cudnn"]
@@ -57,6 +59,8 @@ class Packed(TensorFields):
     kernel: Kernel = "plain"
     compiled: bool = False
     rotation: Tensor | None = None  # Of rotary positions, which all blocks of a stack share.
+    # Of targets, where several follow each other for one source: the same tokens, with an example for each source.
+    by_source: "Packed | None" = None
 
     @classmethod
     def of(cls, sequences: Sequence[Tokens | Sequence[int]]) -> Self:
@@ -71,6 +75,10 @@ class Packed(TensorFields):
             lengths=tuple(lengths.tolist()),
             longest=int(lengths.max()),
         )
+
+    def facing_source(self) -> "Packed":
+        """As queries of the attention to the source, which treats each token alone. So a source's keys serve all."""
+        return dataclasses.replace(self.by_source, kernel=self.kernel) if self.by_source else self
 
     def padded(self, flat: Tensor, value: float = 0) -> Tensor:
         """[tokens, ...] to [examples, longest, ...]."""
@@ -88,6 +96,16 @@ class Packed(TensorFields):
         return torch.arange(self.longest, device=self.tokens.device) < self.boundaries.diff()[:, None]
 
 
+class Objective(TensorFields, ABC):
+    """A loss other than the sum over all labels."""
+
+    @abstractmethod
+    def __call__(
+        self, states: Tensor, table: Tensor | None, labels: Tensor, smoothing: float, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """As `summed_loss`, but with a sum for each of its terms. Without a table, the states are logits."""
+
+
 @dataclass(frozen=True)
 class PackedBatch(TensorFields):
     source: Packed
@@ -96,6 +114,7 @@ class PackedBatch(TensorFields):
     masked_positions: Tensor
     masked_labels: Tensor
     parts: Tensor  # For each label; see `Pair`.
+    objective: Objective | None = None
 
     @property
     def size(self) -> int:
@@ -153,22 +172,10 @@ def _joined(sequences: Sequence[Tokens | Sequence[int]]) -> Tensor:
     return torch.from_numpy(np.concatenate(sequences).astype(np.int64))
 
 
-def within_budget(pairs: Sequence[Pair], budget: int) -> Iterator[Sequence[Pair]]:
-    """Consecutive groups of at most `budget` tokens, both sides counted. A larger pair is a group alone."""
-    start = used = 0
-    for index, pair in enumerate(pairs):
-        size = len(pair.source) + len(pair.target)
-        if used and used + size > budget:
-            yield pairs[start:index]
-            start, used = index, 0
-        used += size
-    if used:
-        yield pairs[start:]
-
-
 def packed_batches(pairs: Sequence[Pair], budget: Budget, start_token: int) -> list[PackedBatch]:
     if (shape := budget.shape) is None:
-        return [PackedBatch.of(group, start_token) for group in within_budget(pairs, budget.tokens)]
+        groups = fitting(pairs, lambda pair: len(pair.source) + len(pair.target), budget.tokens)
+        return [PackedBatch.of(group, start_token) for group in groups]
     return [
         PackedBatch.filling(shape, group, start_token) if fits else PackedBatch.of(group, start_token)
         for group, fits in shape.fill(pairs)

@@ -24,6 +24,20 @@ def batched(items: Iterable[T], size_of: Callable[[T], int], size: float, most: 
         yield batch
 
 
+def fitting(items: Iterable[T], size_of: Callable[[T], int], size: int) -> Iterator[list[T]]:
+    """Batches of at most `size`. A larger item is a batch alone."""
+    batch: list[T] = []
+    used = 0
+    for item in items:
+        if batch and used + size_of(item) > size:
+            yield batch
+            batch, used = [], 0
+        batch.append(item)
+        used += size_of(item)
+    if batch:
+        yield batch
+
+
 def as_they_arrive(items: Iterable[T], most: int) -> Iterator[list[T]]:
     """Each batch is what has come in since the last, so no item waits for a later one."""
     arrived: queue.Queue[Any] = queue.Queue(most)

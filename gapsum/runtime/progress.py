@@ -122,6 +122,6 @@ class Progress:
         rate = (self._done - self._first) / max(time.monotonic() - self._started, 1e-9)
         count = f"{self._done:,.0f}" + (f"/{self._total:,.0f}" if self._total else "")
         parts = [f"{count} {self._unit}", f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.2f}/s"]
-        if self._total and rate > 0:
+        if self._total and self._done - self._first > 1:  # The first of a batch comes when all of it is made.
             parts.append(f"{duration(max(self._total - self._done, 0) / rate)} left")
         return ", ".join([*parts, note] if note else parts)

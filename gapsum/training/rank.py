@@ -58,6 +58,7 @@ def train_as_rank(job: JobDescription, place: Place) -> None:
         stack.enter_context(watching(settings.out, settings.stall_minutes, world.rank, hosts))
         run = world.on_first(lambda: _prepared_folder(job))
         task = world.together(lambda: job.make_task(run))
+        task.prepare(world, must_stop)
         world.on_first(task.introduce)
         layout = layout_of(settings, world, task.footprint)
         micro_batch = MicroBatch(run, layout, settings.micro_batch_tokens)

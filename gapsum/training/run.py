@@ -14,6 +14,8 @@ from gapsum.training.checkpoint.folder import finished_steps
 T = TypeVar("T")
 
 FOLDS_FOLDER = "folds"
+# Names the part of candidates, checks or test summaries that was stored last, so that a scheduler sees the progress.
+LATEST_PART = ".latest_part.json"
 _TRAINED_WITH = "trained_with.json"
 
 

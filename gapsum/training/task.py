@@ -81,6 +81,9 @@ class Task(ABC):
     # Steps whose models are exported too.
     snapshots: tuple[int, ...] = ()
 
+    def prepare(self, world: World, stop_requested: Callable[[], bool]) -> None:  # noqa: B027
+        """Long work on the data, on all ranks, while their devices are still empty. Called at every start."""
+
     def introduce(self) -> None:  # noqa: B027
         """Tell the user about the data. Called on the first rank."""
 

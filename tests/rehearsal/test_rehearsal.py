@@ -115,3 +115,13 @@ def test_t5_with_adapters_never_waits_within_a_pass(rehearse, tmp_path):
     command += ["--init", save_with_letters(random_seq2seq("t5"), tmp_path / "t5"), "--steps=6", "--batch-size=16"]
     figures = rehearse.rehearse(8, 4, *command, "--chunk-tokens=64", "--test-examples=0")
     assert (figures["syncs"], figures["syncs_in_passes"]) == (1, 0)
+
+
+def test_calibration_never_waits_within_a_pass_and_checking_runs(rehearse, pegasus, tmp_path):
+    from seq2seq_folders import random_seq2seq, save_with_letters
+
+    rows = [{"document": text[:200], "summary": text[:30]} for text in documents(20)]
+    command = ["calibrate", write_jsonl(tmp_path / "rows.jsonl", rows), "--out", tmp_path / "run", "--init", pegasus]
+    command += ["--checker", save_with_letters(random_seq2seq("t5"), tmp_path / "flan"), "--rank-by=both"]
+    figures = rehearse.rehearse(1, 4, *command, "--steps=6", "--batch-size=4", "--candidates=3", "--test-examples=0")
+    assert (figures["syncs"], figures["syncs_in_passes"]) == (1, 0)

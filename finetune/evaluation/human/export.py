@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from finetune.data.catalog import short_name
 from finetune.display.tables import as_csv
-from finetune.evaluation.command import read_predictions
+from finetune.evaluation.files import read_predictions
 from finetune.evaluation.human.key import (
     ANSWER_COLUMNS,
     KEY_FILE,

@@ -68,12 +68,3 @@ def require_only(settings: ModelSettings, usable: Collection[str], what: str) ->
 def refuse(settings: ModelSettings, name: str, what: str) -> None:
     if getattr(settings, name):
         raise GapsumError(f"{flag_of(name)} does not apply to {settings.model}, which is {what}.")
-
-
-def device_of(settings: ModelSettings) -> Any:
-    import torch
-
-    device = torch.device(settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cuda" and (device.index or 0) >= (gpus := torch.cuda.device_count()):
-        raise GapsumError(f"--device is {device}, but this machine has {gpus} GPU(s).")
-    return device

@@ -4,10 +4,11 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 
 from finetune.decoding.summary import Summary
-from finetune.inference.backends.base import Backend, device_of, require_only
+from finetune.inference.backends.base import Backend, require_only
 from finetune.inference.backends.prompting import ANSWER_TOKENS, CUT_OFF, messages_for, summary_of
 from finetune.inference.settings import ModelSettings
 from gapsum.io.model_source import local_folder, read_config
+from gapsum.model.device import device_named
 from gapsum.runtime.batching import batched
 from gapsum.runtime.errors import GapsumError
 
@@ -43,7 +44,7 @@ class ChatBackend(Backend):
 
         from gapsum.model.weights import load_pretrained
 
-        device, folder = device_of(self.settings), local_folder(self.settings.model, weights=True)
+        device, folder = device_named(self.settings.device), local_folder(self.settings.model, weights=True)
         dtype = torch.bfloat16 if self.settings.precision == "bf16" else torch.float32
         self._model = load_pretrained(folder, "AutoModelForCausalLM", dtype=dtype).to(device)
         self._tokenizer = tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")

@@ -25,7 +25,8 @@ class ExportedBackend(NetworkBackend):
         super().__init__(settings)
 
     def _decoding(self, settings: ModelSettings) -> Decoding:
-        refuse(settings, "chunk_tokens", "an export")
+        for name in ("chunk_tokens", "candidates"):
+            refuse(settings, name, "an export")
         if settings.precision != "fp32":
             raise GapsumError(f"--precision does not apply to {settings.model}. `gapsum export --quantize` chose it.")
         decoding, positions = super()._decoding(settings), self._export["positions"]

@@ -1,6 +1,8 @@
 """Encoder-decoders and BERTSUM's models, in torch."""
 
 import dataclasses
+import functools
+import itertools
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,9 +13,13 @@ from finetune.decoding.codec import load_codec
 from finetune.decoding.origins import origins_line
 from finetune.decoding.settings import Decoding
 from finetune.decoding.summary import Summary
-from finetune.inference.backends.base import Backend, device_of, refuse
+from finetune.evaluation.support.checker import Checker
+from finetune.evaluation.support.kinds import checker_kind
+from finetune.inference.backends.base import Backend, refuse
+from finetune.inference.choosing import by_consensus, by_support
 from finetune.inference.settings import ModelSettings
 from gapsum.io.model_source import local_folder, read_config
+from gapsum.model.device import device_named
 from gapsum.model.family import family_of
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, warn
@@ -27,12 +33,15 @@ class NetworkBackend(Backend):
         self._design = Design.of_config(self._config, settings.model)
         self._extracts, self._lock = bool(self._design and self._design.extracts), threading.RLock()
         self._checked = self._decoding(settings)
+        self._checker = functools.lru_cache(1)(lambda name: Checker(name, settings.device, self._checked.language))
 
     def _decoding(self, settings: ModelSettings) -> Decoding:
         refuse(settings, "prompt", "no chat model. Give --prefix for text before each document")
         if self._design:
             refuse(settings, "chunk_tokens", "a BERTSUM")
         settings._require_suited(self._extracts, settings.model)
+        if settings.choose == "support":
+            checker_kind(settings.checker)
         decoding = self._own.overridden(settings)
         limits = {"max_encoder_position_embeddings": self._design.positions} if self._design else self._config
         decoding.require_positions(limits, settings.model)
@@ -43,13 +52,15 @@ class NetworkBackend(Backend):
         self._checked.warn_of_ignored(self.settings.model)
 
     def load(self) -> None:
-        settings, self._device = self.settings, device_of(self.settings)
+        settings, self._device = self.settings, device_named(self.settings.device)
         self._folder = folder = local_folder(settings.model, weights=True)
         self._codec: Any = (
             SentenceCodec(folder, self._checked.language) if self._design else load_codec(folder, settings.language)
         )
         self._opening = self._codec.opening(self._config["model_type"]) if settings.language else {}
         self._load_model(self._checked.encoder_positions, self._checked.target_tokens)
+        if settings.choose == "support":
+            self._checker(settings.checker).load()
         size = self._codec.size
         # Other kinds may have special tokens beyond their rows, as bart-large-cnn has <mask>.
         if family_of(self._config).has_own_vocabulary and size > (rows := self._config.get("vocab_size", size)):
@@ -87,7 +98,14 @@ class NetworkBackend(Backend):
 
             summaries = extract_summaries(model, self._codec, decoding, documents)
         else:
-            summaries = write_summaries(model, self._codec, decoding, documents, two_stage=settings.two_stage)
+            if settings.choose == "support":
+                documents, checked = itertools.tee(documents)
+            options: dict[str, Any] = {"two_stage": settings.two_stage, "variety": settings._variety(settings.seed)}
+            summaries = write_summaries(model, self._codec, decoding, documents, **options)
+            if settings.choose == "support":
+                summaries = by_support(zip(checked, summaries, strict=True), self._checker(settings.checker))
+            elif settings.choose == "consensus":
+                summaries = by_consensus(summaries, decoding.language)
         while True:
             with self._lock:  # Decoding puts hooks on the model, so threads take turns.
                 model.chunking = chunking

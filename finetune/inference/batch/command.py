@@ -13,7 +13,6 @@ from finetune.inference.batch.rows import Row, completed, open_rows
 from finetune.inference.batch.settings import SummarizeSettings
 from finetune.inference.summarizer import Doubts
 from gapsum.commands.command import Command
-from gapsum.commands.fetch import fetch_model
 from gapsum.io.folder import folder_of_file_job
 from gapsum.records import Rejected, find_files, is_pipe
 from gapsum.runtime.batching import as_they_arrive
@@ -65,7 +64,7 @@ def _check(settings: SummarizeSettings) -> None:
 def _fetch(settings: SummarizeSettings) -> None:
     for path in settings._inputs:
         fetch_dataset(path, settings)
-    fetch_model(None if settings._is_remote else settings.model, weights=True)
+    settings._fetch_models()
 
 
 def _run(settings: SummarizeSettings) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from finetune.data.documents import Found, scan_documents
 from finetune.data.rows import PROBLEM
-from finetune.decoding.summary import Summary
+from finetune.decoding.summary import CANDIDATES, Summary
 from finetune.evaluation.rows import row_of
 from finetune.inference.batch.settings import SummarizeSettings
 from gapsum.records import Rejected, fold, is_pipe, listed_columns
@@ -15,7 +15,10 @@ from gapsum.runtime.errors import GapsumError
 Row = dict[str, Any]
 
 _RECORDS_TRIED = 1000
-_OWN_KEYS = ("id", "document", "prediction", "reference", "file", "line", PROBLEM, "answer", "selected", "scores")
+_OWN_KEYS = (
+    *("id", "document", "prediction", "reference", "file", "line", PROBLEM, "answer", "selected", "scores"),
+    *(CANDIDATES, "support", "sentences"),
+)
 
 
 def open_rows(settings: SummarizeSettings) -> Iterator[Row | Rejected]:

@@ -9,7 +9,6 @@ from cluster.ray_data.session import ray_session
 from finetune.inference.backends.choice import backend_of
 from finetune.inference.serving.settings import ServeSettings
 from gapsum.commands.command import Command
-from gapsum.commands.fetch import fetch_model
 from gapsum.runtime.errors import GapsumError, require_extra
 from gapsum.runtime.machine import usable_cpus
 from gapsum.runtime.progress import say
@@ -53,6 +52,6 @@ COMMAND = Command(
     ServeSettings,
     _serve,
     check=backend_of,
-    fetch=lambda settings: fetch_model(None if settings._is_remote else settings.model, weights=True),
+    fetch=ServeSettings._fetch_models,
     kind="model",
 )

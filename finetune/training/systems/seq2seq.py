@@ -1,5 +1,6 @@
 """Systems that write their summaries: an encoder-decoder of any model family."""
 
+import functools
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -70,9 +71,8 @@ class Seq2SeqSystem(WritingSystem):
         vocabulary = run.tokenizer if family.has_own_vocabulary else str(settings.init)
         self._codec = load_codec(local_folder(vocabulary, weights=False), start.get("language"))
         shape = stored_shape(start["architecture"]) if family.architecture else None
-        self._spec = family.spec(
-            shape, settings.init, settings.dropout, settings.label_smoothing, settings.lora, settings.decoder_layers
-        )
+        self._new_spec = functools.partial(family.spec, shape, settings.init)
+        self._spec = self._new_spec(settings.dropout, settings.label_smoothing, settings.lora, settings.decoder_layers)
         self.tokenizer_fingerprint = self._codec.fingerprint
         self._chunking = chunking_of(self._codec, self._decoding)
         self.footprint = self._spec.footprint(self._decoding.encoder_positions)

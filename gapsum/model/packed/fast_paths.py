@@ -34,6 +34,7 @@ class Twin:
 
     def __init__(self, model: PackedNetwork, batch: PackedBatch, computing: torch.autocast) -> None:
         self._device = torch.device(computing.device)
+        batch = dataclasses.replace(batch, objective=None)  # A small difference could flip a ranking's hinge.
         self._batch, self._computing, self._dropout = batch.to(self._device), computing, model.dropout
         shape = dataclasses.replace(
             model.shape.with_positions(batch.source.longest), encoder_layers=1, decoder_layers=1

@@ -110,4 +110,6 @@ class PackedNetwork(Network):
             states = torch.cat([states, encoded[batch.masked_positions]])
             labels = torch.cat([labels, batch.masked_labels])
         smoothing = self.label_smoothing if self.training else 0.0
+        if batch.objective:
+            return batch.objective(states, self.embedding, labels, smoothing, self.logits_bias())
         return summed_loss(states, self.embedding, labels, smoothing, self.logits_bias(), self._compiles(batch))

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn import functional
 
+from gapsum.model.loss import token_losses
 from gapsum.model.packing import Packed, PackedBatch
 from gapsum.model.search.beams import Steps
 from gapsum.model.spec import Network
@@ -45,18 +45,20 @@ class StockNetwork(Network):
 
     def losses(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
         source, target = batch.source, batch.target
-        logits = self.model(
-            encoder_outputs=(source.padded(self.memory_of(source)),),
-            attention_mask=source.visible().long(),
+        memory, visible = source.padded(self.memory_of(source)), source.visible().long()
+        if target.by_source:
+            sources = target.by_source.example[target.boundaries[:-1]]
+            memory, visible = memory.index_select(0, sources), visible[sources]
+        output = self.model(
+            encoder_outputs=(memory,),
+            attention_mask=visible,
             decoder_input_ids=target.padded(target.tokens, self.pad_token),
             use_cache=False,
-        ).logits
-        each = functional.cross_entropy(
-            target.unpadded(logits).float(),
-            batch.labels,
-            reduction="none",
-            label_smoothing=self._smoothing * self.training,
         )
+        logits, smoothing = target.unpadded(output.logits), self._smoothing * self.training
+        if batch.objective:
+            return batch.objective(logits, None, batch.labels, smoothing, None)
+        each = token_losses(logits, None, batch.labels, smoothing, None)
         return each.sum(), each.detach()
 
     def _steps(self, source: Packed, memory: Tensor) -> Steps:

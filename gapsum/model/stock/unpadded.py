@@ -54,8 +54,10 @@ class _Head(nn.Module):
         super().__init__()
         self.table = table
 
-    def forward(self, states: Tensor, labels: Tensor, smoothing: float, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        return summed_loss(states, self.table, labels, smoothing, bias)
+    def forward(
+        self, states: Tensor, batch: PackedBatch, smoothing: float, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        return (batch.objective or summed_loss)(states, self.table, batch.labels, smoothing, bias)
 
 
 class UnpaddedNetwork(StockNetwork):
@@ -74,12 +76,12 @@ class UnpaddedNetwork(StockNetwork):
         return self._stack(self.model.get_encoder(), source, None, None)
 
     def losses(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
-        memory, across = self.memory_of(batch.source), Attending.of(batch.target, batch.source)
+        memory, across = self.memory_of(batch.source), Attending.of(batch.target.facing_source(), batch.source)
         states = self._stack(self.model.get_decoder(), batch.target, memory, across)
         if getattr(self.model.config, "scale_decoder_outputs", False):
             states = states * states.shape[-1] ** -0.5
         bias = self.model.final_logits_bias[0] if hasattr(self.model, "final_logits_bias") else None
-        return self.head(states, batch.labels, self._smoothing * self.training, bias)
+        return self.head(states, batch, self._smoothing * self.training, bias)
 
     def _through(self, blocks: Iterable[nn.Module], compute: Callable[..., Tensor], x: Tensor, *given: Any) -> Tensor:
         if self._recomputes and torch.is_grad_enabled():

@@ -73,7 +73,7 @@ def test_every_source_gives_the_same_result(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"prediction": "a", "summary": "a"}, "no column 'reference' .found: 'prediction', 'summary'"),
+        ({"prediction": "a", "summary": "b"}, "no column 'reference' .found: 'prediction', 'summary'"),
         ({"reference": "a"}, "no column 'prediction'"),
         ({"prediction": {"text": "a"}, "reference": "a"}, "'prediction' is an object"),
     ],
@@ -85,9 +85,11 @@ def test_a_bad_row_is_refused_with_its_line(tmp_path, row, message):
 
 
 @pytest.mark.parametrize("blank", [{}, {"reference": None}, {"reference": " "}, {"references": []}])
-def test_rows_without_a_reference_are_left_out_and_counted(tmp_path, capsys, blank):
+def test_rows_without_a_reference_are_analysed_but_left_out_of_rouge(tmp_path, capsys, blank):
     rows = [{"prediction": "a"} | blank, *system(1, 2)]
-    assert evaluate(EvaluateSettings(file=write_jsonl(tmp_path / "a.jsonl", rows))) == score_rows(rows[1:])
+    found, labelled = evaluate(EvaluateSettings(file=write_jsonl(tmp_path / "a.jsonl", rows))), score_rows(rows[1:])
+    words = [scores.pop("analyses")["predictions"]["words"] for scores in (found, labelled)]
+    assert found == labelled | {"unlabelled": 1} and words[0] == pytest.approx((1 + 2 * words[1]) / 3, abs=0.01)
     assert "1 of 3 rows have no reference and are left out" in capsys.readouterr().err
     with pytest.raises(GapsumError, match=r"b\.jsonl, line 1: .*'reference"):
         evaluate(EvaluateSettings(file=write_jsonl(tmp_path / "b.jsonl", rows[:1])))

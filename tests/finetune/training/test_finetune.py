@@ -16,8 +16,9 @@ from torch.nn import functional
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from finetune.inference.summarizer import Summarizer
-from finetune.training import testing
+from finetune.training import parts
 from finetune.training.command import FinetuneSettings
+from finetune.training.systems.seq2seq import Seq2SeqSystem
 from finetune.training.task import FinetuneTask
 from gapsum import GapsumError
 from gapsum.cli import main
@@ -97,20 +98,20 @@ def test_the_best_checkpoint_is_kept_and_patience_ends_the_run(tune, monkeypatch
 
 
 def test_a_stop_during_the_test_keeps_what_was_decoded(tune, monkeypatch):
-    decoded, original = [], testing.Tester._predict
+    decoded, original = [], Seq2SeqSystem.predict
 
-    def predict(task, model, examples, *rest):
-        decoded.extend(example.id for example in examples)
+    def predict(system, model, documents):
+        decoded.extend(documents)
         if len(decoded) == 2:
             signal.raise_signal(signal.SIGTERM)
-        return original(task, model, examples, *rest)
+        return original(system, model, documents)
 
-    monkeypatch.setitem(testing._TESTED_AT_ONCE, "cpu", 1)
-    monkeypatch.setattr(testing.Tester, "_predict", predict)
+    monkeypatch.setitem(parts._AT_ONCE, "cpu", 1)
+    monkeypatch.setattr(Seq2SeqSystem, "predict", predict)
     with pytest.raises(GapsumError, match="Stopped after 2 test documents"):
         tune()
     resumed = tune()
-    assert decoded == ["2-0", "2-1", "2-2"]
+    assert decoded == [row["document"] for row in rows(3, 2)]
     assert predictions(resumed) == predictions(tune("whole"))
 
 

@@ -34,6 +34,7 @@ def inputs(tmp_path, pairs, small_tokenizer, small_shards, pegasus):
         "docstrings": [],
         "pretrain": [small_shards],
         "finetune": [pairs],
+        "calibrate": [pairs, "--init", pegasus],
         "sweep": [pairs, "--init=scratch", "--examples=2"],
         "report": [run],
         "human export": [f"a={rows}", f"b={rows}"],

@@ -10,11 +10,12 @@ from gapsum.model import attention
 from gapsum.model.loss import summed_loss
 from gapsum.model.memory import LOGITS_AT_ONCE
 from gapsum.model.packed.layers import recompute_blocks, shared_dropout
-from gapsum.model.packing import Packed, PackedBatch, within_budget
+from gapsum.model.packing import Packed, PackedBatch, packed_batches
 from gapsum.model.pair import Pair
 from gapsum.model.pegasus.architecture import SIZES, PegasusArchitecture
 from gapsum.model.pegasus.network import Pegasus
 from gapsum.model.pegasus.spec import PegasusSpec
+from gapsum.model.static_shape import Budget
 
 
 def random_pairs(lengths=((9, 4), (1, 1), (30, 17), (5, 12)), masked=0):
@@ -139,4 +140,4 @@ def test_attention_with_vanishing_dropout_equals_attention_without(causal):
 
 def test_micro_batches_keep_to_the_budget_and_lose_nothing():
     pairs = random_pairs(((9, 4), (1, 1), (30, 17), (5, 5), (5, 5), (1, 1)))
-    assert [len(group) for group in within_budget(pairs, 20)] == [2, 1, 2, 1]
+    assert [len(batch.source.lengths) for batch in packed_batches(pairs, Budget(20), 0)] == [2, 1, 2, 1]

@@ -4,6 +4,7 @@ import random
 import pytest
 import torch
 from seq2seq_folders import BEGIN, END, PAD, generated, random_seq2seq
+from table_steps import TableSteps
 
 from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.model.pegasus.spec import PegasusSpec
@@ -59,29 +60,6 @@ def test_search_equals_generate(kind, tmp_path):
         assert outputs == generated(model, SOURCES, max_length=15, **case), case
         lengths |= set(map(len, outputs))
     assert len(lengths) >= 3  # So documents did leave the batch early.
-
-
-class TableSteps:
-    """Seeded logits for each document and each text so far, over four tokens."""
-
-    device = torch.device("cpu")
-
-    def __init__(self, documents):
-        self.rows = [(document,) for document in range(documents)]
-        self.widths = []
-
-    @staticmethod
-    def after(history):
-        rng = random.Random(str(history))
-        return torch.tensor([rng.gauss(0, 1.5) for _ in range(4)])
-
-    def logits(self, tokens):
-        self.rows = [(*row, token) for row, token in zip(self.rows, tokens.tolist(), strict=True)]
-        self.widths.append(len(self.rows))
-        return torch.stack([self.after(row) for row in self.rows])
-
-    def keep(self, rows, documents=None):
-        self.rows = [self.rows[row] for row in rows.tolist()]
 
 
 def brute_force(document, alpha, most):

@@ -1,0 +1,81 @@
+"""Calibration as a task of the training loop. Validation and the test are those of fine-tuning."""
+
+import dataclasses
+import gc
+import zlib
+from collections.abc import Callable, Sequence
+
+import orjson
+import torch
+
+from finetune.calibration.quality import Rated, rated
+from finetune.calibration.settings import CalibrateSettings
+from finetune.calibration.system import CalibratingSystem
+from finetune.training.parts import Parts
+from finetune.training.splits import Splits
+from finetune.training.task import FinetuneTask
+from gapsum.io import storage
+from gapsum.model.static_shape import Budget
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import say
+from gapsum.training.distributed.world import World
+from gapsum.training.run import RunFolder, start_identity
+from gapsum.training.task import Term, Work
+
+
+class CalibrationTask(FinetuneTask):
+    _settings: CalibrateSettings
+    _system: CalibratingSystem
+
+    def __init__(self, settings: CalibrateSettings, splits: Splits, run: RunFolder) -> None:
+        super().__init__(settings, splits, run, CalibratingSystem)
+        self.terms = Term("ranking", settings.rank_weight), Term("reference", settings.reference_weight)
+        self._calibration = self._system.calibration(settings, splits.sample())
+        # By place in the training split. Every rank holds all, and a document's candidates are much alike.
+        self._compressed: dict[int, bytes] = {}
+
+    def prepare(self, world: World, stop_requested: Callable[[], bool]) -> None:
+        super().prepare(world, stop_requested)
+        self._gather_candidates(Parts(world, self._run.path, stop_requested))
+        gc.collect()  # The model that wrote them.
+        torch.cuda.empty_cache()
+
+    def _gather_candidates(self, parts: Parts) -> None:
+        """In the order of training, and only as far as it will get."""
+        settings, splits = self._settings, self._splits
+        write = self._system.candidate_writer(settings._variety(settings.seed), parts.world.device)
+        checker = self._checker(parts.world)
+
+        def make(turns: Sequence[int]) -> list[Rated]:
+            self._require_same_start()
+            examples = splits.examples("train", splits.places_in_turn(turns))
+            return rated(examples, write(examples), settings, checker, self._language)
+
+        key = parts.world.on_first(lambda: self._run.derived("candidates", self._candidates_key))
+        folder = storage.join(settings.candidates_dir or storage.join(self._run.path, "candidates"), key)
+        count, ordered = min(splits.size("train"), settings.steps * splits.batch_size), 0
+        stored = parts.items(folder, count, make, "Writing candidates", "documents")
+        for turn, candidates in enumerate(stored):
+            self._compressed[splits.places_in_turn([turn])[0]] = zlib.compress(orjson.dumps(candidates), 1)
+            ordered += len({quality for _, quality in candidates}) > 1
+        if count and parts.world.is_first:
+            say(f"{ordered:,} of {len(self._compressed):,} documents have candidates that differ in quality.")
+
+    def _candidates_key(self) -> str:
+        settings = self._settings
+        start = start_identity(settings.init), self._run.config["derived"]["start"]["decoding"]
+        search = dataclasses.astuple(settings._variety(settings.seed))  # type: ignore[arg-type]
+        checker = None if settings.rank_by == "rouge" else settings.checker
+        return self._splits.key_of_training(start, search, settings.rank_by, settings.rouge_mix, checker)
+
+    def _require_same_start(self) -> None:
+        began_with = self._run.config.get("identity", {}).get("init_weights")
+        if began_with not in (None, start_identity(self._settings.init).get("init_weights")):
+            raise GapsumError(f"More candidates are needed, but {self._settings.init} has changed or is gone.")
+
+    def work(self, step: int, world: World, budget: Budget) -> Work:
+        size = self._splits.batch_size
+        places = self._splits.places_in_turn((step - 1) * size + place for place in world.share(size))
+        candidates = [orjson.loads(zlib.decompress(self._compressed[place])) for place in places]
+        examples = list(zip(self._splits.examples("train", places), candidates, strict=True))
+        return self._system.ranking_work(examples, self._calibration, budget)

@@ -1,0 +1,1 @@
+"""Whether a document supports its summary."""

@@ -1,0 +1,49 @@
+"""`--choose`: which of its candidates becomes a document's summary. Among equals the likeliest does."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from finetune.decoding.summary import CANDIDATES, Summary
+from finetune.evaluation.command import rouge_of
+from finetune.evaluation.support.checker import Checker
+
+
+def by_consensus(summaries: Iterable[Summary], language: str) -> Iterator[Summary]:
+    """Minimum Bayes risk: a candidate's mean ROUGE against the others. Duplicates are votes."""
+    for summary in summaries:
+        texts, likeness = _texts(summary), functools.cache(functools.partial(_likeness, language))
+        others = ([*texts[:number], *texts[number + 1 :]] or [text] for number, text in enumerate(texts))
+        means = [
+            sum(likeness(*sorted((a, b))) for b in rest) / len(rest) for a, rest in zip(texts, others, strict=True)
+        ]
+        yield _best(summary, "consensus", [round(mean, 4) for mean in means])
+
+
+def _likeness(language: str, one: str, other: str) -> float:
+    scores = rouge_of(one, [other], language)
+    return (scores["rouge1"] + scores["rouge2"] + scores["rougeL"]) / 300
+
+
+def by_support(written: Iterable[tuple[str, Summary]], checker: Checker) -> Iterator[Summary]:
+    """Each summary comes after its document, and gets the fields of `factcheck`."""
+    waiting, read = itertools.tee(written)
+    checks = checker.check((document, text) for document, summary in read for text in _texts(summary))
+    for _, summary in waiting:
+        found = list(itertools.islice(checks, len(_texts(summary))))
+        best = _best(summary, "support", [it["support"] for it in found])
+        yield dataclasses.replace(best, details=best.details | max(found, key=lambda it: it["support"]))
+
+
+def _texts(summary: Summary) -> list[str]:
+    """An empty document has no candidates."""
+    return [it["prediction"] for it in summary.details.get(CANDIDATES, ())] or [summary.text]
+
+
+def _best(summary: Summary, measure: str, values: Sequence[float]) -> Summary:
+    if CANDIDATES not in summary.details:
+        return summary
+    rated: list[Any] = [it | {measure: value} for it, value in zip(summary.details[CANDIDATES], values, strict=True)]
+    return Summary(max(rated, key=lambda it: it[measure])["prediction"], summary.cut, {CANDIDATES: rated})
