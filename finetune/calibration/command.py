@@ -6,6 +6,7 @@ from typing import Any
 from finetune.bertsum.design import Design
 from finetune.calibration.settings import CalibrateSettings
 from finetune.costs import finetuning_costs
+from finetune.inference.settings import ENDPOINT_PREFIX
 from finetune.training import command as finetuning
 from gapsum.commands.command import Command, imported_later
 from gapsum.commands.fetch import fetch_model
@@ -25,7 +26,7 @@ def calibrate(settings: CalibrateSettings) -> dict[str, Any]:
 
 
 def _refuse_bertsum(settings: CalibrateSettings) -> None:
-    if not RunFolder(settings.out).has_begun and not settings.init.startswith("openai:"):
+    if not RunFolder(settings.out).has_begun and not settings.init.startswith(ENDPOINT_PREFIX):
         config = read_config(local_folder(settings.init, weights=False), settings.init)
         if Design.of_config(config, settings.init):
             raise GapsumError(f"{settings.init} is a BERTSUM. Calibration takes PEGASUS, T5, BART and their like.")

@@ -54,12 +54,12 @@ def write_summaries(
     variety: Variety | None = None,
 ) -> Iterator[Summary]:
     """With `variety`, a network's summary is the likeliest of its `candidates`, which are among its details."""
-    plain, last = (
-        _NetworkSearcher(model, codec, decoding, it) if isinstance(model, Network) else model for it in (None, variety)
-    )
-    for group in read_ahead(documents, last.device_type):
-        texts = _Writer(plain, codec, decoding).shortened(group) if two_stage else group
-        yield from _Writer(last, codec, decoding).at_once(texts)
+    searcher = _NetworkSearcher(model, codec, decoding, None) if isinstance(model, Network) else model
+    plain = last = _Writer(searcher, codec, decoding)
+    if variety and isinstance(model, Network):
+        last = _Writer(_NetworkSearcher(model, codec, decoding, variety), codec, decoding)
+    for group in read_ahead(documents, searcher.device_type):
+        yield from last.at_once(plain.shortened(group) if two_stage else group)
 
 
 def read_ahead(documents: Iterable[str], device_type: str) -> Iterator[list[str]]:
@@ -173,11 +173,8 @@ class _Writer:
 
 class _NetworkSearcher:
     def __init__(self, model: Network, codec: Codec, decoding: Decoding, variety: Variety | None) -> None:
-        weights, self._variety, self._rows = (
-            next(model.parameters()),
-            variety,
-            variety.rows if variety else decoding.beams,
-        )
+        weights = next(model.parameters())
+        self._variety, self._rows = variety, variety.rows if variety else decoding.beams
         self._model, self._search, self.device_type = model, search_of(decoding, weights.device), weights.device.type
         if weights.is_cuda:
             self._spare_bytes = torch.cuda.get_device_properties(weights.device).total_memory // 4

@@ -108,8 +108,7 @@ def _score_file(path: str, settings: EvaluateSettings, rules: ScoringRules, *, a
     if analysed and settings.support:
         rows = _with_support(rows, Checker(settings.checker, settings.device, rules.language))
     scores = Scores(rows, rules, analysed=analysed)
-    if not (scores or scores.unlabelled):
-        raise GapsumError(f"There are no rows to score in {place(path)}.")
+    scores.require_rows(place(path))
     if scores.not_english > _FOREIGN_SHARE * len(scores):
         warn(
             f"{place(path)}: {scores.not_english:,} of {len(scores):,} rows do not read as English, and are compared "

@@ -41,11 +41,8 @@ def read_predictions(
         try:
             yield checked_row(record.fields, where, prediction_field, reference_field)
         except NoReferenceError as error:
-            lacking, first, has_documents = (
-                lacking + 1,
-                first or (where, error),
-                has_documents or bool(error.row.document),
-            )
+            lacking, first = lacking + 1, first or (where, error)
+            has_documents |= bool(error.row.document)
             if unlabelled:
                 yield error.row
     if first and lacking == count:

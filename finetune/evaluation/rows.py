@@ -44,7 +44,7 @@ def checked_row(
 ) -> PredictionRow:
     """A list of predictions is one text, a sentence an item. A list of references is several references."""
     prediction_field = column_in(fields, spellings(prediction_field), where, "--prediction-field")
-    column = next((name for name in spellings(reference_field) if name in fields), None)
+    column = _first_in(fields, spellings(reference_field))
     try:
         prediction = cell_text(fields[prediction_field], prediction_field)
         references = [cell_text(item, column) for item in several(fields[column], column)] if column else []
@@ -78,9 +78,13 @@ def checked_fields(fields: Mapping[str, Any]) -> dict[str, Any] | None:
 
 def column_in(fields: Mapping[str, Any], names: Sequence[str], where: str, flag: str) -> str:
     """The first of `names` that the row has."""
-    if found := next((name for name in names if name in fields), None):
+    if found := _first_in(fields, names):
         return found
     raise GapsumError(_absence(fields, names[0], where, flag))
+
+
+def _first_in(fields: Mapping[str, Any], names: Sequence[str]) -> str | None:
+    return next((name for name in names if name in fields), None)
 
 
 def _absence(fields: Mapping[str, Any], name: str, where: str, flag: str) -> str:

@@ -55,6 +55,10 @@ class Scores:
         """The rows that have a reference."""
         return len(self._ids)
 
+    def require_rows(self, source: str) -> None:
+        if not (self or self.unlabelled):
+            raise GapsumError(f"There are no rows to score in {source}.")
+
     def _add(self, row: PredictionRow) -> None:
         rules, texts = self.rules, [with_line_breaks(text) for text in (row.prediction, *row.references)]
         sentences = [sentences_of(text, rules.language) for text in texts]

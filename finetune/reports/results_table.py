@@ -85,14 +85,15 @@ def cells_csv(results: Results) -> str:
     rows: list[Sequence[object]] = [_CSV_COLUMNS + measures]
     for outcome in results.outcomes:
         cell, run = outcome.cell, outcome.run
-        examples = ResultRow([outcome]).examples
+        alone = ResultRow([outcome])
+        examples = alone.examples
         values = [
             *(cell.dataset, cell.model, "all" if examples is None else examples, cell.seed, grid_text(cell.grid)),
             *(outcome.status, int(cell.name in chosen)),
             *(run.scores.get(name) for name in (*SCORES, "count")),
             *(run.config.get("finished_steps"), run.best.get("step"), run.best.get("criterion"), cell.name),
             outcome.failure if outcome.status == "failed" else None,
-            *map(ResultRow([outcome]).analysed, measures),
+            *map(alone.analysed, measures),
         ]
         rows.append(values)
     return as_csv(rows)

@@ -22,8 +22,7 @@ def systems_table(files: Sequence[str]) -> Table | None:
     if not (scored := [Scores(read_predictions(path, unlabelled=True), ScoringRules()) for path in files]):
         return None
     for path, scores in zip(files, scored, strict=True):
-        if not (scores or scores.unlabelled):
-            raise GapsumError(f"There are no rows to score in {path}.")
+        scores.require_rows(path)
         if len(scores) != len(scored[0]):
             raise GapsumError(
                 f"{path} has {len(scores):,} rows with a reference, and {files[0]} has {len(scored[0]):,}. "
