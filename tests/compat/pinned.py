@@ -13,6 +13,7 @@ from pathlib import Path
 from tiny import losses
 
 from finetune import Summarizer
+from finetune.data.dataset import ColumnSettings, load_dataset
 from pretrain import ShardFolder
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
@@ -55,7 +56,8 @@ def unpack(release, root):
     for name, path in files_in(root).items():
         if name.endswith(_TEXT):
             for placeholder, place in _places(root).items():
-                path.write_bytes(path.read_bytes().replace(placeholder, place))
+                if placeholder in (data := path.read_bytes()):
+                    path.write_bytes(data.replace(placeholder, place))
 
 
 def stand_ins(folder, **bodies):
@@ -68,6 +70,13 @@ def stand_ins(folder, **bodies):
         (folder / name).write_text(f"#!/bin/bash\n{body}\n")
         (folder / name).chmod(0o755)
     return str(folder)
+
+
+def offline_wandb(folder):
+    """The variables under which W&B contacts nobody and writes only to `folder`."""
+    folder.mkdir()
+    folders = dict.fromkeys(("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"), str(folder))
+    return folders | {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
 
 def queued_script(run):
@@ -93,6 +102,39 @@ def corpus_texts(folder):
 def summaries(model):
     lines = Path("mail/test.jsonl").read_text().splitlines()
     return Summarizer(model)([json.loads(line)["document"] for line in lines])
+
+
+def rows(file):
+    return [json.loads(line) for line in Path(file).read_text().splitlines()]
+
+
+def predictions(run):
+    return [row["prediction"] for row in rows(Path(run, "eval/test/predictions.jsonl"))]
+
+
+def folds(run):
+    """The losses and the test's summaries, of each fold and of the run on all rows."""
+    parts = ("folds/1", "folds/2", ".")
+    return {it: {"losses": losses(Path(run, it)), "predictions": predictions(Path(run, it))} for it in parts}
+
+
+def candidates(run):
+    return {name: json.loads(path.read_text()) for name, path in files_in(Path(run, "candidates")).items()}
+
+
+def guard_state(run):
+    (checkpoint,) = Path(run).glob("checkpoints/*/checkpoint.json")
+    return json.loads(checkpoint.read_text())["state"]["guard"]
+
+
+def dataset(name):
+    return load_dataset(name, ColumnSettings())
+
+
+def dataset_contents(name):
+    loaded = dataset(name)
+    splits = {split: [[it.id, it.document, *it.references] for it in rows] for split, rows in loaded.splits.items()}
+    return {"fingerprint": loaded.fingerprint, "splits": splits}
 
 
 def sweep_cells(folder):
