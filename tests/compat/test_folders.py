@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -10,14 +11,25 @@ from commands import gapsum
 from tiny import losses, metrics
 
 from cluster import StatusSettings, status
+from cluster.ray_jobs.folder import JobFolder
 from finetune import HumanScoreSettings, human_score
 from gapsum.cli import main
+from gapsum.doctor.report import Report
+from gapsum.io import formats
+from gapsum.training.run import noted_optimizer
 from pretrain import ShardFolder
 from tokenizer import Tokenizer
 
 from . import pinned
 
 ROUNDING = 1e-4
+
+
+def releases_with(name):
+    """Generates a test only for the releases that have written this folder or file."""
+    releases = [release for release in pinned.RELEASES if (release / "folders" / name).exists()]
+    assert releases, name
+    return pytest.mark.parametrize("release", releases, indirect=True, ids=lambda path: path.name)
 
 
 def command(expected, out, *more):
@@ -120,8 +132,9 @@ def test_a_run_that_two_ranks_saved_continues_on_two_with_its_micro_batches(expe
         return json.loads(Path("half-pretrained/config.json").read_text())["derived"]["micro_batches"]
 
     (stored,) = micro_batches()
-    # That was the default stage, and micro-batches are stored for each.
-    found = continued("half-pretrained", lambda: gapsum(*command(expected, "half-pretrained", "--zero-stage=2")))
+    # The default stage differs between releases, and micro-batches are stored for each.
+    stage = f"--zero-stage={stored['layout']['zero_stage']}"
+    found = continued("half-pretrained", lambda: gapsum(*command(expected, "half-pretrained", stage)))
     assert found == pytest.approx(expected["losses"]["pretrained"], abs=ROUNDING)
     # Only a machine with other memory than the release's may add an entry.
     memory = stored["layout"]["memory_bytes"]
@@ -185,3 +198,149 @@ def test_a_queued_slurm_job_remembers_that_it_has_used_its_restart(expected, tmp
     calls = tmp_path / "tools/scontrol.calls"
     assert not calls.exists() or "requeue" not in calls.read_text()
     assert states("queued") == ["failed"]
+
+
+@releases_with("modern")
+@pytest.mark.parametrize("folder", ["modern", "lora", "folded", "calibrated"])
+def test_a_finished_run_of_a_later_kind_is_left_as_it_is(expected, folder):
+    before = stamps(folder)
+    succeed(command(expected, folder))
+    assert stamps(folder) == before
+    assert states(folder) == ["finished"]
+
+
+@releases_with("lora")
+@pytest.mark.parametrize("model", ["lora/model", "lora/adapter", "folded", "calibrated", "export"])
+def test_a_model_of_a_later_kind_gives_the_same_summaries(expected, model):
+    assert pinned.summaries(model) == expected["summaries"][model]
+
+
+@releases_with("half-modern")
+def test_a_modern_run_that_two_ranks_saved_continues_on_one_with_its_muon_and_its_guard(expected):
+    assert states("half-modern") == ["stopped"]
+    found = continued("half-modern", lambda: succeed(command(expected, "half-modern", "--processes=1")))
+    assert found == pytest.approx(expected["losses"]["modern"], abs=ROUNDING)
+    now, then = pinned.guard_state("half-modern"), expected["guard"]
+    assert now["skipped"] == then["skipped"]
+    assert now["history"] == [pytest.approx(row, rel=ROUNDING) for row in then["history"]]
+
+
+@releases_with("modern")
+def test_a_model_names_the_optimizer_that_trained_it(expected):
+    assert noted_optimizer("modern") == "muon"
+
+
+@releases_with("half-stored")
+def test_a_run_continues_from_its_stored_settings_alone(expected):
+    assert json.loads(Path("half-stored/config.json").read_text())["settings"]["without"] == ["cudnn-attention"]
+    found = continued("half-stored", lambda: succeed(["pretrain", "--out=half-stored"]))
+    assert found == pytest.approx(expected["losses"]["stored"], abs=ROUNDING)
+    assert states("half-stored") == ["finished"]
+
+
+@releases_with("tracked")
+def test_more_steps_go_to_the_same_run_of_the_tracker(expected, tmp_path, monkeypatch):
+    for name, value in pinned.offline_wandb(tmp_path / "tracker").items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("gapsum.training.trackers._LAST_WAIT_SECONDS", 200)
+    id = json.loads(Path("tracked/tracker.json").read_text())["wandb"]
+    succeed(command(expected, "tracked", "--steps=3"))
+    assert {file.name for file in Path("tracker").rglob("*.wandb")} == {f"run-{id}.wandb"}
+
+
+@releases_with("half-lora")
+def test_a_stopped_lora_run_comes_to_the_same_adapter(expected):
+    found = continued("half-lora", lambda: succeed(command(expected, "half-lora")))
+    assert found == pytest.approx(expected["losses"]["lora"], abs=ROUNDING)
+    for model in ("model", "adapter"):
+        assert pinned.summaries(f"half-lora/{model}") == expected["summaries"][f"lora/{model}"]
+    assert pinned.summaries("half-lora/adapter") != expected["summaries"]["tuned"]
+
+
+@releases_with("lora")
+def test_an_adapter_notices_that_its_base_has_changed(expected, capsys):
+    shutil.copy("pretrained/model/model.safetensors", "tuned/model")
+    assert main(["summarize", "lora/adapter", "mail/test.jsonl"]) == 2
+    assert "has changed" in capsys.readouterr().err
+
+
+@releases_with("half-folded")
+def test_cross_validation_goes_on_in_the_fold_that_was_stopped(expected):
+    before = stamps("half-folded/folds/1")
+    continued("half-folded/folds/2", lambda: succeed(command(expected, "half-folded")))
+    assert stamps("half-folded/folds/1") == before
+    assert picked(pinned.folds("half-folded"), expected["folds"]) == expected["folds"]
+
+
+@releases_with("half-tested")
+def test_a_run_that_failed_in_its_test_keeps_the_summaries_that_it_had_stored(expected):
+    (part,) = Path("half-tested/eval/test/.parts").glob("*/0.json")
+    first, *others = expected["tested"]
+    part.write_text(part.read_text().replace(first, "No model wrote this."))
+    succeed(command(expected, "half-tested"))
+    assert pinned.predictions("half-tested") == ["No model wrote this.", *others]
+
+
+@releases_with("calibrated")
+def test_more_steps_extend_a_calibration_and_write_only_the_candidates_that_are_missing(expected):
+    before, then = stamps("calibrated/candidates"), expected["extended"]["calibrated"]
+    found = continued("calibrated", lambda: succeed(command(expected, "calibrated", f"--steps={then['steps']}")))
+    assert found[-len(then["losses"]) :] == pytest.approx(then["losses"], abs=ROUNDING)
+    assert before.items() < stamps("calibrated/candidates").items()
+    assert pinned.candidates("calibrated") == expected["candidates"]
+
+
+@releases_with("export")
+def test_an_export_is_left_as_it_is_and_knows_its_model(expected, capsys):
+    before = stamps("export")
+    succeed(command(expected, "export"))
+    assert main(["export", "folded", "--out=export"]) == 2
+    assert "other settings" in capsys.readouterr().err
+    assert stamps("export") == before
+
+
+@releases_with("summaries.jsonl")
+def test_a_finished_file_of_summaries_is_left_as_it_is(expected):
+    before = Path("summaries.jsonl").read_bytes()
+    succeed(command(expected, "summaries.jsonl"))
+    assert Path("summaries.jsonl").read_bytes() == before
+    assert states("summaries.jsonl") == ["finished"]
+
+
+@releases_with("half-summaries.jsonl")
+def test_a_half_finished_file_of_summaries_keeps_its_rows_and_gets_the_rest(expected, capsys):
+    done = len(pinned.rows("half-summaries.jsonl"))
+    assert main(command(expected, "half-summaries.jsonl", "--beams=3")) == 2
+    succeed(command(expected, "half-summaries.jsonl"))
+    assert f"Continuing after row {done}" in capsys.readouterr().err
+    for now, then in zip(pinned.rows("half-summaries.jsonl"), pinned.rows("summaries.jsonl"), strict=True):
+        assert picked(now, then) == then
+
+
+@releases_with("cached-mail")
+def test_a_cached_data_set_gives_the_same_rows(expected):
+    """The name of a cached folder follows from its files' times, so the release's takes the place of a new one."""
+    if json.loads(Path("cached-mail/dataset.json").read_text())["format_version"] == formats.DATASET.version:
+        shutil.rmtree(folder := pinned.dataset("mail").folder)
+        shutil.copytree("cached-mail", folder)
+    assert pinned.dataset_contents("mail") == expected["dataset"]
+
+
+@releases_with("on-ray")
+def test_a_ray_job_keeps_its_state_and_a_plan_that_runs(expected):
+    assert states("on-ray") == ["cancelled"]
+    (plan,) = Path("on-ray/.jobs/ray").glob("*/plan.json")
+    folder = JobFolder(str(plan.parent))
+    assert folder.to_cancel() == {0}
+    (stage,) = folder.plan().stages
+    succeed(list(stage.arguments))
+    assert losses(Path("on-ray")) == pytest.approx(expected["losses"]["queued"], abs=ROUNDING)
+
+
+@releases_with("doctor.json")
+def test_a_report_of_the_doctor_gives_its_rates_to_a_plan(expected, capsys):
+    (then,) = json.loads(Path("doctor.json").read_text())["ranks"]
+    (now,) = Report.read("doctor.json").as_json()["ranks"]
+    assert picked(now, then) == then
+    succeed(["plan", "--doctor=doctor.json", "--", *expected["commands"]["queued"].split(), "--out=planned"])
+    assert f"{then['speed']['flops_per_second'] / 1e12:.3g}" in capsys.readouterr().out
