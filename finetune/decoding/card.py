@@ -10,6 +10,15 @@ from gapsum.io.model_source import lasting_name
 USE = "Use"
 _SEARCH_KEYS = ("max_length", "min_length", "num_beams", "length_penalty", "early_stopping", "no_repeat_ngram_size")
 _DIFFERENCES = "gapsum also puts one sentence on each line, and restores letters that the vocabulary lacks."
+_EXPORT_ON_A_GPU = """\
+With `device="cuda"`, CTranslate2 needs cuBLAS of CUDA 12. Run `pip install nvidia-cublas-cu12`, and begin with:
+
+```python
+import ctypes
+import nvidia.cublas
+
+ctypes.CDLL(f"{nvidia.cublas.__path__[0]}/lib/libcublas.so.12")
+```"""
 _PAPERS_PENALTY = """
 
 class PegasusPenalty(float):
@@ -67,7 +76,7 @@ from transformers import AutoTokenizer
 
 folder = "."
 tokenizer = AutoTokenizer.from_pretrained(folder)
-translator = ctranslate2.Translator(folder)
+translator = ctranslate2.Translator(folder, device="cpu")
 search = dict(
 {keywords})
 
@@ -78,7 +87,9 @@ def summarize(document):
     return tokenizer.decode(tokenizer.convert_tokens_to_ids(result.hypotheses[0]), skip_special_tokens=True)
 ```
 
-{_DIFFERENCES}{ranking}{sparing}"""
+{_DIFFERENCES}{ranking}{sparing}
+
+{_EXPORT_ON_A_GPU}"""
     earlier = {f"{title} of that model": text for title, text in sections_in(folder).items() if title != USE}
     origin = f"Converted for CTranslate2 in {quantize or 'fp32'} from {shown_name(name := lasting_name(source))}."
     return card_text({"Origin": origin, **earlier, USE: use}, "ctranslate2", name)

@@ -33,6 +33,11 @@ class Backend(ABC):
     def introduce(self) -> None:  # noqa: B027
         """Tell the user which settings are in force."""
 
+    @property
+    def fallback(self) -> str | None:
+        """The warning for a model that must run on the CPU although this machine has a GPU."""
+        return None
+
     def cutting(self, settings: ModelSettings) -> str:
         """Ends the warning "3 of 9 documents were cut"."""
         return "."

@@ -1,6 +1,7 @@
 """A folder of `gapsum export`, in CTranslate2. Only the search differs from that of the model that it was made from."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from finetune.decoding.settings import Decoding
 from finetune.decoding.summary import Summary
 from finetune.inference.backends.base import refuse
+from finetune.inference.backends.cublas import gpu_obstacle
 from finetune.inference.backends.network import NetworkBackend
 from finetune.inference.settings import ModelSettings
 from gapsum.io import formats, storage
@@ -36,6 +38,18 @@ class ExportedBackend(NetworkBackend):
                 "Give the same limit to `gapsum export`."
             )
         return decoding
+
+    @functools.cached_property
+    def fallback(self) -> str | None:
+        """Raises instead where `--device` asks for the GPU."""
+        if not super().local_gpus() or not (obstacle := gpu_obstacle()):
+            return None
+        if self.settings.device:
+            raise GapsumError(f"--device {self.settings.device} cannot run the export: {obstacle}")
+        return f"The export runs on the CPU: {obstacle}"
+
+    def local_gpus(self) -> int:
+        return 0 if self.fallback else super().local_gpus()
 
     def _load_model(self, inputs: int, targets: int) -> None:
         import ctranslate2

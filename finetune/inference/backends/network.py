@@ -48,11 +48,14 @@ class NetworkBackend(Backend):
         return decoding
 
     def introduce(self) -> None:
+        if self.fallback:
+            warn(self.fallback)
         say(origins_line(self._checked, self._extracts))
         self._checked.warn_of_ignored(self.settings.model)
 
     def load(self) -> None:
-        settings, self._device = self.settings, device_named(self.settings.device)
+        settings = self.settings
+        self._device = device_named("cpu" if self.fallback else settings.device)
         self._folder = folder = local_folder(settings.model, weights=True)
         self._codec: Any = (
             SentenceCodec(folder, self._checked.language) if self._design else load_codec(folder, settings.language)

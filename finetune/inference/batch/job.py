@@ -20,7 +20,7 @@ from gapsum.records import Rejected
 from gapsum.runtime.batching import batched
 from gapsum.runtime.errors import GapsumError, StoppedError
 from gapsum.runtime.output import json_line
-from gapsum.runtime.progress import Progress, say
+from gapsum.runtime.progress import Progress, say, warn
 from gapsum.runtime.signals import handling_stop_signals
 
 # `gapsum status` knows a finished folder by it.
@@ -97,12 +97,15 @@ class SummariesJob:
         if output.rows:
             say(f"Continuing after row {output.rows:,}")
         output.note(weight_bytes=backend.weight_bytes())
-        doubts, lock = Doubts(), threading.Lock()
+        doubts, lock, warned_of = Doubts(), threading.Lock(), {backend.fallback}
         with Progress("Summarizing", None, "documents", done=output.rows) as progress:
 
             def store(done: Done) -> None:
                 output.add(done.first, done.end, done.lines, done.seconds)
                 with lock:
+                    if done.fallback and done.fallback not in warned_of:
+                        warned_of.add(done.fallback)
+                        warn(done.fallback)
                     doubts.counts.update(done.doubts.counts)
                     progress.advance(done.end - done.first)
 

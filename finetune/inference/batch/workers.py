@@ -33,6 +33,8 @@ class Done:
     lines: bytes
     doubts: Doubts
     seconds: float
+    # The worker's own, since a cluster's machines may have GPUs where this one has none.
+    fallback: str | None
 
 
 def work_through(
@@ -71,7 +73,8 @@ def _summarized(backend: Backend, batch: Batch) -> Done:
     for row, summary in zip(batch.rows, summaries, strict=True):
         doubts.add(summary)
         lines.append(json_line(completed(row, summary)))
-    return Done(batch.first, batch.first + len(lines), b"".join(lines), doubts, time.perf_counter() - start)
+    seconds = time.perf_counter() - start
+    return Done(batch.first, batch.first + len(lines), b"".join(lines), doubts, seconds, backend.fallback)
 
 
 def _on_ray(batches: Iterator[Batch], settings: SummarizeSettings, gpus: int, store: Callable[[Done], None]) -> None:
