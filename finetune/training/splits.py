@@ -1,5 +1,7 @@
 """Which examples a run trains, validates and tests on. Needs no torch."""
 
+import functools
+import itertools
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,7 +13,7 @@ from finetune.training.settings import FinetuneSettings
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, warn
-from gapsum.runtime.seeds import derived_seed, shuffled
+from gapsum.runtime.seeds import Permutation, derived_seed
 from gapsum.text.sentences import split_sentences
 from gapsum.training.run import RunFolder
 
@@ -65,8 +67,10 @@ class Splits:
     def places_in_turn(self, turns: Iterable[int]) -> list[int]:
         """Of the training examples that come at these turns, counted from the first of the first step."""
         size, seed = self.size("train"), self._settings.seed
-        places = (divmod(turn, size) for turn in turns)
-        return [shuffled(at, size, derived_seed(seed, "order", epoch)) for epoch, at in places]
+        places: list[int] = []
+        for epoch, own in itertools.groupby(turns, lambda turn: turn // size):
+            places += _order_of_epoch(size, seed, epoch)([turn % size for turn in own]).tolist()
+        return places
 
     def key_of_training(self, *deciding: Any) -> str:
         """Names stored work on the training examples. Before its first step, a run may begin anew with other flags."""
@@ -115,6 +119,11 @@ class Splits:
         language = self._settings.language or "en"
         counts = sorted(len(split_sentences(example.references[0], language)) for example in self.sample())
         return max(counts[len(counts) // 2], 1) if counts else 1
+
+
+@functools.lru_cache(maxsize=4)
+def _order_of_epoch(size: int, seed: int, epoch: int) -> Permutation:
+    return Permutation(size, derived_seed(seed, "order", epoch))
 
 
 def _sample(size: int, most: int | None, seed: int) -> Sequence[int]:

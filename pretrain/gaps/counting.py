@@ -1,7 +1,5 @@
 """How many sentences become gaps, and which."""
 
-import math
-
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -11,7 +9,13 @@ _ROUNDING_ALLOWANCE = 1 + 1e-12
 
 def gap_count(sentences: int, ratio: float) -> int:
     """m = min(n, max(1, floor(n * ratio)))"""
-    return min(sentences, max(1, math.floor(sentences * ratio * _ROUNDING_ALLOWANCE)))
+    return int(gap_counts(np.array(sentences), ratio))
+
+
+def gap_counts(sentences: NDArray[np.int64], ratios: float | NDArray[np.float64]) -> NDArray[np.int64]:
+    """Gives the `gap_count` of each example."""
+    rounded_down = (sentences * ratios * _ROUNDING_ALLOWANCE).astype(np.int64)
+    return np.minimum(sentences, np.maximum(1, rounded_down))
 
 
 def rank_order(priorities: ArrayLike) -> NDArray[np.intp]:

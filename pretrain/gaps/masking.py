@@ -1,20 +1,25 @@
 """From a scored example to an input with gaps, and its target."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from gapsum.model.pair import Pair, Tokens
-from pretrain.gaps.counting import gap_count, rank_order
-from pretrain.gaps.example import Example
+from pretrain.gaps.counting import gap_counts, rank_order
+from pretrain.gaps.example import Scored
 from pretrain.gaps.phrases import KEY_PHRASE, KeyPhrases
+from pretrain.gaps.runs import Runs
 from tokenizer.ids import MASK_WORD, UNKNOWN
 from tokenizer.special_tokens import Frame, Marks
 
 # The parts of a target, as `Pair.parts` numbers them from 1. A kept gap stays in the input too, so it can be copied.
 GAP_PARTS = ("removed_gaps", "kept_gaps")
+
+# A generator, and the state from which an example's draws go on.
+_Paused = tuple[np.random.Generator, Mapping[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,19 +42,73 @@ class Masked:
     cut_tokens: int
 
 
+@dataclass(frozen=True)
+class Gaps:
+    """The gaps of several examples, whose sentences stand one example after another."""
+
+    examples: Sequence[Scored]
+    sentences: Runs
+    # By sentence: its number of tokens, whether it is in the target, and whether it leaves the source.
+    lengths: NDArray[np.int64]
+    chosen: NDArray[np.bool_]
+    hidden: NDArray[np.bool_]
+    # By example: how many sentences were to be in the target, and the draws for masked words, if there are any.
+    wanted: NDArray[np.int64]
+    word_draws: Sequence[_Paused]
+
+    def of(self, numbers: Sequence[int]) -> "Gaps":
+        """Gives the gaps of these examples alone."""
+        own = np.array(numbers, np.int64)
+        sentences = Runs(self.sentences.counts[own])
+        taken = sentences.spread(self.sentences.starts[own]) + sentences.places()
+        return Gaps(
+            examples=[self.examples[number] for number in numbers],
+            sentences=sentences,
+            lengths=self.lengths[taken],
+            chosen=self.chosen[taken],
+            hidden=self.hidden[taken],
+            wanted=self.wanted[own],
+            word_draws=[self.word_draws[number] for number in numbers] if self.word_draws else [],
+        )
+
+    def whole_sizes(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Gives the tokens of each source and of each target, before they are cut and framed."""
+        in_source = np.where(self.hidden, 1, self.lengths)
+        return self.sentences.sums(in_source), self.sentences.sums(self.lengths * self.chosen)
+
+
+@dataclass
+class _Draws:
+    """What is left to chance. A list has an entry for each example, or none if the objective needs no such draw."""
+
+    ranking: list[NDArray[np.float64]] = field(default_factory=list)
+    ratio: list[float] = field(default_factory=list)
+    keeping: list[NDArray[np.float64]] = field(default_factory=list)
+    words: list[_Paused] = field(default_factory=list)
+
+
 class _Side:
     """The source or the target: its special tokens, and the room that they leave."""
 
     def __init__(self, frame: Frame, limit: int) -> None:
         self._around = np.array(frame.before, np.int64), np.array(frame.after, np.int64)
-        self.added, self.room = len(frame), max(limit - len(frame), 1)
+        self._added, self.room = len(frame), max(limit - len(frame), 1)
 
-    def framed(self, tokens: Tokens, *, with_zeros: bool = False) -> Tokens:
+    def framed(self, tokens: Tokens, examples: Runs, *, with_zeros: bool = False) -> list[Tokens]:
+        """Gives each example's tokens, cut to the room and with the special tokens around them."""
         before, after = (0 * it for it in self._around) if with_zeros else self._around
-        return np.concatenate([before, tokens[: self.room], after])
+        return [np.concatenate([before, own[: self.room], after]) for own in examples.split(tokens)]
+
+    def cut(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.maximum(lengths - self.room, 0)
+
+    def framed_lengths(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.minimum(lengths, self.room) + self._added
 
 
 class Masker:
+    """It chooses the gaps of many examples at once, without their tokens. Any of them can then be masked."""
+
     def __init__(
         self,
         objective: Objective,
@@ -66,76 +125,110 @@ class Masker:
         )
         self._gap_marks = np.array(marks.gaps)
         self._phrases = KeyPhrases(pieces, objective.phrase_words) if objective.strategy == KEY_PHRASE else None
+        self._has_gaps = objective.strategy != "none"
         # Of an example, over input and target together.
-        self.most_tokens = objective.input_tokens + objective.target_tokens * (objective.strategy != "none")
+        self.most_tokens = objective.input_tokens + objective.target_tokens * self._has_gaps
 
-    def __call__(self, example: Example, windowed: bool, rng: np.random.Generator) -> Masked:
-        """A whole document, as opposed to a window, gets all its gaps and is then cut, as in the original."""
-        example = self._divided(example)
-        objective, lengths = self._objective, example.sentence_lengths
-        if objective.strategy == "none":
-            source, target = self._source.framed(example.tokens), self._target.framed(example.tokens[:0])
-            pair = self._with_masked_words(Pair(source, target), np.ones(len(source) - 1, bool), rng)
-            return Masked(pair, 0, 0, len(example.tokens) + 1 - len(source))
-        chosen, hidden, gaps, wanted = self._gaps(example, windowed, rng)
+    def __call__(self, example: Scored, windowed: bool, rng: np.random.Generator) -> Masked:
+        """Masks a single example. For many, one call of `gaps` is faster."""
+        return self.masked(self.gaps([example], [windowed], [rng]))[0]
+
+    def gaps(
+        self, examples: Sequence[Scored], windowed: Sequence[bool], generators: Iterable[np.random.Generator]
+    ) -> Gaps:
+        """A window gets the gaps that fit the target. A whole document gets all and is then cut, as in the original.
+
+        Each example has its own draws. `generators` may give one object again and again, each time seeded anew.
+        """
+        if self._phrases:
+            examples = [self._phrases(example) for example in examples]
+        own_lengths = [example.sentence_lengths for example in examples]
+        sentences, lengths = Runs(list(map(len, own_lengths))), _joined(own_lengths, np.int64)
+        draws = self._draws(sentences.counts.tolist(), generators)
+        wanted = self._wanted(sentences.counts, draws)
+        chosen = hidden = np.zeros(len(lengths), bool)
+        if self._has_gaps:
+            # These have each example's sentences in the order of choice.
+            ranked = sentences.grouped(rank_order(self._priorities(examples, sentences, draws)))
+            rank, is_window = sentences.places(), sentences.spread(np.array(windowed, bool))
+            overflows = (sentences.running_sums(lengths[ranked]) > self._target.room) & (rank > 0)
+            chosen[ranked] = (rank < sentences.spread(wanted)) & ~(is_window & overflows)
+        if draws.keeping:
+            hidden = chosen & (_joined(draws.keeping, float) >= self._objective.kept_share)
+        return Gaps(examples, sentences, lengths, chosen, hidden, wanted, draws.words)
+
+    def sizes(self, gaps: Gaps) -> NDArray[np.int64]:
+        """Gives a row for each example, with the lengths of the source and the target that `masked` makes."""
+        sources, targets = gaps.whole_sizes()
+        return np.column_stack([self._source.framed_lengths(sources), self._target.framed_lengths(targets)])
+
+    def masked(self, gaps: Gaps) -> list[Masked]:
+        """Makes the source and the target of each example."""
+        lengths, chosen, hidden = gaps.lengths, gaps.chosen, gaps.hidden
+        tokens = _joined([example.tokens for example in gaps.examples], np.int32)
         in_target, in_source = chosen.repeat(lengths), (~hidden).repeat(lengths)
-        marks = (lengths.cumsum() - lengths)[hidden]
-        marked = example.tokens.copy()
-        marked[marks] = self._gap_marks.take(np.arange(len(marks)), mode="clip")
-        in_source[marks] = True
-        whole_source, whole_target = marked[in_source], example.tokens[in_target]
-        source, target = self._source.framed(whole_source), self._target.framed(whole_target)
-        cut = max(len(whole_source) - self._source.room, 0) + max(len(whole_target) - self._target.room, 0)
-        parts = (2 - hidden[chosen]).repeat(lengths[chosen])
-        pair = Pair(source, target, parts=self._target.framed(parts, with_zeros=True))
-        if objective.word_mask_ratio:
-            pair = self._with_masked_words(pair, ~in_target[in_source][: len(source) - 1], rng)
-        return Masked(pair, gaps, wanted - gaps, cut)
+        target_tokens, parts = tokens[in_target], (2 - hidden[chosen]).repeat(lengths[chosen])
+        # The first token of a hidden sentence becomes its mark, and stays in the source.
+        first_tokens, marks = Runs(lengths).starts[hidden], Runs(gaps.sentences.sums(hidden))
+        tokens[first_tokens] = self._gap_marks.take(marks.places(), mode="clip")
+        in_source[first_tokens] = True
 
-    def sizes(self, example: Example, windowed: bool, rng: np.random.Generator) -> tuple[int, int]:
-        """The lengths of the source and the target that a call with the same draws gives, in less time."""
-        example = self._divided(example)
-        objective, lengths = self._objective, example.sentence_lengths
-        source, target = len(example.tokens), 0
-        if objective.strategy != "none":
-            chosen, hidden, _, _ = self._gaps(example, windowed, rng)
-            masked = lengths[hidden].tolist()
-            source, target = source - sum(masked) + len(masked), sum(lengths[chosen].tolist())
-        return min(source, self._source.room) + self._source.added, min(target, self._target.room) + self._target.added
+        sources, targets = map(Runs, gaps.whole_sizes())
+        sides = self._source.framed(tokens[in_source], sources), self._target.framed(target_tokens, targets)
+        if self._has_gaps:
+            framed_parts = self._target.framed(parts, targets, with_zeros=True)
+            pairs = [Pair(source, target, parts=own) for source, target, own in zip(*sides, framed_parts, strict=True)]
+        else:
+            pairs = list(map(Pair, *sides))
+        if gaps.word_draws:
+            outside_gaps = sources.split(~in_target[in_source])
+            pairs = list(map(self._with_masked_words, pairs, outside_gaps, gaps.word_draws))
 
-    def _divided(self, example: Example) -> Example:
-        return self._phrases(example) if self._phrases else example
+        counts = gaps.sentences.sums(chosen)
+        left_out, cut = gaps.wanted - counts, self._source.cut(sources.counts) + self._target.cut(targets.counts)
+        return list(map(Masked, pairs, counts.tolist(), left_out.tolist(), cut.tolist()))
 
-    def _gaps(
-        self, example: Example, windowed: bool, rng: np.random.Generator
-    ) -> tuple[NDArray[np.bool_], NDArray[np.bool_], int, int]:
-        """Which sentences are in the target, and which leave the source; how many the former are, and were to be."""
-        objective, lengths = self._objective, example.sentence_lengths
-        ranked = self._ranked(example, rng)
-        gaps = wanted = ranked[: 1 if self._phrases else gap_count(len(lengths), self._ratio(rng))]
-        if windowed:
-            gaps = wanted[: max(1, int(lengths[wanted].cumsum().searchsorted(self._target.room + 1)))]
-        chosen = np.zeros(len(lengths), bool)
-        chosen[gaps] = True
-        hidden = chosen & (rng.random(len(lengths)) >= objective.kept_share) if objective.kept_share else chosen
-        return chosen, hidden, len(gaps), len(wanted)
+    def _draws(self, counts: Sequence[int], generators: Iterable[np.random.Generator]) -> _Draws:
+        """Draws for examples of so many sentences. Stored runs depend on the order of an example's draws."""
+        objective, has_gaps, draws = self._objective, self._has_gaps, _Draws()
+        has_noise = has_gaps and objective.score_noise and objective.strategy != "lead"
+        has_range = has_gaps and len(objective.ratios) > 1 and not self._phrases
+        for count, rng in zip(counts, generators, strict=True):
+            if objective.strategy == "random":
+                draws.ranking.append(rng.random(count))
+            elif has_noise:
+                draws.ranking.append(rng.standard_normal(count))
+            if has_range:
+                draws.ratio.append(rng.random())
+            if has_gaps and objective.kept_share:
+                draws.keeping.append(rng.random(count))
+            if objective.word_mask_ratio or not has_gaps:
+                draws.words.append((rng, rng.bit_generator.state))
+        return draws
 
-    def _ratio(self, rng: np.random.Generator) -> float:
-        ratios = self._objective.ratios
-        return ratios[0] if len(ratios) == 1 else ratios[0] + (ratios[1] - ratios[0]) * rng.random()
+    def _wanted(self, counts: NDArray[np.int64], draws: _Draws) -> NDArray[np.int64]:
+        """Gives the number of gaps for examples of so many sentences."""
+        if not self._has_gaps:
+            return np.zeros_like(counts)
+        if self._phrases:
+            return np.ones_like(counts)
+        low, high = self._objective.ratios[0], self._objective.ratios[-1]
+        return gap_counts(counts, low + (high - low) * np.array(draws.ratio) if draws.ratio else low)
 
-    def _ranked(self, example: Example, rng: np.random.Generator) -> Tokens:
-        strategy, noise, count = self._objective.strategy, self._objective.score_noise, len(example.sentence_lengths)
+    def _priorities(self, examples: Sequence[Scored], sentences: Runs, draws: _Draws) -> NDArray[Any]:
+        strategy, noise = self._objective.strategy, self._objective.score_noise
         if strategy == "lead":
-            return np.arange(count)
+            return -sentences.places()
         if strategy == "random":
-            return rng.random(count).argsort()
-        priorities = example.priorities[strategy]
-        return rank_order(priorities * (1 + noise * rng.standard_normal(count)) if noise else priorities)
+            return -_joined(draws.ranking, float)
+        priorities = _joined([example.priorities_by(strategy) for example in examples], float)
+        return priorities * (1 + noise * _joined(draws.ranking, float)) if noise else priorities
 
-    def _with_masked_words(self, pair: Pair, free: NDArray[np.bool_], rng: np.random.Generator) -> Pair:
+    def _with_masked_words(self, pair: Pair, free: NDArray[np.bool_], draws: _Paused) -> Pair:
         """Of the picked words, 80% become <mask_2>, 10% random tokens, and 10% stay. `free` marks who may be picked."""
-        source = pair.source
+        source, (rng, state) = pair.source, draws
+        rng.bit_generator.state = state
+        free = free[: len(source) - 1] if self._has_gaps else np.ones(len(source) - 1, bool)
         starts = self._word_starts[source[:-1]] | ~np.roll(free, 1)
         starts[0] = True
         word = starts.cumsum() - 1
@@ -145,3 +238,7 @@ class Masker:
         random_tokens = UNKNOWN + 1 + (rng.random(len(positions)) * (len(self._word_starts) - UNKNOWN - 1)).astype(int)
         source[positions] = np.where(fate < 0.8, MASK_WORD, np.where(fate < 0.9, random_tokens, labels))
         return Pair(source, pair.target, positions, labels, pair.parts)
+
+
+def _joined(arrays: Sequence[NDArray[Any]], kind: DTypeLike) -> NDArray[Any]:
+    return np.concatenate(arrays, dtype=kind) if arrays else np.empty(0, kind)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pretrain.gaps.example import Example
+from pretrain.gaps.example import Example, Scored
 from tokenizer.ids import LINE_BREAK_PIECE, UNKNOWN, WORD_START
 
 KEY_PHRASE = "key-phrase"
@@ -30,14 +30,14 @@ class KeyPhrases:
             for number, piece in enumerate(pieces)
         ]
 
-    def __call__(self, example: Example) -> Example:
+    def __call__(self, example: Scored) -> Example:
         """The same tokens, divided into the phrase and what stands before and after it."""
-        start, end = self._best(example)
-        lengths = np.array([start, end - start, len(example.tokens) - end], np.int32)
-        return Example(example.tokens, lengths[lengths > 0], {KEY_PHRASE: np.array([0.0, 1.0, 0.0])[lengths > 0]})
+        tokens = example.tokens
+        start, end = self._best(tokens.tolist(), set(example.sentence_lengths.cumsum().tolist()))
+        lengths = np.array([start, end - start, len(tokens) - end], np.int32)
+        return Example(tokens, lengths[lengths > 0], {KEY_PHRASE: np.array([0.0, 1.0, 0.0])[lengths > 0]})
 
-    def _best(self, example: Example) -> tuple[int, int]:
-        tokens, sentence_ends = example.tokens.tolist(), set(example.sentence_lengths.cumsum().tolist())
+    def _best(self, tokens: list[int], sentence_ends: set[int]) -> tuple[int, int]:
         starts = [
             place
             for place, token in enumerate(tokens)

@@ -10,7 +10,7 @@ import bisect
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from gapsum.training.costs import TEAM_EXAMPLES
 
@@ -36,12 +36,12 @@ def expected_lengths(means: NDArray[np.int32], limit: int) -> NDArray[np.int64]:
     return below + (above - below) * (limit - low) // (high - low)
 
 
-def balanced_share(lengths: Sequence[int], counts: Sequence[int], team: range, ranks: int) -> range:
+def balanced_share(lengths: ArrayLike, counts: ArrayLike, team: range, ranks: int) -> range:
     """A team's places in a batch of `counts[0]` examples of `lengths[0]` tokens, then `counts[1]` of `lengths[1]`, ...
 
     The tokens are cut into equal parts, and an example goes to the part that holds its middle.
     """
-    each = np.repeat(np.maximum(lengths, 1), counts).astype(np.int64)
+    each = np.repeat(np.maximum(lengths, 1, dtype=np.int64), np.asarray(counts))
     twice_the_middles, total = 2 * each.cumsum() - each, int(each.sum())
     cuts = [2 * total * team.start, 2 * total * team.stop]
     return range(*(ranks * twice_the_middles).searchsorted(cuts, side="right"))
@@ -53,16 +53,20 @@ def team_of(rank: int, ranks: int, batch_size: int) -> range:
     return range(-(-team * ranks // teams), -(-(team + 1) * ranks // teams))
 
 
-def dealt(sizes: Sequence[tuple[int, int]], hands: int) -> list[int]:
-    """For each (source, target) size the hand that gets it, so that both sides come out even.
+def dealt(sizes: NDArray[np.int64], hands: int) -> list[list[int]]:
+    """Gives each hand the numbers of its rows of (source, target) sizes, so that both sides come out even.
 
     The largest go first, each to where it adds least to the sum of the squared loads.
     """
-    sources, targets, chosen = [0] * hands, [0] * hands, [0] * len(sizes)
-    for index in sorted(range(len(sizes)), key=lambda index: -sum(sizes[index])):
-        source, target = sizes[index]
-        costs = [source * held + target * other for held, other in zip(sources, targets, strict=True)]
-        chosen[index] = hand = costs.index(min(costs))
-        sources[hand] += source
-        targets[hand] += target
-    return chosen
+    largest_first = (-sizes.sum(1)).argsort(kind="stable")
+    loads = np.zeros((hands, 2), np.int64)
+    # A single number is changed sooner through a memoryview than through its array.
+    source_loads, target_loads = loads[:, 0].data, loads[:, 1].data
+    rows: list[list[int]] = [[] for _ in range(hands)]
+    ordered = sizes[largest_first]
+    for row, size, (source, target) in zip(largest_first.tolist(), ordered, ordered.tolist(), strict=True):
+        hand = loads.dot(size).argmin()
+        rows[hand].append(row)
+        source_loads[hand] += source
+        target_loads[hand] += target
+    return [sorted(own) for own in rows]

@@ -3,11 +3,11 @@
 import functools
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from gapsum.io import storage
 from gapsum.records.compression import open_stored
@@ -15,7 +15,7 @@ from gapsum.runtime.errors import GapsumError
 from pretrain.gaps.example import CUSTOM, Example
 from pretrain.shards.balance import LENGTH_LIMITS, expected_lengths, mean_lengths
 from pretrain.shards.manifest import SPLITS, TOKENIZER_FOLDER, Split, read_manifest
-from pretrain.shards.member import MEMBER_EXTENSION, decode_example
+from pretrain.shards.member import MEMBER_EXTENSION, Member, decode_example
 from pretrain.shards.tar import INDEX_ENTRY, index_file, tar_file
 
 if TYPE_CHECKING:
@@ -65,16 +65,20 @@ class ShardFolder:
 
     def read(self, split: Split, start: int, count: int) -> list[Example]:
         """The examples numbered `start` to `start + count - 1` in the split."""
+        return [member.decoded() for member in self._members(split, start, count)]
+
+    def _members(self, split: Split, start: int, count: int) -> list[Member]:
+        """Gives the examples of `read`, checked but not yet decoded."""
         tars, end = self._tars[split], start + count
         if not 0 <= start <= end <= self.count(split):
             raise IndexError(f"{self.path} has {self.count(split)} {split} examples; {start} to {end} were asked for")
-        examples: list[Example] = []
+        members: list[Member] = []
         while start < end:
             tar = int(tars.starts.searchsorted(start, side="right")) - 1
             first, stop = int(tars.starts[tar]), min(int(tars.starts[tar + 1]), end)
-            examples += self._read_from_tar(split, tar, start - first, stop - first)
+            members += self._read_from_tar(split, tar, start - first, stop - first)
             start = stop
-        return examples
+        return members
 
     def webdataset(self, split: Split = "train", **options: Any) -> "WebDataset":
         """The split as a `webdataset.WebDataset`, whose samples have their `Example` under "example".
@@ -91,15 +95,15 @@ class ShardFolder:
         dataset.pipeline = [opener if isinstance(it, StreamingOpen | FileCache) else it for it in dataset.pipeline]
         return dataset.map_dict(**{MEMBER_EXTENSION: decode_example})
 
-    def _expected_lengths(self, numbers: Sequence[int], limit: int) -> list[int]:
+    def _expected_lengths(self, numbers: ArrayLike, limit: int) -> NDArray[np.int64]:
         """For each of these training examples the mean length in its tar, of examples cut to `limit` tokens."""
         tars = self._tars["train"]
-        return expected_lengths(tars.mean_lengths[tars.starts.searchsorted(numbers, side="right") - 1], limit).tolist()
+        return expected_lengths(tars.mean_lengths[tars.starts.searchsorted(numbers, side="right") - 1], limit)
 
     def _tar_path(self, name: str) -> str:
         return storage.join(self.path, tar_file(name))
 
-    def _read_from_tar(self, split: Split, tar: int, start: int, stop: int) -> list[Example]:
+    def _read_from_tar(self, split: Split, tar: int, start: int, stop: int) -> list[Member]:
         entries: list[tuple[int, int, int]] = []
         for page in range(start // _PAGE_ENTRIES, (stop - 1) // _PAGE_ENTRIES + 1):
             before = page * _PAGE_ENTRIES
@@ -109,13 +113,13 @@ class ShardFolder:
         if not 0 < low < high <= self._tars[split].sizes[tar]:
             raise _damaged(self._tar_path(name), "its index points outside it")
         data = memoryview(self._fetch(name, tar_file(name), low, high))
-        examples = []
+        members = []
         for number, (offset, length, crc) in enumerate(entries, start):
             member = data[offset - low : offset - low + length]
             if not 0 < len(member) == length or zlib.crc32(member) != crc:
                 raise _damaged(self._tar_path(name), f"example {number} does not have the checksum in the index")
-            examples.append(decode_example(member))
-        return examples
+            members.append(Member(member))
+        return members
 
     def _read_index_page(self, split: Split, tar: int, page: int) -> NDArray[np.void]:
         tars = self._tars[split]

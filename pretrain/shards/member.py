@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gapsum.runtime.errors import GapsumError
 from pretrain.gaps.example import Example
@@ -57,25 +58,57 @@ def encode_examples(joined: Example, sentence_bounds: Sequence[int], token_bound
 
 def decode_example(member: bytes | memoryview) -> Example:
     """The example in a tar member, such as `sample["example"]` of a `webdataset.WebDataset`."""
-    try:
-        return _decoded(member)
-    except (struct.error, KeyError, ValueError) as error:
-        raise GapsumError(f"These {len(member)} bytes are not an example from a gapsum shard.") from error
+    return Member(member).decoded()
 
 
-def _decoded(member: bytes | memoryview) -> Example:
-    token_count, sentences, token_bytes, count_bytes, bits = _HEADER.unpack_from(member)
-    count, position, priorities = _COUNTS[count_bytes], _HEADER.size, {}
+class Member:
+    """An example's bytes, with their header checked. A part is decoded only when it is asked for."""
+
+    __slots__ = ("_count", "_data", "_lengths_at", "_sentences", "_stored", "_token_bytes", "_token_count")
+
+    def __init__(self, data: bytes | memoryview) -> None:
+        try:
+            token_count, sentences, token_bytes, count_bytes, bits = _HEADER.unpack_from(data)
+            self._count, self._stored, priority_bytes = _layout(count_bytes, bits)
+            size = _HEADER.size + sentences * (priority_bytes + count_bytes) + token_count * token_bytes
+            if token_bytes not in (2, 3) or size != len(data):
+                raise ValueError("the header does not fit the size")
+        except (struct.error, KeyError, ValueError) as error:
+            raise GapsumError(f"These {len(data)} bytes are not an example from a gapsum shard.") from error
+        self._data, self._sentences, self._token_count, self._token_bytes = data, sentences, token_count, token_bytes
+        self._lengths_at = _HEADER.size + sentences * priority_bytes
+
+    @property
+    def sentence_lengths(self) -> NDArray[Any]:
+        """They keep their stored type."""
+        return np.frombuffer(self._data, self._count, self._sentences, self._lengths_at)
+
+    def priorities_by(self, strategy: str) -> NDArray[Any]:
+        """They keep their stored type."""
+        kind, bytes_before = self._stored[strategy]
+        return np.frombuffer(self._data, kind, self._sentences, _HEADER.size + self._sentences * bytes_before)
+
+    @property
+    def tokens(self) -> NDArray[np.int32]:
+        count = self._token_count
+        lows_at = len(self._data) - count * self._token_bytes
+        tokens = np.frombuffer(self._data, _LOW, count, lows_at).astype(np.int32)
+        if self._token_bytes == 3:
+            tokens |= np.frombuffer(self._data, _HIGH, count, lows_at + 2 * count).astype(np.int32) << 16
+        return tokens
+
+    def decoded(self) -> Example:
+        priorities = {strategy: self.priorities_by(strategy).astype(np.float64) for strategy in self._stored}
+        return Example(self.tokens, self.sentence_lengths.astype(np.int32), priorities)
+
+
+@functools.lru_cache(maxsize=64)
+def _layout(count_bytes: int, bits: int) -> tuple[np.dtype[Any], dict[str, tuple[np.dtype[Any], int]], int]:
+    """Gives the type of a count, each stored strategy's type and start, and their end, in bytes for each sentence."""
+    count, stored, position = _COUNTS[count_bytes], {}, 0
     for strategy, bit in _STRATEGY_BITS.items():
         if bits & bit:
-            values = np.frombuffer(member, _SCORE if bit & _SCORE_BITS else count, sentences, position)
-            priorities[strategy] = values.astype(np.float64)
-            position += values.nbytes
-    lengths = np.frombuffer(member, count, sentences, position).astype(np.int32)
-    position += sentences * count_bytes
-    if token_bytes not in (2, 3) or position + token_count * token_bytes != len(member):
-        raise ValueError("the header does not fit the size")
-    tokens = np.frombuffer(member, _LOW, token_count, position).astype(np.int32)
-    if token_bytes == 3:
-        tokens |= np.frombuffer(member, _HIGH, token_count, position + 2 * token_count).astype(np.int32) << 16
-    return Example(tokens, lengths, priorities)
+            kind = _SCORE if bit & _SCORE_BITS else count
+            stored[strategy] = kind, position
+            position += kind.itemsize
+    return count, stored, position

@@ -1,35 +1,30 @@
 """Masked examples from shard folders, for training and for validation. Needs no torch."""
 
 import functools
-import itertools
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from gapsum.io import storage
 from gapsum.runtime.errors import JobFailedError
-from gapsum.runtime.seeds import derived_seed
-from pretrain.gaps.example import Example
-from pretrain.gaps.masking import Masked, Masker
+from gapsum.runtime.seeds import derived_seeds
+from pretrain.gaps.masking import Gaps, Masked, Masker
 from pretrain.shards.balance import balanced_share, dealt, team_of
-from pretrain.shards.data_order import DataOrder, Stretch
+from pretrain.shards.data_order import Batch, DataOrder, Stretch
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.manifest import Split
-
-T = TypeVar("T")
+from pretrain.shards.member import Member
 
 _REMOTE_READERS = 16
 # A step waits for the slowest answer to any rank, so reads from a store begin this far ahead.
 _EXAMPLES_AHEAD, _MOST_STEPS_AHEAD = 1024, 32
-_PCG_STATE: dict[str, Any] = {"bit_generator": "PCG64", "has_uint32": 0, "uinteger": 0}
 _PCG_INCREMENT = 0x5851F42D4C957F2D14057B7EF767814F
 
-# Gives a stretch's examples, each with whether it is a window. They may be under way already.
-_Read = Callable[[], list[tuple[Example, bool]]]
-_Seeded = tuple[tuple[Example, bool], int]
+# Gives a stretch's examples, and whether they are windows. They may be under way already.
+_Read = Callable[[], tuple[list[Member], bool]]
 
 
 class Stream:
@@ -59,14 +54,17 @@ class Stream:
         """A store is asked for each example only once, since its requests are slow, limited and paid for."""
         return range(rank, rank + 1) if self._readers else team_of(rank, ranks, self._batch_size)
 
-    def share(self, step: int, team: range, ranks: int) -> range:
+    def _share(self, batch: Batch, team: range, ranks: int) -> range:
         """The places in the batch that give a team its part of the tokens."""
         if len(team) == ranks:
             return range(self._batch_size)
-        stretches, lengths = list(self._order.stretches(step, range(self._batch_size))), []
-        for source, own in itertools.groupby(stretches, lambda stretch: stretch.source):
-            lengths += self._folders[source]._expected_lengths([it.start for it in own], self._masker.most_tokens)
-        return balanced_share(lengths, [stretch.count for stretch in stretches], team, ranks)
+        bounds = batch.bounds(range(self._batch_size))
+        sources, starts = batch.sources[bounds[:-1]], batch.numbers[bounds[:-1]]
+        lengths = [
+            folder._expected_lengths(starts[sources == source], self._masker.most_tokens)
+            for source, folder in enumerate(self._folders)
+        ]
+        return balanced_share(np.concatenate(lengths), np.diff(bounds), team, ranks)
 
     def of_rank(self, step: int, rank: int, ranks: int) -> list[Masked]:
         with self._lock:
@@ -77,36 +75,36 @@ class Stream:
                 self._ahead = {(later, rank, ranks): self._begun(later, rank, ranks) for later in coming}
             self._previous = step, rank, ranks
         team = self.team(rank, ranks)
-        return _each(self._masker, self._hands(step, share, reads, team)[team.index(rank)])
+        gaps = self._gaps(reads, self._mask_seeds(step, share))
+        return self._masker.masked(gaps.of(self._hands(gaps, team)[team.index(rank)]))
 
     def of_all_ranks(self, step: int, ranks: int) -> list[list[Masked]]:
         """What `of_rank` gives each, with every team's examples read only once."""
         hands = []
         for team in dict.fromkeys(self.team(rank, ranks) for rank in range(ranks)):
-            hands += self._hands(step, *self._begun(step, team[0], ranks), team)
-        return [_each(self._masker, hand) for hand in hands]
-
-    def _hands(self, step: int, share: range, reads: Sequence[_Read], team: range) -> list[list[_Seeded]]:
-        seeded = list(zip(_results(reads), self._mask_seeds(step, share), strict=True))
-        if len(team) == 1:
-            return [seeded]
-        hands: list[list[_Seeded]] = [[] for _ in team]
-        for example, hand in zip(seeded, dealt(_each(self._masker.sizes, seeded), len(team)), strict=True):
-            hands[hand].append(example)
+            share, reads = self._begun(step, team[0], ranks)
+            gaps = self._gaps(reads, self._mask_seeds(step, share))
+            hands += [self._masker.masked(gaps.of(hand)) for hand in self._hands(gaps, team)]
         return hands
+
+    def _hands(self, gaps: Gaps, team: range) -> Sequence[Sequence[int]]:
+        """Gives each rank of the team the numbers of its examples."""
+        return [range(len(gaps.examples))] if len(team) == 1 else dealt(self._masker.sizes(gaps), len(team))
 
     def training(self, step: int, places: range) -> list[Masked]:
         """Any part of a batch, as the ranks get it."""
-        return self._masked(self._begin("train", self._order.stretches(step, places)), self._mask_seeds(step, places))
+        gaps = self._gaps(self._begin("train", self._order.stretches(step, places)), self._mask_seeds(step, places))
+        return self._masker.masked(gaps)
 
     def _begun(self, step: int, rank: int, ranks: int) -> tuple[range, list[_Read]]:
         if ahead := self._ahead.get((step, rank, ranks)):
             return ahead
-        share = self.share(step, self.team(rank, ranks), ranks)
-        return share, self._begin("train", self._order.stretches(step, share))
+        batch = self._order.batch(step)
+        share = self._share(batch, self.team(rank, ranks), ranks)
+        return share, self._begin("train", batch.stretches(share))
 
     def _mask_seeds(self, step: int, places: range) -> list[int]:
-        return [derived_seed(self._seed, "mask", step, place) for place in places]
+        return derived_seeds(self._seed, "mask", step, last=places)
 
     def validation_sizes(self, most: int) -> list[int]:
         """How many examples each folder gives to a validation: by its weight, as far as it has them."""
@@ -123,36 +121,38 @@ class Stream:
             if low < high:
                 stretches.append(Stretch(source, low, high - low))
             first += size
-        reads = self._begin("validation", stretches)
-        return self._masked(reads, [derived_seed("validation", place) for place in share])
+        gaps = self._gaps(self._begin("validation", stretches), derived_seeds("validation", last=share))
+        return self._masker.masked(gaps)
 
     def _begin(self, split: Split, stretches: Iterable[Stretch]) -> list[_Read]:
         reads = [functools.partial(self._read, split, stretch) for stretch in stretches]
         return [self._readers.submit(read).result if self._readers else read for read in reads]
 
-    def _read(self, split: Split, stretch: Stretch) -> list[tuple[Example, bool]]:
+    def _read(self, split: Split, stretch: Stretch) -> tuple[list[Member], bool]:
         if self._outage:  # The run ends, and must not wait for every read that was queued to fail as well.
             raise self._outage
         folder = self._folders[stretch.source]
         try:
-            return [(example, folder.window > 0) for example in folder.read(split, stretch.start, stretch.count)]
+            return folder._members(split, stretch.start, stretch.count), folder.window > 0
         except JobFailedError as error:
             self._outage = error
             raise
 
-    def _masked(self, reads: Sequence[_Read], seeds: Sequence[int]) -> list[Masked]:
-        return _each(self._masker, zip(_results(reads), seeds, strict=True))
+    def _gaps(self, reads: Sequence[_Read], seeds: Sequence[int]) -> Gaps:
+        members: list[Member] = []
+        windowed: list[bool] = []
+        for read in reads:
+            found, are_windows = read()
+            members += found
+            windowed += [are_windows] * len(found)
+        return self._masker.gaps(members, windowed, _generators(seeds))
 
 
-def _results(reads: Sequence[_Read]) -> list[tuple[Example, bool]]:
-    return [example for read in reads for example in read()]
-
-
-def _each(mask: Callable[[Example, bool, np.random.Generator], T], seeded: Iterable[_Seeded]) -> list[T]:
-    """Each example with the draws of its own seed."""
-    rng, results = np.random.Generator(np.random.PCG64(0)), []
-    for (example, windowed), seed in seeded:
-        # The seeds are hashes already, and a new generator would cost a fifth of the loader's time.
-        rng.bit_generator.state = _PCG_STATE | {"state": {"state": seed, "inc": _PCG_INCREMENT}}
-        results.append(mask(example, windowed, rng))
-    return results
+def _generators(seeds: Iterable[int]) -> Iterator[np.random.Generator]:
+    """Gives one generator in the state of each seed. They are hashes already, and a new generator is slow to make."""
+    rng, pcg = np.random.Generator(bits := np.random.PCG64(0)), {"inc": _PCG_INCREMENT}
+    state: Any = {"bit_generator": "PCG64", "has_uint32": 0, "uinteger": 0, "state": pcg}
+    for seed in seeds:
+        pcg["state"] = seed
+        bits.state = state
+        yield rng

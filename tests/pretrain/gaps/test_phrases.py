@@ -23,7 +23,8 @@ def masked(sentences, **objective):
     example = Example(tokens, np.array([len(sentence) for sentence in sentences], np.int32), {})
     masker = Masker(Objective(strategy="key-phrase", ratios=(1.0,), **objective), np.ones(len(PIECES), bool), PIECES)
     pair = masker(example, True, np.random.default_rng(0)).pair
-    assert masker.sizes(example, True, np.random.default_rng(0)) == (len(pair.source), len(pair.target))
+    gaps = masker.gaps([example], [True], [np.random.default_rng(0)])
+    assert masker.sizes(gaps).tolist() == [[len(pair.source), len(pair.target)]]
     return [
         ["<mask>" if it == MASK_SENTENCE else PIECES[it] for it in side[:-1]] for side in (pair.source, pair.target)
     ]

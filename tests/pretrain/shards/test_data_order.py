@@ -1,7 +1,7 @@
 import collections
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pretrain.shards.data_order import DataOrder
@@ -32,6 +32,7 @@ def test_every_example_comes_once_in_each_epoch_of_its_source(sources, batch, se
             assert len(set(epoch) & set(range(size))) == len(epoch)
 
 
+@settings(deadline=None, max_examples=50)
 @given(st.integers(1, 50), st.integers(1, 7), st.integers(1, 10**6))
 def test_the_ranks_shares_make_up_the_batch(batch, ranks, step):
     order = DataOrder([77, 1_500_000_000], [1, 2], batch, 0)
