@@ -6,7 +6,7 @@ from gapsum.io import storage
 from gapsum.model.family import outline_of
 from gapsum.records import find_files
 from gapsum.runtime.progress import warn
-from gapsum.training.costs import Cost, Planned, ShardingCost, TrainingCost
+from gapsum.training.costs import C4_LENGTHS, Cost, Planned, ShardingCost, TrainingCost
 from gapsum.training.run import snapshot_folder
 from pretrain.sharding.command import ShardSettings
 from pretrain.shards.folder import ShardFolder
@@ -20,7 +20,6 @@ _PACKED_SUFFIXES = (".gz", ".zst", ".bz2", ".xz", ".parquet")
 # Measured on English news and C4 with 96,000 pieces; docs/reference/performance.md has the speed.
 _TEXT_BY_PACKED_BYTE, _TEXT_BYTES_BY_TOKEN, _TAR_BY_TEXT_BYTE = 2.5, 4.9, 1.02
 _TEXT_BYTES_BY_SECOND = 6e6
-_C4_LENGTHS = 214, 126
 _PAPER_ROWS = 96_103
 
 
@@ -51,7 +50,7 @@ def pretraining_costs(settings: PretrainSettings, planned: Planned) -> list[Cost
         assumption = "Lengths are the means of a sample of the shards, masked as in training."
     else:
         rows = planned.embedding_rows.get(paths[0], _PAPER_ROWS)
-        source, target = min(_C4_LENGTHS[0], settings.input_tokens), min(_C4_LENGTHS[1], settings.target_tokens)
+        source, target = min(C4_LENGTHS[0], settings.input_tokens), min(C4_LENGTHS[1], settings.target_tokens)
         assumption = "Where the shards do not exist yet, examples have the mean lengths of C4."
     if settings.init is None:
         shape = new_architecture(settings, rows)

@@ -177,7 +177,7 @@ class _NetworkSearcher:
         self._variety, self._rows = variety, variety.rows if variety else decoding.beams
         self._model, self._search, self.device_type = model, search_of(decoding, weights.device), weights.device.type
         if weights.is_cuda:
-            self._spare_bytes = torch.cuda.get_device_properties(weights.device).total_memory // 4
+            self._spare_bytes = _spare_gpu_bytes(weights.device)
         else:
             self._spare_bytes = usable_memory() // 8
         self._token_bytes = model.cached_numbers() * weights.element_size()
@@ -199,3 +199,12 @@ class _NetworkSearcher:
         self._spare_bytes //= 2
         half = len(sources) // 2
         return self.outputs(sources[:half], least_tokens) + self.outputs(sources[half:], least_tokens)
+
+
+def _spare_gpu_bytes(device: torch.device) -> int:
+    """Return a quarter of the GPU, or less where it is mostly taken, as by the CUDA graph of a run that validates."""
+    free, total = torch.cuda.mem_get_info(device)
+    if free < total // 2:
+        torch.cuda.empty_cache()
+        free, _ = torch.cuda.mem_get_info(device)
+    return min(total // 4, free // 2)

@@ -14,8 +14,8 @@ _LEAST_DRIVER = {11: 450, 12: 525, 13: 580}
 _LEAST_GPU_BUS = 5e9
 # Of the middle rank's speed. CPUs are shared with other programs, and vary far more.
 _LEAST_SPEED = {"cpu": 0.5, "cuda": 0.9}
-# The flash kernel takes its place.
-_REPLACEABLE_PATHS = ("cudnn-attention",)
+# torch's own FlashAttention-2 takes its place.
+_REPLACEABLE_PATHS = ("flash-attention-3",)
 
 NETWORK_REMEDY = (
     "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to the interface that joins the nodes, and open its ports. "

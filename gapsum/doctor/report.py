@@ -4,9 +4,10 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args
 
 from gapsum.io import formats, storage
+from gapsum.model.family import Size
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import table_text
 
@@ -96,7 +97,7 @@ class Report:
                 figures.append(rank.gpu_memory_bytes or rank.memory_bytes)
                 if speed := rank.speed:
                     figures += [speed.pass_tokens, speed.tokens_per_second, speed.flops_per_second, speed.peak_flops]
-            if all(0 < figure < math.inf for figure in figures):
+            if report.preset in get_args(Size) and all(0 < figure < math.inf for figure in figures):
                 return report
         except (KeyError, TypeError):
             pass

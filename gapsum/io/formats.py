@@ -78,6 +78,13 @@ def _add_text_rules(job: dict[str, Any]) -> None:
     job["settings"]["text_rules"] = 1
 
 
+def _forget_cudnn_attention(run: dict[str, Any]) -> None:
+    """Version 1 had a fast path of this name, which a run could be told to do without."""
+    settings = run.get("settings", {})
+    if "without" in settings:
+        settings["without"] = [path for path in settings["without"] if path != "cudnn-attention"]
+
+
 REJECTED = Keys("file line reason")
 
 CORPUS = Format("gapsum-corpus", (_add_text_rules,))
@@ -101,7 +108,7 @@ SHARD_JOB_RECORD = Keys(
 )
 SHARD_GROUP = Keys("tars rejected held_out")
 
-RUN = Format("gapsum-run")
+RUN = Format("gapsum-run", (_forget_cudnn_attention,))
 # Settings that older runs do not record, with the values that those runs had.
 LATER_SETTINGS = {
     "schedule": "inverse-sqrt",

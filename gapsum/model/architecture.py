@@ -84,11 +84,22 @@ class Architecture(ABC):
     def training_flops(self, source: float, target: float) -> float:
         """For one example of these lengths: 2 for each multiply-add, and twice as much again for the backward pass."""
         hidden, products = self.hidden, self.feed_forward_products
-        encoder = source * hidden * (4 * hidden + products * self.encoder_feed_forward + 2 * source)
-        # Causal attention sees half the target on average.
-        decoder = target * hidden * (6 * hidden + products * self.decoder_feed_forward + target + 2 * source)
-        decoder += source * 2 * hidden**2
-        return 6 * (self.encoder_layers * encoder + self.decoder_layers * decoder + target * hidden * self.rows)
+        encoder = source * hidden * (4 * hidden + products * self.encoder_feed_forward)
+        decoder = target * hidden * (6 * hidden + products * self.decoder_feed_forward) + source * 2 * hidden**2
+        matmuls = self.encoder_layers * encoder + self.decoder_layers * decoder + target * hidden * self.rows
+        return 6 * matmuls + self.attention_flops(source, target)
+
+    def attention_flops(self, source: float, target: float) -> float:
+        """The part of `training_flops` that is attention's own. Causal attention sees half the target on average."""
+        pairs = self.encoder_layers * source**2 + self.decoder_layers * target * (target / 2 + source)
+        return 6 * 2 * self.hidden * pairs
+
+    def block_matrices(self) -> list[tuple[int, int]]:
+        """The shapes of the attention and feed-forward weights, each with its shorter side first."""
+        attentions = self.encoder_layers + 2 * self.decoder_layers
+        widths = [self.encoder_feed_forward] * self.encoder_layers + [self.decoder_feed_forward] * self.decoder_layers
+        feed_forward = [(min(self.hidden, width), max(self.hidden, width)) for width in widths]
+        return [(self.hidden, self.hidden)] * 4 * attentions + feed_forward * self.feed_forward_products
 
     def footprint(self, length: float | None = None) -> Footprint:
         """`length` is an input's usual length, where that is known to be below the limit."""

@@ -42,5 +42,6 @@ class Chunking:
         if device.type == "cuda":
             places, kept_places = places.pinned(), kept_places.pin_memory()
         places = places.to(device)
-        chunks = dataclasses.replace(places, tokens=source.tokens[places.tokens], kernel=source.kernel)
+        tokens = source.tokens[places.tokens]
+        chunks = dataclasses.replace(places, tokens=tokens, fused_attention=source.fused_attention)
         return chunks, kept_places.to(device, non_blocking=True)

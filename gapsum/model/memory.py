@@ -6,7 +6,7 @@ from dataclasses import dataclass
 # What the loss holds at once. Fewer would make its products with the table wait for memory.
 LOGITS_AT_ONCE = {"cpu": 48_000_000, "cuda": 400_000_000}
 # Larger micro-batches are no faster.
-_MOST_TOKENS = {"cpu": 4096, "cuda": 32768}
+_MOST_TOKENS = {"cpu": 4096, "cuda": 65536}
 _LEAST_TOKENS = 256
 # The rest is for fragmentation, the runtime's own buffers, and on a CPU for other programs.
 _USABLE_SHARE = {"cpu": 0.6, "cuda": 0.8}
@@ -14,8 +14,8 @@ _USABLE_SHARE = {"cpu": 0.6, "cuda": 0.8}
 _RUNTIME_BYTES = {"cpu": 400_000_000, "cuda": 1_500_000_000}
 # A stage fits if it leaves room for micro-batches of this size. Smaller ones would leave a GPU waiting for the host.
 _FITTING_TOKENS = {"cpu": 1024, "cuda": 4096}
-# What ZeRO exchanges, or in stage 3 keeps gathered, at once.
-BUCKET_NUMBERS = 100_000_000
+# What DeepSpeed exchanges, or in stage 3 keeps gathered, at once.
+DEEPSPEED_BUFFER_NUMBERS = 100_000_000
 TOO_LITTLE_MEMORY = (
     "The GPU has too little memory, and smaller micro-batches do not help. See that no other program is using it, "
     "or continue with --activation-checkpointing, --offload or a larger GPU."
@@ -68,7 +68,8 @@ class Footprint:
         if layout.zero_stage == 0:
             each: float = 4 + 4 + moments + (2 if layout.bf16 else 0)
         elif layout.has_local_passes:
-            each = working + 4 + (4 + moments) / layout.ranks
+            # A rank's shards: the master weights, their summed gradients, and their copy that is sent to the others.
+            each = working + 4 + (4 + 4 + working + moments) / layout.ranks
         else:
             on_device = not layout.offload or layout.device == "cpu"
             # Master weights, summed gradients, and their copy that the optimizer gets.
@@ -80,7 +81,12 @@ class Footprint:
         loss = self.table * (4 + 2 * working) + logits * (8 if layout.bf16 else 4)
         # Stage 3 also gathers weights ahead of their use.
         buckets = 0 if layout.has_local_passes else 3 if layout.zero_stage == 3 else 2
-        return int(self.parameters * each) + 4 * self.frozen + loss + buckets * 4 * min(self.parameters, BUCKET_NUMBERS)
+        return (
+            int(self.parameters * each)
+            + 4 * self.frozen
+            + loss
+            + buckets * 4 * min(self.parameters, DEEPSPEED_BUFFER_NUMBERS)
+        )
 
     def bytes_by_token(self, layout: HardwareLayout) -> int:
         fused = self.fusable and layout.device == "cuda" and layout.bf16

@@ -2,9 +2,9 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,7 +16,6 @@ from gapsum.model.static_shape import Budget, StaticShape
 from gapsum.runtime.batching import fitting
 
 IGNORED = -100
-Kernel = Literal["plain", "flash", "cudnn"]
 # A padded group ends where its examples have become this much shorter than its first.
 _SHORTEST_SHARE = 0.7
 _LEAST_GROUP_TOKENS = 1024
@@ -56,7 +55,7 @@ class Packed(TensorFields):
     # It has the shape of a `StaticShape`.
     static: bool = False
     # How the model runs it.
-    kernel: Kernel = "plain"
+    fused_attention: bool = False
     compiled: bool = False
     rotation: Tensor | None = None  # Of rotary positions, which all blocks of a stack share.
     # Of targets, where several follow each other for one source: the same tokens, with an example for each source.
@@ -78,7 +77,7 @@ class Packed(TensorFields):
 
     def facing_source(self) -> "Packed":
         """As queries of the attention to the source, which treats each token alone. So a source's keys serve all."""
-        return dataclasses.replace(self.by_source, kernel=self.kernel) if self.by_source else self
+        return dataclasses.replace(self.by_source, fused_attention=self.fused_attention) if self.by_source else self
 
     def padded(self, flat: Tensor, value: float = 0) -> Tensor:
         """[tokens, ...] to [examples, longest, ...]."""
@@ -174,12 +173,16 @@ def _joined(sequences: Sequence[Tokens | Sequence[int]]) -> Tensor:
 
 def packed_batches(pairs: Sequence[Pair], budget: Budget, start_token: int) -> list[PackedBatch]:
     if (shape := budget.shape) is None:
-        groups = fitting(pairs, lambda pair: len(pair.source) + len(pair.target), budget.tokens)
-        return [PackedBatch.of(group, start_token) for group in groups]
+        return [PackedBatch.of(group, start_token) for group in packed_groups(pairs, budget.tokens)]
     return [
         PackedBatch.filling(shape, group, start_token) if fits else PackedBatch.of(group, start_token)
         for group, fits in shape.fill(pairs)
     ]
+
+
+def packed_groups(pairs: Sequence[Pair], budget: int) -> Iterable[list[Pair]]:
+    """Groups of at most `budget` tokens. A larger pair is a group alone."""
+    return fitting(pairs, lambda pair: len(pair.source) + len(pair.target), budget)
 
 
 def padded_groups(pairs: Sequence[Pair], budget: int) -> Iterator[list[Pair]]:

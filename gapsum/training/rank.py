@@ -16,6 +16,7 @@ from gapsum.io.folder import log_path, owned, stacks_folder
 from gapsum.io.log import logging_to
 from gapsum.io.mirror import Mirror
 from gapsum.io.model_source import ADAPTER
+from gapsum.model import flash_attention_3
 from gapsum.model.memory import HardwareLayout
 from gapsum.runtime.errors import DivergedError, GapsumError, JobFailedError
 from gapsum.runtime.progress import say, warn
@@ -69,6 +70,7 @@ def train_as_rank(job: JobDescription, place: Place) -> None:
         try:
             engine = _engine(settings, task, run, world, layout, checkpoint)
             stack.callback(engine.close)
+            stack.callback(flash_attention_3.deactivate)
             step, saved_step = (checkpoint.step, checkpoint.step) if checkpoint else (0, None)
             stored = run.config.get("identity", {}) if checkpoint else {}
             identity = {**job.identity, **{name: stored[name] for name in stored.keys() & {"init_weights"}}}

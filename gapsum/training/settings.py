@@ -79,8 +79,8 @@ class TrainingSettings(Settings):
         None,
         may_change=True,
     )
-    without: tuple[Literal["fused-attention", "cudnn-attention", "cuda-graphs"], ...] = setting(
-        "fast paths not to try, of fused-attention, cudnn-attention and cuda-graphs",
+    without: tuple[Literal["fused-attention", "flash-attention-3", "cuda-graphs"], ...] = setting(
+        "fast paths not to try, of fused-attention, flash-attention-3 and cuda-graphs",
         (),
         may_change=True,
         metavar="PATH,...",

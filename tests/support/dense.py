@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from torch.nn import functional
 
 from gapsum.model.pair import Pair
 from gapsum.model.static_shape import StaticShape
@@ -21,15 +20,13 @@ def random_pairs(count, seed=0, masked=False):
     ]
 
 
-def dense_attention(query, key, value, queries, keys, causal, dropout):
+def dense_attention(query, key, value, queries, keys, causal):
     """Reads only what the flash kernel reads: the boundaries."""
     rows, columns = (torch.arange(len(side), device=side.device) for side in (query, key))
     visible = (rows[:, None] >= queries.boundaries).sum(1)[:, None] == (columns[:, None] >= keys.boundaries).sum(1)
     visible = visible & (rows[:, None] >= columns) if causal else visible
     scores = torch.einsum("qhd,khd->hqk", query, key) * query.shape[-1] ** -0.5
-    return torch.einsum(
-        "hqk,khd->qhd", functional.dropout(scores.masked_fill(~visible, -torch.inf).softmax(-1), dropout), value
-    )
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value)
 
 
 def shape_for(tokens, pairs):

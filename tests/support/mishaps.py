@@ -100,7 +100,15 @@ def miscompile(rank, chosen_rank):
     from gapsum.model.packed import layers
 
     loss._compiled_logit_gradient = lambda: loss._logit_gradient
-    layers._compiled = lambda compute: lambda *given: compute(*given).roll(int(rank == chosen_rank), 0)
+
+    def compiled(sublayer):
+        def run(*given):
+            residual = sublayer(*given)
+            return residual._replace(stream=residual.stream.roll(int(rank == chosen_rank), 0))
+
+        return run
+
+    layers._compiled = compiled
 
 
 def run_out_of_memory(rank, chosen_rank, from_step, most_tokens):

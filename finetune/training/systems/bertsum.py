@@ -32,6 +32,7 @@ from gapsum.model.packing import IGNORED, PackedBatch, padded_groups
 from gapsum.model.pair import Pair
 from gapsum.model.static_shape import Budget
 from gapsum.model.stock.network import flops_by_token
+from gapsum.model.weights import hold_frozen_weights_as_buffers
 from gapsum.text.rules import FIRST_RULES
 from gapsum.training.optim.schedules import InverseSqrt
 from gapsum.training.run import RunFolder
@@ -93,6 +94,7 @@ class _Bertsum(System):
             recompute_blocks(model)
             if encoder.model.supports_gradient_checkpointing:
                 encoder.model.gradient_checkpointing_enable({"use_reentrant": False})
+        hold_frozen_weights_as_buffers(model)  # Such as RoFormer's sinusoids.
         return model
 
     def fitting_warmup(self) -> int:

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gapsum.model.attention import attend
+from gapsum.model.dropout import drop_features, drop_values, shared_dropout
 from gapsum.model.modern.architecture import NORM_FLOOR, ROTARY_BASE
-from gapsum.model.packed.layers import PackedBlock, shared_dropout, stacked_weights
+from gapsum.model.packed.layers import Masks, PackedBlock, Projections, Residual, projection_for
 from gapsum.model.packed.stepwise import Cache
 from gapsum.model.packing import Packed
 
@@ -27,9 +28,9 @@ class RMSNorm(nn.Module):
 
 
 def rotation_at(positions: Tensor, head_size: int) -> Tensor:
-    """Dimensions i and i + d/2 turn by position * 10000^(-2i/d). Gives [2, positions, 1, 1, d], for `_rotated`."""
+    """Dimensions i and i + d/2 turn by position * 10000^(-2i/d). Gives [2, positions, 1, d], for `_rotated`."""
     rates = ROTARY_BASE ** (-torch.arange(0, head_size, 2, device=positions.device) / head_size)
-    angles = positions[:, None, None, None] * rates
+    angles = positions[:, None, None] * rates
     cosines, sines = angles.cos(), angles.sin()
     return torch.stack([torch.cat([cosines, cosines], -1), torch.cat([-sines, sines], -1)])
 
@@ -39,20 +40,11 @@ def _rotated(x: Tensor, rotation: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
-    def __init__(self, hidden: int, heads: int) -> None:
+    """Holds the four projections."""
+
+    def __init__(self, hidden: int) -> None:
         super().__init__()
-        self.heads = heads
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = (nn.Linear(hidden, hidden, bias=False) for _ in range(4))
-
-    def split(self, projected: Tensor) -> Tensor:
-        """[tokens, projections, heads, head size]"""
-        return projected.unflatten(-1, (-1, self.heads, self.o_proj.in_features // self.heads))
-
-    def turned(self, projected: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values of self-attention, from their three projections side by side."""
-        both, value = self.split(projected).split([2, 1], dim=1)
-        query, key = _rotated(both, rotation).unbind(1)
-        return query, key, value.squeeze(1)
 
 
 class FeedForward(nn.Module):
@@ -67,67 +59,71 @@ def _gated(gate: Tensor, up: Tensor) -> Tensor:
 
 
 class Block(PackedBlock):
-    """An encoder block, or with `decoder` a causal one that also attends to the encoder's output."""
+    """An encoder block, or with `decoder` a causal one that also attends to the encoder's output.
+
+    Each sublayer adds its own branch, in the kernel that normalizes it.
+    """
 
     def __init__(self, hidden: int, heads: int, feed_forward: int, decoder: bool) -> None:
-        super().__init__()
-        self.is_decoder = decoder
-        self.self_attn = Attention(hidden, heads)
+        super().__init__(hidden, heads, feed_forward, decoder)
+        self.self_attn = Attention(hidden)
         self.pre_self_attn_layernorm, self.post_self_attn_layernorm = RMSNorm(hidden), RMSNorm(hidden)
         if decoder:
-            self.cross_attn = Attention(hidden, heads)
+            self.cross_attn = Attention(hidden)
             self.pre_cross_attn_layernorm, self.post_cross_attn_layernorm = RMSNorm(hidden), RMSNorm(hidden)
         self.mlp = FeedForward(hidden, feed_forward)
         self.pre_feedforward_layernorm, self.post_feedforward_layernorm = RMSNorm(hidden), RMSNorm(hidden)
 
-    def stacked(self) -> list[Tensor]:
+    def projections(self, packed: Packed, source: Packed | None) -> Projections:
         own, mlp = self.self_attn, self.mlp
-        weights = [stacked_weights(own.q_proj, own.k_proj, own.v_proj), stacked_weights(mlp.gate_proj, mlp.up_proj)]
-        if self.is_decoder:
-            weights.append(stacked_weights(self.cross_attn.k_proj, self.cross_attn.v_proj))
-        return weights
+        projections = {
+            "self_qkv": projection_for(packed, own.q_proj, own.k_proj, own.v_proj),
+            "self_out": projection_for(packed, own.o_proj),
+            "gate_and_up": projection_for(packed, mlp.gate_proj, mlp.up_proj),
+            "down": projection_for(packed, mlp.down_proj),
+        }
+        if source is not None:
+            cross = self.cross_attn
+            projections["cross_q"] = projection_for(packed, cross.q_proj)
+            projections["cross_kv"] = projection_for(source, cross.k_proj, cross.v_proj)
+            projections["cross_out"] = projection_for(packed, cross.o_proj)
+        return projections
 
-    def mask_widths(self) -> list[int]:
-        return [self.mlp.up_proj.out_features, *[self.mlp.up_proj.in_features] * (2 + self.is_decoder)]
-
-    def compute(
-        self,
-        x: Tensor,
-        weights: Sequence[Tensor],
-        masks: Tensor | None,
-        packed: Packed,
-        dropout: float,
-        memory: Tensor | None,
-        source: Packed | None,
-    ) -> Tensor:
-        scales = [None] * 4 if masks is None else masks.split(self.mask_widths(), dim=1)
-        own = self.self_attn
+    def self_attention(self, residual: Residual, projections: Projections, masks: Masks, packed: Packed) -> Residual:
+        x = residual.total(packed)
         assert packed.rotation is not None
-        query, key, value = own.turned(functional.linear(self.pre_self_attn_layernorm(x), weights[0]), packed.rotation)
-        branch = own.o_proj(attend(query, key, value, packed, packed, self.is_decoder, dropout).flatten(1))
-        x = x + shared_dropout(self.post_self_attn_layernorm(branch), packed, dropout, scales[1])
-        if memory is not None and source is not None:
-            key, value = self.cross_attn.split(functional.linear(memory, weights[2])).unbind(1)
-            branch = self.cross_attn.o_proj(
-                attend(self._query(x), key, value, packed, source, False, dropout).flatten(1)
-            )
-            x = x + shared_dropout(self.post_cross_attn_layernorm(branch), packed, dropout, scales[3])
-        wide = _gated(*functional.linear(self.pre_feedforward_layernorm(x), weights[1]).chunk(2, -1))
-        branch = self.mlp.down_proj(shared_dropout(wide, packed, dropout, scales[0]))
-        return x + shared_dropout(self.post_feedforward_layernorm(branch), packed, dropout, scales[2])
+        query, key, value = map(self.split_heads, projections["self_qkv"](self.pre_self_attn_layernorm(x)))
+        query, key = _rotated(query, packed.rotation), _rotated(key, packed.rotation)
+        attended = attend(query, key, drop_values(value, masks.own_values), packed, packed, causal=self.is_decoder)
+        (branch,) = projections["self_out"](attended.flatten(1))
+        return Residual(x + drop_features(self.post_self_attn_layernorm(branch), packed, masks.self_attention))
 
-    def _query(self, x: Tensor) -> Tensor:
-        return self.cross_attn.split(self.cross_attn.q_proj(self.pre_cross_attn_layernorm(x))).squeeze(1)
+    def cross_attention(
+        self, residual: Residual, projections: Projections, masks: Masks, packed: Packed, memory: Tensor, source: Packed
+    ) -> Residual:
+        x = residual.total(packed)
+        (query,) = map(self.split_heads, projections["cross_q"](self.pre_cross_attn_layernorm(x)))
+        key, value = map(self.split_heads, projections["cross_kv"](memory))
+        attended = attend(query, key, drop_values(value, masks.source_values), packed, source, causal=False)
+        (branch,) = projections["cross_out"](attended.flatten(1))
+        return Residual(x + drop_features(self.post_cross_attn_layernorm(branch), packed, masks.cross_attention))
+
+    def feed_forward(self, residual: Residual, projections: Projections, masks: Masks, packed: Packed) -> Residual:
+        x = residual.total(packed)
+        wide = _gated(*projections["gate_and_up"](self.pre_feedforward_layernorm(x)))
+        (branch,) = projections["down"](drop_features(wide, packed, masks.activation))
+        return Residual(x + drop_features(self.post_feedforward_layernorm(branch), packed, masks.feed_forward))
 
     def keys_and_values(self, memory: Tensor) -> tuple[Tensor, ...]:
-        other = self.cross_attn
-        return tuple(other.split(projection(memory)).squeeze(1) for projection in (other.k_proj, other.v_proj))
+        return self.split_heads(self.cross_attn.k_proj(memory)), self.split_heads(self.cross_attn.v_proj(memory))
 
     def step(self, x: Tensor, rotation: Tensor, cache: Cache) -> Tensor:
-        own, mlp, normed = self.self_attn, self.mlp, self.pre_self_attn_layernorm(x)
-        projected = torch.cat([projection(normed) for projection in (own.q_proj, own.k_proj, own.v_proj)], -1)
-        x = x + self.post_self_attn_layernorm(own.o_proj(cache.within(*own.turned(projected, rotation))))
-        x = x + self.post_cross_attn_layernorm(self.cross_attn.o_proj(cache.across(self._query(x))))
+        own, cross, mlp, normed = self.self_attn, self.cross_attn, self.mlp, self.pre_self_attn_layernorm(x)
+        query, key, value = (self.split_heads(layer(normed)) for layer in (own.q_proj, own.k_proj, own.v_proj))
+        attended = cache.within(_rotated(query, rotation), _rotated(key, rotation), value)
+        x = x + self.post_self_attn_layernorm(own.o_proj(attended))
+        query = self.split_heads(cross.q_proj(self.pre_cross_attn_layernorm(x)))
+        x = x + self.post_cross_attn_layernorm(cross.o_proj(cache.across(query)))
         normed = self.pre_feedforward_layernorm(x)
         return x + self.post_feedforward_layernorm(mlp.down_proj(_gated(mlp.gate_proj(normed), mlp.up_proj(normed))))
 
@@ -143,10 +139,10 @@ class Stack(nn.Module):
         self, x: Tensor, packed: Packed, dropout: float, memory: Tensor | None = None, source: Packed | None = None
     ) -> Tensor:
         packed = dataclasses.replace(packed, rotation=rotation_at(packed.positions, self._head_size))
-        x = shared_dropout(x, packed, dropout)
+        residual = Residual(shared_dropout(x, packed, dropout))
         for block in self.layers:
-            x = block(x, packed, dropout, memory, source)
-        return self.norm(x)
+            residual = block(*residual, packed, dropout, memory, source)
+        return self.norm(residual.total(packed))
 
     def step(self, x: Tensor, position: int, caches: Sequence[Cache]) -> Tensor:
         rotation = rotation_at(torch.full((1,), position, device=x.device), self._head_size)

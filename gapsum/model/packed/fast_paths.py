@@ -1,23 +1,21 @@
 """Checks of the fast paths against plainer ones, since a wrong kernel would spoil a run silently.
 
-Each raises if its path fails or differs. Dropout's masks differ between attention kernels, so those are compared
-without it; compiled code is then compared, dropout and all, with uncompiled code on the kernel that was chosen.
+Each raises if its path fails or differs. Both sides draw the same dropout masks.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from gapsum.model.attention import attend
+from gapsum.model.main_grad import main_grad_of, set_main_grad
 from gapsum.model.packed.network import PackedNetwork
-from gapsum.model.packing import Kernel, Packed, PackedBatch
+from gapsum.model.packing import PackedBatch
 
 # bf16 keeps about three digits, and a ReLU near zero may flip; a wrong kernel misses by the size of the result.
 _LOSS_TOLERANCE, _GRADIENT_TOLERANCE = 0.005, 0.1
-_TIMED_CALLS = 10
-_HEAD_START_CYCLES = 200_000_000
 
 
 def require_close(found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
@@ -30,15 +28,18 @@ def require_close(found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
 
 
 class Twin:
-    """One block of each kind, with the model's types and sizes: it runs the same kernels and compiled graphs."""
+    """A shallow model with the same types and sizes, which runs the same kernels and compiled graphs.
+
+    It has two blocks of each kind, since a stack's first block gets no branch to add, and so has another graph.
+    """
 
     def __init__(self, model: PackedNetwork, batch: PackedBatch, computing: torch.autocast) -> None:
         self._device = torch.device(computing.device)
         batch = dataclasses.replace(batch, objective=None)  # A small difference could flip a ranking's hinge.
         self._batch, self._computing, self._dropout = batch.to(self._device), computing, model.dropout
-        shape = dataclasses.replace(
-            model.shape.with_positions(batch.source.longest), encoder_layers=1, decoder_layers=1
-        )
+        shape = model.shape.with_positions(batch.source.longest)
+        encoder_layers, decoder_layers = min(max(shape.encoder_layers, 1), 2), min(shape.decoder_layers, 2)
+        shape = dataclasses.replace(shape, encoder_layers=encoder_layers, decoder_layers=decoder_layers)
         torch.manual_seed(0)
         with self._device:
             self._model = model.twin(shape)
@@ -48,48 +49,35 @@ class Twin:
             if parameter.dim() == 1:  # Biases of zero would hide a fault in their use.
                 parameter.data += 0.02 * torch.randn_like(parameter)
             parameter.data = parameter.data.to(model.embedding.dtype)
+        self._has_main_grads = main_grad_of(model.embedding) is not None
 
-    def check_attention(self, kernel: Kernel) -> None:
-        require_close(self._results(kernel), self._results("plain"))
-        if self._dropout:
-            # The output is linear in V. So if both passes use one mask, the gradient of |O|² / 2 has dV · V = |O|².
-            output, value, gradient = self._attended(kernel, self._batch.target, self._batch.source, False)
-            require_close([(gradient.float() * value).sum()], [output.float().square().sum()])
+    def check_attention(self) -> None:
+        require_close(self._results(fused_attention=True), self._plain_results)
 
-    def check_compiled(self, kernel: Kernel) -> None:
-        require_close(self._results(kernel, self._dropout, compiled=True), self._results(kernel, self._dropout))
+    @functools.cached_property
+    def _plain_results(self) -> list[Tensor]:
+        """They are kept from the first check, since FlashAttention-3 would replace the plain path's kernel too."""
+        return self._results(fused_attention=False)
 
-    def attention_seconds(self, kernel: Kernel) -> float:
-        """The GPU's time for the three kinds of attention, forward and backward."""
-        source, target = self._batch.source, self._batch.target
-        kinds = (source, source, False), (target, target, True), (target, source, False)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        for call in range(1 + _TIMED_CALLS):
-            if call == 1:  # The first has planned. The GPU now waits, so that it never lacks work from the host.
-                torch.cuda._sleep(_HEAD_START_CYCLES)
-                start.record()
-            for kind in kinds:
-                self._attended(kernel, *kind)
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1000
+    def check_compiled(self, fused_attention: bool) -> None:
+        """Compare compiled code, which adds to main gradients where the model does, with plain autograd."""
+        expected = self._results(fused_attention)
+        require_close(self._results(fused_attention, compiled=True, earlier=expected[1:]), expected)
 
-    def _results(self, kernel: Kernel, dropout: float = 0.0, compiled: bool = False) -> list[Tensor]:
-        model, batch = self._model, self._batch
-        model.kernel, model.dropout, model.compiled = kernel, dropout, compiled
+    def _results(self, fused_attention: bool, compiled: bool = False, earlier: Sequence[Tensor] = ()) -> list[Tensor]:
+        """Return the loss, followed by the gradients. The sums begin as `earlier`, to show if one is overwritten."""
+        model, parameters = self._model, list(self._model.parameters())
+        model.fused_attention, model.dropout, model.compiled = fused_attention, self._dropout, compiled
+        earlier = earlier or [torch.zeros_like(parameter, dtype=torch.float32) for parameter in parameters]
+        totals = [start.clone() for start in earlier]
+        for parameter, total in zip(parameters, totals, strict=True):
+            set_main_grad(parameter, total if compiled and self._has_main_grads else None)
         torch.manual_seed(0)
         with self._computing:
-            loss = model(batch)
-        return [loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))]
-
-    def _attended(self, kernel: Kernel, queries: Packed, keys: Packed, causal: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """The output for random inputs, the values, and their gradient."""
-        shape = self._model.shape
-        heads = shape.decoder_heads, shape.hidden // shape.decoder_heads
-        query, key, value = (
-            torch.randn(len(side.tokens), *heads, dtype=torch.bfloat16, device=self._device, requires_grad=True)
-            for side in (queries, keys, keys)
-        )
-        output = attend(query, key, value, dataclasses.replace(queries, kernel=kernel), keys, causal, self._dropout)
-        gradients = torch.autograd.grad(output, (query, key, value), output.detach())
-        return output.detach(), value.detach(), gradients[2]
+            loss = model(self._batch)
+        gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
+        for total, start, gradient in zip(totals, earlier, gradients, strict=True):
+            total -= start
+            if gradient is not None:
+                total += gradient
+        return [loss.detach(), *totals]

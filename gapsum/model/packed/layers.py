@@ -1,125 +1,158 @@
-"""What the blocks of a packed network are made with: dropout, stacked weights, compiling and recomputing."""
+"""What the blocks of all packed networks share: their dropout masks, compiling and recomputing."""
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from gapsum.model.dropout import draw_masks, drop_features, feature_mask_shape, value_mask_shape
 from gapsum.model.loss import compute_type
 from gapsum.model.packing import Packed
+from gapsum.model.projection import Projection
+
+# A block's projections, by names of its own choice.
+Projections = dict[str, Projection]
+
+# With these, one kernel computes all gradients of a norm and of the sum before it, where two would read the same
+# tensors. By default the compiler stops at 10 inputs, and at micro-batches just larger than those of 256 ranks.
+_COMPILER_OPTIONS: dict[str, Any] = {
+    "triton.mix_order_reduction_max_reads": 16,
+    "triton.mix_order_reduction_non_strict_mode": True,
+}
 
 
-class _ScaleByExample(torch.autograd.Function):
-    """x * scale[example], without keeping the expanded scale for the backward pass."""
+class Masks(NamedTuple):
+    """A block's dropout masks, by what they are applied to. Only a decoder's block has the last two."""
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: Tensor, example: Tensor) -> Tensor:
-        ctx.save_for_backward(scale, example)
-        return scale.index_select(0, example).mul_(x)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        scale, example = ctx.saved_tensors
-        return scale.index_select(0, example).mul_(gradient), None, None
+    activation: Tensor | None
+    feed_forward: Tensor | None
+    self_attention: Tensor | None
+    own_values: Tensor | None
+    cross_attention: Tensor | None = None
+    source_values: Tensor | None = None
 
 
-def shared_dropout(x: Tensor, packed: Packed, rate: float, scale: Tensor | None = None) -> Tensor:
-    """Dropout with one mask for all positions of an example, as in the original PEGASUS. `scale` is such a mask."""
-    if not rate:
-        return x
-    if scale is None:
-        scale = functional.dropout(x.new_ones(len(packed.boundaries) - 1, x.shape[-1]), rate)
-    if packed.compiled:  # The compiler fuses the look-up into its neighbours.
-        return x * scale[packed.example]
-    return _ScaleByExample.apply(x, scale, packed.example)
+class Residual(NamedTuple):
+    """The residual stream, whose latest branch may still have to be added.
 
+    Leaving that to the next sublayer lets one kernel add and normalize, so the stream is read once and not twice.
+    """
 
-class _Stacked(torch.autograd.Function):
-    """Matrices that follow each other in memory, as one matrix."""
+    stream: Tensor
+    branch: Tensor | None = None
+    mask: Tensor | None = None  # the branch's dropout
 
-    @staticmethod
-    def forward(ctx: Any, *matrices: Tensor) -> Tensor:
-        ctx.count, (rows, columns) = len(matrices), matrices[0].shape
-        return matrices[0].detach().as_strided((ctx.count * rows, columns), (columns, 1))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        return gradient.chunk(ctx.count)
-
-
-def _weight_of(projection: Any) -> Tensor:
-    """Reading `.weight` alone would pass an adapter by."""
-    if hasattr(projection, "get_delta_weight"):
-        return projection.weight + projection.get_delta_weight("default")
-    return projection.weight
-
-
-def stacked_weights(*projections: nn.Linear) -> Tensor:
-    """Without a copy where the weights are neighbours in a flat buffer, as the engines keep them."""
-    weights = list(map(_weight_of, projections))
-    first = weights[0]
-    neighbours = all(
-        weight.untyped_storage() is first.untyped_storage()
-        and weight.storage_offset() == first.storage_offset() + index * first.numel()
-        for index, weight in enumerate(weights)
-    )
-    return _Stacked.apply(*weights) if neighbours else torch.cat(weights)
+    def total(self, packed: Packed) -> Tensor:
+        return self.stream if self.branch is None else self.stream + drop_features(self.branch, packed, self.mask)
 
 
 class PackedBlock(nn.Module, ABC):
-    # ZeRO-3 must gather the block's weights together, as `stacked` reads them outside their modules.
+    """A family defines the three sublayers. Each is compiled on its own, and gives the residual for the next."""
+
+    # The block reads its layers' weights outside their modules, so all must have been gathered when it begins.
     gathered_whole = True
     recompute = False
 
+    def __init__(self, hidden: int, heads: int, feed_forward: int, is_decoder: bool) -> None:
+        super().__init__()
+        self.hidden, self.heads, self.wide, self.is_decoder = hidden, heads, feed_forward, is_decoder
+
     def forward(
-        self, x: Tensor, packed: Packed, dropout: float, memory: Tensor | None, source: Packed | None
-    ) -> Tensor:
-        weights, masks = self.stacked(), None
-        if packed.static and dropout:
-            # Drawn outside the compiled code, so that it can be held to the plain result with the same masks.
-            ones = x.new_ones(len(packed.boundaries) - 1, sum(self.mask_widths()), dtype=compute_type(weights[0]))
-            masks = functional.dropout(ones, dropout)
-        compute = _compiled(type(self).compute) if packed.compiled else type(self).compute
-        given = self, x, weights, masks, packed, dropout, memory, source
-        if self.recompute and torch.is_grad_enabled():
-            return checkpoint(compute, *given, use_reentrant=False)
-        return compute(*given)
-
-    @abstractmethod
-    def stacked(self) -> list[Tensor]:
-        """The `stacked_weights` that `compute` needs."""
-
-    @abstractmethod
-    def mask_widths(self) -> list[int]:
-        """Of the dropout masks that `compute` gets side by side, with a row for each example."""
-
-    @abstractmethod
-    def compute(
         self,
-        x: Tensor,
-        weights: Sequence[Tensor],
-        masks: Tensor | None,
+        stream: Tensor,
+        branch: Tensor | None,
+        branch_mask: Tensor | None,
         packed: Packed,
         dropout: float,
         memory: Tensor | None,
         source: Packed | None,
-    ) -> Tensor:
-        """The part that is compiled. A decoder's block gets the encoder's output as `memory`."""
+    ) -> Residual:
+        """A decoder's block gets the encoder's output as `memory`.
+
+        The `Residual` comes in its parts. ZeRO-3 would not see tensors inside a tuple, and free the weights too early.
+        """
+        # The masks are drawn outside the compiled code, so that it can be held to the plain result with the same ones.
+        masks = self._masks(packed, source, dropout)
+        arguments = Residual(stream, branch, branch_mask), masks, packed, memory, source
+        if self.recompute and torch.is_grad_enabled():
+            return checkpoint(self._sublayers, *arguments, use_reentrant=False)
+        return self._sublayers(*arguments)
+
+    def _sublayers(
+        self, residual: Residual, masks: Masks, packed: Packed, memory: Tensor | None, source: Packed | None
+    ) -> Residual:
+        def run(sublayer: Callable[..., Residual], residual: Residual, *more: Any) -> Residual:
+            sublayer = _compiled(sublayer) if packed.compiled else sublayer
+            return sublayer(self, residual, projections, masks, packed, *more)
+
+        family, projections = type(self), self.projections(packed, source)
+        residual = run(family.self_attention, residual)
+        if source is not None:
+            residual = run(family.cross_attention, residual, memory, source)
+        return run(family.feed_forward, residual)
+
+    def _masks(self, packed: Packed, source: Packed | None, rate: float) -> Masks:
+        branch = feature_mask_shape(packed, self.hidden)
+        shapes = [feature_mask_shape(packed, self.wide), branch, branch, value_mask_shape(packed, self.heads)]
+        if source is not None:
+            shapes += [branch, value_mask_shape(source, self.heads)]
+        any_weight = next(self.parameters())
+        return Masks(*draw_masks(shapes, rate, compute_type(any_weight), packed.tokens.device))
+
+    @abstractmethod
+    def projections(self, packed: Packed, source: Packed | None) -> Projections:
+        """Prepare the linear layers that the sublayers use."""
+
+    @abstractmethod
+    def self_attention(
+        self, residual: Residual, projections: Projections, masks: Masks, packed: Packed
+    ) -> Residual: ...
+
+    @abstractmethod
+    def cross_attention(
+        self, residual: Residual, projections: Projections, masks: Masks, packed: Packed, memory: Tensor, source: Packed
+    ) -> Residual: ...
+
+    @abstractmethod
+    def feed_forward(self, residual: Residual, projections: Projections, masks: Masks, packed: Packed) -> Residual: ...
 
     @abstractmethod
     def keys_and_values(self, memory: Tensor) -> tuple[Tensor, ...]:
-        """Of a decoder's attention to the source, each [tokens, heads, head size]."""
+        """Return those of a decoder's attention to the source, each [tokens, heads, head size]."""
+
+    def split_heads(self, x: Tensor) -> Tensor:
+        """Turn [tokens, hidden] into [tokens, heads, head size]."""
+        return x.unflatten(-1, (self.heads, -1))
+
+
+def projection_for(side: Packed, *layers: nn.Linear) -> Projection:
+    """Prepare layers that read all tokens of the source or of the target."""
+    return Projection.of(*layers, tokens=len(side.tokens), compiled=side.compiled)
 
 
 @functools.cache
-def _compiled(compute: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _compiled(sublayer: Callable[..., Residual]) -> Callable[..., Residual]:
     """All blocks of a kind share a graph, and only batches of one static shape come here."""
-    return torch.compile(compute, dynamic=False)
+    from torch._inductor import list_options
+
+    known = set(list_options())  # They differ between torch's releases.
+    options = {name: value for name, value in _COMPILER_OPTIONS.items() if name in known}
+    return torch.compile(sublayer, dynamic=False, options=options)
+
+
+def stop_fusing_norm_gradients() -> bool:
+    """Make this process compile everything anew without that fusion. Return whether it was in use."""
+    from torch._inductor import config
+
+    if not config.triton.mix_order_reduction:
+        return False
+    config.triton.mix_order_reduction = False
+    torch.compiler.reset()
+    return True
 
 
 def recompute_blocks(model: nn.Module) -> None:

@@ -10,14 +10,15 @@ from torch.nn import functional
 
 from gapsum.model.architecture import Architecture
 from gapsum.model.loss import compute_type, summed_loss
+from gapsum.model.main_grad import look_up
 from gapsum.model.packed.stepwise import Cache, PackedSteps
-from gapsum.model.packing import IGNORED, Kernel, Packed, PackedBatch
+from gapsum.model.packing import IGNORED, Packed, PackedBatch
 from gapsum.model.spec import Network
 from gapsum.model.weights import hold_frozen_weights_as_buffers
 
 
 class PackedNetwork(Network):
-    # A family's stacks. Each has `layers` and is called as a `PackedBlock` is. The decoder has `step`, too.
+    # A family's stacks. Each has `layers`, which are `PackedBlock`s. The decoder has `step`, too.
     encoder: Any
     decoder: Any
     reads_source_from_table = True
@@ -28,7 +29,7 @@ class PackedNetwork(Network):
         # Owned by the root module, so that ZeRO-3 has it gathered both for the look-up and for the loss.
         self.embedding = nn.Parameter(torch.empty(shape.rows, shape.hidden))
         # The fast paths, which the `Tuner` chooses.
-        self.kernel: Kernel = "plain"
+        self.fused_attention = False
         self.compiled = False
         self.encoder_only = False
 
@@ -54,7 +55,7 @@ class PackedNetwork(Network):
 
     def embed(self, tokens: Tensor) -> Tensor:
         # As in transformers, the padding row, which starts the decoder, learns from the loss alone.
-        vectors = functional.embedding(tokens, self.embedding, padding_idx=0)
+        vectors = look_up(tokens, self.embedding, padding_token=0)
         vectors = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
         return vectors * self.shape.hidden**0.5 if self.shape.scale_embedding else vectors
 
@@ -84,15 +85,13 @@ class PackedNetwork(Network):
     def _encoded_and_embedded(self, sources: Packed, targets: Packed) -> tuple[Tensor, Tensor]:
         if self.chunking or not self.reads_source_from_table:
             return self.memory_of(sources), self.embed(targets.tokens)
-        # One look-up for both sides, since each look-up has a gradient as large as the table.
+        # One look-up for both sides, since without a `main_grad` each has a gradient as large as the table.
         sides = sources.tokens, targets.tokens
         source, target = self.embed(torch.cat(sides)).split([len(side) for side in sides])
         return self.encoder(source, sources, self.dropout * self.training), target
 
     def _sides(self, batch: PackedBatch) -> tuple[Packed, Packed]:
-        # cuDNN plans anew for every shape.
-        kernel = "flash" if self.kernel == "cudnn" and not batch.static else self.kernel
-        paths: dict[str, Any] = {"kernel": kernel, "compiled": self._compiles(batch)}
+        paths: dict[str, Any] = {"fused_attention": self.fused_attention, "compiled": self._compiles(batch)}
         return dataclasses.replace(batch.source, **paths), dataclasses.replace(batch.target, **paths)
 
     def _compiles(self, batch: PackedBatch) -> bool:

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gapsum.model.attention import attend
-from gapsum.model.packed.layers import PackedBlock, shared_dropout, stacked_weights
+from gapsum.model.dropout import drop_features, drop_values, shared_dropout
+from gapsum.model.packed.layers import Masks, PackedBlock, Projections, Residual, projection_for
 from gapsum.model.packed.stepwise import Cache
 from gapsum.model.packing import Packed
 
@@ -31,86 +32,78 @@ class Norm(nn.LayerNorm):
 
 
 class Attention(nn.Module):
-    def __init__(self, hidden: int, heads: int) -> None:
+    """Holds the four projections."""
+
+    def __init__(self, hidden: int) -> None:
         super().__init__()
-        self.heads = heads
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (nn.Linear(hidden, hidden) for _ in range(4))
         # A key bias cancels in the softmax. Trained, it would be rounding noise that Adafactor amplifies.
         del self.k_proj.bias
         self.k_proj.register_buffer("bias", torch.zeros(hidden))
-
-    def project(self, x: Tensor, weight: Tensor, *projections: nn.Linear) -> tuple[Tensor, ...]:
-        """Several projections in one product with their stacked `weight`, each [..., heads, head size]."""
-        biases = [torch.zeros_like(self.v_proj.bias) if p is self.k_proj else p.bias for p in projections]
-        bias = torch.cat(biases) if len(biases) > 1 else biases[0]
-        return functional.linear(x, weight, bias).unflatten(-1, (len(projections), self.heads, -1)).unbind(-3)
-
-    def within(self, x: Tensor, weight: Tensor, packed: Packed, causal: bool, dropout: float) -> Tensor:
-        query, key, value = self.project(x, weight, self.q_proj, self.k_proj, self.v_proj)
-        return self.out_proj(attend(query, key, value, packed, packed, causal, dropout).flatten(1))
-
-    def across(self, x: Tensor, weight: Tensor, packed: Packed, memory: Tensor, source: Packed, rate: float) -> Tensor:
-        query = self.q_proj(x).unflatten(-1, (self.heads, -1))
-        key, value = self.project(memory, weight, self.k_proj, self.v_proj)
-        return self.out_proj(attend(query, key, value, packed, source, False, rate).flatten(1))
 
 
 class Block(PackedBlock):
     """An encoder block, or with `decoder` a causal one that also attends to the encoder's output."""
 
     def __init__(self, hidden: int, heads: int, feed_forward: int, activation: str, decoder: bool) -> None:
-        super().__init__()
-        self.is_decoder = decoder
+        super().__init__(hidden, heads, feed_forward, decoder)
         self.activation = _ACTIVATIONS[activation]
         self.self_attn_layer_norm = Norm(hidden)
-        self.self_attn = Attention(hidden, heads)
+        self.self_attn = Attention(hidden)
         if decoder:
             self.encoder_attn_layer_norm = Norm(hidden)
-            self.encoder_attn = Attention(hidden, heads)
+            self.encoder_attn = Attention(hidden)
         self.final_layer_norm = Norm(hidden)
         self.fc1 = nn.Linear(hidden, feed_forward)
         self.fc2 = nn.Linear(feed_forward, hidden)
 
-    def stacked(self) -> list[Tensor]:
+    def projections(self, packed: Packed, source: Packed | None) -> Projections:
         own = self.self_attn
-        weights = [stacked_weights(own.q_proj, own.k_proj, own.v_proj)]
-        if self.is_decoder:
-            weights.append(stacked_weights(self.encoder_attn.k_proj, self.encoder_attn.v_proj))
-        return weights
+        projections = {
+            "self_qkv": projection_for(packed, own.q_proj, own.k_proj, own.v_proj),
+            "self_out": projection_for(packed, own.out_proj),
+            "fc1": projection_for(packed, self.fc1),
+            "fc2": projection_for(packed, self.fc2),
+        }
+        if source is not None:
+            cross = self.encoder_attn
+            projections["cross_q"] = projection_for(packed, cross.q_proj)
+            projections["cross_kv"] = projection_for(source, cross.k_proj, cross.v_proj)
+            projections["cross_out"] = projection_for(packed, cross.out_proj)
+        return projections
 
-    def mask_widths(self) -> list[int]:
-        return [self.fc1.out_features, *[self.fc1.in_features] * (2 + self.is_decoder)]
+    def self_attention(self, residual: Residual, projections: Projections, masks: Masks, packed: Packed) -> Residual:
+        x = residual.total(packed)
+        query, key, value = map(self.split_heads, projections["self_qkv"](self.self_attn_layer_norm(x)))
+        attended = attend(query, key, drop_values(value, masks.own_values), packed, packed, causal=self.is_decoder)
+        (branch,) = projections["self_out"](attended.flatten(1))
+        return Residual(x, branch, masks.self_attention)
 
-    def compute(
-        self,
-        x: Tensor,
-        weights: Sequence[Tensor],
-        masks: Tensor | None,
-        packed: Packed,
-        dropout: float,
-        memory: Tensor | None,
-        source: Packed | None,
-    ) -> Tensor:
-        scales = [None] * 4 if masks is None else masks.split(self.mask_widths(), dim=1)
-        branch = self.self_attn.within(self.self_attn_layer_norm(x), weights[0], packed, self.is_decoder, dropout)
-        x = x + shared_dropout(branch, packed, dropout, scales[1])
-        if memory is not None and source is not None:
-            normed = self.encoder_attn_layer_norm(x)
-            branch = self.encoder_attn.across(normed, weights[1], packed, memory, source, dropout)
-            x = x + shared_dropout(branch, packed, dropout, scales[3])
-        wide = shared_dropout(self.activation(self.fc1(self.final_layer_norm(x))), packed, dropout, scales[0])
-        return x + shared_dropout(self.fc2(wide), packed, dropout, scales[2])
+    def cross_attention(
+        self, residual: Residual, projections: Projections, masks: Masks, packed: Packed, memory: Tensor, source: Packed
+    ) -> Residual:
+        x = residual.total(packed)
+        (query,) = map(self.split_heads, projections["cross_q"](self.encoder_attn_layer_norm(x)))
+        key, value = map(self.split_heads, projections["cross_kv"](memory))
+        attended = attend(query, key, drop_values(value, masks.source_values), packed, source, causal=False)
+        (branch,) = projections["cross_out"](attended.flatten(1))
+        return Residual(x, branch, masks.cross_attention)
+
+    def feed_forward(self, residual: Residual, projections: Projections, masks: Masks, packed: Packed) -> Residual:
+        x = residual.total(packed)
+        (wide,) = projections["fc1"](self.final_layer_norm(x))
+        (branch,) = projections["fc2"](drop_features(self.activation(wide), packed, masks.activation))
+        return Residual(x, branch, masks.feed_forward)
 
     def keys_and_values(self, memory: Tensor) -> tuple[Tensor, ...]:
-        projections = self.encoder_attn.k_proj, self.encoder_attn.v_proj
-        return self.encoder_attn.project(memory, stacked_weights(*projections), *projections)
+        return self.split_heads(self.encoder_attn.k_proj(memory)), self.split_heads(self.encoder_attn.v_proj(memory))
 
     def step(self, x: Tensor, cache: Cache) -> Tensor:
-        own, other, normed = self.self_attn, self.encoder_attn, self.self_attn_layer_norm(x)
-        projected = (it(normed).unflatten(-1, (own.heads, -1)) for it in (own.q_proj, own.k_proj, own.v_proj))
+        own, cross, normed = self.self_attn, self.encoder_attn, self.self_attn_layer_norm(x)
+        projected = (self.split_heads(layer(normed)) for layer in (own.q_proj, own.k_proj, own.v_proj))
         x = x + own.out_proj(cache.within(*projected))
-        query = other.q_proj(self.encoder_attn_layer_norm(x)).unflatten(-1, (other.heads, -1))
-        x = x + other.out_proj(cache.across(query))
+        query = self.split_heads(cross.q_proj(self.encoder_attn_layer_norm(x)))
+        x = x + cross.out_proj(cache.across(query))
         return x + self.fc2(self.activation(self.fc1(self.final_layer_norm(x))))
 
 
@@ -148,10 +141,10 @@ class Stack(nn.Module):
     def forward(
         self, x: Tensor, packed: Packed, dropout: float, memory: Tensor | None = None, source: Packed | None = None
     ) -> Tensor:
-        x = shared_dropout(x + self.embed_positions.weight[packed.positions], packed, dropout)
+        residual = Residual(shared_dropout(x + self.embed_positions.weight[packed.positions], packed, dropout))
         for block in self.layers:
-            x = block(x, packed, dropout, memory, source)
-        return self.layer_norm(x)
+            residual = block(*residual, packed, dropout, memory, source)
+        return self.layer_norm(residual.total(packed))
 
     def step(self, x: Tensor, position: int, caches: Sequence[Cache]) -> Tensor:
         x = x + self.embed_positions.weight[position]

@@ -8,7 +8,7 @@ from typing import Any
 from gapsum.io.model_source import local_folder, read_config
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.memory import Footprint
-from gapsum.model.packing import IGNORED, PackedBatch, padded_groups
+from gapsum.model.packing import IGNORED, PackedBatch, packed_groups, padded_groups
 from gapsum.model.pair import Pair
 from gapsum.model.shrinking import decoder_depth, with_decoder_layers
 from gapsum.model.spec import ModelSpec
@@ -54,7 +54,9 @@ class StockSpec(ModelSpec):
         save_model(folder, {self.transformers_name(name): tensor for name, tensor in weights.items()}, self._config)
 
     def micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[PackedBatch]:
-        return [self._batch(group) for group in padded_groups(pairs, budget.tokens)]
+        pads = next(self._network.parameters()).is_cuda or not isinstance(self._network, UnpaddedNetwork)
+        groups = padded_groups(pairs, budget.tokens) if pads else packed_groups(pairs, budget.tokens)
+        return [self._batch(group) for group in groups]
 
     def _batch(self, pairs: Sequence[Pair]) -> PackedBatch:
         model = self._network.model

@@ -1,50 +1,34 @@
 """T5 and BART over packed batches, with the layers of the transformers model.
 
-Only attention sees padding, since T5's bias by position has no kernel without it. As in the original T5, one dropout
-mask serves all positions of an example.
+Only attention on a GPU sees padding. As in the original T5, one dropout mask serves all positions of an example.
 """
 
 import functools
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from gapsum.model.dropout import shared_dropout
 from gapsum.model.loss import summed_loss
-from gapsum.model.packed.layers import shared_dropout
+from gapsum.model.main_grad import look_up, main_grad_of
 from gapsum.model.packing import Packed, PackedBatch
+from gapsum.model.projection import project
+from gapsum.model.stock.attending import Attending, attending
 from gapsum.model.stock.network import StockNetwork
 
 
-@dataclass(frozen=True)
-class Attending:
-    """One kind of attention in a batch."""
+def _embedded(embedding: nn.Embedding, tokens: Tensor) -> Tensor:
+    if main_grad_of(embedding.weight) is None:  # ZeRO-3 gathers a weight only while its module is called.
+        return embedding(tokens)
+    return look_up(tokens, embedding.weight, embedding.padding_idx) * getattr(embedding, "embed_scale", 1.0)
 
-    queries: Packed
-    keys: Packed
-    bias: Tensor  # To [examples, heads, queries, keys]; -inf hides a key.
 
-    @classmethod
-    def of(cls, queries: Packed, keys: Packed, causal: bool = False, bias: Tensor | float = 0.0) -> "Attending":
-        visible = keys.visible()[:, None, None]
-        if causal:  # Padding follows the tokens, so that hides it too.
-            visible = visible.new_ones(1, 1, keys.longest, keys.longest).tril()
-        return cls(queries, keys, torch.where(visible, bias, -torch.inf))
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, heads: int, scale: float, dropout: float) -> Tensor:
-        """Each is [tokens, heads * head size]."""
-        query, key, value = (it.unflatten(1, (heads, -1)) for it in (query, key, value))
-        if dropout:  # To drop a key's weight for all queries is to drop its value.
-            value = value * functional.dropout(value.new_ones(len(value), heads, 1), dropout)
-        sides = zip((self.queries, self.keys, self.keys), (query, key, value), strict=True)
-        query, key, value = (side.padded(it).transpose(1, 2) for side, it in sides)
-        mixed = functional.scaled_dot_product_attention(query, key, value, self.bias.to(query.dtype), scale=scale)
-        return self.queries.unpadded(mixed.transpose(1, 2)).flatten(1)
+def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    return project(x, layer)[0]
 
 
 class _Head(nn.Module):
@@ -76,7 +60,7 @@ class UnpaddedNetwork(StockNetwork):
         return self._stack(self.model.get_encoder(), source, None, None)
 
     def losses(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
-        memory, across = self.memory_of(batch.source), Attending.of(batch.target.facing_source(), batch.source)
+        memory, across = self.memory_of(batch.source), attending(batch.target.facing_source(), batch.source)
         states = self._stack(self.model.get_decoder(), batch.target, memory, across)
         if getattr(self.model.config, "scale_decoder_outputs", False):
             states = states * states.shape[-1] ** -0.5
@@ -95,9 +79,9 @@ class T5Network(UnpaddedNetwork):
     def _stack(self, stack: Any, packed: Packed, memory: Tensor | None, across: Attending | None) -> Tensor:
         rate, longest = self.model.config.dropout_rate * self.training, packed.longest
         bias = stack.block[0].layer[0].SelfAttention.compute_bias(longest, longest, packed.tokens.device)
-        within = Attending.of(packed, packed, memory is not None, bias)
+        within = attending(packed, packed, memory is not None, bias)
         # The residual stream grows beyond what bf16 holds exactly.
-        x = shared_dropout(stack.embed_tokens(packed.tokens).float(), packed, rate)
+        x = shared_dropout(_embedded(stack.embed_tokens, packed.tokens).float(), packed, rate)
         x = self._through(stack.block, self._block, x, within, memory, across, rate)
         return shared_dropout(stack.final_layer_norm(x), packed, rate)
 
@@ -105,20 +89,23 @@ class T5Network(UnpaddedNetwork):
     def _block(
         block: Any, x: Tensor, within: Attending, memory: Tensor | None, across: Attending | None, rate: float
     ) -> Tensor:
-        def attended(own: Any, attending: Attending, x: Tensor, keys: Tensor) -> Tensor:
-            mixed = attending(own.q(x), own.k(keys), own.v(keys), own.n_heads, 1.0, rate)
-            return shared_dropout(own.o(mixed), packed, rate)
+        def attended(own: Any, attend: Attending, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            mixed = attend(query, key, value, own.n_heads, 1.0, rate)
+            return shared_dropout(_linear(own.o, mixed), packed, rate)
 
         packed, (first, *_, last) = within.queries, block.layer
-        normed = first.layer_norm(x)
-        x = x + attended(first.SelfAttention, within, normed, normed)
+        own = first.SelfAttention
+        x = x + attended(own, within, *project(first.layer_norm(x), own.q, own.k, own.v))
         if across and memory is not None:
-            x = x + attended(block.layer[1].EncDecAttention, across, block.layer[1].layer_norm(x), memory)
+            cross, normed = block.layer[1].EncDecAttention, block.layer[1].layer_norm(x)
+            x = x + attended(cross, across, _linear(cross.q, normed), *project(memory, cross.k, cross.v))
         dense, normed = last.DenseReluDense, last.layer_norm(x)
-        wide = (
-            dense.act(dense.wi(normed)) if hasattr(dense, "wi") else dense.act(dense.wi_0(normed)) * dense.wi_1(normed)
-        )
-        return x + shared_dropout(dense.wo(shared_dropout(wide, packed, rate)), packed, rate)
+        if hasattr(dense, "wi"):
+            wide = dense.act(_linear(dense.wi, normed))
+        else:
+            gate, up = project(normed, dense.wi_0, dense.wi_1)
+            wide = dense.act(gate) * up
+        return x + shared_dropout(_linear(dense.wo, shared_dropout(wide, packed, rate)), packed, rate)
 
 
 class BartNetwork(UnpaddedNetwork):
@@ -126,9 +113,9 @@ class BartNetwork(UnpaddedNetwork):
 
     def _stack(self, stack: Any, packed: Packed, memory: Tensor | None, across: Attending | None) -> Tensor:
         positions = stack.embed_positions(packed.tokens.new_empty(1, packed.longest))[0]
-        x = stack.layernorm_embedding(stack.embed_tokens(packed.tokens) + positions[packed.positions])
+        x = stack.layernorm_embedding(_embedded(stack.embed_tokens, packed.tokens) + positions[packed.positions])
         x = shared_dropout(x, packed, stack.dropout * self.training)
-        within, norms_before = Attending.of(packed, packed, memory is not None), hasattr(stack, "layer_norm")
+        within, norms_before = attending(packed, packed, memory is not None), hasattr(stack, "layer_norm")
         x = self._through(stack.layers, self._block, x, within, memory, across, norms_before)
         return stack.layer_norm(x) if norms_before else x
 
@@ -142,14 +129,17 @@ class BartNetwork(UnpaddedNetwork):
             x = x + shared_dropout(branch(norm(x) if norms_before else x), packed, block.dropout * training)
             return x if norms_before else norm(x)
 
-        def attended(own: Any, attending: Attending, keys: Tensor | None, x: Tensor) -> Tensor:
-            keys = x if keys is None else keys
-            projected = own.q_proj(x), own.k_proj(keys), own.v_proj(keys)
-            return own.out_proj(attending(*projected, own.num_heads, own.scaling, own.dropout * training))
+        def attended(own: Any, attend: Attending, keys: Tensor | None, x: Tensor) -> Tensor:
+            if keys is None:  # In the order in which their weights lie in memory.
+                key, value, query = project(x, own.k_proj, own.v_proj, own.q_proj)
+            else:
+                (key, value), query = project(keys, own.k_proj, own.v_proj), _linear(own.q_proj, x)
+            mixed = attend(query, key, value, own.num_heads, own.scaling, own.dropout * training)
+            return _linear(own.out_proj, mixed)
 
         def feed_forward(x: Tensor) -> Tensor:
-            wide = block.activation_fn(block.fc1(x))
-            return block.fc2(shared_dropout(wide, packed, block.activation_dropout * training))
+            wide = block.activation_fn(_linear(block.fc1, x))
+            return _linear(block.fc2, shared_dropout(wide, packed, block.activation_dropout * training))
 
         x = with_branch(x, block.self_attn_layer_norm, functools.partial(attended, block.self_attn, within, None))
         if across:

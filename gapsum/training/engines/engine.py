@@ -12,12 +12,14 @@ from torch import Tensor, nn
 from gapsum.model.memory import HardwareLayout
 from gapsum.model.packing import PackedBatch
 from gapsum.training.distributed.world import World
+from gapsum.training.engines.buckets import Bucket, buckets_of, slices_of
 from gapsum.training.engines.cuda_graph import PassGraph
 from gapsum.training.engines.exchange import Exchange
+from gapsum.training.engines.gradient_sums import GradientSums
 from gapsum.training.optim.guard import Guard
 from gapsum.training.optim.muon import BESIDE_MUON, hidden_matrices
 from gapsum.training.optim.rules import OPTIMIZERS, UpdateRule
-from gapsum.training.optim.slices import Partition, Slice
+from gapsum.training.optim.slices import Partition
 from gapsum.training.optim.step import Step
 from gapsum.training.task import Group
 
@@ -38,6 +40,12 @@ def _by_optimizer(model: nn.Module, groups: Sequence[Group], usual: str) -> Iter
                 yield Group(part, group.schedule, (group.name + suffix).lstrip("_"), optimizer)
 
 
+def _sorted_by_shape(group: Group) -> Group:
+    """The optimizer treats tensors of one shape together. Small vectors go last, where they misalign no matrix."""
+    named = sorted(group.parameters.items(), key=lambda pair: (pair[1].dim(), pair[1].shape), reverse=True)
+    return dataclasses.replace(group, parameters=dict(named))
+
+
 class Engine(ABC):
     partitions: list[Partition]  # one for each group
     rules: list[UpdateRule]
@@ -45,11 +53,7 @@ class Engine(ABC):
 
     def __init__(self, model: nn.Module, groups: Sequence[Group], world: World, layout: HardwareLayout) -> None:
         self.model, self.world, self.layout = model, world, layout
-        # Tensors of one shape lie side by side, so that the optimizer treats them together.
-        self.groups = [
-            dataclasses.replace(group, parameters=dict(sorted(group.parameters.items(), key=lambda it: it[1].shape)))
-            for group in _by_optimizer(model, groups, layout.optimizer)
-        ]
+        self.groups = [_sorted_by_shape(group) for group in _by_optimizer(model, groups, layout.optimizer)]
         # Stages 2 and 3 communicate in every pass, so all ranks must make equally many.
         self.in_lockstep = layout.zero_stage >= 2
         # On the device, where a CUDA graph reads them anew in every replay.
@@ -130,17 +134,25 @@ class Engine(ABC):
 class LocalEngine(Engine):
     """Each rank sums its own whole gradient, which is exchanged once in a step. So a pass can be a CUDA graph."""
 
-    gradients: list[Tensor]  # flat and fp32, one for each group
+    # One for each group: its buckets, and its flat fp32 gradients.
+    layouts: list[list[Bucket]]
+    gradients: list[Tensor]
     graph: PassGraph | None = None
 
-    def _prepare(self, weight_decay: float) -> None:
-        self._exchange = Exchange(self.model, self.groups, self.gradients) if self.world.size > 1 else None
+    def _prepare(self, weight_decay: float, own_sums: list[Tensor] | None = None) -> None:
+        """`own_sums` take the summed gradients of partitions that are sharded."""
+        self._own_sums = own_sums
+        exchanges = own_sums or self.world.size > 1
+        self._exchange = Exchange(self.model, self.layouts, self.gradients, own_sums) if exchanges else None
+        on_complete = self._exchange.gradient_is_complete if self._exchange else lambda name: None
+        self._sums = GradientSums(self.layouts, self.gradients, on_complete)
         self._make_rules(weight_decay)
 
     def _pass(self, batch: Any) -> Tensor:
         with self.computing():
             loss = self.model(batch)
         self._scaled_sum(loss).backward()
+        self._sums.end_pass()
         return loss.detach()
 
     def capture(self, batch: PackedBatch) -> None:
@@ -166,25 +178,23 @@ class LocalEngine(Engine):
 
     @contextlib.contextmanager
     def summed_gradients(self) -> Iterator[list[Tensor]]:
-        """Over all ranks, which must all enter. They are zero afterwards."""
+        """Give the partitions' gradients, summed over all ranks, which must all enter. The next pass starts at zero."""
         if self._exchange:
             self._exchange.finish()
-        yield self.gradients
+        yield self._own_sums or self.gradients
         self.forget_gradients()
 
     def forget_gradients(self) -> None:
+        self._sums.forget_pass()
         for gradients in self.gradients:
             gradients.zero_()
 
-    def step(self, step: int, sums: Tensor | None = None) -> Tensor:
-        with self.summed_gradients():
-            squares = self._update(self._own_gradients(), step, sums)
-            self.publish_weights()
-        return squares
+    def spoil_weights(self) -> None:
+        """For a check: if weights are gathered, make the next pass go wrong unless it waits for them."""
 
-    def _own_gradients(self) -> Sequence[Tensor]:
-        """Those of the partitions."""
-        return self.gradients
+    def step(self, step: int, sums: Tensor | None = None) -> Tensor:
+        with self.summed_gradients() as gradients:
+            return self._update(gradients, step, sums)
 
 
 class PlainEngine(LocalEngine):
@@ -194,22 +204,18 @@ class PlainEngine(LocalEngine):
         self, model: nn.Module, groups: Sequence[Group], world: World, layout: HardwareLayout, weight_decay: float
     ) -> None:
         super().__init__(model, groups, world, layout)
-        self.gradients = []
-        self.partitions = [self._flattened(group) for group in self.groups]
+        self.layouts = [buckets_of(model, group, shards=1) for group in self.groups]
+        self.partitions = [self._flattened(*pair) for pair in zip(self.groups, self.layouts, strict=True)]
+        self.gradients = [torch.zeros_like(partition.weights) for partition in self.partitions]
         model.to(world.device)
         self._prepare(weight_decay)
 
-    def _flattened(self, group: Group) -> Partition:
-        weights = torch.empty(sum(p.numel() for p in group.parameters.values()), device=self.world.device)
-        self.gradients.append(torch.zeros_like(weights))
-        slices, offset = [], 0
-        for name, parameter in group.parameters.items():
-            piece = Slice(name, tuple(parameter.shape), 0, parameter.numel(), offset)
-            parameter.data = piece.of(weights).view(piece.shape).copy_(parameter.detach())
-            parameter.grad = piece.of(self.gradients[-1]).view(piece.shape)
-            slices.append(piece)
-            offset += piece.length
-        return Partition(weights, slices)
+    def _flattened(self, group: Group, buckets: Sequence[Bucket]) -> Partition:
+        weights = torch.zeros(sum(bucket.size for bucket in buckets), device=self.world.device)
+        for bucket in buckets:
+            for _, parameter, place in bucket.places():
+                parameter.data = weights[place].view(parameter.shape).copy_(parameter.detach())
+        return Partition(weights, slices_of(group, buckets, shards=1, rank=0))
 
     def publish_weights(self) -> None:
         """The model's parameters are views of them."""

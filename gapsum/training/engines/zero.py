@@ -7,25 +7,30 @@ import io
 import logging
 import os
 import warnings
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gapsum.model.memory import BUCKET_NUMBERS, HardwareLayout
+from gapsum.model.memory import DEEPSPEED_BUFFER_NUMBERS, HardwareLayout
+from gapsum.model.packing import PackedBatch
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.distributed.world import PATIENCE, World
 from gapsum.training.engines import zero_layout
+from gapsum.training.engines.buckets import buckets_of, slices_of
 from gapsum.training.engines.engine import Engine, LocalEngine, PlainEngine, Scale
+from gapsum.training.engines.weight_gather import WeightGather
+from gapsum.training.optim.slices import Partition
 from gapsum.training.task import Group
 
 
 class _Relay(torch.optim.Optimizer):
     """DeepSpeed calls `step` once for each group, or once for all; either way our update rules do the work."""
 
-    def __init__(self, groups: Sequence[Group], update: Callable[[int], None]) -> None:
-        super().__init__([{"params": list(g.parameters.values()), "index": i} for i, g in enumerate(groups)], {"lr": 0})
+    def __init__(self, groups: Sequence[list[nn.Parameter]], update: Callable[[int], None]) -> None:
+        super().__init__([{"params": members, "index": index} for index, members in enumerate(groups)], {"lr": 0})
         self._update = update
 
     def step(self, closure: Any = None) -> Any:
@@ -37,9 +42,12 @@ class _Relay(torch.optim.Optimizer):
 class _WithPrecision(nn.Module):
     """On a GPU, DeepSpeed turns off any autocast that surrounds it, so ours must begin inside."""
 
-    def __init__(self, model: nn.Module, computing: Callable[[], torch.autocast]) -> None:
+    def __init__(
+        self, model: nn.Module, computing: Callable[[], torch.autocast], padding: Sequence[nn.Parameter]
+    ) -> None:
         super().__init__()
         self.model, self._computing = model, computing
+        self.padding = nn.ParameterList(padding)  # DeepSpeed takes only parameters that the module has.
 
     def forward(self, batch: Any) -> Tensor:
         with self._computing():
@@ -54,30 +62,32 @@ def engine_for(
 
 
 class _Sharded(Engine):
-    """DeepSpeed cuts the fp32 weights among the ranks, and gathers what the passes work with."""
+    """DeepSpeed makes the flat buffers, with each rank's part of the fp32 weights."""
 
-    def _shard(self, update: Callable[[int], None]) -> None:
+    def _shard(
+        self, members: Sequence[list[nn.Parameter]], update: Callable[[int], None], padding: Sequence[nn.Parameter] = ()
+    ) -> None:
+        """`members` has each group's parameters in the order of its buffer, with the `padding` among them."""
         model, world = self.model, self.world
         originals = {name: p.data for group in self.groups for name, p in group.parameters.items()}
         with _starting_deepspeed(world) as deepspeed:
             if whole := {type(module) for module in model.modules() if getattr(module, "gathered_whole", False)}:
                 deepspeed.utils.set_z3_leaf_modules(model, list(whole))
             config = deepspeed_config(self.layout, sum(weights.numel() for weights in originals.values()))
-            wrapped, relay = _WithPrecision(model, self.computing), _Relay(self.groups, update)
-            with zero_layout.aligned_partitions():
-                self._deepspeed = deepspeed.initialize(model=wrapped, optimizer=relay, config=config)[0]
+            wrapped, relay = _WithPrecision(model, self.computing, padding), _Relay(members, update)
+            self._deepspeed = deepspeed.initialize(model=wrapped, optimizer=relay, config=config)[0]
         self._zero = self._deepspeed.optimizer
         # DeepSpeed makes a group of its own, which has torch's default.
         self._deepspeed.data_parallel_group.set_timeout(PATIENCE)
-        shapes = {name: tuple(weights.shape) for name, weights in originals.items()}
-        self.partitions = zero_layout.partitions(self._zero, self.groups, shapes, world)
+        self.partitions = self._partitions({name: tuple(weights.shape) for name, weights in originals.items()})
         if self.layout.bf16:  # DeepSpeed makes its fp32 masters from weights that it has already rounded.
             for partition in self.partitions:
                 for piece in partition.slices:
                     piece.of(partition.weights).copy_(originals[piece.name].flatten()[piece.start :][: piece.length])
 
-    def publish_weights(self) -> None:
-        zero_layout.publish_weights(self._zero)
+    @abstractmethod
+    def _partitions(self, shapes: Mapping[str, tuple[int, ...]]) -> list[Partition]:
+        """Say what this rank's fp32 weights are part of. `shapes` has the whole tensors', by name."""
 
     def close(self) -> None:
         if self.world.size == 1:  # Ranks end with their run, and may be stuck in an exchange.
@@ -87,29 +97,67 @@ class _Sharded(Engine):
 class LocalZeroEngine(_Sharded, LocalEngine):
     """Stage 1 in bf16, on DeepSpeed's buffers.
 
-    Its own `backward` would exchange only after the last pass, and its `step` waits for a norm of every tensor.
+    DeepSpeed itself would all-reduce only after the last pass, wait for a norm of every tensor, and then gather the
+    weights before anything else runs. Here each bucket is reduced to its owners during the backward pass, which sends
+    half as much, and is gathered during the next forward pass.
     """
 
     def __init__(
         self, model: nn.Module, groups: Sequence[Group], world: World, layout: HardwareLayout, weight_decay: float
     ) -> None:
         super().__init__(model, groups, world, layout)
+        self.layouts = [buckets_of(model, group, shards=world.size) for group in self.groups]
+        members: list[list[nn.Parameter]] = [[] for _ in self.groups]
+        padding = []
+        for own, buckets in zip(members, self.layouts, strict=True):
+            for bucket in buckets:
+                own += bucket.parameters.values()
+                if bucket.padding:
+                    padding.append(nn.Parameter(torch.zeros(bucket.padding)))
+                    own.append(padding[-1])
         # Or DeepSpeed's flat buffer would keep autograd's nodes on the default stream, which no graph can capture.
         with torch.no_grad():
-            self._shard(lambda index: None)
-        self.gradients, self._own, by_parameter = zero_layout.whole_gradients(self._zero)
-        for parameter, total in by_parameter:
-            parameter.register_post_accumulate_grad_hook(functools.partial(_add_in_fp32, total))
-        self._prepare(weight_decay)
+            self._shard(members, lambda index: None, padding)
+        self._weights, self.gradients, masters = zero_layout.bf16_buffers(self._zero)
+        self._gather = WeightGather(model, self.layouts, self._weights, masters)
+        self._prepare(weight_decay, own_sums=[torch.zeros_like(master.detach()) for master in masters])
+        self.publish_weights()
 
-    def _own_gradients(self) -> Sequence[Tensor]:
-        return self._own
+    def _partitions(self, shapes: Mapping[str, tuple[int, ...]]) -> list[Partition]:
+        """A rank has its shard of each bucket in turn, and not the one stretch that DeepSpeed has filled in."""
+        *_, masters = zero_layout.bf16_buffers(self._zero)
+        partitions = []
+        for group, buckets, master in zip(self.groups, self.layouts, masters, strict=True):
+            slices_of_rank = functools.partial(slices_of, group, buckets, self.world.size)
+            partitions.append(Partition(master.zero_(), slices_of_rank(self.world.rank), slices_of_rank))
+        return partitions
 
+    def capture(self, batch: PackedBatch) -> None:
+        self._gather.before_capture()
+        super().capture(batch)
 
-def _add_in_fp32(total: Tensor, parameter: Tensor) -> None:
-    assert parameter.grad is not None
-    total.add_(parameter.grad)
-    parameter.grad = None
+    def accumulate(self, batch: Any, scale: Scale, last: bool) -> Tensor:
+        self._gather.before_pass()
+        return super().accumulate(batch, scale, last)
+
+    def step(self, step: int, sums: Tensor | None = None) -> Tensor:
+        squares = super().step(step, sums)
+        self._gather.masters_changed()
+        return squares
+
+    def publish_weights(self) -> None:
+        self._gather.masters_changed()
+        self._gather.finish()
+
+    def spoil_weights(self) -> None:
+        self._gather.finish()
+        for weights in self._weights:
+            weights.detach().fill_(torch.nan)
+        self._gather.masters_changed()
+
+    def _whole_model(self) -> nn.Module:
+        self._gather.finish()
+        return self.model
 
 
 class ZeroEngine(_Sharded):
@@ -124,10 +172,16 @@ class ZeroEngine(_Sharded):
         if layout.zero_stage == 3:
             _require_unshared_blocks(model, world)
             self._skeleton = _copy_with(model, {name: p.data.to("meta") for name, p in model.named_parameters()})
-        self._shard(self._arrived)
+        self._shard([list(group.parameters.values()) for group in self.groups], self._arrived)
         # Gradients arrive in about this order, so few wait.
         zero_layout.exchange_in_order(self._zero, list(model.parameters())[::-1])
         self._make_rules(weight_decay)
+
+    def _partitions(self, shapes: Mapping[str, tuple[int, ...]]) -> list[Partition]:
+        return zero_layout.partitions(self._zero, self.groups, shapes, self.world)
+
+    def publish_weights(self) -> None:
+        zero_layout.publish_weights(self._zero)
 
     def accumulate(self, batch: Any, scale: Scale, last: bool) -> Tensor:
         self._set_scales(scale)
@@ -185,7 +239,7 @@ def _copy_with(
 
 
 def deepspeed_config(layout: HardwareLayout, parameters: int) -> dict[str, Any]:
-    bucket = min(parameters + -parameters % 1024, BUCKET_NUMBERS)
+    bucket = min(parameters + -parameters % 1024, DEEPSPEED_BUFFER_NUMBERS)
     zero: dict[str, Any] = {
         "stage": layout.zero_stage,
         "reduce_bucket_size": bucket,
@@ -203,7 +257,7 @@ def deepspeed_config(layout: HardwareLayout, parameters: int) -> dict[str, Any]:
         # Adafactor takes a group in one call, and no weight may outlive a restored checkpoint in gathered form.
         zero |= {"sub_group_size": 10**12, "stage3_param_persistence_threshold": 0}
         # By default, a model of under a billion parameters would stay gathered from the forward pass to the backward.
-        zero |= {"stage3_max_reuse_distance": 0, "stage3_max_live_parameters": BUCKET_NUMBERS}
+        zero |= {"stage3_max_reuse_distance": 0, "stage3_max_live_parameters": DEEPSPEED_BUFFER_NUMBERS}
         if layout.offload:
             zero["offload_param"] = in_host_memory
     return {
@@ -232,7 +286,7 @@ def _starting_deepspeed(world: World) -> Iterator[Any]:
     os.environ["LOCAL_RANK"] = str(world.device.index or 0)  # Its GPU; stage 3 reads this again while training.
     os.environ.setdefault("DS_ACCELERATOR", world.device.type)
     logging.disable(logging.WARNING)
-    # DeepSpeed calls collectives by names that torch is retiring; users can do nothing about that.
+    # torch is retiring the names of some collectives, which DeepSpeed calls, and gapsum too while it takes torch 2.11.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")  # It is set.
     try:

@@ -1,7 +1,6 @@
 """All that gapsum knows of DeepSpeed's internals: where a rank's fp32 weights lie, and how they are exchanged."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,24 +18,9 @@ def skip_shared_memory_build() -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
-@contextlib.contextmanager
-def aligned_partitions() -> Iterator[None]:
-    """While DeepSpeed starts. It aligns a rank's bf16 weights to 4 bytes, and NCCL moves them fastest at 16 or more."""
-    from deepspeed.runtime import bf16_optimizer
-
-    align = bf16_optimizer.align_dense_tensors
-    bf16_optimizer.align_dense_tensors = lambda tensors, alignment: align(tensors, 32 * alignment)
-    try:
-        yield
-    finally:
-        bf16_optimizer.align_dense_tensors = align
-
-
-def whole_gradients(zero: Any) -> tuple[list[Tensor], list[Tensor], list[tuple[Tensor, Tensor]]]:
-    """Stage 1 in bf16: each group's flat fp32 gradient, this rank's part of each, and every parameter with its part."""
-    groups = zip(zero.bf16_groups, zero.fp32_groups_gradients, strict=True)
-    parts = [(p, total.view_as(p)) for members, totals in groups for p, total in zip(members, totals, strict=True)]
-    return zero.fp32_groups_gradients_flat, zero.fp32_groups_gradient_flat_partition, parts
+def bf16_buffers(zero: Any) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    """Stage 1 in bf16: return each group's flat bf16 weights, its flat fp32 gradients, and this rank's fp32 weights."""
+    return zero.bf16_groups_flat, zero.fp32_groups_gradients_flat, zero.fp32_groups_flat_partition
 
 
 def exchange_in_order(zero: Any, order: Sequence[Any]) -> None:
@@ -78,10 +62,7 @@ def partitions(
         masters = zero.fp32_partitioned_groups_flat
         cuts = [partial(_cut_by_tensor, *pair, shapes) for pair in zip(groups, zero.fp16_groups, strict=True)]
     else:
-        if hasattr(zero, "single_partition_of_fp32_groups"):
-            masters, flats = zero.single_partition_of_fp32_groups, zero.bit16_groups_flat
-        else:  # Stage 1 in bf16 is a class of its own.
-            masters, flats = zero.fp32_groups_flat_partition, zero.bf16_groups_flat
+        masters, flats = zero.single_partition_of_fp32_groups, zero.bit16_groups_flat
         cuts = [partial(_cut_by_group, *pair, world.size) for pair in zip(groups, flats, strict=True)]
     return [Partition(weights, cut(world.rank), cut) for weights, cut in zip(masters, cuts, strict=True)]
 

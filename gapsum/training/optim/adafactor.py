@@ -24,7 +24,7 @@ _BLOCK_NUMBERS = {"cpu": 1 << 19, "cuda": 1 << 26}
 
 @dataclass(frozen=True)
 class _LikeTensors:
-    """Neighbouring tensors of one shape, and their places in the flat statistics."""
+    """The tensors of one shape, and their places in the flat statistics."""
 
     slices: list[Slice]
     blocks: list[TensorBlock]
@@ -61,6 +61,7 @@ class Adafactor:
             self._like_tensors.append(_LikeTensors(slices, blocks, tensors, moments))
             tensors += len(slices)
             moments += len(slices) * sum(slices[0].matrix_shape)
+        self._held = [like for like in self._like_tensors if like.blocks]
         self._moments = torch.zeros(moments, device=device)
         self._sizes = torch.tensor([float(math.prod(piece.shape)) for piece in partition.slices], device=device)
         self._summands = torch.empty_like(self._moments)
@@ -86,11 +87,12 @@ class Adafactor:
         squares, weight_squares = self._summed_squares(gradients)
         beta = 1 - step.taken * step.number**_DECAY_POWER
         add_scaled_(self._moments.mul_(beta), squares / self._summands + _SQUARE_FLOOR, 1 - beta)
-        update_squares = self._divide_by_moments(gradients)
+        self._divide_by_moments(gradients)
+        update_squares = self._over_ranks(self._sum_squares_by_tensor(gradients, torch.zeros_like(self._sizes)))
         weight_rms, update_rms = (weight_squares / self._sizes).sqrt(), (update_squares / self._sizes).sqrt()
         rates = step.rate * weight_rms.clamp(min=_SCALE_FLOOR)
         factors = -rates / update_rms.clamp(min=1)
-        for like in self._like_tensors:
+        for like in self._held:
             for block in like.blocks:
                 part = block.of(weights)
                 if self._weight_decay and len(like.slices[0].shape) > 1:
@@ -101,33 +103,41 @@ class Adafactor:
         """Of the gradients by row and by column, and of the weights by tensor; one buffer, so one exchange."""
         sums = gradients.new_zeros(len(self._moments) + len(self._sizes))
         squares, weight_squares = sums[: len(self._moments)], sums[len(self._moments) :]
-        for like in self._like_tensors:
+        for like in self._held:
             rows, columns = like.moments(squares)
             for block in like.blocks:
                 squared = block.of(gradients).square()
-                rows[block.tensors, block.rows].add_(squared.sum(2))
+                torch.sum(squared, 2, out=rows[block.tensors, block.rows])  # No two blocks share a row.
                 columns[block.tensors, block.columns].add_(squared.sum(1))
-                like.each(weight_squares)[block.tensors].add_(_sum_of_squares(block.of(self._partition.weights)))
+        self._sum_squares_by_tensor(self._partition.weights, weight_squares)
         self._over_ranks(sums)
         return squares, weight_squares
 
-    def _divide_by_moments(self, gradients: Tensor) -> Tensor:
-        """Turn G into U, and return each tensor's sum of U²."""
-        update_squares = torch.zeros_like(self._sizes)
-        for like in self._like_tensors:
-            rows, columns = like.moments(self._moments)
-            row_factors, column_factors = (rows / rows.mean(1, keepdim=True)).rsqrt(), columns.rsqrt()
+    def _sum_squares_by_tensor(self, buffer: Tensor, sums: Tensor) -> Tensor:
+        """Write this rank's part into `sums`. Rows are summed first, since a whole tensor's norm loses digits."""
+        by_row = torch.zeros_like(self._moments)
+        for like in self._held:
+            rows, _ = like.moments(by_row)
+            for block in like.blocks:
+                torch.linalg.vector_norm(block.of(buffer), dim=2, out=rows[block.tensors, block.rows])
+        by_row.square_()
+        for like in self._held:
+            torch.sum(like.moments(by_row)[0], 1, out=like.each(sums))
+        return sums
+
+    def _divide_by_moments(self, gradients: Tensor) -> None:
+        """Turn G into U."""
+        factors = self._moments.clone()
+        for like in self._held:
+            rows, _ = like.moments(factors)
+            rows /= rows.mean(1, keepdim=True)
+        factors.rsqrt_()
+        for like in self._held:
+            row_factors, column_factors = like.moments(factors)
             for block in like.blocks:
                 update = block.of(gradients)
                 update.mul_(row_factors[block.tensors, block.rows, None])
                 update.mul_(column_factors[block.tensors, None, block.columns])
-                like.each(update_squares)[block.tensors].add_(_sum_of_squares(update))
-        return self._over_ranks(update_squares)
 
     def _over_ranks(self, sums: Tensor) -> Tensor:
         return self._world.sum_(sums) if self._partition.sharded else sums
-
-
-def _sum_of_squares(block: Tensor) -> Tensor:
-    # By row first: the norm of a whole large tensor loses digits on a CPU.
-    return torch.linalg.vector_norm(block, dim=2).square().sum(1)

@@ -15,7 +15,7 @@ class _Stretches:
     """Parts of a flat buffer, in an order."""
 
     def __init__(self, stretches: Iterable[tuple[int, int]]) -> None:
-        """Each is an offset and a length. Neighbours are joined, which in ZeRO stages 1 and 2 leaves only one."""
+        """Each is an offset and a length. Neighbours are joined, so that there is less to copy."""
         self._parts: list[slice] = []
         for offset, length in stretches:
             if length and self._parts and self._parts[-1].stop == offset:

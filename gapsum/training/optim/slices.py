@@ -1,5 +1,6 @@
 """Which part of each tensor a rank optimizes, and where that part lies in the rank's flat buffer."""
 
+import collections
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,9 @@ import torch
 from torch import Tensor
 
 from gapsum.training.distributed.world import World
+
+# How many of the following tensors are tried as the second of a block.
+_SPACINGS_TRIED = 16
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class Partition:
 
 @dataclass(frozen=True)
 class TensorBlock:
-    """The same rectangle of several neighbouring tensors of one shape, so that one operation serves them all."""
+    """The same rectangle of several evenly spaced tensors of one shape, so that one operation serves them all."""
 
     tensors: slice
     rows: slice
@@ -62,28 +66,38 @@ class TensorBlock:
 
     def of(self, buffer: Tensor) -> Tensor:
         """A view of the buffer, [tensors, rows, columns]."""
-        size = [part.stop - part.start for part in (self.tensors, self.rows, self.columns)]
+        size = [len(range(part.stop)[part]) for part in (self.tensors, self.rows, self.columns)]
         return buffer.detach().as_strided(size, (self.stride, size[2], 1), buffer.storage_offset() + self.offset)
 
 
 def tensor_blocks(slices: Sequence[Slice], most_numbers: int) -> Iterator[TensorBlock]:
     """Cover `slices`, which have one shape, with blocks of about `most_numbers` or fewer."""
-    first = 0
-    while first < len(slices):
-        piece = slices[first]
-        stride = slices[first + 1].offset - piece.offset if first + 1 < len(slices) else piece.length
-        end = first + 1
-        while (
-            end < len(slices)
-            and stride > 0
-            and (end + 1 - first) * piece.length <= most_numbers
-            and (slices[end].start, slices[end].length) == (piece.start, piece.length)
-            and slices[end].offset == piece.offset + (end - first) * stride
-        ):
-            end += 1
-        for rows, columns, at in _rectangles(piece, most_numbers):
-            yield TensorBlock(slice(first, end), rows, columns, piece.offset + at - piece.start, max(stride, 0))
-        first = end
+    # By what is held of a tensor, the numbers of those tensors and their offsets.
+    alike: dict[tuple[int, int], dict[int, int]] = collections.defaultdict(dict)
+    for tensor, piece in enumerate(slices):
+        if piece.length:
+            alike[piece.start, piece.length][tensor] = piece.offset
+    for (_, length), offsets in alike.items():
+        while offsets:
+            tensors, stride = _longest_even_run(offsets, max(most_numbers // length, 1))
+            piece, chosen = slices[tensors.start], slice(tensors.start, tensors.stop, tensors.step)
+            for rows, columns, at in _rectangles(piece, most_numbers):
+                yield TensorBlock(chosen, rows, columns, piece.offset + at - piece.start, stride)
+            for tensor in tensors:
+                del offsets[tensor]
+
+
+def _longest_even_run(offsets: dict[int, int], most: int) -> tuple[range, int]:
+    """Return tensors from the first on that are evenly spaced both in number and in the buffer, and their stride."""
+    first, *following = offsets
+    best = range(first, first + 1), 0
+    for second in following[:_SPACINGS_TRIED]:
+        step, stride, count = second - first, offsets[second] - offsets[first], 1
+        while stride > 0 and count < most and offsets.get(first + count * step) == offsets[first] + count * stride:
+            count += 1
+        if count > len(best[0]):
+            best = range(first, first + (count - 1) * step + 1, step), stride
+    return best
 
 
 def _rectangles(piece: Slice, most_numbers: int) -> Iterator[tuple[slice, slice, int]]:

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from gapsum.model import cudnn as model_cudnn
+from gapsum.model import flash_attention_3
 from gapsum.model.memory import TOO_LITTLE_MEMORY, smaller_than
 from gapsum.model.packed.fast_paths import Twin, require_close
+from gapsum.model.packed.layers import stop_fusing_norm_gradients
 from gapsum.model.packed.network import PackedNetwork
 from gapsum.model.packing import PackedBatch
 from gapsum.model.static_shape import UNLIMITED, Budget, StaticShape
@@ -24,16 +25,33 @@ from gapsum.training.tuning.hardware import keep_freed_memory
 
 T = TypeVar("T")
 
-FUSED, CUDNN, COMPILING, GRAPHS = "fused-attention", "cudnn-attention", "compiling", "cuda-graphs"
+FUSED, FLASH_3, COMPILING, GRAPHS = "fused-attention", "flash-attention-3", "compiling", "cuda-graphs"
 # Each rank looks at its shares of this many steps, but at no more tokens than this.
 _SAMPLED_STEPS, _SAMPLED_TOKENS = 32, 3_000_000
-# cuDNN must be this much faster than the flash kernel, so that noise does not decide.
-_CLEAR_GAIN = 0.97
 _GRADIENT_STRIDE, _GRADIENT_PARTS = 97, 32
 
 
 class _TooLargeError(Exception):
     """All ranks know that one of them ran out of memory."""
+
+
+def _check_compiled(twin: Twin, fused_attention: bool) -> None:
+    """If the check fails, try once more without the youngest of the compiler's fusions. Each rank may choose alone."""
+    try:
+        twin.check_compiled(fused_attention)
+    except Exception as failure:
+        if _is_out_of_memory(failure) or not stop_fusing_norm_gradients():
+            raise
+        twin.check_compiled(fused_attention)
+        warn(f"The norms' gradients are computed in separate kernels, since the fused one failed: {_cause(failure)}")
+
+
+def _is_out_of_memory(failure: Exception) -> bool:
+    return "out of memory" in str(failure)  # The compiler wraps that error in one of its own.
+
+
+def _cause(failure: Exception) -> str:
+    return str(failure).strip().partition("\n")[0] or type(failure).__name__
 
 
 class Tuner:
@@ -84,24 +102,29 @@ class Tuner:
             # DeepSpeed cannot leave a pass half done. If this one fails, the job starts again with a smaller one.
             engine.accumulate(batch, 0.0, last=False)
             return True
+        # No weights are waiting to be gathered here, so the pass does not communicate.
         self._fitting(lambda: engine.accumulate(batch, 0.0, last=False))
         # With plain attention a graph would record the lengths of one batch.
-        if self.budget.shape and engine.model.kernel != "plain" and self._is_open(GRAPHS):
+        if self.budget.shape and engine.model.fused_attention and self._is_open(GRAPHS):
             self._try_graph(engine, batch, self.budget.shape)
         engine.forget_gradients()
-        if self.paths.get(GRAPHS) and getattr(engine.model, "kernel", None) == "cudnn":  # Graphs gain far more.
-            self._drop(CUDNN, "the CUDA graph failed with it, and is tried again without")
+        why_no_graph = self.paths.get(GRAPHS)
+        if why_no_graph and self._is_used(FLASH_3):  # Graphs gain far more.
+            self._drop(FLASH_3, "the CUDA graph failed with it, and is tried again without")
             del self.paths[GRAPHS]
             return False
         return True
 
     def _choose_kernels(self, model: PackedNetwork, batch: PackedBatch) -> bool:
-        model.kernel, model.compiled = "plain", False
+        model.fused_attention = model.compiled = False
         if not (batch.static or self._fusable):
             return True
         twin = self._fitting(lambda: Twin(model, batch, self._engine.computing()))
-        if self._fusable and self._is_open(FUSED) and self._works(FUSED, lambda: twin.check_attention("flash")):
-            model.kernel = "cudnn" if batch.static and self._prefers_cudnn(twin, model) else "flash"
+        flash_attention_3.deactivate()
+        if self._fusable and self._is_open(FUSED) and self._works(FUSED, twin.check_attention):
+            model.fused_attention = True
+            if model.reads_source_from_table:  # BERTSUM's encoder would pass it dropout, which it refuses.
+                self._try_flash_attention_3(twin)
         elif self._fusable and not self._settings.micro_batch_tokens:
             tokens = dataclasses.replace(self._task.footprint, fusable=False).micro_batch_tokens(self._engine.layout)
             if tokens < self.budget.tokens:
@@ -112,31 +135,28 @@ class Tuner:
         if self._world.is_first:
             say("Compiling the blocks, which takes a few minutes once. --no-compile skips it.")
         torch.compiler.reset()  # Graphs of shapes that did not fit would count against the compiler's limit.
-        if model.kernel == "cudnn" and not self._works(CUDNN, lambda: twin.check_compiled("cudnn")):
-            model.kernel = "flash"
-        model.compiled = self._works(COMPILING, lambda: twin.check_compiled(model.kernel))
+        model.compiled = self._works(COMPILING, lambda: _check_compiled(twin, model.fused_attention))
         return model.compiled
 
-    def _prefers_cudnn(self, twin: Twin, model: PackedNetwork) -> bool:
-        offered = model_cudnn.is_offered(self._world.device, model.shape.hidden // model.shape.decoder_heads)
-        if not (all(self._world.gather(offered)) and self._is_open(CUDNN)):
-            return False
-        if not self._works(CUDNN, lambda: twin.check_attention("cudnn")):
-            return False
-        seconds = self._fitting(lambda: [twin.attention_seconds("flash"), twin.attention_seconds("cudnn")])
-        flash, cudnn = self._world.gather_numbers(seconds).sum(0).tolist()
-        if cudnn > _CLEAR_GAIN * flash:  # That is no fault, so there is nothing to report.
-            del self.paths[CUDNN]
-        return CUDNN in self.paths
+    def _try_flash_attention_3(self, twin: Twin) -> None:
+        def check() -> None:
+            flash_attention_3.activate()
+            twin.check_attention()
+
+        is_offered = all(self._world.gather(flash_attention_3.is_offered(self._world.device)))
+        if is_offered and self._is_open(FLASH_3) and not self._works(FLASH_3, check):
+            flash_attention_3.deactivate()
 
     def _try_graph(self, engine: LocalEngine, batch: PackedBatch, shape: StaticShape) -> None:
-        """On the model itself, and with the exchange, which would begin too early if it missed the graph's signals."""
+        """Try it on the model itself, with the exchanges, which must keep in step with the graph's events."""
 
         def outcome() -> list[Tensor]:
             torch.manual_seed(0)
             loss = engine.accumulate(batch, 1 / batch.size, last=True).clone()
             with engine.summed_gradients() as gradients:
                 sample = torch.cat([flat[::_GRADIENT_STRIDE] for flat in gradients])
+            # One rank's shard may be a few rows, whose gradient is mostly rounding noise.
+            self._world.sum_(sample)
             return [loss, *sample.chunk(_GRADIENT_PARTS)]
 
         def capture() -> None:
@@ -146,6 +166,7 @@ class Tuner:
 
         expected = outcome()
         if self._works(GRAPHS, capture):
+            engine.spoil_weights()
             found = outcome()
             if self._works(GRAPHS, lambda: require_close(found, expected)):
                 return
@@ -160,6 +181,7 @@ class Tuner:
             warn(f"A micro-batch of {self.tried_tokens:,} tokens does not fit the GPU. {tokens:,} are tried.")
         if isinstance(self._engine, LocalEngine):
             self._engine.graph = None
+            self._engine.forget_gradients()  # A capture that was cut short leaves some that were never computed.
         self.budget = Budget(tokens)
         gc.collect()
         torch.cuda.empty_cache()
@@ -206,9 +228,9 @@ class Tuner:
             try:
                 check()
             except Exception as failure:  # The compiler and the kernels raise many classes.
-                if "out of memory" in str(failure):  # The compiler wraps that error in one of its own.
+                if _is_out_of_memory(failure):
                     raise torch.OutOfMemoryError from failure
-                return str(failure).strip().partition("\n")[0] or type(failure).__name__
+                return _cause(failure)
             return None
 
         self.paths[path] = None
@@ -217,6 +239,9 @@ class Tuner:
                 self._drop(path, f"on rank {rank}, {found}" if self._world.size > 1 else found)
                 return False
         return True
+
+    def _is_used(self, path: str) -> bool:
+        return path in self.paths and not self.paths[path]
 
     def _is_open(self, path: str) -> bool:
         return path not in self._settings.without and not self.paths.get(path)

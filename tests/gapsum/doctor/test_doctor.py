@@ -170,7 +170,7 @@ def test_cpus_and_memory_are_divided_among_a_hosts_ranks():
 def test_a_slow_gpu_a_dropped_path_and_a_slow_network_are_problems():
     report = first_report([dataclasses.replace(HEALTHY, host=f"node{n}") for n in range(4)], None, "/")
     for rank, rate, why in zip(report.ranks, (100, 97, 80, 101), (None, "differs", None, None), strict=True):
-        rank.speed = Speed({"cuda-graphs": why, "cudnn-attention": "fails"}, 1, rate, 1, 1, 1, 1)
+        rank.speed = Speed({"cuda-graphs": why, "flash-attention-3": "fails"}, 1, rate, 1, 1, 1, 1)
     judge_speeds(report)
     for report.bus_bytes_per_second in (3e11, 1e9):
         judge_bandwidth(report)

@@ -1,16 +1,22 @@
 """The GPU's fast paths, as far as a CPU can follow them: a dense stand-in takes the flash kernel's place."""
 
+import dataclasses
+from unittest import mock
+
 import pytest
 import torch
+import torch._inductor.config
 from dense import dense_attention, random_pairs, shape_for
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.nn import functional
 
 from gapsum.model import attention as model_attention
-from gapsum.model import cudnn
 from gapsum.model import loss as model_loss
+from gapsum.model import projection
 from gapsum.model.memory import HardwareLayout
+from gapsum.model.modern.architecture import ModernArchitecture
+from gapsum.model.modern.network import Modern
 from gapsum.model.packed import layers
 from gapsum.model.packed.fast_paths import Twin
 from gapsum.model.packing import PackedBatch, packed_batches
@@ -22,10 +28,13 @@ from gapsum.training.distributed.world import World
 from gapsum.training.engines.engine import PlainEngine
 from gapsum.training.optim.schedules import InverseSqrt
 from gapsum.training.task import Group
+from gapsum.training.tuning import tuner
 from gapsum.training.tuning.practice import practise
 
 SHAPE = PegasusArchitecture.symmetric(301, 3, 64, 80, 2)
 CPU = torch.device("cpu")
+# Self-attention in each stack's first block and in its others, each stack's feed-forward, cross-attention, the loss.
+GRAPHS = 4 + 2 + 1 + 1
 
 
 @pytest.fixture
@@ -39,7 +48,7 @@ def graphs(monkeypatch):
 
     backend = aot_autograd(fw_compiler=keep, bw_compiler=lambda graph, inputs: make_boxed_func(graph))
     monkeypatch.setattr(
-        torch, "compile", lambda f, dynamic: compile_(f, dynamic=dynamic, fullgraph=True, backend=backend)
+        torch, "compile", lambda f, dynamic, options=None: compile_(f, dynamic=dynamic, fullgraph=True, backend=backend)
     )
     yield traced
     layers._compiled.cache_clear()
@@ -63,15 +72,20 @@ def engine_of(model, device, bf16=False):
     )
 
 
+def summed_gradients(engine):
+    sums = {piece.name: piece.of(engine.gradients[0]).view(piece.shape) for piece in engine.partitions[0].slices}
+    return [sums[name] for name, _ in engine.model.named_parameters()]
+
+
 def test_compiled_static_batches_give_the_plain_loss_and_gradients(monkeypatch, graphs):
     monkeypatch.setattr(model_attention, "attend_fused", dense_attention)
     torch.manual_seed(0)
     model, pairs = Pegasus(SHAPE, label_smoothing=0.1), random_pairs(55, masked=True)
     model.final_logits_bias.normal_()
     expected = loss_and_gradients(model, [PackedBatch.of(pairs)])
-    model.kernel, model.compiled = "flash", True
+    model.fused_attention = model.compiled = True
     torch.testing.assert_close(loss_and_gradients(model, static_batches(pairs)), expected, rtol=1e-4, atol=1e-4)
-    assert len(graphs) == 3  # Two kinds of block, and the loss.
+    assert len(graphs) == GRAPHS
 
 
 def test_the_compiled_loss_ignores_the_columns_that_pad_the_vocabulary():
@@ -87,19 +101,36 @@ def test_the_compiled_loss_ignores_the_columns_that_pad_the_vocabulary():
 def test_weights_in_an_engine_are_stacked_without_a_copy():
     torch.manual_seed(0)
     model, batch = Pegasus(SHAPE), PackedBatch.of(random_pairs(5))
-    expected = loss_and_gradients(model, [batch])
     engine_of(model, CPU)
-    attention = model.decoder.layers[1].self_attn
-    stacked = layers.stacked_weights(attention.q_proj, attention.k_proj, attention.v_proj)
-    assert stacked.data_ptr() == attention.q_proj.weight.data_ptr()
-    torch.testing.assert_close(loss_and_gradients(model, [batch]), expected)
+    block = model.decoder.layers[1]
+    stacked = block.projections(batch.target, batch.source)["self_qkv"].weight
+    assert stacked.data_ptr() == block.self_attn.q_proj.weight.data_ptr()
+    assert stacked.shape == (3 * SHAPE.hidden, SHAPE.hidden)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("family", ["pegasus", "modern"])
+def test_compiled_blocks_add_the_plain_gradients_to_an_engines_sums(monkeypatch, graphs, family, recompute):
+    monkeypatch.setattr(model_attention, "attend_fused", dense_attention)
+    torch.manual_seed(0)
+    model = Pegasus(SHAPE) if family == "pegasus" else Modern(ModernArchitecture.symmetric(301, 2, 64, 80, 2))
+    pairs = random_pairs(55, masked=True)
+    _, *expected = loss_and_gradients(model, [PackedBatch.of(pairs)])
+    model.fused_attention = model.compiled = True
+    if recompute:
+        layers.recompute_blocks(model)
+    engine = engine_of(model, CPU)
+    for batch in static_batches(pairs):
+        engine.accumulate(batch, 0.5, last=False)
+    found = [2 * total for total in summed_gradients(engine)]
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
 
 
 def test_a_step_with_the_flash_operator_never_recompiles_and_never_reads_a_value(graphs):
     """Tensors on the meta device have no values, so anything that would wait for a GPU raises."""
     model = Pegasus(SHAPE, dropout=0.1)
     model.logits_bias()
-    model.to("meta").kernel, model.compiled = "flash", True
+    model.to("meta").fused_attention = model.compiled = True
     engine = engine_of(model, torch.device("meta"))
     engine.computing = lambda: torch.autocast("cpu", enabled=False)
     budget = Budget(500, shape_for(500, random_pairs(50)))
@@ -107,21 +138,21 @@ def test_a_step_with_the_flash_operator_never_recompiles_and_never_reads_a_value
         for batch in [*packed_batches(random_pairs(44 + 3 * step, step), budget, 0), PackedBatch.filler()]:
             engine.accumulate(batch, 0.01, last=False)
         engine.step(step)
-    assert len(graphs) == 3
-    assert sum("_flash_attention_forward" in graph.code for graph in graphs) == 2
+    assert len(graphs) == GRAPHS
+    assert sum("_varlen_attn" in graph.code for graph in graphs) == 5
 
 
 def without_causal_mask(*given):
-    return dense_attention(*given[:5], False, given[6])
+    return dense_attention(*given[:5], False)
 
 
 def with_wrong_gradient(query, *rest):
     return dense_attention(1.3 * query - 0.3 * query.detach(), *rest)
 
 
-def with_other_dropout_backward(*given):
-    first, second = dense_attention(*given), dense_attention(*given)
-    return first.detach() + (second - second.detach())
+def with_late_boundaries(query, key, value, queries, keys, causal):
+    late = [dataclasses.replace(side, boundaries=side.boundaries + 1) for side in (queries, keys)]
+    return dense_attention(query, key, value, *late, causal)
 
 
 @pytest.fixture
@@ -130,41 +161,63 @@ def twin():
     return Twin(Pegasus(SHAPE, dropout=0.1).bfloat16(), batch, torch.autocast("cpu", torch.bfloat16))
 
 
-@pytest.mark.parametrize("wrong", [without_causal_mask, with_wrong_gradient, with_other_dropout_backward])
+@pytest.mark.parametrize("wrong", [without_causal_mask, with_wrong_gradient, with_late_boundaries])
 def test_the_trial_tells_a_wrong_attention_kernel_from_a_right_one(monkeypatch, twin, wrong):
     monkeypatch.setattr(model_attention, "attend_fused", dense_attention)
-    twin.check_attention("flash")
+    twin.check_attention()
     monkeypatch.setattr(model_attention, "attend_fused", wrong)
     with pytest.raises(ArithmeticError, match="differs from the plain one"):
-        twin.check_attention("flash")
+        twin.check_attention()
 
 
 def test_the_trial_compares_compiled_blocks_with_their_dropout(monkeypatch, graphs, twin):
-    def without_masks(block, x, weights, masks, *rest):
-        return block.compute(x, weights, torch.ones_like(masks), *rest)
+    def without_value_masks(sublayer):
+        def run(block, residual, projections, masks, *rest):
+            return sublayer(block, residual, projections, masks._replace(own_values=None, source_values=None), *rest)
+
+        return run
 
     monkeypatch.setattr(model_attention, "attend_fused", dense_attention)
-    twin.check_compiled("flash")
+    twin.check_compiled(fused_attention=True)
     with monkeypatch.context() as patch, pytest.raises(ArithmeticError, match="differs from the plain one"):
-        patch.setattr(layers, "_compiled", lambda _: without_masks)
-        twin.check_compiled("flash")
+        patch.setattr(layers, "_compiled", without_value_masks)
+        twin.check_compiled(fused_attention=True)
+
+
+def test_the_trial_notices_a_matmul_that_overwrites_its_sum(monkeypatch, graphs, twin):
+    monkeypatch.setattr(model_attention, "attend_fused", dense_attention)
+    twin._has_main_grads = True
+    twin.check_compiled(fused_attention=True)
+    monkeypatch.setattr(projection, "add_matmul_", lambda total, left, right, compiled: total.copy_(left @ right))
+    with pytest.raises(ArithmeticError, match="a gradient differs"):
+        twin.check_compiled(fused_attention=True)
+
+
+def test_compiling_is_tried_again_without_the_fusion_of_norm_gradients(capsys):
+    def check_compiled(fused_attention):
+        if torch._inductor.config.triton.mix_order_reduction:
+            raise ArithmeticError("a gradient differs")
+
+    with torch._inductor.config.patch({"triton.mix_order_reduction": True}):
+        tuner._check_compiled(mock.Mock(check_compiled=check_compiled), True)
+        assert "separate kernels, since the fused one failed: a gradient differs" in capsys.readouterr().err
+        with pytest.raises(RuntimeError, match="no compiler"):
+            tuner._check_compiled(mock.Mock(**{"check_compiled.side_effect": RuntimeError("no compiler")}), True)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("kernel", ["flash", "cudnn"])
-def test_each_fast_path_on_the_gpu_is_close_to_fp32_on_the_cpu(kernel, compiled, recompute):
+def test_each_fast_path_on_the_gpu_is_close_to_fp32_on_the_cpu(compiled, recompute):
     torch.manual_seed(0)
     model, pairs, gpu = Pegasus(SHAPE, label_smoothing=0.1), random_pairs(50, masked=True), torch.device("cuda", 0)
-    if kernel == "cudnn" and not cudnn.is_offered(gpu, 32):
-        pytest.skip("torch does not offer cuDNN's attention here")
     expected = loss_and_gradients(model, [PackedBatch.of(pairs)])
-    model.kernel, model.compiled = kernel, compiled
+    model.fused_attention, model.compiled = True, compiled
     if recompute:
         layers.recompute_blocks(model)
-    with torch.autocast("cuda", torch.bfloat16):
-        found = loss_and_gradients(model.to(gpu), [batch.pinned() for batch in static_batches(pairs)], gpu)
+    engine = engine_of(model, gpu, bf16=True)
+    loss = sum(engine.accumulate(batch.pinned(), 1.0, last=False) for batch in static_batches(pairs))
+    found = [tensor.cpu() for tensor in (loss, *summed_gradients(engine))]
     assert max((a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)) < 0.1
 
 
@@ -178,8 +231,9 @@ def test_every_fast_path_passes_its_trial_on_the_gpu():
 
 @pytest.mark.gpu
 def test_replayed_steps_on_the_gpu_learn_and_do_not_wait_for_it():
+    torch.compiler.reset()  # Earlier tests' graphs would count against the compiler's limit.
     model, batches = Pegasus(SHAPE, dropout=0.1), [batch.pinned() for batch in static_batches(random_pairs(50))]
-    model.kernel, model.compiled = "flash", True
+    model.fused_attention = model.compiled = True
     engine, losses = engine_of(model, torch.device("cuda", 0), bf16=True), []
     engine.accumulate(batches[0], 0.0, last=False)
     engine.capture(batches[0])

@@ -7,9 +7,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PegasusConfig, PegasusForConditionalGeneration
 
 from gapsum.model import attention
+from gapsum.model.dropout import draw_masks, drop_values, shared_dropout, value_mask_shape
 from gapsum.model.loss import summed_loss
 from gapsum.model.memory import LOGITS_AT_ONCE
-from gapsum.model.packed.layers import recompute_blocks, shared_dropout
+from gapsum.model.packed.layers import recompute_blocks
 from gapsum.model.packing import Packed, PackedBatch, packed_batches
 from gapsum.model.pair import Pair
 from gapsum.model.pegasus.architecture import SIZES, PegasusArchitecture
@@ -108,7 +109,7 @@ def test_loss_never_holds_all_logits(monkeypatch):
     states, table = torch.randn(1000, 4, requires_grad=True), torch.randn(5000, 4, requires_grad=True)
     with Watch():
         summed_loss(states, table, torch.randint(5000, (1000,)))[0].backward()
-    assert max(sizes) == 50_000
+    assert max(sizes) == 10 * 5120  # Ten rows, each filled up to a multiple of 128.
 
 
 def test_filler_has_no_loss_and_no_gradient():
@@ -132,10 +133,16 @@ def test_dropout_is_shared_within_an_example_and_unbiased():
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_attention_with_vanishing_dropout_equals_attention_without(causal):
-    packed = Packed.of([[0] * 7, [0] * 1, [0] * 4])
-    inputs = (*torch.randn(3, 12, 2, 8), packed, packed, causal)
-    torch.testing.assert_close(attention.attend_plain(*inputs, 1e-9), attention.attend_plain(*inputs, 0.0))
+def test_dropping_values_equals_dropping_those_keys_weights_for_all_queries_of_a_head(causal):
+    torch.manual_seed(0)
+    packed, (query, key, value) = Packed.of([[0] * 7, [0] * 1, [0] * 4]), torch.randn(3, 12, 2, 8)
+    (mask,) = draw_masks([value_mask_shape(packed, heads=2)], 0.5, torch.float32, torch.device("cpu"))
+    assert set(mask.unique().tolist()) == {0, 2} and not mask[:, 0].equal(mask[:, 1])
+    visible = packed.example[:, None] == packed.example
+    scores = torch.einsum("qhd,khd->hqk", query, key) / 8**0.5
+    weights = scores.masked_fill(~(visible.tril() if causal else visible), -torch.inf).softmax(-1)
+    expected = torch.einsum("hqk,khd->qhd", weights * mask.permute(1, 2, 0), value)
+    torch.testing.assert_close(attention.attend(query, key, drop_values(value, mask), packed, packed, causal), expected)
 
 
 def test_micro_batches_keep_to_the_budget_and_lose_nothing():

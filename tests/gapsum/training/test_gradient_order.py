@@ -30,7 +30,7 @@ def compare_with_one_process(world, stage, bf16, offload):
     torch.manual_seed(0)
     model = Pegasus(PegasusArchitecture.symmetric(301, 1, 64, 80, 2))
     plain, found = copy.deepcopy(model), []
-    model.kernel, model.compiled = "flash", True
+    model.fused_attention = model.compiled = True
     layout = HardwareLayout("cpu", 0, 2, stage, bf16, offload, False, "adafactor")
     engine = engine_for(model, [Group(dict(model.named_parameters()), InverseSqrt(0.0))], world, layout, 0)
     engine.rules[0].update = lambda gradients, step: found.append(gradients.clone())

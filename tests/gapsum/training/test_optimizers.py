@@ -149,13 +149,13 @@ def test_blocks_cover_each_number_of_the_slices_once(rows, columns, most, data):
     cuts = st.lists(st.integers(0, size), min_size=2, max_size=2).map(sorted)
     usual = data.draw(cuts)
     slices, offset, expected = [], 0, {}
-    for index in range(data.draw(st.integers(1, 5))):
+    for index in range(data.draw(st.integers(1, 12))):
         start, end = data.draw(st.just(usual) | cuts)
         slices.append(Slice(str(index), (rows, columns), start, end - start, offset))
         expected |= {(index, *divmod(at, columns)): offset + at - start for at in range(start, end)}
         offset += end - start + data.draw(st.sampled_from([0, 0, 3]))
     found = [
-        ((block.tensors.start + t, block.rows.start + r, block.columns.start + c), value)
+        ((block.tensors.start + t * block.tensors.step, block.rows.start + r, block.columns.start + c), value)
         for block in tensor_blocks(slices, most)
         for t, matrix in enumerate(block.of(torch.arange(offset)).tolist())
         for r, row in enumerate(matrix)

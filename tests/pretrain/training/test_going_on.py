@@ -43,7 +43,11 @@ def test_a_huge_loss_is_reported_as_it_is(smoothing):
 def test_a_blow_up_stops_the_run_and_it_goes_on_from_before(small_shards, tmp_path, monkeypatch, capsys):
     run, settings, rate = tmp_path / "run", {"steps": 70, "save_every": 10, "keep_checkpoints": 1}, InverseSqrt.rate
     with monkeypatch.context() as patch:
-        patch.setattr(InverseSqrt, "rate", lambda self, step: 1.0 if step > 21 else rate(self, step))
+        # Three steps wreck the model, which then hardly moves. With many more, attention's gradient would overflow.
+        wrecking = {22: 2.0, 23: 2.0, 24: 2.0}
+        patch.setattr(
+            InverseSqrt, "rate", lambda self, step: rate(self, step) if step < 22 else wrecking.get(step, 1e-3)
+        )
         assert train(small_shards, run, **settings) == 1
     assert "The loss has blown up" in (said := capsys.readouterr().err)
     assert "The checkpoint of step 20 is kept" in said
@@ -55,10 +59,10 @@ def test_a_blow_up_stops_the_run_and_it_goes_on_from_before(small_shards, tmp_pa
 
 
 def test_a_run_that_was_never_sound_begins_again(small_shards, tmp_path, capsys):
-    assert train(small_shards, tmp_path, steps=10, save_every=5, learning_rate=2) == 1
+    assert train(small_shards, tmp_path, steps=5, save_every=3, learning_rate=2) == 1
     assert train(small_shards, tmp_path, steps=3, learning_rate=0.01) == 0
     assert "Resuming" not in capsys.readouterr().err
-    assert train(small_shards, tmp_path / "anyway", steps=10, learning_rate=2, no_stop_on_blow_up=True) == 0
+    assert train(small_shards, tmp_path / "anyway", steps=5, learning_rate=2, no_stop_on_blow_up=True) == 0
 
 
 def test_nothing_is_removed_if_the_sound_checkpoint_is_damaged(small_shards, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """The rank count, the ZeRO stage and resuming change nothing. The judge is transformers' model and Adafactor."""
 
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from pretrain.shards.stream import Stream
 from tokenizer.tokenizer import Tokenizer
 
 STEPS = 6
+SIZES = ("layers", "hidden", "feed_forward", "heads")
 EXACT = {"dropout": 0, "validation_examples": 4, "micro_batch_tokens": 200}
 # The paper's rate, at which the tolerances are set. AdamW has the preset's.
 RATES = {None: {"learning_rate": 0.01}, "adamw": {}, "muon": {}}
@@ -41,9 +43,16 @@ RESUMED |= {"adamw": {"zero_stage": 3} | ADAMW, "offload": {"zero_stage": 3, "of
 def runs(tmp_path_factory, small_shards):
     folder = tmp_path_factory.mktemp("layouts")
     commands = {1: [], 2: [], 3: []}
+    # The modern family's own first weights saturate one attention, and Muon would magnify its gradient's rounding.
+    random_modern = folder / "random modern"
+    with mock.patch("gapsum.model.modern.spec.start_copying"):
+        assert main(["pretrain", str(small_shards), *flags(**TINY | MUON, steps=0, out=random_modern)]) == 0
 
     def add(ranks, name, **settings):
-        options = flags(**TINY | EXACT | {"steps": STEPS} | RATES[settings.get("optimizer")] | settings)
+        values = TINY | EXACT | {"steps": STEPS} | RATES[settings.get("optimizer")] | settings
+        if values.get("optimizer") == "muon":
+            values = {key: value for key, value in values.items() if key not in SIZES} | {"init": random_modern}
+        options = flags(**values)
         commands[ranks].append(["pretrain", str(small_shards), "--out", str(folder / name), *options])
 
     for name, (ranks, settings) in PLAIN.items():
@@ -117,10 +126,7 @@ def test_clipped_muon_on_every_layout_equals_one_process(runs, name):
     assert max(losses(alone, "gradient_norm")) > 1  # So it was clipped.
     for key in ("loss", "gradient_norm", "loss_removed_gaps", "validation_loss"):
         assert losses(runs / name, key)[-1] == pytest.approx(losses(alone, key)[-1], rel=1e-4)
-    # AdamW, which has the table, magnifies the rounding of the rare gradient that all but cancels.
-    assert_same_weights(runs / name, alone, tolerance=1e-3)
-    found = weights(runs / name)
-    assert sum(((found[key] - value).abs() > 5e-5).sum() for key, value in weights(alone).items()) <= 3
+    assert_same_weights(runs / name, alone, tolerance=5e-5)
 
 
 def test_adamw_moves_between_layouts(runs):

@@ -17,6 +17,7 @@ from prose import write_corpus
 from shards import make_shards
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import TINY, assert_same_weights, flags, losses, metrics, weights
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
@@ -184,7 +185,9 @@ def test_the_share_of_peak_is_torchs_count_of_flops_over_the_time(train, monkeyp
     counted, train_on = [], loop.Loop._train_on
 
     def counting(*given):
-        with FlopCounterMode(display=False) as counter:
+        # torch has no count for a matmul that adds in place, nor for the CPU's fused attention.
+        in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}
+        with FlopCounterMode(display=False, custom_mapping=in_place) as counter, sdpa_kernel(SDPBackend.MATH):
             results = train_on(*given)
         counted.append(counter.get_total_flops())
         return results
