@@ -4,10 +4,13 @@ import dataclasses
 from dataclasses import dataclass
 
 from cluster.jobs.resources import bytes_of
-from cluster.planning.step_time import COMPILED_SHARE, EAGER_SHARE, PASS_BYTES, Rates
+from cluster.planning.pass_time import ATTENTION_SHARE, KERNEL_SECONDS, MATMUL_SHARE, DeviceRates, pass_work
+from cluster.planning.step_time import Rates
+from gapsum.doctor.needs import shape_of
 from gapsum.doctor.report import Report
 from gapsum.runtime.devices import DEVICES
 from gapsum.runtime.errors import GapsumError
+from gapsum.training.costs import C4_LENGTHS
 
 
 @dataclass(frozen=True)
@@ -23,10 +26,12 @@ class Hardware:
 def assumed_hardware(device: str, memory: str | None, tflops: float | None) -> Hardware:
     memory, peak = memory or DEVICES[device].memory, (tflops or DEVICES[device].tflops) * 1e12
     own, within, across = DEVICES[device].bandwidths
-    rates = Rates(COMPILED_SHARE * peak, EAGER_SHARE * peak, own * 1e9, within * 1e9, across * 1e9)
+    device_rates = DeviceRates(MATMUL_SHARE * peak, ATTENTION_SHARE * peak, own * 1e9, 1 / KERNEL_SECONDS)
+    rates = Rates(device_rates, within * 1e9, across * 1e9)
     assumptions = [
-        f"Within a pass, each {device} reaches {COMPILED_SHARE:.0%} of {peak / 1e12:g} TFLOP/s if compiled and "
-        f"{EAGER_SHARE:.0%} if not, and moves {own:,} GB/s. That is assumed; --doctor takes measured rates.",
+        f"Of {peak / 1e12:g} TFLOP/s, each {device} reaches {MATMUL_SHARE:.0%} in matmuls and {ATTENTION_SHARE:.1%} in "
+        f"attention. It moves {own:,} GB/s, and a kernel takes {KERNEL_SECONDS * 1e6:g} µs more. "
+        "That is assumed; --doctor takes measured rates.",
         _bus_assumption(rates) + " That is assumed.",
     ]
     return Hardware(device == "cpu", bytes_of(memory) if memory else None, peak, rates, assumptions)
@@ -45,17 +50,10 @@ def measured_hardware(path: str, device: str, memory: str | None, tflops: float 
     assumed = assumed_hardware("cpu" if on_cpu else device, memory, tflops or slowest.peak_flops / 1e12)
     rates, has_graphs = assumed.rates, all(speed.fast_paths.get("cuda-graphs", "not tried") is None for speed in speeds)
 
-    by_token = slowest.flops_per_second / slowest.tokens_per_second
-    by_token /= rates.eager_flops if on_cpu else rates.compiled_flops
-    by_token += PASS_BYTES * report.parameters / rates.memory_bytes / slowest.pass_tokens
-    scale = by_token * slowest.tokens_per_second
-    rates = dataclasses.replace(
-        rates,
-        compiled_flops=scale * rates.compiled_flops,
-        eager_flops=scale * rates.eager_flops,
-        memory_bytes=scale * rates.memory_bytes,
-        has_graphs=has_graphs,
-    )
+    timed_pass = pass_work(shape_of(report.preset), *C4_LENGTHS, slowest.pass_tokens, compiled=not on_cpu)
+    assumed_speed = (timed_pass.matmul_flops + timed_pass.attention_flops) / timed_pass.seconds(rates.device)
+    scale = slowest.flops_per_second / assumed_speed
+    rates = dataclasses.replace(rates, device=rates.device.scaled(scale), has_graphs=has_graphs)
     source = "That is assumed, since the doctor had one rank."
     if bus := report.bus_bytes_per_second:
         one_host = len({rank.host for rank in report.ranks}) == 1
@@ -64,8 +62,7 @@ def measured_hardware(path: str, device: str, memory: str | None, tflops: float 
         source = f"That is measured on {len(report.ranks):,} ranks{', but assumed across nodes' * one_host}."
     assumptions = [
         f"The slowest rank in {path} trained `{report.preset}` at {slowest.flops_per_second / 1e12:.3g} TFLOP/s. "
-        f"That gives {rates.compiled_flops / 1e12:.3g} TFLOP/s within a compiled pass, {rates.eager_flops / 1e12:.3g} "
-        f"within another, and {rates.memory_bytes / 1e9:,.0f} GB/s in memory, for a model of any size.",
+        f"All assumed rates are scaled by {scale:.2f} to give that, for a model of any size.",
         f"{_bus_assumption(rates)} {source}",
     ]
     if not (has_graphs or on_cpu):

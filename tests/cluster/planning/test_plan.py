@@ -5,6 +5,7 @@ import pytest
 from commands import gapsum
 from prose import documents, write_jsonl
 from tiny import flags, losses
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from cluster import PlanSettings, plan
@@ -16,7 +17,7 @@ from gapsum.model.pegasus.network import Pegasus
 
 def test_flops_equal_torchs_count_of_the_products():
     shape = PegasusArchitecture.symmetric(500, 2, 32, 80, 4)
-    with FlopCounterMode(display=False) as counter:
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
         Pegasus(shape, dropout=0.1)(PackedBatch.of([Pair(np.ones(40, int), np.ones(10, int))])).backward()
     # The plain form also computes the half of causal attention that is masked.
     masked = 6 * 2 * 10 * 10 * 32

@@ -5,20 +5,28 @@ import json
 
 import numpy as np
 import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from cluster import PlanSettings, plan
+from cluster.planning import exchange_time
 from cluster.planning import step_time as planning_step_time
+from cluster.planning.pass_time import DeviceRates, pass_work
 from cluster.planning.step_time import Rates, Workload, step_time
 from gapsum import GapsumError
 from gapsum.cli import main
 from gapsum.doctor.report import Rank, Report, Speed
 from gapsum.model.memory import HardwareLayout
 from gapsum.model.pegasus.architecture import SIZES, PegasusArchitecture
+from gapsum.model.pegasus.network import Pegasus
+from gapsum.training.optim import muon
 
 LARGE = PegasusArchitecture.symmetric(96_103, *SIZES["large"])
 PARAMETERS, TABLE = 568_699_904, 96_103 * 1024
 EXAMPLE_FLOPS = LARGE.training_flops(214, 126)
-RATES = Rates(compiled_flops=4e14, eager_flops=2e14, memory_bytes=2e12, bus_within_node=4e11, bus_across_nodes=1e10)
+DEVICE = DeviceRates(matmul_flops=6e14, attention_flops=1e14, memory_bytes=2e12, kernels=5e5)
+RATES = Rates(DEVICE, bus_within_node=4e11, bus_across_nodes=1e10)
+HOP, BUCKET, BUCKETS = 2e-6, 48 * 2**20, 11
 # Divided by examples, so that every count is a round one.
 EVEN = Workload(LARGE, 8192, 214, 126, compiled=True)
 PRETRAIN = ("pretrain", "missing", "--out=o", "--preset=large")
@@ -26,18 +34,28 @@ PRETRAIN = ("pretrain", "missing", "--out=o", "--preset=large")
 
 @pytest.fixture
 def round_figures(monkeypatch):
-    figures = {"PASS_BYTES": 16, "UPDATE_BYTES": 32, "BACKWARD_SHARE": 0.5, "HOST_STEP": 0.01, "HOST_EXAMPLE": 1e-4}
+    figures = {"UPDATE_BYTES": 32, "UPDATE_KERNELS": 100, "HOST_STEP": 0.01}
+    figures |= {"HOST_TEAM_EXAMPLE": 1e-4, "HOST_OWN_EXAMPLE": 5e-5}
     figures |= {"HOST_REPLAYED": 0.001, "HOST_COMPILED": 0.1, "HOST_EAGER": 0.16, "HOST_STAGE_2": 0.2}
     figures |= {"HOST_STAGE_3": 1.0}
     for name, value in (figures | {"TEAM_EXAMPLES": 256, "TEAM_SPREAD": 0.2, "SHAPE_MARGIN": 2}).items():
         monkeypatch.setattr(planning_step_time, name, value)
+    for name, value in {"BACKWARD_SHARE": 0.5, "HOP_SECONDS": HOP, "SMALL_COLLECTIVES": 3}.items():
+        monkeypatch.setattr(exchange_time, name, value)
 
 
-def step(ranks, stage, work=EVEN, nodes=1, rates=RATES):
+def step(ranks, stage, work=EVEN, nodes=1, rates=RATES, optimizer="adafactor"):
     """A pass holds 64 examples."""
-    return step_time(
-        work, HardwareLayout("cuda", 80 << 30, ranks, stage, True, False, False, "adafactor"), nodes, 21760, rates
-    )
+    layout = HardwareLayout("cuda", 80 << 30, ranks, stage, True, False, False, optimizer)
+    return step_time(work, layout, nodes, 21760, rates)
+
+
+def pass_seconds(examples):
+    """The rehearsal's test holds the counted bytes and kernels to what a real pass launches."""
+    counted = pass_work(LARGE, 214, 126, examples * 340, compiled=True)
+    attention = 6 * 16 * 1024 * (2 * 214**2 + 126**2 + 2 * 126 * 214)
+    arithmetic = examples * ((EXAMPLE_FLOPS - attention) / 6e14 + attention / 1e14)
+    return arithmetic + counted.element_wise_bytes / 2e12 + counted.kernels * 2e-6
 
 
 def planned(*flags, **settings):
@@ -47,26 +65,44 @@ def planned(*flags, **settings):
 
 def test_a_step_on_one_node_equals_the_sum_by_hand(round_figures):
     found = step(8, 1)
-    device = 1024 * EXAMPLE_FLOPS / 4e14 + (16 * 16 + 32 / 8) * PARAMETERS / 2e12
-    # Half a pass is 49 ms, which hides the 8 ms of all but the table.
-    exchange = (2 * 4 * TABLE + 2 * PARAMETERS) * 7 / 8 / 4e11
+    device = 16 * pass_seconds(64) + (32 / 8 + 4) * PARAMETERS / 2e12 + 100 * 2e-6
+    # Half a pass hides all but the first two buckets, which are reduced in fp32 and gathered in bf16.
+    exchange = (4 + 2) * (TABLE + BUCKET) * 7 / 8 / 4e11 + 2 * 2 * 7 * HOP + 3 * 2 * 3 * HOP
     assert dataclasses.astuple(found) == pytest.approx((16, 0, device, 0.026, exchange))
     assert found.seconds == pytest.approx(device + exchange)
 
 
 def test_a_slow_network_shows_in_each_stage_as_often_as_it_exchanges(round_figures):
-    reducing, gathering = 2 * 4 * PARAMETERS * 63 / 64 / 1e10, 2 * PARAMETERS * 63 / 64 / 1e10
-    hidden = (64 * EXAMPLE_FLOPS / 4e14 + 16 * PARAMETERS / 2e12) / 2
-    table_alone = reducing * TABLE / PARAMETERS  # Stage 3's host is so slow that all the rest hides behind it.
-    expected = [reducing - hidden, reducing - hidden + gathering, 2 * (reducing - 0.1) + gathering]
-    expected.append(2 * table_alone + 4 * gathering)
-    assert [step(64, stage, nodes=8).exchange_seconds for stage in range(4)] == pytest.approx(expected)
+    def around(numbers, bytes_each, collectives):
+        return bytes_each * numbers * 63 / 64 / 1e10 + collectives * 63 * HOP
+
+    scattering, gathering = around(PARAMETERS, 4, BUCKETS), around(PARAMETERS, 2, BUCKETS)
+    hidden, small = pass_seconds(64) / 2, 3 * 2 * 6 * HOP
+    expected = [2 * scattering - hidden, (scattering - hidden) + (gathering - hidden)]
+    expected.append(2 * (2 * scattering - 0.1) + gathering)
+    # Stage 3's host is so slow that all but the first two buckets hide behind it.
+    expected.append(2 * 2 * around(TABLE + BUCKET, 4, 2) + 4 * gathering)
+    assert [step(64, stage, nodes=8).exchange_seconds - small for stage in range(4)] == pytest.approx(expected)
     assert step(1, 0).exchange_seconds == 0
+
+
+def test_muon_adds_the_matmuls_that_torch_counts_and_an_exchange(round_figures):
+    with torch.device("meta"):
+        matrices = muon.hidden_matrices(Pegasus(LARGE))
+    flops = []
+    for matrix in matrices:
+        with FlopCounterMode(display=False) as counter:
+            muon._scaled_orthogonal(matrix.detach()[None])
+        flops.append(counter.get_total_flops())
+    for ranks, busiest in ((8, sum(flops) / 8), (1024, max(flops))):
+        plain, with_muon = step(ranks, 1), step(ranks, 1, optimizer="muon")
+        assert with_muon.device_seconds - plain.device_seconds == pytest.approx(busiest / 6e14)
+        assert with_muon.exchange_seconds > plain.exchange_seconds
 
 
 def test_without_graphs_the_host_bounds_a_small_share(round_figures):
     found = step(256, 1, rates=dataclasses.replace(RATES, has_graphs=False))
-    assert found.device_seconds < 0.06
+    assert found.device_seconds < 0.07
     assert found.seconds - found.exchange_seconds == pytest.approx(0.11)
     half = dataclasses.replace(EVEN, shape=PegasusArchitecture.symmetric(96_103, 8, 1024, 4096, 16), compiled=False)
     assert step(256, 1, half).host_seconds == pytest.approx(0.08 + 0.01)
@@ -80,7 +116,8 @@ def test_imbalance_is_near_that_of_drawn_teams(round_figures, ranks, teams):
     assert drawn < found.imbalance < 1.6 * drawn
     static = step(ranks, 1, dataclasses.replace(work, compiled=True))
     assert static.imbalance - found.imbalance == pytest.approx(2 * sums.std(), rel=0.1)
-    assert static.host_seconds == pytest.approx(static.passes * 0.001 + 0.01 + 8192 / teams * 1e-4)
+    loading = 8192 / teams * 1e-4 + 8192 / ranks * 5e-5
+    assert static.host_seconds == pytest.approx(static.passes * 0.001 + 0.01 + loading)
 
 
 def test_an_example_is_never_divided():
@@ -125,7 +162,7 @@ def test_the_doctors_slowest_rank_and_its_bandwidth_are_taken(tmp_path):
     assert alone["flops"] / (alone["hours"] * 3600) == pytest.approx(200e12, rel=0.02)
     assert alone["share_of_peak"] == pytest.approx(200 / 800, rel=0.02)
     exchange = planned(doctor=path, gpus=8)["step"]["exchange_seconds"]
-    assert exchange == pytest.approx((2 * 4 * TABLE + 2 * PARAMETERS) * 7 / 8 / 5e10)
+    assert exchange == pytest.approx((4 + 2) * (TABLE + BUCKET) * 7 / 8 / 5e10, rel=0.01)
 
 
 def test_a_rate_within_a_node_is_not_taken_for_the_network(tmp_path):
@@ -147,6 +184,7 @@ def test_a_dropped_fast_path_costs_host_time(tmp_path):
     ("change", "settings", "message"),
     [
         (lambda it: it.clear(), {}, "not a whole report"),
+        (lambda it: it.update(preset="huge"), {}, "not a whole report"),
         (lambda it: it["ranks"].clear(), {}, "not a whole report"),
         (lambda it: it["ranks"][0].pop("host"), {}, "not a whole report"),
         (lambda it: it["ranks"][0]["speed"].update(flops_per_second=0), {}, "not a whole report"),
