@@ -4,6 +4,9 @@
 // Device memory is address space without content. Whatever is read back is zero, with one exception: the latest upload
 // reads back unchanged until a kernel is launched. So a rank hears its own row of an exchanged table, and zeros from
 // the others.
+//
+// With NULL_CUDA_HOST_MEMORY set, device memory is real, and copies to and from it are made. Kernels still do nothing:
+// host_device.py does their work.
 #include <dlfcn.h>
 #include <driver_types.h>
 #include <sys/mman.h>
@@ -19,12 +22,13 @@
 
 namespace {
 
-constexpr int kOutOfMemory = 2, kInvalidValue = 1, kNotPermittedInCapture = 900;
+constexpr int kOutOfMemory = 2, kInvalidValue = 1, kNotPermittedInCapture = 900, kCaptureInvalidated = 901;
 
 // runtime.py reads these by the same names, in this order.
 struct Counts {
   std::atomic<long> kernels, products, graph_launches, graph_captures, graph_nodes, syncs, copies, bad_launches,
-      all_reduces, all_reduce_bytes, all_gather_bytes, sent_bytes, misaligned_collectives, graph_signals;
+      collectives, reduced_bytes, gathered_bytes, sent_bytes, misaligned_collectives, graph_signals, graph_waits,
+      off_stream_launches, cudnn_launches;
 };
 
 // torch registers its kernels before this library's constructors would run, so state is made on first use.
@@ -36,12 +40,18 @@ struct State {
   const void* upload_address = nullptr;
   std::string upload;
   std::atomic<void*> capturing_stream{nullptr};
+  std::atomic<bool> capture_is_broken{false};
   std::atomic<long> last_handle{0x1000};
 };
 
 State& state() {
   static State* instance = new State;
   return *instance;
+}
+
+bool has_host_memory() {
+  static bool is_set = getenv("NULL_CUDA_HOST_MEMORY");
+  return is_set;
 }
 
 size_t total_memory() {
@@ -92,6 +102,7 @@ int attribute(int which) {
   }
 }
 
+// The driver's CUlaunchConfig begins alike.
 struct LaunchShape {
   dim3 grid, block;
   size_t shared;
@@ -111,18 +122,22 @@ static int queue_work(std::atomic<long>& kind) {
   return 0;
 }
 
-static int launch(dim3 grid, dim3 block) {
+static bool is_capturing(void* stream) { return stream && stream == state().capturing_stream; }
+
+// A kernel on another stream than the one being captured would run at once, and be missing from every replay.
+static int launch(dim3 grid, dim3 block, void* stream) {
   bool empty = !grid.x || !grid.y || !grid.z;
   null_counts.bad_launches += empty || grid.y > 65535 || grid.z > 65535 || block.x * block.y * block.z > 1024;
+  null_counts.off_stream_launches += state().capturing_stream && !is_capturing(stream);
   return queue_work(null_counts.kernels);
 }
 
-static bool is_capturing(void* stream) { return stream && stream == state().capturing_stream; }
-
-// As on a GPU, the host may not wait for a stream that is being captured.
+// As on a GPU, waiting for a stream that is being captured is refused, and breaks the capture.
 static int wait_for(void* stream = state().capturing_stream) {
   ++null_counts.syncs;
-  return is_capturing(stream) ? kNotPermittedInCapture : 0;
+  if (!is_capturing(stream)) return 0;
+  state().capture_is_broken = true;
+  return kNotPermittedInCapture;
 }
 
 // The device.
@@ -168,7 +183,8 @@ int cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned
 int cudaMalloc(char** address, size_t bytes) {
   std::lock_guard<std::mutex> guard(state().lock);
   if (state().used + bytes > total_memory()) return kOutOfMemory;
-  state().used += state().device_blocks[*address = reserve(bytes, PROT_NONE)] = bytes;
+  int protection = has_host_memory() ? PROT_READ | PROT_WRITE : PROT_NONE;
+  state().used += state().device_blocks[*address = reserve(bytes, protection)] = bytes;
   return 0;
 }
 
@@ -203,7 +219,9 @@ int cudaPointerGetAttributes(cudaPointerAttributes* found, void* address) {
 
 int cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind, void*) {
   ++(state().capturing_stream ? null_counts.graph_nodes : null_counts.copies);
-  if (kind == cudaMemcpyHostToDevice && bytes <= 1 << 20) {
+  if (has_host_memory()) {
+    if (kind != cudaMemcpyDeviceToDevice && !state().capturing_stream) memmove(to, from, bytes);
+  } else if (kind == cudaMemcpyHostToDevice && bytes <= 1 << 20) {
     state().upload.assign((const char*)from, bytes);
     state().upload_address = to;
   } else if (kind == cudaMemcpyDeviceToHost) {
@@ -241,7 +259,7 @@ int cudaStreamBeginCapture(void* stream, int) {
 
 int cudaStreamEndCapture(void*, void* graph) {
   state().capturing_stream = nullptr;
-  return new_handle(graph);
+  return state().capture_is_broken.exchange(false) ? kCaptureInvalidated : new_handle(graph);
 }
 
 int cudaStreamIsCapturing(void* stream, int* status) { return answer(status, is_capturing(stream)); }
@@ -260,8 +278,9 @@ int cudaEventRecordWithFlags(void* event, void* stream, unsigned flags) {
 int cudaEventRecord(void* event, void* stream) { return cudaEventRecordWithFlags(event, stream, 0); }
 
 // An event within a capture can be waited for only there, unless it is external.
-int cudaStreamWaitEvent(void* stream, void* event, unsigned) {
+int cudaStreamWaitEvent(void* stream, void* event, unsigned flags) {
   std::lock_guard<std::mutex> guard(state().lock);
+  null_counts.graph_waits += is_capturing(stream) && flags == cudaEventWaitExternal;
   return state().is_captured[event] && !is_capturing(stream) ? kNotPermittedInCapture : 0;
 }
 
@@ -273,9 +292,9 @@ int cudaGraphLaunch(void*, void*) { return queue_work(null_counts.graph_launches
 
 void* __cudaRegisterFatBinary(void*) { return &pushed_shape; }
 int __cudaGetKernel(const void** kernel, const void* function) { return answer(kernel, function); }
-int __cudaLaunchKernel(const void*, dim3 grid, dim3 block, ...) { return launch(grid, block); }
-int cudaLaunchKernel(const void*, dim3 grid, dim3 block, ...) { return launch(grid, block); }
-int cudaLaunchKernelExC(const cudaLaunchConfig_t* shape, ...) { return launch(shape->gridDim, shape->blockDim); }
+int __cudaLaunchKernel(const void*, dim3 grid, dim3 block, void**, size_t, void* on) { return launch(grid, block, on); }
+int cudaLaunchKernel(const void*, dim3 grid, dim3 block, void**, size_t, void* on) { return launch(grid, block, on); }
+int cudaLaunchKernelExC(const cudaLaunchConfig_t* how, ...) { return launch(how->gridDim, how->blockDim, how->stream); }
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, ...) { return answer(blocks, 2); }
 
 int __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, void* stream) {
@@ -312,10 +331,10 @@ int cuModuleLoadData(void* module, ...) { return new_handle(module); }
 int cuModuleLoadDataEx(void* module, ...) { return new_handle(module); }
 int cuModuleGetFunction(void* function, ...) { return new_handle(function); }
 int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, ...) { return answer(blocks, 2); }
-int cuLaunchKernelEx(const dim3* grid_and_block, ...) { return launch(grid_and_block[0], grid_and_block[1]); }
+int cuLaunchKernelEx(const LaunchShape* shape, ...) { return launch(shape->grid, shape->block, shape->stream); }
 
-int cuLaunchKernel(void*, unsigned x, unsigned y, unsigned z, unsigned threads, ...) {
-  return launch({x, y, z}, {threads, 1, 1});
+int cuLaunchKernel(void*, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned, unsigned, unsigned, void* on) {
+  return launch({x, y, z}, {threads, 1, 1}, on);
 }
 
 int cuFuncGetAttribute(int* value, int which, void*) {
@@ -352,7 +371,11 @@ int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, voi
 int cudnnCreate(void* handle) { return new_handle(handle); }
 size_t cudnnGetCudartVersion() { return 13000; }
 int cudnnBackendCreateDescriptor(int, void* descriptor) { return new_handle(descriptor); }
-int cudnnBackendExecute() { return queue_work(null_counts.kernels); }
+
+int cudnnBackendExecute() {
+  ++null_counts.cudnn_launches;
+  return queue_work(null_counts.kernels);
+}
 
 int cudnnBackendGetAttribute(void*, int name, int type, long wanted, long* found, void* values) {
   constexpr int kInt64 = 3, kDescriptor = 15, kInt32 = 23, kKnobChoices = 302;
@@ -368,27 +391,48 @@ static long byte_count(size_t count, int type) {
   return count * kSizes[type];
 }
 
+static int ranks() { return getenv("WORLD_SIZE") ? atoi(getenv("WORLD_SIZE")) : 1; }
+
+// In a ring, a rank sends on each of the other ranks' shards once.
+static int around_the_ring(long shard_bytes, std::atomic<long>& total) {
+  ++null_counts.collectives;
+  null_counts.misaligned_collectives += shard_bytes % 16 != 0;
+  null_counts.sent_bytes += shard_bytes * (ranks() - 1);
+  total += shard_bytes * ranks();
+  return 0;
+}
+
 int ncclGetVersion(int* version) { return answer(version, 23007); }
 int ncclCommInitRank(void* communicator, ...) { return new_handle(communicator); }
 int ncclCommInitRankConfig(void* communicator, ...) { return new_handle(communicator); }
 int ncclCommInitRankScalable(void* communicator, ...) { return new_handle(communicator); }
-int ncclCommCount(void*, int* ranks) { return answer(ranks, atoi(getenv("WORLD_SIZE"))); }
+int ncclCommCount(void*, int* count) { return answer(count, ranks()); }
 int ncclCommGetAsyncError(void*, int* error) { return answer(error, 0); }
 
+int ncclReduceScatter(void*, void*, size_t count, int type, ...) {
+  return around_the_ring(byte_count(count, type), null_counts.reduced_bytes);
+}
+
+int ncclAllGather(void*, void*, size_t count, int type, ...) {
+  return around_the_ring(byte_count(count, type), null_counts.gathered_bytes);
+}
+
+// It is a reduce-scatter and then an all-gather.
 int ncclAllReduce(void*, void*, size_t count, int type, ...) {
-  ++null_counts.all_reduces;
-  null_counts.all_reduce_bytes += byte_count(count, type);
+  ++null_counts.collectives;
+  null_counts.reduced_bytes += byte_count(count, type);
+  null_counts.sent_bytes += 2 * byte_count(count, type) * (ranks() - 1) / ranks();
+  return 0;
+}
+
+int ncclBroadcast(void*, void*, size_t count, int type, ...) {
+  ++null_counts.collectives;
+  null_counts.sent_bytes += byte_count(count, type);
   return 0;
 }
 
 int ncclSend(void*, size_t count, int type, ...) {
   null_counts.sent_bytes += byte_count(count, type);
-  return 0;
-}
-
-int ncclAllGather(void*, void*, size_t count, int type, ...) {
-  null_counts.misaligned_collectives += byte_count(count, type) % 16 != 0;
-  null_counts.all_gather_bytes += byte_count(count, type);
   return 0;
 }
 

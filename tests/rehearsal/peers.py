@@ -3,7 +3,8 @@
 import os
 
 import torch.distributed as dist
-from layouts import saving
+
+from gapsum.training.checkpoint import saving
 
 
 class Peers:

@@ -1,10 +1,9 @@
 """`rank.py RANKS STEPS ARGUMENTS`: runs `gapsum ARGUMENTS` on the null GPU as the first rank, and stops it by SIGTERM
 after so many steps. Its last line of output is what a steady step took, as JSON.
-
-It also runs on the code of commit 98635b6, for comparisons.
 """
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import importlib
@@ -16,7 +15,7 @@ import statistics
 import sys
 import time
 
-import layouts
+import constants
 import runtime
 import torch
 import traffic
@@ -24,6 +23,8 @@ from peers import Peers
 from torch._dynamo.utils import counters
 
 from gapsum.cli import main
+from gapsum.training.loop import Loop
+from gapsum.training.optim.step import Step
 
 _WARM_UP_STEPS = 2
 
@@ -33,7 +34,7 @@ class Watch:
         self._peers, self._steps = Peers(ranks), steps
         self._loop, self._marks, self._within = None, [], collections.Counter()
         self.figures = {}
-        train_on = layouts.loop.Loop._train_on
+        train_on = Loop._train_on
 
         def watched(loop, work, *rest):
             if loop is not self._loop:  # A run that ran out of memory has a second one.
@@ -43,15 +44,10 @@ class Watch:
             self._marks.append(self._totals())
             if len(self._marks) == steps + 1:
                 self.figures = self._figures(loop, work)
-                if (
-                    layouts.IS_FIRST_RELEASE
-                ):  # It would take the zeros that it reads back for a divergence when it saves.
-                    print(json.dumps(self.figures), flush=True)
-                    os._exit(0)
                 os.kill(os.getpid(), signal.SIGTERM)
             return train_on(loop, work, *rest)
 
-        layouts.loop.Loop._train_on = watched
+        Loop._train_on = watched
 
     def _count_within(self, engine, method):
         real = getattr(engine, method)
@@ -91,16 +87,22 @@ class Watch:
             "syncs_in_passes": most("accumulate syncs"),
             "launches_in_passes": most("accumulate kernels", "accumulate products", "accumulate graph_launches"),
             "optimizer_kernels": most("step kernels") + _more_kernels_elsewhere(engine),
-            "gradient_gb": round(most("all_reduce_bytes") / 1e9, 3),
+            "sent_gb": round(most("sent_bytes") / 1e9, 3),
+            "gradient_gb": round(most("reduced_bytes") / 1e9, 3),
+            "gathered_gb": round(most("gathered_bytes") / 1e9, 3),
             "optimizer_products": most("step products"),
             "optimizer_sent_gb": round(most("step sent_bytes") / 1e9, 4),
-            "exchanges_in_passes": most("accumulate all_reduces"),
+            "exchanges_in_passes": most("accumulate collectives"),
+            "graph_nodes": marks[-1]["graph_nodes"],
+            "graph_signals": marks[-1]["graph_signals"],
+            "graph_waits": marks[-1]["graph_waits"],
             "misaligned_collectives": most("misaligned_collectives"),
             "blocking_host_exchanges": most("exchanges"),
             "late_graphs": marks[-1]["graphs"] - marks[_WARM_UP_STEPS]["graphs"],
             "untried_graphs": marks[-1]["graphs"] - marks[0]["graphs"],
             "graph_breaks": sum(counters["graph_break"].values()),
-            "bad_launches": marks[-1]["bad_launches"],
+            "bad_launches": marks[-1]["bad_launches"] + marks[-1]["off_stream_launches"],
+            "cudnn_launches": marks[-1]["cudnn_launches"],
             "host_ms": round(1000 * statistics.mean(step["seconds"] for step in steady), 1),
             "peak_gb": round(torch.cuda.max_memory_allocated() / 1e9, 2),
             "reserved_gb": round(torch.cuda.max_memory_reserved() / 1e9, 2),
@@ -110,10 +112,8 @@ class Watch:
 
 def _more_kernels_elsewhere(engine):
     """How many more the update rules launch on the slices of the rank that needs most."""
-    if engine.layout.zero_stage not in (1, 2) or layouts.IS_FIRST_RELEASE:
+    if engine.layout.zero_stage not in (1, 2):
         return 0
-    from gapsum.training.optim.step import Step
-
     kernels, world = collections.Counter(), copy.copy(engine.world)
     for partition, rule in zip(engine.partitions, engine.rules, strict=True):
         for rank in range(world.size):
@@ -131,10 +131,11 @@ def _pass_figures(engine, work):
     batch = work.micro_batches[0]
     if not hasattr(batch, "masked_labels"):
         return {}
-    graph, engine.graph = getattr(engine, "graph", None), None
+    engine.graph = None  # There may be no room for another pass beside its memory. The run is about to stop.
+    torch.cuda.empty_cache()
     with traffic.counted() as totals:
         engine.accumulate(batch.to(engine.world.device), 0.0, last=False)
-    engine.graph, sides = graph, [len(batch.source.tokens), len(batch.labels)]
+    sides = [len(batch.source.tokens), len(batch.labels)]
     return {
         "micro_batch": sides,
         "element_wise_kb_by_token": round(totals.total() / sum(sides) / 1e3),
@@ -150,12 +151,10 @@ def _shortest_timeout():
 
 
 if __name__ == "__main__":
-    if name := os.environ.get("REHEARSED_FAULT"):
-        getattr(importlib.import_module("faults"), name)()
-    if layouts.IS_FIRST_RELEASE:
-        importlib.import_module("gapsum.model._fast_paths")._agrees = lambda *_: True
-        torch.backends.cuda.enable_cudnn_sdp(False)
+    fault = os.environ.get("REHEARSED_FAULT")
+    constants.fold_on_the_cpu()
     watch = Watch(int(sys.argv[1]), int(sys.argv[2]))
-    code = main(sys.argv[3:])
+    with getattr(importlib.import_module("faults"), fault)() if fault else contextlib.nullcontext():
+        code = main(sys.argv[3:])
     print(json.dumps(watch.figures), flush=True)
     os._exit(0 if watch.figures and code in (0, 75) else code or 1)  # NCCL's own ending waits for peers.

@@ -16,7 +16,7 @@ from filelock import FileLock
 HERE = Path(__file__).resolve().parent
 CHECKOUT = HERE.parent.parent
 # `make rehearse` installs torch's CUDA build there. The compiler's caches stay there too.
-HOME = CHECKOUT / ".venv-cuda"
+HOME = CHECKOUT / os.environ.get("REHEARSAL_VENV", ".venv-cuda")
 _SOURCE, _LIBRARY = HERE / "null_cuda.cpp", HOME / "null" / "libcuda.so.1"
 _COUNTERS = re.findall(r"\w+", re.search(r"struct Counts \{\s*std::atomic<long>(.*?);", _SOURCE.read_text(), re.S)[1])
 _REPLACED = re.compile(r"_*cuda|cu(?!File)[A-Z]|cublas|nccl|cudnn(Backend|Create$|Destroy$|[GS]etStream|GetCudart)")
@@ -32,13 +32,14 @@ def python(*arguments, source=CHECKOUT, env=None, **options):
     """`subprocess.run` of Python on the null GPU, with gapsum from `source`."""
     with FileLock(HOME / "build.lock"):  # Tests run side by side.
         _build()
+    more_paths = filter(None, [os.environ.get("PYTHONPATH")])
     variables = {
         "LD_PRELOAD": _LIBRARY,
         "LD_LIBRARY_PATH": _LIBRARY.parent,
         "TRITON_LIBCUDA_PATH": _LIBRARY.parent,
         "TORCHINDUCTOR_CACHE_DIR": HOME / "inductor",
         "TRITON_CACHE_DIR": HOME / "triton",
-        "PYTHONPATH": f"{source}{os.pathsep}{HERE}",
+        "PYTHONPATH": os.pathsep.join(map(str, (source, HERE, HERE.parent / "support", *more_paths))),
         "OMP_NUM_THREADS": 1,
         "TORCHINDUCTOR_COMPILE_THREADS": 1,
         # Above this many ranks, torch would wait for other ranks to make NCCL's ids.
@@ -64,7 +65,9 @@ def _build():
     rest = _LIBRARY.with_name("succeeding.c")
     replaced = filter(_REPLACED.match, names)
     rest.write_text("".join(f"__attribute__((weak)) int {name}() {{ return 0; }}\n" for name in replaced))
-    flags = ["-O1", "-fPIC", "-shared", f"-I{triton / 'include'}", f"-Wl,-soname,{_LIBRARY.name}", "-o", _LIBRARY]
+    flags = ["-O1", "-fPIC", "-shared", f"-Wl,-soname,{_LIBRARY.name}", "-o", _LIBRARY]
+    # The headers must be those that torch was built with. Triton's may be older, and serve for what they lack.
+    flags += [f"-I{site / 'nvidia' / 'cu13' / 'include'}", f"-I{triton / 'include'}"]
     subprocess.run(["g++", "-std=c++17", *flags, _SOURCE, "-x", "c", rest, "-ldl", "-w"], check=True)
     _LIBRARY.with_name("libcuda.so").unlink(missing_ok=True)
     _LIBRARY.with_name("libcuda.so").symlink_to(_LIBRARY.name)

@@ -1,4 +1,4 @@
-"""The CUDA path's host code, on a runtime that computes nothing. These assert counts, never times or values."""
+"""The CUDA path on the null runtime. These assert counts, and where it computes values, but never times."""
 
 import json
 import re
@@ -7,6 +7,9 @@ import subprocess
 import pytest
 import runtime
 from prose import documents, write_jsonl
+
+from cluster.planning.pass_time import pass_work
+from gapsum.model.family import new_shape
 
 pytestmark = pytest.mark.rehearsal
 
@@ -34,15 +37,37 @@ def assert_steady(figures):
     assert figures["syncs"] == 1
     for name in ("syncs_in_passes", "blocking_host_exchanges", "untried_graphs", "graph_breaks", "bad_launches"):
         assert figures[name] == 0, name
+    assert figures["cudnn_launches"] == 0
     assert figures["timeout_minutes"] == 45
 
 
 def assert_like_large(figures):
     assert_steady(figures)
     assert 2.27 < figures["gradient_gb"] <= 2.3
-    assert figures["exchanges_in_passes"] > 20  # In buckets, beside the backward pass.
+    assert figures["sent_gb"] <= 3.5
+    # 11 buckets are gathered beside the forward pass, and all but perhaps the last reduced beside the backward pass.
+    assert figures["exchanges_in_passes"] >= 21
     assert 0 < figures["optimizer_kernels"] <= 300
     assert figures["misaligned_collectives"] == 0
+
+
+def assert_planned_as_counted(figures, compiled):
+    tokens, (source, target) = sum(figures["micro_batch"]), figures["micro_batch"]
+    planned = pass_work(new_shape("large", 96_103), source, target, tokens, compiled)
+    assert planned.element_wise_bytes / tokens / 1e3 == pytest.approx(figures["element_wise_kb_by_token"], rel=0.05)
+    if compiled:
+        assert planned.kernels == pytest.approx(figures["graph_nodes"], rel=0.05)
+
+
+def test_real_values_on_every_fast_path_follow_a_cpu_and_planted_faults_are_caught(tmp_path):
+    import computing
+
+    figures = computing.rehearse(tmp_path, ranks=1)
+    assert figures["problems"] == []
+    assert figures["loss_gap"] < 0.02 and figures["triton_launches"] > 1000 and figures["graph_replays"] > 2 * 6
+    assert "cuda-graphs is not used" in figures["planted_faults"]["stale_graph_input"]
+    assert "loss differs from the CPU's" in figures["planted_faults"]["filler_counts"]
+    assert "fused-attention is not used" in figures["planted_faults"]["wrong_boundary"]
 
 
 def test_large_on_256_ranks_with_the_defaults(pretrain, rehearse, tmp_path):
@@ -52,7 +77,10 @@ def test_large_on_256_ranks_with_the_defaults(pretrain, rehearse, tmp_path):
     assert all("epochs" in line for line in figures["said"].splitlines() if "Warning" in line)
     assert (figures["passes"], figures["late_graphs"]) == (1, 0)
     assert figures["launches_in_passes"] <= 5
-    assert figures["element_wise_kb_by_token"] < 4000
+    assert figures["optimizer_kernels"] <= 124
+    assert (figures["graph_signals"], figures["graph_waits"]) == (11, 10)
+    assert figures["element_wise_kb_by_token"] <= 3100
+    assert_planned_as_counted(figures, compiled=True)
     assert figures["largest_kernels"].get("cat", 0) < 10
     balance = rehearse.balance(rehearse.c4_like_shards(), 256, figures)
     assert balance["worst_imbalance"] <= 0.05 and balance["padding"] < 0.08
@@ -62,19 +90,21 @@ def test_large_on_256_ranks_with_the_defaults(pretrain, rehearse, tmp_path):
 def test_large_on_8_ranks_exchanges_once_for_all_its_passes(pretrain):
     figures = pretrain(8, 3, "--preset=large", "--no-compile")
     assert_like_large(figures)
-    assert figures["passes"] > 10
-    assert figures["peak_gb"] < 50
+    assert figures["passes"] > 5 and 60_000 < sum(figures["micro_batch"]) <= 65_536
+    assert figures["peak_gb"] < 64  # The share of the GPU that micro-batches are sized for.
+    assert_planned_as_counted(figures, compiled=False)
 
 
-def test_a_modern_run_with_muon_guards_and_cudnn_resumes_and_survives_a_failed_capture(pretrain):
-    figures = pretrain(4, 4, *SMALL, "--preset=modern-tiny", REHEARSED_FAULT="cudnn_is_faster")
+def test_a_modern_run_with_muon_guards_and_flash_3_resumes_and_survives_a_failed_capture(pretrain):
+    figures = pretrain(4, 4, *SMALL, "--preset=modern-tiny", REHEARSED_FAULT="flash_attention_3_is_installed")
     assert_steady(figures)
     assert figures["optimizer_sent_gb"] > 0 and figures["optimizer_products"] > 0
     assert 0 < figures["optimizer_kernels"] <= 300
-    assert "cudnn-attention, compiling, cuda-graphs" in figures["said"]
+    assert "flash-attention-3, compiling, cuda-graphs" in figures["said"]
+    assert "FlashAttention-3 was called" in figures["said"]
     figures = pretrain(4, 4, *SMALL, "--preset=modern-tiny", REHEARSED_FAULT="capture_fails")
     assert_steady(figures)
-    assert figures["said"].count("cuda-graphs is not used") == 2  # With cuDNN, and without.
+    assert figures["said"].count("cuda-graphs is not used") == 1
     assert re.search(r"Resuming at step 6: .* with fused-attention, compiling\n", figures["said"])
 
 
@@ -88,6 +118,18 @@ def test_the_micro_batch_follows_a_dropped_attention_kernel_and_is_halved_until_
     figures = pretrain(4, 3, *flags, REHEARSED_FAULT="flash_fails", **memory)
     assert "fused-attention is not used, so training is slower: on rank 0, no kernel image" in figures["said"]
     assert "does not fit" not in figures["said"] and sum(figures["micro_batch"]) < 0.6 * tried
+
+
+def test_a_flash_attention_3_that_fails_leaves_torchs_own_kernel(pretrain):
+    said = pretrain(1, 3, *SMALL, "--no-compile", REHEARSED_FAULT="flash_attention_3_fails")["said"]
+    assert "flash-attention-3 is not used" in said and "with fused-attention\n" in said
+
+
+def test_a_refused_capture_frees_its_memory_and_t5s_attention_is_fused():
+    printed = runtime.python(runtime.HERE / "probes.py", stdout=-1, text=True, check=True).stdout
+    found = json.loads(printed)
+    assert found["gb_held_after_a_refused_capture"] < found["gb_of_a_pass"] / 4
+    assert found["t5_attention_kernels"] == ["EFFICIENT_ATTENTION"] * 3
 
 
 def test_stage_3_makes_no_more_calls_on_more_ranks(pretrain):

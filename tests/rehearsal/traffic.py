@@ -9,7 +9,9 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-_NOT_ELEMENT_WISE = re.compile(r"mm$|attention|empty|^record_stream|^_unsafe_view|^set_|^allreduce|^resize|^_reinterp")
+_NOT_ELEMENT_WISE = re.compile(
+    r"mm_?$|matmuls$|attention|varlen_attn|empty|^record_stream|^_unsafe_view|^set_|^_?all(reduce|gather)|^resize|^_reinterp"
+)
 _LOOK_UPS = ("embedding", "index", "index_select", "gather")
 _FIRST_IS_NOT_READ = re.compile(r"copy_|zero_|fill_|new_|.*_like")
 
@@ -31,6 +33,9 @@ class _Uncompiled(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, arguments=(), named=None):
         result, name = operator(*arguments, **named or {}), operator.overloadpacket.__name__
         if not (operator.is_view or _NOT_ELEMENT_WISE.search(name)):
+            if name == "index_add_":  # It touches only the rows that it adds to.
+                self._totals[name] += 3 * _bytes(arguments[3])
+                return result
             read = result if name in _LOOK_UPS else arguments[1:] if _FIRST_IS_NOT_READ.match(name) else arguments
             self._totals[name] += _bytes(read) + _bytes(result)
         return result
