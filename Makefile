@@ -7,7 +7,11 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 WITH_TOOLS := $(VENV)/.with-tools
-WITH_CUDA := .venv-cuda/.installed
+# The rehearsal runs on the CUDA build of the pinned torch, or of the version that TORCH names.
+PINNED_TORCH := $(shell sed -n 's/^torch==//p' constraints.txt)
+TORCH ?= $(PINNED_TORCH)
+export REHEARSAL_VENV := .venv-cuda$(if $(filter $(PINNED_TORCH),$(TORCH)),,-$(TORCH))
+WITH_CUDA := $(REHEARSAL_VENV)/.installed
 PIP_INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable
 
 # Files, folders, globs or c4. The default is prose from the docstrings of the installed libraries.
@@ -21,14 +25,12 @@ PROCESSES ?= $(if $(filter 1,$(shell $(BIN)/python -c 'import torch; print(torch
 # For the benchmarks that need real text; docs/reference/performance.md says what the folder holds.
 DATA ?= $(GAPSUM_REAL_DATA)
 BENCH := runs/benchmark
-# For `make rehearse`; docs/development/rehearsal.md has its other variables.
-RANKS ?= 256
 # Processes that run tests side by side.
 WORKERS ?= 2
 # For `make test-cluster`: an expression for pytest's -k.
 ONLY ?=
 
-.PHONY: quickstart install test test-cluster rehearse test-rehearsal lint docs benchmark constraints
+.PHONY: quickstart install test test-cluster rehearse test-rehearsal gpu-check lint docs benchmark constraints
 
 QUICKSTART = --out $(OUT) --set processes=$(PROCESSES)
 QUICKSTART += $(if $(CORPUS),--set 'corpus=$(shell printf %s '$(strip $(CORPUS))' | tr ' ' ,)')
@@ -47,12 +49,22 @@ test-cluster: $(WITH_TOOLS)
 	$(BIN)/python -P -m pytest -m cluster $(if $(ONLY),-k '$(ONLY)')
 
 rehearse: $(WITH_TOOLS) $(WITH_CUDA)
-	@PYTHONPATH=.:tests/rehearsal:tests/support $(BIN)/python -P tests/rehearsal/rehearse.py --ranks $(RANKS) \
+	@PYTHONPATH=.:tests/rehearsal:tests/support $(BIN)/python -P tests/rehearsal/$(if $(COMPUTE),computing,rehearse).py \
+		$(if $(RANKS),--ranks $(RANKS)) \
 		$(if $(STEPS),--steps $(STEPS)) $(if $(SHARDS),--shards '$(SHARDS)') $(if $(AGAINST),--against $(AGAINST)) \
 		$(if $(JSON),--json) $(FLAGS)
 
 test-rehearsal: $(WITH_TOOLS) $(WITH_CUDA)
 	PYTHONPATH=. $(BIN)/python -P -m pytest --numprocesses $(WORKERS) -m rehearsal tests/rehearsal
+
+# Without a .venv it first tries $(PYTHON) as it is, since a GPU machine may have its libraries and no internet.
+gpu-check: $(if $(NULL_GPU),$(WITH_TOOLS) $(WITH_CUDA))
+	@test ! -e $(VENV) && $(PYTHON) -c 'import importlib.util, pytest; assert importlib.util.find_spec("deepspeed")' 2>/dev/null \
+		|| $(MAKE) --silent $(WITH_TOOLS)
+	@PYTHONPATH=.:tests/gpu_check$${PYTHONPATH:+:$$PYTHONPATH} $$(test -e $(VENV) && echo $(BIN)/python || echo $(PYTHON)) \
+		$(if $(NULL_GPU),tests/rehearsal/runtime.py) tests/gpu_check/check.py \
+		$(if $(SHARDS),--shards '$(SHARDS)') $(if $(PRESET),--preset $(PRESET)) \
+		$(if $(MINUTES),--minutes $(MINUTES)) $(if $(REPORT),--out '$(REPORT)')
 
 lint: $(WITH_TOOLS)
 	$(BIN)/ruff check .
@@ -97,10 +109,10 @@ $(WITH_TOOLS): $(INSTALLED)
 	$(PIP_INSTALL) '.[crawl,export,lora,openai,serve,s3,wandb,mlflow,dev]'
 	touch $@
 
-# Only torch's CUDA build, 5 GB. The rehearsal takes all other libraries from .venv.
-$(WITH_CUDA):
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --no-compile torch==2.14.1
+# Only torch's CUDA build, 5 GB. The rehearsal takes all other libraries from .venv. With ==, pip could take a CPU build.
+$(WITH_CUDA): constraints.txt
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile torch===$(TORCH)
 	touch $@
 
 # Pins what .venv holds. The CUDA libraries are left to torch, whose build decides them.

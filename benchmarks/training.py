@@ -61,7 +61,7 @@ def train_gapsum(case: Case, zero_stage: int) -> Practice:
         )
 
 
-def train_transformers(case: Case, grouped: bool) -> Practice:
+def train_transformers(case: Case, grouped: bool, compiled: bool) -> Practice:
     from benchmarks import transformers_peer
 
     moments, pairs = [], _peer_pairs(case, grouped)
@@ -72,7 +72,6 @@ def train_transformers(case: Case, grouped: bool) -> Practice:
         moments.append(time.perf_counter())
 
     size = case.peer_micro_batch
-    compiled = grouped and case.on_gpu and not case.model
     transformers_peer.train(case.model or case.shape, case.divided(pairs, size), case.batch // size, compiled, stepped)
     assert len(moments) == case.steps + 1
     seconds, device = moments[-1] - moments[0], torch.device("cuda" if case.on_gpu else "cpu")
@@ -104,6 +103,7 @@ def main() -> None:
     parser.add_argument("--model", help="a T5 or a BART, in place of PEGASUS")
     parser.add_argument("--peak-tflops", type=float, help="in place of the maker's figure or a matrix product's")
     parser.add_argument("--peer-micro-batch", type=int, choices=(16, 32, 64, 128), default=32, help="on a GPU")
+    parser.add_argument("--uncompiled-peer", action="store_true", help="saves minutes on a GPU, and slows the peer")
     parser.add_argument("--only", default="", help="run only the sides whose names have this pattern in them")
     arguments = parser.parse_args()
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")  # Seq2SeqTrainer would spread over all.
@@ -113,10 +113,11 @@ def main() -> None:
     batch, peer_micro_batch = (1024, arguments.peer_micro_batch) if on_gpu else (16, 16)
     case = Case(shape, batch, peer_micro_batch, arguments.steps, on_gpu, arguments.model)
     peer = "`Seq2SeqTrainer`" if importlib.util.find_spec("accelerate") else "transformers in a bare loop"
+    compiles_peer = on_gpu and not case.model and not arguments.uncompiled_peer
     sides = {
-        f"{peer}, padded to the longest": functools.partial(train_transformers, grouped=False),
-        f"{peer}, grouped by length{', compiled' * (on_gpu and not case.model)}": functools.partial(
-            train_transformers, grouped=True
+        f"{peer}, padded to the longest": functools.partial(train_transformers, grouped=False, compiled=False),
+        f"{peer}, grouped by length{', compiled' * compiles_peer}": functools.partial(
+            train_transformers, grouped=True, compiled=compiles_peer
         ),
         "gapsum": functools.partial(train_gapsum, zero_stage=0),
     }
