@@ -81,10 +81,7 @@ def slices_of(group: Group, buckets: Sequence[Bucket], shards: int, rank: int) -
     slices = {}
     for bucket in buckets:
         shard_size = bucket.size // shards
-        shard_start = bucket.start + rank * shard_size
+        shard = range(bucket.start + rank * shard_size, bucket.start + (rank + 1) * shard_size)
         for name, parameter, place in bucket.places():
-            start, end = max(place.start, shard_start), min(place.stop, shard_start + shard_size)
-            offset = bucket.start // shards + start - shard_start
-            owned = (start - place.start, end - start, offset) if start < end else (0, 0, 0)
-            slices[name] = Slice(name, tuple(parameter.shape), *owned)
+            slices[name] = Slice.in_shard(name, tuple(parameter.shape), place.start, shard, bucket.start // shards)
     return [slices[name] for name in group.parameters]

@@ -70,14 +70,12 @@ def partitions(
 def _cut_by_group(group: Group, flat: Any, ranks: int, rank: int) -> list[Slice]:
     """Stages 1 and 2: the parameters are views of one buffer, of which each rank has an equal stretch."""
     stretch = flat.numel() // ranks
-    low, high = stretch * rank, stretch * (rank + 1)
+    shard = range(stretch * rank, stretch * (rank + 1))
     slices = []
     for name, parameter in group.parameters.items():
         at = (parameter.data_ptr() - flat.data_ptr()) // flat.element_size()
         assert 0 <= at <= flat.numel() - parameter.numel(), f"{name} is not in DeepSpeed's flat buffer"
-        start, end = max(at, low), min(at + parameter.numel(), high)
-        place = (start - at, end - start, start - low) if start < end else (0, 0, 0)
-        slices.append(Slice(name, tuple(parameter.shape), *place))
+        slices.append(Slice.in_shard(name, tuple(parameter.shape), at, shard))
     return slices
 
 

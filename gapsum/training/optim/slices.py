@@ -4,6 +4,7 @@ import collections
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -21,6 +22,14 @@ class Slice:
     start: int  # in the flattened tensor
     length: int  # may be 0
     offset: int  # in the buffer
+
+    @classmethod
+    def in_shard(cls, name: str, shape: tuple[int, ...], at: int, shard: range, shard_offset: int = 0) -> Self:
+        """Cut a tensor that begins `at` in a flat buffer to a `shard` of that, which a rank holds at `shard_offset`."""
+        start, end = max(at, shard.start), min(at + math.prod(shape), shard.stop)
+        if start >= end:
+            return cls(name, shape, 0, 0, 0)
+        return cls(name, shape, start - at, end - start, shard_offset + start - shard.start)
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
