@@ -1,13 +1,17 @@
 """The README.md of a model's folder, in the form of the hub's model cards."""
 
+import difflib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from gapsum.io import storage
 
 CARD_FILE = "README.md"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+# A block of code or else a line, with the blank lines after it.
+_UNIT = re.compile(r"(?ms:^```.*?^```|[^\n]+)(?:\s*\n)?")
+_FIGURE = re.compile(r"\d(?:[\d.,]*\d)?(?:e-\d+)?")
 
 
 def card_text(sections: Mapping[str, str], library: str = "transformers", base: str | None = None) -> str:
@@ -17,6 +21,63 @@ def card_text(sections: Mapping[str, str], library: str = "transformers", base: 
     head = "".join(f"{key}: {json.dumps(value)}\n" for key, value in front.items())
     body = "".join(f"\n## {title}\n\n{text.strip()}\n" for title, text in sections.items() if text)
     return f"---\n{head}---\n\n# A summarizer made with gapsum\n{body}"
+
+
+def save_card(folder: str, card: str) -> None:
+    """Writes the card. Whatever a user has added to an earlier one in the folder stays where it is."""
+    path = storage.join(folder, CARD_FILE)
+    card = card.encode(errors="replace").decode()
+    if storage.exists(path):
+        card = _updated(storage.read_bytes(path).decode(errors="surrogateescape"), card)
+    storage.write_bytes(path, card.encode(errors="surrogateescape"))
+
+
+def _updated(earlier: str, card: str) -> str:
+    """`earlier` with the figures of `card`, and with any lines of `card` that it lacks.
+
+    A line is taken for gapsum's own if `card` has it too, but for its figures. The front matter and the title have
+    no figures, and stay as they are.
+    """
+    (head, old), (usual_head, new) = _head_and_units(earlier), _head_and_units(card)
+    matcher = difflib.SequenceMatcher(None, list(map(_wording, old)), list(map(_wording, new)), autojunk=False)
+    units = []
+    for change, old_start, old_end, new_start, new_end in matcher.get_opcodes():
+        theirs, ours = old[old_start:old_end], new[new_start:new_end]
+        if change == "equal":
+            units += [own.rstrip() + _ending(other) for own, other in zip(ours, theirs, strict=True)]
+        else:
+            units += _joined(theirs, ours)
+    parts = [head if head.strip() else usual_head, *units]
+    return "".join(part if part.endswith("\n") else f"{part}\n" for part in parts)
+
+
+def _head_and_units(card: str) -> tuple[str, list[str]]:
+    """What comes before the first section, and the lines and blocks of code from there on."""
+    head, *sections = re.split(r"(?m)^(?=## )", card, maxsplit=1)
+    return head, _UNIT.findall("".join(sections))
+
+
+def _wording(unit: str) -> str:
+    """A unit without its figures, and without the padding that a table gives them."""
+    return re.sub(r"[\s-]+", "", _FIGURE.sub("0", unit))
+
+
+def _ending(unit: str) -> str:
+    return unit[len(unit.rstrip()) :]
+
+
+def _joined(theirs: Sequence[str], ours: Sequence[str]) -> list[str]:
+    """Both sides of a difference. Where the user has written on in a line of ours, that line gets the new figures."""
+    kept, lacking = list(theirs), []
+    for own in ours:
+        pattern = re.compile(_FIGURE.pattern.join(map(re.escape, _FIGURE.split(own.rstrip()))))
+        for number, other in enumerate(kept):
+            if found := pattern.search(other):
+                kept[number] = other[: found.start()] + own.rstrip() + other[found.end() :]
+                break
+        else:
+            lacking.append(own)
+    return kept + lacking
 
 
 def sections_in(folder: str) -> dict[str, str]:

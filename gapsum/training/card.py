@@ -1,7 +1,6 @@
 """A trained model's card: where it came from, and what its task has to say."""
 
-from gapsum.io import storage
-from gapsum.io.model_card import CARD_FILE, card_text, shown_name
+from gapsum.io.model_card import card_text, save_card, shown_name
 from gapsum.io.model_source import lasting_name
 from gapsum.training.description import JobDescription
 from gapsum.training.task import Task
@@ -16,4 +15,4 @@ def write_card(job: JobDescription, task: Task, step: int, folder: str) -> None:
     )
     origin += f" Only LoRA adapters of rank {settings.lora} were trained." * bool(settings.lora)
     card = card_text({"Origin": origin, **task.card_sections()}, base=base)
-    storage.write_bytes(storage.join(folder, CARD_FILE), card.encode(errors="replace"))
+    save_card(folder, card)
