@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from gapsum.io import formats, storage
-from gapsum.io.model_source import ADAPTER, ADAPTER_BASE, ADAPTER_CONFIG, lasting_name, weights_sample
+from gapsum.io.model_source import ADAPTER, ADAPTER_BASE, ADAPTER_CONFIG, lasting_name, model_fingerprint, model_folder
 from gapsum.io.tensor_file import StoredTensor, copy_tensors, read_flat, stored_tensors
 from gapsum.model.memory import Footprint
 from gapsum.model.packing import PackedBatch
@@ -20,6 +20,7 @@ from gapsum.model.pair import Pair
 from gapsum.model.spec import ModelSpec, Network
 from gapsum.model.static_shape import Budget
 from gapsum.model.weights import hold_frozen_weights_as_buffers, stored_buffers
+from gapsum.runtime.errors import GapsumError
 
 # With this alpha the best rate hardly depends on the rank (Schulman and others, 2025).
 _ALPHA = 32
@@ -30,8 +31,8 @@ class AdaptedSpec(ModelSpec):
 
     def __init__(self, make_base: Callable[[], ModelSpec], source: str, rank: int) -> None:
         self._make_base, self._base, self._rank = make_base, make_base(), rank
-        self._base_name = lasting_name(inside if storage.exists(inside := storage.join(source, "model")) else source)
-        self._base_weights = weights_sample(self._base_name)
+        self._base_name = lasting_name(model_folder(source))
+        self._base_weights = model_fingerprint(self._base_name).weights
 
     def _config(self, layers: Sequence[str]) -> peft.LoraConfig:
         targets = sorted({name.rpartition(".")[2] for name in layers})
@@ -69,6 +70,11 @@ class AdaptedSpec(ModelSpec):
 
     def _save_merged(self, folder: str, weights: Mapping[str, StoredTensor]) -> None:
         """In fp32, into weights that are read anew: those in training may be rounded."""
+        if model_fingerprint(self._base_name).weights != self._base_weights:
+            raise GapsumError(
+                f"{self._base_name} has changed during the training, so the adapters cannot be merged into it. "
+                "Restore it, and run the command again."
+            )
         base = self._make_base()
         network = base.network()
         hold_frozen_weights_as_buffers(network)

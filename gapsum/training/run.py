@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 from gapsum.io import formats, storage
 from gapsum.io.folder import require_same, require_unused
-from gapsum.io.model_source import ADAPTER, lasting_name, weights_sample
+from gapsum.io.model_source import ADAPTER, lasting_name, model_fingerprint, require_newest
 from gapsum.io.tensor_file import is_whole
-from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.training.checkpoint.folder import finished_steps
 
 T = TypeVar("T")
@@ -17,14 +17,18 @@ FOLDS_FOLDER = "folds"
 # Names the part of candidates, checks or test summaries that was stored last, so that a scheduler sees the progress.
 LATEST_PART = ".latest_part.json"
 _TRAINED_WITH = "trained_with.json"
+_START_KEYS = ("init_weights", "init_settings")
 
 
 def start_identity(init: str | None) -> dict[str, Any]:
-    """What is known of a starting model. A folder may come to hold another model, so its weights are sampled too."""
-    if init is None:
-        return {"init": None}
-    sample = weights_sample(name := lasting_name(init))
-    return {"init": name} | ({"init_weights": sample} if sample else {})
+    """Names the starting model in a run's identity. `RunFolder` adds its fingerprint when the run begins."""
+    return {"init": init and lasting_name(init)}
+
+
+def start_fingerprint(init: str, like: str | None = None) -> dict[str, Any]:
+    """The starting model's fingerprint, by the keys that it has in a run's identity."""
+    found = model_fingerprint(init, like)
+    return dict(zip(_START_KEYS, found, strict=True))
 
 
 def note_optimizer(model: str, optimizer: str) -> None:
@@ -86,10 +90,35 @@ class RunFolder:
         elif self.has_begun:
             # The same rate would diverge at the same step, so the run could never go on.
             free = {"learning_rate"} if self.config.get("diverged") else set()
-            has_own_weights = storage.exists(self.checkpoints) and not identity.get("lora")
-            if self.config.get("finished_steps") is None and has_own_weights:
-                free.add("init_weights")
             require_same(self.path, self.identity, {k: v for k, v in identity.items() if k not in free})
+            is_under_way = self.config.get("finished_steps") is None and storage.exists(self.checkpoints)
+            if not is_under_way:
+                self.require_same_start()
+            elif identity.get("lora"):  # Any other run has all that it needs in its checkpoints.
+                self.require_same_start(weights_only=True)
+        if init := self._pending_start(identity):
+            require_newest(init)
+
+    def _pending_start(self, identity: Mapping[str, Any]) -> str | None:
+        """The model that the run has yet to begin from. A cool-down begins from a checkpoint instead."""
+        return None if self.has_begun or identity.get("cool_down_from") else identity.get("init")
+
+    def require_same_start(self, *, weights_only: bool = False) -> None:
+        """Refuse if the model that the run began from has changed since. It may have been removed."""
+        stored = self.config.get("identity", {})
+        if not stored.get("init_weights"):
+            return
+        try:
+            present = start_fingerprint(stored["init"], like=stored["init_weights"])
+        except JobFailedError:  # A store that is down does not say that the model is gone.
+            raise
+        except GapsumError:
+            return
+        if weights_only:
+            del present["init_settings"]
+        if present["init_weights"]:
+            remedy = f"{stored['init']} has changed since that run began from it. Restore it, or choose another --out."
+            require_same(self.path, stored, present, remedy)
 
     def require_untrained(self) -> None:
         """For a run without checkpoints, which would start from the beginning."""
@@ -130,8 +159,12 @@ class RunFolder:
             stored[name] = derive()
         return stored[name]
 
-    def save_start(self, **description: Any) -> None:
-        """Extending a finished run is no restart."""
+    def save_start(self, identity: Mapping[str, Any], **description: Any) -> None:
+        """The first start fingerprints the starting model. Extending a finished run is no restart."""
+        fingerprint = {key: value for key, value in self.config.get("identity", {}).items() if key in _START_KEYS}
+        if init := self._pending_start(identity):
+            fingerprint = start_fingerprint(init)
+        description["identity"] = {**identity, **fingerprint}
         is_restart = self.has_begun and self.config["finished_steps"] is None
         counts = {"starts": self.config.get("starts", 0) + 1, "restarts": restarts_of(self.config) + is_restart}
         self.save(**description, **counts, working_folder=os.getcwd(), finished_steps=None, diverged=False)

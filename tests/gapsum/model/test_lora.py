@@ -9,6 +9,7 @@ from gapsum.io import storage
 from gapsum.io.model_source import local_folder
 from gapsum.io.tensor_file import stored_tensors
 from gapsum.model.family import FAMILIES, new_shape
+from gapsum.runtime.errors import GapsumError
 
 
 def stored(network, folder):
@@ -46,3 +47,7 @@ def test_every_adapter_learns_and_peft_gives_the_same_model(kind, tmp_path):
         assert sum(their_loss(theirs, pair) for pair in PAIRS).item() == pytest.approx(loss, rel=1e-4)
     again = family.spec(shape, local_folder(str(tmp_path / "adapter"), weights=True))
     assert loss_of(again, again.network()).item() == pytest.approx(loss, rel=1e-4)
+
+    storage.copy_file(str(tmp_path / "model/model.safetensors"), f"{base}/model.safetensors")
+    with pytest.raises(GapsumError, match="has changed during the training"):
+        spec.save(str(tmp_path / "later"), stored(network, tmp_path))
