@@ -9,6 +9,7 @@ from cluster.jobs.executor import LIVE, Handle, State, executor_class
 from cluster.jobs.stage import Stage
 from gapsum.io import formats, storage
 from gapsum.io.folder import JOBS_FOLDER, is_owned
+from gapsum.io.model_source import EXPORT_FILE
 from gapsum.runtime.errors import GapsumError
 
 _FILE = "submission.json"
@@ -29,7 +30,9 @@ def finish_mark(folder: str | None) -> int | None:
         return None
     if config := run_config(folder):
         return None if config["finished_steps"] is None else config["starts"]
-    return 0 if _LAST_WRITTEN & {*storage.list_names(folder)} else None
+    names = set(storage.list_names(folder))
+    last_written = {"config.json"} if EXPORT_FILE in names else _LAST_WRITTEN
+    return 0 if last_written & names else None
 
 
 @dataclass(frozen=True)

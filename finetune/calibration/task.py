@@ -16,10 +16,9 @@ from finetune.training.splits import Splits
 from finetune.training.task import FinetuneTask
 from gapsum.io import storage
 from gapsum.model.static_shape import Budget
-from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say
 from gapsum.training.distributed.world import World
-from gapsum.training.run import RunFolder, start_identity
+from gapsum.training.run import RunFolder, start_fingerprint
 from gapsum.training.task import Term, Work
 
 
@@ -47,7 +46,7 @@ class CalibrationTask(FinetuneTask):
         checker = self._checker(parts.world)
 
         def make(turns: Sequence[int]) -> list[Rated]:
-            self._require_same_start()
+            self._run.require_same_start(weights_only=True)
             examples = splits.examples("train", splits.places_in_turn(turns))
             return rated(examples, write(examples), settings, checker, self._language)
 
@@ -63,15 +62,10 @@ class CalibrationTask(FinetuneTask):
 
     def _candidates_key(self) -> str:
         settings = self._settings
-        start = start_identity(settings.init), self._run.config["derived"]["start"]["decoding"]
+        start = start_fingerprint(settings.init), self._run.config["derived"]["start"]["decoding"]
         search = dataclasses.astuple(settings._variety(settings.seed))  # type: ignore[arg-type]
         checker = None if settings.rank_by == "rouge" else settings.checker
         return self._splits.key_of_training(start, search, settings.rank_by, settings.rouge_mix, checker)
-
-    def _require_same_start(self) -> None:
-        began_with = self._run.config.get("identity", {}).get("init_weights")
-        if began_with not in (None, start_identity(self._settings.init).get("init_weights")):
-            raise GapsumError(f"More candidates are needed, but {self._settings.init} has changed or is gone.")
 
     def work(self, step: int, world: World, budget: Budget) -> Work:
         size = self._splits.batch_size

@@ -18,7 +18,12 @@ from finetune.reports.results import Results
 from finetune.reports.results_table import cells_csv, summary_table, table_rows
 from finetune.reports.run import Run
 from finetune.reports.sweep_folder import SweepFolder
-from finetune.sweeps.doubts import require_comparable, warn_of_blind_selection, warn_of_missing_weights
+from finetune.sweeps.doubts import (
+    require_comparable,
+    require_same_models,
+    warn_of_blind_selection,
+    warn_of_missing_weights,
+)
 from finetune.sweeps.plan import PlannedCell, plan
 from finetune.sweeps.settings import SweepSettings
 from finetune.training.few_shot import settled
@@ -79,6 +84,7 @@ def sweep(settings: SweepSettings) -> SweepResult | None:
             failures = {stage.name: f"It has not finished; see `gapsum logs {stage.folder}`." for stage in missing}
         else:
             failures = _run_cells([planned.stage for planned in cells], missing, folder)
+            require_same_models(cells, folder)
         results = Results(folder, settings.predictions)
         _write_tables(results)
         _write_report(results)

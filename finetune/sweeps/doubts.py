@@ -32,8 +32,17 @@ def warn_of_missing_weights(cells: Sequence[PlannedCell], settings: SweepSetting
             )
 
 
+def require_same_models(cells: Sequence[PlannedCell], folder: SweepFolder) -> None:
+    """All cells that bear the name of one of these cells' models must have begun from that model as it is now."""
+    models = {planned.cell.model for planned in cells}
+    for cell in folder.cells.values():
+        if cell.model in models:
+            RunFolder(folder.folder_of(cell)).require_same_start()
+
+
 def require_comparable(cells: Sequence[PlannedCell], folder: SweepFolder) -> None:
     """New cells must not join a curve whose finished points had other settings."""
+    require_same_models(cells, folder)
     curves = grouped((planned.cell for planned in cells), lambda cell: (cell.dataset, cell.model))
     for earlier in folder.cells.values():
         for cell in curves.get((earlier.dataset, earlier.model), ()):

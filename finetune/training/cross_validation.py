@@ -43,3 +43,4 @@ def require_tested_folds(settings: FinetuneSettings, identity: Mapping[str, Any]
         if (run := RunFolder(fold_folder(settings.out, fold))).config.get("finished_steps") is None:
             raise GapsumError(f"{run.path} is not finished. Give the whole command, without --fold.")
         require_same(run.path, run.identity, shared)
+        run.require_same_start()

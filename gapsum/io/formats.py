@@ -131,7 +131,7 @@ LATER_SETTINGS = {
 }
 # In a model's folder: the `optimizer` that trained it last.
 TRAINED_WITH = Format("gapsum-trained-with")
-# In an adapter's folder: a sample of the `weights` that it was trained on.
+# In an adapter's folder: the fingerprint of the `weights` that it was trained on.
 ADAPTER_BASE = Format("gapsum-adapter-base")
 # By tracker, the id of the run there.
 TRACKER = Format("gapsum-tracker")
@@ -156,7 +156,7 @@ DECODING_VALUES = Keys(
     | dict.fromkeys(("banned", "suppressed", "suppressed_first"), ()),
 )
 
-# In the folder of `export`: the `source`, its `quantize`, and the `positions` that it has, if they are limited.
+# In the folder of `export`: its `settings`, its `files`, and the `positions` that it has, if they are limited.
 EXPORT = Format("gapsum-export")
 # Beside the file of `summarize --out`: its `settings`, the model's `weight_bytes`, and the `rows` made in `seconds`.
 SUMMARIES_JOB = Format("gapsum-summaries-job")

@@ -28,7 +28,7 @@ def checked_origin(folder: str, command: str, identity: Mapping[str, Any]) -> tu
         raise GapsumError(
             f"{run.path} has no checkpoint of step {step}. It has: {', '.join(map(str, kept)) or 'none'}."
         )
-    own = ("cool_down_from", "cool_down_steps", "init_weights")
+    own = ("cool_down_from", "cool_down_steps")
     same = {name: value for name, value in identity.items() if name not in own}
     require_same(run.path, run.identity, same, "A cool-down needs the settings of the run that it branches from.")
     return run, checkpoint

@@ -6,6 +6,7 @@ import functools
 import os
 import socket
 from collections.abc import Generator, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -72,11 +73,13 @@ def train_as_rank(job: JobDescription, place: Place) -> None:
             stack.callback(engine.close)
             stack.callback(flash_attention_3.deactivate)
             step, saved_step = (checkpoint.step, checkpoint.step) if checkpoint else (0, None)
-            stored = run.config.get("identity", {}) if checkpoint else {}
-            identity = {**job.identity, **{name: stored[name] for name in stored.keys() & {"init_weights"}}}
             if world.is_first:
                 _warn_of_a_moved_end(settings, run, step)
-            description = {"command": job.command, "identity": identity, "settings": values_of(settings)}
+            description: dict[str, Any] = {
+                "command": job.command,
+                "identity": job.identity,
+                "settings": values_of(settings),
+            }
             world.on_first(lambda: run.save_start(**description))
             tuner = Tuner(engine, task, settings, tokens)
             if step < settings.steps:
