@@ -9,25 +9,28 @@ from typing import Any, Literal
 
 from finetune.decoding.card import export_card, with_decoding
 from finetune.decoding.codec import load_codec
-from finetune.decoding.settings import Decoding, DecodingSettings
+from finetune.decoding.settings import DECODING_FILE, Decoding, DecodingSettings
 from finetune.inference.backends.exported import search_options
 from gapsum.commands.command import Command
 from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import deciding_values, setting
 from gapsum.io import formats, storage
 from gapsum.io.folder import owned, require_same, require_unused
-from gapsum.io.model_card import CARD_FILE, shown_name
-from gapsum.io.model_source import EXPORT_FILE, is_export, local_folder, read_config
+from gapsum.io.model_card import save_card, shown_name
+from gapsum.io.model_source import EXPORT_FILE, is_export, lasting_name, local_folder, read_config, require_newest
+from gapsum.io.tensor_file import checksum
 from gapsum.model.family import family_of
 from gapsum.model.norm_order import with_norm_order
 from gapsum.runtime.errors import GapsumError, require_extra
 from gapsum.runtime.progress import say, warn
-from gapsum.training.run import start_identity
+from gapsum.training.run import start_fingerprint
 
 _STOCK_TYPES = ("bart", "mbart", "t5", "mt5")
 # CTranslate2 gives the modern architecture a window of attention that is so long.
 _MOST_ROTARY_POSITIONS = 4096
-_CONFIG = "config.json"
+_CONFIG, _WEIGHTS, _VOCABULARY = "config.json", "model.bin", "shared_vocabulary.json"
+# For an export whose record does not list its files.
+_USUAL_FILES = (_WEIGHTS, _VOCABULARY, DECODING_FILE, "generation_config.json", "tokenizer_config.json", _CONFIG)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +43,7 @@ class ExportSettings(DecodingSettings):
 
 def _checked(settings: ExportSettings) -> tuple[dict[str, Any], Decoding]:
     """The model's config, and how the export will decode."""
+    require_newest(settings.model)
     require_extra("ctranslate2", "export", "gapsum export")
     config = read_config(folder := local_folder(settings.model, weights=False), settings.model)
     if is_export(folder):
@@ -58,45 +62,91 @@ def _checked(settings: ExportSettings) -> tuple[dict[str, Any], Decoding]:
         and max(decoding.input_tokens, decoding.target_tokens) > _MOST_ROTARY_POSITIONS
     ):
         raise GapsumError(f"An export of a modern model reads {_MOST_ROTARY_POSITIONS} tokens. Lower --input-tokens.")
-    if storage.exists(record := storage.join(settings.out, EXPORT_FILE)):
-        require_same(
-            settings.out, formats.EXPORT.read(record)["settings"], _identity(settings), "Choose another --out."
-        )
+    if stored := _stored_identity(settings):
+        present = _identity(settings, like=stored.get("init_weights"))
+        named = {name: value for name, value in present.items() if name not in ("init_weights", "init_settings")}
+        require_same(settings.out, stored, named, "Choose another --out.")
+        require_same(settings.out, stored, present, _changed(settings))
     else:
         require_unused(settings.out, "an export")
     return config, decoding
 
 
-def _identity(settings: ExportSettings) -> dict[str, Any]:
+def _identity(settings: ExportSettings, like: str | None = None) -> dict[str, Any]:
     """An export may be published, so it holds no path."""
-    start = start_identity(settings.model)
-    return deciding_values(settings) | start | {"init": shown_name(start["init"]).strip("`")}
+    name = shown_name(lasting_name(settings.model)).strip("`")
+    return deciding_values(settings) | {"init": name} | start_fingerprint(settings.model, like)
+
+
+def _stored_identity(settings: ExportSettings) -> dict[str, Any]:
+    record = storage.join(settings.out, EXPORT_FILE)
+    return formats.EXPORT.read(record)["settings"] if storage.exists(record) else {}
+
+
+def _changed(settings: ExportSettings) -> str:
+    return f"{settings.model} has changed since it was exported. Remove {settings.out}, or choose another --out."
 
 
 def _is_finished(settings: ExportSettings) -> bool:
-    return all(storage.exists(storage.join(settings.out, it)) for it in (_CONFIG, "model.bin")) and bool(
-        _checked(settings)
-    )
+    _checked(settings)
+    return "init_weights" in _stored_identity(settings) and _is_whole(settings.out)
+
+
+def _is_whole(out: str) -> bool:
+    """Whether the export has all its files and loads. A copy of it may have been cut off in any of them."""
+    import ctranslate2
+
+    files = formats.EXPORT.read(storage.join(out, EXPORT_FILE)).get("files", _USUAL_FILES)
+    if not set(files) <= set(storage.list_names(out)):
+        return False
+    folder = local_folder(out, weights=True)
+    try:
+        for name in files:
+            if name.endswith(".json"):
+                storage.read_json(os.path.join(folder, name))
+        load_codec(folder)
+        ctranslate2.Translator(folder)
+    except (GapsumError, RuntimeError, ValueError):
+        return False
+    return True
 
 
 def _export(settings: ExportSettings) -> None:
     config, decoding = _checked(settings)
-    if _is_finished(settings):
-        say(f"{settings.out} is finished.")
+    stored, out = _stored_identity(settings), settings.out
+    if stored and _is_whole(out):
+        if "init_weights" not in stored:
+            _require_same_weights(settings, config, decoding)
+        say(f"{out} is finished.")
         return
+    if stored:
+        say(f"{out} is not whole, so it is written again.")
     if decoding.suppressed_first:
         warn("An export does not follow begin_suppress_tokens.")
     decoding.warn_of_ignored(settings.model)
-    with owned(settings.out), tempfile.TemporaryDirectory(prefix="gapsum-export-") as staged:
-        _write(settings, config, decoding, staged)
+    with owned(out), tempfile.TemporaryDirectory(prefix="gapsum-export-") as staged:
+        card = _write(settings, config, decoding, staged)
         # The record claims the folder, and the config shows it to be whole.
-        for name in sorted(os.listdir(staged), key=lambda name: (name == _CONFIG) - (name == EXPORT_FILE)):
-            storage.copy_file(os.path.join(staged, name), storage.join(settings.out, name))
-        size = os.path.getsize(os.path.join(staged, "model.bin"))
-    say(f"The export is in {settings.out}, with {size / 1e6:,.1f} MB of weights.")
+        storage.copy_file(os.path.join(staged, EXPORT_FILE), storage.join(out, EXPORT_FILE))
+        storage.remove(storage.join(out, _CONFIG))
+        save_card(out, card)
+        for name in [*sorted(set(os.listdir(staged)) - {EXPORT_FILE, _CONFIG}), _CONFIG]:
+            storage.copy_file(os.path.join(staged, name), storage.join(out, name))
+        size = os.path.getsize(os.path.join(staged, _WEIGHTS))
+    say(f"The export is in {out}, with {size / 1e6:,.1f} MB of weights.")
 
 
-def _write(settings: ExportSettings, config: dict[str, Any], decoding: Decoding, out: str) -> None:
+def _require_same_weights(settings: ExportSettings, config: dict[str, Any], decoding: Decoding) -> None:
+    """Converts the model again to compare. gapsum 0.1.0 noted no hash of an adapter, a `.bin` or a model on the hub."""
+    with tempfile.TemporaryDirectory(prefix="gapsum-export-") as staged:
+        _write(settings, config, decoding, staged)
+        if checksum(os.path.join(staged, _WEIGHTS)) != checksum(storage.join(settings.out, _WEIGHTS)):
+            raise GapsumError(_changed(settings))
+
+
+def _write(settings: ExportSettings, config: dict[str, Any], decoding: Decoding, out: str) -> str:
+    """Writes all files but the card, whose text it returns."""
+    identity = _identity(settings)
     folder = local_folder(settings.model, weights=True)
     codec = load_codec(folder, settings.language)
     if settings.language:
@@ -106,10 +156,9 @@ def _write(settings: ExportSettings, config: dict[str, Any], decoding: Decoding,
     tokens, positions, own_config = _convert(folder, out, with_norm_order(config), decoding, settings.quantize)
     # CTranslate2 passes over the keys of transformers, by which gapsum knows the tokenizer.
     storage.write_json(os.path.join(out, _CONFIG), with_decoding(config, decoding) | own_config)
-    record = {"settings": _identity(settings), "positions": positions}
+    record = {"settings": identity, "positions": positions, "files": sorted(os.listdir(out))}
     storage.write_json(os.path.join(out, EXPORT_FILE), formats.EXPORT.header | record)
-    card = export_card(settings.model, folder, settings.quantize, decoding, search_options(decoding, tokens))
-    storage.write_bytes(os.path.join(out, CARD_FILE), card.encode(errors="replace"))
+    return export_card(settings.model, folder, settings.quantize, decoding, search_options(decoding, tokens))
 
 
 def _convert(
@@ -143,7 +192,7 @@ def _convert(
 
     with tempfile.TemporaryDirectory(dir=out) as converted:
         Converter(folder).convert(converted, quantization=quantize, force=True)
-        for name in ("model.bin", "shared_vocabulary.json"):
+        for name in (_WEIGHTS, _VOCABULARY):
             os.replace(os.path.join(converted, name), os.path.join(out, name))
         own_config = {key: it for key, it in storage.read_json(f"{converted}/{_CONFIG}").items() if it is not None}
     return vocabulary.tokens, positions, own_config | {"decoder_start_token": vocabulary.bos_token}
