@@ -1,17 +1,20 @@
 """What `Summarizer` needs of a model."""
 
-import glob
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from finetune.decoding.summary import Summary
 from finetune.inference.settings import ModelSettings
 from gapsum.commands.settings import flag_of, specs_of
-from gapsum.io.model_source import lasting_name, local_folder
+from gapsum.io.fingerprint import weight_files
+from gapsum.io.folder import require_same
+from gapsum.io.model_source import lasting_name, local_folder, model_fingerprint
 from gapsum.runtime.errors import GapsumError
-from gapsum.training.run import start_identity
+
+# Among a summary's details: a passing fault left the document without an answer, so a job asks for it again.
+ASK_AGAIN = "ask_again"
 
 
 class Backend(ABC):
@@ -43,9 +46,27 @@ class Backend(ABC):
         return "."
 
     def identity(self) -> dict[str, Any]:
-        """By which a job knows the model that it was begun with."""
-        found = start_identity(self.settings.model)
-        return {"model": found["init"], "weights": found.get("init_weights")}
+        """What a job stores, to know the model that it was begun with."""
+        fingerprint = model_fingerprint(self.settings.model)
+        return {"model": self.lasting_name(), "weights": fingerprint.weights, "model_settings": fingerprint.settings}
+
+    def require_same_model(self, out: str, stored: Mapping[str, Any]) -> None:
+        """Refuse to continue the job that writes `out` with another model than its `stored` settings describe."""
+        name = self.lasting_name()
+        if name.removesuffix("/model") != stored["model"].removesuffix("/model"):  # Or it is the same run's.
+            require_same(out, stored, {"model": name})
+        if weights := stored.get("weights"):
+            fingerprint = model_fingerprint(self.settings.model, like=weights)
+            present = {"weights": fingerprint.weights, "model_settings": fingerprint.settings}
+            remedy = f"{self.settings.model} has changed since that job began. Restore it, or choose another --out."
+            require_same(out, stored, present, remedy)
+
+    def require_meant_server(self, out: str, stored: Mapping[str, Any]) -> None:  # noqa: B027
+        """Refuse to send a job's documents to a server that neither its `stored` settings nor the user has named."""
+
+    def must_ask_again(self, row: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
+        """Whether a row of a job with these `stored` settings still lacks its answer."""
+        return row.get(ASK_AGAIN) is True
 
     def local_gpus(self) -> int:
         """How many of this machine's it may use."""
@@ -59,8 +80,8 @@ class Backend(ABC):
 
     def weight_bytes(self) -> int | None:
         """Downloads the weights if need be."""
-        folder = glob.escape(local_folder(self.settings.model, weights=True))
-        return sum(map(os.path.getsize, glob.glob(f"{folder}/*.safetensors") or glob.glob(f"{folder}/*model*.bin")))
+        folder = local_folder(self.settings.model, weights=True)
+        return sum(os.path.getsize(os.path.join(folder, name)) for name in weight_files(os.listdir(folder)))
 
 
 def require_only(settings: ModelSettings, usable: Collection[str], what: str) -> None:

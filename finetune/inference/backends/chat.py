@@ -2,10 +2,11 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from finetune.decoding.summary import Summary
 from finetune.inference.backends.base import Backend, require_only
-from finetune.inference.backends.prompting import ANSWER_TOKENS, CUT_OFF, messages_for, summary_of
+from finetune.inference.backends.prompting import ANSWER_TOKENS, CUT_OFF, messages_for, open_reasoning, summary_of
 from finetune.inference.settings import ModelSettings
 from gapsum.io.model_source import local_folder, read_config
 from gapsum.model.device import device_named
@@ -15,6 +16,10 @@ from gapsum.runtime.errors import GapsumError
 _INPUT_TOKENS = 4096
 _TOKENS_AT_ONCE = {"cpu": 2048, "cuda": 32_768}
 _USABLE = ("prompt", "input_tokens", "target_tokens", "language", "precision", "device")
+# Each family's chat template has its own switch, and passes over those of the others.
+_NO_THINKING = {"enable_thinking": False, "thinking": False, "thinking_budget": 0}
+# gpt-oss, which has this token, can only think less. Other templates refuse that value.
+_CHANNEL, _LEAST_THINKING = "<|channel|>", {"reasoning_effort": "low"}
 
 
 class ChatBackend(Backend):
@@ -51,7 +56,15 @@ class ChatBackend(Backend):
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         ends = self._model.generation_config.eos_token_id
         self._ends = sorted({*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None})
-        self._controls = [it.content for it in tokenizer.added_tokens_decoder.values() if it.special]
+        self._controls = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        # Some templates have no switch, and always open the reasoning. The prompt then closes it.
+        self._opening, closing = open_reasoning(self._templated([{"role": "user", "content": "Hello."}]))
+        self._closing = closing and f"\n{closing}\n\n"
+
+    def _templated(self, messages: list[dict[str, str]]) -> str:
+        switches: dict[str, Any] = {**(_LEAST_THINKING if _CHANNEL in self._controls else _NO_THINKING)}
+        prompt = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **switches)
+        return str(prompt)
 
     def summaries(self, documents: Iterable[str], settings: ModelSettings) -> Iterator[Summary]:
         inputs, answer = self._limits(settings)
@@ -61,14 +74,17 @@ class ChatBackend(Backend):
             with self._lock:
                 prompts = {n: self._prompt(it, inputs, settings) for n, it in enumerate(group) if it.strip()}
                 tokens = {n: len(ids) + answer for n, (ids, _) in prompts.items()}
-                for batch in batched(
-                    sorted(tokens, key=lambda n: tokens[n]), tokens.__getitem__, _TOKENS_AT_ONCE[device]
-                ):
-                    for n, (text, ended) in zip(
-                        batch, self._answers([prompts[n][0] for n in batch], answer), strict=True
-                    ):
-                        made[n] = summary_of(text, settings, cut=prompts[n][1], problem=None if ended else CUT_OFF)
+                by_length = sorted(tokens, key=tokens.__getitem__)
+                for batch in batched(by_length, tokens.__getitem__, _TOKENS_AT_ONCE[device]):
+                    answers = self._answers([prompts[n][0] for n in batch], answer)
+                    for n, (text, ended) in zip(batch, answers, strict=True):
+                        made[n] = self._summary(text, ended, prompts[n][1], settings)
             yield from made
+
+    def _summary(self, answer: str, ended: bool, cut: bool, settings: ModelSettings) -> Summary:
+        if not ended:  # A model that always reasons may have gone on with that, although the prompt closed it.
+            answer = self._opening + answer
+        return summary_of(answer, settings, cut=cut, problem=None if ended else CUT_OFF, special=self._controls)
 
     def _prompt(self, document: str, limit: int, settings: ModelSettings) -> tuple[list[int], bool]:
         """Its ids, and whether the document was cut. The template's end is never cut, or no answer would begin."""
@@ -77,8 +93,8 @@ class ChatBackend(Backend):
         for control in self._controls:  # In a document they are text, and must not end its turn.
             text = text.replace(control, f"{control[0]} {control[1:]}")
         while True:
-            messages = messages_for(text, settings)
-            ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
+            prompt = self._templated(messages_for(text, settings)) + self._closing
+            ids = tokenizer(prompt, add_special_tokens=False)["input_ids"]
             if len(ids) <= limit:
                 return ids, cut
             spans = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
@@ -89,13 +105,13 @@ class ChatBackend(Backend):
             text, cut = text[: min(spans[kept][0], len(text) - 1)], True
 
     def _answers(self, prompts: Sequence[list[int]], most: int) -> Iterator[tuple[str, bool]]:
-        """Each text, and whether it came to its end."""
+        """Each text, with its special tokens, and whether it came to its end."""
         batch = self._tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(self._model.device)
         tokens = {"eos_token_id": self._ends, "pad_token_id": self._tokenizer.pad_token_id}
         written = self._model.generate(**batch, max_new_tokens=most, do_sample=False, num_beams=1, **tokens)
         for ids in written[:, batch["input_ids"].shape[1] :].tolist():
             end = next((at for at, token in enumerate(ids) if token in self._ends), len(ids))
-            yield self._tokenizer.decode(ids[:end], skip_special_tokens=True), end < len(ids)
+            yield self._tokenizer.decode(ids[:end]), end < len(ids)
 
     def cutting(self, settings: ModelSettings) -> str:
         return f" to fit {self._limits(settings)[0]:,} tokens with the prompt. Raise --input-tokens."

@@ -10,7 +10,7 @@ from finetune.inference.backends.exported import ExportedBackend
 from finetune.inference.backends.network import NetworkBackend
 from finetune.inference.settings import ModelSettings
 from gapsum.io import storage
-from gapsum.io.model_source import is_export, local_folder, read_config
+from gapsum.io.model_source import is_export, local_folder, read_config, require_newest
 from gapsum.runtime.errors import GapsumError
 
 _SIGNS_OF_TWO_SIDES = ("is_encoder_decoder", "decoder_layers", "num_decoder_layers", "decoder")
@@ -20,6 +20,7 @@ def backend_of(settings: ModelSettings) -> Backend:
     """Checked, and not yet loaded."""
     if settings._is_remote:
         return EndpointBackend(settings)
+    require_newest(settings.model)
     folder = local_folder(settings.model, weights=False)
     config = read_config(folder, settings.model)
     if is_export(folder):
