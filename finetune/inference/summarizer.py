@@ -12,9 +12,10 @@ from finetune.data.in_memory import file_of, is_table
 from finetune.data.rows import DOCUMENT_FIELDS, PROBLEM, ColumnSettings
 from finetune.decoding.lost_characters import UNKNOWN_MARK
 from finetune.decoding.summary import Summary
+from finetune.inference.backends.base import ASK_AGAIN
 from finetune.inference.backends.choice import backend_of
 from finetune.inference.settings import ModelSettings
-from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import warn
 
 _FIXED = ("model", "endpoint", "device", "precision", "language")
@@ -58,6 +59,7 @@ class Summarizer:
             doubts.add(summary)
             yield summary.text
         doubts.warn(self._backend.cutting(given))
+        doubts.require_answers()
 
 
 @dataclass
@@ -69,6 +71,7 @@ class Doubts:
     def add(self, summary: Summary) -> None:
         found = {"cut": summary.cut, "marked": UNKNOWN_MARK in summary.text, "failed": PROBLEM in summary.details}
         self.counts.update(["all", *filter(found.get, found)])
+        self.counts["unanswered"] += ASK_AGAIN in summary.details
 
     def warn(self, cutting: str) -> None:
         for kind, text in {
@@ -78,6 +81,14 @@ class Doubts:
         }.items():
             if self.counts[kind]:
                 warn(f"{self.counts[kind]:,} of {self.counts['all']:,} {text}")
+
+    def require_answers(self) -> None:
+        """Raise if a passing fault of a server has left documents without an answer."""
+        if unanswered := self.counts["unanswered"]:
+            raise JobFailedError(
+                f"The server kept failing for {unanswered:,} document(s), and answered the others. Their rows have "
+                f"`{ASK_AGAIN}`. Run the command again to ask for them, or take them out of the input."
+            )
 
 
 def _texts(documents: Any, columns: ColumnSettings) -> Iterator[str]:
