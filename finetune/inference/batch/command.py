@@ -44,6 +44,7 @@ def _rows(settings: SummarizeSettings) -> Iterator[Row]:
             doubts.add(summary)
             yield completed(row, summary)
     doubts.warn(backend.cutting(settings))
+    doubts.require_answers()
 
 
 def _good(row: Row | Rejected) -> Row:

@@ -9,6 +9,7 @@ from typing import IO
 from cluster.ray_data.job import REJECTED_FILE, warn_of_rejected
 from finetune.inference.backends.base import Backend
 from finetune.inference.batch.output import Output
+from finetune.inference.batch.resuming import Alignment
 from finetune.inference.batch.rows import Row
 from finetune.inference.batch.settings import SummarizeSettings
 from finetune.inference.batch.workers import BATCH_CHARACTERS, Batch, Done, work_through
@@ -18,7 +19,7 @@ from gapsum.io import formats, storage
 from gapsum.io.folder import owned
 from gapsum.records import Rejected
 from gapsum.runtime.batching import batched
-from gapsum.runtime.errors import GapsumError, StoppedError
+from gapsum.runtime.errors import StoppedError
 from gapsum.runtime.output import json_line
 from gapsum.runtime.progress import Progress, say, warn
 from gapsum.runtime.signals import handling_stop_signals
@@ -32,10 +33,15 @@ class SummariesJob:
 
     def __init__(self, settings: SummarizeSettings, backend: Backend) -> None:
         self._settings, self._backend, self._rejected = settings, backend, 0
+        self._doubts = Doubts()
         self.output = self._checked_output()
 
     def _checked_output(self) -> Output:
-        return Output(str(self._settings.out), deciding_values(self._settings) | self._backend.identity())
+        out = str(self._settings.out)
+        output = Output(out, deciding_values(self._settings))
+        if output.is_continued:
+            self._backend.require_same_model(out, output.stored_settings)
+        return output
 
     def run(self, rows: Iterable[Row | Rejected]) -> None:
         try:
@@ -46,17 +52,47 @@ class SummariesJob:
             raise StoppedError("Stopped. The same command continues the work.") from None
         warn_of_rejected(self._rejected, self.output.folder)
         say(f"{self.output.rows:,} rows are in {self._settings.out}")
+        self._doubts.require_answers()
 
     def _write(self, rows: Iterable[Row | Rejected]) -> None:
-        output, manifest = self.output, storage.join(self.output.folder, _MANIFEST)
+        output = self.output
         output.begin()
-        with contextlib.closing(output), storage.writing(storage.join(output.folder, REJECTED_FILE)) as aside:
-            missing = self._missing(self._accepted(rows, aside))
-            if first := next(missing, None):
-                storage.remove(manifest)
-                self._summarize(itertools.chain([first], missing))
+        with (
+            contextlib.closing(output),
+            storage.writing(storage.join(output.folder, REJECTED_FILE)) as aside,
+            storage.scratch_file(output.path) as (scratch, _),
+        ):
+            self._complete(self._accepted(rows, aside), scratch)
         output.finish()
-        storage.write_json(manifest, formats.SUMMARIES_JOB.header | {"rows": output.rows, "rejected": self._rejected})
+        if not self._doubts.counts["unanswered"]:
+            counts = {"rows": output.rows, "rejected": self._rejected}
+            storage.write_json(storage.join(output.folder, _MANIFEST), formats.SUMMARIES_JOB.header | counts)
+
+    def _complete(self, rows: Iterator[Row], scratch: IO[bytes]) -> None:
+        """Checks all stored rows against the input before it changes any, and then does the missing ones."""
+        output, backend, stored = self.output, self._backend, self.output.stored_settings
+        alignment = Alignment(
+            output,
+            rows,
+            scratch,
+            must_ask_again=lambda row: backend.must_ask_again(row, stored),
+            has_id_field=self._settings.id_field is not None,
+        )
+        first_new = list(itertools.islice(rows, 1))
+        has_work = bool(first_new or alignment.placeholders)
+        if has_work:
+            backend.require_meant_server(str(self._settings.out), stored)
+            storage.remove(storage.join(output.folder, _MANIFEST))
+        if alignment.needs_rewriting:
+            output.rewrite(alignment.unchanged, alignment.later_lines())
+        else:
+            output.adopt_parts()
+        if has_work or not output.is_continued:
+            # Only after the rewriting, since the stored identity tells which rows must be asked for again.
+            output.note(settings=output.record["settings"] | backend.identity())
+        if has_work:
+            new = enumerate(itertools.chain(first_new, rows), alignment.rows_read)
+            self._summarize(alignment.gaps(), new, done_before=alignment.rows_read - alignment.placeholders)
 
     def _accepted(self, rows: Iterable[Row | Rejected], aside: IO[bytes]) -> Iterator[Row]:
         for row in rows:
@@ -66,39 +102,16 @@ class SummariesJob:
             else:
                 yield row
 
-    def _missing(self, rows: Iterator[Row]) -> Iterator[tuple[int, Row]]:
-        """Each with its number in the file."""
-        output = self.output
-        number = self._passed(rows, output.stored_rows(), 0)
-        while True:
-            while (first := number) in output.earlier:
-                number = self._passed(rows, output.stored_rows(first), first)
-                output.adopt(first)
-            if (row := next(rows, None)) is None:
-                return
-            yield number, row
-            number += 1
-
-    def _passed(self, rows: Iterator[Row], stored: Iterable[Row], number: int) -> int:
-        """Reads past the rows that are stored, and gives the number of the next."""
-        for done in stored:
-            row, number = next(rows, None), number + 1
-            if row is None or any(row[key] != done.get(key) for key in ("id", "document")):
-                now = "ends before it" if row is None else f"has another there ({row['file']}, id {row['id']})"
-                raise GapsumError(
-                    f"{self._settings.out} was made from other input: its row {number:,} has the id {done.get('id')}, "
-                    f"and the input {now}. Give the same input to continue it, or choose another --out."
-                )
-        return number
-
-    def _summarize(self, missing: Iterable[tuple[int, Row]]) -> None:
+    def _summarize(self, gaps: Iterable[tuple[int, Row]], new: Iterable[tuple[int, Row]], done_before: int) -> None:
         settings, backend, output = self._settings, self._backend, self.output
         backend.introduce()
         if output.rows:
-            say(f"Continuing after row {output.rows:,}")
+            unanswered = output.rows - done_before
+            among = f", and with {unanswered:,} of those that lack a summary" if unanswered > 0 else ""
+            say(f"Continuing after row {output.rows:,}{among}")
         output.note(weight_bytes=backend.weight_bytes())
-        doubts, lock, warned_of = Doubts(), threading.Lock(), {backend.fallback}
-        with Progress("Summarizing", None, "documents", done=output.rows) as progress:
+        doubts, lock, warned_of = self._doubts, threading.Lock(), {backend.fallback}
+        with Progress("Summarizing", None, "documents", done=done_before) as progress:
 
             def store(done: Done) -> None:
                 output.add(done.first, done.end, done.lines, done.seconds)
@@ -110,15 +123,16 @@ class SummariesJob:
                     progress.advance(done.end - done.first)
 
             has_gpus = backend.local_gpus() or (settings.ray_address and settings.device == "cuda")
-            work_through(_batches(missing, backend.at_once["cuda" if has_gpus else "cpu"]), backend, settings, store)
+            most = backend.at_once["cuda" if has_gpus else "cpu"]
+            work_through(itertools.chain(_batches(gaps, most), _batches(new, most)), backend, settings, store)
         doubts.warn(backend.cutting(settings))
 
 
 def _batches(missing: Iterable[tuple[int, Row]], most: int) -> Iterator[Batch]:
     """Each is of consecutive rows."""
     count = itertools.count()
-    for _, run in itertools.groupby(missing, lambda it: it[0] - next(count)):
-        for batch in batched(run, lambda it: len(it[1]["document"]), BATCH_CHARACTERS, most):
+    for _, run in itertools.groupby(missing, lambda numbered: numbered[0] - next(count)):
+        for batch in batched(run, lambda numbered: len(numbered[1]["document"]), BATCH_CHARACTERS, most):
             yield Batch(batch[0][0], [row for _, row in batch])
 
 

@@ -8,6 +8,7 @@ from finetune.data.documents import Found, scan_documents
 from finetune.data.rows import PROBLEM
 from finetune.decoding.summary import CANDIDATES, Summary
 from finetune.evaluation.rows import row_of
+from finetune.inference.backends.base import ASK_AGAIN
 from finetune.inference.batch.settings import SummarizeSettings
 from gapsum.records import Rejected, fold, is_pipe, listed_columns
 from gapsum.runtime.errors import GapsumError
@@ -17,7 +18,7 @@ Row = dict[str, Any]
 _RECORDS_TRIED = 1000
 _OWN_KEYS = (
     *("id", "document", "prediction", "reference", "file", "line", PROBLEM, "answer", "selected", "scores"),
-    *(CANDIDATES, "support", "sentences"),
+    *(CANDIDATES, ASK_AGAIN, "support", "sentences"),
 )
 
 

@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from typing import Any
 
 from finetune.inference.backends.base import Backend
 from finetune.inference.backends.choice import backend_of
@@ -81,7 +82,7 @@ def _on_ray(batches: Iterator[Batch], settings: SummarizeSettings, gpus: int, st
     from cluster.ray_data.pipeline import ray_pipeline
 
     with ray_pipeline(
-        functools.partial(_ray_worker, settings),
+        functools.partial(_ray_worker, settings, backend_of(settings).identity()),
         workers=settings.workers,
         address=settings.ray_address,
         batch_bytes=2 * BATCH_CHARACTERS,
@@ -93,9 +94,11 @@ def _on_ray(batches: Iterator[Batch], settings: SummarizeSettings, gpus: int, st
             store(done)
 
 
-def _ray_worker(settings: SummarizeSettings) -> Callable[[Batch], Done]:
+def _ray_worker(settings: SummarizeSettings, identity: Mapping[str, Any] | None = None) -> Callable[[Batch], Done]:
     import torch
 
     torch.set_num_threads(1)  # It has one CPU, whatever the environment says.
     (backend := backend_of(settings)).load()
+    if identity:  # A worker may start hours after the job, or on a node that has another revision of the model.
+        backend.require_same_model(str(settings.out), identity)
     return functools.partial(_summarized, backend)

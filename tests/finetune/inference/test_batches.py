@@ -101,6 +101,12 @@ def test_rows_in_any_order_end_in_order_on_a_disk_and_on_a_store(tmp_path):
             output.finish()
             assert [row["id"] for row in output.stored_rows()] == [0, 1, 2, 3]
             assert not storage.list_names(f"{path}.job/parts")
+            (output := Output(path, {})).begin()
+            output.rewrite(1, [b'{"id": null}\n', b'{"id": 3}\n'])
+            output.add(3, 4, b'{"id": 4}\n', 1.0)
+            output.add(1, 2, b'{"id": 2}\n', 1.0)
+            output.finish()
+            assert [row["id"] for row in output.stored_rows()] == [0, 2, 3, 4]
 
 
 def test_bad_records_are_set_aside_once_with_their_reasons(run, tmp_path, expected):
@@ -112,6 +118,56 @@ def test_bad_records_are_set_aside_once_with_their_reasons(run, tmp_path, expect
     assert [(row["id"], row["prediction"]) for row in rows] == [("2", expected[0]), ("4", expected[1])]
     assert (broken["line"], bare["line"]) == (1, 3)
     assert "not valid JSON" in broken["reason"] and "no column" in bare["reason"]
+
+
+@pytest.mark.parametrize(("records", "in_parts"), [(1, False), (0, False), (3, True)])
+def test_a_rejected_record_may_be_mended_or_removed(run, tmp_path, records, in_parts):
+    mended = [json.dumps({"text": TEXTS[8]})] * records
+    good, out = [json.dumps({"text": text}) for text in TEXTS[:6]], tmp_path / "out.jsonl"
+    (tmp_path / "in.jsonl").write_text("\n".join([*good[:2], '{"text": "cut', *good[2:5]]))
+    run("in.jsonl")
+    paid = [json.dumps(row | {"prediction": "paid"}).encode() + b"\n" for row in rows_in(out)]
+    out.write_bytes(b"".join(paid[:1] if in_parts else paid))
+    out.chmod(0o600)
+    if in_parts:
+        storage.write_bytes(f"{out}.job/parts/1-5.jsonl", b"".join(paid[1:]))
+    (tmp_path / "in.jsonl").write_text("\n".join([*good[:2], *mended, *good[2:]]))
+    run("in.jsonl")
+    run("in.jsonl", out="fresh.jsonl")
+    fresh = rows_in(tmp_path / "fresh.jsonl")
+    assert rows_in(out) == [row | {"prediction": "paid"} if row["document"] in TEXTS[:5] else row for row in fresh]
+    assert not rows_in(tmp_path / "out.jsonl.job/rejected.jsonl") and out.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_stop_among_mended_records_loses_none_of_their_summaries(run, tmp_path, expected, monkeypatch):
+    write_jsonl(tmp_path / "few.jsonl", RECORDS[::4])
+    run("few.jsonl", "--id-field=key")
+    summaries, asked = NetworkBackend.summaries, []
+
+    def stopping_at_the_second_batch(backend, documents, settings):
+        asked.append(documents)
+        if len(asked) == 2:
+            signal.raise_signal(signal.SIGTERM)
+        return summaries(backend, documents, settings)
+
+    monkeypatch.setattr(NetworkBackend, "summaries", stopping_at_the_second_batch)
+    run("in.jsonl", "--id-field=key", expect=75)
+    run("in.jsonl", "--id-field=key")
+    assert [row["prediction"] for row in rows_in(tmp_path / "out.jsonl")] == expected
+    assert asked == [TEXTS[1:3], TEXTS[3:4], TEXTS[3:4], TEXTS[5:7], TEXTS[7:8]]
+
+
+@pytest.mark.parametrize(
+    ("change", "named"), [({"summary": "New."}, "reference"), ({"summary": ""}, "reference"), ({"tags": []}, "tags")]
+)
+def test_a_changed_reference_or_kept_column_is_refused(run, tmp_path, change, named):
+    labelled = [record | {"summary": "Old."} for record in RECORDS[:3]]
+    write_jsonl(tmp_path / "in.jsonl", labelled)
+    run("in.jsonl", "--keep=tags")
+    before = (tmp_path / "out.jsonl").read_bytes()
+    write_jsonl(tmp_path / "in.jsonl", [labelled[0], labelled[1] | change, labelled[2]])
+    assert f"has another '{named}' for it (in.jsonl, id 2)" in run("in.jsonl", "--keep=tags", expect=2)
+    assert (tmp_path / "out.jsonl").read_bytes() == before
 
 
 def test_what_would_mix_or_lose_rows_is_refused(run, tmp_path):
