@@ -85,6 +85,16 @@ def _forget_cudnn_attention(run: dict[str, Any]) -> None:
         settings["without"] = [path for path in settings["without"] if path != "cudnn-attention"]
 
 
+def _add_reading_and_choice(job: dict[str, Any]) -> None:
+    """A summarize job of version 1 cut long documents, and by default chose the likeliest candidate."""
+    if (settings := job.get("settings")) is None:  # Its manifest has the same header.
+        return
+    if not settings["model"].startswith("openai:"):  # A server is sent whole documents.
+        settings["cut"] = not (settings["two_stage"] or settings["windows"])
+    if settings.get("candidates"):
+        settings["choose"] = settings["choose"] or "likelihood"
+
+
 REJECTED = Keys("file line reason")
 
 CORPUS = Format("gapsum-corpus", (_add_text_rules,))
@@ -128,6 +138,7 @@ LATER_SETTINGS = {
     "clean_references": False,
     "min_support": 0.5,
     "checker": None,
+    "cut": True,
 }
 # In a model's folder: the `optimizer` that trained it last.
 TRAINED_WITH = Format("gapsum-trained-with")
@@ -141,11 +152,11 @@ ARCHITECTURE = Keys(
     later={"shared": False, "family": "pegasus"},
 )
 HARDWARE_LAYOUT = Keys("device memory_bytes ranks zero_stage bf16 offload activation_checkpointing optimizer")
-TEST_SUMMARY = Keys("text cut details")
+TEST_SUMMARY = Keys("text details")
 
 CHECKPOINT = Format("gapsum-checkpoint")
 RANKING = Keys("best validations_since_best", later={"best": [], "validations_since_best": 0})
-LOSS_WATCH = Keys("calm_step high_steps seen mean lowest")
+LOSS_WATCH = Keys("calm_step high_steps seen mean lowest validation_loss", later={"validation_loss": None})
 
 DECODING = Format("gapsum-decoding")
 DECODING_VALUES = Keys(
@@ -159,7 +170,7 @@ DECODING_VALUES = Keys(
 # In the folder of `export`: its `settings`, its `files`, and the `positions` that it has, if they are limited.
 EXPORT = Format("gapsum-export")
 # Beside the file of `summarize --out`: its `settings`, the model's `weight_bytes`, and the `rows` made in `seconds`.
-SUMMARIES_JOB = Format("gapsum-summaries-job")
+SUMMARIES_JOB = Format("gapsum-summaries-job", (_add_reading_and_choice,))
 
 BERTSUM = Format("gapsum-bertsum")
 BERTSUM_DESIGN = Keys("extracts layers feed_forward interval_segments positions")

@@ -9,6 +9,8 @@ _ALLOWANCE = 4.0
 # A loss that has settled a little higher counts as calm again after about this many steps.
 _MEMORY = 1000
 _HIGH_STEPS, _HIGH_STEPS_AT_THE_END = 20, 3
+# Single examples differ so much that a few hard ones in a row prove nothing.
+_HIGH_EXAMPLES_AT_THE_END = 12
 
 
 @dataclass
@@ -21,10 +23,11 @@ class LossWatch:
     seen: int = 0
     mean: float = 0.0
     lowest: float | None = None
+    validation_loss: float | None = None  # The latest.
 
     def add(self, step: int, loss: float) -> None:
         lowest = math.inf if self.lowest is None else self.lowest
-        self.high_steps = self.high_steps + 1 if loss > 1.5 * lowest + 2 else 0
+        self.high_steps = self.high_steps + 1 if _is_high(loss, lowest) else 0
         if loss <= 1.1 * lowest:
             self.calm_step = step
         self.seen = min(self.seen + 1, _WINDOW)
@@ -32,11 +35,23 @@ class LossWatch:
         level = self.mean + _ALLOWANCE / self.seen
         self.lowest = level if level < lowest else lowest + min(level - lowest, lowest) / _MEMORY
 
-    def has_blown_up(self, at_the_end: bool) -> bool:
-        """A short spike may pass, but the run must not end in one."""
-        return self.high_steps >= (_HIGH_STEPS_AT_THE_END if at_the_end else _HIGH_STEPS)
+    def has_blown_up(self) -> bool:
+        """Tell whether the loss has been high for too long to be a spike that will pass."""
+        return self.high_steps >= _HIGH_STEPS
+
+    def ends_in_a_spike(self, batch_size: int, validation_loss: float | None) -> bool:
+        """Tell whether the last weights are wrecked. A validation loss decides, since it has no luck of the batch."""
+        if self.high_steps < _HIGH_STEPS_AT_THE_END:
+            return False
+        if validation_loss is None:
+            return self.high_steps * batch_size >= _HIGH_EXAMPLES_AT_THE_END
+        return _is_high(validation_loss, max(self.lowest or 0.0, self.validation_loss or 0.0))
 
     def sound_step(self, saved_steps: list[int]) -> int | None:
         """The newest checkpoint from before the rise. That of the calm step itself may hold the update that did it."""
         earlier = [step for step in saved_steps if step < self.calm_step]
         return max(earlier, default=self.calm_step if self.calm_step in saved_steps else None)
+
+
+def _is_high(loss: float, usual: float) -> bool:
+    return loss > 1.5 * usual + 2

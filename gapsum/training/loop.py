@@ -78,6 +78,7 @@ class Loop:
         self._upcoming = self._upcoming_work()
         self._began = Moment(self._world.device)
         self._reporting_failure: Exception | None = None
+        self._latest_loss = math.nan
 
     def run(self) -> None:
         settings, steady_from = self.settings, self.step + _SLOW_STEPS
@@ -179,9 +180,9 @@ class Loop:
             if not math.isfinite(value):
                 self._diverged(f"The {what} is not finite at step {step:,}")
         self.watch.add(step, loss)
-        if self.settings.stop_on_blow_up and self.watch.has_blown_up(at_the_end=step == self.settings.steps):
-            cause = f"The loss has blown up, from about {self.watch.lowest:.2g} to {loss:.3g} at step {step:,}"
-            self._diverged(cause, ", or if the data explains that, with --no-stop-on-blow-up")
+        self._latest_loss = loss
+        if self.watch.has_blown_up():
+            self._stop_after_blow_up(step)
         summed = dict(zip(work.counts, map(int, counts), strict=True))
         seconds = notice.post.moment.seconds_since(began)
         PULSE.recent_steps.append(seconds)
@@ -225,6 +226,12 @@ class Loop:
                 self._save()
                 self.saver.settle()
 
+    def _stop_after_blow_up(self, step: int) -> None:
+        if self.settings.stop_on_blow_up:
+            rise = f"from about {self.watch.lowest:.2g} to {self._latest_loss:.3g}"
+            remedy = ", or if the data explains that, with --no-stop-on-blow-up"
+            self._diverged(f"The loss has blown up, {rise} at step {step:,}", remedy)
+
     @PULSE.steady(False)
     def _diverged(self, cause: str, remedy: str = "") -> None:
         self.saver.settle()
@@ -266,6 +273,10 @@ class Loop:
             validation = self.task.validate(model, self._world, Budget(self.budget.tokens))
         if not all(map(math.isfinite, validation.scores.values())):
             self._diverged(f"The validation loss is not finite at step {self.step:,}")
+        validation_loss = validation.scores.get("validation_loss")
+        if self.step == self.settings.steps and self.watch.ends_in_a_spike(self.settings.batch_size, validation_loss):
+            self._stop_after_blow_up(self.step)
+        self.watch.validation_loss = validation_loss
         if validation.criterion is not None:
             self.ranking.add(self.step, validation.criterion, self.task.keep_best)
         self._catch_up(lambda reporter: reporter.validated(self.step, validation))

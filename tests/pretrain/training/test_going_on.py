@@ -86,15 +86,41 @@ def test_noise_and_spikes_are_no_blow_up(loss):
     watch, rng = LossWatch(), random.Random(0)
     for step in range(1, 3000):
         watch.add(step, loss(step, rng))
-        assert not watch.has_blown_up(at_the_end=False)
+        assert not watch.has_blown_up()
     assert watch.calm_step > 2950
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "earlier_validation", "last_validation", "is_wrecked"),
+    [
+        (1, None, None, False),
+        (1, None, 3.0, False),
+        (64, 3.2, 3.0, False),
+        (1, 8.0, 8.1, False),  # A few examples, learnt by heart.
+        (1, 3.2, 9.0, True),
+        (64, None, None, True),
+    ],
+)
+def test_three_hard_examples_at_the_end_are_no_blow_up(batch_size, earlier_validation, last_validation, is_wrecked):
+    watch = LossWatch(validation_loss=earlier_validation)
+    for step, loss in enumerate([2.0] * 50 + [9.0] * 3, 1):
+        watch.add(step, loss)
+    assert watch.ends_in_a_spike(batch_size, last_validation) == is_wrecked
+
+
+def test_the_last_validation_tells_hard_examples_from_a_wreck(small_shards, tmp_path, monkeypatch):
+    settings, add = {"steps": 8, "batch_size": 1, "validation_examples": 4}, LossWatch.add
+    with monkeypatch.context() as patch:
+        patch.setattr(LossWatch, "add", lambda watch, step, loss: add(watch, step, loss + 20 * (step > 5)))
+        assert train(small_shards, tmp_path / "healthy", **settings) == 0
+    assert train(small_shards, tmp_path / "wrecked", **settings | {"steps": 5, "learning_rate": 2}) == 1
 
 
 def test_a_huge_loss_does_not_make_a_large_one_look_calm():
     watch = LossWatch()
     for step, loss in enumerate([3.0] * 30 + [1e8] * 10 + [500.0] * 10, 1):
         watch.add(step, loss)
-    assert (watch.calm_step, watch.has_blown_up(at_the_end=False)) == (30, True)
+    assert (watch.calm_step, watch.has_blown_up()) == (30, True)
 
 
 @pytest.mark.parametrize("has_checksum", [True, False])
