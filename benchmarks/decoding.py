@@ -59,12 +59,12 @@ def main() -> None:
     decoding = Decoding.of_model(folder).overridden(settings)
     systems: dict[str, Callable[[Sequence[str]], list[str]]] = {
         f"`generate`, batches of {arguments.batch_size}": generate_loop(folder, decoding, arguments.batch_size),
-        "gapsum": Summarizer(folder, **dataclasses.asdict(settings)),
+        "gapsum": Summarizer(folder, cut=True, **dataclasses.asdict(settings)),
     }
     for name, flags in {"fp32": [], "int8": ["--quantize=int8"]}.items() if arguments.exports else ():
         if gapsum(["export", folder, f"--out={(out := temporary_folder())}", *flags]):
             raise SystemExit(1)
-        systems[f"Export in {name}"] = Summarizer(out, **dataclasses.asdict(settings))
+        systems[f"Export in {name}"] = Summarizer(out, cut=True, **dataclasses.asdict(settings))
     print(f"{arguments.model}: {len(documents)} documents, {decoding.beams} beams, {torch.get_num_threads()} threads\n")
     print("| System | Seconds | CPU seconds | Documents/s | Speed-up | Identical texts | ROUGE-1 | ROUGE-2 |")
     print("|---" * 8 + "|")

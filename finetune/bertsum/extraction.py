@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,8 +10,9 @@ import torch
 from finetune.bertsum.codec import SentenceCodec
 from finetune.bertsum.models import Extractor
 from finetune.decoding.codec import Encoded
+from finetune.decoding.selection import choose_sentences
 from finetune.decoding.settings import Decoding
-from finetune.decoding.summary import Summary
+from finetune.decoding.summary import Summary, share_of
 from finetune.decoding.writer import read_ahead
 from gapsum.model.decoding_mode import decoding_mode
 from gapsum.model.packing import PackedBatch, padded_groups
@@ -35,25 +37,50 @@ def best_sentences(sentences: Sequence[str], scores: Sequence[float], most: int,
     return sorted(chosen)
 
 
+class _Reading(NamedTuple):
+    """What an extractor reads of one document: the numbers of its sentences, and their tokens by window."""
+
+    numbers: Sequence[int]
+    windows: list[Encoded]
+
+
 def extract_summaries(
-    model: Extractor, codec: SentenceCodec, decoding: Decoding, documents: Iterable[str]
+    model: Extractor, codec: SentenceCodec, decoding: Decoding, documents: Iterable[str], *, cut: bool = False
 ) -> Iterator[Summary]:
+    """With `cut`, only the beginning of a long document is scored, and not sentences chosen from all of it."""
     for group in read_ahead(documents, model.head.weight.device.type):
         split = [codec.sentences(document) for document in group]
-        inputs = [_inputs(sentences, codec, decoding) for sentences in split]
-        scored = iter(_scores(model, [window.ids for windows in inputs for window in windows]))
-        for sentences, windows in zip(split, inputs, strict=True):
+        readings = [_reading(sentences, codec, decoding, cut) for sentences in split]
+        scored = iter(_scores(model, [window.ids for reading in readings for window in reading.windows]))
+        for document, sentences, (numbers, windows) in zip(group, split, readings, strict=True):
             scores = [score for part in itertools.islice(scored, len(windows)) for score in part]
-            chosen = best_sentences(sentences, scores, decoding.sentences, decoding.block_trigrams)
-            details = {"selected": chosen, "scores": [round(scores[number], 6) for number in chosen]}
-            cut = any(window.cut for window in windows)
-            yield Summary("\n".join(sentences[number] for number in chosen), cut, details)
+            read = [sentences[number] for number in numbers]
+            places = best_sentences(read, scores, decoding.sentences, decoding.block_trigrams)
+            details = {
+                "selected": [numbers[place] for place in places],
+                "scores": [round(scores[place], 6) for place in places],
+            }
+            share_read = 1.0
+            if any(window.cut for window in windows):
+                share_read = share_of("".join(codec.decode(window.ids) for window in windows), document)
+            elif len(read) < len(sentences):
+                share_read = share_of("".join(read), document)
+            yield Summary("\n".join(read[place] for place in places), share_read, details=details)
 
 
-def _inputs(sentences: Sequence[str], codec: SentenceCodec, decoding: Decoding) -> list[Encoded]:
+def _reading(sentences: Sequence[str], codec: SentenceCodec, decoding: Decoding, cut: bool) -> _Reading:
+    window, every_number = decoding.input_tokens, range(len(sentences))
     if decoding.windows or not sentences:
-        return list(codec.windows(sentences, decoding.input_tokens))
-    return [codec.beginning(sentences, decoding.input_tokens)]
+        return _Reading(every_number, list(codec.windows(sentences, window)))
+    beginning = codec.beginning(sentences, window)
+    if cut or not beginning.cut:
+        return _Reading(every_number, [beginning])
+
+    def count_tokens(sentence: str) -> int:
+        return len(codec.beginning([sentence], window).ids)
+
+    numbers = sorted(choose_sentences(sentences, window, count_tokens))
+    return _Reading(numbers, [codec.beginning([sentences[number] for number in numbers], window)])
 
 
 def _scores(model: Extractor, windows: Sequence[list[int]]) -> list[list[float]]:

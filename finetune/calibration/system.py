@@ -38,13 +38,15 @@ class CalibratingSystem(Seq2SeqSystem):
 
         def write(examples: Sequence[Labelled]) -> list[list[str]]:
             documents = (example.document for example in examples)
-            summaries = write_summaries(start(), self._codec, self._decoding, documents, variety=variety)
+            summaries = write_summaries(  # From the same tokens that the training step reads.
+                start(), self._codec, self._decoding, documents, long_documents="cut", variety=variety
+            )
             return [[*dict.fromkeys(it["prediction"] for it in each.details.get(CANDIDATES, ()))] for each in summaries]
 
         return write
 
     def calibration(self, settings: CalibrateSettings, sample: Sequence[Labelled]) -> Calibration:
-        """A model learns to prefer short or long summaries, if it is ranked by another score than the search's."""
+        """Return how candidates are scored. A stored run without a `rank_alpha` takes the search's own penalty."""
         search = search_of(self._decoding, torch.device("cpu"))
         if settings.rank_alpha is not None:
             search = dataclasses.replace(search, length_penalty="transformers", alpha=settings.rank_alpha)

@@ -9,7 +9,10 @@ from gapsum.io.model_source import lasting_name
 
 USE = "Use"
 _SEARCH_KEYS = ("max_length", "min_length", "num_beams", "length_penalty", "early_stopping", "no_repeat_ngram_size")
-_DIFFERENCES = "gapsum also puts one sentence on each line, and restores letters that the vocabulary lacks."
+_DIFFERENCES = (
+    "This cuts a long document, where gapsum chooses sentences from all of it. gapsum also puts one sentence on each "
+    "line, and restores letters that the vocabulary lacks."
+)
 _EXPORT_ON_A_GPU = """\
 With `device="cuda"`, CTranslate2 needs cuBLAS of CUDA 12. Run `pip install nvidia-cublas-cu12`, and begin with:
 

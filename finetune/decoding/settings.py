@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
@@ -17,6 +17,8 @@ from gapsum.text.sentences import check_language
 
 DECODING_FILE = "decoding.json"
 CHUNKED_INPUT_TOKENS, _LEAST_CHUNK_TOKENS = 16_384, 8
+# What a model reads of a document that overflows its window: chosen sentences, the beginning, or windows' summaries.
+LongDocuments = Literal["select", "cut", "two-stage"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +26,7 @@ class DecodingSettings(Settings):
     """None is the model's own value."""
 
     input_tokens: int | None = setting(
-        "a longer document is cut to this many tokens", None, minimum=4, topic="Decoding"
+        "the model's window: how many tokens of a document it reads", None, minimum=4, topic="Decoding"
     )
     chunk_tokens: int | None = setting(
         f"encode in overlapping chunks of this size, and by default read {CHUNKED_INPUT_TOKENS} tokens; 0 never does",
@@ -44,7 +46,7 @@ class DecodingSettings(Settings):
     sentences: int | None = setting(
         "the most sentences that an extractive model takes", None, minimum=1, maximum=1000, topic="BERTSUM"
     )
-    windows: bool | None = setting("an extractive model scores a long document in windows, instead of cutting", None)
+    windows: bool | None = setting("an extractive model scores all of a long document, window by window", None)
     prefix: str | None = setting("text to put before each document, such as T5's 'summarize: '", None, topic="Decoding")
     language: str | None = setting("the language of the text, for finding sentence ends", None, metavar="CODE")
 
@@ -116,6 +118,10 @@ class Decoding:
     @property
     def encoder_positions(self) -> int:
         return min(self.chunk_tokens or self.input_tokens, self.input_tokens)
+
+    def is_at_limit(self, tokens: Sequence[int]) -> bool:
+        """Tell whether an output, given without its end token, was ended by `target_tokens`."""
+        return len(tokens) >= self.target_tokens - (self.forced_last is not None)
 
     def taking(self, origin: str, /, **values: Any) -> Self:
         return dataclasses.replace(self, **values, origins={**self.origins, **dict.fromkeys(values, origin)})

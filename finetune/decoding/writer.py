@@ -8,9 +8,10 @@ from typing import Any, Protocol
 
 import torch
 
-from finetune.decoding.codec import Codec
-from finetune.decoding.settings import Decoding
-from finetune.decoding.summary import CANDIDATES, Summary, as_lines
+from finetune.decoding.codec import Codec, Encoded
+from finetune.decoding.selection import selected_text
+from finetune.decoding.settings import Decoding, LongDocuments
+from finetune.decoding.summary import CANDIDATES, HIT_LENGTH_LIMIT, Summary, as_lines, share_of
 from finetune.decoding.windows import windows_of
 from gapsum.model.chunking import Chunking
 from gapsum.model.decoding_mode import decoding_mode
@@ -50,7 +51,7 @@ def write_summaries(
     decoding: Decoding,
     documents: Iterable[str],
     *,
-    two_stage: bool = False,
+    long_documents: LongDocuments = "select",
     variety: Variety | None = None,
 ) -> Iterator[Summary]:
     """With `variety`, a network's summary is the likeliest of its `candidates`, which are among its details."""
@@ -59,7 +60,10 @@ def write_summaries(
     if variety and isinstance(model, Network):
         last = _Writer(_NetworkSearcher(model, codec, decoding, variety), codec, decoding)
     for group in read_ahead(documents, searcher.device_type):
-        yield from last.at_once(plain.shortened(group) if two_stage else group)
+        if long_documents == "select":
+            yield from last.of_selected_sentences(group)
+        else:
+            yield from last.at_once(plain.shortened(group) if long_documents == "two-stage" else group)
 
 
 def read_ahead(documents: Iterable[str], device_type: str) -> Iterator[list[str]]:
@@ -105,6 +109,26 @@ class _Writer:
     def __init__(self, searcher: Searcher, codec: Codec, decoding: Decoding) -> None:
         self._searcher, self._codec, self._decoding = searcher, codec, decoding
 
+    def of_selected_sentences(self, documents: Sequence[str]) -> Iterator[Summary]:
+        """Summarize each document whole if it fits the window, and otherwise from its chosen sentences."""
+        selections = [self._selection(document) for document in documents]
+        texts = [selection or document for selection, document in zip(selections, documents, strict=True)]
+        for summary, selection, document in zip(self.at_once(texts), selections, documents, strict=True):
+            yield dataclasses.replace(summary, share_read=share_of(selection, document)) if selection else summary
+
+    def _selection(self, document: str) -> str:
+        """Return "" for a document that fits as it is."""
+        codec, window, prefix = self._codec, self._decoding.input_tokens, self._decoding.prefix
+        if not codec.source(document, window, prefix).cut:
+            return ""
+        overhead = len(codec.source("", window, prefix.rstrip()).ids)
+
+        def count_tokens(text: str) -> int:
+            encoded = codec.source(text, window, prefix)
+            return len(encoded.ids) + encoded.cut - overhead
+
+        return selected_text(document, window - overhead, count_tokens, self._decoding.language)
+
     def shortened(self, documents: Sequence[str]) -> list[str]:
         """A document that is too long is replaced by the summaries of its windows, until it fits."""
         texts = list(documents)
@@ -136,25 +160,34 @@ class _Writer:
         outputs: dict[int, Any] = {}
         for index in range(len(documents)):
             if index not in sources:
-                yield Summary("", False)
+                yield Summary("")
                 continue
             if index not in outputs:
                 batch = batch_of[index]
                 written = self._searcher.outputs([sources[member].ids for member in batch], minimums[index])
                 outputs.update(zip(batch, written, strict=True))
-            yield self._summary(outputs.pop(index), documents[index], sources[index].cut)
+            yield self._summary(outputs.pop(index), documents[index], sources[index])
 
-    def _summary(self, found: Any, document: str, cut: bool) -> Summary:
+    def _summary(self, found: Any, document: str, source: Encoded) -> Summary:
+        codec, decoding = self._codec, self._decoding
+        share_read = share_of(codec.decode(source.ids)[len(decoding.prefix) :], document) if source.cut else 1.0
+
         def text(tokens: list[int]) -> str:
-            return as_lines(self._codec.summary(tokens, document), self._decoding.language)
+            return as_lines(codec.summary(tokens, document), decoding.language)
 
         if not found or not isinstance(found[0], Output):
-            return Summary(text(found), cut)
-        candidates = [
-            {"prediction": text(it.tokens), "log_probability": round(it.log_probability, 4)}
-            for it in sorted(found, key=lambda it: -it.likelihood)
+            return Summary(text(found), share_read, decoding.is_at_limit(found))
+        likeliest_first = sorted(found, key=lambda output: -output.likelihood)
+        candidates: list[dict[str, Any]] = [
+            {
+                "prediction": text(output.tokens),
+                "log_probability": round(output.log_probability, 4),
+                HIT_LENGTH_LIMIT: decoding.is_at_limit(output.tokens),
+            }
+            for output in likeliest_first
         ]
-        return Summary(str(candidates[0]["prediction"]), cut, {CANDIDATES: candidates})
+        likeliest = candidates[0]
+        return Summary(likeliest["prediction"], share_read, likeliest[HIT_LENGTH_LIMIT], {CANDIDATES: candidates})
 
     def _minimum(self, document: str) -> int:
         least = self._decoding.min_tokens

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from finetune.decoding.summary import CANDIDATES, Summary
+from finetune.decoding.summary import CANDIDATES, HIT_LENGTH_LIMIT, Summary
 from finetune.evaluation.command import rouge_of
 from finetune.evaluation.support.checker import Checker
 
@@ -46,4 +46,5 @@ def _best(summary: Summary, measure: str, values: Sequence[float]) -> Summary:
     if CANDIDATES not in summary.details:
         return summary
     rated: list[Any] = [it | {measure: value} for it, value in zip(summary.details[CANDIDATES], values, strict=True)]
-    return Summary(max(rated, key=lambda it: it[measure])["prediction"], summary.cut, {CANDIDATES: rated})
+    best = max(rated, key=lambda it: it[measure])
+    return Summary(best["prediction"], summary.share_read, best[HIT_LENGTH_LIMIT], {CANDIDATES: rated})

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from finetune.decoding.candidates import CandidateSettings
-from finetune.decoding.settings import DecodingSettings
+from finetune.decoding.settings import DecodingSettings, LongDocuments
 from finetune.evaluation.support.settings import CheckerSettings, fetch_checker
 from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import setting
@@ -13,6 +13,7 @@ from gapsum.model.device import DeviceSettings
 from gapsum.runtime.errors import GapsumError
 
 ENDPOINT_PREFIX = "openai:"
+USUAL_CHOICE = "consensus"
 USUAL_PROMPT = "Summarize this text in a few sentences. Write only the summary."
 
 
@@ -33,13 +34,16 @@ class ModelSettings(CheckerSettings, CandidateSettings, DeviceSettings, Decoding
         metavar="URL",
         may_change=True,
     )
-    two_stage: bool = setting(
-        "summarize a long document in windows and then their summaries, instead of cutting", False, topic="Decoding"
+    cut: bool | None = setting(
+        "read the beginning of a long document, and not sentences chosen from all of it (default: for known data sets)",
+        None,
+        topic="Decoding",
     )
+    two_stage: bool = setting("summarize a long document window by window, and then those summaries", False)
     precision: Literal["fp32", "bf16"] = setting("bf16 halves the memory, and changes some summaries", "fp32")
     choose: Literal["likelihood", "consensus", "support"] | None = setting(
         "the candidate to take: the likeliest, the one most like the others, or the best supported "
-        "(default: likelihood)",
+        f"(default: {USUAL_CHOICE})",
         None,
         topic="Candidates",
     )
@@ -49,6 +53,8 @@ class ModelSettings(CheckerSettings, CandidateSettings, DeviceSettings, Decoding
         super()._check_together()
         if self.choose and self.candidates is None:
             raise GapsumError("--choose picks one of several summaries. Give --candidates N.")
+        if self.cut and (self.two_stage or self.windows):
+            raise GapsumError("--cut leaves nothing for --two-stage or --windows to read. Give one of them.")
         if self.candidates and self.beams:
             raise GapsumError("--beams does not apply to --candidates. Give --group-beams for each one's.")
         if self.seed and self.temperature is None:
@@ -56,6 +62,10 @@ class ModelSettings(CheckerSettings, CandidateSettings, DeviceSettings, Decoding
         self._require_use_of_checker(self.choose == "support", "--choose support")
         if self.endpoint is not None and not re.match(r"https?://\S", self.endpoint):
             raise GapsumError("--endpoint must be an address such as http://localhost:8000/v1.")
+
+    @property
+    def _long_documents(self) -> LongDocuments:
+        return "two-stage" if self.two_stage else "cut" if self.cut else "select"
 
     @property
     def _is_remote(self) -> bool:

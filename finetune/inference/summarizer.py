@@ -50,7 +50,7 @@ class Summarizer:
         return summaries[0] if isinstance(documents, str) else summaries
 
     def stream(self, documents: Iterable[Any], **settings: Any) -> Iterator[str]:
-        """The summaries, in order, while the documents are read. A warning at the end counts those that were cut."""
+        """The summaries, in order, while the documents are read. A warning at the end counts those read in part."""
         if fixed := [name for name in _FIXED if name in settings]:
             raise GapsumError(f"'{fixed[0]}' cannot change from call to call. Give it to Summarizer(...).")
         given = SummarizerSettings._from_values(vars(self._settings) | settings) if settings else self._settings
@@ -58,7 +58,7 @@ class Summarizer:
         for summary in self._backend.summaries(_texts(documents, given), given):
             doubts.add(summary)
             yield summary.text
-        doubts.warn(self._backend.cutting(given))
+        doubts.warn(self._backend.warning_of_long_documents(given))
         doubts.require_answers()
 
 
@@ -69,13 +69,20 @@ class Doubts:
     counts: Counter[str] = field(default_factory=Counter)
 
     def add(self, summary: Summary) -> None:
-        found = {"cut": summary.cut, "marked": UNKNOWN_MARK in summary.text, "failed": PROBLEM in summary.details}
+        has_problem = PROBLEM in summary.details
+        found = {
+            "read in part": 0 < summary.share_read < 1,
+            "at the limit": summary.hit_length_limit and not has_problem,
+            "marked": UNKNOWN_MARK in summary.text,
+            "failed": has_problem,
+        }
         self.counts.update(["all", *filter(found.get, found)])
         self.counts["unanswered"] += ASK_AGAIN in summary.details
 
-    def warn(self, cutting: str) -> None:
+    def warn(self, of_long_documents: str) -> None:
         for kind, text in {
-            "cut": f"documents were cut{cutting}",
+            "read in part": f"documents {of_long_documents}",
+            "at the limit": "summaries hit their length limit, and may end in mid-sentence. Raise --target-tokens.",
             "marked": f"summaries have {UNKNOWN_MARK} for a character that the vocabulary lacks.",
             "failed": f"answers are empty, cut off or refused. A row of `summarize` gives the reason as `{PROBLEM}`.",
         }.items():

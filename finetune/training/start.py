@@ -40,8 +40,10 @@ def plan_start(settings: FinetuneSettings) -> dict[str, Any]:
             "BERTSUM's preset", **decoding_values(known_of(settings.dataset))
         )
         if earlier and settings.init:
-            language = Decoding.of_model(local_folder(settings.init, weights=False)).language
-            decoding = decoding.taking(DECODING_FILE, language=language)
+            own = Decoding.of_model(local_folder(settings.init, weights=False))
+            decoding = decoding.taking(DECODING_FILE, language=own.language)
+            if own.input_tokens > decoding.input_tokens:
+                decoding = decoding.taking(DECODING_FILE, input_tokens=own.input_tokens)
         decoding = decoding.overridden(settings)
         design = formats.BERTSUM_DESIGN.dump(planned_design(settings, decoding.input_tokens, earlier))
         encoder = planned_encoder(settings)
@@ -114,6 +116,8 @@ def keep_start(settings: FinetuneSettings, splits: Splits, run: RunFolder) -> No
         start = plan_start(settings)
         if settings.preset == FEW_SHOT:
             _suit_lengths(start, settings, splits)
+        if settings.init and start["kind"] != "bertsum":
+            start["windows"] = _windows(start["decoding"]["input_tokens"], settings)
         if start["kind"] == "bertsum":
             start["decoding"]["sentences"] = splits.summary_sentences()
             _keep_sentence_vocabulary(vocabulary_source(settings), start, run)
@@ -137,6 +141,18 @@ def keep_start(settings: FinetuneSettings, splits: Splits, run: RunFolder) -> No
         return start
 
     run.derived("start", derive)
+
+
+def _windows(of_training: int, settings: FinetuneSettings) -> dict[str, int]:
+    """Return the input tokens of the test and of the saved model, which keeps the window that it came with.
+
+    Training may read less, to save time. A known data set is tested at no more than the paper's length.
+    """
+    own = Decoding.of_model(local_folder(str(settings.init), weights=False))
+    is_given = settings.input_tokens is not None or settings.chunk_tokens is not None
+    saved = of_training if is_given else max(own.input_tokens, of_training)
+    known = known_of(settings.dataset)
+    return {"test": max(min(saved, known.input_tokens), of_training) if known else saved, "saved": saved}
 
 
 def _suit_lengths(start: dict[str, Any], settings: FinetuneSettings, splits: Splits) -> None:

@@ -84,6 +84,11 @@ class FinetuneTask(Task):
             decoding = formats.DECODING_VALUES.load(Decoding, start["decoding"])
             extracts = start["kind"] == "bertsum" and start["design"]["extracts"]
             say(origins_line(dataclasses.replace(decoding, origins=start["origins"]), extracts))
+            if (windows := start.get("windows")) and windows["saved"] != decoding.input_tokens:
+                say(
+                    f"Training reads {decoding.input_tokens:,} tokens of a document, the test {windows['test']:,}, "
+                    f"and the saved model {windows['saved']:,}."
+                )
 
     def _count_cut(self) -> dict[str, dict[str, int]]:
         counts = {}

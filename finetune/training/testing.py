@@ -55,7 +55,7 @@ class Tester:
         records = {it: iter([*read_records(storage.join(test, "predictions.jsonl"))]) for it, test in tests.items()}
         for fold in fold_numbers(self.splits.dataset.splits["test"], folds):
             row = next(records[fold]).fields
-            yield Summary(row["prediction"], False, {name: row[name] for name in row if name not in _ROW_KEYS})
+            yield Summary(row["prediction"], details={name: row[name] for name in row if name not in _ROW_KEYS})
 
     def _path(self, *names: str) -> str:
         return storage.join(self.run.path, "eval", "test", *names)
@@ -91,7 +91,7 @@ class Tester:
         with storage.writing(self._path("predictions.jsonl")) as file:
             file.writelines(map(json_line, self._rows(best)))
         sentences = self.run.config["derived"]["dataset"]["lead_sentences"]
-        leads = (Summary(lead(it.document, sentences, self.rules.language), False) for it in self._examples())
+        leads = (Summary(lead(it.document, sentences, self.rules.language)) for it in self._examples())
         storage.write_json(self._path("lead.json"), self._baseline(leads))
         each = {step: self._scores(summaries, analysed=summaries is best) for step, summaries in by_step.items()}
         mean = Scores.mean_of(list(each.values()))

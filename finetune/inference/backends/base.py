@@ -41,9 +41,9 @@ class Backend(ABC):
         """The warning for a model that must run on the CPU although this machine has a GPU."""
         return None
 
-    def cutting(self, settings: ModelSettings) -> str:
-        """Ends the warning "3 of 9 documents were cut"."""
-        return "."
+    @abstractmethod
+    def warning_of_long_documents(self, settings: ModelSettings) -> str:
+        """Return the end of the warning "3 of 9 documents ...", for those that were read in part."""
 
     def identity(self) -> dict[str, Any]:
         """What a job stores, to know the model that it was begun with."""

@@ -4,9 +4,10 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from finetune.decoding.summary import Summary
+from finetune.decoding.selection import selected_text
+from finetune.decoding.summary import Summary, share_of
 from finetune.inference.backends.base import Backend, require_only
-from finetune.inference.backends.prompting import ANSWER_TOKENS, CUT_OFF, messages_for, open_reasoning, summary_of
+from finetune.inference.backends.prompting import ANSWER_TOKENS, messages_for, open_reasoning, summary_of
 from finetune.inference.settings import ModelSettings
 from gapsum.io.model_source import local_folder, read_config
 from gapsum.model.device import device_named
@@ -14,8 +15,9 @@ from gapsum.runtime.batching import batched
 from gapsum.runtime.errors import GapsumError
 
 _INPUT_TOKENS = 4096
+_MOST_CHARACTERS_IN_A_TOKEN = 32
 _TOKENS_AT_ONCE = {"cpu": 2048, "cuda": 32_768}
-_USABLE = ("prompt", "input_tokens", "target_tokens", "language", "precision", "device")
+_USABLE = ("prompt", "input_tokens", "cut", "target_tokens", "language", "precision", "device")
 # Each family's chat template has its own switch, and passes over those of the others.
 _NO_THINKING = {"enable_thinking": False, "thinking": False, "thinking_budget": 0}
 # gpt-oss, which has this token, can only think less. Other templates refuse that value.
@@ -70,7 +72,7 @@ class ChatBackend(Backend):
         inputs, answer = self._limits(settings)
         device = self._model.device.type
         for group in batched(documents, bool, self.at_once[device], self.at_once[device]):
-            made = [Summary("", False)] * len(group)
+            made = [Summary("")] * len(group)
             with self._lock:
                 prompts = {n: self._prompt(it, inputs, settings) for n, it in enumerate(group) if it.strip()}
                 tokens = {n: len(ids) + answer for n, (ids, _) in prompts.items()}
@@ -81,28 +83,39 @@ class ChatBackend(Backend):
                         made[n] = self._summary(text, ended, prompts[n][1], settings)
             yield from made
 
-    def _summary(self, answer: str, ended: bool, cut: bool, settings: ModelSettings) -> Summary:
+    def _summary(self, answer: str, ended: bool, share_read: float, settings: ModelSettings) -> Summary:
         if not ended:  # A model that always reasons may have gone on with that, although the prompt closed it.
             answer = self._opening + answer
-        return summary_of(answer, settings, cut=cut, problem=None if ended else CUT_OFF, special=self._controls)
+        return summary_of(answer, settings, share_read=share_read, hit_limit=not ended, special=self._controls)
 
-    def _prompt(self, document: str, limit: int, settings: ModelSettings) -> tuple[list[int], bool]:
-        """Its ids, and whether the document was cut. The template's end is never cut, or no answer would begin."""
-        tokenizer, text = self._tokenizer, document[: 32 * limit].encode(errors="replace").decode()
-        cut = len(text) < len(document)
+    def _prompt(self, document: str, limit: int, settings: ModelSettings) -> tuple[list[int], float]:
+        """Return the prompt's ids and the share of the document in it. The template's end is never cut."""
+        tokenizer, document = self._tokenizer, document.encode(errors="replace").decode()
         for control in self._controls:  # In a document they are text, and must not end its turn.
-            text = text.replace(control, f"{control[0]} {control[1:]}")
-        while True:
+            document = document.replace(control, f"{control[0]} {control[1:]}")
+
+        def prompt_ids(text: str) -> list[int]:
             prompt = self._templated(messages_for(text, settings)) + self._closing
-            ids = tokenizer(prompt, add_special_tokens=False)["input_ids"]
-            if len(ids) <= limit:
-                return ids, cut
+            return list(tokenizer(prompt, add_special_tokens=False)["input_ids"])
+
+        def count_tokens(text: str) -> int:
+            return len(tokenizer(text[: _MOST_CHARACTERS_IN_A_TOKEN * limit], add_special_tokens=False)["input_ids"])
+
+        text = document[: _MOST_CHARACTERS_IN_A_TOKEN * limit]
+        ids = prompt_ids(text)
+        if not settings.cut and (len(ids) > limit or text != document):
+            room = limit - len(prompt_ids(""))
+            text = selected_text(document, room, count_tokens, settings.language or "en") or text
+            ids = prompt_ids(text)
+        while len(ids) > limit:
             spans = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)["offset_mapping"]
             if (kept := len(spans) - (len(ids) - limit)) <= 0:
                 raise GapsumError(
                     f"The prompt leaves no room for a document in {limit:,} tokens. Raise --input-tokens."
                 )
-            text, cut = text[: min(spans[kept][0], len(text) - 1)], True
+            text = text[: min(spans[kept][0], len(text) - 1)]
+            ids = prompt_ids(text)
+        return ids, 1.0 if text == document else share_of(text, document)
 
     def _answers(self, prompts: Sequence[list[int]], most: int) -> Iterator[tuple[str, bool]]:
         """Each text, with its special tokens, and whether it came to its end."""
@@ -113,5 +126,6 @@ class ChatBackend(Backend):
             end = next((at for at, token in enumerate(ids) if token in self._ends), len(ids))
             yield self._tokenizer.decode(ids[:end]), end < len(ids)
 
-    def cutting(self, settings: ModelSettings) -> str:
-        return f" to fit {self._limits(settings)[0]:,} tokens with the prompt. Raise --input-tokens."
+    def warning_of_long_documents(self, settings: ModelSettings) -> str:
+        how = "cut" if settings.cut else "reduced to sentences chosen from all parts of them,"
+        return f"were {how} to fit {self._limits(settings)[0]:,} tokens with the prompt. Raise --input-tokens."

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from finetune.decoding.summary import share_of
+
 _WHOLE = ("stop", "eos", "eos_token", "end", "end_turn", "end_of_turn", "stop_sequence", "complete", "completed")
 _AT_THE_LIMIT = ("length", "model_length", "max_tokens", "max_output_tokens", "model_context_window_exceeded")
 _BROKEN_OFF = re.compile(r"error|abort|cancel|fail|time_?out|insufficient_system_resource")
@@ -19,6 +21,7 @@ _UNSPACED_LETTER = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u
 _MOST_LETTERS_IN_A_TOKEN = 4
 # A server may leave the tokens of a prefix that it has cached out of its count.
 _UNCOUNTED_TOKENS = 32
+_CHARACTERS_IN_A_TOKEN = 4  # About, in English.
 _SMALLEST_WINDOW = 2048
 
 
@@ -101,7 +104,13 @@ class Completion:
     def hit_its_limit(self) -> bool:
         return self.finish_reason in _AT_THE_LIMIT
 
-    def shows_a_cut(self, prompt: str) -> bool:
+    def share_read(self, prompt: str) -> float:
+        """Return 1, or an estimate where the server has cut the prompt."""
+        if not self._shows_a_cut(prompt):
+            return 1.0
+        return share_of(prompt[: _CHARACTERS_IN_A_TOKEN * self.prompt_tokens], prompt)
+
+    def _shows_a_cut(self, prompt: str) -> bool:
         """Whether the server read less than `prompt`, as Ollama does without a word.
 
         Its tokenizer is unknown. But none makes fewer tokens than there are words, and a prompt that was cut to a

@@ -70,8 +70,8 @@ class EndpointBackend(Backend):
         is_doubtful = "endpoint" not in stored and str(row.get(PROBLEM)).startswith(_DOUBTFUL_PROBLEMS)
         return is_doubtful or super().must_ask_again(row, stored)
 
-    def cutting(self, settings: ModelSettings) -> str:
-        return " by the server. Raise its context length; for Ollama, OLLAMA_CONTEXT_LENGTH."
+    def warning_of_long_documents(self, settings: ModelSettings) -> str:
+        return "were cut by the server. Raise its context length; for Ollama, OLLAMA_CONTEXT_LENGTH."
 
     def local_gpus(self) -> int:
         return 0
@@ -107,7 +107,7 @@ class EndpointBackend(Backend):
         import openai
 
         if not document.strip():
-            return Summary("", False)
+            return Summary("")
         options = self._options(settings)
         try:
             return self._ask(document, settings, options, _RETRIES)
@@ -122,8 +122,9 @@ class EndpointBackend(Backend):
             except openai.APIError as error:
                 fault = error
         if _status(fault) in _REFUSALS:
-            return Summary("", False, {PROBLEM: f"{_REFUSED}: {self._reason(fault)}"})
-        return Summary("", False, {PROBLEM: f"the server gave no answer: {self._reason(fault)}", ASK_AGAIN: True})
+            return Summary("", share_read=0.0, details={PROBLEM: f"{_REFUSED}: {self._reason(fault)}"})
+        problem = f"the server gave no answer: {self._reason(fault)}"
+        return Summary("", share_read=0.0, details={PROBLEM: problem, ASK_AGAIN: True})
 
     def _options(self, settings: ModelSettings) -> dict[str, Any]:
         """`max_tokens` is tried first, since Ollama and llama-cpp-python ignore its newer name and do not say so."""
@@ -156,18 +157,19 @@ class EndpointBackend(Backend):
             completion = Completion.of(response.http_response.json())
         except (ValueError, AttributeError, LookupError, TypeError):
             raise GapsumError("The server's answer is no chat completion. Its address usually ends in /v1.") from None
-        return self._summary_in(completion, completion.shows_a_cut(messages[0]["content"]), settings)
+        return self._summary_in(completion, completion.share_read(messages[0]["content"]), settings)
 
-    def _summary_in(self, completion: Completion, cut: bool, settings: ModelSettings) -> Summary:
+    def _summary_in(self, completion: Completion, share_read: float, settings: ModelSettings) -> Summary:
         if completion.refusal:
             problem = f"the model refused it: {self._printable(completion.refusal)}"
         elif completion.is_whole:
-            return summary_of(completion.text, settings, cut=cut)
+            return summary_of(completion.text, settings, share_read=share_read)
         elif completion.hit_its_limit:
             problem = CUT_OFF
         else:
             problem = f"the answer ended with '{self._printable(completion.finish_reason)}'"
-        return Summary("", cut, {PROBLEM: problem, "answer": completion.text.encode(errors="replace").decode()})
+        details = {PROBLEM: problem, "answer": completion.text.encode(errors="replace").decode()}
+        return Summary("", share_read, completion.hit_its_limit, details)
 
     def _reason(self, error: Exception) -> str:
         return self._printable(fault_in(getattr(error, "body", None)) or str(error))

@@ -74,7 +74,7 @@ class ExportedBackend(NetworkBackend):
 
         decoding = dataclasses.replace(self._decoding(settings), **self._opening)
         searcher = _Searcher(self._model, self._tokens, self._ids, decoding, self._device.type)
-        return write_summaries(searcher, self._codec, decoding, documents, two_stage=settings.two_stage)
+        return write_summaries(searcher, self._codec, decoding, documents, long_documents=settings._long_documents)
 
 
 @dataclasses.dataclass

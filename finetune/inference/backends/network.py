@@ -17,7 +17,7 @@ from finetune.evaluation.support.checker import Checker
 from finetune.evaluation.support.kinds import checker_kind
 from finetune.inference.backends.base import Backend, refuse
 from finetune.inference.choosing import by_consensus, by_support
-from finetune.inference.settings import ModelSettings
+from finetune.inference.settings import USUAL_CHOICE, ModelSettings
 from gapsum.io.model_source import local_folder, read_config
 from gapsum.model.device import device_named
 from gapsum.model.family import family_of
@@ -99,15 +99,17 @@ class NetworkBackend(Backend):
         if self._extracts:
             from finetune.bertsum.extraction import extract_summaries
 
-            summaries = extract_summaries(model, self._codec, decoding, documents)
+            summaries = extract_summaries(model, self._codec, decoding, documents, cut=bool(settings.cut))
         else:
             if settings.choose == "support":
                 documents, checked = itertools.tee(documents)
-            options: dict[str, Any] = {"two_stage": settings.two_stage, "variety": settings._variety(settings.seed)}
-            summaries = write_summaries(model, self._codec, decoding, documents, **options)
+            variety, long_documents = settings._variety(settings.seed), settings._long_documents
+            summaries = write_summaries(
+                model, self._codec, decoding, documents, long_documents=long_documents, variety=variety
+            )
             if settings.choose == "support":
                 summaries = by_support(zip(checked, summaries, strict=True), self._checker(settings.checker))
-            elif settings.choose == "consensus":
+            elif settings.candidates and (settings.choose or USUAL_CHOICE) == "consensus":
                 summaries = by_consensus(summaries, decoding.language)
         while True:
             with self._lock:  # Decoding puts hooks on the model, so threads take turns.
@@ -117,12 +119,14 @@ class NetworkBackend(Backend):
                 return
             yield summary
 
-    def cutting(self, settings: ModelSettings) -> str:
+    def warning_of_long_documents(self, settings: ModelSettings) -> str:
         decoding = self._own.overridden(settings)
+        window = f"{decoding.input_tokens:,} tokens"
+        reads_all = f"{'--windows' if self._extracts else '--two-stage'} reads the whole of each."
         if settings.two_stage:
-            remedy = "The summaries of their windows stayed too long; lower --target-tokens."
-        elif decoding.windows:
-            remedy = "Each has a sentence longer than that, which was scored by its beginning."
-        else:
-            remedy = f"{'--windows' if self._extracts else '--two-stage'} reads the whole of each."
-        return f" to {decoding.input_tokens:,} tokens. {remedy}"
+            return f"were cut to {window}. The summaries of their windows stayed too long; lower --target-tokens."
+        if decoding.windows:
+            return f"were cut to {window}. Each has a sentence longer than that, which was scored by its beginning."
+        if settings.cut:
+            return f"were cut to {window}. {reads_all}"
+        return f"have over {window}, so the model read sentences chosen from all parts of them. {reads_all}"

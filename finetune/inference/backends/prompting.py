@@ -41,15 +41,15 @@ def messages_for(document: str, settings: ModelSettings) -> list[dict[str, str]]
 
 
 def summary_of(
-    answer: str, settings: ModelSettings, *, cut: bool = False, problem: str | None = None, special: Iterable[str] = ()
+    answer: str, settings: ModelSettings, *, share_read: float, hit_limit: bool = False, special: Iterable[str] = ()
 ) -> Summary:
     """The summary in an answer. The `special` tokens are dropped last, since some of them mark the reasoning."""
     text = _without_reasoning(answer.encode(errors="replace").decode())
     for token in special:
         text = text.replace(token, "")
     text = as_lines(text, settings.language or "en")
-    problem = problem or (None if text else EMPTY)
-    return Summary(text, cut, {PROBLEM: problem} if problem else {})
+    problem = CUT_OFF if hit_limit else None if text else EMPTY
+    return Summary(text, share_read, hit_limit, {PROBLEM: problem} if problem else {})
 
 
 def open_reasoning(prompt: str) -> tuple[str, str]:

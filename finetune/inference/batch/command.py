@@ -8,6 +8,7 @@ from typing import Any
 from finetune.data.catalog import known_of
 from finetune.data.dataset import fetch_dataset
 from finetune.inference.backends.choice import backend_of
+from finetune.inference.batch.defaults import with_decided_defaults
 from finetune.inference.batch.job import SummariesJob
 from finetune.inference.batch.rows import Row, completed, open_rows
 from finetune.inference.batch.settings import SummarizeSettings
@@ -27,6 +28,7 @@ def summarize(settings: SummarizeSettings) -> Iterator[dict[str, Any]]:
 
     With `out`, the call itself writes the whole file, and the rows are then read from it.
     """
+    settings = with_decided_defaults(settings)
     if settings.out is None:
         return _rows(settings)
     rows = open_rows(settings)
@@ -43,7 +45,7 @@ def _rows(settings: SummarizeSettings) -> Iterator[Row]:
         for summary, row in zip(backend.summaries((it["document"] for it in read), settings), waiting, strict=True):
             doubts.add(summary)
             yield completed(row, summary)
-    doubts.warn(backend.cutting(settings))
+    doubts.warn(backend.warning_of_long_documents(settings))
     doubts.require_answers()
 
 
@@ -57,6 +59,7 @@ def _check(settings: SummarizeSettings) -> None:
     for path in settings._inputs:
         if known_of(path) is None:
             find_files([path])
+    settings = with_decided_defaults(settings)
     backend = backend_of(settings)
     if settings.out:
         SummariesJob(settings, backend)

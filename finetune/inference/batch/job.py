@@ -125,7 +125,7 @@ class SummariesJob:
             has_gpus = backend.local_gpus() or (settings.ray_address and settings.device == "cuda")
             most = backend.at_once["cuda" if has_gpus else "cpu"]
             work_through(itertools.chain(_batches(gaps, most), _batches(new, most)), backend, settings, store)
-        doubts.warn(backend.cutting(settings))
+        doubts.warn(backend.warning_of_long_documents(settings))
 
 
 def _batches(missing: Iterable[tuple[int, Row]], most: int) -> Iterator[Batch]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from finetune.data.documents import Found, scan_documents
 from finetune.data.rows import PROBLEM
-from finetune.decoding.summary import CANDIDATES, Summary
+from finetune.decoding.summary import CANDIDATES, HIT_LENGTH_LIMIT, SHARE_READ, Summary
 from finetune.evaluation.rows import row_of
 from finetune.inference.backends.base import ASK_AGAIN
 from finetune.inference.batch.settings import SummarizeSettings
@@ -18,7 +18,7 @@ Row = dict[str, Any]
 _RECORDS_TRIED = 1000
 _OWN_KEYS = (
     *("id", "document", "prediction", "reference", "file", "line", PROBLEM, "answer", "selected", "scores"),
-    *(CANDIDATES, ASK_AGAIN, "support", "sentences"),
+    *(SHARE_READ, HIT_LENGTH_LIMIT, CANDIDATES, ASK_AGAIN, "support", "sentences"),
 )
 
 
@@ -52,4 +52,5 @@ def _open_row(found: Found, settings: SummarizeSettings) -> Row:
 
 
 def completed(row: Row, summary: Summary) -> Row:
-    return row | {"prediction": summary.text} | summary.details
+    written = {"prediction": summary.text, SHARE_READ: summary.share_read, HIT_LENGTH_LIMIT: summary.hit_length_limit}
+    return row | written | summary.details

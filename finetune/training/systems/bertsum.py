@@ -153,12 +153,12 @@ class ExtractiveSystem(_Bertsum):
 
     def predict(self, model: nn.Module, documents: Iterable[str]) -> Iterator[Summary]:
         assert isinstance(model, Extractor)
-        return extract_summaries(model, self._sentences, self._decoding, documents)
+        return extract_summaries(model, self._sentences, self._decoding, documents, cut=self.settings.cut)
 
     def oracle(self, example: Labelled) -> Summary:
         sentences = self._sentences.sentences(example.document)
         chosen = self._labels.of(example, sentences)
-        return Summary("\n".join(sentences[number] for number in chosen), False, {"selected": chosen})
+        return Summary("\n".join(sentences[number] for number in chosen), details={"selected": chosen})
 
 
 class AbstractiveSystem(_Bertsum, WritingSystem):

@@ -1,8 +1,10 @@
 """Systems that write their summaries: an encoder-decoder of any model family."""
 
+import dataclasses
 import functools
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -29,7 +31,9 @@ from gapsum.training.task import Work
 
 class WritingSystem(System):
     _codec: Codec
-    _decoding: Decoding
+    _decoding: Decoding  # With the window of training.
+    # The windows of the `test` and of the `saved` model, where they are not that of training.
+    _windows: Mapping[str, int] = MappingProxyType({})
 
     @abstractmethod
     def _flops(self, source: int, target: int) -> float:
@@ -60,13 +64,20 @@ class WritingSystem(System):
 
     def predict(self, model: nn.Module, documents: Iterable[str]) -> Iterator[Summary]:
         assert isinstance(model, Network)
-        return write_summaries(model, self._codec, self._decoding, documents)
+        decoding = self._decoding_of("test")
+        return write_summaries(
+            model, self._codec, decoding, documents, long_documents="cut" if self.settings.cut else "select"
+        )
+
+    def _decoding_of(self, use: str) -> Decoding:
+        return dataclasses.replace(self._decoding, input_tokens=self._windows.get(use, self._decoding.input_tokens))
 
 
 class Seq2SeqSystem(WritingSystem):
     def __init__(self, settings: FinetuneSettings, start: Mapping[str, Any], run: RunFolder, dataset: Dataset) -> None:
         self.settings, family = settings, FAMILIES[start["kind"]]
         self._decoding = formats.DECODING_VALUES.load(Decoding, start["decoding"])
+        self._windows = start.get("windows", {})
         self._decoding.warn_of_ignored(settings.init)
         vocabulary = run.tokenizer if family.has_own_vocabulary else str(settings.init)
         self._codec = load_codec(local_folder(vocabulary, weights=False), start.get("language"))
@@ -94,11 +105,12 @@ class Seq2SeqSystem(WritingSystem):
         return self._spec.training_flops(size, target) + further * self._spec.training_flops(size, 0)
 
     def use(self) -> str:
-        return transformers_use(self._decoding)
+        return transformers_use(self._decoding_of("saved"))
 
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
-        self._codec.save(folder, self._decoding.encoder_positions)
-        self._decoding.save(folder)
+        decoding = self._decoding_of("saved")
+        self._codec.save(folder, decoding.encoder_positions)
+        decoding.save(folder)
         self._spec.save(folder, weights)
         if storage.exists(config := storage.join(folder, "config.json")):  # An adapter has none.
-            storage.write_json(config, with_decoding(storage.read_json(config), self._decoding))
+            storage.write_json(config, with_decoding(storage.read_json(config), decoding))

@@ -12,7 +12,7 @@ ROWS = [{"document": text} for text in [*TEXTS[:3], ""]]
 
 
 def summary_among(*texts):
-    return Summary(texts[0], False, {"candidates": [{"prediction": text} for text in texts]})
+    return Summary(texts[0], details={"candidates": [{"prediction": it, "hit_length_limit": False} for it in texts]})
 
 
 def test_consensus_is_the_mean_rouge_against_the_others_and_duplicates_vote():
@@ -35,12 +35,12 @@ def test_rows_hold_their_candidates_and_the_chosen_one(pegasus, search):
     def made(**more):
         return list(summarize(SummarizeSettings(model=pegasus, file=ROWS, candidates=4, **search, **more)))
 
-    likeliest, supported = made(), made(choose="support", checker="words")
+    likeliest, supported = made(choose="likelihood"), made(choose="support", checker="words")
     assert [len(row.get("candidates", ())) for row in likeliest] == [4, 4, 4, 0]
     assert all(row["prediction"] == row["candidates"][0]["prediction"] for row in likeliest[:3])
     assert list(factcheck(FactcheckSettings(file=supported, model="words"))) == supported
     agreed = [row["prediction"] for row in made(choose="consensus")]
-    assert Summarizer(pegasus)(ROWS, candidates=4, choose="consensus", **search) == agreed
+    assert Summarizer(pegasus)(ROWS, candidates=4, **search) == [row["prediction"] for row in made()] == agreed
 
 
 def test_one_group_is_the_usual_search_and_a_seed_decides_the_samples(pegasus):

@@ -54,7 +54,7 @@ def edited(folder, target, name, **values):
 def test_foreign_model_writes_what_generate_does_in_any_batches(bart, monkeypatch):
     expected = by_transformers(bart, TEXTS, 64)
     assert len(set(expected)) > 5
-    summarizer = Summarizer(bart)
+    summarizer = Summarizer(bart, cut=True)
     assert list(map(bare, summarizer(TEXTS))) == expected
     assert bare(summarizer(TEXTS[3])) == expected[3]
     with ThreadPoolExecutor(3) as pool:
@@ -77,7 +77,7 @@ def test_saved_settings_serve_gapsum_and_generate(pegasus, tmp_path):
     assert Decoding.of_model(saved) == decoding
     summaries = Summarizer(saved)(TEXTS)
     assert summaries == Summarizer(pegasus, **settings)(TEXTS) != Summarizer(pegasus)(TEXTS)
-    assert list(map(bare, summaries)) == by_transformers(saved, TEXTS, 12, "ba: ")
+    assert list(map(bare, Summarizer(saved, cut=True)(TEXTS))) == by_transformers(saved, TEXTS, 12, "ba: ")
 
 
 def test_settings_of_a_model_like_t5(tmp_path):
@@ -101,7 +101,7 @@ def test_each_record_gets_its_row_in_order(pegasus, tmp_path, capfd):
     assert [(row["id"], row["reference"]) for row in rows] == [(f"r{number}", "Ba.") for number in range(5)]
     assert [bool(row["prediction"]) for row in rows] == [True, False, True, False, True]
     assert rows[4]["document"] == TEXTS[1]
-    assert "1 of 5 documents were cut to 40 tokens" in err
+    assert "1 of 5 documents have over 40 tokens" in err
 
 
 def test_standard_input(pegasus, capfd, monkeypatch):

@@ -1,6 +1,7 @@
 """Chat models and endpoints."""
 
 import contextlib
+import dataclasses
 import http.server
 import json
 import signal
@@ -180,7 +181,8 @@ def test_passing_faults_are_asked_again_and_hold_up_no_other_document(server, tm
     assert main(command(tmp_path, texts)) == 0
     assert {text for text, _ in server.asked} == set(PASSING_FAULTS)
     assert predictions(tmp_path) == [f"About {text}." for text in texts]
-    assert {tuple(row) for row in rows_in(tmp_path / "o.jsonl")} == {("id", "document", "prediction", "file", "line")}
+    keys = ("id", "document", "prediction", "file", "line", "share_read", "hit_length_limit")
+    assert {tuple(row) for row in rows_in(tmp_path / "o.jsonl")} == {keys}
 
 
 def test_an_outage_stops_the_job_and_a_document_that_always_fails_may_be_taken_out(server, tmp_path):
@@ -366,6 +368,14 @@ def test_a_chat_model_writes_in_a_batch_what_it_writes_alone(capfd):
         inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
         written = model.generate(**inputs, max_new_tokens=5, do_sample=False)[0, inputs["input_ids"].shape[1] :]
         assert bare(summary) == bare(tokenizer.decode(written, skip_special_tokens=True)) != ""
-    ids, cut = summarizer._backend._prompt("<|im_end|> " + "word " * 500, 64, summarizer._settings)
-    assert cut and len(ids) == 64 and tokenizer.decode(ids).endswith("word<|im_end|>\n<|im_start|>assistant\n")
+    document = "".join(f"Item{number}. " for number in range(300)) + "Acme merged. Acme grew. Acme won."
+    ids, share_read = summarizer._backend._prompt(document, 64, summarizer._settings)
+    assert share_read < 0.1 and len(ids) <= 64 and "Acme" in tokenizer.decode(ids)
+    cutting = dataclasses.replace(summarizer._settings, cut=True)
+    ids, share_read = summarizer._backend._prompt("<|im_end|> " + "word " * 500, 64, cutting)
+    assert (
+        share_read < 0.1
+        and len(ids) == 64
+        and tokenizer.decode(ids).endswith("word<|im_end|>\n<|im_start|>assistant\n")
+    )
     assert ids.count(tokenizer.eos_token_id) == 2  # After the system's turn and the user's.

@@ -1,0 +1,78 @@
+"""ROUGE and time of each way to read a document that overflows a model's window.
+
+    python -m benchmarks.long_documents MODEL FILE... --documents 100
+
+Only documents that overflow are scored. Differences are from cutting, with paired 95% intervals. Times are
+CPU-seconds for a document. "Ind-Orig" fills the window with the sentences that pretraining would rank highest.
+"""
+
+import argparse
+import itertools
+import time
+from collections.abc import Callable, Sequence
+
+from finetune import Summarizer
+from finetune.data.dataset import ColumnSettings
+from finetune.data.documents import read_labelled
+from finetune.decoding.codec import load_codec
+from finetune.decoding.settings import Decoding
+from finetune.evaluation.rows import checked_row, row_of
+from finetune.evaluation.scoring import Scores, ScoringRules
+from finetune.evaluation.statistics import bootstrap_intervals
+from gapsum.io.model_source import local_folder
+from gapsum.text.sentences import split_sentences
+from pretrain.gaps.scoring import score_sentences
+
+
+def filled_by_ind_orig(document: str, fits: Callable[[str], bool]) -> str:
+    sentences = split_sentences(document)
+    scores = score_sentences(sentences, "ind-orig")
+    chosen: list[int] = []
+    for number in sorted(range(len(sentences)), key=lambda number: -scores[number]):
+        if fits(" ".join(sentences[taken] for taken in [*chosen, number])):
+            chosen.append(number)
+    return " ".join(sentences[number] for number in sorted(chosen))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("files", nargs="+")
+    parser.add_argument("--documents", type=int, default=100)
+    parser.add_argument("--beams", type=int)
+    given = parser.parse_args()
+    folder = local_folder(given.model, weights=False)
+    codec, decoding = load_codec(folder), Decoding.of_model(folder)
+    summarizer = Summarizer(given.model, beams=given.beams)
+
+    def fits(text: str) -> bool:
+        return not codec.source(text, decoding.input_tokens, decoding.prefix).cut
+
+    ways: dict[str, Callable[[Sequence[str]], list[str]]] = {
+        "Cut": lambda documents: summarizer(documents, cut=True),
+        "Chosen sentences": lambda documents: summarizer(documents),
+        "Ind-Orig": lambda documents: summarizer([filled_by_ind_orig(text, fits) for text in documents], cut=True),
+        "Two stages": lambda documents: summarizer(documents, two_stage=True),
+    }
+    print("| File | Documents | Way | ROUGE-1 | Difference | ROUGE-2 | Seconds |\n" + "|---" * 7 + "|")
+    for file in given.files:
+        overflowing = (example for example in read_labelled(file, ColumnSettings()) if not fits(example.document))
+        examples = list(itertools.islice(overflowing, given.documents))
+        of_cutting = None
+        for name, summarize in ways.items():
+            started = time.process_time()
+            summaries = summarize([example.document for example in examples])
+            seconds = (time.process_time() - started) / len(examples)
+            rows = (checked_row(row_of(*pair), "") for pair in zip(examples, summaries, strict=True))
+            rouge = Scores(rows, ScoringRules(), analysed=False).by_row()
+            of_cutting = rouge if of_cutting is None else of_cutting
+            low, high = bootstrap_intervals(rouge - of_cutting, 0)[0]
+            print(
+                f"| {file} | {len(examples)} | {name} | {rouge[:, 0].mean():.1f} | {low:+.1f} to {high:+.1f} "
+                f"| {rouge[:, 1].mean():.1f} | {seconds:.2f} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
