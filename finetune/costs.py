@@ -14,7 +14,7 @@ from finetune.sweeps.plan import plan
 from finetune.sweeps.settings import SweepSettings
 from finetune.training.bertsum_start import planned_design, planned_encoder
 from finetune.training.cross_validation import fold_settings
-from finetune.training.few_shot import settled
+from finetune.training.few_shot import fitted_to_data
 from finetune.training.presets import FEW_SHOT, INPUT_TOKENS, TARGET_TOKENS
 from finetune.training.settings import FinetuneSettings
 from finetune.training.splits import dataset_of
@@ -42,7 +42,8 @@ def finetuning_costs(settings: FinetuneSettings, planned: Planned) -> list[Cost]
 def _cost(settings: FinetuneSettings, planned: Planned) -> Cost:
     known, examples = known_of(settings.dataset), _training_examples(settings)
     if settings.epochs or settings.preset == FEW_SHOT:
-        settings = settled(settings, known.sizes[0] if examples is None and known and known.sizes else examples)
+        size = known.sizes[0] if examples is None and known and known.sizes else examples
+        settings = fitted_to_data(settings, size)
     source = settings.input_tokens or (known.input_tokens if known else INPUT_TOKENS)
     if settings.chunk_tokens:
         source = settings.input_tokens or CHUNKED_INPUT_TOKENS

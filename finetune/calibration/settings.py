@@ -7,13 +7,16 @@ from typing import Any, ClassVar, Literal, Self
 from finetune.decoding.candidates import CandidateSettings
 from finetune.decoding.settings import DecodingSettings
 from finetune.training.settings import FinetuneSettings
-from gapsum.commands.settings import setting
+from gapsum.commands.settings import FROM_PRESET, setting
 from gapsum.runtime.errors import GapsumError
-from gapsum.training.settings import USUAL_TRAINING
+from gapsum.training.settings import LORA_RATES, LORA_TRAINING, USUAL_TRAINING
 
-# BRIO's optimizer, rate and batch.
-_TRAINING = USUAL_TRAINING | {"optimizer": "adamw", "learning_rate": 2e-5, "batch_size": 32, "steps": 1000}
-_LORA_RATE, _ADAFACTOR_RATE = 2e-4, 5e-4
+# The settings that were best on validation data; see docs/reference/scores.md. The batch is BRIO's.
+_TRAINING = USUAL_TRAINING | {"optimizer": "adafactor", "schedule": "linear", "dropout": 0.0}
+_TRAINING |= {"batch_size": 32, "steps": 1000, "rank_alpha": 0.0, "rank_weight": 4.0}
+_RATES = {"adafactor": 2e-3, "adamw": 2e-4, "muon": 2e-4}
+# A model that already does its task is moved more gently than in fine-tuning, by these shares of the rates there.
+_SHARE_OF_HIGHEST_RATE, _SHARE_OF_LORA_RATE = 2 / 3, 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,15 +40,13 @@ class CalibrateSettings(CandidateSettings, FinetuneSettings):
         "the mean of ROUGE-1, -2 and -Lsum, or the harmonic mean of ROUGE-1 and -2", "mean", topic="Objective"
     )
     rank_alpha: float | None = setting(
-        "a candidate's log probability is divided by length^alpha (default: by the search's own penalty)",
-        None,
-        minimum=0,
+        "a candidate's log probability is divided by length^alpha", FROM_PRESET, minimum=0
     )
     rank_scale: float | None = setting(
         "and multiplied by this (default: from the references' mean length)", None, above=0
     )
     rank_margin: float = setting("by how much scores must differ, for each place between them", 0.001, minimum=0)
-    rank_weight: float = setting("the weight of the ranking loss", 10.0, above=0)
+    rank_weight: float = setting("the weight of the ranking loss", FROM_PRESET, above=0)
     reference_weight: float = setting("the weight of the reference's cross-entropy", 0.1, minimum=0)
     select_by: Literal["loss", "rouge"] = setting(
         "what makes a checkpoint the best, on validation", "rouge", topic="Validation and test"
@@ -69,16 +70,24 @@ class CalibrateSettings(CandidateSettings, FinetuneSettings):
     @classmethod
     def _defaults_by_case(cls) -> Mapping[str, Mapping[str, Any]]:
         shared = {"validation_examples", "validate_every", "warmup_steps", "best_checkpoints", "limited_recall"}
+        shared |= {"cut"}
         usual = {name: value for name, value in super()._defaults_by_case()[""].items() if name in shared}
+        rate = f"{_RATES['adafactor']} or, with adamw or muon, {_RATES['adamw']}; at most what suits the model"
         return {
-            "": {**DecodingSettings._defaults_by_case()[""], **usual, **_TRAINING},
-            "--lora": {"learning_rate": _LORA_RATE},
-            "adafactor": {"learning_rate": _ADAFACTOR_RATE},
+            "": {**DecodingSettings._defaults_by_case()[""], **usual, **_TRAINING, "learning_rate": rate},
+            "a known data set": {"cut": True},
+            "--lora": LORA_TRAINING | {"learning_rate": _SHARE_OF_LORA_RATE * LORA_RATES["adamw"]},
         }
 
     def _preset_values(self) -> Mapping[str, Any]:
-        rate = _ADAFACTOR_RATE if self.optimizer == "adafactor" else _LORA_RATE if self.lora else None
-        return {**super()._preset_values(), **_TRAINING, **({"learning_rate": rate} if rate else {})}
+        values = {**super()._preset_values(), **_TRAINING, **self._lora_values()}
+        if self.lora:
+            return values | {"learning_rate": _SHARE_OF_LORA_RATE * values["learning_rate"]}
+        optimizer = values["optimizer"] if self.optimizer is FROM_PRESET else self.optimizer
+        return values | {"learning_rate": _RATES[optimizer]}
+
+    def _highest_default_rate(self) -> float:
+        return float(f"{_SHARE_OF_HIGHEST_RATE * super()._highest_default_rate():.2g}")
 
     def _following_start(self) -> Self:
         return self

@@ -22,7 +22,7 @@ _WITHOUT_TRAINING = {
     *(field.name for settings in (DecodingSettings, SplitSettings) for field in dataclasses.fields(settings)),
     *FROM_NOTHING,
     *("preset", "folds", "test_examples", "limited_recall", "system", "sentence_layers", "interval_segments"),
-    *("support", "checker"),
+    *("support", "checker", "cut"),
 }
 
 

@@ -18,12 +18,14 @@ from gapsum.training.settings import USUAL_TRAINING
 SCRATCH = "scratch"
 # Settings that only its cells get.
 FROM_NOTHING = ("tokenizer", "decoder_layers")
+_USUAL = USUAL_TRAINING | {"preset": "base"}
 _NOT_IN_A_GRID = {
     "seed": "Use --seeds.",
     "examples": "Use --examples.",
     "init": "Use --init.",
     "system": "Systems' losses do not compare. Make a sweep for each, and give them all to `gapsum report`.",
     "limited_recall": "All cells are scored in the same way.",
+    "cut": "All cells are tested in the same way.",
     "out": "Each cell gets a folder in --out.",
     **dict.fromkeys(("folds", "test_size", "validation_size"), "All cells are tested on the same documents."),
     "test_examples": "All cells are tested on the same documents.",
@@ -72,9 +74,11 @@ class SweepSettings(Placement, FinetuneOptions):
         for spec in specs_of(type(self)):
             if (value := getattr(self, spec.name)) is not FROM_PRESET:
                 object.__setattr__(self, spec.name, spec.checked(value))
-            elif spec.name in USUAL_TRAINING and not self._is_few_shot():
-                object.__setattr__(self, spec.name, USUAL_TRAINING[spec.name])
+            elif spec.name in _USUAL and not self._is_few_shot():
+                object.__setattr__(self, spec.name, _USUAL[spec.name])
         if self.seed is not None:
+            if self.seeds not in (spec_named(SweepSettings, "seeds").default, (self.seed,)):
+                raise GapsumError("--seed is one seed in place of --seeds. Give one of them.")
             object.__setattr__(self, "seeds", (self.seed,))
         for name in ("examples", "seeds"):
             if not getattr(self, name):
@@ -100,7 +104,7 @@ class SweepSettings(Placement, FinetuneOptions):
     def _options(self) -> dict[str, Any]:
         """The values that differ from the defaults of `gapsum finetune`."""
         specs = (spec for spec in specs_of(FinetuneOptions) if spec.name not in ("out", "seed"))
-        usual = {} if self._is_few_shot() else USUAL_TRAINING
+        usual = {} if self._is_few_shot() else _USUAL
         defaults = {spec.name: usual.get(spec.name, spec.default) for spec in specs}
         return {name: value for name, default in defaults.items() if (value := getattr(self, name)) != default}
 

@@ -12,6 +12,7 @@ from finetune.training.presets import FEW_SHOT
 from finetune.training.settings import FinetuneSettings
 from finetune.training.splits import Splits, dataset_of
 from gapsum.runtime.progress import warn
+from gapsum.training.stored_settings import with_stored_values
 
 # Steps, batch and rate grow with the root of the number of examples.
 _STEPS_BY_ROOT, _LEAST_BATCH, _ROOT_FOR_LEAST_BATCH, _ROOT_FOR_FULL_RATE = 4, 8, 25, 10
@@ -19,9 +20,17 @@ _STEPS_BY_ROOT, _LEAST_BATCH, _ROOT_FOR_LEAST_BATCH, _ROOT_FOR_FULL_RATE = 4, 8,
 _WHOLE_DOCUMENTS, _WHOLE_SUMMARIES = 0.8, 0.98
 
 
-def settled(settings: FinetuneSettings, examples: int | None = None) -> FinetuneSettings:
-    """With all that the start and the number of training `examples` decide. It may read both."""
-    settings = settings._following_start()
+def settled(settings: FinetuneSettings) -> FinetuneSettings:
+    """Return the settings with all that a stored run, the start and the data decide. It may read all three."""
+    settings = with_stored_values(settings)._following_start()
+    fitted = fitted_to_data(settings)
+    if "learning_rate" not in settings._left_open:
+        return fitted
+    return fitted._with(learning_rate=min(fitted.learning_rate, settings._highest_default_rate()))
+
+
+def fitted_to_data(settings: FinetuneSettings, examples: int | None = None) -> FinetuneSettings:
+    """Return the settings with what the number of training `examples` decides. Without that, it reads the data."""
     is_open = settings._left_open & {"steps", "batch_size", "learning_rate"} if settings.preset == FEW_SHOT else ()
     if not (is_open or settings.epochs):
         return settings

@@ -42,13 +42,15 @@ def defaults_by_case() -> dict[str, dict[str, Any]]:
     usual |= dict.fromkeys(("beams", "alpha", "length_penalty", "block_trigrams", "prefix"), "the model's own")
     usual |= {"validation_examples": 1000, "validate_every": "a twentieth of the steps, from 20 to 1000"}
     usual |= {"warmup_steps": "a tenth of the steps, at most 10000", "sentences": "as many as LEAD", "windows": False}
-    known: dict[str, Any] = {"beams": 8, "length_penalty": "paper"}
+    usual |= {"preset": "base", "cut": False}
+    known: dict[str, Any] = {"beams": 8, "length_penalty": "paper", "cut": True}
     known |= {name: _range_in_catalog(name) for name in ("input_tokens", "target_tokens", "alpha")}
     bertsum = {kind: training_values(kind, tiny=False, few=False, adafactor=False) for kind in ("-ext", "-abs")}
     for kind, values in bertsum.items():
         values |= {"warmup_steps": kind_of(kind).warmup, "block_trigrams": True}
     return {
         "": usual | {"optimizer": "that which trained --init, or adafactor", "language": "the model's own, or en"},
+        "--folds with --init": {"preset": FEW_SHOT},
         "a known data set": known,
         "a known data set without --examples": {name: _range_in_catalog(name) for name in ("steps", "learning_rate")},
         "nyt": {"limited_recall": True},
@@ -57,6 +59,7 @@ def defaults_by_case() -> dict[str, dict[str, Any]]:
         | dict.fromkeys(("batch_size", "steps", "input_tokens", "target_tokens"), "fitted"),
         "a model from nothing": {"learning_rate": _FROM_NOTHING_RATE},
         "adamw or muon": {"learning_rate": _ADAMW_RATE},
+        "--init": {"learning_rate": "at most what suits that model"},
         "--lora": LORA_TRAINING,
         "extractive BERTSUM": bertsum["-ext"],
         "abstractive BERTSUM": bertsum["-abs"] | decoding_values(None) | {"length_penalty": "paper"},

@@ -1,5 +1,6 @@
 """The settings of `gapsum finetune`."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -15,8 +16,12 @@ from finetune.training.presets import FEW_SHOT, defaults_by_case, preset_values
 from gapsum.commands.settings import FROM_PRESET, flag_of, setting
 from gapsum.model.family import Size
 from gapsum.runtime.errors import GapsumError
-from gapsum.training.run import RunFolder, noted_optimizer
-from gapsum.training.settings import LORA_TRAINING, USUAL_TRAINING, TrainingSettings
+from gapsum.training.run import noted_optimizer
+from gapsum.training.settings import USUAL_TRAINING, TrainingSettings
+from gapsum.training.trained_start import highest_rate
+
+# A rate of more than this many times the highest default was meant for Adafactor.
+_MOST_PLAUSIBLE_FACTOR = 9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +34,7 @@ class FinetuneOptions(CheckerSettings, DecodingSettings, SplitSettings, Training
     preset: Literal[Size, "few-shot"] = setting(
         "few-shot suits training and lengths to the data; the others are sizes of a model from nothing, "
         "of which tiny and modern-tiny also bring a schedule for a laptop",
-        "base",
+        FROM_PRESET,
     )
     epochs: float | None = setting(
         "passes over the training examples, in place of --steps", None, above=0, may_change=True
@@ -47,6 +52,7 @@ class FinetuneOptions(CheckerSettings, DecodingSettings, SplitSettings, Training
     )
     best_checkpoints: int = setting("test scores are the mean over this many best checkpoints", FROM_PRESET, minimum=1)
     limited_recall: bool = setting("test by recall, with outputs cut to the reference's length", FROM_PRESET)
+    cut: bool = setting("test on the beginning of a long document, and not on sentences from all of it", FROM_PRESET)
     patience: int = setting(
         "stop after this many validations without a new best; 0 never stops", 5, minimum=0, may_change=True
     )
@@ -101,42 +107,48 @@ class FinetuneSettings(Placement, FinetuneOptions):
 
     def _preset_values(self) -> Mapping[str, Any]:
         known, few = known_of(self.dataset), self.examples is not None
-        optimizer = self._usual_optimizer() if self.optimizer is FROM_PRESET else self.optimizer
+        preset = self._usual_preset() if self.preset is FROM_PRESET else self.preset
+        optimizer = self._usual_optimizer(preset) if self.optimizer is FROM_PRESET else self.optimizer
         if self.system == "seq2seq":
-            values = preset_values(known, self.preset, few=few, pretrained=self.init is not None, optimizer=optimizer)
+            values = preset_values(known, preset, few=few, pretrained=self.init is not None, optimizer=optimizer)
         else:
-            values = training_values(
-                self.system, tiny=self.preset == "tiny", few=few, adafactor=optimizer == "adafactor"
-            )
+            values = training_values(self.system, tiny=preset == "tiny", few=few, adafactor=optimizer == "adafactor")
             values = USUAL_TRAINING | values | {"optimizer": optimizer}
-        values |= LORA_TRAINING if self.lora else {}
-        return values | {"limited_recall": bool(known and known.limited_recall)}
-
-    def __post_init__(self) -> None:
-        if self.folds and self.preset == "base" and self.init and self.system == "seq2seq":
-            object.__setattr__(self, "preset", FEW_SHOT)  # No validation would end the usual 2,000 steps.
-        super().__post_init__()
+        testing = {"limited_recall": bool(known and known.limited_recall), "cut": known is not None}
+        return values | self._lora_values() | testing | {"preset": preset}
 
     @property
     def _needs_checker(self) -> bool:
         return self.support or self.clean_references
 
-    def _usual_optimizer(self) -> str:
+    def _usual_preset(self) -> str:
+        """Folds have no validation that would end the 2,000 steps of `base`."""
+        return FEW_SHOT if self.folds and self.init and self.system == "seq2seq" else "base"
+
+    def _usual_optimizer(self, preset: str) -> str:
         if self.system != "seq2seq":
             return "adamw"
-        return "muon" if self.init is None and self.preset.startswith("modern-") else "adafactor"
+        return "muon" if self.init is None and preset.startswith("modern-") else "adafactor"
 
     def _following_start(self) -> Self:
         """A model fine-tunes best with the optimizer that trained it. This reads files, which parsing must not."""
         if "optimizer" not in self._left_open or self.system != "seq2seq" or self.init is None or self.lora:
             return self
-        has_rate, run = "learning_rate" not in self._left_open, RunFolder(self.out)
         optimizer = noted_optimizer(self.init) or self.optimizer
-        if run.has_begun:  # Its start may be gone.
-            optimizer = run.config["settings"].get("optimizer", optimizer)
-        elif optimizer == "adamw" and has_rate:  # Such a rate has always been Adafactor's, and would ruin the model.
-            return self
+        if optimizer == "adamw" and "learning_rate" not in self._left_open:
+            suited_rate = highest_rate(self.init, optimizer)
+            if self.learning_rate > _MOST_PLAUSIBLE_FACTOR * suited_rate:
+                raise GapsumError(
+                    f"{self.init} was trained with AdamW, for which --learning-rate {self.learning_rate:g} is far "
+                    f"above the usual {suited_rate:g}. Name the --optimizer that this rate is meant for."
+                )
         return self._with(optimizer=optimizer)
+
+    def _highest_default_rate(self) -> float:
+        """Return what the weights of --init can bear. This reads files too."""
+        if self.system != "seq2seq" or self.init is None or self.lora:
+            return math.inf
+        return highest_rate(self.init, self.optimizer)
 
     def _check_together(self) -> None:
         super()._check_together()

@@ -110,7 +110,7 @@ def arguments_for(settings: type[Settings], values: Mapping[str, Any]) -> list[s
     flags, positionals = [], []
     for spec in specs_of(settings):
         value = values.get(spec.name, spec.default)
-        if value == spec.default:
+        if value is None or value == spec.default:
             continue
         items = [str(item) for item in (value if spec.many else [value])]
         if spec.rules.positional:

@@ -21,8 +21,9 @@ USUAL_TRAINING = {
     "clip_norm": 0.0,
     "skip_spikes": False,
 }
-# Adafactor's steps are relative to a tensor's size, so it would hardly move an adapter that starts at zero.
-LORA_TRAINING = {"optimizer": "adamw", "learning_rate": 1e-3}
+# Adafactor's steps are relative to a tensor's size, so it needs a high rate to move an adapter that starts at zero.
+LORA_RATES = {"adamw": 1e-3, "muon": 1e-3, "adafactor": 0.03}
+LORA_TRAINING = {"optimizer": "adamw", "learning_rate": LORA_RATES["adamw"]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +114,8 @@ class TrainingSettings(Settings):
     validation_examples: int | None = setting("most examples in one validation", None, minimum=0, may_change=True)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_left_open", {name for name, value in vars(self).items() if value is FROM_PRESET})
+        left_open = (name for name, value in vars(self).items() if value is FROM_PRESET)
+        object.__setattr__(self, "_left_open", frozenset(left_open))
         super().__post_init__()
 
     def _given(self) -> dict[str, Any]:
@@ -125,6 +127,12 @@ class TrainingSettings(Settings):
 
     def _preset_values(self) -> Mapping[str, Any]:
         return USUAL_TRAINING
+
+    def _lora_values(self) -> dict[str, Any]:
+        """Return the defaults that `--lora` changes."""
+        if not self.lora:
+            return {}
+        return LORA_TRAINING if self.optimizer is FROM_PRESET else {"learning_rate": LORA_RATES[self.optimizer]}
 
     def _check_together(self) -> None:
         if self.cool_down_from:

@@ -13,6 +13,8 @@ from gapsum.model.family import family_of, stored_shape
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.job import TrainingJob
 from gapsum.training.run import RunFolder, start_identity
+from gapsum.training.stored_settings import with_stored_values
+from gapsum.training.trained_start import highest_rate
 from pretrain.gaps.example import CUSTOM, SCORED_STRATEGIES
 from pretrain.shards.folder import ShardFolder
 from pretrain.training.like_summaries import with_gaps_like_summaries
@@ -29,9 +31,12 @@ def pretrain(settings: PretrainSettings) -> str:
 
 
 def _checked_job(settings: PretrainSettings) -> TrainingJob:
-    settings = with_gaps_like_summaries(settings)
+    settings = with_gaps_like_summaries(with_stored_values(settings))
     folders = [ShardFolder(path) for path in settings.shards]
     _check_shards(settings, folders)
+    if settings.init and not settings.lora and "learning_rate" in settings._left_open:
+        suited_rate = min(settings.learning_rate, highest_rate(settings.init, settings.optimizer))
+        settings = settings._with(learning_rate=suited_rate)
     identity = deciding_values(settings) | {
         **start_identity(settings.init),
         "shard_fingerprints": [folder.fingerprint for folder in folders],
@@ -52,6 +57,8 @@ def _checked_job(settings: PretrainSettings) -> TrainingJob:
     run = job.checked_folder()
     run.require_reachable(settings.snapshots, settings.steps)
     if not run.has_begun:
+        if not settings.cool_down_from:
+            settings._refuse_unused()
         architecture(settings, folders[0])
     return job
 

@@ -24,16 +24,24 @@ def with_gaps_like_summaries(settings: PretrainSettings) -> PretrainSettings:
     if not (lengths := list(itertools.islice(_lengths(settings.gaps_like), _MOST_ROWS))):
         raise GapsumError(f"--gaps-like needs documents with a column `summary`, and {settings.gaps_like} has none.")
     usual, read = statistics.median_high(summary for _, summary in lengths), settings.input_tokens * _WORDS_BY_TOKEN
-    chosen: dict[str, Any] = {}
-    if settings.strategy == KEY_PHRASE or (usual <= _LONGEST_PHRASE and settings.strategy == "ind-orig"):
-        chosen = {"strategy": KEY_PHRASE, "phrase_words": usual}
-        open_values: dict[str, Any] = {"kept_share": _KEPT_PHRASES}
+    chosen: dict[str, Any]
+    if _takes_key_phrases(settings, usual):
+        chosen = {"strategy": KEY_PHRASE, "phrase_words": usual, "kept_share": _KEPT_PHRASES}
     else:
         share = statistics.median(summary / min(document, read) for document, summary in lengths)
-        open_values = {"ratio": (round(min(max(share, _LEAST_RATIO), _MOST_RATIO), 2),)}
-    return settings._with(
-        gaps_like=None, **chosen, **{n: v for n, v in open_values.items() if n in settings._left_open}
-    )
+        chosen = {"ratio": (round(min(max(share, _LEAST_RATIO), _MOST_RATIO), 2),)}
+    return settings._with(gaps_like=None, **{name: chosen[name] for name in chosen.keys() & settings._left_open})
+
+
+def _takes_key_phrases(settings: PretrainSettings, summary_words: int) -> bool:
+    """Short summaries get key phrases, unless a flag that belongs to one kind of gap was given."""
+    left_open = settings._left_open
+    if "strategy" not in left_open:
+        return settings.strategy == KEY_PHRASE
+    if "phrase_words" not in left_open:
+        return True
+    asks_for_sentences = "ratio" not in left_open or ("score_noise" not in left_open and settings.score_noise)
+    return summary_words <= _LONGEST_PHRASE and not asks_for_sentences
 
 
 def _lengths(path: str) -> Iterator[tuple[int, int]]:

@@ -19,6 +19,7 @@ from tokenizer.stock import AnyTokenizer, StockTokenizer
 
 _SIZE_SETTINGS = ("layers", "hidden", "feed_forward", "heads")
 _MLM_ALONE_RATIO = 0.15
+_USUAL_GAPS = {"strategy": "ind-orig", "phrase_words": 4}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +39,7 @@ class PretrainSettings(TrainingSettings):
 
     strategy: Literal[Strategy, "custom", "key-phrase", "none"] = setting(
         "how gaps are chosen; custom is the shards' --scorer, key-phrase a few words, and none word masking alone",
-        "ind-orig",
+        FROM_PRESET,
         topic="Objective",
     )
     ratio: tuple[float, ...] = setting(
@@ -51,7 +52,7 @@ class PretrainSettings(TrainingSettings):
     gaps_like: str | None = setting(
         "labelled rows, whose summaries' length decides the ratio, or that gaps are key phrases", None, metavar="FILE"
     )
-    phrase_words: int = setting("the most words in a key phrase", 4, minimum=1)
+    phrase_words: int = setting("the most words in a key phrase", FROM_PRESET, minimum=1)
     kept_share: float = setting("share of the gaps that also stay in the input", FROM_PRESET, minimum=0, maximum=1)
     score_noise: float = setting("standard deviation of the relative noise on Ind scores", FROM_PRESET, minimum=0)
     word_mask_ratio: float = setting("share of the other words to mask (MLM)", FROM_PRESET, minimum=0, below=1)
@@ -80,11 +81,13 @@ class PretrainSettings(TrainingSettings):
         return {
             "": {
                 **USUAL_TRAINING,
+                **_USUAL_GAPS,
                 "word_mask_ratio": 0.0,
                 "warmup_steps": "0; with adamw, muon or --init a tenth of the steps, at most 2000",
                 "validate_every": "a fifth of the steps, from 50 to 2000",
                 "validation_examples": "8 batches, at most 8192",
             },
+            "--init": {"learning_rate": "at most what suits that model"},
             "--lora": LORA_TRAINING,
             "--strategy none": {"word_mask_ratio": _MLM_ALONE_RATIO},
             **{
@@ -100,9 +103,9 @@ class PretrainSettings(TrainingSettings):
 
     def _preset_values(self) -> Mapping[str, Any]:
         values = USUAL_TRAINING | preset_values(self.preset, None if self.optimizer is FROM_PRESET else self.optimizer)
-        values |= LORA_TRAINING if self.lora else {}
+        values |= _USUAL_GAPS | self._lora_values()
         values["word_mask_ratio"] = _MLM_ALONE_RATIO if self.strategy == "none" else 0.0
-        if not self.strategy.startswith("ind-"):
+        if self.strategy is not FROM_PRESET and not self.strategy.startswith("ind-"):
             values["score_noise"] = 0.0
         return values
 
@@ -130,6 +133,18 @@ class PretrainSettings(TrainingSettings):
         for name in (*_SIZE_SETTINGS, "decoder_layers"):
             if self.init and getattr(self, name):
                 raise GapsumError(f"{flag_of(name)} cannot be given with --init, which brings its own architecture.")
+
+    def _refuse_unused(self) -> None:
+        """Refuse a value that the objective would ignore. A run that has stored one is not asked."""
+        usual = self._preset_values()
+        applies = {
+            "phrase_words": self.strategy == KEY_PHRASE,
+            "ratio": self.strategy not in (KEY_PHRASE, "none"),
+            "kept_share": self.strategy != "none",
+        }
+        for name in applies:
+            if not applies[name] and getattr(self, name) != usual[name]:
+                raise GapsumError(f"{flag_of(name)} does not apply to --strategy {self.strategy}. Leave one out.")
 
 
 def objective_of(settings: PretrainSettings) -> Objective:

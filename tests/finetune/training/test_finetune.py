@@ -229,11 +229,9 @@ def test_a_modern_model_is_tuned_with_its_optimizer_and_summarizes_as_in_transfo
     assert len(losses(tune(init=start, min_tokens=6, target_tokens=7, schedule="cosine", clip_norm=1, steps=5))) == 5
 
 
-def test_a_rate_that_is_given_alone_stays_adafactors(tune, data):
+def test_a_model_is_fine_tuned_with_the_optimizer_that_trained_it(tune, data):
     start = tune(optimizer="adamw", learning_rate=1e-4)
-    given = {"dataset": data, "out": start.parent / "next", "init": start}
-    assert FinetuneSettings(**given)._following_start().optimizer == "adamw"
-    assert FinetuneSettings(**given, learning_rate=0.01)._following_start().optimizer == "adafactor"
+    assert FinetuneSettings(dataset=data, init=start, out="unused")._following_start().optimizer == "adamw"
 
 
 def test_a_modern_model_from_nothing_cools_down_in_a_branch(tune, small_tokenizer):

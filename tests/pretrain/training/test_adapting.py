@@ -1,6 +1,7 @@
 """Gap sentences for models that transformers builds, and gaps like given summaries."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -13,8 +14,10 @@ from tiny import assert_same_weights, flags, losses
 from tokenizers import ByteLevelBPETokenizer, SentencePieceUnigramTokenizer
 
 from gapsum import GapsumError
+from gapsum.commands.settings import FROM_PRESET
 from pretrain import PretrainSettings, ShardFolder, pretrain
 from pretrain.shards.stream import Stream
+from pretrain.training.command import _checked_job
 from pretrain.training.like_summaries import with_gaps_like_summaries
 from pretrain.training.settings import masker_of
 from tokenizer.stock import load_tokenizer
@@ -99,11 +102,41 @@ def test_shards_of_another_vocabulary_are_refused(made, init, message, tmp_path)
 
 
 @pytest.mark.parametrize(
+    ("kind", "hidden", "given", "rate"),
+    [
+        ("t5", 512, {}, 3e-3),
+        ("t5", 512, {"optimizer": "adamw"}, 3e-4),
+        ("t5", 512, {"preset": "modern-tiny"}, 3e-4),
+        ("bart", 768, {"preset": "mixed"}, 1e-3),
+        ("bart", 768, {"optimizer": "adamw"}, 5e-5),
+        ("bart", 768, {"learning_rate": 0.03}, 0.03),
+    ],
+)
+def test_trained_weights_get_a_rate_that_suits_them(made, kind, hidden, given, rate, tmp_path):
+    start = shutil.copytree(made / kind, tmp_path / "start")
+    config = json.loads((start / "config.json").read_text())
+    (start / "config.json").write_text(json.dumps(config | {"d_model": hidden}))
+    given = {"learning_rate": FROM_PRESET, "input_tokens": 60, "target_tokens": 40} | given
+    settings = PretrainSettings(shards=[made / f"{kind}-shards"], init=start, out=tmp_path / "run", **given)
+    assert _checked_job(settings).settings.learning_rate == rate
+
+
+@pytest.mark.parametrize("given", [{"phrase_words": 6}, {"strategy": "key-phrase", "ratio": 0.4}])
+def test_a_flag_of_another_kind_of_gap_is_refused(made, given, tmp_path):
+    with pytest.raises(GapsumError, match="does not apply to --strategy"):
+        pretrain(settings_for(made, "t5", tmp_path, **given))
+
+
+@pytest.mark.parametrize(
     ("words", "given", "expected"),
     [
         (3, {}, {"strategy": "key-phrase", "phrase_words": 3, "kept_share": 0.6}),
         (3, {"kept_share": 0.5}, {"strategy": "key-phrase", "kept_share": 0.5}),
         (3, {"strategy": "lead"}, {"strategy": "lead", "ratio": (0.05,)}),
+        (3, {"phrase_words": 6}, {"strategy": "key-phrase", "phrase_words": 6}),
+        (20, {"phrase_words": 4}, {"strategy": "key-phrase", "phrase_words": 4}),
+        (3, {"strategy": "ind-orig"}, {"strategy": "ind-orig", "ratio": (0.05,)}),
+        (3, {"ratio": 0.3}, {"strategy": "ind-orig", "ratio": (0.3,)}),
         (20, {"preset": "mixed"}, {"strategy": "ind-orig", "ratio": (0.2,), "kept_share": 0.1}),
     ],
 )

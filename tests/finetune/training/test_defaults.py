@@ -1,0 +1,121 @@
+"""The values that a run gets where the user gives none, and that a given one is never replaced."""
+
+import json
+
+import pytest
+from labelled import rows
+from transformers import AutoTokenizer
+
+from finetune import CalibrateSettings, FinetuneSettings, Summarizer, SweepSettings, finetune
+from finetune.reports.sweep_folder import SweepFolder
+from finetune.sweeps.plan import plan
+from finetune.training import presets
+from finetune.training.few_shot import settled
+from gapsum import GapsumError
+from gapsum.commands.settings import FROM_PRESET
+from gapsum.training.run import note_optimizer
+
+CONFIGS = {
+    "t5-small": {"model_type": "t5", "d_model": 512},
+    "bart-base": {"model_type": "bart", "d_model": 768},
+    "modern-large": {"model_type": "t5gemma", "encoder": {"hidden_size": 1024}},
+    "modern-tiny": {"model_type": "t5gemma", "encoder": {"hidden_size": 128}},
+}
+
+
+def read(run, name="config.json"):
+    return json.loads((run / name).read_text())
+
+
+def start_like(name, folder):
+    (folder / "config.json").write_text(json.dumps(CONFIGS[name]))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("start", "given", "rate"),
+    [
+        ("t5-small", {}, 5e-4),
+        ("t5-small", {"preset": "tiny"}, 3e-3),
+        ("bart-base", {"preset": "tiny"}, 1e-3),
+        ("bart-base", {"preset": "tiny", "optimizer": "adamw"}, 5e-5),
+        ("bart-base", {"preset": "tiny", "learning_rate": 0.02}, 0.02),
+        ("bart-base", {"lora": 4}, 1e-3),
+        ("bart-base", {"lora": 4, "optimizer": "adafactor"}, 0.03),
+        ("modern-large", {"preset": "modern-tiny", "optimizer": "muon"}, 1e-4),
+        ("modern-tiny", {"preset": "modern-tiny", "optimizer": "muon"}, 1e-3),
+    ],
+)
+def test_the_default_rate_suits_the_start(data, tmp_path, start, given, rate):
+    settings = FinetuneSettings(dataset=data, init=start_like(start, tmp_path), out=tmp_path / "run", **given)
+    assert settled(settings).learning_rate == rate
+
+
+def test_calibration_has_the_measured_settings(data, tmp_path):
+    def settings(start):
+        return settled(CalibrateSettings(dataset=data, init=start_like(start, tmp_path), out=tmp_path / "run"))
+
+    measured = {"optimizer": "adafactor", "learning_rate": 0.002, "schedule": "linear", "dropout": 0}
+    measured |= {"candidates": 16, "rank_alpha": 0, "rank_weight": 4}
+    assert {name: getattr(settings("t5-small"), name) for name in measured} == measured
+    assert settings("bart-base").learning_rate < 0.001
+
+
+def test_a_given_rate_does_not_change_the_optimizer(data, tmp_path):
+    note_optimizer(str(start_like("t5-small", tmp_path)), "adamw")
+
+    def chosen(**given):
+        settings = settled(FinetuneSettings(dataset=data, init=tmp_path, out=tmp_path / "run", **given))
+        return settings.optimizer, settings.learning_rate
+
+    assert chosen() == ("adamw", 1e-4)
+    assert chosen(learning_rate=5e-4) == ("adamw", 5e-4)
+    assert chosen(learning_rate=0.01, optimizer="adafactor") == ("adafactor", 0.01)
+    with pytest.raises(GapsumError, match="Name the --optimizer"):
+        chosen(learning_rate=0.01)
+
+
+@pytest.mark.parametrize(("given", "preset"), [({}, "few-shot"), ({"preset": "base"}, "base")])
+def test_folds_keep_a_given_preset(tmp_path, given, preset):
+    given = given | {"init": "org/model", "folds": 5, "out": tmp_path}
+    assert FinetuneSettings(dataset="rows.csv", **given).preset == preset
+    cells = plan(SweepSettings(datasets="rows.csv", **given), SweepFolder(str(tmp_path)), {})
+    assert {FinetuneSettings(**cell.values).preset for cell in cells} == {preset}
+
+
+def test_a_sweep_refuses_a_seed_beside_its_seeds(tmp_path):
+    with pytest.raises(GapsumError, match="Give one of them"):
+        SweepSettings(datasets="rows.csv", init="org/model", out=tmp_path, seed=4, seeds=(5, 6))
+
+
+def test_a_run_continues_with_its_stored_values_after_the_defaults_change(tune, monkeypatch):
+    run = tune(steps=1, learning_rate=FROM_PRESET, validation_examples=0, test_examples=0)
+    monkeypatch.setitem(presets._FEW_EXAMPLES, "learning_rate", 1e-5)
+    tune(steps=2, learning_rate=FROM_PRESET, validation_examples=0, test_examples=0)
+    assert (read(run)["finished_steps"], read(run)["settings"]["learning_rate"]) == (2, 5e-4)
+    with pytest.raises(GapsumError, match="learning_rate"):
+        tune(steps=3, learning_rate=1e-5, validation_examples=0, test_examples=0)
+
+
+def test_few_shot_trains_on_short_inputs_and_saves_the_whole_window(starts, tmp_path):
+    labelled = [row | {"document": row["document"][:60]} for row in rows(20, 5)]
+    given = {"init": starts / "t5", "out": tmp_path, "preset": "few-shot", "steps": 1, "target_tokens": 4}
+    finetune(FinetuneSettings(dataset=labelled, **given))
+    assert read(tmp_path)["derived"]["start"]["decoding"]["input_tokens"] < 64
+    assert read(tmp_path, "model/decoding.json")["input_tokens"] == 512
+    assert AutoTokenizer.from_pretrained(tmp_path / "model").model_max_length == 512
+    assert "max_length=512" in (tmp_path / "model/README.md").read_text()
+
+
+@pytest.mark.parametrize("cut", [False, True])
+def test_the_test_reads_long_documents_as_summarize_does(tune, cut):
+    run = tune(steps=0, input_tokens=24, **{"cut": True} if cut else {})
+    tested = [json.loads(line) for line in (run / "eval/test/predictions.jsonl").read_text().splitlines()]
+    documents, predictions = [row["document"] for row in tested], [row["prediction"] for row in tested]
+    summarizer = Summarizer(run)
+    assert summarizer(documents, cut=cut) == predictions != summarizer(documents, cut=not cut)
+
+
+def test_only_a_known_data_set_is_cut_by_default():
+    assert FinetuneSettings(dataset="xsum", out="run").cut
+    assert not FinetuneSettings(dataset="xsum.csv", out="run").cut
