@@ -20,6 +20,7 @@ from gapsum.runtime.progress import say, warn
 
 # Where `gapsum corpus` keeps its files between the steps.
 UNFINISHED_FOLDER = ".unfinished-corpus"
+_MAILDIR_NAME = re.compile(r"/(?:new|cur)/\d+\.[^/]*\.[A-Za-z]+$")
 _MAIL_HEADER_BYTES = 1 << 14
 _CORPUS_PART = re.compile(r"(?!https?:).*/part-\d+-\d+\.jsonl\.gz")
 _ABOUT_THE_DATA = re.compile(
@@ -106,10 +107,16 @@ def is_corpus_file(path: str) -> bool:
 
 
 def is_mail_file(path: str) -> bool:
-    if not (suffix := format_suffix(path))[1:].isalpha() and os.path.isabs(path) and os.path.isfile(path):
+    suffix = format_suffix(path)
+    if (not suffix[1:].isalpha() or has_maildir_name(path)) and os.path.isabs(path) and os.path.isfile(path):
         with contextlib.suppress(OSError), open(path, "rb") as file:
             return looks_like_mail(file.read(_MAIL_HEADER_BYTES).replace(b"\r", b""))
     return BY_SUFFIX.get(suffix) is read_mail
+
+
+def has_maildir_name(path: str) -> bool:
+    """Tell a name such as "1717401600.M1P2.host", whose end looks like a suffix."""
+    return _MAILDIR_NAME.search(path) is not None and format_suffix(path) not in BY_SUFFIX
 
 
 def _sizes(argument: str) -> tuple[dict[str, int], dict[str, int]]:

@@ -1,6 +1,5 @@
 """E-mail: one message in a file, or many in an mbox."""
 
-import codecs
 import email
 import email.policy
 import itertools
@@ -8,8 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 from email.message import Message
 
-from gapsum.records.columns import as_text
-from gapsum.records.formats.mail_text import html_as_text, own_text, unflowed
+from gapsum.records.formats.mail_body import codec_of, texts_of
+from gapsum.records.formats.mail_history import without_history, without_markers
 from gapsum.records.source import HEAD_BYTES, Source
 from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Mail, Record, Rejected
 
@@ -21,13 +20,15 @@ _SENDER = re.compile(rb"(?im)^from:")
 _BY_A_PROGRAM = re.compile(rb"(?im)^(message-id|mime-version|received|return-path|content-type):")
 _ENVELOPE = re.compile(rb"From (.* \d?\d:\d\d.* \d{4}\b.*|\S+@\S+|MAILER-DAEMON|-) *\n")
 _ESCAPED_ENVELOPE = re.compile(rb">+From ")
-_FORWARD = "fwd?|wg|tr|rv|enc|doorst|转发|轉寄"
-_PREFIXES = re.compile(
-    rf"(?i)(?:(?:\[[^\]]*\] ?)*(?:re|aw|sv|antw|odp|res|回复|答复|回覆|{_FORWARD})(?:\[\d+\]|\(\d+\))? ?[:：] ?)+"
+_REPLY, _FORWARD = "re|aw|sv|antw|odp|res|回复|答复|回覆", "fwd?|wg|tr|rv|enc|doorst|转发|轉寄"
+_COLON = r"(?:\[\d+\]|\(\d+\))? ?[:：] ?"
+_PREFIXES = re.compile(rf"(?i)(?:(?:\[[^\]]*\] ?)*(?:{_REPLY}|{_FORWARD}){_COLON})+")
+# The first prefix says what a message is. A gateway may have put tags before it, as in "EXTERNAL: FW: Outage".
+_TAG = r"\[[^\]:]*\]|\([^)]*\)|\{[^}]*\}|\*+[^*]+\*+|\b(?:ext\w*|spam|caution|secure|urgent)\b"
+_FIRST_PREFIX = re.compile(
+    rf"(?i)(?:{_TAG}|[^\w\[({{*])*+\[?(?:(?P<reply>{_REPLY}|r|rif|vá|ynt|bls|απ|отв|ответ|השב|رد|返信|회신|답장)"
+    rf"|(?P<forward>{_FORWARD}|i|vb|vs|vl|pd|fs|ilt|πρθ|転送|전달)|\w+){_COLON}"
 )
-_FORWARDED = re.compile(rf"(?i)(?:\[[^\]]*\] ?)*(?:{_FORWARD}) ?[:：]")
-# Mail programs write the larger character set under the name of the smaller.
-_MEANT = {"iso8859-1": "cp1252", "gb2312": "gb18030", "gbk": "gb18030", "euc_kr": "cp949", "shift_jis": "cp932"}
 
 
 def looks_like_mail(head: bytes) -> bool:
@@ -68,12 +69,21 @@ def _messages(source: Source) -> Iterator[tuple[int, bytes | None]]:
 
 def _record(message: Message, source: Source, line: int) -> Record | Rejected:
     headers = {name.lower(): value for name, value in message.raw_items()}
-    # Only the subject goes through the newer policy, which is slow and raises on some damaged headers.
-    raw = source.decode(headers.get("subject", "").encode(errors="surrogateescape")) or headers.get("subject", "")
-    subject = " ".join(email.policy.default.header_fetch_parse("subject", raw).split())
-    text = own_text(_body(message, source), is_forward=bool(_FORWARDED.match(subject)))
-    if len(text) > MAX_RECORD_BYTES:
+    subject, author = (_header_text(headers.get(name, ""), message, source) for name in ("subject", "from"))
+    first_name = re.split(r"\W", author.rpartition(", ")[2].lstrip('"<'))[0]
+    prefix = _FIRST_PREFIX.match(subject)
+    is_forward = bool(prefix and prefix["forward"]) or subject.lower().endswith("(fwd)")
+    # Forwards have In-Reply-To as well, so it does not count beside an unknown prefix, which may mean "Fwd".
+    is_reply = not is_forward and bool(prefix["reply"] if prefix else "in-reply-to" in headers)
+    texts = texts_of(message, source, is_reply)
+    if sum(map(len, texts)) > MAX_RECORD_BYTES:
         return Rejected(source.path, line, TOO_LARGE)
+    if subject.startswith("VS:") and "Lähettäjä:" in "".join(texts):  # It is "Re" in Finnish, and "Fwd" in Danish.
+        is_reply = True
+    if is_reply or is_forward:
+        clean = without_history if is_reply else without_markers
+        texts = [clean(text, subject, first_name) for text in texts]
+    text = re.sub(r"\n{3,}", "\n\n", "\n\n".join(texts)).strip()
     prefixes = _PREFIXES.match(subject)
     topic = subject[prefixes.end() :] if prefixes else subject
     topic = "" if topic.lower() == "(no subject)" else topic
@@ -81,35 +91,9 @@ def _record(message: Message, source: Source, line: int) -> Record | Rejected:
     return Mail({"id": identifier, "text": text, "summary": topic, "subject": topic}, source.path, line)
 
 
-def _body(part: Message, source: Source) -> str:
-    """The text that a mail program shows; of alternatives, the plain one."""
-    kind = part.get_content_type()
-    if part.get_content_disposition() == "attachment" or part.get_filename():
-        return ""
-    if kind.startswith(("multipart/", "message/rfc822")) and part.is_multipart():
-        parts = [inner for inner in part.get_payload() if isinstance(inner, Message)]
-        if kind == "multipart/alternative":
-            parts.sort(key=lambda inner: inner.get_content_type() != "text/plain")
-        texts = filter(str.strip, (_body(inner, source) for inner in parts))
-        return next(texts, "") if kind in ("multipart/alternative", "multipart/related") else "\n\n".join(texts)
-    if kind not in ("text/plain", "text/html"):
-        return ""
-    text = as_text(_decoded(part, source), "text")
-    if kind == "text/html":
-        return html_as_text(text)
-    if str(part.get_param("format")).lower() == "flowed":
-        return unflowed(text, delete_space=str(part.get_param("delsp")).lower() == "yes")
-    return text
-
-
-def _decoded(part: Message, source: Source) -> str:
-    if transfer := part["content-transfer-encoding"]:  # With a space after it, base64 would be left as it is.
-        part.replace_header("content-transfer-encoding", str(transfer).strip())
-    data = part.get_payload(decode=True)
-    assert isinstance(data, bytes)
-    try:
-        if (name := codecs.lookup(part.get_content_charset("ascii")).name) != "ascii":
-            return data.decode(_MEANT.get(name, name), "replace").removeprefix("\ufeff")
-    except (LookupError, ValueError):  # Such as "unknown-8bit".
-        pass
-    return source.decode(data) or data.decode(errors="replace")
+def _header_text(value: str, message: Message, source: Source) -> str:
+    """Decode one header. Parsing all with the newer policy is slow, and raises on some damaged ones."""
+    raw = value.encode(errors="surrogateescape")
+    value = source.decode(raw) or raw.decode(codec_of(message.get_content_charset("")) or "utf-8", "replace")
+    value = re.sub(r"=\?([\w.:-]+)(?=[?*])", lambda word: f"=?{codec_of(word[1]) or word[1]}", value)
+    return " ".join(email.policy.default.header_fetch_parse("subject", value).split())

@@ -1,17 +1,19 @@
 """E-mail, written by the standard library and as mail programs quote it."""
 
+import base64
 import gzip
 import mailbox
+import time
 from email.message import EmailMessage
 
 import pytest
+from mail_bodies import ANSWERED_WITHIN, ATTRIBUTIONS, HEADERS, LOOKALIKES, OLD, OWN, REPLIES
 
 from finetune.data.dataset import ColumnSettings, load_dataset
 from finetune.data.documents import read_labelled
 from gapsum.records import find_files, read_documents
 
 TEXT = "The café opens on Monday.\n\nFrom then on it’s 5 € a cup."
-OWN = "Yes, that works."
 
 
 def message(text=TEXT, subject="Café opening", **content):
@@ -49,6 +51,14 @@ def test_encodings(read, charset, cte):
         ("iso-8859-1", TEXT, "cp1252"),
         ("us-ascii", TEXT, "utf-8"),
         ("unknown-8bit", TEXT, "utf-8"),
+        ("windows-874", "ประชุมพรุ่งนี้", "cp874"),
+        ("iso-8859-8-i", "הספרייה סגורה.", "iso8859-8"),
+        ("ks_c_5601-1987", "똠방각하 회의", "cp949"),
+        ("x-sjis", "①会議", "cp932"),
+        ("gb2312", "朱镕基的会议 €", "gb18030"),
+        ("iso-2022-kr", "회의", "iso2022_kr"),
+        ("utf-7", "Grüße", "utf-7"),
+        ("hex", TEXT, "utf-8"),
         ("koi8-r", "Привет, мир.", "koi8-r"),
         ("iso-2022-jp", "会議は月曜日です。", "iso-2022-jp"),
     ],
@@ -56,6 +66,9 @@ def test_encodings(read, charset, cte):
 def test_charsets(read, label, text, encoding):
     head = f"Subject: Grüße\nContent-Type: text/plain; charset={label}\n\n"
     assert read(head.encode() + text.encode(encoding)) == (text, "Grüße")
+    if encoding != "utf-8":
+        word = base64.b64encode(text.encode(encoding)).decode()
+        assert read(f"Subject: =?{label}?B?{word}?=\n\nText.".encode())[1] == " ".join(text.split())
 
 
 def test_a_space_after_the_transfer_encoding(read):
@@ -67,7 +80,6 @@ def test_alternatives_and_attachments(read):
     mail.add_alternative("<p>Other words.</p>", subtype="html")
     mail.add_attachment("Attached words.", filename="notes.txt")
     mail.add_attachment(bytes(range(256)), maintype="image", subtype="png")
-    mail.add_attachment(message("An attached message."))
     assert read(mail, "no-suffix") == (TEXT, "Café opening")
 
 
@@ -78,7 +90,7 @@ def test_html_alone(read):
         '<div class="gmail_quote"><div>On Mon, Bob &lt;b@example.org&gt; wrote:<br></div>'
         '<blockquote class="gmail_quote">Old<br>words<p>More</p></blockquote></div></body></html>'
     )
-    assert read(message(html, subtype="html"))[0] == "The café opens on Monday.\n\nOne\nTwo\n\nA motto."
+    assert read(message(html, "Re: Café", subtype="html"))[0] == "The café opens on Monday.\n\nOne\nTwo\nA motto."
 
 
 @pytest.mark.parametrize(
@@ -112,7 +124,7 @@ def test_own_words_that_look_like_quotes_stay(read, body):
 
 
 def test_answers_between_quotes_stay(read):
-    assert read(message("> When?\nAt noon.\n> Where?\nHere.\n"))[0] == "At noon.\n\nHere."
+    assert read(message("> When?\nAt noon.\n> Where?\nHere.\n", "Re: Plan"))[0] == "At noon.\n\nHere."
 
 
 @pytest.mark.parametrize(
@@ -120,7 +132,8 @@ def test_answers_between_quotes_stay(read):
     [
         f"---------- Forwarded message ---------\nFrom: Bob\nDate: Monday\nSubject: Plan\nTo: Ann\n\n{OWN}",
         f"Begin forwarded message:\n\n> From: Bob\n> Subject: Plan\n>\n> {OWN}",
-        f"From: Bob\nSent: Monday\nTo: Ann\n\n{OWN}\n\n-----Original Message-----\nFrom: Eve\n\nOld.",
+        f"From: Bob\nSent: Monday\nTo: Ann\n\n{OWN}",
+        f"> Begin forwarded message:\n>\n> From: Bob\n> Subject: Plan\n> Date: Monday\n>\n> {OWN}",
     ],
 )
 def test_what_is_forwarded_stays_without_its_headers(read, forwarded):
@@ -129,8 +142,8 @@ def test_what_is_forwarded_stays_without_its_headers(read, forwarded):
 
 @pytest.mark.parametrize(("delsp", "space"), [("no", " "), ("yes", "  ")])
 def test_flowed_lines_are_joined(read, delsp, space):
-    head = f"Content-Type: text/plain; format=flowed; delsp={delsp}\n\n"
-    assert read(f"{head}Yes,{space}\nthat{space}\nworks.\n> Old \n> words.\n".encode()) == (OWN,)
+    head = f"Subject: Re: Plan\nContent-Type: text/plain; format=flowed; delsp={delsp}\n\n"
+    assert read(f"{head}Yes,{space}\nthat{space}\nworks.\n> Old \n> words.\n".encode()) == (OWN, "Plan")
 
 
 def test_folders_of_messages_and_mailboxes(tmp_path):
@@ -149,7 +162,9 @@ def test_folders_of_messages_and_mailboxes(tmp_path):
 
 def test_training_leaves_out_messages_without_a_subject_or_words_of_their_own(tmp_path):
     mails = {f"{n}": message(f"Text {n}.", f"Subject {n}") for n in range(9)} | {"Test results": message()}
-    for name, mail in (mails | {"x": message(subject=None), "y": message("> Old."), "z": message("")}).items():
+    for name, mail in (
+        mails | {"x": message(subject=None), "y": message("> Old.", "Re: Plan"), "z": message("")}
+    ).items():
         (tmp_path / f"{name}.eml").write_bytes(bytes(mail))
     dataset = load_dataset(str(tmp_path), ColumnSettings())
     assert [len(split) for split in dataset.splits.values()] == [8, 1, 1]
@@ -166,7 +181,7 @@ def test_training_leaves_out_messages_without_a_subject_or_words_of_their_own(tm
     ],
 )
 def test_replies_that_are_indented_or_unmarked(read, reply):
-    assert read(message(f"{OWN}\n\n{reply}"))[0] == OWN
+    assert read(message(f"{OWN}\n\n{reply}", "Re: Кафе"))[0] == OWN
 
 
 def test_what_only_looks_like_a_reply_and_a_forward_as_a_part_stay(read):
@@ -180,3 +195,132 @@ def test_what_only_looks_like_a_reply_and_a_forward_as_a_part_stay(read):
 def test_a_subject_in_raw_latin_1(read):
     head = "Subject: Grüße aus Köln\nContent-Type: text/plain; charset=iso-8859-1\n\nSchöne Grüße."
     assert read(head.encode("latin-1"))[1] == "Grüße aus Köln"
+
+
+def test_replies_of_many_programs_and_languages_lose_their_history(read):
+    assert {name: read(message(body, "Re: Plan"))[0] for name, body in REPLIES.items()} == dict.fromkeys(REPLIES, OWN)
+
+
+@pytest.mark.parametrize("subject", ["Plan", "Re: Plan", "Fwd: Plan"])
+def test_text_that_looks_like_history_stays_whole(read, subject):
+    assert {name: read(message(body, subject))[0] for name, body in LOOKALIKES.items()} == LOOKALIKES
+
+
+@pytest.mark.parametrize("history", [f"{ATTRIBUTIONS['Gmail']}\n> {OLD}", f"{HEADERS['Outlook']}\n\n{OLD}"])
+def test_text_that_looks_like_history_stays_above_real_history(read, history):
+    found = {name: read(message(f"{body}\n\n{history}", "Re: Plan"))[0] for name, body in LOOKALIKES.items()}
+    assert found == LOOKALIKES
+
+
+def test_answers_within_the_earlier_message_stay(read):
+    texts = {name: read(message(body, "Re: Plan"))[0] for name, body in ANSWERED_WITHIN.items()}
+    assert [name for name, text in texts.items() if "No, legal refused." not in text] == []
+
+
+@pytest.mark.parametrize(
+    ("subjects", "has_parent", "is_reply"),
+    [
+        (["RE: FW: Plan", "[EXT] AW: Plan", "EXTERNAL: Re: Plan", "***SPAM*** R: Plan", "回复：Plan"], False, True),
+        (["Plan", "[team] Plan"], True, True),
+        (["Továbbítás: Plan", "Továbbítás: Re: Plan", "VS: Plan"], True, False),
+        (["Plan", "Notes re: Plan", "Part I: Plan", "Care: Plan"], False, False),
+        (["FW: RE: Plan", "EXTERNAL: FW: Plan", "[Fwd: Plan]", "Re: Plan (fwd)", "I: Plan", "VB: Plan"], True, False),
+    ],
+)
+def test_only_a_real_reply_loses_its_history(read, subjects, has_parent, is_reply):
+    for subject in subjects:
+        mail = message(f"{OWN}\n\n{HEADERS['Outlook, plain']}\n\n{OLD}", subject)
+        if has_parent:
+            mail["In-Reply-To"] = "<1@example.org>"
+        assert (OLD not in read(mail)[0]) == is_reply, subject
+
+
+def test_a_forwarded_thread_stays_whole(read):
+    thread = f"FYI\n\n{HEADERS['Outlook, plain']}\n\nAgreed.\n\n{HEADERS['Outlook, Danish']}\n\n{OLD}"
+    assert read(message(thread, "FW: Plan"))[0] == f"FYI\n\nAgreed.\n\n{OLD}"
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        '<div class="moz-cite-prefix">On 6/3/24 10:00, Bob wrote:<br></div><blockquote type="cite">Old.</blockquote>',
+        '<blockquote type="cite"><div>On 3 Jun 2024, at 10:00, Bob wrote:</div><br><div>Old.</div></blockquote>',
+        "<div>On 6/3/24 10:00, Bob wrote:</div><blockquote>Old.<blockquote>Older.</blockquote></blockquote>",
+        '<hr><div id="divRplyFwdMsg"><b>From:</b> Bob<br><b>Sent:</b> Monday<br><b>Subject:</b> Plan</div><p>Old.</p>',
+    ],
+)
+def test_replies_in_html(read, history):
+    assert read(message(f"<p>{OWN}</p>{history}", "Re: Plan", subtype="html"))[0] == OWN
+
+
+def test_html_blocks_are_apart_and_words_are_whole(read):
+    html = (
+        '<div style="display:none">Preview</div><section>One.</section><section>T<b>wo</b>.</section>'
+        "<center>Three.</center><table><tr><td>Four.</td><td>Five.</td></tr></table>"
+        '<figure><img alt="logo"><figcaption>Six.</figcaption></figure>'
+    )
+    assert read(message(html, subtype="html"))[0].split() == ["One.", "Two.", "Three.", "Four.", "Five.", "Six."]
+
+
+@pytest.mark.parametrize(
+    "stub",
+    [
+        "",
+        "Bitte online lesen.",
+        "Sales rose by a...",
+        "Your mail program cannot show HTML messages, so please ask for another one.",
+        "Read it at https://example.org/newsletters/2025/march?reader=0123456789abcdef",
+    ],
+)
+def test_the_html_beside_a_stub_is_read(read, stub):
+    mail = message(stub)
+    mail.add_alternative("<p>Sales rose by a tenth in March.</p>", subtype="html")
+    assert read(mail)[0] == "Sales rose by a tenth in March."
+
+
+@pytest.mark.parametrize("kind", ["message/rfc822", "application/octet-stream", None])
+def test_an_attached_message_stays(read, kind):
+    mail = message("See this.", "Fwd: Plan")
+    if kind:  # These are in base64.
+        maintype, subtype = kind.split("/")
+        mail.add_attachment(bytes(message()), maintype=maintype, subtype=subtype, filename="Plan.eml")
+    else:
+        mail.add_attachment(message())
+    assert read(mail)[0] == f"See this.\n\n{TEXT}"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"Content-Type: text/plain; name=message.txt\nContent-Disposition: inline\n\n{OWN}",
+        f"Content-Type: text/plain\nContent-Disposition: attachment; filename=a.txt\n\n{OWN}",
+        f"Content-Type: multipart/mixed; boundary=gone\n\n{OWN}",
+        f"Content-Type: multipart/mixed\n\n{OWN}",
+        f"Content-Type: multipart/mixed; boundary=gone\n\n--other\nContent-Type: text/plain\n\n{OWN}\n--other--\n",
+        f"Content-Type: multipart/mixed; boundary=b\n\n--b\nContent-Type: text/plain\n\n{OWN}\n",
+    ],
+)
+def test_bodies_with_a_name_or_a_damaged_boundary(read, content):
+    assert read(f"Subject: Plan\n{content}".encode())[0] == OWN
+
+
+def test_a_maildir(tmp_path):
+    for folder, name in [("new", "1717401600.M1P2.mail.example.org"), ("cur", "1717401601.M1P2.host:2,S")]:
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / name).write_bytes(bytes(message(REPLIES["above Gmail"], "Re: Plan")))
+    assert pairs(tmp_path) == [(OWN, "Plan")] * 2
+
+
+def test_a_finnish_reply(read):
+    assert read(message(REPLIES["above Outlook, Finnish's headers"], "VS: Plan"))[0] == OWN
+
+
+@pytest.mark.parametrize(
+    "piece", ["a@b ", "-", "1:00 2024 ", "x: y\n", "> x\n", "a:\n", " ", "://", "On x wrote:\n> y\n"]
+)
+def test_a_long_odd_body_does_not_hold_up_the_reader(read, piece):
+    mail = message(piece * (20_000 // len(piece)) + "\nEnd.", "Re: Plan")
+    mail.add_alternative("<p>End.</p>", subtype="html")
+    start = time.process_time()
+    assert read(mail)[0].endswith("End.")
+    assert time.process_time() - start < 1

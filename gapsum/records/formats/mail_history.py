@@ -1,0 +1,106 @@
+"""Removes the earlier messages from the body of a reply. Whatever may be the sender's own text is kept.
+
+quotequail knows the phrases and header names of mail programs, but it also takes a memo or an itinerary for history.
+So it is asked about the lines that have the shape of a marker, and does not cut the body itself.
+"""
+
+import re
+
+import quotequail
+
+_FORWARDED = r"(?i:forwarded|weitergeleitet|transféré|réexpédié|reenviado|encaminhad|inoltrat|doorgest|vidare|videres)"
+_ADDRESS = r"<\s?[^\s@]+@\S+\s?>"
+_CLOCK = r"\d[:.]\d\d"
+_DATED = rf"(?=.*{_CLOCK})(?=.*(?:\d{{4}}|\d[/.]\d+[/.]\d))"
+_RULE = rf" *+(?:[-_]{{2}}.*[-_]{{2}}|(?=.*{_FORWARDED}).*:)\n+"  # As in "---- Original Message ----".
+_HEADER = r"[ \t]*\*?\w+(?:[ -]\w+)?\s?[:：].*\n(?:(?:[ \t]++\S.*|(?=.*@).*[>;,])\n)*"
+# "On Monday, Ann wrote:". A long address may push its end onto a second line.
+_ATTRIBUTION = rf"(?!>)(?:{_DATED}.{{,200}}(?<![.!?:])\n(?!.*{_CLOCK}))?.{{,250}}[:：]\n"
+# What may open an earlier message.
+_MARKER = re.compile(rf"(?m)^(?P<rule>{_RULE})?(?:(?P<headers>(?:{_HEADER}){{2,}})|(?P<attribution>{_ATTRIBUTION}))\n*")
+_QUOTED_LINES = re.compile(r"(?m)(?P<colon>[:：]\n+)?^(?:[ \t]*>.*\n)+")
+_PROMPTS_OR_COMPARISONS = re.compile(r"(?:[ \t]*(?:>>> |>=|> ?[$€£]?\d).*\n)+")
+_QUOTED_FORWARD = re.compile(rf"(?m)^(?=.*{_FORWARDED}).*:\n+(?:>.*\n)+")
+_ANNOUNCES_ANSWERS = re.compile(
+    r"(?i)\b(?:below|fyi|in[- ]?line|in (?:red|blue|green|bold|caps|colou?r|the text)|unten|im text|ci-dessous"
+    r"|en rouge|abajo|abaixo|sotto|hieronder|nedan|neden\w+|poniżej|ниже)\b|下記|如下"
+)
+_NAME_TAG = r"\[(?!(?i:ext))(?:[A-Z]{2,3}|[A-Z][a-z]+(?: [A-Z][a-z]+)?)\]"  # "[AB]" or "[Ann]", but not "[External]".
+
+
+def without_history(body: str, subject: str, sender: str) -> str:
+    """Return what the sender, known by a first name, wrote above, between or within the earlier messages."""
+    marker = _first_marker(body, subject, sender)
+    start = marker or next(filter(_is_quotation, _QUOTED_LINES.finditer(body)), None)
+    if start is None:
+        return body
+    own, history = body[: start.start()], body[marker.end() if marker else start.start() :]
+    whole_history = without_markers(body[start.start() :], subject, sender)
+    if is_quoted := history.lstrip().startswith(">"):
+        answers = _QUOTED_LINES.sub(lambda run: "\n" if _is_quotation(run) else run[0], whole_history)
+        must_be_within = _ANNOUNCES_ANSWERS.search(own) and re.match(r"\s*(?:--|__|\Z)", answers)  # Only a signature.
+    else:
+        answers = ""
+        must_be_within = _ANNOUNCES_ANSWERS.search(own) or re.fullmatch(r"(?:.*,)?", own.strip())  # Only a greeting.
+    older = _first_marker(history, subject, sender)
+    latest_message = history[: older.start()] if older else history
+    tags = [_NAME_TAG, sender and rf"^[> ]*{re.escape(sender)} ?[:>]", "" if is_quoted else r"^ *(?:[-=]+>|>>)"]
+    has_tagged_answers = any(re.search(tag, latest_message, re.MULTILINE) for tag in tags if tag)
+    is_forwarded = re.search(_FORWARDED, start[0].partition("\n")[0])
+    return f"{own}\n{whole_history if must_be_within or has_tagged_answers or is_forwarded else answers}"
+
+
+def without_markers(body: str, subject: str, sender: str) -> str:
+    """Return the text of all messages in the body, without their headers, which would give the subject away."""
+    body = _QUOTED_FORWARD.sub(lambda forward: re.sub("(?m)^> ?", "", forward[0]), body)
+    return _MARKER.sub(lambda marker: "\n" if _is_marker(marker, subject, sender) else marker[0], body)
+
+
+def _is_quotation(run: re.Match[str]) -> bool:
+    """Lines behind ">" are the sender's own if a sentence introduces them, or if they are prompts or comparisons."""
+    return not run["colon"] and not _PROMPTS_OR_COMPARISONS.fullmatch(run[0])
+
+
+def _first_marker(body: str, subject: str, sender: str) -> re.Match[str] | None:
+    return next((marker for marker in _MARKER.finditer(body) if _is_marker(marker, subject, sender)), None)
+
+
+def _is_marker(marker: re.Match[str], subject: str, sender: str) -> bool:
+    if marker["headers"]:
+        title = (marker["rule"] or "").strip("_ \n")
+        has_title = bool(title and (quotequail.unwrap(title[:200]) or re.search(_FORWARDED, title)))
+        return _are_mail_headers(marker["headers"].casefold().splitlines()[:30], has_title, subject, sender)
+    line = " ".join(marker["attribution"].split())
+    is_known = (quotequail.unwrap(line) or {}).get("type") == "reply"
+    if marker.string[marker.end() : marker.end() + 20].lstrip().startswith(">"):
+        return is_known or bool(re.search(rf"{_ADDRESS}|^{_DATED}|^(?:[A-Z]\S* ){{1,4}}(?:wrote|writes):", line))
+    # Minutes say "On 3 March at 10:15 the auditor wrote:" too, so unquoted text needs a program's exact form.
+    return is_known and bool(re.search(rf"{_ADDRESS}|{_CLOCK}(?: [AP]M)?, [A-Z]", line))
+
+
+def _are_mail_headers(lines: list[str], has_title: bool, subject: str, sender: str) -> bool:
+    """Without a title such as "Original Message", they must be Outlook's: sender, date, and this thread's subject."""
+    names = [_header_name(line) for line in lines]
+    if has_title and "from" in names and ("subject" in names or names[1] == "date"):
+        return True
+    is_second_a_date = names[1] == "date" or (names[1] is None and re.search(r"\d", lines[1]))
+    if names[0] not in ("from", None) or not is_second_a_date:
+        return False
+    if "subject" in names:
+        earlier_subject = lines[names.index("subject")]
+        return _topic(earlier_subject) in subject.casefold() or _topic(subject) in earlier_subject
+    if names[:3] == ["from", "date", "to"] and sender and sender.casefold() in lines[2]:
+        return True
+    # In a language that quotequail lacks, only the values tell.
+    names_thread = _topic(subject) and any(line.endswith(_topic(subject)) for line in lines[3:])
+    return bool(names_thread and re.search(rf"@|{_CLOCK}", lines[0] + lines[1]))
+
+
+def _header_name(line: str) -> str | None:
+    """Return the English name of the header. quotequail answers only for two headers, so one is added."""
+    known = quotequail.unwrap(" ".join(line.replace("：", ":").split())[:200] + "\nReply-To: -") or {}
+    return next((name for name in ("from", "date", "to", "cc", "subject") if name in known), None)
+
+
+def _topic(subject: str) -> str:
+    return re.split(r"[:：\]]", subject.casefold())[-1].strip("* ")
