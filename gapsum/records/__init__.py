@@ -15,8 +15,16 @@ from gapsum.records.columns import (
     text_of,
 )
 from gapsum.records.compression import COMPRESSED_SUFFIXES, format_suffix, is_pipe, open_stored
-from gapsum.records.find import find_files, is_corpus_file, is_mail_file, list_files
-from gapsum.records.read import name_text_columns, read_documents, read_lines, read_records, scan_records, scan_texts
+from gapsum.records.find import find_files, has_maildir_name, is_corpus_file, is_mail_file, list_files
+from gapsum.records.read import (
+    may_have_other_records,
+    name_text_columns,
+    read_documents,
+    read_lines,
+    read_records,
+    scan_records,
+    scan_texts,
+)
 from gapsum.records.text_column import TextColumn, choice_note, with_text_column
 from gapsum.records.types import (
     MAX_RECORD_BYTES,
@@ -53,6 +61,7 @@ __all__ = [
     "find_files",
     "fold",
     "format_suffix",
+    "has_maildir_name",
     "id_of",
     "is_corpus_file",
     "is_http",
@@ -60,6 +69,7 @@ __all__ = [
     "is_pipe",
     "list_files",
     "listed_columns",
+    "may_have_other_records",
     "name_text_columns",
     "open_stored",
     "place",

@@ -54,10 +54,19 @@ def fold(name: str) -> str:
 
 
 def folded_keys(fields: dict[str, Any]) -> dict[str, Any]:
+    """Fold the keys. Of `Text` and `text`, the second gets the folded name, and the first keeps its own spelling."""
     folded = {key.strip().casefold(): value for key, value in fields.items()}
-    if len(folded) < len(fields):  # Of `Text` and `text`, the second wins in either order.
-        folded.update((key, value) for key, value in fields.items() if key in folded)
+    if len(folded) < len(fields):
+        winners = {fold(key): key for key in fields} | {key: key for key in fields if key == fold(key)}
+        return {fold(key) if winners[fold(key)] == key else key: value for key, value in fields.items()}
     return folded
+
+
+def column_names(header: Sequence[str | None], wanted: Sequence[str]) -> list[str]:
+    """Fold a header's cells as `folded_keys` would. Columns that may be read share a name, to be found `Differing`."""
+    spellings = [(cell or "").strip() for cell in header]
+    names = {spelling: name for name, spelling in folded_keys({cell: cell for cell in spellings}).items()}
+    return [fold(cell) if fold(cell) in {*USUAL_FIELDS, *wanted} else names[cell] for cell in spellings]
 
 
 def fields_of(names: Sequence[str], cells: Iterable[Any]) -> dict[str, Any]:

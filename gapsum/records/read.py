@@ -5,9 +5,11 @@ import os
 from collections.abc import Iterator, Sequence
 
 from gapsum.records.columns import MORE_TEXT_FIELDS, NoTextError, as_text, text_in, text_names
+from gapsum.records.compression import format_suffix
 from gapsum.records.formats.choice import choose_reader
+from gapsum.records.formats.json import only_object, read_json
 from gapsum.records.formats.parquet import read_parquet
-from gapsum.records.formats.plain import decoded_lines
+from gapsum.records.formats.plain import decoded_lines, read_plain
 from gapsum.records.source import open_source
 from gapsum.records.text_column import TextColumn, choice_note, with_text_column
 from gapsum.records.types import READING, Document, Record, Rejected, place
@@ -98,6 +100,20 @@ def name_text_columns(paths: Sequence[str], text_field: str | None, reading: int
     for path in filter(os.path.isfile, paths[:: len(paths) // _MOST_FILES_TRIED + 1] if text_field is None else ()):
         with contextlib.suppress(GapsumError):  # The job reports it when it gets there.
             next(scan_texts(path, None, text_only=True, reading=reading), None)
+
+
+def may_have_other_records(path: str, text_field: str | None) -> bool:
+    """Tell whether the second edition of the rules may have read the file otherwise than this one does."""
+    if format_suffix(path) in (".warc", ".wet"):
+        return False
+    try:
+        with open_source(path) as source:
+            reader = choose_reader(source, text_names(text_field))
+            return bool(only_object(source)) if reader is read_json else reader not in (read_parquet, read_plain)
+    except GapsumError as error:
+        if error.exit_code != GapsumError.exit_code:  # A passing fault says nothing about the file.
+            raise
+        return True
 
 
 def _documents(path: str, text_field: str | None, others: Sequence[str], reading: int) -> Iterator[Document | Rejected]:

@@ -35,7 +35,18 @@ _FOREIGN = {
     rb"PAR1\x15": "a compressed Parquet file. Decompress it first",
     rb"ARROW1|\xff\xff\xff\xff": "an Arrow file. Export it as Parquet or JSON Lines",
     rb"version https://git-lfs": "a Git LFS pointer, without the data. Run `git lfs pull`",
-    rb"(?i)\s*<(!doctype html|html[ >]|\?xml )": "HTML or XML. Extract its text, or check the download",
+    rb"7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18|\xff\x06\0\0sNaPpY": "a 7z, RAR, LZ4 or Snappy archive. Unpack it first",
+    rb"SQLite format 3\0": "an SQLite database. Export the table as CSV or JSON Lines",
+    rb"\x80[\x02-\x05]|\x93NUMPY|\x89HDF|Obj\x01": "a pickle, or a NumPy, HDF5 or Avro file. Export it as JSON Lines",
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": "an image. Extract its text first",
+}
+# These are looked for after decoding, since they may have a byte-order mark.
+_MARKUP = {
+    rb"\s*\{\\rtf": "an RTF document. Save it as plain text",
+    rb"%!PS": "a PostScript file. Extract its text first",
+    rb"(?is)\s*(?><!--.*?-->\s*)*<(!doctype |\?xml\s|(html|head|body|meta|rss)[\s>])": (
+        "HTML or XML. Extract its text, or check the download"
+    ),
 }
 _CONTROLS = bytes([*range(9), *range(14, 26), *range(28, 32)])
 # Runs of high bytes are other scripts; the rest are bytes that Mac and DOS code pages use for small letters.
@@ -56,14 +67,13 @@ class Source:
         """The content in UTF-8 (not yet validated), without a byte-order mark and with "\\n" as line end."""
         plain = decompressed(self.stored, self.path)
         start = plain.peek(4096)
-        for magic, what in _FOREIGN.items():
-            if re.match(magic, start):
-                raise GapsumError(f"{place(self.path)} is {what}.")
+        self._refuse(_FOREIGN, start)
         encoding = _declared_encoding(start)
         if encoding is not None:
             self._western = False
             plain = Chunks(_as_utf8(plain, encoding, self.path))
         head = plain.peek(HEAD_BYTES)
+        self._refuse(_MARKUP, head)
         if len(head) - len(head.translate(None, _CONTROLS)) > 4 + len(head) // 20:
             raise GapsumError(
                 f"{place(self.path)} is not text. The formats are JSON Lines, JSON, Parquet, CSV, TSV, xlsx and text."
@@ -72,6 +82,11 @@ class Source:
             self._western = False
         # Among "\n" line ends a lone "\r" is left alone, or line-parallel files would fall out of step.
         return Chunks(with_line_feeds(plain, lone_returns=b"\n" not in head.rstrip() and b"\r" in head.rstrip()))
+
+    def _refuse(self, formats: dict[bytes, str], start: bytes) -> None:
+        for magic, what in formats.items():
+            if re.match(magic, start):
+                raise GapsumError(f"{place(self.path)} is {what}.")
 
     def raw_lines(self) -> Iterator[bytes | None]:
         """Each line with its end; None for one that is over the limit, which is passed by in pieces."""

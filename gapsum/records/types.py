@@ -8,10 +8,11 @@ from gapsum.runtime.errors import GapsumError
 STDIN = "-"
 MAX_RECORD_BYTES = 10_000_000
 TOO_LARGE = "the record is over 10 MB; divide it into smaller ones"
-# The edition of the rules by which files are read. Raise it when a readable file would give other records, and keep
-# the earlier rules: a job goes on with those that it began with. The first knew no mail, no tables in one JSON object
-# and no uneven rows, and chose a column by its name alone.
-READING = 2
+# The edition of the rules by which files are read. Raise it when a readable file would give other records: cached data
+# sets are then made anew. A job that began under the first edition keeps its rules, which knew no mail, no tables in
+# one JSON object and no uneven rows, and chose a column by its name alone. A job of the second edition reads again
+# the files that `may_have_other_records` names.
+READING = 3
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class CorpusFile:
 class Record:
     """A row of a table, or a JSON object, with all its columns."""
 
-    fields: dict[str, Any]  # Keys are stripped and case-folded.
+    fields: dict[str, Any]  # Keys are stripped and case-folded, unless another key has that name.
     file: str
     line: int
 

@@ -6,15 +6,18 @@ import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from gapsum.records.columns import TEXT_FIELDS, USUAL_FIELDS, fields_of, fold
+from gapsum.records.columns import TEXT_FIELDS, USUAL_FIELDS, column_names, fields_of
 from gapsum.records.compression import Chunks
-from gapsum.records.formats.csv_header import CsvShape, find_shape
+from gapsum.records.formats.csv_header import CsvShape, find_shape, is_later_header
+from gapsum.records.formats.plain import decoded_lines
 from gapsum.records.source import HEAD_BYTES, NOT_UTF8, Source, with_line_feeds
 from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Record, Rejected, place
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, warn
 
 _BAD_QUOTE = 'a quote is out of place or never closed; put the cell in quotes, and write each quote inside it as ""'
+# The line below the header of a table that was drawn in text: "|---|:-:|", "----+----" or "---- ----".
+_RULE = re.compile(r"(?=[-=─:+|┼├┤┌┬┐,;\s]+$)(?:.*[-=─]{3}|.*- ?:? ?\|).*")
 
 
 class _TooLargeError(Exception):
@@ -42,21 +45,22 @@ def looks_like_table(head: bytes, wanted: Sequence[str], reading: int) -> bool:
 def read_table(source: Source, wanted: Sequence[str], *, separator: str) -> Iterator[Record | Rejected]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
     shape = find_shape(source.text.peek(HEAD_BYTES), {*TEXT_FIELDS, *wanted}, separator, source.reading)
+    is_markdown = source.reading > 1 and _is_markdown(source, shape)
     if shape.titles:
         warn(f"{place(source.path)}: line {shape.header_line} is taken as the header; the lines above are left out.")
     header: list[str] = []
     names: list[str] = []
     least_width = padded_width = 0
     has_short_rows = False
-    for line, cells in _CsvRows(source, shape):
+    for line, cells in _markdown_rows(source, shape) if is_markdown else _CsvRows(source, shape):
         if isinstance(cells, str):
             if not header:
                 raise GapsumError(f"{place(source.path, line)}: {cells}.")
             yield Rejected(source.path, line, cells)
         elif cells == header or not any(cell.strip(" \t\n\xa0\x1a") for cell in cells):
             continue  # Joined files repeat their header.
-        elif not header:
-            header, names = cells, [""] * shape.row_names + [fold(cell) for cell in cells]
+        elif not header or (source.reading > 1 and is_later_header(cells, names, wanted, source.path, line)):
+            header, names, padded_width = cells, [""] * shape.row_names + column_names(cells, wanted), 0
             # Programs leave out the empty cells at the end of a row. One that ends before its text is broken.
             needed = [names.index(name) + 1 for name in wanted or TEXT_FIELDS if name in names]
             least_width = needed[0] if needed and source.reading > 1 and not shape.row_names else len(names)
@@ -76,6 +80,34 @@ def read_table(source: Source, wanted: Sequence[str], *, separator: str) -> Iter
                 has_short_rows = True
                 say(f"{place(source.path, line)}: rows that are shorter than the header end in empty cells.")
             yield Record(fields_of(names, itertools.chain(cells, itertools.repeat(""))), source.path, line)
+
+
+def _is_markdown(source: Source, shape: CsvShape) -> bool:
+    """Other drawn tables are refused, since their cells may be wrapped or cut to fit."""
+    lines = source.text.peek(HEAD_BYTES).decode(errors="replace").split("\n", shape.header_line + 1)
+    below_header = lines[shape.header_line] if len(lines) > shape.header_line else ""
+    is_framed = lines[0].startswith(("+", "┌")) and _RULE.match(lines[0])
+    if not is_framed and not _RULE.match(below_header):
+        return False
+    if not is_framed and "|" in below_header and "+" not in below_header:
+        return True
+    raise GapsumError(
+        f"{place(source.path)} is a table that was drawn for the screen, with lines of dashes. "
+        "Export it as CSV, or remove those lines."
+    )
+
+
+def _markdown_rows(source: Source, shape: CsvShape) -> Iterator[tuple[int, list[str] | str]]:
+    """Yield each row's line, with its cells or the reason why it has none. Markdown has escapes and no quoting."""
+    for number, line in itertools.islice(enumerate(decoded_lines(source), 1), shape.header_line - 1, None):
+        if isinstance(line, Rejected):
+            yield number, line.reason
+        elif "|" not in line and line.strip():
+            yield number, "the line is not a row of the Markdown table; keep only the table in the file"
+        elif not _RULE.match(line):
+            cells = re.split(r"(?<!\\)\|", line.strip().removeprefix("|"))
+            cells = cells if cells[-1] else cells[:-1]
+            yield number, [cell.strip().replace("\\|", "|") for cell in cells]
 
 
 class _CsvRows:

@@ -5,14 +5,18 @@ import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from gapsum.records.columns import fold
+from gapsum.records.columns import ID_FIELDS, TEXT_FIELDS, USUAL_FIELDS, fold
 from gapsum.records.source import HEAD_BYTES
+from gapsum.records.types import place
+from gapsum.runtime.errors import GapsumError
 
 _SEPARATORS = ",;\t|"
 _SAMPLE_ROWS = 40
+_LONGEST_HEADER_CELL = 200
+_COLUMN_NAME = re.compile(r"(\S+ ){0,2}\S*(?<![.!?。])")
 _DECLARED = re.compile(r'"?sep=([^"\r\n])"?[,;\t ]*\n', re.IGNORECASE)
 _ROW_NAME = re.compile(r"(\S+ ){0,2}\S{0,40}[^\s.!?。]")
 
@@ -38,6 +42,36 @@ def find_shape(head: bytes, known: Collection[str], usual_separator: str, readin
         return _shape("\n" + text[declared.end() :], partial, declared[1], known, reading)
     shapes = [_shape(text, partial, it, known, reading) for it in dict.fromkeys(usual_separator + _SEPARATORS)]
     return max(shapes, key=lambda it: (it.named, it.width > 1, it.regularity > 0.7, -it.titles, it.regularity))
+
+
+def is_later_header(
+    cells: Sequence[str | None], names: Sequence[str], wanted: Sequence[str], path: str, line: int
+) -> bool:
+    """Tell whether the row is the header of a further file that was joined on, given the column `names` so far.
+
+    A header that lacks a column that is being read raises GapsumError.
+    """
+    if any(cell and len(cell) > _LONGEST_HEADER_CELL for cell in cells):
+        return False
+    found = [fold(cell or "") for cell in cells]
+    filled = [name for name in found if name]
+    if sorted(filled) == sorted(filter(None, names)):
+        return True
+    has_other_separator = len(filled) == 1
+    if has_other_separator:
+        filled = [name.strip('" ') for name in re.split(f"[{_SEPARATORS}]", filled[0])]
+    known = {name for name in filled if name and (name in USUAL_FIELDS or name in names or name in wanted)}
+    if len(known) < 2 or not all(map(_COLUMN_NAME.fullmatch, filled)):
+        return False
+    used = [name for name in wanted or TEXT_FIELDS if name in names and name not in ID_FIELDS]
+    if not has_other_separator and used and all(name in found for name in used):
+        return True
+    if any(" " in name for name in {*filled} - known) and not known.issuperset(used):  # A short text with labels.
+        return False
+    raise GapsumError(
+        f"{place(path, line)} is a second header, with other columns or another separator. "
+        "If files were joined, give them one by one, or make their headers the same."
+    )
 
 
 def _shape(text: str, partial: bool, separator: str, known: Collection[str], reading: int) -> CsvShape:

@@ -8,13 +8,13 @@ from typing import Any
 
 import orjson
 
-from gapsum.records.columns import ID_FIELDS, USUAL_FIELDS, folded_keys
+from gapsum.records.columns import ID_FIELDS, USUAL_FIELDS, folded_keys, listed_columns
 from gapsum.records.compression import format_suffix
-from gapsum.records.formats.json_table import Rows, labelled_rows, listed_rows
+from gapsum.records.formats.json_table import Rows, labelled_rows, listed_rows, wrapped_tables
 from gapsum.records.source import HEAD_BYTES, NOT_UTF8, Source
 from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Record, Rejected, place
 from gapsum.runtime.errors import GapsumError
-from gapsum.runtime.progress import say, warn
+from gapsum.runtime.progress import say, say_once, warn
 
 _OPENS_RECORD = re.compile(rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|[^\n]*\n\{"[^"\n]*":[^\n]*\}\n\{"')
 _OPENS_PRETTY_OBJECT = re.compile(rb'\{([^\n]*[,\[{])?\s*\n\s*["}]')
@@ -66,10 +66,19 @@ def read_json(source: Source, wanted: Sequence[str]) -> Iterator[Record | Reject
 
 def _table(source: Source, wanted: Sequence[str]) -> Rows | None:
     """The rows, if the file is one object that holds a table."""
-    value, known = _only_object(source), {*USUAL_FIELDS, *wanted}
+    value, known = only_object(source), {*USUAL_FIELDS, *wanted}
+    suffix, where = format_suffix(source.path), place(source.path)
+    tables = dict(wrapped_tables(value, known))
+    if len(tables) > 1:
+        raise GapsumError(
+            f"{where} holds several lists of records: {listed_columns(tables)}. "
+            f"Save each as a file of its own, for example with jq -c '.{next(iter(tables))}[]'."
+        )
+    for keys, records in tables.items():
+        say_once(f"{where}: the records are read from the list '{keys}'.")
+        return records
     if (rows := labelled_rows(value, known)) is not None:
         return rows
-    suffix, where = format_suffix(source.path), place(source.path)
     lists = [name for name, it in folded_keys(value).items() if name in known and isinstance(it, list) and len(it) > 1]
     # A line of JSON Lines is a record, and a record has one id.
     says_table = suffix == ".json" or (suffix not in (".jsonl", ".ndjson") and len(value) > 1)
@@ -85,7 +94,7 @@ def _table(source: Source, wanted: Sequence[str]) -> Rows | None:
     return None
 
 
-def _only_object(source: Source) -> dict[str, Any]:
+def only_object(source: Source) -> dict[str, Any]:
     """Empty if the file is anything else. It is looked into and not used up."""
     size = HEAD_BYTES
     while not _NEXT_OBJECT.search(data := source.text.peek(size)):

@@ -1,21 +1,61 @@
-"""A whole table in one JSON object, as pandas and Hugging Face write it."""
+"""A whole table in one JSON object, as pandas, Hugging Face and web services write it."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from gapsum.records.columns import ID_FIELDS, fields_of, fold, folded_keys
+from gapsum.records.columns import ID_FIELDS, VAGUE_FIELDS, fields_of, fold, folded_keys
 
 Rows = list[dict[str, Any]]
 
 # A list of strings in these is one text.
 _SENTENCE_LISTS = ("sentences", "article_text", "abstract_text")
+_USUAL_WRAPPERS = ("data", "rows", "records", "items", "results", "examples", "value", "docs", "hits", "entries")
+_DEEPEST_WRAPPER = 4
+
+
+def wrapped_tables(value: Mapping[str, Any], known: Collection[str], depth: int = 1) -> Iterator[tuple[str, Rows]]:
+    """Yield each list of rows that the object wraps, as in `{"data": [...]}`, with the keys that lead to it.
+
+    An object with a text or a summary of its own is a record, and wraps nothing.
+    """
+    own = {fold(key) for key, item in value.items() if fold(key) in known and _is_text(item)} - {*ID_FIELDS}
+    if own - {*VAGUE_FIELDS}:
+        return
+    for key, item in value.items():
+        is_usual = fold(key) in _USUAL_WRAPPERS
+        if own and not is_usual:  # A description may be the text, beside a list of comments.
+            continue
+        if isinstance(item, dict) and depth < _DEEPEST_WRAPPER:
+            yield from ((f"{key}.{keys}", rows) for keys, rows in wrapped_tables(item, known, depth + 1))
+        elif item and _is_list_of(item, dict):
+            rows = [_unwrapped_row(folded_keys(row), known) for row in item]
+            if is_usual or _has_text_column(rows[0], known):
+                yield key, rows
+
+
+def _unwrapped_row(row: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """Services may wrap each row as well, as in `{"row_idx": 0, "row": {...}}`."""
+    if not _has_text_column(row, known):
+        inner = [folded_keys(item) for item in row.values() if isinstance(item, dict)]
+        with_text = [fields for fields in inner if _has_text_column(fields, known)]
+        if len(with_text) == 1:
+            return row | with_text[0]
+    return row
+
+
+def _has_text_column(row: Mapping[str, Any], known: Collection[str]) -> bool:
+    return any(name in known and name not in ID_FIELDS and not isinstance(cell, dict) for name, cell in row.items())
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) or _is_list_of(value, str)
 
 
 def labelled_rows(value: Mapping[str, Any], known: Collection[str]) -> Rows | None:
-    """The rows in pandas' orientations table, split, columns and index, none of which can be taken for a record."""
+    """The rows in pandas' orientations split, columns and index, none of which can be taken for a record."""
     data, columns = value.get("data"), value.get("columns")
-    if isinstance(value.get("schema"), dict) and _is_list_of(data, dict):
-        return [folded_keys(row) for row in value["data"]]
+    if isinstance(value.get("schema"), dict) and data == []:  # With rows, the orientation table is a wrapper.
+        return []
     if isinstance(columns, list) and _is_list_of(data, list) and all(len(it) == len(columns) for it in value["data"]):
         names = [fold(str(name)) for name in columns]
         index = value["index"] if isinstance(value.get("index"), list) else ()

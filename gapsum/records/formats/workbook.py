@@ -11,7 +11,8 @@ import zipfile
 from collections.abc import Collection, Iterator, Sequence
 from typing import IO, Any
 
-from gapsum.records.columns import TEXT_FIELDS, fields_of, fold
+from gapsum.records.columns import TEXT_FIELDS, column_names, fields_of, fold
+from gapsum.records.formats.csv_header import is_later_header
 from gapsum.records.source import Source
 from gapsum.records.types import Record, Rejected, place
 from gapsum.runtime.errors import GapsumError
@@ -32,10 +33,11 @@ def read_workbook(source: Source, wanted: Sequence[str]) -> Iterator[Record | Re
         with _quietly(path):
             book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
         with contextlib.closing(book):
-            yield from _records(book, path, {*TEXT_FIELDS, *wanted})
+            yield from _records(book, source, wanted)
 
 
-def _records(book: Any, path: str, known: Collection[str]) -> Iterator[Record | Rejected]:
+def _records(book: Any, source: Source, wanted: Sequence[str]) -> Iterator[Record | Rejected]:
+    path, known = source.path, {*TEXT_FIELDS, *wanted}
     heads = {
         sheet: head for sheet in book.worksheets if (head := [*itertools.islice(_rows(sheet, path), _SAMPLE_ROWS)])
     }
@@ -48,9 +50,13 @@ def _records(book: Any, path: str, known: Collection[str]) -> Iterator[Record | 
         warn(f"{place(path)}: only the sheet '{sheet.title}' is read, and not {', '.join(others)}.")
     if header_line != heads[sheet][0][0]:
         warn(f"{place(path)}: row {header_line} is taken as the header; the rows above are left out.")
-    names = [fold(cell or "") for cell in header]
+    names = column_names(header, wanted)
     for line, cells in _rows(sheet, path):
-        if line > header_line and cells != header:
+        if line <= header_line or cells == header:
+            continue
+        if source.reading > 1 and is_later_header(cells, names, wanted, path, line):
+            header, names = cells, column_names(cells, wanted)
+        else:
             yield Record(fields_of(names, itertools.chain(cells, itertools.repeat(""))), path, line)
 
 

@@ -184,7 +184,7 @@ def test_zstd_may_open_with_a_skippable_frame(write):
         ("a.json", as_array(TEXTS)[:-12], r"a\.json is cut off.*line 10"),
         ("a.json", as_array(TEXTS) + "\n" + as_array(TEXTS), "line 15: there is more after"),
         ("a.json", '[\n{"text": "a"b"},\n{"text": "c"}]', "line 2: a JSON string is still open"),
-        ("a.json", json.dumps({"data": [{"text": "a"}]}), r"jq -c '\.data\[\]'"),
+        ("a.json", 2 * '{"data": [{"text": "a"}]}\n', r"jq -c '\.data\[\]'"),
         ("a.jsonl", as_jsonl(TEXTS).encode("utf-16")[:-1], r"a\.jsonl is cut off"),
         ("a.jsonl", as_jsonl(TEXTS).encode("cp1252"), "line 1: the text is not valid UTF-8"),
         ("a.jsonl", as_jsonl(TEXTS, "prose"), r"no column 'text' \(found: 'id', 'prose'\).*--text-field"),

@@ -1,15 +1,20 @@
 """Tables as pandas, R and people write them, and the choice of their columns."""
 
+import itertools
 import json
+import pickle
+import sys
 
+import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
 from shards import make_shards
 
 from gapsum.cli import main
-from gapsum.records import MAX_RECORD_BYTES, read_documents
+from gapsum.records import MAX_RECORD_BYTES, read_documents, read_records
 from gapsum.runtime.errors import GapsumError
+from pretrain.sharding import sources
 from pretrain.sharding.job import ShardJob
 
 A, B = "The council met. It voted.", "Rain fell. The river rose."
@@ -221,3 +226,136 @@ def test_a_models_name_beside_the_columns(tmp_path, capsys):
 
 def test_unquoted_row_names_before_a_column_without_a_usual_name(read):
     assert read("a.tsv", f"title\ttext\tsummary\n1\tT\t{A}\tx\n2\tU\t{B}\ty\n") == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        f"summary,text\ny,{B}\n",
+        f"\ufeffTEXT, Summary\n{B},y\n",
+        f'\n"summary","year","text"\ny,2024,{B}\n',
+        f",text,summary\n0,{B},y\n",
+    ],
+)
+def test_joined_files_are_read_by_their_own_headers(read, second):
+    assert read("a.csv", f"text,summary\n{A},x\n{second}") == EXPECTED
+
+
+@pytest.mark.parametrize("header", ["article,highlights", "text;summary", "text\tsummary", "id,text"])
+def test_a_second_header_that_does_not_fit_is_named(run, header):
+    _, error = run("baseline lead", "a.csv", f"text,summary\n{A},x\n{header}\n{B},y\n", code=2)
+    assert "line 3 is a second header" in error
+
+
+def test_cells_that_are_also_names_of_columns_stay(read):
+    content = f"text,summary,kind\n{A},abstract,article\nText,A word.,body\nGood read,abstract,article\n"
+    assert read("a.csv", content) == [("1", A, "abstract"), ("2", "Text", "A word."), ("3", "Good read", "abstract")]
+
+
+def test_joined_tables_in_a_sheet(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [("text", "summary"), (A, "x"), ("Summary", "Text"), ("y", B)]:
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    assert [record.fields for record in read_records(str(tmp_path / "a.xlsx"))] == ROWS
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.md"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"| text | summary |\n|---|---|\n| {A} | x |\n| {B} | y |\n",
+        f"|    | text | summary |\n|---:|:-----|:-:|\n|  0 | {A} | x |\n|  1 | {B} | y |\n\n",
+        f"text | summary\n--- | ---\n{A} | x\n{B} | y\n",
+    ],
+)
+def test_markdown_tables(read, name, content):
+    assert read(name, content) == EXPECTED
+
+
+def test_quotes_and_bars_in_a_markdown_table(read):
+    assert read("a.csv", '|text|summary|\n|-|-|\n|"Yes," a \\| b.|x|\n') == [("1", '"Yes," a | b.', "x")]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f" text | summary\n------+--------\n {A} | x\n(1 row)\n",
+        f"+------+---------+\n| text | summary |\n+======+=========+\n| {A} | x |\n+------+---------+\n",
+        f"text,summary\n----,-------\n{A},x\n",
+    ],
+)
+def test_other_drawn_tables_are_refused(run, content):
+    assert "drawn for the screen" in run("baseline lead", "a.csv", content, code=2)[1]
+
+
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [
+        (rb"{\rtf1\ansi Hello \b world\b0 .}", "RTF"),
+        (r"{\rtf1\ansi Hello.}".encode("utf-8-sig"), "RTF"),
+        ('<?xml version="1.0"?><a>Hello.</a>'.encode("utf-16"), "XML"),
+        (b"<!-- saved from url -->\n<html\n><p>Hello.</p></html>", "HTML"),
+        (b"%!PS-Adobe-3.0\n(Hello.) show", "PostScript"),
+        (pickle.dumps([A * 50]), "pickle"),
+        (b"SQLite format 3\0" + A.encode() * 50, "SQLite"),
+    ],
+)
+def test_other_formats_under_the_name_of_text_are_refused(tmp_path, content, kind):
+    for name in ("a.txt", "a.csv"):
+        (tmp_path / name).write_bytes(content)
+        with pytest.raises(GapsumError, match=kind):
+            list(read_documents(str(tmp_path / name)))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {"data": ROWS},
+        {"version": "1.0", "id": "set", "description": "Two reports.", "data": ROWS},
+        {"status": "ok", "articles": ROWS, "errors": [], "authors": [{"name": "Ann"}]},
+        {"meta": {"count": 2}, "response": {"docs": ROWS}},
+        {"documents": ROWS},
+        {"features": [{"name": "text"}], "rows": [{"row_idx": 7, "row": row} for row in ROWS]},
+        {"hits": {"total": {"value": 2}, "hits": [{"_score": 1, "_source": row} for row in ROWS]}},
+    ],
+)
+def test_rows_inside_a_wrapper(read, content):
+    assert read("a.json", content) == read("a.json", json.dumps(content, indent=2)) == EXPECTED
+
+
+@pytest.mark.parametrize("column", ["text", "description"])
+def test_a_record_with_a_list_of_objects_is_no_wrapper(read, column):
+    assert read("a.json", {column: A, "comments": [{"text": "One."}, {"text": "Two."}]}) == [("1", A, None)]
+
+
+def test_splits_in_one_object_are_not_mixed(run):
+    assert "'train', 'test'" in run("baseline lead", "a.json", {"train": ROWS, "test": ROWS}, code=2)[1]
+
+
+@pytest.mark.parametrize("names", [("URL", "url"), ("url", "URL"), ("Url", "URL")])
+def test_keys_that_differ_only_in_case_keep_both_values(run, names):
+    record = {"document": A, "prediction": A} | dict(zip(names, "ab", strict=True))
+    for file in [("a.jsonl", record), ("a.csv", f"{','.join(record)}\n{','.join(record.values())}\n")]:
+        (row,), _ = run("factcheck --model words", *file)
+        assert sorted(value for name, value in row.items() if name.lower() == "url") == ["a", "b"]
+
+
+def test_a_job_of_the_second_edition_reads_changed_formats_again(tmp_path, small_tokenizer, capsys):
+    """A reader that loses every second document stands for the earlier rules."""
+    (corpus := tmp_path / "corpus").mkdir()
+    (corpus / "a.csv").write_text("text\n" + "".join(f"Report {n}. {A}\n" for n in range(60)))
+    whole = make_shards(corpus, small_tokenizer, tmp_path / "whole", tar_text_mb=0.0005)
+    read_now = sources.read_documents
+
+    def read_then(*arguments, **options):
+        return itertools.islice(read_now(*arguments, **options), 0, None, 2)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sources, "read_documents", read_then)
+        patch.setattr("cluster.ray_data.job.READING", 2)
+        patch.setattr(ShardJob, "_finish", lambda job: sys.exit())
+        with pytest.raises(SystemExit):
+            make_shards(corpus, small_tokenizer, tmp_path / "out", tar_text_mb=0.0005)
+    assert make_shards(corpus, small_tokenizer, tmp_path / "out", tar_text_mb=0.0005).fingerprint == whole.fingerprint
+    assert "read again" in capsys.readouterr().err
