@@ -21,7 +21,14 @@ from cluster.ray_data.inputs import (
 )
 from gapsum.io import formats, storage
 from gapsum.io.folder import owned, require_same
-from gapsum.records import READING, CorpusFile, is_mail_file, name_text_columns
+from gapsum.records import (
+    READING,
+    CorpusFile,
+    has_maildir_name,
+    is_mail_file,
+    may_have_other_records,
+    name_text_columns,
+)
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, warn
 from gapsum.text.rules import TEXT_RULES
@@ -97,6 +104,8 @@ class ResumableJob(ABC):
             record, kept_groups = self._compare()  # Anew, since another job may have owned the folder in between.
             if self.reading != READING:
                 say(f"{self.folder} goes on reading its input as the earlier gapsum did that began it.")
+            if self.stored and self.stored.reading == 2:
+                kept_groups = self._read_alike(kept_groups)
             # A new job's first file has been tried already.
             paths = [file.path for file in self.files[self.stored is None :]]
             name_text_columns(paths, self.settings.get("text_field"), self.reading)
@@ -127,7 +136,7 @@ class ResumableJob(ABC):
         self._stamps[sample_bytes] = stamps = stamps_of(self.files, earlier, sample_bytes)
         refused = stored is not None and storage.exists(self.path(self.REFUSAL_FILE))
         begins_anew = refused and self._may_begin_anew()
-        self.reading = stored.reading if stored and not begins_anew else READING
+        self.reading = 1 if stored and stored.reading == 1 and not begins_anew else READING
         record = JobRecord(
             settings=self.settings,
             stamps=stamps,
@@ -145,6 +154,9 @@ class ResumableJob(ABC):
         require_same(self.folder, stored.settings, self.settings)
         if not (lines := input_differences(stored.stamps, stamps)):
             return record, None
+        without_maildirs = [stamp for stamp in stamps if not has_maildir_name(stamp.path)]
+        if stored.reading == 2 and not input_differences(stored.stamps, without_maildirs):  # It passed over these.
+            return record, stored.unchanged_groups(record)
         if refused and self._may_change_input(stored, stamps):
             return record, stored.unchanged_groups(record)
         if len(lines) > _DIFFERENCES_SHOWN:
@@ -154,6 +166,19 @@ class ResumableJob(ABC):
             + "\n  ".join(lines)
             + "\nGive the same files to continue it, or choose another --out."
         )
+
+    def _read_alike(self, kept_groups: Collection[int] | None) -> Collection[int] | None:
+        """Narrow the groups that stay valid to those whose files give the same records as when the job began.
+
+        Batches are cut by size, so going on in a file that now gives other text would lose or double documents.
+        """
+        groups = range(len(self.plan.groups))
+        has_changed = functools.partial(may_have_other_records, text_field=self.settings.get("text_field"))
+        changed = {group for group in groups if any(map(has_changed, self.plan.paths(group)))}
+        if not changed:
+            return kept_groups
+        say(f"An earlier gapsum began {self.folder}, and read mail and tables otherwise. Those files are read again.")
+        return set(groups if kept_groups is None else kept_groups) - changed
 
     def _read_record(self) -> JobRecord | None:
         if not storage.exists(path := self.path(self.RECORD_FILE)):
