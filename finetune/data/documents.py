@@ -32,7 +32,7 @@ class Found:
 
     def value(self, column: str) -> Any:
         """As JSON can hold it; None where the record lacks it."""
-        return as_json(self.fields.get(fold(column)))
+        return as_json(self.fields.get(column, self.fields.get(fold(column))))
 
 
 def as_json(value: Any) -> Any:
