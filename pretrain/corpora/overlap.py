@@ -10,8 +10,8 @@ import orjson
 
 from gapsum.runtime.errors import AlreadyReportedError
 from gapsum.text.rules import TEXT_RULES
+from gapsum.text.sketches import Hashes, gram_hashes, word_hashes
 from gapsum.text.words import words
-from pretrain.corpora.sketches import Hashes, gram_hashes, word_hashes
 
 _GRAM_WORDS = 8
 # A text is known by its lowest n-gram hashes, which are an even sample of it.

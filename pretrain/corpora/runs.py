@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gapsum.io import storage
-from pretrain.corpora.sketches import Hashes
+from gapsum.text.sketches import Hashes
 
 _PAIR_BYTES = 16
 # Read from each file at once.

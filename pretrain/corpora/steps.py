@@ -17,11 +17,11 @@ from gapsum.io import storage
 from gapsum.runtime.batching import batched
 from gapsum.runtime.errors import JobFailedError
 from gapsum.runtime.output import json_line
+from gapsum.text.sketches import Hashes, duplicate_keys, word_hashes
 from pretrain.corpora import runs
 from pretrain.corpora.overlap import Overlap
 from pretrain.corpora.pages import Page, read_pages
 from pretrain.corpora.rules import Judge, PageFilter
-from pretrain.corpora.sketches import Hashes, duplicate_keys, word_hashes
 
 OVERLAP_INDEX = "overlap.index"
 EXAMPLES, _EXAMPLE_CHARACTERS = 3, 200

@@ -35,9 +35,9 @@ def gram_hashes(hashes: Hashes, size: int) -> Hashes:
     return mixed(grams)
 
 
-def duplicate_keys(hashes: Hashes) -> Hashes:
+def duplicate_keys(hashes: Hashes, gram_words: int = GRAM_WORDS) -> Hashes:
     """[1 + BANDS]: a hash of all words, then one of each band of the MinHash signature."""
-    grams = gram_hashes(hashes, GRAM_WORDS)
+    grams = gram_hashes(hashes, gram_words)
     parts = (grams[start : start + _GRAMS_AT_ONCE] for start in range(0, len(grams), _GRAMS_AT_ONCE))
     least = functools.reduce(np.minimum, ((_MULTIPLIERS * part).min(axis=1) for part in parts))
     bands = np.arange(BANDS, dtype=np.uint64)
