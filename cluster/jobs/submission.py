@@ -1,7 +1,7 @@
 """The record of what was submitted for a folder: FOLDER/.jobs/submission.json."""
 
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,11 +50,13 @@ class Submission:
     folder: str
     executor: str
     entries: Sequence[Entry]
+    # The rules with which the folder was begun. All its stages divide their data sets by them.
+    split_rules: int = formats.SPLIT_RULES
 
     @classmethod
     def of(cls, folder: str, executor: str, stages: Sequence[Stage], handles: Mapping[str, Handle]) -> "Submission":
         entries = [Entry(s.name, s.folder, handles.get(s.name), finish_mark(s.folder)) for s in stages]
-        return cls(folder, executor, entries)
+        return cls(folder, executor, entries, cls.split_rules_around(folder) or formats.SPLIT_RULES)
 
     @classmethod
     def read(cls, folder: str) -> "Submission | None":
@@ -62,11 +64,28 @@ class Submission:
         if not storage.exists(path):
             return None
         stored = formats.SUBMISSION.read(path)
-        return cls(folder, stored["executor"], [formats.SUBMITTED_STAGE.load(Entry, it) for it in stored["stages"]])
+        entries = [formats.SUBMITTED_STAGE.load(Entry, entry) for entry in stored["stages"]]
+        return cls(folder, stored["executor"], entries, stored.get("split_rules", formats.FIRST_SPLIT_RULES))
 
     @classmethod
     def covering(cls, folder: str) -> "Submission | None":
         """The folder's own, or its part of that of a recipe or sweep above it."""
+        for found in cls._at_and_above(folder):
+            inside = [e for e in found.entries if found.folder == folder or f"{e.folder}/".startswith(f"{folder}/")]
+            if inside:
+                return cls(found.folder, found.executor, inside, found.split_rules)
+        return None
+
+    @classmethod
+    def split_rules_around(cls, path: str) -> int | None:
+        """Return the split rules of the nearest sweep, recipe or cross-validation that holds `path`, if one does."""
+        for found in cls._at_and_above(storage.absolute(path)):
+            if any(entry.folder != found.folder for entry in found.entries):
+                return found.split_rules
+        return None
+
+    @classmethod
+    def _at_and_above(cls, folder: str) -> Iterator["Submission"]:
         above = folder
         for _ in range(_DEEPEST_STAGE):
             try:
@@ -76,16 +95,14 @@ class Submission:
                     break  # Credentials often cover one prefix of a bucket.
                 raise
             if found:
-                inside = [e for e in found.entries if above == folder or f"{e.folder}/".startswith(f"{folder}/")]
-                if inside:
-                    return cls(above, found.executor, inside)
+                yield found
             above = posixpath.dirname(above)
             if above.endswith(":"):  # Above a store's bucket.
                 break
-        return None
 
     def save(self) -> None:
-        contents = {"executor": self.executor, "stages": list(map(formats.SUBMITTED_STAGE.dump, self.entries))}
+        stages = list(map(formats.SUBMITTED_STAGE.dump, self.entries))
+        contents = {"executor": self.executor, "stages": stages, "split_rules": self.split_rules}
         storage.write_json(storage.join(self.folder, JOBS_FOLDER, _FILE), formats.SUBMISSION.header | contents)
 
     def is_live(self) -> bool:

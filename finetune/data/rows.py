@@ -46,6 +46,7 @@ class Labelled:
     document: str
     references: tuple[str, ...]  # The first is the training target.
     row: int | None = field(default=None, compare=False)  # Its place in a prepared set.
+    subject: str = field(default="", compare=False)  # Of a message in a table, whatever its summary is.
 
 
 @dataclass(frozen=True, kw_only=True)

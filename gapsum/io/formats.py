@@ -118,6 +118,10 @@ SHARD_JOB_RECORD = Keys(
 )
 SHARD_GROUP = Keys("tars rejected held_out")
 
+# The versions of the rules that divide a data set, which runs and submissions record. The first drew single rows, and
+# found splits in parts of file names.
+FIRST_SPLIT_RULES, SPLIT_RULES = 1, 2
+
 RUN = Format("gapsum-run", (_forget_cudnn_attention,))
 # Settings that older runs do not record, with the values that those runs had.
 LATER_SETTINGS = {
@@ -139,6 +143,7 @@ LATER_SETTINGS = {
     "min_support": 0.5,
     "checker": None,
     "cut": True,
+    "split_rules": FIRST_SPLIT_RULES,
 }
 # In a model's folder: the `optimizer` that trained it last.
 TRAINED_WITH = Format("gapsum-trained-with")
