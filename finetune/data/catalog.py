@@ -37,6 +37,8 @@ _SETS = (
     Known("nyt", 800, 200, 0.95, 1e-4, 50_000, 3, None, third_score="rougeLsum", limited_recall=True),
 )
 KNOWN = {known.name: known for known in _SETS}
+# The sets whose authors publish fewer than three splits, so that gapsum draws the others.
+PARTLY_DRAWN = ("reddit_tifu", "billsum")
 
 # What the authors of each set distribute, and where.
 AUTHORS_FILES = {

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from finetune.data.catalog import KNOWN, Known, known_of, path_of, short_name
+from finetune.data.catalog import KNOWN, PARTLY_DRAWN, Known, known_of, path_of, short_name
 from finetune.data.rows import SPLITS, ColumnSettings, Labelled
 from finetune.data.source import Findings, examples_of, find_split_files
 from finetune.data.split import permutation
 from finetune.data.split_files import SplitFiles
+from finetune.data.split_rules import split_rules_of
 from gapsum.commands.settings import setting
 from gapsum.io import formats, storage
 from gapsum.io.retries import retrying
@@ -40,6 +41,13 @@ class SplitSettings(ColumnSettings):
         topic="Validation and test",
     )
     validation_size: float | None = setting("the same for validation (default: 0.1)", None, minimum=0)
+    split_rules: int | None = setting(
+        "2 keeps copies and threads on one side; 1 draws single rows (default: 2, or what --out was begun with)",
+        None,
+        minimum=formats.FIRST_SPLIT_RULES,
+        maximum=formats.SPLIT_RULES,
+        may_change=True,  # A run's identity has the version that this resolves to.
+    )
 
 
 def _given_sizes(settings: ColumnSettings) -> dict[str, float]:
@@ -59,6 +67,7 @@ class Dataset:
     folder: str = ""  # In the cache.
     choices: tuple[str, ...] = ()
     drawn: int = 0  # Rows that were taken from training for the splits that it lacked.
+    split_rules: int = formats.SPLIT_RULES
 
     def name_columns(self) -> None:
         """Say which columns were read, where there was a choice."""
@@ -76,11 +85,12 @@ def check_dataset(dataset: str, columns: ColumnSettings) -> None:
     on_hub = path_of(dataset) is None
     if on_hub and os.path.exists(dataset):
         warn(f"{dataset} means the set on the Hugging Face hub. For the one here, write {dataset}=./{dataset}")
-    split_files = None if on_hub else find_split_files(dataset, columns)
-    if _is_prepared(_cache_folder(dataset, columns, split_files)):
+    rules = split_rules_of(columns)
+    split_files = None if on_hub else find_split_files(dataset, columns, rules)
+    if _is_prepared(_cache_folder(dataset, columns, split_files, rules)):
         return
     if split_files is None:
-        find_split_files(dataset, columns)
+        find_split_files(dataset, columns, rules)
         return
     findings = Findings()
     first_parts = {part.split: part for part in reversed(split_files.parts)}.values()
@@ -93,16 +103,18 @@ def load_dataset(dataset: str, columns: ColumnSettings) -> Dataset:
     """`dataset` is a known name, NAME=PATH, a file or a folder. Many processes may call this at once."""
     from finetune.data.store import open_splits
 
-    split_files = None if path_of(dataset) is None else find_split_files(dataset, columns)
-    folder = _cache_folder(dataset, columns, split_files)
+    rules = split_rules_of(columns)
+    split_files = None if path_of(dataset) is None else find_split_files(dataset, columns, rules)
+    folder = _cache_folder(dataset, columns, split_files, rules)
     if not _is_prepared(folder):
         with _locked(folder):
             if not _is_prepared(folder):
-                _prepare(dataset, split_files or find_split_files(dataset, columns), folder, _given_sizes(columns))
+                split_files = split_files or find_split_files(dataset, columns, rules)
+                _prepare(dataset, split_files, folder, _given_sizes(columns), rules)
     record = storage.read_json(os.path.join(folder, _RECORD))
     notes, choices = tuple(record["notes"]), tuple(record.get("choices", ()))
     name, drawn = short_name(dataset), record.get("drawn", 0)
-    return Dataset(name, record["fingerprint"], open_splits(folder), notes, folder, choices, drawn)
+    return Dataset(name, record["fingerprint"], open_splits(folder), notes, folder, choices, drawn, rules)
 
 
 def fetch_dataset(dataset: str, columns: ColumnSettings) -> None:
@@ -112,8 +124,9 @@ def fetch_dataset(dataset: str, columns: ColumnSettings) -> None:
 
 
 def read_test_split(dataset: str, columns: ColumnSettings) -> Iterator[Labelled]:
-    if path_of(dataset) is None and not _is_prepared(_cache_folder(dataset, columns, None)):
-        parts = [part for part in find_split_files(dataset, columns).parts if part.split == "test"]
+    rules = split_rules_of(columns)
+    if path_of(dataset) is None and not _is_prepared(_cache_folder(dataset, columns, None, rules)):
+        parts = [part for part in find_split_files(dataset, columns, rules).parts if part.split == "test"]
         if parts:  # Spare the download of the training part.
             findings = Findings()
             yield from (example for _, example in examples_of(parts, known_of(dataset), findings))
@@ -129,7 +142,7 @@ def read_test_split(dataset: str, columns: ColumnSettings) -> Iterator[Labelled]
     yield from loaded.splits["test"]
 
 
-def _cache_folder(dataset: str, columns: ColumnSettings, split_files: SplitFiles | None) -> str:
+def _cache_folder(dataset: str, columns: ColumnSettings, split_files: SplitFiles | None, rules: int) -> str:
     """Named by all that decides the rows. A hub set is known by name, so it needs no network once it is here."""
     known = known_of(dataset)
     key = hashlib.sha256(
@@ -142,6 +155,8 @@ def _cache_folder(dataset: str, columns: ColumnSettings, split_files: SplitFiles
                 key.update(repr((part.split, file, _stamp(file))).encode())
     if sizes := _given_sizes(columns):
         key.update(repr(sizes).encode())
+    if rules != formats.FIRST_SPLIT_RULES and (split_files is not None or dataset in PARTLY_DRAWN):
+        key.update(repr(rules).encode())
     return cache_folder("datasets", f"{short_name(dataset)[:40]}-{key.hexdigest()[:20]}")
 
 
@@ -178,7 +193,7 @@ def _locked(folder: str) -> Iterator[None]:
         lock.release()
 
 
-def _prepare(dataset: str, split_files: SplitFiles, folder: str, sizes: dict[str, float]) -> None:
+def _prepare(dataset: str, split_files: SplitFiles, folder: str, sizes: dict[str, float], rules: int) -> None:
     from finetune.data.store import write_splits
 
     known, findings = known_of(dataset), Findings()
@@ -194,8 +209,9 @@ def _prepare(dataset: str, split_files: SplitFiles, folder: str, sizes: dict[str
             raise _no_rows(dataset, findings)
 
     storage.remove_partial_files(folder)
-    written = write_splits(folder, examples(), sizes)
-    lines = [_counts(dataset, written, bool(sizes)), *split_files.notes, *findings.notes(), *_warnings(known, written)]
+    written = write_splits(folder, examples(), sizes, rules)
+    lines = [_counts(dataset, written, bool(sizes)), *split_files.notes, *findings.notes(), *written.notes]
+    lines += _warnings(known, written)
     record = {**formats.DATASET.header, "dataset": dataset, "choices": list(findings.choices)}
     record["drawn"] = sum(written.sizes[split] for split in written.drawn)
     storage.write_json(os.path.join(folder, _RECORD), record | {"fingerprint": written.fingerprint, "notes": lines})
@@ -209,7 +225,7 @@ def _counts(dataset: str, written: "WrittenSplits", is_sized: bool) -> str:
     line = "{}: {:,} training, {:,} validation and {:,} test examples.".format(
         short_name(dataset), *written.sizes.values()
     )
-    if is_sized:
+    if is_sized or any(note.startswith("Warning:") for note in written.notes):
         return line + " The rows were drawn with a fixed seed." * bool(written.drawn)
     if len(written.drawn) == 2:
         return f"{line} The rows were split 80/10/10 with a fixed seed."

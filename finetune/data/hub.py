@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from finetune.data.catalog import AUTHORS_FILES, Known
 from finetune.data.rows import TableReader
-from finetune.data.split_files import SplitFiles, holds_rows, split_files_of
+from finetune.data.split_files import SplitFiles, holds_rows, split_files_of, splits_by_name
 from gapsum.io.hub import ask_hub
 from gapsum.runtime.errors import GapsumError
 
@@ -50,9 +50,8 @@ def hub_split_files(known: Known, table: TableReader) -> SplitFiles:
         # The hub's own copy of a large set stops after 5 GB, in a folder such as `partial-train`.
         if files and not any("/partial" in file for file in files):
             files = [file for file in files if file.endswith(".parquet")] or files
-            split_files = split_files_of(
-                files, folder, table, fetch=functools.partial(_download, known, repository, branch)
-            )
+            download = functools.partial(_download, known, repository, branch)
+            split_files = split_files_of(splits_by_name(files, folder, known), folder, table, fetch=download)
             split_files.notes.insert(0, f"From {repository} ({branch}, {folder}/) on the hub.")
             return split_files
     raise GapsumError(

@@ -11,13 +11,22 @@ from finetune.data.catalog import AUTHORS_FILES, KNOWN, Known, known_of, path_of
 from finetune.data.hub import ON_HUB, hub_split_files
 from finetune.data.native import MARKS, native_split_files, restored
 from finetune.data.rows import ColumnSettings, Labelled, LabelledRow, Part, TableReader
-from finetune.data.split_files import SplitFiles, holds_rows, named, relative, split_files_of, split_of, with_partners
+from finetune.data.split_files import (
+    SplitFiles,
+    holds_rows,
+    named,
+    relative,
+    split_files_of,
+    split_of,
+    splits_by_name,
+    with_partners,
+)
 from gapsum.io import storage
-from gapsum.records import STDIN, TOO_LARGE, Rejected, format_suffix, is_http, list_files, place
+from gapsum.records import STDIN, TOO_LARGE, Rejected, as_text, format_suffix, is_http, list_files, place
 from gapsum.runtime.errors import GapsumError, MissingInputError
 
 
-def find_split_files(dataset: str, columns: ColumnSettings) -> SplitFiles:
+def find_split_files(dataset: str, columns: ColumnSettings, rules: int) -> SplitFiles:
     known, path = known_of(dataset), path_of(dataset)
     table = TableReader(columns, lists_are_sentences=known is not None)
     if path is None:
@@ -46,7 +55,9 @@ def find_split_files(dataset: str, columns: ColumnSettings) -> SplitFiles:
         remedy = f"It should have {AUTHORS_FILES[known.name]}." if known else usual
         raise MissingInputError(f"{path} has no file of labelled rows, only {named(files, root)}. {remedy}", path)
     # One file of the user's is split whatever its name; one of a known set is the part that it is named as.
-    return split_files_of(readable, root, table, by_name=known is not None or is_folder or _is_pattern(path))
+    by_name = known is not None or is_folder or _is_pattern(path)
+    splits = splits_by_name(readable, root, known, rules) if by_name else dict.fromkeys(readable)
+    return split_files_of(splits, root, table)
 
 
 def files_of(path: str) -> tuple[list[str], list[str]]:
@@ -141,10 +152,15 @@ def examples_of(
             numbers[split] += 1
             id = row.id or (f"{split}-{numbers[split]}" if split else str(numbers[split]))
             if known is None:
-                yield split, Labelled(id, row.document, row.references)
+                yield split, Labelled(id, row.document, row.references, subject=_subject(row))
             else:
                 references = tuple(restored(known.name, text) for text in row.references)
                 yield split, Labelled(id, restored(known.name, row.document), references)
+
+
+def _subject(row: LabelledRow) -> str:
+    values = (row.fields.get(name) for name in ("subject", "subject_line"))
+    return next((as_text(value, "subject") for value in values if isinstance(value, str)), "")
 
 
 def _is_usable(row: LabelledRow, known: Known | None, findings: Findings) -> bool:

@@ -1,12 +1,18 @@
 """Decides from their names which files hold rows, which belong together, and to which split."""
 
 import functools
+import operator
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import regex
+
+from finetune.data.catalog import Known
 from finetune.data.rows import SPLITS, LabelledRow, Part, TableReader, read_parallel
+from gapsum.io.formats import FIRST_SPLIT_RULES, SPLIT_RULES
 from gapsum.records import COMPRESSED_SUFFIXES, Rejected, is_corpus_file
 from gapsum.runtime.batching import grouped
 from gapsum.runtime.errors import GapsumError
@@ -18,11 +24,21 @@ _SPLIT_WORDS = {
 }
 _PLAIN_NAME = re.compile(rf"({'|'.join(_SPLIT_WORDS)})([-_.]?\d+(-of-\d+(-[0-9a-f]+)?)?)?(\.\w+)*", re.IGNORECASE)
 _SIDE = re.compile(
-    r"(?P<stem>.*)\.(?:(?P<source>src|source|article(?=.*\.txt))|tgt|target|title(?=.*\.txt))"
-    r"(?P<cleaned>\.cleaned)?(?:\.filter)?(?:\.txt)?",
-    re.IGNORECASE,
+    r"(?P<stem>.*)\.(?:(?P<source>src|source)|tgt|target)(?P<cleaned>\.cleaned)?(?:\.filter)?(?:\.txt)?", re.IGNORECASE
 )
-_GIGAWORD_TEST = {"Giga/input.txt": "Giga/test.src", "Giga/task1_ref0.txt": "Giga/test.tgt"}
+# The line-parallel files of Gigaword's authors, each with the usual form of its name.
+_GIGAWORD_NAMES = {
+    re.compile(r"(?<![^/])Giga/input\.txt$"): "Giga/test.src",
+    re.compile(r"(?<![^/])Giga/task1_ref0\.txt$"): "Giga/test.tgt",
+    re.compile(r"(?<![^/])(train|valid|dev|test)\.article(\.filter)?\.txt$"): r"\1.src",
+    re.compile(r"(?<![^/])(train|valid|dev|test)\.title(\.filter)?\.txt$"): r"\1.tgt",
+}
+# BillSum's second test set, which the paper does not use: a file or a folder.
+_CALIFORNIA_TEST = re.compile(r"(?<![a-z])ca_test")
+# An .eml file is named by its subject, such as "Test results", and a Maildir's by the time and the host.
+_MESSAGE_NAME = re.compile(r".*\.eml|\d{9,}\.[^.]*P\d+[^.]*\..+|.*:2,[a-z]*", re.IGNORECASE)
+_WORD = regex.compile(r"[\p{Latin}\p{M}]+")
+_ASCII_WORD = regex.compile("[a-z]+")
 
 
 @dataclass(frozen=True)
@@ -38,7 +54,10 @@ def _uncompressed(path: str) -> str:
 
 def _usual_name(path: str) -> str:
     path = _uncompressed(path)
-    return next((path.removesuffix(old) + new for old, new in _GIGAWORD_TEST.items() if path.endswith(old)), path)
+    if path.endswith(".txt"):
+        for name, usual in _GIGAWORD_NAMES.items():
+            path = name.sub(usual, path)
+    return path
 
 
 def _side(path: str) -> re.Match[str] | None:
@@ -60,17 +79,43 @@ def named(paths: Sequence[str], root: str) -> str:
 
 def split_of(path: str, root: str) -> str | None:
     """The split that the file's name gives, or else the name of the nearest folder below `root`."""
+    return _only(_splits_named(path, root, _WORD))
+
+
+def splits_by_name(
+    files: Sequence[str], root: str, known: Known | None, rules: int = SPLIT_RULES
+) -> dict[str, str | None]:
+    """Return the split that each file's name or folder gives, if it gives one."""
+    if rules == FIRST_SPLIT_RULES:
+        return {
+            file: None if "ca_test" in file.removeprefix(root) else _only(_splits_named(file, root, _ASCII_WORD))
+            for file in files
+        }
+    found = {file: _splits_named(file, root, _WORD) for file in files}
+    if known and known.name == "billsum":
+        found |= {file: Counter() for file in files if _CALIFORNIA_TEST.search(relative(file, root))}
+    # In blood_test_train.csv and blood_test_test.csv, the word that both have is part of the set's name.
+    if naming := [splits for splits in found.values() if splits]:
+        shared = functools.reduce(operator.and_, naming)
+        if all(_only(splits - shared) for splits in naming):
+            return {file: _only(splits - shared) for file, splits in found.items()}
+    return {file: _only(splits) for file, splits in found.items()}
+
+
+def _splits_named(path: str, root: str, word: regex.Pattern[str]) -> Counter[str]:
+    """Count the words that name a split. Unless the file's name is plainly a split's, its folder decides."""
     *folders, name = relative(_usual_name(path), root).split("/")
-    if "ca_test" in path.removeprefix(root):  # BillSum's second test set, which the paper does not use.
-        return None
-    if name.lower().endswith(".eml"):  # It is named by its subject, such as "Test results".
+    if _MESSAGE_NAME.fullmatch(name):
         name = ""
-    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    splits = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
-    by_folder = next((_SPLIT_WORDS[it.lower()] for it in reversed(folders) if it.lower() in _SPLIT_WORDS), None)
+    by_folder = [_SPLIT_WORDS[folder.lower()] for folder in folders if folder.lower() in _SPLIT_WORDS]
     if by_folder and not _PLAIN_NAME.fullmatch(name):
-        return by_folder
-    return splits.pop() if len(splits) == 1 else None
+        return Counter(by_folder[-1:])
+    found = word.findall(re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return Counter(_SPLIT_WORDS[text] for text in found if text in _SPLIT_WORDS)
+
+
+def _only(splits: Counter[str]) -> str | None:
+    return next(iter(splits)) if len(splits) == 1 else None
 
 
 def with_partners(files: Sequence[str], siblings: Callable[[str], Iterable[str]]) -> list[str]:
@@ -110,10 +155,9 @@ def read_group(files: tuple[str, ...], table: TableReader) -> Iterator[LabelledR
 
 
 def split_files_of(
-    files: Sequence[str], root: str, table: TableReader, *, by_name: bool = True, fetch: Callable[[str], str] = str
+    splits: Mapping[str, str | None], root: str, table: TableReader, *, fetch: Callable[[str], str] = str
 ) -> SplitFiles:
-    """The parts of a labelled set. `fetch` makes a file readable; without `by_name`, no file has a split."""
-    splits = {file: split_of(file, root) if by_name else None for file in files}
+    """The parts of a labelled set, from each file's split. `fetch` makes a file readable."""
     chosen = _chosen(splits, root)
     stems: dict[str, str] = {}
     parts = []
@@ -130,7 +174,7 @@ def split_files_of(
     if len(parts) > 1:
         by_split = {split: [part.files[0] for part in parts if part.split == split] for split in (*SPLITS, None)}
         notes += ["Files: " + "; ".join(f"{s or 'all'}: {named(f, root)}" for s, f in by_split.items() if f) + "."]
-    if others := sorted({*files} - {*chosen}):
+    if others := sorted({*splits} - {*chosen}):
         notes.append(f"Not read, since other files are named as the splits: {named(others, root)}.")
     return SplitFiles(parts, notes)
 
@@ -139,7 +183,7 @@ def _read(group: tuple[str, ...], table: TableReader, fetch: Callable[[str], str
     return read_group(tuple(map(fetch, group)), table)
 
 
-def _chosen(splits: dict[str, str | None], root: str) -> list[str]:
+def _chosen(splits: Mapping[str, str | None], root: str) -> list[str]:
     """All files if none names a split. Otherwise, for each split, the files that name it most plainly."""
     if not any(splits.values()):
         return list(splits)

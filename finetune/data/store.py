@@ -13,15 +13,21 @@ from typing import Any, overload
 import numpy as np
 import pyarrow
 
+from finetune.data.groups import Groups
 from finetune.data.rows import SPLITS, Labelled
 from finetune.data.split import completed
-from gapsum.io import storage
+from gapsum.io import formats, storage
 from gapsum.runtime.batching import batched
 from gapsum.runtime.errors import GapsumError
 
 _ROWS = "rows.arrow"
 _SCHEMA = pyarrow.schema(
-    {"id": pyarrow.string(), "document": pyarrow.string(), "references": pyarrow.list_(pyarrow.string())}
+    {
+        "id": pyarrow.string(),
+        "document": pyarrow.string(),
+        "references": pyarrow.list_(pyarrow.string()),
+        "subject": pyarrow.string(),  # Sets that were prepared under the first split rules may lack it.
+    }
 )
 _BATCH_ROWS = 16_384
 _BATCH_CHARACTERS = 16_000_000
@@ -35,6 +41,7 @@ class WrittenSplits:
     drawn: list[str]  # The splits that were taken from the training rows.
     seen_in_training: dict[str, list[str]]  # For validation and test: the ids of documents that training has too.
     fingerprint: str
+    notes: list[str]
 
 
 class Split(Sequence[Labelled]):
@@ -56,10 +63,10 @@ class Split(Sequence[Labelled]):
             return Split(self._batches, self._rows[index])
         row = int(self._rows[index])
         batch = bisect.bisect_right(self._starts, row) - 1
-        id, document, references = (
+        id, document, references, *subject = (
             column[row - self._starts[batch]].as_py() for column in self._batches[batch].columns
         )
-        return Labelled(id, document, tuple(references), row)
+        return Labelled(id, document, tuple(references), row, *subject)
 
 
 def open_splits(folder: str) -> dict[str, Sequence[Labelled]]:
@@ -76,9 +83,12 @@ def _batches(folder: str) -> list[Any]:
 
 
 def write_splits(
-    folder: str, examples: Iterable[tuple[str | None, Labelled]], sizes: Mapping[str, float]
+    folder: str, examples: Iterable[tuple[str | None, Labelled]], sizes: Mapping[str, float], split_rules: int
 ) -> WrittenSplits:
-    """Memory grows by 17 bytes a row while reading: its split, and hashes of the row and of its document."""
+    """Memory grows by 17 bytes a row while reading: its split, and hashes of the row and of its document.
+
+    Where a split is drawn, finding the groups takes some hundred bytes a row more.
+    """
     origins, row_hashes, document_hashes = array.array("B"), bytearray(), bytearray()
 
     def noted() -> Iterator[Labelled]:
@@ -92,21 +102,28 @@ def write_splits(
 
     with storage.writing(os.path.join(folder, _ROWS)) as file, pyarrow.ipc.new_file(file, _SCHEMA) as writer:
         for batch in batched(noted(), _characters, _BATCH_CHARACTERS, _BATCH_ROWS):
-            columns = [[it.id for it in batch], [it.document for it in batch], [it.references for it in batch]]
+            columns = [[getattr(example, name) for example in batch] for name in _SCHEMA.names]
             writer.write_batch(pyarrow.record_batch(columns, schema=_SCHEMA))
     given = {split: np.flatnonzero(np.asarray(origins) == SPLITS.index(split)) for split in SPLITS}
-    splits, drawn = completed(given, sizes)
-    fingerprint = hashlib.sha256()
+    batches = _batches(folder)
+
+    def find_groups() -> Groups:
+        rows = Split(batches, np.arange(len(origins)))
+        return Groups(len(rows)) if split_rules == formats.FIRST_SPLIT_RULES else Groups.of(rows)
+
+    division = completed(given, sizes, find_groups)
+    splits, fingerprint = division.rows, hashlib.sha256()
     for split in SPLITS:
         fingerprint.update(split.encode() + np.frombuffer(row_hashes, "<u8")[splits[split]].tobytes())
         with storage.writing(os.path.join(folder, f"{split}.npy")) as file:
             np.save(file, splits[split], allow_pickle=False)
-    documents, batches = np.frombuffer(document_hashes, "<u8"), _batches(folder)
+    documents = np.frombuffer(document_hashes, "<u8")
     seen = {}
     for split in SPLITS[1:]:
         rows = splits[split][np.isin(documents[splits[split]], documents[splits["train"]])]
         seen[split] = [example.id for example in Split(batches, rows) if example.document.strip()]
-    return WrittenSplits({split: len(splits[split]) for split in SPLITS}, drawn, seen, fingerprint.hexdigest()[:32])
+    counts = {split: len(splits[split]) for split in SPLITS}
+    return WrittenSplits(counts, division.drawn, seen, fingerprint.hexdigest()[:32], division.notes)
 
 
 def _characters(example: Labelled) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from cluster.jobs.stage import Stage
+from finetune.data.split_rules import split_rules_of
 from finetune.training.settings import FinetuneSettings
 from gapsum.commands.command import arguments_for
 from gapsum.io import storage
@@ -21,8 +22,11 @@ def fold_folder(run: str, fold: int) -> str:
 
 def fold_settings(settings: FinetuneSettings) -> list[FinetuneSettings]:
     """Of the runs that the whole command makes before its own."""
-    folds = range(1, (settings.folds or 0) + 1) if settings.fold is None else ()
-    return [settings._with(out=fold_folder(settings.out, it), fold=it, keep_weights="none") for it in folds]
+    if not settings.folds or settings.fold is not None:
+        return []
+    shared = {"keep_weights": "none", "split_rules": split_rules_of(settings)}
+    folds = range(1, settings.folds + 1)
+    return [settings._with(out=fold_folder(settings.out, fold), fold=fold, **shared) for fold in folds]
 
 
 def fold_stages(settings: FinetuneSettings, record: bool) -> list[Stage]:

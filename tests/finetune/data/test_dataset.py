@@ -93,6 +93,12 @@ def test_every_format_gives_the_same_rows_splits_and_fingerprint(tmp_path):
             {"data/train-00000-of-00002.parquet": 3, "data/train-00001-of-00002.parquet": 4, "data/test.csv": 1},
             (6, 1, 1),
         ),
+        ({"africa_train.jsonl": 20, "africa_test.jsonl": 3}, (18, 2, 3)),
+        ({"train.jsonl": 20, "ca_test.jsonl": 3, "america_test.csv": 4}, (18, 2, 7)),
+        ({"africa_tests/train.jsonl": 20, "africa_tests/test.jsonl": 3}, (18, 2, 3)),
+        ({"blood_test_train.csv": 20, "blood_test_test.csv": 3}, (18, 2, 3)),
+        ({"DevOps_train.csv": 5, "DevOps_dev.csv": 2, "DevOps_test.csv": 3}, (5, 2, 3)),
+        ({"médiéval.jsonl": 4, "latest.csv": 3, "constraints.tsv": 3}, (8, 1, 1)),
         ({"train/a/data0.gz": 2, "train/b/data0.gz": 3, "val/a/data0.gz": 2, "test/a/data0.gz": 1}, (5, 2, 1)),
     ],
 )
@@ -105,6 +111,26 @@ def test_splits_are_found_or_drawn_and_hold_every_row_once(tmp_path, files, expe
     assert sizes(dataset) == expected
     assert pairs(*dataset.splits.values()) == sorted(written)
     assert len({row.id for split in dataset.splits.values() for row in split}) == len(written)
+
+
+def test_the_folders_above_a_set_and_the_host_in_a_maildir_name_no_split(tmp_path):
+    folder = tmp_path / "test/ca_test"
+    write(folder / "a.jsonl", rows(10))
+    assert sizes(load(folder)) == (8, 1, 1)
+    (inbox := tmp_path / "Maildir/cur").mkdir(parents=True)
+    for n in range(10):
+        (inbox / f"170000000{n}.M1P2.dev-box:2,S").write_text(
+            f"From: a@b.c\nMessage-ID: <{n}>\nSubject: {n}\n\nNo. {n}"
+        )
+    assert sizes(load(inbox.parent)) == (8, 1, 1)
+
+
+@pytest.mark.parametrize("name", ["climate.article.txt", "job.title.txt", "MegaGiga/input.txt"])
+def test_a_text_file_that_is_named_a_little_like_gigawords_is_not_line_parallel(tmp_path, name):
+    for path in (tmp_path / name, tmp_path / "plain.txt"):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("One line\nand another.\n")
+    assert list(read_labelled(str(tmp_path / name), USUAL)) == list(read_labelled(str(tmp_path / "plain.txt"), USUAL))
 
 
 def test_one_file_is_split_whatever_its_name(tmp_path):

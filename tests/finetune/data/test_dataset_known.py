@@ -94,6 +94,8 @@ def test_tifu_keeps_posts_with_a_summary(tmp_path):
             {f"{part}_test_data_final_OFFICIAL.jsonl": lines({"text": part, "summary": "s"}) for part in ("us", "ca")},
             ("us", "s"),
         ),
+        ("billsum", {"america_test.jsonl": lines({"text": "us", "summary": "s"})}, ("us", "s")),
+        ("gigaword", {"test.article.filter.txt": "a", "test.title.filter.txt": "s"}, ("a", "s")),
         ("multi_news", {"test.src": "raw", "test.src.cleaned": "aNEWLINE_CHARb", "test.tgt": "s"}, ("a\nb", "s")),
         (
             "gigaword",
