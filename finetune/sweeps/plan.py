@@ -8,12 +8,14 @@ from typing import Any
 from cluster.jobs.stage import Stage
 from finetune.data.catalog import known_of, short_name
 from finetune.data.dataset import Dataset, SplitSettings
+from finetune.data.split_rules import split_rules_of
 from finetune.decoding.settings import DecodingSettings
 from finetune.reports.sweep_folder import Cell, SweepFolder
 from finetune.sweeps.settings import FROM_NOTHING, SCRATCH, SweepSettings
 from finetune.training.settings import FinetuneOptions, FinetuneSettings
 from gapsum.commands.command import arguments_for
 from gapsum.commands.settings import specs_of
+from gapsum.io.formats import SPLIT_RULES
 from gapsum.io.model_source import lasting_name
 
 _DECIDING = [spec.name for spec in specs_of(FinetuneOptions) if not spec.rules.may_change and spec.name != "seed"]
@@ -43,6 +45,8 @@ def plan(settings: SweepSettings, folder: SweepFolder, loaded: Mapping[str, Data
     All sizes get their first seed before any gets its second, so that a sweep cut short has whole curves.
     """
     options, points = settings._options(), settings._grid_points()
+    if (split_rules := split_rules_of(settings)) != SPLIT_RULES:  # All cells are tested on the same documents.
+        options["split_rules"] = split_rules
     planned: dict[str, PlannedCell] = {}
     for seed, dataset, model, size, point in itertools.product(
         settings.seeds, settings.datasets, settings.init, settings._sizes(), points

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from cluster.jobs.submit import submit_command
 from finetune.bertsum.presets import is_pretrained
 from finetune.data.dataset import check_dataset, fetch_dataset, load_dataset
+from finetune.data.split_rules import split_rules_of
 from finetune.evaluation.score_table import LABELS, with_interval
 from finetune.evaluation.support.kinds import checker_kind
 from finetune.evaluation.support.settings import fetch_checker
@@ -79,6 +80,7 @@ def _identity(settings: FinetuneSettings) -> dict[str, Any]:
     # Here validation chooses the result.
     deciding = ("validate_every", "validation_examples")
     start = start_identity(settings.init) | {"tokenizer": settings.tokenizer and lasting_name(settings.tokenizer)}
+    start["split_rules"] = split_rules_of(settings)
     if settings.folds:  # The folds' scores would not hold for a longer run.
         start |= {"fold": settings.fold or None, "steps": settings.steps}
     return deciding_values(settings) | {name: values[name] for name in deciding} | start

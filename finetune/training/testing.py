@@ -53,7 +53,7 @@ class Tester:
         """This model has seen every row, so each one's summary is that of the fold that was tested on it."""
         tests = {it: storage.join(fold_folder(self.run.path, it), "eval", "test") for it in range(1, folds + 1)}
         records = {it: iter([*read_records(storage.join(test, "predictions.jsonl"))]) for it, test in tests.items()}
-        for fold in fold_numbers(self.splits.dataset.splits["test"], folds):
+        for fold in fold_numbers(self.splits.dataset, folds):
             row = next(records[fold]).fields
             yield Summary(row["prediction"], details={name: row[name] for name in row if name not in _ROW_KEYS})
 
