@@ -9,7 +9,7 @@ from cluster.jobs.stage import Stage, check_stages, print_stages, unfinished
 from cluster.jobs.submission import Submission
 from cluster.jobs.submit import submit_command
 from cluster.local.executor import run_stages
-from cluster.recipes.recipe import earlier_edition, recipe_path, recipe_stages, shipped_recipes
+from cluster.recipes.recipe import earlier_editions, recipe_path, recipe_stages, shipped_recipes
 from gapsum.commands.command import Command, as_arguments, read_toml
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
@@ -52,14 +52,14 @@ def run(settings: RunSettings) -> None:
 def _stages(settings: RunSettings, record: bool = False) -> list[Stage]:
     """A folder that an earlier edition of a shipped recipe began goes on with that edition."""
     out = storage.absolute(settings.out)
-    stages = recipe_stages(settings.recipe, out, settings.set, settings.scale)
-    if (path := earlier_edition(settings.recipe)) and (begun := Submission.read(out)):
-        foreign = {it.name for it in begun.entries} - {it.name for it in stages}
-        with contextlib.suppress(GapsumError):  # A variable or a scale that only this edition has.
-            earlier = recipe_stages(path, out, settings.set, settings.scale)
-            if foreign & {it.name for it in earlier}:
-                return earlier
-    return stages
+    editions = [recipe_stages(settings.recipe, out, settings.set, settings.scale)]
+    if not (begun := Submission.read(out)):
+        return editions[0]
+    for path in earlier_editions(settings.recipe):
+        with contextlib.suppress(GapsumError):  # A variable or a scale that only a later edition has.
+            editions.append(recipe_stages(path, out, settings.set, settings.scale))
+    names = {entry.name.partition("/")[0] for entry in begun.entries}  # A scheduler gets a sweep as STAGE/CELL.
+    return next((stages for stages in editions if {stage.name for stage in stages} == names), editions[0])
 
 
 def _checked(settings: RunSettings) -> list[Stage]:

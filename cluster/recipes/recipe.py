@@ -28,9 +28,9 @@ def shipped_recipes() -> dict[str, str]:
     return {path.stem: str(path) for path in sorted(_SHIPPED.glob("*.toml"))}
 
 
-def earlier_edition(recipe: str) -> str | None:
-    """The path of a shipped recipe as it was released before. Each edition has a stage whose name is its own."""
-    return next((str(path) for path in _SHIPPED.glob("earlier/*.toml") if path.stem == recipe), None)
+def earlier_editions(recipe: str) -> list[str]:
+    """Return the paths of a shipped recipe as it was released before. No two editions have the same stage names."""
+    return sorted(str(path) for path in _SHIPPED.glob("earlier/*.toml") if path.name.partition(".")[0] == recipe)
 
 
 def recipe_path(recipe: str) -> str:

@@ -56,7 +56,8 @@ class CorpusJob(ResumableJob):
     def _prepare(self, kept_groups: Collection[int] | None) -> None:
         index = storage.join(self.work, OVERLAP_INDEX)
         if self.stored is None or not storage.exists(index):
-            storage.write_bytes(index, overlap_index(held_out_texts(self._exclude), self.settings["text_rules"]))
+            held_out = held_out_texts(self._exclude, self.folder)
+            storage.write_bytes(index, overlap_index(held_out, self.settings["text_rules"]))
         storage.remove_partial_files(self.work)
         if kept_groups is not None:
             self._keep_only(kept_groups)

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import orjson
 
+from cluster.jobs.submission import Submission
+from gapsum.io.formats import SPLIT_RULES
 from gapsum.runtime.errors import AlreadyReportedError
 from gapsum.text.rules import TEXT_RULES
 from gapsum.text.sketches import Hashes, gram_hashes, word_hashes
@@ -16,15 +18,20 @@ from gapsum.text.words import words
 _GRAM_WORDS = 8
 # A text is known by its lowest n-gram hashes, which are an even sample of it.
 _SAMPLED_GRAMS = 32
-# Shorter texts, such as subject lines, occur by chance.
+# Shorter texts, such as subject lines, occur inside others by chance, so only a document that is the same overlaps.
 _LEAST_WORDS = 16
 _OVERLAP = 0.5
 
 
-def held_out_texts(datasets: Sequence[str]) -> Iterator[str]:
-    """By a command line, since `pretrain` does not import `finetune`."""
+def held_out_texts(datasets: Sequence[str], out: str) -> Iterator[str]:
+    """Yield the validation and test texts, as the recipe around the corpus `out` divides its data sets.
+
+    They come from a command line, since `pretrain` does not import `finetune`.
+    """
     for dataset in datasets:
-        command = [sys.executable, "-P", "-m", "gapsum", "examples", "--splits=validation,test", "--", dataset]
+        rules = Submission.split_rules_around(out) or SPLIT_RULES
+        arguments = ["examples", "--splits=validation,test", f"--split-rules={rules}", "--", dataset]
+        command = [sys.executable, "-P", "-m", "gapsum", *arguments]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
             assert process.stdout is not None
             for row in map(orjson.loads, process.stdout):
@@ -38,8 +45,9 @@ def overlap_index(texts: Iterable[str], rules: int = TEXT_RULES) -> bytes:
     """Two arrays of uint64: the sampled hashes in order, then for each its text's number * 256 + its sample's size."""
     hashes, owners = bytearray(), array.array("Q")
     for number, text in enumerate(texts):
-        if len(found := words(text, rules)) >= _LEAST_WORDS:
-            sample = np.unique(gram_hashes(word_hashes(found), _GRAM_WORDS))[:_SAMPLED_GRAMS]
+        if len(found := word_hashes(words(text, rules))):
+            gram_words = _GRAM_WORDS if len(found) >= _LEAST_WORDS else len(found)
+            sample = np.unique(gram_hashes(found, gram_words))[:_SAMPLED_GRAMS]
             hashes += sample.tobytes()
             owners.extend([number * 256 + len(sample)] * len(sample))
     table = np.stack([np.frombuffer(hashes, np.uint64), np.frombuffer(owners, np.uint64)])
@@ -55,6 +63,8 @@ class Overlap:
         if not len(self._hashes):
             return False
         grams = np.unique(gram_hashes(hashes, _GRAM_WORDS))
+        if len(hashes) < _LEAST_WORDS:
+            grams = np.union1d(grams, gram_hashes(hashes, len(hashes)))
         starts, ends = self._hashes.searchsorted(grams), self._hashes.searchsorted(grams, "right")
         hits = [self._owners[starts[at] : ends[at]] for at in np.flatnonzero(ends > starts)]
         if not hits:

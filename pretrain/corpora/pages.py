@@ -67,9 +67,15 @@ def _listed(argument: str) -> list[str]:
     if not _LIST_NAME.fullmatch(argument):
         return [argument]
     path = storage.absolute(argument)
-    root = path.rpartition(f"/{_CRAWLS}")[0] or path.rpartition("/")[0]
-    lines = filter(None, map(str.strip, read_lines(path)))
-    if not (files := [line if "://" in line or line.startswith("/") else storage.join(root, line) for line in lines]):
+    folder = path.rpartition("/")[0]
+    crawl_root = path.rpartition(f"/{_CRAWLS}")[0] or folder
+
+    def located(line: str) -> str:
+        if "://" in line or line.startswith("/"):
+            return line
+        return storage.join(crawl_root if line.startswith(_CRAWLS) else folder, line)
+
+    if not (files := [located(line) for line in map(str.strip, read_lines(path)) if line]):
         raise GapsumError(f"{argument} lists no files.")
     return files
 

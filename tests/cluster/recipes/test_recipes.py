@@ -10,9 +10,9 @@ from prose import documents, write_corpus, write_jsonl
 from tiny import TINY, flags, losses
 
 from cluster.jobs.resources import Resources, seconds_of
-from cluster.jobs.stage import check_stages, expanded, with_resources
+from cluster.jobs.stage import Stage, check_stages, expanded, with_resources
 from cluster.jobs.submission import Submission
-from cluster.recipes.recipe import earlier_edition, recipe_stages, shipped_recipes
+from cluster.recipes.recipe import earlier_editions, recipe_stages, shipped_recipes
 from gapsum import GapsumError
 from gapsum.cli import main
 from gapsum.commands.command import read_toml
@@ -260,16 +260,31 @@ def test_times_are_read_as_slurm_reads_them(time, seconds):
     assert seconds_of(time) == seconds
 
 
-@pytest.mark.parametrize("name", ["quickstart", "tiny"])
-def test_a_folder_goes_on_with_the_edition_of_the_recipe_that_began_it(name, tmp_path, dataset, capsys):
-    given = [f"corpus={write_corpus(tmp_path / 'corpus.jsonl', 3)}", f"dataset={dataset}"]
+def own_inputs(recipe, tmp_path, dataset):
+    """Values for the variables of a shipped recipe that name the user's data."""
+    corpus = write_corpus(tmp_path / "corpus.jsonl", 3)
+    values = {"corpus": corpus, "crawl": corpus, "dataset": dataset, "teacher": "some/model"}
+    declared = read_toml(shipped_recipes()[recipe])["variables"]
+    return [f"{name}={value}" for name, value in values.items() if name in declared]
 
-    def stages(recipe, out):
-        assert main(["run", recipe, f"--out={out}", *(f"--set={it}" for it in given), "--dry-run"]) == 0
-        return capsys.readouterr().out
 
-    for edition, out in ((earlier_edition(name), tmp_path / "old"), (shipped_recipes()[name], tmp_path / "new")):
-        Submission.of(str(out), "local", recipe_stages(edition, str(out), given), {}).save()
-        assert stages(name, out) == stages(edition, out)
-    assert "modern-tiny" not in stages(name, tmp_path / "old")
-    assert "modern-tiny" in stages(name, tmp_path / "new")
+@pytest.mark.parametrize("name", ["quickstart", "tiny", "adapt", "distil", "cc-news"])
+def test_a_folder_goes_on_with_the_edition_of_the_recipe_that_began_it(name, tmp_path, dataset):
+    given = own_inputs(name, tmp_path, dataset)
+    editions = [*earlier_editions(name), shipped_recipes()[name]]
+    assert len(editions) > 1
+    for number, edition in enumerate(editions):
+        for executor, as_submitted in {"local": list, "slurm": lambda stages: expanded(stages, record=False)}.items():
+            out = str(tmp_path / f"{executor}-{number}")
+            stages = recipe_stages(edition, out, given)
+            Submission.of(out, executor, as_submitted(stages), {}).save()
+            command, settings = Stage.of(["run", name, f"--out={out}", *(f"--set={text}" for text in given)]).parsed
+            assert command.stages(settings, False) == stages
+
+
+@pytest.mark.parametrize("name", ["quickstart", "tiny", "adapt", "distil", "cc-news"])
+def test_a_recipe_reads_the_users_text_only_to_remove_the_held_out_documents(name, tmp_path, dataset):
+    stages = recipe_stages(name, "/out", own_inputs(name, tmp_path, dataset))
+    (reader,) = (stage for stage in stages if str(tmp_path / "corpus.jsonl") in stage.arguments)
+    assert reader.arguments[0] == "corpus"
+    assert reader.parsed[1].exclude == (("xsum", "cnn_dailymail") if name == "cc-news" else (str(dataset),))

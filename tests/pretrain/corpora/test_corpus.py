@@ -13,9 +13,12 @@ from shards import contents, in_this_process
 from cluster.ray_data import inputs as job_inputs
 from gapsum import GapsumError
 from gapsum.records import find_files, read_records
+from gapsum.text.sketches import word_hashes
+from gapsum.text.words import words
 from pretrain import CorpusSettings
 from pretrain.corpora import job, runs, steps
 from pretrain.corpora.command import corpus_with
+from pretrain.corpora.overlap import Overlap, overlap_index
 from pretrain.corpora.rules import c4_cleaned
 
 ENGLISH = (
@@ -81,6 +84,8 @@ def test_a_crawl_becomes_documents_in_c4s_fields(tmp_path):
     assert manifest["removed"]["exact duplicate"]["examples"][0]["original"]["url"] == expected["url"]
     (crawl / "warc.paths.gz").write_bytes(gzip.compress(b"crawl-data/NEWS/a.warc.gz\ncrawl-data/NEWS/b.warc.wet\n"))
     assert build(crawl / "warc.paths.gz", tmp_path / "listed", domains=domains) == manifest
+    (crawl / "own.paths").write_text("a.warc.gz\nb.warc.wet\n")  # The folders above it do not matter.
+    assert build(crawl / "own.paths", tmp_path / "own", domains=domains) == manifest
 
 
 @pytest.mark.parametrize("name", ["a.warc", "a.warc.gz"])
@@ -211,6 +216,13 @@ def test_on_ray_held_out_documents_and_bad_words_are_removed(planted, tmp_path):
     said = gapsum("corpus", *files, "--out=out", *given, cwd=tmp_path).stdout
     assert [row["text"] for row in kept(tmp_path / "out")] == texts[:101] + texts[104:]
     assert "2  overlaps an excluded data set" in said and "1  bad words" in said
+
+
+def test_a_short_held_out_text_removes_only_the_documents_that_are_the_same():
+    held_out = ["Call me today.", "Please send the signed contract back to our office by Friday noon."]
+    overlaps = Overlap(overlap_index(held_out))
+    found = [overlaps(word_hashes(words(text))) for text in held_out for text in (text.upper(), f"{text} {ENGLISH}")]
+    assert found == [True, False, True, False]
 
 
 def test_nothing_left_is_an_error_that_frees_the_folder(planted, tmp_path):
