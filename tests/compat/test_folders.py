@@ -8,9 +8,12 @@ from pathlib import Path
 
 import pytest
 from commands import gapsum
+from prose import write_jsonl
 from tiny import losses, metrics
 
 from cluster import StatusSettings, status
+from cluster.jobs.stage import Stage
+from cluster.jobs.submission import Submission
 from cluster.ray_jobs.folder import JobFolder
 from finetune import HumanScoreSettings, human_score
 from gapsum.cli import main
@@ -18,6 +21,7 @@ from gapsum.doctor.report import Report
 from gapsum.io import formats
 from gapsum.training.run import noted_optimizer
 from pretrain import ShardFolder
+from pretrain.corpora.overlap import held_out_texts
 from tokenizer import Tokenizer
 
 from . import pinned
@@ -170,6 +174,47 @@ def test_a_recipe_goes_on_in_the_stage_that_was_stopped(expected):
     assert found == pytest.approx(expected["losses"]["recipe/second"], abs=ROUNDING)
     assert stamps("half-recipe/first") == before
     assert states("half-recipe") == ["finished", "finished"]
+
+
+def write_threads():
+    """Pairs of rows share a summary. The release tests on the rows 10 and 13 of this file."""
+    rows = ({"id": str(n), "document": f"Message {n}.", "summary": f"Topic {n // 2}"} for n in range(20))
+    write_jsonl(Path("threads.jsonl"), rows)
+
+
+def ids_in(file):
+    return [row["id"] for row in pinned.rows(file)]
+
+
+@pytest.mark.parametrize("folder", ["half-recipe", "half-sweep"])
+def test_what_has_yet_to_begin_in_a_recipe_or_sweep_gets_the_releases_split(expected, folder):
+    write_threads()
+    for begun_again in (os.path.abspath(folder), os.path.abspath(f"{folder}/inner")):
+        Submission.of(begun_again, "local", [Stage.of(["recipes"])], {}).save()
+    for out, ids in {f"{folder}/inner/test.jsonl": ["10", "13"], "test.jsonl": ["10", "11"]}.items():
+        succeed(["examples", "threads.jsonl", f"--out={out}"])
+        assert ids_in(out) == ids
+    assert list(held_out_texts(["threads.jsonl"], f"{folder}/corpus"))[-2:] == ["Message 13.", "Topic 6"]
+
+
+@releases_with("modern")
+def test_a_run_and_those_that_start_from_it_keep_the_releases_split(expected):
+    write_threads()
+    quick = ["threads.jsonl", "--batch-size=4", "--target-tokens=2", "--beams=1"]
+    line = ["finetune", *quick, "--init=tuned", "--out=run"]
+    succeed([*line, "--steps=1", "--split-rules=1"])
+    config = json.loads(Path("run/config.json").read_text())
+    del config["identity"]["split_rules"], config["settings"]["split_rules"]  # As the release stores it.
+    assert config["identity"]["dataset_fingerprint"] == "3e2a48175848ca00eb007e258c545e4b"
+    Path("run/config.json").write_text(json.dumps(config))
+    assert main([*line, "--steps=2", "--split-rules=2"]) == 2
+    continued("run", lambda: succeed([*line, "--steps=2"]))
+    succeed(["finetune", *quick, "--init=run/model", "--examples=0", "--out=further"])
+    succeed(["sweep", *quick, "--init=run,tuned", "--examples=0", "--out=compared"])
+    succeed(["finetune", *quick, "--init=tuned", "--examples=0", "--out=new"])
+    for run in ("run", "further", "compared/threads/tuned/examples-0"):
+        assert ids_in(f"{run}/eval/test/predictions.jsonl") == ["10", "13"]
+    assert ids_in("new/eval/test/predictions.jsonl") == ["10", "11"]
 
 
 def test_a_study_gets_the_same_scores(expected):

@@ -135,5 +135,7 @@ def test_the_recipe_goes_from_text_to_an_export_and_compares_the_three(models, t
     teacher, student, exported = (line.split() for line in capfd.readouterr().out.splitlines()[-5:-2])
     assert (teacher[0], student[0], exported[0]) == ("teacher", "student", "int8")
     assert teacher[-1] == "1.00" and "Systems compared" in (tmp_path / "out/report.html").read_text()
+    labelled, tested = (rows_in(tmp_path / "out" / name) for name in ("pseudo-labels.jsonl", "test.jsonl"))
+    assert len(labelled) == 16 and not {row["document"] for row in labelled} & {row["document"] for row in tested}
     labels = sum(bool(row["prediction"]) for row in rows_in(tmp_path / "out/pseudo-labels.jsonl"))
     assert f"{labels} labelled examples of `pseudo-labels`" in (tmp_path / "out/int8/README.md").read_text()
