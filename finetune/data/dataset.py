@@ -149,7 +149,9 @@ def _cache_folder(dataset: str, columns: ColumnSettings, split_files: SplitFiles
         repr((formats.DATASET.version, known and known.name, columns.document_field, columns.summary_field)).encode()
     )
     if split_files is not None:
-        key.update(repr((READING, split_files.notes)).encode())
+        # Work that keeps the first split also finds the rows that it began with, however mail is read today.
+        reading = formats.READING_OF_FIRST_SPLITS if rules == formats.FIRST_SPLIT_RULES else READING
+        key.update(repr((reading, split_files.notes)).encode())
         for part in split_files.parts:
             for file in part.files:
                 key.update(repr((part.split, file, _stamp(file))).encode())

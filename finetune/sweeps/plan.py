@@ -17,6 +17,7 @@ from gapsum.commands.command import arguments_for
 from gapsum.commands.settings import specs_of
 from gapsum.io.formats import SPLIT_RULES
 from gapsum.io.model_source import lasting_name
+from gapsum.training.run import RunFolder
 
 _DECIDING = [spec.name for spec in specs_of(FinetuneOptions) if not spec.rules.may_change and spec.name != "seed"]
 # What a model writes depends on these even if it is not trained.
@@ -47,6 +48,7 @@ def plan(settings: SweepSettings, folder: SweepFolder, loaded: Mapping[str, Data
     options, points = settings._options(), settings._grid_points()
     if (split_rules := split_rules_of(settings)) != SPLIT_RULES:  # All cells are tested on the same documents.
         options["split_rules"] = split_rules
+    cut_by_dataset = _cut_by_dataset(folder)
     planned: dict[str, PlannedCell] = {}
     for seed, dataset, model, size, point in itertools.product(
         settings.seeds, settings.datasets, settings.init, settings._sizes(), points
@@ -83,8 +85,19 @@ def plan(settings: SweepSettings, folder: SweepFolder, loaded: Mapping[str, Data
             shared=shared,
         )
         own = {"dataset": source, "init": init, "examples": size, "seed": cell.seed or 0, "out": folder.folder_of(cell)}
+        if cut_by_dataset.get(cell.dataset) and not known_of(dataset):
+            values.setdefault("cut", True)
         planned.setdefault(cell.name, PlannedCell(cell, values | own))
     return list(planned.values())
+
+
+def _cut_by_dataset(folder: SweepFolder) -> dict[str, bool]:
+    """Return the `--cut` of the first cell of each data set that has begun. Later cells are tested in the same way."""
+    found: dict[str, bool] = {}
+    for cell in folder.cells.values():
+        if cell.dataset not in found and (run := RunFolder(folder.folder_of(cell))).has_begun:
+            found[cell.dataset] = run.identity["cut"]
+    return found
 
 
 def _without_idle_support_flags(values: dict[str, Any]) -> dict[str, Any]:

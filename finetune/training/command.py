@@ -15,7 +15,7 @@ from finetune.evaluation.support.kinds import checker_kind
 from finetune.evaluation.support.settings import fetch_checker
 from finetune.training.bertsum_start import vocabulary_source
 from finetune.training.card import scores_of
-from finetune.training.cross_validation import fold_settings, fold_stages, require_tested_folds
+from finetune.training.cross_validation import fold_settings, fold_stages, like_first_fold, require_tested_folds
 from finetune.training.few_shot import settled
 from finetune.training.settings import FinetuneOptions, FinetuneSettings
 from finetune.training.splits import Splits, dataset_of
@@ -58,7 +58,7 @@ def train(settings: FinetuneSettings, task: Callable[[Any, Splits, RunFolder], "
                 raise GapsumError("--folds starts each fold's ranks itself. Run it as one process, with --processes.")
             say(f"Fold {fold.fold} of {fold.folds}")
             finetune(fold)
-    settings = settled(settings._with(fold=settings.fold or 0) if settings.folds else settings)
+    settings = settled(like_first_fold(settings)._with(fold=settings.fold or 0) if settings.folds else settings)
     splits = Splits(dataset_of(settings), settings)
 
     def prepare(run: RunFolder) -> None:

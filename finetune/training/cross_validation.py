@@ -11,6 +11,7 @@ from gapsum.io import storage
 from gapsum.io.folder import require_same
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.run import FOLDS_FOLDER, RunFolder
+from gapsum.training.stored_settings import with_values_of
 
 # All but the first may follow from the number of examples.
 _OWN_TO_EACH = ("fold", "steps", "batch_size", "learning_rate")
@@ -20,10 +21,18 @@ def fold_folder(run: str, fold: int) -> str:
     return storage.join(run, FOLDS_FOLDER, str(fold))
 
 
+def like_first_fold(settings: FinetuneSettings) -> FinetuneSettings:
+    """Fill what is left to the defaults from the first fold, so that all folds agree even if the defaults change."""
+    if not settings.folds or settings.fold:
+        return settings
+    return with_values_of(RunFolder(fold_folder(settings.out, 1)), settings, excepted=_OWN_TO_EACH)
+
+
 def fold_settings(settings: FinetuneSettings) -> list[FinetuneSettings]:
     """Of the runs that the whole command makes before its own."""
     if not settings.folds or settings.fold is not None:
         return []
+    settings = like_first_fold(settings)
     shared = {"keep_weights": "none", "split_rules": split_rules_of(settings)}
     folds = range(1, settings.folds + 1)
     return [settings._with(out=fold_folder(settings.out, fold), fold=fold, **shared) for fold in folds]

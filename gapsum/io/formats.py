@@ -121,6 +121,8 @@ SHARD_GROUP = Keys("tars rejected held_out")
 # The versions of the rules that divide a data set, which runs and submissions record. The first drew single rows, and
 # found splits in parts of file names.
 FIRST_SPLIT_RULES, SPLIT_RULES = 1, 2
+# The reader's edition in the cache keys of data sets that the first rules divided.
+READING_OF_FIRST_SPLITS = 2
 
 RUN = Format("gapsum-run", (_forget_cudnn_attention,))
 # Settings that older runs do not record, with the values that those runs had.

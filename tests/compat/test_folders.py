@@ -19,7 +19,7 @@ from finetune import HumanScoreSettings, human_score
 from gapsum.cli import main
 from gapsum.doctor.report import Report
 from gapsum.io import formats
-from gapsum.training.run import noted_optimizer
+from gapsum.training.run import RunFolder, noted_optimizer
 from pretrain import ShardFolder
 from pretrain.corpora.overlap import held_out_texts
 from tokenizer import Tokenizer
@@ -165,6 +165,7 @@ def test_a_sweep_runs_only_the_cells_that_are_missing(expected):
     cells = pinned.sweep_cells("half-sweep")
     assert cells.keys() == expected["sweep"].keys()
     assert picked(cells, expected["sweep"]) == expected["sweep"]
+    assert len({RunFolder(f"half-sweep/{cell}").identity["cut"] for cell in cells}) == 1
 
 
 def test_a_recipe_goes_on_in_the_stage_that_was_stopped(expected):
