@@ -97,13 +97,14 @@ def _variables(declared: Variables, out: str, assignments: Sequence[str]) -> dic
         name, equals, text = assignment.partition("=")
         if not equals or (name := name.replace("-", "_")) not in declared:
             raise GapsumError(f"--set {assignment} needs the form NAME=VALUE, with one of: {', '.join(declared)}.")
-        given[name] = text.split(",") if isinstance(declared[name], list) else text
+        given[name] = [item for item in text.split(",") if item] if isinstance(declared[name], list) else text
     if "out" in declared:
         raise GapsumError("The variable 'out' is always --out. Choose another name.")
     variables: dict[str, Any] = {"out": out}
     for name, value in declared.items():
         variables[name] = given[name] if name in given else _filled(value, variables)
-        if variables[name] in ("", []):
+        is_emptied_list = variables[name] == [] and value != []
+        if variables[name] in ("", []) and not is_emptied_list:
             raise GapsumError(f"It needs --set {name}=VALUE.")
     return variables
 
