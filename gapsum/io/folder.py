@@ -1,7 +1,7 @@
 """Rules for a job's output folder: one owner at a time, and never overwritten by other settings."""
 
 import contextlib
-import fcntl
+import json
 import os
 import socket
 import threading
@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from gapsum.io import storage
+from gapsum.io.conditional import Version, read_version, write_if_unchanged
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import say
 
@@ -116,26 +117,18 @@ def owned(folder: str) -> Iterator[None]:
     """Own `folder` for the block. A heartbeat shows other machines that the owner lives."""
     storage.list_names(folder)
     storage.make_folder(folder)
-    path = storage.join(folder, OWNER_FILE)
     me = this_process() | {"token": uuid.uuid4().hex}
-    with _one_claim_at_a_time(folder):
-        _wait_until_free(folder)
-        began = time.monotonic()
-        storage.write_json(path, me | {"heartbeat": time.time()})
-        if storage.is_remote(folder):
-            # Stores have no locks. Of the jobs that found the folder free, the last to write wins.
-            time.sleep(min(_CLAIM_SECONDS + 3 * (time.monotonic() - began), _HEARTBEAT_SECONDS))
-            if (last := read_owner(folder) or me)["token"] != me["token"]:
-                raise _in_use(folder, last)
+    _claim(folder, me)
     finished = threading.Event()
 
     def beat() -> None:
         while not finished.wait(_HEARTBEAT_SECONDS):
             with contextlib.suppress(GapsumError, OSError):  # The job's own writes report a full disk.
-                if (read_owner(folder) or me)["token"] != me["token"]:
+                seen = _read_claim(folder)
+                if (_owner_in(seen) or me)["token"] != me["token"]:
                     say(f"gapsum: another job has taken over {folder}, so this one stops.")
                     os._exit(GapsumError.exit_code)
-                storage.write_json(path, me | {"heartbeat": time.time()})
+                _write_claim(folder, me, seen, contested=False)
 
     storage.remove_partial_files(folder)
     heart = threading.Thread(target=beat, daemon=True)
@@ -147,37 +140,67 @@ def owned(folder: str) -> Iterator[None]:
         heart.join()
         with contextlib.suppress(JobFailedError, OSError):  # The next job will find this owner dead.
             if (read_owner(folder) or me)["token"] == me["token"]:
-                storage.remove(path)
+                storage.remove(storage.join(folder, OWNER_FILE))
 
 
-@contextlib.contextmanager
-def _one_claim_at_a_time(folder: str) -> Iterator[None]:
-    if storage.is_remote(folder):
-        yield
-        return
-    descriptor = os.open(storage.absolute(folder), os.O_RDONLY)
+def _claim(folder: str, me: Mapping[str, Any]) -> None:
+    """Replace the claim that was found dead, or absent, unless another job has done so first."""
+    while True:
+        dead_claim = _wait_until_free(folder)
+        began = time.monotonic()
+        _write_claim(folder, me, dead_claim)
+        if storage.is_remote(folder):  # On a server that ignores conditions, a rival's write may be under way.
+            time.sleep(min(_CLAIM_SECONDS + 3 * (time.monotonic() - began), _HEARTBEAT_SECONDS))
+        latest = _read_claim(folder)
+        if latest is None:  # A rival has come and gone.
+            continue
+        if latest == dead_claim:
+            raise GapsumError(
+                f"{folder} is in use by a job that is taking it over. If none is, remove its files {OWNER_FILE}*."
+            )
+        if owner := _owner_in(latest):
+            if owner["token"] != me["token"]:
+                raise _in_use(folder, owner)
+            return
+
+
+def _read_claim(folder: str) -> Version | None:
+    path = storage.join(folder, OWNER_FILE)
+    with storage.reading_errors(path):
+        return read_version(path)
+
+
+def _write_claim(folder: str, me: Mapping[str, Any], seen: Version | None, *, contested: bool = True) -> None:
+    claim = json.dumps({**me, "heartbeat": time.time()}).encode()
+    write_if_unchanged(storage.join(folder, OWNER_FILE), claim, seen, contested=contested)
+
+
+def _owner_in(claim: Version | None) -> dict[str, Any] | None:
+    """A damaged claim names no owner."""
     try:
-        with contextlib.suppress(OSError):  # Some network file systems have no locks; the heartbeat settles a tie.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
+        return json.loads(claim.data) if claim else None
+    except ValueError:
+        return None
 
 
-def _wait_until_free(folder: str) -> None:
-    owner = read_owner(folder)
-    if owner is None:
-        return
+def _wait_until_free(folder: str) -> Version | None:
+    """Return the claim of a dead owner, or None if there is none. A living owner is an error."""
+    claim = _read_claim(folder)
+    if (owner := _owner_in(claim)) is None:
+        return claim
     alive = lives_here(owner)
     if alive is None:
         # Watching for a change needs no agreement between the machines' clocks.
         say(f"Waiting up to {_SILENCE_SECONDS:.0f} s to see if the last owner of {folder} lives")
         deadline = time.monotonic() + _SILENCE_SECONDS
-        while (latest := read_owner(folder)) == owner and time.monotonic() < deadline:
+        while (latest := _read_claim(folder)) == claim and time.monotonic() < deadline:
             time.sleep(_HEARTBEAT_SECONDS / 5)
-        alive = latest is not None and latest != owner
+        if latest is None:
+            return None
+        alive, owner = latest != claim, _owner_in(latest) or owner
     if alive:
         raise _in_use(folder, owner)
+    return claim
 
 
 def _in_use(folder: str, owner: Mapping[str, Any]) -> GapsumError:

@@ -141,6 +141,11 @@ def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
+def http_status(error: Exception) -> int | None:
+    """Return the status of the server's reply that led to the error, if there was one."""
+    return _answer(error).status
+
+
 def root_cause(error: BaseException) -> BaseException:
     return list(_causes(error))[-1]
 

@@ -24,6 +24,10 @@ def is_hub(path: str) -> bool:
     return path.startswith("hf://")
 
 
+def is_s3(path: str) -> bool:
+    return path.startswith(("s3://", "s3a://"))
+
+
 def is_common_crawl(path: str) -> bool:
     return is_remote(path) and bool(_COMMON_CRAWL.match(path))
 

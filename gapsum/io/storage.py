@@ -42,7 +42,8 @@ def filesystem(path: str) -> tuple[Any, str]:
         raise GapsumError(f"Cannot open {path}: {error}") from error
 
 
-def _remote(path: str, action: Callable[[Any, str], T]) -> T:
+def on_store(path: str, action: Callable[[Any, str], T]) -> T:
+    """Call `action` with a remote path's file system and the path inside it, and retry faults that may pass."""
     store, inner = filesystem(path)
     store.invalidate_cache()  # Other processes write to the same folders.
     return retrying(lambda: action(store, inner), path)
@@ -55,7 +56,7 @@ def _local(path: str) -> str:
 def exists(path: str) -> bool:
     """False only where the store says so. A fault in looking is an error, or a job could take a run for empty."""
     try:
-        _remote(path, lambda store, inner: store.info(inner)) if is_remote(path) else os.stat(_local(path))
+        on_store(path, lambda store, inner: store.info(inner)) if is_remote(path) else os.stat(_local(path))
     except (FileNotFoundError, NotADirectoryError):
         return False
     except PermissionError as error:
@@ -66,7 +67,7 @@ def exists(path: str) -> bool:
 def size(path: str) -> int:
     with reading_errors(path):
         return (
-            _remote(path, lambda store, inner: store.size(inner)) if is_remote(path) else os.path.getsize(_local(path))
+            on_store(path, lambda store, inner: store.size(inner)) if is_remote(path) else os.path.getsize(_local(path))
         )
 
 
@@ -74,7 +75,7 @@ def list_names(folder: str) -> list[str]:
     """The sorted names in a folder; none if it does not exist."""
     try:
         if is_remote(folder):
-            return _remote(folder, _remote_names)
+            return on_store(folder, _remote_names)
         return sorted(os.listdir(_local(folder)))
     except FileNotFoundError:
         return []
@@ -94,7 +95,7 @@ def remove(path: str) -> None:
     """Remove a file or a whole folder, if it exists."""
     with contextlib.suppress(FileNotFoundError):
         if is_remote(path):
-            _remote(path, lambda store, inner: store.rm(inner, recursive=True))
+            on_store(path, lambda store, inner: store.rm(inner, recursive=True))
         elif os.path.isdir(local := _local(path)) and not os.path.islink(local):
             shutil.rmtree(local)
         else:
@@ -122,7 +123,7 @@ def read_bytes(path: str, start: int = 0, end: int | None = None) -> bytes:
     """The file, or its bytes from `start` up to `end`."""
     with reading_errors(path):
         if is_remote(path):
-            return _remote(path, lambda store, inner: _read_range(store, inner, start, end))
+            return on_store(path, lambda store, inner: _read_range(store, inner, start, end))
         with open(_local(path), "rb") as file:
             if start:
                 file.seek(start)
@@ -188,7 +189,7 @@ def writing(path: str) -> Iterator[IO[bytes]]:
             yield staged
             staged.flush()
             with writing_errors(path):
-                _remote(path, lambda store, inner: store.put_file(staged_path, inner))
+                on_store(path, lambda store, inner: store.put_file(staged_path, inner))
         return
     target = os.path.abspath(_local(path))
     partial = f"{target}.{uuid.uuid4().hex[:8]}{_PARTIAL_SUFFIX}"

@@ -6,8 +6,8 @@ import threading
 import pytest
 
 from gapsum import GapsumError
+from gapsum.io import conditional, storage
 from gapsum.io import folder as io_folder
-from gapsum.io import storage
 
 
 def test_a_dead_owner_on_this_machine_is_replaced_at_once(tmp_path, capsys):
@@ -30,6 +30,33 @@ def test_an_owner_elsewhere_is_replaced_only_when_it_is_silent(tmp_path, monkeyp
     monkeypatch.setattr(io_folder, "_SILENCE_SECONDS", 0.2)
     with io_folder.owned(str(tmp_path)):
         assert json.loads(storage.read_bytes(path))["token"] != "t"
+
+
+@pytest.mark.parametrize("scheme", ["", "memory://"])
+def test_of_two_writers_that_saw_one_version_the_first_wins(tmp_path, scheme):
+    path = f"{scheme}{tmp_path}/file"
+    for first, second in ((b"a", b"b"), (b"c", b"d")):
+        seen = conditional.read_version(path)
+        conditional.write_if_unchanged(path, first, seen)
+        conditional.write_if_unchanged(path, second, seen)
+        assert storage.read_bytes(path) == first
+    assert storage.list_names(f"{scheme}{tmp_path}") == ["file"]
+
+
+def test_a_store_without_if_match_lets_no_writer_in_between_the_check_and_the_write(tmp_path, monkeypatch):
+    path, write_bytes = f"memory://{tmp_path}/file", storage.write_bytes
+    write_bytes(path, b"dead")
+    seen, written = conditional.read_version(path), []
+
+    def let_a_rival_in(path, data):
+        written.append(data)
+        if data == b"first":
+            conditional.write_if_unchanged(path, b"second", seen)
+        write_bytes(path, data)
+
+    monkeypatch.setattr(storage, "write_bytes", let_a_rival_in)
+    conditional.write_if_unchanged(path, b"first", seen)
+    assert written == [b"first"]
 
 
 @pytest.mark.parametrize("scheme", ["", "memory://"])

@@ -5,6 +5,8 @@ import json
 import os
 import random
 import threading
+import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -260,13 +262,20 @@ def test_a_growing_file_is_uploaded_unasked(bucket, monkeypatch):
         wait_until(lambda: storage.read_bytes(f"{bucket}/log") == b"one two")
 
 
-def test_of_jobs_that_find_a_folder_free_at_once_one_owns_it(s3, bucket, monkeypatch):
-    monkeypatch.setattr(io_folder, "_CLAIM_SECONDS", 1.0)
-    together, waiting, outcomes = threading.Barrier(3, timeout=60), iter(range(3)), []
+@pytest.mark.parametrize("earlier", ["nobody", "dead here", "silent elsewhere"])
+def test_of_jobs_that_find_a_folder_free_at_once_one_owns_it(s3, bucket, monkeypatch, earlier):
+    """The rivals' claims arrive only when the first job is at work, so that no waiting could have settled the tie."""
+    monkeypatch.setattr(io_folder, "_SILENCE_SECONDS", 0)
+    if earlier != "nobody":
+        changes = {"started": 0} if earlier == "dead here" else {"machine": "node7/1"}
+        dead = io_folder.this_process() | changes | {"token": "t", "heartbeat": 1}
+        storage.write_json(f"{bucket}/run/{io_folder.OWNER_FILE}", dead)
+    together, arrivals, outcomes = threading.Barrier(3, timeout=60), iter(range(3)), []
 
     def interfere(request):
-        if request.method == "PUT" and next(waiting, None) is not None:
+        if request.method == "PUT" and (arrival := next(arrivals, None)) is not None:
             together.wait()
+            wait_until(lambda: len(outcomes) >= arrival)
 
     def claim(_):
         try:
@@ -274,9 +283,52 @@ def test_of_jobs_that_find_a_folder_free_at_once_one_owns_it(s3, bucket, monkeyp
                 outcomes.append("owner")
                 wait_until(lambda: len(outcomes) == 3)
         except GapsumError as error:
-            outcomes.append("refused" if "is in use" in str(error) else error)
+            outcomes.append("refused" if "is in use by process" in str(error) else error)
 
+    monkeypatch.setattr(io_folder, "time", types.SimpleNamespace(**vars(time) | {"sleep": lambda _: None}))
     s3.interfere = interfere
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(claim, range(3)))
-    assert sorted(outcomes) == ["owner", "refused", "refused"]
+    assert outcomes == ["owner", "refused", "refused"]
+    assert storage.list_names(f"{bucket}/run") == []
+
+
+def test_a_late_heartbeat_does_not_take_a_folder_back(s3, bucket, monkeypatch):
+    monkeypatch.setattr(io_folder, "_HEARTBEAT_SECONDS", 0.05)
+    path, exits = f"{bucket}/run/{io_folder.OWNER_FILE}", []
+    monkeypatch.setattr(os, "_exit", lambda code: exits.append(code) or 1 / 0)
+    monkeypatch.setattr(threading, "excepthook", lambda _: None)
+    held, taken_over = threading.Event(), threading.Event()
+
+    def hold_first_write(request):
+        if request.method == "PUT" and not held.is_set():
+            held.set()
+            taken_over.wait(60)
+
+    with io_folder.owned(f"{bucket}/run"):
+        s3.interfere = hold_first_write
+        assert held.wait(60)
+        storage.write_json(path, {"token": "successor"})
+        taken_over.set()
+        wait_until(lambda: exits or storage.read_json(path)["token"] != "successor")
+    assert exits == [2] and storage.read_json(path) == {"token": "successor"}
+
+
+@pytest.mark.parametrize("fault", ["501 Not Implemented", "409 Conflict", "lost reply"])
+def test_a_folder_is_claimed_though_the_first_write_seems_to_fail(s3, bucket, monkeypatch, fault):
+    store, _ = storage.filesystem(bucket)
+    pipe_file, faults = store.pipe_file, iter([fault])
+
+    def lose_first_reply(*arguments, **options):
+        pipe_file(*arguments, **options)
+        if next(faults, None):
+            raise ConnectionResetError
+
+    if fault == "lost reply":
+        monkeypatch.setattr(store, "pipe_file", lose_first_reply)
+    else:
+        monkeypatch.setattr(retries, "_RETRY_WAITS", () if fault.startswith("501") else (0,))
+        s3.interfere = lambda request: next(faults, None) if request.method == "PUT" else None
+    with io_folder.owned(f"{bucket}/run"):
+        assert io_folder.read_owner(f"{bucket}/run")["pid"] == os.getpid()
+    assert next(faults, None) is None

@@ -253,9 +253,7 @@ def test_of_two_jobs_on_one_folder_one_is_refused(request, shards, undisturbed, 
     wait_until(lambda: any(job.code is not None for job in jobs))
     refused, running = sorted(jobs, key=lambda job: job.code is None)
     said = refused.wait(2).said
-    # A store has no locks, so a claim that is slow to arrive is settled only by the heartbeat.
-    was_overtaken = s3 is not None and f"gapsum: another job has taken over {out}" in said
-    assert said.count("gapsum: ") == 1 and (was_overtaken or f"gapsum: {out} is in use by process" in said)
+    assert said.count("gapsum: ") == said.count(f"gapsum: {out} is in use by process") == 1
     (tmp_path / "go").touch()
     running.wait(0)
     assert_same_run(s3.download(out, tmp_path / "run") if s3 else out, undisturbed)

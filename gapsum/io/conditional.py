@@ -1,0 +1,111 @@
+"""Conditional writes of a small file: of several processes that have read the same version, one replaces it."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import posixpath
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from gapsum.io import storage
+from gapsum.io.retries import http_status
+from gapsum.io.services import is_s3
+
+_PRECONDITION_FAILED, _NOT_IMPLEMENTED = 412, 501
+
+
+@dataclass(frozen=True)
+class Version:
+    """A file as it was read."""
+
+    data: bytes
+    etag: str | None = None
+
+
+def read_version(path: str) -> Version | None:
+    """Return the file's present version, or None if there is no file."""
+    try:
+        # The ETag comes first. If the file changes in between, a write on this version then fails, as it must.
+        etag = storage.on_store(path, lambda store, inner: store.info(inner)["ETag"]) if is_s3(path) else None
+        return Version(_read(path), etag)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def write_if_unchanged(path: str, data: bytes, seen: Version | None, *, contested: bool = True) -> None:
+    """Write the file unless it has changed since it was `seen`, where None means that it was absent.
+
+    Read it back to learn the outcome: when a store's reply is lost, even the writer cannot know it otherwise.
+    `contested` is false where no rival is expected, and spares stores other than S3 a lock file.
+    """
+    with storage.writing_errors(path):
+        if is_s3(path):
+            storage.on_store(path, lambda store, key: _put_on_s3(store, key, data, seen))
+        elif seen is None and storage.is_remote(path):
+            _create(path, data)
+        else:
+            with _lock_file(path, seen, contested) if storage.is_remote(path) else _folder_lock(path) as is_locked:
+                if is_locked and read_version(path) == seen:
+                    storage.write_bytes(path, data)
+
+
+def _read(path: str) -> bytes:
+    if storage.is_remote(path):
+        return storage.on_store(path, lambda store, inner: store.cat_file(inner))
+    with open(storage.absolute(path), "rb") as file:
+        return file.read()
+
+
+def _put_on_s3(store: Any, key: str, data: bytes, seen: Version | None) -> None:
+    condition = {"IfMatch": seen.etag} if seen else {"IfNoneMatch": "*"}
+    try:
+        store.pipe_file(key, data, **condition)
+    except OSError as error:
+        was_removed = seen is not None and isinstance(error, FileNotFoundError)
+        if http_status(error) == _NOT_IMPLEMENTED:  # An S3-compatible server without conditional writes.
+            store.pipe_file(key, data)
+        elif http_status(error) != _PRECONDITION_FAILED and not was_removed:
+            raise
+
+
+def _create(path: str, data: bytes) -> bool:
+    """Write a file on a store only if it is absent, and return whether it was."""
+
+    def create(store: Any, inner: str) -> None:
+        store.pipe_file(inner, data, mode="create")
+
+    try:
+        storage.on_store(path, create)
+    except FileExistsError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _lock_file(path: str, seen: Version | None, contested: bool) -> Iterator[bool]:
+    """fsspec can only create exclusively. So whoever creates the file that is named after a version may replace it."""
+    if not contested or seen is None:
+        yield True
+        return
+    lock = f"{path}.{hashlib.sha256(seen.data).hexdigest()[:12]}.lock"
+    is_locked = _create(lock, b"")
+    try:
+        yield is_locked
+    finally:
+        if is_locked:
+            storage.remove(lock)
+
+
+@contextlib.contextmanager
+def _folder_lock(path: str) -> Iterator[bool]:
+    folder = posixpath.dirname(storage.absolute(path))
+    storage.make_folder(folder)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some network file systems have no locks.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield True
+    finally:
+        os.close(descriptor)
