@@ -92,13 +92,25 @@ def private_home(folder: str) -> contextlib.AbstractContextManager[None]:
     return _environment({"HOME": folder, _REAL_HOME: os.path.expanduser("~")})
 
 
+@contextlib.contextmanager
+def shielded_from_sigterm() -> Iterator[None]:
+    """Make the processes that start in the block deaf to SIGTERM.
+
+    Slurm and systemd send it to every process of a job, and the command needs Ray until it has stopped.
+    """
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 def _start(folder: str, cpus: int, gpus: int, store_bytes: int) -> None:
-    token = os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
-    with private_home(folder), _environment({"RAY_AUTH_TOKEN": token}):
+    with private_home(folder), _environment(_private_environment()):
         import ray
         from ray._private import ray_constants
 
-        _forget_token()
+        _reload_authentication()
         # One machine only: otherwise Ray finds its address by way of a public DNS server. It reads this on import.
         before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
         try:
@@ -120,17 +132,27 @@ def _start(folder: str, cpus: int, gpus: int, store_bytes: int) -> None:
             ray_constants.ENABLE_RAY_CLUSTER = before
 
 
-def _forget_token() -> None:
-    """Ray keeps the first token that a process has read, which may be that of an earlier Ray."""
+def _private_environment() -> dict[str, str | None]:
+    """Return the variables that make a Ray private, whatever the user has set for other clusters.
+
+    Ray Serve's variables are unset, since several of them open further ports on all interfaces.
+    """
+    unset = dict.fromkeys(name for name in os.environ if name.startswith(("RAY_SERVE_", "RAY_ENABLE_K8S_")))
+    return unset | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+
+
+def _reload_authentication() -> None:
+    """Make Ray read its mode and token again. It keeps the first that a process has read, perhaps for another Ray."""
     from ray import _raylet
 
+    _raylet.Config.initialize("")  # type: ignore[attr-defined]
     _raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
 
 
 def _connect(address: str) -> None:
     import ray
 
-    _forget_token()
+    _reload_authentication()
     try:
         ray.init(address=address, **_QUIET)
     except GapsumError:
@@ -189,7 +211,7 @@ def _shut_down(started: set[psutil.Process]) -> None:
     try:
         if "ray" in sys.modules and sys.modules["ray"].is_initialized():
             sys.modules["ray"].shutdown()
-            _forget_token()
+            _reload_authentication()
     finally:
         kill(processes, children=started)
 
@@ -209,17 +231,22 @@ def _python_environment() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
+def _environment(values: Mapping[str, str | None]) -> Iterator[None]:
+    """Set these variables for the block. None unsets one."""
     before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
+    _set_variables(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        _set_variables(before)
+
+
+def _set_variables(values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
 
 
 def _stop(*_: object) -> None:

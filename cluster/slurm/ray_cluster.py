@@ -4,7 +4,6 @@ import contextlib
 import ipaddress
 import os
 import shutil
-import signal
 import socket
 import time
 from collections.abc import Callable
@@ -101,14 +100,11 @@ def _start_node(own_address: str, head: str | None, gpus: int, cleanup: contextl
             **dict.fromkeys(("node_manager_port", "min_worker_port", "max_worker_port"), 0),
             dashboard_agent_listen_port=0,
         )
-        # Slurm's SIGTERM goes to every process, and the command needs Ray until it has stopped.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         try:
-            return Node(parameters, head=head is None, shutdown_at_exit=False, ray_init_cluster=head is None)
+            with session.shielded_from_sigterm():
+                return Node(parameters, head=head is None, shutdown_at_exit=False, ray_init_cluster=head is None)
         except Exception as error:  # Ray raises plain exceptions of many classes.
             raise JobFailedError(f"Ray could not start on {socket.gethostname()}: {error}") from error
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _wait_until(holds: Callable[[], bool], complaint: str) -> None:

@@ -1,6 +1,7 @@
 """Sources and workers are defined inside the tests, so that Ray sends their code and need not import this file."""
 
 import http.server
+import importlib
 import os
 import secrets
 import signal
@@ -11,6 +12,7 @@ import time
 import psutil
 import pytest
 from forked import wait_until
+from sockets import listeners
 
 from cluster.ray_data.pipeline import ray_pipeline
 from cluster.ray_data.session import ray_session
@@ -51,8 +53,28 @@ def run():
         with ray_pipeline(lambda: work, workers=workers, address=None, batch_bytes=1, **options) as pipeline:
             return list(pipeline(sources))
 
-    with ray_session(None, cpus=2):
-        yield run
+    with pytest.MonkeyPatch.context() as patch:
+        # As in a program that has imported Ray for a cluster without authentication.
+        patch.setenv("RAY_AUTH_MODE", "disabled")
+        importlib.import_module("ray._raylet").Config.initialize("")
+        with ray_session(None, cpus=2):
+            patch.undo()
+            yield run
+
+
+def test_a_private_ray_wants_its_token_and_listens_on_loopback_only(run):
+    import grpc
+    import ray
+    from ray.core.generated import gcs_service_pb2, gcs_service_pb2_grpc
+
+    assert run([[1]], str, 1) == ["1"]
+    with (
+        grpc.insecure_channel(ray.get_runtime_context().gcs_address) as channel,
+        pytest.raises(grpc.RpcError) as caught,
+    ):
+        gcs_service_pb2_grpc.NodeInfoGcsServiceStub(channel).GetClusterId(gcs_service_pb2.GetClusterIdRequest(), 30)
+    assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
+    assert {host for host, _ in listeners(os.getpid())} == {"127.0.0.1"}
 
 
 def test_the_expected_workers_start_before_a_batch_is_read(run, tmp_path):

@@ -3,17 +3,25 @@
 import contextlib
 import http.client
 import json
+import os
+import signal
 import socket
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 from commands import GAPSUM
+from forked import wait_until
 from small_models import TEXTS
+from sockets import listeners
 
 from finetune import Summarizer
 from gapsum.cli import main
+
+# On loopback too, but not the address of the other listeners.
+HOST = "127.0.0.2"
 
 
 def test_a_port_that_is_taken_is_refused(pegasus, capfd):
@@ -24,18 +32,24 @@ def test_a_port_that_is_taken_is_refused(pegasus, capfd):
 
 @pytest.mark.cluster
 def test_it_answers_refuses_sheds_load_and_leaves_nothing(pegasus, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
+    with socket.create_server((HOST, 0)) as free:
         port = free.getsockname()[1]
 
     def ask(body, path="/summarize", method="POST"):
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=200)) as connection:
+        with contextlib.closing(http.client.HTTPConnection(HOST, port, timeout=200)) as connection:
             connection.request(method, path, body if isinstance(body, bytes | None) else json.dumps(body))
             response = connection.getresponse()
             return response.status, json.load(response)
 
+    def replicas():
+        processes = psutil.Process(server.pid).children(recursive=True)
+        return [process for process in processes if "ServeReplica" in process.name() and process.status() != "zombie"]
+
     (tmp_path / "finetune.py").write_text("raise SystemExit('this is the script of a user')\n")
     command = [*GAPSUM, "serve", pegasus, f"--port={port}", "--max-batch=4", "--max-queue=4", "--max-request-mb=0.1"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=tmp_path) as server:
+    environment = os.environ | {"RAY_AUTH_MODE": "disabled", "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1"}
+    options = {"cwd": tmp_path, "env": environment, "start_new_session": True}
+    with subprocess.Popen([*command, f"--host={HOST}"], stderr=subprocess.PIPE, text=True, **options) as server:
         try:
             expected = Summarizer(pegasus)(TEXTS)
             assert any("Serving at" in line for line in server.stderr)
@@ -60,8 +74,36 @@ def test_it_answers_refuses_sheds_load_and_leaves_nothing(pegasus, tmp_path):
                 answers = list(clients.map(ask, [{"documents": TEXTS * 7}] * 40))
             assert {code for code, _ in answers} == {200, 503}
             assert all(answer["summaries"] == expected * 7 for code, answer in answers if code == 200)
-            listening = [it.laddr for it in psutil.net_connections() if it.laddr.port == port and not it.raddr]
-            assert {address.ip for address in listening} == {"127.0.0.1"}
+
+            listening = listeners(server.pid)
+            assert len(listening) > 5 and {address for address in listening if address[0] != "127.0.0.1"} == {
+                (HOST, port)
+            }
+            (replica,) = replicas()
+            assert replica.environ()["RAY_AUTH_MODE"] == "token" and len(replica.environ()["RAY_AUTH_TOKEN"]) == 64
+
+            with ThreadPoolExecutor(1) as client:
+                replica.suspend()
+                under_way = client.submit(ask, {"documents": TEXTS})
+                time.sleep(0.5)
+                replica.kill()
+                for code, answer in (under_way.result(), ask({"documents": TEXTS}), ask(None, "/health", "GET")):
+                    assert code == 503 and "replica" in answer["error"]
+                wait_until(lambda: ask(None, "/health", "GET") == (200, {"status": "ok"}))
+                assert ask({"documents": TEXTS}) == (200, {"summaries": expected})
+                assert {host for host, _ in listeners(server.pid)} == {"127.0.0.1", HOST}
+                started += psutil.Process(server.pid).children(recursive=True)
+
+                (replica,) = replicas()
+                replica.suspend()
+                under_way = client.submit(ask, {"documents": TEXTS})
+                time.sleep(0.5)
+                os.killpg(server.pid, signal.SIGTERM)  # As systemd and Slurm do.
+                wait_until(lambda: (HOST, port) not in listeners(server.pid))
+                time.sleep(3)
+                replica.resume()
+                assert under_way.result() == (200, {"summaries": expected})
+                server.wait(100)
         finally:
             server.terminate()
         assert server.wait(100) == 0 and "Traceback" not in server.stderr.read()
