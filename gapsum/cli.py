@@ -3,9 +3,11 @@
 import contextlib
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 
 from gapsum.commands.table import command_name, overview, parse
+from gapsum.runtime.credentials import has_credentials
 from gapsum.runtime.errors import AlreadyReportedError, GapsumError
 from gapsum.runtime.progress import forget_said, say
 
@@ -48,4 +50,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         say("gapsum: interrupted." + (" The same command continues the work." if continues else ""))
         return 130
+    except Exception:
+        if not has_credentials(report := traceback.format_exc()):
+            raise
+        say(report)  # Python's own report would show them.
+        return 1
     return 0

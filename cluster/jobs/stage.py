@@ -11,6 +11,7 @@ from cluster.jobs.resources import Resources
 from gapsum.commands.command import Command
 from gapsum.commands.table import parse
 from gapsum.io import storage
+from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError, MissingInputError
 
 
@@ -115,7 +116,7 @@ def fetch_inputs(stages: Sequence[Stage]) -> None:
 def print_stages(stages: Sequence[Stage]) -> None:
     for stage in stages:
         after = f", after {', '.join(stage.after)}" if stage.after else ""
-        print(f"# {stage.name}{after}\ngapsum {shlex.join(stage.arguments)}")
+        print(f"# {stage.name}{after}\ngapsum {shlex.join(map(redacted, stage.arguments))}")
 
 
 def unfinished(stages: Sequence[Stage]) -> list[Stage]:

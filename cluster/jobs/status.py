@@ -10,6 +10,7 @@ from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
 from gapsum.io.folder import FILE_JOB_RECORD, folder_of_file_job, is_owned, is_stalled
+from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json, table_text
 from gapsum.runtime.progress import duration
@@ -56,7 +57,7 @@ def status(settings: StatusSettings) -> list[StageStatus]:
             and {"job", FILE_JOB_RECORD}.isdisjoint(storage.list_names(folder))
         ):
             raise GapsumError(f"No gapsum job has worked in {folder}.")
-        return [_status_of(folder.rpartition("/")[2], "local", "stopped", folder)]
+        return [_status_of(redacted(folder).rpartition("/")[2], "local", "stopped", folder)]
     states = zip(submission.entries, submission.states(), strict=True)
     return [
         _status_of(entry.name, submission.executor, state, entry.folder, entry.finish_mark) for entry, state in states

@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cluster.jobs.executor import LIVE, Handle, State, executor_class
@@ -10,6 +10,7 @@ from cluster.jobs.stage import Stage
 from gapsum.io import formats, storage
 from gapsum.io.folder import JOBS_FOLDER, is_owned
 from gapsum.io.model_source import EXPORT_FILE
+from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
 
 _FILE = "submission.json"
@@ -64,7 +65,7 @@ class Submission:
         if not storage.exists(path):
             return None
         stored = formats.SUBMISSION.read(path)
-        entries = [formats.SUBMITTED_STAGE.load(Entry, entry) for entry in stored["stages"]]
+        entries = [_with_password_of(folder, formats.SUBMITTED_STAGE.load(Entry, stage)) for stage in stored["stages"]]
         return cls(folder, stored["executor"], entries, stored.get("split_rules", formats.FIRST_SPLIT_RULES))
 
     @classmethod
@@ -115,6 +116,14 @@ class Submission:
         else:
             states = iter(executor_class(self.executor).states(handles) if handles else [])
         return ["finished" if entry.handle is None else next(states) for entry in self.entries]
+
+
+def _with_password_of(folder: str, entry: Entry) -> Entry:
+    """A stage's folder is stored redacted. Inside `folder`, it takes the password that was given for that."""
+    stored_as = redacted(folder)
+    if entry.folder is None or not f"{entry.folder}/".startswith(f"{stored_as}/"):
+        return entry
+    return replace(entry, folder=folder + entry.folder.removeprefix(stored_as))
 
 
 def _local_states(folder: str, handles: Sequence[Handle]) -> list[State]:

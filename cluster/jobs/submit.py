@@ -14,6 +14,7 @@ from cluster.jobs.submission import Submission
 from gapsum.commands.command import Command, checked_table, read_toml
 from gapsum.io import storage
 from gapsum.io.folder import JOBS_FOLDER, is_owned
+from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import say, warn
 
@@ -41,7 +42,7 @@ def submit_to(executor_name: str, settings: SubmitSettings) -> str:
     check_stages(to_run, made_in=folder)
     check_ranks(to_run)
     if settings.dry_run:
-        print(executor.describe(to_run, _workplace(folder)) if to_run else f"# {folder} is finished.")
+        print(redacted(executor.describe(to_run, _workplace(folder)) if to_run else f"# {folder} is finished."))
         return folder
     _require_idle(folder)
     if not to_run:
@@ -116,6 +117,6 @@ def command_for(executor_name: str, settings: type[SubmitSettings]) -> Command[A
     def run(given: SubmitSettings) -> None:
         folder = submit_to(executor_name, given)
         if not given.dry_run:
-            print(folder)
+            print(redacted(folder))
 
     return Command(settings, run)

@@ -14,6 +14,7 @@ from cluster.jobs.submission import Submission
 from gapsum.io import storage
 from gapsum.io.folder import log_path
 from gapsum.io.log import logging_to
+from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError, StoppedError
 from gapsum.runtime.progress import say
 from gapsum.runtime.signals import STOP_SIGNALS, handling_stop_signals
@@ -77,8 +78,8 @@ def _attempt(stage: Stage) -> str | None:
         return str(error)
     except (Exception, SystemExit) as error:
         if not isinstance(error, OSError | MemoryError):
-            traceback.print_exc()
-        return f"{type(error).__name__}: {error}"
+            say(traceback.format_exc())
+        return redacted(f"{type(error).__name__}: {error}")
     finally:
         # Training sets RANK and the like for DeepSpeed, which the next stage would take for a launcher's.
         for name in os.environ.keys() - environment.keys():

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from gapsum.io import formats, storage
 from gapsum.io.services import is_common_crawl, is_http
 from gapsum.records import STDIN, CorpusFile, Rejected
+from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
 
 T = TypeVar("T")
@@ -83,7 +84,7 @@ def accepted(
 
 
 class Stamp(NamedTuple):
-    """What tells whether an input file has changed. A remote file has only its path and size."""
+    """What tells whether an input file has changed. A remote file has only its redacted URL and its size."""
 
     path: str
     size: int
@@ -103,7 +104,7 @@ def stamps_of(files: Sequence[CorpusFile], earlier: Sequence[Stamp], sample_byte
     stamps = []
     for file in files:
         if not os.path.isfile(file.path):
-            stamps.append(Stamp(file.path, file.size, None, None))
+            stamps.append(Stamp(redacted(file.path), file.size, None, None))
             continue
         key = (file.path, file.size, os.stat(file.path).st_mtime_ns)
         stamps.append(known.get(key) or Stamp(*key, _sample(file, sample_bytes)))
@@ -113,7 +114,10 @@ def stamps_of(files: Sequence[CorpusFile], earlier: Sequence[Stamp], sample_byte
 def with_stored_sizes(files: Sequence[CorpusFile], stored: Sequence[Stamp]) -> list[CorpusFile]:
     """A guessed size gives way to the one that the job was begun with, so that its input is cut as before."""
     sizes = {stamp.path: stamp.size for stamp in stored}
-    return [replace(file, size=sizes.get(file.path, file.size)) if file.size_is_guessed else file for file in files]
+    return [
+        replace(file, size=sizes.get(redacted(file.path), file.size)) if file.size_is_guessed else file
+        for file in files
+    ]
 
 
 def sample_bytes_for(file_count: int) -> int:

@@ -29,6 +29,7 @@ from gapsum.records import (
     may_have_other_records,
     name_text_columns,
 )
+from gapsum.runtime.credentials import redacted_values
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, warn
 from gapsum.text.rules import TEXT_RULES
@@ -184,7 +185,7 @@ class ResumableJob(ABC):
         if not storage.exists(path := self.path(self.RECORD_FILE)):
             return None
         values: dict[str, Any] = self.KEYS.load(dict, self.FORMAT.read(path))
-        values["stamps"] = [Stamp(*row) for row in values["stamps"]]
+        values["stamps"] = [Stamp(*row) for row in redacted_values(values["stamps"])]
         values["sample_bytes"] = values["sample_bytes"] or sample_bytes_for(len(values["stamps"]))
         return JobRecord(**values)
 
@@ -193,7 +194,7 @@ class ResumableJob(ABC):
         count = 0
         with storage.writing(self.path(REJECTED_FILE)) as file:
             for entry in entries:
-                file.write(json.dumps(entry).encode() + b"\n")
+                file.write(json.dumps(redacted_values(entry)).encode() + b"\n")
                 count += 1
         return count
 

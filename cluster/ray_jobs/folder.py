@@ -1,6 +1,7 @@
 """What `submit ray`, its driver and the workers tell each other, as files on the shared file system."""
 
 import contextlib
+import json
 import os
 import time
 import uuid
@@ -10,6 +11,7 @@ from typing import Any
 
 from cluster.jobs.executor import State
 from gapsum.io import formats, storage
+from gapsum.runtime.credentials import has_credentials, redacted
 
 # The marks of a `Start`.
 BEGUN, STOP = "begun", "stop"
@@ -50,7 +52,7 @@ class Work:
 
     def note(self, message: str) -> None:
         with contextlib.suppress(OSError), open(self.log, "a", encoding="utf-8", errors="replace") as log:
-            print(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {message}", file=log)
+            print(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {redacted(message)}", file=log)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,11 +82,14 @@ class JobFolder:
     path: str
 
     def save_plan(self, plan: JobPlan) -> None:
+        """The stages need their URLs whole, so a plan with credentials is for its owner's eyes only."""
         stages = [formats.RAY_STAGE.dump(work) for work in plan.stages]
-        self._write("plan.json", formats.RAY_PLAN.dump(plan) | {"stages": stages})
+        text = json.dumps({**formats.RAY_JOB.header, "contents": formats.RAY_PLAN.dump(plan) | {"stages": stages}})
+        storage.write_bytes(os.path.join(self.path, "plan.json"), f"{text}\n".encode(), private=has_credentials(text))
 
     def plan(self) -> JobPlan:
         stored = self._read("plan.json")
+        """The stages need their URLs whole, so a plan with credentials is for its owner's eyes only."""
         stages = [formats.RAY_STAGE.load(Work, work) for work in stored["stages"]]
         return formats.RAY_PLAN.load(JobPlan, stored | {"stages": stages})
 

@@ -22,6 +22,7 @@ from cluster.slurm.states import AWAKE, ENDING, ENDS
 from cluster.slurm.tools import USUAL_ARRAY_SIZE, Queued, call, largest_array, on_cluster, queue
 from gapsum.io import storage
 from gapsum.io.folder import JOBS_FOLDER
+from gapsum.runtime.credentials import has_credentials
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import say, warn
 
@@ -121,7 +122,8 @@ class Slurm(Executor[SlurmSettings]):
 
 def _queued(batch: Batch, scripts: Scripts, awaited: str) -> tuple[str, str]:
     """The job's id and cluster."""
-    storage.write_bytes(scripts.path(batch), os.fsencode(scripts.text(batch, awaited)))
+    script = scripts.text(batch, awaited)
+    storage.write_bytes(scripts.path(batch), os.fsencode(script), private=has_credentials(script))
     # The script's options are repeated, since SBATCH_ variables in the user's shell would override them there.
     options = as_words({**scripts.options(batch), **scripts.queueing_options(batch, awaited)})
     try:

@@ -15,6 +15,7 @@ from cluster.slurm.ray_cluster import join_ray, task_cpus
 from cluster.slurm.record import STOPPING, WORKING_FOLDER, exit_codes, note_exit
 from gapsum import cli
 from gapsum.runtime.errors import GapsumError, StoppedError
+from gapsum.runtime.progress import say
 
 _SECONDS_FOR_THE_OTHERS = 10
 _POLL_SECONDS = 1
@@ -37,7 +38,7 @@ class Task:
             print(f"gapsum: {error}", file=sys.stderr)
             code = error.exit_code
         except Exception:
-            traceback.print_exc()
+            say(traceback.format_exc())
             code = 1
         self._end(code)
         return code

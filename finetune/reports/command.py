@@ -14,6 +14,7 @@ from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
 from gapsum.io.outputs import require_replaceable
+from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.runtime.progress import warn
 
@@ -99,7 +100,7 @@ def _run(settings: ReportSettings) -> None:
     if settings.show is not None:
         runs = {name: it for name, it in by_name(subjects).items() if isinstance(it, Run)}
         print("", *gist(runs, settings.show), sep="\n")
-    print(path)
+    print(redacted(path))
 
 
 COMMAND = Command(ReportSettings, _run, check=_checked_subjects)

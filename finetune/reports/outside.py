@@ -19,7 +19,8 @@ class OutsideSystem:
     def __init__(self, given: str) -> None:
         """`given` is NAME=FILE, or a file."""
         name, equals, path = given.partition("=")
-        self.name, self.path = (name, path) if equals and not storage.exists(given) else (short_name(given), given)
+        is_named = equals and not storage.is_remote(name) and (storage.is_remote(path) or not storage.exists(given))
+        self.name, self.path = (name, path) if is_named else (short_name(given), given)
         self._by_document: dict[str, Any] = {}
         self._by_id: dict[str, Any] = {}
         for file in find_files([self.path]):

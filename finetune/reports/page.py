@@ -10,6 +10,7 @@ from finetune.reports.results import REPORT_MARK, Results, by_name
 from finetune.reports.results_table import summary_table
 from finetune.reports.run import Run
 from gapsum.io.outputs import write_output
+from gapsum.runtime.credentials import redacted
 
 
 def write_page(
@@ -26,6 +27,7 @@ def write_page(
         doubts=doubts,
         files=files,
         plots=plots,
+        redacted=redacted,
         sections=sections,
         summary_table=summary_table,
     )

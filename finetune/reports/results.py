@@ -12,6 +12,7 @@ from finetune.reports.outside import OutsideSystem
 from finetune.reports.run import SCORES, Run, lead_of
 from finetune.reports.sweep_folder import Cell, SweepFolder, grid_text
 from gapsum.runtime.batching import grouped
+from gapsum.runtime.credentials import redacted
 
 REPORT_MARK = b"<title>gapsum: "
 
@@ -115,7 +116,9 @@ class Results:
                 else:
                     self.others[dataset][system.name] = system.scores(tests, run.rules)
         if gaps and not any(system.name in systems for systems in self.others.values()):
-            self.notes.append(f"{system.path} is not shown, since it lacks test documents: {'; '.join(gaps)}.")
+            self.notes.append(
+                f"{redacted(system.path)} is not shown, since it lacks test documents: {'; '.join(gaps)}."
+            )
 
     def _chosen(self, outcomes: Sequence[Outcome]) -> ResultRow:
         points = [
@@ -140,7 +143,7 @@ class Results:
 
 def by_name(subjects: Sequence[Run | Results]) -> dict[str, Run | Results]:
     """A name is the path without the folders that all share."""
-    parts = [(it.path if isinstance(it, Run) else it.folder.path).split("/") for it in subjects]
+    parts = [redacted(it.path if isinstance(it, Run) else it.folder.path).split("/") for it in subjects]
     levels = zip(*(folders for *folders, _ in parts), strict=False)
     shared = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
     return {"/".join(path[shared:]): subject for path, subject in zip(parts, subjects, strict=True)}

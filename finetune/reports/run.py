@@ -13,6 +13,7 @@ from finetune.data.catalog import KNOWN, Known
 from finetune.evaluation.score_table import LABELS
 from finetune.evaluation.scoring import ScoringRules
 from gapsum.io import storage
+from gapsum.runtime.credentials import redacted_values
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.rouge import KINDS
 from gapsum.training.metrics import read_metrics
@@ -27,7 +28,7 @@ class Run:
 
     def __init__(self, path: str) -> None:
         self._folder = RunFolder(path)
-        self.path, self.config = self._folder.path, self._folder.config
+        self.path, self.config = self._folder.path, redacted_values(self._folder.config)
         self.settings: dict[str, Any] = self.config.get("settings", {})
         self.dataset: dict[str, Any] = self.config.get("derived", {}).get("dataset", {})
         self.best: dict[str, Any] = self.config.get("best") or {}

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gapsum.io import formats, storage
+from gapsum.runtime.credentials import redacted, redacted_values
 
 FILE = "sweep.json"
 
@@ -37,6 +38,7 @@ class Cell:
 
 def file_name(text: str) -> str:
     """`text` if it is safe in a path; otherwise what is safe of it, and a hash to keep different texts apart."""
+    text = redacted(text)
     safe = re.sub(r"[^\w.-]+", "-", text)[:40].strip(".-")
     if safe == text:
         return text
@@ -44,7 +46,7 @@ def file_name(text: str) -> str:
 
 
 def grid_text(grid: Mapping[str, Any]) -> str:
-    return " ".join(f"{name.replace('_', '-')}={value}" for name, value in sorted(grid.items()))
+    return redacted(" ".join(f"{name.replace('_', '-')}={value}" for name, value in sorted(grid.items())))
 
 
 class SweepFolder:
@@ -52,12 +54,12 @@ class SweepFolder:
         self.path = storage.absolute(path)
         self._file = storage.join(self.path, FILE)
         self.exists = storage.exists(self._file)
-        stored = formats.SWEEP.read(self._file) if self.exists else {}
+        stored = redacted_values(formats.SWEEP.read(self._file)) if self.exists else {}
         # Where each label's data set or model comes from.
         self.datasets: dict[str, str] = stored.get("datasets", {})
         self.models: dict[str, str] = stored.get("models", {})
         self.cells = {name: formats.SWEEP_CELL.load(Cell, cell) for name, cell in stored.get("cells", {}).items()}
-        self.failures: dict[str, str] = stored.get("failures", {})
+        self.failures: dict[str, str] = {name: redacted(cause) for name, cause in stored.get("failures", {}).items()}
         # The tables and the report show every cell finished.
         self.complete: bool = stored.get("complete", False)
 
@@ -66,6 +68,11 @@ class SweepFolder:
         """The label of `source` among `sources`. One that is given stays, so that later commands find its cells."""
         for label, known in sources.items():
             if known == source:
+                return label
+        # A stored URL is redacted. It is matched once, since two that differ in their tokens alone may be two files.
+        for label, known in sources.items():
+            if known == redacted(source):
+                sources[label] = source
                 return label
         taken = {label.casefold() for label in sources}  # Some file systems ignore case.
         labels = (short, *(f"{short}-{number}" for number in range(2, len(sources) + 2)))

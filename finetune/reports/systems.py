@@ -9,6 +9,7 @@ from finetune.evaluation.score_table import LABELS, with_interval
 from finetune.evaluation.scoring import Scores, ScoringRules
 from finetune.inference.batch.output import job_record
 from finetune.reports.run import MAIN_SCORES
+from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
 
 
@@ -18,7 +19,7 @@ def is_summaries_file(path: str) -> bool:
 
 def systems_table(files: Sequence[str]) -> Table | None:
     """The shares are of the first file's figures. Speed is one worker's, without the loading of its model."""
-    names = [posixpath.basename(path).removesuffix(".jsonl") for path in files]
+    names = [posixpath.basename(redacted(path)).removesuffix(".jsonl") for path in files]
     if not (scored := [Scores(read_predictions(path, unlabelled=True), ScoringRules()) for path in files]):
         return None
     for path, scores in zip(files, scored, strict=True):
@@ -34,7 +35,7 @@ def systems_table(files: Sequence[str]) -> Table | None:
     speeds = [job["rows"] / job["seconds"] if job.get("seconds") else None for job in jobs]
     rows = [
         [
-            name if names.count(name) == 1 else path,
+            name if names.count(name) == 1 else redacted(path),
             *(with_interval(result, kind) for kind in kinds),
             f"{result['rouge1'] / results[0]['rouge1']:.1%}" if results[0].get("rouge1") else "",
             f"{job['weight_bytes'] / 1e6:,.1f}" if job.get("weight_bytes") else "",

@@ -14,6 +14,7 @@ import psutil
 
 from gapsum.io import storage
 from gapsum.io.conditional import Version, read_version, write_if_unchanged
+from gapsum.runtime.credentials import redacted_values
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import say
 
@@ -34,6 +35,7 @@ def require_same(
     remedy: str = "Give the same settings to continue it, or choose another --out.",
 ) -> None:
     """Refuse to continue `folder` with other settings. A setting that it does not record is newer than it."""
+    stored, given = redacted_values(stored), redacted_values(given)  # A fresh signature is no other setting.
     differences = [
         f"  {name}: {_brief(stored[name])} there, {_brief(value)} now"
         for name, value in given.items()

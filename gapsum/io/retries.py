@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from gapsum.io import services
+from gapsum.runtime.credentials import has_credentials
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import duration, warn
 from gapsum.runtime.pulse import PULSE
@@ -39,6 +40,15 @@ def retrying(action: Callable[[], T], path: str) -> T:
     """Run `action`; on a remote store, try again after faults that may pass, and then raise JobFailedError."""
     if not services.is_remote(path):
         return action()
+    try:
+        return _with_retries(action, path)
+    except (GapsumError, OSError) as error:
+        if has_credentials(path):  # A traceback would print the client's errors, which name the whole URL.
+            error.__suppress_context__, error.__cause__ = True, None
+        raise
+
+
+def _with_retries(action: Callable[[], T], path: str) -> T:
     store = "/".join(path.split("/")[:3])
     schedule, tries, told = _Schedule(), 0, False
     while True:

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import json
 import os
 import re
@@ -12,13 +13,16 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, TypeVar
 
 from gapsum.io.retries import LASTING_ERRORS, retrying
-from gapsum.io.services import client_options, hub_session, is_hub, is_remote
+from gapsum.io.services import client_options, hub_session, is_http, is_hub, is_remote
+from gapsum.runtime.credentials import redacted_values
 from gapsum.runtime.errors import GapsumError, JobFailedError, MissingInputError
 from gapsum.runtime.pulse import PULSE
 
 T = TypeVar("T")
 
 _PARTIAL_SUFFIX = ".partial"
+_GROUP_AND_OTHERS = 0o077
+_private_folders: set[str] = set()
 
 
 def absolute(path: str) -> str:
@@ -116,6 +120,8 @@ def reading_errors(path: str) -> Iterator[None]:
 
 def _forbidden(path: str, error: PermissionError) -> GapsumError:
     remedy = " Check the store's credentials." if is_remote(path) else ""
+    if is_http(path):
+        remedy = " If it needs a signature, a token or a password, give the whole URL with one that is valid."
     return GapsumError(f"{path} may not be read: {str(error.strerror or error).rstrip('.')}.{remedy}")
 
 
@@ -167,7 +173,34 @@ def writing_errors(path: str) -> Iterator[None]:
 def make_folder(folder: str) -> None:
     if not is_remote(folder):
         with writing_errors(folder):
-            os.makedirs(_local(folder), exist_ok=True)
+            is_private = _is_in_private_folder(f"{absolute(folder)}/")
+            if is_private and not os.path.isdir(parent := os.path.dirname(absolute(folder))):
+                make_folder(parent)  # `makedirs` gives its mode to the last folder only.
+            os.makedirs(_local(folder), 0o700 if is_private else 0o777, exist_ok=True)
+
+
+def keep_private(folder: str) -> None:
+    """Close a local folder and all that it holds to other users, and likewise what this process writes there.
+
+    What cannot be changed stays as it is: another user's files, or a file system that is read-only.
+    """
+    _private_folders.add(folder := absolute(folder))
+    with contextlib.suppress(OSError):
+        if os.stat(folder).st_mode & _GROUP_AND_OTHERS:
+            # The folder itself comes last, so that it is done again after an interruption.
+            for inside, _, names in os.walk(folder, topdown=False):
+                files = [os.path.join(inside, name) for name in names]
+                for path in [*itertools.filterfalse(os.path.islink, files), inside]:
+                    with contextlib.suppress(OSError):
+                        os.chmod(path, os.stat(path).st_mode & ~_GROUP_AND_OTHERS)
+
+
+def _is_in_private_folder(path: str) -> bool:
+    return path.startswith(tuple(f"{folder}/" for folder in list(_private_folders)))
+
+
+def _is_private_file(path: str) -> bool:
+    return os.path.isfile(path) and not os.stat(path).st_mode & _GROUP_AND_OTHERS
 
 
 @contextlib.contextmanager
@@ -182,8 +215,11 @@ def scratch_file(purpose: str) -> Iterator[tuple[IO[bytes], str]]:
 
 
 @contextlib.contextmanager
-def writing(path: str) -> Iterator[IO[bytes]]:
-    """A seekable file that becomes `path` when the block ends without an error."""
+def writing(path: str, *, private: bool = False) -> Iterator[IO[bytes]]:
+    """A seekable file that becomes `path` when the block ends without an error.
+
+    On a disk, only its owner may read it if it is `private`, is in a private folder, or replaces a private file.
+    """
     if is_remote(path):
         with scratch_file(path) as (staged, staged_path):
             yield staged
@@ -196,7 +232,8 @@ def writing(path: str) -> Iterator[IO[bytes]]:
     make_folder(os.path.dirname(target))
     try:
         with writing_errors(path):
-            with open(partial, "wb") as file:
+            mode = 0o600 if private or _is_in_private_folder(target) or _is_private_file(target) else 0o666
+            with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -205,12 +242,15 @@ def writing(path: str) -> Iterator[IO[bytes]]:
         remove(partial)
 
 
-def write_bytes(path: str, data: bytes) -> None:
-    with writing(path) as file:
+def write_bytes(path: str, data: bytes, *, private: bool = False) -> None:
+    with writing(path, private=private) as file:
         file.write(data)
 
 
 def write_json(path: str, value: Any, *, indent: int | None = 2) -> None:
+    """A record in one of gapsum's formats describes a job, and is stored without the credentials of its URLs."""
+    if isinstance(value, dict) and "format_version" in value:
+        value = redacted_values(value)
     write_bytes(path, (json.dumps(value, indent=indent) + "\n").encode())
 
 

@@ -2,11 +2,16 @@
 
 import importlib.util
 
+from gapsum.runtime.credentials import redacted
+
 
 class GapsumError(Exception):
     """Bad input. The message names the file, line or setting, and the remedy."""
 
     exit_code = 2
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(redacted(message))
 
 
 class MissingInputError(GapsumError):

@@ -6,9 +6,11 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from gapsum.runtime.credentials import redacted_values
+
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2), flush=True)
+    print(json.dumps(redacted_values(value), indent=2), flush=True)
 
 
 def json_line(row: Any) -> bytes:
@@ -40,7 +42,7 @@ def table_text(
 
     table = Table.grid(padding=(0, gap, 0, 0))
     for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
+        table.add_row(*(Text(redacted_values(str(cell))) for cell in row))
     for column in table.columns[right_from:right_until] if right_from is not None else ():
         column.justify = "right"
     text = io.StringIO()

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import IO, Any, Self
 
+from gapsum.runtime.credentials import redacted
 from gapsum.runtime.pulse import PULSE
 
 _LOG_INTERVAL_SECONDS = 10.0
@@ -17,8 +18,9 @@ _said: set[str] = set()
 
 
 def say(message: str) -> None:
+    """Print a message on standard error and in the job's log, without the credentials of any URL in it."""
     try:
-        print(message, file=sys.stderr, flush=True)
+        print(redacted(message), file=sys.stderr, flush=True)
     except OSError:  # A closed pipe or terminal is no reason to end a job.
         _silence()
     _log(message)
@@ -46,7 +48,7 @@ def _silence() -> None:
 def _log(message: str) -> None:
     for log in _logs:
         with contextlib.suppress(OSError):  # A log is no reason to end a job.
-            print(message, file=log, flush=True)
+            print(redacted(message), file=log, flush=True)
 
 
 @contextlib.contextmanager
@@ -57,7 +59,7 @@ def copying_to(log: IO[str]) -> Iterator[None]:
         yield
     except Exception as error:
         with contextlib.suppress(OSError):
-            print(f"gapsum: {error}", file=log)
+            print(redacted(f"gapsum: {error}"), file=log)
         raise
     finally:
         _logs.remove(log)

@@ -6,6 +6,7 @@ import os
 import posixpath
 import queue
 import re
+import sys
 import threading
 import time
 import uuid
@@ -13,6 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from gapsum.io import formats, storage
+from gapsum.runtime.credentials import has_credentials, redacted_values
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
 from gapsum.training.run import RunFolder
@@ -27,6 +29,10 @@ class _Client(Protocol):
     def end(self, outcome: str) -> None: ...
 
 
+def _settings_of(run: RunFolder) -> dict[str, Any]:
+    return redacted_values(run.config["settings"])
+
+
 class _Wandb:
     def __init__(self, run: RunFolder, id: str | None) -> None:
         import wandb
@@ -39,10 +45,10 @@ class _Wandb:
             project=os.environ.get("WANDB_PROJECT", "gapsum"),
             dir=os.environ.get("WANDB_DIR") or (None if storage.is_remote(run.path) else run.path),
             reinit="create_new",
-            # The console shows samples of the user's text.
-            settings=wandb.Settings(console="off", silent=True),
+            # The console shows samples of the user's text, and the metadata has the command line.
+            settings=wandb.Settings(console="off", silent=True, x_disable_meta=any(map(has_credentials, sys.argv))),
         )
-        self._run.config.update(run.config["settings"], allow_val_change=True)
+        self._run.config.update(_settings_of(run), allow_val_change=True)
         # Its own step may never go back, as ours does after a resume.
         self._run.define_metric("*", step_metric="step")
 
@@ -69,7 +75,7 @@ class _Mlflow:
         self.id = str(id)
         client.update_run(self.id, status="RUNNING")
         # As tags, since a parameter could never change, and the steps or the rate may.
-        tags = [mlflow.entities.RunTag(name, json.dumps(value)) for name, value in run.config["settings"].items()]
+        tags = [mlflow.entities.RunTag(name, json.dumps(value)) for name, value in _settings_of(run).items()]
         client.log_batch(self.id, tags=tags)
 
     def add(self, step: int, values: Mapping[str, float]) -> None:
