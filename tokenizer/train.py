@@ -11,6 +11,7 @@ from gapsum.commands.settings import Settings, deciding_values, setting
 from gapsum.io import formats, storage
 from gapsum.io.folder import owned, require_same, require_unused
 from gapsum.records import CorpusFile, find_files
+from gapsum.runtime.credentials import has_credentials, redacted
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import table_text
 from gapsum.runtime.progress import say, warn
@@ -102,7 +103,7 @@ def _corpus_files(settings: TokenizerSettings) -> list[CorpusFile]:
 
 
 def _identity(settings: TokenizerSettings, files: Sequence[CorpusFile], usual_rule: str) -> dict[str, Any]:
-    listing = json.dumps([(file.path.rpartition("/")[2], file.size) for file in files])
+    listing = json.dumps([(redacted(file.path).rpartition("/")[2], file.size) for file in files])
     digest = hashlib.sha256(listing.encode()).hexdigest()[:12]
     corpus = f"{len(files):,} file(s) of {sum(file.size for file in files):,} bytes (listing {digest})"
     return {"corpus": corpus} | deciding_values(settings) | {"normalization": settings.normalization or usual_rule}
@@ -120,7 +121,10 @@ def _finished(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> Token
         report = formats.TOKENIZER_REPORT.load(TokenizerReport, record["report"])
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(settings.out, RECORD_FILE) from error
-    require_same(settings.out, stored, _identity(settings, files, stored["normalization"]))
+    given = _identity(settings, files, stored["normalization"])
+    if any(has_credentials(file.path) for file in files):  # The stored digest may be that of another signature.
+        stored["corpus"], given["corpus"] = (side["corpus"].partition(" (listing")[0] for side in (stored, given))
+    require_same(settings.out, stored, given)
     if MODEL_FILE not in names:
         return None
     if Tokenizer.load(settings.out).fingerprint != report.fingerprint:

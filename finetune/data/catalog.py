@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
+from gapsum.runtime.credentials import redacted
+
 
 @dataclass(frozen=True)
 class Known:
@@ -75,7 +77,7 @@ def short_name(dataset: str) -> str:
     """A name for tables and folders: the set's own, or that of the file or folder without its suffixes."""
     if known := known_of(dataset):
         return known.name
-    path = dataset if "://" in dataset else os.path.abspath(os.path.expanduser(dataset))
+    path = redacted(dataset) if "://" in dataset else os.path.abspath(os.path.expanduser(dataset))
     name = os.path.basename(re.split(r"[*?]", path)[0].rstrip("/"))
     name = re.sub(r"(\.[A-Za-z]\w{1,6}){1,2}$", "", name)
     return re.sub(r"[^\w.-]+", "-", name).strip("-.") or "dataset"

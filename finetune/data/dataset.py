@@ -181,9 +181,9 @@ def _locked(folder: str) -> Iterator[None]:
     """The system frees the lock when its holder dies."""
     import filelock
 
-    lock = filelock.FileLock(folder + ".lock")
+    lock = filelock.FileLock(folder + ".lock", mode=0o600)
     try:
-        os.makedirs(os.path.dirname(folder), exist_ok=True)
+        os.makedirs(os.path.dirname(folder), 0o700, exist_ok=True)
         lock.acquire()
     except OSError as error:
         raise GapsumError(

@@ -17,6 +17,7 @@ from finetune.data.split_files import file_groups, holds_rows, named, read_group
 from gapsum.io import storage
 from gapsum.io.folder import folder_of_file_job
 from gapsum.records import STDIN, Rejected, fold, format_suffix, id_of
+from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say_once
 
@@ -65,12 +66,12 @@ def scan_documents(
     listed = [None if known_of(path) else input_files(path, out) for path in paths]  # A typo is found at once.
     for position, (path, files) in enumerate(zip(paths, listed, strict=True)):
         if files is None:
-            yield from (Found(it, path, None, {}) for it in read_test_split(path, columns))
+            yield from (Found(it, redacted(path), None, {}) for it in read_test_split(path, columns))
             continue
         root = storage.absolute(path)
         for group in file_groups(files):
             is_as_given = path == STDIN or storage.is_remote(path) or os.path.isabs(path)
-            file = group[0] if is_as_given else os.path.relpath(group[0])
+            file = redacted(group[0]) if is_as_given else os.path.relpath(group[0])
             # Names within a later folder could be those within the first.
             name = relative(group[0], root) if not position and group[0].startswith(f"{root}/") else file
             is_named = format_suffix(file) in _ONE_DOCUMENT_SUFFIXES and (len(paths) > 1 or files != [root])

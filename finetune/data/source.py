@@ -80,7 +80,7 @@ def _is_pattern(path: str) -> bool:
 
 
 def _common_folder(files: list[str]) -> str:
-    folder = os.path.dirname(files[0])
+    folder = os.path.dirname(files[0].partition("?")[0] if is_http(files[0]) else files[0])  # A query may hold a /.
     while folder != os.path.dirname(folder) and not all(file.startswith(folder + "/") for file in files):
         folder = os.path.dirname(folder)
     return folder

@@ -15,6 +15,7 @@ from finetune.data.rows import SPLITS, LabelledRow, Part, TableReader, read_para
 from gapsum.io.formats import FIRST_SPLIT_RULES, SPLIT_RULES
 from gapsum.records import COMPRESSED_SUFFIXES, Rejected, is_corpus_file
 from gapsum.runtime.batching import grouped
+from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
 
 _SPLIT_WORDS = {
@@ -69,6 +70,7 @@ def holds_rows(path: str) -> bool:
 
 
 def relative(path: str, root: str) -> str:
+    path, root = redacted(path), redacted(root)
     return path.removeprefix(root).lstrip("/") if path != root else os.path.basename(path)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gapsum.io import storage
+from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import StoppedError
 from gapsum.runtime.progress import Progress
 from gapsum.training.distributed.world import World
@@ -54,7 +55,7 @@ class Parts:
 
     def _store(self, path: str, part: list[Any]) -> None:
         storage.write_json(path, part, indent=None)
-        storage.write_json(storage.join(self.run, LATEST_PART), path)
+        storage.write_json(storage.join(self.run, LATEST_PART), redacted(path))
 
 
 def _path(folder: str, first: int) -> str:

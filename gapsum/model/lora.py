@@ -20,6 +20,7 @@ from gapsum.model.pair import Pair
 from gapsum.model.spec import ModelSpec, Network
 from gapsum.model.static_shape import Budget
 from gapsum.model.weights import hold_frozen_weights_as_buffers, stored_buffers
+from gapsum.runtime.credentials import redacted_values
 from gapsum.runtime.errors import GapsumError
 
 # With this alpha the best rate hardly depends on the rank (Schulman and others, 2025).
@@ -66,7 +67,7 @@ class AdaptedSpec(ModelSpec):
         storage.write_json(storage.join(folder, ADAPTER_BASE), base)
         config = self._config([name.partition(".lora_")[0] for name in weights]).to_dict()
         config |= {"target_modules": sorted(config["target_modules"]), "base_model_name_or_path": self._base_name}
-        storage.write_json(storage.join(folder, ADAPTER_CONFIG), config | {"inference_mode": True})
+        storage.write_json(storage.join(folder, ADAPTER_CONFIG), redacted_values(config) | {"inference_mode": True})
 
     def _save_merged(self, folder: str, weights: Mapping[str, StoredTensor]) -> None:
         """In fp32, into weights that are read anew: those in training may be rounded."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
 
 STDIN = "-"
@@ -55,11 +56,14 @@ class Rejected:
     line: int
     reason: str
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "file", redacted(self.file))  # It goes into rejected.jsonl.
+
     def error(self) -> GapsumError:
         return GapsumError(f"{place(self.file, self.line)}: {self.reason}.")
 
 
 def place(file: str, line: int | None = None) -> str:
     """A file, or a line of it, as messages name it."""
-    name = "standard input" if file == STDIN else file
+    name = "standard input" if file == STDIN else redacted(file)
     return name if line is None else f"{name}, line {line}"

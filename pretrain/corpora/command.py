@@ -11,6 +11,7 @@ from gapsum.commands.table import parse
 from gapsum.io import storage
 from gapsum.io.model_source import lasting_name
 from gapsum.records.find import UNFINISHED_FOLDER
+from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say
 from pretrain.corpora.job import MANIFEST_FILE, CorpusJob
@@ -85,7 +86,7 @@ def _run(settings: CorpusSettings) -> None:
             shown = " ".join(f"{example['url'][:60]} {example['text']}".split())[:100]
             print(" " * 16 + "".join(filter(str.isprintable, shown)))
     print(
-        f"{settings.out}: {manifest['documents']:,} documents of {manifest['pages']:,}, in "
+        f"{redacted(settings.out)}: {manifest['documents']:,} documents of {manifest['pages']:,}, in "
         f"{len(manifest['files']):,} files. {MANIFEST_FILE} has more of what was removed."
     )
 

@@ -10,6 +10,7 @@ from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import deciding_values, setting
 from gapsum.io import storage
 from gapsum.records import Document, find_files, read_documents
+from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say
 from gapsum.text.sentences import check_language
@@ -87,7 +88,8 @@ def _run(settings: ShardSettings) -> None:
     warn_of_rejected(read_manifest(shards.path)["input"]["rejected_records"], settings.out)
     total = {key: sum(counts[key] for counts in shards.counts.values()) for key in ("documents", "tokens", "tars")}
     print(
-        f"{settings.out}: {shards.count('train'):,} training and {shards.count('validation'):,} validation examples "
+        f"{redacted(settings.out)}: "
+        f"{shards.count('train'):,} training and {shards.count('validation'):,} validation examples "
         f"({total['documents']:,} documents, {total['tokens']:,} tokens, {total['tars']:,} tars)"
     )
 

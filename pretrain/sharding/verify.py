@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
+from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress, warn
 from pretrain.sharding.journal import Journal
@@ -76,7 +77,7 @@ def _problem(path: str, size: int | None, digest: str) -> str | None:
 def _run(settings: VerifySettings) -> None:
     result = verify(settings)
     if not result.problems:
-        print(f"{settings.shards} is intact: {result.examples:,} examples in {result.tars:,} tars.")
+        print(f"{redacted(settings.shards)} is intact: {result.examples:,} examples in {result.tars:,} tars.")
         return
     lines = [f"{name} {problem}" for name, problem in result.problems.items()]
     if result.noted and len(lines) > _PROBLEMS_SHOWN:

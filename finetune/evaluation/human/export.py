@@ -25,6 +25,7 @@ from gapsum.io import storage
 from gapsum.io.folder import require_unused
 from gapsum.records import place, read_records
 from gapsum.runtime.batching import grouped
+from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
 
@@ -166,7 +167,8 @@ def _form(key: StudyKey, rater: int, lines: Sequence[Mapping[str, str]]) -> str:
 
 def _run(settings: HumanExportSettings) -> None:
     sheets = human_export(settings)
-    print(f"Give each rater one file from {sheets}, and keep {storage.join(settings.out, KEY_FILE)} from them.")
+    key = storage.join(settings.out, KEY_FILE)
+    print(redacted(f"Give each rater one file from {sheets}, and keep {key} from them."))
 
 
 COMMAND = Command(HumanExportSettings, _run)

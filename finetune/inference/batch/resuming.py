@@ -14,6 +14,7 @@ from finetune.data.rows import PROBLEM
 from finetune.inference.backends.base import ASK_AGAIN
 from finetune.inference.batch.output import Output
 from finetune.inference.batch.rows import Row
+from gapsum.runtime.credentials import has_credentials, redacted
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import json_line
 
@@ -45,6 +46,8 @@ class Alignment:
             if must_ask_again(stored):
                 self.needs_rewriting = True
                 continue
+            if has_credentials(file := stored.get("file") or ""):  # An id may hold the URL of the row's file.
+                stored["id"] = stored["id"].replace(file, redacted(file))
             row = self._read_up_to(stored, position, rows)
             has_moved = position != self.rows_read or any(row[key] != stored.get(key) for key in ("id", "line"))
             self.needs_rewriting |= has_moved
