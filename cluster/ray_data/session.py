@@ -138,7 +138,8 @@ def _private_environment() -> dict[str, str | None]:
     Ray Serve's variables are unset, since several of them open further ports on all interfaces.
     """
     unset = dict.fromkeys(name for name in os.environ if name.startswith(("RAY_SERVE_", "RAY_ENABLE_K8S_")))
-    return unset | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    token = os.environ.get("RAY_AUTH_TOKEN", "").strip() or secrets.token_hex(32)
+    return unset | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
 
 
 def _reload_authentication() -> None:
