@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from finetune.data.rows import PROBLEM
-from finetune.decoding.summary import Summary
+from finetune.decoding.summary import HIT_LENGTH_LIMIT, SHARE_READ, Summary
 from finetune.inference.serving.replicas import NO_REPLICA, Replicas, UnavailableError
 from finetune.inference.serving.settings import ServeSettings
 from gapsum.runtime.errors import GapsumError
@@ -126,7 +126,11 @@ class Front:
 
 def _reply(summaries: list[Summary]) -> dict[str, Any]:
     """Return the body of a successful reply."""
-    reply: dict[str, Any] = {"summaries": [summary.text for summary in summaries]}
+    reply: dict[str, Any] = {
+        "summaries": [summary.text for summary in summaries],
+        SHARE_READ: [summary.share_read for summary in summaries],
+        HIT_LENGTH_LIMIT: [summary.hit_length_limit for summary in summaries],
+    }
     if any(problems := [summary.details.get(PROBLEM) for summary in summaries]):
         reply["problems"] = problems
     return reply

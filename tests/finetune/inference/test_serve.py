@@ -17,7 +17,7 @@ from forked import wait_until
 from small_models import TEXTS
 from sockets import listeners
 
-from finetune import Summarizer
+from finetune import SummarizeSettings, summarize
 from gapsum.cli import main
 
 # On loopback too, but not the address of the other listeners.
@@ -51,7 +51,11 @@ def test_it_answers_refuses_sheds_load_and_leaves_nothing(pegasus, tmp_path):
     options = {"cwd": tmp_path, "env": environment, "start_new_session": True}
     with subprocess.Popen([*command, f"--host={HOST}"], stderr=subprocess.PIPE, text=True, **options) as server:
         try:
-            expected = Summarizer(pegasus)(TEXTS)
+            rows = list(summarize(SummarizeSettings(model=pegasus, file=[{"document": text} for text in TEXTS])))
+            expected = [row["prediction"] for row in rows]
+            reply = {"summaries": expected} | {
+                key: [row[key] for row in rows] for key in ("share_read", "hit_length_limit")
+            }
             assert any("Serving at" in line for line in server.stderr)
             started = psutil.Process(server.pid).children(recursive=True)
             assert ask(None, "/health", "GET") == (200, {"status": "ok"})
@@ -90,7 +94,7 @@ def test_it_answers_refuses_sheds_load_and_leaves_nothing(pegasus, tmp_path):
                 for code, answer in (under_way.result(), ask({"documents": TEXTS}), ask(None, "/health", "GET")):
                     assert code == 503 and "replica" in answer["error"]
                 wait_until(lambda: ask(None, "/health", "GET") == (200, {"status": "ok"}))
-                assert ask({"documents": TEXTS}) == (200, {"summaries": expected})
+                assert ask({"documents": TEXTS}) == (200, reply)
                 assert {host for host, _ in listeners(server.pid)} == {"127.0.0.1", HOST}
                 started += psutil.Process(server.pid).children(recursive=True)
 
@@ -102,7 +106,7 @@ def test_it_answers_refuses_sheds_load_and_leaves_nothing(pegasus, tmp_path):
                 wait_until(lambda: (HOST, port) not in listeners(server.pid))
                 time.sleep(3)
                 replica.resume()
-                assert under_way.result() == (200, {"summaries": expected})
+                assert under_way.result() == (200, reply)
                 server.wait(100)
         finally:
             server.terminate()
