@@ -1,11 +1,11 @@
 """How well `support` tells faithful summaries from others, beside word overlap.
 
-    gapsum factcheck qags.jsonl.gz --model CHECKER > checked.jsonl
+    gapsum factcheck labelled.jsonl --model CHECKER > checked.jsonl
     python -m benchmarks.factcheck checked.jsonl ...
 
-The rows need `faithful` and `source`. The checker was designed on the first, third, fifth row and so on of QAGS. The
-others are held out: their balanced accuracy is at 0.5, and at the threshold that is best on the first kind. A
-baseline is the share of a summary's stemmed words, or pairs of words, that stand in its document.
+The rows need `faithful` and `source`. The two baselines are the share of a summary's stemmed words, and of its pairs of
+words, that stand in its document. Each gain is over the baseline that is better on those rows, with a paired bootstrap
+interval. It draws whole documents, since several summaries may share one.
 """
 
 import argparse
@@ -20,10 +20,12 @@ from finetune.evaluation.support.settings import SUPPORTED
 from gapsum.records import read_records
 from gapsum.text.rouge_words import mixed_stems
 
+_BASELINES = {"Share of words": False, "Share of word pairs": True}
+
 
 def overlap(row: dict[str, Any], pairs: bool) -> float:
     summary, document = (mixed_stems(row[name]) for name in ("summary", "document"))
-    units, known = (list(itertools.pairwise(it)) if pairs else it for it in (summary, document))
+    units, known = (list(itertools.pairwise(stems)) if pairs else stems for stems in (summary, document))
     return float(np.mean([*map(set(known).__contains__, units)]))
 
 
@@ -32,43 +34,45 @@ def auc(scores: Floats, faithful: Any) -> float:
     return float(np.sign(scores[faithful][:, None] - scores[~faithful]).mean() + 1) / 2
 
 
-def recalls(scores: Floats, faithful: Any, threshold: float) -> tuple[float, float]:
-    return float((scores[faithful] >= threshold).mean()), float((scores[~faithful] < threshold).mean())
+def resamples(documents: Any) -> list[Any]:
+    """Return the row numbers of each bootstrap sample."""
+    rows_by_document = [np.flatnonzero(documents == document) for document in np.unique(documents)]
+    count = len(rows_by_document)
+    draws = np.random.default_rng(0).integers(count, size=(RESAMPLES, count))
+    return [np.concatenate([rows_by_document[number] for number in draw]) for draw in draws]
 
 
-def print_source(source: str, systems: dict[str, Floats], faithful: Any, is_held_out: Any) -> None:
-    labels, baselines = faithful[is_held_out], [systems[name][is_held_out] for name in list(systems)[:2]]
-    baseline = max(baselines, key=lambda scores: auc(scores, labels))
-    draws = np.random.default_rng(0).integers(len(labels), size=(RESAMPLES, len(labels)))
+def print_source(source: str, systems: dict[str, Floats], faithful: Any, documents: Any) -> None:
+    baseline = max((systems[name] for name in _BASELINES), key=lambda scores: auc(scores, faithful))
+    samples = resamples(documents)
+    baseline_aucs = np.array([auc(baseline[rows], faithful[rows]) for rows in samples])
     for name, scores in systems.items():
-        seen, held_out = scores[~is_held_out], scores[is_held_out]
-        best = max(seen, key=lambda threshold: sum(recalls(seen, faithful[~is_held_out], threshold)))
-        gains = [auc(held_out[it], labels[it]) - auc(baseline[it], labels[it]) for it in draws]
-        passed, caught = recalls(held_out, labels, SUPPORTED)
+        gains = np.array([auc(scores[rows], faithful[rows]) for rows in samples]) - baseline_aucs
+        low, high = np.percentile(gains, [2.5, 97.5])
+        doubted, passed = (scores[faithful] < SUPPORTED).mean(), (scores[~faithful] >= SUPPORTED).mean()
         print(
-            f"| {source} | {name} | {auc(scores, faithful):.3f} | {auc(held_out, labels):.3f} "
-            "| {:+.2f} to {:+.2f} ".format(*np.percentile(gains, [2.5, 97.5]))
-            + f"| {50 * sum(recalls(held_out, labels, best)):.1f} at {best:.2f} | {50 * (passed + caught):.1f} "
-            f"| {1 - passed:.0%} | {1 - caught:.0%} |"
+            f"| {source} | {name} | {auc(scores, faithful):.3f} | {low:+.3f} to {high:+.3f} "
+            f"| {100 - 50 * (doubted + passed):.1f} | {doubted:.0%} | {passed:.0%} |"
         )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("files", nargs="+", metavar="FILE")
-    files = {Path(path).stem: [it.fields for it in read_records(path)] for path in parser.parse_args().files}
+    files = {Path(path).stem: [record.fields for record in read_records(path)] for path in parser.parse_args().files}
     rows = next(iter(files.values()))
-    systems = {name: np.array([overlap(row, name == "pairs") for row in rows]) for name in ("words", "pairs")}
-    systems |= {name: np.array([row["support"] for row in checked]) for name, checked in files.items()}
-    faithful, sources = (np.array([row[name] for row in rows]) for name in ("faithful", "source"))
-    print(
-        "| Source | Score | AUC, all | AUC, held out | Gain on the better baseline, 95% interval "
-        "| Balanced accuracy, tuned | At 0.5 | Faithful ones doubted | Others passed |\n" + "|---" * 9 + "|"
+    systems = {name: np.array([overlap(row, pairs) for row in rows]) for name, pairs in _BASELINES.items()}
+    systems |= {name: np.array([row["support"] or 0.0 for row in checked]) for name, checked in files.items()}
+    faithful, sources, documents = (
+        np.array([row[name] for row in rows]) for name in ("faithful", "source", "document")
     )
-    for source in dict.fromkeys(sources):
-        own = sources == source
-        own_systems = {name: scores[own] for name, scores in systems.items()}
-        print_source(source, own_systems, faithful[own], (np.arange(len(rows)) % 2 == 1)[own])
+    print(
+        "| Source | Score | ROC AUC | Gain on the better baseline, 95% interval | Balanced accuracy at 0.5 "
+        "| Faithful ones doubted | Others passed |\n" + "|---" * 7 + "|"
+    )
+    subsets = {"all": np.full(len(rows), True)} | {source: sources == source for source in dict.fromkeys(sources)}
+    for source, own in subsets.items():
+        print_source(source, {name: scores[own] for name, scores in systems.items()}, faithful[own], documents[own])
 
 
 if __name__ == "__main__":

@@ -135,6 +135,7 @@ def _with_support(rows: Iterable[PredictionRow], checker: Checker) -> Iterator[P
     waiting, read = itertools.tee(rows)
     for checked, row in zip(checker.check(map(pair, read)), waiting, strict=True):
         yield dataclasses.replace(row, checked=checked)
+    checker.require_some_read()
 
 
 def _check(settings: EvaluateSettings) -> None:

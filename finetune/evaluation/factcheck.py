@@ -12,7 +12,7 @@ from finetune.evaluation.files import prediction_files, prediction_records, rule
 from finetune.evaluation.rows import checked_fields, column_in, spellings
 from finetune.evaluation.support.checker import Checker
 from finetune.evaluation.support.kinds import checker_kind
-from finetune.evaluation.support.settings import CHECKER_HELP, SUPPORTED, fetch_checker
+from finetune.evaluation.support.settings import CHECKER_HELP, SUPPORTED, UNCHECKED, fetch_checker
 from gapsum.commands.command import Command
 from gapsum.commands.settings import setting
 from gapsum.model.device import DeviceSettings
@@ -53,7 +53,11 @@ class FactcheckSettings(DeviceSettings):
 
 
 def factcheck(settings: FactcheckSettings) -> Iterator[dict[str, Any]]:
-    """The rows, in order, each with `support` and `sentences`."""
+    """The rows, in order, each with `support` and `sentences`.
+
+    A row that the checker cannot read has the support None, and `unchecked` says why. If it can read none, a
+    `GapsumError` follows the last row.
+    """
     _check(settings)
     return _checked_rows(settings)
 
@@ -78,6 +82,7 @@ def _checked_rows(settings: FactcheckSettings) -> Iterator[dict[str, Any]]:
             if summary.strip() and not document.strip():
                 warn(f"{place(record.file, record.line)} has no document, so its support is 0.")
             yield _with_added(record, {"document": document, "prediction": summary} | checked)
+    checker.require_some_read()
 
 
 def _text(record: Record, names: Sequence[str], role: str) -> str:
@@ -94,7 +99,10 @@ def _text(record: Record, names: Sequence[str], role: str) -> str:
 def _with_added(record: Record, added: dict[str, Any]) -> dict[str, Any]:
     """An earlier check is replaced, but a user's own column of such a name is kept."""
     row = {name: as_json(value) for name, value in record.fields.items()}
-    own = ("document", "prediction") if checked_fields(row) else added
+    earlier = checked_fields(row) or {}
+    if UNCHECKED in earlier:
+        del row[UNCHECKED]
+    own = [name for name in added if name not in earlier]
     return row | {f"input_{name}": row[name] for name in own if row.get(name) not in (None, added[name])} | added
 
 
@@ -104,13 +112,20 @@ def _check(settings: FactcheckSettings) -> None:
 
 
 def _print_rows(settings: FactcheckSettings) -> None:
-    count = doubted = 0
+    count = doubted = unchecked = 0
     with Progress("Checking", None, "summaries", shown=settings.file != STDIN and not sys.stdout.isatty()) as progress:
         for row in factcheck(settings):
             print_json_lines([row], flush=True)
-            count, doubted = count + 1, doubted + (row["support"] < SUPPORTED)
+            if row["support"] is None:
+                unchecked += 1
+            else:
+                count, doubted = count + 1, doubted + (row["support"] < SUPPORTED)
             progress.advance()
     say(f"{doubted:,} of {count:,} summaries have a support under {SUPPORTED}.")
+    if unchecked:
+        warn(
+            f"{unchecked:,} more have no support, since the checker cannot read them. See `{UNCHECKED}` in their rows."
+        )
 
 
 COMMAND = Command(

@@ -3,11 +3,13 @@
 import functools
 import itertools
 import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
 
 import regex
 
+from finetune.evaluation.qualifiers import Qualifiers, currencies_in
 from gapsum.text.rouge_words import whole_words
 from gapsum.text.stop_words import STOP_WORDS
 
@@ -36,7 +38,7 @@ _NUMBER = regex.compile(
 _THOUSANDS_MARK = regex.compile(r", ?(?=\d{3}(?!\d))| ")
 _INNER_SPACE = regex.compile(r"(?<=\d[.,]) (?=\d)")
 _DECIMAL = regex.compile(r"\d+(?:\.\d+)?")
-_RANGE = regex.compile(r" ?(?:[-–/]|to|and|or) ?[$£€]?")
+_RANGE = regex.compile(r" ?(?:[-–/]|to|and|or) ?(?:\p{Sc} ?)?")
 
 # A value, and whether it is a percentage. One that is no plain number, such as a date, stays text.
 _Reading = tuple[Decimal | str, bool]
@@ -53,11 +55,17 @@ class Mentions:
         return set(self.words)
 
     @functools.cached_property
-    def _readings(self) -> set[_Reading]:
-        found = set[_Reading]()
+    def _spans(self) -> dict[_Reading, list[tuple[int, int]]]:
+        """Where the document has each value."""
+        found = defaultdict(list)
         for number, readings in _numbers(self._document):
-            found.update(readings, *_parts(number))
-        return found
+            for reading in {*readings, *itertools.chain(*_parts(number[0]))}:
+                found[reading].append(number.span())
+        return dict(found)
+
+    @functools.cached_property
+    def _currencies(self) -> set[str]:
+        return currencies_in(self._document)
 
     def names(self, sentence: str) -> Iterator[tuple[str, bool]]:
         """Each run of a name's words that the document has, or lacks, with whether it has them."""
@@ -70,12 +78,28 @@ class Mentions:
             runs.append((start, word.end(), is_there))
         return ((sentence[start:end], is_there) for start, end, is_there in runs)
 
-    def numbers(self, sentence: str) -> Iterator[tuple[str, bool]]:
-        """Each with whether the document has it. A bare "one" is mostly no count."""
+    def numbers(self, sentence: str, passage: str = "") -> Iterator[tuple[str, bool]]:
+        """Yield each number with whether the document has it, with its sign, currency and comparator.
+
+        A value that stands in `passage`, the part of the document that the sentence rests on, is compared there alone.
+        """
+        nearby = Mentions(passage)
         for number, readings in _numbers(sentence):
-            if number.lower() != "one":
-                ways = [[readings], _parts(number)]
-                yield number, any(way and not any(map(self._readings.isdisjoint, way)) for way in ways)
+            if number[0].lower() == "one":  # It is mostly no count.
+                continue
+            if sources := nearby._qualifiers(readings) or self._qualifiers(readings):
+                claimed = Qualifiers.of(sentence, *number.span())
+                if any(claimed.follows_from(source, self._currencies) for source in sources):
+                    yield number[0], True
+                else:
+                    yield sentence[claimed.start : claimed.end].strip(), False
+            else:
+                parts = _parts(number[0])
+                yield number[0], bool(parts) and not any(map(self._spans.keys().isdisjoint, parts))
+
+    def _qualifiers(self, readings: list[_Reading]) -> list[Qualifiers]:
+        """Return those of each number in the document that has one of these values."""
+        return [Qualifiers.of(self._document, *span) for reading in readings for span in self._spans.get(reading, ())]
 
 
 def _name_words(sentence: str) -> list[regex.Match[str]]:
@@ -90,9 +114,9 @@ def _name_words(sentence: str) -> list[regex.Match[str]]:
     return [word for word in names if word[0].lower() not in _TITLES]
 
 
-def _numbers(text: str) -> list[tuple[str, list[_Reading]]]:
+def _numbers(text: str) -> list[tuple[regex.Match[str], list[_Reading]]]:
     matches = list(_NUMBER.finditer(text))
-    found = [(number[0], _readings(number, number)) for number in matches]
+    found = [(number, _readings(number, number)) for number in matches]
     for place, (first, last) in enumerate(itertools.pairwise(matches)):
         if _RANGE.fullmatch(text, first.end(), last.start()) and not (first["scales"] or first["percent"]):
             found[place][1].extend(_readings(first, last))  # "5 to 10 million"

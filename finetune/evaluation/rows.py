@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from finetune.data.rows import Labelled
+from finetune.evaluation.support.settings import UNCHECKED
 from gapsum.records import SUMMARY_FIELDS, NoTextError, cell_text, id_of, listed_columns, several
 from gapsum.runtime.errors import GapsumError
 
@@ -70,6 +71,8 @@ def checked_row(
 def checked_fields(fields: Mapping[str, Any]) -> dict[str, Any] | None:
     """A user's own column may be named `support` too."""
     support, sentences = fields.get("support"), fields.get("sentences")
+    if support is None and sentences == [] and isinstance(fields.get(UNCHECKED), str):
+        return {"support": None, "sentences": [], UNCHECKED: fields[UNCHECKED]}
     if not (isinstance(support, int | float) and isinstance(sentences, list)):
         return None
     is_ours = all(isinstance(it, dict) and "absent_words" in it for it in sentences)

@@ -22,6 +22,8 @@ def score_table(result: Mapping[str, Any]) -> str:
     blocks += [_scores(result)] if has_rouge else []
     if "support" in result:
         blocks.append(f"Support, from 0 to 1: {with_interval(result, 'support')}")
+    if "unchecked" in result:
+        blocks.append(f"Left out of the support, since the checker cannot read them: {result['unchecked']:,}")
     if "against" in result:
         blocks.append(_comparison(result["against"]))
     blocks.append(_analyses(result["analyses"], count + has_rouge * result.get("unlabelled", 0)))

@@ -41,7 +41,7 @@ class Scores:
 
     def __init__(self, rows: Iterable[PredictionRow], rules: ScoringRules, *, analysed: bool = True) -> None:
         self.rules = rules
-        self.not_english = self.empty = self.unlabelled = 0
+        self.not_english = self.empty = self.unlabelled = self.unchecked = 0
         self._analyses = Analyses() if analysed else None
         self._values, self._supports = array.array("d"), array.array("d")
         self._reference_counts: set[int] = set()
@@ -66,6 +66,8 @@ class Scores:
         support = row.checked["support"] if row.checked else None
         if support is not None:
             self._supports.append(support)
+        elif row.checked:
+            self.unchecked += 1
         if self._analyses is not None:
             self._analyses.add(sentences[0], sentences[1] if references else None, row.document, support)
         if not references:
@@ -102,6 +104,7 @@ class Scores:
             supports = np.frombuffer(self._supports)
             result["support"] = supports.mean().item()
             result["intervals"]["support"] = bootstrap_intervals(supports[:, None], self.rules.seed)[0].tolist()
+        result |= {"unchecked": self.unchecked} if self.unchecked else {}
         result |= {"unlabelled": self.unlabelled} if self.unlabelled else {}
         return result | {"analyses": {} if self._analyses is None else self._analyses.result()}
 

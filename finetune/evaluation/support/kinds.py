@@ -1,28 +1,30 @@
 """Which kind of checker a name stands for. Needs no torch."""
 
 import os
+import re
 from typing import Any, Literal
 
 from finetune.evaluation.support.settings import DEFAULT_CHECKER, WORDS_ALONE
 from gapsum.io.model_source import local_folder, read_config
 from gapsum.runtime.errors import GapsumError
 
-Kind = Literal["words", "nli", "minicheck", "minicheck-t5", "flan-t5"]
+Kind = Literal["words", "nli", "unnamed", "minicheck-t5", "flan-t5"]
 
 _ENTAILED = ("entailment", "entailed", "entails", "supports", "supported", "consistent")
-_UNNAMED = (["0", "1"], ["label_0", "label_1"])
+_UNNAMED = re.compile(r"(?:label_)?\d")
 
 
 def checker_kind(name: str | None) -> Kind:
-    """Raises if it is no checker."""
+    """Raises if it is no checker. Whether a classifier with unnamed classes is one shows only once it is loaded."""
     if (name := name or DEFAULT_CHECKER) == WORDS_ALONE:
         return "words"
     config = read_config(folder := local_folder(name, weights=False), name)
     if any(it.endswith("ForSequenceClassification") for it in config.get("architectures") or ()):
         if entailed_class(config) is not None:
             return "nli"
-        if (labels := sorted(_labels(config).values())) in _UNNAMED:
-            return "minicheck"
+        labels = sorted(_labels(config).values())
+        if len(labels) in (2, 3) and all(map(_UNNAMED.fullmatch, labels)):
+            return "unnamed"
         raise GapsumError(
             f"{name} is no checker: none of its classes ({', '.join(labels)}) is entailment. "
             "If it is an NLI model, name them in its config.json, under id2label."

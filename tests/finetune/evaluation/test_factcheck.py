@@ -9,7 +9,7 @@ from seq2seq_folders import random_seq2seq, save_with_letters
 
 from finetune import EvaluateSettings, FactcheckSettings, evaluate, factcheck
 from finetune.evaluation.mentions import Mentions
-from finetune.evaluation.support.entailment import Entailment
+from finetune.evaluation.support.entailment import KNOWN_PAIRS, Entailment
 from finetune.evaluation.support.kinds import checker_kind
 from finetune.evaluation.support.passages import Passages
 from finetune.reports.doubts import marked
@@ -122,16 +122,114 @@ PAIRS = [(text[: 20 + 9 * number], text[-12:]) for number, text in enumerate(doc
 
 @pytest.mark.parametrize(
     ("labels", "column"),
-    [(["ENTAILMENT", "neutral", "contradiction"], 0), (["contradiction", "neutral", "entailment"], 2), (["0", "1"], 1)],
+    [(["ENTAILMENT", "neutral", "contradiction"], 0), (["contradiction", "neutral", "entailment"], 2)],
 )
 def test_classifiers_are_asked_as_their_authors_do(tmp_path, labels, column):
     model, tokenizer = classifier(tmp_path, labels)
     ours = Entailment(str(tmp_path), checker_kind(str(tmp_path)), torch.device("cpu")).probabilities(PAIRS)
-    texts = PAIRS if len(labels) == 3 else [[f"{passage}[SEP]{claim}"] for passage, claim in PAIRS]
-    expected = [model(**tokenizer(*it, return_tensors="pt")).logits.softmax(-1)[0, column].item() for it in texts]
+    expected = [model(**tokenizer(*it, return_tensors="pt")).logits.softmax(-1)[0, column].item() for it in PAIRS]
     assert ours == pytest.approx(expected, abs=1e-5)
     long = {"document": " [SEP] ".join(documents(20)), "prediction": "".join(documents(3)).replace(".", "")}
     assert 0 < checked([long], tmp_path)[0]["support"] < 1  # Neither fits its 64 positions.
+
+
+def unnamed_classifier(folder, classes, entailed, joined):
+    """Train a tiny classifier on the known pairs, given as one joined text or as a pair. Return its own answers."""
+    words = sorted({word for pair in KNOWN_PAIRS for text in pair for word in text.lower().rstrip(".").split()})
+    vocabulary = {token: number for number, token in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
+    tokenizer = transformers.BertTokenizer(vocab=vocabulary)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 32}
+    torch.manual_seed(0)
+    config = transformers.BertConfig(vocab_size=len(vocabulary), num_labels=classes, initializer_range=0.2, **sizes)
+    model = transformers.BertForSequenceClassification(config).eval()
+    texts = [[f"{passage}[SEP]{claim}" for passage, claim in KNOWN_PAIRS]] if joined else zip(*KNOWN_PAIRS, strict=True)
+    inputs = tokenizer(*map(list, texts), padding=True, return_tensors="pt")
+    labels = torch.tensor([entailed if is_true else (entailed + 1) % classes for is_true in KNOWN_PAIRS.values()])
+    optimizer = torch.optim.Adam(model.parameters(), 0.005)
+    for _ in range(60):
+        optimizer.zero_grad()
+        model(**inputs, labels=labels).loss.backward()
+        optimizer.step()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model(**inputs).logits.softmax(-1)[:, entailed].tolist()
+
+
+@pytest.mark.parametrize(
+    ("classes", "entailed", "joined"), [(2, 0, False), (2, 1, True), (3, 2, False)], ids=["rte", "minicheck", "mnli"]
+)
+def test_known_pairs_show_which_unnamed_class_is_entailment(tmp_path, classes, entailed, joined):
+    expected = unnamed_classifier(tmp_path, classes, entailed, joined)
+    model = Entailment(str(tmp_path), checker_kind(str(tmp_path)), torch.device("cpu"))
+    assert model.probabilities(list(KNOWN_PAIRS)) == pytest.approx(expected, abs=1e-5)
+    assert [probability > 0.5 for probability in expected] == list(KNOWN_PAIRS.values())
+
+
+def test_an_unnamed_classifier_that_fails_the_known_pairs_is_no_checker(tmp_path):
+    classifier(tmp_path, ["LABEL_0", "LABEL_1"])
+    with pytest.raises(GapsumError, match="none of them tells true claims from false ones"):
+        checked(ROWS, tmp_path)
+
+
+@pytest.fixture
+def english_checker(tmp_path):
+    classifier(tmp_path / "nli", ["entailment", "neutral", "contradiction"])
+    return tmp_path / "nli"
+
+
+@pytest.mark.parametrize("entailment", [0.0, 0.3, 0.499, 0.9])
+def test_overlap_never_raises_the_models_probability(english_checker, monkeypatch, entailment):
+    monkeypatch.setattr(Entailment, "probabilities", lambda _, pairs: [entailment] * len(pairs))
+    claims = ["Profit rose.", "Profit climbed.", "Profit rose in 华为 lately."]
+    copy, reworded, unread = checked([{"document": "Profit rose.", "prediction": it} for it in claims], english_checker)
+    assert copy["support"] == entailment
+    assert reworded["support"] == pytest.approx(entailment * 2 / 3, abs=1e-4)
+    assert unread["support"] <= 0.4 * entailment
+
+
+def test_a_claim_in_other_words_is_looked_for_in_the_whole_document(english_checker, monkeypatch):
+    monkeypatch.setattr(Entailment, "probabilities", lambda _, pairs: [float("doctor" in text) for text, _ in pairs])
+    document = "The committee met again. " * 40 + "A doctor bought cars."
+    (row,) = checked([{"document": document, "prediction": "The physician purchased vehicles."}], english_checker)
+    assert row["support"] >= 0.5 and "doctor" in row["sentences"][0]["passage"]
+
+
+UNREADABLE = [
+    {"document": "公司利润上升了。", "prediction": "公司利润下降了。"},
+    {"document": "Прибыль выросла на 5%.", "prediction": "Profit rose 5%."},
+    {"document": PROFIT, "prediction": "Profit rose.\nΤα κέρδη έπεσαν."},
+]
+
+
+def test_unreadable_rows_get_no_support_and_cost_no_other_row(english_checker):
+    *refused, read = found = checked([*UNREADABLE, ROWS[2]], english_checker)
+    assert [row["support"] for row in refused] == [None] * 3
+    assert [row["unchecked"].split()[-1] for row in refused] == ["summary.", "document.", "summary."]
+    assert read == checked([ROWS[2]], english_checker)[0]
+    result = evaluate(EvaluateSettings(file=found))
+    assert (result["support"], result["unchecked"]) == (read["support"], 3)
+    assert result == evaluate(EvaluateSettings(file=[*UNREADABLE, ROWS[2]], support=True, checker=english_checker))
+    assert checked(found, "words") == checked([*UNREADABLE, ROWS[2]], "words")
+
+
+def test_a_file_with_no_readable_row_is_refused(english_checker, tmp_path, capsys):
+    file = str(write_jsonl(tmp_path / "rows.jsonl", [*UNREADABLE, ROWS[3]]))
+    assert main(["factcheck", file, f"--model={english_checker}"]) == 2
+    printed = capsys.readouterr()
+    assert len(printed.out.splitlines()) == 4 and "multilingual" in printed.err.splitlines()[-1]
+    assert main(["evaluate", file, "--support", f"--checker={english_checker}"]) == 2
+
+
+def test_a_vocabulary_decides_which_scripts_are_read(english_checker):
+    known = "公司利润上升下降了"
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *known]
+    transformers.BertTokenizer(vocab={token: n for n, token in enumerate(tokens)}).save_pretrained(english_checker)
+    assert [row["support"] is None for row in checked(UNREADABLE[:2], english_checker)] == [False, True]
+    # A few stray characters in an English vocabulary do not make it read Chinese.
+    tokens += [f"word{number}" for number in range(200)]
+    transformers.BertTokenizer(vocab={token: n for n, token in enumerate(tokens)}).save_pretrained(english_checker)
+    with pytest.raises(GapsumError, match="cannot read"):
+        checked(UNREADABLE[:1], english_checker)
 
 
 def test_minichecks_t5_is_asked_as_its_authors_do(tmp_path):
