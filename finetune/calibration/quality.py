@@ -25,7 +25,8 @@ def rated(
         if settings.rank_by != "support":
             measures.append([_rouge(text, example.references, settings.rouge_mix, language) for text in texts])
         if settings.rank_by != "rouge":
-            measures.append([next(checks)["support"] for _ in texts])
+            # A candidate that the checker cannot read ranks like one without support.
+            measures.append([next(checks)["support"] or 0.0 for _ in texts])
         qualities = measures[0] if len(measures) == 1 else map(sum, zip(*map(_ranks, measures), strict=True))
         results.append(sorted(zip(texts, qualities, strict=True), key=lambda it: -it[1]))
     return results

@@ -64,7 +64,7 @@ class CalibrationTask(FinetuneTask):
         settings = self._settings
         start = start_fingerprint(settings.init), self._run.config["derived"]["start"]["decoding"]
         search = dataclasses.astuple(settings._variety(settings.seed))  # type: ignore[arg-type]
-        checker = None if settings.rank_by == "rouge" else settings.checker
+        checker = None if settings.rank_by == "rouge" else self._checker_name()
         return self._splits.key_of_training(start, search, settings.rank_by, settings.rouge_mix, checker)
 
     def work(self, step: int, world: World, budget: Budget) -> Work:

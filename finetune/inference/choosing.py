@@ -28,13 +28,16 @@ def _likeness(language: str, one: str, other: str) -> float:
 
 
 def by_support(written: Iterable[tuple[str, Summary]], checker: Checker) -> Iterator[Summary]:
-    """Each summary comes after its document, and gets the fields of `factcheck`."""
+    """Each summary comes after its document, and gets the fields of `factcheck`.
+
+    A candidate that the checker cannot read ranks like one without support, so of several such the likeliest stays.
+    """
     waiting, read = itertools.tee(written)
     checks = checker.check((document, text) for document, summary in read for text in _texts(summary))
     for _, summary in waiting:
         found = list(itertools.islice(checks, len(_texts(summary))))
-        best = _best(summary, "support", [it["support"] for it in found])
-        yield dataclasses.replace(best, details=best.details | max(found, key=lambda it: it["support"]))
+        best = _best(summary, "support", [check["support"] for check in found])
+        yield dataclasses.replace(best, details=best.details | max(found, key=lambda check: check["support"] or 0.0))
 
 
 def _texts(summary: Summary) -> list[str]:
@@ -42,9 +45,9 @@ def _texts(summary: Summary) -> list[str]:
     return [it["prediction"] for it in summary.details.get(CANDIDATES, ())] or [summary.text]
 
 
-def _best(summary: Summary, measure: str, values: Sequence[float]) -> Summary:
+def _best(summary: Summary, measure: str, values: Sequence[float | None]) -> Summary:
     if CANDIDATES not in summary.details:
         return summary
     rated: list[Any] = [it | {measure: value} for it, value in zip(summary.details[CANDIDATES], values, strict=True)]
-    best = max(rated, key=lambda it: it[measure])
+    best = max(rated, key=lambda candidate: candidate[measure] or 0.0)
     return Summary(best["prediction"], summary.share_read, best[HIT_LENGTH_LIMIT], {CANDIDATES: rated})

@@ -13,6 +13,7 @@ from finetune.decoding.settings import Decoding
 from finetune.evaluation.command import rouge_of
 from finetune.evaluation.scoring import ScoringRules
 from finetune.evaluation.support.checker import Checker
+from finetune.evaluation.support.settings import DEFAULT_CHECKER, UNRECORDED_CHECKER
 from finetune.training.card import data_and_scores
 from finetune.training.cleaning import leave_out_unsupported
 from finetune.training.parts import Parts
@@ -61,14 +62,22 @@ class FinetuneTask(Task):
         )
 
     def prepare(self, world: World, stop_requested: Callable[[], bool]) -> None:
-        if self._settings.support and not self._run.has_begun:  # Afterwards, the run is bound to this checker.
-            world.on_first(Checker(self._settings.checker, "cpu").load)
+        if self._settings._needs_checker and not self._run.has_begun:  # Afterwards, the run is bound to this checker.
+            on_cpu = Checker(self._checker_name(), "cpu", self._language)
+            sample = ((example.document, example.references[0]) for example in self._splits.sample())
+            world.on_first(lambda: on_cpu.require_readable(sample))
         if self._settings.clean_references and self._settings.steps:
             checker, parts = self._checker(world), Parts(world, self._run.path, stop_requested)
             leave_out_unsupported(self._splits, checker, self._settings.min_support, parts, self._run)
 
     def _checker(self, world: World) -> Checker:
-        return Checker(self._settings.checker, str(world.device), self._language)
+        return Checker(self._checker_name(), str(world.device), self._language)
+
+    def _checker_name(self) -> str | None:
+        """A run records the default checker, and so keeps it when the default changes."""
+        if self._settings.checker or not self._settings._needs_checker:
+            return self._settings.checker
+        return self._run.derived("checker", lambda: UNRECORDED_CHECKER if self._run.has_begun else DEFAULT_CHECKER)
 
     def introduce(self) -> None:
         for split, cut in self._run.derived("cut", self._count_cut).items():

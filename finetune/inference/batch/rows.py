@@ -18,7 +18,7 @@ Row = dict[str, Any]
 _RECORDS_TRIED = 1000
 _OWN_KEYS = (
     *("id", "document", "prediction", "reference", "file", "line", PROBLEM, "answer", "selected", "scores"),
-    *(SHARE_READ, HIT_LENGTH_LIMIT, CANDIDATES, ASK_AGAIN, "support", "sentences"),
+    *(SHARE_READ, HIT_LENGTH_LIMIT, CANDIDATES, ASK_AGAIN, "support", "sentences", "unchecked"),
 )
 
 

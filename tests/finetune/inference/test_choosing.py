@@ -1,5 +1,6 @@
 import pytest
 from rouge_score.rouge_scorer import RougeScorer
+from seq2seq_folders import random_seq2seq, save_with_letters
 from small_models import TEXTS
 
 from finetune import FactcheckSettings, Summarizer, SummarizeSettings, factcheck, summarize
@@ -28,6 +29,13 @@ def test_support_passes_over_an_invention_and_an_empty_candidate():
     candidates = summary_among("Sales rose 9%.", "", "Sales rose 5%.", "Sales rose 5% in May.")
     (chosen,) = by_support([("Sales rose 5% in May.", candidates)], Checker("words"))
     assert (chosen.text, chosen.details["support"]) == ("Sales rose 5%.", 1.0)
+
+
+def test_of_candidates_that_the_checker_cannot_read_the_likeliest_stays(tmp_path):
+    checker = Checker(str(save_with_letters(random_seq2seq("t5"), tmp_path / "flan")))
+    (chosen,) = by_support([("利润上升了。", summary_among("利润上升。", "", "利润下降。"))], checker)
+    assert (chosen.text, chosen.details["support"]) == ("利润上升。", None)
+    assert "cannot read" in chosen.details["unchecked"]
 
 
 @pytest.mark.parametrize("search", [{"group_beams": 2}, {"temperature": 1.0, "two_stage": True, "input_tokens": 8}])
