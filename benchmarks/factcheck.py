@@ -3,9 +3,10 @@
     gapsum factcheck labelled.jsonl --model CHECKER > checked.jsonl
     python -m benchmarks.factcheck checked.jsonl ...
 
-The rows need `faithful` and `source`. The two baselines are the share of a summary's stemmed words, and of its pairs of
-words, that stand in its document. Each gain is over the baseline that is better on those rows, with a paired bootstrap
-interval. It draws whole documents, since several summaries may share one.
+The rows need `faithful` and `source`. The two baselines are the share of a summary's words, and of its pairs of words,
+that stand in its document. The ROC AUC is taken within each source and then averaged, so that a score gains nothing by
+telling the sources apart. Its gain over the better baseline has a paired bootstrap interval, which draws whole
+documents, since several summaries may share one.
 """
 
 import argparse
@@ -18,14 +19,14 @@ import numpy as np
 from finetune.evaluation.statistics import RESAMPLES, Floats
 from finetune.evaluation.support.settings import SUPPORTED
 from gapsum.records import read_records
-from gapsum.text.rouge_words import mixed_stems
+from gapsum.text.rouge_words import whole_words
 
 _BASELINES = {"Share of words": False, "Share of word pairs": True}
 
 
 def overlap(row: dict[str, Any], pairs: bool) -> float:
-    summary, document = (mixed_stems(row[name]) for name in ("summary", "document"))
-    units, known = (list(itertools.pairwise(stems)) if pairs else stems for stems in (summary, document))
+    summary, document = (whole_words(row[name]) for name in ("summary", "document"))
+    units, known = (list(itertools.pairwise(words)) if pairs else words for words in (summary, document))
     return float(np.mean([*map(set(known).__contains__, units)]))
 
 
@@ -42,18 +43,33 @@ def resamples(documents: Any) -> list[Any]:
     return [np.concatenate([rows_by_document[number] for number in draw]) for draw in draws]
 
 
-def print_source(source: str, systems: dict[str, Floats], faithful: Any, documents: Any) -> None:
-    baseline = max((systems[name] for name in _BASELINES), key=lambda scores: auc(scores, faithful))
-    samples = resamples(documents)
-    baseline_aucs = np.array([auc(baseline[rows], faithful[rows]) for rows in samples])
+def print_table(systems: dict[str, Floats], faithful: Any, sources: Any, documents: Any) -> None:
+    names, every_row, samples = np.unique(sources), np.arange(len(sources)), resamples(documents)
+
+    def by_source(rows: Any) -> list[Any]:
+        return [rows[sources[rows] == name] for name in names]
+
+    def mean_auc(scores: Floats, rows: Any) -> float:
+        return float(np.mean([auc(scores[own], faithful[own]) for own in by_source(rows)]))
+
+    baseline = max((systems[name] for name in _BASELINES), key=lambda scores: mean_auc(scores, every_row))
+    print(
+        f"| Score | ROC AUC: {'; '.join(names)} | Mean | Its gain on the better baseline, 95% interval | Pooled "
+        f"| Faithful ones doubted at {SUPPORTED} | Others passed |\n" + "|---" * 7 + "|"
+    )
     for name, scores in systems.items():
-        gains = np.array([auc(scores[rows], faithful[rows]) for rows in samples]) - baseline_aucs
-        low, high = np.percentile(gains, [2.5, 97.5])
-        doubted, passed = (scores[faithful] < SUPPORTED).mean(), (scores[~faithful] >= SUPPORTED).mean()
-        print(
-            f"| {source} | {name} | {auc(scores, faithful):.3f} | {low:+.3f} to {high:+.3f} "
-            f"| {100 - 50 * (doubted + passed):.1f} | {doubted:.0%} | {passed:.0%} |"
-        )
+        low, high = np.percentile([mean_auc(scores, rows) - mean_auc(baseline, rows) for rows in samples], [2.5, 97.5])
+        each = [(scores[own], faithful[own]) for own in by_source(every_row)]
+        cells = [
+            name,
+            "; ".join(f"{auc(own, labels):.3f}" for own, labels in each),
+            f"{mean_auc(scores, every_row):.3f}",
+            f"{low:+.3f} to {high:+.3f}",
+            f"{auc(scores, faithful):.3f}",
+            "; ".join(f"{(own[labels] < SUPPORTED).mean():.0%}" for own, labels in each),
+            "; ".join(f"{(own[~labels] >= SUPPORTED).mean():.0%}" for own, labels in each),
+        ]
+        print(f"| {' | '.join(cells)} |")
 
 
 def main() -> None:
@@ -66,13 +82,7 @@ def main() -> None:
     faithful, sources, documents = (
         np.array([row[name] for row in rows]) for name in ("faithful", "source", "document")
     )
-    print(
-        "| Source | Score | ROC AUC | Gain on the better baseline, 95% interval | Balanced accuracy at 0.5 "
-        "| Faithful ones doubted | Others passed |\n" + "|---" * 7 + "|"
-    )
-    subsets = {"all": np.full(len(rows), True)} | {source: sources == source for source in dict.fromkeys(sources)}
-    for source, own in subsets.items():
-        print_source(source, {name: scores[own] for name, scores in systems.items()}, faithful[own], documents[own])
+    print_table(systems, faithful, sources, documents)
 
 
 if __name__ == "__main__":
