@@ -13,7 +13,7 @@ from finetune.decoding.settings import Decoding
 from finetune.evaluation.command import rouge_of
 from finetune.evaluation.scoring import ScoringRules
 from finetune.evaluation.support.checker import Checker
-from finetune.evaluation.support.settings import DEFAULT_CHECKER, UNRECORDED_CHECKER
+from finetune.evaluation.support.settings import DEFAULT_CHECKER
 from finetune.training.card import data_and_scores
 from finetune.training.cleaning import leave_out_unsupported
 from finetune.training.parts import Parts
@@ -77,7 +77,8 @@ class FinetuneTask(Task):
         """A run records the default checker, and so keeps it when the default changes."""
         if self._settings.checker or not self._settings._needs_checker:
             return self._settings.checker
-        return self._run.derived("checker", lambda: UNRECORDED_CHECKER if self._run.has_begun else DEFAULT_CHECKER)
+        default = formats.UNRECORDED_CHECKER if self._run.has_begun else DEFAULT_CHECKER
+        return self._run.derived("checker", lambda: default)
 
     def introduce(self) -> None:
         for split, cut in self._run.derived("cut", self._count_cut).items():

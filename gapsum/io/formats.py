@@ -15,6 +15,9 @@ from gapsum.runtime.errors import GapsumError
 
 T = TypeVar("T")
 
+# The checker of a stored run or job that neither names nor records one.
+UNRECORDED_CHECKER = "google/flan-t5-base"
+
 
 @dataclass(frozen=True)
 class Format:
@@ -86,13 +89,15 @@ def _forget_cudnn_attention(run: dict[str, Any]) -> None:
 
 
 def _add_reading_and_choice(job: dict[str, Any]) -> None:
-    """A summarize job of version 1 cut long documents, and by default chose the likeliest candidate."""
+    """A summarize job of version 1 cut long documents, and did not store the defaults of `--choose` and `--checker`."""
     if (settings := job.get("settings")) is None:  # Its manifest has the same header.
         return
     if not settings["model"].startswith("openai:"):  # A server is sent whole documents.
         settings["cut"] = not (settings["two_stage"] or settings["windows"])
     if settings.get("candidates"):
         settings["choose"] = settings["choose"] or "likelihood"
+    if settings.get("choose") == "support":
+        settings["checker"] = settings["checker"] or UNRECORDED_CHECKER
 
 
 REJECTED = Keys("file line reason")

@@ -7,8 +7,6 @@ from gapsum.commands.settings import Settings, setting
 from gapsum.runtime.errors import GapsumError
 
 DEFAULT_CHECKER, WORDS_ALONE = "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli", "words"
-# The checker of a stored run that neither names nor records one.
-UNRECORDED_CHECKER = "google/flan-t5-base"
 CHECKER_HELP = f"an NLI model, a MiniCheck, a Flan-T5, or '{WORDS_ALONE}' for no model (default: {DEFAULT_CHECKER})"
 # A summary with at least this support counts as supported.
 SUPPORTED = 0.5

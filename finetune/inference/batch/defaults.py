@@ -1,9 +1,10 @@
-"""Decides `--cut` and `--choose` where they are not given, so that a job stores them and continues with them."""
+"""Decides `--cut`, `--choose` and `--checker` where they are not given, so that a job stores and keeps them."""
 
 import dataclasses
 from typing import Any
 
 from finetune.data.catalog import known_of
+from finetune.evaluation.support.settings import DEFAULT_CHECKER
 from finetune.inference.batch.output import Output
 from finetune.inference.batch.settings import SummarizeSettings
 from finetune.inference.settings import USUAL_CHOICE
@@ -21,6 +22,8 @@ def with_decided_defaults(settings: SummarizeSettings) -> SummarizeSettings:
         decided["cut"] = stored.get("cut", are_known_sets) and not (settings.two_stage or settings.windows)
     if settings.choose is None and settings.candidates:
         decided["choose"] = stored.get("choose") or USUAL_CHOICE
+    if settings.choose == "support":
+        decided["checker"] = settings.checker or stored.get("checker") or DEFAULT_CHECKER
     require_same(str(settings.out), stored, decided)
     return dataclasses.replace(settings, **decided)
 
