@@ -38,7 +38,7 @@ def main() -> None:
     documents, several = [example.document for example in examples], {"candidates": given.candidates}
     ways: dict[str, dict[str, Any]] = {
         "4 beams": {"beams": 4},
-        "Likelihood": several,
+        "Likelihood": several | {"choose": "likelihood"},
         "Consensus": several | {"choose": "consensus"},
         "Consensus of samples at 0.7": several | {"choose": "consensus", "temperature": 0.7},
         "Support, by words": several | {"choose": "support", "checker": "words"},
