@@ -74,7 +74,7 @@ def chunking_of(codec: Codec, decoding: Decoding) -> Chunking | None:
     if not decoding.chunk_tokens:
         return None
     empty, other = (codec.source(text, decoding.input_tokens, decoding.prefix).ids for text in ("", "the"))
-    prefix = next((at for at, token in enumerate(empty) if token != other[at]), 0)
+    prefix = next((at for at, token in enumerate(empty) if token != other[at]), len(empty))
     if (least := 2 * prefix) > decoding.chunk_tokens:
         raise GapsumError(f"The prefix has {prefix} tokens, and opens each chunk. Give --chunk-tokens {least} or more.")
     return Chunking(decoding.chunk_tokens, prefix)
