@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import tempfile
+from collections.abc import Sequence
 from typing import Any
 
 from finetune.bertsum.codec import SentenceCodec
@@ -11,6 +12,7 @@ from finetune.bertsum.presets import decoding_values
 from finetune.data.catalog import known_of
 from finetune.data.dataset import Dataset, subset
 from finetune.decoding.codec import load_codec
+from finetune.decoding.inherited import positions_of
 from finetune.decoding.origins import DEFAULTS
 from finetune.decoding.settings import DECODING_FILE, Decoding
 from finetune.inference.settings import ENDPOINT_PREFIX
@@ -52,7 +54,7 @@ def plan_start(settings: FinetuneSettings) -> dict[str, Any]:
         if settings.tokenizer:
             Tokenizer.load(settings.tokenizer)
         new = new_shape(settings.preset, OWN_VOCABULARY)
-        return _start(new.family, _decoding(Decoding(start_token=new.start_token), settings, None))
+        return _start(new.family, _decoding(Decoding(start_token=new.start_token), settings, ()))
     if settings.init.startswith(ENDPOINT_PREFIX):
         raise GapsumError(f"{settings.init} is on a server, and cannot be trained. Name an encoder-decoder.")
     folder = local_folder(settings.init, weights=False)
@@ -65,7 +67,7 @@ def plan_start(settings: FinetuneSettings) -> dict[str, Any]:
         if settings.decoder_layers:
             _require_layers(settings, shape.decoder_layers)
             shape = dataclasses.replace(shape, decoder_layers=settings.decoder_layers, shared=False)
-        decoding = _decoding(Decoding.of_model(folder), settings, None)
+        decoding = _decoding(Decoding.of_model(folder), settings, ())
         return _start(family.name, decoding, architecture=formats.ARCHITECTURE.dump(shape))
     if not config.get("is_encoder_decoder"):
         raise GapsumError(
@@ -74,7 +76,7 @@ def plan_start(settings: FinetuneSettings) -> dict[str, Any]:
         )
     if settings.decoder_layers:
         _require_layers(settings, (decoder_depth(config) or ("", 0))[1])
-    decoding = _decoding(Decoding.of_model(folder), settings, config.get("max_position_embeddings"))
+    decoding = _decoding(Decoding.of_model(folder), settings, positions_of(config))
     decoding.require_positions(config, settings.init)
     return _start(family.name, decoding)
 
@@ -90,15 +92,15 @@ def _start(kind: str, decoding: Decoding, **parts: Any) -> dict[str, Any]:
     return {"kind": kind, "decoding": formats.DECODING_VALUES.dump(decoding), "origins": decoding.origins, **parts}
 
 
-def _decoding(own: Decoding, settings: FinetuneSettings, positions: int | None) -> Decoding:
+def _decoding(own: Decoding, settings: FinetuneSettings, positions: Sequence[int | None]) -> Decoding:
     """Flags, then the data set's preset, then the model's own. A length that the model learnt elsewhere is dropped."""
     known = known_of(settings.dataset)
     values: dict[str, Any] = {"input_tokens": INPUT_TOKENS, "target_tokens": TARGET_TOKENS, "min_tokens": 0}
     if known:
         values |= {"input_tokens": known.input_tokens, "target_tokens": known.target_tokens}
         values |= {"beams": 8, "alpha": known.alpha, "length_penalty": "paper", "early_stopping": "never"}
-    if positions:
-        values |= {name: min(values[name], positions) for name in ("input_tokens", "target_tokens")}
+    for name, most in zip(("input_tokens", "target_tokens"), positions, strict=False):
+        values[name] = min(values[name], most or values[name])
     if settings._command == "calibrate":  # It goes on with the task that it has.
         return own.overridden(settings)
     if settings.init and settings.decoder_layers and not known:  # A student does its teacher's task.
