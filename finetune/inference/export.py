@@ -20,7 +20,7 @@ from gapsum.io.model_card import save_card, shown_name
 from gapsum.io.model_source import EXPORT_FILE, is_export, lasting_name, local_folder, read_config, require_newest
 from gapsum.io.tensor_file import checksum
 from gapsum.model.family import family_of
-from gapsum.model.norm_order import with_norm_order
+from gapsum.model.portable_config import portable_config
 from gapsum.runtime.errors import GapsumError, require_extra
 from gapsum.runtime.progress import say, warn
 from gapsum.training.run import start_fingerprint
@@ -153,7 +153,7 @@ def _write(settings: ExportSettings, config: dict[str, Any], decoding: Decoding,
         decoding = dataclasses.replace(decoding, **codec.opening(config["model_type"]))
     codec.save(out, decoding.input_tokens)
     decoding.save(out)
-    tokens, positions, own_config = _convert(folder, out, with_norm_order(config), decoding, settings.quantize)
+    tokens, positions, own_config = _convert(folder, out, portable_config(config), decoding, settings.quantize)
     # CTranslate2 passes over the keys of transformers, by which gapsum knows the tokenizer.
     storage.write_json(os.path.join(out, _CONFIG), with_decoding(config, decoding) | own_config)
     record = {"settings": identity, "positions": positions, "files": sorted(os.listdir(out))}
