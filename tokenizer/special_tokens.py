@@ -1,6 +1,7 @@
 """The tokens that a transformers model expects around its texts. In mBART and M2M-100 they name the language."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +45,22 @@ def special_tokens(tokenizer: Any, language: str | None = None) -> tuple[Frame, 
         return Frame(whole[:start], whole[start + len(bare) :])
 
     return frame(text="a"), frame(text_target="a")
+
+
+def with_end_token(target: Frame, tokenizer: Any, model_ids: Mapping[str, Any]) -> Frame:
+    """Return the frame of a target that ends where the model's search stops.
+
+    Tokenizers that were made for decoders alone, such as Gemma's, add no end token, so a model would never learn to
+    stop. The start token that they add is the decoder's first input, and so is no label. `model_ids` are the model's
+    special ids, under transformers' names; it is empty for a tokenizer without a model.
+    """
+    if target.after:
+        return target
+    model_ends = model_ids.get("eos_token_id", tokenizer.eos_token_id)
+    model_ends = model_ends if isinstance(model_ends, list) else [model_ends]
+    end = tokenizer.eos_token_id if tokenizer.eos_token_id in model_ends else model_ends[0]
+    start = model_ids.get("decoder_start_token_id", model_ids.get("bos_token_id", tokenizer.bos_token_id))
+    return Frame([] if target.before == [start] else target.before, [] if end is None else [end])
 
 
 def language_codes(tokenizer: Any) -> dict[str, str]:

@@ -14,11 +14,13 @@ from numpy.typing import NDArray
 
 from gapsum.io import storage
 from gapsum.io.model_source import local_folder
+from gapsum.model.stock.config import special_token_ids
 from gapsum.runtime.errors import GapsumError, MissingInputError
-from tokenizer.files import JSON_FILE, MODEL_FILE, OtherLayoutError, agrees_with_json, damaged, read_model
+from tokenizer.files import CONFIG_FILE, JSON_FILE, MODEL_FILE, OtherLayoutError, agrees_with_json, damaged, read_model
 from tokenizer.ids import WORD_START
-from tokenizer.special_tokens import Frame, Marks, language_codes, special_tokens
+from tokenizer.special_tokens import Frame, Marks, language_codes, special_tokens, with_end_token
 from tokenizer.tokenizer import Tokenizer
+from tokenizer.transformers4 import portable_tokenizer_config
 
 # What opens a word in a vocabulary of bytes, such as BART's.
 _SPACE_AS_BYTE = "Ġ"
@@ -36,7 +38,8 @@ class StockTokenizer:
             raise GapsumError(f"{folder} holds no tokenizer. Save the model's tokenizer into that folder.")
         self.size = max(self._ids.values()) + 1
         self.fingerprint = hashlib.sha256(json.dumps(sorted(self._ids.items())).encode()).hexdigest()[:16]
-        self.source, self.target = special_tokens(self.auto, language)
+        self.source, target = special_tokens(self.auto, language)
+        self.target = with_end_token(target, self.auto, special_token_ids(folder))
         self.unknown: int | None = self.auto.unk_token_id
         self.special = {number for number, token in self.auto.added_tokens_decoder.items() if token.special}
         self.special.update(self.auto.all_special_ids, self.target.before, self.target.after)
@@ -47,13 +50,21 @@ class StockTokenizer:
         options |= {"model_max_length": max_length} if max_length else {}
         with tempfile.TemporaryDirectory() as staged:
             # A fresh one, since a tokenizer saves the options that it was made with.
-            _auto_tokenizer(self._folder, **options).save_pretrained(staged)
+            fresh = _auto_tokenizer(self._folder, **options)
+            fresh.save_pretrained(staged)
+            config_path = os.path.join(staged, CONFIG_FILE)
+            storage.write_json(config_path, portable_tokenizer_config(storage.read_json(config_path), fresh))
             for name in os.listdir(staged):
                 storage.copy_file(os.path.join(staged, name), storage.join(str(folder), name))
 
     @functools.cached_property
     def _word_start(self) -> str:
         return _SPACE_AS_BYTE if self.auto.tokenize(" a")[0].startswith(_SPACE_AS_BYTE) else WORD_START
+
+    @functools.cached_property
+    def _first_space(self) -> str:
+        """T5's tokenizer puts a space before a text by itself. BART's and Gemma's must be given one."""
+        return "" if self.auto.tokenize("a")[0].startswith(WORD_START) else " "
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
         return [(name or "").replace(self._word_start, WORD_START) for name in self.auto.convert_ids_to_tokens([*ids])]
@@ -66,8 +77,7 @@ class StockTokenizer:
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         """One space stands before each word, so that a sentence has the same ids wherever it is moved."""
-        first = " " * (self._word_start == _SPACE_AS_BYTE)
-        spaced = [first * bool(words) + " ".join(words) for words in map(str.split, texts)]
+        spaced = [self._first_space * bool(words) + " ".join(words) for words in map(str.split, texts)]
         encoded = self.auto(spaced, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
         # A Unigram vocabulary spells </s> as one piece, which must not end the text.
         return [[(self.unknown or 0) if it in self.special else it for it in ids] for ids in encoded]
@@ -78,6 +88,11 @@ class StockTokenizer:
 
     def marks(self, prefix: str, rows: int) -> Marks:
         """T5 numbers its gaps, and BART has one mask. A model without a row for that gets the unknown token."""
+        if not self.target.after:
+            raise GapsumError(
+                f"The tokenizer in {self._folder} has no end token. Name one as eos_token in the model's "
+                "tokenizer_config.json, and shard again."
+            )
         sentinels = (f"<extra_id_{number}>" for number in itertools.count())
         numbered = (self._ids.get(name, self._ids.get(WORD_START + name)) for name in sentinels)
         for ids in (itertools.takewhile(bool, numbered), [self.auto.mask_token_id], [self.unknown]):

@@ -1,12 +1,13 @@
 """What a transformers folder asks of `generate`. Needs no torch."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
-from gapsum.io import storage
 from gapsum.model.family import family_of
+from gapsum.model.stock.config import given_in, special_token_ids
 
+# T5Gemma 2 has 131,072 positions. Attention over so many does not fit in memory, so they are no default.
+_MOST_DEFAULT_INPUT_TOKENS = 16_384
 # Settings that change what `generate` writes and that gapsum lacks, each with the value at which it does nothing.
 _NOT_HONOURED = {
     **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale"), 1),
@@ -35,10 +36,10 @@ def inherited_decoding(folder: str) -> dict[str, Any]:
     """As the fields of `Decoding`."""
     config, generation = given_in(folder, "config.json"), given_in(folder, "generation_config.json")
     is_own = family_of(config).has_own_vocabulary
-    # As in transformers, config.json has a say in the search only where generation_config.json is absent.
-    inherited = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id", "prefix")
     own: dict[str, Any] = {"decoder_start_token_id": 0, "eos_token_id": 1, "pad_token_id": 0} if is_own else {}
-    own |= {key: value for key, value in config.items() if not generation or key in inherited}
+    own |= special_token_ids(folder)
+    # As in transformers, config.json has a say in the search only where generation_config.json is absent.
+    own |= {key: value for key, value in config.items() if not generation or key == "prefix"}
     own |= config.get("task_specific_params", {}).get("summarization", {}) | generation
     start = own.get("decoder_start_token_id", own.get("bos_token_id"))
     if start is None or "eos_token_id" not in own:
@@ -46,7 +47,7 @@ def inherited_decoding(folder: str) -> dict[str, Any]:
     inputs, targets = positions_of(config)
     usual = given_in(folder, "tokenizer_config.json").get("model_max_length", 1e30)  # Huge where it is not known.
     input_origin = "tokenizer_config.json" if usual < 1e6 and usual <= (inputs or usual) else "config.json"
-    usual = int(usual) if usual < 1e6 else inputs or config.get("n_positions", 512)
+    usual = int(usual) if usual < 1e6 else min(inputs or config.get("n_positions", 512), _MOST_DEFAULT_INPUT_TOKENS)
     most = own.get("max_new_tokens", own.get("max_length", 129) - 1)
     origins = {"input_tokens": input_origin} | {
         name: "generation_config.json" if keys & generation.keys() else "config.json"
@@ -79,12 +80,6 @@ def inherited_decoding(folder: str) -> dict[str, Any]:
     return values | {"length_penalty": "transformers", "alpha": alpha, "early_stopping": stopping}
 
 
-def given_in(folder: str, name: str) -> dict[str, Any]:
-    path = os.path.join(folder, name)
-    values = storage.read_json(path) if os.path.exists(path) else {}
-    return {key: value for key, value in values.items() if value is not None}
-
-
 def _several(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, list) else (value,)
 
@@ -94,6 +89,7 @@ def positions_of(config: Mapping[str, Any]) -> tuple[int | None, int | None]:
 
     def of(side: str) -> int | None:
         part = config[side] if isinstance(config.get(side), dict) else config
+        part = part.get("text_config", part)  # T5Gemma 2's encoder also reads images.
         return part.get(f"max_{side}_position_embeddings") or part.get("max_position_embeddings")
 
     return of("encoder"), of("decoder")

@@ -24,6 +24,8 @@ class Network(nn.Module, ABC):
     # With n, the loss is followed by its sums over the tokens of `parts` 1 to n, which have no gradient.
     loss_parts = 0
     chunking: Chunking | None = None
+    # For an encoder in which padding changes the result, which would then depend on the rest of the batch.
+    encodes_documents_alone = False
 
     def forward(self, batch: PackedBatch) -> Tensor:
         """The loss, summed over a micro-batch of its `ModelSpec`."""
@@ -41,6 +43,10 @@ class Network(nn.Module, ABC):
     def encode(self, source: Packed) -> Tensor:
         """[tokens, hidden], with each example read whole."""
 
+    def adaptable_layers(self) -> list[str]:
+        """Return the names of the linear layers that LoRA adapts."""
+        return [name for name, module in self.named_modules() if isinstance(module, nn.Linear)]
+
     def memory_of(self, source: Packed) -> Tensor:
         """[tokens, hidden]: what the decoder attends to."""
         if not self.chunking or source.longest <= self.chunking.tokens:
@@ -51,7 +57,8 @@ class Network(nn.Module, ABC):
     def steps(self, sources: Sequence[Tokens | Sequence[int]]) -> Steps:
         """Its decoder, before the first token of these documents' summaries."""
         device = next(self.parameters()).device
-        at_once = max(_ENCODED_AT_ONCE[device.type] // max(map(len, sources)), 1)
+        fitting = _ENCODED_AT_ONCE[device.type] // max(map(len, sources))
+        at_once = 1 if self.encodes_documents_alone else max(fitting, 1)
         groups = (Packed.of(sources[start : start + at_once]) for start in range(0, len(sources), at_once))
         memory = torch.cat([self.memory_of(group.to(device)) for group in groups])
         return self._steps(Packed.of(sources).to(device), memory)

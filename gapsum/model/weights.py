@@ -14,7 +14,7 @@ from torch import nn
 from gapsum.io import storage
 from gapsum.io.model_source import adapters_in, is_export
 from gapsum.io.tensor_file import StoredTensor, copy_tensors
-from gapsum.model.norm_order import with_norm_order
+from gapsum.model.portable_config import portable_config
 from gapsum.runtime.errors import GapsumError, require_extra
 
 _DISPENSABLE = re.compile(r"embed_positions|^pooler\.")
@@ -66,7 +66,7 @@ def stored_weights(folder: str, shapes: Mapping[str, torch.Size]) -> dict[str, t
 def save_model(folder: str, weights: Mapping[str, StoredTensor], config: Mapping[str, Any]) -> None:
     """Call this last: it ends with the config, so a folder that has one is whole."""
     copy_tensors(weights, storage.join(folder, "model.safetensors"))
-    storage.write_json(storage.join(folder, "config.json"), with_norm_order(config))
+    storage.write_json(storage.join(folder, "config.json"), portable_config(config))
 
 
 def hold_frozen_weights_as_buffers(model: nn.Module, *, in_checkpoints: bool = True) -> None:

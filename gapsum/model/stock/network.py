@@ -3,21 +3,29 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gapsum.model.loss import token_losses
 from gapsum.model.packing import Packed, PackedBatch
 from gapsum.model.search.beams import Steps
 from gapsum.model.spec import Network
-from gapsum.model.stock.stepwise import TransformersSteps
+from gapsum.model.stock.stepwise import EncoderOutput, TransformersSteps
+from gapsum.runtime.errors import GapsumError
 
 
-def dropout_options(config: Mapping[str, Any], dropout: float) -> dict[str, float]:
+def dropout_options(config: Mapping[str, Any], dropout: float) -> dict[str, Any]:
     """Sets every dropout that a model uses. Layers are never skipped, since ZeRO needs the same passes on all ranks."""
     rates = {
         name: dropout for name, value in config.items() if "dropout" in name and isinstance(value, float) and value
     }
-    return rates | {name: 0.0 for name in config if name.endswith("layerdrop")}
+    # T5Gemma and EncoderDecoderModel have a section for each side, which transformers takes only whole.
+    sections = {
+        name: config[name] | dropout_options(config[name], dropout)
+        for name in ("encoder", "decoder", "text_config")
+        if isinstance(config.get(name), dict)
+    }
+    return rates | sections | {name: 0.0 for name in config if name.endswith("layerdrop")}
 
 
 def flops_by_token(model: nn.Module, encoder: nn.Module, table: int = 0) -> tuple[int, int]:
@@ -39,6 +47,12 @@ class StockNetwork(Network):
     def recompute_blocks(self) -> None:
         self.model.gradient_checkpointing_enable({"use_reentrant": False})
 
+    def adaptable_layers(self) -> list[str]:
+        """Leave out frozen layers, and the one that gives the logits, whose weights may be the embeddings."""
+        head = self.model.get_output_embeddings()
+        layers: dict[str, Any] = {name: self.get_submodule(name) for name in super().adaptable_layers()}
+        return [name for name, layer in layers.items() if layer is not head and layer.weight.requires_grad]
+
     def encode(self, source: Packed) -> Tensor:
         tokens = source.padded(source.tokens, self.pad_token)
         return source.unpadded(self.model.get_encoder()(input_ids=tokens, attention_mask=source.visible().long())[0])
@@ -50,7 +64,7 @@ class StockNetwork(Network):
             sources = target.by_source.example[target.boundaries[:-1]]
             memory, visible = memory.index_select(0, sources), visible[sources]
         output = self.model(
-            encoder_outputs=(memory,),
+            encoder_outputs=EncoderOutput(memory),
             attention_mask=visible,
             decoder_input_ids=target.padded(target.tokens, self.pad_token),
             use_cache=False,
@@ -67,3 +81,22 @@ class StockNetwork(Network):
     def cached_numbers(self) -> int:
         config = self.model.get_decoder().config
         return int(2 * (getattr(config, "decoder_layers", None) or config.num_hidden_layers) * config.hidden_size)
+
+
+class BigBirdNetwork(StockNetwork):
+    """BigBird's sparse attention depends on the padded length, and a short input gets full attention instead."""
+
+    encodes_documents_alone = True
+
+    def encode(self, source: Packed) -> Tensor:
+        is_partitioned = hasattr(next(self.parameters()), "ds_id")
+        if is_partitioned and self.model.config.attention_type == "block_sparse":
+            raise GapsumError(
+                "ZeRO stage 3 cannot train BigBird, which replaces its attention layers for short inputs. "
+                "Give --zero-stage 2."
+            )
+        # After one short input, transformers keeps full attention for good. Switching back builds layers whose
+        # weights are thrown away, and on the meta device that takes neither time nor random numbers.
+        with torch.device("meta"):
+            self.model.get_encoder().set_attention_type(self.model.config.attention_type)
+        return super().encode(source)

@@ -31,6 +31,7 @@ def stock_outline(folder: str, source: str) -> Outline:
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             model = transformers.AutoModelForSeq2SeqLM.from_config(config)
         encoder, decoder = model.get_encoder(), model.get_decoder()
+        encoder = getattr(encoder, "text_model", encoder)  # T5Gemma 2's also reads images.
         heads, layers = encoder.config.num_attention_heads, encoder.config.num_hidden_layers
     except (AttributeError, KeyError, OSError, ValueError) as error:
         raise GapsumError(f"The cost of {source} cannot be estimated: {str(error).splitlines()[0]}") from error

@@ -2,10 +2,13 @@
 
 import contextlib
 import inspect
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import DynamicCache, EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
 
 from gapsum.model.packing import Packed
 
@@ -14,6 +17,13 @@ _SOURCE_ATTENTION = {
     **dict.fromkeys(("bart", "mbart", "marian"), ".encoder_attn"),
     **dict.fromkeys(("t5", "mt5"), ".EncDecAttention"),
 }
+
+
+@dataclass
+class EncoderOutput(BaseModelOutput):
+    """The encoder's states as any model takes them. Mixtures of experts also read `router_logits`."""
+
+    router_logits: None = None
 
 
 class TransformersSteps:
@@ -25,7 +35,8 @@ class TransformersSteps:
         self._shared = [module for name, module in model.named_modules() if suffix and name.endswith(suffix)]
         # transformers renamed this argument within version 5.
         self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-        self._cache: Any = None
+        # This one grows to the decoder's depth. ProphetNet would make its own as deep as the encoder.
+        self._cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
         self._memory, self._mask = source.padded(memory), source.visible().long()
         if self._shared:  # A mask of four dimensions reaches the attention as it is.
             hidden = self._mask[:, None, None] == 0
@@ -37,14 +48,13 @@ class TransformersSteps:
                 hooks.enter_context(module.register_forward_pre_hook(self._beams_as_queries, with_kwargs=True))
                 hooks.enter_context(module.register_forward_hook(self._beams_as_rows))
             output = self._model(
-                encoder_outputs=(self._memory,),
+                encoder_outputs=EncoderOutput(self._memory),
                 attention_mask=self._mask,
                 decoder_input_ids=tokens[:, None],
                 use_cache=True,
                 return_dict=True,
                 **{self._cache_name: self._cache},
             )
-        self._cache = output[self._cache_name]
         return output.logits[:, -1]
 
     def _beams_as_queries(

@@ -18,7 +18,7 @@ from gapsum.model.main_grad import look_up, main_grad_of
 from gapsum.model.packing import Packed, PackedBatch
 from gapsum.model.projection import project
 from gapsum.model.stock.attending import Attending, attending
-from gapsum.model.stock.network import StockNetwork
+from gapsum.model.stock.network import BigBirdNetwork, StockNetwork
 
 
 def _embedded(embedding: nn.Embedding, tokens: Tensor) -> Tensor:
@@ -149,5 +149,11 @@ class BartNetwork(UnpaddedNetwork):
 
 
 def network_of(model: Any, label_smoothing: float = 0.0) -> StockNetwork:
-    kinds = {"t5": T5Network, "mt5": T5Network, "bart": BartNetwork, "mbart": BartNetwork}
+    kinds = {
+        "t5": T5Network,
+        "mt5": T5Network,
+        "bart": BartNetwork,
+        "mbart": BartNetwork,
+        "bigbird_pegasus": BigBirdNetwork,
+    }
     return kinds.get(model.config.model_type, StockNetwork)(model, label_smoothing)
