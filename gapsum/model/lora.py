@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 import peft
 import safetensors.torch
 import torch
-from torch import nn
 
 from gapsum.io import formats, storage
 from gapsum.io.model_source import ADAPTER, ADAPTER_BASE, ADAPTER_CONFIG, lasting_name, model_fingerprint, model_folder
@@ -36,13 +35,12 @@ class AdaptedSpec(ModelSpec):
         self._base_weights = model_fingerprint(self._base_name).weights
 
     def _config(self, layers: Sequence[str]) -> peft.LoraConfig:
-        targets = sorted({name.rpartition(".")[2] for name in layers})
+        """Layers go by their full names, since a short one such as `out_proj` may also be that of the logits' layer."""
+        targets = sorted(set(layers))
         return peft.LoraConfig(r=self._rank, lora_alpha=_ALPHA, target_modules=targets, task_type="SEQ_2_SEQ_LM")
 
     def _adapted(self, network: Network) -> Network:
-        """Every linear layer but the one that gives the logits."""
-        layers = [name for name, it in network.named_modules() if isinstance(it, nn.Linear) and "lm_head" not in name]
-        peft.inject_adapter_in_model(self._config(layers), network)
+        peft.inject_adapter_in_model(self._config(network.adaptable_layers()), network)
         hold_frozen_weights_as_buffers(network, in_checkpoints=False)
         return network
 
@@ -65,7 +63,7 @@ class AdaptedSpec(ModelSpec):
         copy_tensors(named, storage.join(folder, "adapter_model.safetensors"))
         base = formats.ADAPTER_BASE.header | {"weights": self._base_weights}
         storage.write_json(storage.join(folder, ADAPTER_BASE), base)
-        config = self._config([name.partition(".lora_")[0] for name in weights]).to_dict()
+        config = self._config([self.transformers_name(name).partition(".lora_")[0] for name in weights]).to_dict()
         config |= {"target_modules": sorted(config["target_modules"]), "base_model_name_or_path": self._base_name}
         storage.write_json(storage.join(folder, ADAPTER_CONFIG), redacted_values(config) | {"inference_mode": True})
 
