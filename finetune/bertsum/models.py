@@ -8,6 +8,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -88,8 +89,17 @@ def _is_sinusoids(name: str) -> bool:
 
 
 def save_bertsum(folder: str, weights: Mapping[str, StoredTensor], config: Any, design: Design) -> None:
-    """`AutoModel` opens the folder as the fine-tuned encoder."""
-    stored = {_stored_name(name): tensor for name, tensor in weights.items() if not _is_sinusoids(name)}
+    """`AutoModel` opens the folder as the fine-tuned encoder.
+
+    The encoder's weights get the prefix that they have in any model with a head, such as `bert.`. Without it,
+    transformers 4 takes `bertsum.` for that prefix, and loads no weights at all.
+    """
+    base_prefix = transformers.MODEL_MAPPING[type(config)].base_model_prefix
+    stored = {
+        f"{base_prefix}.{_stored_name(name)}" if name.startswith(_ENCODER_PREFIX) else _stored_name(name): tensor
+        for name, tensor in weights.items()
+        if not _is_sinusoids(name)
+    }
     save_model(folder, stored, config.to_diff_dict() | design.as_config())
 
 
@@ -103,9 +113,11 @@ def load_bertsum(
     return model
 
 
-def fill_from(folder: str, model: nn.Module, *, with_encoder: bool) -> None:
+def fill_from(folder: str, model: Extractor | Abstractor, *, with_encoder: bool) -> None:
     try:
         stored = safetensors.torch.load_file(os.path.join(folder, "model.safetensors"))
+        base_prefix = f"{model.encoder.model.base_model_prefix}."
+        stored = {name.removeprefix(base_prefix): tensor for name, tensor in stored.items()}
         with torch.no_grad():
             for name, tensor in model.state_dict().items():
                 if not _is_sinusoids(name) and (with_encoder or not name.startswith("encoder.")):

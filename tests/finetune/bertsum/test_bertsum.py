@@ -164,7 +164,9 @@ def test_the_export_gives_the_tested_summaries_and_resuming_needs_no_start(tune,
     made = tested(run, "predictions.jsonl")
     assert Summarizer(run)([row["document"] for row in made]) == [row["prediction"] for row in made]
     encoder = AutoModel.from_pretrained(run / "model")
-    assert torch.equal(encoder.get_input_embeddings().weight, weights(run)["embeddings.word_embeddings.weight"])
+    # Without the prefix, transformers 4 loads nothing from a file that also has names beginning with `bertsum.`.
+    stored = weights(run)[f"{encoder.base_model_prefix}.embeddings.word_embeddings.weight"]
+    assert torch.equal(encoder.get_input_embeddings().weight, stored)
 
 
 @pytest.mark.parametrize("system", ["bertsum-abs", "bertsum-ext-abs", "transformer-abs"])
@@ -225,7 +227,7 @@ def test_the_two_groups_equal_two_adams_with_the_papers_schedules(tune, tmp_path
             adam.step()
             adam.zero_grad()
     for name, stored in (("embedding", "bertsum.embedding"), ("encoder.model.embeddings.word_embeddings.weight",) * 2):
-        ours, theirs = weights(run)[stored.removeprefix("encoder.model.")], model.get_parameter(name)
+        ours, theirs = weights(run)[stored.replace("encoder.model.", "bert.")], model.get_parameter(name)
         assert (ours - theirs).norm() < 0.01 * (theirs - before.get_parameter(name)).norm()
 
 
