@@ -47,11 +47,12 @@ def transformers_use(decoding: Decoding) -> str:
     return f"""`gapsum summarize FOLDER FILE`, or in plain transformers, from this folder:
 
 ```python
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
 folder = "."
 tokenizer = AutoTokenizer.from_pretrained(folder)
 model = AutoModelForSeq2SeqLM.from_pretrained(folder)
+model.generation_config = GenerationConfig.from_pretrained(folder)  # An adapter would get its base model's.
 {_PAPERS_PENALTY if is_papers else chr(10)}
 def summarize(document):
     text = {decoding.prefix!r} + document

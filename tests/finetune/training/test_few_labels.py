@@ -153,6 +153,10 @@ def test_lora_keeps_a_small_adapter_that_summarizes_as_the_merged_model(tune):
         run = tune(start, start, lora=2, learning_rate=0.05)
         documents, expected = zip(*((row["document"], row["prediction"]) for row in predicted(run)), strict=True)
         assert Summarizer(run / "adapter")(documents) == Summarizer(run / "model")(documents) == list(expected)
+    # transformers gives an adapter its base model's search settings, unless the card's program loads its own.
+    program = (run / "adapter/README.md").read_text().split("```python")[1].split("```")[0]
+    exec(program.replace('"."', repr(str(run / "adapter"))), names := {})
+    assert names["model"].generation_config.max_length == 25
     bare = tune("bare", "t5", lora=2, learning_rate=0.05, keep_weights="none")
     assert not (bare / "model").exists()
     assert Summarizer(bare)(documents) == list(expected)
