@@ -13,12 +13,18 @@ from gapsum.model.spec import Network
 from gapsum.model.stock.stepwise import EncoderOutput, TransformersSteps
 from gapsum.runtime.errors import GapsumError
 
+_MAIN_DROPOUTS = {"dropout", "dropout_rate", "hidden_dropout", "hidden_dropout_prob"}
+
 
 def dropout_options(config: Mapping[str, Any], dropout: float) -> dict[str, Any]:
-    """Sets every dropout that a model uses. Layers are never skipped, since ZeRO needs the same passes on all ranks."""
-    rates = {
-        name: dropout for name, value in config.items() if "dropout" in name and isinstance(value, float) and value
-    }
+    """Return the config's values that give a model this dropout rate.
+
+    The main dropout is always set, and the others, such as attention's, where the model uses them. Layers are never
+    skipped, since ZeRO needs the same passes on all ranks.
+    """
+    own_rates = {name: value for name, value in config.items() if "dropout" in name and type(value) in (int, float)}
+    main_names = own_rates.keys() & _MAIN_DROPOUTS or own_rates.keys()
+    rates = {name: dropout for name, value in own_rates.items() if value or name in main_names}
     # T5Gemma and EncoderDecoderModel have a section for each side, which transformers takes only whole.
     sections = {
         name: config[name] | dropout_options(config[name], dropout)

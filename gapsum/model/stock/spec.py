@@ -33,7 +33,7 @@ _IMAGE_MODULES = ("vision_tower", "multi_modal_projector")
 
 
 def _with_own_dropout(config: Mapping[str, Any], original: Mapping[str, Any]) -> dict[str, Any]:
-    """Restore the original's dropout rates, or a model trained without dropout would seem to have none to set."""
+    """Restore the original's dropout rates, which tell a later run the kinds of dropout that the model uses."""
     restored = dict(config)
     for name in dropout_options(original, 0.0):
         is_section = isinstance(original[name], dict)

@@ -1,9 +1,11 @@
 """The values that a run gets where the user gives none, and that a given one is never replaced."""
 
 import json
+import shutil
 
 import pytest
 from labelled import rows
+from tiny import losses
 from transformers import AutoTokenizer
 
 from finetune import CalibrateSettings, FinetuneSettings, Summarizer, SweepSettings, finetune
@@ -119,3 +121,12 @@ def test_the_test_reads_long_documents_as_summarize_does(tune, cut):
 def test_only_a_known_data_set_is_cut_by_default():
     assert FinetuneSettings(dataset="xsum", out="run").cut
     assert not FinetuneSettings(dataset="xsum.csv", out="run").cut
+
+
+@pytest.mark.parametrize(("start", "zeros"), [("t5", {"dropout_rate": 0.0}), ("bart", {"dropout": 0.0})])
+def test_dropout_applies_to_a_model_whose_config_has_none(tune, starts, tmp_path, start, zeros):
+    folder = shutil.copytree(starts / start, tmp_path / "start")
+    (folder / "config.json").write_text(json.dumps(read(folder) | zeros))
+    quick = {"init": folder, "steps": 1, "validation_examples": 0, "test_examples": 0}
+    without, with_dropout = (losses(tune(f"run-{rate}", dropout=rate, **quick)) for rate in (0, 0.5))
+    assert without != pytest.approx(with_dropout, abs=1e-4)
