@@ -15,15 +15,15 @@ from gapsum.records import read_records
 from gapsum.training.run import RunFolder
 from pretrain import PretrainSettings, pretrain
 
-_SHORT_RUN = {"batch_size": 8, "input_tokens": 64, "target_tokens": 24, "validation_examples": 64}
-_NO_TEST = {"test_examples": 0, "keep_weights": "none"}
+_SHORT_RUN: dict[str, Any] = {"batch_size": 8, "input_tokens": 64, "target_tokens": 24, "validation_examples": 64}
+_NO_TEST: dict[str, Any] = {"test_examples": 0, "keep_weights": "none"}
 
 
 def short_run(command: str, model: str, data: str, **given: Any) -> tuple[float, dict[str, Any]]:
     """Train once, and return the learning rate that was used and the last line of metrics."""
     with tempfile.TemporaryDirectory() as folder:
         out = os.path.join(folder, "run")
-        values = _SHORT_RUN | given | {"init": model, "out": out, "stop_on_blow_up": False}
+        values: dict[str, Any] = {**_SHORT_RUN, **given, "init": model, "out": out, "stop_on_blow_up": False}
         if command == "pretrain":
             pretrain(PretrainSettings(shards=(data,), **values))
         elif command == "finetune":
