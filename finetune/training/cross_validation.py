@@ -32,9 +32,8 @@ def fold_settings(settings: FinetuneSettings) -> list[FinetuneSettings]:
     """Of the runs that the whole command makes before its own."""
     if not settings.folds or settings.fold is not None:
         return []
-    settings = like_first_fold(settings)
     shared = {"keep_weights": "none", "split_rules": split_rules_of(settings)}
-    folds = range(1, settings.folds + 1)
+    folds, settings = range(1, settings.folds + 1), like_first_fold(settings)
     return [settings._with(out=fold_folder(settings.out, fold), fold=fold, **shared) for fold in folds]
 
 
