@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from finetune.data.rows import Labelled
+from gapsum.records import topic_of
 from gapsum.runtime.progress import Progress
 from gapsum.text.sketches import BANDS, duplicate_keys, word_hashes
 from gapsum.text.words import words
 
-# "Re:", "AW[2]:" and their like in any language, and the tags of lists and servers, such as "[EXTERNAL]".
+# What `topic_of` leaves, since it may be the sender's: any short word before a colon, and tags such as "[list]".
 _SUBJECT_MARKS = re.compile(r"^(?:\s*(?:\[[^\]]*\]|[^\W\d]{1,6}(?:\[\d+\]|\(\d+\))? ?[:：]))+(?=\W*\w)|\(fwd\)\s*$")
-_REPLY = re.compile(r"(?i)\s*(?:\[[^\]]*\]\s*)*(?:re|fwd?|aw|wg|sv|tr|rv|res|antw|odp|回复|答复|转发) ?[:：]")
 # Near copies have this Jaccard similarity of the word pairs in their first characters.
 _NEAR_SIMILARITY, _COMPARED_CHARACTERS = 0.7, 10_000
 # A shorter document, such as "Thanks!", recurs by chance.
@@ -57,7 +57,7 @@ class Groups:
                 summaries[number] = _key(_words(row.references[0]))
                 topics[number] = _topic_key(row.references[0])
                 subjects[number] = _topic_key(row.subject or row.references[0])
-                has_replies = has_replies or bool(_REPLY.match(row.subject))
+                has_replies = has_replies or topic_of(row.subject) != row.subject
                 progress.advance()
         loose = _near_copies(rows, bands) + _sharing(summaries) + _sharing(topics)
         if has_replies:  # Otherwise a column of that name may hold categories, such as "Physics".
@@ -108,7 +108,7 @@ def _key(parts: Iterable[str]) -> int:
 
 
 def _topic_key(subject: str) -> int:
-    return _key(_words(_SUBJECT_MARKS.sub("", subject)))
+    return _key(_words(_SUBJECT_MARKS.sub("", topic_of(subject))))
 
 
 def _sharing(keys: np.ndarray) -> list[list[int]]:

@@ -25,6 +25,7 @@ from gapsum.records.read import (
     scan_records,
     scan_texts,
 )
+from gapsum.records.subjects import topic_of
 from gapsum.records.text_column import TextColumn, choice_note, with_text_column
 from gapsum.records.types import (
     MAX_RECORD_BYTES,
@@ -80,5 +81,6 @@ __all__ = [
     "scan_texts",
     "several",
     "text_of",
+    "topic_of",
     "with_text_column",
 ]

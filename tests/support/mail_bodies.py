@@ -49,6 +49,8 @@ LOOKALIKES = {
     "memo": "MEMORANDUM\n\nTo: All staff\nFrom: Jane Doe\nDate: 3 March 2025\nSubject: Plan\n\nEconomy class only.",
     "memo on another subject": "Read this.\n\nFrom: Jane Doe\nDate: 3 March 2025\nSubject: Travel\n\nEconomy only.",
     "memo without a date": "Read this.\n\nTo: All staff\nFrom: Jane Doe\nSubject: Plan\n\nEconomy only.",
+    "memo on this subject": "Read this.\n\nFrom: Jane Doe\nDate: 3 March 2025\nSubject: Plan\n\nEconomy only.",
+    "itinerary to the sender": "Your stay.\n\nFrom: London\nDate: 3 June\nTo: Paris, Ann\n\nBring a passport.",
     "parcel": "It is on its way.\nFrom: Leeds depot\nSent: 3 March\n\nSomebody must sign for it.",
     "itinerary": "Your train.\n\nFrom: Leeds\nTo: York\nDate: 3 June 2024 10:00\n\nBring the ticket.",
     "itinerary with a title": "Your train.\n\n--- Outward ---\nFrom: Leeds\nDate: 3 June\nTo: York\n\nBe early.",
@@ -65,6 +67,7 @@ _ASKED = f"{HEADERS['Outlook']}\n\nCan we sign?"
 # Replies whose answer, "No, legal refused.", stands in the earlier message or below it.
 ANSWERED_WITHIN = {
     "announced": f"My answers are below.\n\n{_ASKED}\nNo, legal refused.",
+    "announced as comments": f"See my comments.\n\n{_ASKED}\nNo, legal refused.",
     "announced by its colour": f"Comments in red.\nAnn\n\n{_ASKED} No, legal refused.",
     "announced in German": f"Antworten siehe unten.\n\n{_ASKED}\nNo, legal refused.",
     "tagged": f"Thanks for asking.\n\n{_ASKED}\n[AB] No, legal refused.",

@@ -10,6 +10,7 @@ Rows = list[dict[str, Any]]
 # A list of strings in these is one text.
 _SENTENCE_LISTS = ("sentences", "article_text", "abstract_text")
 _USUAL_WRAPPERS = ("data", "rows", "records", "items", "results", "examples", "value", "docs", "hits", "entries")
+_REMARKS = ("comments", "replies", "answers", "reviews", "notes", "attachments", "history")
 _DEEPEST_WRAPPER = 4
 
 
@@ -23,13 +24,13 @@ def wrapped_tables(value: Mapping[str, Any], known: Collection[str], depth: int 
         return
     for key, item in value.items():
         is_usual = fold(key) in _USUAL_WRAPPERS
-        if own and not is_usual:  # A description may be the text, beside a list of comments.
+        if own and fold(key) in _REMARKS:  # A description may be the text, beside a list of comments.
             continue
         if isinstance(item, dict) and depth < _DEEPEST_WRAPPER:
             yield from ((f"{key}.{keys}", rows) for keys, rows in wrapped_tables(item, known, depth + 1))
         elif item and _is_list_of(item, dict):
             rows = [_unwrapped_row(folded_keys(row), known) for row in item]
-            if is_usual or _has_text_column(rows[0], known):
+            if (is_usual and not own) or _has_text_column(rows[0], known):
                 yield key, rows
 
 

@@ -10,6 +10,7 @@ from email.message import Message
 from gapsum.records.formats.mail_body import codec_of, texts_of
 from gapsum.records.formats.mail_history import without_history, without_markers
 from gapsum.records.source import HEAD_BYTES, Source
+from gapsum.records.subjects import kind_of_message, topic_of
 from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Mail, Record, Rejected
 
 _MAX_MESSAGE_BYTES = 10 * MAX_RECORD_BYTES  # With its attachments.
@@ -20,15 +21,6 @@ _SENDER = re.compile(rb"(?im)^from:")
 _BY_A_PROGRAM = re.compile(rb"(?im)^(message-id|mime-version|received|return-path|content-type):")
 _ENVELOPE = re.compile(rb"From (.* \d?\d:\d\d.* \d{4}\b.*|\S+@\S+|MAILER-DAEMON|-) *\n")
 _ESCAPED_ENVELOPE = re.compile(rb">+From ")
-_REPLY, _FORWARD = "re|aw|sv|antw|odp|res|回复|答复|回覆", "fwd?|wg|tr|rv|enc|doorst|转发|轉寄"
-_COLON = r"(?:\[\d+\]|\(\d+\))? ?[:：] ?"
-_PREFIXES = re.compile(rf"(?i)(?:(?:\[[^\]]*\] ?)*(?:{_REPLY}|{_FORWARD}){_COLON})+")
-# The first prefix says what a message is. A gateway may have put tags before it, as in "EXTERNAL: FW: Outage".
-_TAG = r"\[[^\]:]*\]|\([^)]*\)|\{[^}]*\}|\*+[^*]+\*+|\b(?:ext\w*|spam|caution|secure|urgent)\b"
-_FIRST_PREFIX = re.compile(
-    rf"(?i)(?:{_TAG}|[^\w\[({{*])*+\[?(?:(?P<reply>{_REPLY}|r|rif|vá|ynt|bls|απ|отв|ответ|השב|رد|返信|회신|답장)"
-    rf"|(?P<forward>{_FORWARD}|i|vb|vs|vl|pd|fs|ilt|πρθ|転送|전달)|\w+){_COLON}"
-)
 
 
 def looks_like_mail(head: bytes) -> bool:
@@ -71,21 +63,19 @@ def _record(message: Message, source: Source, line: int) -> Record | Rejected:
     headers = {name.lower(): value for name, value in message.raw_items()}
     subject, author = (_header_text(headers.get(name, ""), message, source) for name in ("subject", "from"))
     first_name = re.split(r"\W", author.rpartition(", ")[2].lstrip('"<'))[0]
-    prefix = _FIRST_PREFIX.match(subject)
-    is_forward = bool(prefix and prefix["forward"]) or subject.lower().endswith("(fwd)")
+    kind = kind_of_message(subject)
     # Forwards have In-Reply-To as well, so it does not count beside an unknown prefix, which may mean "Fwd".
-    is_reply = not is_forward and bool(prefix["reply"] if prefix else "in-reply-to" in headers)
+    is_reply = kind == "reply" or (kind is None and "in-reply-to" in headers)
     texts = texts_of(message, source, is_reply)
     if sum(map(len, texts)) > MAX_RECORD_BYTES:
         return Rejected(source.path, line, TOO_LARGE)
     if subject.startswith("VS:") and "Lähettäjä:" in "".join(texts):  # It is "Re" in Finnish, and "Fwd" in Danish.
         is_reply = True
-    if is_reply or is_forward:
+    if is_reply or kind == "forward":
         clean = without_history if is_reply else without_markers
         texts = [clean(text, subject, first_name) for text in texts]
     text = re.sub(r"\n{3,}", "\n\n", "\n\n".join(texts)).strip()
-    prefixes = _PREFIXES.match(subject)
-    topic = subject[prefixes.end() :] if prefixes else subject
+    topic = topic_of(subject)
     topic = "" if topic.lower() == "(no subject)" else topic
     identifier = headers.get("message-id", "").strip(" \t\n<>")
     return Mail({"id": identifier, "text": text, "summary": topic, "subject": topic}, source.path, line)

@@ -4,6 +4,8 @@ quotequail knows the phrases and header names of mail programs, but it also take
 So it is asked about the lines that have the shape of a marker, and does not cut the body itself.
 """
 
+import functools
+import itertools
 import re
 
 import quotequail
@@ -22,7 +24,8 @@ _QUOTED_LINES = re.compile(r"(?m)(?P<colon>[:：]\n+)?^(?:[ \t]*>.*\n)+")
 _PROMPTS_OR_COMPARISONS = re.compile(r"(?:[ \t]*(?:>>> |>=|> ?[$€£]?\d).*\n)+")
 _QUOTED_FORWARD = re.compile(rf"(?m)^(?=.*{_FORWARDED}).*:\n+(?:>.*\n)+")
 _ANNOUNCES_ANSWERS = re.compile(
-    r"(?i)\b(?:below|fyi|in[- ]?line|in (?:red|blue|green|bold|caps|colou?r|the text)|unten|im text|ci-dessous"
+    r"(?i)\b(?:my (?:comments|answers|responses|replies|notes)|(?:comments|answers) follow|answered (?:each|every|all)"
+    r"|below|fyi|in[- ]?line|in (?:red|blue|green|bold|caps|colou?r|the text)|unten|im text|ci-dessous"
     r"|en rouge|abajo|abaixo|sotto|hieronder|nedan|neden\w+|poniżej|ниже)\b|下記|如下"
 )
 _NAME_TAG = r"\[(?!(?i:ext))(?:[A-Z]{2,3}|[A-Z][a-z]+(?: [A-Z][a-z]+)?)\]"  # "[AB]" or "[Ann]", but not "[External]".
@@ -53,7 +56,18 @@ def without_history(body: str, subject: str, sender: str) -> str:
 def without_markers(body: str, subject: str, sender: str) -> str:
     """Return the text of all messages in the body, without their headers, which would give the subject away."""
     body = _QUOTED_FORWARD.sub(lambda forward: re.sub("(?m)^> ?", "", forward[0]), body)
-    return _MARKER.sub(lambda marker: "\n" if _is_marker(marker, subject, sender) else marker[0], body)
+    return _MARKER.sub(lambda marker: _text_in(marker) if _is_marker(marker, subject, sender) else marker[0], body)
+
+
+def _text_in(marker: re.Match[str]) -> str:
+    """Return the lines after a marker's last known header. A message may begin with "Warning: ..." and no gap."""
+    lines = (marker["headers"] or "").splitlines(keepends=True)
+    names = [_header_name(line.casefold()) for line in lines]
+    if "subject" not in names:  # In an unknown language, any line may be the subject.
+        return "\n"
+    last_header = max(number for number, name in enumerate(names) if name)
+    text = "".join(itertools.dropwhile(lambda line: not re.match(_HEADER, line), lines[last_header + 1 :]))
+    return f"\n{text}\n" if text else "\n"
 
 
 def _is_quotation(run: re.Match[str]) -> bool:
@@ -80,6 +94,9 @@ def _is_marker(marker: re.Match[str], subject: str, sender: str) -> bool:
 
 def _are_mail_headers(lines: list[str], has_title: bool, subject: str, sender: str) -> bool:
     """Without a title such as "Original Message", they must be Outlook's: sender, date, and this thread's subject."""
+    # Memos and itineraries have "From" and "Date" too. A program adds an address or a time of day, or writes "Sent".
+    if not has_title and lines[1].startswith(("date", "datum")) and not re.search(rf"@|{_CLOCK}", "".join(lines)):
+        return False
     names = [_header_name(line) for line in lines]
     if has_title and "from" in names and ("subject" in names or names[1] == "date"):
         return True
@@ -97,8 +114,15 @@ def _are_mail_headers(lines: list[str], has_title: bool, subject: str, sender: s
 
 
 def _header_name(line: str) -> str | None:
-    """Return the English name of the header. quotequail answers only for two headers, so one is added."""
-    known = quotequail.unwrap(" ".join(line.replace("：", ":").split())[:200] + "\nReply-To: -") or {}
+    """Return the English name of the header in this line, if it has one."""
+    label, colon, _ = line.replace("：", ":").partition(":")
+    return _english_name(" ".join(label.split())[:200]) if colon else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _english_name(label: str) -> str | None:
+    """quotequail answers only for two headers, so one is added."""
+    known = quotequail.unwrap(f"{label}: -\nReply-To: -") or {}
     return next((name for name in ("from", "date", "to", "cc", "subject") if name in known), None)
 
 

@@ -324,3 +324,18 @@ def test_a_long_odd_body_does_not_hold_up_the_reader(read, piece):
     start = time.process_time()
     assert read(mail)[0].endswith("End.")
     assert time.process_time() - start < 1
+
+
+def test_a_forward_keeps_lines_that_follow_its_headers_without_a_gap(read):
+    headers = (
+        "---------- Forwarded message ---------\nFrom: Bob <b@example.org>\nDate: 3 June\nSubject: Outage\nTo: Ann"
+    )
+    text, _ = read(message(f"FYI\n\n{headers}\nWarning: the server is down.\n\nBye", "Fwd: Outage"))
+    assert text == "FYI\n\nWarning: the server is down.\n\nBye"
+
+
+@pytest.mark.parametrize(
+    "subject", ["EXTERNAL: RE: Plan", "*** SPAM *** Re: Plan", "(External) RE: Fw: Plan", "[Fwd: Plan]", "返信: Plan"]
+)
+def test_a_thread_has_one_subject_behind_any_gateways_tags(read, subject):
+    assert read(message(subject=subject))[1] == "Plan"

@@ -316,6 +316,7 @@ def test_other_formats_under_the_name_of_text_are_refused(tmp_path, content, kin
         {"status": "ok", "articles": ROWS, "errors": [], "authors": [{"name": "Ann"}]},
         {"meta": {"count": 2}, "response": {"docs": ROWS}},
         {"documents": ROWS},
+        {"description": "Two reports.", "articles": ROWS},
         {"features": [{"name": "text"}], "rows": [{"row_idx": 7, "row": row} for row in ROWS]},
         {"hits": {"total": {"value": 2}, "hits": [{"_score": 1, "_source": row} for row in ROWS]}},
     ],
@@ -327,6 +328,10 @@ def test_rows_inside_a_wrapper(read, content):
 @pytest.mark.parametrize("column", ["text", "description"])
 def test_a_record_with_a_list_of_objects_is_no_wrapper(read, column):
     assert read("a.json", {column: A, "comments": [{"text": "One."}, {"text": "Two."}]}) == [("1", A, None)]
+
+
+def test_a_record_with_items_that_have_no_text_is_no_wrapper(read):
+    assert read("a.json", {"description": A, "items": [{"sku": "1"}]}) == [("1", A, None)]
 
 
 def test_splits_in_one_object_are_not_mixed(run):
