@@ -96,12 +96,33 @@ def splits_by_name(
     found = {file: _splits_named(file, root, _WORD) for file in files}
     if known and known.name == "billsum":
         found |= {file: Counter() for file in files if _CALIFORNIA_TEST.search(relative(file, root))}
+    if known is None:
+        _require_clear_names({file: _only(splits) for file, splits in found.items()}, root)
     # In blood_test_train.csv and blood_test_test.csv, the word that both have is part of the set's name.
     if naming := [splits for splits in found.values() if splits]:
         shared = functools.reduce(operator.and_, naming)
         if all(_only(splits - shared) for splits in naming):
             return {file: _only(splits - shared) for file, splits in found.items()}
     return {file: _only(splits) for file, splits in found.items()}
+
+
+def _require_clear_names(splits: Mapping[str, str | None], root: str) -> None:
+    """Refuse to pass files over for one such as blood_test_results.csv, whose split word may be no split."""
+    naming = [file for file, split in splits.items() if split]
+    others = [file for file, split in splits.items() if not split]
+    names_one_split = len({splits[file] for file in naming}) == 1
+    if others and names_one_split and all(_has_split_word_inside(relative(file, root)) for file in naming):
+        raise GapsumError(
+            f"{named(naming, root)} may be the {splits[naming[0]]} split, and {named(others, root)} would then go "
+            "unread. Rename the file, or put the files into folders named train and test. One folder named train, "
+            "with all of them, is divided at random."
+        )
+
+
+def _has_split_word_inside(path: str) -> bool:
+    *folders, name = _usual_name(path).lower().split("/")
+    last_word = (_WORD.findall(name.partition(".")[0]) or [""])[-1]
+    return last_word not in _SPLIT_WORDS and "." not in os.path.splitext(name)[0] and not _SPLIT_WORDS.keys() & folders
 
 
 def _splits_named(path: str, root: str, word: regex.Pattern[str]) -> Counter[str]:

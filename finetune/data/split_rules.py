@@ -9,6 +9,7 @@ from finetune.data.catalog import path_of
 from finetune.data.rows import ColumnSettings
 from gapsum.io import storage
 from gapsum.io.formats import FIRST_SPLIT_RULES, SPLIT_RULES
+from gapsum.runtime.credentials import redacted
 from gapsum.runtime.progress import say_once
 from gapsum.training.run import FOLDS_FOLDER, RunFolder
 
@@ -57,4 +58,4 @@ def _was_trained_on_first_split(model: str, datasets: Sequence[str]) -> bool:
 
 
 def _location(dataset: str) -> str:
-    return storage.absolute(path_of(dataset) or dataset)
+    return redacted(storage.absolute(path_of(dataset) or dataset))

@@ -29,6 +29,8 @@ _CREDENTIAL_NAME = re.compile(
 # The other fields of Azure's shared access signatures, whose names are too short to mean that without `sig`.
 _AZURE_NAME = re.compile(r"s(v|s|r|rt|p|pr|t|e|es|i|ip|dd|cid|[au]?[uk]oid|duoid|k[tesv]|ktid|kdutid)|rsc[cdelt]")
 _OBJECT_NAME = re.compile(r"(version_?|file_?)?id|file(name)?|path|name|ref|revision|version|generation", re.IGNORECASE)
+# These two names may also mean an object's key and a language.
+_NO_SECRET = re.compile(r"key=[\w%/.-]+\.(csv|tsv|jsonl?|txt|parquet|xlsx|gz|zst|bz2|xz)|code=[a-z]{2,3}")
 _OPAQUE_VALUE = re.compile(r"(?=.*\d)[\w%+=/.~-]{20,}")
 # A string that is a URL and nothing else, perhaps as NAME=URL or --flag=URL.
 _WHOLE_URL = re.compile(r"\S*://[^\n]*")
@@ -73,7 +75,7 @@ def _redacted_query(match: re.Match[str]) -> str:
     for name, equals, value in parameters:
         if not equals:
             kept.append(_digest_if_opaque(name))
-        elif _OBJECT_NAME.fullmatch(name):
+        elif _OBJECT_NAME.fullmatch(name) or _NO_SECRET.fullmatch(f"{name}={value}"):
             kept.append(f"{name}={value}")
         elif not (_CREDENTIAL_NAME.fullmatch(name) or (has_azure_signature and _AZURE_NAME.fullmatch(name))):
             kept.append(f"{name}={_digest_if_opaque(value)}")

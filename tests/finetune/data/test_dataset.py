@@ -347,3 +347,10 @@ def test_names(argument, name, is_known):
 def test_bad_arguments(argument, message):
     with pytest.raises(GapsumError, match=message):
         check_dataset(argument, USUAL)
+
+
+def test_files_are_not_passed_over_for_a_name_that_only_may_be_a_splits(tmp_path):
+    for name in ("blood_test_results.csv", "urine_results.csv"):
+        write(tmp_path / name, rows(5, name))
+    with pytest.raises(GapsumError, match=r"urine_results\.csv would then go unread"):
+        load(tmp_path)

@@ -33,6 +33,7 @@ LINK = "https://example.com/a?token=of-the-document"
         ("https://h/a?sp=r&st=2026-01-01T00:00Z&se=2026&spr=https&sv=2022&sr=b&skoid=o&sig=a%2Bb", "https://h/a"),
         ("https://h/a?Policy=p&Signature=s&Key-Pair-Id=k", "https://h/a"),
         ("https://h/a?part=2&access_token=t&apiKey=k&api_key=k&jwt=j", "https://h/a?part=2"),
+        ("https://h/get?key=news/train.csv&code=de&token=t", "https://h/get?key=news/train.csv&code=de"),
         ("https://u:p@ss@h:8/a@b", "https://h:8/a@b"),
         ("https://u:p/ss@h/a", "https://h/a"),
         ("https://ghp_token@h/a", "https://h/a"),
