@@ -85,7 +85,8 @@ def _any_comparator(side: int) -> str:
 _WORD_EDGE = r"(?:(?<!\p{Latin})|(?!\p{Latin}))"
 _CURRENCY = rf"{_WORD_EDGE}(?P<currency>\L<currencies>|\p{{Sc}})"
 # The hyphens of "5-10", "COVID-19", "+/-3" and "--" are no minus.
-_MINUS = r"(?P<minus>(?<![\p{Latin}\p{Cyrillic}\p{Greek}\d%)/–-]|[\d%] )[-–]|− ?|\b(?:minus|negative) )"
+_HYPHEN = r"[-\u2010-\u2013\ufe63\uff0d]"
+_MINUS = rf"(?P<minus>(?<![\p{{Latin}}\p{{Cyrillic}}\p{{Greek}}\d%)/–-]|[\d%] ){_HYPHEN}|− ?|\b(?:minus|negative) )"
 # A dash that may be a minus, as in tokenized text or a row of figures.
 _DASH = r"(?P<dash>(?<!\w)[-–] ?)"
 _SIGN = rf"(?:{_MINUS}|{_DASH}|\+)"

@@ -16,9 +16,12 @@ from gapsum.text.stop_words import STOP_WORDS
 # The share of a clause's content words that one clause of the document must have, for it to count as a copy.
 _NEAR_COPY = 0.75
 
-_UNTRUE = r"(?:false|untrue|incorrect|unfounded|a myth|a lie|a hoax|not true|not the case)"
+_UNTRUE = (
+    r"(?:(?:false|untrue|incorrect|wrong|unfounded|debunked|disproved|a myth|a lie|a hoax"
+    r"|(?:not|\w+n ?['’]t) (?:true|correct|the case))(?: to (?:say|claim|suggest|think))?)"
+)
 _NEGATION = (
-    rf"{_UNTRUE}(?= that)|no (?:evidence|proof|signs?|indication|suggestion)"
+    r"no (?:evidence|proof|signs?|indication|suggestion)"
     r"|not(?! (?:only|just)\b)|\w+n ?['’]t|cannot|never|no(?![.-]| \d| (?:more|less|fewer) than| doubt)"
     r"|none|nobody|neither|nor|without|(?:fail|refus|declin)(?:e|es|s|ed|ing)?(?= to\b)|unable|den(?:y|ies|ied|ying)"
     r"|falsely|wrongly|unlikely"
@@ -41,10 +44,15 @@ _ANY_HEDGE = regex.compile(
 )
 _MARKER = regex.compile(rf"\b(?:(?P<negation>{_NEGATION})|(?P<hedge>{_HEDGE}))\b", regex.IGNORECASE)
 _CALLED_UNTRUE = regex.compile(rf"\b(?:is|are|was|were|proved) {_UNTRUE}\W*$", regex.IGNORECASE)
+# "It is false that" governs all that follows, commas and all, until the sentence turns.
+_DENIED = regex.compile(
+    rf"\b{_UNTRUE} that\b(?P<statement>.*?)(?=;|\b(?:but|because|although|though|while|and (?:he|she|they|it))\b|$)",
+    regex.IGNORECASE,
+)
 _CONDITION = regex.compile(r"\b(?<!even |as )(?:if|unless)\b", regex.IGNORECASE)
 _WILL = regex.compile(r"\b(?:will|would)\b", regex.IGNORECASE)
 _CLAUSE_END = regex.compile(
-    r"[,;:.!?](?!\d)|[()—…]| [-–]+ |\b(?:and|but|while|because|although|though|after|before|when|which|who)\b",
+    r"[,;:!?](?!\d)|[()—…]| [-–]+ |\b(?:and|but|while|because|although|though|after|before|when|which|who)\b",
     regex.IGNORECASE,
 )
 
@@ -99,7 +107,10 @@ def _clauses(text: str) -> list[_Clause]:
     clauses = []
     for sentence in split_sentences(text):
         has_condition = bool(_CONDITION.search(sentence))
-        for clause in _CLAUSE_END.split(sentence):
+        for denied in _DENIED.finditer(sentence):
+            words = _content_words(denied["statement"])
+            clauses.append(_Clause(frozenset(words), negated=tuple(words), hedged=(), is_conditional=False))
+        for clause in _CLAUSE_END.split(_DENIED.sub(";", sentence)):
             clauses.append(_Clause.of(clause, has_condition and bool(_WILL.search(clause))))
     return clauses
 
