@@ -80,7 +80,10 @@ def _reading(sentences: Sequence[str], codec: SentenceCodec, decoding: Decoding,
         return len(codec.beginning([sentence], window).ids)
 
     numbers = sorted(choose_sentences(sentences, window, count_tokens))
-    return _Reading(numbers, [codec.beginning([sentences[number] for number in numbers], window)])
+    chosen = codec.beginning([sentences[number] for number in numbers], window)
+    if len(chosen.ids) < window // 2:  # The other sentences are too long to be read whole.
+        return _Reading(every_number, [beginning])
+    return _Reading(numbers, [chosen])
 
 
 def _scores(model: Extractor, windows: Sequence[list[int]]) -> list[list[float]]:

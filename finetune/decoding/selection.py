@@ -22,6 +22,8 @@ _WEIGHT_KEPT = 0.5
 _WORDS_ADDED = 6
 # The window counts as full once so many sentences were too long for the room that is left.
 _MOST_MISFITS = 16
+# A sentence of up to this many tokens stays whole in a small window too, if it takes no more than half.
+_LONG_SENTENCE_TOKENS = 64
 
 
 def selected_text(document: str, room: int, count_tokens: CountTokens, language: str) -> str:
@@ -105,8 +107,10 @@ class _Coverage:
 
 
 def _pieces(sentence: str, room: int, count_tokens: CountTokens) -> list[str]:
-    """Divide a sentence that overflows the window, as a transcript without full stops does, between its words."""
-    if len(sentence) <= room or count_tokens(sentence) <= room:
+    """Divide a sentence that would crowd out the others, as a transcript's turn without full stops does."""
+    most_tokens = max(room // 4, min(_LONG_SENTENCE_TOKENS, room // 2))
+    # Counting every sentence's tokens would be slow, and at two characters a token this one fits.
+    if len(sentence) <= 2 * most_tokens or count_tokens(sentence) <= most_tokens:
         return [sentence]
     characters = max(room // 3, 1)  # A piece then fits even where each character takes three tokens.
     return re.findall(rf".{{1,{characters}}}(?:\s+|\Z)|.{{{characters}}}", sentence, re.DOTALL)

@@ -1,5 +1,6 @@
 """A model behind an OpenAI-compatible server. The official client waits and retries."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -163,7 +164,9 @@ class EndpointBackend(Backend):
         if completion.refusal:
             problem = f"the model refused it: {self._printable(completion.refusal)}"
         elif completion.is_whole:
-            return summary_of(completion.text, settings, share_read=share_read)
+            summary = summary_of(completion.text, settings, share_read=share_read)
+            cut = {PROBLEM: "the server cut the prompt"} if share_read < 1 else {}
+            return dataclasses.replace(summary, details=cut | summary.details)
         elif completion.hit_its_limit:
             problem = CUT_OFF
         else:

@@ -63,7 +63,7 @@ def _without_reasoning(answer: str) -> str:
         opening, closing = map(re.escape, marks)
         whole_block = f"{opening}.*?{closing}"
         opened_by_template = rf"\A.*{closing}"
-        never_closed = rf"^\s*{opening}.*"
+        never_closed = rf"^[ \t]*{opening}.*"
         for pattern in (whole_block, opened_by_template, never_closed):
             answer = re.sub(pattern, "", answer, flags=re.DOTALL | re.IGNORECASE | re.MULTILINE)
     return _ANSWER_MARKS.sub("", _BARE_CHANNELS.sub("", answer))

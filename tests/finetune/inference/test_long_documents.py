@@ -48,6 +48,11 @@ def test_any_text_is_read_to_its_end(document):
     assert "Acme" in chosen and 120 < len(chosen) <= 180
 
 
+@pytest.mark.parametrize("document", ["Heading\n\n" + "word " * 98, ("talk " * 55 + "\n\n") * 30])
+def test_passages_that_nearly_fill_the_window_leave_no_room_unused(document):
+    assert 90 < count_words(selected_text(document + LATE_TOPIC, 100, count_words, "en")) <= 100
+
+
 def test_line_breaks_that_are_tokens_do_not_overflow_the_window():
     def count_tokens(text):
         return count_words(text) + text.strip().count("\n")

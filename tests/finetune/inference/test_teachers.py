@@ -245,7 +245,8 @@ def test_the_limit_reaches_a_server_that_ignores_its_new_name_and_one_that_refus
 def test_a_prompt_that_the_server_cut_is_noticed(server, document, counted, is_cut, capfd):
     server.reply = lambda *_: answer("Short.", usage={"prompt_tokens": counted})
     assert Summarizer("openai:big")(document) == "Short."
-    assert ("OLLAMA_CONTEXT_LENGTH" in capfd.readouterr().err) == is_cut
+    said = capfd.readouterr().err
+    assert ("OLLAMA_CONTEXT_LENGTH" in said) == ("`problem`" in said) == is_cut
 
 
 def test_a_job_keeps_to_its_server(server, openai, tmp_path, capfd):
