@@ -10,8 +10,8 @@ from gapsum.io.model_source import lasting_name
 USE = "Use"
 _SEARCH_KEYS = ("max_length", "min_length", "num_beams", "length_penalty", "early_stopping", "no_repeat_ngram_size")
 _DIFFERENCES = (
-    "This cuts a long document, where gapsum chooses sentences from all of it. gapsum also puts one sentence on each "
-    "line, and restores letters that the vocabulary lacks."
+    "gapsum also puts one sentence on each line, and restores letters that the vocabulary lacks. "
+    "Of a long document it reads chosen sentences, where this reads the beginning."
 )
 _EXPORT_ON_A_GPU = """\
 With `device="cuda"`, CTranslate2 needs cuBLAS of CUDA 12. Run `pip install nvidia-cublas-cu12`, and begin with:

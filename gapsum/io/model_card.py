@@ -75,9 +75,18 @@ def _joined(theirs: Sequence[str], ours: Sequence[str]) -> list[str]:
             if found := pattern.search(other):
                 kept[number] = other[: found.start()] + own.rstrip() + other[found.end() :]
                 break
+            if _is_extended_in(own, other):
+                kept[number] = own.rstrip() + _ending(other)
+                break
         else:
             lacking.append(own)
     return kept + lacking
+
+
+def _is_extended_in(own: str, other: str) -> bool:
+    """Tell whether a unit of ours says all that an earlier one does, as when a release adds to a sentence."""
+    wording, lines = _wording(own), [_wording(line) for line in other.splitlines()]
+    return bool(lines[0]) and wording.startswith(lines[0]) and all(line in wording for line in lines)
 
 
 def sections_in(folder: str) -> dict[str, str]:

@@ -34,3 +34,10 @@ def test_a_card_that_the_user_wrote_stays_whole(tmp_path):
     (path := tmp_path / "README.md").write_bytes(mine := b"# Mine\r\n\r\n## Why\r\n\r\nCaf\xe9.\r\n")
     save_card(str(tmp_path), card(8, "9.50"))
     assert path.read_bytes().startswith(mine) and b"for 8 steps" in path.read_bytes()
+
+
+def test_a_card_with_an_earlier_wording_is_not_doubled(tmp_path):
+    (path := tmp_path / "README.md").write_text(card(8, "9.50"))
+    later = card(9, "9.50").replace("import gapsum", "import gapsum, torch\nimport os").replace("all.", "all. Enjoy.")
+    save_card(str(tmp_path), later)
+    assert path.read_text() == later
