@@ -99,7 +99,7 @@ class SweepSettings(Placement, FinetuneOptions):
 
     def _is_few_shot(self) -> bool:
         """That preset has a schedule of its own."""
-        return self.preset == FEW_SHOT or self.folds is not None
+        return self.preset == FEW_SHOT or self.folds is not None or any(FEW_SHOT in axis for axis in self.grid)
 
     def _options(self) -> dict[str, Any]:
         """The values that differ from the defaults of `gapsum finetune`."""

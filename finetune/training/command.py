@@ -29,6 +29,7 @@ from gapsum.runtime.progress import say
 from gapsum.training.distributed.launch import given_place, started_by_gapsum
 from gapsum.training.job import TrainingJob
 from gapsum.training.run import RunFolder, start_identity
+from gapsum.training.stored_settings import with_stored_values
 
 if TYPE_CHECKING:
     from gapsum.training.task import Task
@@ -98,7 +99,7 @@ def check(settings: FinetuneSettings) -> None:
         raise
     run.require_continuable(settings._command, _identity(settled(settings) if run.has_begun else settings))
     if not run.has_begun:
-        plan_start(settings)
+        plan_start(with_stored_values(settings)._following_start())
     if settings._needs_checker and run.config.get("finished_steps") is None:
         checker_kind(settings.checker)
 

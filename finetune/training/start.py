@@ -11,6 +11,7 @@ from finetune.bertsum.codec import SentenceCodec
 from finetune.bertsum.presets import decoding_values
 from finetune.data.catalog import known_of
 from finetune.data.dataset import Dataset, subset
+from finetune.data.split_rules import split_rules_of
 from finetune.decoding.codec import load_codec
 from finetune.decoding.inherited import positions_of
 from finetune.decoding.origins import DEFAULTS
@@ -154,7 +155,10 @@ def _windows(of_training: int, settings: FinetuneSettings) -> dict[str, int]:
     is_given = settings.input_tokens is not None or settings.chunk_tokens is not None
     saved = of_training if is_given else max(own.input_tokens, of_training)
     known = known_of(settings.dataset)
-    return {"test": max(min(saved, known.input_tokens), of_training) if known else saved, "saved": saved}
+    of_test = max(min(saved, known.input_tokens), of_training) if known else saved
+    if split_rules_of(settings) == formats.FIRST_SPLIT_RULES:  # Its scores join those of runs that tested so.
+        of_test = of_training
+    return {"test": of_test, "saved": saved}
 
 
 def _suit_lengths(start: dict[str, Any], settings: FinetuneSettings, splits: Splits) -> None:

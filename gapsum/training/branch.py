@@ -31,6 +31,8 @@ def checked_origin(folder: str, command: str, identity: Mapping[str, Any]) -> tu
     own = ("cool_down_from", "cool_down_steps")
     same = {name: value for name, value in identity.items() if name not in own}
     require_same(run.path, run.identity, same, "A cool-down needs the settings of the run that it branches from.")
+    if identity.get("lora"):  # The checkpoint holds only the adapters.
+        run.require_same_start(weights_only=True)
     return run, checkpoint
 
 

@@ -27,7 +27,7 @@ class LossWatch:
 
     def add(self, step: int, loss: float) -> None:
         lowest = math.inf if self.lowest is None else self.lowest
-        self.high_steps = self.high_steps + 1 if _is_high(loss, lowest) else 0
+        self.high_steps = self.high_steps + 1 if loss > _bound(lowest) else 0
         if loss <= 1.1 * lowest:
             self.calm_step = step
         self.seen = min(self.seen + 1, _WINDOW)
@@ -43,9 +43,13 @@ class LossWatch:
         """Tell whether the last weights are wrecked. A validation loss decides, since it has no luck of the batch."""
         if self.high_steps < _HIGH_STEPS_AT_THE_END:
             return False
+        has_many_examples = self.high_steps * batch_size >= _HIGH_EXAMPLES_AT_THE_END
         if validation_loss is None:
-            return self.high_steps * batch_size >= _HIGH_EXAMPLES_AT_THE_END
-        return _is_high(validation_loss, max(self.lowest or 0.0, self.validation_loss or 0.0))
+            return has_many_examples
+        bound = _bound(max(self.lowest or 0.0, self.validation_loss or 0.0))
+        if self.validation_loss is None and not has_many_examples:
+            bound = _bound(bound)  # A first validation loss may be far above the training loss in any run.
+        return validation_loss > bound
 
     def sound_step(self, saved_steps: list[int]) -> int | None:
         """The newest checkpoint from before the rise. That of the calm step itself may hold the update that did it."""
@@ -53,5 +57,6 @@ class LossWatch:
         return max(earlier, default=self.calm_step if self.calm_step in saved_steps else None)
 
 
-def _is_high(loss: float, usual: float) -> bool:
-    return loss > 1.5 * usual + 2
+def _bound(usual: float) -> float:
+    """Return the loss above which one counts as high."""
+    return 1.5 * usual + 2

@@ -100,8 +100,9 @@ class RunFolder:
             require_newest(init)
 
     def _pending_start(self, identity: Mapping[str, Any]) -> str | None:
-        """The model that the run has yet to begin from. A cool-down begins from a checkpoint instead."""
-        return None if self.has_begun or identity.get("cool_down_from") else identity.get("init")
+        """The model that the run has yet to begin from. A cool-down needs none, unless it trains adapters."""
+        has_whole_checkpoint = identity.get("cool_down_from") and not identity.get("lora")
+        return None if self.has_begun or has_whole_checkpoint else identity.get("init")
 
     def require_same_start(self, *, weights_only: bool = False) -> None:
         """Refuse if the model that the run began from has changed since. It may have been removed."""

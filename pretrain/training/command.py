@@ -31,7 +31,7 @@ def pretrain(settings: PretrainSettings) -> str:
 
 
 def _checked_job(settings: PretrainSettings) -> TrainingJob:
-    settings = with_gaps_like_summaries(with_stored_values(settings))
+    settings = with_stored_values(with_gaps_like_summaries(settings))
     folders = [ShardFolder(path) for path in settings.shards]
     _check_shards(settings, folders)
     if settings.init and not settings.lora and "learning_rate" in settings._left_open:

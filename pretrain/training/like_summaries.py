@@ -21,6 +21,8 @@ def with_gaps_like_summaries(settings: PretrainSettings) -> PretrainSettings:
     """Flags that were given stay as they are."""
     if settings.gaps_like is None:
         return settings
+    if settings.strategy == "none":
+        raise GapsumError("--gaps-like shapes the gaps, and --strategy none has no gaps. Leave one out.")
     if not (lengths := list(itertools.islice(_lengths(settings.gaps_like), _MOST_ROWS))):
         raise GapsumError(f"--gaps-like needs documents with a column `summary`, and {settings.gaps_like} has none.")
     usual, read = statistics.median_high(summary for _, summary in lengths), settings.input_tokens * _WORDS_BY_TOKEN

@@ -174,3 +174,12 @@ def test_a_chunked_model_reads_long_documents_and_is_cut_to_a_chunk_in_transform
     assert read(run, "model/decoding.json")["input_tokens"] == 16_384
     assert AutoTokenizer.from_pretrained(run / "model").model_max_length == 32
     assert Summarizer(run)([row["document"] for row in predicted(run)]) == [row["prediction"] for row in predicted(run)]
+
+
+def test_a_cool_down_of_adapters_is_refused_once_their_base_has_changed(tune):
+    quick = {"validation_examples": 0, "test_examples": 0}
+    base = tune("base", steps=1, **quick)
+    stable = tune("stable", init=base, steps=1, lora=2, **quick)
+    tune("base", steps=2, **quick)
+    with pytest.raises(GapsumError, match="has changed since"):
+        tune("cooled", init=base, lora=2, cool_down_from=stable / "checkpoints/step-1", **quick)

@@ -95,6 +95,8 @@ def test_noise_and_spikes_are_no_blow_up(loss):
     [
         (1, None, None, False),
         (1, None, 3.0, False),
+        (1, None, 7.0, False),
+        (1, None, 30.0, True),
         (64, 3.2, 3.0, False),
         (1, 8.0, 8.1, False),  # A few examples, learnt by heart.
         (1, 3.2, 9.0, True),
