@@ -21,7 +21,7 @@ from gapsum.training.settings import USUAL_TRAINING, TrainingSettings
 from gapsum.training.trained_start import highest_rate
 
 # A rate of more than this many times the highest default was meant for Adafactor.
-_MOST_PLAUSIBLE_FACTOR = 9
+_MOST_PLAUSIBLE_FACTOR = 30
 
 
 @dataclass(frozen=True, kw_only=True)

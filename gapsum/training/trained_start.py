@@ -15,7 +15,7 @@ _SMALL_HIDDEN_SIZE = 256
 HIGHEST_RATES = {
     "small": {"adafactor": 5e-3, "adamw": 1e-3, "muon": 1e-3},
     "t5": {"adafactor": 3e-3, "adamw": 3e-4, "muon": 3e-4},
-    "other": {"adafactor": 1e-3, "adamw": 5e-5, "muon": 1e-4},
+    "other": {"adafactor": 1e-3, "adamw": 3e-5, "muon": 1e-4},
 }
 _T5_TYPES = ("t5", "mt5", "umt5", "longt5")
 

@@ -40,7 +40,7 @@ def start_like(name, folder):
         ("t5-small", {}, 5e-4),
         ("t5-small", {"preset": "tiny"}, 3e-3),
         ("bart-base", {"preset": "tiny"}, 1e-3),
-        ("bart-base", {"preset": "tiny", "optimizer": "adamw"}, 5e-5),
+        ("bart-base", {"preset": "tiny", "optimizer": "adamw"}, 3e-5),
         ("bart-base", {"preset": "tiny", "learning_rate": 0.02}, 0.02),
         ("bart-base", {"lora": 4}, 1e-3),
         ("bart-base", {"lora": 4, "optimizer": "adafactor"}, 0.03),

@@ -108,7 +108,7 @@ def test_shards_of_another_vocabulary_are_refused(made, init, message, tmp_path)
         ("t5", 512, {"optimizer": "adamw"}, 3e-4),
         ("t5", 512, {"preset": "modern-tiny"}, 3e-4),
         ("bart", 768, {"preset": "mixed"}, 1e-3),
-        ("bart", 768, {"optimizer": "adamw"}, 5e-5),
+        ("bart", 768, {"optimizer": "adamw"}, 3e-5),
         ("bart", 768, {"learning_rate": 0.03}, 0.03),
     ],
 )
