@@ -231,10 +231,19 @@ def start_queued_job(tmp_path, monkeypatch, **tools):
     return subprocess.run(["bash", script], cwd="/", env=env, capture_output=True, text=True, timeout=300)
 
 
+def assert_ran_the_queued_command(expected, run):
+    """A job that had not begun takes today's default learning rate. With the release's, it has the release's losses."""
+    line = [word for word in command(expected, "queued") if not word.startswith("--out")]
+    succeed([*line, "--out=todays-rate"])
+    succeed([*line, "--out=releases-rate", "--learning-rate=0.03"])
+    assert losses(Path(run)) == pytest.approx(losses(Path("todays-rate")), abs=ROUNDING)
+    assert losses(Path("releases-rate")) == pytest.approx(expected["losses"]["queued"], abs=ROUNDING)
+
+
 def test_a_queued_slurm_script_runs_its_stage(expected, tmp_path, monkeypatch):
     job = start_queued_job(tmp_path, monkeypatch)
     assert job.returncode == 0, job.stderr
-    assert losses(Path("queued")) == pytest.approx(expected["losses"]["queued"], abs=ROUNDING)
+    assert_ran_the_queued_command(expected, "queued")
     assert states("queued") == ["finished"]
 
 
@@ -380,7 +389,7 @@ def test_a_ray_job_keeps_its_state_and_a_plan_that_runs(expected):
     assert folder.to_cancel() == {0}
     (stage,) = folder.plan().stages
     succeed(list(stage.arguments))
-    assert losses(Path("on-ray")) == pytest.approx(expected["losses"]["queued"], abs=ROUNDING)
+    assert_ran_the_queued_command(expected, "on-ray")
 
 
 @releases_with("doctor.json")

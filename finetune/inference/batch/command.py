@@ -28,10 +28,9 @@ def summarize(settings: SummarizeSettings) -> Iterator[dict[str, Any]]:
 
     With `out`, the call itself writes the whole file, and the rows are then read from it.
     """
-    settings = with_decided_defaults(settings)
     if settings.out is None:
-        return _rows(settings)
-    rows = open_rows(settings)
+        return _rows(with_decided_defaults(settings))
+    rows, settings = open_rows(settings), with_decided_defaults(settings)
     (job := SummariesJob(settings, backend_of(settings))).run(rows)
     return job.output.stored_rows()
 

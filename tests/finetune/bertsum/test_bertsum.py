@@ -109,7 +109,7 @@ def test_every_document_gets_a_row_and_windows_read_all_of_it(extractor, tmp_pat
     ending = rows(1, 5)[0]["document"]
     long = "Ba be bi bu. " * 13 * 160 + ending  # A window of 96 tokens holds 13 of these.
     file = write_jsonl(tmp_path / "d.jsonl", [{"document": text} for text in ("", "Only [SEP] Öne", long)])
-    empty, one, cut = summarize(SummarizeSettings(model=extractor, file=file, sentences=2))
+    empty, one, cut = summarize(SummarizeSettings(model=extractor, file=file, sentences=2, cut=True))
     assert (empty["prediction"], empty["selected"], one["prediction"], one["selected"]) == (
         "",
         [],
@@ -118,6 +118,9 @@ def test_every_document_gets_a_row_and_windows_read_all_of_it(extractor, tmp_pat
     )
     assert len(cut["selected"]) == 1 and cut["selected"][0] < 20 and "--windows" in capsys.readouterr().err
     write_jsonl(file, [{"document": long}, {"document": ending}])
+    chosen, _ = summarize(SummarizeSettings(model=extractor, file=file, sentences=2))
+    assert chosen["selected"][-1] >= 2080 and chosen["prediction"].splitlines()[-1] in ending
+    assert 0 < chosen["share_read"] < 0.02 and "chosen from all parts" in capsys.readouterr().err
     whole, alone = summarize(SummarizeSettings(model=extractor, file=file, windows=True, sentences=5))
     assert whole["selected"][1:] == [2080, 2081, 2082, 2083] and whole["prediction"].endswith(alone["prediction"])
     assert whole["scores"][1:] == pytest.approx(alone["scores"], abs=1e-5)

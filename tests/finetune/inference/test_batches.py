@@ -62,7 +62,8 @@ def test_rows_name_their_file_and_carry_ids_and_columns(run, tmp_path, expected)
     run("more.csv", "in.jsonl", "--id-field=key", "--keep=Tags,file")
     first, *others = rows_in(tmp_path / "out.jsonl")
     origin = {"file": "more.csv", "line": 2, "Tags": "x", "input_file": "mine"}
-    assert first == {"id": "c", "document": TEXTS[2], "prediction": expected[2], **origin}
+    written = {"prediction": expected[2], "share_read": 1, "hit_length_limit": True}
+    assert first == {"id": "c", "document": TEXTS[2], **written, **origin}
     assert [(row["id"], row["line"], row["Tags"]) for row in others] == [(f"k{n}", n + 1, [n]) for n in range(9)]
 
 

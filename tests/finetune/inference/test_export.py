@@ -74,7 +74,7 @@ def test_a_shrunken_model_has_its_layers_a_true_card_and_suits_the_stock_convert
     model = (run := tmp_path / "run") / "model"
     whole = AutoModelForSeq2SeqLM.from_pretrained(models[kind])
     given = {"decoder_layers": 2 if kind == "modern" else 1, "steps": 0, "beams": 3, "alpha": 2.0, "input_tokens": 20}
-    given |= {"length_penalty": "paper", "dataset": rows(30, 0), "init": models[kind], "out": run}
+    given |= {"length_penalty": "paper", "dataset": rows(30, 0), "init": models[kind], "out": run, "cut": True}
     scores = finetune(FinetuneSettings(**QUICK | given))
     shrunken, report = AutoModelForSeq2SeqLM.from_pretrained(model, output_loading_info=True)
     assert not any(report.values())

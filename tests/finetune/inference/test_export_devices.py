@@ -1,6 +1,7 @@
 """Where an export runs. Except in the last test, the GPUs and cuBLAS are pretended."""
 
 import ctypes
+import io
 import json
 import sys
 from pathlib import Path
@@ -112,7 +113,7 @@ def test_a_server_takes_only_gpus_that_it_can_use(export, machine, loadable, gpu
 
     machine.loadable = loadable
     monkeypatch.setattr(serving, "ray_session", session)
-    monkeypatch.setattr(serving, "_require_free", lambda host, port: None)
+    monkeypatch.setattr(serving, "_listen", lambda settings: io.BytesIO())
     assert main(["serve", str(export)]) == 2
     said = capfd.readouterr().err
     assert f"Ray was given {gpus} GPUs." in said and said.count(REMEDY) == (gpus == 0)
@@ -121,7 +122,7 @@ def test_a_server_takes_only_gpus_that_it_can_use(export, machine, loadable, gpu
 @pytest.mark.parametrize("device", ["cuda", "cuda:1"])
 def test_a_gpu_that_was_asked_for_is_refused_with_the_remedy(export, machine, documents, device, monkeypatch, capfd):
     monkeypatch.setattr(serving, "ray_session", lambda *_, **__: pytest.fail("Ray was started."))
-    monkeypatch.setattr(serving, "_require_free", lambda host, port: None)
+    monkeypatch.setattr(serving, "_listen", lambda settings: io.BytesIO())
     with pytest.raises(GapsumError, match=f"--device {device} .*libcublas.so.12.*{REMEDY}"):
         Summarizer(export, device=device)
     summarize = ["summarize", str(export), str(documents)]

@@ -18,6 +18,7 @@ from gapsum import GapsumError
 from gapsum.cli import main
 
 SMALL = QUICK | {"candidates": 4, "target_tokens": 8, "input_tokens": 64, "dropout": 0, "learning_rate": 1e-3}
+SMALL |= {"optimizer": "adamw", "schedule": "inverse-sqrt"}  # A run of another length then begins with the same steps.
 
 
 @pytest.fixture
