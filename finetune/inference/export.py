@@ -137,7 +137,7 @@ def _export(settings: ExportSettings) -> None:
 
 
 def _require_same_weights(settings: ExportSettings, config: dict[str, Any], decoding: Decoding) -> None:
-    """Converts the model again to compare. gapsum 0.1.0 noted no hash of an adapter, a `.bin` or a model on the hub."""
+    """Convert the model again to compare, since release 309393c noted no hash of an adapter, `.bin` or hub model."""
     with tempfile.TemporaryDirectory(prefix="gapsum-export-") as staged:
         _write(settings, config, decoding, staged)
         if checksum(os.path.join(staged, _WEIGHTS)) != checksum(storage.join(settings.out, _WEIGHTS)):

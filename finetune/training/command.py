@@ -23,6 +23,7 @@ from finetune.training.start import keep_start, plan_start
 from gapsum.commands.command import Command, arguments_for, imported_later
 from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import deciding_values
+from gapsum.io.formats import FIRST_SPLIT_RULES
 from gapsum.io.model_source import lasting_name
 from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.runtime.progress import say
@@ -99,6 +100,8 @@ def check(settings: FinetuneSettings) -> None:
         raise
     run.require_continuable(settings._command, _identity(settled(settings) if run.has_begun else settings))
     if not run.has_begun:
+        if not settings.cool_down_from and split_rules_of(settings) != FIRST_SPLIT_RULES:  # Or it joins earlier work.
+            settings._refuse_unused()
         plan_start(with_stored_values(settings)._following_start())
     if settings._needs_checker and run.config.get("finished_steps") is None:
         checker_kind(settings.checker)

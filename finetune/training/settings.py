@@ -1,5 +1,6 @@
 """The settings of `gapsum finetune`."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -167,6 +168,21 @@ class FinetuneSettings(Placement, FinetuneOptions):
             raise GapsumError("--min-support decides what --clean-references leaves out. Give that too.")
         if self.examples == 0:
             object.__setattr__(self, "steps", 0)
+
+    def _refuse_unused(self) -> None:
+        """Refuse a value that the run would ignore. A run that has stored one is not asked."""
+        usual = {field.name: field.default for field in dataclasses.fields(self)} | dict(self._preset_values())
+        unused: dict[str, str] = {}
+        if self.folds:
+            choosing = ("select_by", "best_checkpoints", "cap_validation")
+            unused |= dict.fromkeys(choosing, "--folds, which validates nothing")
+        if self.system != "seq2seq" and kind_of(self.system).extracts:
+            unused["label_smoothing"] = f"--system {self.system}"
+        if self.windows and self.cut:
+            unused["cut"] = "--windows, which reads all of a document"
+        for name, case in unused.items():
+            if getattr(self, name) != usual[name]:
+                raise GapsumError(f"{flag_of(name)} does not apply to {case}. Leave one out.")
 
     def _check_folds(self) -> None:
         if self.fold is not None and self.fold > (self.folds or -1):

@@ -52,7 +52,7 @@ def weight_files(names: Sequence[str]) -> list[str]:
 
 
 def is_sample(weights: str | None) -> bool:
-    """Whether a stored hash of weights is a `weights_sample`, which is what gapsum 0.1.0 stored."""
+    """Whether a stored hash of weights is a `weights_sample`, which is what release 309393c stored."""
     return weights is not None and len(weights) == _SAMPLE_DIGITS
 
 

@@ -23,7 +23,7 @@ _RETRIES, _KEY = 8, "OPENAI_API_KEY"
 # A request that gets one of these would get it again.
 _REFUSALS = (400, 403, 413, 422, 451)
 _REFUSED = "the server refused it"
-# gapsum 0.1.0, whose jobs name no server, also stored passing faults under these problems.
+# Release 309393c, whose jobs name no server, also stored passing faults under these problems.
 _DOUBTFUL_PROBLEMS = (EMPTY, _REFUSED, "the answer ended with 'error'", "the answer ended with 'abort'")
 
 

@@ -130,3 +130,17 @@ def test_dropout_applies_to_a_model_whose_config_has_none(tune, starts, tmp_path
     quick = {"init": folder, "steps": 1, "validation_examples": 0, "test_examples": 0}
     without, with_dropout = (losses(tune(f"run-{rate}", dropout=rate, **quick)) for rate in (0, 0.5))
     assert without != pytest.approx(with_dropout, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"folds": 2, "select_by": "rouge"},
+        {"folds": 2, "best_checkpoints": 2},
+        {"system": "bertsum-ext", "label_smoothing": 0.2},
+        {"system": "bertsum-ext", "windows": True, "cut": True},
+    ],
+)
+def test_a_flag_that_would_do_nothing_is_refused(data, tmp_path, given):
+    with pytest.raises(GapsumError, match="does not apply to"):
+        finetune(FinetuneSettings(dataset=data, init=tmp_path / "start", out=tmp_path / "run", **given))
