@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gapsum.model.packing import Packed
+from gapsum.model.batches.packing import Packed
 from gapsum.model.pegasus import blocks
 from gapsum.training.metrics import read_metrics
 from pretrain import PretrainSettings, pretrain

@@ -11,11 +11,11 @@ import transformers
 
 from finetune.data.dataset import ColumnSettings
 from finetune.data.documents import read_labelled
-from finetune.decoding.settings import Decoding, DecodingSettings
-from finetune.decoding.summary import as_lines
 from finetune.evaluation.command import score_rows
 from finetune.evaluation.rows import row_of
-from finetune.inference.summarizer import Summarizer
+from finetune.models.settings import Decoding, DecodingSettings
+from finetune.models.summary import as_lines
+from finetune.summarizing.summarizer import Summarizer
 from gapsum.cli import main as gapsum
 from gapsum.io.model_source import local_folder
 from gapsum.io.scratch import temporary_folder

@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from gapsum.model.packing import packed_batches
-from gapsum.model.static_shape import Budget
+from gapsum.model.batches.packing import packed_batches
+from gapsum.model.batches.static_shape import Budget
 from gapsum.training.metrics import read_metrics
 from pretrain import PretrainSettings, ShardFolder
 from pretrain.gaps.masking import Masker

@@ -14,11 +14,11 @@ from collections.abc import Callable, Sequence
 from finetune import Summarizer
 from finetune.data.dataset import ColumnSettings
 from finetune.data.documents import read_labelled
-from finetune.decoding.codec import load_codec
-from finetune.decoding.settings import Decoding
 from finetune.evaluation.rows import checked_row, row_of
 from finetune.evaluation.scoring import Scores, ScoringRules
 from finetune.evaluation.statistics import bootstrap_intervals
+from finetune.models.codec import load_codec
+from finetune.models.settings import Decoding
 from gapsum.io.model_source import local_folder
 from gapsum.text.sentences import split_sentences
 from pretrain.gaps.scoring import score_sentences

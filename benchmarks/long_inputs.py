@@ -16,11 +16,11 @@ import numpy as np
 import torch
 
 from finetune import FinetuneSettings, finetune
-from gapsum.model.chunking import Chunking
+from gapsum.model.batches.chunking import Chunking
+from gapsum.model.batches.pair import Pair
+from gapsum.model.batches.static_shape import UNLIMITED
 from gapsum.model.family import STOCK
-from gapsum.model.pair import Pair
 from gapsum.model.search.beams import Search, best_outputs
-from gapsum.model.static_shape import UNLIMITED
 from gapsum.training.tuning.hardware import peak_memory_bytes
 
 _DOCUMENT_WORDS, _CHUNK_TOKENS = 120, 64

@@ -17,8 +17,8 @@ from dataclasses import dataclass
 import torch
 
 from gapsum.model.architecture import Architecture
+from gapsum.model.batches.pair import Pair
 from gapsum.model.family import STOCK, outline_of
-from gapsum.model.pair import Pair
 from gapsum.model.pegasus.architecture import SIZES, PegasusArchitecture
 from gapsum.training.distributed.launch import Place
 from gapsum.training.distributed.world import joined

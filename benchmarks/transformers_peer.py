@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from gapsum.model.architecture import Architecture
-from gapsum.model.packing import IGNORED, PackedBatch
-from gapsum.model.pair import Pair
+from gapsum.model.batches.packing import IGNORED, PackedBatch
+from gapsum.model.batches.pair import Pair
 
 # Seq2SeqTrainer needs accelerate. Without it the same steps run in a bare loop, which can only be faster.
 HAS_TRAINER = importlib.util.find_spec("accelerate") is not None

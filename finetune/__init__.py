@@ -7,10 +7,10 @@ from finetune.evaluation.command import EvaluateSettings, evaluate
 from finetune.evaluation.factcheck import FactcheckSettings, factcheck
 from finetune.evaluation.human.export import HumanExportSettings, human_export
 from finetune.evaluation.human.score import HumanScoreSettings, human_score
-from finetune.inference.batch.command import summarize
-from finetune.inference.batch.settings import SummarizeSettings
-from finetune.inference.summarizer import Summarizer
 from finetune.reports.command import ReportSettings, report
+from finetune.summarizing.batch.command import summarize
+from finetune.summarizing.batch.settings import SummarizeSettings
+from finetune.summarizing.summarizer import Summarizer
 from finetune.sweeps.command import SweepSettings, sweep
 from finetune.training.command import FinetuneSettings, finetune
 

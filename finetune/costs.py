@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from finetune.bertsum.presets import decoding_values
 from finetune.data.catalog import known_of, path_of
 from finetune.data.documents import read_labelled
-from finetune.decoding.settings import CHUNKED_INPUT_TOKENS
+from finetune.models.bertsum.presets import decoding_values
+from finetune.models.settings import CHUNKED_INPUT_TOKENS
 from finetune.reports.sweep_folder import SweepFolder
 from finetune.sweeps.plan import plan
 from finetune.sweeps.settings import SweepSettings

@@ -117,7 +117,7 @@ def _finished(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> Token
         return None
     record = formats.TOKENIZER.read(storage.join(settings.out, RECORD_FILE))
     try:
-        stored = formats.LATER_TOKENIZER_SETTINGS | dict(record["settings"])
+        stored = dict(record["settings"])
         report = formats.TOKENIZER_REPORT.load(TokenizerReport, record["report"])
     except (KeyError, TypeError, ValueError) as error:
         raise damaged(settings.out, RECORD_FILE) from error

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-from finetune.bertsum.design import Design
 from finetune.calibration.settings import CalibrateSettings
 from finetune.costs import finetuning_costs
-from finetune.inference.settings import ENDPOINT_PREFIX
+from finetune.models.bertsum.design import Design
+from finetune.summarizing.settings import ENDPOINT_PREFIX
 from finetune.training import command as finetuning
 from gapsum.commands.command import Command, imported_later
 from gapsum.commands.fetch import fetch_model

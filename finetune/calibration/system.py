@@ -11,13 +11,13 @@ import torch
 from finetune.calibration.quality import Rated
 from finetune.calibration.settings import CalibrateSettings
 from finetune.data.dataset import Labelled
-from finetune.decoding.summary import CANDIDATES
-from finetune.decoding.writer import search_of, write_summaries
+from finetune.models.summary import CANDIDATES
+from finetune.models.writer import search_of, write_summaries
 from finetune.training.systems.seq2seq import Seq2SeqSystem
-from gapsum.model.calibration import Calibration, Ranked
+from gapsum.model.batches.static_shape import Budget
+from gapsum.model.losses.brio import Calibration, Ranked
 from gapsum.model.search.variety import Variety
 from gapsum.model.spec import Network
-from gapsum.model.static_shape import Budget
 from gapsum.training.task import Work
 
 # At the usual length, a score is this times a token's mean log probability. BRIO's for CNN/DailyMail is about that.

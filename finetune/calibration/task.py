@@ -15,7 +15,7 @@ from finetune.training.parts import Parts
 from finetune.training.splits import Splits
 from finetune.training.task import FinetuneTask
 from gapsum.io import storage
-from gapsum.model.static_shape import Budget
+from gapsum.model.batches.static_shape import Budget
 from gapsum.runtime.progress import say
 from gapsum.training.distributed.world import World
 from gapsum.training.run import RunFolder, start_fingerprint

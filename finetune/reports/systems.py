@@ -7,8 +7,8 @@ from finetune.display.tables import Table
 from finetune.evaluation.files import read_predictions
 from finetune.evaluation.score_table import LABELS, with_interval
 from finetune.evaluation.scoring import Scores, ScoringRules
-from finetune.inference.batch.output import job_record
 from finetune.reports.run import MAIN_SCORES
+from finetune.summarizing.batch.output import job_record
 from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
 

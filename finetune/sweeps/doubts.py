@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from finetune.decoding.settings import DecodingSettings
+from finetune.models.settings import DecodingSettings
 from finetune.reports.run import Run
 from finetune.reports.sweep_folder import SweepFolder
 from finetune.sweeps.plan import PlannedCell

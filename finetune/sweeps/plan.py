@@ -9,7 +9,7 @@ from cluster.jobs.stage import Stage
 from finetune.data.catalog import known_of, short_name
 from finetune.data.dataset import Dataset, SplitSettings
 from finetune.data.split_rules import split_rules_of
-from finetune.decoding.settings import DecodingSettings
+from finetune.models.settings import DecodingSettings
 from finetune.reports.sweep_folder import Cell, SweepFolder
 from finetune.sweeps.settings import FROM_NOTHING, SCRATCH, SweepSettings
 from finetune.training.settings import FinetuneOptions, FinetuneSettings

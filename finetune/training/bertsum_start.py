@@ -4,8 +4,8 @@ import dataclasses
 import os
 from typing import Any
 
-from finetune.bertsum.design import CONFIG_KEY, Design
-from finetune.bertsum.presets import DEFAULT_ENCODER, FEED_FORWARD, is_pretrained, kind_of, untrained_sizes
+from finetune.models.bertsum.design import CONFIG_KEY, Design
+from finetune.models.bertsum.presets import DEFAULT_ENCODER, FEED_FORWARD, is_pretrained, kind_of, untrained_sizes
 from finetune.training.settings import FinetuneSettings
 from gapsum.io.model_source import local_folder, read_config
 from gapsum.runtime.errors import GapsumError

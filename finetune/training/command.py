@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from cluster.jobs.submit import submit_command
-from finetune.bertsum.presets import is_pretrained
 from finetune.data.dataset import check_dataset, fetch_dataset, load_dataset
 from finetune.data.split_rules import split_rules_of
 from finetune.evaluation.score_table import LABELS, with_interval
 from finetune.evaluation.support.kinds import checker_kind
 from finetune.evaluation.support.settings import fetch_checker
+from finetune.models.bertsum.presets import is_pretrained
 from finetune.training.bertsum_start import vocabulary_source
 from finetune.training.card import scores_of
 from finetune.training.cross_validation import fold_settings, fold_stages, like_first_fold, require_tested_folds

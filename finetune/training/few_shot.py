@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from finetune.decoding.codec import Codec
-from finetune.decoding.settings import Decoding
+from finetune.models.codec import Codec
+from finetune.models.settings import Decoding
 from finetune.training.presets import FEW_SHOT
 from finetune.training.settings import FinetuneSettings
 from finetune.training.splits import Splits, dataset_of

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from finetune.bertsum.presets import decoding_values, kind_of, training_values
 from finetune.data.catalog import KNOWN, Known
+from finetune.models.bertsum.presets import decoding_values, kind_of, training_values
 from gapsum.training.settings import LORA_TRAINING, USUAL_TRAINING
 
 # The paper's low-resource protocol, which also suits a user's own set of unknown size.

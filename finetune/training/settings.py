@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from cluster.jobs.placement import Placement
-from finetune.bertsum.presets import DEFAULT_ENCODER, SystemName, is_pretrained, kind_of, training_values
 from finetune.data.catalog import known_of
 from finetune.data.dataset import SplitSettings
 from finetune.data.in_memory import lasting_dataset
-from finetune.decoding.settings import DecodingSettings
 from finetune.evaluation.support.settings import SUPPORTED, CheckerSettings
+from finetune.models.bertsum.presets import DEFAULT_ENCODER, SystemName, is_pretrained, kind_of, training_values
+from finetune.models.settings import DecodingSettings
 from finetune.training.presets import FEW_SHOT, defaults_by_case, preset_values
 from gapsum.commands.settings import FROM_PRESET, flag_of, setting
 from gapsum.model.family import Size

@@ -7,16 +7,16 @@ import tempfile
 from collections.abc import Sequence
 from typing import Any
 
-from finetune.bertsum.codec import SentenceCodec
-from finetune.bertsum.presets import decoding_values
 from finetune.data.catalog import known_of
 from finetune.data.dataset import Dataset, subset
 from finetune.data.split_rules import split_rules_of
-from finetune.decoding.codec import load_codec
-from finetune.decoding.inherited import positions_of
-from finetune.decoding.origins import DEFAULTS
-from finetune.decoding.settings import DECODING_FILE, Decoding
-from finetune.inference.settings import ENDPOINT_PREFIX
+from finetune.models.bertsum.codec import SentenceCodec
+from finetune.models.bertsum.presets import decoding_values
+from finetune.models.codec import load_codec
+from finetune.models.inherited import positions_of
+from finetune.models.origins import DEFAULTS
+from finetune.models.settings import DECODING_FILE, Decoding
+from finetune.summarizing.settings import ENDPOINT_PREFIX
 from finetune.training.bertsum_start import planned_design, planned_encoder, start_design, vocabulary_source
 from finetune.training.few_shot import suited_lengths
 from finetune.training.presets import FEW_SHOT, INPUT_TOKENS, TARGET_TOKENS

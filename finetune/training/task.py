@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import nn
 
-from finetune.decoding.card import USE
-from finetune.decoding.lost_characters import UNKNOWN_MARK
-from finetune.decoding.origins import origins_line
-from finetune.decoding.settings import Decoding
 from finetune.evaluation.command import rouge_of
 from finetune.evaluation.scoring import ScoringRules
 from finetune.evaluation.support.checker import Checker
 from finetune.evaluation.support.settings import DEFAULT_CHECKER
+from finetune.models.card import USE
+from finetune.models.lost_characters import UNKNOWN_MARK
+from finetune.models.origins import origins_line
+from finetune.models.settings import Decoding
 from finetune.training.card import data_and_scores
 from finetune.training.cleaning import leave_out_unsupported
 from finetune.training.parts import Parts
@@ -22,9 +22,9 @@ from finetune.training.splits import Splits
 from finetune.training.systems.base import System
 from finetune.training.systems.seq2seq import Seq2SeqSystem
 from finetune.training.testing import Tester
-from gapsum.io import formats
+from gapsum.io import formats, migrations
 from gapsum.io.tensor_file import StoredTensor
-from gapsum.model.static_shape import Budget
+from gapsum.model.batches.static_shape import Budget
 from gapsum.runtime.progress import say, warn
 from gapsum.training.distributed.world import World
 from gapsum.training.run import RunFolder
@@ -77,7 +77,7 @@ class FinetuneTask(Task):
         """A run records the default checker, and so keeps it when the default changes."""
         if self._settings.checker or not self._settings._needs_checker:
             return self._settings.checker
-        default = formats.UNRECORDED_CHECKER if self._run.has_begun else DEFAULT_CHECKER
+        default = migrations.UNRECORDED_CHECKER if self._run.has_begun else DEFAULT_CHECKER
         return self._run.derived("checker", lambda: default)
 
     def introduce(self) -> None:

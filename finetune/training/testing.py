@@ -10,12 +10,12 @@ from torch import nn
 
 from finetune.data.dataset import Labelled
 from finetune.data.folds import fold_numbers
-from finetune.decoding.summary import Summary
 from finetune.evaluation.baseline import lead
 from finetune.evaluation.command import score_rows
 from finetune.evaluation.rows import checked_row, row_of
 from finetune.evaluation.scoring import Scores, ScoringRules
 from finetune.evaluation.support.checker import Checker
+from finetune.models.summary import Summary
 from finetune.training.cross_validation import fold_folder
 from finetune.training.parts import Parts
 from finetune.training.splits import Splits

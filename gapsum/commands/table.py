@@ -24,11 +24,14 @@ STAGES = {
     "Train": {
         "pretrain": ("pretrain.training.command:COMMAND", "Pretrain PEGASUS on shards"),
         "finetune": ("finetune.training.command:COMMAND", "Fine-tune on labelled examples, and score the test split"),
-        "calibrate": ("finetune.calibration.command:COMMAND", "Teach a fine-tuned model to rank its summaries (BRIO)"),
+        "calibrate": (
+            "finetune.calibration.command:COMMAND",
+            "Teach a fine-tuned model to rank its summaries (BRIO)",
+        ),
         "sweep": ("finetune.sweeps.command:COMMAND", "Fine-tune over data sets, numbers of examples, seeds and models"),
     },
     "Summarize and evaluate": {
-        "summarize": ("finetune.inference.batch.command:COMMAND", "Summarize documents with a model"),
+        "summarize": ("finetune.summarizing.batch.command:COMMAND", "Summarize documents with a model"),
         "baseline": (
             "finetune.evaluation.baseline:COMMAND",
             "Summarize by the first sentences (lead) or the best ones (oracle)",
@@ -40,8 +43,11 @@ STAGES = {
         "human score": ("finetune.evaluation.human.score:COMMAND", "Read the filled sheets, and compute the results"),
     },
     "Ship a model": {
-        "export": ("finetune.inference.export:COMMAND", "Convert a model for CTranslate2, which is faster and smaller"),
-        "serve": ("finetune.inference.serving.command:COMMAND", "Answer requests for summaries over HTTP"),
+        "export": (
+            "finetune.summarizing.export:COMMAND",
+            "Convert a model for CTranslate2, which is faster and smaller",
+        ),
+        "serve": ("finetune.summarizing.serving.command:COMMAND", "Answer requests for summaries over HTTP"),
     },
     "Plan and run, here or on a cluster": {
         "doctor": ("gapsum.doctor.command:COMMAND", "Check that machines are ready to train, and measure their speed"),

@@ -1,8 +1,8 @@
 """Every format that gapsum stores: its name, its version and its keys.
 
-Users' folders depend on what stands here, and not on the classes in memory, which may be renamed freely. A key that is
-added gets a value in `later`, under which older files behave as before. Any other change raises the version and adds
-a migration. Each format has a fixture in `tests/compat`.
+Users' folders depend on what stands here, and not on the classes in memory, which may be renamed freely. Whatever an
+earlier release stored differently is handled in `migrations.py`. A change that an earlier release would misread raises
+the version. Each format has a fixture in `tests/compat`.
 """
 
 import copy
@@ -10,13 +10,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from gapsum.io import storage
+from gapsum.io import migrations, storage
 from gapsum.runtime.errors import GapsumError
 
 T = TypeVar("T")
-
-# The checker of a stored run or job that neither names nor records one.
-UNRECORDED_CHECKER = "google/flan-t5-base"
 
 
 @dataclass(frozen=True)
@@ -24,12 +21,9 @@ class Format:
     """A JSON object that names its `format` and `format_version`."""
 
     name: str
-    # The first turns version 1 into version 2, in place, and so on.
-    migrations: tuple[Callable[[dict[str, Any]], None], ...] = ()
-
-    @property
-    def version(self) -> int:
-        return 1 + len(self.migrations)
+    version: int = 1
+    # Brings the contents of an older file up to date, in place.
+    migrate: Callable[[dict[str, Any]], None] | None = None
 
     @property
     def header(self) -> dict[str, Any]:
@@ -43,8 +37,8 @@ class Format:
             raise GapsumError(
                 f"{path} has format version {version}, and this gapsum reads version {self.version}. Upgrade gapsum."
             )
-        for migrate in self.migrations[int(stored["format_version"]) - 1 :]:
-            migrate(stored)
+        if self.migrate:
+            self.migrate(stored)
         stored.update(self.header)
 
     def read(self, path: str) -> dict[str, Any]:
@@ -76,47 +70,22 @@ class Keys:
         return kind(**{attribute: values[key] for key, attribute in self.attributes.items()})
 
 
-def _add_text_rules(job: dict[str, Any]) -> None:
-    """This raises the version so that an older gapsum, which would mix its rules in, refuses a newer job."""
-    job["settings"]["text_rules"] = 1
-
-
-def _forget_cudnn_attention(run: dict[str, Any]) -> None:
-    """Version 1 had a fast path of this name, which a run could be told to do without."""
-    settings = run.get("settings", {})
-    if "without" in settings:
-        settings["without"] = [path for path in settings["without"] if path != "cudnn-attention"]
-
-
-def _add_reading_and_choice(job: dict[str, Any]) -> None:
-    """A summarize job of version 1 cut long documents, and did not store the defaults of `--choose` and `--checker`."""
-    if (settings := job.get("settings")) is None:  # Its manifest has the same header.
-        return
-    if not settings["model"].startswith("openai:"):  # A server is sent whole documents.
-        settings["cut"] = not (settings["two_stage"] or settings["windows"])
-    if settings.get("candidates"):
-        settings["choose"] = settings["choose"] or "likelihood"
-    if settings.get("choose") == "support":
-        settings["checker"] = settings["checker"] or UNRECORDED_CHECKER
-
-
 REJECTED = Keys("file line reason")
 
-CORPUS = Format("gapsum-corpus", (_add_text_rules,))
+CORPUS = Format("gapsum-corpus", 2, migrations.migrate_corpus)
 CORPUS_JOB = Keys(
     "settings inputs=stamps part_bytes=batch_bytes groups=group_lengths sample_bytes reading",
     later={"sample_bytes": None, "reading": 1},
 )
 
-TOKENIZER = Format("gapsum-tokenizer")
-LATER_TOKENIZER_SETTINGS = {"normalization": "nmt_nfkc"}
+TOKENIZER = Format("gapsum-tokenizer", 1, migrations.migrate_tokenizer)
 TOKENIZER_REPORT = Keys(
     "size fingerprint files rejected_records trained_bytes measured_bytes measured_on_held_out tokens_per_word "
     "characters_per_token unknown_rate"
 )
 
 SHARDS = Format("gapsum-shards")
-SHARD_JOB = Format("gapsum-shard-job", (_add_text_rules,))
+SHARD_JOB = Format("gapsum-shard-job", 2, migrations.migrate_shard_job)
 SHARD_JOB_RECORD = Keys(
     "settings tar_text_bytes=batch_bytes held_out_interval group_lengths sample_bytes files=stamps reading",
     later={"reading": 1},
@@ -129,7 +98,7 @@ FIRST_SPLIT_RULES, SPLIT_RULES = 1, 2
 # The reader's edition in the cache keys of data sets that the first rules divided.
 READING_OF_FIRST_SPLITS = 2
 
-RUN = Format("gapsum-run", (_forget_cudnn_attention,))
+RUN = Format("gapsum-run", 2, migrations.migrate_run)
 # Settings that older runs do not record, with the values that those runs had.
 LATER_SETTINGS = {
     "schedule": "inverse-sqrt",
@@ -182,7 +151,7 @@ DECODING_VALUES = Keys(
 # In the folder of `export`: its `settings`, its `files`, and the `positions` that it has, if they are limited.
 EXPORT = Format("gapsum-export")
 # Beside the file of `summarize --out`: its `settings`, the model's `weight_bytes`, and the `rows` made in `seconds`.
-SUMMARIES_JOB = Format("gapsum-summaries-job", (_add_reading_and_choice,))
+SUMMARIES_JOB = Format("gapsum-summaries-job", 2, migrations.migrate_summaries_job)
 
 BERTSUM = Format("gapsum-bertsum")
 BERTSUM_DESIGN = Keys("extracts layers feed_forward interval_segments positions")

@@ -13,11 +13,11 @@ import torch
 from gapsum.io import formats, storage
 from gapsum.io.model_source import ADAPTER, ADAPTER_BASE, ADAPTER_CONFIG, lasting_name, model_fingerprint, model_folder
 from gapsum.io.tensor_file import StoredTensor, copy_tensors, read_flat, stored_tensors
+from gapsum.model.batches.packing import PackedBatch
+from gapsum.model.batches.pair import Pair
+from gapsum.model.batches.static_shape import Budget
 from gapsum.model.memory import Footprint
-from gapsum.model.packing import PackedBatch
-from gapsum.model.pair import Pair
 from gapsum.model.spec import ModelSpec, Network
-from gapsum.model.static_shape import Budget
 from gapsum.model.weights import hold_frozen_weights_as_buffers, stored_buffers
 from gapsum.runtime.credentials import redacted_values
 from gapsum.runtime.errors import GapsumError

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from gapsum.io.tensor_file import StoredTensor
-from gapsum.model.chunking import Chunking
+from gapsum.model.batches.chunking import Chunking
+from gapsum.model.batches.packing import Packed, PackedBatch
+from gapsum.model.batches.pair import Pair, Tokens
+from gapsum.model.batches.static_shape import Budget
 from gapsum.model.memory import Footprint
-from gapsum.model.packing import Packed, PackedBatch
-from gapsum.model.pair import Pair, Tokens
 from gapsum.model.search.beams import Steps
-from gapsum.model.static_shape import Budget
 
 # For decoding. A CPU is as fast on this many tokens as on more, and small groups need little padding.
 _ENCODED_AT_ONCE = {"cpu": 768, "cuda": 16_384}

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from gapsum.io import formats
-from gapsum.model.static_shape import Budget
+from gapsum.model.batches.static_shape import Budget
 from gapsum.runtime.errors import DivergedError, GapsumError, StoppedError
 from gapsum.runtime.pulse import PULSE
 from gapsum.runtime.seeds import derived_seed

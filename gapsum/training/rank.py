@@ -17,8 +17,8 @@ from gapsum.io.folder import log_path, owned, stacks_folder
 from gapsum.io.log import logging_to
 from gapsum.io.mirror import Mirror
 from gapsum.io.model_source import ADAPTER
-from gapsum.model import flash_attention_3
 from gapsum.model.memory import HardwareLayout
+from gapsum.model.ops import flash_attention_3
 from gapsum.runtime.errors import DivergedError, GapsumError, JobFailedError
 from gapsum.runtime.progress import say, warn
 from gapsum.runtime.seeds import derived_seed

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from gapsum.io.tensor_file import StoredTensor
+from gapsum.model.batches.packing import PackedBatch
+from gapsum.model.batches.static_shape import Budget
 from gapsum.model.memory import Footprint
-from gapsum.model.packing import PackedBatch
-from gapsum.model.static_shape import Budget
 from gapsum.runtime.pulse import PULSE
 from gapsum.training.distributed.world import World
 from gapsum.training.optim.schedules import Schedule

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gapsum.model.pair import Pair, Tokens
+from gapsum.model.batches.pair import Pair, Tokens
 from pretrain.gaps.counting import gap_counts, rank_order
 from pretrain.gaps.example import Scored
 from pretrain.gaps.phrases import KEY_PHRASE, KeyPhrases

@@ -14,12 +14,12 @@ from gapsum.io.model_card import shown_name
 from gapsum.io.model_source import local_folder
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.architecture import Architecture
+from gapsum.model.batches.pair import Pair
+from gapsum.model.batches.static_shape import UNLIMITED, Budget
 from gapsum.model.family import FAMILIES, STOCK
 from gapsum.model.packed.network import PackedNetwork
-from gapsum.model.pair import Pair
 from gapsum.model.search.beams import Search, best_outputs
 from gapsum.model.spec import Network
-from gapsum.model.static_shape import UNLIMITED, Budget
 from gapsum.runtime.progress import warn
 from gapsum.training.distributed.world import World
 from gapsum.training.optim.schedules import InverseSqrt

@@ -9,8 +9,8 @@ from unittest import mock
 
 import torch
 
-from gapsum.model import attention
-from gapsum.model.packing import IGNORED, PackedBatch
+from gapsum.model.batches.packing import IGNORED, PackedBatch
+from gapsum.model.ops import attention
 from gapsum.training.engines.cuda_graph import PassGraph
 from gapsum.training.engines.engine import LocalEngine
 

@@ -11,7 +11,7 @@ from specs import PAIRS
 from torch.nn import functional
 from torch.nn.attention import SDPBackend
 
-from gapsum.model.packing import PackedBatch
+from gapsum.model.batches.packing import PackedBatch
 from gapsum.model.stock.unpadded import network_of
 from gapsum.training.engines.cuda_graph import PassGraph
 

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from gapsum.model.pair import Pair
-from gapsum.model.static_shape import StaticShape
+from gapsum.model.batches.pair import Pair
+from gapsum.model.batches.static_shape import StaticShape
 
 
 def random_pairs(count, seed=0, masked=False):

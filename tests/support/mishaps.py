@@ -96,7 +96,7 @@ def wait_for_file(rank, path):
 
 def miscompile(rank, chosen_rank):
     """The compiler is left out, and on one rank what stands in for its blocks is wrong."""
-    from gapsum.model import loss
+    from gapsum.model.losses import cross_entropy as loss
     from gapsum.model.packed import layers
 
     loss._compiled_logit_gradient = lambda: loss._logit_gradient

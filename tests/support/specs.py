@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from seq2seq_folders import random_seq2seq
 
+from gapsum.model.batches.pair import Pair
+from gapsum.model.batches.static_shape import UNLIMITED
 from gapsum.model.family import family_of
-from gapsum.model.pair import Pair
-from gapsum.model.static_shape import UNLIMITED
 
 RANDOM = np.random.default_rng(0)
 PAIRS = [

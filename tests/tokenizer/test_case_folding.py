@@ -6,7 +6,7 @@ import pytest
 from shards import make_shards
 from transformers import AutoTokenizer
 
-from finetune.decoding.codec import load_codec
+from finetune.models.codec import load_codec
 from gapsum.cli import main
 from tokenizer import Tokenizer
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from torch import nn
 
 from finetune.data.dataset import Labelled
-from finetune.decoding.summary import Summary
+from finetune.models.summary import Summary
 from finetune.training.settings import FinetuneSettings
 from gapsum.io.tensor_file import StoredTensor
+from gapsum.model.batches.packing import PackedBatch
+from gapsum.model.batches.static_shape import UNLIMITED, Budget
 from gapsum.model.memory import Footprint
-from gapsum.model.packing import PackedBatch
-from gapsum.model.static_shape import UNLIMITED, Budget
 from gapsum.training.optim.schedules import InverseSqrt
 from gapsum.training.task import Group, Work
 

@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from finetune.bertsum.codec import SentenceCodec
-from finetune.bertsum.design import Design
-from finetune.bertsum.encoder import SentenceEncoder, encoder_config
-from finetune.bertsum.extraction import extract_summaries
-from finetune.bertsum.labels import OracleLabels
-from finetune.bertsum.models import Abstractor, Extractor, fill_from, save_bertsum
-from finetune.bertsum.presets import ABSTRACTIVE, DECODER_WARMUP, decoder_rate, is_pretrained, kind_of
 from finetune.data.dataset import Dataset, Labelled
-from finetune.decoding.settings import Decoding
-from finetune.decoding.summary import Summary
+from finetune.models.bertsum.codec import SentenceCodec
+from finetune.models.bertsum.design import Design
+from finetune.models.bertsum.encoder import SentenceEncoder, encoder_config
+from finetune.models.bertsum.extraction import extract_summaries
+from finetune.models.bertsum.labels import OracleLabels
+from finetune.models.bertsum.models import Abstractor, Extractor, fill_from, save_bertsum
+from finetune.models.bertsum.presets import ABSTRACTIVE, DECODER_WARMUP, decoder_rate, is_pretrained, kind_of
+from finetune.models.settings import Decoding
+from finetune.models.summary import Summary
 from finetune.training.bertsum_start import start_design
 from finetune.training.settings import FinetuneSettings
 from finetune.training.systems.base import System
@@ -26,11 +26,11 @@ from finetune.training.systems.seq2seq import WritingSystem
 from gapsum.io import formats
 from gapsum.io.model_source import local_folder
 from gapsum.io.tensor_file import StoredTensor
+from gapsum.model.batches.packing import IGNORED, PackedBatch, padded_groups
+from gapsum.model.batches.pair import Pair
+from gapsum.model.batches.static_shape import Budget
 from gapsum.model.memory import Footprint
 from gapsum.model.packed.layers import recompute_blocks
-from gapsum.model.packing import IGNORED, PackedBatch, padded_groups
-from gapsum.model.pair import Pair
-from gapsum.model.static_shape import Budget
 from gapsum.model.stock.network import flops_by_token
 from gapsum.model.weights import hold_frozen_weights_as_buffers
 from gapsum.text.rules import FIRST_RULES

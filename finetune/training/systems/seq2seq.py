@@ -11,20 +11,20 @@ import numpy as np
 from torch import nn
 
 from finetune.data.dataset import Dataset, Labelled
-from finetune.decoding.card import transformers_use, with_decoding
-from finetune.decoding.codec import Codec, load_codec
-from finetune.decoding.settings import Decoding
-from finetune.decoding.summary import Summary
-from finetune.decoding.writer import chunking_of, write_summaries
+from finetune.models.card import transformers_use, with_decoding
+from finetune.models.codec import Codec, load_codec
+from finetune.models.settings import Decoding
+from finetune.models.summary import Summary
+from finetune.models.writer import chunking_of, write_summaries
 from finetune.training.settings import FinetuneSettings
 from finetune.training.systems.base import System
 from gapsum.io import formats, storage
 from gapsum.io.model_source import local_folder
 from gapsum.io.tensor_file import StoredTensor
+from gapsum.model.batches.pair import Pair
+from gapsum.model.batches.static_shape import Budget
 from gapsum.model.family import FAMILIES, stored_shape
-from gapsum.model.pair import Pair
 from gapsum.model.spec import Network
-from gapsum.model.static_shape import Budget
 from gapsum.training.run import RunFolder
 from gapsum.training.task import Work
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gapsum.model.attention import attend
-from gapsum.model.dropout import drop_features, drop_values, shared_dropout
+from gapsum.model.batches.packing import Packed
 from gapsum.model.modern.architecture import NORM_FLOOR, ROTARY_BASE
+from gapsum.model.ops.attention import attend
+from gapsum.model.ops.dropout import drop_features, drop_values, shared_dropout
 from gapsum.model.packed.layers import Masks, PackedBlock, Projections, Residual, projection_for
 from gapsum.model.packed.stepwise import Cache
-from gapsum.model.packing import Packed
 
 
 class RMSNorm(nn.Module):

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gapsum.model.main_grad import main_grad_of, set_main_grad
+from gapsum.model.batches.packing import PackedBatch
+from gapsum.model.ops.main_grad import main_grad_of, set_main_grad
 from gapsum.model.packed.network import PackedNetwork
-from gapsum.model.packing import PackedBatch
 
 # bf16 keeps about three digits, and a ReLU near zero may flip; a wrong kernel misses by the size of the result.
 _LOSS_TOLERANCE, _GRADIENT_TOLERANCE = 0.005, 0.1

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from gapsum.model.dropout import draw_masks, drop_features, feature_mask_shape, value_mask_shape
-from gapsum.model.loss import compute_type
-from gapsum.model.packing import Packed
-from gapsum.model.projection import Projection
+from gapsum.model.batches.packing import Packed
+from gapsum.model.ops.autocast import compute_type
+from gapsum.model.ops.dropout import draw_masks, drop_features, feature_mask_shape, value_mask_shape
+from gapsum.model.ops.projection import Projection
 
 # A block's projections, by names of its own choice.
 Projections = dict[str, Projection]

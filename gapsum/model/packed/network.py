@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gapsum.model.architecture import Architecture
-from gapsum.model.loss import compute_type, summed_loss
-from gapsum.model.main_grad import look_up
+from gapsum.model.batches.packing import IGNORED, Packed, PackedBatch
+from gapsum.model.losses.cross_entropy import summed_loss
+from gapsum.model.ops.autocast import compute_type
+from gapsum.model.ops.main_grad import look_up
 from gapsum.model.packed.stepwise import Cache, PackedSteps
-from gapsum.model.packing import IGNORED, Packed, PackedBatch
 from gapsum.model.spec import Network
 from gapsum.model.weights import hold_frozen_weights_as_buffers
 

@@ -9,14 +9,14 @@ import torch
 
 from gapsum.io.model_source import local_folder, read_config
 from gapsum.model.architecture import Architecture
+from gapsum.model.batches.packing import PackedBatch, packed_batches
+from gapsum.model.batches.pair import Pair
+from gapsum.model.batches.static_shape import Budget
 from gapsum.model.memory import Footprint
 from gapsum.model.packed.layers import recompute_blocks
 from gapsum.model.packed.network import PackedNetwork
-from gapsum.model.packing import PackedBatch, packed_batches
-from gapsum.model.pair import Pair
 from gapsum.model.shrinking import with_decoder_layers
 from gapsum.model.spec import ModelSpec
-from gapsum.model.static_shape import Budget
 
 
 @dataclass

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gapsum.model.packing import Packed
+from gapsum.model.batches.packing import Packed
 
 
 class Cache:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gapsum.model.attention import attend_plain
-from gapsum.model.dropout import draw_masks, drop_values, value_mask_shape
-from gapsum.model.packing import Packed
+from gapsum.model.batches.packing import Packed
+from gapsum.model.ops.attention import attend_plain
+from gapsum.model.ops.dropout import draw_masks, drop_values, value_mask_shape
 
 
 class Attending(ABC):

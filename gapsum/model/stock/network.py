@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gapsum.model.loss import token_losses
-from gapsum.model.packing import Packed, PackedBatch
+from gapsum.model.batches.packing import Packed, PackedBatch
+from gapsum.model.losses.cross_entropy import token_losses
 from gapsum.model.search.beams import Steps
 from gapsum.model.spec import Network
 from gapsum.model.stock.stepwise import EncoderOutput, TransformersSteps

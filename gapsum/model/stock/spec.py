@@ -10,13 +10,13 @@ import torch.distributed as dist
 
 from gapsum.io.model_source import local_folder, read_config
 from gapsum.io.tensor_file import StoredTensor
+from gapsum.model.batches.packing import IGNORED, PackedBatch, packed_groups, padded_groups
+from gapsum.model.batches.pair import Pair
+from gapsum.model.batches.static_shape import Budget
 from gapsum.model.memory import Footprint
-from gapsum.model.packing import IGNORED, PackedBatch, packed_groups, padded_groups
-from gapsum.model.pair import Pair
 from gapsum.model.portable_config import is_unscaled_t5
 from gapsum.model.shrinking import decoder_depth, with_decoder_layers
 from gapsum.model.spec import ModelSpec
-from gapsum.model.static_shape import Budget
 from gapsum.model.stock.config import special_token_ids
 from gapsum.model.stock.network import StockNetwork, dropout_options, flops_by_token
 from gapsum.model.stock.unpadded import UnpaddedNetwork, network_of

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from gapsum.model.packing import Packed
+from gapsum.model.batches.packing import Packed
 
 # Where the attention to the source is known to treat all its queries alike: the end of that module's name.
 _SOURCE_ATTENTION = {

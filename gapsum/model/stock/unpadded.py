@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from gapsum.model.dropout import shared_dropout
-from gapsum.model.loss import summed_loss
-from gapsum.model.main_grad import look_up, main_grad_of
-from gapsum.model.packing import Packed, PackedBatch
-from gapsum.model.projection import project
+from gapsum.model.batches.packing import Packed, PackedBatch
+from gapsum.model.losses.cross_entropy import summed_loss
+from gapsum.model.ops.dropout import shared_dropout
+from gapsum.model.ops.main_grad import look_up, main_grad_of
+from gapsum.model.ops.projection import project
 from gapsum.model.stock.attending import Attending, attending
 from gapsum.model.stock.network import BigBirdNetwork, StockNetwork
 

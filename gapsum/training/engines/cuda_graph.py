@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from gapsum.model.packing import PackedBatch
+from gapsum.model.batches.packing import PackedBatch
 
 
 class PassGraph:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gapsum.model.batches.packing import PackedBatch
 from gapsum.model.memory import HardwareLayout
-from gapsum.model.packing import PackedBatch
 from gapsum.training.distributed.world import World
 from gapsum.training.engines.buckets import Bucket, buckets_of, slices_of
 from gapsum.training.engines.cuda_graph import PassGraph

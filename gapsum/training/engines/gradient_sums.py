@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from gapsum.model.main_grad import set_main_grad
+from gapsum.model.ops.main_grad import set_main_grad
 from gapsum.training.engines.buckets import Bucket
 
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gapsum.model.batches.packing import PackedBatch
 from gapsum.model.memory import DEEPSPEED_BUFFER_NUMBERS, HardwareLayout
-from gapsum.model.packing import PackedBatch
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.distributed.world import PATIENCE, World
 from gapsum.training.engines import zero_layout

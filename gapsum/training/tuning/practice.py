@@ -11,10 +11,10 @@ from torch import nn
 
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.architecture import Architecture
+from gapsum.model.batches.pair import Pair
+from gapsum.model.batches.static_shape import Budget
 from gapsum.model.family import FAMILIES
-from gapsum.model.pair import Pair
 from gapsum.model.spec import ModelSpec
-from gapsum.model.static_shape import Budget
 from gapsum.training.distributed.launch import Place
 from gapsum.training.distributed.posting import Moment
 from gapsum.training.distributed.world import World

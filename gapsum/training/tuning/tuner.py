@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from gapsum.model import flash_attention_3
+from gapsum.model.batches.packing import PackedBatch
+from gapsum.model.batches.static_shape import UNLIMITED, Budget, StaticShape
 from gapsum.model.memory import TOO_LITTLE_MEMORY, smaller_than
+from gapsum.model.ops import flash_attention_3
 from gapsum.model.packed.fast_paths import Twin, require_close
 from gapsum.model.packed.layers import stop_fusing_norm_gradients
 from gapsum.model.packed.network import PackedNetwork
-from gapsum.model.packing import PackedBatch
-from gapsum.model.static_shape import UNLIMITED, Budget, StaticShape
 from gapsum.runtime.errors import JobFailedError
 from gapsum.runtime.progress import say, warn
 from gapsum.training.engines.engine import Engine, LocalEngine

@@ -9,8 +9,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from cluster import PlanSettings, plan
-from gapsum.model.packing import PackedBatch
-from gapsum.model.pair import Pair
+from gapsum.model.batches.packing import PackedBatch
+from gapsum.model.batches.pair import Pair
 from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.model.pegasus.network import Pegasus
 

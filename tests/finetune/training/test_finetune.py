@@ -15,7 +15,7 @@ from tiny import TINY, assert_same_weights, flags, losses, metrics, weights
 from torch.nn import functional
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
-from finetune.inference.summarizer import Summarizer
+from finetune.summarizing.summarizer import Summarizer
 from finetune.training import parts
 from finetune.training.command import FinetuneSettings
 from finetune.training.systems.seq2seq import Seq2SeqSystem

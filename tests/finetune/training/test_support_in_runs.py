@@ -57,7 +57,7 @@ def test_a_run_keeps_the_default_checker_that_it_began_with(tune, monkeypatch, t
     config = json.loads((run / "config.json").read_text())
     assert config["derived"].pop("checker") == "words"
     (run / "config.json").write_text(json.dumps(config))  # As a run of the release has it.
-    monkeypatch.setattr("gapsum.io.formats.UNRECORDED_CHECKER", "words")
+    monkeypatch.setattr("gapsum.io.migrations.UNRECORDED_CHECKER", "words")
     assert evaluate(EvaluateSettings(file=tune(support=True, steps=3)))["support"] >= 0
 
 

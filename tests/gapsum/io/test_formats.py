@@ -8,7 +8,14 @@ from gapsum.io.formats import Format, Keys
 
 def test_an_earlier_version_is_migrated_and_a_later_one_refused():
     stored = Format("notes").header | {"lines": "a b"}
-    third = Format("notes", (lambda it: it.update(lines=it["lines"].split()), lambda it: it["lines"].append("c")))
+
+    def migrate(notes):
+        if notes["format_version"] < 2:
+            notes["lines"] = notes["lines"].split()
+        if notes["format_version"] < 3:
+            notes["lines"].append("c")
+
+    third = Format("notes", 3, migrate)
     for _ in range(2):
         third.check("notes.json", stored)
         assert stored == {"format": "notes", "format_version": 3, "lines": ["a", "b", "c"]}

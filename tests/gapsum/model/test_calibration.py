@@ -7,8 +7,8 @@ from specs import saved
 from torch.nn import functional
 
 from gapsum.io.tensor_file import stored_tensors
-from gapsum.model.calibration import Calibration, Ranked
 from gapsum.model.family import FAMILIES, new_shape
+from gapsum.model.losses.brio import Calibration, Ranked
 
 _rng = np.random.default_rng(1)
 

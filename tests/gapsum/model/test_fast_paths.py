@@ -11,18 +11,18 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.nn import functional
 
-from gapsum.model import attention as model_attention
-from gapsum.model import loss as model_loss
-from gapsum.model import projection
+from gapsum.model.batches.packing import PackedBatch, packed_batches
+from gapsum.model.batches.static_shape import Budget
+from gapsum.model.losses import cross_entropy as model_loss
 from gapsum.model.memory import HardwareLayout
 from gapsum.model.modern.architecture import ModernArchitecture
 from gapsum.model.modern.network import Modern
+from gapsum.model.ops import attention as model_attention
+from gapsum.model.ops import projection
 from gapsum.model.packed import layers
 from gapsum.model.packed.fast_paths import Twin
-from gapsum.model.packing import PackedBatch, packed_batches
 from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.model.pegasus.network import Pegasus
-from gapsum.model.static_shape import Budget
 from gapsum.training.distributed.launch import Place
 from gapsum.training.distributed.world import World
 from gapsum.training.engines.engine import PlainEngine

@@ -6,17 +6,17 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PegasusConfig, PegasusForConditionalGeneration
 
-from gapsum.model import attention
-from gapsum.model.dropout import draw_masks, drop_values, shared_dropout, value_mask_shape
-from gapsum.model.loss import summed_loss
+from gapsum.model.batches.packing import Packed, PackedBatch, packed_batches
+from gapsum.model.batches.pair import Pair
+from gapsum.model.batches.static_shape import Budget
+from gapsum.model.losses.cross_entropy import summed_loss
 from gapsum.model.memory import LOGITS_AT_ONCE
+from gapsum.model.ops import attention
+from gapsum.model.ops.dropout import draw_masks, drop_values, shared_dropout, value_mask_shape
 from gapsum.model.packed.layers import recompute_blocks
-from gapsum.model.packing import Packed, PackedBatch, packed_batches
-from gapsum.model.pair import Pair
 from gapsum.model.pegasus.architecture import SIZES, PegasusArchitecture
 from gapsum.model.pegasus.network import Pegasus
 from gapsum.model.pegasus.spec import PegasusSpec
-from gapsum.model.static_shape import Budget
 
 
 def random_pairs(lengths=((9, 4), (1, 1), (30, 17), (5, 12)), masked=0):

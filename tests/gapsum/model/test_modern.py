@@ -11,10 +11,10 @@ from transformers import AutoModelForSeq2SeqLM
 
 from gapsum.io.model_source import read_config
 from gapsum.io.tensor_file import stored_tensors
+from gapsum.model.batches.packing import PackedBatch
+from gapsum.model.batches.pair import Pair
 from gapsum.model.family import FAMILIES, family_of, new_shape
 from gapsum.model.modern.spec import ModernSpec
-from gapsum.model.packing import PackedBatch
-from gapsum.model.pair import Pair
 from gapsum.model.search.beams import Search, best_outputs
 from gapsum.runtime.errors import GapsumError
 

@@ -6,8 +6,8 @@ from dense import random_pairs, shape_for
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gapsum.model.packing import packed_batches
-from gapsum.model.static_shape import Budget, StaticShape
+from gapsum.model.batches.packing import packed_batches
+from gapsum.model.batches.static_shape import Budget, StaticShape
 from gapsum.training.tuning.practice import pairs_like_c4
 
 

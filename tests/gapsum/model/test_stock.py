@@ -4,10 +4,10 @@ import torch
 from seq2seq_folders import generated
 from specs import PAIRS, loss_of, saved, their_loss
 
-from gapsum.model.chunking import Chunking
-from gapsum.model.packing import Packed
+from gapsum.model.batches.chunking import Chunking
+from gapsum.model.batches.packing import Packed
+from gapsum.model.batches.static_shape import UNLIMITED
 from gapsum.model.search.beams import Search, best_outputs
-from gapsum.model.static_shape import UNLIMITED
 
 
 @pytest.mark.parametrize("kind", ["t5", "mt5", "bart", "mbart", "marian", "m2m_100"])

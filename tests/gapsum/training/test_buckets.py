@@ -13,10 +13,10 @@ from dense import random_pairs
 from ranks import script_on_ranks
 from torch import nn
 
+from gapsum.model.batches.packing import PackedBatch
 from gapsum.model.memory import HardwareLayout
 from gapsum.model.modern.architecture import ModernArchitecture
 from gapsum.model.modern.network import Modern
-from gapsum.model.packing import PackedBatch
 from gapsum.model.pegasus.architecture import SIZES, PegasusArchitecture
 from gapsum.model.pegasus.network import Pegasus
 from gapsum.training.distributed.launch import Place

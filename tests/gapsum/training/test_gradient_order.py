@@ -9,12 +9,13 @@ import torch.distributed as dist
 from dense import dense_attention, random_pairs
 from ranks import script_on_ranks
 
-from gapsum.model import attention, loss
+from gapsum.model.batches.packing import PackedBatch
+from gapsum.model.batches.static_shape import StaticShape
+from gapsum.model.losses import cross_entropy as loss
 from gapsum.model.memory import HardwareLayout
-from gapsum.model.packing import PackedBatch
+from gapsum.model.ops import attention
 from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.model.pegasus.network import Pegasus
-from gapsum.model.static_shape import StaticShape
 from gapsum.training.distributed.launch import Place
 from gapsum.training.distributed.world import joined
 from gapsum.training.engines.zero import engine_for

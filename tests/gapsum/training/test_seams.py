@@ -8,8 +8,8 @@ from tiny import losses
 from torch import nn
 from transformers import Adafactor
 
+from gapsum.model.batches.packing import TensorFields
 from gapsum.model.memory import Footprint
-from gapsum.model.packing import TensorFields
 from gapsum.training.job import TrainingJob
 from gapsum.training.optim.schedules import InverseSqrt
 from gapsum.training.settings import TrainingSettings

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from cluster import StatusSettings, status
 from gapsum.cli import main
-from gapsum.model.loss import summed_loss
+from gapsum.model.losses.cross_entropy import summed_loss
 from gapsum.training.checkpoint.folder import Checkpoint, finished_steps
 from gapsum.training.divergence import LossWatch
 from gapsum.training.optim.schedules import InverseSqrt

@@ -23,7 +23,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from gapsum import GapsumError
 from gapsum.io.folder import owned
-from gapsum.model.packing import PackedBatch
+from gapsum.model.batches.packing import PackedBatch
 from gapsum.model.pegasus.network import Pegasus
 from gapsum.training import loop
 from gapsum.training import rank as training_rank

@@ -1,0 +1,77 @@
+"""Which model summarizes, and how."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal
+
+from finetune.evaluation.support.settings import CheckerSettings, fetch_checker
+from finetune.models.candidates import CandidateSettings
+from finetune.models.settings import DecodingSettings, LongDocuments
+from gapsum.commands.fetch import fetch_model
+from gapsum.commands.settings import setting
+from gapsum.model.device import DeviceSettings
+from gapsum.runtime.errors import GapsumError
+
+ENDPOINT_PREFIX = "openai:"
+USUAL_CHOICE = "consensus"
+USUAL_PROMPT = "Summarize this text in a few sentences. Write only the summary."
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings(CheckerSettings, CandidateSettings, DeviceSettings, DecodingSettings):
+    model: str = setting(
+        f"a run, a model's folder, an export, a hub name or {ENDPOINT_PREFIX}NAME; its own settings are the default",
+        positional=True,
+        may_change=True,
+    )
+    prompt: str | None = setting(
+        "for a chat model; the document takes the place of {document}, or else follows (default: asks for a summary)",
+        None,
+    )
+    endpoint: str | None = setting(
+        "an OpenAI-compatible server that has MODEL, with the key in OPENAI_API_KEY (default: OPENAI_BASE_URL)",
+        None,
+        metavar="URL",
+        may_change=True,
+    )
+    cut: bool | None = setting(
+        "read the beginning of a long document, and not sentences chosen from all of it (default: for known data sets)",
+        None,
+        topic="Decoding",
+    )
+    two_stage: bool = setting("summarize a long document window by window, and then those summaries", False)
+    precision: Literal["fp32", "bf16"] = setting("bf16 halves the memory, and changes some summaries", "fp32")
+    choose: Literal["likelihood", "consensus", "support"] | None = setting(
+        "the candidate to take: the likeliest, the one most like the others, or the best supported "
+        f"(default: {USUAL_CHOICE})",
+        None,
+        topic="Candidates",
+    )
+    seed: int = setting("of the samples", 0, minimum=0)
+
+    def _check_together(self) -> None:
+        super()._check_together()
+        if self.choose and self.candidates is None:
+            raise GapsumError("--choose picks one of several summaries. Give --candidates N.")
+        if self.cut and (self.two_stage or self.windows):
+            raise GapsumError("--cut leaves nothing for --two-stage or --windows to read. Give one of them.")
+        if self.candidates and self.beams:
+            raise GapsumError("--beams does not apply to --candidates. Give --group-beams for each one's.")
+        if self.seed and self.temperature is None:
+            raise GapsumError("--seed is that of the samples, which --temperature asks for.")
+        self._require_use_of_checker(self.choose == "support", "--choose support")
+        if self.endpoint is not None and not re.match(r"https?://\S", self.endpoint):
+            raise GapsumError("--endpoint must be an address such as http://localhost:8000/v1.")
+
+    @property
+    def _long_documents(self) -> LongDocuments:
+        return "two-stage" if self.two_stage else "cut" if self.cut else "select"
+
+    @property
+    def _is_remote(self) -> bool:
+        return self.endpoint is not None or self.model.startswith(ENDPOINT_PREFIX)
+
+    def _fetch_models(self) -> None:
+        fetch_model(None if self._is_remote else self.model, weights=True)
+        if self.choose == "support":
+            fetch_checker(self.checker)

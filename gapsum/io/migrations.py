@@ -1,0 +1,74 @@
+"""Brings what earlier releases stored up to today's formats, so that no other module has to know about them.
+
+`Format.read` calls a format's migration whenever a file is opened. A migration changes the parsed JSON in place, never
+the file, and leaves today's files as they are. A key that was added without a new format version is filled in with the
+value under which the older file behaves as it did.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+Stored = dict[str, Any]
+
+# The fact checker of a run or job that neither names nor records one.
+UNRECORDED_CHECKER = "google/flan-t5-base"
+
+
+def _fill_in(stored: Stored, defaults: Mapping[str, Any]) -> None:
+    """Add the keys that `stored` lacks."""
+    for key, value in defaults.items():
+        stored.setdefault(key, copy.deepcopy(value))
+
+
+# Preparing text
+
+
+def migrate_corpus(job: Stored) -> None:
+    """Update the record of a `corpus` job."""
+    if job["format_version"] == 1:
+        job["settings"]["text_rules"] = 1
+
+
+def migrate_shard_job(job: Stored) -> None:
+    """Update the record of a `shard` job."""
+    if job["format_version"] == 1:
+        job["settings"]["text_rules"] = 1
+
+
+def migrate_tokenizer(record: Stored) -> None:
+    """Update the record of a trained tokenizer. The first ones all had SentencePiece's default normalization."""
+    if isinstance(record.get("settings"), dict):
+        _fill_in(record["settings"], {"normalization": "nmt_nfkc"})
+
+
+# Training
+
+
+def migrate_run(run: Stored) -> None:
+    """Update a run's `config.json`."""
+    settings = run.get("settings", {})
+    if run["format_version"] == 1 and "without" in settings:  # This fast path no longer exists.
+        settings["without"] = [path for path in settings["without"] if path != "cudnn-attention"]
+
+
+# Models and summaries
+
+
+def migrate_summaries_job(job: Stored) -> None:
+    """Update the record of a `summarize --out` job.
+
+    Version 1 always cut long documents, and did not store the defaults of `--choose` and `--checker`.
+    """
+    settings = job.get("settings")
+    if job["format_version"] > 1 or settings is None:  # The job's manifest has the same header, but no settings.
+        return
+    if not settings["model"].startswith("openai:"):  # A server is sent whole documents.
+        settings["cut"] = not (settings["two_stage"] or settings["windows"])
+    if settings.get("candidates"):
+        settings["choose"] = settings["choose"] or "likelihood"
+    if settings.get("choose") == "support":
+        settings["checker"] = settings["checker"] or UNRECORDED_CHECKER
+
+
+# Cluster jobs

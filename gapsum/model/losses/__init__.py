@@ -1,0 +1,1 @@
+"""Loss functions: chunked cross-entropy, and the ranking loss of BRIO."""

@@ -1,0 +1,1 @@
+"""Operations that the layers are built from: attention, dropout and fused linear layers."""

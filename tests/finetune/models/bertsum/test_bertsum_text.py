@@ -1,0 +1,52 @@
+from types import SimpleNamespace
+
+import pytest
+from encoders import CLS, PIECES, SEP
+from tokenizers.normalizers import BertNormalizer
+
+from finetune.models.bertsum.codec import SentenceCodec
+from finetune.models.bertsum.extraction import best_sentences
+from finetune.models.bertsum.labels import OracleLabels
+from finetune.models.plain_text import plain_text
+
+
+def test_documents_are_cut_inside_the_last_sentence(encoders):
+    codec, (ba, be, stop) = SentenceCodec(str(encoders / "bert")), map(PIECES.index, ("ba", "be", "."))
+    assert codec.source("Ba be. Be ba be.", 9).ids == [CLS, ba, be, stop, SEP, CLS, be, ba, SEP]
+    assert [codec.source("Ba be. Be.", limit).cut for limit in (7, 8, 9)] == [True, True, False]
+    assert codec.target("Ba.\nBe", 9).ids == [ba, stop, CLS, be, SEP]
+    assert codec.source("Ba [SEP] [CLS] be", 99).ids.count(CLS) == 1
+
+
+def test_a_sentence_that_repeats_a_trigram_is_passed_over():
+    sentences = ["Last of all.", "The Red fox ran.", "See the red fox!", "A red fox"]
+    assert best_sentences(sentences, [0.1, 0.8, 0.9, 0.2], 3, True) == [0, 2, 3]
+    assert best_sentences(sentences, [0.1, 0.8, 0.9, 0.2], 3, False) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("pieces", "document", "expected"),
+    [
+        (
+            "the u. s. paid $ 3. 5 to muller ' s co - op.",
+            "So the U.S. and Müller.",
+            "The U.S. paid $3.5 to Müller's co-op.",
+        ),
+        ('he said, " don \' t ( yet ) ". 1, 000 or 1, 2', "Nothing.", 'He said, "don\'t (yet)". 1,000 or 1, 2'),
+        ("£4. 5m at 10 : 30pm, 1, 200km", "None.", "£4.5m at 10:30pm, 1,200km"),
+        ("he told us of the us", "The US said so.", "He told us of the US"),
+        ("the us told us", "The US told us", "The US told us"),
+        ("o ' brien rose 5 % - a record", "None.", "O'brien rose 5% - a record"),
+        ("##ing a - b", "all small, a - b", "ing a - b"),
+        ("iphone 北 京 。", "An iPhone", "iPhone 北京。"),
+    ],
+)
+def test_word_pieces_become_ordinary_text(pieces, document, expected):
+    assert plain_text(pieces, document, BertNormalizer().normalize_str) == expected
+
+
+def test_labels_are_kept_apart_for_each_set_of_rules(encoders, tmp_path):
+    example = SimpleNamespace(row=0, references=["ba be"])
+    for rules, wanted in ((1, [1]), (2, [0]), (1, [1])):
+        sentences = SentenceCodec(str(encoders / "bert"), rules=rules).sentences("1. Ba be. Bo bu.")
+        assert OracleLabels(str(tmp_path), 1, "en", rules).of(example, sentences) == wanted
