@@ -11,7 +11,6 @@ import tempfile
 from typing import Any
 
 from finetune import CalibrateSettings, FinetuneSettings, calibrate, finetune
-from gapsum.records import read_records
 from gapsum.training.run import RunFolder
 from pretrain import PretrainSettings, pretrain
 
@@ -31,8 +30,8 @@ def short_run(command: str, model: str, data: str, **given: Any) -> tuple[float,
         else:
             calibrate(CalibrateSettings(dataset=data, candidates=4, **_NO_TEST, **values))
         run = RunFolder(out)
-        validations = [line.fields for line in read_records(run.metrics) if "validation_loss" in line.fields]
-        return run.config["settings"]["learning_rate"], dict(validations[-1])
+        validations = [line for line in run.logged_metrics if "validation_loss" in line]
+        return run.settings["learning_rate"], validations[-1]
 
 
 def main() -> None:

@@ -83,7 +83,7 @@ def _would_recur(stage: Restartable, setback: Setback) -> bool:
     with contextlib.suppress(GapsumError, OSError):
         if setback.code == GapsumError.exit_code:
             return setback.is_first_start or not (folder and is_owned(folder))
-        return bool(stage.kind == "ranks" and folder and RunFolder(folder).config.get("diverged"))
+        return bool(stage.kind == "ranks" and folder and RunFolder(folder).has_diverged)
     return False
 
 

@@ -15,8 +15,7 @@ from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json, table_text
 from gapsum.runtime.progress import duration
 from gapsum.training.checkpoint.folder import finished_steps
-from gapsum.training.metrics import read_metrics
-from gapsum.training.run import restarts_of
+from gapsum.training.run import RunFolder, read_metrics
 
 _TAIL_BYTES = 200_000
 
@@ -98,7 +97,7 @@ def _status_of(name: str, executor: str, state: str, folder: str | None, mark: i
         last.get("loss"),
         last.get("tokens_per_second"),
         left,
-        restarts_of(config),
+        RunFolder(folder).restarts,
         last.get("share_of_peak"),
     )
 

@@ -18,7 +18,8 @@ from gapsum.io import storage
 from gapsum.model.batches.static_shape import Budget
 from gapsum.runtime.progress import say
 from gapsum.training.distributed.world import World
-from gapsum.training.run import RunFolder, start_fingerprint
+from gapsum.training.resume import require_same_start, start_fingerprint
+from gapsum.training.run import RunFolder
 from gapsum.training.task import Term, Work
 
 
@@ -46,7 +47,7 @@ class CalibrationTask(FinetuneTask):
         checker = self._checker(parts.world)
 
         def make(turns: Sequence[int]) -> list[Rated]:
-            self._run.require_same_start(weights_only=True)
+            require_same_start(self._run, weights_only=True)
             examples = splits.examples("train", splits.places_in_turn(turns))
             return rated(examples, write(examples), settings, checker, self._language)
 

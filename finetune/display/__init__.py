@@ -1,1 +1,1 @@
-"""What reports and human evaluations share: tables in several notations, and self-contained HTML pages."""
+"""Tables and self-contained HTML pages, for `evaluate`, reports, model cards and human evaluation."""

@@ -8,8 +8,8 @@ from typing import Any
 
 from finetune.data.in_memory import passing_file
 from finetune.evaluation.files import prediction_files, read_predictions, rules_of_run
+from finetune.evaluation.printout import format_result
 from finetune.evaluation.rows import PredictionRow, checked_row
-from finetune.evaluation.score_table import score_table
 from finetune.evaluation.scoring import Scores, ScoringRules
 from finetune.evaluation.support.checker import Checker
 from finetune.evaluation.support.kinds import checker_kind
@@ -152,7 +152,7 @@ def _print_result(settings: EvaluateSettings) -> None:
     if settings.json:
         print_json(result)
     else:
-        print(score_table(result))
+        print(format_result(result))
 
 
 COMMAND = Command(

@@ -1,1 +1,1 @@
-"""Results as tables, plots and pages."""
+"""Turns the results of runs and sweeps into tables, plots and HTML reports."""

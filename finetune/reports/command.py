@@ -1,22 +1,37 @@
-"""`gapsum report`: one HTML file about runs and sweeps."""
+"""`gapsum report` writes one HTML page about runs, sweeps and files of summaries."""
 
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from finetune.display.tables import Table
-from finetune.reports.console import gist
-from finetune.reports.outside import OUTSIDE_HELP
-from finetune.reports.results import REPORT_MARK, Results, by_name
-from finetune.reports.run import Run
+from finetune.display.score_table import MAIN_METRICS, ScoreTable
+from finetune.display.tables import without_control_characters
+from finetune.reports.page import REPORT_MARK, by_short_name, write_page
+from finetune.reports.results import OUTSIDE_HELP, Results
+from finetune.reports.runs import (
+    SampleDocument,
+    TitledText,
+    open_redacted,
+    sample_documents,
+    scoring_key,
+    with_recall_note,
+)
+from finetune.reports.summary_files import compare_summary_files, is_summary_file
 from finetune.reports.sweep_folder import SweepFolder
-from finetune.reports.systems import is_summaries_file, systems_table
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
 from gapsum.io.outputs import require_replaceable
+from gapsum.runtime.batching import grouped
 from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.runtime.progress import warn
+from gapsum.training.run import RunFolder
+
+# The layout of `--show`, in characters.
+_LINE_WIDTH = 100
+_MIN_TEXT_WIDTH = 40
+_MAX_DOCUMENT_LENGTH = 500
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,83 +39,126 @@ class ReportSettings(Settings):
     """The settings of `gapsum report`."""
 
     folders: tuple[str, ...] = setting(
-        "folders of runs or sweeps, finished or not; or files of `summarize` or `factcheck`",
+        "folders of runs or sweeps, finished or not, or .jsonl files that `summarize` or `factcheck` wrote",
         positional=True,
         metavar="RUN_OR_SWEEP",
     )
     out: str | None = setting(
-        "the file to write (default: report.html in the folder, or here for several)", None, metavar="FILE"
+        "the HTML file to write (default: report.html, inside the folder if only one is given)", None, metavar="FILE"
     )
     predictions: tuple[str, ...] = setting(OUTSIDE_HELP, (), repeated=True, metavar="NAME=FILE")
     show: int | None = setting("also print the runs' scores, and their summaries of N test documents", None, minimum=0)
 
 
+@dataclass(frozen=True)
+class _WrittenReport:
+    """Where a report is, and the parts of it that the command also prints."""
+
+    path: str
+    runs: dict[str, RunFolder]
+    summary_files_table: ScoreTable | None
+
+
 def report(settings: ReportSettings) -> str:
     """Write the report, and return its path."""
-    return _write(settings)[0]
+    return _write_report(settings).path
 
 
-def _write(settings: ReportSettings) -> tuple[str, list[Run | Results], Table | None]:
-    subjects = _checked_subjects(settings)
-    from finetune.reports.page import write_page
+def _write_report(settings: ReportSettings) -> _WrittenReport:
+    subjects = _open_subjects(settings)
+    summary_files = [path for path in settings.folders if is_summary_file(path)]
+    summary_files_table = compare_summary_files(summary_files) if summary_files else None
+    if settings.out:
+        path = settings.out
+    elif subjects and len(settings.folders) == 1:
+        path = storage.join(settings.folders[0], "report.html")
+    else:
+        path = "report.html"
+    write_page(path, subjects, summary_files_table, summary_files)
+    for subject in subjects:
+        if isinstance(subject, Results):
+            for note in subject.notes:
+                warn(note)
+    runs = {name: subject for name, subject in by_short_name(subjects).items() if isinstance(subject, RunFolder)}
+    return _WrittenReport(path, runs, summary_files_table)
 
-    is_inside = len(settings.folders) == 1 and subjects
-    path = settings.out or (storage.join(settings.folders[0], "report.html") if is_inside else "report.html")
-    files = [*filter(is_summaries_file, settings.folders)]
-    write_page(path, subjects, systems := systems_table(files), files)
-    for note in (note for subject in subjects if isinstance(subject, Results) for note in subject.notes):
-        warn(note)
-    return path, subjects, systems
 
-
-def _checked_subjects(settings: ReportSettings) -> list[Run | Results]:
-    if settings.out is not None and not settings.out.lower().endswith((".html", ".htm")):
-        raise GapsumError(f"--out is the report's file, so it must end in .html, which '{settings.out}' does not.")
+def _open_subjects(settings: ReportSettings) -> list[RunFolder | Results]:
+    """Check the settings, and open the runs and sweeps that the report is about."""
     if settings.out is not None:
+        if not settings.out.lower().endswith((".html", ".htm")):
+            raise GapsumError(f"--out names the report's file, so it must end in .html. It is '{settings.out}'.")
         require_replaceable(settings.out, REPORT_MARK)
-    paths = dict.fromkeys(
-        run for folder in settings.folders if not is_summaries_file(folder) for run in _runs_in(folder)
-    )
-    subjects = [_subject(path, settings.predictions) for path in paths]
-    if settings.predictions and all(isinstance(subject, Run) for subject in subjects):
+    folders = [path for path in settings.folders if not is_summary_file(path)]
+    unique_paths = dict.fromkeys(path for folder in folders for path in _runs_and_sweeps_in(folder))
+    subjects = [_open_run_or_sweep(path, settings.predictions) for path in unique_paths]
+    if settings.predictions and not any(isinstance(subject, Results) for subject in subjects):
         raise GapsumError("--predictions is for a sweep. For a run: gapsum evaluate RUN --against FILE")
     return subjects
 
 
-def _runs_in(folder: str) -> list[str]:
-    """A folder that only holds runs and sweeps, as a recipe's does, stands for those."""
-
-    def is_subject(path: str) -> bool:
-        return any(storage.exists(storage.join(path, name)) for name in ("sweep.json", "metrics.jsonl"))
-
+def _runs_and_sweeps_in(folder: str) -> list[str]:
+    """Return the runs and sweeps inside a folder that is neither, such as a recipe's, and otherwise the folder."""
     folder = storage.absolute(folder)
-    inside = [] if is_subject(folder) else [storage.join(folder, name) for name in storage.list_names(folder)]
-    return list(filter(is_subject, inside)) or [folder]
+    if _is_run_or_sweep(folder):
+        return [folder]
+    children = [storage.join(folder, name) for name in storage.list_names(folder)]
+    inside = [child for child in children if _is_run_or_sweep(child)]
+    return inside if inside else [folder]
 
 
-def _subject(path: str, predictions: Sequence[str]) -> Run | Results:
-    if (sweep := SweepFolder(path)).exists:
+def _is_run_or_sweep(folder: str) -> bool:
+    return any(storage.exists(storage.join(folder, name)) for name in ("sweep.json", "metrics.jsonl"))
+
+
+def _open_run_or_sweep(path: str, predictions: Sequence[str]) -> RunFolder | Results:
+    sweep = SweepFolder(path)
+    if sweep.exists:
         return Results(sweep, predictions)
     remedy = "Give the --out of `gapsum pretrain`, `finetune` or `sweep`."
     try:
-        run = Run(path)
+        run = open_redacted(path)
     except GapsumError as error:
         raise GapsumError(f"{error} {remedy}") from error
-    if not run.config:
-        raise MissingInputError(
-            f"{path} {'is neither a run nor a sweep' if storage.exists(path) else 'does not exist'}. {remedy}", path
-        )
+    if not run.exists:
+        cause = "is neither a run nor a sweep" if storage.exists(path) else "does not exist"
+        raise MissingInputError(f"{path} {cause}. {remedy}", path)
     return run
 
 
+def _samples_and_scores(runs: Mapping[str, RunFolder], documents: int) -> Iterator[str]:
+    """Yield the paragraphs of `--show`: for each test set, its first documents and then a table of the scores."""
+    tested = [name for name, run in runs.items() if run.test_scores]
+    for names in grouped(tested, lambda name: scoring_key(runs[name])).values():
+        comparable = {name: runs[name] for name in names}
+        for sample in sample_documents(comparable, documents):
+            yield _format_sample(sample)
+        first = runs[names[0]]
+        systems = {with_recall_note(name, run): run.test_scores for name, run in comparable.items()}
+        title = f"On {first.test_scores['count']:,} test documents"
+        yield ScoreTable.of_systems(title, systems | first.baseline_scores, MAIN_METRICS).as_text()
+
+
+def _format_sample(sample: SampleDocument) -> str:
+    """Return a shortened document and its summaries, each wrapped to the right of its title."""
+    document = TitledText(sample.document.title, textwrap.shorten(sample.document.text, _MAX_DOCUMENT_LENGTH))
+    entries = [document, *sample.references, *sample.predictions]
+    margin = max(len(entry.title) for entry in entries) + 2
+    line_break = "\n" + " " * margin
+    paragraph = ""
+    for title, text in entries:
+        lines = textwrap.wrap(without_control_characters(text), max(_LINE_WIDTH - margin, _MIN_TEXT_WIDTH))
+        paragraph += without_control_characters(title).ljust(margin) + line_break.join(lines) + "\n"
+    return paragraph
+
+
 def _run(settings: ReportSettings) -> None:
-    path, subjects, systems = _write(settings)
-    if systems:
-        print(systems.as_text())
+    written = _write_report(settings)
+    if written.summary_files_table:
+        print(written.summary_files_table.as_text())
     if settings.show is not None:
-        runs = {name: it for name, it in by_name(subjects).items() if isinstance(it, Run)}
-        print("", *gist(runs, settings.show), sep="\n")
-    print(redacted(path))
+        print("", *_samples_and_scores(written.runs, settings.show), sep="\n")
+    print(redacted(written.path))
 
 
-COMMAND = Command(ReportSettings, _run, check=_checked_subjects)
+COMMAND = Command(ReportSettings, _run, check=_open_subjects)

@@ -1,69 +1,85 @@
-"""The paper's bar chart: each model's three ROUGE scores, relative to those of the first model."""
+"""Computes the PEGASUS paper's bar chart: each model's three ROUGE scores, relative to those of the first model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from finetune.evaluation.statistics import RESAMPLES, Floats
 from finetune.reports.results import ResultRow, Results
-from finetune.reports.run import SCORES
+from finetune.reports.runs import paper_metrics, read_scores_by_document, scoring_key
 from gapsum.runtime.batching import grouped
+from gapsum.text.rouge import KINDS
 
 
 @dataclass(frozen=True)
 class Bar:
-    group: str  # The data set, and the number of examples.
+    """One model's relative score, with the ends of its 95% interval."""
+
+    # The label of the bars that stand together: the data set and, if it has several groups, the number of examples.
+    group: str
     model: str
     height: float
     low: float
     high: float
 
 
-def bars_of(sweeps: Sequence[Results]) -> list[Bar]:
-    """For every data set and size at which several models were tested on the same documents."""
-    rows = [row for results in sweeps for row in results.rows if row.runs]
-    groups = grouped(rows, lambda row: (row.cell.dataset, row.size, row.runs[0].test_identity))
-    sizes = grouped(groups, lambda key: key[0])
+def comparison_bars(sweeps: Sequence[Results]) -> list[Bar]:
+    """Return bars for every data set and size at which several models were tested on the same documents."""
+    tested_rows = [row for sweep in sweeps for row in sweep.rows if row.runs]
+    bars = []
+    for dataset, dataset_rows in grouped(tested_rows, lambda row: row.cell.dataset).items():
+        groups = grouped(dataset_rows, lambda row: (row.size_label, scoring_key(row.runs[0])))
+        for (size_label, _), rows in groups.items():
+            has_each_model_once = len({row.cell.model for row in rows}) == len(rows)
+            if len(rows) > 1 and has_each_model_once:
+                bars += _bars_of_group(f"{dataset}, {size_label}" if len(groups) > 1 else dataset, rows)
+    return bars
+
+
+def _bars_of_group(group: str, rows: Sequence[ResultRow]) -> list[Bar]:
+    """Return a bar for each row, or none if a run lacks its scores by document or the first model scores 0."""
+    columns = [KINDS.index(metric) for metric in paper_metrics(rows[0].runs[0])]
+    scores_by_model = []
+    for row in rows:
+        scores = read_scores_by_document(row.runs)
+        if scores is None:
+            return []
+        scores_by_model.append(scores[..., columns])
     return [
-        bar
-        for (dataset, size, _), members in groups.items()
-        if 1 < len(members) == len({row.cell.model for row in members})
-        for bar in _bars(dataset + (f", {size}" if len(sizes[dataset]) > 1 else ""), members)
+        Bar(group, row.cell.model, height, low, high)
+        for row, (height, low, high) in zip(rows, relative_scores(scores_by_model).tolist(), strict=True)
+        if np.isfinite(height)
     ]
 
 
-def _bars(group: str, rows: Sequence[ResultRow]) -> Iterator[Bar]:
-    known = rows[0].runs[0].known
-    columns = [list(SCORES).index(name) for name in ("rouge1", "rouge2", known.third_score if known else "rougeL")]
-    by_row = [[run.scores_by_document() for run in row.runs] for row in rows]
-    if any(scores is None for seeds in by_row for scores in seeds):
-        return
-    relative = relative_scores([np.stack(seeds)[..., columns] for seeds in by_row])
-    for row, (height, low, high) in zip(rows, relative.tolist(), strict=True):
-        if np.isfinite(height):
-            yield Bar(group, row.cell.model, height, low, high)
-
-
 def relative_scores(models: Sequence[Floats]) -> Floats:
-    """[models, 3]: mean over the kinds of (score / the first model's score), and its 95% bootstrap interval.
+    """Return [models, 3]: the mean over the kinds of (score / the first model's score), and its 95% interval.
 
-    Each model's scores are [seeds, documents, kinds]. A resample draws the same documents for all models, and for each
-    its own seeds. A kind in which the first model scores 0 is left out, and so is a resample in which it does.
+    Each model's scores are [seeds, documents, kinds]. A bootstrap resample draws the same documents for all models,
+    and draws each model's seeds separately. A kind in which the first model scores 0 is left out, and so is a resample
+    in which it does.
     """
-    rng, documents = np.random.default_rng(0), models[0].shape[1]
-
-    means = np.array([scores.mean((0, 1)) for scores in models])
-    if not (usable := means[0] > 0).any():
+    rng = np.random.default_rng(0)
+    documents = models[0].shape[1]
+    means = np.array([scores.mean(axis=(0, 1)) for scores in models])
+    usable_kinds = means[0] > 0
+    if not usable_kinds.any():
         return np.full((len(models), 3), np.nan)
 
-    def heights(means: Floats) -> Floats:
-        first = means[0, usable]
-        return (means[:, usable] / np.where(first > 0, first, np.nan)).mean(1)
+    def relative_to_first(means: Floats) -> Floats:
+        first = means[0, usable_kinds]
+        return (means[:, usable_kinds] / np.where(first > 0, first, np.nan)).mean(axis=1)
 
-    def resampled() -> Floats:
-        weights = np.bincount(rng.integers(documents, size=documents), minlength=documents) / documents
-        return np.array([(weights @ scores)[rng.integers(len(scores), size=len(scores))].mean(0) for scores in models])
+    def resample_means() -> Floats:
+        document_weights = np.bincount(rng.integers(documents, size=documents), minlength=documents) / documents
+        resampled = []
+        for scores in models:
+            means_by_seed = document_weights @ scores
+            seeds = rng.integers(len(scores), size=len(scores))
+            resampled.append(means_by_seed[seeds].mean(axis=0))
+        return np.array(resampled)
 
-    drawn = [heights(resampled()) for _ in range(RESAMPLES)]
-    return np.column_stack([heights(means), *np.nanpercentile(drawn, [2.5, 97.5], axis=0)])
+    resamples = [relative_to_first(resample_means()) for _ in range(RESAMPLES)]
+    low, high = np.nanpercentile(resamples, [2.5, 97.5], axis=0)
+    return np.column_stack([relative_to_first(means), low, high])

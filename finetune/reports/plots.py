@@ -1,6 +1,9 @@
-"""Plots, as SVG for the report and as PNG for a README."""
+"""Draws a report's plots, as SVG for the page and as PNG files for a sweep's folder.
 
-import functools
+A line or bar appears in the legend under the name that it is given as `gid`. Matplotlib's own `label` would not do,
+since it hides names that start with an underscore.
+"""
+
 import io
 import itertools
 import math
@@ -15,19 +18,32 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from finetune.reports.comparison import Bar, bars_of
-from finetune.reports.published import published_few_shot, published_on_all
+from finetune.display.score_table import METRIC_TITLES
+from finetune.reports.comparison import Bar, comparison_bars
+from finetune.reports.published import few_shot_scores, full_data_scores
 from finetune.reports.results import ResultRow, Results
-from finetune.reports.run import SCORES, Run
-from finetune.reports.sweep_folder import file_name
+from finetune.reports.runs import catalog_entry, paper_metrics
+from finetune.reports.sweep_folder import safe_file_name
 from gapsum.runtime.batching import grouped
+from gapsum.training.run import RunFolder
 
-# Okabe and Ito's, which colour-blind readers can tell apart.
+# Okabe and Ito's palette, whose colours colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#f0e442", "#555555")
+_DARK_GREY, _LIGHT_GREY = "#444444", "#888888"
+# LEAD is grey. Outside systems take the palette backwards, so that they differ from the models as long as possible.
+_BASELINE_COLOURS = (_DARK_GREY, *reversed(_COLOURS[:6]))
 _MARKERS = "osD^v"
-_MOST_POINTS, _SENTENCES_SHOWN = 600, 20
+_MAX_CURVE_POINTS = 600
+_MAX_POINTS_WITH_MARKERS = 30
+_MAX_SENTENCE_POSITIONS = 20
+_LEGEND_WIDTH = 130  # In characters.
+_CURVE_TITLES = {
+    "loss": "Training loss",
+    "validation_loss": "Validation loss",
+    "validation_rouge2": "Validation ROUGE-2",
+}
 _STYLE = {
-    "text.parse_math": False,  # A dollar sign in a name is a dollar sign.
+    "text.parse_math": False,  # A dollar sign in a name does not start a formula.
     "svg.fonttype": "none",  # The browser has fonts for more scripts than matplotlib.
     "svg.hashsalt": "gapsum",  # The same results give the same file.
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
@@ -42,10 +58,13 @@ _STYLE = {
 
 @dataclass(frozen=True)
 class Plot:
+    """A figure that is drawn only when its image is asked for."""
+
     title: str
     draw: Callable[[Figure], None]
 
-    def as_bytes(self, kind: Literal["svg", "png"]) -> bytes:
+    def as_bytes(self, file_format: Literal["svg", "png"]) -> bytes:
+        """Draw the figure with its title and legend, and return the image file."""
         with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
             figure = Figure(figsize=(10.5, 3.7), layout="constrained")
@@ -53,178 +72,234 @@ class Plot:
             self.draw(figure)
             _add_legend(figure)
             file = io.BytesIO()
-            figure.savefig(file, format=kind, dpi=130, metadata={"Date": None} if kind == "svg" else None)
+            figure.savefig(file, format=file_format, dpi=130, metadata={"Date": None} if file_format == "svg" else None)
         return file.getvalue()
 
 
 def _printable(text: str) -> str:
-    """SVG cannot hold control characters."""
+    """Return the text with spaces for its unprintable characters, which SVG cannot hold."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _add_legend(figure: Figure) -> None:
-    # A line's gid is its name, since matplotlib hides a label that starts with an underscore.
-    drawn = [artist for axes in figure.axes for artist in (*axes.lines, *axes.patches)]
-    named = {gid: artist for artist in drawn if (gid := artist.get_gid())}
-    for artist in drawn:
-        artist.set_gid(None)
-    if named:
-        columns = max(1, min(len(named), 130 // (max(map(len, named)) + 6)))
-        figure.legend(named.values(), map(_printable, named), loc="outside lower center", ncols=columns)
+    """Add one legend below all panels, with an entry for each `gid`, and keep those names out of the SVG's ids."""
+    entries = {}
+    for axes in figure.axes:
+        for artist in (*axes.lines, *axes.patches):
+            if name := artist.get_gid():
+                entries[name] = artist
+            artist.set_gid(None)
+    if not entries:
+        return
+    entry_width = max(len(name) for name in entries) + 6  # With the sample of the line.
+    columns = max(1, min(len(entries), _LEGEND_WIDTH // entry_width))
+    figure.legend(entries.values(), map(_printable, entries), loc="outside lower center", ncols=columns)
 
 
 def sweep_plots(results: Results) -> dict[str, Plot]:
-    """By a name for the file, inside the sweep's folder."""
-    plots = {"comparison": bar_plot(bars) if (bars := bars_of([results])) else None}
-    for dataset, rows in results.datasets.items():
-        plots[f"{file_name(dataset)}/rouge"] = rouge_plot(dataset, rows, results.others[dataset])
-        for model, plot in losses_by_model(rows).items():
-            plots[f"{file_name(dataset)}/{file_name(model)}/loss"] = plot
-    return {name: plot for name, plot in plots.items() if plot}
-
-
-def rouge_plot(dataset: str, rows: Sequence[ResultRow], others: Mapping[str, Any]) -> Plot | None:
-    """ROUGE against the number of examples, for the rows of one data set."""
-    if not (rows := [row for row in rows if row.runs]):
-        return None
-    title = f"{dataset}: ROUGE on {rows[0].runs[0].scores['count']:,} test documents"
-    return Plot(title, functools.partial(_draw_rouge, rows, others))
-
-
-def _draw_rouge(rows: Sequence[ResultRow], others: Mapping[str, Any], figure: Figure) -> None:
-    known = rows[0].runs[0].known
-    few_shot, on_all = published_few_shot(known), published_on_all(known)
-    sizes = sorted({row.examples or 0 for row in rows})
-    # The scale is logarithmic, with zero one decade left of the smallest size.
-    zero = math.log10(min((size for size in (*sizes, *few_shot) if size), default=10)) - 1
-
-    def place(size: int | None) -> float:
-        return math.log10(size) if size else zero
-
-    scores = ("rouge1", "rouge2", known.third_score if known else "rougeL")
-    for index, (axes, score) in enumerate(zip(figure.subplots(1, 3), scores, strict=True)):
-        models = grouped(rows, lambda row: row.cell.model).items()
-        for (model, curve), colour, marker in zip(models, itertools.cycle(_COLOURS), itertools.cycle(_MARKERS)):
-            curve.sort(key=lambda row: row.examples or 0)
-            x = [place(row.examples) for row in curve]
-            mean = np.array([row.mean(score) for row in curve])
-            spread = np.array([row.spread(score) or 0 for row in curve])
-            axes.fill_between(x, mean - spread, mean + spread, color=colour, alpha=0.15, linewidth=0)
-            axes.vlines(x, mean - spread, mean + spread, color=colour, linewidth=1)
-            axes.plot(x, mean, color=colour, marker=marker, markersize=4.5, gid=model)
-        for (name, other), colour in zip(others.items(), itertools.cycle(("#444444", *_COLOURS[-3::-1]))):
-            axes.axhline(other[score], color=colour, linestyle="--", linewidth=1.2, gid=name)
-        if on_all:
-            system, values = next(iter(on_all.items()))
-            axes.axhline(values[index], color="#888888", linestyle=":", gid=f"published: {system}, all examples")
-        for size, published in few_shot.items():
-            if (value := published[index]) is not None:
-                axes.plot(place(size), value, "*", color="#888888", markersize=10, gid="published: few examples")
-        ticks = _spaced(sorted({*sizes, *few_shot}), place)
-        axes.set_xticks([place(size) for size in ticks], [f"{size:,}" for size in ticks])
-        axes.set(title=SCORES[score], xlabel="training examples")
-        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
-
-
-def _spaced(sizes: Sequence[int], place: Callable[[int], float]) -> list[int]:
-    """The sizes whose labels have room."""
-    room = (place(sizes[-1]) - place(sizes[0])) / 6.5
-    kept = [sizes[0]]
-    for size in sizes[1:]:
-        if place(size) - place(kept[-1]) >= room:
-            kept.append(size)
-    return kept
-
-
-def loss_plot(title: str, groups: Mapping[str, Sequence[Run]]) -> Plot | None:
-    """Training and validation curves, with one colour for each group of runs."""
-    measures = {
-        "loss": "Training loss",
-        "validation_loss": "Validation loss",
-        "validation_rouge2": "Validation ROUGE-2",
-    }
-    logged = {key for runs in groups.values() for run in runs for line in run.metrics for key in line}
-    shown = [key for key in measures if key in logged]
-
-    def draw(figure: Figure) -> None:
-        for axes, key in zip(figure.subplots(1, len(shown), squeeze=False, sharex=True)[0], shown, strict=True):
-            for (name, runs), colour in zip(groups.items(), itertools.cycle(_COLOURS)):
-                for run in runs:
-                    _draw_curve(axes, run, key, color=colour, gid=name)
-            axes.set(title=measures[key], xlabel="step")
-            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-            axes.xaxis.set_major_formatter("{x:,.0f}")
-
-    return Plot(title, draw) if shown else None
-
-
-def losses_by_model(rows: Sequence[ResultRow]) -> dict[str, Plot | None]:
-    """For the rows of one data set, with one colour for each number of examples."""
+    """Return a sweep's plots by the paths of their files inside its folder, without `.png`."""
     plots = {}
-    for model, curve in grouped(rows, lambda row: row.cell.model).items():
-        groups = {f"{row.size} examples": [o.run for o in row.outcomes] for row in curve if row.cell.examples != 0}
-        plots[model] = loss_plot(f"{rows[0].cell.dataset} from {model}", groups)
+    if bars := comparison_bars([results]):
+        plots["comparison"] = comparison_plot(bars)
+    for dataset, rows in results.rows_by_dataset.items():
+        if plot := rouge_plot(dataset, rows, results.baselines[dataset]):
+            plots[f"{safe_file_name(dataset)}/rouge"] = plot
+        for model, plot in loss_plots_by_model(rows).items():
+            plots[f"{safe_file_name(dataset)}/{safe_file_name(model)}/loss"] = plot
     return plots
 
 
-def losses_by_command(runs: Mapping[str, Run]) -> Iterator[Plot | None]:
-    """For each command that made several of the runs."""
-    for command, named in grouped(runs.items(), lambda item: item[1].config["command"]).items():
-        if len(named) > 1:
-            yield loss_plot(f"gapsum {command}", {name: [run] for name, run in named})
+# ROUGE against the number of examples
 
 
-def _draw_curve(axes: Axes, run: Run, key: str, **style: Any) -> None:
-    points = np.array([(line["step"], line[key]) for line in run.metrics if key in line], dtype=float)
-    if not len(points):
+def rouge_plot(dataset: str, rows: Sequence[ResultRow], baselines: Mapping[str, Any]) -> Plot | None:
+    """Return three panels of ROUGE against the number of examples on one data set, or None if no run was tested."""
+    tested = [row for row in rows if row.runs]
+    if not tested:
+        return None
+    first_run = tested[0].runs[0]
+    known = catalog_entry(first_run)
+    few_shot, full_data = few_shot_scores(known), full_data_scores(known)
+    scale = _ExamplesScale(sorted({*map(_examples_of, tested), *few_shot}))
+
+    def draw(figure: Figure) -> None:
+        for panel, (axes, metric) in enumerate(zip(figure.subplots(1, 3), paper_metrics(first_run), strict=True)):
+            _draw_model_curves(axes, tested, metric, scale)
+            for (name, scores), colour in zip(baselines.items(), itertools.cycle(_BASELINE_COLOURS)):
+                axes.axhline(scores[metric], color=colour, linestyle="--", linewidth=1.2, gid=name)
+            if full_data:
+                model, published = next(iter(full_data.items()))
+                name = f"published: {model}, all examples"
+                axes.axhline(published[panel], color=_LIGHT_GREY, linestyle=":", gid=name)
+            for size, published in few_shot.items():
+                if (score := published[panel]) is not None:
+                    name = "published: few examples"
+                    axes.plot(scale.position(size), score, "*", color=_LIGHT_GREY, markersize=10, gid=name)
+            ticks = scale.ticks()
+            axes.set_xticks([scale.position(size) for size in ticks], [f"{size:,}" for size in ticks])
+            axes.set(title=METRIC_TITLES[metric], xlabel="training examples")
+            _, top = axes.get_ylim()
+            axes.set_ylim(0, top * 1.05)
+
+    return Plot(f"{dataset}: ROUGE on {first_run.test_scores['count']:,} test documents", draw)
+
+
+def _examples_of(row: ResultRow) -> int:
+    return row.examples or 0
+
+
+@dataclass(frozen=True)
+class _ExamplesScale:
+    """A logarithmic axis for numbers of examples, on which 0 lies one decade left of the smallest other number."""
+
+    # The numbers that the plot shows, in rising order.
+    sizes: Sequence[int]
+
+    def position(self, size: int) -> float:
+        """Return the x coordinate of a number of examples."""
+        if size > 0:
+            return math.log10(size)
+        smallest = min((other for other in self.sizes if other > 0), default=10)
+        return math.log10(smallest) - 1
+
+    def ticks(self) -> list[int]:
+        """Return the sizes that lie far enough apart for their labels not to overlap."""
+        min_distance = (self.position(self.sizes[-1]) - self.position(self.sizes[0])) / 6.5
+        ticks = [self.sizes[0]]
+        for size in self.sizes[1:]:
+            if self.position(size) - self.position(ticks[-1]) >= min_distance:
+                ticks.append(size)
+        return ticks
+
+
+def _draw_model_curves(axes: Axes, rows: Sequence[ResultRow], metric: str, scale: _ExamplesScale) -> None:
+    """Draw each model's mean score, inside a band of one standard deviation over the seeds."""
+    curves = grouped(rows, lambda row: row.cell.model)
+    for (model, curve), colour, marker in zip(curves.items(), itertools.cycle(_COLOURS), itertools.cycle(_MARKERS)):
+        curve.sort(key=_examples_of)
+        x = [scale.position(_examples_of(row)) for row in curve]
+        mean = np.array([row.mean(metric) for row in curve])
+        deviation = np.array([row.standard_deviation(metric) or 0 for row in curve])
+        axes.fill_between(x, mean - deviation, mean + deviation, color=colour, alpha=0.15, linewidth=0)
+        axes.vlines(x, mean - deviation, mean + deviation, color=colour, linewidth=1)
+        axes.plot(x, mean, color=colour, marker=marker, markersize=4.5, gid=model)
+
+
+# Training and validation curves
+
+
+def loss_plot(title: str, groups: Mapping[str, Sequence[RunFolder]]) -> Plot | None:
+    """Return training and validation curves with a colour for each group of runs, or None if none was logged."""
+    logged_keys = {key for runs in groups.values() for run in runs for line in run.logged_metrics for key in line}
+    keys = [key for key in _CURVE_TITLES if key in logged_keys]
+    if not keys:
+        return None
+
+    def draw(figure: Figure) -> None:
+        (panels,) = figure.subplots(1, len(keys), squeeze=False, sharex=True)
+        for axes, key in zip(panels, keys, strict=True):
+            for (name, runs), colour in zip(groups.items(), itertools.cycle(_COLOURS)):
+                for run in runs:
+                    _draw_logged_curve(axes, run, key, name, colour)
+            axes.set(title=_CURVE_TITLES[key], xlabel="step")
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+            axes.xaxis.set_major_formatter("{x:,.0f}")
+
+    return Plot(title, draw)
+
+
+def loss_plots_by_model(rows: Sequence[ResultRow]) -> dict[str, Plot]:
+    """Return a loss plot for each model that trained on one data set, with a colour for each number of examples."""
+    plots = {}
+    for model, model_rows in grouped(rows, lambda row: row.cell.model).items():
+        trained = [row for row in model_rows if row.cell.examples != 0]
+        groups = {f"{row.size_label} examples": [seed.run for seed in row.seeds] for row in trained}
+        if plot := loss_plot(f"{rows[0].cell.dataset} from {model}", groups):
+            plots[model] = plot
+    return plots
+
+
+def loss_plots_by_command(runs: Mapping[str, RunFolder]) -> Iterator[Plot | None]:
+    """Yield a loss plot for each command that made more than one of the runs, with a colour for each run."""
+    for command, names in grouped(runs, lambda name: runs[name].command).items():
+        if len(names) > 1:
+            yield loss_plot(f"gapsum {command}", {name: [runs[name]] for name in names})
+
+
+def _draw_logged_curve(axes: Axes, run: RunFolder, key: str, name: str, colour: str) -> None:
+    """Draw one key of the run's metrics against the step. A validation curve gets a ring on the best checkpoint."""
+    points = np.array([(line["step"], line[key]) for line in run.logged_metrics if key in line], dtype=float)
+    if len(points) == 0:
         return
-    if len(points) > _MOST_POINTS:
-        points = np.array([part.mean(axis=0) for part in np.array_split(points, _MOST_POINTS)])
-    axes.plot(*points.T, linewidth=1.2, marker="." if len(points) <= 30 else "", **style)
-    if key != "loss" and run.best:
-        best = points[points[:, 0] == run.best["step"]]
-        axes.plot(*best.T, "o", color="#444444", fillstyle="none", markersize=9, gid="best checkpoint")
+    if len(points) > _MAX_CURVE_POINTS:
+        points = np.array([stretch.mean(axis=0) for stretch in np.array_split(points, _MAX_CURVE_POINTS)])
+    steps, values = points.T
+    marker = "." if len(points) <= _MAX_POINTS_WITH_MARKERS else ""
+    axes.plot(steps, values, linewidth=1.2, marker=marker, color=colour, gid=name)
+    if key != "loss" and run.best_step is not None:
+        best = steps == run.best_step
+        axes.plot(
+            steps[best], values[best], "o", color=_DARK_GREY, fillstyle="none", markersize=9, gid="best checkpoint"
+        )
 
 
-def bar_plot(bars: Sequence[Bar]) -> Plot:
-    colours = dict(zip(dict.fromkeys(bar.model for bar in bars), itertools.cycle(_COLOURS)))
+# Bar charts
+
+
+def comparison_plot(bars: Sequence[Bar]) -> Plot:
+    """Return the chart of the models' relative scores, with a colour for each model and a line for each interval."""
+    models = dict.fromkeys(bar.model for bar in bars)
+    colours = dict(zip(models, itertools.cycle(_COLOURS)))
     groups = grouped(bars, lambda bar: bar.group)
 
     def draw(figure: Figure) -> None:
         axes = figure.subplots()
-        for place, members in enumerate(groups.values()):
-            width = 0.8 / len(members)
-            for number, bar in enumerate(members):
-                x = place - 0.4 + (number + 0.5) * width
+        for centre, group in enumerate(groups.values()):
+            width = 0.8 / len(group)
+            for number, bar in enumerate(group):
+                x = centre - 0.4 + (number + 0.5) * width
                 axes.bar(x, bar.height, 0.92 * width, color=colours[bar.model], gid=bar.model, zorder=2)
                 axes.vlines(x, bar.low, bar.high, color="#222222", linewidth=1.2, zorder=3)
-        axes.axhline(1, color="#444444", linestyle="--", linewidth=1)
-        axes.set_xticks(range(len(groups)), map(_printable, groups), rotation=30 * (len(groups) > 6))
+        axes.axhline(1, color=_DARK_GREY, linestyle="--", linewidth=1)
+        axes.set_xticks(range(len(groups)), map(_printable, groups), rotation=30 if len(groups) > 6 else 0)
         axes.set(ylabel="relative to the first bar")
         axes.grid(visible=False, axis="x")
 
     return Plot("Normalised ROUGE", draw)
 
 
-def analysis_plot(run: Run) -> Plot | None:
-    """Where extracted sentences stand beside the oracle's, or else novel n-grams beside the references'."""
-    if not run.scores:
+def analysis_plot(run: RunFolder) -> Plot | None:
+    """Return the plot of which sentences an extractor picks, or of how novel an abstractive run's n-grams are."""
+    if not run.test_scores:
         return None
-    if run.oracle:
-        counts = {"extracted": run.scores["positions"], "oracle": run.oracle["positions"]}
-        series = {name: [100 * n / max(sum(row), 1) for n in row[:_SENTENCES_SHOWN]] for name, row in counts.items()}
+    if run.oracle_scores:
+        series = {
+            "extracted": _position_percentages(run.test_scores["positions"]),
+            "oracle": _position_percentages(run.oracle_scores["positions"]),
+        }
         return _paired_bars("Position of extracted sentences", series, "sentence of the document", "% of those taken")
-    sides = {name: run.scores["analyses"][name] for name in ("predictions", "references")}
-    series = {name: [side.get(f"novel_{n}grams", math.nan) for n in range(1, 5)] for name, side in sides.items()}
+    series = {}
+    for side in ("predictions", "references"):
+        measures = run.test_scores["analyses"][side]
+        series[side] = [measures.get(f"novel_{n}grams", math.nan) for n in range(1, 5)]
     return _paired_bars("Novel n-grams", series, "n", "% not in the document")
 
 
-def _paired_bars(title: str, series: Mapping[str, Sequence[float]], across: str, upward: str) -> Plot:
+def _position_percentages(counts: Sequence[int]) -> list[float]:
+    """Return the percentage of the extracted sentences that stood at each of the first positions of their document."""
+    total = max(sum(counts), 1)
+    return [100 * count / total for count in counts[:_MAX_SENTENCE_POSITIONS]]
+
+
+def _paired_bars(title: str, series: Mapping[str, Sequence[float]], x_label: str, y_label: str) -> Plot:
+    """Return a chart of two series side by side, at x = 1, 2, 3 and so on."""
+
     def draw(figure: Figure) -> None:
         axes = figure.subplots()
-        for (name, heights), colour, shift in zip(series.items(), _COLOURS, (0.8, 1.2), strict=False):
-            axes.bar(np.arange(len(heights)) + shift, heights, 0.4, color=colour, gid=name, zorder=2)
-        axes.set(xlabel=across, ylabel=upward, xticks=range(1, max(map(len, series.values())) + 1))
+        for (name, heights), colour, first_x in zip(series.items(), _COLOURS, (0.8, 1.2), strict=False):
+            axes.bar(first_x + np.arange(len(heights)), heights, 0.4, color=colour, gid=name, zorder=2)
+        longest = max(len(heights) for heights in series.values())
+        axes.set(xlabel=x_label, ylabel=y_label, xticks=range(1, longest + 1))
         axes.grid(visible=False, axis="x")
 
     return Plot(title, draw)

@@ -1,14 +1,19 @@
-"""What the papers report, to stand beside measured scores: PEGASUS (arXiv 1912.08777) and BERTSUM (1908.08345)."""
+"""The scores that the papers report, to show beside measured ones: PEGASUS (arXiv 1912.08777), BERTSUM (1908.08345)."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from finetune.data.catalog import Known
-from finetune.display.tables import Table
-from finetune.reports.run import SCORES
+from finetune.display.score_table import ScoreRow, ScoreTable, format_score
+from finetune.reports.runs import catalog_entry, paper_metrics
+from gapsum.training.run import RunFolder
 
-_Triple = tuple[float | None, float | None, float | None]  # ROUGE-1, ROUGE-2 and the set's third score.
+# ROUGE-1, ROUGE-2 and the data set's third kind of ROUGE. None stands for a score that the paper does not give.
+_Triple = tuple[float | None, float | None, float | None]
 
 _PEGASUS_MODELS = ("PEGASUS-large (C4)", "PEGASUS-large (HugeNews)", "PEGASUS-large (mixed)")
-# F1 of those models, after fine-tuning on the whole training part. Where the mixed model is left out, its score was
-# taken on text that was prepared in another way.
+# The F1 of those models after fine-tuning on the whole training split. Where the mixed model is left out, the paper
+# scored it on text that was prepared differently.
 _PEGASUS: dict[str, list[_Triple]] = {
     "xsum": [(45.20, 22.06, 36.99), (47.21, 24.56, 39.25), (47.60, 24.83, 39.64)],
     "cnn_dailymail": [(43.90, 21.20, 40.76), (44.17, 21.47, 41.11), (44.16, 21.56, 41.30)],
@@ -23,11 +28,13 @@ _PEGASUS: dict[str, list[_Triple]] = {
     "aeslc": [(37.69, 21.85, 36.84), (37.40, 21.22, 36.45), (37.68, 21.25, 36.51)],
     "billsum": [(57.20, 39.56, 45.80), (57.31, 40.19, 45.82), (59.67, 41.58, 47.59)],
 }
-# Of PEGASUS-large, by the number of examples.
+# The F1 of PEGASUS-large, by data set and number of training examples.
 _FEW_SHOT: dict[str, dict[int, _Triple]] = {
     "xsum": {0: (19.27, 3.00, 12.72)},
     "cnn_dailymail": {0: (32.90, 13.28, 29.38), 1000: (None, 19.35, None)},
 }
+# The scores of BERTSUM and its baselines, by data set and `--system`.
+_BERTSUM_METRICS = ("rouge1", "rouge2", "rougeLsum")
 _BERTSUM: dict[str, dict[str, _Triple]] = {
     "cnn_dailymail": {
         "oracle": (52.59, 31.24, 48.87),
@@ -57,30 +64,49 @@ _BERTSUM: dict[str, dict[str, _Triple]] = {
 }
 
 
-def published_few_shot(known: Known | None) -> dict[int, _Triple]:
-    """By the number of examples."""
+class PublishedTable(NamedTuple):
+    """A paper's scores on one data set."""
+
+    # Completes the phrase "Published by the authors of".
+    paper: str
+    table: ScoreTable
+
+
+def published_table(run: RunFolder) -> PublishedTable | None:
+    """Return the scores that the paper about the run's kind of system reports for its data set, or else PEGASUS's."""
+    known = catalog_entry(run)
+    if known is None:
+        return None
+    is_bertsum = run.settings.get("system", "seq2seq") != "seq2seq"
+    if is_bertsum and known.name in _BERTSUM:
+        rows = [_row([system], _BERTSUM_METRICS, scores) for system, scores in _BERTSUM[known.name].items()]
+        return PublishedTable("BERTSUM, from the Perl ROUGE,", ScoreTable(["Published system"], rows, _BERTSUM_METRICS))
+    if known.name not in _PEGASUS:
+        return None
+    metrics = paper_metrics(run)
+    rows = [_row(["PEGASUS-large", f"{size:,}"], metrics, scores) for size, scores in few_shot_scores(known).items()]
+    rows += [_row([model, "all"], metrics, scores) for model, scores in full_data_scores(known).items()]
+    return PublishedTable("PEGASUS", ScoreTable(["Published system", "Examples"], rows, metrics))
+
+
+def _row(labels: Sequence[str], metrics: Sequence[str], values: _Triple) -> ScoreRow:
+    scores = {metric: value for metric, value in zip(metrics, values, strict=True) if value is not None}
+    return ScoreRow(labels, scores, format_score)
+
+
+def few_shot_scores(known: Known | None) -> dict[int, _Triple]:
+    """Return the published scores of PEGASUS-large on a data set, by the number of training examples."""
     return _FEW_SHOT.get(known.name, {}) if known else {}
 
 
-def published_on_all(known: Known | None) -> dict[str, _Triple]:
-    """By model. Plots show the first."""
-    scores = dict(zip(_PEGASUS_MODELS, _PEGASUS.get(known.name, ()), strict=False)) if known else {}
-    if known and known.name == "big_patent":  # Only the mixed model was scored on the later version, which is cased.
-        cased = {f"{_PEGASUS_MODELS[-1]} on cased text, as on the hub": scores.pop(_PEGASUS_MODELS[-1])}
-        return cased | {f"{model} on lower-cased text": values for model, values in scores.items()}
-    return scores
-
-
-def published_table(known: Known) -> Table:
-    systems = [("PEGASUS-large", f"{size:,}", scores) for size, scores in published_few_shot(known).items()]
-    systems += [(system, "all", scores) for system, scores in published_on_all(known).items()]
-    rows = [
-        [system, size, *("" if score is None else f"{score:.2f}" for score in scores)]
-        for system, size, scores in systems
-    ]
-    return Table(["Published system", "Examples", "ROUGE-1", "ROUGE-2", SCORES[known.third_score]], rows, range(1, 5))
-
-
-def published_bertsum_table(known: Known) -> Table | None:
-    rows = [[system, *(f"{score:.2f}" for score in scores)] for system, scores in _BERTSUM.get(known.name, {}).items()]
-    return Table(["Published system", "ROUGE-1", "ROUGE-2", "ROUGE-Lsum"], rows, range(1, 4)) if rows else None
+def full_data_scores(known: Known | None) -> dict[str, _Triple]:
+    """Return PEGASUS's published scores after fine-tuning on a whole data set, by model. Plots show the first."""
+    if known is None:
+        return {}
+    scores = dict(zip(_PEGASUS_MODELS, _PEGASUS.get(known.name, ()), strict=False))
+    if known.name != "big_patent":
+        return scores
+    # Only the mixed model was scored on the later, cased version of this data set.
+    mixed = _PEGASUS_MODELS[-1]
+    cased = {f"{mixed} on cased text, as on the hub": scores.pop(mixed)}
+    return cased | {f"{model} on lower-cased text": values for model, values in scores.items()}

@@ -1,149 +1,240 @@
-"""Gathers a sweep's cells into rows with mean and spread."""
+"""Gathers a sweep's results: its runs averaged over the seeds, beside LEAD and any outside systems."""
 
-import itertools
+import dataclasses
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Literal
 
-import numpy as np
-
+from finetune.data.catalog import short_name
+from finetune.evaluation.command import score_rows
+from finetune.evaluation.rows import spellings
+from finetune.evaluation.scoring import ScoringRules
 from finetune.evaluation.statistics import bootstrap_intervals
-from finetune.reports.outside import OutsideSystem
-from finetune.reports.run import SCORES, Run, lead_of
+from finetune.reports.runs import open_redacted, read_scores_by_document, shared_lead
 from finetune.reports.sweep_folder import Cell, SweepFolder, grid_text
+from gapsum.io import storage
+from gapsum.records import find_files, id_of, listed_columns, place, read_records
 from gapsum.runtime.batching import grouped
 from gapsum.runtime.credentials import redacted
+from gapsum.runtime.errors import GapsumError
+from gapsum.text.rouge import KINDS
+from gapsum.training.run import RunFolder
 
-REPORT_MARK = b"<title>gapsum: "
+OUTSIDE_HELP = (
+    "add another system to a sweep's table, from a file with its `prediction` for each test `document` or `id`; "
+    "may be repeated"
+)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CellResult:
+    """A cell of a sweep, with its run as it stands."""
+
     cell: Cell
-    run: Run
+    run: RunFolder
+    # The cause, if the cell's last attempt failed.
     failure: str | None
 
     @property
-    def status(self) -> str:
-        return "finished" if self.run.scores else "failed" if self.failure is not None else "unfinished"
+    def status(self) -> Literal["finished", "failed", "unfinished"]:
+        """Return how the cell stands. A cell that has test scores is finished, even if it failed before."""
+        if self.run.test_scores:
+            return "finished"
+        return "unfinished" if self.failure is None else "failed"
 
 
 @dataclass(frozen=True)
 class ResultRow:
-    """One data set, model, size and grid point, over its seeds."""
+    """The cells that differ only in their seed. They share a data set, a model, a size and a grid point."""
 
-    outcomes: Sequence[Outcome]
+    seeds: Sequence[CellResult]
 
     @property
     def cell(self) -> Cell:
-        return self.outcomes[0].cell
+        """Return the first seed's cell, which stands for all of them."""
+        return self.seeds[0].cell
 
     @property
-    def runs(self) -> list[Run]:
-        """The finished ones."""
-        return [outcome.run for outcome in self.outcomes if outcome.run.scores]
+    def runs(self) -> list[RunFolder]:
+        """Return the runs that have test scores."""
+        return [seed.run for seed in self.seeds if seed.run.test_scores]
 
     @property
     def examples(self) -> int | None:
-        """None for the whole training set while no run has counted it."""
-        counts = (outcome.run.dataset.get("train_examples") for outcome in self.outcomes if outcome.run.dataset)
-        return next(counts, None) if self.cell.examples is None else self.cell.examples
+        """Return the number of training examples, or None if it is the whole set and no run has counted that yet."""
+        if self.cell.examples is not None:
+            return self.cell.examples
+        return next((seed.run.dataset.train_examples for seed in self.seeds if seed.run.dataset), None)
 
     @property
-    def size(self) -> str:
+    def size_label(self) -> str:
+        """Return the number of examples as tables show it, such as "1,000", "all 14,436" or "all"."""
         if self.cell.examples is not None:
             return f"{self.examples:,}"
         return "all" if self.examples is None else f"all {self.examples:,}"
 
-    @property
-    def criterion(self) -> float | None:
-        """The mean of what each seed's best checkpoint reached in validation. Lower is better."""
-        criteria = [run.best["criterion"] for run in self.runs if run.best]
-        return statistics.fmean(criteria) if criteria and len(criteria) == len(self.runs) else None
+    def mean(self, metric: str) -> float:
+        """Return the mean test score over the seeds."""
+        return statistics.fmean(run.test_scores[metric] for run in self.runs)
 
-    def mean(self, score: str) -> float:
-        return statistics.fmean(run.scores[score] for run in self.runs)
-
-    def analysed(self, measure: str) -> float | None:
-        """The mean over the seeds, if all have it."""
-        values = [run.scores["analyses"]["predictions"].get(measure) for run in self.runs]
-        return statistics.fmean(values) if values and None not in values else None
+    def standard_deviation(self, metric: str) -> float | None:
+        """Return the sample standard deviation of a test score over the seeds, or None for a single seed."""
+        if len(self.runs) < 2:
+            return None
+        return statistics.stdev(run.test_scores[metric] for run in self.runs)
 
     def intervals(self) -> dict[str, list[float]]:
-        """Of the means over the seeds, by resampling the documents."""
-        by_document = [run.scores_by_document() for run in self.runs]
-        if len(by_document) == 1 or any(scores is None for scores in by_document):
-            return dict(self.runs[0].scores["intervals"])
-        return dict(zip(SCORES, bootstrap_intervals(np.mean(by_document, axis=0), 0).tolist(), strict=True))
+        """Return the 95% intervals of the means over the seeds, from resampling the test documents.
 
-    def spread(self, score: str) -> float | None:
-        """The sample standard deviation over the seeds, √(Σ(x - mean)² / (n - 1))."""
-        return statistics.stdev(run.scores[score] for run in self.runs) if len(self.runs) > 1 else None
+        Without the scores by document, the first seed's intervals take their place.
+        """
+        by_document = read_scores_by_document(self.runs) if len(self.runs) > 1 else None
+        if by_document is None:
+            return dict(self.runs[0].test_scores["intervals"])
+        intervals = bootstrap_intervals(by_document.mean(axis=0), seed=0)
+        return dict(zip(KINDS, intervals.tolist(), strict=True))
+
+    def mean_scores(self) -> dict[str, Any]:
+        """Return the mean of each kind of ROUGE, and under "intervals" their intervals."""
+        return {**{kind: self.mean(kind) for kind in KINDS}, "intervals": self.intervals()}
+
+    def mean_measure(self, measure: str) -> float | None:
+        """Return the mean of one of the predictions' analyses, such as "support", or None unless all runs have it."""
+        return _mean_of_all([run.test_scores["analyses"]["predictions"].get(measure) for run in self.runs])
+
+    def mean_criterion(self) -> float | None:
+        """Return the mean validation criterion of the best checkpoints, or None unless all runs have one."""
+        return _mean_of_all([run.best_criterion for run in self.runs])
+
+
+def _mean_of_all(values: Sequence[float | None]) -> float | None:
+    """Return the mean, or None if there are no values or one is missing."""
+    present = [value for value in values if value is not None]
+    return statistics.fmean(present) if present and len(present) == len(values) else None
 
 
 class Results:
-    """A sweep as it stands. `rows` has the chosen grid point for each data set, model and size."""
+    """The results of a sweep as it stands. `predictions` are the values of `--predictions`."""
 
     def __init__(self, folder: SweepFolder, predictions: Sequence[str] = ()) -> None:
         self.folder = folder
-        datasets, models = list(folder.datasets), list(folder.models)
-        cells = sorted(
-            folder.cells.values(),
-            key=lambda c: (datasets.index(c.dataset), models.index(c.model), c.examples is None, c.examples),
-        )
-        self.outcomes = [Outcome(cell, Run(folder.folder_of(cell)), folder.failures.get(cell.name)) for cell in cells]
-        self.runs = {outcome.cell.name: outcome.run for outcome in self.outcomes}
+        self.path = folder.path
+        # Warnings for the reader of the table.
         self.notes: list[str] = []
-        sizes = grouped(self.outcomes, lambda o: (o.cell.dataset, o.cell.model, o.cell.examples))
-        self.rows = [self._chosen(outcomes) for outcomes in sizes.values()]
-        self.datasets = grouped(self.rows, lambda row: row.cell.dataset)
-        # By data set, the scores of the systems that were not trained here.
-        self.others = {
-            dataset: dict(filter(None, [lead_of(run for row in rows for run in row.runs)]))
-            for dataset, rows in self.datasets.items()
-        }
-        for given in predictions:
-            self._add(OutsideSystem(given))
-
-    def _add(self, system: OutsideSystem) -> None:
-        """To each data set whose test documents it has. A score on only some of them would not compare."""
-        gaps = []
-        for dataset, rows in self.datasets.items():
-            if run := next((run for row in rows for run in row.runs), None):
-                tests = run.predictions(None)
-                if lacking := system.lacking(tests):
-                    gaps.append(f"{len(lacking):,} of the {len(tests):,} of {dataset} (such as {lacking[0]})")
-                else:
-                    self.others[dataset][system.name] = system.scores(tests, run.rules)
-        if gaps and not any(system.name in systems for systems in self.others.values()):
-            self.notes.append(
-                f"{redacted(system.path)} is not shown, since it lacks test documents: {'; '.join(gaps)}."
-            )
-
-    def _chosen(self, outcomes: Sequence[Outcome]) -> ResultRow:
-        points = [
-            ResultRow(seeds) for seeds in grouped(outcomes, lambda outcome: grid_text(outcome.cell.grid)).values()
+        self.cells = [
+            CellResult(cell, open_redacted(folder.folder_of(cell)), folder.failures.get(cell.name))
+            for cell in _in_table_order(folder)
         ]
-        # A point that has lost a seed must not win by the luck of the others.
-        most = max(len(point.runs) for point in points)
-        points = [point for point in points if len(point.runs) == most]
-        if len(points) == 1 or not most:
-            return points[0]
-        criteria = [point.criterion for point in points if point.criterion is not None]
-        measures = {run.settings.get("select_by") for point in points for run in point.runs}
-        if len(criteria) == len(points) and len(set(criteria)) > 1 and len(measures) == 1:
-            return points[criteria.index(min(criteria))]
+        self.runs = {result.cell.name: result.run for result in self.cells}
+        # A row for each data set, model and size, with the grid point that validation chose.
+        grids = grouped(self.cells, lambda result: (result.cell.dataset, result.cell.model, result.cell.examples))
+        self.rows = [self._choose_grid_point(cells) for cells in grids.values()]
+        self.rows_by_dataset = grouped(self.rows, lambda row: row.cell.dataset)
+        # The scores of LEAD and of the outside systems, by data set and then by name.
+        self.baselines = {dataset: shared_lead(self.tested_runs(dataset)) for dataset in self.rows_by_dataset}
+        for argument in predictions:
+            self._add_outside_system(OutsideSystem(argument))
+
+    def tested_runs(self, dataset: str) -> list[RunFolder]:
+        """Return the runs behind a data set's rows. They all have the same test documents."""
+        return [run for row in self.rows_by_dataset[dataset] for run in row.runs]
+
+    def _choose_grid_point(self, cells: Sequence[CellResult]) -> ResultRow:
+        """Return the grid point that did best in validation, or with a note the first if validation cannot tell."""
+        points = [ResultRow(seeds) for seeds in grouped(cells, lambda result: grid_text(result.cell.grid)).values()]
+        # A point with a seed missing must not win by the luck of its other seeds.
+        most_runs = max(len(point.runs) for point in points)
+        points = [point for point in points if len(point.runs) == most_runs]
         first = points[0]
+        if len(points) == 1 or most_runs == 0:
+            return first
+        criteria = [criterion for point in points if (criterion := point.mean_criterion()) is not None]
+        selected_by = {run.settings.get("select_by") for point in points for run in point.runs}
+        are_comparable = len(criteria) == len(points) and len(selected_by) == 1
+        if are_comparable and len(set(criteria)) > 1:
+            return points[criteria.index(min(criteria))]
         self.notes.append(
-            f"{first.cell.dataset}, {first.cell.model}, {first.size} examples: validation cannot tell the grid points "
-            "apart, so the first is shown."
+            f"{first.cell.dataset}, {first.cell.model}, {first.size_label} examples: validation cannot tell the grid "
+            "points apart, so the first is shown."
         )
         return first
 
+    def _add_outside_system(self, system: "OutsideSystem") -> None:
+        """Score the system on each data set whose test documents it has in full. A score on a part would mislead."""
+        shortfalls = []
+        for dataset, baselines in self.baselines.items():
+            runs = self.tested_runs(dataset)
+            if not runs:
+                continue
+            test_rows = runs[0].read_predictions()
+            if missing := system.missing_ids(test_rows):
+                shortfalls.append(f"{len(missing):,} of the {len(test_rows):,} of {dataset} (such as {missing[0]})")
+            else:
+                rules = ScoringRules.of_signature(runs[0].test_scores["signature"])
+                baselines[system.name] = system.score(test_rows, rules)
+        is_shown = any(system.name in baselines for baselines in self.baselines.values())
+        if shortfalls and not is_shown:
+            self.notes.append(
+                f"{redacted(system.path)} is not shown, since it lacks test documents: {'; '.join(shortfalls)}."
+            )
 
-def by_name(subjects: Sequence[Run | Results]) -> dict[str, Run | Results]:
-    """A name is the path without the folders that all share."""
-    parts = [redacted(it.path if isinstance(it, Run) else it.folder.path).split("/") for it in subjects]
-    levels = zip(*(folders for *folders, _ in parts), strict=False)
-    shared = len(list(itertools.takewhile(lambda level: len(set(level)) == 1, levels)))
-    return {"/".join(path[shared:]): subject for path, subject in zip(parts, subjects, strict=True)}
+
+def _in_table_order(folder: SweepFolder) -> list[Cell]:
+    """Return the cells by data set and model as these were first given, and then by size, the whole set last."""
+    datasets, models = list(folder.datasets), list(folder.models)
+    return sorted(
+        folder.cells.values(),
+        key=lambda cell: (datasets.index(cell.dataset), models.index(cell.model), cell.examples is None, cell.examples),
+    )
+
+
+class OutsideSystem:
+    """A file of predictions that were made elsewhere, as by a prompted LLM, to be scored on a run's test documents."""
+
+    def __init__(self, argument: str) -> None:
+        """Read a value of `--predictions`, which is NAME=FILE or just FILE."""
+        name, equals, path = argument.partition("=")
+        # A URL, or the name of an existing file, may have an equals sign of its own.
+        has_name = equals and not storage.is_remote(name) and (storage.is_remote(path) or not storage.exists(argument))
+        self.name = name if has_name else short_name(argument)
+        self.path = path if has_name else argument
+        self._by_document: dict[str, Any] = {}
+        self._by_id: dict[str, Any] = {}
+        for file in find_files([self.path]):
+            for record in read_records(file.path, (*spellings("prediction"), "document", "id")):
+                self._add_row(record.fields, place(record.file, record.line))
+
+    def _add_row(self, fields: Mapping[str, Any], where: str) -> None:
+        column = next((name for name in spellings("prediction") if name in fields), None)
+        document = _without_whitespace(fields.get("document") or "")
+        row_id = id_of(fields, ("id",))
+        if column is None or not (document or row_id):
+            raise GapsumError(f"{where} needs `prediction`, and `document` or `id` (found: {listed_columns(fields)}).")
+        prediction = fields[column]
+        # An id may be no more than a row's number in some file, so a row that has its document is matched by that.
+        if document:
+            self._by_document.setdefault(document, prediction)
+        elif self._by_id.setdefault(str(row_id), prediction) != prediction:
+            raise GapsumError(f"{where}: an earlier row has the id '{row_id}' too, and another prediction.")
+
+    def missing_ids(self, test_rows: Sequence[Mapping[str, Any]]) -> list[str]:
+        """Return the ids of the test rows for which the file has no prediction."""
+        return [
+            row["id"]
+            for row in test_rows
+            if _without_whitespace(row["document"]) not in self._by_document and row["id"] not in self._by_id
+        ]
+
+    def score(self, test_rows: Sequence[Mapping[str, Any]], rules: ScoringRules) -> dict[str, Any]:
+        """Return the scores of the file's predictions for the test rows, none of which may be missing."""
+        rows = ({**row, "prediction": self._prediction_for(row)} for row in test_rows)
+        return score_rows(rows, **dataclasses.asdict(rules))
+
+    def _prediction_for(self, test_row: Mapping[str, Any]) -> Any:
+        document = _without_whitespace(test_row["document"])
+        return self._by_document[document] if document in self._by_document else self._by_id[test_row["id"]]
+
+
+def _without_whitespace(text: object) -> str:
+    return "".join(str(text).split())

@@ -1,99 +1,127 @@
-"""A sweep's results as a table for the terminal and for Markdown, and all its cells as CSV."""
+"""Lays out a sweep's results: as a table for people, as numbers for Python, and cell by cell as `results.csv`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from finetune.display.tables import Table, as_csv
+from finetune.display.score_table import ScoreRow, ScoreTable, format_interval
+from finetune.display.tables import as_csv
 from finetune.evaluation.analyses import MEASURES
-from finetune.reports.results import ResultRow, Results
-from finetune.reports.run import SCORES
+from finetune.reports.results import CellResult, ResultRow, Results
+from finetune.reports.runs import with_recall_note
 from finetune.reports.sweep_folder import grid_text
+from gapsum.text.rouge import KINDS
 
+# Shown if the runs checked their summaries. Copying raises the support, so the share of novel bigrams stands beside it.
+_SUPPORT_MEASURES = ("support", "novel_2grams")
+_INTERVAL_TITLE = "95% interval of ROUGE-1"
+_GRID_TITLE = "Grid point"
 _CSV_COLUMNS = (
     *("dataset", "model", "examples", "seed", "grid", "status", "chosen"),
-    *SCORES,
+    *KINDS,
     *("test_examples", "steps", "best_step", "validation_criterion", "run", "error"),
 )
-_BESIDE_ROUGE = ("support", "novel_2grams")
 
 
-def summary_table(results: Results) -> Table:
-    with_grid = any(row.cell.grid for row in results.rows)
-    # Copying raises support, so novelty stands beside it.
-    measures = _BESIDE_ROUGE if any(row.analysed("support") is not None for row in results.rows) else ()
-    lines = []
-    for label, rows in results.datasets.items():
-        dataset = next((run.marked(label) for row in rows for run in row.runs), label)
-        for name, scores in results.others[label].items():
-            means = (f"{scores[score]:5.2f}" for score in SCORES)
-            beside = (_measure(name, scores["analyses"]["predictions"].get(name)) for name in measures)
-            lines.append([dataset, name, "", "", *means, _interval(scores["intervals"]), *beside, ""])
-        for row in rows:
-            means = (_mean_and_spread(row, score) for score in SCORES)
-            interval, grid = (_interval(row.intervals()), grid_text(row.cell.grid)) if row.runs else ("", "")
-            beside = (_measure(name, row.analysed(name)) for name in measures)
-            lines.append([dataset, row.cell.model, row.size, _seeds(row), *means, interval, *beside, grid])
-    header = [
-        "Data set",
-        "Model",
-        "Examples",
-        "Runs",
-        *SCORES.values(),
-        "95% interval of ROUGE-1",
-        *(MEASURES[name][0] for name in measures),
-        *["Grid point"] * with_grid,
-    ]
-    return Table(header, [line[: len(header)] for line in lines], range(2, 4))
+def summary_table(results: Results) -> ScoreTable:
+    """Return the sweep's table: for each data set its baselines, and then a row for each model and size."""
+    rows = []
+    for dataset, result_rows in results.rows_by_dataset.items():
+        runs = results.tested_runs(dataset)
+        label = with_recall_note(dataset, runs[0]) if runs else dataset
+        rows += [_baseline_row(label, name, scores) for name, scores in results.baselines[dataset].items()]
+        rows += [_model_row(label, row) for row in result_rows]
+    extra_titles = [_INTERVAL_TITLE]
+    if any(row.mean_measure("support") is not None for row in results.rows):
+        for measure in _SUPPORT_MEASURES:
+            title, _ = MEASURES[measure]
+            extra_titles.append(title)
+    if any(row.cell.grid for row in results.rows):
+        extra_titles.append(_GRID_TITLE)
+    # The scores stay aligned to the left, since only some of them are followed by a standard deviation.
+    return ScoreTable(["Data set", "Model", "Examples", "Runs"], rows, KINDS, extra_titles, right_aligned=range(2, 4))
+
+
+def _baseline_row(dataset: str, name: str, scores: Mapping[str, Any]) -> ScoreRow:
+    extras = {_INTERVAL_TITLE: format_interval(scores, "rouge1")} | _measure_cells(scores["analyses"]["predictions"])
+    return ScoreRow([dataset, name, "", ""], scores, _format_mean, extras)
+
+
+def _model_row(dataset: str, row: ResultRow) -> ScoreRow:
+    finished, planned = len(row.runs), len(row.seeds)
+    runs = str(finished) if finished == planned else f"{finished} of {planned}"
+    extras = _measure_cells({measure: row.mean_measure(measure) for measure in _SUPPORT_MEASURES})
+    scores = {}
+    if row.runs:
+        scores = row.mean_scores() | {"deviations": {kind: row.standard_deviation(kind) for kind in KINDS}}
+        extras |= {_INTERVAL_TITLE: format_interval(scores, "rouge1"), _GRID_TITLE: grid_text(row.cell.grid)}
+    return ScoreRow([dataset, row.cell.model, row.size_label, runs], scores, _format_mean, extras)
+
+
+def _format_mean(scores: Mapping[str, Any], metric: str) -> str:
+    """Return the score, padded so that decimal points line up, with its standard deviation if it has one."""
+    mean = f"{scores[metric]:5.2f}"
+    deviation = scores.get("deviations", {}).get(metric)
+    return mean if deviation is None else f"{mean} ± {deviation:.2f}"
+
+
+def _measure_cells(values: Mapping[str, float | None]) -> dict[str, str]:
+    """Return the cells of the support and the novel bigrams, by the titles of their columns."""
+    cells = {}
+    for measure in _SUPPORT_MEASURES:
+        title, decimals = MEASURES[measure]
+        value = values.get(measure)
+        cells[title] = "-" if value is None else f"{value:.{decimals}f}"
+    return cells
 
 
 def table_rows(results: Results) -> list[dict[str, Any]]:
-    """The same as numbers. LEAD and outside systems have no `examples`."""
-    lines = []
-    for dataset, rows in results.datasets.items():
-        for name, scores in results.others[dataset].items():
-            shown = {key: scores[key] for key in (*SCORES, "intervals")}
-            lines.append({"dataset": dataset, "model": name, "examples": None, **shown})
-        for row in (row for row in rows if row.runs):
-            shown = {score: row.mean(score) for score in SCORES} | {"intervals": row.intervals()}
-            shown |= {} if (support := row.analysed("support")) is None else {"support": support}
-            lines.append({"dataset": dataset, "model": row.cell.model, "examples": row.examples, **shown})
-    return lines
-
-
-def _measure(name: str, value: float | None) -> str:
-    return "-" if value is None else f"{value:.{MEASURES[name][1]}f}"
-
-
-def _interval(intervals: Mapping[str, Sequence[float]]) -> str:
-    return "{:.2f} to {:.2f}".format(*intervals["rouge1"])
-
-
-def _seeds(row: ResultRow) -> str:
-    return str(len(row.runs)) + ("" if len(row.runs) == len(row.outcomes) else f" of {len(row.outcomes)}")
-
-
-def _mean_and_spread(row: ResultRow, score: str) -> str:
-    if not row.runs:
-        return "-"
-    spread = row.spread(score)
-    return f"{row.mean(score):5.2f}" + ("" if spread is None else f" ± {spread:.2f}")
+    """Return the rows of `summary_table` that have scores, as numbers. For a baseline, `examples` is None."""
+    rows = []
+    for dataset, result_rows in results.rows_by_dataset.items():
+        for name, scores in results.baselines[dataset].items():
+            rouge = {key: scores[key] for key in (*KINDS, "intervals")}
+            rows.append({"dataset": dataset, "model": name, "examples": None, **rouge})
+        for row in result_rows:
+            if not row.runs:
+                continue
+            values = {"dataset": dataset, "model": row.cell.model, "examples": row.examples, **row.mean_scores()}
+            if (support := row.mean_measure("support")) is not None:
+                values["support"] = support
+            rows.append(values)
+    return rows
 
 
 def cells_csv(results: Results) -> str:
-    chosen = {outcome.cell.name for row in results.rows if row.runs for outcome in row.outcomes}
-    measures = _BESIDE_ROUGE if any("support" in run.scores for run in results.runs.values()) else ()
-    rows: list[Sequence[object]] = [_CSV_COLUMNS + measures]
-    for outcome in results.outcomes:
-        cell, run = outcome.cell, outcome.run
-        alone = ResultRow([outcome])
-        examples = alone.examples
-        values = [
-            *(cell.dataset, cell.model, "all" if examples is None else examples, cell.seed, grid_text(cell.grid)),
-            *(outcome.status, int(cell.name in chosen)),
-            *(run.scores.get(name) for name in (*SCORES, "count")),
-            *(run.config.get("finished_steps"), run.best.get("step"), run.best.get("criterion"), cell.name),
-            outcome.failure if outcome.status == "failed" else None,
-            *map(alone.analysed, measures),
-        ]
-        rows.append(values)
+    """Return the text of `results.csv`, which has a row for every cell, whether its grid point was chosen or not."""
+    chosen_cells = {seed.cell.name for row in results.rows if row.runs for seed in row.seeds}
+    columns = list(_CSV_COLUMNS)
+    if any("support" in run.test_scores for run in results.runs.values()):
+        columns += _SUPPORT_MEASURES
+    rows: list[Sequence[object]] = [columns]
+    for result in results.cells:
+        values = _csv_values(result, is_chosen=result.cell.name in chosen_cells)
+        rows.append([values[column] for column in columns])
     return as_csv(rows)
+
+
+def _csv_values(result: CellResult, is_chosen: bool) -> dict[str, object]:
+    """Return one cell's values by column. None becomes an empty field."""
+    cell, run = result.cell, result.run
+    single_seed = ResultRow([result])
+    return {
+        "dataset": cell.dataset,
+        "model": cell.model,
+        "examples": "all" if single_seed.examples is None else single_seed.examples,
+        "seed": cell.seed,
+        "grid": grid_text(cell.grid),
+        "status": result.status,
+        "chosen": int(is_chosen),
+        **{kind: run.test_scores.get(kind) for kind in KINDS},
+        "test_examples": run.test_scores.get("count"),
+        "steps": run.finished_steps,
+        "best_step": run.best_step,
+        "validation_criterion": run.best_criterion,
+        "run": cell.name,
+        "error": result.failure if result.status == "failed" else None,
+        **{measure: single_seed.mean_measure(measure) for measure in _SUPPORT_MEASURES},
+    }

@@ -1,4 +1,4 @@
-"""A sweep's folder, and its `sweep.json`: every cell that any command has asked of it."""
+"""Reads and writes a sweep's `sweep.json`, which lists every cell that any command has asked of the sweep."""
 
 import hashlib
 import re
@@ -9,86 +9,104 @@ from typing import Any
 from gapsum.io import formats, storage
 from gapsum.runtime.credentials import redacted, redacted_values
 
-FILE = "sweep.json"
+_MAX_NAME_LENGTH = 40
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One run of `gapsum finetune`."""
+    """One run of `gapsum finetune` in a sweep."""
 
-    # The labels that `SweepFolder.label` gave.
+    # The labels of the data set and of the starting model, from `SweepFolder.label`.
     dataset: str
     model: str
-    # None is the whole training set.
+    # The number of training examples, or None for the whole training set.
     examples: int | None
-    # None where nothing is trained.
+    # The seed, or None if there are no examples to train on.
     seed: int | None
+    # The cell's values of the settings that `--grid` varies.
     grid: Mapping[str, Any]
-    # The other settings that decide the result. All cells of a curve agree on them.
+    # The other settings that decide the result. All cells of one data set and model agree on them.
     shared: Mapping[str, Any]
 
     @property
     def name(self) -> str:
-        """The run's folder, inside the sweep's."""
-        parts = [f"examples-{'all' if self.examples is None else self.examples}"]
-        parts += [f"{name}-{file_name(str(value))}".replace("_", "-") for name, value in sorted(self.grid.items())]
-        parts += [] if self.seed is None else [f"seed-{self.seed}"]
-        return f"{file_name(self.dataset)}/{file_name(self.model)}/{'_'.join(parts)}"
+        """Return the run's folder inside the sweep's, such as "xsum/large/examples-100_seed-0"."""
+        parts = ["examples-all" if self.examples is None else f"examples-{self.examples}"]
+        for setting, value in sorted(self.grid.items()):
+            parts.append(f"{setting}-{safe_file_name(str(value))}".replace("_", "-"))
+        if self.seed is not None:
+            parts.append(f"seed-{self.seed}")
+        return f"{safe_file_name(self.dataset)}/{safe_file_name(self.model)}/{'_'.join(parts)}"
 
 
-def file_name(text: str) -> str:
-    """`text` if it is safe in a path; otherwise what is safe of it, and a hash to keep different texts apart."""
+def safe_file_name(text: str) -> str:
+    """Return `text` if it is safe in a path. Otherwise return its safe part, with a hash that keeps texts apart."""
     text = redacted(text)
-    safe = re.sub(r"[^\w.-]+", "-", text)[:40].strip(".-")
+    safe = re.sub(r"[^\w.-]+", "-", text)[:_MAX_NAME_LENGTH].strip(".-")
     if safe == text:
         return text
-    return f"{safe}-{hashlib.sha256(text.encode(errors='backslashreplace')).hexdigest()[:6]}".lstrip("-")
+    digest = hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:6]
+    return f"{safe}-{digest}".lstrip("-")
 
 
 def grid_text(grid: Mapping[str, Any]) -> str:
+    """Return a grid point as tables show it, such as "beams=4 learning-rate=0.001"."""
     return redacted(" ".join(f"{name.replace('_', '-')}={value}" for name, value in sorted(grid.items())))
 
 
 class SweepFolder:
+    """The folder of a sweep, which need not exist yet. URLs are read from it without their credentials."""
+
     def __init__(self, path: str) -> None:
         self.path = storage.absolute(path)
-        self._file = storage.join(self.path, FILE)
+        self._file = storage.join(self.path, "sweep.json")
         self.exists = storage.exists(self._file)
         stored = redacted_values(formats.SWEEP.read(self._file)) if self.exists else {}
-        # Where each label's data set or model comes from.
+        # The path or name behind each label.
         self.datasets: dict[str, str] = stored.get("datasets", {})
         self.models: dict[str, str] = stored.get("models", {})
         self.cells = {name: formats.SWEEP_CELL.load(Cell, cell) for name, cell in stored.get("cells", {}).items()}
+        # The cause of each failed cell's last failure, by the cell's name.
         self.failures: dict[str, str] = {name: redacted(cause) for name, cause in stored.get("failures", {}).items()}
-        # The tables and the report show every cell finished.
+        # Whether the tables and the report were written with every cell finished.
         self.complete: bool = stored.get("complete", False)
 
     @staticmethod
-    def label(sources: dict[str, str], source: str, short: str) -> str:
-        """The label of `source` among `sources`. One that is given stays, so that later commands find its cells."""
-        for label, known in sources.items():
-            if known == source:
+    def label(sources: dict[str, str], source: str, preferred: str) -> str:
+        """Return the label of `source` in `sources`, which is `datasets` or `models`, and add one if it has none.
+
+        A new label is `preferred`, with a number if that is taken. A label never changes, so that later commands find
+        its cells.
+        """
+        for label, labelled_source in sources.items():
+            if labelled_source == source:
                 return label
-        # A stored URL is redacted. It is matched once, since two that differ in their tokens alone may be two files.
-        for label, known in sources.items():
-            if known == redacted(source):
+        # A stored URL has lost its credentials. It is matched only once, and then replaced by the full URL, since two
+        # URLs that differ only in their tokens may be two files.
+        for label, labelled_source in sources.items():
+            if labelled_source == redacted(source):
                 sources[label] = source
                 return label
         taken = {label.casefold() for label in sources}  # Some file systems ignore case.
-        labels = (short, *(f"{short}-{number}" for number in range(2, len(sources) + 2)))
-        label = next(label for label in labels if label.casefold() not in taken)
+        label, number = preferred, 1
+        while label.casefold() in taken:
+            number += 1
+            label = f"{preferred}-{number}"
         sources[label] = source
         return label
 
     def folder_of(self, cell: Cell) -> str:
+        """Return the path of the cell's run."""
         return storage.join(self.path, cell.name)
 
     def note_outcome(self, name: str, cause: str | None) -> None:
+        """Save that the cell of this name failed for `cause`, or that it succeeded if `cause` is None."""
         self.failures.pop(name, None)
         if cause is not None:
             self.failures[name] = cause
         self.save()
 
     def save(self) -> None:
+        """Write `sweep.json`."""
         cells = {name: formats.SWEEP_CELL.dump(cell) for name, cell in self.cells.items()}
         storage.write_json(self._file, formats.SWEEP.header | formats.SWEEP_FOLDER.dump(self) | {"cells": cells})

@@ -23,7 +23,7 @@ from gapsum.model.family import family_of
 from gapsum.model.portable_config import portable_config
 from gapsum.runtime.errors import GapsumError, require_extra
 from gapsum.runtime.progress import say, warn
-from gapsum.training.run import start_fingerprint
+from gapsum.training.resume import start_fingerprint
 
 _STOCK_TYPES = ("bart", "mbart", "t5", "mt5")
 # CTranslate2 gives the modern architecture a window of attention that is so long.

@@ -13,10 +13,8 @@ from cluster.local.executor import run_stages
 from finetune.data.dataset import Dataset, check_dataset, load_dataset
 from finetune.data.folds import folded
 from finetune.display.tables import markdown_text
-from finetune.reports.outside import OutsideSystem
-from finetune.reports.results import Results
+from finetune.reports.results import OutsideSystem, Results
 from finetune.reports.results_table import cells_csv, summary_table, table_rows
-from finetune.reports.run import Run
 from finetune.reports.sweep_folder import SweepFolder
 from finetune.sweeps.doubts import (
     require_comparable,
@@ -34,6 +32,7 @@ from gapsum.io.folder import owned, require_unused
 from gapsum.runtime.errors import GapsumError, JobFailedError, StoppedError
 from gapsum.runtime.progress import say, warn
 from gapsum.training.distributed.launch import given_place
+from gapsum.training.resume import is_up_to_date
 from gapsum.training.run import RunFolder
 
 __all__ = ["COMMAND", "SweepResult", "SweepSettings", "sweep"]
@@ -177,9 +176,9 @@ def _is_done(planned: PlannedCell) -> bool:
     settings = FinetuneSettings(**planned.values)
     if not (run := RunFolder(settings.out)).has_begun:
         return False
-    if run.is_finished(settled(settings).steps, settings.patience):
+    if is_up_to_date(run, settled(settings).steps, settings.patience):
         return True
-    if (steps := run.config.get("finished_steps")) is not None and not storage.exists(run.checkpoints):
+    if (steps := run.finished_steps) is not None and not storage.exists(run.checkpoints):
         raise GapsumError(
             f"{run.path} finished with --steps {steps} and has no checkpoint to go on from. "
             "Give the same --steps, remove that folder, or choose another --out."
@@ -189,7 +188,7 @@ def _is_done(planned: PlannedCell) -> bool:
 
 def _record(cells: Sequence[PlannedCell], folder: SweepFolder) -> None:
     """Earlier commands' cells stay in the sweep if they have begun."""
-    begun = {name: cell for name, cell in folder.cells.items() if Run(folder.folder_of(cell)).config}
+    begun = {name: cell for name, cell in folder.cells.items() if RunFolder(folder.folder_of(cell)).exists}
     folder.cells = begun | {planned.cell.name: planned.cell for planned in cells}
     folder.failures = {name: cause for name, cause in folder.failures.items() if name in folder.cells}
     folder.complete = False

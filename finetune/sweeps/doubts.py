@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 
 from finetune.models.settings import DecodingSettings
-from finetune.reports.run import Run
 from finetune.reports.sweep_folder import SweepFolder
 from finetune.sweeps.plan import PlannedCell
 from finetune.sweeps.settings import SweepSettings
 from gapsum.commands.settings import specs_of
-from gapsum.io import formats
 from gapsum.io.folder import require_same
 from gapsum.runtime.batching import grouped
 from gapsum.runtime.progress import warn
+from gapsum.training.resume import require_same_start
 from gapsum.training.run import RunFolder
 
 
@@ -37,7 +36,7 @@ def require_same_models(cells: Sequence[PlannedCell], folder: SweepFolder) -> No
     models = {planned.cell.model for planned in cells}
     for cell in folder.cells.values():
         if cell.model in models:
-            RunFolder(folder.folder_of(cell)).require_same_start()
+            require_same_start(RunFolder(folder.folder_of(cell)))
 
 
 def require_comparable(cells: Sequence[PlannedCell], folder: SweepFolder) -> None:
@@ -46,11 +45,7 @@ def require_comparable(cells: Sequence[PlannedCell], folder: SweepFolder) -> Non
     curves = grouped((planned.cell for planned in cells), lambda cell: (cell.dataset, cell.model))
     for earlier in folder.cells.values():
         for cell in curves.get((earlier.dataset, earlier.model), ()):
-            # An older sweep does not record the later settings, and gave none.
-            later = {
-                name: None for name in formats.LATER_SETTINGS if earlier.examples != 0 and name not in earlier.grid
-            }
-            shared = later | dict(earlier.shared)
+            shared = earlier.shared
             differs = any(shared.get(name, value) != value for name, value in cell.shared.items())
-            if differs and Run(folder.folder_of(earlier)).finished:
+            if differs and RunFolder(folder.folder_of(earlier)).is_finished:
                 require_same(folder.folder_of(earlier), shared, cell.shared)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from cluster.jobs.placement import Placement
 from finetune.data.in_memory import lasting_datasets
 from finetune.models.bertsum.presets import is_pretrained
-from finetune.reports.outside import OUTSIDE_HELP
+from finetune.reports.results import OUTSIDE_HELP
 from finetune.training.presets import FEW_SHOT
 from finetune.training.settings import FinetuneOptions
 from gapsum.commands.command import read_value

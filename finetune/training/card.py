@@ -1,34 +1,44 @@
-"""What a fine-tuned model's card says of its data and its scores."""
+"""Describes a fine-tuning run's data and test scores, for its model card and for the terminal."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from finetune.display.tables import Table
-from finetune.evaluation.score_table import with_interval
-from gapsum.io import storage
+from finetune.display.score_table import ScoreTable
 from gapsum.io.model_card import shown_name
 from gapsum.text.rouge import KINDS
 from gapsum.training.run import RunFolder
 
 
-def scores_of(run: RunFolder, name: str) -> dict[str, Any]:
-    path = storage.join(run.path, "eval", "test", f"{name}.json")
-    return storage.read_json(path) if storage.exists(path) else {}
-
-
 def data_and_scores(run: RunFolder) -> dict[str, str]:
-    data = run.config["derived"]["dataset"]
-    sections = {"Data": f"{data['train_examples']:,} labelled examples of {shown_name(data['name'])}."}
-    if not (scores := scores_of(run, "scores")):
-        return sections | {"Scores": "It was not tested."}
-    systems = {"This model": scores, f"LEAD-{data['lead_sentences']}": scores_of(run, "lead")}
-    rows = [[name, *(with_interval(its, kind) for kind in KINDS)] for name, its in systems.items() if its]
-    table = Table(["", *(f"ROUGE-{kind.removeprefix('rouge')}" for kind in KINDS)], rows, range(1, 1 + len(KINDS)))
-    return sections | {"Scores": f"{_how_scored(scores, run.config['settings'])}\n\n{table.as_markdown()}"}
+    """Return the model card's sections "Data" and "Scores", as Markdown."""
+    dataset = run.dataset
+    assert dataset is not None, "A fine-tuning run records its data set before it trains."
+    data = f"{dataset.train_examples:,} labelled examples of {shown_name(dataset.name)}."
+    # The card is written before the run is marked as finished, so `run.test_scores` is still empty.
+    scores, lead_scores = run.read_scores("scores"), run.read_scores("lead")
+    if not scores:
+        return {"Data": data, "Scores": "It was not tested."}
+    systems = {"This model": scores}
+    if lead_scores:
+        systems[dataset.lead_name] = lead_scores
+    table = ScoreTable.of_systems("", systems, KINDS)
+    return {"Data": data, "Scores": f"{_describe_scoring(run, scores)}\n\n{table.as_markdown()}"}
 
 
-def _how_scored(scores: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
-    measure = "Limited-length recall" if settings.get("limited_recall") else "F1"
-    documents = "documents, each by a model that was trained without it" if settings.get("folds") else "test documents"
-    mean = f" It is the mean of the {len(scores['checkpoints'])} best checkpoints." if "checkpoints" in scores else ""
-    return f"{measure} on {scores['count']:,} {documents}, with 95% bootstrap intervals.{mean}"
+def format_test_scores(run: RunFolder) -> str:
+    """Return a finished run's test scores beside those of its baselines, as the command prints them at its end."""
+    table = ScoreTable.of_systems("", {"This run": run.test_scores} | run.baseline_scores)
+    return f"{_describe_scoring(run, run.test_scores)}\n{table.as_text()}"
+
+
+def _describe_scoring(run: RunFolder, scores: Mapping[str, Any]) -> str:
+    """Return the sentence above the table, which says what was measured on which documents."""
+    measure = "Limited-length recall" if run.settings.get("limited_recall") else "F1"
+    if run.settings.get("folds"):
+        documents = "documents, each by a model that was trained without it"
+    else:
+        documents = "test documents"
+    text = f"{measure} on {scores['count']:,} {documents}, with 95% bootstrap intervals."
+    if "checkpoints" in scores:
+        text += f" It is the mean of the {len(scores['checkpoints'])} best checkpoints."
+    return text

@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 from cluster.jobs.submit import submit_command
 from finetune.data.dataset import check_dataset, fetch_dataset, load_dataset
 from finetune.data.split_rules import split_rules_of
-from finetune.evaluation.score_table import LABELS, with_interval
 from finetune.evaluation.support.kinds import checker_kind
 from finetune.evaluation.support.settings import fetch_checker
 from finetune.models.bertsum.presets import is_pretrained
 from finetune.training.bertsum_start import vocabulary_source
-from finetune.training.card import scores_of
+from finetune.training.card import format_test_scores
 from finetune.training.cross_validation import fold_settings, fold_stages, like_first_fold, require_tested_folds
 from finetune.training.few_shot import settled
 from finetune.training.settings import FinetuneOptions, FinetuneSettings
@@ -29,7 +28,8 @@ from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.runtime.progress import say
 from gapsum.training.distributed.launch import given_place, started_by_gapsum
 from gapsum.training.job import TrainingJob
-from gapsum.training.run import RunFolder, start_identity
+from gapsum.training.resume import is_up_to_date, require_continuable, start_identity
+from gapsum.training.run import RunFolder
 from gapsum.training.stored_settings import with_stored_values
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def train(settings: FinetuneSettings, task: Callable[[Any, Splits, RunFolder], "
     job = TrainingJob(
         settings._command, settings, identity, make_task, prepare, settings.keep_weights, settings.patience
     )
-    return scores_of(job.run(), "scores")
+    return job.run().test_scores
 
 
 def _identity(settings: FinetuneSettings) -> dict[str, Any]:
@@ -98,12 +98,12 @@ def check(settings: FinetuneSettings) -> None:
             if not run.has_begun:
                 plan_start(settings)
         raise
-    run.require_continuable(settings._command, _identity(settled(settings) if run.has_begun else settings))
+    require_continuable(run, settings._command, _identity(settled(settings) if run.has_begun else settings))
     if not run.has_begun:
         if not settings.cool_down_from and split_rules_of(settings) != FIRST_SPLIT_RULES:  # Or it joins earlier work.
             settings._refuse_unused()
         plan_start(with_stored_values(settings)._following_start())
-    if settings._needs_checker and run.config.get("finished_steps") is None:
+    if settings._needs_checker and not run.is_finished:
         checker_kind(settings.checker)
 
 
@@ -121,29 +121,17 @@ def fetch(settings: FinetuneSettings) -> None:
 
 def is_finished(settings: FinetuneSettings) -> bool:
     run = RunFolder(settings.out)
-    if not run.has_begun or not run.is_finished((settings := settled(settings)).steps, settings.patience):
+    if not run.has_begun or not is_up_to_date(run, (settings := settled(settings)).steps, settings.patience):
         return False
     fingerprint = load_dataset(settings.dataset, settings).fingerprint
-    run.require_continuable(settings._command, _identity(settings) | {"dataset_fingerprint": fingerprint})
+    require_continuable(run, settings._command, _identity(settings) | {"dataset_fingerprint": fingerprint})
     return True
 
 
 def print_scores(settings: FinetuneSettings, scores: Mapping[str, Any]) -> None:
     place = given_place()
     if scores and (place is None or place.rank == 0) and not started_by_gapsum():
-        mean = f", the mean of {len(scores['checkpoints'])} checkpoints" if "checkpoints" in scores else ""
-        recall = ", limited-length recall" if settings.limited_recall else ""
-        kind = "Cross-validated" if settings.folds and not settings.fold else "Test"
-        print(f"{kind}, {scores['count']:,} documents{recall}{mean}, with 95% intervals: {_score_line(scores)}")
-        run = RunFolder(settings.out)
-        lead = f"LEAD-{run.config['derived']['dataset']['lead_sentences']}"
-        for name, file in ((lead, "lead"), ("Oracle", "oracle")):
-            if baseline := scores_of(run, file):
-                print(f"{name} on the same: {_score_line(baseline)}")
-
-
-def _score_line(scores: Mapping[str, Any]) -> str:
-    return ", ".join(f"{label} {with_interval(scores, kind)}" for kind, label in LABELS.items() if kind in scores)
+        print(format_test_scores(RunFolder(settings.out)), end="")
 
 
 COMMAND = Command(

@@ -10,6 +10,7 @@ from gapsum.commands.command import arguments_for
 from gapsum.io import storage
 from gapsum.io.folder import require_same
 from gapsum.runtime.errors import GapsumError
+from gapsum.training.resume import require_same_start
 from gapsum.training.run import FOLDS_FOLDER, RunFolder
 from gapsum.training.stored_settings import with_values_of
 
@@ -52,7 +53,8 @@ def require_tested_folds(settings: FinetuneSettings, identity: Mapping[str, Any]
     """The data or the start may have changed while the jobs were queued."""
     shared = {name: value for name, value in identity.items() if name not in _OWN_TO_EACH}
     for fold in range(1, (settings.folds or 0) + 1):
-        if (run := RunFolder(fold_folder(settings.out, fold))).config.get("finished_steps") is None:
+        run = RunFolder(fold_folder(settings.out, fold))
+        if not run.is_finished:
             raise GapsumError(f"{run.path} is not finished. Give the whole command, without --fold.")
         require_same(run.path, run.identity, shared)
-        run.require_same_start()
+        require_same_start(run)

@@ -99,28 +99,8 @@ FIRST_SPLIT_RULES, SPLIT_RULES = 1, 2
 READING_OF_FIRST_SPLITS = 2
 
 RUN = Format("gapsum-run", 2, migrations.migrate_run)
-# Settings that older runs do not record, with the values that those runs had.
-LATER_SETTINGS = {
-    "schedule": "inverse-sqrt",
-    "cool_down_steps": None,
-    "cool_down_from": None,
-    "clip_norm": 0.0,
-    "skip_spikes": False,
-    "decoder_layers": None,
-    "lora": None,
-    "chunk_tokens": None,
-    "test_size": None,
-    "validation_size": None,
-    "folds": None,
-    "fold": None,
-    "gaps_like": None,
-    "support": False,
-    "clean_references": False,
-    "min_support": 0.5,
-    "checker": None,
-    "cut": True,
-    "split_rules": FIRST_SPLIT_RULES,
-}
+# In a run's `derived`: its labelled data set.
+RUN_DATASET = Keys("name known=catalog_name train_examples lead_sentences")
 # In a model's folder: the `optimizer` that trained it last.
 TRAINED_WITH = Format("gapsum-trained-with")
 # In an adapter's folder: the fingerprint of the `weights` that it was trained on.
@@ -160,7 +140,7 @@ BERTSUM_DESIGN = Keys("extracts layers feed_forward interval_segments positions"
 # files, so is the reader's edition, `gapsum.records.READING`.
 DATASET = Format("gapsum-dataset")
 
-SWEEP = Format("gapsum-sweep")
+SWEEP = Format("gapsum-sweep", 1, migrations.migrate_sweep)
 SWEEP_FOLDER = Keys("datasets models cells failures complete")
 SWEEP_CELL = Keys("dataset model examples seed grid shared")
 

@@ -45,11 +45,49 @@ def migrate_tokenizer(record: Stored) -> None:
 # Training
 
 
+# The settings that the first runs and sweeps did not record, with the values that they worked with.
+_LATER_SETTINGS = {
+    "schedule": "inverse-sqrt",
+    "cool_down_steps": None,
+    "cool_down_from": None,
+    "clip_norm": 0.0,
+    "skip_spikes": False,
+    "decoder_layers": None,
+    "lora": None,
+    "chunk_tokens": None,
+    "test_size": None,
+    "validation_size": None,
+    "folds": None,
+    "support": False,
+    "clean_references": False,
+    "min_support": 0.5,
+    "checker": None,
+    "cut": True,
+}
+# Likewise, but a sweep does not record these for its cells.
+_LATER_RUN_SETTINGS = {"fold": None, "gaps_like": None, "split_rules": 1}
+
+
 def migrate_run(run: Stored) -> None:
-    """Update a run's `config.json`."""
+    """Update a run's `config.json`.
+
+    Later settings go into its identity, but not into its `settings`, which are given to a command as flags. A command
+    takes what is not given from the identity, and would refuse flags that it does not have or does not use.
+    """
+    if "identity" in run:
+        _fill_in(run["identity"], _LATER_SETTINGS | _LATER_RUN_SETTINGS)
+    if "starts" in run:  # Without a working folder, relative paths are taken from the current one.
+        _fill_in(run, {"restarts": max(run["starts"] - 1, 0), "working_folder": ""})
     settings = run.get("settings", {})
     if run["format_version"] == 1 and "without" in settings:  # This fast path no longer exists.
         settings["without"] = [path for path in settings["without"] if path != "cudnn-attention"]
+
+
+def migrate_sweep(sweep: Stored) -> None:
+    """Update a `sweep.json`. A setting that a cell which trains does not record was not given, and so is None."""
+    for cell in sweep["cells"].values():
+        if cell["examples"] != 0:
+            _fill_in(cell["shared"], {name: None for name in _LATER_SETTINGS if name not in cell["grid"]})
 
 
 # Models and summaries

@@ -10,18 +10,18 @@ from gapsum.io import storage
 from gapsum.io.folder import require_same
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.checkpoint.folder import Checkpoint, checkpoint_folder, finished_steps, write_manifest
-from gapsum.training.metrics import read_metrics
 from gapsum.training.optim.schedules import Decaying, InverseSqrt, Schedule, named_schedule
-from gapsum.training.run import RunFolder
+from gapsum.training.resume import require_same_start
+from gapsum.training.run import RunFolder, read_metrics
 from gapsum.training.settings import TrainingSettings
 
 
 def checked_origin(folder: str, command: str, identity: Mapping[str, Any]) -> tuple[RunFolder, Checkpoint]:
     """The run and the checkpoint to branch from."""
     run, step = RunFolder(posixpath.dirname(posixpath.dirname(folder))), int(folder.rpartition("-")[2])
-    if run.config.get("command") != command:
+    if run.command != command:
         raise GapsumError(f"{run.path} is not a run of `gapsum {command}`.")
-    if run.config["settings"].get("cool_down_from"):
+    if run.settings.get("cool_down_from"):
         raise GapsumError(f"{run.path} is a cool-down itself. Branch from the run that it began from.")
     kept = finished_steps(run.checkpoints)
     if step not in kept or not (checkpoint := Checkpoint.at(run.checkpoints, step)):
@@ -32,13 +32,13 @@ def checked_origin(folder: str, command: str, identity: Mapping[str, Any]) -> tu
     same = {name: value for name, value in identity.items() if name not in own}
     require_same(run.path, run.identity, same, "A cool-down needs the settings of the run that it branches from.")
     if identity.get("lora"):  # The checkpoint holds only the adapters.
-        run.require_same_start(weights_only=True)
+        require_same_start(run, weights_only=True)
     return run, checkpoint
 
 
 def copy_origin(origin: RunFolder, checkpoint: Checkpoint, run: RunFolder) -> None:
     """The other run may go on, and remove that checkpoint. The manifest comes last, so a copy cut short is redone."""
-    step, settings = checkpoint.step, origin.config["settings"]
+    step, settings = checkpoint.step, origin.settings
     branch = {"step": step, "steps": settings["steps"], "cool_down_steps": settings.get("cool_down_steps")}
     run.save(derived=copy.deepcopy(origin.config.get("derived", {})) | {"branch": branch})
     for name in storage.list_names(origin.tokenizer):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from gapsum.training.branch import checked_origin
+from gapsum.training.resume import require_continuable
 from gapsum.training.run import RunFolder
 from gapsum.training.settings import TrainingSettings
 
@@ -27,7 +28,7 @@ class JobDescription:
     def checked_folder(self) -> RunFolder:
         self.settings._require_extras()
         run = RunFolder(self.settings.out)
-        run.require_continuable(self.command, self.identity)
+        require_continuable(run, self.command, self.identity)
         if self.settings.cool_down_from and not run.has_begun:
             checked_origin(self.settings.cool_down_from, self.command, self.identity)
         return run

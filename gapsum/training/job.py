@@ -9,6 +9,7 @@ from gapsum.runtime.errors import AlreadyReportedError, GapsumError
 from gapsum.runtime.progress import say, warn
 from gapsum.training.description import JobDescription
 from gapsum.training.distributed.launch import Place, end_with_launcher, given_place, start_ranks
+from gapsum.training.resume import is_up_to_date
 from gapsum.training.run import RunFolder
 from gapsum.training.tuning.micro_batch import stored_limit
 
@@ -18,7 +19,7 @@ class TrainingJob(JobDescription):
         """Train, in this process or in ranks that it starts, unless the run is finished."""
         end_with_launcher()
         run, place = self.checked_folder(), given_place()
-        if run.is_finished(self.settings.steps, self.patience):
+        if is_up_to_date(run, self.settings.steps, self.patience):
             if place is None or place.rank == 0:
                 self._say_finished(run)
             return run
@@ -49,7 +50,7 @@ class TrainingJob(JobDescription):
         step = run.config["finished_steps"]
         early = " It stopped early; a higher --patience would take it on." if step < self.settings.steps else ""
         say(f"{run.path} is finished, at step {step:,}.{early}")
-        if self.keep_weights != "none" and not run.config["exported"]:
+        if self.keep_weights != "none" and not run.has_exported_model:
             warn("It kept no weights. To have them, run it again with another --out.")
 
 

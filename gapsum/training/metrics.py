@@ -13,22 +13,8 @@ from gapsum.io import storage
 from gapsum.io.mirror import Mirror
 from gapsum.runtime.errors import GapsumError, StoppedError
 from gapsum.runtime.progress import warn
-from gapsum.training.run import RunFolder
+from gapsum.training.run import RunFolder, read_metrics
 from gapsum.training.trackers import Tracker
-
-
-def read_metrics(path: str, last_bytes: int | None = None) -> list[dict[str, Any]]:
-    """The file's lines, less any that a killed job left unfinished."""
-    if not storage.exists(path):
-        return []
-    data = storage.read_bytes(path, max(storage.size(path) - last_bytes, 0) if last_bytes else 0)
-    lines = []
-    for text in data.split(b"\n"):
-        try:
-            lines.append(json.loads(text))
-        except ValueError:
-            continue
-    return [line for line in lines if isinstance(line, dict) and "step" in line]
 
 
 class Metrics:

@@ -6,7 +6,6 @@ import functools
 import os
 import socket
 from collections.abc import Generator, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -39,6 +38,7 @@ from gapsum.training.loop import Loop
 from gapsum.training.optim.guard import Guard
 from gapsum.training.optim.schedules import InverseSqrt, named_schedule
 from gapsum.training.reporter import Reporter
+from gapsum.training.resume import missing_snapshots, record_start, require_untrained
 from gapsum.training.run import RunFolder, note_optimizer, snapshot_folder
 from gapsum.training.settings import TrainingSettings
 from gapsum.training.task import Task
@@ -67,7 +67,7 @@ def train_as_rank(job: JobDescription, place: Place) -> None:
         tokens, tuner, is_tuned = world.on_first(lambda: micro_batch.tokens(task.footprint)), None, False
         checkpoint = newest_intact(run.checkpoints, world)
         if checkpoint is None:
-            world.on_first(run.require_untrained)
+            world.on_first(lambda: require_untrained(run))
         try:
             engine = _engine(settings, task, run, world, layout, checkpoint)
             stack.callback(engine.close)
@@ -75,12 +75,7 @@ def train_as_rank(job: JobDescription, place: Place) -> None:
             step, saved_step = (checkpoint.step, checkpoint.step) if checkpoint else (0, None)
             if world.is_first:
                 _warn_of_a_moved_end(settings, run, step)
-            description: dict[str, Any] = {
-                "command": job.command,
-                "identity": job.identity,
-                "settings": values_of(settings),
-            }
-            world.on_first(lambda: run.save_start(**description))
+            world.on_first(lambda: record_start(run, job.command, job.identity, values_of(settings)))
             tuner = Tuner(engine, task, settings, tokens)
             if step < settings.steps:
                 tuner.tune()
@@ -163,7 +158,7 @@ def _engine(
 
 
 def _warn_of_a_moved_end(settings: TrainingSettings, run: RunFolder, step: int) -> None:
-    earlier, usual = run.config["settings"]["steps"], InverseSqrt(1.0)
+    earlier, usual = run.settings["steps"], InverseSqrt(1.0)
     was, now = (
         named_schedule(settings.schedule, usual, it, settings.cool_down_steps) for it in (earlier, settings.steps)
     )
@@ -189,7 +184,7 @@ def _export(job: JobDescription, loop: Loop, checkpoint: Checkpoint, folder: str
 
 
 def _export_snapshots(job: JobDescription, loop: Loop, run: RunFolder, world: World) -> None:
-    for step in world.on_first(lambda: list(filter(run.lacks_snapshot, loop.task.snapshots))):
+    for step in world.on_first(lambda: missing_snapshots(run, loop.task.snapshots)):
         if checkpoint := intact(run.checkpoints, step, world):
             folder = snapshot_folder(run.path, step)
             world.on_first(lambda: _export(job, loop, checkpoint, folder))  # noqa: B023

@@ -1,15 +1,19 @@
-"""A run's folder and its `config.json`. Needs no torch."""
+"""Reads a run's folder: its `config.json`, its metrics and its test results. This module does not import torch.
 
+The rules about whether a run may continue are in `resume.py`.
+"""
+
+import functools
+import itertools
+import json
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
 from gapsum.io import formats, storage
-from gapsum.io.folder import require_same, require_unused
-from gapsum.io.model_source import ADAPTER, lasting_name, model_fingerprint, require_newest
-from gapsum.io.tensor_file import is_whole
-from gapsum.runtime.errors import GapsumError, JobFailedError
-from gapsum.training.checkpoint.folder import finished_steps
+from gapsum.io.model_source import ADAPTER
+from gapsum.runtime.errors import GapsumError
 
 T = TypeVar("T")
 
@@ -17,45 +21,33 @@ FOLDS_FOLDER = "folds"
 # Names the part of candidates, checks or test summaries that was stored last, so that a scheduler sees the progress.
 LATEST_PART = ".latest_part.json"
 _TRAINED_WITH = "trained_with.json"
-_START_KEYS = ("init_weights", "init_settings")
+# The settings that may name local files.
+_PATH_SETTINGS = ("shards", "dataset", "init", "tokenizer")
 
 
-def start_identity(init: str | None) -> dict[str, Any]:
-    """Names the starting model in a run's identity. `RunFolder` adds its fingerprint when the run begins."""
-    return {"init": init and lasting_name(init)}
+@dataclass(frozen=True)
+class DatasetInfo:
+    """What a fine-tuning or calibration run has recorded about its data set."""
 
+    name: str
+    # The data set's name in the catalog, or None for a user's own files.
+    catalog_name: str | None
+    train_examples: int
+    # The number of sentences that the LEAD baseline takes.
+    lead_sentences: int
 
-def start_fingerprint(init: str, like: str | None = None) -> dict[str, Any]:
-    """The starting model's fingerprint, by the keys that it has in a run's identity."""
-    found = model_fingerprint(init, like)
-    return dict(zip(_START_KEYS, found, strict=True))
-
-
-def note_optimizer(model: str, optimizer: str) -> None:
-    storage.write_json(storage.join(model, _TRAINED_WITH), formats.TRAINED_WITH.header | {"optimizer": optimizer})
-
-
-def noted_optimizer(init: str) -> str | None:
-    """The one that last trained a model, or a run's model, if gapsum did that."""
-    for path in filter(storage.exists, (storage.join(init, *inside, _TRAINED_WITH) for inside in ((), ("model",)))):
-        formats.TRAINED_WITH.check(path, noted := storage.read_json(path))
-        return noted.get("optimizer")
-    return None
-
-
-def snapshot_folder(run: str, step: int) -> str:
-    return storage.join(run, "snapshots", f"step-{step}")
-
-
-def restarts_of(config: Mapping[str, Any]) -> int:
-    return int(config.get("restarts", max(config.get("starts", 1) - 1, 0)))
-
-
-def _is_whole_model(folder: str) -> bool:
-    return storage.exists(storage.join(folder, "config.json")) and is_whole(storage.join(folder, "model.safetensors"))
+    @property
+    def lead_name(self) -> str:
+        """Return the name of the LEAD baseline, such as "LEAD-3"."""
+        return f"LEAD-{self.lead_sentences}"
 
 
 class RunFolder:
+    """The folder of a run of any training command. The run may be finished, under way, or not there yet.
+
+    `config.json` is read at once. The metrics and scores are read on first use, and kept until `reload` or `save`.
+    """
+
     def __init__(self, path: str) -> None:
         self.path = storage.absolute(path)
         self.model = storage.join(self.path, "model")
@@ -63,129 +55,226 @@ class RunFolder:
         self.checkpoints = storage.join(self.path, "checkpoints")
         self.tokenizer = storage.join(self.path, "tokenizer")
         self.metrics = storage.join(self.path, "metrics.jsonl")
+        self.test_results = storage.join(self.path, "eval", "test")
         self._config_path = storage.join(self.path, "config.json")
         self.config: dict[str, Any] = {}
         self.reload()
 
     def reload(self) -> None:
+        """Read the folder again, since another process may have written to it."""
         if storage.exists(self._config_path):
-            self.config = storage.read_json(self._config_path)
-            formats.RUN.check(self._config_path, self.config)
+            self.config = formats.RUN.read(self._config_path)
+        self._clear_cache()
+
+    def save(self, **changes: Any) -> None:
+        """Set these keys of `config`, and write `config.json`."""
+        self.config = formats.RUN.header | self.config | changes
+        storage.write_json(self._config_path, self.config)
+        self._clear_cache()
+
+    def _clear_cache(self) -> None:
+        for cached_property in ("logged_metrics", "test_scores", "lead_scores", "oracle_scores"):
+            self.__dict__.pop(cached_property, None)
+
+    # What the run was asked to do
 
     @property
-    def has_begun(self) -> bool:
-        """A start that failed before training has nothing to protect, and may be made again with other settings."""
-        return "starts" in self.config
+    def exists(self) -> bool:
+        """Return whether a training command has written its `config.json` here."""
+        return bool(self.config)
+
+    @property
+    def command(self) -> str | None:
+        """Return "pretrain", "finetune" or "calibrate", or None if there is no run."""
+        return self.config.get("command")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Return the settings of the latest start, by name."""
+        return self.config.get("settings", {})
 
     @property
     def identity(self) -> dict[str, Any]:
-        return formats.LATER_SETTINGS | self.config["identity"]
+        """Return the settings and fingerprints that decide the result. They are recorded when the run begins."""
+        return self.config.get("identity", {})
 
-    def require_continuable(self, command: str, identity: Mapping[str, Any]) -> None:
-        """`identity` is everything that decides the run's result."""
-        if not self.config:
-            require_unused(self.path, "a run", [FOLDS_FOLDER] if identity.get("folds") else [])
-        elif self.config["command"] != command:
-            raise GapsumError(f"{self.path} is a run of `gapsum {self.config['command']}`. Choose another --out.")
-        elif self.has_begun:
-            # The same rate would diverge at the same step, so the run could never go on.
-            free = {"learning_rate"} if self.config.get("diverged") else set()
-            require_same(self.path, self.identity, {k: v for k, v in identity.items() if k not in free})
-            is_under_way = self.config.get("finished_steps") is None and storage.exists(self.checkpoints)
-            if not is_under_way:
-                self.require_same_start()
-            elif identity.get("lora"):  # Any other run has all that it needs in its checkpoints.
-                self.require_same_start(weights_only=True)
-        if init := self._pending_start(identity):
-            require_newest(init)
-
-    def _pending_start(self, identity: Mapping[str, Any]) -> str | None:
-        """The model that the run has yet to begin from. A cool-down needs none, unless it trains adapters."""
-        has_whole_checkpoint = identity.get("cool_down_from") and not identity.get("lora")
-        return None if self.has_begun or has_whole_checkpoint else identity.get("init")
-
-    def require_same_start(self, *, weights_only: bool = False) -> None:
-        """Refuse if the model that the run began from has changed since. It may have been removed."""
-        stored = self.config.get("identity", {})
-        if not stored.get("init_weights"):
-            return
-        try:
-            present = start_fingerprint(stored["init"], like=stored["init_weights"])
-        except JobFailedError:  # A store that is down does not say that the model is gone.
-            raise
-        except GapsumError:
-            return
-        if weights_only:
-            del present["init_settings"]
-        if present["init_weights"]:
-            remedy = f"{stored['init']} has changed since that run began from it. Restore it, or choose another --out."
-            require_same(self.path, stored, present, remedy)
-
-    def require_untrained(self) -> None:
-        """For a run without checkpoints, which would start from the beginning."""
-        if storage.exists(self.model) and not _is_whole_model(self.model):
-            raise GapsumError(
-                f"{self.model} is damaged, and no checkpoint is left. Restore it, or choose another --out."
-            )
-        if storage.exists(self.model):
-            raise GapsumError(
-                f"{self.path} has a trained model but no checkpoint to continue from. "
-                f"To train it further, give `--init {self.path}` and another --out."
-            )
-        if self.config.get("finished_steps") is not None:
-            raise GapsumError(f"{self.path} is finished and has no weights to continue from. Choose another --out.")
-
-    def require_reachable(self, snapshots: Sequence[int], steps: int) -> None:
-        """Refuse a snapshot of a step that the run has left behind."""
-        saved = finished_steps(self.checkpoints) if snapshots else []
-        for step in filter(self.lacks_snapshot, snapshots):
-            if self.is_finished(steps) or (step not in saved and step < max(saved, default=0)):
-                raise GapsumError(
-                    f"{self.path} is past step {step:,} and has no snapshot of it. Take it out of --snapshots."
-                )
-
-    def lacks_snapshot(self, step: int) -> bool:
-        return not _is_whole_model(snapshot_folder(self.path, step))
-
-    def is_finished(self, steps: int, patience: int = 0) -> bool:
-        finished = self.config.get("finished_steps")
-        if finished is None or (finished < steps and not 0 < patience <= self.config["validations_since_best"]):
-            return False
-        return not self.config["exported"] or _is_whole_model(self.model)
+    @property
+    def dataset(self) -> DatasetInfo | None:
+        """Return the labelled data set, or None if the run is pretraining or has not yet recorded one."""
+        stored = self.config.get("derived", {}).get("dataset")
+        return formats.RUN_DATASET.load(DatasetInfo, stored) if stored else None
 
     def derived(self, name: str, derive: Callable[[], T]) -> T:
-        """A value that is worked out once, when the run starts, and stored with it."""
+        """Return a value that is stored with the run, and call `derive` for it if this is the first start."""
         stored = self.config.setdefault("derived", {})
         if name not in stored:
             stored[name] = derive()
         return stored[name]
 
-    def save_start(self, identity: Mapping[str, Any], **description: Any) -> None:
-        """The first start fingerprints the starting model. Extending a finished run is no restart."""
-        fingerprint = {key: value for key, value in self.config.get("identity", {}).items() if key in _START_KEYS}
-        if init := self._pending_start(identity):
-            fingerprint = start_fingerprint(init)
-        description["identity"] = {**identity, **fingerprint}
-        is_restart = self.has_begun and self.config["finished_steps"] is None
-        counts = {"starts": self.config.get("starts", 0) + 1, "restarts": restarts_of(self.config) + is_restart}
-        self.save(**description, **counts, working_folder=os.getcwd(), finished_steps=None, diverged=False)
-
     def stored_settings(self, command: str) -> dict[str, Any]:
-        """With paths that mean the same from any working folder."""
-        if self.config.get("command") != command:
+        """Return the settings that continue this run of `command` from any working folder, or {} for another run."""
+        if self.command != command:
             return {}
+        working_folder = self.config["working_folder"] if self.has_begun else ""
+        settings = {name: value for name, value in self.settings.items() if value is not None}
+        for name in settings.keys() & _PATH_SETTINGS:
+            if isinstance(settings[name], str):
+                settings[name] = _resolve_path(settings[name], working_folder)
+            else:
+                settings[name] = [_resolve_path(value, working_folder) for value in settings[name]]
+        return settings
 
-        def rooted(text: str) -> str:
-            for name, path in (("", text), (text[: text.find("=") + 1], text[text.find("=") + 1 :])):  # Or NAME=PATH.
-                if os.path.exists(there := os.path.join(self.config.get("working_folder", ""), path)):
-                    return text if storage.absolute(there) == storage.absolute(path) else name + there
-            return text
+    # How far it has come
 
-        values = {name: value for name, value in self.config["settings"].items() if value is not None}
-        for name in values.keys() & {"shards", "dataset", "init", "tokenizer"}:
-            values[name] = rooted(values[name]) if isinstance(values[name], str) else [*map(rooted, values[name])]
-        return values
+    @property
+    def starts(self) -> int:
+        """Return how often training has started, whether at first, after a stop, or to extend the finished run."""
+        return self.config.get("starts", 0)
 
-    def save(self, **changes: Any) -> None:
-        self.config = formats.RUN.header | self.config | changes
-        storage.write_json(self._config_path, self.config)
+    @property
+    def has_begun(self) -> bool:
+        """Return whether training has started. Until then the run has nothing to lose, and its settings may change."""
+        return self.starts > 0
+
+    @property
+    def restarts(self) -> int:
+        """Return how often training has started again after a stop or a failure."""
+        return self.config["restarts"] if self.has_begun else 0
+
+    @property
+    def has_diverged(self) -> bool:
+        """Return whether the latest start ended because training diverged."""
+        return self.config.get("diverged", False)
+
+    @property
+    def finished_steps(self) -> int | None:
+        """Return the step at which the run finished, or None while it is unfinished or being extended."""
+        return self.config.get("finished_steps")
+
+    @property
+    def is_finished(self) -> bool:
+        """Return whether the latest start ran to its end. More `--steps` may still extend the run."""
+        return self.finished_steps is not None
+
+    # What it recorded when it last finished
+
+    @property
+    def has_exported_model(self) -> bool:
+        """Return whether the run wrote `model/`, which `--keep-weights none` prevents."""
+        return self.config.get("exported", False)
+
+    @property
+    def best_step(self) -> int | None:
+        """Return the step of the checkpoint that validation chose, or None if validation chose none."""
+        best = self.config.get("best")
+        return best["step"] if best else None
+
+    @property
+    def best_criterion(self) -> float | None:
+        """Return the validation loss, or the negated ROUGE, of the best checkpoint. Lower is better."""
+        best = self.config.get("best")
+        return best["criterion"] if best else None
+
+    @property
+    def validations_since_best(self) -> int:
+        """Return the number of validations without improvement, which `--patience` is compared with."""
+        return self.config.get("validations_since_best", 0)
+
+    # Its metrics and test results
+
+    @functools.cached_property
+    def logged_metrics(self) -> list[dict[str, Any]]:
+        """Return the lines of `metrics.jsonl`."""
+        return read_metrics(self.metrics)
+
+    # A run that is being extended still holds its earlier test results. Those count only while the run is finished.
+
+    @functools.cached_property
+    def test_scores(self) -> dict[str, Any]:
+        """Return the finished run's test scores as `evaluate --json` prints them, or {} if there are none."""
+        return self.read_scores("scores") if self.is_finished else {}
+
+    @functools.cached_property
+    def lead_scores(self) -> dict[str, Any]:
+        """Return the LEAD baseline's scores on the finished run's test documents, or {}."""
+        return self.read_scores("lead") if self.is_finished else {}
+
+    @functools.cached_property
+    def oracle_scores(self) -> dict[str, Any]:
+        """Return the extractive oracle's scores on the test documents, or {}. Only extractive runs have them."""
+        return self.read_scores("oracle") if self.is_finished else {}
+
+    @property
+    def baseline_scores(self) -> dict[str, dict[str, Any]]:
+        """Return the scores of LEAD and the oracle, as far as the run has them, by their names in tables."""
+        baselines = {}
+        if self.lead_scores and self.dataset:
+            baselines[self.dataset.lead_name] = self.lead_scores
+        if self.oracle_scores:
+            baselines["Oracle"] = self.oracle_scores
+        return baselines
+
+    def read_scores(self, name: Literal["scores", "lead", "oracle"]) -> dict[str, Any]:
+        """Return the scores in `eval/test/NAME.json`, or {}, whether or not the run is marked as finished."""
+        path = storage.join(self.test_results, f"{name}.json")
+        return storage.read_json(path) if storage.exists(path) else {}
+
+    def read_predictions(self, limit: int | None = None) -> list[dict[str, Any]]:
+        """Return the first `limit` rows, or all rows, of the finished run's test predictions."""
+        path = storage.join(self.test_results, "predictions.jsonl")
+        if not self.test_scores or not storage.exists(path):
+            return []
+        store, path_in_store = storage.filesystem(path)
+        with storage.reading_errors(path), store.open(path_in_store, "rb") as file:
+            lines = list(itertools.islice(file, limit))
+        try:
+            return [json.loads(line) for line in lines]
+        except ValueError as error:
+            raise GapsumError(f"{path} is damaged: it is not valid JSON Lines ({error}).") from error
+
+
+def _resolve_path(value: str, working_folder: str) -> str:
+    """Return a PATH or NAME=PATH that was given in `working_folder`, so that it names the same file from here.
+
+    A value that names no file there, such as a hub name, stays as it is.
+    """
+    name_and_equals = value[: value.find("=") + 1]
+    for prefix in ("", name_and_equals):
+        path = value.removeprefix(prefix)
+        resolved = os.path.join(working_folder, path)
+        if os.path.exists(resolved):
+            is_same_from_here = storage.absolute(resolved) == storage.absolute(path)
+            return value if is_same_from_here else prefix + resolved
+    return value
+
+
+def read_metrics(path: str, last_bytes: int | None = None) -> list[dict[str, Any]]:
+    """Return the lines of a `metrics.jsonl`, or of its end, without any that a killed job left incomplete."""
+    if not storage.exists(path):
+        return []
+    offset = max(storage.size(path) - last_bytes, 0) if last_bytes else 0
+    lines = []
+    for text in storage.read_bytes(path, offset).split(b"\n"):
+        try:
+            lines.append(json.loads(text))
+        except ValueError:
+            continue
+    return [line for line in lines if isinstance(line, dict) and "step" in line]
+
+
+def snapshot_folder(run: str, step: int) -> str:
+    """Return the folder of the model that `--snapshots` keeps for this step."""
+    return storage.join(run, "snapshots", f"step-{step}")
+
+
+def note_optimizer(model: str, optimizer: str) -> None:
+    """Record in a model's folder which optimizer trained it."""
+    storage.write_json(storage.join(model, _TRAINED_WITH), formats.TRAINED_WITH.header | {"optimizer": optimizer})
+
+
+def noted_optimizer(init: str) -> str | None:
+    """Return the optimizer that last trained a model or a run's model, or None if gapsum did not train it."""
+    for path in (storage.join(init, _TRAINED_WITH), storage.join(init, "model", _TRAINED_WITH)):
+        if storage.exists(path):
+            return formats.TRAINED_WITH.read(path).get("optimizer")
+    return None

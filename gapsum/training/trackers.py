@@ -30,7 +30,7 @@ class _Client(Protocol):
 
 
 def _settings_of(run: RunFolder) -> dict[str, Any]:
-    return redacted_values(run.config["settings"])
+    return redacted_values(run.settings)
 
 
 class _Wandb:

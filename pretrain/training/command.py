@@ -12,7 +12,8 @@ from gapsum.model.architecture import Architecture
 from gapsum.model.family import family_of, stored_shape
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.job import TrainingJob
-from gapsum.training.run import RunFolder, start_identity
+from gapsum.training.resume import is_up_to_date, require_reachable_snapshots, start_identity
+from gapsum.training.run import RunFolder
 from gapsum.training.stored_settings import with_stored_values
 from gapsum.training.trained_start import highest_rate
 from pretrain.gaps.example import CUSTOM, SCORED_STRATEGIES
@@ -55,7 +56,7 @@ def _checked_job(settings: PretrainSettings) -> TrainingJob:
 
     job = TrainingJob("pretrain", settings, identity, make_task)
     run = job.checked_folder()
-    run.require_reachable(settings.snapshots, settings.steps)
+    require_reachable_snapshots(run, settings.snapshots, settings.steps)
     if not run.has_begun:
         if not settings.cool_down_from:
             settings._refuse_unused()
@@ -126,7 +127,7 @@ def _fetch(settings: PretrainSettings) -> None:
 
 
 def _is_finished(settings: PretrainSettings) -> bool:
-    return RunFolder(settings.out).is_finished(settings.steps) and bool(_checked_job(settings))
+    return is_up_to_date(RunFolder(settings.out), settings.steps) and bool(_checked_job(settings))
 
 
 COMMAND = Command(

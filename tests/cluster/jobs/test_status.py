@@ -7,7 +7,7 @@ from gapsum.cli import main
 
 @pytest.mark.parametrize(("logged", "cell"), [({"share_of_peak": 0.4321}, "43.2%"), ({}, "")])
 def test_the_share_of_peak_is_shown_where_the_run_has_logged_it(tmp_path, capsys, logged, cell):
-    config = {"format": "gapsum-run", "finished_steps": None, "settings": {"steps": 20}}
+    config = {"format": "gapsum-run", "format_version": 1, "finished_steps": None, "settings": {"steps": 20}}
     line = {"step": 10, "loss": 5.0, "seconds_per_step": 1.0, "tokens_per_second": 100.0} | logged
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "metrics.jsonl").write_text(json.dumps(line) + "\n")

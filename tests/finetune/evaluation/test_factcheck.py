@@ -12,7 +12,7 @@ from finetune.evaluation.mentions import Mentions
 from finetune.evaluation.support.entailment import KNOWN_PAIRS, Entailment
 from finetune.evaluation.support.kinds import checker_kind
 from finetune.evaluation.support.passages import Passages
-from finetune.reports.doubts import marked
+from finetune.reports.page import mark_absent_words
 from gapsum import GapsumError
 from gapsum.cli import main
 
@@ -256,7 +256,7 @@ def test_a_t5_that_answers_no_questions_is_no_checker(tmp_path):
 
 def test_only_whole_words_are_marked():
     (row,) = checked([{"document": "Они придут. 天气很好。", "prediction": "Они и придут 天雨"}])
-    assert [text for text, kind in marked(row["sentences"][0]) if kind] == ["и", "天雨"]
+    assert [text for text, kind in mark_absent_words(row["sentences"][0]) if kind] == ["и", "天雨"]
 
 
 @pytest.mark.realdata

@@ -1,6 +1,7 @@
 import base64
 import csv
 import io
+import json
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -78,7 +79,7 @@ def test_the_plot_has_the_means_lead_and_published_scores(tmp_path):
     for examples, seed, score in [(100, 0, 20), (100, 1, 30), (0, None, 4), (10, 0, 9)]:
         add_cell(tmp_path, score, examples=examples, seed=seed, dataset="xsum", known="xsum")
     figure = Figure()
-    rouge_plot("xsum", (results := results_of(tmp_path)).rows, *results.others.values()).draw(figure)
+    rouge_plot("xsum", (results := results_of(tmp_path)).rows, *results.baselines.values()).draw(figure)
     axes = figure.axes[0]
     lines = {line.get_gid(): list(line.get_ydata()) for line in axes.lines}
     assert (lines.pop("m"), lines.pop("LEAD-1")) == ([4, 9, 25], [50, 50])
@@ -141,3 +142,22 @@ def test_the_terminal_gets_documents_summaries_and_scores(tmp_path, capsys):
     assert [line[1:] for line in lines[2:4]] == [["One", "two."], ["Red", "[31m", "text."]]
     assert [line[1] for line in lines[5:8]] == ["31.50", "2.25", "50.00"]
     assert (lines[7][0], lines[8]) == ("LEAD-1", [f"{tmp_path}/r.html"])
+
+
+def test_credentials_in_a_runs_settings_stay_out_of_the_page(tmp_path):
+    run = add_cell(tmp_path, 31.5)
+    config = json.loads((run / "config.json").read_text())
+    url = "https://ann:secret@example.org/mail.csv?token=secret"
+    config["settings"]["init"] = config["derived"]["dataset"]["name"] = url
+    (run / "config.json").write_text(json.dumps(config))
+    assert main(["report", str(run)]) == 0
+    page = (run / "report.html").read_text()
+    assert "https://example.org/mail.csv" in page and "secret" not in page
+
+
+def test_a_cell_of_the_first_release_was_given_none_of_the_later_settings(tmp_path):
+    add_cell(tmp_path, 1, examples=0, seed=None)
+    add_cell(tmp_path, 2, grid={"lora": 4})
+    untrained, trained = SweepFolder(str(tmp_path)).cells.values()
+    assert untrained.shared == {}
+    assert trained.shared["schedule"] is None and "lora" not in trained.shared

@@ -126,7 +126,7 @@ def test_few_shot_suits_the_data_and_prints_intervals(table, starts, tmp_path, c
     assert (config["finished_steps"], config["settings"]["batch_size"]) == (16, 8)
     longest = max(map(len, AutoTokenizer.from_pretrained(starts / "t5")([row["summary"] for row in ROWS]).input_ids))
     assert abs(config["derived"]["start"]["decoding"]["target_tokens"] - longest) <= 8
-    shown = re.search(r"ROUGE-1 \S+ \((\S+) to (\S+)\)", capsys.readouterr().out).groups()
+    shown = re.search(r"ROUGE-1 .*\nThis run +\S+ \((\S+) to (\S+)\)", capsys.readouterr().out).groups()
     assert list(map(float, shown)) == pytest.approx(scores["intervals"]["rouge1"], abs=0.005)
     assert main(line) == 0
     assert "is finished" in capsys.readouterr().err

@@ -144,7 +144,7 @@ def test_on_own_files_an_extractor_and_lead_are_as_long_as_the_references(data, 
     given = [str(data), "--init", str(encoders / "bert"), "--system=bertsum-ext", *flags(**QUICK)]
     assert main(["finetune", *given, f"--out={tmp_path}/run"]) == 0
     assert {len(row["selected"]) for row in tested(tmp_path / "run", "predictions.jsonl")} == {1}
-    assert "LEAD-1 on the same" in capsys.readouterr().out
+    assert capsys.readouterr().out.splitlines()[-2].startswith("LEAD-1 ")
 
 
 def test_an_untrained_system_refuses_to_drop_trained_weights(tune, extractor):
@@ -186,7 +186,7 @@ def test_an_abstractor_learns_a_few_examples_by_heart(tune, extractor, tmp_path,
     assert [row["prediction"] for row in tested(run, "predictions.jsonl")] == [row["summary"] for row in few]
     assert main(["report", str(run)]) == 0
     assert "Novel n-grams" in (page := (run / "report.html").read_text())
-    assert ("from nothing, with the vocabulary of" in page) == (system == "transformer-abs")
+    assert ("from scratch, with the vocabulary of" in page) == (system == "transformer-abs")
     summaries = Summarizer(run, two_stage=True, target_tokens=10)(["", "Ba.", "Ba be bi bo. " * 200])
     assert len(summaries) == 3 and summaries[0] == "" and "##" not in "".join(summaries)
 
