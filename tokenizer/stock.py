@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from gapsum.io import storage
 from gapsum.io.model_source import local_folder
-from gapsum.model.stock.config import special_token_ids
+from gapsum.model.config import special_token_ids
 from gapsum.runtime.errors import GapsumError, MissingInputError
 from tokenizer.files import CONFIG_FILE, JSON_FILE, MODEL_FILE, OtherLayoutError, agrees_with_json, damaged, read_model
 from tokenizer.ids import WORD_START

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from cluster.jobs.resources import bytes_of
 from cluster.planning.pass_time import ATTENTION_SHARE, KERNEL_SECONDS, MATMUL_SHARE, DeviceRates, pass_work
 from cluster.planning.step_time import Rates
-from gapsum.doctor.needs import shape_of
+from gapsum.doctor.diagnosis import shape_of
 from gapsum.doctor.report import Report
 from gapsum.runtime.devices import DEVICES
 from gapsum.runtime.errors import GapsumError

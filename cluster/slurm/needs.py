@@ -13,7 +13,7 @@ from cluster.jobs.stage import Stage, ranks_on_each_node
 from cluster.slurm.options import CPUS, MEMORY, Options
 from cluster.slurm.script import Batch, Scripts
 from cluster.slurm.site import Site, Terms
-from gapsum.doctor.needs import LEAST_CPUS, least_host_bytes, shape_of
+from gapsum.doctor.diagnosis import LEAST_CPUS, least_host_bytes, shape_of
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
 from gapsum.training.costs import Planned

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from gapsum.model.config import given_in, special_token_ids
 from gapsum.model.family import family_of
-from gapsum.model.stock.config import given_in, special_token_ids
 
 # T5Gemma 2 has 131,072 positions. Attention over so many does not fit in memory, so they are no default.
 _MOST_DEFAULT_INPUT_TOKENS = 16_384

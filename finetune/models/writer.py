@@ -14,7 +14,7 @@ from finetune.models.settings import Decoding, LongDocuments
 from finetune.models.summary import CANDIDATES, HIT_LENGTH_LIMIT, Summary, as_lines, share_of
 from finetune.models.windows import windows_of
 from gapsum.model.batches.chunking import Chunking
-from gapsum.model.decoding_mode import decoding_mode
+from gapsum.model.device import decoding_mode
 from gapsum.model.search.beams import Output, Search, best_outputs
 from gapsum.model.search.candidates import candidate_outputs
 from gapsum.model.search.processors import logits_processors

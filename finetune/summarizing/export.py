@@ -19,8 +19,8 @@ from gapsum.io.folder import owned, require_same, require_unused
 from gapsum.io.model_card import save_card, shown_name
 from gapsum.io.model_source import EXPORT_FILE, is_export, lasting_name, local_folder, read_config, require_newest
 from gapsum.io.tensor_file import checksum
+from gapsum.model.config import portable_config
 from gapsum.model.family import family_of
-from gapsum.model.portable_config import portable_config
 from gapsum.runtime.errors import GapsumError, require_extra
 from gapsum.runtime.progress import say, warn
 from gapsum.training.resume import start_fingerprint

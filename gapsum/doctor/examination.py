@@ -1,159 +1,188 @@
-"""One rank's way through the checks. All ranks keep the same report, and the first prints it."""
+"""Each rank runs the doctor's checks in this order. All ranks keep the same report, and the first publishes it."""
 
 import contextlib
-import json
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
-from gapsum.doctor.diagnosis import NETWORK_REMEDY, first_report, judge_bandwidth, judge_speeds
-from gapsum.doctor.machine import first_line, this_machine
-from gapsum.doctor.needs import shape_of
-from gapsum.doctor.probes import RollCall, bus_bandwidth, folder_faults
+from gapsum.doctor.diagnosis import (
+    NETWORK_REMEDY,
+    Finding,
+    diagnose_bandwidth,
+    diagnose_machines,
+    diagnose_speeds,
+    shape_of,
+)
+from gapsum.doctor.machine import first_line, inspect_machine
+from gapsum.doctor.probes import Rendezvous, measure_bus_bandwidth, probe_folder
 from gapsum.doctor.report import Report, Speed
-from gapsum.doctor.settings import DoctorSettings
-from gapsum.io import formats, storage
-from gapsum.io.outputs import write_output
 from gapsum.runtime.errors import AlreadyReportedError, GapsumError, JobFailedError
-from gapsum.runtime.output import print_json
 from gapsum.runtime.progress import say
 from gapsum.training.distributed.launch import Place
 from gapsum.training.distributed.world import World, joined
 from gapsum.training.tuning.practice import practise
 
-_ANSWER_SECONDS = 300.0
-# The other ranks give up later than the first, which a launcher would otherwise end before it has spoken.
-_SPEAKING_SECONDS = 15.0
-# For each step. On a GPU that is several full passes, as on a few nodes.
-_EXAMPLES = {"cpu": 4, "cuda": 512}
-_STEPS = {"cpu": 3, "cuda": 10}
+_NETWORK_TIMEOUT_SECONDS = 300.0
+# The other ranks wait so much longer than the first. Otherwise a launcher would end the first before it has reported.
+_GRACE_SECONDS = 15.0
+# On a GPU, this batch makes several full micro-batches, as a step on a few nodes does.
+_BATCH_SIZE = {"cpu": 4, "cuda": 512}
+_DEFAULT_STEPS = {"cpu": 3, "cuda": 10}
 _NOT_READY = "The allocation is not ready."
 
 
-def examine(settings: DoctorSettings, place: Place) -> None:
-    folder, own = storage.absolute(settings.folder), this_machine(place.local_rank)
-    alone = first_report([own], settings.preset, folder)
-    with _deadline(f"The meeting of the {place.size} ranks", alone, settings, place):
-        roll_call = RollCall(place, own)
-    report = first_report(roll_call.machines, settings.preset, folder)
-    if any(problem.check == "gpu" for problem in report.problems):
+class Examination:
+    """An examination runs the checks on one rank. On the first rank, it ends by calling `publish` with the report."""
+
+    def __init__(self, place: Place, publish: Callable[[Report], None]) -> None:
+        self._place = place
+        self._publish = publish
+
+    def run(self, folder: str, preset: str | None, steps: int | None) -> None:
+        """Run all checks that are possible, publish the report, and raise if it has any problem."""
+        machine = inspect_machine(self._place.local_rank)
+        # If the ranks never meet, the first reports on its own machine alone.
+        single_rank_report = diagnose_machines([machine], preset, folder)
+        with self._network_timeout(f"The rendezvous of the {self._place.size} ranks", single_rank_report):
+            rendezvous = Rendezvous(self._place, machine)
+        report = diagnose_machines(rendezvous.machines, preset, folder)
+
+        if report.has_problem("gpu"):  # Such ranks cannot form a process group, so no further check is possible.
+            try:
+                self._publish_on_first_rank(report)
+            finally:
+                rendezvous.leave()
+        else:
+            self._check_in_process_group(report, steps)
+
+        if report.problems:
+            error_class = JobFailedError if self._place.rank == 0 else AlreadyReportedError
+            raise error_class(_NOT_READY)
+
+    def _check_in_process_group(self, report: Report, steps: int | None) -> None:
+        """Connect the ranks, check the folder, the all-reduce and the speed of training, and publish the report."""
+        with contextlib.ExitStack() as stack:
+            with self._network_timeout("Connecting the ranks", report):
+                world = stack.enter_context(joined(self._place, needs_group=False))
+            _check_folder(report, world)
+            if world.size > 1:
+                with self._network_timeout("The all-reduce", report):
+                    _check_all_reduce(report, world)
+            # The system would kill a CPU rank that lacks the memory to train, before it could report.
+            if world.device.type == "cuda" or not report.has_problem("memory"):
+                _check_speed(report, world, steps or _DEFAULT_STEPS[world.device.type])
+            world.together(lambda: self._publish_on_first_rank(report))
+
+            all_reduce_failed = world.size > 1 and report.bus_bytes_per_second is None
+            if all_reduce_failed:  # Closing a broken process group in the usual way could hang.
+                world.raise_first(JobFailedError(_NOT_READY))
+
+    def _publish_on_first_rank(self, report: Report) -> None:
+        if self._place.rank == 0:
+            self._publish(report)
+
+    @contextlib.contextmanager
+    def _network_timeout(self, operation: str, report: Report) -> Iterator[None]:
+        """Report a network problem, and stop, if the enclosed operation fails or hangs.
+
+        A misconfigured network makes ranks wait inside torch, where no exception reaches them. So a timer ends the
+        process.
+        """
+        is_first_rank = self._place.rank == 0
+
+        def report_failure(outcome: str) -> None:
+            message = f"{operation} {outcome}."
+            report.add_problem("network", message, f"Check that every rank has started. {NETWORK_REMEDY}")
+            if is_first_rank:
+                self._publish(report)
+            else:
+                say(f"gapsum: Rank {self._place.rank}: {message}")
+
+        def time_out() -> None:
+            try:
+                report_failure(f"has not ended after {_NETWORK_TIMEOUT_SECONDS:g} s")
+            finally:
+                os._exit(JobFailedError.exit_code)
+
+        seconds = _NETWORK_TIMEOUT_SECONDS if is_first_rank else _NETWORK_TIMEOUT_SECONDS + _GRACE_SECONDS
+        timer = threading.Timer(seconds, time_out)
+        timer.start()
         try:
-            _tell(report, settings, place)
+            yield
+        except RuntimeError as error:
+            report_failure(f"failed: {first_line(error)}")
+            raise AlreadyReportedError(_NOT_READY) from error
         finally:
-            roll_call.part()
-    else:
-        _check_together(report, settings, place)
-    if report.problems:
-        raise AlreadyReportedError(_NOT_READY) if place.rank else JobFailedError(_NOT_READY)
-
-
-def _check_together(report: Report, settings: DoctorSettings, place: Place) -> None:
-    with contextlib.ExitStack() as stack:
-        with _deadline("Connecting the ranks", report, settings, place):
-            world = stack.enter_context(joined(place, needs_group=False))
-        _check_folder(report, world)
-        if world.size > 1:
-            with _deadline("The all-reduce", report, settings, place):
-                _check_exchange(report, world)
-        # Without the memory, the system would end a CPU rank before it could report.
-        if world.device.type == "cuda" or all(problem.check != "memory" for problem in report.problems):
-            _check_speed(report, world, settings.steps or _STEPS[world.device.type])
-        world.together(lambda: _tell(report, settings, place))
-        if world.size > 1 and report.bus_bytes_per_second is None:  # Closing a broken group could hang.
-            world.raise_first(JobFailedError(_NOT_READY))
+            timer.cancel()
 
 
 def _check_folder(report: Report, world: World) -> None:
-    faults = folder_faults(report.folder, world)
+    """Record whether all ranks can write to the folder, and see each other's files there."""
+    faults = probe_folder(report.folder, world)
     report.folder_is_shared = not any(faults)
     for rank, fault in enumerate(faults):
         if fault:
             remedy = "Work in a folder that every node mounts at the same path and may write, and give it as --folder."
-            report.add("folder", fault, remedy, rank)
+            report.add_problem("folder", fault, remedy, rank)
 
 
-def _check_exchange(report: Report, world: World) -> None:
-    outcome: float | str
+def _check_all_reduce(report: Report, world: World) -> None:
+    """Record the lowest bus bandwidth that any rank measures, or else the errors of the ranks that fail."""
+    bandwidth_or_error: float | str
     try:
-        outcome = bus_bandwidth(world)
+        bandwidth_or_error = measure_bus_bandwidth(world)
     except (RuntimeError, GapsumError) as error:
-        outcome = first_line(error)
-    outcomes = world.gather(outcome)
-    for rank, outcome in enumerate(outcomes):
+        bandwidth_or_error = first_line(error)
+
+    bandwidths = []
+    for rank, outcome in enumerate(world.gather(bandwidth_or_error)):
         if isinstance(outcome, str):
-            report.add("all-reduce", f"The all-reduce failed: {outcome}.", NETWORK_REMEDY, rank)
-    if len(rates := [outcome for outcome in outcomes if isinstance(outcome, float)]) == world.size:
-        report.bus_bytes_per_second = min(rates)
-        judge_bandwidth(report)
+            report.add_problem("all-reduce", f"The all-reduce failed: {outcome}.", NETWORK_REMEDY, rank)
+        else:
+            bandwidths.append(outcome)
+    if len(bandwidths) == world.size:
+        report.bus_bytes_per_second = min(bandwidths)
+        diagnose_bandwidth(report)
 
 
 def _check_speed(report: Report, world: World, steps: int) -> None:
+    """Let every rank train alone, and record each one's speed or the reason for its failure."""
     if world.is_first:
         say(f"Timing {steps} step(s) of `{report.preset}` on each of {world.size} rank(s).")
-    for it, outcome in zip(report.ranks, world.gather(_speed(report.preset, world, steps)), strict=True):
+    outcomes = world.gather(_time_training(report.preset, world, steps))
+    for rank, outcome in zip(report.ranks, outcomes, strict=True):
         if isinstance(outcome, Speed):
-            it.speed = outcome
+            rank.speed = outcome
         else:
-            report.add("training", *outcome, it.rank)
-    judge_speeds(report)
+            report.add_problem("training", outcome.message, outcome.remedy, rank.rank)
+    diagnose_speeds(report)
 
 
-def _speed(preset: str, world: World, steps: int) -> Speed | tuple[str, str]:
-    """Or else what went wrong, and the remedy."""
-    examples = _EXAMPLES[world.device.type]
+def _time_training(preset: str, world: World, steps: int) -> Speed | Finding:
+    """Train the preset on made-up examples, and return this rank's speed, or else what went wrong."""
+    batch_size = _BATCH_SIZE[world.device.type]
     try:
-        it = practise(shape_of(preset), world.device, examples=examples, steps=steps, local_ranks=world.local_size)
-    except (torch.OutOfMemoryError, MemoryError, JobFailedError):  # The last is for a micro-batch that never fits.
-        return f"`{preset}` does not fit on one device.", "End what else holds its memory, or time a smaller --preset."
-    except Exception as error:  # Whatever it is, the other ranks are waiting for this one's answer.
-        remedy = "If other ranks train, leave that host out. If none does, try the torch of constraints.txt."
-        return f"Training `{preset}` failed: {first_line(error)}.", remedy
+        timing = practise(
+            shape_of(preset), world.device, examples=batch_size, steps=steps, local_ranks=world.local_size
+        )
+    except (torch.OutOfMemoryError, MemoryError, JobFailedError):  # The last means that no micro-batch fits.
+        return Finding(
+            f"`{preset}` does not fit on one device.",
+            "Stop the other programs that hold the device's memory, or time a smaller --preset.",
+        )
+    except Exception as error:  # Whatever the error is, the other ranks are waiting for this one's answer.
+        return Finding(
+            f"Training `{preset}` failed: {first_line(error)}.",
+            "If other ranks train, leave that host out. If none does, try the version of torch in constraints.txt.",
+        )
     return Speed(
-        fast_paths=it.fast_paths,
-        pass_tokens=it.micro_batch_tokens,
-        tokens_per_second=it.tokens_per_second,
-        flops_per_second=it.flops_per_second,
-        peak_flops=it.peak_flops,
-        share_of_peak=it.flops_per_second / it.peak_flops,
-        used_memory_bytes=it.memory_bytes,
+        fast_paths=timing.fast_paths,
+        pass_tokens=timing.micro_batch_tokens,
+        tokens_per_second=timing.tokens_per_second,
+        flops_per_second=timing.flops_per_second,
+        peak_flops=timing.peak_flops,
+        share_of_peak=timing.flops_per_second / timing.peak_flops,
+        used_memory_bytes=timing.memory_bytes,
     )
-
-
-def _tell(report: Report, settings: DoctorSettings, place: Place) -> None:
-    if place.rank == 0:
-        if settings.json:
-            print_json(report.as_json())
-        else:
-            print(report.as_text(), flush=True)
-        if settings.out:
-            text = json.dumps(report.as_json(), indent=2) + "\n"
-            write_output(settings.out, [text.encode()], formats.DOCTOR_REPORT.name.encode())
-
-
-@contextlib.contextmanager
-def _deadline(what: str, report: Report, settings: DoctorSettings, place: Place) -> Iterator[None]:
-    """A wrong network makes ranks wait inside torch, where no exception reaches them."""
-
-    def give_up(how: str) -> None:
-        report.add("network", f"{what} {how}.", f"See that every rank has started. {NETWORK_REMEDY}")
-        if place.rank:
-            say(f"gapsum: Rank {place.rank}: {what} {how}.")
-        _tell(report, settings, place)
-
-    def time_out() -> None:
-        try:
-            give_up(f"has not ended after {_ANSWER_SECONDS:g} s")
-        finally:
-            os._exit(JobFailedError.exit_code)
-
-    timer = threading.Timer(_ANSWER_SECONDS + _SPEAKING_SECONDS * bool(place.rank), time_out)
-    timer.start()
-    try:
-        yield
-    except RuntimeError as error:
-        give_up(f"failed: {first_line(error)}")
-        raise AlreadyReportedError(_NOT_READY) from error
-    finally:
-        timer.cancel()

@@ -1,4 +1,4 @@
-"""The checks that ranks make together."""
+"""The ranks run these probes together: their first meeting, a test of the shared folder, and a timed all-reduce."""
 
 import contextlib
 import dataclasses
@@ -17,64 +17,77 @@ from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.training.distributed.launch import Place, rendezvous
 from gapsum.training.distributed.world import World
 
-# The examination's own deadline comes first, and explains itself.
-_PATIENCE = datetime.timedelta(minutes=30)
-# A network file system may take this long to show another machine's file.
-_SHOWING_SECONDS = 10.0
-_EXCHANGED_NUMBERS = {"cpu": 1 << 22, "cuda": 1 << 26}
-_WARM_UPS, _REPEATS = 2, 8
+# This is long, so that the examination's own timeout, which explains itself, comes first.
+_STORE_TIMEOUT = datetime.timedelta(minutes=30)
+# A network file system may take this long to show a file that another machine has written.
+_FILE_VISIBILITY_SECONDS = 10.0
+_ALL_REDUCE_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 26}
+_WARM_UP_ALL_REDUCES = 2
+_TIMED_ALL_REDUCES = 8
 
 
-class RollCall:
-    """The ranks' first meeting. It needs no process group, which ranks with and without a working GPU could not form.
+class Rendezvous:
+    """The ranks meet through a key-value store, and each gets the `machines` of all, in the order of their ranks.
 
-    Keep it until the ranks part: the first one serves the store, and the process group will share that.
+    This needs no process group, which ranks with and without a working GPU could not form. Keep the object until the
+    examination ends: on the first rank it serves the store, which the process group will share.
     """
 
-    def __init__(self, place: Place, own: Machine) -> None:
-        self._place, self.machines = place, [own]
+    def __init__(self, place: Place, machine: Machine) -> None:
+        self._place = place
+        self.machines = [machine]
         if place.size > 1:
-            store, _, _ = next(dist.rendezvous(rendezvous(), place.rank, place.size, timeout=_PATIENCE))
+            store, _, _ = next(dist.rendezvous(rendezvous(), place.rank, place.size, timeout=_STORE_TIMEOUT))
             self._store = dist.PrefixStore("gapsum-doctor", store)
-            self._store.set(f"machine-{place.rank}", json.dumps(dataclasses.asdict(own)))
+            self._store.set(f"machine-{place.rank}", json.dumps(dataclasses.asdict(machine)))
             self.machines = [Machine(**json.loads(self._store.get(f"machine-{rank}"))) for rank in range(place.size)]
 
-    def part(self) -> None:
-        """The first rank must have spoken before a launcher sees another end, and must itself leave last."""
-        if self._place.rank:
-            self._store.get("spoken")
+    def leave(self) -> None:
+        """Wait until this rank may exit.
+
+        The others wait until the first has published the report, since a launcher ends all ranks when one exits. The
+        first then leaves last, since it serves the store.
+        """
+        if self._place.rank > 0:
+            self._store.get("published")
             self._store.set(f"left-{self._place.rank}", "")
         elif self._place.size > 1:
-            self._store.set("spoken", "")
+            self._store.set("published", "")
             self._store.wait([f"left-{rank}" for rank in range(1, self._place.size)])
 
 
-def folder_faults(folder: str, world: World) -> list[str | None]:
-    """By rank. Each writes a file, and must then see the files of all that could."""
-    token = world.gather(uuid.uuid4().hex)[0]
-    names = [f".gapsum-doctor-{token}-{rank}" for rank in range(world.size)]
-    own = storage.join(folder, names[world.rank])
+def probe_folder(folder: str, world: World) -> list[str | None]:
+    """Return each rank's fault with the folder, or None. Each writes a file, and must then see those of the others."""
+    probe_id = world.gather(uuid.uuid4().hex)[0]
+    names = [f".gapsum-doctor-{probe_id}-{rank}" for rank in range(world.size)]
+    path = storage.join(folder, names[world.rank])
     try:
-        faults = world.gather(_fault_in_writing(folder, own))
-        written = [name for name, fault in zip(names, faults, strict=True) if fault is None]
-        return world.gather(faults[world.rank] or _fault_in_reading(folder, written))
+        fault = _try_writing(folder, path)
+        write_faults = world.gather(fault)
+        if fault is None:
+            written_names = [name for name, write_fault in zip(names, write_faults, strict=True) if write_fault is None]
+            fault = _try_reading(folder, written_names)
+        return world.gather(fault)
     finally:
         with contextlib.suppress(GapsumError, OSError):
-            storage.remove(own)
+            storage.remove(path)
 
 
-def _fault_in_writing(folder: str, path: str) -> str | None:
+def _try_writing(folder: str, path: str) -> str | None:
+    """Write a file in the folder, and return what went wrong, if anything did."""
     if not storage.is_remote(folder) and not os.path.isdir(folder):
         return f"{folder} is not a folder there."
     try:
         storage.write_bytes(path, b"gapsum")
     except (GapsumError, OSError) as error:
-        return str(error).replace(path, f"in {folder}")  # The same words on all ranks.
+        # Without the file's name, all ranks have the same message, which is then reported once.
+        return str(error).replace(path, f"in {folder}")
     return None
 
 
-def _fault_in_reading(folder: str, names: list[str]) -> str | None:
-    deadline = time.monotonic() + _SHOWING_SECONDS
+def _try_reading(folder: str, names: list[str]) -> str | None:
+    """Wait for these files to appear in the folder, read one, and return what went wrong, if anything did."""
+    deadline = time.monotonic() + _FILE_VISIBILITY_SECONDS
     try:
         while not set(names) <= set(storage.list_names(folder)):
             if time.monotonic() > deadline:
@@ -86,18 +99,22 @@ def _fault_in_reading(folder: str, names: list[str]) -> str | None:
     return None
 
 
-def bus_bandwidth(world: World) -> float:
-    """2 (n - 1) / n * bytes / seconds of an all-reduce on n ranks, which equal links keep the same for any n."""
-    numbers = torch.zeros(_EXCHANGED_NUMBERS[world.device.type], device=world.device)
-    for _ in range(_WARM_UPS):
-        world.sum_(numbers.fill_(1))
-    is_right = bool((numbers == world.size).all())
-    numbers.zero_()[0].item()  # Reading a number waits for the device.
+def measure_bus_bandwidth(world: World) -> float:
+    """Return the bus bandwidth of an all-reduce in bytes per second, or raise if its sums are wrong.
+
+    On n ranks that is 2 (n - 1) / n * bytes / seconds, which stays the same for any n if the links are equal.
+    """
+    values = torch.zeros(_ALL_REDUCE_ELEMENTS[world.device.type], device=world.device)
+    for _ in range(_WARM_UP_ALL_REDUCES):
+        world.sum_(values.fill_(1))
+    sums_are_right = bool((values == world.size).all())
+    values.zero_()
+    values[0].item()  # Reading a value waits for the device.
     start = time.perf_counter()
-    for _ in range(_REPEATS):
-        world.sum_(numbers)
-    numbers[0].item()
-    seconds = (time.perf_counter() - start) / _REPEATS
-    if not is_right:
+    for _ in range(_TIMED_ALL_REDUCES):
+        world.sum_(values)
+    values[0].item()
+    seconds = (time.perf_counter() - start) / _TIMED_ALL_REDUCES
+    if not sums_are_right:  # Raising earlier would leave the other ranks waiting in an all-reduce.
         raise JobFailedError("its sums are wrong")
-    return 2 * (world.size - 1) / world.size * numbers.nbytes / seconds
+    return 2 * (world.size - 1) / world.size * values.nbytes / seconds

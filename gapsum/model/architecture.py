@@ -1,46 +1,66 @@
-"""The sizes of a model of one of gapsum's own families. Needs no torch."""
+"""An `Architecture` holds the sizes of a model, and counts its parameters and FLOPs. This module needs no torch."""
 
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from gapsum.model.memory import Footprint
 from gapsum.runtime.errors import GapsumError
 
+# A multiply-add is 2 FLOPs in the forward pass, and the backward pass takes twice as many again.
+TRAINING_FLOPS_PER_MULTIPLY_ADD = 6
+
+
+class Dimensions(NamedTuple):
+    """These four numbers define a named size, such as `base`. The family derives its decoder's depth from `layers`."""
+
+    layers: int
+    hidden: int
+    feed_forward: int
+    heads: int
+
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture(ABC):
-    # Its family's key in `FAMILIES`.
+    """An architecture describes a model of one of gapsum's own families. Each family has a subclass."""
+
+    # The family's key in `FAMILIES`.
     family: ClassVar[str]
-    # By name: the encoder's layers, hidden, feed-forward, heads.
-    sizes: ClassVar[Mapping[str, tuple[int, int, int, int]]]
+    sizes: ClassVar[Mapping[str, Dimensions]]
+    # A plain feed-forward network has two matrices, and a gated one has three.
     feed_forward_products: ClassVar[int] = 2
 
+    # The embedding matrix has this many rows, which may be more than the tokenizer has ids.
     rows: int
     hidden: int
     encoder_layers: int
     decoder_layers: int
     encoder_heads: int
     decoder_heads: int
+    # These are the inner widths of the feed-forward networks.
     encoder_feed_forward: int
     decoder_feed_forward: int
+    # This is the length of the longest source or target that the model has positions for.
     positions: int = 512
     activation: str = "relu"
+    # If set, the embeddings are multiplied by √hidden.
     scale_embedding: bool = True
+    # The decoder reads this token first.
     start_token: int = 0
-    # The decoder's weights are the encoder's, but for its attention to the source.
+    # If set, the decoder uses the encoder's weights, and only its cross-attention has weights of its own.
     shared: bool = False
 
     @classmethod
     def symmetric(
-        cls, rows: int, layers: int, hidden: int, feed_forward: int, heads: int, positions: int = 512
+        cls, vocab_size: int, layers: int, hidden: int, feed_forward: int, heads: int, positions: int = 512
     ) -> Self:
+        """Return an architecture whose encoder and decoder have the same sizes."""
         if hidden % heads:
             raise GapsumError(f"--hidden ({hidden}) must be a multiple of --heads ({heads}).")
         return cls(
-            rows=rows,
+            rows=vocab_size,
             hidden=hidden,
             encoder_layers=layers,
             decoder_layers=layers,
@@ -52,63 +72,84 @@ class Architecture(ABC):
         )
 
     @classmethod
-    def of_sizes(cls, rows: int, layers: int, hidden: int, feed_forward: int, heads: int) -> Self:
-        """In the family's own proportions."""
-        return cls.symmetric(rows, layers, hidden, feed_forward, heads)
+    def from_dimensions(cls, vocab_size: int, dimensions: Dimensions) -> Self:
+        """Return an architecture with the family's usual proportions of encoder and decoder."""
+        return cls.symmetric(vocab_size, *dimensions)
 
     def with_positions(self, *lengths: int) -> Self:
-        """With room for sequences of these lengths too."""
+        """Return a copy that has enough positions for sequences of these lengths too."""
         return dataclasses.replace(self, positions=max(self.positions, *lengths))
 
     @classmethod
     @abstractmethod
-    def recognises(cls, config: Mapping[str, Any]) -> bool:
-        """Whether a transformers `config.json` is of this family."""
+    def matches_config(cls, config: Mapping[str, Any]) -> bool:
+        """Return whether a transformers `config.json` describes a model of this family."""
 
     @classmethod
     @abstractmethod
-    def from_config(cls, config: Mapping[str, Any], source: str) -> Self: ...
+    def from_config(cls, config: Mapping[str, Any], model_name: str) -> Self:
+        """Read the architecture from a transformers `config.json`. Error messages call the model `model_name`."""
 
     @abstractmethod
-    def to_config(self, dropout: float) -> dict[str, Any]: ...
+    def to_config(self, dropout: float) -> dict[str, Any]:
+        """Return the `config.json` with which transformers builds the same model."""
 
     @property
     @abstractmethod
-    def parameters(self) -> int: ...
+    def parameters(self) -> int:
+        """Return the number of parameters."""
 
     @property
     @abstractmethod
     def kept_by_block(self) -> int:
-        """The numbers that a decoder block keeps for each token until the backward pass."""
+        """Return how many values a decoder block saves for the backward pass, per token."""
 
-    def training_flops(self, source: float, target: float) -> float:
-        """For one example of these lengths: 2 for each multiply-add, and twice as much again for the backward pass."""
-        hidden, products = self.hidden, self.feed_forward_products
-        encoder = source * hidden * (4 * hidden + products * self.encoder_feed_forward)
-        decoder = target * hidden * (6 * hidden + products * self.decoder_feed_forward) + source * 2 * hidden**2
-        matmuls = self.encoder_layers * encoder + self.decoder_layers * decoder + target * hidden * self.rows
-        return 6 * matmuls + self.attention_flops(source, target)
+    def training_flops(self, source_length: float, target_length: float) -> float:
+        """Return the FLOPs of the forward and the backward pass for one example."""
+        hidden = self.hidden
+        # A token costs one multiply-add for each weight that it passes.
+        projection = hidden * hidden
+        self_attention = 4 * projection  # The queries, keys, values and output.
+        cross_query_and_output = 2 * projection
+        cross_key_and_value = 2 * projection  # Every decoder block applies these two to the source's tokens.
+        encoder_feed_forward = self.feed_forward_products * hidden * self.encoder_feed_forward
+        decoder_feed_forward = self.feed_forward_products * hidden * self.decoder_feed_forward
 
-    def attention_flops(self, source: float, target: float) -> float:
-        """The part of `training_flops` that is attention's own. Causal attention sees half the target on average."""
-        pairs = self.encoder_layers * source**2 + self.decoder_layers * target * (target / 2 + source)
-        return 6 * 2 * self.hidden * pairs
+        encoder_block = source_length * (self_attention + encoder_feed_forward)
+        decoder_block = target_length * (self_attention + cross_query_and_output + decoder_feed_forward)
+        decoder_block += source_length * cross_key_and_value
+        logits = target_length * hidden * self.rows
+        multiply_adds = self.encoder_layers * encoder_block + self.decoder_layers * decoder_block + logits
+        return TRAINING_FLOPS_PER_MULTIPLY_ADD * multiply_adds + self.attention_flops(source_length, target_length)
+
+    def attention_flops(self, source_length: float, target_length: float) -> float:
+        """Return the part of `training_flops` that goes into attention's scores and its weighted sums of values."""
+        encoder_scores = self.encoder_layers * source_length**2
+        # Causal attention sees half the target on average, and cross-attention sees the whole source.
+        keys_per_target_token = target_length / 2 + source_length
+        decoder_scores = self.decoder_layers * target_length * keys_per_target_token
+        multiply_adds_per_score = 2 * self.hidden  # Q Kᵀ and the product with V each take `hidden`, over all heads.
+        return TRAINING_FLOPS_PER_MULTIPLY_ADD * multiply_adds_per_score * (encoder_scores + decoder_scores)
 
     def block_matrices(self) -> list[tuple[int, int]]:
-        """The shapes of the attention and feed-forward weights, each with its shorter side first."""
-        attentions = self.encoder_layers + 2 * self.decoder_layers
+        """Return the shapes of all attention and feed-forward matrices, each with its shorter side first."""
+        attention_sublayers = self.encoder_layers + 2 * self.decoder_layers
+        attention = [(self.hidden, self.hidden)] * 4 * attention_sublayers
         widths = [self.encoder_feed_forward] * self.encoder_layers + [self.decoder_feed_forward] * self.decoder_layers
         feed_forward = [(min(self.hidden, width), max(self.hidden, width)) for width in widths]
-        return [(self.hidden, self.hidden)] * 4 * attentions + feed_forward * self.feed_forward_products
+        return attention + feed_forward * self.feed_forward_products
 
-    def footprint(self, length: float | None = None) -> Footprint:
-        """`length` is an input's usual length, where that is known to be below the limit."""
-        # A source token is projected in every decoder block too, so both sides cost about as much as a decoder token.
+    def footprint(self, source_length: float | None = None) -> Footprint:
+        """Return the sizes from which the memory of training is estimated.
+
+        Give `source_length` where the usual source is known to be shorter than `positions`.
+        """
+        # Every decoder block projects the source's tokens too, so a source token costs about as much as a target token.
         return Footprint(
             parameters=self.parameters,
             table=self.rows * self.hidden,
             blocks=max(self.encoder_layers, self.decoder_layers),
             hidden=self.hidden,
             kept_by_block=self.kept_by_block,
-            attention_weights=int(2.5 * self.encoder_heads * (length or self.positions)),
+            attention_weights=int(2.5 * self.encoder_heads * (source_length or self.positions)),
         )

@@ -1,15 +1,17 @@
-"""The table of model families. Needs no torch until a `ModelSpec` is made."""
+"""`FAMILIES` lists the model families, and these functions find the family and the architecture of a model.
+
+torch is not imported until a `ModelSpec` is made, so that settings can be checked without it.
+"""
 
 import dataclasses
-import itertools
-import pkgutil
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from gapsum.io import formats
 from gapsum.io.model_source import local_folder, read_config
-from gapsum.model.architecture import Architecture
+from gapsum.model.architecture import Architecture, Dimensions
 from gapsum.model.modern.architecture import ModernArchitecture
 from gapsum.model.pegasus.architecture import PegasusArchitecture
 
@@ -19,82 +21,135 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Family:
-    # As runs store it.
+    """A family is one kind of encoder-decoder, with the code that builds, loads and saves it."""
+
+    # Runs store this name, so it must not change.
     name: str
-    # Its `ModelSpec`, by name, since that imports torch.
-    spec_class: str
-    # With one, it can be made from nothing and pretrained, and takes inputs of any length.
+    # This imports the family's `ModelSpec`, and with it torch, and returns that class.
+    import_spec_class: Callable[[], Callable[..., "ModelSpec"]]
+    # A family that has an architecture can be trained from scratch and pretrained, and takes inputs of any length.
     architecture: type[Architecture] | None = None
-    # Whether it reads text with a vocabulary from `gapsum tokenizer train`, or else with `AutoTokenizer`.
+    # Such a family reads text with a vocabulary from `gapsum tokenizer train`. The others use `AutoTokenizer`.
     has_own_vocabulary: bool = False
 
-    def shape_of(self, config: Mapping[str, Any], source: str) -> Architecture | None:
-        return self.architecture.from_config(config, source) if self.architecture else None
+    def shape_of(self, config: Mapping[str, Any], model_name: str) -> Architecture | None:
+        """Read the architecture from a transformers `config.json`. Return None if the family has no such class."""
+        if self.architecture is None:
+            return None
+        return self.architecture.from_config(config, model_name)
 
     def spec(
         self,
-        shape: Architecture | None,
-        source: str | None = None,
+        architecture: Architecture | None,
+        pretrained: str | None = None,
         dropout: float = 0.0,
         label_smoothing: float = 0.0,
         lora: int | None = None,
         decoder_layers: int | None = None,
     ) -> "ModelSpec":
-        """With `decoder_layers`, it starts from only so many of the source's. A `shape` must have as many."""
-        if not (lora and source):
-            return pkgutil.resolve_name(self.spec_class)(shape, source, dropout, label_smoothing, decoder_layers)
-        from gapsum.model.lora import AdaptedSpec
+        """Return the `ModelSpec` of a model that starts from the folder or hub name `pretrained`, or from scratch.
 
-        shape = shape and dataclasses.replace(shape, shared=False)  # peft gives each side adapters of its own.
-        return AdaptedSpec(lambda: self.spec(shape, source, dropout, label_smoothing), source, lora)
+        `lora` is the rank of the adapters that are trained in place of the pretrained weights. With `decoder_layers`,
+        only so many of the pretrained decoder's layers are kept, and `architecture` must have that many.
+        """
+        spec_class = self.import_spec_class()
+        if not (lora and pretrained):
+            return spec_class(architecture, pretrained, dropout, label_smoothing, decoder_layers)
+
+        from gapsum.model.lora import LoraSpec
+
+        if architecture is not None:  # peft gives the encoder and the decoder separate adapters.
+            architecture = dataclasses.replace(architecture, shared=False)
+        make_base_spec = functools.partial(spec_class, architecture, pretrained, dropout, label_smoothing)
+        return LoraSpec(make_base_spec, pretrained, lora)
 
 
-STOCK = Family("transformers", "gapsum.model.stock.spec:StockSpec")
+def _import_pegasus_spec() -> type["ModelSpec"]:
+    from gapsum.model.pegasus.network import PegasusSpec
+
+    return PegasusSpec
+
+
+def _import_modern_spec() -> type["ModelSpec"]:
+    from gapsum.model.modern.network import ModernSpec
+
+    return ModernSpec
+
+
+def _import_stock_spec() -> type["ModelSpec"]:
+    from gapsum.model.stock.spec import StockSpec
+
+    return StockSpec
+
+
+# This family takes every transformers model that belongs to no other.
+STOCK = Family("transformers", _import_stock_spec)
 FAMILIES = {
     family.name: family
     for family in (
-        Family("pegasus", "gapsum.model.pegasus.spec:PegasusSpec", PegasusArchitecture, has_own_vocabulary=True),
-        Family("modern", "gapsum.model.modern.spec:ModernSpec", ModernArchitecture, has_own_vocabulary=True),
+        Family("pegasus", _import_pegasus_spec, PegasusArchitecture, has_own_vocabulary=True),
+        Family("modern", _import_modern_spec, ModernArchitecture, has_own_vocabulary=True),
         STOCK,
     )
 }
-# The families' sizes, which name the presets.
+# These are the keys of all families' `sizes`. The presets are named after them.
 Size = Literal["tiny", "small", "base", "large", "mixed", "modern-tiny", "modern-small", "modern-base", "modern-large"]
 
 
 def family_of(config: Mapping[str, Any]) -> Family:
-    """Of a transformers `config.json`."""
-    return next((it for it in FAMILIES.values() if it.architecture and it.architecture.recognises(config)), STOCK)
+    """Return the family of the model that a transformers `config.json` describes."""
+    for family in FAMILIES.values():
+        if family.architecture and family.architecture.matches_config(config):
+            return family
+    return STOCK
 
 
 def architecture_with(size: str) -> type[Architecture]:
-    """The one that has a size of this name."""
-    return next(it.architecture for it in FAMILIES.values() if it.architecture and size in it.architecture.sizes)
+    """Return the `Architecture` subclass of the family that has a size of this name."""
+    for family in FAMILIES.values():
+        if family.architecture and size in family.architecture.sizes:
+            return family.architecture
+    raise KeyError(size)
 
 
 def new_shape(
-    size: str, rows: int, given: Sequence[int | None] = (), decoder_layers: int | None = None
+    size: str, vocab_size: int, overrides: Sequence[int | None] = (), decoder_layers: int | None = None
 ) -> Architecture:
-    """`given` replaces numbers of the size, in their order."""
-    kind = architecture_with(size)
-    shape = kind.of_sizes(rows, *(own or usual for own, usual in itertools.zip_longest(given, kind.sizes[size])))
-    return dataclasses.replace(shape, decoder_layers=decoder_layers or shape.decoder_layers)
+    """Return the architecture of a named size, for a model that is trained from scratch.
+
+    `overrides` replaces the size's numbers, in the order of the fields of `Dimensions`. None keeps a number.
+    """
+    architecture_class = architecture_with(size)
+    changes = {name: value for name, value in zip(Dimensions._fields, overrides, strict=False) if value}
+    dimensions = architecture_class.sizes[size]._replace(**changes)
+    architecture = architecture_class.from_dimensions(vocab_size, dimensions)
+    if decoder_layers:
+        return dataclasses.replace(architecture, decoder_layers=decoder_layers)
+    return architecture
 
 
 def stored_shape(stored: Mapping[str, Any]) -> Architecture:
-    def shape(family: str, **sizes: Any) -> Architecture:
-        kind = FAMILIES[family].architecture
-        assert kind
-        return kind(**sizes)
+    """Return the architecture that a run stored with `formats.ARCHITECTURE`."""
 
-    return formats.ARCHITECTURE.load(shape, stored)
+    def build(family: str, **fields: Any) -> Architecture:
+        architecture_class = FAMILIES[family].architecture
+        assert architecture_class
+        return architecture_class(**fields)
+
+    return formats.ARCHITECTURE.load(build, stored)
 
 
-def outline_of(source: str) -> Architecture:
-    """The shape of any model, for estimates."""
-    config = read_config(folder := local_folder(source, weights=False), source)
-    if shape := family_of(config).shape_of(config, source):
-        return shape
-    from gapsum.model.stock.outline import stock_outline
+def outline_of(model_name: str) -> Architecture:
+    """Return an architecture from which the cost of any model can be estimated, without fetching its weights.
 
-    return stock_outline(folder, source)
+    The result is exact for gapsum's own families. Any other model is approximated by a PEGASUS of its size.
+    """
+    folder = local_folder(model_name, weights=False)
+    config = read_config(folder, model_name)
+    architecture = family_of(config).shape_of(config, model_name)
+    if architecture is not None:
+        return architecture
+
+    from gapsum.model.stock.estimate import approximate_as_pegasus
+
+    return approximate_as_pegasus(folder, model_name)

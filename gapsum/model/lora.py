@@ -1,4 +1,4 @@
-"""LoRA through peft, for any family: W + (alpha / rank) B A, where only A and B are trained."""
+"""LoRA trains any family through peft. A weight W becomes W + (alpha / rank) B A, and only A and B are trained."""
 
 import dataclasses
 import os
@@ -22,81 +22,108 @@ from gapsum.model.weights import hold_frozen_weights_as_buffers, stored_buffers
 from gapsum.runtime.credentials import redacted_values
 from gapsum.runtime.errors import GapsumError
 
-# With this alpha the best rate hardly depends on the rank (Schulman and others, 2025).
+# With this alpha the best learning rate hardly depends on the rank (Schulman and others, 2025).
 _ALPHA = 32
 
 
-class AdaptedSpec(ModelSpec):
-    """Its checkpoints hold the adapters alone, so the model that it starts from must stay at hand."""
+class LoraSpec(ModelSpec):
+    """This spec adds LoRA adapters to the network of a base spec.
 
-    def __init__(self, make_base: Callable[[], ModelSpec], source: str, rank: int) -> None:
-        self._make_base, self._base, self._rank = make_base, make_base(), rank
-        self._base_name = lasting_name(model_folder(source))
-        self._base_weights = model_fingerprint(self._base_name).weights
+    Checkpoints hold only the adapters, so the pretrained model must stay available, and unchanged, until the run ends.
+    """
 
-    def _config(self, layers: Sequence[str]) -> peft.LoraConfig:
-        """Layers go by their full names, since a short one such as `out_proj` may also be that of the logits' layer."""
-        targets = sorted(set(layers))
-        return peft.LoraConfig(r=self._rank, lora_alpha=_ALPHA, target_modules=targets, task_type="SEQ_2_SEQ_LM")
+    def __init__(self, make_base_spec: Callable[[], ModelSpec], pretrained: str, rank: int) -> None:
+        self._make_base_spec = make_base_spec
+        self._base_spec = make_base_spec()
+        self._rank = rank
+        self._base_name = lasting_name(model_folder(pretrained))
+        self._base_fingerprint = model_fingerprint(self._base_name).weights
 
-    def _adapted(self, network: Network) -> Network:
-        peft.inject_adapter_in_model(self._config(network.adaptable_layers()), network)
+    def network(self) -> Network:
+        """Return the pretrained network with new adapters."""
+        return self._add_adapters(self._base_spec.network())
+
+    def to_train(self, *, resuming: bool, recompute: bool) -> Network:
+        """Return the network to train. The pretrained weights are loaded even when resuming: no checkpoint has them."""
+        return self._add_adapters(self._base_spec.to_train(resuming=False, recompute=recompute))
+
+    def _add_adapters(self, network: Network) -> Network:
+        peft.inject_adapter_in_model(self._peft_config(network.adaptable_layers()), network)
         hold_frozen_weights_as_buffers(network, in_checkpoints=False)
         return network
 
-    def network(self) -> Network:
-        return self._adapted(self._base.network())
-
-    def to_train(self, *, resuming: bool, recompute: bool) -> Network:
-        return self._adapted(self._base.to_train(resuming=False, recompute=recompute))
+    def _peft_config(self, layer_names: Sequence[str]) -> peft.LoraConfig:
+        """Return peft's config. The names must be full ones, since the LM head may be called `out_proj` too."""
+        targets = sorted(set(layer_names))
+        return peft.LoraConfig(r=self._rank, lora_alpha=_ALPHA, target_modules=targets, task_type="SEQ_2_SEQ_LM")
 
     def transformers_name(self, name: str) -> str:
-        return self._base.transformers_name(name)
+        """Return the name that transformers gives to one of the network's tensors."""
+        return self._base_spec.transformers_name(name)
 
     def save(self, folder: str, weights: Mapping[str, StoredTensor]) -> None:
-        """A run's `adapter` folder gets the adapters alone, and any other the merged model."""
-        (self._save_adapter if posixpath.basename(folder) == ADAPTER else self._save_merged)(folder, weights)
+        """Write the adapters alone into a run's `adapter` folder, and the merged model into any other folder."""
+        if posixpath.basename(folder) == ADAPTER:
+            self._save_adapters(folder, weights)
+        else:
+            self._save_merged(folder, weights)
 
-    def _save_adapter(self, folder: str, weights: Mapping[str, StoredTensor]) -> None:
-        named = {f"base_model.model.{self.transformers_name(name)}": it for name, it in weights.items()}
-        named = {name.replace(".default.", "."): it for name, it in named.items()}
-        copy_tensors(named, storage.join(folder, "adapter_model.safetensors"))
-        base = formats.ADAPTER_BASE.header | {"weights": self._base_weights}
-        storage.write_json(storage.join(folder, ADAPTER_BASE), base)
-        config = self._config([self.transformers_name(name).partition(".lora_")[0] for name in weights]).to_dict()
+    def _save_adapters(self, folder: str, adapters: Mapping[str, StoredTensor]) -> None:
+        """Write a folder that peft loads, with the fingerprint of the weights that the adapters were trained on."""
+        tensors, layer_names = {}, []
+        for name, tensor in adapters.items():
+            transformers_name = self.transformers_name(name)
+            peft_name = f"base_model.model.{transformers_name}".replace(".default.", ".")
+            tensors[peft_name] = tensor
+            layer_names.append(transformers_name.partition(".lora_")[0])
+        copy_tensors(tensors, storage.join(folder, "adapter_model.safetensors"))
+
+        base_record = formats.ADAPTER_BASE.header | {"weights": self._base_fingerprint}
+        storage.write_json(storage.join(folder, ADAPTER_BASE), base_record)
+
+        config = self._peft_config(layer_names).to_dict()
         config |= {"target_modules": sorted(config["target_modules"]), "base_model_name_or_path": self._base_name}
         storage.write_json(storage.join(folder, ADAPTER_CONFIG), redacted_values(config) | {"inference_mode": True})
 
-    def _save_merged(self, folder: str, weights: Mapping[str, StoredTensor]) -> None:
-        """In fp32, into weights that are read anew: those in training may be rounded."""
-        if model_fingerprint(self._base_name).weights != self._base_weights:
+    def _save_merged(self, folder: str, adapters: Mapping[str, StoredTensor]) -> None:
+        """Add the adapters to the pretrained weights in fp32, and write the result as a transformers model."""
+        if model_fingerprint(self._base_name).weights != self._base_fingerprint:
             raise GapsumError(
                 f"{self._base_name} has changed during the training, so the adapters cannot be merged into it. "
                 "Restore it, and run the command again."
             )
-        base = self._make_base()
-        network = base.network()
+        # The pretrained weights are read again, since the copy that is used in training may be rounded.
+        base_spec = self._make_base_spec()
+        network = base_spec.network()
         hold_frozen_weights_as_buffers(network)
-        merged = {name: it.data for name, it in network.named_parameters()} | stored_buffers(network)
-        numbers = zip(weights.items(), read_flat(list(weights.values())), strict=True)
-        factors = {name: torch.from_numpy(flat).view(stored.shape) for (name, stored), flat in numbers}
-        for name, down in factors.items():
-            layer, is_down, _ = name.partition(".lora_A.")
-            if is_down:
-                merged[f"{layer}.weight"].addmm_(factors[name.replace("_A.", "_B.")], down, alpha=_ALPHA / self._rank)
-        with tempfile.TemporaryDirectory(prefix="gapsum-merged-") as staged:
-            safetensors.torch.save_file(merged, path := os.path.join(staged, "model.safetensors"))
-            base.save(folder, stored_tensors(path))
+        merged = {name: parameter.data for name, parameter in network.named_parameters()} | stored_buffers(network)
+
+        matrices = {}
+        for (name, stored), values in zip(adapters.items(), read_flat(list(adapters.values())), strict=True):
+            matrices[name] = torch.from_numpy(values).view(stored.shape)
+        for name, lora_a in matrices.items():
+            if ".lora_A." in name:
+                layer_name = name.partition(".lora_A.")[0]
+                lora_b = matrices[name.replace(".lora_A.", ".lora_B.")]
+                merged[f"{layer_name}.weight"].addmm_(lora_b, lora_a, alpha=_ALPHA / self._rank)
+
+        with tempfile.TemporaryDirectory(prefix="gapsum-merged-") as temporary_folder:
+            path = os.path.join(temporary_folder, "model.safetensors")
+            safetensors.torch.save_file(merged, path)
+            base_spec.save(folder, stored_tensors(path))
 
     def micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[PackedBatch]:
-        return self._base.micro_batches(pairs, budget)
+        """Split the examples into the micro-batches that the base model takes."""
+        return self._base_spec.micro_batches(pairs, budget)
 
-    def training_flops(self, source: int, target: int) -> float:
-        """Frozen weights need no gradient, which is a third of the work."""
-        return self._base.training_flops(source, target) * 2 / 3
+    def training_flops(self, source_length: int, target_length: int) -> float:
+        """Return the base model's FLOPs, less the third that would compute the gradients of its frozen weights."""
+        return self._base_spec.training_flops(source_length, target_length) * 2 / 3
 
     def footprint(self, input_tokens: int) -> Footprint:
-        whole = self._base.footprint(input_tokens)
-        # A block's matrices are on average 1 by 2 hidden sizes, and an adapter is as long as both sides.
-        adapters = (whole.parameters - whole.table) * self._rank * 3 // (2 * whole.hidden)
-        return dataclasses.replace(whole, parameters=adapters, frozen=whole.parameters)
+        """Return the base model's footprint, with its weights frozen and an estimate of the adapters' size."""
+        base = self._base_spec.footprint(input_tokens)
+        block_parameters = base.parameters - base.table
+        # A block's average matrix is [hidden, 2 hidden], so it has 2 hidden² weights and its adapter has 3 hidden rank.
+        adapter_parameters = block_parameters * self._rank * 3 // (2 * base.hidden)
+        return dataclasses.replace(base, parameters=adapter_parameters, frozen_parameters=base.parameters)

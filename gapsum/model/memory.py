@@ -1,38 +1,46 @@
-"""How much memory training takes, and so how large a micro-batch may be. Needs no torch."""
+"""This module estimates the memory that training takes on one rank. It needs no torch.
+
+    peak = the runtime + the fixed bytes + the tokens of a micro-batch * the activations of one token
+
+The micro-batch size and the ZeRO stage are chosen from that estimate.
+"""
 
 import dataclasses
 from dataclasses import dataclass
 
-# What the loss holds at once. Fewer would make its products with the table wait for memory.
+# The loss holds this many logits at a time. With fewer, its matmuls would be limited by memory bandwidth.
 LOGITS_AT_ONCE = {"cpu": 48_000_000, "cuda": 400_000_000}
-# Larger micro-batches are no faster.
-_MOST_TOKENS = {"cpu": 4096, "cuda": 65536}
-_LEAST_TOKENS = 256
-# The rest is for fragmentation, the runtime's own buffers, and on a CPU for other programs.
-_USABLE_SHARE = {"cpu": 0.6, "cuda": 0.8}
-# Python and torch, or the CUDA context and NCCL.
-_RUNTIME_BYTES = {"cpu": 400_000_000, "cuda": 1_500_000_000}
-# A stage fits if it leaves room for micro-batches of this size. Smaller ones would leave a GPU waiting for the host.
-_FITTING_TOKENS = {"cpu": 1024, "cuda": 4096}
-# What DeepSpeed exchanges, or in stage 3 keeps gathered, at once.
+# DeepSpeed exchanges this many values at a time, and in stage 3 it keeps as many weights gathered.
 DEEPSPEED_BUFFER_NUMBERS = 100_000_000
 TOO_LITTLE_MEMORY = (
-    "The GPU has too little memory, and smaller micro-batches do not help. See that no other program is using it, "
+    "The GPU has too little memory, and smaller micro-batches do not help. Check that no other program is using it, "
     "or continue with --activation-checkpointing, --offload or a larger GPU."
 )
 
+# Larger micro-batches are no faster.
+_MAX_MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 65536}
+_MIN_MICRO_BATCH_TOKENS = 256
+# A ZeRO stage fits if it leaves room for micro-batches of this size. Smaller ones leave a GPU waiting for the host.
+_EFFICIENT_MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
+# The rest is left for fragmentation, for the runtime's own buffers, and on a CPU for other programs.
+_USABLE_FRACTION = {"cpu": 0.6, "cuda": 0.8}
+# This is what Python and torch take on a CPU, and the CUDA context and NCCL on a GPU.
+_RUNTIME_BYTES = {"cpu": 400_000_000, "cuda": 1_500_000_000}
+_FP32_BYTES = 4
+_BF16_BYTES = 2
+
 
 def smaller_than(tokens: int) -> int | None:
-    """The micro-batch to try after one that did not fit, if any is worth trying."""
-    return tokens // 2 if tokens > _LEAST_TOKENS else None
+    """Return the micro-batch size to try after `tokens` ran out of memory, or None if no smaller one is worthwhile."""
+    return tokens // 2 if tokens > _MIN_MICRO_BATCH_TOKENS else None
 
 
 @dataclass(frozen=True)
 class HardwareLayout:
-    """Everything about the hardware and the way it is used that bears on memory."""
+    """A layout holds all facts about the hardware, and all choices about its use, that affect memory."""
 
     device: str  # "cpu" or "cuda"
-    memory_bytes: int  # for each rank
+    memory_bytes: int  # per rank
     ranks: int
     zero_stage: int
     bf16: bool
@@ -42,72 +50,133 @@ class HardwareLayout:
 
     @property
     def has_local_passes(self) -> bool:
-        """Whether each rank sums its own whole gradient in fp32, so that a pass needs neither DeepSpeed nor a peer."""
+        """Return whether each rank accumulates its whole gradient in fp32, without DeepSpeed and without its peers."""
         return self.zero_stage == 0 or (self.zero_stage == 1 and self.bf16 and not self.offload)
+
+    @property
+    def compute_bytes(self) -> int:
+        """Return the size of one value in the dtype that the forward and the backward pass compute in."""
+        return _BF16_BYTES if self.bf16 else _FP32_BYTES
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """A model's needs, counted in numbers."""
+    """A footprint counts the values that training a model must hold. Its methods turn those counts into bytes."""
 
+    # Only the trained parameters count here.
     parameters: int
-    table: int  # the embedding table, whose gradient the loss holds apart
-    blocks: int  # that one token passes
+    # This many of them are in the embedding matrix, whose gradient the loss holds in a buffer of its own.
+    table: int
+    # One token passes through this many blocks.
+    blocks: int
     hidden: int
-    kept_by_block: int  # for each token, until the backward pass
-    attention_weights: int  # the same, in addition, where attention is not fused
-    logits_by_token: int = 0  # for models that do not chunk their loss
-    fusable: bool = True  # False where there is no fused attention, or it has failed
-    frozen: int = 0  # weights that are not trained, of which every rank holds all
-
-    def fixed_bytes(self, layout: HardwareLayout) -> int:
-        """Weights, gradients, optimizer state and the loss's buffers."""
-        working = 2 if layout.bf16 else 4
-        # Muon has one moment, and needs as much again while it works.
-        moments = 0 if layout.optimizer == "adafactor" else 8
-        if layout.zero_stage == 0:
-            each: float = 4 + 4 + moments + (2 if layout.bf16 else 0)
-        elif layout.has_local_passes:
-            # A rank's shards: the master weights, their summed gradients, and their copy that is sent to the others.
-            each = working + 4 + (4 + 4 + working + moments) / layout.ranks
-        else:
-            on_device = not layout.offload or layout.device == "cpu"
-            # Master weights, summed gradients, and their copy that the optimizer gets.
-            sharded = (4 + 4 + 4 + moments) / layout.ranks if on_device else 4 / layout.ranks
-            # In stage 3, the backward pass keeps the gathered weights unless it recomputes the blocks.
-            gathered = working * (not layout.activation_checkpointing) + working / layout.ranks
-            each = sharded + {1: 2 * working + 4, 2: working, 3: gathered}[layout.zero_stage]
-        logits = min(LOGITS_AT_ONCE[layout.device], self.table // self.hidden * _MOST_TOKENS[layout.device] // 2)
-        loss = self.table * (4 + 2 * working) + logits * (8 if layout.bf16 else 4)
-        # Stage 3 also gathers weights ahead of their use.
-        buckets = 0 if layout.has_local_passes else 3 if layout.zero_stage == 3 else 2
-        return (
-            int(self.parameters * each)
-            + 4 * self.frozen
-            + loss
-            + buckets * 4 * min(self.parameters, DEEPSPEED_BUFFER_NUMBERS)
-        )
-
-    def bytes_by_token(self, layout: HardwareLayout) -> int:
-        fused = self.fusable and layout.device == "cuda" and layout.bf16
-        # In bf16 the residual stream, three times in each block, stays in fp32.
-        block = (self.kept_by_block + 3 * self.hidden) * 2 if layout.bf16 else self.kept_by_block * 4
-        block += 0 if fused else self.attention_weights * 4
-        kept = block + self.blocks * self.hidden * 4 if layout.activation_checkpointing else block * self.blocks
-        return kept + block + self.logits_by_token * 12
+    # A block saves this many values per token for the backward pass.
+    kept_by_block: int
+    # Where attention is not fused, a block also saves this many attention weights per token.
+    attention_weights: int
+    # This is 0 for a model whose loss is chunked, since the chunk's size does not depend on the micro-batch.
+    logits_per_token: int = 0
+    # This is False where the model has no fused attention, or where that kernel has failed its check.
+    fusable: bool = True
+    # Every rank holds all frozen weights, in fp32.
+    frozen_parameters: int = 0
 
     def peak_bytes(self, layout: HardwareLayout, tokens: int) -> int:
-        return _RUNTIME_BYTES[layout.device] + self.fixed_bytes(layout) + tokens * self.bytes_by_token(layout)
+        """Return the peak memory of a rank that trains on micro-batches of so many tokens."""
+        return _RUNTIME_BYTES[layout.device] + self.fixed_bytes(layout) + tokens * self.bytes_per_token(layout)
 
     def micro_batch_tokens(self, layout: HardwareLayout) -> int:
-        free = layout.memory_bytes * _USABLE_SHARE[layout.device] - self.fixed_bytes(layout)
-        fitting = int(free / self.bytes_by_token(layout)) // 256 * 256
-        return max(_LEAST_TOKENS, min(fitting, _MOST_TOKENS[layout.device]))
+        """Return the largest worthwhile micro-batch that is expected to fit, or the smallest if none is."""
+        free_bytes = layout.memory_bytes * _USABLE_FRACTION[layout.device] - self.fixed_bytes(layout)
+        tokens = int(free_bytes / self.bytes_per_token(layout))
+        tokens -= tokens % _MIN_MICRO_BATCH_TOKENS
+        return max(_MIN_MICRO_BATCH_TOKENS, min(tokens, _MAX_MICRO_BATCH_TOKENS[layout.device]))
 
     def fitting_stage(self, layout: HardwareLayout) -> int:
-        """The lowest ZeRO stage, from the layout's own up, that fits. If none does, the one that needs least."""
+        """Return the lowest ZeRO stage that fits, from the layout's upwards, or else the one that needs least."""
         if layout.ranks == 1:  # There is nothing to shard over.
             return layout.zero_stage
-        options = [dataclasses.replace(layout, zero_stage=stage) for stage in range(layout.zero_stage, 4)]
-        fitting = (it for it in options if self.micro_batch_tokens(it) >= _FITTING_TOKENS[layout.device])
-        return next(fitting, min(options, key=self.fixed_bytes)).zero_stage
+        candidates = [dataclasses.replace(layout, zero_stage=stage) for stage in range(layout.zero_stage, 4)]
+        for candidate in candidates:
+            if self.micro_batch_tokens(candidate) >= _EFFICIENT_MICRO_BATCH_TOKENS[layout.device]:
+                return candidate.zero_stage
+        return min(candidates, key=self.fixed_bytes).zero_stage
+
+    def fixed_bytes(self, layout: HardwareLayout) -> int:
+        """Return the memory that does not depend on the size of the micro-batch."""
+        trained_state = int(self.parameters * _bytes_per_parameter(layout))
+        frozen_weights = self.frozen_parameters * _FP32_BYTES
+        return trained_state + frozen_weights + self._loss_bytes(layout) + self._deepspeed_buffer_bytes(layout)
+
+    def _loss_bytes(self, layout: HardwareLayout) -> int:
+        """Return the size of the buffers of the chunked cross-entropy."""
+        embedding_gradient = self.table * _FP32_BYTES
+        # The padded embedding matrix, and one chunk's part of its gradient, are both in the compute dtype.
+        embedding_copies = 2 * self.table * layout.compute_bytes
+        vocab_size = self.table // self.hidden
+        logits_of_largest_micro_batch = vocab_size * _MAX_MICRO_BATCH_TOKENS[layout.device] // 2  # Half are targets.
+        logits = min(LOGITS_AT_ONCE[layout.device], logits_of_largest_micro_batch)
+        bytes_per_logit = 8 if layout.bf16 else 4  # bf16 logits are also copied to fp32 for the softmax.
+        return embedding_gradient + embedding_copies + logits * bytes_per_logit
+
+    def _deepspeed_buffer_bytes(self, layout: HardwareLayout) -> int:
+        """Return the size of the buffers in which DeepSpeed communicates."""
+        if layout.has_local_passes:
+            return 0
+        buffers = 3 if layout.zero_stage == 3 else 2  # Stage 3 also gathers weights ahead of their use.
+        return buffers * _FP32_BYTES * min(self.parameters, DEEPSPEED_BUFFER_NUMBERS)
+
+    def bytes_per_token(self, layout: HardwareLayout) -> int:
+        """Return the memory that each token of a micro-batch takes for its activations."""
+        one_block = self.kept_by_block * layout.compute_bytes
+        if layout.bf16:  # The residual stream stays in fp32, and each of the three sublayers saves it.
+            one_block += 3 * self.hidden * (_FP32_BYTES - _BF16_BYTES)
+        has_fused_attention = self.fusable and layout.device == "cuda" and layout.bf16
+        if not has_fused_attention:
+            one_block += self.attention_weights * _FP32_BYTES
+
+        if layout.activation_checkpointing:
+            block_inputs = self.blocks * self.hidden * _FP32_BYTES
+            saved_activations = block_inputs + one_block  # One block at a time is recomputed.
+        else:
+            saved_activations = self.blocks * one_block
+        activation_gradients = one_block  # The backward pass works on one block at a time.
+        logits = self.logits_per_token * 3 * _FP32_BYTES  # They come with their log-softmax and their gradient.
+        return saved_activations + activation_gradients + logits
+
+
+def _bytes_per_parameter(layout: HardwareLayout) -> float:
+    """Return what one rank holds for each trained parameter: copies of its weight and gradient, and optimizer state."""
+    master_weight = _FP32_BYTES
+    compute_weight = layout.compute_bytes
+    gradient_sum = _FP32_BYTES
+    # Adafactor's factored state is negligible. AdamW has two moments. Muon has one, and as much again while it works.
+    optimizer_state = 0 if layout.optimizer == "adafactor" else 2 * _FP32_BYTES
+
+    if layout.zero_stage == 0:
+        unsharded = master_weight + gradient_sum + optimizer_state
+        return unsharded + compute_weight if layout.bf16 else unsharded
+
+    if layout.has_local_passes:
+        # A rank's shard has the gradient's sum over all ranks, and a copy of the weights that it sends to the others.
+        sharded = master_weight + gradient_sum + compute_weight + optimizer_state
+        return compute_weight + gradient_sum + sharded / layout.ranks
+
+    # In all remaining cases, DeepSpeed holds the state.
+    if layout.offload and layout.device != "cpu":
+        sharded = gradient_sum
+    else:
+        gradient_for_optimizer = _FP32_BYTES
+        sharded = master_weight + gradient_sum + gradient_for_optimizer + optimizer_state
+
+    working_copies: float
+    if layout.zero_stage == 1:
+        compute_gradient = layout.compute_bytes
+        working_copies = compute_weight + compute_gradient + gradient_sum
+    elif layout.zero_stage == 2:
+        working_copies = compute_weight
+    else:
+        working_copies = compute_weight / layout.ranks
+        if not layout.activation_checkpointing:  # The gathered weights are then kept for the backward pass.
+            working_copies += compute_weight
+    return sharded / layout.ranks + working_copies

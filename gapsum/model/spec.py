@@ -1,4 +1,8 @@
-"""What a model family gives to training and decoding. `family.py` has the table of them."""
+"""Every model family implements these two interfaces, through which training and decoding use it.
+
+A `Network` is the `nn.Module` with the weights. A `ModelSpec` builds and saves that network, and makes its
+micro-batches. `family.py` lists the families.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -14,92 +18,111 @@ from gapsum.model.batches.static_shape import Budget
 from gapsum.model.memory import Footprint
 from gapsum.model.search.beams import Steps
 
-# For decoding. A CPU is as fast on this many tokens as on more, and small groups need little padding.
-_ENCODED_AT_ONCE = {"cpu": 768, "cuda": 16_384}
+# Before decoding, the encoder reads this many tokens at a time. A CPU is no faster on more, and small groups need
+# little padding.
+_ENCODER_BATCH_TOKENS = {"cpu": 768, "cuda": 16_384}
 
 
 class Network(nn.Module, ABC):
-    """An encoder-decoder with its weights."""
+    """A network is an encoder-decoder with its weights. Calling it on a micro-batch returns the loss."""
 
-    # With n, the loss is followed by its sums over the tokens of `parts` 1 to n, which have no gradient.
+    # `forward` also reports the loss of the tokens whose entry in `PackedBatch.parts` is 1, 2 and so on up to this.
     loss_parts = 0
+    # If set, the encoder reads a long source in overlapping chunks.
     chunking: Chunking | None = None
-    # For an encoder in which padding changes the result, which would then depend on the rest of the batch.
+    # Set this for an encoder whose result depends on the padding, and so would depend on the rest of the batch.
     encodes_documents_alone = False
 
     def forward(self, batch: PackedBatch) -> Tensor:
-        """The loss, summed over a micro-batch of its `ModelSpec`."""
-        total, each = self.losses(batch)
+        """Return the loss, summed over a micro-batch from `ModelSpec.micro_batches`.
+
+        With `loss_parts`, the result is [1 + loss_parts]: the total, and then each part's sum without a gradient.
+        """
+        total, token_losses = self.losses(batch)
         if not self.loss_parts:
             return total
-        chosen = batch.parts == torch.arange(1, self.loss_parts + 1, device=each.device)[:, None]
-        return torch.cat([total[None], (each[: len(batch.parts)] * chosen).sum(1)])
+        part_numbers = torch.arange(1, self.loss_parts + 1, device=token_losses.device)
+        is_in_part = batch.parts == part_numbers[:, None]  # [loss_parts, target tokens]
+        target_losses = token_losses[: len(batch.parts)]  # The losses of masked source tokens come after these.
+        part_losses = (target_losses * is_in_part).sum(1)
+        return torch.cat([total[None], part_losses])
 
     @abstractmethod
     def losses(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
-        """The summed loss, and each label's without a gradient. Outside training that is minus its log probability."""
+        """Return the summed loss, and the loss of each label without a gradient.
+
+        There is no label smoothing in eval mode, so a label's loss is then its negative log probability.
+        """
 
     @abstractmethod
     def encode(self, source: Packed) -> Tensor:
-        """[tokens, hidden], with each example read whole."""
+        """Run the encoder on each whole example, and return [source tokens, hidden]."""
+
+    def encode_with_chunking(self, source: Packed) -> Tensor:
+        """Return the states that the decoder attends to, [source tokens, hidden]. Long sources are read in chunks."""
+        if self.chunking is None or source.longest <= self.chunking.tokens:
+            return self.encode(source)
+        chunks, kept_states = self.chunking.split(source)
+        return self.encode(chunks).index_select(0, kept_states)
+
+    def steps(self, sources: Sequence[Tokens | Sequence[int]]) -> Steps:
+        """Encode the documents, and return the decoder as it stands before the first token of their summaries."""
+        device = next(self.parameters()).device
+        if self.encodes_documents_alone:
+            group_size = 1
+        else:
+            longest = max(len(source) for source in sources)
+            group_size = max(_ENCODER_BATCH_TOKENS[device.type] // longest, 1)
+        groups = (Packed.of(sources[start : start + group_size]) for start in range(0, len(sources), group_size))
+        encoder_states = torch.cat([self.encode_with_chunking(group.to(device)) for group in groups])
+        return self._start_decoder(Packed.of(sources).to(device), encoder_states)
+
+    @abstractmethod
+    def _start_decoder(self, source: Packed, encoder_states: Tensor) -> Steps:
+        """Return a decoder with an empty cache that attends to `encoder_states`, [source tokens, hidden]."""
+
+    @abstractmethod
+    def cached_numbers(self) -> int:
+        """Return how many values the decoder's key-value cache holds for one token, over all layers."""
 
     def adaptable_layers(self) -> list[str]:
         """Return the names of the linear layers that LoRA adapts."""
         return [name for name, module in self.named_modules() if isinstance(module, nn.Linear)]
 
-    def memory_of(self, source: Packed) -> Tensor:
-        """[tokens, hidden]: what the decoder attends to."""
-        if not self.chunking or source.longest <= self.chunking.tokens:
-            return self.encode(source)
-        chunks, kept = self.chunking.chunks(source)
-        return self.encode(chunks).index_select(0, kept)
-
-    def steps(self, sources: Sequence[Tokens | Sequence[int]]) -> Steps:
-        """Its decoder, before the first token of these documents' summaries."""
-        device = next(self.parameters()).device
-        fitting = _ENCODED_AT_ONCE[device.type] // max(map(len, sources))
-        at_once = 1 if self.encodes_documents_alone else max(fitting, 1)
-        groups = (Packed.of(sources[start : start + at_once]) for start in range(0, len(sources), at_once))
-        memory = torch.cat([self.memory_of(group.to(device)) for group in groups])
-        return self._steps(Packed.of(sources).to(device), memory)
-
-    @abstractmethod
-    def _steps(self, source: Packed, memory: Tensor) -> Steps: ...
-
-    @abstractmethod
-    def cached_numbers(self) -> int:
-        """The decoder's keys and values for one token."""
-
 
 class ModelSpec(ABC):
-    """One model of a family, apart from its weights.
-
-    `Family.spec` makes it from a shape, the model whose weights it starts from, the dropout, the label smoothing, and
-    the number of that model's decoder layers to keep.
-    """
+    """A spec knows how to build, feed and save one model. `Family.spec` makes it, and describes its arguments."""
 
     @abstractmethod
     def network(self) -> Network:
-        """On the CPU, in fp32: new, or with the weights that it starts from."""
+        """Return the network on the CPU and in fp32, with the pretrained weights or else newly initialized."""
 
     @abstractmethod
     def to_train(self, *, resuming: bool, recompute: bool) -> Network:
-        """When resuming it may be left empty, for a checkpoint to fill. `recompute` is activation checkpointing."""
+        """Return the network, prepared for training. `recompute` turns activation checkpointing on.
+
+        When `resuming`, the weights may be left uninitialized, since a checkpoint will overwrite them.
+        """
 
     @abstractmethod
     def transformers_name(self, name: str) -> str:
-        """Of one of the network's tensors."""
+        """Return the name that transformers gives to one of the network's tensors."""
 
     @abstractmethod
     def save(self, folder: str, weights: Mapping[str, StoredTensor]) -> None:
-        """As a stock transformers model. Call this last: it ends with the config, so a folder that has one is whole."""
+        """Write a checkpoint's weights as a model that transformers loads.
+
+        Write all other files first: this ends with the config, which marks the folder as complete.
+        """
 
     @abstractmethod
-    def micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[PackedBatch]: ...
+    def micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[PackedBatch]:
+        """Split the examples into micro-batches that keep to the budget."""
 
     @abstractmethod
-    def training_flops(self, source: int, target: int) -> float:
-        """For one example of these lengths."""
+    def training_flops(self, source_length: int, target_length: int) -> float:
+        """Return the FLOPs of the forward and the backward pass for one example."""
 
     @abstractmethod
-    def footprint(self, input_tokens: int) -> Footprint: ...
+    def footprint(self, input_tokens: int) -> Footprint:
+        """Return the sizes from which memory is estimated, for sources of up to `input_tokens` tokens."""

@@ -1,7 +1,6 @@
-"""Weights to and from a transformers folder."""
+"""These functions load and save the weights in a transformers folder, and keep frozen weights out of ZeRO."""
 
 import contextlib
-import functools
 import os
 import re
 from collections.abc import Mapping
@@ -14,70 +13,99 @@ from torch import nn
 from gapsum.io import storage
 from gapsum.io.model_source import adapters_in, is_export
 from gapsum.io.tensor_file import StoredTensor, copy_tensors
-from gapsum.model.portable_config import portable_config
+from gapsum.model.config import portable_config
 from gapsum.runtime.errors import GapsumError, require_extra
 
-_DISPENSABLE = re.compile(r"embed_positions|^pooler\.")
+# A folder may lack these weights: sinusoidal positions are computed, and BERT's pooler is not used.
+_OPTIONAL_WEIGHTS = re.compile(r"embed_positions|^pooler\.")
 
 
-def load_pretrained(folder: str, kind: str = "AutoModelForSeq2SeqLM", **options: Any) -> Any:
-    """The transformers model in a local folder, in fp32. Missing weights are an error, not a fresh start."""
+def load_pretrained(folder: str, auto_class: str = "AutoModelForSeq2SeqLM", **options: Any) -> Any:
+    """Return the transformers model in a local folder, with any LoRA adapters of the folder merged into it.
+
+    The weights are in fp32 unless `options` has a `dtype`. Missing weights are an error, and are never made up.
+    """
     import transformers
 
     if is_export(folder):
         raise GapsumError(f"{folder} is an export, which can only summarize. Name the model that it was made from.")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    options.setdefault("dtype", torch.float32)
     try:
-        model, report = getattr(transformers, kind).from_pretrained(
-            folder, output_loading_info=True, trust_remote_code=False, **{"dtype": torch.float32} | options
+        model, loading_info = getattr(transformers, auto_class).from_pretrained(
+            folder, output_loading_info=True, trust_remote_code=False, **options
         )
-    except Exception as error:  # safetensors, pickle and transformers each have their own classes.
+    except Exception as error:  # safetensors, pickle and transformers each raise their own classes.
         raise GapsumError(f"The model in {folder} cannot be loaded: {str(error).splitlines()[0]}") from error
-    if missing := sorted(name for name in report["missing_keys"] if not _DISPENSABLE.search(name)):
-        raise GapsumError(f"The model in {folder} lacks {len(missing)} weights, such as {missing[0]}.")
-    return functools.reduce(_merged, adapters_in(folder), model)
 
-
-def _merged(model: Any, adapter: str) -> Any:
-    require_extra("peft", "lora", "An adapter")
-    import peft
-
-    trained = {name for name, it in model.named_parameters() if it.requires_grad}
-    try:
-        model = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu").merge_and_unload()
-    except Exception as error:
-        reason = str(error).splitlines()[0]
-        raise GapsumError(f"The adapter in {os.path.realpath(adapter)} cannot be loaded: {reason}") from error
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(name in trained)
+    missing = sorted(name for name in loading_info["missing_keys"] if not _OPTIONAL_WEIGHTS.search(name))
+    if missing:
+        raise GapsumError(
+            f"The model in {folder} lacks {len(missing)} weights, such as {missing[0]}. "
+            "Check that the folder is complete, and that it holds the kind of model that this command needs."
+        )
+    for adapter_folder in adapters_in(folder):
+        model = _merge_adapter(model, adapter_folder)
     return model
 
 
-def stored_weights(folder: str, shapes: Mapping[str, torch.Size]) -> dict[str, torch.Tensor]:
-    """In fp32. A file with tensors whose shapes end in these is read without the seconds that transformers takes."""
-    with contextlib.suppress(OSError, safetensors.SafetensorError):
-        stored = {} if adapters_in(folder) else safetensors.torch.load_file(os.path.join(folder, "model.safetensors"))
-        if all(name in stored and stored[name].shape[-len(shape) :] == shape for name, shape in shapes.items()):
-            return {name: stored.pop(name).to(torch.float32, copy=True) for name in list(stored)}
+def _merge_adapter(model: Any, adapter_folder: str) -> Any:
+    """Return the model with a LoRA adapter added into its weights."""
+    require_extra("peft", "lora", "An adapter")
+    import peft
+
+    trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    try:
+        model = peft.PeftModel.from_pretrained(model, adapter_folder, torch_device="cpu").merge_and_unload()
+    except Exception as error:
+        reason = str(error).splitlines()[0]
+        raise GapsumError(f"The adapter in {os.path.realpath(adapter_folder)} cannot be loaded: {reason}") from error
+    for name, parameter in model.named_parameters():  # peft has frozen them all.
+        parameter.requires_grad_(name in trainable)
+    return model
+
+
+def read_state_dict(folder: str, expected_shapes: Mapping[str, torch.Size]) -> dict[str, torch.Tensor]:
+    """Return the weights of the model in a local folder, in fp32 and under transformers' names.
+
+    If `model.safetensors` has every expected tensor, it is read directly, which saves the seconds that transformers
+    takes. An expected shape may leave out leading dimensions, which may then have any size.
+    """
+    if not adapters_in(folder):
+        with contextlib.suppress(OSError, safetensors.SafetensorError):
+            stored = safetensors.torch.load_file(os.path.join(folder, "model.safetensors"))
+            is_complete = all(
+                name in stored and stored[name].shape[-len(shape) :] == shape for name, shape in expected_shapes.items()
+            )
+            if is_complete:
+                return {name: stored.pop(name).to(torch.float32, copy=True) for name in list(stored)}
     return load_pretrained(folder).state_dict()
 
 
 def save_model(folder: str, weights: Mapping[str, StoredTensor], config: Mapping[str, Any]) -> None:
-    """Call this last: it ends with the config, so a folder that has one is whole."""
+    """Write the weights and the config. Write all other files first, since the config marks the folder as complete."""
     copy_tensors(weights, storage.join(folder, "model.safetensors"))
     storage.write_json(storage.join(folder, "config.json"), portable_config(config))
 
 
 def hold_frozen_weights_as_buffers(model: nn.Module, *, in_checkpoints: bool = True) -> None:
-    """So that ZeRO leaves them alone. `in_checkpoints` is for the model's other buffers too."""
+    """Turn the parameters that need no gradient into buffers, so that ZeRO leaves them alone.
+
+    Without `in_checkpoints`, they are left out of the state dict, and so are all other buffers of the model.
+    """
     for module in model.modules():
-        frozen = {name: it.data for name, it in module.named_parameters(recurse=False) if not it.requires_grad}
-        for name, tensor in (frozen | ({} if in_checkpoints else dict(module.named_buffers(recurse=False)))).items():
+        tensors = {
+            name: weight.data for name, weight in module.named_parameters(recurse=False) if not weight.requires_grad
+        }
+        if not in_checkpoints:
+            tensors.update(module.named_buffers(recurse=False))
+        for name, tensor in tensors.items():
             delattr(module, name)
             module.register_buffer(name, tensor, persistent=in_checkpoints)
 
 
 def stored_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
-    stored = model.state_dict().keys()
-    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
+    """Return the buffers that are part of the model's state dict."""
+    state_dict = model.state_dict()
+    return {name: buffer for name, buffer in model.named_buffers() if name in state_dict}

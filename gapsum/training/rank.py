@@ -17,7 +17,7 @@ from gapsum.io.log import logging_to
 from gapsum.io.mirror import Mirror
 from gapsum.io.model_source import ADAPTER
 from gapsum.model.memory import HardwareLayout
-from gapsum.model.ops import flash_attention_3
+from gapsum.model.ops import attention
 from gapsum.runtime.errors import DivergedError, GapsumError, JobFailedError
 from gapsum.runtime.progress import say, warn
 from gapsum.runtime.seeds import derived_seed
@@ -71,7 +71,7 @@ def train_as_rank(job: JobDescription, place: Place) -> None:
         try:
             engine = _engine(settings, task, run, world, layout, checkpoint)
             stack.callback(engine.close)
-            stack.callback(flash_attention_3.deactivate)
+            stack.callback(attention.deactivate_flash_attention_3)
             step, saved_step = (checkpoint.step, checkpoint.step) if checkpoint else (0, None)
             if world.is_first:
                 _warn_of_a_moved_end(settings, run, step)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from finetune.evaluation.support.kinds import Kind, entailed_class
 from gapsum.io.model_source import local_folder, read_config
-from gapsum.model.decoding_mode import decoding_mode
+from gapsum.model.device import decoding_mode
 from gapsum.model.weights import load_pretrained
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.pulse import PULSE

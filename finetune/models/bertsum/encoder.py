@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from finetune.models.bertsum.design import Design
 from gapsum.model.batches.packing import Packed
-from gapsum.model.stock.network import dropout_options
+from gapsum.model.config import dropout_options
 from gapsum.model.weights import load_pretrained
 from gapsum.runtime.errors import GapsumError
 

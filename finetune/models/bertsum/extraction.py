@@ -16,7 +16,7 @@ from finetune.models.summary import Summary, share_of
 from finetune.models.writer import read_ahead
 from gapsum.model.batches.packing import PackedBatch, padded_groups
 from gapsum.model.batches.pair import Pair
-from gapsum.model.decoding_mode import decoding_mode
+from gapsum.model.device import decoding_mode
 from gapsum.text.words import words
 
 _TOKENS_AT_ONCE = {"cpu": 2048, "cuda": 32_768}

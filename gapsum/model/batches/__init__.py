@@ -1,1 +1,1 @@
-"""The forms in which examples reach a model: token ids, packed batches, fixed shapes and chunks."""
+"""These modules turn tokenized examples into the micro-batches that a model reads."""

@@ -1,11 +1,13 @@
-"""Long sources in overlapping chunks (SLED, Ivgi and others, 2023).
+"""An encoder reads a source that is too long for it in overlapping chunks (SLED, Ivgi and others, 2023).
 
-The encoder reads each chunk alone, with positions from 0, and the decoder attends to one state for every token.
+Each chunk is encoded alone, with positions from 0. Only the states of its middle half are kept, since they have context
+on both sides; the first and the last chunk also keep their outer end. So the decoder attends to one state per token.
 """
 
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,34 +16,57 @@ from torch import Tensor
 from gapsum.model.batches.packing import Packed
 
 
+class ChunkSpan(NamedTuple):
+    """After the prefix, a chunk holds the source's positions in `read`. It gives the states of those in `kept`."""
+
+    read: range
+    kept: range
+
+
 @dataclass(frozen=True)
 class Chunking:
+    """A chunking cuts sources into chunks of at most `tokens` tokens."""
+
     tokens: int
-    # How many tokens open every source, such as T5's task. They open each chunk too, and count among its `tokens`.
+    # This many tokens open every source, such as T5's task prefix. They open each chunk too, and count in its length.
     prefix: int = 0
 
-    def spans(self, length: int) -> Iterator[tuple[range, range]]:
-        """For a source of this length, what each chunk reads after the prefix, and whose states it keeps."""
-        size = self.tokens - self.prefix
-        context, kept_until = size // 4, 0
-        for start in range(self.prefix, length - size, size - 2 * context):
-            yield range(start, start + size), range(kept_until, kept_until := start + size - context)
-        yield range(max(length - size, min(self.prefix, length)), length), range(kept_until, length)
+    def spans(self, length: int) -> Iterator[ChunkSpan]:
+        """Yield the chunks of one source of this length."""
+        window = self.tokens - self.prefix
+        context = window // 4
+        stride = window - 2 * context
+        kept_start = 0
+        for start in range(self.prefix, length - window, stride):
+            kept_end = start + window - context
+            yield ChunkSpan(read=range(start, start + window), kept=range(kept_start, kept_end))
+            kept_start = kept_end
+        # The last chunk ends where the source ends.
+        last_start = max(length - window, min(self.prefix, length))
+        yield ChunkSpan(read=range(last_start, length), kept=range(kept_start, length))
 
-    def chunks(self, source: Packed) -> tuple[Packed, Tensor]:
-        """The chunks as examples, and for each token of `source` the place of its state among theirs."""
-        taken, kept, first, placed = [], [], 0, 0
+    def split(self, source: Packed) -> tuple[Packed, Tensor]:
+        """Return the chunks as separate examples, and for each source token the index of its state among theirs."""
+        token_indices = []  # For each chunk, these are the indices of its tokens in `source.tokens`.
+        state_indices = []
+        source_offset = chunk_offset = 0
         for length in source.lengths:
             prefix = np.arange(min(self.prefix, length))
-            for read, keeps in self.spans(length):
-                taken.append(first + np.concatenate([prefix, np.arange(read.start, read.stop)]))
-                kept.append(np.arange(keeps.start, keeps.stop) + placed + len(prefix) - read.start)
-                placed += len(taken[-1])
-            first += length
-        device, places, kept_places = source.tokens.device, Packed.of(taken), torch.from_numpy(np.concatenate(kept))
+            for read, kept in self.spans(length):
+                positions = np.concatenate([prefix, np.arange(read.start, read.stop)])
+                token_indices.append(source_offset + positions)
+                kept_in_chunk = np.arange(kept.start, kept.stop) - read.start + len(prefix)
+                state_indices.append(chunk_offset + kept_in_chunk)
+                chunk_offset += len(positions)
+            source_offset += length
+
+        # The chunks are packed on the host with indices in place of tokens, and get their tokens on the device.
+        chunks = Packed.of(token_indices)
+        kept_states = torch.from_numpy(np.concatenate(state_indices))
+        device = source.tokens.device
         if device.type == "cuda":
-            places, kept_places = places.pinned(), kept_places.pin_memory()
-        places = places.to(device)
-        tokens = source.tokens[places.tokens]
-        chunks = dataclasses.replace(places, tokens=tokens, fused_attention=source.fused_attention)
-        return chunks, kept_places.to(device, non_blocking=True)
+            chunks, kept_states = chunks.pinned(), kept_states.pin_memory()
+        chunks = chunks.to(device)
+        tokens = source.tokens[chunks.tokens]
+        chunks = dataclasses.replace(chunks, tokens=tokens, fused_attention=source.fused_attention)
+        return chunks, kept_states.to(device, non_blocking=True)

@@ -1,4 +1,12 @@
-"""Batches without padding: a flat run of tokens, with the boundaries of its examples."""
+"""A packed batch has no padding: its examples lie end to end in one flat tensor, which comes with their boundaries.
+
+The two sequences [7, 8, 9] and [5, 6] are packed like this:
+
+    tokens      7 8 9 5 6
+    positions   0 1 2 0 1
+    example     0 0 0 1 1
+    boundaries  0 3 5
+"""
 
 import dataclasses
 from abc import ABC, abstractmethod
@@ -15,185 +23,231 @@ from gapsum.model.batches.pair import Pair, Tokens
 from gapsum.model.batches.static_shape import Budget, StaticShape
 from gapsum.runtime.batching import fitting
 
+# A token with this label adds nothing to the loss, as in torch and transformers.
 IGNORED = -100
-# A padded group ends where its examples have become this much shorter than its first.
-_SHORTEST_SHARE = 0.7
-_LEAST_GROUP_TOKENS = 1024
+# A padded group of more than so many tokens ends at a source that is shorter than this fraction of its first.
+_MIN_PADDED_GROUP_TOKENS = 1024
+_MIN_LENGTH_FRACTION = 0.7
 
 
 class TensorFields:
-    """For dataclasses that hold tensors."""
-
-    def mapped(self: Any, change: Callable[[Tensor], Tensor]) -> Any:
-        changed = {
-            name: change(value) if isinstance(value, Tensor) else value.mapped(change)
-            for name, value in vars(self).items()
-            if isinstance(value, Tensor | TensorFields)
-        }
-        return dataclasses.replace(self, **changed)
+    """A dataclass inherits from this to move all its tensors at once, including those of nested dataclasses."""
 
     def tensors(self) -> list[Tensor]:
-        fields = (value for value in vars(self).values() if isinstance(value, Tensor | TensorFields))
-        return [tensor for value in fields for tensor in ([value] if isinstance(value, Tensor) else value.tensors())]
+        """Return all tensors, in the order of the fields."""
+        tensors = []
+        for value in vars(self).values():
+            if isinstance(value, Tensor):
+                tensors.append(value)
+            elif isinstance(value, TensorFields):
+                tensors += value.tensors()
+        return tensors
 
     def to(self, device: torch.device) -> Self:
-        return self.mapped(lambda tensor: tensor.to(device, non_blocking=True))
+        """Return a copy on the device, without waiting for the transfer."""
+        return self._map_tensors(lambda tensor: tensor.to(device, non_blocking=True))
 
     def pinned(self) -> Self:
-        """So that the copy to a GPU does not wait for the work before it."""
-        return self.mapped(Tensor.pin_memory)
+        """Return a copy in pinned memory, from which a transfer to a GPU need not wait for the work before it."""
+        return self._map_tensors(Tensor.pin_memory)
+
+    def _map_tensors(self: Any, function: Callable[[Tensor], Tensor]) -> Any:
+        changes = {}
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                changes[name] = function(value)
+            elif isinstance(value, TensorFields):
+                changes[name] = value._map_tensors(function)
+        return dataclasses.replace(self, **changes)
 
 
 @dataclass(frozen=True)
 class Packed(TensorFields):
+    """This holds one side of a micro-batch, the sources or the targets, with the sequences end to end."""
+
     tokens: Tensor  # [tokens]
-    positions: Tensor  # [tokens], from 0 in each example
-    example: Tensor  # [tokens], the example that each belongs to
-    boundaries: Tensor  # [examples + 1], int32
+    positions: Tensor  # [tokens], counted from 0 in each example
+    example: Tensor  # [tokens], the index of the example that each token belongs to
+    boundaries: Tensor  # [examples + 1] in int32, which FlashAttention calls cu_seqlens
+    # The lengths are Python numbers, so that reading them does not wait for the GPU.
     lengths: tuple[int, ...]
     longest: int
-    # It has the shape of a `StaticShape`.
+    # If set, the tensors are padded to a `StaticShape`, and `longest` is that shape's limit.
     static: bool = False
-    # How the model runs it.
+
+    # A network sets the next three fields on its own copy, to pass them to all its blocks.
     fused_attention: bool = False
     compiled: bool = False
-    rotation: Tensor | None = None  # Of rotary positions, which all blocks of a stack share.
-    # Of targets, where several follow each other for one source: the same tokens, with an example for each source.
-    by_source: "Packed | None" = None
+    rotation: Tensor | None = None  # [2, tokens, 1, head size], the cosines and sines of rotary positions
+
+    # Where several targets in a row have the same source, this holds the same tokens with one example per source.
+    grouped_by_source: "Packed | None" = None
 
     @classmethod
     def of(cls, sequences: Sequence[Tokens | Sequence[int]]) -> Self:
+        """Pack sequences of token ids, on the CPU."""
         lengths = np.array([len(sequence) for sequence in sequences])
         boundaries = np.concatenate([[0], lengths.cumsum()])
         example = np.repeat(np.arange(len(lengths)), lengths)
+        positions = np.arange(boundaries[-1]) - boundaries[example]
         return cls(
-            tokens=_joined(sequences),
-            positions=torch.from_numpy(np.arange(boundaries[-1]) - boundaries[example]),
+            tokens=_concatenate(sequences),
+            positions=torch.from_numpy(positions),
             example=torch.from_numpy(example),
             boundaries=torch.from_numpy(boundaries.astype(np.int32)),
             lengths=tuple(lengths.tolist()),
             longest=int(lengths.max()),
         )
 
-    def facing_source(self) -> "Packed":
-        """As queries of the attention to the source, which treats each token alone. So a source's keys serve all."""
-        return dataclasses.replace(self.by_source, fused_attention=self.fused_attention) if self.by_source else self
+    def as_cross_attention_queries(self) -> "Packed":
+        """Return these targets with one example per source.
 
-    def padded(self, flat: Tensor, value: float = 0) -> Tensor:
-        """[tokens, ...] to [examples, longest, ...]."""
-        rows = flat.new_full((len(self.lengths) * self.longest, *flat.shape[1:]), value)
-        return rows.index_copy(0, self._padded_places(), flat).unflatten(0, (-1, self.longest))
+        Cross-attention treats each query alone. So all targets of a source can be one example, and share its keys.
+        """
+        if self.grouped_by_source is None:
+            return self
+        return dataclasses.replace(self.grouped_by_source, fused_attention=self.fused_attention)
 
-    def unpadded(self, rows: Tensor) -> Tensor:
-        return rows.flatten(0, 1).index_select(0, self._padded_places())
+    def padded(self, flat: Tensor, padding_value: float = 0) -> Tensor:
+        """Turn [tokens, ...] into [examples, longest, ...], with the padding after each example."""
+        padding = flat.new_full((len(self.lengths) * self.longest, *flat.shape[1:]), padding_value)
+        return padding.index_copy(0, self._padded_indices(), flat).unflatten(0, (-1, self.longest))
 
-    def _padded_places(self) -> Tensor:
+    def unpadded(self, padded: Tensor) -> Tensor:
+        """Turn [examples, longest, ...] into [tokens, ...]."""
+        return padded.flatten(0, 1).index_select(0, self._padded_indices())
+
+    def _padded_indices(self) -> Tensor:
+        """Return the index of each token in a flattened [examples, longest]."""
         return self.example * self.longest + self.positions
 
     def visible(self) -> Tensor:
-        """[examples, longest]: where `padded` holds a token."""
-        return torch.arange(self.longest, device=self.tokens.device) < self.boundaries.diff()[:, None]
+        """Return the mask [examples, longest] that is True where `padded` holds a token, and False for padding."""
+        positions = torch.arange(self.longest, device=self.tokens.device)
+        lengths = self.boundaries.diff()
+        return positions < lengths[:, None]
 
 
-class Objective(TensorFields, ABC):
-    """A loss other than the sum over all labels."""
+class CustomLoss(TensorFields, ABC):
+    """A micro-batch carries one of these to replace the summed cross-entropy, as BRIO's ranking loss does."""
 
     @abstractmethod
     def __call__(
-        self, states: Tensor, table: Tensor | None, labels: Tensor, smoothing: float, bias: Tensor | None
+        self, states: Tensor, embedding: Tensor | None, labels: Tensor, smoothing: float, bias: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """As `summed_loss`, but with a sum for each of its terms. Without a table, the states are logits."""
+        """Take the arguments of `summed_loss`, and return a sum for each term of the loss, and the tokens' losses.
+
+        Without an embedding matrix, `states` are the logits.
+        """
 
 
 @dataclass(frozen=True)
 class PackedBatch(TensorFields):
+    """This is a micro-batch, which holds all inputs of one forward and backward pass."""
+
     source: Packed
-    target: Packed  # What the decoder reads: the labels, one step late.
-    labels: Tensor
-    masked_positions: Tensor
-    masked_labels: Tensor
-    parts: Tensor  # For each label; see `Pair`.
-    objective: Objective | None = None
+    # This is the decoder's input: each target shifted right by one token, after the start token.
+    target: Packed
+    labels: Tensor  # [target tokens]
+    masked_positions: Tensor  # [masked tokens], as indices into `source.tokens`
+    masked_labels: Tensor  # [masked tokens]
+    parts: Tensor  # [target tokens], see `Pair.parts`
+    custom_loss: CustomLoss | None = None
 
     @property
     def size(self) -> int:
+        """Return the number of source and target tokens, including any padding."""
         return len(self.source.tokens) + len(self.labels)
 
     @property
     def static(self) -> bool:
+        """Return whether the batch is padded to a `StaticShape`."""
         return self.source.static
 
     @classmethod
     def of(cls, pairs: Sequence[Pair], start_token: int = 0) -> Self:
+        """Pack examples, on the CPU."""
         source = Packed.of([pair.source for pair in pairs])
-        labels = _joined([pair.target for pair in pairs])
         target = Packed.of([pair.target for pair in pairs])
-        shifted = labels.roll(1).masked_fill(target.positions == 0, start_token)
-        starts = source.boundaries[:-1].tolist()
+        labels = target.tokens
+        decoder_input = labels.roll(1).masked_fill(target.positions == 0, start_token)
+        source_starts = source.boundaries[:-1].tolist()
+        masked_positions = [start + pair.masked_positions for pair, start in zip(pairs, source_starts, strict=True)]
+        parts = [pair.parts if len(pair.parts) else np.zeros_like(pair.target) for pair in pairs]
         return cls(
             source=source,
-            target=dataclasses.replace(target, tokens=shifted),
+            target=dataclasses.replace(target, tokens=decoder_input),
             labels=labels,
-            masked_positions=_joined([pair.masked_positions + at for pair, at in zip(pairs, starts, strict=True)]),
-            masked_labels=_joined([pair.masked_labels for pair in pairs]),
-            parts=_joined([pair.parts if len(pair.parts) else np.zeros_like(pair.target) for pair in pairs]),
+            masked_positions=_concatenate(masked_positions),
+            masked_labels=_concatenate([pair.masked_labels for pair in pairs]),
+            parts=_concatenate(parts),
         )
 
     @classmethod
     def filling(cls, shape: StaticShape, pairs: Sequence[Pair], start_token: int = 0) -> Self:
-        """Every tensor has the size that `shape` gives it. The padding adds nothing to the loss."""
-        batch = cls.of([*pairs, *shape.fillers(pairs)], start_token)
-        batch.labels[sum(len(pair.target) for pair in pairs) :] = IGNORED
+        """Pack examples, and pad every tensor to the size that `shape` gives it. The padding has no loss."""
+        batch = cls.of([*pairs, *shape.padding_examples(pairs)], start_token)
+        real_target_tokens = sum(len(pair.target) for pair in pairs)
+        batch.labels[real_target_tokens:] = IGNORED
 
-        def static(side: Packed, longest: int) -> Packed:
-            empty_examples = (0, shape.examples + 1 - len(side.boundaries))
-            boundaries = functional.pad(side.boundaries, empty_examples, value=len(side.tokens))
+        def pad_boundaries(side: Packed, longest: int) -> Packed:
+            # Repeating the last boundary adds empty examples.
+            empty_examples = shape.examples + 1 - len(side.boundaries)
+            boundaries = functional.pad(side.boundaries, (0, empty_examples), value=len(side.tokens))
             return dataclasses.replace(side, boundaries=boundaries, longest=longest, static=True)
 
-        unmasked = (0, shape.masked - len(batch.masked_labels))
+        masked_padding = (0, shape.masked - len(batch.masked_labels))
         return cls(
-            source=static(batch.source, shape.longest_source),
-            target=static(batch.target, shape.longest_target),
+            source=pad_boundaries(batch.source, shape.longest_source),
+            target=pad_boundaries(batch.target, shape.longest_target),
             labels=batch.labels,
-            masked_positions=functional.pad(batch.masked_positions, unmasked),
-            masked_labels=functional.pad(batch.masked_labels, unmasked, value=IGNORED),
+            masked_positions=functional.pad(batch.masked_positions, masked_padding),
+            masked_labels=functional.pad(batch.masked_labels, masked_padding, value=IGNORED),
             parts=batch.parts,
         )
 
     @classmethod
     def filler(cls) -> Self:
-        """A batch whose loss and gradients are zero."""
+        """Return a dummy batch whose loss and gradients are zero, for a rank that has run out of micro-batches."""
         token = np.ones(1, np.int64)
         return dataclasses.replace(cls.of([Pair(token, token)]), labels=torch.tensor([IGNORED]))
 
 
-def _joined(sequences: Sequence[Tokens | Sequence[int]]) -> Tensor:
+def _concatenate(sequences: Sequence[Tokens | Sequence[int]]) -> Tensor:
     return torch.from_numpy(np.concatenate(sequences).astype(np.int64))
 
 
 def packed_batches(pairs: Sequence[Pair], budget: Budget, start_token: int) -> list[PackedBatch]:
-    if (shape := budget.shape) is None:
+    """Split examples into packed micro-batches, which are padded to the budget's static shape if it has one."""
+    if budget.shape is None:
         return [PackedBatch.of(group, start_token) for group in packed_groups(pairs, budget.tokens)]
-    return [
-        PackedBatch.filling(shape, group, start_token) if fits else PackedBatch.of(group, start_token)
-        for group, fits in shape.fill(pairs)
-    ]
+    batches = []
+    for group, fits_shape in budget.shape.group(pairs):
+        if fits_shape:
+            batches.append(PackedBatch.filling(budget.shape, group, start_token))
+        else:
+            batches.append(PackedBatch.of(group, start_token))
+    return batches
 
 
-def packed_groups(pairs: Sequence[Pair], budget: int) -> Iterable[list[Pair]]:
-    """Groups of at most `budget` tokens. A larger pair is a group alone."""
-    return fitting(pairs, lambda pair: len(pair.source) + len(pair.target), budget)
+def packed_groups(pairs: Sequence[Pair], max_tokens: int) -> Iterable[list[Pair]]:
+    """Split examples, in their order, into groups of at most `max_tokens`. A larger example is a group alone."""
+    return fitting(pairs, lambda pair: len(pair.source) + len(pair.target), max_tokens)
 
 
-def padded_groups(pairs: Sequence[Pair], budget: int) -> Iterator[list[Pair]]:
-    """Groups of like length, each of at most `budget` tokens, padding included. A larger pair is a group alone."""
+def padded_groups(pairs: Sequence[Pair], max_tokens: int) -> Iterator[list[Pair]]:
+    """Split examples into groups of similar length, for a model that pads them.
+
+    A group has at most `max_tokens`, including the padding. A larger example is a group alone.
+    """
     group: list[Pair] = []
     longest_target = 0
     for pair in sorted(pairs, key=lambda pair: -len(pair.source)):
         if group:
-            longest = len(group[0].source)
-            size = (len(group) + 1) * (longest + max(longest_target, len(pair.target)))
-            if size > budget or (size > _LEAST_GROUP_TOKENS and len(pair.source) < _SHORTEST_SHARE * longest):
+            longest_source = len(group[0].source)
+            padded_tokens = (len(group) + 1) * (longest_source + max(longest_target, len(pair.target)))
+            is_much_shorter = len(pair.source) < _MIN_LENGTH_FRACTION * longest_source
+            if padded_tokens > max_tokens or (is_much_shorter and padded_tokens > _MIN_PADDED_GROUP_TOKENS):
                 yield group
                 group, longest_target = [], 0
         group.append(pair)

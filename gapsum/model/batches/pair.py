@@ -1,4 +1,4 @@
-"""A training example as token ids. Needs no torch."""
+"""A `Pair` is one training example as token ids. Data loaders import this module, so it needs no torch."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,12 +15,12 @@ def _no_tokens() -> Tokens:
 
 @dataclass(frozen=True)
 class Pair:
-    """One training example. Both sides include their end token."""
+    """A pair holds the source and the target of one training example. Both include their end token."""
 
     source: Tokens
     target: Tokens
-    # Source positions at which the encoder predicts a masked token, and those tokens.
+    # For masked language modelling, the encoder must predict `masked_labels` at these positions of the source.
     masked_positions: Tokens = field(default_factory=_no_tokens)
     masked_labels: Tokens = field(default_factory=_no_tokens)
-    # For each target token, the part of the loss that it is reported under: from 1, or 0 for none. May be empty.
+    # Each target token's loss is also reported under this numbered part: from 1, or 0 for none. This may be empty.
     parts: Tokens = field(default_factory=_no_tokens)

@@ -1,1 +1,1 @@
-"""Loss functions: chunked cross-entropy, and the ranking loss of BRIO."""
+"""These modules compute the losses: a chunked cross-entropy, and the ranking loss of BRIO."""

@@ -1,20 +1,24 @@
-"""BRIO's loss (Liu and others, 2022): a better candidate must score higher, and the reference must stay likely.
+"""BRIO (Liu and others, 2022) teaches a model to score better summaries higher, while the reference stays likely.
 
-    score f = scale * log p / penalty(length), where the length counts the end token
-    ranking = Σ over each distance d of the mean over i of max(0, f[i + d] - f[i] + margin * d), the best first
+With a document's candidate summaries sorted from the best to the worst:
 
-Two candidates of equal quality are not compared.
+    score[i] = scale * log p(candidate i) / length_penalty(its length, which counts the end token)
+    ranking loss = Σ over each distance d of the mean over i of max(0, score[i + d] - score[i] + margin * d)
+
+Two candidates of equal quality are not compared. The second term of the loss is the reference's cross-entropy.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gapsum.model.batches.packing import Objective, Packed, PackedBatch
+from gapsum.model.batches.packing import CustomLoss, Packed, PackedBatch
 from gapsum.model.batches.pair import Pair, Tokens
 from gapsum.model.batches.static_shape import UNLIMITED
 from gapsum.model.losses.cross_entropy import token_losses
@@ -24,85 +28,134 @@ from gapsum.runtime.batching import fitting
 
 @dataclass(frozen=True)
 class Ranked:
+    """This example holds a document, its reference summary, and candidate summaries from the best to the worst."""
+
     source: Tokens
     reference: Tokens
-    # The best first.
     candidates: Sequence[Tokens]
-    qualities: Sequence[float]
+    qualities: Sequence[float]  # one for each candidate
 
     @property
     def targets(self) -> list[Tokens]:
+        """Return all sequences that the decoder scores, with the reference first."""
         return [self.reference, *self.candidates]
 
     @property
     def size(self) -> int:
-        return len(self.source) + sum(map(len, self.targets))
+        """Return the number of tokens that the example takes in a micro-batch."""
+        return len(self.source) + sum(len(target) for target in self.targets)
+
+
+class _Comparison(NamedTuple):
+    """The target with the index `better` in a micro-batch should outscore the one at `worse` by `margin`."""
+
+    better: int
+    worse: int
+    margin: float
+    weight: float
 
 
 @dataclass(frozen=True)
 class Calibration:
-    penalty: Callable[[int], float]
+    """This holds the constants of BRIO's loss, and makes micro-batches for which a `Network` returns that loss."""
+
+    length_penalty: Callable[[int], float]
     scale: float
     margin: float
 
-    def micro_batches(self, spec: ModelSpec, examples: Sequence[Ranked], tokens: int) -> Iterator[PackedBatch]:
-        """A source stands once for all its targets. The terms are the ranking and the reference's summed loss."""
-        by_length = sorted(examples, key=lambda it: -len(it.source))
-        return (self._batch(spec, group) for group in fitting(by_length, lambda it: it.size, tokens))
+    def micro_batches(self, spec: ModelSpec, examples: Sequence[Ranked], max_tokens: int) -> Iterator[PackedBatch]:
+        """Split examples into micro-batches, in which each source is encoded once for all its targets.
 
-    def _batch(self, spec: ModelSpec, examples: Sequence[Ranked]) -> PackedBatch:
-        # The family knows what its decoder reads. Sources of one length keep the targets in their order.
-        stand_in = np.zeros(1, np.int64)
-        (batch,) = spec.micro_batches([Pair(stand_in, target) for it in examples for target in it.targets], UNLIMITED)
-        target = dataclasses.replace(batch.target, by_source=Packed.of([np.concatenate(it.targets) for it in examples]))
-        references = np.cumsum([0, *(len(it.targets) for it in examples[:-1])])
-        pairs = [
-            (first + better, first + worse, self.margin * (worse - better), 1 / (len(it.qualities) - worse + better))
-            for first, it in zip(references + 1, examples, strict=True)
-            for worse in range(len(it.qualities))
-            for better in range(worse)
-            if it.qualities[better] > it.qualities[worse]
-        ]
-        better, worse, margins, shares = torch.tensor(pairs, dtype=torch.float32).view(-1, 4).T.contiguous()
-        is_reference = torch.isin(target.example, torch.from_numpy(references))
-        objective = _Ranking(
-            of_references=is_reference.nonzero()[:, 0],
-            of_candidates=(~is_reference).nonzero()[:, 0],
-            owners=target.example[~is_reference],
-            scales=torch.tensor([self.scale / self.penalty(length) for length in target.lengths]),
-            better=better.long(),
-            worse=worse.long(),
-            margins=margins,
-            shares=shares,
+        For such a batch, a network returns two sums: the ranking loss, and the references' cross-entropy.
+        """
+        longest_first = sorted(examples, key=lambda example: -len(example.source))
+        groups = fitting(longest_first, lambda example: example.size, max_tokens)
+        return (self._micro_batch(spec, group) for group in groups)
+
+    def _micro_batch(self, spec: ModelSpec, examples: Sequence[Ranked]) -> PackedBatch:
+        # Only the spec knows what its decoder reads, so it packs the targets. It may sort pairs by the length of their
+        # source, so they all get the same dummy source, which keeps the targets in their order.
+        dummy_source = np.zeros(1, np.int64)
+        pairs = [Pair(dummy_source, target) for example in examples for target in example.targets]
+        (batch,) = spec.micro_batches(pairs, UNLIMITED)
+
+        grouped_by_source = Packed.of([np.concatenate(example.targets) for example in examples])
+        return dataclasses.replace(
+            batch,
+            source=Packed.of([example.source for example in examples]),
+            target=dataclasses.replace(batch.target, grouped_by_source=grouped_by_source),
+            custom_loss=self._ranking_loss(examples, batch.target),
         )
-        source = Packed.of([it.source for it in examples])
-        return dataclasses.replace(batch, source=source, target=target, objective=objective)
+
+    def _ranking_loss(self, examples: Sequence[Ranked], targets: Packed) -> "_RankingLoss":
+        """Return the loss of a micro-batch, with all indices that it needs worked out on the host."""
+        target_counts = [len(example.targets) for example in examples]
+        reference_indices = list(itertools.accumulate(target_counts[:-1], initial=0))
+        comparisons = []
+        for example, reference_index in zip(examples, reference_indices, strict=True):
+            comparisons += self._comparisons(example.qualities, first_candidate=reference_index + 1)
+
+        is_reference_token = torch.isin(targets.example, torch.tensor(reference_indices))
+        return _RankingLoss(
+            reference_tokens=is_reference_token.nonzero()[:, 0],
+            candidate_tokens=(~is_reference_token).nonzero()[:, 0],
+            target_of_candidate_token=targets.example[~is_reference_token],
+            scales=torch.tensor([self.scale / self.length_penalty(length) for length in targets.lengths]),
+            better=torch.tensor([comparison.better for comparison in comparisons], dtype=torch.long),
+            worse=torch.tensor([comparison.worse for comparison in comparisons], dtype=torch.long),
+            margins=torch.tensor([comparison.margin for comparison in comparisons], dtype=torch.float32),
+            weights=torch.tensor([comparison.weight for comparison in comparisons], dtype=torch.float32),
+        )
+
+    def _comparisons(self, qualities: Sequence[float], first_candidate: int) -> list[_Comparison]:
+        """Return a comparison for every two candidates of one document that differ in quality."""
+        comparisons = []
+        for worse in range(len(qualities)):
+            for better in range(worse):
+                if qualities[better] > qualities[worse]:
+                    distance = worse - better
+                    pairs_at_distance = len(qualities) - distance
+                    comparisons.append(
+                        _Comparison(
+                            better=first_candidate + better,
+                            worse=first_candidate + worse,
+                            margin=self.margin * distance,
+                            weight=1 / pairs_at_distance,
+                        )
+                    )
+        return comparisons
 
 
 @dataclass(frozen=True)
-class _Ranking(Objective):
-    # Places among the labels.
-    of_references: Tensor
-    of_candidates: Tensor
-    # For each of the latter, its target.
-    owners: Tensor
-    # For each target, what its log probability is multiplied by.
-    scales: Tensor
-    # For each pair of candidates that is compared.
+class _RankingLoss(CustomLoss):
+    """This computes BRIO's two terms for one micro-batch."""
+
+    # These two are indices into the batch's labels.
+    reference_tokens: Tensor
+    candidate_tokens: Tensor
+    target_of_candidate_token: Tensor  # [candidate tokens]
+    scales: Tensor  # [targets], the factor from a target's log probability to its score
+    # These four are the fields of `_Comparison`, each [comparisons].
     better: Tensor
     worse: Tensor
     margins: Tensor
-    shares: Tensor
+    weights: Tensor
 
     def __call__(
-        self, states: Tensor, table: Tensor | None, labels: Tensor, smoothing: float, bias: Tensor | None
+        self, states: Tensor, embedding: Tensor | None, labels: Tensor, smoothing: float, bias: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        def losses(places: Tensor, smoothing: float) -> Tensor:
-            if not len(places):
-                return self.scales.new_zeros(0)
-            return token_losses(states.index_select(0, places), table, labels[places], smoothing, bias)
+        """Return [the ranking loss, the references' summed loss], and the loss of each reference token."""
 
-        reference, candidates = losses(self.of_references, smoothing), losses(self.of_candidates, 0.0)
-        scores = -self.scales * candidates.new_zeros(len(self.scales)).index_add(0, self.owners, candidates)
+        def losses_at(indices: Tensor, smoothing: float) -> Tensor:
+            if not len(indices):
+                return self.scales.new_zeros(0)
+            return token_losses(states.index_select(0, indices), embedding, labels[indices], smoothing, bias)
+
+        reference_losses = losses_at(self.reference_tokens, smoothing)
+        candidate_losses = losses_at(self.candidate_tokens, smoothing=0.0)
+        zeros = candidate_losses.new_zeros(len(self.scales))
+        negative_log_probabilities = zeros.index_add(0, self.target_of_candidate_token, candidate_losses)
+        scores = -self.scales * negative_log_probabilities
         hinges = (scores.index_select(0, self.worse) - scores.index_select(0, self.better) + self.margins).relu()
-        return torch.stack([(hinges * self.shares).sum(), reference.sum()]), reference.detach()
+        ranking_loss = (hinges * self.weights).sum()
+        return torch.stack([ranking_loss, reference_losses.sum()]), reference_losses.detach()

@@ -1,1 +1,1 @@
-"""An encoder-decoder with rotary positions, RMSNorm and a gated feed-forward. It saves as transformers' T5Gemma."""
+"""The modern family has rotary positions, RMSNorm and a gated feed-forward. It is saved as transformers' T5Gemma."""

@@ -1,72 +1,101 @@
-"""The shape of a modern model, and its form in a transformers `config.json`. Needs no torch."""
+"""This module holds the modern family's sizes, and maps them to and from a `config.json`. It needs no torch."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
-from gapsum.model.architecture import Architecture
+from gapsum.model.architecture import Architecture, Dimensions
 from gapsum.runtime.errors import GapsumError
 
-# Other T5Gemma models have parts that this family lacks, and so are left to transformers.
+# This key marks a config as gapsum's. Other T5Gemma models have parts that this family lacks, and run as stock models.
 FAMILY_KEY = "gapsum_family"
-NORM_FLOOR, ROTARY_BASE = 1e-6, 10_000.0
-# The first reserved id. transformers would hide a start token that is the padding's from the decoder.
+NORM_EPSILON = 1e-6
+ROTARY_BASE = 10_000.0
+# This is the first reserved id. If the start token were the padding token, transformers would hide it from the decoder.
 _START_TOKEN = 4
-_ENCODER_LAYERS_BY_DECODER_LAYER = 3
+_ENCODER_LAYERS_PER_DECODER_LAYER = 3
 
-# A width of about 8/3 of the hidden size has as many weights as a plain feed-forward of 4 times.
+# A gated feed-forward of about 8/3 times the hidden size has as many weights as a plain one of 4 times.
 SIZES = {
-    "modern-tiny": (3, 128, 336, 4),
-    "modern-small": (9, 512, 1344, 8),
-    "modern-base": (18, 768, 2048, 12),
-    "modern-large": (24, 1024, 2688, 16),
+    "modern-tiny": Dimensions(layers=3, hidden=128, feed_forward=336, heads=4),
+    "modern-small": Dimensions(layers=9, hidden=512, feed_forward=1344, heads=8),
+    "modern-base": Dimensions(layers=18, hidden=768, feed_forward=2048, heads=12),
+    "modern-large": Dimensions(layers=24, hidden=1024, feed_forward=2688, heads=16),
 }
 
 
 class ModernArchitecture(Architecture):
-    family, sizes, feed_forward_products = "modern", SIZES, 3
+    """A modern model has a deep encoder and a shallow decoder. Both use the encoder's heads and feed-forward width."""
+
+    family = "modern"
+    sizes = SIZES
+    feed_forward_products = 3
 
     @classmethod
-    def of_sizes(cls, rows: int, layers: int, hidden: int, feed_forward: int, heads: int) -> Self:
-        shape = cls.symmetric(rows, layers, hidden, feed_forward, heads)
-        if hidden // heads % 2:
-            raise GapsumError(f"Rotary positions turn pairs: --hidden ({hidden}) / --heads ({heads}) must be even.")
-        decoder = max(layers // _ENCODER_LAYERS_BY_DECODER_LAYER, 1)
-        return dataclasses.replace(shape, decoder_layers=decoder, activation="gelu_new", start_token=_START_TOKEN)
+    def from_dimensions(cls, vocab_size: int, dimensions: Dimensions) -> Self:
+        """Return an architecture whose decoder has a third of the encoder's layers."""
+        architecture = cls.symmetric(vocab_size, *dimensions)
+        head_size = dimensions.hidden // dimensions.heads
+        if head_size % 2:
+            raise GapsumError(
+                f"--hidden ({dimensions.hidden}) / --heads ({dimensions.heads}) must be even, "
+                "since rotary positions rotate pairs of dimensions."
+            )
+        return dataclasses.replace(
+            architecture,
+            decoder_layers=max(dimensions.layers // _ENCODER_LAYERS_PER_DECODER_LAYER, 1),
+            activation="gelu_new",
+            start_token=_START_TOKEN,
+        )
 
     @classmethod
-    def recognises(cls, config: Mapping[str, Any]) -> bool:
+    def matches_config(cls, config: Mapping[str, Any]) -> bool:
+        """Return whether gapsum wrote this `config.json` for a modern model."""
         return config.get(FAMILY_KEY) == cls.family
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], source: str) -> Self:
+    def from_config(cls, config: Mapping[str, Any], model_name: str) -> Self:
+        """Read the architecture from a `config.json` that `to_config` made."""
         try:
             encoder, decoder = config["encoder"], config["decoder"]
-            names = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"
-            shape = cls.of_sizes(decoder["vocab_size"], *(encoder[name] for name in names))
+            dimensions = Dimensions(
+                layers=encoder["num_hidden_layers"],
+                hidden=encoder["hidden_size"],
+                feed_forward=encoder["intermediate_size"],
+                heads=encoder["num_attention_heads"],
+            )
             return dataclasses.replace(
-                shape, decoder_layers=decoder["num_hidden_layers"], positions=encoder["max_position_embeddings"]
+                cls.from_dimensions(decoder["vocab_size"], dimensions),
+                decoder_layers=decoder["num_hidden_layers"],
+                positions=encoder["max_position_embeddings"],
             )
         except (KeyError, TypeError) as error:
-            raise GapsumError(f"The config.json of {source} is damaged: it lacks {error}.") from error
+            raise GapsumError(
+                f"The config.json of {model_name} is damaged: it lacks {error}. Restore the file that gapsum saved."
+            ) from error
 
     def to_config(self, dropout: float) -> dict[str, Any]:
-        tokens = {"vocab_size": self.rows, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": self.start_token}
+        """Return the `config.json` with which transformers builds the same model as a T5Gemma."""
+        vocabulary = {"vocab_size": self.rows, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": self.start_token}
+        head_size = self.hidden // self.encoder_heads
 
-        def side(layers: int) -> dict[str, Any]:
+        def stack_config(layers: int) -> dict[str, Any]:
             return {
-                **tokens,
+                **vocabulary,
                 "model_type": "t5_gemma_module",
                 "num_hidden_layers": layers,
                 "layer_types": ["full_attention"] * layers,
                 "hidden_size": self.hidden,
                 "intermediate_size": self.encoder_feed_forward,
                 "hidden_activation": "gelu_pytorch_tanh",
-                **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), self.encoder_heads),
-                **dict.fromkeys(("head_dim", "query_pre_attn_scalar"), self.hidden // self.encoder_heads),
-                **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping")),
+                "num_attention_heads": self.encoder_heads,
+                "num_key_value_heads": self.encoder_heads,
+                "head_dim": head_size,
+                "query_pre_attn_scalar": head_size,
+                "attn_logit_softcapping": None,
+                "final_logit_softcapping": None,
                 "max_position_embeddings": self.positions,
-                "rms_norm_eps": NORM_FLOOR,
+                "rms_norm_eps": NORM_EPSILON,
                 "rope_parameters": {"rope_type": "default", "rope_theta": ROTARY_BASE},
             }
 
@@ -74,10 +103,11 @@ class ModernArchitecture(Architecture):
             "model_type": "t5gemma",
             "architectures": ["T5GemmaForConditionalGeneration"],
             FAMILY_KEY: self.family,
-            **tokens,
-            "encoder": side(self.encoder_layers),
-            "decoder": side(self.decoder_layers),
-            **dict.fromkeys(("dropout_rate", "attention_dropout"), dropout),
+            **vocabulary,
+            "encoder": stack_config(self.encoder_layers),
+            "decoder": stack_config(self.decoder_layers),
+            "dropout_rate": dropout,
+            "attention_dropout": dropout,
             "is_encoder_decoder": True,
             "tie_word_embeddings": True,
             "dtype": "float32",
@@ -85,12 +115,19 @@ class ModernArchitecture(Architecture):
 
     @property
     def parameters(self) -> int:
-        """With one table. transformers counts the encoder's copy of it too."""
+        """Return the number of parameters, with one embedding matrix. transformers counts the encoder's copy too."""
         hidden = self.hidden
-        attention, feed_forward = (hidden * (width + 2) for width in (4 * hidden, 3 * self.encoder_feed_forward))
-        blocks = self.encoder_layers * (attention + feed_forward) + self.decoder_layers * (2 * attention + feed_forward)
-        return (self.rows + 2) * hidden + blocks
+        norm = hidden
+        attention = 4 * hidden * hidden + 2 * norm
+        feed_forward = 3 * hidden * self.encoder_feed_forward + 2 * norm
+        embedding = self.rows * hidden
+        encoder = self.encoder_layers * (attention + feed_forward) + norm
+        decoder = self.decoder_layers * (2 * attention + feed_forward) + norm
+        return embedding + encoder + decoder
 
     @property
     def kept_by_block(self) -> int:
-        return 24 * self.hidden + 4 * self.encoder_feed_forward
+        """Return about how many values a decoder block saves for the backward pass, per token."""
+        hidden_sized_tensors = 24  # These belong to the six norms, the rotary positions and both attentions.
+        inner_tensors = 4  # These are the gate before and after its activation, the up projection, and their product.
+        return hidden_sized_tensors * self.hidden + inner_tensors * self.encoder_feed_forward

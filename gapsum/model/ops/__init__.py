@@ -1,1 +1,1 @@
-"""Operations that the layers are built from: attention, dropout and fused linear layers."""
+"""The blocks are built from these operations: attention, dropout and fused linear layers."""

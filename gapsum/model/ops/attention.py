@@ -1,39 +1,46 @@
-"""Attention within each example of a packed batch. Queries, keys and values are [tokens, heads, head size].
+"""These functions compute attention within each example of a packed batch, and choose the kernel for it.
 
-The kernels know nothing of dropout. A block drops values before it calls them, which removes a key from all queries
-of a head at once.
+Queries, keys, values and the result are all [tokens, heads, head size]. The kernels apply no dropout. Instead, a block
+drops values before it calls them, which removes a key from all queries of a head at once.
 """
 
+import importlib.util
 from collections.abc import Sequence
 
 import torch
+import torch.nn.attention
 from torch import Tensor
 from torch.nn import functional
 
 from gapsum.model.batches.packing import Packed
 
+# With this window, a query sees any number of earlier keys, and no later ones.
 _CAUSAL_WINDOW = (-1, 0)
+_HOPPER_COMPUTE_CAPABILITY = 9
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, queries: Packed, keys: Packed, causal: bool) -> Tensor:
-    """Compute softmax(Q Kᵀ / √d) V for each example alone."""
+    """Compute softmax(Q Kᵀ / √d) V for each example alone. `queries` and `keys` give the examples' boundaries."""
     if not causal:
-        queries = queries.facing_source()
+        queries = queries.as_cross_attention_queries()
     if queries.fused_attention:
         return attend_fused(query, key, value, queries, keys, causal)
-    return (_attend_uncompiled if queries.compiled else attend_plain)(query, key, value, queries, keys, causal)
+    if queries.compiled:
+        return _attend_plain_uncompiled(query, key, value, queries, keys, causal)
+    return attend_plain(query, key, value, queries, keys, causal)
 
 
 def attend_fused(query: Tensor, key: Tensor, value: Tensor, queries: Packed, keys: Packed, causal: bool) -> Tensor:
     """Run all examples in one call of FlashAttention, which needs a GPU and bf16."""
-    from torch.nn.attention.varlen import varlen_attn  # It imports the compiler, which takes seconds.
+    from torch.nn.attention.varlen import varlen_attn  # This imports the compiler, which takes seconds.
 
     # A window that reaches every key changes no result. Without one, torch 2.14 would take cuDNN's kernel, which plans
-    # anew for every shape, and before cuDNN 9.25 does not support the empty examples that fill a static shape.
+    # anew for every shape, and before cuDNN 9.25 does not support the empty examples that pad a static shape.
     reach = max(queries.longest, keys.longest)
     window = _CAUSAL_WINDOW if causal else (reach, reach)
-    boundaries, longest = (queries.boundaries, keys.boundaries), (queries.longest, keys.longest)
-    output = varlen_attn(query, key, value, *boundaries, *longest, window_size=window)
+    output = varlen_attn(
+        query, key, value, queries.boundaries, keys.boundaries, queries.longest, keys.longest, window_size=window
+    )
     assert isinstance(output, Tensor)
     return output
 
@@ -48,19 +55,37 @@ def attend_plain(
     scale: float | None = None,
     biases: Sequence[Tensor | None] | None = None,
 ) -> Tensor:
-    """Run the examples one after another, on any device. `biases` has what is added to each example's scores."""
-    # split() has one gradient for all parts; a slice for each example would fill a whole tensor each time.
-    examples = zip(
-        query.transpose(0, 1)[None].split(queries.lengths, dim=2),
-        key.transpose(0, 1)[None].split(keys.lengths, dim=2),
-        value.transpose(0, 1)[None].split(keys.lengths, dim=2),
-        biases or [None] * len(queries.lengths),
-        strict=True,
-    )
+    """Run the examples one after another, on any device. `biases` holds what is added to each example's scores."""
+    if biases is None:
+        biases = [None] * len(queries.lengths)
+    examples = zip(_split(query, queries), _split(key, keys), _split(value, keys), biases, strict=True)
     outputs = [functional.scaled_dot_product_attention(*example, is_causal=causal, scale=scale) for example in examples]
     return torch.cat([output.squeeze(0).transpose(0, 1) for output in outputs])
 
 
-# The loop follows the examples' lengths, so the compiler would start anew for every batch. This form of
+def _split(x: Tensor, packed: Packed) -> tuple[Tensor, ...]:
+    """Turn [tokens, heads, head size] into one [1, heads, length, head size] for each example."""
+    # split() has one gradient for all parts, whereas each slice would get a gradient as large as the whole tensor.
+    return x.transpose(0, 1)[None].split(packed.lengths, dim=2)
+
+
+# The loop depends on the examples' lengths, so the compiler would start anew for every batch. This form of
 # `torch.compiler.disable` imports the compiler only when it is called.
-_attend_uncompiled = torch._disable_dynamo(attend_plain)
+_attend_plain_uncompiled = torch._disable_dynamo(attend_plain)
+
+
+def has_flash_attention_3(device: torch.device) -> bool:
+    """Return whether FlashAttention-3 can run on this GPU. It is a separate package, and only for Hopper GPUs."""
+    is_installed = importlib.util.find_spec("flash_attn_interface") is not None
+    return is_installed and torch.cuda.get_device_capability(device)[0] == _HOPPER_COMPUTE_CAPABILITY
+
+
+def activate_flash_attention_3() -> None:
+    """Make the whole process use FlashAttention-3. That kernel refuses dropout, so only gapsum's own blocks suit it."""
+    torch.nn.attention.activate_flash_attention_impl("FA3")
+
+
+def deactivate_flash_attention_3() -> None:
+    """Go back to torch's own FlashAttention, if FlashAttention-3 is active."""
+    if torch.nn.attention.current_flash_attention_impl() == "FA3":
+        torch.nn.attention.restore_flash_attention_impl()

@@ -1,4 +1,4 @@
-"""Dropout whose masks are shared, and so far smaller than what they are applied to.
+"""This dropout shares each mask among many values, so the masks are far smaller than the activations.
 
 A mask holds 0 for what is dropped and 1 / (1 - rate) for the rest. None stands for no dropout.
 """
@@ -26,12 +26,19 @@ def draw_masks(shapes: Sequence[Shape], rate: float, dtype: torch.dtype, device:
 
 
 def feature_mask_shape(packed: Packed, features: int) -> Shape:
-    """All positions of an example lose the same features, as in the original PEGASUS and T5."""
-    return len(packed.boundaries) - 1, features
+    """Return the shape [examples, features].
+
+    All tokens of an example lose the same features, as in the original code of PEGASUS and of T5.
+    """
+    examples = len(packed.boundaries) - 1
+    return examples, features
 
 
 def value_mask_shape(keys: Packed, heads: int) -> Shape:
-    """Attention dropout: each head loses the values of some keys, for all of its queries."""
+    """Return the shape [tokens, heads, 1].
+
+    This is attention's dropout: each head loses the values of some keys, for all of its queries.
+    """
     return len(keys.tokens), heads, 1
 
 
@@ -39,7 +46,7 @@ def drop_features(x: Tensor, packed: Packed, mask: Tensor | None) -> Tensor:
     """Apply a mask of `feature_mask_shape` to [tokens, features]."""
     if mask is None:
         return x
-    if packed.compiled:  # The compiler fuses the look-up into its neighbours.
+    if packed.compiled:  # The compiler fuses the indexing into the neighbouring kernels.
         return x * mask[packed.example]
     return _ScaleByExample.apply(x, mask.to(x.dtype), packed.example)
 
@@ -50,13 +57,13 @@ def drop_values(value: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def shared_dropout(x: Tensor, packed: Packed, rate: float) -> Tensor:
-    """Draw a mask for the features of `x`, and apply it."""
+    """Draw a mask for the features of `x`, which is [tokens, features], and apply it."""
     (mask,) = draw_masks([feature_mask_shape(packed, x.shape[-1])], rate, x.dtype, x.device)
     return drop_features(x, packed, mask)
 
 
 class _ScaleByExample(torch.autograd.Function):
-    """Computes x * scale[example], without keeping the expanded scale for the backward pass."""
+    """This computes x * scale[example], without saving the expanded scale for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, scale: Tensor, example: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Adds the gradients of large weights straight to the step's fp32 sum.
+"""These operations add the gradients of large weights straight to the step's fp32 sum.
 
 Autograd would write each gradient to a new tensor, which a second kernel would then add to the sum. Instead, an engine
 may give a parameter that sum as its `main_grad`, as in Megatron-LM. The operations here then add to it in their
@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 
-def set_main_grad(weight: Any, total: Tensor | None) -> None:
-    weight.main_grad = total
+def set_main_grad(weight: Any, gradient_sum: Tensor | None) -> None:
+    """Give the weight a sum to add its gradients to. With None, autograd gets its gradients as usual."""
+    weight.main_grad = gradient_sum
 
 
 def main_grad_of(weight: Tensor) -> Tensor | None:
@@ -22,9 +23,10 @@ def main_grad_of(weight: Tensor) -> Tensor | None:
 
 
 def add_matmul_(total: Tensor, left: Tensor, right: Tensor, compiled: bool) -> Tensor:
-    """Add left @ right to `total`, which may have a wider type than they have.
+    """Add left @ right to `total`, which may have a wider dtype than they have.
 
-    cuBLAS can add a bf16 matmul to fp32 as it writes. Only compiled runs use that, since their trial has checked it.
+    cuBLAS can add a bf16 matmul to an fp32 tensor in one kernel. Only compiled runs use that, since only they compare
+    its result with the plain one before training.
     """
     if left.dtype == total.dtype:
         return total.addmm_(left, right)
@@ -33,20 +35,21 @@ def add_matmul_(total: Tensor, left: Tensor, right: Tensor, compiled: bool) -> T
     return total.add_(left @ right)
 
 
-def look_up(tokens: Tensor, table: Tensor, padding_token: int | None) -> Tensor:
+def embedding_lookup(tokens: Tensor, embedding: Tensor, padding_token: int | None) -> Tensor:
     """Return the tokens' rows of an embedding matrix. The row of `padding_token` gets no gradient."""
-    if (main_grad := main_grad_of(table)) is None:
-        return functional.embedding(tokens, table, padding_token)
-    return _LookUp.apply(table, tokens, padding_token, main_grad)
+    main_grad = main_grad_of(embedding)
+    if main_grad is None:
+        return functional.embedding(tokens, embedding, padding_token)
+    return _EmbeddingLookup.apply(embedding, tokens, padding_token, main_grad)
 
 
-class _LookUp(torch.autograd.Function):
-    """Touches only the rows that were read, where autograd would fill and add a whole matrix."""
+class _EmbeddingLookup(torch.autograd.Function):
+    """The backward pass touches only the rows that were read, whereas autograd would fill and add a whole matrix."""
 
     @staticmethod
-    def forward(ctx: Any, table: Tensor, tokens: Tensor, padding_token: int | None, main_grad: Tensor) -> Tensor:
+    def forward(ctx: Any, embedding: Tensor, tokens: Tensor, padding_token: int | None, main_grad: Tensor) -> Tensor:
         ctx.tokens, ctx.padding_token, ctx.main_grad = tokens, padding_token, main_grad
-        return table.index_select(0, tokens)
+        return embedding.index_select(0, tokens)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:

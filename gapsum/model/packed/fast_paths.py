@@ -1,6 +1,7 @@
-"""Checks of the fast paths against plainer ones, since a wrong kernel would spoil a run silently.
+"""Before training, each fast path is compared with the plain one, since a wrong kernel would spoil a run silently.
 
-Each raises if its path fails or differs. Both sides draw the same dropout masks.
+The fast paths checked here are FlashAttention and the compiled blocks. A check raises if its path fails or differs.
+Both sides of a comparison draw the same dropout masks.
 """
 
 import dataclasses
@@ -14,70 +15,93 @@ from gapsum.model.batches.packing import PackedBatch
 from gapsum.model.ops.main_grad import main_grad_of, set_main_grad
 from gapsum.model.packed.network import PackedNetwork
 
-# bf16 keeps about three digits, and a ReLU near zero may flip; a wrong kernel misses by the size of the result.
-_LOSS_TOLERANCE, _GRADIENT_TOLERANCE = 0.005, 0.1
+# These limit the relative error. bf16 keeps about three digits, and a ReLU near zero may flip, but a wrong kernel
+# misses by the size of the result.
+_LOSS_TOLERANCE = 0.005
+_GRADIENT_TOLERANCE = 0.1
 
 
-def require_close(found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
-    """Each is a loss followed by gradients."""
-    norms = [torch.stack([(a.float() - b).norm(), b.float().norm()]) for a, b in zip(found, expected, strict=True)]
-    for index, (error, size) in enumerate(torch.stack(norms).tolist()):
-        if not error <= size * (_GRADIENT_TOLERANCE if index else _LOSS_TOLERANCE):
-            what = "a gradient" if index else "the loss"
-            raise ArithmeticError(f"{what} differs from the plain one by {error / max(size, 1e-30):.1%}")
+def require_close(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    """Raise ArithmeticError if two results differ by more than rounding. Each is a loss followed by gradients."""
+    norms = []
+    for actual_tensor, expected_tensor in zip(actual, expected, strict=True):
+        error = (actual_tensor.float() - expected_tensor).norm()
+        norms.append(torch.stack([error, expected_tensor.float().norm()]))
+    for index, (error, expected_norm) in enumerate(torch.stack(norms).tolist()):
+        is_loss = index == 0
+        tolerance = _LOSS_TOLERANCE if is_loss else _GRADIENT_TOLERANCE
+        if not error <= tolerance * expected_norm:  # A NaN fails this test too.
+            subject = "the loss" if is_loss else "a gradient"
+            raise ArithmeticError(f"{subject} differs from the plain one by {error / max(expected_norm, 1e-30):.1%}")
 
 
 class Twin:
-    """A shallow model with the same types and sizes, which runs the same kernels and compiled graphs.
+    """This checks the fast paths on a shallow model with random weights, and with the real model's dtype and widths.
 
-    It has two blocks of each kind, since a stack's first block gets no branch to add, and so has another graph.
+    That model runs the same kernels and compiled graphs as the real one. It has two blocks in each stack, since a
+    stack's first block has no pending branch to add, and so has a graph of its own.
     """
 
-    def __init__(self, model: PackedNetwork, batch: PackedBatch, computing: torch.autocast) -> None:
-        self._device = torch.device(computing.device)
-        batch = dataclasses.replace(batch, objective=None)  # A small difference could flip a ranking's hinge.
-        self._batch, self._computing, self._dropout = batch.to(self._device), computing, model.dropout
-        shape = model.shape.with_positions(batch.source.longest)
-        encoder_layers, decoder_layers = min(max(shape.encoder_layers, 1), 2), min(shape.decoder_layers, 2)
-        shape = dataclasses.replace(shape, encoder_layers=encoder_layers, decoder_layers=decoder_layers)
+    def __init__(self, model: PackedNetwork, batch: PackedBatch, autocast: torch.autocast) -> None:
+        device = torch.device(autocast.device)
+        # A tiny difference could flip a hinge of the ranking loss, so the cross-entropy is used in any case.
+        self._batch = dataclasses.replace(batch, custom_loss=None).to(device)
+        self._autocast = autocast
+        self._has_main_grads = main_grad_of(model.embedding) is not None
+
+        architecture = model.architecture.with_positions(batch.source.longest)
+        architecture = dataclasses.replace(
+            architecture,
+            encoder_layers=min(max(architecture.encoder_layers, 1), 2),  # BERTSUM's architecture has none.
+            decoder_layers=min(architecture.decoder_layers, 2),
+        )
         torch.manual_seed(0)
-        with self._device:
-            self._model = model.twin(shape)
+        with device:
+            self._model = model.new_like(architecture)
+        self._model.dropout = model.dropout
         if model.encoder_only:
             self._model.train_encoder_only()
         for parameter in self._model.parameters():
             if parameter.dim() == 1:  # Biases of zero would hide a fault in their use.
                 parameter.data += 0.02 * torch.randn_like(parameter)
             parameter.data = parameter.data.to(model.embedding.dtype)
-        self._has_main_grads = main_grad_of(model.embedding) is not None
 
     def check_attention(self) -> None:
-        require_close(self._results(fused_attention=True), self._plain_results)
+        """Raise if fused attention gives another loss or other gradients than plain attention."""
+        require_close(self._loss_and_gradients(fused_attention=True), self._plain_loss_and_gradients)
 
     @functools.cached_property
-    def _plain_results(self) -> list[Tensor]:
-        """They are kept from the first check, since FlashAttention-3 would replace the plain path's kernel too."""
-        return self._results(fused_attention=False)
+    def _plain_loss_and_gradients(self) -> list[Tensor]:
+        """Return plain attention's result from the first check, since FlashAttention-3 would replace its kernel too."""
+        return self._loss_and_gradients(fused_attention=False)
 
     def check_compiled(self, fused_attention: bool) -> None:
-        """Compare compiled code, which adds to main gradients where the model does, with plain autograd."""
-        expected = self._results(fused_attention)
-        require_close(self._results(fused_attention, compiled=True, earlier=expected[1:]), expected)
+        """Raise if compiled code, which adds to `main_grad` where the real model does, differs from plain autograd."""
+        expected = self._loss_and_gradients(fused_attention)
+        # The sums do not start from zero, so that the check fails if a kernel overwrites one instead of adding to it.
+        actual = self._loss_and_gradients(fused_attention, compiled=True, initial_sums=expected[1:])
+        require_close(actual, expected)
 
-    def _results(self, fused_attention: bool, compiled: bool = False, earlier: Sequence[Tensor] = ()) -> list[Tensor]:
-        """Return the loss, followed by the gradients. The sums begin as `earlier`, to show if one is overwritten."""
-        model, parameters = self._model, list(self._model.parameters())
-        model.fused_attention, model.dropout, model.compiled = fused_attention, self._dropout, compiled
-        earlier = earlier or [torch.zeros_like(parameter, dtype=torch.float32) for parameter in parameters]
-        totals = [start.clone() for start in earlier]
-        for parameter, total in zip(parameters, totals, strict=True):
-            set_main_grad(parameter, total if compiled and self._has_main_grads else None)
+    def _loss_and_gradients(
+        self, fused_attention: bool, compiled: bool = False, initial_sums: Sequence[Tensor] = ()
+    ) -> list[Tensor]:
+        """Run the batch, and return the loss followed by each parameter's gradient in fp32."""
+        model = self._model
+        model.fused_attention, model.compiled = fused_attention, compiled
+        parameters = list(model.parameters())
+        if not initial_sums:
+            initial_sums = [torch.zeros_like(parameter, dtype=torch.float32) for parameter in parameters]
+        sums = [initial_sum.clone() for initial_sum in initial_sums]
+        uses_main_grads = compiled and self._has_main_grads
+        for parameter, gradient_sum in zip(parameters, sums, strict=True):
+            set_main_grad(parameter, gradient_sum if uses_main_grads else None)
+
         torch.manual_seed(0)
-        with self._computing:
+        with self._autocast:
             loss = model(self._batch)
-        gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
-        for total, start, gradient in zip(totals, earlier, gradients, strict=True):
-            total -= start
+        autograd_gradients = torch.autograd.grad(loss, parameters, allow_unused=True)
+        for gradient_sum, initial_sum, gradient in zip(sums, initial_sums, autograd_gradients, strict=True):
+            gradient_sum -= initial_sum
             if gradient is not None:
-                total += gradient
-        return [loss.detach(), *totals]
+                gradient_sum += gradient
+        return [loss.detach(), *sums]

@@ -1,4 +1,11 @@
-"""An encoder-decoder over packed batches, with one table for its inputs and its logits."""
+"""`PackedNetwork` is the forward pass of gapsum's own families, from token ids to the loss.
+
+    source ids -> embedding -> encoder -> encoder states [source tokens, hidden]
+    target ids -> embedding -> decoder, which attends to those -> decoder states [target tokens, hidden]
+    decoder states -> the fused LM head and cross-entropy -> loss
+
+One embedding matrix serves the encoder's input, the decoder's input and the LM head.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,105 +18,127 @@ from torch.nn import functional
 from gapsum.model.architecture import Architecture
 from gapsum.model.batches.packing import IGNORED, Packed, PackedBatch
 from gapsum.model.losses.cross_entropy import summed_loss
-from gapsum.model.ops.autocast import compute_type
-from gapsum.model.ops.main_grad import look_up
-from gapsum.model.packed.stepwise import Cache, PackedSteps
+from gapsum.model.ops.linear import matmul_dtype
+from gapsum.model.ops.main_grad import embedding_lookup
+from gapsum.model.packed.decoding import KVCache, PackedSteps
 from gapsum.model.spec import Network
 from gapsum.model.weights import hold_frozen_weights_as_buffers
 
 
 class PackedNetwork(Network):
-    # A family's stacks. Each has `layers`, which are `PackedBlock`s. The decoder has `step`, too.
+    """This network runs on packed batches. A family's subclass adds the two stacks, and initializes the weights."""
+
+    # Each stack has `layers`, which are `PackedBlock`s. The decoder also has a method `step`, for decoding.
     encoder: Any
     decoder: Any
+    # This is False for BERTSUM, whose encoder is a transformers model with embeddings of its own.
     reads_source_from_table = True
 
-    def __init__(self, shape: Architecture, dropout: float = 0.0, label_smoothing: float = 0.0) -> None:
+    def __init__(self, architecture: Architecture, dropout: float = 0.0, label_smoothing: float = 0.0) -> None:
         super().__init__()
-        self.shape, self.dropout, self.label_smoothing = shape, dropout, label_smoothing
-        # Owned by the root module, so that ZeRO-3 has it gathered both for the look-up and for the loss.
-        self.embedding = nn.Parameter(torch.empty(shape.rows, shape.hidden))
-        # The fast paths, which the `Tuner` chooses.
+        self.architecture = architecture
+        self.dropout = dropout
+        self.label_smoothing = label_smoothing
+        # The root module owns this matrix, so that ZeRO-3 keeps it gathered for both the lookup and the loss.
+        self.embedding = nn.Parameter(torch.empty(architecture.rows, architecture.hidden))
+        self.encoder_only = False
+        # The `Tuner` turns these fast paths on once it has checked them.
         self.fused_attention = False
         self.compiled = False
-        self.encoder_only = False
+
+    def losses(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
+        """Return the summed loss, and the loss of each target token followed by that of each masked source token."""
+        if self.encoder_only:
+            encoder_states = self.encode(self._with_fast_paths(batch.source))
+            # One row without a label gives a batch in which nothing is masked a loss too.
+            states, labels = encoder_states[:1], torch.full_like(batch.labels[:1], IGNORED)
+        else:
+            encoder_states, states = self.states(batch)
+            labels = batch.labels
+        if len(batch.masked_labels):
+            states = torch.cat([states, encoder_states[batch.masked_positions]])
+            labels = torch.cat([labels, batch.masked_labels])
+
+        smoothing = self.label_smoothing if self.training else 0.0
+        if batch.custom_loss is not None:
+            return batch.custom_loss(states, self.embedding, labels, smoothing, self.logits_bias())
+        compiled = self._runs_compiled(batch.source)
+        return summed_loss(states, self.embedding, labels, smoothing, self.logits_bias(), compiled)
+
+    def states(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
+        """Return the outputs of the encoder, [source tokens, hidden], and of the decoder, [target tokens, hidden]."""
+        source, target = self._with_fast_paths(batch.source), self._with_fast_paths(batch.target)
+        if self.chunking or not self.reads_source_from_table:
+            encoder_states = self.encode_with_chunking(source)
+            embedded_target = self.embed(target.tokens)
+        else:
+            # Both sides share one lookup, since without a `main_grad` each has a gradient as large as the matrix.
+            embedded = self.embed(torch.cat([source.tokens, target.tokens]))
+            embedded_source, embedded_target = embedded.split([len(source.tokens), len(target.tokens)])
+            encoder_states = self.encoder(embedded_source, source, self._active_dropout)
+        # Autocast would convert the encoder's states again in every decoder block.
+        cast_encoder_states = encoder_states.to(matmul_dtype(self.embedding))
+        decoder_states = self.decoder(embedded_target, target, self._active_dropout, cast_encoder_states, source)
+        return encoder_states, decoder_states
+
+    def encode(self, source: Packed) -> Tensor:
+        """Run the encoder on each whole example, and return [source tokens, hidden]."""
+        return self.encoder(self.embed(source.tokens), source, self._active_dropout)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """Return the tokens' embeddings, [tokens, hidden], in fp32 like the residual stream that they start."""
+        # As in transformers, the row of the padding token, which starts PEGASUS's decoder, learns only in the LM head.
+        vectors = embedding_lookup(tokens, self.embedding, padding_token=0)
+        vectors = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
+        if self.architecture.scale_embedding:
+            return vectors * self.architecture.hidden**0.5
+        return vectors
+
+    def logits_bias(self) -> Tensor | None:
+        """Return the bias of the LM head, [vocabulary], or None if it has none."""
+        return None
+
+    @property
+    def _active_dropout(self) -> float:
+        return self.dropout if self.training else 0.0
+
+    def _with_fast_paths(self, packed: Packed) -> Packed:
+        """Return a copy of one side of a batch that tells the blocks which fast paths to take."""
+        return dataclasses.replace(packed, fused_attention=self.fused_attention, compiled=self._runs_compiled(packed))
+
+    def _runs_compiled(self, packed: Packed) -> bool:
+        return self.compiled and self.training and packed.static
 
     @property
     def takes_static_batches(self) -> bool:
-        """Whether all of its pass can work on a `StaticShape`. Another kind of encoder pads, and chunks vary."""
+        """Return whether the whole pass can run on a `StaticShape`. BERTSUM's padding and chunks both vary in size."""
         return self.reads_source_from_table and not self.chunking
 
-    def twin(self, shape: Architecture) -> "PackedNetwork":
-        """A new network of another shape that runs the same kernels."""
-        return type(self)(shape, label_smoothing=self.label_smoothing)
+    def new_like(self, architecture: Architecture) -> "PackedNetwork":
+        """Return a newly initialized network of other sizes that runs the same kernels as this one."""
+        return type(self)(architecture, label_smoothing=self.label_smoothing)
 
     def train_encoder_only(self) -> None:
-        """For word masking alone. The decoder's own weights stay as they are, and are saved with the rest."""
+        """Train on masked source tokens alone. The decoder's own weights are frozen, and are saved with the rest."""
         self.encoder_only = True
-        # ZeRO-3 would wait for a pass through every block that holds a shared module.
-        shared = set(self.encoder.modules())
-        for owner in (self.decoder, *self.decoder.layers):
-            for name in [name for name, module in owner.named_children() if module in shared]:
-                delattr(owner, name)
+        # The decoder gives up the modules that it shares with the encoder, since ZeRO-3 would wait for a pass through
+        # every block that holds one.
+        encoder_modules = set(self.encoder.modules())
+        for parent in (self.decoder, *self.decoder.layers):
+            shared_names = [name for name, module in parent.named_children() if module in encoder_modules]
+            for name in shared_names:
+                delattr(parent, name)
         self.decoder.requires_grad_(False)
         hold_frozen_weights_as_buffers(self)
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        # As in transformers, the padding row, which starts the decoder, learns from the loss alone.
-        vectors = look_up(tokens, self.embedding, padding_token=0)
-        vectors = vectors.to(torch.promote_types(vectors.dtype, torch.float32))
-        return vectors * self.shape.hidden**0.5 if self.shape.scale_embedding else vectors
+    def _start_decoder(self, source: Packed, encoder_states: Tensor) -> PackedSteps:
+        return PackedSteps(self.decoder.layers, source, encoder_states, self._next_logits)
 
-    def logits_bias(self) -> Tensor | None:
-        return None
-
-    def cached_numbers(self) -> int:
-        return 2 * self.shape.decoder_layers * self.shape.hidden
-
-    def _steps(self, source: Packed, memory: Tensor) -> PackedSteps:
-        return PackedSteps(self.decoder.layers, source, memory, self._next_logits)
-
-    def _next_logits(self, tokens: Tensor, position: int, caches: Sequence[Cache]) -> Tensor:
+    def _next_logits(self, tokens: Tensor, position: int, caches: Sequence[KVCache]) -> Tensor:
+        """Feed the decoder one token for each beam, and return the logits of the next, [beams, vocabulary]."""
         states = self.decoder.step(self.embed(tokens), position, caches)
         return functional.linear(states, self.embedding, self.logits_bias())
 
-    def encode(self, source: Packed) -> Tensor:
-        return self.encoder(self.embed(source.tokens), source, self.dropout * self.training)
-
-    def states(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
-        """The encoder's and the decoder's outputs, each [tokens, hidden]."""
-        sources, targets = self._sides(batch)
-        encoded, target = self._encoded_and_embedded(sources, targets)
-        memory = encoded.to(compute_type(self.embedding))
-        return encoded, self.decoder(target, targets, self.dropout * self.training, memory, sources)
-
-    def _encoded_and_embedded(self, sources: Packed, targets: Packed) -> tuple[Tensor, Tensor]:
-        if self.chunking or not self.reads_source_from_table:
-            return self.memory_of(sources), self.embed(targets.tokens)
-        # One look-up for both sides, since without a `main_grad` each has a gradient as large as the table.
-        sides = sources.tokens, targets.tokens
-        source, target = self.embed(torch.cat(sides)).split([len(side) for side in sides])
-        return self.encoder(source, sources, self.dropout * self.training), target
-
-    def _sides(self, batch: PackedBatch) -> tuple[Packed, Packed]:
-        paths: dict[str, Any] = {"fused_attention": self.fused_attention, "compiled": self._compiles(batch)}
-        return dataclasses.replace(batch.source, **paths), dataclasses.replace(batch.target, **paths)
-
-    def _compiles(self, batch: PackedBatch) -> bool:
-        return self.compiled and self.training and batch.static
-
-    def losses(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
-        """Of the target tokens, and then of the masked source tokens."""
-        if self.encoder_only:
-            encoded = self.encode(self._sides(batch)[0])
-            # One row without a label, so that a batch with nothing masked has a loss too.
-            states, labels = encoded[:1], torch.full_like(batch.labels[:1], IGNORED)
-        else:
-            (encoded, states), labels = self.states(batch), batch.labels
-        if len(batch.masked_labels):
-            states = torch.cat([states, encoded[batch.masked_positions]])
-            labels = torch.cat([labels, batch.masked_labels])
-        smoothing = self.label_smoothing if self.training else 0.0
-        if batch.objective:
-            return batch.objective(states, self.embedding, labels, smoothing, self.logits_bias())
-        return summed_loss(states, self.embedding, labels, smoothing, self.logits_bias(), self._compiles(batch))
+    def cached_numbers(self) -> int:
+        """Return how many values the decoder's key-value cache holds for one token, over all layers."""
+        return 2 * self.architecture.decoder_layers * self.architecture.hidden

@@ -1,1 +1,1 @@
-"""gapsum's own PEGASUS, on packed batches."""
+"""This family is PEGASUS on packed batches. It loads and saves transformers' `PegasusForConditionalGeneration`."""

@@ -1,92 +1,79 @@
-"""Any transformers encoder-decoder, through its own forward pass, for which the batch is padded."""
+"""`StockNetwork` runs any transformers encoder-decoder through its own forward pass, for which it pads the batch."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from gapsum.model.architecture import TRAINING_FLOPS_PER_MULTIPLY_ADD
 from gapsum.model.batches.packing import Packed, PackedBatch
 from gapsum.model.losses.cross_entropy import token_losses
 from gapsum.model.search.beams import Steps
 from gapsum.model.spec import Network
-from gapsum.model.stock.stepwise import EncoderOutput, TransformersSteps
+from gapsum.model.stock.decoding import EncoderOutput, TransformersSteps
 from gapsum.runtime.errors import GapsumError
-
-_MAIN_DROPOUTS = {"dropout", "dropout_rate", "hidden_dropout", "hidden_dropout_prob"}
-
-
-def dropout_options(config: Mapping[str, Any], dropout: float) -> dict[str, Any]:
-    """Return the config's values that give a model this dropout rate.
-
-    The main dropout is always set, and the others, such as attention's, where the model uses them. Layers are never
-    skipped, since ZeRO needs the same passes on all ranks.
-    """
-    own_rates = {name: value for name, value in config.items() if "dropout" in name and type(value) in (int, float)}
-    main_names = own_rates.keys() & _MAIN_DROPOUTS or own_rates.keys()
-    rates = {name: dropout for name, value in own_rates.items() if value or name in main_names}
-    # T5Gemma and EncoderDecoderModel have a section for each side, which transformers takes only whole.
-    sections = {
-        name: config[name] | dropout_options(config[name], dropout)
-        for name in ("encoder", "decoder", "text_config")
-        if isinstance(config.get(name), dict)
-    }
-    return rates | sections | {name: 0.0 for name in config if name.endswith("layerdrop")}
-
-
-def flops_by_token(model: nn.Module, encoder: nn.Module, table: int = 0) -> tuple[int, int]:
-    """For training on a source token and on a target token, roughly: 6 for each weight of a linear layer it passes.
-
-    `table` is the size of the product that gives the logits, if that is no linear layer.
-    """
-    source, both = (sum(m.weight.numel() for m in it.modules() if isinstance(m, nn.Linear)) for it in (encoder, model))
-    return 6 * source, 6 * (both - source + table)
 
 
 class StockNetwork(Network):
+    """This network wraps a model from `AutoModelForSeq2SeqLM`."""
+
     def __init__(self, model: Any, label_smoothing: float = 0.0) -> None:
         super().__init__()
-        self.model, self._smoothing = model, label_smoothing
+        self.model = model
         self.training = model.training
-        self.pad_token: int = model.config.pad_token_id or 0
+        self._label_smoothing = label_smoothing
+        self._pad_token: int = model.config.pad_token_id or 0
 
-    def recompute_blocks(self) -> None:
+    def losses(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
+        """Return the summed loss, and the loss of each label without a gradient."""
+        source, target = batch.source, batch.target
+        encoder_states = source.padded(self.encode_with_chunking(source))  # [sources, longest source, hidden]
+        attention_mask = source.visible().long()
+        if target.grouped_by_source is not None:  # transformers needs a copy of the source for each of its targets.
+            first_tokens = target.boundaries[:-1]
+            source_indices = target.grouped_by_source.example[first_tokens]
+            encoder_states = encoder_states.index_select(0, source_indices)
+            attention_mask = attention_mask[source_indices]
+        output = self.model(
+            encoder_outputs=EncoderOutput(encoder_states),
+            attention_mask=attention_mask,
+            decoder_input_ids=target.padded(target.tokens, self._pad_token),
+            use_cache=False,
+        )
+        logits = target.unpadded(output.logits)  # [target tokens, vocabulary]
+        if batch.custom_loss is not None:
+            return batch.custom_loss(logits, None, batch.labels, self._active_smoothing, None)
+        losses = token_losses(logits, None, batch.labels, self._active_smoothing, None)
+        return losses.sum(), losses.detach()
+
+    def encode(self, source: Packed) -> Tensor:
+        """Run the encoder on each whole example, and return [source tokens, hidden]."""
+        input_ids = source.padded(source.tokens, self._pad_token)
+        output = self.model.get_encoder()(input_ids=input_ids, attention_mask=source.visible().long())
+        return source.unpadded(output[0])
+
+    @property
+    def _active_smoothing(self) -> float:
+        return self._label_smoothing if self.training else 0.0
+
+    def enable_checkpointing(self) -> None:
+        """Turn activation checkpointing on."""
         self.model.gradient_checkpointing_enable({"use_reentrant": False})
 
     def adaptable_layers(self) -> list[str]:
-        """Leave out frozen layers, and the one that gives the logits, whose weights may be the embeddings."""
-        head = self.model.get_output_embeddings()
+        """Return the linear layers for LoRA, less frozen ones and the LM head, whose weights may be the embeddings."""
+        lm_head = self.model.get_output_embeddings()
         layers: dict[str, Any] = {name: self.get_submodule(name) for name in super().adaptable_layers()}
-        return [name for name, layer in layers.items() if layer is not head and layer.weight.requires_grad]
+        return [name for name, layer in layers.items() if layer is not lm_head and layer.weight.requires_grad]
 
-    def encode(self, source: Packed) -> Tensor:
-        tokens = source.padded(source.tokens, self.pad_token)
-        return source.unpadded(self.model.get_encoder()(input_ids=tokens, attention_mask=source.visible().long())[0])
-
-    def losses(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
-        source, target = batch.source, batch.target
-        memory, visible = source.padded(self.memory_of(source)), source.visible().long()
-        if target.by_source:
-            sources = target.by_source.example[target.boundaries[:-1]]
-            memory, visible = memory.index_select(0, sources), visible[sources]
-        output = self.model(
-            encoder_outputs=EncoderOutput(memory),
-            attention_mask=visible,
-            decoder_input_ids=target.padded(target.tokens, self.pad_token),
-            use_cache=False,
-        )
-        logits, smoothing = target.unpadded(output.logits), self._smoothing * self.training
-        if batch.objective:
-            return batch.objective(logits, None, batch.labels, smoothing, None)
-        each = token_losses(logits, None, batch.labels, smoothing, None)
-        return each.sum(), each.detach()
-
-    def _steps(self, source: Packed, memory: Tensor) -> Steps:
-        return TransformersSteps(self.model, source, memory)
+    def _start_decoder(self, source: Packed, encoder_states: Tensor) -> Steps:
+        return TransformersSteps(self.model, source, encoder_states)
 
     def cached_numbers(self) -> int:
+        """Return how many values the decoder's key-value cache holds for one token, over all layers."""
         config = self.model.get_decoder().config
-        return int(2 * (getattr(config, "decoder_layers", None) or config.num_hidden_layers) * config.hidden_size)
+        layers = getattr(config, "decoder_layers", None) or config.num_hidden_layers
+        return int(2 * layers * config.hidden_size)
 
 
 class BigBirdNetwork(StockNetwork):
@@ -95,8 +82,9 @@ class BigBirdNetwork(StockNetwork):
     encodes_documents_alone = True
 
     def encode(self, source: Packed) -> Tensor:
-        is_partitioned = hasattr(next(self.parameters()), "ds_id")
-        if is_partitioned and self.model.config.attention_type == "block_sparse":
+        """Restore the kind of attention that the config names, and run the encoder."""
+        is_partitioned_by_zero_3 = hasattr(next(self.parameters()), "ds_id")
+        if is_partitioned_by_zero_3 and self.model.config.attention_type == "block_sparse":
             raise GapsumError(
                 "ZeRO stage 3 cannot train BigBird, which replaces its attention layers for short inputs. "
                 "Give --zero-stage 2."
@@ -106,3 +94,34 @@ class BigBirdNetwork(StockNetwork):
         with torch.device("meta"):
             self.model.get_encoder().set_attention_type(self.model.config.attention_type)
         return super().encode(source)
+
+
+class FlopsPerToken(NamedTuple):
+    """Training takes so many FLOPs for each `source` token and for each `target` token."""
+
+    source: int
+    target: int
+
+
+def flops_by_token(model: nn.Module, encoder: nn.Module, lm_head_weights: int = 0) -> FlopsPerToken:
+    """Estimate the FLOPs of training from the weights of the linear layers that a token passes.
+
+    Give `lm_head_weights` for a model whose LM head is not a linear layer.
+    """
+    encoder_weights = count_linear_weights(encoder)
+    decoder_weights = count_linear_weights(model) - encoder_weights + lm_head_weights
+    return FlopsPerToken(
+        source=TRAINING_FLOPS_PER_MULTIPLY_ADD * encoder_weights,
+        target=TRAINING_FLOPS_PER_MULTIPLY_ADD * decoder_weights,
+    )
+
+
+def count_linear_weights(model: nn.Module) -> int:
+    """Return the number of weights in all linear layers of a module, without their biases."""
+    return sum(module.weight.numel() for module in model.modules() if isinstance(module, nn.Linear))
+
+
+def text_encoder_of(model: Any) -> Any:
+    """Return the part of a transformers model's encoder that reads text. T5Gemma 2's encoder also reads images."""
+    encoder = model.get_encoder()
+    return getattr(encoder, "text_model", encoder)

@@ -12,7 +12,7 @@ from torch import Tensor
 from gapsum.model.batches.packing import PackedBatch
 from gapsum.model.batches.static_shape import UNLIMITED, Budget, StaticShape
 from gapsum.model.memory import TOO_LITTLE_MEMORY, smaller_than
-from gapsum.model.ops import flash_attention_3
+from gapsum.model.ops import attention
 from gapsum.model.packed.fast_paths import Twin, require_close
 from gapsum.model.packed.layers import stop_fusing_norm_gradients
 from gapsum.model.packed.network import PackedNetwork
@@ -120,7 +120,7 @@ class Tuner:
         if not (batch.static or self._fusable):
             return True
         twin = self._fitting(lambda: Twin(model, batch, self._engine.computing()))
-        flash_attention_3.deactivate()
+        attention.deactivate_flash_attention_3()
         if self._fusable and self._is_open(FUSED) and self._works(FUSED, twin.check_attention):
             model.fused_attention = True
             if model.reads_source_from_table:  # BERTSUM's encoder would pass it dropout, which it refuses.
@@ -140,12 +140,12 @@ class Tuner:
 
     def _try_flash_attention_3(self, twin: Twin) -> None:
         def check() -> None:
-            flash_attention_3.activate()
+            attention.activate_flash_attention_3()
             twin.check_attention()
 
-        is_offered = all(self._world.gather(flash_attention_3.is_offered(self._world.device)))
+        is_offered = all(self._world.gather(attention.has_flash_attention_3(self._world.device)))
         if is_offered and self._is_open(FLASH_3) and not self._works(FLASH_3, check):
-            flash_attention_3.deactivate()
+            attention.deactivate_flash_attention_3()
 
     def _try_graph(self, engine: LocalEngine, batch: PackedBatch, shape: StaticShape) -> None:
         """Try it on the model itself, with the exchanges, which must keep in step with the graph's events."""

@@ -13,8 +13,8 @@ from commands import gapsum
 
 from cluster import PlanSettings, plan
 from gapsum.cli import main
-from gapsum.doctor.diagnosis import first_report, judge_bandwidth, judge_speeds
-from gapsum.doctor.machine import Machine, this_machine
+from gapsum.doctor.diagnosis import diagnose_bandwidth, diagnose_machines, diagnose_speeds
+from gapsum.doctor.machine import Machine, inspect_machine
 from gapsum.doctor.report import Speed
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -39,17 +39,17 @@ from gapsum.cli import main
 from gapsum.doctor import examination
 from gapsum.doctor import probes
 from gapsum.training.tuning.practice import Practice
-rank, seen = int(os.environ["RANK"]), examination.this_machine(0)
+rank, seen = int(os.environ["RANK"]), examination.inspect_machine(0)
 examination.practise = lambda *_, **__: Practice({}, 1000, 1e3 / 10**rank, 1e9 / 10**rank, 1e10, 1)
-examination.this_machine = lambda _: dataclasses.replace(seen, host=f"host{rank}")
-probes._SHOWING_SECONDS = 0.1
+examination.inspect_machine = lambda _: dataclasses.replace(seen, host=f"host{rank}")
+probes._FILE_VISIBILITY_SECONDS = 0.1
 exec(sys.argv[1])
 sys.exit(main(["doctor", *sys.argv[2:]]))
 """
 
 
 def problems(*machines):
-    return first_report(machines, None, "/").problems
+    return diagnose_machines(machines, None, "/").problems
 
 
 def launched(folders, *flags, first="", size=None):
@@ -106,7 +106,7 @@ def test_a_folder_that_is_not_shared_and_a_slow_rank_are_named(tmp_path):
         folder.mkdir()
     text = launched(folders)
     assert "Problem of ranks 0-1 on host0, host1: The folder there lacks files" in text
-    assert "Problem of rank 1 on host1: It has 10% of the middle rank's speed" in text
+    assert "Problem of rank 1 on host1: This rank runs at 10% of the median speed" in text
     assert text.count("Problem") == text.count("Remedy") == 2
     assert not [*tmp_path.glob("*/*")]
 
@@ -120,8 +120,8 @@ def test_a_rank_with_an_old_driver_is_reported_by_the_first(tmp_path):
 
 
 def test_a_rank_that_never_comes_is_not_waited_for(tmp_path):
-    text = launched([tmp_path], first="examination._ANSWER_SECONDS = 0.5", size=2)
-    assert "The meeting of the 2 ranks has not ended" in text
+    text = launched([tmp_path], first="examination._NETWORK_TIMEOUT_SECONDS = 0.5", size=2)
+    assert "The rendezvous of the 2 ranks has not ended" in text
 
 
 @pytest.mark.parametrize(
@@ -156,24 +156,24 @@ def test_the_driver_is_asked_about_gpus_that_torch_does_not_see(tmp_path, monkey
     text = capsys.readouterr().out
     assert "driver 550.54.15" in text and "cu12" in text
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert not this_machine(0).expects_gpu
+    assert not inspect_machine(0).expects_gpu
 
 
 def test_cpus_and_memory_are_divided_among_a_hosts_ranks():
     unbound = [dataclasses.replace(HEALTHY, gpu_id=str(n), cpus=3, memory_bytes=12 * 10**9) for n in range(2)]
     bound = [dataclasses.replace(HEALTHY, host="b", gpu_id=str(n), cpus=2, cpu_ids=[n, n + 2]) for n in range(2)]
-    report = first_report(unbound + bound, None, "/")
+    report = diagnose_machines(unbound + bound, None, "/")
     assert [rank.cpus for rank in report.ranks] == [1.5, 1.5, 2, 2]
     assert [(problem.check, problem.ranks) for problem in report.problems] == [("cpus", [0, 1]), ("memory", [0, 1])]
 
 
 def test_a_slow_gpu_a_dropped_path_and_a_slow_network_are_problems():
-    report = first_report([dataclasses.replace(HEALTHY, host=f"node{n}") for n in range(4)], None, "/")
+    report = diagnose_machines([dataclasses.replace(HEALTHY, host=f"node{n}") for n in range(4)], None, "/")
     for rank, rate, why in zip(report.ranks, (100, 97, 80, 101), (None, "differs", None, None), strict=True):
         rank.speed = Speed({"cuda-graphs": why, "flash-attention-3": "fails"}, 1, rate, 1, 1, 1, 1)
-    judge_speeds(report)
+    diagnose_speeds(report)
     for report.bus_bytes_per_second in (3e11, 1e9):
-        judge_bandwidth(report)
+        diagnose_bandwidth(report)
     assert [(it.check, it.ranks) for it in report.problems] == [("fast paths", [1]), ("speed", [2]), ("all-reduce", [])]
     assert "takes 3.4 s" in report.problems[-1].message  # 2 * 3/4 * 2.27 GB
 

@@ -18,7 +18,7 @@ from gapsum.model.memory import HardwareLayout
 from gapsum.model.modern.architecture import ModernArchitecture
 from gapsum.model.modern.network import Modern
 from gapsum.model.ops import attention as model_attention
-from gapsum.model.ops import projection
+from gapsum.model.ops import linear
 from gapsum.model.packed import layers
 from gapsum.model.packed.fast_paths import Twin
 from gapsum.model.pegasus.architecture import PegasusArchitecture
@@ -173,7 +173,8 @@ def test_the_trial_tells_a_wrong_attention_kernel_from_a_right_one(monkeypatch, 
 def test_the_trial_compares_compiled_blocks_with_their_dropout(monkeypatch, graphs, twin):
     def without_value_masks(sublayer):
         def run(block, residual, projections, masks, *rest):
-            return sublayer(block, residual, projections, masks._replace(own_values=None, source_values=None), *rest)
+            masks = masks._replace(self_attention_values=None, cross_attention_values=None)
+            return sublayer(block, residual, projections, masks, *rest)
 
         return run
 
@@ -188,7 +189,7 @@ def test_the_trial_notices_a_matmul_that_overwrites_its_sum(monkeypatch, graphs,
     monkeypatch.setattr(model_attention, "attend_fused", dense_attention)
     twin._has_main_grads = True
     twin.check_compiled(fused_attention=True)
-    monkeypatch.setattr(projection, "add_matmul_", lambda total, left, right, compiled: total.copy_(left @ right))
+    monkeypatch.setattr(linear, "add_matmul_", lambda total, left, right, compiled: total.copy_(left @ right))
     with pytest.raises(ArithmeticError, match="a gradient differs"):
         twin.check_compiled(fused_attention=True)
 

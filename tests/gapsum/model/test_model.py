@@ -15,8 +15,7 @@ from gapsum.model.ops import attention
 from gapsum.model.ops.dropout import draw_masks, drop_values, shared_dropout, value_mask_shape
 from gapsum.model.packed.layers import recompute_blocks
 from gapsum.model.pegasus.architecture import SIZES, PegasusArchitecture
-from gapsum.model.pegasus.network import Pegasus
-from gapsum.model.pegasus.spec import PegasusSpec
+from gapsum.model.pegasus.network import Pegasus, PegasusSpec
 
 
 def random_pairs(lengths=((9, 4), (1, 1), (30, 17), (5, 12)), masked=0):

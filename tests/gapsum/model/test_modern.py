@@ -14,7 +14,7 @@ from gapsum.io.tensor_file import stored_tensors
 from gapsum.model.batches.packing import PackedBatch
 from gapsum.model.batches.pair import Pair
 from gapsum.model.family import FAMILIES, family_of, new_shape
-from gapsum.model.modern.spec import ModernSpec
+from gapsum.model.modern.network import ModernSpec
 from gapsum.model.search.beams import Search, best_outputs
 from gapsum.runtime.errors import GapsumError
 
@@ -82,10 +82,10 @@ def test_a_new_model_often_predicts_the_token_that_follows_in_its_source(size):
     ).float().mean() > 0.2  # Guessing within the source gives 0.05.
 
 
-def test_tables_that_have_grown_apart_are_refused(folder):
+def test_embedding_matrices_that_have_grown_apart_are_refused(folder):
     weights = load_file(path := f"{folder}/model.safetensors")
     save_file(weights | {"model.encoder.embed_tokens.weight": torch.zeros(211, 24)}, path)
-    with pytest.raises(GapsumError, match="tables now differ"):
+    with pytest.raises(GapsumError, match="embedding matrices differ"):
         loaded(folder)
 
 

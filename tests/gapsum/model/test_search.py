@@ -7,7 +7,7 @@ from seq2seq_folders import BEGIN, END, PAD, generated, random_seq2seq
 from table_steps import TableSteps
 
 from gapsum.model.pegasus.architecture import PegasusArchitecture
-from gapsum.model.pegasus.spec import PegasusSpec
+from gapsum.model.pegasus.network import PegasusSpec
 from gapsum.model.search.beams import Search, _top, best_outputs
 from gapsum.model.stock.unpadded import network_of
 

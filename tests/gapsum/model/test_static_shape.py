@@ -40,7 +40,7 @@ def test_a_steady_share_takes_the_fewest_passes_and_little_padding(examples, pas
     shares = [pairs_like_c4(examples, 200, seed) for seed in range(8)]
     sizes = [(sum(len(p.source) for p in pairs), sum(len(p.target) for p in pairs), 0, examples) for pairs in shares]
     shape = StaticShape.for_shares(32_768, sizes, 8192 // examples, (512, 256))
-    assert [len(list(shape.fill(pairs))) for pairs in shares] == [passes] * 8
+    assert [len(list(shape.group(pairs))) for pairs in shares] == [passes] * 8
     assert passes * (shape.source + shape.target) < 1.03 * np.mean(sizes, axis=0)[:2].sum()
 
 

@@ -44,7 +44,7 @@ def test_chunks_are_those_of_the_sled_paper():
 @pytest.mark.parametrize("prefix", [0, 3])
 def test_every_token_is_kept_once_and_every_chunk_has_the_prefix(prefix):
     source = Packed.of([np.arange(length) for length in range(1, 70)])
-    chunks, kept = Chunking(13, prefix).chunks(source)
+    chunks, kept = Chunking(13, prefix).split(source)
     assert chunks.tokens[kept].tolist() == source.tokens.tolist()
     assert chunks.longest == 13
     assert chunks.tokens[chunks.positions < prefix].tolist() == chunks.positions[chunks.positions < prefix].tolist()

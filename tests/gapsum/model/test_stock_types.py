@@ -16,9 +16,9 @@ from gapsum import GapsumError
 from gapsum.io.tensor_file import stored_tensors
 from gapsum.model.batches.pair import Pair
 from gapsum.model.batches.static_shape import UNLIMITED
-from gapsum.model.decoding_mode import decoding_mode
+from gapsum.model.config import portable_config
+from gapsum.model.device import decoding_mode
 from gapsum.model.family import STOCK, outline_of
-from gapsum.model.portable_config import portable_config
 from gapsum.model.search.beams import Search, best_outputs
 
 TESTED_ELSEWHERE = ("t5", "mt5", "bart", "mbart", "marian", "m2m_100")  # In test_stock.py and test_search.py.

@@ -45,7 +45,7 @@ def runs(tmp_path_factory, small_shards):
     commands = {1: [], 2: [], 3: []}
     # The modern family's own first weights saturate one attention, and Muon would magnify its gradient's rounding.
     random_modern = folder / "random modern"
-    with mock.patch("gapsum.model.modern.spec.start_copying"):
+    with mock.patch("gapsum.model.modern.network.start_copying"):
         assert main(["pretrain", str(small_shards), *flags(**TINY | MUON, steps=0, out=random_modern)]) == 0
 
     def add(ranks, name, **settings):

@@ -1,0 +1,110 @@
+"""These functions read and adjust the config files of a transformers model. They need no torch."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from gapsum.io import storage
+
+_SPECIAL_TOKEN_KEYS = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id")
+_MAIN_DROPOUT_KEYS = {"dropout", "dropout_rate", "hidden_dropout", "hidden_dropout_prob"}
+# CTranslate2's converter reads whether a block normalizes before its sublayers, and whether the embeddings are.
+_CTRANSLATE2_NORM_KEYS = {
+    "pegasus": {"normalize_before": True, "normalize_embedding": False},
+    "bart": {"normalize_before": False, "normalize_embedding": True},
+    "mbart": {"normalize_before": True, "normalize_embedding": True},
+}
+# transformers 4 reads the rotary base of each of ModernBERT's kinds of layer from a key of its own.
+_MODERNBERT_ROTARY_KEYS = {"full_attention": "global_rope_theta", "sliding_attention": "local_rope_theta"}
+
+
+def given_in(folder: str, file_name: str) -> dict[str, Any]:
+    """Return the entries of a JSON file that are not null. A missing file has none."""
+    path = os.path.join(folder, file_name)
+    values = storage.read_json(path) if os.path.exists(path) else {}
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def special_token_ids(folder: str) -> dict[str, Any]:
+    """Return the ids of the start, end and padding tokens, under transformers' names.
+
+    As in `generate`, generation_config.json overrides config.json, which overrides its own `decoder` section.
+    """
+    config = given_in(folder, "config.json")
+    decoder_section = config["decoder"] if isinstance(config.get("decoder"), dict) else {}
+    generation_config = given_in(folder, "generation_config.json")
+    token_ids: dict[str, Any] = {}
+    for values in (decoder_section, config, generation_config):
+        token_ids |= {key: values[key] for key in _SPECIAL_TOKEN_KEYS if values.get(key) is not None}
+    return token_ids
+
+
+def dropout_options(config: Mapping[str, Any], dropout: float) -> dict[str, Any]:
+    """Return the changes to a config that give the model this dropout rate.
+
+    The main dropout is always set. The other kinds, such as attention's, are set only where the model uses them.
+    """
+    rates = {key: value for key, value in config.items() if "dropout" in key and type(value) in (int, float)}
+    main_keys = rates.keys() & _MAIN_DROPOUT_KEYS
+    if not main_keys:
+        main_keys = set(rates)
+    options: dict[str, Any] = {key: dropout for key, rate in rates.items() if rate or key in main_keys}
+
+    # T5Gemma and EncoderDecoderModel have a section for each side, which transformers takes only whole.
+    for section in ("encoder", "decoder", "text_config"):
+        if isinstance(config.get(section), dict):
+            options[section] = config[section] | dropout_options(config[section], dropout)
+
+    # Layers must never be skipped, since ZeRO needs all ranks to run the same modules.
+    return options | {key: 0.0 for key in config if key.endswith("layerdrop")}
+
+
+def with_original_dropout(config: Mapping[str, Any], original: Mapping[str, Any]) -> dict[str, Any]:
+    """Undo `dropout_options`. The original rates tell a later run which kinds of dropout the model uses."""
+    restored = dict(config)
+    for key in dropout_options(original, 0.0):
+        if isinstance(original[key], dict):
+            restored[key] = with_original_dropout(config[key], original[key])
+        else:
+            restored[key] = original[key]
+    return restored
+
+
+def portable_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a config that means the same to transformers 4.57, to transformers 5 and to CTranslate2.
+
+    This adds the keys that transformers 5 leaves out of a config.json, and that the other two need.
+    """
+    model_type = config.get("model_type", "")
+    portable = _with_rotary_bases(config) | _CTRANSLATE2_NORM_KEYS.get(model_type, {})
+    if is_unscaled_t5(config):
+        portable["tie_word_embeddings"] = False
+    if model_type == "t5gemma" and config["decoder"].get("attn_logit_softcapping"):
+        # transformers 4 would choose SDPA, which leaves out the capping of the attention scores.
+        portable["attn_implementation"] = "eager"
+    return portable
+
+
+def is_unscaled_t5(config: Mapping[str, Any]) -> bool:
+    """Return whether this is a T5 of version 1.1 or later, such as Flan-T5 or mT5, which does not scale its logits.
+
+    transformers 5 marks every T5 as tied, and tells from the weights whether it is. transformers 4 believes the mark:
+    it would scale the logits, and compute them with the embeddings in place of `lm_head.weight`.
+    """
+    return config.get("model_type") == "mt5" or config.get("scale_decoder_outputs") is False
+
+
+def _with_rotary_bases(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Copy the rotary bases out of `rope_parameters`, which transformers 4 would silently replace by its default."""
+    result = dict(config)
+    for section in ("encoder", "decoder"):
+        if isinstance(config.get(section), dict):
+            result[section] = _with_rotary_bases(config[section])
+    rope_parameters = config.get("rope_parameters") or {}
+    if "rope_theta" in rope_parameters:
+        result["rope_theta"] = rope_parameters["rope_theta"]
+    if config.get("model_type") == "modernbert":
+        for layer_type, key in _MODERNBERT_ROTARY_KEYS.items():
+            if layer_type in rope_parameters:
+                result[key] = rope_parameters[layer_type]["rope_theta"]
+    return result
