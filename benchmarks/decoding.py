@@ -13,12 +13,15 @@ from finetune.data.dataset import ColumnSettings
 from finetune.data.documents import read_labelled
 from finetune.evaluation.command import score_rows
 from finetune.evaluation.rows import row_of
-from finetune.models.settings import Decoding, DecodingSettings
+from finetune.models.decoding import read_decoding, resolve_decoding
+from finetune.models.generation_config import generation_config
+from finetune.models.settings import DecodingSettings
 from finetune.models.summary import as_lines
 from finetune.summarizing.summarizer import Summarizer
 from gapsum.cli import main as gapsum
-from gapsum.io.model_source import local_folder
 from gapsum.io.scratch import temporary_folder
+from gapsum.model.resolve import resolve_model
+from gapsum.model.search.decoding import Decoding
 from gapsum.model.weights import load_pretrained
 
 
@@ -33,7 +36,7 @@ def generate_loop(folder: str, decoding: Decoding, batch_size: int) -> Callable[
             inputs = tokenizer(
                 batch, truncation=True, max_length=decoding.input_tokens, padding=True, return_tensors="pt"
             )
-            outputs = model.generate(**inputs.to(model.device), **decoding.generation_config())
+            outputs = model.generate(**inputs.to(model.device), **generation_config(decoding))
             texts += tokenizer.batch_decode(outputs, skip_special_tokens=True)
         return [as_lines(text, decoding.language) for text in texts]
 
@@ -52,11 +55,12 @@ def main() -> None:
     arguments = parser.parse_args()
     examples = list(itertools.islice(read_labelled(arguments.file, ColumnSettings()), arguments.documents))
     documents = [example.document for example in examples]
-    folder = local_folder(arguments.model, weights=True)
+    model = resolve_model(arguments.model)
+    folder = model.folder_with_weights
     settings = DecodingSettings(
         beams=arguments.beams, target_tokens=arguments.target_tokens, length_penalty="transformers"
     )
-    decoding = Decoding.of_model(folder).overridden(settings)
+    decoding = resolve_decoding(read_decoding(model), settings)
     systems: dict[str, Callable[[Sequence[str]], list[str]]] = {
         f"`generate`, batches of {arguments.batch_size}": generate_loop(folder, decoding, arguments.batch_size),
         "gapsum": Summarizer(folder, cut=True, **dataclasses.asdict(settings)),

@@ -18,8 +18,8 @@ from finetune.evaluation.rows import checked_row, row_of
 from finetune.evaluation.scoring import Scores, ScoringRules
 from finetune.evaluation.statistics import bootstrap_intervals
 from finetune.models.codec import load_codec
-from finetune.models.settings import Decoding
-from gapsum.io.model_source import local_folder
+from finetune.models.decoding import read_decoding
+from gapsum.model.resolve import resolve_model
 from gapsum.text.sentences import split_sentences
 from pretrain.gaps.scoring import score_sentences
 
@@ -41,8 +41,8 @@ def main() -> None:
     parser.add_argument("--documents", type=int, default=100)
     parser.add_argument("--beams", type=int)
     given = parser.parse_args()
-    folder = local_folder(given.model, weights=False)
-    codec, decoding = load_codec(folder), Decoding.of_model(folder)
+    model = resolve_model(given.model)
+    codec, decoding = load_codec(model), read_decoding(model)
     summarizer = Summarizer(given.model, beams=given.beams)
 
     def fits(text: str) -> bool:

@@ -20,7 +20,8 @@ from gapsum.model.batches.chunking import Chunking
 from gapsum.model.batches.pair import Pair
 from gapsum.model.batches.static_shape import UNLIMITED
 from gapsum.model.family import STOCK
-from gapsum.model.search.beams import Search, best_outputs
+from gapsum.model.search.beams import best_outputs
+from gapsum.model.search.decoding import Decoding
 from gapsum.training.tuning.hardware import peak_memory_bytes
 
 _DOCUMENT_WORDS, _CHUNK_TOKENS = 120, 64
@@ -54,7 +55,7 @@ def cost(model: str, tokens: int, chunk_tokens: int) -> tuple[float, float, floa
     network.chunking = Chunking(chunk_tokens)
     pair, start = Pair(rng.integers(5, 1000, tokens), rng.integers(5, 1000, 64)), time.perf_counter()
     with torch.inference_mode():
-        search = Search(start_token=0, end_tokens=(1,), most_tokens=64, least_tokens=63, beams=4)
+        search = Decoding(target_tokens=64, min_tokens=63, beams=4, alpha=0.0)
         best_outputs(network.eval().steps([pair.source]), 1, search)
     middle, summarizing = time.perf_counter(), peak_memory_bytes(device)
     (loss := network.train()(spec.micro_batches([pair], UNLIMITED)[0].to(device))).backward()

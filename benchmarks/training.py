@@ -18,8 +18,9 @@ import torch
 
 from gapsum.model.architecture import Architecture
 from gapsum.model.batches.pair import Pair
-from gapsum.model.family import STOCK, outline_of
+from gapsum.model.family import STOCK
 from gapsum.model.pegasus.architecture import SIZES, PegasusArchitecture
+from gapsum.model.resolve import resolve_model
 from gapsum.training.distributed.launch import Place
 from gapsum.training.distributed.world import joined
 from gapsum.training.tuning.hardware import peak_flops, peak_memory_bytes
@@ -109,7 +110,7 @@ def main() -> None:
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")  # Seq2SeqTrainer would spread over all.
     on_gpu = torch.cuda.is_available()
     shape: Architecture = PegasusArchitecture.symmetric(96_103, *(SIZES["large"] if on_gpu else (4, 512, 2048, 8)))
-    shape = outline_of(arguments.model) if arguments.model else shape
+    shape = resolve_model(arguments.model).estimated_architecture() if arguments.model else shape
     batch, peer_micro_batch = (1024, arguments.peer_micro_batch) if on_gpu else (16, 16)
     case = Case(shape, batch, peer_micro_batch, arguments.steps, on_gpu, arguments.model)
     peer = "`Seq2SeqTrainer`" if importlib.util.find_spec("accelerate") else "transformers in a bare loop"

@@ -3,7 +3,7 @@
 import dataclasses
 
 from gapsum.io import storage
-from gapsum.model.family import outline_of
+from gapsum.model.resolve import resolve_model
 from gapsum.records import find_files
 from gapsum.runtime.progress import warn
 from gapsum.training.costs import C4_LENGTHS, Cost, Planned, ShardingCost, TrainingCost
@@ -57,7 +57,9 @@ def pretraining_costs(settings: PretrainSettings, planned: Planned) -> list[Cost
     elif (init := storage.absolute(settings.init)) in planned.shapes:
         shape = planned.shapes[init]
     else:
-        shape = dataclasses.replace(outline_of(settings.init), positions=settings.input_tokens)
+        shape = dataclasses.replace(
+            resolve_model(settings.init).estimated_architecture(), positions=settings.input_tokens
+        )
     out = storage.absolute(settings.out)
     planned.shapes |= dict.fromkeys([out, *(snapshot_folder(out, step) for step in settings.snapshots)], shape)
     return [TrainingCost(settings, shape, settings.batch_size, source, target, assumption)]

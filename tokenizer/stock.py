@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gapsum.io import storage
-from gapsum.io.model_source import local_folder
 from gapsum.model.config import special_token_ids
+from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError, MissingInputError
 from tokenizer.files import CONFIG_FILE, JSON_FILE, MODEL_FILE, OtherLayoutError, agrees_with_json, damaged, read_model
 from tokenizer.ids import WORD_START
@@ -120,7 +120,7 @@ AnyTokenizer = Tokenizer | StockTokenizer
 
 def load_tokenizer(source: str, language: str | None = None) -> AnyTokenizer:
     """Of a tokenizer folder, a run, a transformers folder or a hub name."""
-    folder = local_folder(source, weights=False)
+    folder = resolve_model(source).folder
     try:
         return Tokenizer.load(source)
     except (OtherLayoutError, MissingInputError) as error:
@@ -134,7 +134,7 @@ def load_tokenizer(source: str, language: str | None = None) -> AnyTokenizer:
 
 def require_intact(source: str, fingerprint: str) -> None:
     """For a folder that `save` wrote. The fingerprint vouches for the pieces, and `tokenizer.json` for the rest."""
-    folder = local_folder(source, weights=False)
+    folder = resolve_model(source).folder
     if isinstance(tokenizer := load_tokenizer(folder), StockTokenizer):
         if tokenizer.fingerprint != fingerprint:
             raise damaged(source, JSON_FILE)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from sentencepiece import SentencePieceProcessor
 
 from gapsum.io import storage
-from gapsum.io.model_source import local_folder
+from gapsum.model.resolve import resolve_model
 from tokenizer.files import CONFIG_FILE, JSON_FILE, MODEL_FILE, Piece, damaged, read_model, schema
 from tokenizer.ids import CONTROL_PIECES, LINE_BREAK_PIECE, MASK_SENTENCE, MASK_WORD, UNKNOWN, WORD_START
 
@@ -44,7 +44,7 @@ class Tokenizer:
     def load(cls, source: str) -> Self:
         """Open a tokenizer folder, a run, a transformers PEGASUS folder or a hub name."""
         source = str(source)
-        model = read_model(local_folder(source, weights=False), source)
+        model = read_model(resolve_model(source).folder, source)
         try:
             return cls(model.SerializeToString())
         except (RuntimeError, ValueError) as error:

@@ -5,12 +5,10 @@ from typing import Any
 
 from finetune.calibration.settings import CalibrateSettings
 from finetune.costs import finetuning_costs
-from finetune.models.bertsum.design import Design
-from finetune.summarizing.settings import ENDPOINT_PREFIX
 from finetune.training import command as finetuning
 from gapsum.commands.command import Command, imported_later
 from gapsum.commands.fetch import fetch_model
-from gapsum.io.model_source import local_folder, read_config
+from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.costs import Cost, Planned, TrainingCost
 from gapsum.training.run import RunFolder
@@ -26,10 +24,9 @@ def calibrate(settings: CalibrateSettings) -> dict[str, Any]:
 
 
 def _refuse_bertsum(settings: CalibrateSettings) -> None:
-    if not RunFolder(settings.out).has_begun and not settings.init.startswith(ENDPOINT_PREFIX):
-        config = read_config(local_folder(settings.init, weights=False), settings.init)
-        if Design.of_config(config, settings.init):
-            raise GapsumError(f"{settings.init} is a BERTSUM. Calibration takes PEGASUS, T5, BART and their like.")
+    """Raise if a new run would start from a BERTSUM. Fine-tuning's checks refuse the other unsuitable kinds."""
+    if not RunFolder(settings.out).has_begun and resolve_model(settings.init).kind.is_bertsum:
+        raise GapsumError(f"{settings.init} is a BERTSUM. Calibration takes PEGASUS, T5, BART and their like.")
 
 
 def _check(settings: CalibrateSettings) -> None:

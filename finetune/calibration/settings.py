@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
-from finetune.models.candidates import CandidateSettings
-from finetune.models.settings import DecodingSettings
+from finetune.models.settings import CandidateSettings, DecodingSettings
 from finetune.training.settings import FinetuneSettings
 from gapsum.commands.settings import FROM_PRESET, setting
 from gapsum.runtime.errors import GapsumError

@@ -12,11 +12,11 @@ from finetune.calibration.quality import Rated
 from finetune.calibration.settings import CalibrateSettings
 from finetune.data.dataset import Labelled
 from finetune.models.summary import CANDIDATES
-from finetune.models.writer import search_of, write_summaries
+from finetune.models.writer import write_summaries
 from finetune.training.systems.seq2seq import Seq2SeqSystem
 from gapsum.model.batches.static_shape import Budget
 from gapsum.model.losses.brio import Calibration, Ranked
-from gapsum.model.search.variety import Variety
+from gapsum.model.search.decoding import CandidateSearch
 from gapsum.model.spec import Network
 from gapsum.training.task import Work
 
@@ -26,7 +26,7 @@ _SCALE_BY_TOKEN = 0.015
 
 class CalibratingSystem(Seq2SeqSystem):
     def candidate_writer(
-        self, variety: Variety | None, device: torch.device
+        self, search: CandidateSearch | None, device: torch.device
     ) -> Callable[[Sequence[Labelled]], list[list[str]]]:
         """Gives each example's distinct candidates. It loads the starting model, if it is called at all."""
 
@@ -39,7 +39,7 @@ class CalibratingSystem(Seq2SeqSystem):
         def write(examples: Sequence[Labelled]) -> list[list[str]]:
             documents = (example.document for example in examples)
             summaries = write_summaries(  # From the same tokens that the training step reads.
-                start(), self._codec, self._decoding, documents, long_documents="cut", variety=variety
+                start(), self._codec, self._decoding, documents, long_documents="cut", candidates=search
             )
             return [[*dict.fromkeys(it["prediction"] for it in each.details.get(CANDIDATES, ()))] for each in summaries]
 
@@ -47,13 +47,13 @@ class CalibratingSystem(Seq2SeqSystem):
 
     def calibration(self, settings: CalibrateSettings, sample: Sequence[Labelled]) -> Calibration:
         """Return how candidates are scored. A stored run without a `rank_alpha` takes the search's own penalty."""
-        search = search_of(self._decoding, torch.device("cpu"))
+        decoding = self._decoding
         if settings.rank_alpha is not None:
-            search = dataclasses.replace(search, length_penalty="transformers", alpha=settings.rank_alpha)
+            decoding = dataclasses.replace(decoding, length_penalty="transformers", alpha=settings.rank_alpha)
         lengths = [len(self._codec.target(it.references[0], self._decoding.target_tokens).ids) for it in sample]
         usual = round(statistics.fmean(lengths or [1]))
-        scale = settings.rank_scale or _SCALE_BY_TOKEN * search.penalty(usual) / usual
-        return Calibration(search.penalty, scale, settings.rank_margin)
+        scale = settings.rank_scale or _SCALE_BY_TOKEN * decoding.length_divisor(usual) / usual
+        return Calibration(decoding.length_divisor, scale, settings.rank_margin)
 
     def ranking_work(
         self, examples: Sequence[tuple[Labelled, Rated]], calibration: Calibration, budget: Budget

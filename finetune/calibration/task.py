@@ -43,7 +43,7 @@ class CalibrationTask(FinetuneTask):
     def _gather_candidates(self, parts: Parts) -> None:
         """In the order of training, and only as far as it will get."""
         settings, splits = self._settings, self._splits
-        write = self._system.candidate_writer(settings._variety(settings.seed), parts.world.device)
+        write = self._system.candidate_writer(settings._candidate_search(settings.seed), parts.world.device)
         checker = self._checker(parts.world)
 
         def make(turns: Sequence[int]) -> list[Rated]:
@@ -64,7 +64,7 @@ class CalibrationTask(FinetuneTask):
     def _candidates_key(self) -> str:
         settings = self._settings
         start = start_fingerprint(settings.init), self._run.config["derived"]["start"]["decoding"]
-        search = dataclasses.astuple(settings._variety(settings.seed))  # type: ignore[arg-type]
+        search = dataclasses.astuple(settings._candidate_search(settings.seed))  # type: ignore[arg-type]
         checker = None if settings.rank_by == "rouge" else self._checker_name()
         return self._splits.key_of_training(start, search, settings.rank_by, settings.rouge_mix, checker)
 

@@ -1,1 +1,1 @@
-"""From documents to summaries with a loaded model: text to ids, the search's settings, batching."""
+"""Turns documents into summaries with a loaded model: text to ids and back, decoding settings, batching."""

@@ -1,14 +1,16 @@
-"""What a model's folder tells others about its decoding: in its config, and by a program in its card."""
+"""Writes the part of a model's card that shows how to use it: a program that decodes as gapsum does."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from finetune.models.settings import Decoding
 from gapsum.io.model_card import card_text, sections_in, shown_name
-from gapsum.io.model_source import lasting_name
+from gapsum.model.resolve import Model
+from gapsum.model.search.decoding import Decoding
 
+# The title of that part.
 USE = "Use"
-_SEARCH_KEYS = ("max_length", "min_length", "num_beams", "length_penalty", "early_stopping", "no_repeat_ngram_size")
+# The keywords of CTranslate2's search that only serve gapsum's own ranking of the finished beams.
+_RANKING_KEYWORDS = ("num_hypotheses", "return_scores", "return_end_token")
 _DIFFERENCES = (
     "gapsum also puts one sentence on each line, and restores letters that the vocabulary lacks. "
     "Of a long document it reads chosen sentences, where this reads the beginning."
@@ -33,17 +35,14 @@ class PegasusPenalty(float):
 """.replace("'''", '"""')
 
 
-def with_decoding(config: Mapping[str, Any], decoding: Decoding) -> dict[str, Any]:
-    """A `config.json` whose prefix and lengths are these, and not those of the model that it began as."""
-    search = {key: value for key, value in decoding.generation_config().items() if key in _SEARCH_KEYS}
-    kept = {key: value for key, value in config.items() if key not in (*_SEARCH_KEYS, "prefix")}
-    return kept | {"task_specific_params": {"summarization": search | {"prefix": decoding.prefix}}}
-
-
 def transformers_use(decoding: Decoding) -> str:
-    is_papers = decoding.length_penalty == "paper" and decoding.beams > 1
-    penalty = f", length_penalty=PegasusPenalty({decoding.alpha})" * is_papers
-    chunks = f"gapsum reads up to {decoding.input_tokens:,} tokens in chunks, where this cuts at one chunk. "
+    """Return the section that shows how to summarize with an encoder-decoder in plain transformers."""
+    penalty_class, penalty_argument = "\n", ""
+    if decoding.length_penalty == "paper" and decoding.beams > 1:
+        penalty_class, penalty_argument = _PAPERS_PENALTY, f", length_penalty=PegasusPenalty({decoding.alpha})"
+    chunks_note = ""
+    if decoding.chunk_tokens:
+        chunks_note = f"gapsum reads up to {decoding.input_tokens:,} tokens in chunks, where this cuts at one chunk. "
     return f"""`gapsum summarize FOLDER FILE`, or in plain transformers, from this folder:
 
 ```python
@@ -53,25 +52,28 @@ folder = "."
 tokenizer = AutoTokenizer.from_pretrained(folder)
 model = AutoModelForSeq2SeqLM.from_pretrained(folder)
 model.generation_config = GenerationConfig.from_pretrained(folder)  # An adapter would get its base model's.
-{_PAPERS_PENALTY if is_papers else chr(10)}
+{penalty_class}
 def summarize(document):
     text = {decoding.prefix!r} + document
     inputs = tokenizer(text, truncation=True, max_length={decoding.encoder_positions}, return_tensors="pt")
-    output = model.generate(**inputs{penalty})
+    output = model.generate(**inputs{penalty_argument})
     return tokenizer.decode(output[0], skip_special_tokens=True)
 ```
 
-The other settings are in `generation_config.json`. {chunks * bool(decoding.chunk_tokens)}{_DIFFERENCES}"""
+The other settings are in `generation_config.json`. {chunks_note}{_DIFFERENCES}"""
 
 
-def export_card(source: str, folder: str, quantize: str | None, decoding: Decoding, search: Mapping[str, Any]) -> str:
-    """`folder` is that of `source`, and `search` the keywords of CTranslate2's search."""
-    own = {key: it for key, it in search.items() if key not in ("num_hypotheses", "return_scores", "return_end_token")}
-    keywords, forced = "".join(f"    {key}={value!r},\n" for key, value in own.items()), decoding.forced_first
-    prefix = "" if forced is None else f", target_prefix=[tokenizer.convert_ids_to_tokens([{forced}])]"
-    spares = decoding.min_spares_short and decoding.min_tokens
-    sparing = f" It drops the minimum length for a document under {2 * spares} tokens." if spares else ""
-    ranking = " It ranks the finished beams by PEGASUS's length penalty." * ("num_hypotheses" in search)
+def export_card(model: Model, quantize: str | None, decoding: Decoding, search: Mapping[str, Any]) -> str:
+    """Return the whole card of an export of `model`. `search` has the keywords of CTranslate2's search."""
+    keywords = "".join(f"    {key}={value!r},\n" for key, value in search.items() if key not in _RANKING_KEYWORDS)
+    prefix = ""
+    if decoding.forced_first is not None:
+        prefix = f", target_prefix=[tokenizer.convert_ids_to_tokens([{decoding.forced_first}])]"
+    differences = _DIFFERENCES
+    if "num_hypotheses" in search:
+        differences += " It ranks the finished beams by PEGASUS's length penalty."
+    if decoding.min_spares_short and decoding.min_tokens:
+        differences += f" It drops the minimum length for a document under {2 * decoding.min_tokens} tokens."
     use = f"""`gapsum summarize FOLDER FILE` or `gapsum serve FOLDER`, or in plain CTranslate2, from this folder:
 
 ```python
@@ -91,9 +93,10 @@ def summarize(document):
     return tokenizer.decode(tokenizer.convert_tokens_to_ids(result.hypotheses[0]), skip_special_tokens=True)
 ```
 
-{_DIFFERENCES}{ranking}{sparing}
+{differences}
 
 {_EXPORT_ON_A_GPU}"""
-    earlier = {f"{title} of that model": text for title, text in sections_in(folder).items() if title != USE}
-    origin = f"Converted for CTranslate2 in {quantize or 'fp32'} from {shown_name(name := lasting_name(source))}."
-    return card_text({"Origin": origin, **earlier, USE: use}, "ctranslate2", name)
+    sections = sections_in(model.folder)
+    inherited = {f"{title} of that model": text for title, text in sections.items() if title != USE}
+    origin = f"Converted for CTranslate2 in {quantize or 'fp32'} from {shown_name(model.canonical_name)}."
+    return card_text({"Origin": origin, **inherited, USE: use}, "ctranslate2", model.canonical_name)

@@ -2,16 +2,13 @@
 
 import abc
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from finetune.models.lost_characters import UNKNOWN_MARK, with_lost_characters
-from finetune.models.plain_text import readable_part, with_capitals
-from gapsum.io import storage
-from gapsum.model.family import family_of
+from finetune.models.spelling import UNKNOWN_MARK, readable_part, with_capitals, with_lost_characters
+from gapsum.model.resolve import Model
 from tokenizer.ids import EOS, UNKNOWN, WORD_START
 from tokenizer.special_tokens import language_codes
 from tokenizer.stock import StockTokenizer
@@ -45,8 +42,8 @@ class Codec(abc.ABC):
         encoded = self.source(text, limit)
         return len(encoded.ids) < limit and not encoded.cut
 
-    def opening(self, model_type: str) -> dict[str, Any]:
-        """The fields of `Decoding` that the language decides, if the model has tokens for languages."""
+    def language_tokens(self, model_type: str) -> dict[str, Any]:
+        """Return the fields of `Decoding` that the language decides, if the model has tokens for languages."""
         return {}
 
     @abc.abstractmethod
@@ -144,7 +141,7 @@ class TransformersCodec(Codec):
             text = tokenizer.convert_tokens_to_string(pieces)
         return tokenizer.clean_up_tokenization(text) if tokenizer.clean_up_tokenization_spaces else text
 
-    def opening(self, model_type: str) -> dict[str, Any]:
+    def language_tokens(self, model_type: str) -> dict[str, Any]:
         if not language_codes(self._tokenizer):
             return {}
         # mBART's decoder starts from a target's last token: the language, or in mBART-50 the end token.
@@ -155,9 +152,8 @@ class TransformersCodec(Codec):
         self._stock.save(folder, max_length=max_length)
 
 
-def load_codec(folder: str, language: str | None = None) -> Codec:
-    """`folder` is a local model folder, or one made by `tokenizer train`. `language` is one that the user gave."""
-    folder = os.fspath(folder)
-    config = os.path.join(folder, "config.json")
-    is_own = not os.path.exists(config) or family_of(storage.read_json(config)).has_own_vocabulary
-    return _SentencePieceCodec(folder) if is_own else TransformersCodec(folder, language)
+def load_codec(model: Model, language: str | None = None) -> Codec:
+    """Return the codec of a model, or of a folder from `tokenizer train`. `language` is one that the user gave."""
+    if not model.has_config or model.family.has_own_vocabulary:
+        return _SentencePieceCodec(model.folder)
+    return TransformersCodec(model.folder, language)

@@ -1,4 +1,4 @@
-"""Summarizes a stream of documents: batched by length, given back in order."""
+"""Summarizes a stream of documents with an encoder-decoder: in batches by length, with the results in order."""
 
 import contextlib
 import dataclasses
@@ -9,28 +9,25 @@ from typing import Any, Protocol
 import torch
 
 from finetune.models.codec import Codec, Encoded
-from finetune.models.selection import selected_text
-from finetune.models.settings import Decoding, LongDocuments
+from finetune.models.long_documents import LongDocuments, selected_text, windows_of
 from finetune.models.summary import CANDIDATES, HIT_LENGTH_LIMIT, Summary, as_lines, share_of
-from finetune.models.windows import windows_of
 from gapsum.model.batches.chunking import Chunking
 from gapsum.model.device import decoding_mode
-from gapsum.model.search.beams import Output, Search, best_outputs
+from gapsum.model.search.beams import Output, best_outputs
 from gapsum.model.search.candidates import candidate_outputs
-from gapsum.model.search.processors import logits_processors
-from gapsum.model.search.variety import Variety
+from gapsum.model.search.decoding import CandidateSearch, Decoding
 from gapsum.model.spec import Network
 from gapsum.runtime.batching import batched
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.machine import usable_memory
 
-# Documents that are read ahead and sorted by length, and the most text that they may hold.
+# How many documents are read ahead and sorted by length, and the most text that they may hold.
 _READ_AHEAD = {"cpu": 256, "cuda": 4096}
 _READ_AHEAD_CHARACTERS = 64_000_000
-# Beams in a batch. More would not be faster.
-_MOST_ROWS = {"cpu": 64, "cuda": 1024}
-# A further stage is worth its time only if the one before shortened the text to this share.
-_LEAST_SHRINKING = 0.8
+# The most beams in a batch. More would not be faster.
+_MAX_ROWS = {"cpu": 64, "cuda": 1024}
+# With --two-stage, a further stage is worth its time only if the one before shortened the text to this share.
+_USEFUL_SHRINKING = 0.8
 
 
 class Searcher(Protocol):
@@ -38,11 +35,11 @@ class Searcher(Protocol):
 
     device_type: str
 
-    def most_documents(self, longest: int) -> int:
-        """In a batch whose longest source has so many tokens."""
+    def max_documents(self, longest: int) -> int:
+        """Return how many documents fit into a batch whose longest source has so many tokens."""
 
-    def outputs(self, sources: Sequence[list[int]], least_tokens: int) -> Sequence[list[int] | list[Output]]:
-        """For each source its best output's tokens, or its candidates."""
+    def outputs(self, sources: Sequence[list[int]], min_tokens: int) -> Sequence[list[int] | list[Output]]:
+        """Return for each source the tokens of its best output, or its candidates."""
 
 
 def write_summaries(
@@ -52,72 +49,100 @@ def write_summaries(
     documents: Iterable[str],
     *,
     long_documents: LongDocuments = "select",
-    variety: Variety | None = None,
+    candidates: CandidateSearch | None = None,
 ) -> Iterator[Summary]:
-    """With `variety`, a network's summary is the likeliest of its `candidates`, which are among its details."""
+    """Yield the summary of each document, in order.
+
+    With `candidates`, a network's summary is the likeliest of its candidates, which are all among its details.
+    """
     searcher = _NetworkSearcher(model, codec, decoding, None) if isinstance(model, Network) else model
-    plain = last = _Writer(searcher, codec, decoding)
-    if variety and isinstance(model, Network):
-        last = _Writer(_NetworkSearcher(model, codec, decoding, variety), codec, decoding)
+    # The first stage of --two-stage needs only one summary of each window.
+    window_writer = writer = _Writer(searcher, codec, decoding)
+    if candidates and isinstance(model, Network):
+        writer = _Writer(_NetworkSearcher(model, codec, decoding, candidates), codec, decoding)
     for group in read_ahead(documents, searcher.device_type):
         if long_documents == "select":
-            yield from last.of_selected_sentences(group)
+            yield from writer.summarize_selected_sentences(group)
+        elif long_documents == "two-stage":
+            yield from writer.summarize(window_writer.shorten_by_windows(group))
         else:
-            yield from last.at_once(plain.shortened(group) if long_documents == "two-stage" else group)
+            yield from writer.summarize(group)
 
 
 def read_ahead(documents: Iterable[str], device_type: str) -> Iterator[list[str]]:
+    """Yield the documents in groups that are large enough to be sorted into batches of similar lengths."""
     return batched(documents, len, _READ_AHEAD_CHARACTERS, _READ_AHEAD[device_type])
 
 
 def chunking_of(codec: Codec, decoding: Decoding) -> Chunking | None:
+    """Return how the encoder divides its window into chunks, or None if it reads the window at once."""
     if not decoding.chunk_tokens:
         return None
+    # The tokens that open every source are those that two different sources share.
     empty, other = (codec.source(text, decoding.input_tokens, decoding.prefix).ids for text in ("", "the"))
-    prefix = next((at for at, token in enumerate(empty) if token != other[at]), len(empty))
-    if (least := 2 * prefix) > decoding.chunk_tokens:
-        raise GapsumError(f"The prefix has {prefix} tokens, and opens each chunk. Give --chunk-tokens {least} or more.")
-    return Chunking(decoding.chunk_tokens, prefix)
-
-
-def search_of(decoding: Decoding, device: torch.device) -> Search:
-    return Search(
-        start_token=decoding.start_token,
-        end_tokens=decoding.end_tokens,
-        most_tokens=decoding.target_tokens,
-        least_tokens=decoding.min_tokens,
-        beams=decoding.beams,
-        alpha=decoding.alpha,
-        length_penalty=decoding.length_penalty,
-        early_stopping=decoding.early_stopping,
-        blocked_ngram=decoding.blocked_ngram,
-        forced_first=decoding.forced_first,
-        forced_last=decoding.forced_last,
-        processors=logits_processors(
-            repetition_penalty=decoding.repetition_penalty,
-            banned=decoding.banned,
-            suppressed=decoding.suppressed,
-            suppressed_first=decoding.suppressed_first,
-            end_tokens=decoding.end_tokens,
-            first_is_forced=decoding.forced_first is not None,
-            device=device,
-        ),
-    )
+    prefix_tokens = next((place for place, token in enumerate(empty) if token != other[place]), len(empty))
+    if 2 * prefix_tokens > decoding.chunk_tokens:
+        raise GapsumError(
+            f"The prefix has {prefix_tokens} tokens, and opens each chunk. "
+            f"Give --chunk-tokens {2 * prefix_tokens} or more."
+        )
+    return Chunking(decoding.chunk_tokens, prefix_tokens)
 
 
 class _Writer:
+    """Turns documents into ids, hands them to a searcher in batches, and turns its outputs into summaries."""
+
     def __init__(self, searcher: Searcher, codec: Codec, decoding: Decoding) -> None:
         self._searcher, self._codec, self._decoding = searcher, codec, decoding
 
-    def of_selected_sentences(self, documents: Sequence[str]) -> Iterator[Summary]:
+    def summarize(self, documents: Sequence[str]) -> Iterator[Summary]:
+        """Yield each document's summary, from as much of its beginning as fits. A batch runs when it is first due."""
+        codec, decoding = self._codec, self._decoding
+        sources = {
+            index: codec.source(document, decoding.input_tokens, decoding.prefix)
+            for index, document in enumerate(documents)
+            if document and not document.isspace()
+        }
+        min_tokens = {index: self._min_tokens(documents[index]) for index in sources}
+        batches = self._batches({index: len(source.ids) for index, source in sources.items()}, min_tokens)
+        batch_of = {index: batch for batch in batches for index in batch}
+        outputs: dict[int, Any] = {}
+        for index in range(len(documents)):
+            if index not in sources:
+                yield Summary("")
+                continue
+            if index not in outputs:
+                batch = batch_of[index]
+                written = self._searcher.outputs([sources[member].ids for member in batch], min_tokens[index])
+                outputs.update(zip(batch, written, strict=True))
+            yield self._summary(outputs.pop(index), documents[index], sources[index])
+
+    def summarize_selected_sentences(self, documents: Sequence[str]) -> Iterator[Summary]:
         """Summarize each document whole if it fits the window, and otherwise from its chosen sentences."""
         selections = [self._selection(document) for document in documents]
         texts = [selection or document for selection, document in zip(selections, documents, strict=True)]
-        for summary, selection, document in zip(self.at_once(texts), selections, documents, strict=True):
+        for summary, selection, document in zip(self.summarize(texts), selections, documents, strict=True):
             yield dataclasses.replace(summary, share_read=share_of(selection, document)) if selection else summary
 
+    def shorten_by_windows(self, documents: Sequence[str]) -> list[str]:
+        """Replace each document that is too long by the summaries of its windows, until it fits."""
+        texts = list(documents)
+        pending = list(range(len(texts)))
+        while pending:
+            windows = {index: windows_of(texts[index], self._codec, self._decoding) for index in pending}
+            windows = {index: parts for index, parts in windows.items() if len(parts) > 1}
+            summaries = self.summarize([part for parts in windows.values() for part in parts])
+            pending = []
+            for index, parts in windows.items():
+                of_document = itertools.islice(summaries, len(parts))
+                joined = " ".join(summary.text.replace("\n", " ") for summary in of_document)
+                if len(joined) <= _USEFUL_SHRINKING * len(texts[index]):
+                    pending.append(index)
+                texts[index] = joined
+        return texts
+
     def _selection(self, document: str) -> str:
-        """Return "" for a document that fits as it is."""
+        """Return the chosen sentences of a long document, and "" for one that fits as it is."""
         codec, window, prefix = self._codec, self._decoding.input_tokens, self._decoding.prefix
         if not codec.source(document, window, prefix).cut:
             return ""
@@ -129,109 +154,76 @@ class _Writer:
 
         return selected_text(document, window - overhead, count_tokens, self._decoding.language)
 
-    def shortened(self, documents: Sequence[str]) -> list[str]:
-        """A document that is too long is replaced by the summaries of its windows, until it fits."""
-        texts = list(documents)
-        pending = list(range(len(texts)))
-        while pending:
-            windows = {index: windows_of(texts[index], self._codec, self._decoding) for index in pending}
-            windows = {index: parts for index, parts in windows.items() if len(parts) > 1}
-            summaries = self.at_once([part for parts in windows.values() for part in parts])
-            pending = []
-            for index, parts in windows.items():
-                joined = " ".join(
-                    summary.text.replace("\n", " ") for summary in itertools.islice(summaries, len(parts))
-                )
-                if len(joined) <= _LEAST_SHRINKING * len(texts[index]):
-                    pending.append(index)
-                texts[index] = joined
-        return texts
-
-    def at_once(self, documents: Sequence[str]) -> Iterator[Summary]:
-        codec, decoding = self._codec, self._decoding
-        sources = {
-            index: codec.source(document, decoding.input_tokens, decoding.prefix)
-            for index, document in enumerate(documents)
-            if document and not document.isspace()
-        }
-        minimums = {index: self._minimum(documents[index]) for index in sources}
-        batches = self._batches({index: len(source.ids) for index, source in sources.items()}, minimums)
-        batch_of = {index: batch for batch in batches for index in batch}
-        outputs: dict[int, Any] = {}
-        for index in range(len(documents)):
-            if index not in sources:
-                yield Summary("")
-                continue
-            if index not in outputs:
-                batch = batch_of[index]
-                written = self._searcher.outputs([sources[member].ids for member in batch], minimums[index])
-                outputs.update(zip(batch, written, strict=True))
-            yield self._summary(outputs.pop(index), documents[index], sources[index])
-
-    def _summary(self, found: Any, document: str, source: Encoded) -> Summary:
+    def _summary(self, output: Any, document: str, source: Encoded) -> Summary:
+        """Return the summary for what the searcher gave for one document: tokens, or a list of candidates."""
         codec, decoding = self._codec, self._decoding
         share_read = share_of(codec.decode(source.ids)[len(decoding.prefix) :], document) if source.cut else 1.0
 
         def text(tokens: list[int]) -> str:
             return as_lines(codec.summary(tokens, document), decoding.language)
 
-        if not found or not isinstance(found[0], Output):
-            return Summary(text(found), share_read, decoding.is_at_limit(found))
-        likeliest_first = sorted(found, key=lambda output: -output.likelihood)
+        if not output or not isinstance(output[0], Output):
+            return Summary(text(output), share_read, decoding.is_at_limit(output))
         candidates: list[dict[str, Any]] = [
             {
-                "prediction": text(output.tokens),
-                "log_probability": round(output.log_probability, 4),
-                HIT_LENGTH_LIMIT: decoding.is_at_limit(output.tokens),
+                "prediction": text(candidate.tokens),
+                "log_probability": round(candidate.log_probability, 4),
+                HIT_LENGTH_LIMIT: decoding.is_at_limit(candidate.tokens),
             }
-            for output in likeliest_first
+            for candidate in sorted(output, key=lambda candidate: -candidate.likelihood)
         ]
         likeliest = candidates[0]
         return Summary(likeliest["prediction"], share_read, likeliest[HIT_LENGTH_LIMIT], {CANDIDATES: candidates})
 
-    def _minimum(self, document: str) -> int:
-        least = self._decoding.min_tokens
-        return 0 if least and self._decoding.min_spares_short and self._codec.is_under(document, 2 * least) else least
+    def _min_tokens(self, document: str) -> int:
+        """Return the fewest tokens that the summary of this document must have."""
+        min_tokens = self._decoding.min_tokens
+        if min_tokens and self._decoding.min_spares_short and self._codec.is_under(document, 2 * min_tokens):
+            return 0
+        return min_tokens
 
-    def _batches(self, lengths: dict[int, int], minimums: dict[int, int]) -> list[list[int]]:
+    def _batches(self, lengths: dict[int, int], min_tokens: dict[int, int]) -> list[list[int]]:
+        """Group the documents' indices, longest first. The documents of one batch have the same minimum."""
         batches: list[list[int]] = []
-        most = 0
-        for index in sorted(lengths, key=lambda index: (-minimums[index], -lengths[index])):
-            if not batches or len(batches[-1]) >= most or minimums[index] != minimums[batches[-1][0]]:
+        capacity = 0
+        for index in sorted(lengths, key=lambda index: (-min_tokens[index], -lengths[index])):
+            if not batches or len(batches[-1]) >= capacity or min_tokens[index] != min_tokens[batches[-1][0]]:
                 batches.append([])
-                most = self._searcher.most_documents(lengths[index])
+                capacity = self._searcher.max_documents(lengths[index])
             batches[-1].append(index)
         return batches
 
 
 class _NetworkSearcher:
-    def __init__(self, model: Network, codec: Codec, decoding: Decoding, variety: Variety | None) -> None:
-        weights = next(model.parameters())
-        self._variety, self._rows = variety, variety.rows if variety else decoding.beams
-        self._model, self._search, self.device_type = model, search_of(decoding, weights.device), weights.device.type
-        if weights.is_cuda:
-            self._spare_bytes = _spare_gpu_bytes(weights.device)
-        else:
-            self._spare_bytes = usable_memory() // 8
-        self._token_bytes = model.cached_numbers() * weights.element_size()
+    """Runs gapsum's own search on a network in torch."""
+
+    def __init__(self, network: Network, codec: Codec, decoding: Decoding, candidates: CandidateSearch | None) -> None:
+        weights = next(network.parameters())
+        self.device_type = weights.device.type
+        self._network, self._decoding, self._candidates = network, decoding, candidates
+        self._rows_per_document = candidates.rows if candidates else decoding.beams
+        self._spare_bytes = _spare_gpu_bytes(weights.device) if weights.is_cuda else usable_memory() // 8
+        self._token_bytes = network.cached_numbers() * weights.element_size()
         self._beam_bytes = decoding.target_tokens * self._token_bytes + 8 * codec.size
 
-    def most_documents(self, longest: int) -> int:
-        fitting = self._spare_bytes // (longest * self._token_bytes + self._rows * self._beam_bytes)
-        return min(fitting, _MOST_ROWS[self.device_type] // self._rows)
+    def max_documents(self, longest: int) -> int:
+        document_bytes = longest * self._token_bytes + self._rows_per_document * self._beam_bytes
+        return min(self._spare_bytes // document_bytes, _MAX_ROWS[self.device_type] // self._rows_per_document)
 
-    def outputs(self, sources: Sequence[list[int]], least_tokens: int) -> list[Any]:
-        search = dataclasses.replace(self._search, least_tokens=least_tokens)
-        with contextlib.suppress(torch.OutOfMemoryError), decoding_mode(self._model):
-            if self._variety:
-                return candidate_outputs(self._model.steps(sources), sources, search, self._variety)
-            return best_outputs(self._model.steps(sources), len(sources), search)
+    def outputs(self, sources: Sequence[list[int]], min_tokens: int) -> list[Any]:
+        """Search for the batch's outputs. If memory runs out, search for each half, and keep later batches smaller."""
+        decoding = dataclasses.replace(self._decoding, min_tokens=min_tokens)
+        with contextlib.suppress(torch.OutOfMemoryError), decoding_mode(self._network):
+            # No variable holds the decoder's cache, so it is free again before the halves are tried.
+            if self._candidates:
+                return candidate_outputs(self._network.steps(sources), sources, decoding, self._candidates)
+            return best_outputs(self._network.steps(sources), len(sources), decoding)
         if len(sources) == 1:
-            flag = "--candidates" if self._variety else "--beams"
+            flag = "--candidates" if self._candidates else "--beams"
             raise JobFailedError(f"The GPU has too little memory for one document. Lower {flag} or --input-tokens.")
         self._spare_bytes //= 2
         half = len(sources) // 2
-        return self.outputs(sources[:half], least_tokens) + self.outputs(sources[half:], least_tokens)
+        return self.outputs(sources[:half], min_tokens) + self.outputs(sources[half:], min_tokens)
 
 
 def _spare_gpu_bytes(device: torch.device) -> int:

@@ -1,1 +1,1 @@
-"""Summarizing with a trained model."""
+"""Runs a trained model for users: `Summarizer`, and the commands `summarize`, `export` and `serve`."""

@@ -1,15 +1,17 @@
-"""`gapsum export`: a model as a CTranslate2 folder, with its tokenizer and decoding settings."""
+"""`gapsum export`: writes a model as a CTranslate2 folder, with its tokenizer and decoding settings."""
 
 import dataclasses
 import os
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from finetune.models.card import export_card, with_decoding
+from finetune.models.card import export_card
 from finetune.models.codec import load_codec
-from finetune.models.settings import DECODING_FILE, Decoding, DecodingSettings
+from finetune.models.decoding import read_decoding, require_positions, resolve_decoding, save_decoding, warn_of_ignored
+from finetune.models.generation_config import config_with_decoding
+from finetune.models.settings import DecodingSettings
 from finetune.summarizing.backends.exported import search_options
 from gapsum.commands.command import Command
 from gapsum.commands.fetch import fetch_model
@@ -17,115 +19,49 @@ from gapsum.commands.settings import deciding_values, setting
 from gapsum.io import formats, storage
 from gapsum.io.folder import owned, require_same, require_unused
 from gapsum.io.model_card import save_card, shown_name
-from gapsum.io.model_source import EXPORT_FILE, is_export, lasting_name, local_folder, read_config, require_newest
+from gapsum.io.model_source import EXPORT_FILE
 from gapsum.io.tensor_file import checksum
 from gapsum.model.config import portable_config
-from gapsum.model.family import family_of
+from gapsum.model.resolve import Model, ModelKind, resolve_model
+from gapsum.model.search.decoding import Decoding
 from gapsum.runtime.errors import GapsumError, require_extra
 from gapsum.runtime.progress import say, warn
-from gapsum.training.resume import start_fingerprint
 
+# The stock encoder-decoders that can be exported.
 _STOCK_TYPES = ("bart", "mbart", "t5", "mt5")
 # CTranslate2 gives the modern architecture a window of attention that is so long.
-_MOST_ROTARY_POSITIONS = 4096
+_MAX_ROTARY_POSITIONS = 4096
 _CONFIG, _WEIGHTS, _VOCABULARY = "config.json", "model.bin", "shared_vocabulary.json"
-# For an export whose record does not list its files.
-_USUAL_FILES = (_WEIGHTS, _VOCABULARY, DECODING_FILE, "generation_config.json", "tokenizer_config.json", _CONFIG)
+# The keys under which an export stores the two parts of its original's fingerprint.
+_FINGERPRINT_KEYS = ("init_weights", "init_settings")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings(DecodingSettings):
+    """The settings of `gapsum export`."""
+
     model: str = setting("a run, a transformers folder or a hub name", positional=True, may_change=True)
     out: str = setting("the folder to write", metavar="DIR", may_change=True)
     format: Literal["ctranslate2"] = setting("the library that will run it", "ctranslate2")
     quantize: Literal["int8"] | None = setting("a quarter of the size and faster; it changes some summaries", None)
 
 
-def _checked(settings: ExportSettings) -> tuple[dict[str, Any], Decoding]:
-    """The model's config, and how the export will decode."""
-    require_newest(settings.model)
-    require_extra("ctranslate2", "export", "gapsum export")
-    config = read_config(folder := local_folder(settings.model, weights=False), settings.model)
-    if is_export(folder):
-        raise GapsumError(f"{settings.model} is an export already. Name the model that it was made from.")
-    if not family_of(config).architecture and config.get("model_type") not in _STOCK_TYPES:
-        raise GapsumError(f"{settings.model} cannot be exported. PEGASUS, the modern models, BART and T5 can.")
-    if config.get("encoder_attention_heads") != config.get("decoder_attention_heads"):
-        raise GapsumError(f"{settings.model} cannot be exported: CTranslate2 needs equally many heads on both sides.")
-    settings._require_suited(False, settings.model)
-    decoding = Decoding.of_model(folder).overridden(settings)
-    if decoding.chunk_tokens:
-        raise GapsumError("An export cannot read in chunks. With --chunk-tokens 0 it cuts a long document.")
-    decoding.require_positions(config, settings.model)
-    if (
-        config["model_type"] == "t5gemma"
-        and max(decoding.input_tokens, decoding.target_tokens) > _MOST_ROTARY_POSITIONS
-    ):
-        raise GapsumError(f"An export of a modern model reads {_MOST_ROTARY_POSITIONS} tokens. Lower --input-tokens.")
-    if stored := _stored_identity(settings):
-        present = _identity(settings, like=stored.get("init_weights"))
-        named = {name: value for name, value in present.items() if name not in ("init_weights", "init_settings")}
-        require_same(settings.out, stored, named, "Choose another --out.")
-        require_same(settings.out, stored, present, _changed(settings))
-    else:
-        require_unused(settings.out, "an export")
-    return config, decoding
-
-
-def _identity(settings: ExportSettings, like: str | None = None) -> dict[str, Any]:
-    """An export may be published, so it holds no path."""
-    name = shown_name(lasting_name(settings.model)).strip("`")
-    return deciding_values(settings) | {"init": name} | start_fingerprint(settings.model, like)
-
-
-def _stored_identity(settings: ExportSettings) -> dict[str, Any]:
-    record = storage.join(settings.out, EXPORT_FILE)
-    return formats.EXPORT.read(record)["settings"] if storage.exists(record) else {}
-
-
-def _changed(settings: ExportSettings) -> str:
-    return f"{settings.model} has changed since it was exported. Remove {settings.out}, or choose another --out."
-
-
-def _is_finished(settings: ExportSettings) -> bool:
-    _checked(settings)
-    return "init_weights" in _stored_identity(settings) and _is_whole(settings.out)
-
-
-def _is_whole(out: str) -> bool:
-    """Whether the export has all its files and loads. A copy of it may have been cut off in any of them."""
-    import ctranslate2
-
-    files = formats.EXPORT.read(storage.join(out, EXPORT_FILE)).get("files", _USUAL_FILES)
-    if not set(files) <= set(storage.list_names(out)):
-        return False
-    folder = local_folder(out, weights=True)
-    try:
-        for name in files:
-            if name.endswith(".json"):
-                storage.read_json(os.path.join(folder, name))
-        load_codec(folder)
-        ctranslate2.Translator(folder)
-    except (GapsumError, RuntimeError, ValueError):
-        return False
-    return True
-
-
 def _export(settings: ExportSettings) -> None:
-    config, decoding = _checked(settings)
-    stored, out = _stored_identity(settings), settings.out
-    if stored and _is_whole(out):
-        if "init_weights" not in stored:
-            _require_same_weights(settings, config, decoding)
+    """Write the export, unless it is there and whole."""
+    model, decoding = _check(settings)
+    out, record = settings.out, _stored_record(settings.out)
+    if record and _is_whole(out, record["files"]):
+        if not record["settings"]["init_weights"]:
+            _require_same_conversion(settings, model, decoding)
         say(f"{out} is finished.")
         return
-    if stored:
+    if record:
         say(f"{out} is not whole, so it is written again.")
     if decoding.suppressed_first:
         warn("An export does not follow begin_suppress_tokens.")
-    decoding.warn_of_ignored(settings.model)
+    warn_of_ignored(decoding, model.name)
     with owned(out), tempfile.TemporaryDirectory(prefix="gapsum-export-") as staged:
-        card = _write(settings, config, decoding, staged)
+        card = _write_files(settings, model, decoding, staged)
         # The record claims the folder, and the config shows it to be whole.
         storage.copy_file(os.path.join(staged, EXPORT_FILE), storage.join(out, EXPORT_FILE))
         storage.remove(storage.join(out, _CONFIG))
@@ -136,35 +72,135 @@ def _export(settings: ExportSettings) -> None:
     say(f"The export is in {out}, with {size / 1e6:,.1f} MB of weights.")
 
 
-def _require_same_weights(settings: ExportSettings, config: dict[str, Any], decoding: Decoding) -> None:
-    """Convert the model again to compare, since release 309393c noted no hash of an adapter, `.bin` or hub model."""
+# Checks
+
+
+def _check(settings: ExportSettings) -> tuple[Model, Decoding]:
+    """Return the model and how its export will decode, or raise if it cannot be exported into `--out`."""
+    model = resolve_model(settings.model)
+    model.require_newest()
+    require_extra("ctranslate2", "export", "gapsum export")
+    _require_exportable(model)
+    settings._require_suited(False, model.name)
+    decoding = resolve_decoding(read_decoding(model), settings)
+    if decoding.chunk_tokens:
+        raise GapsumError("An export cannot read in chunks. With --chunk-tokens 0 it cuts a long document.")
+    require_positions(decoding, model)
+    if model.model_type == "t5gemma" and max(decoding.input_tokens, decoding.target_tokens) > _MAX_ROTARY_POSITIONS:
+        raise GapsumError(f"An export of a modern model reads {_MAX_ROTARY_POSITIONS} tokens. Lower --input-tokens.")
+    _require_free_or_same(settings, model)
+    return model, decoding
+
+
+def _require_exportable(model: Model) -> None:
+    """Raise for a model that CTranslate2 cannot run."""
+    if model.kind is ModelKind.EXPORT:
+        raise GapsumError(f"{model.name} is an export already. Name the model that it was made from.")
+    is_known_stock_type = model.kind is ModelKind.STOCK_ENCODER_DECODER and model.model_type in _STOCK_TYPES
+    if model.kind is not ModelKind.OWN_FAMILY and not is_known_stock_type:
+        raise GapsumError(f"{model.name} cannot be exported. PEGASUS, the modern models, BART and T5 can.")
+    if model.config.get("encoder_attention_heads") != model.config.get("decoder_attention_heads"):
+        raise GapsumError(f"{model.name} cannot be exported: CTranslate2 needs equally many heads on both sides.")
+
+
+def _require_free_or_same(settings: ExportSettings, model: Model) -> None:
+    """Raise unless `--out` is unused, or is an export of this model with these settings."""
+    record = _stored_record(settings.out)
+    if record is None:
+        require_unused(settings.out, "an export")
+        return
+    stored = record["settings"]
+    require_same(settings.out, stored, _deciding_settings(settings, model), "Choose another --out.")
+    if stored["init_weights"]:
+        model.require_unchanged(settings.out, stored, _FINGERPRINT_KEYS, _changed_model_message(settings))
+
+
+def _require_same_conversion(settings: ExportSettings, model: Model, decoding: Decoding) -> None:
+    """Raise if converting the model again gives other weights. This is for an export that has no fingerprint."""
     with tempfile.TemporaryDirectory(prefix="gapsum-export-") as staged:
-        _write(settings, config, decoding, staged)
+        _write_files(settings, model, decoding, staged)
         if checksum(os.path.join(staged, _WEIGHTS)) != checksum(storage.join(settings.out, _WEIGHTS)):
-            raise GapsumError(_changed(settings))
+            raise GapsumError(_changed_model_message(settings))
 
 
-def _write(settings: ExportSettings, config: dict[str, Any], decoding: Decoding, out: str) -> str:
-    """Writes all files but the card, whose text it returns."""
-    identity = _identity(settings)
-    folder = local_folder(settings.model, weights=True)
-    codec = load_codec(folder, settings.language)
+def _changed_model_message(settings: ExportSettings) -> str:
+    return f"{settings.model} has changed since it was exported. Remove {settings.out}, or choose another --out."
+
+
+def _deciding_settings(settings: ExportSettings, model: Model) -> dict[str, Any]:
+    """Return the settings that an export stores. It may be published, so they hold no path."""
+    return deciding_values(settings) | {"init": shown_name(model.canonical_name).strip("`")}
+
+
+def _stored_record(out: str) -> dict[str, Any] | None:
+    """Return the record of the export in `out`, if there is one."""
+    path = storage.join(out, EXPORT_FILE)
+    return formats.EXPORT.read(path) if storage.exists(path) else None
+
+
+def _is_finished(settings: ExportSettings) -> bool:
+    """Return whether the export is whole, and known by its fingerprint to be of this model."""
+    _check(settings)
+    record = _stored_record(settings.out)
+    if record is None or not record["settings"]["init_weights"]:
+        return False
+    return _is_whole(settings.out, record["files"])
+
+
+def _is_whole(out: str, files: list[str]) -> bool:
+    """Return whether an export has all its `files` and loads. A copy of it may have been cut off in any of them."""
+    import ctranslate2
+
+    if not set(files) <= set(storage.list_names(out)):
+        return False
+    # A fault in fetching the files is raised here, since it does not say that they are damaged.
+    local_copy = resolve_model(resolve_model(out).folder_with_weights)
+    try:
+        for name in files:
+            if name.endswith(".json"):
+                storage.read_json(os.path.join(local_copy.folder, name))
+        load_codec(local_copy)
+        ctranslate2.Translator(local_copy.folder)
+    except (GapsumError, RuntimeError, ValueError):
+        return False
+    return True
+
+
+# Conversion
+
+
+def _write_files(settings: ExportSettings, model: Model, decoding: Decoding, out: str) -> str:
+    """Write all files but the card into the local folder `out`, and return the card's text."""
+    fingerprint = dict(zip(_FINGERPRINT_KEYS, model.fingerprint(), strict=True))
+    codec = load_codec(model, settings.language)
     if settings.language:
-        decoding = dataclasses.replace(decoding, **codec.opening(config["model_type"]))
+        decoding = dataclasses.replace(decoding, **codec.language_tokens(model.model_type))
     codec.save(out, decoding.input_tokens)
-    decoding.save(out)
-    tokens, positions, own_config = _convert(folder, out, portable_config(config), decoding, settings.quantize)
+    save_decoding(decoding, out)
+    converted = _convert(model.folder_with_weights, out, portable_config(model.config), decoding, settings.quantize)
     # CTranslate2 passes over the keys of transformers, by which gapsum knows the tokenizer.
-    storage.write_json(os.path.join(out, _CONFIG), with_decoding(config, decoding) | own_config)
-    record = {"settings": identity, "positions": positions, "files": sorted(os.listdir(out))}
+    storage.write_json(os.path.join(out, _CONFIG), config_with_decoding(model.config, decoding) | converted.config)
+    record = {
+        "settings": _deciding_settings(settings, model) | fingerprint,
+        "positions": converted.positions,
+        "files": sorted(os.listdir(out)),
+    }
     storage.write_json(os.path.join(out, EXPORT_FILE), formats.EXPORT.header | record)
-    return export_card(settings.model, folder, settings.quantize, decoding, search_options(decoding, tokens))
+    return export_card(model, settings.quantize, decoding, search_options(decoding, converted.tokens))
 
 
-def _convert(
-    folder: str, out: str, config: Mapping[str, Any], decoding: Decoding, quantize: str | None
-) -> tuple[list[str], int | None, dict[str, Any]]:
-    """Writes the weights and the vocabulary. Returns the tokens, the limit of positions and CTranslate2's config."""
+class _Converted(NamedTuple):
+    """What the conversion has found out, beside the files that it wrote."""
+
+    tokens: list[str]
+    # The longest input or output, or None if there is no limit.
+    positions: int | None
+    # CTranslate2's own keys for config.json.
+    config: dict[str, Any]
+
+
+def _convert(folder: str, out: str, config: Mapping[str, Any], decoding: Decoding, quantize: str | None) -> _Converted:
+    """Write the weights and the vocabulary in CTranslate2's format."""
     import torch
     import transformers
     from ctranslate2.converters import TransformersConverter
@@ -172,20 +208,20 @@ def _convert(
     from gapsum.model.pegasus.blocks import sinusoids
     from gapsum.model.weights import load_pretrained
 
-    model, kind = load_pretrained(folder), config["model_type"]
-    model.config.update({key: config[key] for key in ("normalize_before", "normalize_embedding") if key in config})
-    positions = _MOST_ROTARY_POSITIONS if kind == "t5gemma" else config.get("max_position_embeddings")
-    if kind == "pegasus":
-        positions = max(model.config.max_position_embeddings, decoding.input_tokens, decoding.target_tokens)
-        table = sinusoids(positions, model.config.d_model)
-        for own in (model.get_encoder().embed_positions, model.get_decoder().embed_positions):
-            own.weight.data = torch.cat([own.weight.data, table[len(own.weight) :]])
-    rows = len(model.get_input_embeddings().weight)
+    network, model_type = load_pretrained(folder), config["model_type"]
+    network.config.update({key: config[key] for key in ("normalize_before", "normalize_embedding") if key in config})
+    positions = _MAX_ROTARY_POSITIONS if model_type == "t5gemma" else config.get("max_position_embeddings")
+    if model_type == "pegasus":  # Its positions are sinusoids, so more can be added.
+        positions = max(network.config.max_position_embeddings, decoding.input_tokens, decoding.target_tokens)
+        table = sinusoids(positions, network.config.d_model)
+        for embedding in (network.get_encoder().embed_positions, network.get_decoder().embed_positions):
+            embedding.weight.data = torch.cat([embedding.weight.data, table[len(embedding.weight) :]])
+    rows = len(network.get_input_embeddings().weight)
     vocabulary = _Vocabulary(transformers.AutoTokenizer.from_pretrained(out), rows, decoding)
 
     class Converter(TransformersConverter):
         def load_model(self, *_: Any, **__: Any) -> Any:
-            return model
+            return network
 
         def load_tokenizer(self, *_: Any, **__: Any) -> Any:
             return vocabulary
@@ -194,8 +230,9 @@ def _convert(
         Converter(folder).convert(converted, quantization=quantize, force=True)
         for name in (_WEIGHTS, _VOCABULARY):
             os.replace(os.path.join(converted, name), os.path.join(out, name))
-        own_config = {key: it for key, it in storage.read_json(f"{converted}/{_CONFIG}").items() if it is not None}
-    return vocabulary.tokens, positions, own_config | {"decoder_start_token": vocabulary.bos_token}
+        written_config = storage.read_json(os.path.join(converted, _CONFIG))
+    added_config = {key: value for key, value in written_config.items() if value is not None}
+    return _Converted(vocabulary.tokens, positions, added_config | {"decoder_start_token": vocabulary.bos_token})
 
 
 class _Vocabulary:
@@ -218,7 +255,7 @@ class _Vocabulary:
 COMMAND = Command(
     ExportSettings,
     _export,
-    check=_checked,
+    check=_check,
     fetch=lambda settings: fetch_model(settings.model, weights=True),
     owns_folder=True,
     finished=_is_finished,

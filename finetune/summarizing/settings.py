@@ -1,24 +1,26 @@
-"""Which model summarizes, and how."""
+"""The flags that say which model summarizes, and how."""
 
 import re
 from dataclasses import dataclass
 from typing import Literal
 
 from finetune.evaluation.support.settings import CheckerSettings, fetch_checker
-from finetune.models.candidates import CandidateSettings
-from finetune.models.settings import DecodingSettings, LongDocuments
+from finetune.models.long_documents import LongDocuments
+from finetune.models.settings import CandidateSettings, DecodingSettings
 from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import setting
 from gapsum.model.device import DeviceSettings
+from gapsum.model.resolve import ENDPOINT_PREFIX, Model, resolve_model
 from gapsum.runtime.errors import GapsumError
 
-ENDPOINT_PREFIX = "openai:"
 USUAL_CHOICE = "consensus"
 USUAL_PROMPT = "Summarize this text in a few sentences. Write only the summary."
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings(CheckerSettings, CandidateSettings, DeviceSettings, DecodingSettings):
+    """The flags that `Summarizer`, `summarize` and `serve` share."""
+
     model: str = setting(
         f"a run, a model's folder, an export, a hub name or {ENDPOINT_PREFIX}NAME; its own settings are the default",
         positional=True,
@@ -65,13 +67,18 @@ class ModelSettings(CheckerSettings, CandidateSettings, DeviceSettings, Decoding
 
     @property
     def _long_documents(self) -> LongDocuments:
-        return "two-stage" if self.two_stage else "cut" if self.cut else "select"
+        """What the model reads of a document that overflows its window."""
+        if self.two_stage:
+            return "two-stage"
+        return "cut" if self.cut else "select"
 
-    @property
-    def _is_remote(self) -> bool:
-        return self.endpoint is not None or self.model.startswith(ENDPOINT_PREFIX)
+    def _resolve_model(self) -> Model:
+        """Return MODEL, which with `--endpoint` is on that server, whatever its name."""
+        return resolve_model(self.model, on_server=self.endpoint is not None)
 
     def _fetch_models(self) -> None:
-        fetch_model(None if self._is_remote else self.model, weights=True)
+        """Download the model and the checker, if they are on the hub."""
+        if not self._resolve_model().is_endpoint:
+            fetch_model(self.model, weights=True)
         if self.choose == "support":
             fetch_checker(self.checker)

@@ -10,15 +10,42 @@ from typing import Any, overload
 from finetune.data.documents import read_labelled
 from finetune.data.in_memory import file_of, is_table
 from finetune.data.rows import DOCUMENT_FIELDS, PROBLEM, ColumnSettings
-from finetune.models.lost_characters import UNKNOWN_MARK
+from finetune.models.spelling import UNKNOWN_MARK
 from finetune.models.summary import Summary
-from finetune.summarizing.backends.base import ASK_AGAIN
-from finetune.summarizing.backends.choice import backend_of
+from finetune.summarizing.backends.base import ASK_AGAIN, Backend
+from finetune.summarizing.backends.chat import ChatBackend
+from finetune.summarizing.backends.endpoint import EndpointBackend
+from finetune.summarizing.backends.exported import ExportedBackend
+from finetune.summarizing.backends.network import BertsumBackend, BertsumExtractorBackend, NetworkBackend
 from finetune.summarizing.settings import ModelSettings
+from gapsum.model.resolve import ModelKind
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import warn
 
+# The kinds of model that can summarize, each with the class that runs it.
+_BACKENDS: dict[ModelKind, type[Backend]] = {
+    ModelKind.OWN_FAMILY: NetworkBackend,
+    ModelKind.STOCK_ENCODER_DECODER: NetworkBackend,
+    ModelKind.BERTSUM_ABSTRACTOR: BertsumBackend,
+    ModelKind.BERTSUM_EXTRACTOR: BertsumExtractorBackend,
+    ModelKind.CHAT: ChatBackend,
+    ModelKind.EXPORT: ExportedBackend,
+    ModelKind.ENDPOINT: EndpointBackend,
+}
+# The settings that decide how a model is loaded, and so cannot change from call to call.
 _FIXED = ("model", "endpoint", "device", "precision", "language")
+
+
+def backend_of(settings: ModelSettings) -> Backend:
+    """Return the backend for MODEL, which has checked the settings and has not yet loaded the model."""
+    model = settings._resolve_model()
+    model.require_newest()
+    if model.kind not in _BACKENDS:
+        raise GapsumError(
+            f"{model.name} is not an encoder-decoder model, such as PEGASUS, BART or T5, "
+            "nor a BERTSUM, nor a model with a chat template."
+        )
+    return _BACKENDS[model.kind](model, settings)
 
 
 @dataclass(frozen=True, kw_only=True)

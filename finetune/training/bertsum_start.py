@@ -1,25 +1,25 @@
 """How a run's settings decide the design and the encoder of a BERTSUM. Needs no torch."""
 
 import dataclasses
-import os
 from typing import Any
 
-from finetune.models.bertsum.design import CONFIG_KEY, Design
+from finetune.models.bertsum.design import Design
 from finetune.models.bertsum.presets import DEFAULT_ENCODER, FEED_FORWARD, is_pretrained, kind_of, untrained_sizes
 from finetune.training.settings import FinetuneSettings
-from gapsum.io.model_source import local_folder, read_config
+from gapsum.model.resolve import BERTSUM_KEY, ModelKind, resolve_model
 from gapsum.runtime.errors import GapsumError
 
 
 def vocabulary_source(settings: FinetuneSettings) -> str:
+    """Return the name of the model whose tokenizer a BERTSUM run uses."""
     return settings.init or settings.tokenizer or DEFAULT_ENCODER
 
 
 def start_design(settings: FinetuneSettings) -> Design | None:
-    """That of --init, if it is a BERTSUM whose weights are used."""
+    """Return the design of --init, if that is a BERTSUM whose weights are used."""
     if settings.init is None or not is_pretrained(settings.system):
         return None
-    return Design.of_config(read_config(local_folder(settings.init, weights=False), settings.init), settings.init)
+    return Design.of_model(resolve_model(settings.init))
 
 
 def planned_design(settings: FinetuneSettings, positions: int, earlier: Design | None = None) -> Design:
@@ -40,29 +40,24 @@ def planned_design(settings: FinetuneSettings, positions: int, earlier: Design |
 
 
 def planned_encoder(settings: FinetuneSettings) -> dict[str, Any]:
-    """The encoder's config. That of an untrained one lacks its vocabulary's size."""
-    source = vocabulary_source(settings)
-    folder = local_folder(source, weights=False)
+    """Return the encoder's config. That of an untrained encoder lacks its vocabulary's size."""
+    source = resolve_model(vocabulary_source(settings))
     if not is_pretrained(settings.system):
-        has_config = os.path.exists(os.path.join(folder, "config.json"))
-        if settings.init and has_config and CONFIG_KEY in read_config(folder, source):
+        if source.has_config and settings.init and source.kind.is_bertsum:
             raise GapsumError(
-                f"{settings.system} starts from random weights, and would drop those of {source}. To train them on, "
-                f"give --system {settings.system.replace('transformer', 'bertsum')}. "
+                f"{settings.system} starts from random weights, and would drop those of {source.name}. "
+                f"To train them on, give --system {settings.system.replace('transformer', 'bertsum')}. "
                 "For the vocabulary alone, give --tokenizer in place of --init."
             )
         return {"model_type": "bert", **untrained_sizes(settings.system, settings.preset == "tiny")}
-    config = read_config(folder, source)
-    is_causal = any(name.endswith(("CausalLM", "LMHeadModel")) for name in config.get("architectures") or ())
-    if config.get("is_encoder_decoder") or (is_causal and "bert" not in config.get("model_type", "")):
+    if source.kind is not ModelKind.ENCODER and not source.kind.is_bertsum:
         raise GapsumError(
-            f"{source} is a '{config.get('model_type')}' model, and {settings.system} needs an encoder like BERT. "
+            f"{source.name} is a '{source.model_type}' model, and {settings.system} needs an encoder like BERT. "
             f"Give one as --init, or leave --init out for {DEFAULT_ENCODER}."
         )
-    earlier = Design.of_config(config, source)
-    if settings.system == "bertsum-ext-abs" and not (earlier and earlier.extracts):
+    if settings.system == "bertsum-ext-abs" and source.kind is not ModelKind.BERTSUM_EXTRACTOR:
         raise GapsumError(
-            f"bertsum-ext-abs starts from a run of bertsum-ext, and {source} is not one. "
+            f"bertsum-ext-abs starts from a run of bertsum-ext, and {source.name} is not one. "
             "Train that first, or give --system bertsum-abs."
         )
-    return {name: value for name, value in config.items() if name not in (CONFIG_KEY, "architectures")}
+    return {name: value for name, value in source.config.items() if name not in (BERTSUM_KEY, "architectures")}

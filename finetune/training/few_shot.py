@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from finetune.models.codec import Codec
-from finetune.models.settings import Decoding
 from finetune.training.presets import FEW_SHOT
 from finetune.training.settings import FinetuneSettings
 from finetune.training.splits import Splits, dataset_of
+from gapsum.model.search.decoding import Decoding
 from gapsum.runtime.progress import warn
 from gapsum.training.stored_settings import with_stored_values
 

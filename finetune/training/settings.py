@@ -16,8 +16,8 @@ from finetune.models.settings import DecodingSettings
 from finetune.training.presets import FEW_SHOT, defaults_by_case, preset_values
 from gapsum.commands.settings import FROM_PRESET, flag_of, setting
 from gapsum.model.family import Size
+from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError
-from gapsum.training.run import noted_optimizer
 from gapsum.training.settings import USUAL_TRAINING, TrainingSettings
 from gapsum.training.trained_start import highest_rate
 
@@ -135,7 +135,7 @@ class FinetuneSettings(Placement, FinetuneOptions):
         """A model fine-tunes best with the optimizer that trained it. This reads files, which parsing must not."""
         if "optimizer" not in self._left_open or self.system != "seq2seq" or self.init is None or self.lora:
             return self
-        optimizer = noted_optimizer(self.init) or self.optimizer
+        optimizer = resolve_model(self.init).last_optimizer or self.optimizer
         if optimizer == "adamw" and "learning_rate" not in self._left_open:
             suited_rate = highest_rate(self.init, optimizer)
             if self.learning_rate > _MOST_PLAUSIBLE_FACTOR * suited_rate:

@@ -1,10 +1,13 @@
-"""What a run starts from: the kind of model, its shape, its vocabulary and its decoding. Needs no torch."""
+"""Decides what a run starts from: the kind of model, its sizes, its vocabulary and its decoding. Needs no torch.
+
+The result is a dict that the run stores as `derived.start`. Its `kind` is the name of a model family, or "bertsum".
+"""
 
 import dataclasses
 import json
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from finetune.data.catalog import known_of
@@ -13,18 +16,24 @@ from finetune.data.split_rules import split_rules_of
 from finetune.models.bertsum.codec import SentenceCodec
 from finetune.models.bertsum.presets import decoding_values
 from finetune.models.codec import load_codec
-from finetune.models.inherited import positions_of
-from finetune.models.origins import DEFAULTS
-from finetune.models.settings import DECODING_FILE, Decoding
-from finetune.summarizing.settings import ENDPOINT_PREFIX
+from finetune.models.decoding import (
+    DECODING_FILE,
+    DEFAULTS,
+    DecodingPreset,
+    read_decoding,
+    require_positions,
+    resolve_decoding,
+)
+from finetune.models.generation_config import max_positions
 from finetune.training.bertsum_start import planned_design, planned_encoder, start_design, vocabulary_source
 from finetune.training.few_shot import suited_lengths
 from finetune.training.presets import FEW_SHOT, INPUT_TOKENS, TARGET_TOKENS
 from finetune.training.settings import FinetuneSettings
 from finetune.training.splits import Splits
 from gapsum.io import formats
-from gapsum.io.model_source import is_export, local_folder, read_config
-from gapsum.model.family import FAMILIES, family_of, new_shape, stored_shape
+from gapsum.model.family import FAMILIES, new_shape, stored_shape
+from gapsum.model.resolve import Model, ModelKind, resolve_model
+from gapsum.model.search.decoding import Decoding
 from gapsum.model.shrinking import decoder_depth
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.rules import TEXT_RULES
@@ -33,83 +42,120 @@ from tokenizer import Tokenizer, TokenizerSettings, VocabularySizeError, train_t
 
 OWN_VOCABULARY = 32_000
 _OWN_VOCABULARY_BYTES = 50_000_000
+_BERTSUM = "bertsum"
+
+
+def trained_kind(start: Mapping[str, Any]) -> ModelKind:
+    """Return the kind of model that a run trains. The stored start tells it, since --init may be gone."""
+    if start["kind"] == _BERTSUM:
+        return ModelKind.BERTSUM_EXTRACTOR if start["design"]["extracts"] else ModelKind.BERTSUM_ABSTRACTOR
+    return ModelKind.OWN_FAMILY if FAMILIES[start["kind"]].architecture else ModelKind.STOCK_ENCODER_DECODER
+
+
+def training_decoding(start: Mapping[str, Any]) -> Decoding:
+    """Return the decoding in a start. Its window is that of training."""
+    return Decoding(**start["decoding"], origins=start["origins"])
+
+
+# What the settings and --init decide
 
 
 def plan_start(settings: FinetuneSettings) -> dict[str, Any]:
-    """As JSON: `decoding`, and the `architecture` of --init if it has one. Raises if the start cannot work."""
+    """Return the part of the start that does not depend on the data, or raise if the start cannot work."""
     if settings.system != "seq2seq":
-        earlier = start_design(settings)
-        decoding = Decoding(min_spares_short=True).taking(
-            "BERTSUM's preset", **decoding_values(known_of(settings.dataset))
-        )
-        if earlier and settings.init:
-            own = Decoding.of_model(local_folder(settings.init, weights=False))
-            decoding = decoding.taking(DECODING_FILE, language=own.language)
-            if own.input_tokens > decoding.input_tokens:
-                decoding = decoding.taking(DECODING_FILE, input_tokens=own.input_tokens)
-        decoding = decoding.overridden(settings)
-        design = formats.BERTSUM_DESIGN.dump(planned_design(settings, decoding.input_tokens, earlier))
-        encoder = planned_encoder(settings)
-        return _start("bertsum", decoding, design=design, encoder=encoder, text_rules=TEXT_RULES)
+        return _plan_bertsum(settings)
     if settings.init is None:
-        if settings.tokenizer:
-            Tokenizer.load(settings.tokenizer)
-        new = new_shape(settings.preset, OWN_VOCABULARY)
-        return _start(new.family, _decoding(Decoding(start_token=new.start_token), settings, ()))
-    if settings.init.startswith(ENDPOINT_PREFIX):
-        raise GapsumError(f"{settings.init} is on a server, and cannot be trained. Name an encoder-decoder.")
-    folder = local_folder(settings.init, weights=False)
-    if is_export(folder):
-        raise GapsumError(f"{settings.init} is an export, which cannot be trained. Name the model that it came from.")
-    family = family_of(config := read_config(folder, settings.init))
-    if family.has_own_vocabulary:
-        Tokenizer.load(folder)
-    if shape := family.shape_of(config, settings.init):
+        return _plan_from_scratch(settings)
+    return _plan_from_model(settings, resolve_model(settings.init))
+
+
+def _plan_from_scratch(settings: FinetuneSettings) -> dict[str, Any]:
+    """Plan an encoder-decoder with random weights. Its sizes are added once its vocabulary is known."""
+    if settings.tokenizer:
+        Tokenizer.load(settings.tokenizer)
+    architecture = new_shape(settings.preset, OWN_VOCABULARY)
+    of_new_model = Decoding(start_token=architecture.start_token)
+    decoding = resolve_decoding(of_new_model, settings, _seq2seq_preset(settings, of_new_model))
+    return _start(architecture.family, decoding)
+
+
+def _plan_from_model(settings: FinetuneSettings, init: Model) -> dict[str, Any]:
+    """Plan an encoder-decoder that starts from the weights of --init."""
+    init.require_trainable_encoder_decoder("For an encoder like BERT, give --system bertsum-ext or bertsum-abs.")
+    if init.family.has_own_vocabulary:
+        Tokenizer.load(init.folder)
+    of_init = read_decoding(init)
+    if architecture := init.architecture:
         if settings.decoder_layers:
-            _require_layers(settings, shape.decoder_layers)
-            shape = dataclasses.replace(shape, decoder_layers=settings.decoder_layers, shared=False)
-        decoding = _decoding(Decoding.of_model(folder), settings, ())
-        return _start(family.name, decoding, architecture=formats.ARCHITECTURE.dump(shape))
-    if not config.get("is_encoder_decoder"):
-        raise GapsumError(
-            f"{settings.init} is a '{config.get('model_type')}' model, which is not an encoder-decoder. "
-            "For an encoder like BERT, give --system bertsum-ext or bertsum-abs."
-        )
+            _require_decoder_layers(settings, architecture.decoder_layers)
+            architecture = dataclasses.replace(architecture, decoder_layers=settings.decoder_layers, shared=False)
+        decoding = resolve_decoding(of_init, settings, _seq2seq_preset(settings, of_init))
+        return _start(init.family.name, decoding, architecture=formats.ARCHITECTURE.dump(architecture))
     if settings.decoder_layers:
-        _require_layers(settings, (decoder_depth(config) or ("", 0))[1])
-    decoding = _decoding(Decoding.of_model(folder), settings, positions_of(config))
-    decoding.require_positions(config, settings.init)
-    return _start(family.name, decoding)
+        _, depth = decoder_depth(init.config) or ("", 0)
+        _require_decoder_layers(settings, depth)
+    decoding = resolve_decoding(of_init, settings, _seq2seq_preset(settings, of_init, max_positions(init.config)))
+    require_positions(decoding, init)
+    return _start(init.family.name, decoding)
 
 
-def _require_layers(settings: FinetuneSettings, have: int) -> None:
-    if not have:
-        raise GapsumError(f"--decoder-layers cannot shrink {settings.init}, whose config does not name that depth.")
-    if have < (settings.decoder_layers or 0):
-        raise GapsumError(f"--decoder-layers is {settings.decoder_layers}, but {settings.init} has only {have}.")
+def _plan_bertsum(settings: FinetuneSettings) -> dict[str, Any]:
+    """Plan a BERTSUM. Of an earlier BERTSUM's decoding it keeps the language, and a window above the preset's."""
+    earlier_design = start_design(settings)
+    of_init, preset_values = Decoding(min_spares_short=True), decoding_values(known_of(settings.dataset))
+    if earlier_design and settings.init:
+        earlier = read_decoding(resolve_model(settings.init))
+        kept = {"language": earlier.language, "input_tokens": earlier.input_tokens}
+        of_init = of_init.with_values(kept, origin=DECODING_FILE)
+        if earlier.input_tokens > preset_values["input_tokens"]:
+            del preset_values["input_tokens"]
+    decoding = resolve_decoding(of_init, settings, DecodingPreset("BERTSUM's preset", preset_values))
+    design = formats.BERTSUM_DESIGN.dump(planned_design(settings, decoding.input_tokens, earlier_design))
+    encoder = planned_encoder(settings)
+    return _start(_BERTSUM, decoding, design=design, encoder=encoder, text_rules=TEXT_RULES)
 
 
-def _start(kind: str, decoding: Decoding, **parts: Any) -> dict[str, Any]:
-    return {"kind": kind, "decoding": formats.DECODING_VALUES.dump(decoding), "origins": decoding.origins, **parts}
+def _seq2seq_preset(
+    settings: FinetuneSettings, of_model: Decoding, positions: tuple[int | None, int | None] = (None, None)
+) -> DecodingPreset | None:
+    """Return the decoding that the data set asks for, within the `positions` of the encoder and the decoder.
 
-
-def _decoding(own: Decoding, settings: FinetuneSettings, positions: Sequence[int | None]) -> Decoding:
-    """Flags, then the data set's preset, then the model's own. A length that the model learnt elsewhere is dropped."""
+    It replaces the lengths that the model has learnt on other data.
+    """
+    if settings._command == "calibrate":  # The model goes on with the task that it has.
+        return None
     known = known_of(settings.dataset)
-    values: dict[str, Any] = {"input_tokens": INPUT_TOKENS, "target_tokens": TARGET_TOKENS, "min_tokens": 0}
+    values: dict[str, Any] = {"min_tokens": 0, "min_spares_short": False}
+    if settings.init and settings.decoder_layers and not known:  # A student does its teacher's task.
+        return DecodingPreset(DEFAULTS, values)
+
+    values |= {"input_tokens": INPUT_TOKENS, "target_tokens": TARGET_TOKENS}
     if known:
         values |= {"input_tokens": known.input_tokens, "target_tokens": known.target_tokens}
         values |= {"beams": 8, "alpha": known.alpha, "length_penalty": "paper", "early_stopping": "never"}
-    for name, most in zip(("input_tokens", "target_tokens"), positions, strict=False):
-        values[name] = min(values[name], most or values[name])
-    if settings._command == "calibrate":  # It goes on with the task that it has.
-        return own.overridden(settings)
-    if settings.init and settings.decoder_layers and not known:  # A student does its teacher's task.
-        values = {"min_tokens": 0}
-    elif own.chunk_tokens:  # It has learnt to read long documents.
+    for name, limit in zip(("input_tokens", "target_tokens"), positions, strict=True):
+        if limit:
+            values[name] = min(values[name], limit)
+    if of_model.chunk_tokens:  # The model has learnt to read long documents.
         del values["input_tokens"]
-    origin = f"the preset of {known.name}" if known else DEFAULTS
-    return own.taking(origin, min_spares_short=False, **values).overridden(settings)
+    return DecodingPreset(f"the preset of {known.name}" if known else DEFAULTS, values)
+
+
+def _require_decoder_layers(settings: FinetuneSettings, depth: int) -> None:
+    """Raise unless a decoder of this depth has the `--decoder-layers` that are to be kept. 0 is an unknown depth."""
+    if not depth:
+        raise GapsumError(f"--decoder-layers cannot shrink {settings.init}, whose config does not name that depth.")
+    if depth < (settings.decoder_layers or 0):
+        raise GapsumError(f"--decoder-layers is {settings.decoder_layers}, but {settings.init} has only {depth}.")
+
+
+def _start(kind: str, decoding: Decoding, **parts: Any) -> dict[str, Any]:
+    """Return a start in its stored form. Its `language` is that of a stock tokenizer's language token, if chosen."""
+    values = decoding.option_values() | {"ignored": decoding.ignored}
+    return {"kind": kind, "decoding": values, "origins": dict(decoding.origins), "language": None, **parts}
+
+
+# What the data and the vocabulary add
 
 
 def keep_start(settings: FinetuneSettings, splits: Splits, run: RunFolder) -> None:
@@ -119,41 +165,32 @@ def keep_start(settings: FinetuneSettings, splits: Splits, run: RunFolder) -> No
         start = plan_start(settings)
         if settings.preset == FEW_SHOT:
             _suit_lengths(start, settings, splits)
-        if settings.init and start["kind"] != "bertsum":
-            start["windows"] = _windows(start["decoding"]["input_tokens"], settings)
-        if start["kind"] == "bertsum":
+        start["windows"] = _windows(start, settings)
+        if trained_kind(start).is_bertsum:
             start["decoding"]["sentences"] = splits.summary_sentences()
-            _keep_sentence_vocabulary(vocabulary_source(settings), start, run)
+            _keep_sentence_vocabulary(resolve_model(vocabulary_source(settings)), start, run)
         elif FAMILIES[start["kind"]].has_own_vocabulary:
-            source = settings.init or settings.tokenizer
-            tokenizer = Tokenizer.load(source) if source else _own_tokenizer(splits.dataset)
-            tokenizer.save(run.tokenizer)
-            shape = (
-                stored_shape(start["architecture"])
-                if settings.init
-                else new_shape(settings.preset, tokenizer.size, (), settings.decoder_layers)
-            )
-            decoding = formats.DECODING_VALUES.load(Decoding, start["decoding"])
-            limits = decoding.encoder_positions, decoding.target_tokens
-            start["architecture"] = formats.ARCHITECTURE.dump(shape.with_positions(*limits))
+            _keep_own_vocabulary(start, settings, splits.dataset, run)
         elif settings.init:
-            folder = local_folder(settings.init, weights=False)
-            model_type = read_config(folder, settings.init)["model_type"]
-            start["decoding"] |= load_codec(folder, settings.language).opening(model_type)
-            start["language"] = settings.language  # A run that lacks this keeps its tokenizer's language token.
+            init = resolve_model(settings.init)
+            start["decoding"] |= load_codec(init, settings.language).language_tokens(init.model_type)
+            start["language"] = settings.language
         return start
 
     run.derived("start", derive)
 
 
-def _windows(of_training: int, settings: FinetuneSettings) -> dict[str, int]:
+def _windows(start: Mapping[str, Any], settings: FinetuneSettings) -> dict[str, int]:
     """Return the input tokens of the test and of the saved model, which keeps the window that it came with.
 
     Training may read less, to save time. A known data set is tested at no more than the paper's length.
     """
-    own = Decoding.of_model(local_folder(str(settings.init), weights=False))
+    of_training = start["decoding"]["input_tokens"]
+    if settings.init is None or trained_kind(start).is_bertsum:
+        return {"test": of_training, "saved": of_training}
+    of_init = read_decoding(resolve_model(settings.init)).input_tokens
     is_given = settings.input_tokens is not None or settings.chunk_tokens is not None
-    saved = of_training if is_given else max(own.input_tokens, of_training)
+    saved = of_training if is_given else max(of_init, of_training)
     known = known_of(settings.dataset)
     of_test = max(min(saved, known.input_tokens), of_training) if known else saved
     if split_rules_of(settings) == formats.FIRST_SPLIT_RULES:  # Its scores join those of runs that tested so.
@@ -162,24 +199,44 @@ def _windows(of_training: int, settings: FinetuneSettings) -> dict[str, int]:
 
 
 def _suit_lengths(start: dict[str, Any], settings: FinetuneSettings, splits: Splits) -> None:
-    codec = load_codec(local_folder(str(settings.init), weights=False), settings.language)
-    lengths = suited_lengths(splits, codec, formats.DECODING_VALUES.load(Decoding, start["decoding"]))
+    """Shorten the lengths that no flag has given to what the examples need."""
+    codec = load_codec(resolve_model(str(settings.init)), settings.language)
+    lengths = suited_lengths(splits, codec, training_decoding(start))
     if lengths.get("target_tokens", 0) <= (settings.min_tokens or 0):
         lengths.pop("target_tokens", None)
-    for name in (name for name in lengths if getattr(settings, name) is None):
-        start["decoding"][name], start["origins"][name] = lengths[name], "the data"
+    for name, tokens in lengths.items():
+        if getattr(settings, name) is None:
+            start["decoding"][name] = tokens
+            start["origins"][name] = "the data"
 
 
-def _keep_sentence_vocabulary(source: str, start: dict[str, Any], run: RunFolder) -> None:
-    codec = SentenceCodec(local_folder(source, weights=False), name=source)
+def _keep_sentence_vocabulary(source: Model, start: dict[str, Any], run: RunFolder) -> None:
+    """Save a BERTSUM's tokenizer with the run, and put its special tokens and its size into the start."""
+    codec = SentenceCodec(source.folder, name=source.name)
     codec.save(run.tokenizer, start["decoding"]["input_tokens"])
     start["decoding"] |= {"start_token": codec.cls, "end_tokens": [codec.sep], "pad_token": codec.pad}
     start["encoder"] = {"vocab_size": codec.size, "pad_token_id": codec.pad} | start["encoder"]
-    if codec.size > (rows := start["encoder"]["vocab_size"]):
-        raise GapsumError(f"The tokenizer of {source} has {codec.size:,} ids, but its model only {rows:,}.")
+    rows = start["encoder"]["vocab_size"]
+    if codec.size > rows:
+        raise GapsumError(f"The tokenizer of {source.name} has {codec.size:,} ids, but its model only {rows:,}.")
+
+
+def _keep_own_vocabulary(start: dict[str, Any], settings: FinetuneSettings, dataset: Dataset, run: RunFolder) -> None:
+    """Save the tokenizer of one of gapsum's own families with the run, and put the model's sizes into the start."""
+    source = settings.init or settings.tokenizer
+    tokenizer = Tokenizer.load(source) if source else _own_tokenizer(dataset)
+    tokenizer.save(run.tokenizer)
+    if settings.init:
+        architecture = stored_shape(start["architecture"])
+    else:
+        architecture = new_shape(settings.preset, tokenizer.size, (), settings.decoder_layers)
+    decoding = training_decoding(start)
+    architecture = architecture.with_positions(decoding.encoder_positions, decoding.target_tokens)
+    start["architecture"] = formats.ARCHITECTURE.dump(architecture)
 
 
 def _own_tokenizer(dataset: Dataset) -> Tokenizer:
+    """Train a vocabulary on a sample of the training documents."""
     split = dataset.splits["train"]
     with tempfile.TemporaryDirectory(prefix="gapsum-vocabulary-") as folder:
         corpus, out = os.path.join(folder, "documents.jsonl"), os.path.join(folder, "tokenizer")

@@ -1,6 +1,5 @@
 """Fine-tuning as a task of the training loop."""
 
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,20 +10,20 @@ from finetune.evaluation.scoring import ScoringRules
 from finetune.evaluation.support.checker import Checker
 from finetune.evaluation.support.settings import DEFAULT_CHECKER
 from finetune.models.card import USE
-from finetune.models.lost_characters import UNKNOWN_MARK
-from finetune.models.origins import origins_line
-from finetune.models.settings import Decoding
+from finetune.models.decoding import describe_decoding
+from finetune.models.spelling import UNKNOWN_MARK
 from finetune.training.card import data_and_scores
 from finetune.training.cleaning import leave_out_unsupported
 from finetune.training.parts import Parts
 from finetune.training.settings import FinetuneSettings
 from finetune.training.splits import Splits
+from finetune.training.start import trained_kind, training_decoding
 from finetune.training.systems.base import System
 from finetune.training.systems.seq2seq import Seq2SeqSystem
 from finetune.training.testing import Tester
-from gapsum.io import formats, migrations
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.batches.static_shape import Budget
+from gapsum.model.resolve import ModelKind
 from gapsum.runtime.progress import say, warn
 from gapsum.training.distributed.world import World
 from gapsum.training.run import RunFolder
@@ -34,12 +33,13 @@ _SELECTING_SCORES = ("rouge1", "rouge2", "rougeL")
 _EXAMPLES_COUNTED = 20_000
 
 
-def _system_class(start: Mapping[str, Any]) -> Callable[..., System]:
-    if start["kind"] != "bertsum":
+def _system_class(kind: ModelKind) -> Callable[..., System]:
+    """Return the class that trains this kind of model."""
+    if kind.is_encoder_decoder:
         return Seq2SeqSystem
     from finetune.training.systems import bertsum  # It imports transformers, which is slow.
 
-    return bertsum.ExtractiveSystem if start["design"]["extracts"] else bertsum.AbstractiveSystem
+    return bertsum.ExtractiveSystem if kind is ModelKind.BERTSUM_EXTRACTOR else bertsum.AbstractiveSystem
 
 
 class FinetuneTask(Task):
@@ -48,9 +48,10 @@ class FinetuneTask(Task):
     ) -> None:
         self._settings, self._splits, self._run = settings, splits, run
         start = run.config["derived"]["start"]
-        self._system = (system or _system_class(start))(settings, start, run, splits.dataset)
-        self._language = start["decoding"]["language"]
-        self.longest = start["decoding"]["input_tokens"], start["decoding"]["target_tokens"]
+        self._kind, self._decoding, self._windows = trained_kind(start), training_decoding(start), start["windows"]
+        self._system = (system or _system_class(self._kind))(settings, start, run, splits.dataset)
+        self._language = self._decoding.language
+        self.longest = self._decoding.input_tokens, self._decoding.target_tokens
         self.tokenizer_fingerprint, self.footprint = self._system.tokenizer_fingerprint, self._system.footprint
         self.keep_best, self.patience = settings.best_checkpoints, settings.patience
         fitting, longest = self._system.fitting_warmup(), self._system.longest_validation_interval
@@ -77,28 +78,24 @@ class FinetuneTask(Task):
         """A run records the default checker, and so keeps it when the default changes."""
         if self._settings.checker or not self._settings._needs_checker:
             return self._settings.checker
-        default = migrations.UNRECORDED_CHECKER if self._run.has_begun else DEFAULT_CHECKER
-        return self._run.derived("checker", lambda: default)
+        return self._run.derived("checker", lambda: DEFAULT_CHECKER)
 
     def introduce(self) -> None:
         for split, cut in self._run.derived("cut", self._count_cut).items():
             sample = "" if cut["of"] == self._splits.size(split) else f", in a sample of {cut['of']:,}"
             lost = f"{cut['inputs']:,} inputs and {cut['targets']:,} targets{sample}"
             say(f"{split}: {self._splits.size(split):,} examples; cut: {lost}")
-            if cut.get("unknown"):
+            if cut["unknown"]:
                 warn(
                     f"{cut['unknown']:,} of {cut['of']:,} {split} targets have characters that the vocabulary lacks. "
                     f"A summary can only copy those from its document, and otherwise shows {UNKNOWN_MARK}."
                 )
-        if "origins" in (start := self._run.config["derived"]["start"]):
-            decoding = formats.DECODING_VALUES.load(Decoding, start["decoding"])
-            extracts = start["kind"] == "bertsum" and start["design"]["extracts"]
-            say(origins_line(dataclasses.replace(decoding, origins=start["origins"]), extracts))
-            if (windows := start.get("windows")) and windows["saved"] != decoding.input_tokens:
-                say(
-                    f"Training reads {decoding.input_tokens:,} tokens of a document, the test {windows['test']:,}, "
-                    f"and the saved model {windows['saved']:,}."
-                )
+        say(describe_decoding(self._decoding, extracts=self._kind is ModelKind.BERTSUM_EXTRACTOR))
+        if self._windows["saved"] != self._decoding.input_tokens:
+            say(
+                f"Training reads {self._decoding.input_tokens:,} tokens of a document, "
+                f"the test {self._windows['test']:,}, and the saved model {self._windows['saved']:,}."
+            )
 
     def _count_cut(self) -> dict[str, dict[str, int]]:
         counts = {}

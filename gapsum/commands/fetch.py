@@ -1,12 +1,9 @@
-"""For a command's `fetch`: downloads ahead of a job whose nodes may have no internet."""
+"""Downloads a model for a command's `fetch`, ahead of a job whose nodes may have no internet."""
 
-import os
-
-from gapsum.io import storage
-from gapsum.io.model_source import lasting_name, local_folder
+from gapsum.io.model_source import is_hub_name, local_folder
 
 
 def fetch_model(source: str | None, *, weights: bool) -> None:
-    """Into the hub's cache. Anything but a hub name is left alone: an earlier stage may have yet to make it."""
-    if source and not (os.path.isabs(lasting_name(source)) or storage.is_remote(source)):
+    """Download a hub model into the hub's cache. Any other is left alone: an earlier stage may have yet to make it."""
+    if source and is_hub_name(source):
         local_folder(source, weights=weights)

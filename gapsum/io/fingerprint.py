@@ -17,21 +17,20 @@ _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
     *("*vocab.json", "vocab.txt", "merges.txt", "shared_vocabulary.json", "*.model"),
 )
-_DIGITS, _SAMPLE_DIGITS = 16, 12
-_SAMPLE_BYTES = 65536
+_DIGITS = 16
 
 
 class Fingerprint(NamedTuple):
-    """It depends on the files' names and contents, and not on where they lie."""
+    """Two hashes of a model. They depend on the files' names and contents, and not on where the files lie."""
 
-    # None if there are no weights.
+    # The hash of the weights, or None if there are none.
     weights: str | None
-    # Of the configs, the decoding settings and the tokenizer.
+    # The hash of the configs, the decoding settings and the tokenizer.
     settings: str
 
 
 def fingerprint_of(folders: Sequence[str]) -> Fingerprint:
-    """The fingerprint of the model in the first folder, with the adapters in the others applied in turn."""
+    """Return the fingerprint of the model in the first folder, with the adapters in the others applied in turn."""
     weights, settings = [], {}
     for folder in folders:
         names = storage.list_names(folder)
@@ -44,27 +43,15 @@ def fingerprint_of(folders: Sequence[str]) -> Fingerprint:
 
 
 def weight_files(names: Sequence[str]) -> list[str]:
-    """Those of a folder's files that hold the weights. As in transformers, safetensors hide a `.bin` beside them."""
-    own = [name for name in names if not name.startswith((".", "adapter"))]
-    of_model = _matching(own, ["*model*.safetensors"]) or _matching(own, ["pytorch_model*.bin", "model.bin"])
-    of_adapter = _matching(names, ["adapter_model.safetensors"]) or _matching(names, ["adapter_model.bin"])
-    return of_model + of_adapter
-
-
-def is_sample(weights: str | None) -> bool:
-    """Whether a stored hash of weights is a `weights_sample`, which is what release 309393c stored."""
-    return weights is not None and len(weights) == _SAMPLE_DIGITS
-
-
-def weights_sample(source: str) -> str | None:
-    """A hash of four pieces of the weights in a folder or a run."""
-    paths = (storage.join(source, name) for name in ("model.safetensors", "model/model.safetensors", "model.bin"))
-    if (path := next(filter(storage.exists, paths), None)) is None:
-        return None
-    size = storage.size(path)
-    starts = [size * part // 4 for part in range(4)]
-    pieces = (storage.read_bytes(path, start, min(start + _SAMPLE_BYTES, size)) for start in starts)
-    return hashlib.sha256(b"".join(pieces)).hexdigest()[:_SAMPLE_DIGITS]
+    """Return the names of the files that hold weights. As in transformers, safetensors hide a `.bin` beside them."""
+    model_names = [name for name in names if not name.startswith((".", "adapter"))]
+    model_weights = _matching(model_names, ["*model*.safetensors"])
+    if not model_weights:
+        model_weights = _matching(model_names, ["pytorch_model*.bin", "model.bin"])
+    adapter_weights = _matching(names, ["adapter_model.safetensors"])
+    if not adapter_weights:
+        adapter_weights = _matching(names, ["adapter_model.bin"])
+    return model_weights + adapter_weights
 
 
 def _matching(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
@@ -72,6 +59,7 @@ def _matching(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
 
 
 def _config_hash(path: str) -> str:
+    """Return a hash of the values in a JSON file."""
     values = storage.read_json(path)
     if isinstance(values, dict):
         values.pop("base_model_name_or_path", None)  # An adapter's base may move. Its files are hashed anyway.
@@ -79,7 +67,7 @@ def _config_hash(path: str) -> str:
 
 
 def _content_hash(path: str) -> str:
-    """Reads the whole file, but only once in a process for as long as the file stays as it is."""
+    """Return a hash of a whole file, which a process reads only once for as long as the file stays as it is."""
     size = storage.size(path)
     store, inner = storage.filesystem(path)
     version = retrying(lambda: store.ukey(inner), path)
@@ -88,6 +76,7 @@ def _content_hash(path: str) -> str:
 
 @functools.cache
 def _checksum_of_version(path: str, version: str) -> int:
+    """Return the file's checksum. `version` serves only as a part of the cache's key."""
     return checksum(path)
 
 

@@ -109,8 +109,7 @@ ADAPTER_BASE = Format("gapsum-adapter-base")
 TRACKER = Format("gapsum-tracker")
 ARCHITECTURE = Keys(
     "rows hidden encoder_layers decoder_layers encoder_heads decoder_heads encoder_feed_forward decoder_feed_forward "
-    "positions activation scale_embedding start_token shared family",
-    later={"shared": False, "family": "pegasus"},
+    "positions activation scale_embedding start_token shared family"
 )
 HARDWARE_LAYOUT = Keys("device memory_bytes ranks zero_stage bf16 offload activation_checkpointing optimizer")
 TEST_SUMMARY = Keys("text details")
@@ -119,17 +118,11 @@ CHECKPOINT = Format("gapsum-checkpoint")
 RANKING = Keys("best validations_since_best", later={"best": [], "validations_since_best": 0})
 LOSS_WATCH = Keys("calm_step high_steps seen mean lowest validation_loss", later={"validation_loss": None})
 
-DECODING = Format("gapsum-decoding")
-DECODING_VALUES = Keys(
-    "input_tokens target_tokens min_tokens beams alpha length_penalty blocked_ngram sentences windows prefix language "
-    "early_stopping start_token end_tokens pad_token forced_first forced_last ignored "
-    "min_spares_short repetition_penalty banned suppressed suppressed_first chunk_tokens",
-    later={"ignored": (), "min_spares_short": False, "repetition_penalty": 1.0, "chunk_tokens": 0}
-    | dict.fromkeys(("banned", "suppressed", "suppressed_first"), ()),
-)
+# A model's decoding.json. Its keys, like those of a run's `derived.start.decoding`, are the fields of `Decoding`.
+DECODING = Format("gapsum-decoding", 1, migrations.migrate_decoding)
 
 # In the folder of `export`: its `settings`, its `files`, and the `positions` that it has, if they are limited.
-EXPORT = Format("gapsum-export")
+EXPORT = Format("gapsum-export", 1, migrations.migrate_export)
 # Beside the file of `summarize --out`: its `settings`, the model's `weight_bytes`, and the `rows` made in `seconds`.
 SUMMARIES_JOB = Format("gapsum-summaries-job", 2, migrations.migrate_summaries_job)
 

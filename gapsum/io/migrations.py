@@ -81,6 +81,7 @@ def migrate_run(run: Stored) -> None:
     settings = run.get("settings", {})
     if run["format_version"] == 1 and "without" in settings:  # This fast path no longer exists.
         settings["without"] = [path for path in settings["without"] if path != "cudnn-attention"]
+    _migrate_model_of_run(run)
 
 
 def migrate_sweep(sweep: Stored) -> None:
@@ -91,6 +92,62 @@ def migrate_sweep(sweep: Stored) -> None:
 
 
 # Models and summaries
+
+# The hashes of weights that the first releases stored cannot be migrated. `old_weight_hashes.py` checks them.
+
+_LATER_ARCHITECTURE_KEYS = {"shared": False, "family": "pegasus"}
+# The problems under which a job that names no server may have stored a passing fault of its server.
+_PROBLEMS_THAT_MAY_PASS = (
+    "the answer is empty",
+    "the server refused it",
+    "the answer ended with 'error'",
+    "the answer ended with 'abort'",
+)
+
+
+def migrate_decoding(decoding: Stored) -> None:
+    """Update a model's `decoding.json`, or the same keys in a run's start."""
+    _fill_in(decoding, {"chunk_tokens": 0, "min_spares_short": False, "repetition_penalty": 1.0})
+    _fill_in(decoding, {"banned": [], "suppressed": [], "suppressed_first": []})
+
+
+def _migrate_model_of_run(run: Stored) -> None:
+    """Update what a run has derived about its model, its decoding and its fact checker."""
+    derived, settings = run.get("derived", {}), run.get("settings", {})
+    if derived.get("architecture"):  # Pretraining stores None for a model that transformers builds.
+        _fill_in(derived["architecture"], _LATER_ARCHITECTURE_KEYS)
+    if "start" not in derived:
+        return
+    start = derived["start"]
+    if "architecture" in start:
+        _fill_in(start["architecture"], _LATER_ARCHITECTURE_KEYS)
+    migrate_decoding(start["decoding"])
+    window = start["decoding"]["input_tokens"]
+    _fill_in(start, {"windows": {"test": window, "saved": window}})
+    _fill_in(start, {"language": None})  # The tokenizer keeps the language token that it came with.
+    _fill_in(start, {"origins": dict.fromkeys(start["decoding"], "the run's config.json")})
+    for counts in derived.get("cut", {}).values():
+        _fill_in(counts, {"unknown": 0})
+    ranks_by_support = settings.get("rank_by") in ("support", "both")
+    needs_checker = settings.get("support") or settings.get("clean_references") or ranks_by_support
+    if "starts" in run and needs_checker and not settings.get("checker"):
+        _fill_in(derived, {"checker": UNRECORDED_CHECKER})
+
+
+def migrate_export(record: Stored) -> None:
+    """Update the record of an export. The first ones listed no files, and had a hash only of local safetensors."""
+    weights_and_vocabulary = ["model.bin", "shared_vocabulary.json"]
+    configs = ["decoding.json", "generation_config.json", "tokenizer_config.json", "config.json"]
+    _fill_in(record, {"files": weights_and_vocabulary + configs})
+    _fill_in(record["settings"], {"init_weights": None})
+
+
+def migrated_summary_row(row: Mapping[str, Any], job_settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a row of `summarize --out`, with `ask_again` if its job did not yet mark a server's passing faults."""
+    is_unmarked = job_settings.get("model", "").startswith("openai:") and "endpoint" not in job_settings
+    if is_unmarked and str(row.get("problem")).startswith(_PROBLEMS_THAT_MAY_PASS):
+        return {**row, "ask_again": True}
+    return row
 
 
 def migrate_summaries_job(job: Stored) -> None:

@@ -1,4 +1,8 @@
-"""Finds the files of a model or tokenizer that is named by a run, a folder, a remote folder or a hub name."""
+"""Finds and fetches the files of a model that is named by a run, a folder, a remote folder or a hub name.
+
+Commands do not call this module, but `gapsum.model.resolve.resolve_model`, which adds what kind of model the files
+hold. The code below that, which only loads or saves weights, uses it directly.
+"""
 
 import contextlib
 import functools
@@ -10,56 +14,80 @@ from collections.abc import Iterator
 from typing import Any
 
 from gapsum.io import formats, storage
-from gapsum.io.fingerprint import Fingerprint, fingerprint_of, is_sample, weight_files, weights_sample
+from gapsum.io.fingerprint import Fingerprint, fingerprint_of, weight_files
 from gapsum.io.hub import ask_hub
+from gapsum.io.old_weight_hashes import matches_old_hash
 from gapsum.io.scratch import temporary_folder
 from gapsum.runtime.errors import GapsumError, MissingInputError
 
-ADAPTER, ADAPTER_CONFIG, ADAPTER_BASE = "adapter", "adapter_config.json", "adapter_base.json"
+# The name of a run's folder for LoRA adapters, with which the names of an adapter's files also begin.
+ADAPTER = "adapter"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_BASE = "adapter_base.json"
 EXPORT_FILE = "gapsum_export.json"
-_TOKENIZER_SUFFIXES = (".json", ".model", ".txt", ".jinja")
+TRAINED_WITH_FILE = "trained_with.json"
+
+# The files that are fetched even where the weights are not: the configs and the tokenizer.
+_SMALL_FILE_SUFFIXES = (".json", ".model", ".txt", ".jinja")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
+# From a name to files
+
+
+def is_hub_name(source: str) -> bool:
+    """Return whether `source` is taken for a name on the Hugging Face hub. A folder of that name comes first."""
+    return bool(_HUB_NAME.fullmatch(source)) and not storage.exists(source)
+
+
+def lasting_name(source: str) -> str:
+    """Return a name for `source` that means the same from any working folder."""
+    return source if is_hub_name(source) else storage.absolute(source)
+
+
 def local_folder(source: str, *, weights: bool) -> str:
-    """A local transformers folder for `source`, fetched if need be; with the weights only if asked for."""
+    """Return a local transformers folder for `source`. Remote files are fetched, the weights only if asked for."""
     folder = _stored_folder(source, weights)
     if storage.is_remote(folder):
-        folder = _fetched(folder, weights)
-    return _over_base(folder, weights) if os.path.exists(os.path.join(folder, ADAPTER_CONFIG)) else folder
+        folder = _download_from_store(folder, weights)
+    if os.path.exists(os.path.join(folder, ADAPTER_CONFIG)):
+        folder = _link_adapter_and_base(folder, weights)
+    return folder
 
 
-def model_fingerprint(source: str, like: str | None = None) -> Fingerprint:
-    """The fingerprint of any model, with an adapter's base included. A model on the hub is downloaded for it.
-
-    `like` is a stored hash of weights, to which the result is made comparable.
-    """
-    found = fingerprint_of(_folders_of(source))
-    sample = weights_sample(source) if is_sample(like) else None
-    return found._replace(weights=sample or found.weights)
+def model_fingerprint(source: str) -> Fingerprint:
+    """Return the fingerprint of any model, with an adapter's base included. A model on the hub is downloaded for it."""
+    return fingerprint_of(_base_and_adapter_folders(source))
 
 
-def require_newest(source: str) -> None:
-    """Refuse a run that has trained on since it saved its model. Work that begins from a model calls this."""
-    run = _run_config(source)
-    if not run or (run.get("finished_steps") is not None and _keeps_last_weights(run)):
-        return
-    saved = model_folder(source)
-    if run.get("finished_steps") is None:
-        raise MissingInputError(
-            f"The run {source} has not finished since it was extended, so {saved} is older than its training. "
-            "Run its command again to finish it, with --steps 0 to finish where it stopped. "
-            "Or name that folder to use the older weights.",
-            source,
-        )
-    raise GapsumError(
-        f"The run {source} was extended with --keep-weights none, so {saved} is older than its training. "
-        "Name that folder to use the older weights."
-    )
+def read_config(folder: str, source: str) -> dict[str, Any]:
+    """Return the config.json in the local `folder` of the model `source`."""
+    path = os.path.join(folder, "config.json")
+    if not os.path.exists(path):
+        raise MissingInputError(f"{source} is not a model: it has no config.json.", source)
+    return storage.read_json(path)
+
+
+def is_export(folder: str) -> bool:
+    """Return whether `gapsum export` wrote this local folder."""
+    return os.path.exists(os.path.join(folder, EXPORT_FILE))
+
+
+def _stored_folder(source: str, weights: bool) -> str:
+    """Return where the files of `source` lie: on a disk, on a store or in the hub's cache."""
+    if storage.exists(source):
+        return storage.absolute(model_folder(source))
+    if not _HUB_NAME.fullmatch(source):
+        raise MissingInputError(f"{source} does not exist.", source)
+    return _from_hub(source, weights)
+
+
+# Runs
 
 
 def model_folder(source: str) -> str:
-    """The folder in which a run has saved its model. Any other source is returned as it is."""
+    """Return the folder in which a run has saved its model. Any other source is returned as it is."""
     names = storage.list_names(source) if storage.exists(source) else []
     has_adapter = ADAPTER in names and "metrics.jsonl" in names
     # With --keep-weights none, an extended run saves its adapter anew and leaves the merged model as it was.
@@ -72,36 +100,73 @@ def model_folder(source: str) -> str:
     return source
 
 
+def require_newest(source: str) -> None:
+    """Raise if `source` is a run that has trained on since it saved its model."""
+    run = _run_config(source)
+    if not run:
+        return
+    if run.get("finished_steps") is None:
+        raise MissingInputError(
+            f"The run {source} has not finished since it was extended, so {model_folder(source)} is older than its "
+            "training. Run its command again to finish it, with --steps 0 to finish where it stopped. "
+            "Or name that folder to use the older weights.",
+            source,
+        )
+    saved_last_weights = run.get("exported", True) or run["settings"].get("lora")  # An adapter is always saved.
+    if not saved_last_weights:
+        raise GapsumError(
+            f"The run {source} was extended with --keep-weights none, so {model_folder(source)} is older than its "
+            "training. Name that folder to use the older weights."
+        )
+
+
 def _run_config(source: str) -> dict[str, Any]:
-    """The `config.json` of a run, and nothing for any other source."""
+    """Return the config.json of a run, and an empty dict for any other source."""
     path = storage.join(source, "config.json")
     config = storage.read_json(path) if storage.exists(path) else {}
     return config if isinstance(config, dict) and config.get("format") == formats.RUN.name else {}
 
 
-def _keeps_last_weights(run: dict[str, Any]) -> bool:
-    return bool(run.get("exported", True) or run["settings"].get("lora"))
+# Adapters
 
 
-def _stored_folder(source: str, weights: bool) -> str:
-    """Where the files of `source` lie: on a disk, on a store or in the hub's cache."""
-    if storage.exists(source):
-        return storage.absolute(model_folder(source))
-    if not _HUB_NAME.fullmatch(source):
-        raise MissingInputError(f"{source} does not exist.", source)
-    return _from_hub(source, weights)
+def adapters_in(folder: str) -> list[str]:
+    """Return the adapters that are to be merged, in turn, into the weights of a folder from `local_folder`."""
+    paths = (os.path.join(folder, f"{ADAPTER}-{number}") for number in itertools.count())
+    return list(itertools.takewhile(os.path.islink, paths))
 
 
-def _folders_of(source: str) -> list[str]:
-    """The folder of the base model, and then those of any adapters on it."""
+def _link_adapter_and_base(adapter: str, weights: bool) -> str:
+    """Return a temporary folder with links to the base model's files, and to the adapters for `adapters_in`.
+
+    Where the adapter's folder has a file of the same name as its base, such as the tokenizer, the adapter's wins.
+    """
+    base_folder = adapter
+    if base_name := _base_of(adapter):
+        with _explaining_missing_base(adapter):
+            base_folder = local_folder(base_name, weights=weights)
+        if weights or storage.exists(base_name):  # A check of settings must not download weights from the hub.
+            _require_same_base(adapter, base_name)
+    files = {name: os.path.join(folder, name) for folder in (base_folder, adapter) for name in os.listdir(folder)}
+    linked_folder = temporary_folder()
+    for name, path in files.items():
+        if not name.startswith(ADAPTER):
+            os.symlink(path, os.path.join(linked_folder, name))
+    for number, path in enumerate([*adapters_in(base_folder), adapter]):
+        os.symlink(path, os.path.join(linked_folder, f"{ADAPTER}-{number}"))
+    return linked_folder
+
+
+def _base_and_adapter_folders(source: str) -> list[str]:
+    """Return the folder of the base model, and then those of any adapters on it."""
     folder = _stored_folder(source, True)
-    with _naming_the_adapter(folder):
-        base = _base_of(folder)
-        return [*_folders_of(base), folder] if base else [folder]
+    with _explaining_missing_base(folder):
+        base_name = _base_of(folder)
+        return [*_base_and_adapter_folders(base_name), folder] if base_name else [folder]
 
 
 def _base_of(folder: str) -> str | None:
-    """The model that the folder's adapter builds on. None if it has no adapter, or holds that model too."""
+    """Return the model that the folder's adapter builds on, or None if it has no adapter or holds that model too."""
     names = storage.list_names(folder)
     has_model = "config.json" in names and any(not name.startswith(ADAPTER) for name in weight_files(names))
     if ADAPTER_CONFIG not in names or has_model:
@@ -110,8 +175,8 @@ def _base_of(folder: str) -> str | None:
 
 
 @contextlib.contextmanager
-def _naming_the_adapter(adapter: str) -> Iterator[None]:
-    """Tells the user where a missing base model is named."""
+def _explaining_missing_base(adapter: str) -> Iterator[None]:
+    """Add to the error about a missing base model in which file that model is named."""
     try:
         yield
     except MissingInputError as error:
@@ -119,76 +184,49 @@ def _naming_the_adapter(adapter: str) -> Iterator[None]:
         raise GapsumError(f"{error} It is the model that {config} builds on; name its new place there.") from error
 
 
-def _require_same_base(adapter: str, base: str) -> None:
-    noted = os.path.join(adapter, ADAPTER_BASE)
-    trained_on = formats.ADAPTER_BASE.read(noted)["weights"] if os.path.exists(noted) else None
-    if trained_on and trained_on != model_fingerprint(base, like=trained_on).weights:
-        raise GapsumError(f"{base} has changed since {adapter} was trained on it. Use the run's merged model/.")
+def _require_same_base(adapter: str, base_name: str) -> None:
+    """Raise if the base model's weights are not those that gapsum trained the adapter on."""
+    record = os.path.join(adapter, ADAPTER_BASE)
+    trained_on = formats.ADAPTER_BASE.read(record)["weights"] if os.path.exists(record) else None
+    if not trained_on or matches_old_hash(base_name, trained_on):
+        return
+    if trained_on != model_fingerprint(base_name).weights:
+        raise GapsumError(f"{base_name} has changed since {adapter} was trained on it. Use the run's merged model/.")
 
 
-def _over_base(adapter: str, weights: bool) -> str:
-    """Links to the files of an adapter's base model, or to its own where it has such, and to the adapter."""
-    base = adapter
-    if base_name := _base_of(adapter):
-        with _naming_the_adapter(adapter):
-            base = local_folder(base_name, weights=weights)
-        if weights or storage.exists(base_name):  # A check of settings must not download weights from the hub.
-            _require_same_base(adapter, base_name)
-    files = {name: os.path.join(it, name) for it in (base, adapter) for name in os.listdir(it)}
+# Downloads
+
+
+def _download_from_store(remote_folder: str, weights: bool) -> str:
+    """Copy a model's files from an object store into a temporary folder, and return that folder."""
+    suffixes = _SMALL_FILE_SUFFIXES + _WEIGHT_SUFFIXES if weights else _SMALL_FILE_SUFFIXES
     folder = temporary_folder()
-    for name, path in files.items():
-        if not name.startswith(ADAPTER):
-            os.symlink(path, os.path.join(folder, name))
-    for number, path in enumerate([*adapters_in(base), adapter]):
-        os.symlink(path, os.path.join(folder, f"{ADAPTER}-{number}"))
-    return folder
-
-
-def adapters_in(folder: str) -> list[str]:
-    """Those that are to be merged, in turn, into the weights of a folder from `local_folder`."""
-    paths = (os.path.join(folder, f"{ADAPTER}-{number}") for number in itertools.count())
-    return list(itertools.takewhile(os.path.islink, paths))
-
-
-def is_export(folder: str) -> bool:
-    return os.path.exists(os.path.join(folder, EXPORT_FILE))
-
-
-def lasting_name(source: str) -> str:
-    """A name for `source` that means the same from any working folder."""
-    return source if _HUB_NAME.fullmatch(source) and not storage.exists(source) else storage.absolute(source)
-
-
-def read_config(folder: str, source: str) -> dict[str, Any]:
-    path = os.path.join(folder, "config.json")
-    if not os.path.exists(path):
-        raise MissingInputError(f"{source} is not a model: it has no config.json.", source)
-    return storage.read_json(path)
-
-
-def _fetched(source: str, weights: bool) -> str:
-    folder = temporary_folder()
-    for name in storage.list_names(source):
-        if name.endswith(_TOKENIZER_SUFFIXES) or (weights and name.endswith((".safetensors", ".bin"))):
-            storage.copy_file(storage.join(source, name), os.path.join(folder, name))
+    for name in storage.list_names(remote_folder):
+        if name.endswith(suffixes):
+            storage.copy_file(storage.join(remote_folder, name), os.path.join(folder, name))
     return folder
 
 
 @functools.cache
 def _from_hub(name: str, weights: bool) -> str:
+    """Download a model into the hub's cache, and return its folder there. Safetensors are preferred to `.bin`."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
-    def download(*patterns: str) -> str:
-        with contextlib.nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
+    def download(patterns: list[str]) -> str:
+        shows_progress = weights and sys.stderr.isatty()
+        with contextlib.nullcontext() if shows_progress else disable_progress_bars():
             return ask_hub(
-                lambda: str(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["*/*"])),
+                lambda: str(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"])),
                 name,
                 f"{name} is not a folder here, and could not be downloaded from the Hugging Face hub",
                 "Check the name, or download the model and give its folder.",
             )
 
-    folder = download(*(f"*{suffix}" for suffix in _TOKENIZER_SUFFIXES), *(["*model*.safetensors"] if weights else []))
-    if weights and not any(file.endswith(".safetensors") for file in os.listdir(folder)):
-        download("pytorch_model*.bin", "adapter_model.bin", "model.bin")
+    small_files = [f"*{suffix}" for suffix in _SMALL_FILE_SUFFIXES]
+    if not weights:
+        return download(small_files)
+    folder = download([*small_files, "*model*.safetensors"])
+    if not any(file.endswith(".safetensors") for file in os.listdir(folder)):
+        download(["pytorch_model*.bin", "adapter_model.bin", "model.bin"])
     return folder

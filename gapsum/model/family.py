@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from gapsum.io import formats
-from gapsum.io.model_source import local_folder, read_config
 from gapsum.model.architecture import Architecture, Dimensions
 from gapsum.model.modern.architecture import ModernArchitecture
 from gapsum.model.pegasus.architecture import PegasusArchitecture
@@ -137,19 +136,3 @@ def stored_shape(stored: Mapping[str, Any]) -> Architecture:
         return architecture_class(**fields)
 
     return formats.ARCHITECTURE.load(build, stored)
-
-
-def outline_of(model_name: str) -> Architecture:
-    """Return an architecture from which the cost of any model can be estimated, without fetching its weights.
-
-    The result is exact for gapsum's own families. Any other model is approximated by a PEGASUS of its size.
-    """
-    folder = local_folder(model_name, weights=False)
-    config = read_config(folder, model_name)
-    architecture = family_of(config).shape_of(config, model_name)
-    if architecture is not None:
-        return architecture
-
-    from gapsum.model.stock.estimate import approximate_as_pegasus
-
-    return approximate_as_pegasus(folder, model_name)

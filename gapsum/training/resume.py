@@ -10,8 +10,8 @@ from typing import Any
 
 from gapsum.io import storage
 from gapsum.io.folder import require_same, require_unused
-from gapsum.io.model_source import lasting_name, model_fingerprint, require_newest
 from gapsum.io.tensor_file import is_whole
+from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.training.checkpoint.folder import finished_steps
 from gapsum.training.run import FOLDS_FOLDER, RunFolder, snapshot_folder
@@ -21,12 +21,12 @@ _START_FINGERPRINT_KEYS = ("init_weights", "init_settings")
 
 def start_identity(init: str | None) -> dict[str, Any]:
     """Return the starting model's name as part of an identity. `record_start` adds the model's fingerprint."""
-    return {"init": lasting_name(init) if init else init}
+    return {"init": resolve_model(init).canonical_name if init else init}
 
 
-def start_fingerprint(init: str, like: str | None = None) -> dict[str, Any]:
-    """Return the starting model's fingerprint as part of an identity, comparable with the stored hash `like`."""
-    return dict(zip(_START_FINGERPRINT_KEYS, model_fingerprint(init, like), strict=True))
+def start_fingerprint(init: str) -> dict[str, Any]:
+    """Return the starting model's fingerprint, under the keys that it has in an identity."""
+    return dict(zip(_START_FINGERPRINT_KEYS, resolve_model(init).fingerprint(), strict=True))
 
 
 def record_start(run: RunFolder, command: str, identity: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
@@ -76,7 +76,7 @@ def require_continuable(run: RunFolder, command: str, identity: Mapping[str, Any
         elif identity.get("lora"):  # Without LoRA, the checkpoints hold all the weights.
             require_same_start(run, weights_only=True)
     if init := _model_to_start_from(run, identity):
-        require_newest(init)
+        resolve_model(init).require_newest()
 
 
 def _model_to_start_from(run: RunFolder, identity: Mapping[str, Any]) -> str | None:
@@ -92,17 +92,18 @@ def require_same_start(run: RunFolder, *, weights_only: bool = False) -> None:
     stored = run.identity
     if not stored.get("init_weights"):
         return
+    init = resolve_model(stored["init"])
     try:
-        current = start_fingerprint(stored["init"], like=stored["init_weights"])
+        has_weights = init.fingerprint().weights is not None
     except JobFailedError:  # A store that is down does not mean that the model is gone.
         raise
     except GapsumError:
         return
     if weights_only:
-        del current["init_settings"]
-    if current["init_weights"]:
-        remedy = f"{stored['init']} has changed since that run began from it. Restore it, or choose another --out."
-        require_same(run.path, stored, current, remedy)
+        stored = {"init_weights": stored["init_weights"]}
+    if has_weights:
+        remedy = f"{init.name} has changed since that run began from it. Restore it, or choose another --out."
+        init.require_unchanged(run.path, stored, _START_FINGERPRINT_KEYS, remedy)
 
 
 def require_untrained(run: RunFolder) -> None:

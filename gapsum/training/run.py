@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from gapsum.io import formats, storage
-from gapsum.io.model_source import ADAPTER
+from gapsum.io.model_source import ADAPTER, TRAINED_WITH_FILE
 from gapsum.runtime.errors import GapsumError
 
 T = TypeVar("T")
@@ -20,7 +20,6 @@ T = TypeVar("T")
 FOLDS_FOLDER = "folds"
 # Names the part of candidates, checks or test summaries that was stored last, so that a scheduler sees the progress.
 LATEST_PART = ".latest_part.json"
-_TRAINED_WITH = "trained_with.json"
 # The settings that may name local files.
 _PATH_SETTINGS = ("shards", "dataset", "init", "tokenizer")
 
@@ -269,12 +268,4 @@ def snapshot_folder(run: str, step: int) -> str:
 
 def note_optimizer(model: str, optimizer: str) -> None:
     """Record in a model's folder which optimizer trained it."""
-    storage.write_json(storage.join(model, _TRAINED_WITH), formats.TRAINED_WITH.header | {"optimizer": optimizer})
-
-
-def noted_optimizer(init: str) -> str | None:
-    """Return the optimizer that last trained a model or a run's model, or None if gapsum did not train it."""
-    for path in (storage.join(init, _TRAINED_WITH), storage.join(init, "model", _TRAINED_WITH)):
-        if storage.exists(path):
-            return formats.TRAINED_WITH.read(path).get("optimizer")
-    return None
+    storage.write_json(storage.join(model, TRAINED_WITH_FILE), formats.TRAINED_WITH.header | {"optimizer": optimizer})

@@ -4,10 +4,7 @@ The presets' rates are for random weights, or for one model of one paper, and ca
 docs/reference/scores.md has the measurements behind this table.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
-from gapsum.io.model_source import local_folder, read_config
+from gapsum.model.resolve import Model, resolve_model
 
 _SMALL_HIDDEN_SIZE = 256
 # Adafactor's rate is relative to each tensor's size. Those of AdamW and Muon are absolute, so T5, whose weights are
@@ -22,13 +19,13 @@ _T5_TYPES = ("t5", "mt5", "umt5", "longt5")
 
 def highest_rate(init: str, optimizer: str) -> float:
     """Return the highest learning rate that is a default for training all the weights of this model."""
-    config = read_config(local_folder(init, weights=False), init)
-    return HIGHEST_RATES[_kind_of(config)][optimizer]
+    return HIGHEST_RATES[_row_of(resolve_model(init))][optimizer]
 
 
-def _kind_of(config: Mapping[str, Any]) -> str:
-    encoder = config.get("encoder") or config  # Some configs have a section for each side.
+def _row_of(model: Model) -> str:
+    """Return the model's key in `HIGHEST_RATES`."""
+    encoder = model.config.get("encoder") or model.config  # Some configs have a section for each side.
     hidden_size = encoder.get("d_model") or encoder.get("hidden_size")
     if hidden_size and hidden_size <= _SMALL_HIDDEN_SIZE:
         return "small"
-    return "t5" if config.get("model_type") in _T5_TYPES else "other"
+    return "t5" if model.model_type in _T5_TYPES else "other"

@@ -9,7 +9,8 @@ from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import deciding_values
 from gapsum.io import formats
 from gapsum.model.architecture import Architecture
-from gapsum.model.family import family_of, stored_shape
+from gapsum.model.family import stored_shape
+from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.job import TrainingJob
 from gapsum.training.resume import is_up_to_date, require_reachable_snapshots, start_identity
@@ -19,7 +20,7 @@ from gapsum.training.trained_start import highest_rate
 from pretrain.gaps.example import CUSTOM, SCORED_STRATEGIES
 from pretrain.shards.folder import ShardFolder
 from pretrain.training.like_summaries import with_gaps_like_summaries
-from pretrain.training.settings import PretrainSettings, new_architecture, start_config
+from pretrain.training.settings import PretrainSettings, new_architecture
 from tokenizer.stock import StockTokenizer, load_tokenizer, require_intact
 
 if TYPE_CHECKING:
@@ -83,7 +84,7 @@ def _check_shards(settings: PretrainSettings, folders: Sequence[ShardFolder]) ->
 
 
 def architecture(settings: PretrainSettings, shards: ShardFolder) -> Architecture | None:
-    """None for a model that transformers builds."""
+    """Return the sizes of the model to train, or None if transformers builds it. Raise if --init does not suit."""
     tokenizer = load_tokenizer(shards.tokenizer_folder)
     if settings.init is None:
         if isinstance(tokenizer, StockTokenizer):
@@ -92,10 +93,9 @@ def architecture(settings: PretrainSettings, shards: ShardFolder) -> Architectur
                 "or for a new model shard with a vocabulary from `gapsum tokenizer train`."
             )
         return new_architecture(settings, tokenizer.size)
-    config = start_config(settings.init)
-    shape = family_of(config).shape_of(config, settings.init)
-    if not (shape or config.get("is_encoder_decoder")):
-        raise GapsumError(f"{settings.init} is a '{config.get('model_type')}' model, which is not an encoder-decoder.")
+    init = resolve_model(settings.init)
+    init.require_trainable_encoder_decoder()
+    shape = init.architecture
     if load_tokenizer(settings.init, shards.language).fingerprint != tokenizer.fingerprint:
         raise GapsumError(
             f"{shards.path} was made with another tokenizer than that of {settings.init}. "
@@ -104,10 +104,9 @@ def architecture(settings: PretrainSettings, shards: ShardFolder) -> Architectur
     if shape is None:
         if settings.word_mask_ratio:
             raise GapsumError(f"Word masking needs a PEGASUS or a modern model, and {settings.init} is neither.")
-        if max(settings.input_tokens, settings.target_tokens) > (
-            most := config.get("max_position_embeddings", math.inf)
-        ):
-            raise GapsumError(f"{settings.init} has {most} positions. Give no more --input-tokens or --target-tokens.")
+        limit = init.config.get("max_position_embeddings", math.inf)
+        if max(settings.input_tokens, settings.target_tokens) > limit:
+            raise GapsumError(f"{settings.init} has {limit} positions. Give no more --input-tokens or --target-tokens.")
         return None
     if settings.strategy == "none" and not shape.shared:
         raise GapsumError(

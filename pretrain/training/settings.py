@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gapsum.commands.settings import FROM_PRESET, flag_of, setting
-from gapsum.io.model_source import local_folder, read_config
 from gapsum.model.architecture import Architecture
 from gapsum.model.family import Size, architecture_with, new_shape
+from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.settings import LORA_TRAINING, USUAL_TRAINING, TrainingSettings
 from pretrain.gaps.example import CUSTOM, Strategy
@@ -163,7 +163,7 @@ def objective_of(settings: PretrainSettings) -> Objective:
 def masker_of(settings: PretrainSettings, tokenizer: AnyTokenizer) -> Masker:
     marks = None
     if isinstance(tokenizer, StockTokenizer) and settings.init:
-        config = start_config(settings.init)
+        config = resolve_model(settings.init).config
         # T5 is to learn the task under the name by which it will be asked for it.
         task = (config.get("task_specific_params") or {}).get("summarization", config)
         marks = tokenizer.marks(task.get("prefix") or "", config.get("vocab_size", tokenizer.size))
@@ -176,7 +176,3 @@ def new_architecture(settings: PretrainSettings, rows: int) -> Architecture:
     shape = new_shape(PRESETS[settings.preset]["size"], rows, given, settings.decoder_layers)
     positions = max(settings.input_tokens, settings.target_tokens)
     return dataclasses.replace(shape, positions=positions, shared=settings.strategy == "none")
-
-
-def start_config(init: str) -> dict[str, Any]:
-    return read_config(local_folder(init, weights=False), init)

@@ -11,14 +11,15 @@ from torch import nn
 
 from gapsum.io import storage
 from gapsum.io.model_card import shown_name
-from gapsum.io.model_source import local_folder
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.architecture import Architecture
 from gapsum.model.batches.pair import Pair
 from gapsum.model.batches.static_shape import UNLIMITED, Budget
 from gapsum.model.family import FAMILIES, STOCK
 from gapsum.model.packed.network import PackedNetwork
-from gapsum.model.search.beams import Search, best_outputs
+from gapsum.model.resolve import resolve_model
+from gapsum.model.search.beams import best_outputs
+from gapsum.model.search.decoding import Decoding
 from gapsum.model.spec import Network
 from gapsum.runtime.progress import warn
 from gapsum.training.distributed.world import World
@@ -143,7 +144,7 @@ class PretrainTask(Task):
         steps = model.steps([pair.source for pair in pairs])
         most = min(_SAMPLE_TOKENS, self._settings.target_tokens)
         start = int(self._spec.micro_batches(pairs, UNLIMITED)[0].target.tokens[0])
-        greedy = Search(start_token=start, end_tokens=(self._end_token,), most_tokens=most)
+        greedy = Decoding(start_token=start, end_tokens=(self._end_token,), target_tokens=most)
         outputs = best_outputs(steps, len(pairs), greedy)
         decode = self._tokenizer.decode
         return [
@@ -170,6 +171,8 @@ class PretrainTask(Task):
             generation = {"decoder_start_token_id": self._shape.start_token, "pad_token_id": PAD, "eos_token_id": EOS}
             generation["max_length"] = self._settings.target_tokens
             storage.write_json(storage.join(folder, _GENERATION), generation)
-        elif storage.exists(own := storage.join(local_folder(str(self._settings.init), weights=False), _GENERATION)):
-            storage.copy_file(own, storage.join(folder, _GENERATION))
+        else:
+            inherited = storage.join(resolve_model(str(self._settings.init)).folder, _GENERATION)
+            if storage.exists(inherited):
+                storage.copy_file(inherited, storage.join(folder, _GENERATION))
         self._spec.save(folder, weights)

@@ -19,7 +19,8 @@ from finetune import HumanScoreSettings, human_score
 from gapsum.cli import main
 from gapsum.doctor.report import Report
 from gapsum.io import formats
-from gapsum.training.run import RunFolder, noted_optimizer
+from gapsum.model.resolve import resolve_model
+from gapsum.training.run import RunFolder
 from pretrain import ShardFolder
 from pretrain.corpora.overlap import held_out_texts
 from tokenizer import Tokenizer
@@ -282,7 +283,7 @@ def test_a_modern_run_that_two_ranks_saved_continues_on_one_with_its_muon_and_it
 
 @releases_with("modern")
 def test_a_model_names_the_optimizer_that_trained_it(expected):
-    assert noted_optimizer("modern") == "muon"
+    assert resolve_model("modern").last_optimizer == "muon"
 
 
 @releases_with("half-stored")

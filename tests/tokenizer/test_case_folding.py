@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 
 from finetune.models.codec import load_codec
 from gapsum.cli import main
+from gapsum.model.resolve import resolve_model
 from tokenizer import Tokenizer
 
 TEXT = "Bako met NATO's chief.\nThe iPhone, he said, is in Paris."
@@ -34,7 +35,7 @@ def test_capitals_do_not_change_the_ids_here_in_transformers_or_in_shards(folded
 
 def test_a_summary_gets_the_documents_capitals(folded, small_tokenizer):
     def summary(folder, text):
-        return load_codec(folder).summary(Tokenizer.load(folder).encode(text), TEXT)
+        return load_codec(resolve_model(folder)).summary(Tokenizer.load(folder).encode(text), TEXT)
 
     assert summary(folded, "THE chief of nato's  iphone (paris)\nwho") == "The chief of NATO's iPhone (Paris)\nWho"
     assert summary(small_tokenizer, "the nato") == "the nato"

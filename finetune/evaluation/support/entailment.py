@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from finetune.evaluation.support.kinds import Kind, entailed_class
-from gapsum.io.model_source import local_folder, read_config
 from gapsum.model.device import decoding_mode
+from gapsum.model.resolve import resolve_model
 from gapsum.model.weights import load_pretrained
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.pulse import PULSE
@@ -46,8 +46,9 @@ class Entailment:
     def __init__(self, name: str, kind: Kind, device: torch.device) -> None:
         from transformers import AutoTokenizer
 
-        folder, self._kind, self.device = local_folder(name, weights=True), kind, device
-        config, answers = read_config(folder, name), kind.endswith("t5")
+        checker = resolve_model(name)
+        folder, self._kind, self.device = checker.folder_with_weights, kind, device
+        config, answers = checker.config, kind.endswith("t5")
         model = load_pretrained(folder, "AutoModelForSeq2SeqLM" if answers else "AutoModelForSequenceClassification")
         self._model, self._batch_tokens = model.to(device), _BATCH_TOKENS[device.type]
         try:

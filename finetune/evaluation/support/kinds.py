@@ -5,7 +5,7 @@ import re
 from typing import Any, Literal
 
 from finetune.evaluation.support.settings import DEFAULT_CHECKER, WORDS_ALONE
-from gapsum.io.model_source import local_folder, read_config
+from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError
 
 Kind = Literal["words", "nli", "unnamed", "minicheck-t5", "flan-t5"]
@@ -18,7 +18,8 @@ def checker_kind(name: str | None) -> Kind:
     """Raises if it is no checker. Whether a classifier with unnamed classes is one shows only once it is loaded."""
     if (name := name or DEFAULT_CHECKER) == WORDS_ALONE:
         return "words"
-    config = read_config(folder := local_folder(name, weights=False), name)
+    checker = resolve_model(name)
+    config = checker.config
     if any(it.endswith("ForSequenceClassification") for it in config.get("architectures") or ()):
         if entailed_class(config) is not None:
             return "nli"
@@ -34,7 +35,7 @@ def checker_kind(name: str | None) -> Kind:
         if "minicheck" in known_as:
             return "minicheck-t5"
         # The first T5 is not gated, and a model that gapsum has tuned has forgotten how to answer.
-        is_tuned = os.path.exists(os.path.join(folder, "decoding.json"))
+        is_tuned = os.path.exists(os.path.join(checker.folder, "decoding.json"))
         if not is_tuned and ("flan" in known_as or "gated" in config.get("feed_forward_proj", "")):
             return "flan-t5"
     raise GapsumError(f"{name} is no checker. Name an NLI model, a MiniCheck, a Flan-T5, or '{WORDS_ALONE}'.")

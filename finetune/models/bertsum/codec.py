@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 
 from finetune.models.codec import Encoded, TransformersCodec
-from finetune.models.plain_text import plain_text
+from finetune.models.spelling import plain_text
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.rules import TEXT_RULES
 from gapsum.text.sentences import split_sentences

@@ -1,19 +1,19 @@
-"""What a BERTSUM model is made of. Needs no torch."""
+"""The sizes and parts that a BERTSUM model has beside its encoder. Needs no torch."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 from gapsum.io import formats
-
-# A model's config.json is its encoder's, with this key for the rest.
-CONFIG_KEY = "bertsum"
+from gapsum.model.resolve import BERTSUM_KEY, Model
 
 
 @dataclass(frozen=True, kw_only=True)
 class Design:
+    """What a BERTSUM's config.json adds to that of its encoder."""
+
+    # Whether it is an extractor, or else an abstractor.
     extracts: bool
-    # Of the sentence layers, or of the decoder.
+    # The depth and the width of an extractor's sentence layers, or of an abstractor's decoder.
     layers: int
     feed_forward: int
     interval_segments: bool
@@ -21,12 +21,10 @@ class Design:
     positions: int
 
     @classmethod
-    def of_config(cls, config: Mapping[str, Any], source: str) -> Self | None:
-        """None for any other model."""
-        if CONFIG_KEY not in config:
-            return None
-        formats.BERTSUM.check(source, config[CONFIG_KEY])
-        return formats.BERTSUM_DESIGN.load(cls, config[CONFIG_KEY])
+    def of_model(cls, model: Model) -> Self | None:
+        """Return the design of a BERTSUM, and None for any other model."""
+        return formats.BERTSUM_DESIGN.load(cls, model.config[BERTSUM_KEY]) if model.kind.is_bertsum else None
 
     def as_config(self) -> dict[str, Any]:
-        return {CONFIG_KEY: formats.BERTSUM.header | formats.BERTSUM_DESIGN.dump(self)}
+        """Return the design as the entry of a config.json."""
+        return {BERTSUM_KEY: formats.BERTSUM.header | formats.BERTSUM_DESIGN.dump(self)}

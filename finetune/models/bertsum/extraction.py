@@ -10,13 +10,13 @@ import torch
 from finetune.models.bertsum.codec import SentenceCodec
 from finetune.models.bertsum.models import Extractor
 from finetune.models.codec import Encoded
-from finetune.models.selection import choose_sentences
-from finetune.models.settings import Decoding
+from finetune.models.long_documents import choose_sentences
 from finetune.models.summary import Summary, share_of
 from finetune.models.writer import read_ahead
 from gapsum.model.batches.packing import PackedBatch, padded_groups
 from gapsum.model.batches.pair import Pair
 from gapsum.model.device import decoding_mode
+from gapsum.model.search.decoding import Decoding
 from gapsum.text.words import words
 
 _TOKENS_AT_ONCE = {"cpu": 2048, "cuda": 32_768}

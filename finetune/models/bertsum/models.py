@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 
-from finetune.models.bertsum.design import CONFIG_KEY, Design
+from finetune.models.bertsum.design import Design
 from finetune.models.bertsum.encoder import OWN_PREFIX, SentenceEncoder, encoder_config
 from finetune.models.bertsum.presets import HEADS
 from gapsum.io.tensor_file import StoredTensor
@@ -20,6 +20,7 @@ from gapsum.model.batches.packing import IGNORED, Packed, PackedBatch
 from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.model.pegasus.blocks import Block, Stack, initialize_linears
 from gapsum.model.pegasus.network import Pegasus
+from gapsum.model.resolve import BERTSUM_KEY, Model
 from gapsum.model.weights import save_model
 from gapsum.runtime.errors import GapsumError
 
@@ -103,14 +104,15 @@ def save_bertsum(folder: str, weights: Mapping[str, StoredTensor], config: Any, 
     save_model(folder, stored, config.to_diff_dict() | design.as_config())
 
 
-def load_bertsum(
-    folder: str, config: Mapping[str, Any], design: Design, cls: int, target_tokens: int
-) -> Extractor | Abstractor:
-    own = {name: value for name, value in config.items() if name != CONFIG_KEY}
-    encoder = SentenceEncoder(encoder_config(own, design.positions), design, cls)
-    model = Extractor(encoder, design) if design.extracts else Abstractor(encoder, design, target_tokens)
-    fill_from(folder, model, with_encoder=True)
-    return model
+def load_bertsum(model: Model, cls: int, target_tokens: int) -> Extractor | Abstractor:
+    """Return the network of a saved BERTSUM. `cls` is the id of its [CLS] token."""
+    design = Design.of_model(model)
+    assert design is not None
+    stored_encoder = {name: value for name, value in model.config.items() if name != BERTSUM_KEY}
+    encoder = SentenceEncoder(encoder_config(stored_encoder, design.positions), design, cls)
+    network = Extractor(encoder, design) if design.extracts else Abstractor(encoder, design, target_tokens)
+    fill_from(model.folder_with_weights, network, with_encoder=True)
+    return network
 
 
 def fill_from(folder: str, model: Extractor | Abstractor, *, with_encoder: bool) -> None:

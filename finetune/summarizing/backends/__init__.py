@@ -1,1 +1,1 @@
-"""The kinds of model that can summarize, one a file."""
+"""One class for each kind of model that can summarize. `summarizer.backend_of` chooses among them."""

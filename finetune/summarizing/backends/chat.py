@@ -4,13 +4,13 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from finetune.models.selection import selected_text
+from finetune.models.long_documents import selected_text
 from finetune.models.summary import Summary, share_of
 from finetune.summarizing.backends.base import Backend, require_only
 from finetune.summarizing.backends.prompting import ANSWER_TOKENS, messages_for, open_reasoning, summary_of
 from finetune.summarizing.settings import ModelSettings
-from gapsum.io.model_source import local_folder, read_config
 from gapsum.model.device import device_named
+from gapsum.model.resolve import Model
 from gapsum.runtime.batching import batched
 from gapsum.runtime.errors import GapsumError
 
@@ -25,16 +25,18 @@ _CHANNEL, _LEAST_THINKING = "<|channel|>", {"reasoning_effort": "low"}
 
 
 class ChatBackend(Backend):
+    """Asks a chat model for each summary."""
+
     at_once = {"cpu": 16, "cuda": 256}  # noqa: RUF012
 
-    def __init__(self, settings: ModelSettings) -> None:
-        super().__init__(settings)
-        config = read_config(local_folder(settings.model, weights=False), settings.model)
-        self._positions, self._lock = config.get("max_position_embeddings") or 1 << 30, threading.Lock()
+    def __init__(self, model: Model, settings: ModelSettings) -> None:
+        super().__init__(model, settings)
+        self._positions = model.config.get("max_position_embeddings") or 1 << 30
+        self._lock = threading.Lock()
         self._limits(settings)
 
     def _limits(self, settings: ModelSettings) -> tuple[int, int]:
-        """Of the whole prompt, and of the answer."""
+        """Return the most tokens in the whole prompt and in the answer, or raise if the settings do not suit."""
         require_only(settings, _USABLE, "a chat model")
         answer = settings.target_tokens or min(ANSWER_TOKENS, self._positions // 2)
         inputs = settings.input_tokens or max(min(_INPUT_TOKENS, self._positions - answer), 1)
@@ -51,12 +53,12 @@ class ChatBackend(Backend):
 
         from gapsum.model.weights import load_pretrained
 
-        device, folder = device_named(self.settings.device), local_folder(self.settings.model, weights=True)
+        device, folder = device_named(self.settings.device), self.model.folder_with_weights
         dtype = torch.bfloat16 if self.settings.precision == "bf16" else torch.float32
-        self._model = load_pretrained(folder, "AutoModelForCausalLM", dtype=dtype).to(device)
+        self._network = load_pretrained(folder, "AutoModelForCausalLM", dtype=dtype).to(device)
         self._tokenizer = tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        ends = self._model.generation_config.eos_token_id
+        ends = self._network.generation_config.eos_token_id
         self._ends = sorted({*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None})
         self._controls = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         # Some templates have no switch, and always open the reasoning. The prompt then closes it.
@@ -70,7 +72,7 @@ class ChatBackend(Backend):
 
     def summaries(self, documents: Iterable[str], settings: ModelSettings) -> Iterator[Summary]:
         inputs, answer = self._limits(settings)
-        device = self._model.device.type
+        device = self._network.device.type
         for group in batched(documents, bool, self.at_once[device], self.at_once[device]):
             made = [Summary("")] * len(group)
             with self._lock:
@@ -119,9 +121,9 @@ class ChatBackend(Backend):
 
     def _answers(self, prompts: Sequence[list[int]], most: int) -> Iterator[tuple[str, bool]]:
         """Each text, with its special tokens, and whether it came to its end."""
-        batch = self._tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(self._model.device)
+        batch = self._tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(self._network.device)
         tokens = {"eos_token_id": self._ends, "pad_token_id": self._tokenizer.pad_token_id}
-        written = self._model.generate(**batch, max_new_tokens=most, do_sample=False, num_beams=1, **tokens)
+        written = self._network.generate(**batch, max_new_tokens=most, do_sample=False, num_beams=1, **tokens)
         for ids in written[:, batch["input_ids"].shape[1] :].tolist():
             end = next((at for at, token in enumerate(ids) if token in self._ends), len(ids))
             yield self._tokenizer.decode(ids[:end]), end < len(ids)

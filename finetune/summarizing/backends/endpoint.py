@@ -1,7 +1,9 @@
 """A model behind an OpenAI-compatible server. The official client waits and retries."""
 
 import dataclasses
+import hashlib
 import os
+import urllib.parse
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,11 +12,11 @@ from finetune.data.rows import PROBLEM
 from finetune.models.summary import Summary
 from finetune.summarizing.backends.base import ASK_AGAIN, Backend, require_only
 from finetune.summarizing.backends.completions import Completion, correct_status, fault_in
-from finetune.summarizing.backends.prompting import CUT_OFF, EMPTY, messages_for, summary_of
-from finetune.summarizing.backends.server_address import ServerAddress
-from finetune.summarizing.settings import ENDPOINT_PREFIX, ModelSettings
+from finetune.summarizing.backends.prompting import CUT_OFF, messages_for, summary_of
+from finetune.summarizing.settings import ModelSettings
 from gapsum.io import storage
 from gapsum.io.folder import FILE_JOB_RECORD, folder_of_file_job, require_same
+from gapsum.model.resolve import ENDPOINT_PREFIX, Model
 from gapsum.runtime.batching import batched
 from gapsum.runtime.errors import GapsumError, JobFailedError, require_extra
 
@@ -23,18 +25,24 @@ _RETRIES, _KEY = 8, "OPENAI_API_KEY"
 # A request that gets one of these would get it again.
 _REFUSALS = (400, 403, 413, 422, 451)
 _REFUSED = "the server refused it"
-# Release 309393c, whose jobs name no server, also stored passing faults under these problems.
-_DOUBTFUL_PROBLEMS = (EMPTY, _REFUSED, "the answer ended with 'error'", "the answer ended with 'abort'")
+
+OPENAI_ADDRESS = "https://api.openai.com/v1"
+_USUAL_PATHS = ("", "/v1", "/api/v1", "/openai/v1")
+_USUAL_PORTS = {"http": 80, "https": 443}
+# A shorter value, such as the 1 of `version=1`, is no key, and masking it would garble messages.
+_SHORTEST_KEY = 8
 
 
 class EndpointBackend(Backend):
+    """Asks a server for each summary."""
+
     at_once = {"cpu": 1, "cuda": 1}  # noqa: RUF012
 
-    def __init__(self, settings: ModelSettings) -> None:
-        super().__init__(settings)
+    def __init__(self, model: Model, settings: ModelSettings) -> None:
+        super().__init__(model, settings)
         require_extra("openai", "openai", "An endpoint")
         self._check(settings)
-        self._name = settings.model.removeprefix(ENDPOINT_PREFIX)
+        self._name = model.canonical_name.removeprefix(ENDPOINT_PREFIX)
         self._address = ServerAddress(settings.endpoint)
         self._key = os.environ.get(_KEY, "").strip()
         if not (self._key or self._address.is_named):
@@ -46,10 +54,10 @@ class EndpointBackend(Backend):
         require_only(settings, ("prompt", "endpoint", "target_tokens", "language", "device"), "on a server")
 
     def identity(self) -> dict[str, Any]:
-        return {"model": ENDPOINT_PREFIX + self._name, "endpoint": self._address.public}
+        return {"model": self.model.canonical_name, "endpoint": self._address.public}
 
     def require_same_model(self, out: str, stored: Mapping[str, Any]) -> None:
-        require_same(out, stored, {"model": self.identity()["model"]})
+        require_same(out, stored, {"model": self.model.canonical_name})
         record = storage.join(folder_of_file_job(out), FILE_JOB_RECORD)
         remedy = f"Give that server as --endpoint. If the same model has moved, put its new address into {record}."
         require_same(out, stored, self.identity(), remedy)
@@ -67,18 +75,11 @@ class EndpointBackend(Backend):
                 f"would now go to OpenAI. Give that server as --endpoint, or for OpenAI {self._address.public}."
             )
 
-    def must_ask_again(self, row: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
-        is_doubtful = "endpoint" not in stored and str(row.get(PROBLEM)).startswith(_DOUBTFUL_PROBLEMS)
-        return is_doubtful or super().must_ask_again(row, stored)
-
     def warning_of_long_documents(self, settings: ModelSettings) -> str:
         return "were cut by the server. Raise its context length; for Ollama, OLLAMA_CONTEXT_LENGTH."
 
     def local_gpus(self) -> int:
         return 0
-
-    def lasting_name(self) -> str:
-        return self.settings.model
 
     def weight_bytes(self) -> None:
         return None
@@ -198,3 +199,49 @@ class EndpointBackend(Backend):
 def _status(error: Exception) -> int | None:
     """None where no response came."""
     return getattr(error, "status_code", None)
+
+
+class ServerAddress:
+    """The address in `--endpoint`, or else in OPENAI_BASE_URL, or else OpenAI's.
+
+    Any part of it but the host may hold a key.
+    """
+
+    def __init__(self, endpoint: str | None) -> None:
+        named = endpoint or os.environ.get("OPENAI_BASE_URL", "").strip()
+        self.is_named = bool(named)
+        try:
+            self._parts = parts = urllib.parse.urlsplit(named or OPENAI_ADDRESS)
+            self._port = parts.port
+            if parts.scheme not in _USUAL_PORTS or not parts.hostname:
+                raise ValueError
+        except ValueError:  # Its text may quote a password.
+            source = "--endpoint" if endpoint else "OPENAI_BASE_URL"
+            raise GapsumError(f"{source} must be an address such as http://localhost:8000/v1.") from None
+        # The client takes the query apart from the rest, to which it appends its own path.
+        self.base_url = parts._replace(query="", fragment="").geturl()
+        self.query = dict(urllib.parse.parse_qsl(parts.query, keep_blank_values=True))
+
+    @property
+    def is_openai(self) -> bool:
+        return self._parts.netloc.lower() == urllib.parse.urlsplit(OPENAI_ADDRESS).netloc
+
+    @property
+    def public(self) -> str:
+        """A name for the server that may be stored: without password and query, and with an unusual path hashed."""
+        parts, host = self._parts, str(self._parts.hostname)
+        host = f"[{host}]" if ":" in host else host
+        port = "" if self._port in (None, _USUAL_PORTS[parts.scheme]) else f":{self._port}"
+        if (path := parts.path.rstrip("/")) not in _USUAL_PATHS:
+            path = f"/<path {hashlib.sha256(path.encode(errors='replace')).hexdigest()[:8]}>"
+        return f"{parts.scheme}://{host}{port}{path}"
+
+    @property
+    def secrets(self) -> set[str]:
+        """The parts that may be keys, in the spellings in which a server may quote them."""
+        parts = self._parts
+        values = [pair.partition("=")[2] or pair for pair in parts.query.split("&")]
+        pieces = [parts.username or "", *parts.path.split("/"), *values]
+        written = {parts.password or "", *(piece for piece in pieces if len(piece) >= _SHORTEST_KEY)}
+        plain = {decode(piece) for piece in written for decode in (urllib.parse.unquote, urllib.parse.unquote_plus)}
+        return (written | plain | set(map(urllib.parse.quote_plus, plain))) - {""}

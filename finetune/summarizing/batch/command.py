@@ -1,5 +1,6 @@
 """`gapsum summarize`: a model's summary of each record."""
 
+import dataclasses
 import itertools
 import sys
 from collections.abc import Iterator
@@ -7,14 +8,15 @@ from typing import Any
 
 from finetune.data.catalog import known_of
 from finetune.data.dataset import fetch_dataset
-from finetune.summarizing.backends.choice import backend_of
-from finetune.summarizing.batch.defaults import with_decided_defaults
+from finetune.evaluation.support.settings import DEFAULT_CHECKER
 from finetune.summarizing.batch.job import SummariesJob
+from finetune.summarizing.batch.output import Output
 from finetune.summarizing.batch.rows import Row, completed, open_rows
 from finetune.summarizing.batch.settings import SummarizeSettings
-from finetune.summarizing.summarizer import Doubts
+from finetune.summarizing.settings import USUAL_CHOICE
+from finetune.summarizing.summarizer import Doubts, backend_of
 from gapsum.commands.command import Command
-from gapsum.io.folder import folder_of_file_job
+from gapsum.io.folder import folder_of_file_job, require_same
 from gapsum.records import Rejected, find_files, is_pipe
 from gapsum.runtime.batching import as_they_arrive
 from gapsum.runtime.output import print_json_lines
@@ -33,6 +35,32 @@ def summarize(settings: SummarizeSettings) -> Iterator[dict[str, Any]]:
     rows, settings = open_rows(settings), with_decided_defaults(settings)
     (job := SummariesJob(settings, backend_of(settings))).run(rows)
     return job.output.stored_rows()
+
+
+def with_decided_defaults(settings: SummarizeSettings) -> SummarizeSettings:
+    """Decide `--cut`, `--choose` and `--checker` where they are not given, so that a job stores and keeps them.
+
+    A flag comes first, then the value that the job in `--out` has stored, and then the default.
+    """
+    if settings._resolve_model().is_endpoint:  # A server gets whole documents, and writes no candidates.
+        return settings
+    stored = _stored_values(settings.out) if settings.out else {}
+    are_known_sets = all(known_of(path) for path in settings._inputs)
+    decided: dict[str, Any] = {"cut": settings.cut, "choose": settings.choose}
+    if settings.cut is None:
+        decided["cut"] = stored.get("cut", are_known_sets) and not (settings.two_stage or settings.windows)
+    if settings.choose is None and settings.candidates:
+        decided["choose"] = stored.get("choose") or USUAL_CHOICE
+    if settings.choose == "support":
+        decided["checker"] = settings.checker or stored.get("checker") or DEFAULT_CHECKER
+    require_same(str(settings.out), stored, decided)
+    return dataclasses.replace(settings, **decided)
+
+
+def _stored_values(out: str) -> dict[str, Any]:
+    """Return the settings of the job that writes `out`, if it has stored any row."""
+    output = Output(out, {})
+    return output.stored_settings if output.is_continued else {}
 
 
 def _rows(settings: SummarizeSettings) -> Iterator[Row]:

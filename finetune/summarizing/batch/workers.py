@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from finetune.summarizing.backends.base import Backend
-from finetune.summarizing.backends.choice import backend_of
 from finetune.summarizing.backends.endpoint import REQUESTS_AT_ONCE
 from finetune.summarizing.batch.rows import Row, completed
 from finetune.summarizing.batch.settings import SummarizeSettings
-from finetune.summarizing.summarizer import Doubts
+from finetune.summarizing.summarizer import Doubts, backend_of
 from gapsum.runtime.output import json_line
 from gapsum.runtime.progress import say
 
@@ -41,15 +40,16 @@ class Done:
 def work_through(
     batches: Iterator[Batch], backend: Backend, settings: SummarizeSettings, store: Callable[[Done], None]
 ) -> None:
-    if not settings._is_remote and (settings.ray_address or (settings.workers or backend.local_gpus()) > 1):
-        _on_ray(batches, dataclasses.replace(settings, model=backend.lasting_name()), backend.local_gpus(), store)
-        return
-    backend.load()
-    if not settings._is_remote:
+    """Summarize all batches, and hand each result to `store`, in any order."""
+    if backend.model.is_endpoint:
+        backend.load()
+        _in_threads(batches, lambda batch: store(_summarized(backend, batch)), settings.workers or REQUESTS_AT_ONCE)
+    elif settings.ray_address or (settings.workers or backend.local_gpus()) > 1:
+        _on_ray(batches, dataclasses.replace(settings, model=backend.model.canonical_name), backend.local_gpus(), store)
+    else:
+        backend.load()
         for batch in batches:
             store(_summarized(backend, batch))
-        return
-    _in_threads(batches, lambda batch: store(_summarized(backend, batch)), settings.workers or REQUESTS_AT_ONCE)
 
 
 def _in_threads(batches: Iterator[Batch], work: Callable[[Batch], None], most: int) -> None:

@@ -6,8 +6,8 @@ import signal
 import socket
 
 from cluster.ray_data.session import ray_session, shielded_from_sigterm
-from finetune.summarizing.backends.choice import backend_of
 from finetune.summarizing.serving.settings import ServeSettings
+from finetune.summarizing.summarizer import backend_of
 from gapsum.commands.command import Command
 from gapsum.runtime.errors import GapsumError, require_extra
 from gapsum.runtime.machine import usable_cpus
@@ -23,7 +23,7 @@ def _serve(settings: ServeSettings) -> None:
     backend.introduce()
     gpus = backend.local_gpus() if ":" not in (settings.device or "") else 0
     replicas = settings.replicas or gpus or 1
-    settings = dataclasses.replace(settings, model=backend.lasting_name(), replicas=replicas)
+    settings = dataclasses.replace(settings, model=backend.model.canonical_name, replicas=replicas)
     # A core is left to Ray and HTTP. One thread that must share its core holds up all others at every product.
     threads = max((usable_cpus() - 1) // replicas, 1)
     with contextlib.ExitStack() as stack:

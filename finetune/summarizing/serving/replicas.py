@@ -15,8 +15,8 @@ from ray.serve.exceptions import BackPressureError, RayServeException, RequestCa
 
 from cluster.ray_data.session import restore_home
 from finetune.models.summary import Summary
-from finetune.summarizing.backends.choice import backend_of
 from finetune.summarizing.serving.settings import ServeSettings
+from finetune.summarizing.summarizer import backend_of
 from gapsum.io import storage
 from gapsum.io.folder import lives_here, this_process
 from gapsum.runtime.errors import GapsumError, JobFailedError

@@ -17,20 +17,20 @@ from finetune.models.bertsum.extraction import extract_summaries
 from finetune.models.bertsum.labels import OracleLabels
 from finetune.models.bertsum.models import Abstractor, Extractor, fill_from, save_bertsum
 from finetune.models.bertsum.presets import ABSTRACTIVE, DECODER_WARMUP, decoder_rate, is_pretrained, kind_of
-from finetune.models.settings import Decoding
+from finetune.models.decoding import save_decoding
 from finetune.models.summary import Summary
-from finetune.training.bertsum_start import start_design
 from finetune.training.settings import FinetuneSettings
+from finetune.training.start import training_decoding
 from finetune.training.systems.base import System
 from finetune.training.systems.seq2seq import WritingSystem
 from gapsum.io import formats
-from gapsum.io.model_source import local_folder
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.batches.packing import IGNORED, PackedBatch, padded_groups
 from gapsum.model.batches.pair import Pair
 from gapsum.model.batches.static_shape import Budget
 from gapsum.model.memory import Footprint
 from gapsum.model.packed.layers import recompute_blocks
+from gapsum.model.resolve import resolve_model
 from gapsum.model.stock.network import flops_by_token
 from gapsum.model.weights import hold_frozen_weights_as_buffers
 from gapsum.text.rules import FIRST_RULES
@@ -42,12 +42,10 @@ from gapsum.training.task import Group, Work
 class _Bertsum(System):
     def __init__(self, settings: FinetuneSettings, start: Mapping[str, Any], run: RunFolder, dataset: Dataset) -> None:
         self.settings, self._kind = settings, kind_of(settings.system)
-        self._decoding = formats.DECODING_VALUES.load(Decoding, start["decoding"])
+        self._decoding = training_decoding(start)
         self._design = formats.BERTSUM_DESIGN.load(Design, start["design"])
         rules = start.get("text_rules", FIRST_RULES)
-        self._sentences = SentenceCodec(
-            local_folder(run.tokenizer, weights=False), self._decoding.language, rules=rules
-        )
+        self._sentences = SentenceCodec(resolve_model(run.tokenizer).folder, self._decoding.language, rules=rules)
         self._config = encoder_config(start["encoder"], self._design.positions, settings.dropout)
         # With its own dropout rates, or a model trained without dropout would seem to have none to set.
         self._saved_config = encoder_config(start["encoder"], self._design.positions)
@@ -84,10 +82,12 @@ class _Bertsum(System):
         model = self._model(encoder := self._encoder())
         if is_pretrained(self.settings.system) and not resuming:
             assert self.settings.init is not None
-            encoder.load_start(folder := local_folder(self.settings.init, weights=True))
-            encoder.require_usable(self._design.positions, self.settings.init)
-            if (earlier := start_design(self.settings)) and earlier.extracts == self._design.extracts:
-                fill_from(folder, model, with_encoder=False)
+            init = resolve_model(self.settings.init)
+            encoder.load_start(init.folder_with_weights)
+            encoder.require_usable(self._design.positions, init.name)
+            earlier = Design.of_model(init)
+            if earlier and earlier.extracts == self._design.extracts:
+                fill_from(init.folder_with_weights, model, with_encoder=False)
             elif isinstance(model, Abstractor):
                 model.copy_word_vectors()
         if self.settings.activation_checkpointing:
@@ -111,7 +111,7 @@ class _Bertsum(System):
 
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
         self._sentences.save(folder, self._decoding.input_tokens)
-        self._decoding.save(folder)
+        save_decoding(self._decoding, folder)
         save_bertsum(folder, weights, self._saved_config, self._design)
 
 
@@ -164,7 +164,7 @@ class ExtractiveSystem(_Bertsum):
 class AbstractiveSystem(_Bertsum, WritingSystem):
     def __init__(self, settings: FinetuneSettings, start: Mapping[str, Any], run: RunFolder, dataset: Dataset) -> None:
         super().__init__(settings, start, run, dataset)
-        self._codec = self._sentences
+        self._codec, self._windows = self._sentences, start["windows"]
 
     def _model(self, encoder: SentenceEncoder) -> Abstractor:
         settings = self.settings

@@ -4,26 +4,28 @@ import dataclasses
 import functools
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from finetune.data.dataset import Dataset, Labelled
-from finetune.models.card import transformers_use, with_decoding
+from finetune.models.card import transformers_use
 from finetune.models.codec import Codec, load_codec
-from finetune.models.settings import Decoding
+from finetune.models.decoding import save_decoding, warn_of_ignored
+from finetune.models.generation_config import config_with_decoding
 from finetune.models.summary import Summary
 from finetune.models.writer import chunking_of, write_summaries
 from finetune.training.settings import FinetuneSettings
+from finetune.training.start import training_decoding
 from finetune.training.systems.base import System
-from gapsum.io import formats, storage
-from gapsum.io.model_source import local_folder
+from gapsum.io import storage
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.batches.pair import Pair
 from gapsum.model.batches.static_shape import Budget
 from gapsum.model.family import FAMILIES, stored_shape
+from gapsum.model.resolve import resolve_model
+from gapsum.model.search.decoding import Decoding
 from gapsum.model.spec import Network
 from gapsum.training.run import RunFolder
 from gapsum.training.task import Work
@@ -32,8 +34,8 @@ from gapsum.training.task import Work
 class WritingSystem(System):
     _codec: Codec
     _decoding: Decoding  # With the window of training.
-    # The windows of the `test` and of the `saved` model, where they are not that of training.
-    _windows: Mapping[str, int] = MappingProxyType({})
+    # The windows of the `test` and of the `saved` model.
+    _windows: Mapping[str, int]
 
     @abstractmethod
     def _flops(self, source: int, target: int) -> float:
@@ -70,17 +72,17 @@ class WritingSystem(System):
         )
 
     def _decoding_of(self, use: str) -> Decoding:
-        return dataclasses.replace(self._decoding, input_tokens=self._windows.get(use, self._decoding.input_tokens))
+        return dataclasses.replace(self._decoding, input_tokens=self._windows[use])
 
 
 class Seq2SeqSystem(WritingSystem):
     def __init__(self, settings: FinetuneSettings, start: Mapping[str, Any], run: RunFolder, dataset: Dataset) -> None:
         self.settings, family = settings, FAMILIES[start["kind"]]
-        self._decoding = formats.DECODING_VALUES.load(Decoding, start["decoding"])
-        self._windows = start.get("windows", {})
-        self._decoding.warn_of_ignored(settings.init)
+        self._decoding = training_decoding(start)
+        self._windows = start["windows"]
+        warn_of_ignored(self._decoding, str(settings.init))
         vocabulary = run.tokenizer if family.has_own_vocabulary else str(settings.init)
-        self._codec = load_codec(local_folder(vocabulary, weights=False), start.get("language"))
+        self._codec = load_codec(resolve_model(vocabulary), start["language"])
         shape = stored_shape(start["architecture"]) if family.architecture else None
         self._new_spec = functools.partial(family.spec, shape, settings.init)
         self._spec = self._new_spec(settings.dropout, settings.label_smoothing, settings.lora, settings.decoder_layers)
@@ -110,7 +112,7 @@ class Seq2SeqSystem(WritingSystem):
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
         decoding = self._decoding_of("saved")
         self._codec.save(folder, decoding.encoder_positions)
-        decoding.save(folder)
+        save_decoding(decoding, folder)
         self._spec.save(folder, weights)
         if storage.exists(config := storage.join(folder, "config.json")):  # An adapter has none.
-            storage.write_json(config, with_decoding(storage.read_json(config), decoding))
+            storage.write_json(config, config_with_decoding(storage.read_json(config), decoding))

@@ -1,1 +1,1 @@
-"""Decoding."""
+"""Searches for the best outputs of an encoder-decoder: greedy, with beams, or for several candidates."""

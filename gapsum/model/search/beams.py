@@ -4,219 +4,187 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from gapsum.model.search.processors import Processor
+from gapsum.model.search.decoding import Decoding
+from gapsum.model.search.next_token import NextTokenScorer
 from gapsum.runtime.pulse import PULSE
 
 
 class Steps(Protocol):
-    """A decoder in mid-sentence. Rows are ordered by document, equally many for each; at first one for each."""
+    """A decoder with its cache, in the middle of a batch of outputs.
+
+    Its rows are ordered by document, with equally many for each. At first each document has one.
+    """
 
     device: torch.device
 
     def logits(self, tokens: Tensor) -> Tensor:
-        """[rows, vocabulary] for the token after `tokens` [rows]. The caller may overwrite it."""
+        """Return [rows, vocabulary] for the token after `tokens` [rows]. The caller may overwrite the result."""
 
     def keep(self, rows: Tensor, documents: Tensor | None = None) -> None:
         """Continue from these rows, and if `documents` is given, with those documents alone."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Search:
-    """Lengths count generated tokens: the end token, but not the start token."""
-
-    start_token: int
-    end_tokens: tuple[int, ...]
-    most_tokens: int
-    # How many tokens come before an end token, at least.
-    least_tokens: int = 0
-    beams: int = 1
-    alpha: float = 0.0
-    length_penalty: Literal["paper", "transformers"] = "paper"
-    # As in transformers. True: stop once `beams` outputs have ended. False: once no open one is better than those,
-    # at its present length. "never": once no open one can become better.
-    early_stopping: bool | Literal["never"] = "never"
-    # No n-gram of this size occurs twice; 0 allows all.
-    blocked_ngram: int = 0
-    forced_first: int | None = None
-    # Takes the last place of an output that reaches `most_tokens`, at no cost.
-    forced_last: int | None = None
-    processors: tuple[Processor, ...] = ()
-
-    @property
-    def continuations(self) -> int:
-        """Among so many of a step's best, `beams` do not end."""
-        return 1 if self.beams == 1 else (1 + len(self.end_tokens)) * self.beams
-
-    def penalty(self, length: int) -> float:
-        """What a log probability is divided by: ((5 + length) / 6)^alpha, or transformers' length^alpha."""
-        return math.pow((5 + length) / 6 if self.length_penalty == "paper" else length, self.alpha)
-
-
 class Output(NamedTuple):
-    """Its tokens are without the start and the end token. A forced token costs nothing."""
+    """A finished output. Its tokens are without the start and the end token, and a forced token costs nothing."""
 
     tokens: list[int]
     log_probability: float
-    # That, divided by the length penalty.
+    # The log probability, divided by the length penalty.
     likelihood: float
 
 
-# The score after it, which of the document's rows it continues, its token, and what it lost for repeating a group.
+# One way to continue a beam: (score, parent, token, diversity penalty). `parent` is the beam's row within its
+# document, and the score is that after the token and the penalty. It is a plain tuple, since each step makes many.
 Continuation = tuple[float, int, int, float]
-# For each open document and each of its groups, the continuations, best first. It is given the tokens so far
+# Proposes the continuations for each open document and each of its groups, best first. It is given the tokens so far
 # [rows, length], their scores [documents, rows of each], and the documents' numbers.
 Proposer = Callable[[Tensor, Tensor, list[int]], Sequence[Sequence[Iterable[Continuation]]]]
 
 
+def best_outputs(steps: Steps, documents: int, decoding: Decoding) -> list[list[int]]:
+    """Return the tokens of each document's best output, without the start and the end token."""
+    scorer = NextTokenScorer(steps.logits, decoding, steps.device)
+    propose = functools.partial(_best_continuations, scorer, decoding)
+    return [output.tokens for (output,) in outputs_by_group(steps, documents, decoding, 1, propose)]
+
+
+def outputs_by_group(
+    steps: Steps, documents: int, decoding: Decoding, groups: int, propose: Proposer
+) -> list[list[Output]]:
+    """Run `groups` beam searches for each document, side by side in its rows, and return the best output of each.
+
+    A document whose searches have all ended leaves the batch.
+    """
+    groups_of = [[_BeamGroup(decoding) for _ in range(groups)] for _ in range(documents)]
+    active = list(range(documents))
+    beams = [[_Beam(0.0, ())]] * documents  # At first all groups of a document share one row.
+    written = torch.full((documents, 1), decoding.start_token, device=steps.device)
+    scores = torch.zeros(documents, 1, device=steps.device)
+    for length in range(1, decoding.target_tokens + 1):
+        PULSE.beat()
+        for document, rows, proposed in zip(active, beams, propose(written, scores, active), strict=True):
+            for group, continuations in zip(groups_of[document], proposed, strict=True):
+                group.advance(continuations, rows, length)
+
+        kept = [place for place, document in enumerate(active) if any(group.open for group in groups_of[document])]
+        if not kept:
+            break
+        some_have_ended = len(kept) < len(active)
+        active = [active[place] for place in kept]
+        beams = _open_beams([groups_of[document] for document in active], decoding.start_token)
+
+        # Each beam takes over the cache and the tokens of the row that it continues.
+        rows_per_document = scores.shape[1]
+        parents = [
+            place * rows_per_document + beam.parent for place, rows in zip(kept, beams, strict=True) for beam in rows
+        ]
+        last_tokens = [beam.tokens[-1] for rows in beams for beam in rows]
+        parent_rows, tokens = torch.tensor([parents, last_tokens], device=steps.device)
+        if parents != list(range(len(written))):
+            steps.keep(parent_rows, torch.tensor(kept, device=steps.device) if some_have_ended else None)
+        written = torch.cat([written[parent_rows], tokens[:, None]], dim=1)
+        scores = torch.tensor([[beam.score for beam in rows] for rows in beams], device=steps.device)
+    return [[group.best() for group in document_groups] for document_groups in groups_of]
+
+
+def continuations_needed(decoding: Decoding) -> int:
+    """Return how many of a step's best continuations are sure to hold `beams` that do not end."""
+    return 1 if decoding.beams == 1 else (1 + len(decoding.end_tokens)) * decoding.beams
+
+
 class _Beam(NamedTuple):
+    """An output in the making, or one that has ended."""
+
     score: float
     tokens: tuple[int, ...]
+    # The row within its document that it continues.
     parent: int = 0
     # What the score has lost for repeating other groups.
-    fine: float = 0.0
-    # What an ended one's score was divided by.
-    penalty: float = 1.0
+    diversity_penalty: float = 0.0
+    # What the score of an ended beam was divided by.
+    length_divisor: float = 1.0
 
 
-class _Group:
+class _BeamGroup:
     """The open and the ended outputs of one beam search, each best first."""
 
-    def __init__(self, search: Search) -> None:
-        self._search = search
+    def __init__(self, decoding: Decoding) -> None:
+        self._decoding = decoding
         self.open = [_Beam(0.0, ())]
         self._ended: list[_Beam] = []
 
     def advance(self, continuations: Iterable[Continuation], rows: Sequence[_Beam], length: int) -> None:
-        search, before = self._search, self.open
-        if not before:
+        """Replace the open beams by their best continuations, which have this `length`. `rows` are the document's."""
+        decoding, open_before = self._decoding, self.open
+        if not open_before:
             return
         self.open = []
-        for rank, (score, parent, token, fine) in enumerate(continuations):
-            if len(self.open) == search.beams or not score > -math.inf:
+        for rank, (score, parent, token, diversity_penalty) in enumerate(continuations):
+            if len(self.open) == decoding.beams or not score > -math.inf:
                 break
-            is_end, fine = token in search.end_tokens, fine + rows[parent].fine
+            is_end = token in decoding.end_tokens
             tokens = rows[parent].tokens if is_end else (*rows[parent].tokens, token)
-            if not is_end and length < search.most_tokens:
-                self.open.append(_Beam(score, tokens, parent, fine))
-            elif rank < search.beams:
-                self._ended.append(_Beam(score / (penalty := search.penalty(length)), tokens, parent, fine, penalty))
-        # Where every token is blocked, what has been written is the output.
-        self._ended = self._ended or ([] if self.open else before[:1])
+            diversity_penalty += rows[parent].diversity_penalty
+            if not is_end and length < decoding.target_tokens:
+                self.open.append(_Beam(score, tokens, parent, diversity_penalty))
+            elif rank < decoding.beams:
+                divisor = decoding.length_divisor(length)
+                self._ended.append(_Beam(score / divisor, tokens, parent, diversity_penalty, divisor))
+        if not self.open and not self._ended:  # Every token is blocked, so what has been written is the output.
+            self._ended = open_before[:1]
         self._ended.sort(key=lambda beam: -beam.score)
-        del self._ended[search.beams :]
+        del self._ended[decoding.beams :]
         if self._is_done(length):
             self.open = []
 
     def _is_done(self, length: int) -> bool:
-        search = self._search
-        if not self.open or not self._ended or search.beams == 1:
+        """Return whether the search may stop, by `early_stopping` or because no open beam can still win."""
+        decoding = self._decoding
+        if not self.open or not self._ended or decoding.beams == 1:
             return bool(self._ended)
-        score = self.open[0].score
+        best_open_score = self.open[0].score
         # Only the best output is wanted, so this bound often ends the search before transformers' rule does.
-        if score / max(search.penalty(length), search.penalty(search.most_tokens)) <= self._ended[0].score:
+        largest_divisor = max(decoding.length_divisor(length), decoding.length_divisor(decoding.target_tokens))
+        if best_open_score / largest_divisor <= self._ended[0].score:
             return True
-        if len(self._ended) < search.beams or search.early_stopping == "never":
+        if len(self._ended) < decoding.beams or decoding.early_stopping == "never":
             return False
-        return search.early_stopping is True or score / search.penalty(length) <= self._ended[-1].score
+        if decoding.early_stopping is True:
+            return True
+        return best_open_score / decoding.length_divisor(length) <= self._ended[-1].score
 
     def best(self) -> Output:
+        """Return the best ended output, with its log probability free of the diversity penalty."""
         beam = self._ended[0]
-        log_probability = beam.score * beam.penalty + beam.fine
-        return Output(list(beam.tokens), log_probability, log_probability / beam.penalty)
+        log_probability = beam.score * beam.length_divisor + beam.diversity_penalty
+        return Output(list(beam.tokens), log_probability, log_probability / beam.length_divisor)
 
 
-def best_outputs(steps: Steps, documents: int, search: Search) -> list[list[int]]:
-    """Each document's output, without its start and end tokens."""
-    propose = functools.partial(_best_continuations, steps, search)
-    return [found[0].tokens for found in outputs_by_group(steps, documents, search, 1, propose)]
-
-
-def outputs_by_group(
-    steps: Steps, documents: int, search: Search, groups: int, propose: Proposer
-) -> list[list[Output]]:
-    """Each document has `groups` searches, side by side in its rows. A document that is done leaves the batch."""
-    everyone = [[_Group(search) for _ in range(groups)] for _ in range(documents)]
-    active, beams = list(range(documents)), [[_Beam(0.0, ())]] * documents  # At first all groups share one row.
-    written = torch.full((documents, 1), search.start_token, device=steps.device)
-    scores = torch.zeros(documents, 1, device=steps.device)
-    for length in range(1, search.most_tokens + 1):
-        PULSE.beat()
-        for number, rows, proposed in zip(active, beams, propose(written, scores, active), strict=True):
-            for group, continuations in zip(everyone[number], proposed, strict=True):
-                group.advance(continuations, rows, length)
-        kept = [index for index, number in enumerate(active) if any(group.open for group in everyone[number])]
-        if not kept:
-            break
-        some_left, active = len(kept) < len(active), [active[index] for index in kept]
-        width = max(len(group.open) for number in active for group in everyone[number])
-        filler = [_Beam(-math.inf, (search.start_token,))] * width
-        beams = [[beam for group in everyone[number] for beam in (group.open + filler)[:width]] for number in active]
-        parents = [index * scores.shape[1] + it.parent for index, rows in zip(kept, beams, strict=True) for it in rows]
-        places, tokens = torch.tensor([parents, [it.tokens[-1] for rows in beams for it in rows]], device=steps.device)
-        if parents != list(range(len(written))):
-            steps.keep(places, torch.tensor(kept, device=steps.device) if some_left else None)
-        written = torch.cat([written[places], tokens[:, None]], dim=1)
-        scores = torch.tensor([[beam.score for beam in rows] for rows in beams], device=steps.device)
-    return [[group.best() for group in document] for document in everyone]
+def _open_beams(groups_of: Sequence[Sequence[_BeamGroup]], start_token: int) -> list[list[_Beam]]:
+    """Return the next rows of each document. Beams without a chance fill all groups up to the same width."""
+    width = max(len(group.open) for groups in groups_of for group in groups)
+    filler = [_Beam(-math.inf, (start_token,))] * width
+    return [[beam for group in groups for beam in (group.open + filler)[:width]] for groups in groups_of]
 
 
 def _best_continuations(
-    steps: Steps, search: Search, written: Tensor, scores: Tensor, _: list[int]
+    scorer: NextTokenScorer, decoding: Decoding, written: Tensor, scores: Tensor, _: list[int]
 ) -> list[list[Iterable[Continuation]]]:
+    """Propose the continuations with the highest scores, for a plain beam search with one group."""
+    documents, count = len(scores), continuations_needed(decoding)
     # One beam is compared with nothing, so its logits serve as they are.
-    gains, tokens = best_tokens(next_gains(steps, written, search, search.beams > 1), written, search.continuations)
-    totals = (gains + scores.view(-1, 1)).view(len(scores), -1)
-    totals, places = totals.topk(min(search.continuations, totals.shape[1]))
-    chosen = torch.stack([places // tokens.shape[1], tokens.view(len(scores), -1).gather(1, places)], dim=1)
+    token_scores, tokens = scorer.best(written, count, normalize=decoding.beams > 1)
+    totals = (token_scores + scores.view(-1, 1)).view(documents, -1)
+    totals, places = totals.topk(min(count, totals.shape[1]))
+    parents_and_tokens = torch.stack([places // tokens.shape[1], tokens.view(documents, -1).gather(1, places)], dim=1)
     # The host waits for the device here, and nowhere else.
-    rows = zip(totals.tolist(), chosen.tolist(), strict=True)
-    return [[zip(row, parents, next_tokens, itertools.repeat(0.0))] for row, (parents, next_tokens) in rows]
-
-
-def next_gains(steps: Steps, written: Tensor, search: Search, normalized: bool = True) -> Tensor | int:
-    """[rows, vocabulary]: the log probabilities of the next token, or -inf. Or else the token that is forced."""
-    length = written.shape[1]
-    if length == search.most_tokens and search.forced_last is not None:
-        return search.forced_last
-    gains = steps.logits(written[:, -1]).float()
-    if length == 1 and search.forced_first is not None:
-        return search.forced_first
-    if normalized:
-        gains = gains.log_softmax(-1)
-    for process in search.processors:
-        gains = process(written, gains)
-    if length <= search.least_tokens:
-        for token in search.end_tokens:
-            gains[:, token] = -math.inf
-    if 0 < (size := search.blocked_ngram) <= length:
-        ngrams = written.unfold(1, size, 1)
-        repeats = (ngrams[..., :-1] == written[:, None, length + 1 - size :]).all(-1)
-        gains.scatter_add_(1, ngrams[..., -1], torch.where(repeats, -math.inf, 0.0))
-    return gains
-
-
-def best_tokens(gains: Tensor | int, written: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Each row's best `next_gains` and their ids, both [rows, at most `count`]."""
-    if isinstance(gains, int):
-        return torch.zeros(len(written), 1, device=written.device), written.new_full((len(written), 1), gains)
-    return _top(gains, count)
-
-
-def _top(values: Tensor, count: int, block: int = 128) -> tuple[Tensor, Tensor]:
-    """`topk` of each row. It looks only at the blocks with the highest maxima, which are far quicker to find."""
-    rows, size = values.shape
-    blocks = size // block
-    if blocks <= count:
-        return values.topk(min(count, size))
-    best_blocks = values[:, : blocks * block].view(rows, blocks, block).amax(-1).topk(count).indices
-    in_blocks = best_blocks[..., None] * block + torch.arange(block, device=values.device)
-    rest = torch.arange(blocks * block, size, device=values.device).expand(rows, -1)
-    columns = torch.cat([in_blocks.flatten(1), rest], dim=1)
-    best, places = values.gather(1, columns).topk(count)
-    return best, columns.gather(1, places)
+    by_document = zip(totals.tolist(), parents_and_tokens.tolist(), strict=True)
+    return [
+        [zip(best_totals, parents, next_tokens, itertools.repeat(0.0))]
+        for best_totals, (parents, next_tokens) in by_document
+    ]

@@ -12,9 +12,11 @@ from tiny import losses
 
 from finetune import FinetuneSettings, Summarizer, finetune
 from finetune.models.codec import load_codec
-from finetune.models.settings import Decoding
+from finetune.models.decoding import read_decoding
 from finetune.models.writer import chunking_of
 from gapsum.cli import main
+from gapsum.model.resolve import resolve_model
+from gapsum.model.search.decoding import Decoding
 from pretrain import PretrainSettings, pretrain
 from tokenizer.stock import load_tokenizer
 
@@ -83,7 +85,7 @@ def test_gap_sentences_keep_their_spaces_and_their_targets_end(tmp_path):
 )
 def test_a_target_is_framed_as_the_models_search_expects(generation, expected, tmp_path):
     edit(save_gemma(tmp_path) / "generation_config.json", **generation)
-    codec = load_codec(tmp_path)
+    codec = load_codec(resolve_model(tmp_path))
     assert codec.target("", 9).ids == expected
     assert codec.target(TEXTS[2], 9).ids[8:] == expected[-1:]
 
@@ -91,18 +93,18 @@ def test_a_target_is_framed_as_the_models_search_expects(generation, expected, t
 def test_the_decoders_own_section_may_name_the_start_token(tmp_path):
     (save_gemma(tmp_path) / "generation_config.json").unlink()
     edit(tmp_path / "config.json", bos_token_id=None)
-    assert Decoding.of_model(tmp_path).start_token == START
+    assert read_decoding(resolve_model(tmp_path)).start_token == START
 
 
 @pytest.mark.parametrize(("positions", "expected"), [(100, 100), (131_072, 16_384)])
 def test_the_input_limit_of_t5gemma_2_is_that_of_its_text_encoder(positions, expected, tmp_path):
     config = {"encoder": {"text_config": {"max_position_embeddings": positions}}, "bos_token_id": 2, "eos_token_id": 1}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert Decoding.of_model(tmp_path).input_tokens == expected
+    assert read_decoding(resolve_model(tmp_path)).input_tokens == expected
 
 
 def test_the_start_token_opens_each_chunk(tmp_path):
-    assert chunking_of(load_codec(save_gemma(tmp_path)), Decoding(chunk_tokens=16)).prefix == 1
+    assert chunking_of(load_codec(resolve_model(save_gemma(tmp_path))), Decoding(chunk_tokens=16)).prefix == 1
 
 
 def test_an_export_is_refused(tmp_path, capsys):

@@ -12,9 +12,10 @@ from seq2seq_folders import BEGIN, END, generated, random_seq2seq, save_with_let
 from tiny import losses
 
 from finetune import FinetuneSettings, Summarizer, finetune
-from finetune.models.settings import Decoding
+from finetune.models.decoding import read_decoding
 from gapsum import GapsumError
 from gapsum.model.batches.packing import PackedBatch
+from gapsum.model.resolve import resolve_model
 from gapsum.model.stock.unpadded import network_of
 
 TEXTS = [text.replace("\n", " ")[: 12 + 7 * number].strip() for number, text in enumerate(documents(6))]
@@ -69,7 +70,7 @@ def test_impossible_bans_are_refused(tmp_path, bad):
     config = {"model_type": "bart", "vocab_size": 60, "eos_token_id": 1, "decoder_start_token_id": 0}
     (tmp_path / "config.json").write_text(json.dumps(config | bad))
     with pytest.raises(GapsumError, match="cannot be used"):
-        Decoding.of_model(tmp_path)
+        read_decoding(resolve_model(tmp_path))
 
 
 def test_an_inherited_minimum_spares_short_documents(tmp_path, capsys):

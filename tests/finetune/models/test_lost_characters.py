@@ -9,6 +9,7 @@ from prose import documents
 from finetune.models.bertsum.codec import SentenceCodec
 from finetune.models.codec import TransformersCodec, load_codec
 from finetune.models.summary import as_lines
+from gapsum.model.resolve import resolve_model
 from tokenizer import TokenizerSettings, train_tokenizer
 
 DOCUMENT = (
@@ -23,7 +24,7 @@ def codec(request, tmp_path_factory, small_tokenizer):
     """Unigram, a tokenizer written in Python, WordPiece, which loses whole words, and gapsum's."""
     folder = tmp_path_factory.mktemp(request.param)
     if request.param == "own":
-        return load_codec(small_tokenizer)
+        return load_codec(resolve_model(small_tokenizer))
     if request.param == "bert":
         names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *LETTERS, *(f"##{it}" for it in LETTERS)]
         vocabulary = {name: number for number, name in enumerate(names)}
@@ -79,4 +80,4 @@ def test_numbers_that_sentencepieces_rule_rewrites_come_back(tmp_path):
     settings = {"vocab_size": 1000, "kind": "bpe", "normalization": "nmt_nfkc"}
     train_tokenizer(TokenizerSettings(corpus=tmp_path / "a.txt", out=tmp_path / "out", **settings))
     text = "It holds 10³ litres and is 1½ inches wide."
-    assert written(load_codec(tmp_path / "out"), text, text) == text
+    assert written(load_codec(resolve_model(tmp_path / "out")), text, text) == text

@@ -12,7 +12,7 @@ import torch
 from small_models import TEXTS, snippet_of
 
 from finetune import Summarizer
-from finetune.summarizing.backends import cublas
+from finetune.summarizing.backends import exported
 from finetune.summarizing.batch import workers
 from finetune.summarizing.serving import command as serving
 from gapsum.cli import main
@@ -54,7 +54,7 @@ def machine(export, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: machine.gpus)
     monkeypatch.setattr(ctranslate2, "get_cuda_device_count", lambda: machine.gpus)
     monkeypatch.setattr(ctranslate2, "Translator", on_the_cpu)
-    monkeypatch.setattr(cublas, "ctypes", SimpleNamespace(CDLL=opened, RTLD_LOCAL=ctypes.RTLD_LOCAL))
+    monkeypatch.setattr(exported, "ctypes", SimpleNamespace(CDLL=opened, RTLD_LOCAL=ctypes.RTLD_LOCAL))
     return machine
 
 
@@ -62,7 +62,7 @@ def test_the_library_is_the_one_that_the_wheel_names():
     wheel = [path.read_bytes() for path in Path(f"{ctranslate2.__path__[0]}.libs").glob("libctranslate2*")]
     if not any(b"libcuda.so" in library for library in wheel):
         pytest.skip("this CTranslate2 is no wheel with CUDA")
-    assert any(cublas.LIBRARY.encode() in library for library in wheel)
+    assert any(exported.CUBLAS.encode() in library for library in wheel)
 
 
 @pytest.mark.parametrize("place", ["system", "package"])
@@ -154,7 +154,7 @@ def test_the_card_runs_without_the_library_and_names_it(export, machine):
 def test_on_a_gpu_an_export_writes_the_summaries_of_the_cpu_or_names_the_remedy(export, capfd):
     summarize, expected = Summarizer(export), Summarizer(export, device="cpu")(TEXTS)
     assert sum(map(str.__eq__, summarize(TEXTS), expected)) >= len(TEXTS) - 1
-    if cublas.load_cublas():
-        assert summarize._backend._model.device == "cuda"
+    if exported.load_cublas():
+        assert summarize._backend._translator.device == "cuda"
     else:
         assert capfd.readouterr().err.count(REMEDY) == 1

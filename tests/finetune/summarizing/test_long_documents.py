@@ -8,10 +8,11 @@ from small_models import TEXTS, bare
 from finetune import Summarizer, SummarizeSettings, summarize
 from finetune.models import writer
 from finetune.models.codec import load_codec
-from finetune.models.selection import selected_text
-from finetune.summarizing.batch.defaults import with_decided_defaults
+from finetune.models.long_documents import selected_text
+from finetune.summarizing.batch.command import with_decided_defaults
 from gapsum import GapsumError
 from gapsum.io import formats
+from gapsum.model.resolve import resolve_model
 
 OPENING = "The board met on Monday. All members came. "
 # No word of these occurs twice, so none is a topic.
@@ -66,9 +67,9 @@ def sources(monkeypatch):
     """The ids that the model is given."""
     seen, outputs = [], writer._NetworkSearcher.outputs
 
-    def noting(searcher, batch, least_tokens):
+    def noting(searcher, batch, min_tokens):
         seen.extend(batch)
-        return outputs(searcher, batch, least_tokens)
+        return outputs(searcher, batch, min_tokens)
 
     monkeypatch.setattr(writer._NetworkSearcher, "outputs", noting)
     return seen
@@ -76,7 +77,7 @@ def sources(monkeypatch):
 
 @pytest.mark.parametrize("cut", [None, True])
 def test_a_row_says_how_much_the_model_was_given(pegasus, sources, cut):
-    document, codec = " ".join(documents(30)), load_codec(pegasus)
+    document, codec = " ".join(documents(30)), load_codec(resolve_model(pegasus))
     settings = SummarizeSettings(model=pegasus, file=[{"document": document}], input_tokens=100, cut=cut)
     (row,), (source,) = list(summarize(settings)), sources
     read = bare(codec.decode(source))
@@ -98,7 +99,7 @@ def test_documents_that_fit_and_two_stages_are_read_whole(pegasus):
 def test_a_summary_hits_its_limit_where_generate_would_go_on(tmp_path, forced_end, candidates):
     model, limit = random_seq2seq("bart", eagerness=2.0), 4
     save_with_letters(model, tmp_path, forced_eos_token_id=forced_end)
-    sources = [load_codec(tmp_path).source(text, 64).ids for text in TEXTS]
+    sources = [load_codec(resolve_model(tmp_path)).source(text, 64).ids for text in TEXTS]
     lengths = list(map(len, generated(model, sources, max_length=30, forced_eos_token_id=None)))
     given = {"target_tokens": limit, "candidates": candidates, "cut": True}
     rows = summarize(SummarizeSettings(model=tmp_path, file=[{"document": text} for text in TEXTS], **given))

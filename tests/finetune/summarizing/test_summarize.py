@@ -14,10 +14,13 @@ from small_models import TEXTS, bare
 
 from finetune.models import writer
 from finetune.models.codec import load_codec
-from finetune.models.settings import Decoding, DecodingSettings
-from finetune.models.windows import windows_of
+from finetune.models.decoding import read_decoding, require_positions, resolve_decoding, save_decoding
+from finetune.models.long_documents import windows_of
+from finetune.models.settings import DecodingSettings
 from finetune.summarizing.summarizer import Summarizer
 from gapsum.cli import main
+from gapsum.model.resolve import resolve_model
+from gapsum.model.search.decoding import Decoding
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.sentences import split_sentences
 from tokenizer import Tokenizer
@@ -60,7 +63,7 @@ def test_foreign_model_writes_what_generate_does_in_any_batches(bart, monkeypatc
     with ThreadPoolExecutor(3) as pool:
         assert list(map(bare, pool.map(summarizer, TEXTS[:3]))) == expected[:3]
     monkeypatch.setitem(writer._READ_AHEAD, "cpu", 5)
-    monkeypatch.setitem(writer._MOST_ROWS, "cpu", 6)
+    monkeypatch.setitem(writer._MAX_ROWS, "cpu", 6)
     assert list(map(bare, summarizer(TEXTS))) == expected
 
 
@@ -71,10 +74,10 @@ def test_pretrained_export_writes_what_generate_does(pegasus):
 def test_saved_settings_serve_gapsum_and_generate(pegasus, tmp_path):
     settings = {"beams": 3, "alpha": 1.5, "length_penalty": "transformers", "block_trigrams": True}
     settings |= {"min_tokens": 4, "target_tokens": 9, "input_tokens": 12, "prefix": "ba: "}
-    decoding = Decoding.of_model(pegasus).overridden(DecodingSettings(**settings))
+    decoding = resolve_decoding(read_decoding(resolve_model(pegasus)), DecodingSettings(**settings))
     saved = shutil.copytree(pegasus, tmp_path / "saved")
-    decoding.save(saved)
-    assert Decoding.of_model(saved) == decoding
+    save_decoding(decoding, str(saved))
+    assert read_decoding(resolve_model(saved)) == decoding
     summaries = Summarizer(saved)(TEXTS)
     assert summaries == Summarizer(pegasus, **settings)(TEXTS) != Summarizer(pegasus)(TEXTS)
     assert list(map(bare, Summarizer(saved, cut=True)(TEXTS))) == by_transformers(saved, TEXTS, 12, "ba: ")
@@ -86,11 +89,13 @@ def test_settings_of_a_model_like_t5(tmp_path):
     config["task_specific_params"] = {"summarization": task | {"no_repeat_ngram_size": 3, "prefix": "summarize: "}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "generation_config.json").write_text('{"num_beams": 2}')
-    own = Decoding.of_model(tmp_path)
+    own = read_decoding(resolve_model(tmp_path))
     assert (own.input_tokens, own.target_tokens, own.min_tokens, own.beams, own.alpha) == (512, 199, 29, 2, 2.0)
     assert (own.prefix, own.block_trigrams, own.length_penalty) == ("summarize: ", True, "transformers")
-    own.overridden(DecodingSettings(input_tokens=4096)).require_positions(config, "t5")
-    short = own.overridden(DecodingSettings(target_tokens=20, block_trigrams=False, length_penalty="paper", prefix=""))
+    require_positions(resolve_decoding(own, DecodingSettings(input_tokens=4096)), resolve_model(tmp_path))
+    short = resolve_decoding(
+        own, DecodingSettings(target_tokens=20, block_trigrams=False, length_penalty="paper", prefix="")
+    )
     assert (short.min_tokens, short.blocked_ngram, short.early_stopping, short.prefix) == (0, 0, "never", "")
 
 
@@ -156,7 +161,7 @@ def test_bf16_mostly_keeps_the_first_token(model, request):
 
 @pytest.mark.parametrize("text", [" ".join(documents(20)), "bado " * 300, "badoki" * 200 + ". Mosu rena."])
 def test_windows_fit_and_lose_nothing(pegasus, text):
-    codec = load_codec(pegasus)
+    codec = load_codec(resolve_model(pegasus))
     windows = windows_of(text, codec, Decoding(input_tokens=60, prefix="ba: "))
     assert bare("".join(windows)) == bare(text)
     assert not any(codec.source(window, 60, "ba: ").cut for window in windows)
@@ -167,7 +172,7 @@ def test_windows_fit_and_lose_nothing(pegasus, text):
 
 def test_two_stages_summarize_the_summaries_until_they_fit(pegasus, capfd):
     settings = {"input_tokens": 60, "target_tokens": 8}
-    plain, codec = Summarizer(pegasus, **settings), load_codec(pegasus)
+    plain, codec = Summarizer(pegasus, **settings), load_codec(resolve_model(pegasus))
     text = long = " ".join(documents(15))
     stages = 0
     while len(windows := windows_of(text, codec, Decoding(**settings))) > 1:
@@ -184,7 +189,7 @@ def test_stages_end_where_summaries_do_not_shrink(pegasus, capfd):
 
 def test_pegasus_gains_positions(pegasus, capfd):
     text = " ".join(documents(7))
-    assert 512 < len(load_codec(pegasus).source(text, 9999).ids) < 1200
+    assert 512 < len(load_codec(resolve_model(pegasus)).source(text, 9999).ids) < 1200
     assert Summarizer(pegasus, input_tokens=1200)(text)
     err = capfd.readouterr().err
     assert "has 512 positions" in err and "cut" not in err
@@ -193,7 +198,7 @@ def test_pegasus_gains_positions(pegasus, capfd):
 @pytest.mark.parametrize("model", ["pegasus", "bart"])
 def test_codec_cuts_as_transformers_does_and_survives_saving(model, request, tmp_path):
     folder = request.getfixturevalue(model)
-    codec, theirs = load_codec(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    codec, theirs = load_codec(resolve_model(folder)), transformers.AutoTokenizer.from_pretrained(folder)
     for text in (TEXTS[0], " ".join(documents(40)), "Ba" + " " * 5000 + "do ki."):
         whole = theirs(text)["input_ids"]
         for limit in (8, len(whole) - 1, len(whole)):
@@ -204,8 +209,8 @@ def test_codec_cuts_as_transformers_does_and_survives_saving(model, request, tmp
     assert codec.source("a </s> b \ud800", 50).ids.count(END) == 1
     codec.save(tmp_path, 33)
     shutil.copy(folder / "config.json", tmp_path)
-    assert load_codec(tmp_path).fingerprint == codec.fingerprint
-    assert Decoding.of_model(tmp_path).input_tokens == 33
+    assert load_codec(resolve_model(tmp_path)).fingerprint == codec.fingerprint
+    assert read_decoding(resolve_model(tmp_path)).input_tokens == 33
 
 
 def test_settings_that_are_not_followed_are_named(bart, tmp_path, capfd):
@@ -250,7 +255,7 @@ def test_imports_are_light(pegasus):
 def test_saved_settings_may_leave_a_key_out_but_not_misspell_one(tmp_path):
     header = {"format": "gapsum-decoding", "format_version": 1}
     (tmp_path / "decoding.json").write_text(json.dumps(header | {"beams": 4}))
-    assert Decoding.of_model(str(tmp_path)) == Decoding(beams=4)
-    Decoding().save(str(tmp_path))
+    assert read_decoding(resolve_model(str(tmp_path))) == Decoding(beams=4)
+    save_decoding(Decoding(), str(tmp_path))
     with pytest.raises(GapsumError, match="num_beams"):
-        Decoding.of_model(str(edited(tmp_path, tmp_path / "misspelt", "decoding.json", num_beams=4)))
+        read_decoding(resolve_model(str(edited(tmp_path, tmp_path / "misspelt", "decoding.json", num_beams=4))))

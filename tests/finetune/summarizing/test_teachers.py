@@ -86,7 +86,7 @@ def server(monkeypatch, tmp_path):
 def openai(server, monkeypatch):
     """A second server, which takes the place of OpenAI's."""
     with serving() as default:
-        monkeypatch.setattr("finetune.summarizing.backends.server_address.OPENAI_ADDRESS", default.url)
+        monkeypatch.setattr("finetune.summarizing.backends.endpoint.OPENAI_ADDRESS", default.url)
         monkeypatch.delenv("OPENAI_BASE_URL")
         yield default
 
@@ -363,7 +363,7 @@ def test_a_chat_model_writes_in_a_batch_what_it_writes_alone(capfd):
         "Rain closed two roads near the harbour, and buses ran late all day.",
     ]
     summarizer = Summarizer(CHAT_MODEL, prompt="Give a title.", target_tokens=5, input_tokens=64)
-    tokenizer, model = transformers.AutoTokenizer.from_pretrained(CHAT_MODEL), summarizer._backend._model
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(CHAT_MODEL), summarizer._backend._network
     for text, summary in zip(texts, summarizer(texts), strict=True):
         messages = [{"role": "user", "content": f"Give a title.\n\n{text}"}]
         inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")

@@ -6,9 +6,8 @@ import torch
 from seq2seq_folders import BEGIN, END, PAD, random_seq2seq
 from table_steps import TableSteps
 
-from gapsum.model.search.beams import Search
 from gapsum.model.search.candidates import candidate_outputs
-from gapsum.model.search.variety import Variety
+from gapsum.model.search.decoding import CandidateSearch, Decoding
 from gapsum.model.stock.unpadded import network_of
 
 SOURCES = [[5, 9, 30, 7, END], [8, END], [40, 41, 3, 3, 17, 22, 9, END]]
@@ -43,17 +42,19 @@ def diverse_by_hand(document, variety, most):
     return [[token for token in max(each)[1] if token != END] for each in ended]
 
 
-@pytest.mark.parametrize("variety", [Variety(4), Variety(3, diversity=0.0), Variety(3, group_beams=2, diversity=0.7)])
+@pytest.mark.parametrize(
+    "variety", [CandidateSearch(4), CandidateSearch(3, diversity=0.0), CandidateSearch(3, group_beams=2, diversity=0.7)]
+)
 def test_diverse_beams_equal_a_search_by_hand(variety):
-    search = Search(start_token=PAD, end_tokens=(END,), most_tokens=5)
+    search = Decoding(start_token=PAD, end_tokens=(END,), target_tokens=5, alpha=0.0)
     found = candidate_outputs(TableSteps(20), [[]] * 20, search, variety)
     assert [[it.tokens for it in each] for each in found] == [diverse_by_hand(it, variety, 5) for it in range(20)]
     assert (max(len({tuple(it.tokens) for it in each}) for each in found) > 1) == bool(variety.diversity)
 
 
 def test_samples_are_as_frequent_as_their_probabilities_at_the_temperature():
-    search = Search(start_token=PAD, end_tokens=(END,), most_tokens=2, least_tokens=2)
-    (found,) = candidate_outputs(TableSteps(1), [[7]], search, Variety(4000, temperature=2.0))
+    search = Decoding(start_token=PAD, end_tokens=(END,), target_tokens=2, min_tokens=2)
+    (found,) = candidate_outputs(TableSteps(1), [[7]], search, CandidateSearch(4000, temperature=2.0))
     counts = collections.Counter(tuple(it.tokens) for it in found)
 
     def chance(tokens, token):
@@ -67,10 +68,12 @@ def test_samples_are_as_frequent_as_their_probabilities_at_the_temperature():
 
 
 @pytest.mark.parametrize("kind", ["t5", "pegasus"])
-@pytest.mark.parametrize("variety", [Variety(3, group_beams=2), Variety(4, temperature=0.9)])
+@pytest.mark.parametrize("variety", [CandidateSearch(3, group_beams=2), CandidateSearch(4, temperature=0.9)])
 def test_log_probabilities_are_the_models_whatever_the_batch(kind, variety):
     model = random_seq2seq(kind, eagerness=2.0)
-    search = Search(start_token=PAD, end_tokens=(END,), most_tokens=9, alpha=0.8, forced_first=BEGIN, blocked_ngram=2)
+    search = Decoding(
+        start_token=PAD, end_tokens=(END,), target_tokens=9, alpha=0.8, forced_first=BEGIN, blocked_ngram=2
+    )
     with torch.inference_mode():
         together, alone = (
             candidate_outputs(network_of(model).steps(it), it, search, variety) for it in (SOURCES, SOURCES[1:2])
@@ -82,4 +85,4 @@ def test_log_probabilities_are_the_models_whatever_the_batch(kind, variety):
             gains = model(input_ids=torch.tensor([source]), labels=labels).logits.log_softmax(-1)
             expected = gains.gather(2, labels[..., None])[0, 1:].sum().item()  # The first is forced.
             assert output.log_probability == pytest.approx(expected, abs=1e-3)
-            assert output.likelihood == pytest.approx(expected / search.penalty(labels.shape[1]), abs=1e-3)
+            assert output.likelihood == pytest.approx(expected / search.length_divisor(labels.shape[1]), abs=1e-3)

@@ -15,7 +15,8 @@ from gapsum.model.batches.packing import PackedBatch
 from gapsum.model.batches.pair import Pair
 from gapsum.model.family import FAMILIES, family_of, new_shape
 from gapsum.model.modern.network import ModernSpec
-from gapsum.model.search.beams import Search, best_outputs
+from gapsum.model.search.beams import best_outputs
+from gapsum.model.search.decoding import Decoding
 from gapsum.runtime.errors import GapsumError
 
 SHAPE = new_shape("modern-tiny", 211, (3, 24, 40, 3), decoder_layers=2)
@@ -60,8 +61,14 @@ def test_generated_tokens_equal_transformers(folder, beams):
     del inputs["labels"]
     options = {"num_beams": beams, "max_new_tokens": 12, "min_new_tokens": 12, "no_repeat_ngram_size": 2}
     expected = theirs.generate(**inputs, **options)[:, 1:].tolist()
-    search = Search(
-        start_token=SHAPE.start_token, end_tokens=(1,), most_tokens=12, least_tokens=12, beams=beams, blocked_ngram=2
+    search = Decoding(
+        start_token=SHAPE.start_token,
+        end_tokens=(1,),
+        target_tokens=12,
+        min_tokens=12,
+        beams=beams,
+        alpha=0.0,
+        blocked_ngram=2,
     )
     with torch.inference_mode():
         assert best_outputs(loaded(folder).eval().steps([pair.source for pair in PAIRS]), 3, search) == expected

@@ -8,7 +8,9 @@ from table_steps import TableSteps
 
 from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.model.pegasus.network import PegasusSpec
-from gapsum.model.search.beams import Search, _top, best_outputs
+from gapsum.model.search.beams import best_outputs
+from gapsum.model.search.decoding import Decoding
+from gapsum.model.search.next_token import _top_k
 from gapsum.model.stock.unpadded import network_of
 
 _rng = random.Random(0)
@@ -29,12 +31,12 @@ CASES = [
 ]
 
 
-def search_like(case, most_tokens):
-    return Search(
+def search_like(case, target_tokens):
+    return Decoding(
         start_token=PAD,
         end_tokens=tuple(case.get("eos_token_id", [END])),
-        most_tokens=most_tokens,
-        least_tokens=case.get("min_length", 1) - 1,
+        target_tokens=target_tokens,
+        min_tokens=case.get("min_length", 1) - 1,
         beams=case["num_beams"],
         alpha=case.get("length_penalty", 1.0),
         length_penalty="transformers",
@@ -76,7 +78,7 @@ def brute_force(document, alpha, most):
 def test_paper_penalty_finds_what_brute_force_finds():
     found = []
     for alpha in (0.0, 0.8, 3.0):
-        search = Search(start_token=PAD, end_tokens=(END,), most_tokens=4, beams=108, alpha=alpha)
+        search = Decoding(start_token=PAD, end_tokens=(END,), target_tokens=4, beams=108, alpha=alpha)
         found.append(best_outputs(TableSteps(12), 12, search))
         assert found[-1] == [brute_force(document, alpha, 4) for document in range(12)]
     assert found[0] != found[1] != found[2]
@@ -85,13 +87,16 @@ def test_paper_penalty_finds_what_brute_force_finds():
 @pytest.mark.parametrize("stopping", [True, False, "never"])
 def test_finished_documents_cost_nothing_more(stopping):
     steps = TableSteps(20)
-    search = Search(start_token=PAD, end_tokens=(END,), most_tokens=50, beams=2, early_stopping=stopping)
+    unpenalized = {"alpha": 0.0, "length_penalty": "transformers", "early_stopping": stopping}
+    search = Decoding(start_token=PAD, end_tokens=(END,), target_tokens=50, beams=2, **unpenalized)
     best_outputs(steps, 20, search)
     assert steps.widths[0] == 20 and steps.widths[-1] <= 10 and len(steps.widths) < 20
 
 
 def test_output_ends_where_every_token_is_blocked():
-    search = Search(start_token=PAD, end_tokens=(END,), most_tokens=9, least_tokens=8, beams=3, blocked_ngram=1)
+    search = Decoding(
+        start_token=PAD, end_tokens=(END,), target_tokens=9, min_tokens=8, beams=3, alpha=0.0, blocked_ngram=1
+    )
     assert [sorted(output) for output in best_outputs(TableSteps(2), 2, search)] == [[2, 3], [2, 3]]
 
 
@@ -100,5 +105,5 @@ def test_top_equals_topk(size):
     values = torch.randn(6, size, generator=torch.Generator().manual_seed(0))
     values[0, -1] += 10
     values[1, :4] += 10
-    for ours, theirs in zip(_top(values, 4), values.topk(4), strict=True):
+    for ours, theirs in zip(_top_k(values, 4), values.topk(4), strict=True):
         assert torch.equal(ours, theirs)

@@ -18,8 +18,10 @@ from gapsum.model.batches.pair import Pair
 from gapsum.model.batches.static_shape import UNLIMITED
 from gapsum.model.config import portable_config
 from gapsum.model.device import decoding_mode
-from gapsum.model.family import STOCK, outline_of
-from gapsum.model.search.beams import Search, best_outputs
+from gapsum.model.family import STOCK
+from gapsum.model.resolve import resolve_model
+from gapsum.model.search.beams import best_outputs
+from gapsum.model.search.decoding import Decoding
 
 TESTED_ELSEWHERE = ("t5", "mt5", "bart", "mbart", "marian", "m2m_100")  # In test_stock.py and test_search.py.
 RANDOM = np.random.default_rng(1)
@@ -48,7 +50,7 @@ def test_outputs_and_losses_are_those_of_transformers_on_each_example_alone(mode
             losses.append(their_loss(model, pair).item())
         outputs += generated(model, [pair.source], num_beams=2, max_new_tokens=6, length_penalty=0.0)
     start = model.generation_config.decoder_start_token_id
-    search = Search(start_token=2 if start is None else start, end_tokens=(1,), most_tokens=6, beams=2)
+    search = Decoding(start_token=2 if start is None else start, end_tokens=(1,), target_tokens=6, beams=2, alpha=0.0)
     with decoding_mode(network):
         assert best_outputs(network.steps([pair.source for pair in PAIRS]), len(PAIRS), search) == outputs
         found = loss_of(spec, network, PAIRS).item()
@@ -59,7 +61,7 @@ def test_outputs_and_losses_are_those_of_transformers_on_each_example_alone(mode
         assert network(batch).item() == pytest.approx(expected.item(), rel=1e-5)
     else:
         assert found == pytest.approx(sum(losses), rel=1e-5)
-    assert outline_of(str(tmp_path)).hidden == spec.footprint(64).hidden == 16
+    assert resolve_model(tmp_path).estimated_architecture().hidden == spec.footprint(64).hidden == 16
 
 
 @pytest.mark.parametrize("model_type", ["fsmt", "nllb-moe"])

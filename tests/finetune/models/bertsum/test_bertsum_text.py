@@ -7,7 +7,7 @@ from tokenizers.normalizers import BertNormalizer
 from finetune.models.bertsum.codec import SentenceCodec
 from finetune.models.bertsum.extraction import best_sentences
 from finetune.models.bertsum.labels import OracleLabels
-from finetune.models.plain_text import plain_text
+from finetune.models.spelling import plain_text
 
 
 def test_documents_are_cut_inside_the_last_sentence(encoders):

@@ -1,12 +1,23 @@
-"""Vocabularies may lose case and accents, and WordPiece the spaces around punctuation. The document gives them back."""
+"""Restores in a summary, from its document, what a vocabulary loses.
+
+A vocabulary cannot write every character. It may also lose case and accents, and WordPiece loses the spaces around
+punctuation. Where the summary copies a word, the document shows how that word is written.
+"""
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import regex
 
 from gapsum.text.stop_words import STOP_WORDS
+
+# What a summary shows for a character that the vocabulary lacks and that could not be restored.
+UNKNOWN_MARK = "⁇"
+
+_LETTER = r"[[\p{L}\p{M}\p{N}]--[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]]"
+# How many words on each side of a damaged word are compared with the document.
+_NEIGHBOURS = 4
 
 _UNIT = regex.compile(r"[[\p{L}\p{M}\p{N}]--\p{Han}]+|\S", regex.VERSION1)
 _HAN = regex.compile(r"[\p{Han}\u3000-\u303f\uff00-\uffef]")
@@ -18,12 +29,70 @@ _ELIDED = {"o", "O", "l", "L"}  # As in O'Brien.
 
 
 def readable_part(document: str) -> str:
-    """Tokenizers refuse a lone surrogate."""
+    """Return the document's beginning without lone surrogates, which tokenizers refuse."""
     return document[:_CHARACTERS_READ].encode(errors="replace").decode()
 
 
+# Characters that the vocabulary lacks
+
+
+def with_lost_characters(text: str, document: str, echo: Callable[[str], str]) -> str:
+    """Return the summary `text` with the document's spelling of each copied word that the vocabulary has damaged.
+
+    `echo` gives a word as it comes back from the vocabulary: "⁇ód⁇" for "Łódź", and "103" for "10³".
+    """
+    lost = "".join(character for character in set(document) if _is_lost(character, echo))
+    if not lost:
+        return text
+    word_character = f"[{_LETTER}{UNKNOWN_MARK}{regex.escape(lost, special_only=False)}]"
+    word_pattern = regex.compile(rf"{word_character}+|\w", regex.VERSION1)
+    words, lowered_text = word_pattern.findall(document), text.lower()
+    damaged = {place: echo(word).lower() for place, word in enumerate(words) if not set(word).isdisjoint(lost)}
+    as_read = [damaged.get(place, word.lower()) for place, word in enumerate(words)]
+    intact = {word for place, word in enumerate(as_read) if place not in damaged}
+    places_by_copy = defaultdict(list)
+    for place, form in damaged.items():
+        for copy in {form, form.replace(UNKNOWN_MARK, "").strip()} - intact:  # A model may skip the unknown token.
+            if copy and copy in lowered_text:
+                places_by_copy[copy].append(place)
+    if not places_by_copy:
+        return text
+
+    def restore(match: regex.Match[str]) -> str:
+        """Return the spelling whose neighbours in the document best match those in the summary, if one stands out."""
+        copy = match[0].lower()
+        before, after = (word_pattern.findall(side.lower()) for side in (text[: match.start()], text[match.end() :]))
+        support: dict[str, int] = {}
+        for place in places_by_copy[copy]:
+            shared = _count_shared(before[::-1], as_read[max(place - _NEIGHBOURS, 0) : place][::-1])
+            shared += _count_shared(after, as_read[place + 1 : place + 1 + _NEIGHBOURS])
+            support[words[place]] = max(shared, support.get(words[place], 0))
+        # "⁇ód⁇" speaks for itself, but "⁇" and "12" are copies only beside a neighbour from the document.
+        needed = 0 if UNKNOWN_MARK in copy and copy.strip(f"{UNKNOWN_MARK} ") else 1
+        best = [spelling for spelling, shared in support.items() if shared == max(needed, *support.values())]
+        return best[0] if len({spelling.lower() for spelling in best}) == 1 else match[0]
+
+    any_copy = rf"(?V1i)(?<!{word_character})\L<copies>(?!{word_character})"
+    return regex.sub(any_copy, restore, text, copies=list(places_by_copy))
+
+
+def _is_lost(character: str, echo: Callable[[str], str]) -> bool:
+    """Return whether the vocabulary lacks a character, or turns it into another numeral."""
+    echoed = echo(character)
+    return UNKNOWN_MARK in echoed or (character.isnumeric() and echoed != character)
+
+
+def _count_shared(ours: Sequence[str], theirs: Sequence[str]) -> int:
+    """Return with how many legible words the two sequences begin alike."""
+    alike = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(ours, theirs, strict=False))
+    return sum(word != UNKNOWN_MARK for word, _ in alike)
+
+
+# Case, accents and spaces
+
+
 def _is_function_word(unit: str) -> bool:
-    """Single letters are more often initials."""
+    """Return whether a word is a stop word. Single letters do not count, since they are more often initials."""
     return unit in STOP_WORDS and (len(unit) > 1 or unit == "a")
 
 

@@ -1,18 +1,25 @@
-"""Chooses the sentences of a long document that fill a model's window. Needs no torch.
+"""Fits a document that is too long into a model's window: by choosing sentences, or by dividing it. Needs no torch.
 
-The opening gets half of the window, since news and mail put their point first. The other half goes to the sentences,
-from anywhere in the document, that best cover the words which the document keeps returning to.
+Where sentences are chosen, the opening gets half of the window, since news and mail put their point first. The other
+half goes to the sentences, from anywhere in the document, that best cover the words which it keeps returning to.
 """
 
+import bisect
 import heapq
+import itertools
 import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
 
+from finetune.models.codec import Codec
+from gapsum.model.search.decoding import Decoding
 from gapsum.text.sentences import spaced_sentences
 from gapsum.text.words import words
 
+# What a model reads of a document that overflows its window: chosen sentences, the beginning, or windows' summaries.
+LongDocuments = Literal["select", "cut", "two-stage"]
 CountTokens = Callable[[str], int]
 
 _OPENING_SHARE = 0.5
@@ -24,6 +31,14 @@ _WORDS_ADDED = 6
 _MOST_MISFITS = 16
 # A sentence of up to this many tokens stays whole in a small window too, if it takes no more than half.
 _LONG_SENTENCE_TOKENS = 64
+
+# A document's tokens are estimated from so many of its characters.
+_SAMPLE_CHARACTERS = 50_000
+# Sentence ends seldom fall at equal distances, so windows are planned to be only this full.
+_WINDOW_FILL = 0.9
+
+
+# Choosing sentences
 
 
 def selected_text(document: str, room: int, count_tokens: CountTokens, language: str) -> str:
@@ -114,3 +129,31 @@ def _pieces(sentence: str, room: int, count_tokens: CountTokens) -> list[str]:
         return [sentence]
     characters = max(room // 3, 1)  # A piece then fits even where each character takes three tokens.
     return re.findall(rf".{{1,{characters}}}(?:\s+|\Z)|.{{{characters}}}", sentence, re.DOTALL)
+
+
+# Dividing into windows
+
+
+def windows_of(text: str, codec: Codec, decoding: Decoding) -> list[str]:
+    """Divide a text into parts of about equal length that each fit the model's window.
+
+    The parts end with sentences, or within an overlong sentence with words or characters.
+    """
+    if len(text) < 2 or not codec.source(text, decoding.input_tokens, decoding.prefix).cut:
+        return [text]
+    units = spaced_sentences(text.strip(), decoding.language)
+    text = "".join(units)  # Its wrapped lines are joined in the sentences.
+    if len(units) < 2:
+        units = re.findall(r"\S+\s*", text)
+    ends = list(itertools.accumulate(map(len, units)))[:-1] if len(units) > 1 else range(1, len(text))
+    sample = text[:_SAMPLE_CHARACTERS]
+    tokens = len(codec.source(sample, 4 * _SAMPLE_CHARACTERS).ids) * len(text) / max(len(sample), 1)
+    count = max(math.ceil(tokens / (_WINDOW_FILL * decoding.input_tokens)), 2)
+
+    def nearest_end(place: float) -> int:
+        after = bisect.bisect(ends, place)
+        return min(ends[max(after - 1, 0) : after + 1], key=lambda end: abs(end - place), default=0)
+
+    borders = sorted({0, len(text), *(nearest_end(len(text) * part / count) for part in range(1, count))})
+    parts = (text[start:end] for start, end in itertools.pairwise(borders))
+    return [window for part in parts for window in windows_of(part, codec, decoding)]

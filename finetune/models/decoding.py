@@ -1,0 +1,169 @@
+"""Decides the `Decoding` that is in force, and reads, saves and describes it. Needs no torch.
+
+There are three sources, and each overrides those before it:
+
+1. The model's own values, from `read_decoding`: its decoding.json, or else its transformers files.
+2. A preset. Only fine-tuning has one, for its data set or for BERTSUM.
+3. The flags.
+
+`resolve_decoding` joins them. The result notes in `origins` which source gave each value.
+"""
+
+import dataclasses
+import math
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from finetune.models.bertsum.design import Design
+from finetune.models.generation_config import decoding_from_transformers, generation_config, max_positions
+from finetune.models.settings import CHUNKED_INPUT_TOKENS, DecodingSettings
+from gapsum.io import formats, storage
+from gapsum.model.config import given_in
+from gapsum.model.resolve import Model
+from gapsum.model.search.decoding import OPTIONS, Decoding, applies
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import warn
+
+DECODING_FILE = "decoding.json"
+# Two of the origins, as the user reads them after "from".
+DEFAULTS = "gapsum's defaults"
+_FLAGS = "flags"
+_FLAG_NAMES = tuple(field.name for field in dataclasses.fields(DecodingSettings))
+
+
+class DecodingPreset(NamedTuple):
+    """Values for some fields of `Decoding`, and the name under which the user is told of them."""
+
+    name: str
+    values: Mapping[str, Any]
+
+
+def resolve_decoding(of_model: Decoding, flags: DecodingSettings, preset: DecodingPreset | None = None) -> Decoding:
+    """Return the model's own decoding, overridden by the preset and then by the flags."""
+    decoding = of_model
+    if preset:
+        decoding = decoding.with_values(preset.values, origin=preset.name)
+    return decoding.with_values(_values_from_flags(flags, decoding), origin=_FLAGS)
+
+
+def _values_from_flags(flags: DecodingSettings, before: Decoding) -> dict[str, Any]:
+    """Return the values that the flags give, and those that must change with them."""
+    values = {name: getattr(flags, name) for name in _FLAG_NAMES if getattr(flags, name) is not None}
+    if "block_trigrams" in values:
+        values["blocked_ngram"] = 3 if values.pop("block_trigrams") else 0
+
+    if flags.chunk_tokens and not before.chunk_tokens:  # Chunks are switched on, to read long documents.
+        values.setdefault("input_tokens", CHUNKED_INPUT_TOKENS)
+    elif flags.chunk_tokens == 0 and before.chunk_tokens:  # They are switched off, so the window is one chunk.
+        values.setdefault("input_tokens", before.chunk_tokens)
+
+    target_tokens = values.get("target_tokens", before.target_tokens)
+    if flags.min_tokens is not None:
+        if flags.min_tokens >= target_tokens:
+            raise GapsumError(f"--min-tokens ({flags.min_tokens}) must be below --target-tokens ({target_tokens}).")
+        values["min_spares_short"] = False
+    elif flags.target_tokens is not None and before.min_tokens >= target_tokens:
+        values["min_tokens"] = 0  # Otherwise every summary would break off in mid-sentence.
+    return values
+
+
+def require_positions(decoding: Decoding, model: Model) -> None:
+    """Raise for lengths that the model has no positions for. gapsum's own families gain positions as needed."""
+    if model.family.architecture:
+        return
+    design = Design.of_model(model)
+    encoder_limit, decoder_limit = (design.positions, None) if design else max_positions(model.config)
+
+    def require(flag: str, tokens: int, limit: int | None, other_remedy: str = "") -> None:
+        if limit is not None and tokens > limit:
+            raise GapsumError(
+                f"{flag} is {tokens}, but {model.name} has {limit} positions. Give {limit} or fewer{other_remedy}."
+            )
+
+    if decoding.encoder_positions == decoding.input_tokens:
+        require("--input-tokens", decoding.input_tokens, encoder_limit, ", or --chunk-tokens")
+    else:
+        require("--chunk-tokens", decoding.chunk_tokens, encoder_limit)
+    require("--target-tokens", decoding.target_tokens, decoder_limit)
+
+
+# In a model's folder
+
+
+def read_decoding(model: Model) -> Decoding:
+    """Return the model's own decoding: that in its decoding.json, or else what its other files ask of `generate`."""
+    folder = model.folder
+    path = os.path.join(folder, DECODING_FILE)
+    try:
+        decoding = _read_decoding_file(path) if os.path.exists(path) else decoding_from_transformers(model)
+        _check_values(decoding, given_in(folder, "config.json").get("vocab_size", math.inf))
+    except (GapsumError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise GapsumError(f"The decoding settings in {folder} cannot be used: {error}") from error
+    return decoding
+
+
+def save_decoding(decoding: Decoding, folder: str) -> None:
+    """Write decoding.json, and beside it a generation_config.json for transformers."""
+    storage.write_json(storage.join(folder, DECODING_FILE), formats.DECODING.header | decoding.option_values())
+    storage.write_json(storage.join(folder, "generation_config.json"), generation_config(decoding))
+
+
+def _read_decoding_file(path: str) -> Decoding:
+    """Read a decoding.json. Users may edit it, so a key that is left out has its default, and a misspelt one raises."""
+    stored = formats.DECODING.read(path)
+    values = {key: value for key, value in stored.items() if key not in formats.DECODING.header}
+    return Decoding().with_values(values, origin=DECODING_FILE)
+
+
+def _check_values(decoding: Decoding, vocabulary_size: float) -> None:
+    """Raise for a value from a file that the search cannot use."""
+    DecodingSettings(**{name: getattr(decoding, name) for name in _FLAG_NAMES})  # This checks types and ranges.
+    if not decoding.repetition_penalty > 0:
+        raise ValueError(f"repetition_penalty must be above 0, not {decoding.repetition_penalty}.")
+    for word in decoding.banned:
+        if not word or not all(type(token) is int and 0 <= token < vocabulary_size for token in word):
+            raise ValueError("each banned word (bad_words_ids) must be a list of the model's token ids.")
+    if not all(type(token) is int for token in decoding.suppressed + decoding.suppressed_first):
+        raise ValueError("suppressed tokens must be token ids.")
+
+
+# For the user
+
+
+def describe_decoding(decoding: Decoding, *, extracts: bool) -> str:
+    """Return one line with the options that are in force, grouped by where they came from."""
+    by_origin = defaultdict(list)
+    for option in OPTIONS:
+        name = option.name
+        if option.metadata["shown"] and applies(name, extracts=extracts) and _is_worth_showing(decoding, name):
+            origin = decoding.origins.get(name, DEFAULTS)
+            by_origin[origin].append(f"{name.replace('_', '-')} {_shown_value(decoding, name)}")
+    return "Decoding " + "; ".join(f"from {origin}: {', '.join(parts)}" for origin, parts in by_origin.items())
+
+
+def warn_of_ignored(decoding: Decoding, model_name: str) -> None:
+    """Name the settings in the model's files that gapsum does not follow."""
+    if decoding.ignored:
+        warn(f"gapsum does not follow these generation settings of {model_name}: {', '.join(decoding.ignored)}.")
+
+
+def _is_worth_showing(decoding: Decoding, name: str) -> bool:
+    """Return whether an option has any effect, or a flag has switched it off."""
+    if name in ("alpha", "length_penalty") and decoding.beams == 1:
+        return False
+    if name == "repetition_penalty":
+        return decoding.repetition_penalty != 1
+    return bool(getattr(decoding, name)) or decoding.origins.get(name) == _FLAGS
+
+
+def _shown_value(decoding: Decoding, name: str) -> str:
+    value = getattr(decoding, name)
+    if isinstance(value, tuple):
+        return f"{len(value):,} in all"
+    if name == "prefix":
+        return repr(value)
+    if name == "min_tokens" and value and decoding.min_spares_short:
+        return f"{value} (not for documents under {2 * value} tokens)"
+    return str(value)

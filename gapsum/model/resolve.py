@@ -1,0 +1,230 @@
+"""Says what the model is that a user names: its kind, its config, its files and its fingerprint. Needs no torch.
+
+Every command that takes MODEL, `--init`, `--tokenizer` or `--checker` calls `resolve_model`. A new kind of model is a
+member of `ModelKind` and a case in `Model.kind`. A new place where a model can lie is a case in
+`gapsum.io.model_source`, which finds and fetches the files.
+"""
+
+import enum
+import functools
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gapsum.io import formats, model_source, storage
+from gapsum.io.fingerprint import Fingerprint, weight_files
+from gapsum.io.folder import require_same
+from gapsum.io.old_weight_hashes import matches_old_hash
+from gapsum.model.architecture import Architecture
+from gapsum.model.family import Family, family_of
+from gapsum.runtime.errors import GapsumError
+
+ENDPOINT_PREFIX = "openai:"
+# A BERTSUM's config.json is that of its encoder, with this key for the rest.
+BERTSUM_KEY = "bertsum"
+# A config.json that lacks `is_encoder_decoder` describes an encoder-decoder if it has one of these keys.
+_DECODER_KEYS = ("decoder_layers", "num_decoder_layers", "decoder")
+
+
+class ModelKind(enum.Enum):
+    """What a model is. This decides which commands accept it, and which class runs it."""
+
+    # An encoder-decoder that gapsum implements itself, such as PEGASUS. `Model.family` says which.
+    OWN_FAMILY = enum.auto()
+    # Any other encoder-decoder, such as T5 or BART. transformers builds it.
+    STOCK_ENCODER_DECODER = enum.auto()
+    BERTSUM_EXTRACTOR = enum.auto()
+    BERTSUM_ABSTRACTOR = enum.auto()
+    # A model with a chat template, which is asked for a summary.
+    CHAT = enum.auto()
+    # A language model without a chat template, such as GPT-2.
+    DECODER_ONLY = enum.auto()
+    # BERT and its like, with or without a classifier. A transformers model of no other kind counts as one.
+    ENCODER = enum.auto()
+    # A CTranslate2 folder from `gapsum export`.
+    EXPORT = enum.auto()
+    # A model behind an OpenAI-compatible server.
+    ENDPOINT = enum.auto()
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        """Whether this is an encoder-decoder with transformers' weights, which gapsum can train and export."""
+        return self in (ModelKind.OWN_FAMILY, ModelKind.STOCK_ENCODER_DECODER)
+
+    @property
+    def is_bertsum(self) -> bool:
+        """Whether this is one of BERTSUM's models."""
+        return self in (ModelKind.BERTSUM_EXTRACTOR, ModelKind.BERTSUM_ABSTRACTOR)
+
+
+def resolve_model(name: str | os.PathLike[str], *, on_server: bool = False) -> "Model":
+    """Return the model that a run, a snapshot, an adapter, an export, a folder, a URL or a hub name stands for.
+
+    `openai:NAME` is a model on a server, and with `on_server` so is a bare name.
+    """
+    name = os.fspath(name)
+    if on_server or name.startswith(ENDPOINT_PREFIX):
+        return Model(name, ENDPOINT_PREFIX + name.removeprefix(ENDPOINT_PREFIX), is_endpoint=True)
+    return Model(name, model_source.lasting_name(name), is_endpoint=False)
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model that a user has named. Each file is fetched when it is first needed, and the weights only on request.
+
+    A model that does not exist raises `MissingInputError` only then, since an earlier stage may have yet to make it.
+    """
+
+    # The name as the user gave it, for messages.
+    name: str
+    # A name that means the same from any working folder, for storing and for other processes.
+    canonical_name: str
+    is_endpoint: bool
+
+    # What it is
+
+    @functools.cached_property
+    def kind(self) -> ModelKind:
+        """The model's kind. The first case that fits wins: an export also has the config of its original."""
+        if self.is_endpoint:
+            return ModelKind.ENDPOINT
+        config = self.config
+        if model_source.is_export(self.folder):
+            return ModelKind.EXPORT
+        if BERTSUM_KEY in config:
+            formats.BERTSUM.check(self.name, config[BERTSUM_KEY])
+            return ModelKind.BERTSUM_EXTRACTOR if config[BERTSUM_KEY]["extracts"] else ModelKind.BERTSUM_ABSTRACTOR
+        if self.family.architecture:
+            return ModelKind.OWN_FAMILY
+        if _is_encoder_decoder(config):
+            return ModelKind.STOCK_ENCODER_DECODER
+        if _has_chat_template(self.folder):
+            return ModelKind.CHAT
+        if _is_causal_language_model(config):
+            return ModelKind.DECODER_ONLY
+        return ModelKind.ENCODER
+
+    @property
+    def has_config(self) -> bool:
+        """Whether there is a config.json. A folder that holds only a tokenizer has none, and so has no kind."""
+        return os.path.exists(os.path.join(self.folder, "config.json"))
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """The contents of the model's config.json."""
+        config = model_source.read_config(self.folder, self.name)
+        if not isinstance(config, dict):
+            raise GapsumError(f"{self.name} is not a model: its config.json holds no JSON object.")
+        return config
+
+    @property
+    def model_type(self) -> str:
+        """transformers' name for the architecture, such as "t5", or "" if the config gives none."""
+        return self.config.get("model_type") or ""
+
+    @property
+    def family(self) -> Family:
+        """The entry in the table of families that builds this encoder-decoder, or the original of this export."""
+        return family_of(self.config)
+
+    @property
+    def architecture(self) -> Architecture | None:
+        """The sizes of a model of one of gapsum's own families, and None for any other."""
+        return self.family.shape_of(self.config, self.name)
+
+    def estimated_architecture(self) -> Architecture:
+        """Return the sizes of any encoder-decoder, for estimates of its cost."""
+        if architecture := self.architecture:
+            return architecture
+        from gapsum.model.stock.estimate import approximate_as_pegasus  # It imports torch and transformers.
+
+        return approximate_as_pegasus(self.folder, self.name)
+
+    @property
+    def last_optimizer(self) -> str | None:
+        """The optimizer that last trained the model, if gapsum trained it."""
+        if self.is_endpoint:
+            return None
+        path = os.path.join(self.folder, model_source.TRAINED_WITH_FILE)
+        return formats.TRAINED_WITH.read(path).get("optimizer") if os.path.exists(path) else None
+
+    # Its files
+
+    @functools.cached_property
+    def folder(self) -> str:
+        """A local transformers folder with the configs and the tokenizer. It may lack the weights."""
+        return model_source.local_folder(self._source, weights=False)
+
+    @functools.cached_property
+    def folder_with_weights(self) -> str:
+        """A local transformers folder with all files. Asking for it downloads the weights of a remote model."""
+        return model_source.local_folder(self._source, weights=True)
+
+    def weight_bytes(self) -> int:
+        """Return the size of the weights' files, which are downloaded if need be."""
+        folder = self.folder_with_weights
+        return sum(os.path.getsize(os.path.join(folder, name)) for name in weight_files(os.listdir(folder)))
+
+    def fingerprint(self) -> Fingerprint:
+        """Return the hashes of the files as they are at this moment. A model on the hub is downloaded for them."""
+        return model_source.model_fingerprint(self._source)
+
+    @property
+    def _source(self) -> str:
+        """The name under which the files are found."""
+        if self.is_endpoint:
+            raise GapsumError(f"{self.name} is on a server, and its files are needed. Name a folder or a hub model.")
+        return self.name
+
+    # Checks that several commands share
+
+    def require_newest(self) -> None:
+        """Raise if this is a run that has trained on since it saved its model. Work that begins from one calls this."""
+        if not self.is_endpoint:
+            model_source.require_newest(self.name)
+
+    def require_unchanged(self, out: str, stored: Mapping[str, Any], keys: tuple[str, str], remedy: str) -> None:
+        """Raise if the model has changed since the job in `out` stored its fingerprint.
+
+        `keys` are those under which `stored` has the hash of the weights and, if at all, the hash of the settings.
+        """
+        weights_key, settings_key = keys
+        fingerprint = self.fingerprint()
+        present = {weights_key: fingerprint.weights, settings_key: fingerprint.settings}
+        if matches_old_hash(self.name, stored[weights_key]):
+            del present[weights_key]
+        require_same(out, stored, present, remedy)
+
+    def require_trainable_encoder_decoder(self, remedy: str = "") -> None:
+        """Raise unless this is an encoder-decoder that can be trained. `remedy` is for other transformers models."""
+        if self.kind is ModelKind.ENDPOINT:
+            raise GapsumError(f"{self.name} is on a server, and cannot be trained. Name an encoder-decoder.")
+        if self.kind is ModelKind.EXPORT:
+            raise GapsumError(f"{self.name} is an export, which cannot be trained. Name the model that it came from.")
+        if not self.kind.is_encoder_decoder:
+            cause = f"{self.name} is a '{self.model_type}' model, which is not an encoder-decoder."
+            raise GapsumError(f"{cause} {remedy}".rstrip())
+
+
+def _is_encoder_decoder(config: Mapping[str, Any]) -> bool:
+    """Return whether a config describes both an encoder and a decoder."""
+    if "model_type" not in config:
+        return False
+    if "is_encoder_decoder" in config:
+        return bool(config["is_encoder_decoder"])
+    return any(config.get(key) for key in _DECODER_KEYS)
+
+
+def _has_chat_template(folder: str) -> bool:
+    """Return whether a folder has a chat template, in a file of its own or in the tokenizer's config."""
+    if os.path.exists(os.path.join(folder, "chat_template.jinja")):
+        return True
+    tokenizer_config = os.path.join(folder, "tokenizer_config.json")
+    return os.path.exists(tokenizer_config) and bool(storage.read_json(tokenizer_config).get("chat_template"))
+
+
+def _is_causal_language_model(config: Mapping[str, Any]) -> bool:
+    """Return whether a config describes a decoder alone. A BERT that was saved with such a head is still an encoder."""
+    has_causal_head = any(name.endswith(("CausalLM", "LMHeadModel")) for name in config.get("architectures") or ())
+    return has_causal_head and "bert" not in config.get("model_type", "")
