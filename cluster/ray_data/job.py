@@ -1,143 +1,148 @@
-"""The resumable job: from input files to a folder, through workers, so that a rerun does only what is missing."""
+"""Turns input files into a folder through workers, in such a way that a rerun does only what is missing.
+
+`gapsum corpus` and `gapsum shard` are the two jobs of this kind. `ResumableJob.run` is the outline of both.
+"""
 
 import contextlib
-import functools
-import itertools
 import json
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Generic, TypeVar
 
-from cluster.ray_data.inputs import (
-    InputPlan,
-    Stamp,
-    input_differences,
-    most_readers,
-    sample_bytes_for,
-    stamps_of,
-    with_stored_sizes,
-)
+from cluster.ray_data.file_kinds import DECODED_KINDS, FileKind, mail_kind, match_kind
+from cluster.ray_data.inputs import InputPlan
+from cluster.ray_data.job_record import JobRecord, Stamp, choose_sample_bytes, input_differences, stamp_files
+from cluster.ray_data.workers import Workers
 from gapsum.io import formats, storage
 from gapsum.io.folder import owned, require_same
-from gapsum.records import (
-    READING,
-    CorpusFile,
-    has_maildir_name,
-    is_mail_file,
-    may_have_other_records,
-    name_text_columns,
-)
-from gapsum.runtime.credentials import redacted_values
+from gapsum.records import CorpusFile, name_text_columns
+from gapsum.runtime.credentials import redacted, redacted_values
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, warn
-from gapsum.text.rules import TEXT_RULES
 
+Result = TypeVar("Result")
+
+MANIFEST_FILE = "manifest.json"
 REJECTED_FILE = "rejected.jsonl"
 _DIFFERENCES_SHOWN = 8
 
-# Runs each batch of some sources through a worker, in any order, and yields the results.
-Run = Callable[[Sequence[Iterable[Any]]], Iterable[Any]]
-# Starts the workers. It is called as `ray_pipeline` is, without what `on_ray` gives it.
-Pipeline = Callable[..., contextlib.AbstractContextManager[Run]]
+
+@dataclass(frozen=True)
+class JobStart:
+    """Says how a job starts in its folder. It is the result of comparing the two."""
+
+    plan: InputPlan
+    # The record of this job, and the record that the folder holds, if any.
+    record: JobRecord
+    stored: JobRecord | None
+    # Whether the folder was finished, so that the job only makes again what has been lost since.
+    is_repair: bool = False
+    input_has_changed: bool = False
+    # The groups of files whose work is still valid. None means that all work is, including what follows the groups.
+    kept_groups: set[int] | None = None
+    kinds_to_read_again: frozenset[FileKind] = frozenset()
 
 
-def on_ray(workers: int | None, address: str | None, stall_minutes: float | None) -> Pipeline:
-    from cluster.ray_data.pipeline import ray_pipeline
+class ResumableJob(ABC, Generic[Result]):
+    """Continues the work in a folder, and refuses other settings or other input than the folder was begun with.
 
-    return functools.partial(ray_pipeline, workers=workers, address=address, stall_minutes=stall_minutes)
-
-
-@dataclass(frozen=True, kw_only=True)
-class JobRecord:
-    """What a folder was begun with: the settings that decide the result, the input, and its `InputPlan`."""
-
-    settings: Mapping[str, Any]
-    stamps: list[Stamp]
-    sample_bytes: int
-    group_lengths: list[int]
-    batch_bytes: int
-    held_out_interval: int | None = None
-    reading: int = READING
-
-    def groups(self) -> list[list[Stamp]]:
-        stamps = iter(self.stamps)
-        return [list(itertools.islice(stamps, length)) for length in self.group_lengths]
-
-    def unchanged_groups(self, now: "JobRecord") -> set[int]:
-        if (self.batch_bytes, self.held_out_interval) != (now.batch_bytes, now.held_out_interval):
-            return set()
-        pairs = zip(self.groups(), now.groups(), strict=False)
-        return {number for number, pair in enumerate(pairs) if not input_differences(*pair)}
-
-
-class ResumableJob(ABC):
-    """Making one compares the folder with the job. That changes nothing, and raises if the job may not run there.
-
-    Other settings and other input are refused. But a job that stopped at bad input cannot go on until that is mended
-    or taken away, so then the input may change, and the groups of files that are still the same keep their work.
+    There is one exception. A job that stopped at bad input cannot go on until that is mended, removed, or read with
+    the right `--encoding`. Then these may change, and the groups of files that are not affected keep their work.
     """
 
     FORMAT: ClassVar[formats.Format]
     KEYS: ClassVar[formats.Keys]
-    # Within the folder: the `JobRecord`, and the note that the job stopped at bad input.
+    # The places in the folder of the `JobRecord`, and of the note that the job stopped at bad input.
     RECORD_FILE: ClassVar[str]
-    REFUSAL_FILE: ClassVar[str]
+    BAD_INPUT_FILE: ClassVar[str]
 
     def __init__(self, out: str, settings: Mapping[str, Any], files: Sequence[CorpusFile]) -> None:
-        self.folder, self.settings, self.files = storage.absolute(out), settings, files
-        # The stamps that were taken, by the size of their samples.
-        self._stamps: dict[int, list[Stamp]] = {}
-        self._compare()
-
-    @classmethod
-    def text_rules(cls, out: str) -> int:
-        """Those that the folder was begun with, so that it never holds the work of two sets of rules."""
-        path = storage.join(storage.absolute(out), cls.RECORD_FILE)
-        return cls.FORMAT.read(path)["settings"]["text_rules"] if storage.exists(path) else TEXT_RULES
+        self.folder = storage.absolute(out)
+        self.settings = settings
+        self.files = files
+        # `check` runs twice, and should hash the files once. The key is the size of the samples.
+        self._stamp_cache: dict[int, list[Stamp]] = {}
 
     def path(self, name: str) -> str:
+        """Return the path of a file in the job's folder."""
         return storage.join(self.folder, name)
 
-    def run(self, pipeline: Pipeline) -> None:
-        with owned(self.folder), contextlib.ExitStack() as stack:
-            record, kept_groups = self._compare()  # Anew, since another job may have owned the folder in between.
-            if self.reading != READING:
-                say(f"{self.folder} goes on reading its input as the earlier gapsum did that began it.")
-            if self.stored and self.stored.reading == 2:
-                kept_groups = self._read_alike(kept_groups)
-            # A new job's first file has been tried already.
-            paths = [file.path for file in self.files[self.stored is None :]]
-            name_text_columns(paths, self.settings.get("text_field"), self.reading)
-            self._prepare(kept_groups)
-            storage.write_json(self.path(self.RECORD_FILE), self.FORMAT.header | self.KEYS.dump(record), indent=None)
-            storage.remove(self.path(self.REFUSAL_FILE))
-            pipeline = functools.partial(pipeline, most_readers=most_readers(self.files))
-            # Started when first needed: a job that lacks only its manifest needs no workers.
-            started = functools.cache(lambda: stack.enter_context(self._workers(pipeline)))
-            try:
-                self._work(lambda sources: started()(sources) if sources else ())
-            except GapsumError as error:
-                if error.exit_code == GapsumError.exit_code:
-                    storage.write_json(self.path(self.REFUSAL_FILE), {"message": str(error)}, indent=None)
-                raise
-            stack.close()
-            self._finish()
+    def has_manifest(self) -> bool:
+        """Return whether the job was once finished."""
+        return storage.exists(self.path(MANIFEST_FILE))
 
-    def _compare(self) -> tuple[JobRecord, Collection[int] | None]:
-        """Sets `stored`, `plan` and `reading`. Returns the job's record, and the groups that stay valid if not all."""
-        self.stored = stored = self._read_record()
-        if stored and stored.reading == 1 and len(self.files) > len(stored.stamps):  # It passed over a folder's mail.
-            self.files = [file for file in self.files if not is_mail_file(file.path)] or self.files
-        self.files = with_stored_sizes(self.files, stored.stamps if stored else ())
-        self.plan = plan = self._planned()
-        sample_bytes = stored.sample_bytes if stored else sample_bytes_for(len(self.files))
-        earlier = [*(stored.stamps if stored else ()), *self._stamps.get(sample_bytes, ())]
-        self._stamps[sample_bytes] = stamps = stamps_of(self.files, earlier, sample_bytes)
-        refused = stored is not None and storage.exists(self.path(self.REFUSAL_FILE))
-        begins_anew = refused and self._may_begin_anew()
-        self.reading = 1 if stored and stored.reading == 1 and not begins_anew else READING
+    def run(self, workers: Workers) -> None:
+        """Own the folder, discard the work that is out of date, do what is missing, and write the manifest."""
+        with owned(self.folder):
+            start = self.check()  # Another job may have owned the folder since the caller's check.
+            with self._noting_bad_input():
+                start = self._exclude_groups_to_read_again(start)
+            self._name_text_columns(start)
+
+            # The record is written after the old work is gone. After a kill in between, the next start discards again.
+            self._prepare(start)
+            self._write_record(start)
+            storage.remove(self.path(self.BAD_INPUT_FILE))
+
+            with contextlib.closing(workers), self._noting_bad_input():
+                result = self._work(start.plan, workers)
+            self._finish(start.plan, result)
+
+    def check(self) -> JobStart:
+        """Compare the job with its folder, and raise if it may not run there. This changes nothing."""
+        stored = self._read_record()
+        if stored is None:
+            self._require_unused()
+            return self._describe(self.files, None)
+        stopped_at_bad_input = storage.exists(self.path(self.BAD_INPUT_FILE))
+        if stopped_at_bad_input and self._may_begin_anew():
+            return replace(self._describe(self.files, stored), kept_groups=set())
+
+        is_repair = self.has_manifest()
+        self._require_same_settings(stored, encoding_may_change=stopped_at_bad_input and not is_repair)
+        kinds = frozenset(map(FileKind, stored.read_again))
+        if _encoding_of(stored.settings) != _encoding_of(self.settings):
+            kinds |= DECODED_KINDS
+
+        # Files that the job passed over when it began are no other input. Only an unfinished job takes them in.
+        passed_over = self._passed_over_paths(stored)
+        files = [file for file in self.files if file.path not in passed_over] if is_repair else self.files
+        start = replace(self._describe(files, stored), is_repair=is_repair, kinds_to_read_again=kinds)
+        stamps = start.record.stamps
+        if not input_differences(stored.stamps, stamps):
+            return start
+        differences = input_differences(stored.stamps, [stamp for stamp in stamps if stamp.path not in passed_over])
+        input_may_change = stopped_at_bad_input and not is_repair and self._may_change_input(start)
+        if differences and not input_may_change:
+            raise self._other_input_error(differences)
+        return replace(start, input_has_changed=True, kept_groups=stored.unchanged_groups(start.record))
+
+    def _read_record(self) -> JobRecord | None:
+        path = self.path(self.RECORD_FILE)
+        if not storage.exists(path):
+            return None
+        values: dict[str, Any] = self.KEYS.load(dict, self.FORMAT.read(path))
+        values["stamps"] = [Stamp(*row) for row in redacted_values(values["stamps"])]
+        return JobRecord(**values)
+
+    def _write_record(self, start: JobStart) -> None:
+        record = start.record
+        if start.stored and start.is_repair:  # The stored record still describes the groups that a repair leaves alone.
+            record = replace(start.stored, stamps=record.stamps)
+        storage.write_json(self.path(self.RECORD_FILE), self.FORMAT.header | self.KEYS.dump(record), indent=None)
+
+    def _describe(self, files: Sequence[CorpusFile], stored: JobRecord | None) -> JobStart:
+        """Plan and stamp the files, in the same way as in the `stored` record if there is one."""
+        if stored:
+            files = stored.restore_guessed_sizes(files)
+            sample_bytes, stored_stamps = stored.sample_bytes, stored.stamps
+        else:
+            sample_bytes, stored_stamps = choose_sample_bytes(len(files)), []
+        stamps = stamp_files(files, stored_stamps + self._stamp_cache.get(sample_bytes, []), sample_bytes)
+        self._stamp_cache[sample_bytes] = stamps
+        plan = self._plan(files, stored)
         record = JobRecord(
             settings=self.settings,
             stamps=stamps,
@@ -145,52 +150,80 @@ class ResumableJob(ABC):
             group_lengths=[len(group) for group in plan.groups],
             batch_bytes=plan.batch_bytes,
             held_out_interval=plan.held_out_interval,
-            reading=self.reading,
         )
-        if stored is None:
-            self._require_unused()
-            return record, None
-        if begins_anew:
-            return record, ()
-        require_same(self.folder, stored.settings, self.settings)
-        if not (lines := input_differences(stored.stamps, stamps)):
-            return record, None
-        without_maildirs = [stamp for stamp in stamps if not has_maildir_name(stamp.path)]
-        if stored.reading == 2 and not input_differences(stored.stamps, without_maildirs):  # It passed over these.
-            return record, stored.unchanged_groups(record)
-        if refused and self._may_change_input(stored, stamps):
-            return record, stored.unchanged_groups(record)
-        if len(lines) > _DIFFERENCES_SHOWN:
-            lines[_DIFFERENCES_SHOWN:] = [f"and {len(lines) - _DIFFERENCES_SHOWN:,} more"]
-        raise GapsumError(
+        return JobStart(plan, record, stored)
+
+    def _require_same_settings(self, stored: JobRecord, *, encoding_may_change: bool) -> None:
+        settings = dict(self.settings)
+        if encoding_may_change:
+            settings.pop("encoding", None)
+        require_same(self.folder, stored.settings, settings)
+
+    def _passed_over_paths(self, stored: JobRecord) -> set[str]:
+        """Return the files that the record lacks because folders were not searched for their kind."""
+        if not stored.passed_over or len(self.files) <= len(stored.stamps):
+            return set()
+        recorded_paths = {stamp.path for stamp in stored.stamps}
+        new_paths = (file.path for file in self.files if redacted(file.path) not in recorded_paths)
+        return {path for path in new_paths if mail_kind(path) in stored.passed_over}
+
+    def _other_input_error(self, differences: list[str]) -> GapsumError:
+        lines = differences[:_DIFFERENCES_SHOWN]
+        if len(differences) > len(lines):
+            lines.append(f"and {len(differences) - len(lines):,} more")
+        return GapsumError(
             f"{self.folder} was made from other input:\n  "
             + "\n  ".join(lines)
             + "\nGive the same files to continue it, or choose another --out."
         )
 
-    def _read_alike(self, kept_groups: Collection[int] | None) -> Collection[int] | None:
-        """Narrow the groups that stay valid to those whose files give the same records as when the job began.
+    def _exclude_groups_to_read_again(self, start: JobStart) -> JobStart:
+        """Take out of the kept groups those that have a file of a kind that must be read again, and say so."""
+        if not start.kinds_to_read_again:
+            return start
+        all_groups = set(range(len(start.plan.groups)))
+        # A repair leaves complete groups as they are, so that the folder changes as little as possible.
+        groups = all_groups - self._complete_groups() if start.is_repair else all_groups
+        paths_to_read, groups_to_read = [], set()
+        for group in sorted(groups):
+            for path in start.plan.paths(group):
+                kind = match_kind(path, start.kinds_to_read_again, self.settings["text_field"])
+                if kind is FileKind.NOT_UTF8 and _encoding_of(self.settings) == "utf8":
+                    raise GapsumError(  # Going on would skip its lines that are not ASCII as bad records.
+                        f"{redacted(path)} is not UTF-8, and must be read again to continue {self.folder}. "
+                        "Name its encoding, as in --encoding windows-1252, or convert the file to UTF-8."
+                    )
+                if kind is not None:
+                    paths_to_read.append(path)
+                    groups_to_read.add(group)
+        if not groups_to_read:
+            return start
+        say(
+            f"Input that may give other documents than when {self.folder} was begun is read again: "
+            f"{len(paths_to_read):,} of {len(start.plan.files):,} files, such as {redacted(paths_to_read[0])}."
+        )
+        kept_groups = all_groups if start.kept_groups is None else start.kept_groups
+        return replace(start, kept_groups=kept_groups - groups_to_read)
 
-        Batches are cut by size, so going on in a file that now gives other text would lose or double documents.
-        """
-        groups = range(len(self.plan.groups))
-        has_changed = functools.partial(may_have_other_records, text_field=self.settings.get("text_field"))
-        changed = {group for group in groups if any(map(has_changed, self.plan.paths(group)))}
-        if not changed:
-            return kept_groups
-        say(f"An earlier gapsum began {self.folder}, and read mail and tables otherwise. Those files are read again.")
-        return set(groups if kept_groups is None else kept_groups) - changed
+    def _name_text_columns(self, start: JobStart) -> None:
+        """Say which columns are read, since the readers' own messages do not reach the user."""
+        paths = [file.path for file in start.plan.files]
+        if start.stored is None:  # The command has tried a new job's first file already.
+            paths = paths[1:]
+        name_text_columns(paths, self.settings["text_field"])
 
-    def _read_record(self) -> JobRecord | None:
-        if not storage.exists(path := self.path(self.RECORD_FILE)):
-            return None
-        values: dict[str, Any] = self.KEYS.load(dict, self.FORMAT.read(path))
-        values["stamps"] = [Stamp(*row) for row in redacted_values(values["stamps"])]
-        values["sample_bytes"] = values["sample_bytes"] or sample_bytes_for(len(values["stamps"]))
-        return JobRecord(**values)
+    @contextlib.contextmanager
+    def _noting_bad_input(self) -> Iterator[None]:
+        """Leave a note in the folder if the block fails on bad input, as opposed to a passing fault or a stop."""
+        try:
+            yield
+        except GapsumError as error:
+            if error.exit_code == GapsumError.exit_code:
+                storage.write_json(self.path(self.BAD_INPUT_FILE), {"message": str(error)}, indent=None)
+            raise
 
     def _write_rejected(self, entries: Iterable[Mapping[str, Any]]) -> int:
-        """Returns their number."""
+        """Write the list of bad records, and return their number."""
         count = 0
         with storage.writing(self.path(REJECTED_FILE)) as file:
             for entry in entries:
@@ -198,39 +231,49 @@ class ResumableJob(ABC):
                 count += 1
         return count
 
-    def _may_begin_anew(self) -> bool:
-        """After bad input: whether even other settings may take the folder."""
-        return False
-
-    def _may_change_input(self, stored: JobRecord, stamps: Sequence[Stamp]) -> bool:
-        """After bad input: whether these files may take the place of the stored ones."""
-        return True
-
-    @abstractmethod
-    def _planned(self) -> InputPlan: ...
+    # Each job fills in the methods below.
 
     @abstractmethod
     def _require_unused(self) -> None:
-        """For a folder without a record."""
+        """Raise if the folder, which has no record, holds someone's files."""
 
     @abstractmethod
-    def _prepare(self, kept_groups: Collection[int] | None) -> None:
-        """Clear what is out of date, before the record says that the folder fits this job."""
+    def _plan(self, files: Sequence[CorpusFile], stored: JobRecord | None) -> InputPlan:
+        """Decide how the files are cut into work."""
 
     @abstractmethod
-    def _workers(self, pipeline: Pipeline) -> contextlib.AbstractContextManager[Run]: ...
+    def _prepare(self, start: JobStart) -> None:
+        """Discard the work that is damaged or not among the kept groups. This must be safe to repeat after a kill."""
 
     @abstractmethod
-    def _work(self, run: Run) -> None:
-        """Do what is missing. An error of bad input here counts as a refusal."""
+    def _work(self, plan: InputPlan, workers: Workers) -> Result:
+        """Do what is missing, and return what `_finish` needs."""
 
     @abstractmethod
-    def _finish(self) -> None:
-        """Write the manifest, or free the folder and raise if nothing has come of the input."""
+    def _finish(self, plan: InputPlan, result: Result) -> None:
+        """Write the manifest. If nothing has come of the input, free the folder and raise instead."""
+
+    def _may_begin_anew(self) -> bool:
+        """Return whether, after a stop at bad input, even other settings may take over the folder."""
+        return False
+
+    def _may_change_input(self, start: JobStart) -> bool:
+        """Return whether, after a stop at bad input, this job's files may take the place of the stored ones."""
+        return True
+
+    def _complete_groups(self) -> set[int]:
+        """Return the groups of files that a repair need not read."""
+        return set()
+
+
+def _encoding_of(settings: Mapping[str, Any]) -> str:
+    """Return the name of the input's encoding, without the differences of spelling in "UTF-8" and "utf8"."""
+    name = settings.get("encoding") or "utf-8"
+    return name.lower().replace("-", "").replace("_", "")
 
 
 def require_visible(folder: str, name: str) -> None:
-    """For a new worker. `name` is something that the job has put into the folder."""
+    """Raise if this worker's machine cannot see `name`, which the job has put into the folder."""
     if not storage.exists(storage.join(folder, name)):
         raise GapsumError(
             f"The machine {socket.gethostname()} cannot see {folder}. "
@@ -239,5 +282,6 @@ def require_visible(folder: str, name: str) -> None:
 
 
 def warn_of_rejected(count: int, out: str) -> None:
+    """Warn if the job in `out` has skipped any bad records."""
     if count:
         warn(f"Bad records skipped: {count:,}. They are listed in {storage.join(out, REJECTED_FILE)}.")

@@ -67,7 +67,7 @@ def _most_batches(workers: int) -> int:
     return workers + 2 * _reader_count(workers)
 
 
-class Reader:
+class SourceReader:
     """Gives batch number `position` of a source. Asked in order, it reads the source once."""
 
     def __init__(self) -> None:
@@ -87,7 +87,7 @@ class _ReaderHere:
     """Stands in for a pool of one reader. It never dies, so it is asked for each batch once."""
 
     def __init__(self) -> None:
-        self._read = Reader()
+        self._read = SourceReader()
 
     async def call(self, *arguments: Any, returns: int) -> tuple[bool, Any]:
         return await asyncio.to_thread(self._read, *arguments)
@@ -112,7 +112,7 @@ class _Pipeline:
 
         self._first_workers = max(first_workers, 1)
         self._workers = ActorPool("worker", make_worker, watch, size=workers, cpus=1, gpus=gpus_each)
-        self._readers: list[Any] = [ActorPool("reader", Reader, watch, size=1, cpus=0) for _ in range(readers)]
+        self._readers: list[Any] = [ActorPool("reader", SourceReader, watch, size=1, cpus=0) for _ in range(readers)]
         self._readers = self._readers or [_ReaderHere()]
         self._room = asyncio.Semaphore(_most_batches(workers))
         self._keys = itertools.count()

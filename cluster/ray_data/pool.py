@@ -9,7 +9,7 @@ import ray
 from ray import exceptions
 
 from cluster.ray_data.session import restore_home
-from cluster.ray_data.stalls import Place, StalledError, StallWatch, this_place
+from cluster.ray_data.stalls import ActorLocation, StalledError, StallWatch, locate_this_actor
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import say, warn
 
@@ -30,8 +30,8 @@ class Host:
     def call(self, *arguments: Any) -> Any:
         return self._function(*arguments)
 
-    def place(self) -> Place:
-        return this_place()
+    def place(self) -> ActorLocation:
+        return locate_this_actor()
 
 
 _RemoteHost = ray.remote(Host)
@@ -57,7 +57,7 @@ class ActorPool:
         self._role, self._make, self._watch, self._size, self._cpus = role, make, watch, size, cpus
         self._gpus = gpus
         self._actors: set[Any] = set()
-        self._places: dict[Any, Place] = {}
+        self._places: dict[Any, ActorLocation] = {}
         self._starting: set[asyncio.Task[None]] = set()
         # Actors that wait for a call, or the error that kept one from starting.
         self._idle: asyncio.Queue[Any] = asyncio.Queue()

@@ -24,7 +24,7 @@ _LOOK_SECONDS = 60.0
 _NAMED_AFTER_LIMITS = 6
 
 
-class Place(NamedTuple):
+class ActorLocation(NamedTuple):
     node_id: str
     node: str
     pid: int
@@ -34,11 +34,11 @@ class StalledError(Exception):
     pass
 
 
-def this_place() -> Place:
+def locate_this_actor() -> ActorLocation:
     import ray
 
     node = f"{socket.gethostname()} ({ray.util.get_node_ip_address()})"
-    return Place(ray.get_runtime_context().get_node_id(), node, os.getpid())
+    return ActorLocation(ray.get_runtime_context().get_node_id(), node, os.getpid())
 
 
 class StallWatch:
@@ -48,7 +48,7 @@ class StallWatch:
         self._minutes, self._longest = minutes, 0.0
         self._one_look_on_node: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def result(self, reference: Any, role: str, place: Place, attempt: int) -> Any:
+    async def result(self, reference: Any, role: str, place: ActorLocation, attempt: int) -> Any:
         """The call's result, or StalledError. Each further attempt at the same work is given twice the time."""
         if self._minutes == 0:
             return await reference
@@ -76,7 +76,7 @@ class StallWatch:
     def _limit(self) -> float:
         return 60 * self._minutes if self._minutes else max(_USUAL_SECONDS, _TIMES_THE_LONGEST * self._longest)
 
-    async def _look(self, place: Place, call: "asyncio.Future[Any]") -> tuple[float, ...] | None:
+    async def _look(self, place: ActorLocation, call: "asyncio.Future[Any]") -> tuple[float, ...] | None:
         """None if the node does not answer. A look that fails is no sign of a stall, and so counts as a change."""
         import ray
 

@@ -7,7 +7,6 @@ from itertools import pairwise
 
 from gapsum.text.rouge import with_line_breaks
 from gapsum.text.rouge_words import tokenizer_for
-from gapsum.text.rules import FIRST_RULES, TEXT_RULES
 
 
 class _Overlap:
@@ -42,17 +41,15 @@ class _Overlap:
         self._missing.subtract(counts)
 
 
-def oracle(
-    sentences: Sequence[str], reference: str, most: int, language: str = "en", rules: int = TEXT_RULES
-) -> list[int]:
+def oracle(sentences: Sequence[str], reference: str, most: int, language: str = "en") -> list[int]:
     """The numbers of the chosen sentences, ascending. None is chosen if none shares a word with the reference.
 
     Up to `most` times, add the sentence that most raises ROUGE-1 F1 + ROUGE-2 F1, where F1 = 2 * hits / (n-grams of
     the summary + n-grams of the reference). The summary is the chosen sentences in document order, so bigrams run
     across their ends. Scores are compared exactly, and on a tie the earlier sentence wins.
     """
-    reference = reference if rules == FIRST_RULES else with_line_breaks(reference)
-    tokenize = tokenizer_for([reference, *sentences], language, rules)
+    reference = with_line_breaks(reference)
+    tokenize = tokenizer_for([reference, *sentences], language)
     wanted, words = tokenize(reference), [tokenize(sentence) for sentence in sentences]
     unigrams, bigrams = _Overlap(wanted), _Overlap(pairwise(wanted))
     # A sentence that shares no word with the reference can only lower the score.

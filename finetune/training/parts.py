@@ -1,4 +1,4 @@
-"""Work on examples that takes hours: it is shared among the ranks and stored in parts, and continues after a stop."""
+"""Shares hours of work on examples among the ranks, and stores it in parts so that it continues after a stop."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -6,61 +6,69 @@ from dataclasses import dataclass
 from typing import Any
 
 from gapsum.io import storage
+from gapsum.io.parts import PartStore
 from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import StoppedError
 from gapsum.runtime.progress import Progress
 from gapsum.training.distributed.world import World
 from gapsum.training.run import LATEST_PART
 
-# By each rank, between two looks at whether to stop.
+# How many items each rank makes for one part. The ranks look for a stop request between parts.
 _AT_ONCE = {"cpu": 128, "cuda": 512}
+
+# Returns the items that have these indexes.
+MakeItems = Callable[[Sequence[int]], Iterable[Any]]
 
 
 @dataclass
 class Parts:
-    """Each part is a JSON list, named by the place of its first item."""
+    """Makes a long list of items on all ranks. Each part is a JSON list, named by the index of its first item."""
 
     world: World
     run: str
     stop_requested: Callable[[], bool]
 
-    def items(
-        self, folder: str, count: int, make: Callable[[Sequence[int]], Iterable[Any]], doing: str, what: str
-    ) -> Iterator[Any]:
-        """At least `count`, on every rank. `make` gives those of some places, and must not communicate."""
-        world, done = self.world, 0
-        while done < count and (part := world.on_first(functools.partial(_stored, folder, done))):
+    def items(self, folder: str, count: int, make: MakeItems, doing: str, what: str) -> Iterator[Any]:
+        """Yield at least `count` items on every rank: first those stored in `folder`, and then new ones.
+
+        `make` must not communicate with other ranks. `doing` titles the progress bar, and `what` names the items.
+        """
+        world, store = self.world, PartStore(folder)
+        done = 0
+        while done < count:
+            part = world.on_first(functools.partial(_read_part, store, done))
+            if not part:
+                break
             yield from part
             done += len(part)
         if done >= count:
             return
         with Progress(doing, count, "documents", done=done, shown=world.is_first) as progress:
-
-            def made(places: Sequence[int]) -> list[Any]:
-                items = []
-                for item in make(places):
-                    items.append(item)
-                    progress.advance(world.size)
-                return items
-
             while done < count:
                 if world.gather_numbers([self.stop_requested()]).any():
                     world.raise_first(StoppedError(f"Stopped after {done:,} {what}. The same command continues."))
-                share = world.share(min(_AT_ONCE[world.device.type] * world.size, count - done))
-                mine = world.together(functools.partial(made, [done + place for place in share]))
-                part = [item for own in world.gather(mine) for item in own]
-                world.on_first(functools.partial(self._store, _path(folder, done), part))
+                part_size = min(_AT_ONCE[world.device.type] * world.size, count - done)
+                indexes = [done + offset for offset in world.share(part_size)]
+                rank_items = world.together(functools.partial(self._make_rank_items, make, indexes, progress))
+                part = [item for items in world.gather(rank_items) for item in items]
+                world.on_first(functools.partial(self._write_part, store, done, part))
                 yield from part
                 done += len(part)
 
-    def _store(self, path: str, part: list[Any]) -> None:
-        storage.write_json(path, part, indent=None)
-        storage.write_json(storage.join(self.run, LATEST_PART), redacted(path))
+    def _make_rank_items(self, make: MakeItems, indexes: Sequence[int], progress: Progress) -> list[Any]:
+        """Make this rank's items. The progress bar assumes that the other ranks keep pace."""
+        items = []
+        for item in make(indexes):
+            items.append(item)
+            progress.advance(self.world.size)
+        return items
+
+    def _write_part(self, store: PartStore, first: int, part: list[Any]) -> None:
+        """Store a part, and note it in the run's folder, where a scheduler looks for progress."""
+        store.write(str(first), part)
+        storage.write_json(storage.join(self.run, LATEST_PART), redacted(store.path(str(first))))
 
 
-def _path(folder: str, first: int) -> str:
-    return storage.join(folder, f"{first}.json")
-
-
-def _stored(folder: str, first: int) -> list[Any]:
-    return storage.read_json(path) if storage.exists(path := _path(folder, first)) else []
+def _read_part(store: PartStore, first: int) -> list[Any]:
+    """Return the part that starts at this index, or no items if it is not stored."""
+    return store.read(str(first)) if store.has(str(first)) else []

@@ -36,7 +36,6 @@ from gapsum.model.resolve import Model, ModelKind, resolve_model
 from gapsum.model.search.decoding import Decoding
 from gapsum.model.shrinking import decoder_depth
 from gapsum.runtime.errors import GapsumError
-from gapsum.text.rules import TEXT_RULES
 from gapsum.training.run import RunFolder
 from tokenizer import Tokenizer, TokenizerSettings, VocabularySizeError, train_tokenizer
 
@@ -112,7 +111,7 @@ def _plan_bertsum(settings: FinetuneSettings) -> dict[str, Any]:
     decoding = resolve_decoding(of_init, settings, DecodingPreset("BERTSUM's preset", preset_values))
     design = formats.BERTSUM_DESIGN.dump(planned_design(settings, decoding.input_tokens, earlier_design))
     encoder = planned_encoder(settings)
-    return _start(_BERTSUM, decoding, design=design, encoder=encoder, text_rules=TEXT_RULES)
+    return _start(_BERTSUM, decoding, design=design, encoder=encoder)
 
 
 def _seq2seq_preset(

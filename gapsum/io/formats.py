@@ -72,10 +72,11 @@ class Keys:
 
 REJECTED = Keys("file line reason")
 
-CORPUS = Format("gapsum-corpus", 2, migrations.migrate_corpus)
+# Raise the versions of CORPUS and SHARD_JOB whenever a readable file would give other documents, and let the migration
+# list the kinds of file in `read_again`.
+CORPUS = Format("gapsum-corpus", 3, migrations.migrate_corpus)
 CORPUS_JOB = Keys(
-    "settings inputs=stamps part_bytes=batch_bytes groups=group_lengths sample_bytes reading",
-    later={"sample_bytes": None, "reading": 1},
+    "settings inputs=stamps part_bytes=batch_bytes groups=group_lengths sample_bytes read_again passed_over"
 )
 
 TOKENIZER = Format("gapsum-tokenizer", 1, migrations.migrate_tokenizer)
@@ -84,11 +85,11 @@ TOKENIZER_REPORT = Keys(
     "characters_per_token unknown_rate"
 )
 
-SHARDS = Format("gapsum-shards")
-SHARD_JOB = Format("gapsum-shard-job", 2, migrations.migrate_shard_job)
+SHARDS = Format("gapsum-shards", 1, migrations.migrate_shards)
+SHARD_JOB = Format("gapsum-shard-job", 3, migrations.migrate_shard_job)
 SHARD_JOB_RECORD = Keys(
-    "settings tar_text_bytes=batch_bytes held_out_interval group_lengths sample_bytes files=stamps reading",
-    later={"reading": 1},
+    "settings tar_text_bytes=batch_bytes held_out_interval group_lengths sample_bytes files=stamps "
+    "read_again passed_over"
 )
 SHARD_GROUP = Keys("tars rejected held_out")
 

@@ -26,14 +26,63 @@ def _fill_in(stored: Stored, defaults: Mapping[str, Any]) -> None:
 
 def migrate_corpus(job: Stored) -> None:
     """Update the record of a `corpus` job."""
-    if job["format_version"] == 1:
-        job["settings"]["text_rules"] = 1
+    if job["format_version"] >= 3 or "inputs" not in job:  # The corpus's manifest has the same header, but no input.
+        return
+    _list_outdated_input(job)
+    _fill_in(job, {"sample_bytes": max((128 << 20) // (2 * len(job["inputs"])), 32 << 10)})
+    if job["settings"].pop("text_rules", 1) == 1:
+        # Other rules for sentences and words decided which pages were kept, and made the keys of duplicates and the
+        # overlap index. So every page is cleaned again. The hash of the bad words cannot be compared either.
+        job["read_again"] += ["web archive", "parquet", "json records", "plain text"]
+        if job["settings"]["bad_words"]:
+            del job["settings"]["bad_words"]
 
 
 def migrate_shard_job(job: Stored) -> None:
-    """Update the record of a `shard` job."""
-    if job["format_version"] == 1:
-        job["settings"]["text_rules"] = 1
+    """Update the record of a `shard` job.
+
+    Tars that were made with other rules for sentences and words hold the same documents, so they are kept.
+    """
+    if job["format_version"] < 3:
+        _list_outdated_input(job)
+        job["settings"].pop("text_rules", None)
+
+
+def _list_outdated_input(job: Stored) -> None:
+    """Replace the edition of the reader that began a job by the kinds of file that it read differently or not at all.
+
+    The kinds are the values of `cluster.ray_data.file_kinds.FileKind`.
+    """
+    edition = job.pop("reading", 1)
+    # Every edition guessed encodings, and had other rules for tables and mail.
+    job["read_again"] = ["not utf-8", "table", "mail", "unreadable"]
+    job["passed_over"] = ["maildir"]
+    if edition == 1:  # It knew no mail, took some prose for tables, and chose the column of text by its name alone.
+        job["read_again"] += ["plain text", "unusual column"]
+        job["passed_over"].append("mail")
+
+
+def migrate_shards(manifest: Stored) -> None:
+    """Update the manifest of a shard folder."""
+    _fill_in(manifest["settings"], {"scorer": None, "language": "en"})
+    for columns in manifest["tars"].values():
+        rows = columns.setdefault("mean_lengths", [None] * len(columns["name"]))
+        for index, row in enumerate(rows):
+            if row is None:
+                rows[index] = _estimate_mean_lengths(columns["tokens"][index], columns["examples"][index])
+
+
+def migrate_tar_row(row: list[Any]) -> list[Any]:
+    """Return an entry of a shard job's list of tars with its last field, `mean_lengths`, filled in."""
+    if len(row) > 9 and row[9] is not None:
+        return row
+    examples, tokens = row[2], row[4]
+    return [*row[:9], _estimate_mean_lengths(tokens, examples)]
+
+
+def _estimate_mean_lengths(tokens: int, examples: int) -> list[int]:
+    """Return a tar's mean lengths under the four limits of the format, as if all its examples were equally long."""
+    return [min(tokens // max(examples, 1), limit) for limit in (64, 256, 768, 2048)]
 
 
 def migrate_tokenizer(record: Stored) -> None:

@@ -95,7 +95,7 @@ def scan_texts(
         yield item, column
 
 
-def name_text_columns(paths: Sequence[str], text_field: str | None, reading: int) -> None:
+def name_text_columns(paths: Sequence[str], text_field: str | None, reading: int = READING) -> None:
     """For a job whose workers read where nobody hears them: tries local files, spread over `paths`."""
     for path in filter(os.path.isfile, paths[:: len(paths) // _MOST_FILES_TRIED + 1] if text_field is None else ()):
         with contextlib.suppress(GapsumError):  # The job reports it when it gets there.

@@ -1,4 +1,4 @@
-"""Sentences, in any script."""
+"""Splits text into sentences, in any script."""
 
 import itertools
 import re
@@ -8,8 +8,7 @@ import sentencex
 
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.marks import with_plain_marks
-from gapsum.text.numbering import with_numbers_attached
-from gapsum.text.rules import FIRST_RULES, TEXT_RULES
+from gapsum.text.numbering import attach_numbers
 from gapsum.text.wrapping import unwrapped
 
 # ISO 639-1, and the three-letter codes of multilingual C4. sentencex itself would take any code as English.
@@ -37,24 +36,27 @@ _LOOKAHEAD = 512
 
 
 def check_language(language: str) -> None:
+    """Raise if `language` is not a code that the sentence splitter knows."""
     if language not in _LANGUAGES:
         base = re.split("[-_]", language.lower())[0]
         remedy = f"Use '{base}'." if base in _LANGUAGES else "Use an ISO 639-1 code, such as en, de or zh."
         raise GapsumError(f"--language '{language}' is not a known language code. {remedy}")
 
 
-def split_sentences(text: str, language: str = "en", rules: int = TEXT_RULES) -> list[str]:
-    """The sentences, without white space around them. None holds a line break."""
-    return [sentence.strip() for sentence in spaced_sentences(text, language, rules)]
+def split_sentences(text: str, language: str = "en") -> list[str]:
+    """Return the sentences, without white space around them. No sentence holds a line break."""
+    return [sentence.strip() for sentence in spaced_sentences(text, language)]
 
 
-def spaced_sentences(text: str, language: str = "en", rules: int = TEXT_RULES) -> list[str]:
-    """The sentences, each with the white space after it. Joined, they are `text.lstrip()` with wrapped lines joined."""
+def spaced_sentences(text: str, language: str = "en") -> list[str]:
+    """Return the sentences, each with the white space after it.
+
+    Together they are `text.lstrip()`, except that wrapped lines are joined.
+    """
     check_language(language)
-    if rules == FIRST_RULES:
-        return _cut_like(text, _with_plain_spaces(text), language)
     text = unwrapped(text)
-    return with_numbers_attached(_cut_like(text, with_plain_marks(_with_plain_spaces(text)), language), text)
+    simplified = with_plain_marks(_with_plain_spaces(text))
+    return attach_numbers(_cut_like(text, simplified, language), text)
 
 
 def _with_plain_spaces(text: str) -> str:

@@ -1,10 +1,11 @@
-"""`gapsum corpus`: the checks and the report."""
+"""Defines `gapsum corpus`, which checks the settings, runs the job and prints what was removed."""
 
 import hashlib
 from typing import Any
 
 from cluster.ray_data.inputs import require_rereadable
-from cluster.ray_data.job import Pipeline, on_ray, warn_of_rejected
+from cluster.ray_data.job import MANIFEST_FILE, warn_of_rejected
+from cluster.ray_data.workers import RayWorkers, Workers
 from gapsum.commands.command import Command
 from gapsum.commands.settings import deciding_values
 from gapsum.commands.table import parse
@@ -14,52 +15,63 @@ from gapsum.records.find import UNFINISHED_FOLDER
 from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say
-from pretrain.corpora.job import MANIFEST_FILE, CorpusJob
+from pretrain.corpora.job import CorpusJob
 from pretrain.corpora.pages import Page, crawl_library, input_files, read_pages
-from pretrain.corpora.rules import PageFilter
+from pretrain.corpora.rules import PageRules
 from pretrain.corpora.settings import CorpusSettings
 
 
 def corpus(settings: CorpusSettings) -> dict[str, Any]:
-    """Build the corpus, or what is missing of it. Returns its manifest."""
-    return corpus_with(settings, on_ray(settings.workers, settings.ray_address, settings.stall_minutes))
+    """Build the corpus, or what is missing of it, and return its manifest."""
+    return corpus_with(settings, RayWorkers(settings))
 
 
-def corpus_with(settings: CorpusSettings, pipeline: Pipeline) -> dict[str, Any]:
+def corpus_with(settings: CorpusSettings, workers: Workers) -> dict[str, Any]:
+    """Do the same as `corpus` with the given workers."""
     job = _checked_job(settings)
-    if storage.exists(job.path(MANIFEST_FILE)):
+    if job.has_manifest():
         say(f"{settings.out} is already finished.")
-        storage.remove(job.work)
+        storage.remove(job.work.path)  # A kill may have come just after the manifest was written.
     else:
-        job.run(pipeline)
+        job.run(workers)
     return storage.read_json(job.path(MANIFEST_FILE))
 
 
 def _checked_job(settings: CorpusSettings) -> CorpusJob:
-    folder, rules = storage.absolute(settings.out), PageFilter.of(settings, CorpusJob.text_rules(settings.out))
+    """Return the job, after checking that it can read its input and may run in its folder."""
+    folder = storage.absolute(settings.out)
+    rules = PageRules.from_settings(settings)
     files = input_files(settings.inputs, settings.max_files)
     files = [file for file in files if not file.path.startswith(f"{folder}/")]
     if not files:
         raise GapsumError(f"The input lies in --out, {settings.out}. Choose another --out.")
     require_rereadable(files)
-    lists = {name: getattr(rules, name) for name in ("domains", "bad_words")}
-    values = deciding_values(settings) | {"exclude": sorted(map(_lasting_dataset, settings.exclude))}
-    values |= {name: (it and hashlib.sha256(repr(it).encode()).hexdigest()[:12]) or None for name, it in lists.items()}
-    values["text_rules"] = rules.text_rules
+    values = deciding_values(settings) | {
+        "exclude": sorted(map(_lasting_dataset, settings.exclude)),
+        "domains": _hash_of_list(rules.domains),
+        "bad_words": _hash_of_list(rules.bad_words),
+    }
     job = CorpusJob(folder, values, files, rules, settings.exclude)
-    if not storage.exists(job.path(MANIFEST_FILE)):
-        _try_out(settings, files[0].path, job.reading)
+    job.check()
+    if not job.has_manifest():
+        _try_out(settings, files[0].path)
     return job
 
 
+def _hash_of_list(entries: tuple[str, ...] | None) -> str | None:
+    """Return a short hash, by which a list is compared with the one that the job was begun with."""
+    return hashlib.sha256(repr(entries).encode()).hexdigest()[:12] if entries else None
+
+
 def _lasting_dataset(dataset: str) -> str:
+    """Return the data set's argument in a form that means the same in any working folder."""
     name, equals, path = ("", "", dataset) if storage.exists(dataset) else dataset.rpartition("=")
     return name + equals + lasting_name(path)
 
 
-def _try_out(settings: CorpusSettings, path: str, reading: int) -> None:
-    """A wrong format, column or name shows at once, before Ray has taken its time to start."""
-    first = next((page for page in read_pages(path, settings.text_field, reading) if isinstance(page, Page)), None)
+def _try_out(settings: CorpusSettings, path: str) -> None:
+    """Read the first page, so that a wrong format, column or name shows before Ray has taken its time to start."""
+    first = next((page for page in read_pages(path, settings.text_field) if isinstance(page, Page)), None)
     if first and isinstance(first.content, bytes):
         crawl_library("trafilatura")
         crawl_library("w3lib")
@@ -71,13 +83,14 @@ def _try_out(settings: CorpusSettings, path: str, reading: int) -> None:
 
 
 def _for_excluded(hook: str, settings: CorpusSettings) -> None:
-    """The data sets are read by `gapsum examples`."""
+    """Call the `check` or `fetch` of `gapsum examples`, which reads the excluded data sets, for each of them."""
     for dataset in settings.exclude:
         command, examples = parse(["examples", "--", dataset])
         getattr(command, hook)(examples)
 
 
 def _run(settings: CorpusSettings) -> None:
+    """Build the corpus, and print how much each rule removed, with examples."""
     manifest = corpus(settings)
     warn_of_rejected(manifest["rejected_records"], settings.out)
     for rule, entry in manifest["removed"].items():
@@ -92,8 +105,12 @@ def _run(settings: CorpusSettings) -> None:
 
 
 def _is_finished(settings: CorpusSettings) -> bool:
-    done, undone = (storage.exists(storage.join(settings.out, name)) for name in (MANIFEST_FILE, UNFINISHED_FOLDER))
-    return done and not undone and bool(_checked_job(settings))
+    """Return whether the folder is finished. Raise if it was made with other settings or from other input."""
+    has_manifest = storage.exists(storage.join(settings.out, MANIFEST_FILE))
+    if not has_manifest or storage.exists(storage.join(settings.out, UNFINISHED_FOLDER)):
+        return False
+    _checked_job(settings)
+    return True
 
 
 COMMAND = Command(

@@ -1,151 +1,192 @@
-"""Runs the steps in order: clean every part, merge the keys, merge the copies, write every part, report."""
+"""Builds a corpus in its folder: cleans every part, merges the keys, merges the copies, and writes every part."""
 
 import functools
-import re
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
-from cluster.ray_data.inputs import InputPlan, plan_for
-from cluster.ray_data.job import REJECTED_FILE, Pipeline, ResumableJob, Run
+from cluster.ray_data.inputs import InputPlan, plan_input
+from cluster.ray_data.job import MANIFEST_FILE, REJECTED_FILE, JobStart, ResumableJob
+from cluster.ray_data.job_record import JobRecord
+from cluster.ray_data.workers import Workers, WorkerSpec
 from gapsum.io import formats, storage
 from gapsum.io.folder import require_unused
+from gapsum.io.parts import PartStore
 from gapsum.records import CorpusFile
 from gapsum.records.find import UNFINISHED_FOLDER
+from gapsum.runtime.batching import grouped
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress
 from pretrain.corpora.overlap import held_out_texts, overlap_index
-from pretrain.corpora.rules import PageFilter
+from pretrain.corpora.rules import PageRules
 from pretrain.corpora.steps import (
     EXAMPLES,
-    OVERLAP_INDEX,
     CorpusWorker,
-    Merge,
-    Reading,
-    Write,
-    document_numbered,
-    part_name,
-    parts_done,
+    MergeStep,
+    PageSource,
+    StepRecord,
+    WriteStep,
+    document_excerpt,
 )
+from pretrain.corpora.work_folder import WorkFolder, first_part_of, group_name, part_name
 
-MANIFEST_FILE = "manifest.json"
 RUNS_MERGED_AT_ONCE = 64
 _STEPS_IN_A_SOURCE = 64
 
+# The manifest's counts of pages, documents, bad records, removals and files.
+Counts = dict[str, Any]
 
-class CorpusJob(ResumableJob):
-    """This process holds a small record for each part, and no document."""
 
-    FORMAT, KEYS = formats.CORPUS, formats.CORPUS_JOB
-    RECORD_FILE, REFUSAL_FILE = ".job.json", f"{UNFINISHED_FOLDER}/refused"
+class CorpusJob(ResumableJob[Counts]):
+    """Directs the workers. This process holds a small record for each part, and no documents."""
+
+    FORMAT = formats.CORPUS
+    KEYS = formats.CORPUS_JOB
+    RECORD_FILE = ".job.json"
+    BAD_INPUT_FILE = f"{UNFINISHED_FOLDER}/refused"
 
     def __init__(
-        self, out: str, settings: Mapping[str, Any], files: list[CorpusFile], rules: PageFilter, exclude: Sequence[str]
+        self, out: str, settings: Mapping[str, Any], files: list[CorpusFile], rules: PageRules, exclude: Sequence[str]
     ) -> None:
         super().__init__(out, settings, files)
-        self.work, self._exclude = self.path(UNFINISHED_FOLDER), exclude
-        self._make_worker = functools.partial(CorpusWorker, self.work, rules, not settings["keep_duplicates"])
-        self._record = functools.cache(lambda name: storage.read_json(storage.join(self.work, f"{name}.json")))
-
-    def _planned(self) -> InputPlan:
-        return plan_for(self.files, self.stored.batch_bytes if self.stored else None)
+        self.work = WorkFolder(self.path(UNFINISHED_FOLDER))
+        self._output = PartStore(self.folder, ".jsonl.gz")
+        self._rules = rules
+        self._exclude = exclude
 
     def _require_unused(self) -> None:
         require_unused(self.folder, "a corpus")
 
-    def _prepare(self, kept_groups: Collection[int] | None) -> None:
-        index = storage.join(self.work, OVERLAP_INDEX)
-        if self.stored is None or not storage.exists(index):
-            held_out = held_out_texts(self._exclude, self.folder)
-            storage.write_bytes(index, overlap_index(held_out, self.settings["text_rules"]))
-        storage.remove_partial_files(self.work)
-        if kept_groups is not None:
-            self._keep_only(kept_groups)
+    def _plan(self, files: Sequence[CorpusFile], stored: JobRecord | None) -> InputPlan:
+        return plan_input(files, stored.batch_bytes if stored else None)
 
-    def _keep_only(self, groups: Collection[int]) -> None:
-        """Remove the other groups' parts, and all that was merged or written."""
-        for name in storage.list_names(self.work):
-            group = re.match(r"(?:part|group)-(\d+)", name)
-            is_merged_or_written = name.startswith(("keys-", "copies-")) or name.endswith("-written.json")
-            if is_merged_or_written or (group and int(group[1]) not in groups):
-                storage.remove(storage.join(self.work, name))
-        for name in storage.list_names(self.folder):
-            if name.startswith("part-") and name.endswith(".jsonl.gz"):
-                storage.remove(self.path(name))
+    def _prepare(self, start: JobStart) -> None:
+        self.work.records.remove_partial_files()
+        if start.kept_groups is not None:
+            self.work.keep_only(start.kept_groups)
+            for name in self._output.names():
+                if name.startswith("part-"):
+                    self._output.remove(name)
+        # All parts must be cleaned against the same index, so it is made anew only when no part is kept.
+        keeps_no_part = start.stored is None or start.kept_groups == set()
+        if keeps_no_part or not storage.exists(self.work.overlap_index_path):
+            index = overlap_index(held_out_texts(self._exclude, self.folder))
+            storage.write_bytes(self.work.overlap_index_path, index)
 
-    def _workers(self, pipeline: Pipeline) -> AbstractContextManager[Run]:
-        return pipeline(self._make_worker, batch_bytes=2 * self.plan.batch_bytes)
+    def _work(self, plan: InputPlan, workers: Workers) -> Counts:
+        deduplicate = not self.settings["keep_duplicates"]
+        spec = WorkerSpec(
+            make_worker=functools.partial(CorpusWorker, self.work, self._rules, deduplicate),
+            batch_bytes=2 * plan.batch_bytes,
+            max_readers=plan.max_readers,
+        )
+        runner = _StepRunner(self.work, workers, spec)
 
-    def _work(self, run: Run) -> None:
-        self._run, self._done = run, set(storage.list_names(self.work))
-        groups = self._clean()
+        groups = runner.clean(plan, self.settings["text_field"])
         parts = [part for group in groups for part in group["parts"]]
-        cleaned = [self._record(part_name(part)) for part in parts]
-        _, found = self._merge("keys", [] if self.settings["keep_duplicates"] else list(map(part_name, parts)))
-        copies, _ = self._merge("copies", [name for record in cleaned for name in record["copies"]] + found)
-        written = self._do("Writing", [Write(part, copies, self.folder) for part in parts])
-        self._counts: dict[str, Any] = {
+        part_names = [part_name(part) for part in parts]
+        cleaned = [self.work.records.read(name) for name in part_names]
+
+        copy_runs = [name for record in cleaned for name in record["copies"]]
+        if deduplicate:
+            _, copy_runs_across_parts = runner.merge("keys", part_names)
+            copy_runs += copy_runs_across_parts
+        copy_run, _ = runner.merge("copies", copy_runs)
+
+        written = runner.run_missing("Writing", [WriteStep(part, copy_run, self._output) for part in parts])
+        return {
             "pages": sum(record["pages"] for record in cleaned),
             "documents": sum(record["documents"] for record in written),
             "rejected_records": self._write_rejected(entry for group in groups for entry in group["rejected"]),
-            "removed": self._removals([*cleaned, *written]),
+            "removed": self._sum_removals([*cleaned, *written]),
             "files": {record["file"]: record["documents"] for record in written if record["file"]},
         }
 
-    def _finish(self) -> None:
-        counts = self._counts
-        if not counts["documents"]:  # The folder is free for other settings.
-            for name in (REJECTED_FILE, self.RECORD_FILE, UNFINISHED_FOLDER):
-                storage.remove(self.path(name))
-            rules = ", ".join(f"{rule}: {entry['count']:,}" for rule, entry in counts["removed"].items())
-            raise GapsumError(f"No document is left of {counts['pages']:,} pages" + (f" ({rules})." if rules else "."))
-        storage.write_json(self.path(MANIFEST_FILE), self.FORMAT.header | {"settings": self.settings} | counts)
-        storage.remove(self.work)
-
-    def _clean(self) -> list[dict[str, Any]]:
-        plan, text_field, readings = self.plan, self.settings["text_field"], []
-        names = [f"group-{group:05d}" for group in range(len(plan.groups))]
-        for group, name in enumerate(names):
-            done = parts_done(group, self._done)
-            if f"{name}.json" not in self._done or not done.issuperset(self._record(name)["parts"]):
-                end = storage.join(self.work, f"{name}.json")
-                readings.append(
-                    Reading(group, plan.paths(group), text_field, plan.batch_bytes, done, end, self.reading)
-                )
-        with Progress("Cleaning", None, "pages") as progress:
-            begun: set[str] = set()
-            for name, record in self._run(readings):
-                begun.add(name.rpartition("-")[0])
-                progress.advance(record["pages"], f"input {len(begun):,} of {len(readings):,}")
-        return [self._record(name) for name in names]
-
-    def _merge(self, kind: str, runs: list[str]) -> tuple[str | None, list[str]]:
-        """In rounds, down to one run. Returns it, and the runs of copies that were found."""
-        copies, level, size = [], 0, RUNS_MERGED_AT_ONCE
-        while len(runs) > 1:
-            level += 1
-            starts = range(0, len(runs), size)
-            steps = [Merge(f"{kind}-{level}-{at}", tuple(runs[at : at + size]), kind == "keys") for at in starts]
-            copies += [name for record in self._do(f"Merging {kind}", steps) for name in record["copies"]]
-            runs = [step.name for step in steps]
-        return next(iter(runs), None), copies
-
-    def _do(self, title: str, steps: Sequence[Merge | Write]) -> list[dict[str, Any]]:
-        if left := [step for step in steps if f"{step.name}.json" not in self._done]:
-            sources = [left[at : at + _STEPS_IN_A_SOURCE] for at in range(0, len(left), _STEPS_IN_A_SOURCE)]
-            with Progress(title, len(steps), "files", done=len(steps) - len(left)) as progress:
-                for _ in self._run(sources):
-                    progress.advance()
-        return [self._record(step.name) for step in steps]
-
-    def _removals(self, records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def _sum_removals(self, records: Sequence[StepRecord]) -> dict[str, Any]:
+        """Return each rule's count and first examples. The rule that removed most comes first."""
         removed: dict[str, Any] = {}
         for record in records:
             for rule, entry in record["removed"].items():
                 total = removed.setdefault(rule, {"count": 0, "examples": []})
                 total["count"] += entry["count"]
                 total["examples"] = [*total["examples"], *entry["examples"]][:EXAMPLES]
-        for example in (example for total in removed.values() for example in total["examples"]):
-            if "original" in example:
-                example["original"] = document_numbered(self._make_worker(), example["original"])
-        return dict(sorted(removed.items(), key=lambda item: -item[1]["count"]))
+        for total in removed.values():
+            for example in total["examples"]:
+                if "original" in example:
+                    example["original"] = document_excerpt(self.work, example["original"])
+        return {rule: removed[rule] for rule in sorted(removed, key=lambda rule: -removed[rule]["count"])}
+
+    def _finish(self, plan: InputPlan, result: Counts) -> None:
+        if not result["documents"]:
+            for name in (REJECTED_FILE, self.RECORD_FILE, UNFINISHED_FOLDER):  # This frees it for other settings.
+                storage.remove(self.path(name))
+            by_rule = ", ".join(f"{rule}: {entry['count']:,}" for rule, entry in result["removed"].items())
+            reasons = f" ({by_rule})" if by_rule else ""
+            raise GapsumError(f"No document is left of {result['pages']:,} pages{reasons}.")
+        storage.write_json(self.path(MANIFEST_FILE), self.FORMAT.header | {"settings": self.settings} | result)
+        storage.remove(self.work.path)
+
+
+class _StepRunner:
+    """Hands to the workers those steps that no earlier start of the job has finished."""
+
+    def __init__(self, work: WorkFolder, workers: Workers, spec: WorkerSpec) -> None:
+        self._work, self._workers, self._spec = work, workers, spec
+        self._finished_earlier = work.records.names()
+
+    def clean(self, plan: InputPlan, text_field: str | None) -> list[StepRecord]:
+        """Clean the parts of all groups of files, and return each group's record."""
+        finished_by_prefix = grouped(self._finished_earlier, _group_prefix)
+        groups = range(len(plan.groups))
+        sources = []
+        for group in groups:
+            if not self._is_cleaned(group):
+                prefix = _group_prefix(part_name(first_part_of(group)))
+                finished_parts = frozenset(finished_by_prefix.get(prefix, ()))
+                sources.append(
+                    PageSource(self._work, group, plan.paths(group), text_field, plan.batch_bytes, finished_parts)
+                )
+        if sources:
+            with Progress("Cleaning", None, "pages") as progress:
+                begun_groups = set()
+                for name, record in self._workers.run(self._spec, sources):
+                    begun_groups.add(_group_prefix(name))
+                    progress.advance(record["pages"], f"input {len(begun_groups):,} of {len(sources):,}")
+        return [self._work.records.read(group_name(group)) for group in groups]
+
+    def _is_cleaned(self, group: int) -> bool:
+        """Return whether the group was read to its end, and all its parts are cleaned."""
+        if group_name(group) not in self._finished_earlier:
+            return False
+        parts = self._work.records.read(group_name(group))["parts"]
+        return all(part_name(part) in self._finished_earlier for part in parts)
+
+    def merge(self, kind: Literal["keys", "copies"], runs: list[str]) -> tuple[str | None, list[str]]:
+        """Merge runs in rounds, down to one. Return that run, if any, and the runs of the copies that were found."""
+        copy_runs = []
+        level = 0
+        while len(runs) > 1:
+            level += 1
+            steps = [
+                MergeStep(f"{kind}-{level}-{start}", tuple(runs[start : start + RUNS_MERGED_AT_ONCE]), kind == "keys")
+                for start in range(0, len(runs), RUNS_MERGED_AT_ONCE)
+            ]
+            for record in self.run_missing(f"Merging {kind}", steps):
+                copy_runs += record["copies"]
+            runs = [step.name for step in steps]
+        return (runs[0] if runs else None), copy_runs
+
+    def run_missing(self, title: str, steps: Sequence[MergeStep | WriteStep]) -> list[StepRecord]:
+        """Run the steps that are not finished, and return the records of all."""
+        missing = [step for step in steps if step.name not in self._finished_earlier]
+        if missing:
+            starts = range(0, len(missing), _STEPS_IN_A_SOURCE)
+            sources = [missing[start : start + _STEPS_IN_A_SOURCE] for start in starts]
+            with Progress(title, len(steps), "files", done=len(steps) - len(missing)) as progress:
+                for _ in self._workers.run(self._spec, sources):
+                    progress.advance()
+        return [self._work.records.read(step.name) for step in steps]
+
+
+def _group_prefix(name: str) -> str:
+    """Return the beginning of a part's name, which all parts of its group share."""
+    return name.rpartition("-")[0]

@@ -11,7 +11,6 @@ import orjson
 from cluster.jobs.submission import Submission
 from gapsum.io.formats import SPLIT_RULES
 from gapsum.runtime.errors import AlreadyReportedError
-from gapsum.text.rules import TEXT_RULES
 from gapsum.text.sketches import Hashes, gram_hashes, word_hashes
 from gapsum.text.words import words
 
@@ -41,13 +40,17 @@ def held_out_texts(datasets: Sequence[str], out: str) -> Iterator[str]:
             raise AlreadyReportedError(f"--exclude {dataset} could not be read.", process.returncode)
 
 
-def overlap_index(texts: Iterable[str], rules: int = TEXT_RULES) -> bytes:
-    """Two arrays of uint64: the sampled hashes in order, then for each its text's number * 256 + its sample's size."""
+def overlap_index(texts: Iterable[str]) -> bytes:
+    """Return the index of the held-out texts, which is two arrays of uint64.
+
+    The first has the sampled hashes in order. The second has for each its text's number * 256 + its sample's size.
+    """
     hashes, owners = bytearray(), array.array("Q")
     for number, text in enumerate(texts):
-        if len(found := word_hashes(words(text, rules))):
-            gram_words = _GRAM_WORDS if len(found) >= _LEAST_WORDS else len(found)
-            sample = np.unique(gram_hashes(found, gram_words))[:_SAMPLED_GRAMS]
+        text_hashes = word_hashes(words(text))
+        if len(text_hashes):
+            gram_words = _GRAM_WORDS if len(text_hashes) >= _LEAST_WORDS else len(text_hashes)
+            sample = np.unique(gram_hashes(text_hashes, gram_words))[:_SAMPLED_GRAMS]
             hashes += sample.tobytes()
             owners.extend([number * 256 + len(sample)] * len(sample))
     table = np.stack([np.frombuffer(hashes, np.uint64), np.frombuffer(owners, np.uint64)])
@@ -55,11 +58,13 @@ def overlap_index(texts: Iterable[str], rules: int = TEXT_RULES) -> bytes:
 
 
 class Overlap:
+    """Looks documents up in an `overlap_index`."""
+
     def __init__(self, index: bytes) -> None:
         self._hashes, self._owners = np.frombuffer(index, "<u8").reshape(2, len(index) // 16)
 
     def __call__(self, hashes: Hashes) -> bool:
-        """Whether the document with these word hashes has half of any one text's sample."""
+        """Return whether the document with these word hashes has half of any one text's sample."""
         if not len(self._hashes):
             return False
         grams = np.unique(gram_hashes(hashes, _GRAM_WORDS))

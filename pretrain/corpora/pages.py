@@ -11,7 +11,7 @@ from typing import Any
 
 from gapsum.io import storage
 from gapsum.io.services import is_common_crawl
-from gapsum.records import MAX_RECORD_BYTES, READING, CorpusFile, Rejected, find_files, read_documents, read_lines
+from gapsum.records import MAX_RECORD_BYTES, CorpusFile, Rejected, find_files, read_documents, read_lines
 from gapsum.records.compression import Chunks, chunks_of, decompressed, open_stored
 from gapsum.runtime.errors import GapsumError
 
@@ -80,13 +80,14 @@ def _listed(argument: str) -> list[str]:
     return files
 
 
-def read_pages(path: str, text_field: str | None, reading: int = READING) -> Iterator[Page | Rejected]:
+def read_pages(path: str, text_field: str | None) -> Iterator[Page | Rejected]:
+    """Yield the pages of a web archive, or the documents of any other file as pages."""
     with open_stored(path) as file:
         plain = decompressed(Chunks(chunks_of(file)), path)
         if plain.peek(5) == b"WARC/":
             yield from _archived(plain if b"\r\n" in plain.peek(12) else Chunks(_mended(plain)), path)
             return
-    for item in read_documents(path, text_field, others=("url", "timestamp", "date"), reading=reading):
+    for item in read_documents(path, text_field, others=("url", "timestamp", "date")):
         if isinstance(item, Rejected):
             yield item
         else:

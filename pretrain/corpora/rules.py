@@ -1,4 +1,4 @@
-"""What is kept of one page, judged by itself."""
+"""Decides what is kept of a page, by the rules that need no other page."""
 
 import logging
 import re
@@ -8,119 +8,146 @@ from urllib.parse import urlsplit
 
 from gapsum.records import read_lines
 from gapsum.runtime.errors import GapsumError
-from gapsum.text.rules import TEXT_RULES
 from gapsum.text.sentences import split_sentences
 from gapsum.text.words import words
 from pretrain.corpora.pages import Page, crawl_library
 from pretrain.corpora.settings import CorpusSettings
 
-_LANGUAGE_SAMPLE = 3000
+_LANGUAGE_SAMPLE_CHARACTERS = 3000
 _CITATION = re.compile(r"\[(\d*|edit|citation needed)\]")
 _LINE_ENDS = (".", "!", "?", '"', "”", "。", "！", "？", "।", "؟")
 _NOTICES = ("terms of use", "privacy policy", "cookie policy", "uses cookies", "use of cookies", "use cookies")
-_LEAST_LINE_WORDS, _LEAST_SENTENCES, _LONGEST_WORD = 5, 3, 1000
+_MIN_LINE_WORDS, _MIN_SENTENCES, _MAX_WORD_LENGTH = 5, 3, 1000
 
 
 @dataclass(frozen=True)
-class PageFilter:
+class PageRules:
+    """Holds the filters' settings, with the lists already read, so that the workers need not see their files."""
+
     language: str
     min_words: int
     c4_rules: bool
     domains: tuple[str, ...] | None
     bad_words: tuple[str, ...]
-    text_rules: int = TEXT_RULES
 
     @classmethod
-    def of(cls, settings: CorpusSettings, text_rules: int = TEXT_RULES) -> "PageFilter":
-        domains = tuple(sorted({_host(line).removeprefix("www.") for line in _entries(settings.domains)}))
-        phrases = tuple(sorted({" ".join(words(line, text_rules)) for line in _entries(settings.bad_words)} - {""}))
-        return cls(settings.language, settings.min_words, settings.c4_rules, domains or None, phrases, text_rules)
+    def from_settings(cls, settings: CorpusSettings) -> "PageRules":
+        """Read the lists of domains and bad words, and normalize their entries."""
+        domains = {_host(line).removeprefix("www.") for line in _read_list(settings.domains)}
+        phrases = {" ".join(words(line)) for line in _read_list(settings.bad_words)} - {""}
+        return cls(
+            language=settings.language,
+            min_words=settings.min_words,
+            c4_rules=settings.c4_rules,
+            domains=tuple(sorted(domains)) if domains else None,
+            bad_words=tuple(sorted(phrases)),
+        )
 
 
-def _entries(path: str | None) -> list[str]:
+def _read_list(path: str | None) -> list[str]:
+    """Return the lines of a list that are neither blank nor comments."""
     if path is None:
         return []
-    if not (entries := [line for line in map(str.strip, read_lines(path)) if line and not line.startswith("#")]):
+    entries = [line for line in map(str.strip, read_lines(path)) if line and not line.startswith("#")]
+    if not entries:
         raise GapsumError(f"{path} has no entries. Write one on each line.")
     return entries
 
 
 def _host(url: str) -> str:
+    """Return the host of a URL or of a bare domain, or "" if there is none."""
     try:
-        return (urlsplit(url if "//" in url else f"//{url}").hostname or "").strip("*.")
+        host = urlsplit(url if "//" in url else f"//{url}").hostname
     except ValueError:
         return ""
+    return host.strip("*.") if host else ""
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """Holds a page's cleaned text and its words, or the rule that removes the page."""
+
     text: str
     words: Sequence[str] = ()
     removed_by: str | None = None
 
 
-class Judge:
-    def __init__(self, rules: PageFilter) -> None:
-        self._rules, self._domains = rules, frozenset(rules.domains or ())
+class PageFilter:
+    """Applies the rules to one page at a time."""
+
+    def __init__(self, rules: PageRules) -> None:
+        self._rules = rules
+        self._domains = frozenset(rules.domains or ())
         self._phrases = frozenset(tuple(phrase.split()) for phrase in rules.bad_words)
-        self._phrase_starts, self._phrase_sizes = {it[0] for it in self._phrases}, {len(it) for it in self._phrases}
+        self._phrase_starts = {phrase[0] for phrase in self._phrases}
+        self._phrase_lengths = {len(phrase) for phrase in self._phrases}
         self._classify = None if rules.language == "any" else crawl_library("py3langid").classify
 
     def __call__(self, page: Page) -> Verdict:
-        """The cheapest rules come first, and a page counts for the first that removes it."""
+        """Judge a page. The cheapest rules come first, and a page counts for the first rule that removes it."""
         rules = self._rules
         if page.unusable:
             return Verdict("", removed_by=page.unusable)
         if rules.domains and not self._is_allowed(page.url):
             return Verdict(page.content if isinstance(page.content, str) else "", removed_by="domain")
-        text = whole = (page.content if isinstance(page.content, str) else _main_text(page.html())).strip()
+        text = page.content if isinstance(page.content, str) else _main_text(page.html())
+        text = text.strip()
         if not text:
             return Verdict("", removed_by="no text")
-        if self._classify and self._classify(text[:_LANGUAGE_SAMPLE])[0] != rules.language:
-            return Verdict(text, removed_by="language")
+        if self._classify:
+            language, _ = self._classify(text[:_LANGUAGE_SAMPLE_CHARACTERS])
+            if language != rules.language:
+                return Verdict(text, removed_by="language")
         if rules.c4_rules:
-            text, rule = c4_cleaned(text, "en" if rules.language == "any" else rules.language, rules.text_rules)
+            kept_text, rule = apply_c4_rules(text, "en" if rules.language == "any" else rules.language)
             if rule:
-                return Verdict(whole, removed_by=rule)
-        if len(found := words(text, rules.text_rules)) < rules.min_words:
+                return Verdict(text, removed_by=rule)
+            text = kept_text
+        text_words = words(text)
+        if len(text_words) < rules.min_words:
             return Verdict(text, removed_by="too short")
-        return Verdict(text, found, "bad words" if self._has_bad_words(found) else None)
+        return Verdict(text, text_words, "bad words" if self._has_bad_words(text_words) else None)
 
     def _is_allowed(self, url: str) -> bool:
+        """Return whether the URL's host is one of the domains, or a subdomain of one."""
         labels = _host(url).split(".")
         return any(".".join(labels[start:]) in self._domains for start in range(len(labels)))
 
-    def _has_bad_words(self, found: Sequence[str]) -> bool:
-        starts = (place for place, word in enumerate(found) if word in self._phrase_starts) if self._phrases else ()
-        return any(tuple(found[at : at + size]) in self._phrases for at in starts for size in self._phrase_sizes)
+    def _has_bad_words(self, text_words: Sequence[str]) -> bool:
+        if not self._phrases:
+            return False
+        starts = (index for index, word in enumerate(text_words) if word in self._phrase_starts)
+        candidates = (text_words[start : start + length] for start in starts for length in self._phrase_lengths)
+        return any(tuple(candidate) in self._phrases for candidate in candidates)
 
 
-def _main_text(page: str) -> str:
+def _main_text(html: str) -> str:
+    """Return a page's text without its navigation, comments and tables."""
     extract = crawl_library("trafilatura").extract
     logging.getLogger("trafilatura").setLevel(logging.CRITICAL)
     try:
-        return extract(page, include_comments=False, include_tables=False, fast=True) or ""
+        return extract(html, include_comments=False, include_tables=False, fast=True) or ""
     except Exception:  # One odd page must not end a job of days. It is counted as having no text.
         return ""
 
 
-def c4_cleaned(text: str, language: str, text_rules: int = TEXT_RULES) -> tuple[str, str | None]:
-    """The lines that C4 keeps (Raffel et al., 2020), and the rule that removes the whole page, if one does."""
+def apply_c4_rules(text: str, language: str) -> tuple[str, str | None]:
+    """Return the lines that C4 keeps (Raffel et al., 2020), and the rule that removes the whole page, if one does."""
     kept = []
     for line in _CITATION.sub("", text).split("\n"):
         line = line.strip()
-        if not line.endswith(_LINE_ENDS) or line.endswith("...") or len(words(line, text_rules)) < _LEAST_LINE_WORDS:
+        if not line.endswith(_LINE_ENDS) or line.endswith("...") or len(words(line)) < _MIN_LINE_WORDS:
             continue
         lowered = line.lower()
         if "lorem ipsum" in lowered:
             return "", "C4: lorem ipsum"
-        if "javascript" in lowered or max(map(len, line.split())) > _LONGEST_WORD:
+        if "javascript" in lowered or max(map(len, line.split())) > _MAX_WORD_LENGTH:
             continue
         if "{" in line:
             return "", "C4: curly bracket"
         if not any(notice in lowered for notice in _NOTICES):
             kept.append(line)
     text = "\n".join(kept)
-    return text, "C4: too few sentences" if len(
-        split_sentences(text, language, text_rules)
-    ) < _LEAST_SENTENCES else None
+    if len(split_sentences(text, language)) < _MIN_SENTENCES:
+        return text, "C4: too few sentences"
+    return text, None

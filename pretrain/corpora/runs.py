@@ -1,4 +1,7 @@
-"""Files of (key, value) pairs in the order of their keys, each key once. They merge in constant memory."""
+"""Stores and merges sorted runs, with which duplicates are found in a corpus that does not fit in memory.
+
+A run is a file of (key, value) pairs of 64-bit numbers. It is sorted by key, and has each key once.
+"""
 
 import bisect
 from collections.abc import Iterator, Sequence
@@ -9,47 +12,79 @@ from gapsum.io import storage
 from gapsum.text.sketches import Hashes
 
 _PAIR_BYTES = 16
-# Read from each file at once.
+# A merge reads this many pairs from a run at once.
 BLOCK_PAIRS = 16_384
 
 
+def no_pairs() -> Hashes:
+    """Return an empty array of pairs."""
+    return np.empty((0, 2), np.uint64)
+
+
 def as_bytes(pairs: Hashes) -> bytes:
+    """Return pairs in their stored form."""
     return pairs.astype("<u8").tobytes()
 
 
-def _read(path: str, start: int, end: int) -> Hashes:
-    return np.frombuffer(storage.read_bytes(path, start * _PAIR_BYTES, end * _PAIR_BYTES), "<u8").reshape(-1, 2)
-
-
 def lowest_values(pairs: Hashes) -> tuple[Hashes, Hashes]:
-    """Of pairs [n, 2], each key with its lowest value, in order; and for each other pair, (its value, that lowest)."""
+    """Return a run that has each key with its lowest value, and for each other pair (its value, that lowest value)."""
     pairs = pairs[np.lexsort((pairs[:, 1], pairs[:, 0]))]
-    first = np.ones(len(pairs), bool)
-    first[1:] = pairs[1:, 0] != pairs[:-1, 0]
-    lowest = pairs[first, 1][first.cumsum() - 1]
-    return pairs[first], np.column_stack([pairs[~first, 1], lowest[~first]])
+    is_first = np.ones(len(pairs), bool)
+    is_first[1:] = pairs[1:, 0] != pairs[:-1, 0]
+    lowest = pairs[is_first, 1][is_first.cumsum() - 1]
+    return pairs[is_first], np.column_stack([pairs[~is_first, 1], lowest[~is_first]])
 
 
-def merged(paths: Sequence[str]) -> Iterator[tuple[Hashes, Hashes]]:
-    """`lowest_values` of all the files, one range of keys after another."""
-    sizes = [storage.size(path) // _PAIR_BYTES for path in paths]
-    read, held = [0] * len(paths), [np.empty((0, 2), np.uint64)] * len(paths)
-    while any(map(len, held)) or read != sizes:
-        for number, path in enumerate(paths):
-            if len(held[number]) < BLOCK_PAIRS / 2 and read[number] < sizes[number]:
-                end = min(read[number] + BLOCK_PAIRS, sizes[number])
-                held[number], read[number] = np.concatenate([held[number], _read(path, read[number], end)]), end
-        # No file has an unread key up to this one.
-        bounds = [pairs[-1, 0] for pairs, done, size in zip(held, read, sizes, strict=True) if done < size]
-        ends = [pairs[:, 0].searchsorted(min(bounds), "right") if bounds else len(pairs) for pairs in held]
-        yield lowest_values(np.concatenate([pairs[:end] for pairs, end in zip(held, ends, strict=True)]))
-        held = [pairs[end:] for pairs, end in zip(held, ends, strict=True)]
+def merge(paths: Sequence[str]) -> Iterator[tuple[Hashes, Hashes]]:
+    """Yield the `lowest_values` of all these runs, one range of keys after another, in constant memory."""
+    readers = [_RunReader(path) for path in paths]
+    while any(len(reader.buffer) or reader.has_unread_pairs for reader in readers):
+        for reader in readers:
+            reader.refill()
+        # No run has an unread key up to this one.
+        last_keys = [reader.buffer[-1, 0] for reader in readers if reader.has_unread_pairs]
+        last_safe_key = min(last_keys, default=np.uint64(2**64 - 1))
+        yield lowest_values(np.concatenate([reader.take_up_to(last_safe_key) for reader in readers]))
 
 
 def pairs_between(path: str, low: int, high: int) -> Hashes:
-    """Those with low <= key < high."""
-    places = range(storage.size(path) // _PAIR_BYTES)
-    start, end = (
-        bisect.bisect_left(places, it, key=lambda at: int(_read(path, at, at + 1)[0, 0])) for it in (low, high)
-    )
-    return _read(path, start, end)
+    """Return a run's pairs with low <= key < high, which a binary search in the file finds."""
+
+    def key_at(index: int) -> int:
+        return int(_read_pairs(path, index, index + 1)[0, 0])
+
+    indexes = range(storage.size(path) // _PAIR_BYTES)
+    start = bisect.bisect_left(indexes, low, key=key_at)
+    end = bisect.bisect_left(indexes, high, key=key_at)
+    return _read_pairs(path, start, end)
+
+
+class _RunReader:
+    """Reads a run block by block into `buffer`."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._pair_count = storage.size(path) // _PAIR_BYTES
+        self._position = 0
+        self.buffer = no_pairs()
+
+    @property
+    def has_unread_pairs(self) -> bool:
+        return self._position < self._pair_count
+
+    def refill(self) -> None:
+        """Read another block if less than half a block is left."""
+        if len(self.buffer) < BLOCK_PAIRS / 2 and self.has_unread_pairs:
+            end = min(self._position + BLOCK_PAIRS, self._pair_count)
+            self.buffer = np.concatenate([self.buffer, _read_pairs(self._path, self._position, end)])
+            self._position = end
+
+    def take_up_to(self, key: np.uint64) -> Hashes:
+        """Remove the pairs up to and including `key` from the buffer, and return them."""
+        count = self.buffer[:, 0].searchsorted(key, "right")
+        taken, self.buffer = self.buffer[:count], self.buffer[count:]
+        return taken
+
+
+def _read_pairs(path: str, start: int, end: int) -> Hashes:
+    return np.frombuffer(storage.read_bytes(path, start * _PAIR_BYTES, end * _PAIR_BYTES), "<u8").reshape(-1, 2)

@@ -1,9 +1,12 @@
-"""What the actors do. Each step ends by writing its record, so a step without one is done again."""
+"""Defines the steps that the readers and workers take: cleaning a part, merging runs, and writing a part.
+
+Duplicates are found with two kinds of sorted run. A run of keys maps each duplicate key to the first document that has
+it. A run of copies maps each later document with such a key to that first one.
+"""
 
 import functools
 import gzip
 import itertools
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,72 +14,83 @@ from typing import Any
 import numpy as np
 import orjson
 
-from cluster.ray_data.inputs import accepted
+from cluster.ray_data.inputs import skip_rejected
 from cluster.ray_data.job import require_visible
 from gapsum.io import storage
+from gapsum.io.parts import PartStore
 from gapsum.runtime.batching import batched
-from gapsum.runtime.errors import JobFailedError
 from gapsum.runtime.output import json_line
 from gapsum.text.sketches import Hashes, duplicate_keys, word_hashes
 from pretrain.corpora import runs
 from pretrain.corpora.overlap import Overlap
 from pretrain.corpora.pages import Page, read_pages
-from pretrain.corpora.rules import Judge, PageFilter
+from pretrain.corpora.rules import PageFilter, PageRules
+from pretrain.corpora.work_folder import OVERLAP_INDEX, WorkFolder, first_part_of, group_name, part_name
 
-OVERLAP_INDEX = "overlap.index"
-EXAMPLES, _EXAMPLE_CHARACTERS = 3, 200
-# A document's number is its part's * 2^_ROW_BITS + its row, so numbers follow the order of the input.
-_ROW_BITS, _PARTS_IN_GROUP_BITS = 18, 22
-# Set in a number that stands with a band. It sorts an exact copy before a near one.
+# The manifest shows this many of the documents that each rule removed.
+EXAMPLES = 3
+_EXAMPLE_CHARACTERS = 200
+# A document's number is its part's * 2^_ROW_BITS + its row, so the numbers follow the order of the input.
+_ROW_BITS = 18
+# This bit is set in a document's number beside the key of a MinHash band, so that exact copies sort before near ones.
 _NEAR = np.uint64(1 << 63)
 _COPIES_AT_ONCE = 4_000_000
 
-
-def part_name(part: int) -> str:
-    return "part-{:05d}-{:05d}".format(*divmod(part, 1 << _PARTS_IN_GROUP_BITS))
-
-
-def note_removal(removed: dict[str, Any], rule: str, url: str, text: str, **more: Any) -> None:
-    entry = removed.setdefault(rule, {"count": 0, "examples": []})
-    entry["count"] += 1
-    if len(entry["examples"]) < EXAMPLES:
-        entry["examples"].append({"url": url, "text": text[:_EXAMPLE_CHARACTERS], **more})
+# What a finished step has counted and written, as JSON.
+StepRecord = dict[str, Any]
 
 
 class CorpusWorker:
-    """An actor's state. `work` is the folder of the files between the steps."""
+    """Runs steps in one worker process, and loads what they need only once."""
 
-    def __init__(self, work: str, rules: PageFilter, deduplicate: bool) -> None:
-        self.work, self._rules, self.deduplicate = work, rules, deduplicate
-        require_visible(work, OVERLAP_INDEX)
-
-    def path(self, name: str) -> str:
-        return storage.join(self.work, name)
+    def __init__(self, work: WorkFolder, rules: PageRules, deduplicate: bool) -> None:
+        require_visible(work.path, OVERLAP_INDEX)
+        self.work = work
+        self.deduplicate = deduplicate
+        self._rules = rules
 
     @functools.cached_property
-    def judge(self) -> Judge:
-        return Judge(self._rules)
+    def page_filter(self) -> PageFilter:
+        return PageFilter(self._rules)
 
     @functools.cached_property
     def overlaps(self) -> Overlap:
-        return Overlap(storage.read_bytes(self.path(OVERLAP_INDEX)))
+        return Overlap(storage.read_bytes(self.work.overlap_index_path))
 
-    def documents(self, part: int) -> list[bytes]:
-        path = self.path(f"{part_name(part)}.lines")
-        try:
-            return gzip.decompress(storage.read_bytes(path)).splitlines(keepends=True)
-        except (OSError, EOFError, zlib.error) as error:
-            raise JobFailedError(f"{path} is damaged. Remove {self.work} to begin again.") from error
-
-    def __call__(self, step: "Clean | Merge | Write") -> tuple[str, dict[str, Any]]:
+    def __call__(self, step: "CleanStep | MergeStep | WriteStep") -> tuple[str, StepRecord]:
+        """Run a step, mark it as finished, and return its name and record."""
         record = step.run(self)
-        storage.write_json(self.path(f"{step.name}.json"), record, indent=None)
+        self.work.records.write(step.name, record)
         return step.name, record
 
 
 @dataclass(frozen=True)
-class Clean:
-    """Applies the rules to some pages, and keys those that remain."""
+class PageSource:
+    """Reads a group of input files, and yields a step for each unfinished part, the same ones each time."""
+
+    work: WorkFolder
+    group: int
+    paths: tuple[str, ...]
+    text_field: str | None
+    part_bytes: int
+    finished_parts: frozenset[str]
+
+    def __iter__(self) -> Iterator["CleanStep"]:
+        parts: list[int] = []
+        rejected: list[dict[str, Any]] = []
+        items = itertools.chain.from_iterable(read_pages(path, self.text_field) for path in self.paths)
+        pages: Iterator[Page] = skip_rejected(items, rejected)
+        batches = batched(pages, lambda page: len(page.content), self.part_bytes, 1 << _ROW_BITS)
+        for part, batch in enumerate(batches, first_part_of(self.group)):
+            parts.append(part)
+            if part_name(part) not in self.finished_parts:
+                yield CleanStep(part, batch)
+        self.work.records.write(group_name(self.group), {"parts": parts, "rejected": rejected})
+
+
+@dataclass(frozen=True)
+class CleanStep:
+    """Filters the pages of one part, and stores the remaining documents with their run of keys."""
 
     part: int
     pages: list[Page]
@@ -85,121 +99,121 @@ class Clean:
     def name(self) -> str:
         return part_name(self.part)
 
-    def run(self, worker: CorpusWorker) -> dict[str, Any]:
+    def run(self, worker: CorpusWorker) -> StepRecord:
+        """Clean the part, and return its count of pages, what was removed, and its runs of copies."""
         lines: list[bytes] = []
-        pairs, removed = [np.empty((0, 2), np.uint64)], dict[str, Any]()
+        key_pairs = [runs.no_pairs()]
+        removed: dict[str, Any] = {}
         for page in self.pages:
-            verdict = worker.judge(page)
+            verdict = worker.page_filter(page)
             hashes = word_hashes(verdict.words)
-            if rule := verdict.removed_by or (worker.overlaps(hashes) and "overlaps an excluded data set"):
-                note_removal(removed, rule, page.url, verdict.text)
-                continue
-            if worker.deduplicate:
-                keys = duplicate_keys(hashes)
-                numbers = np.full_like(keys, self.part << _ROW_BITS | len(lines))
-                numbers[1:] |= _NEAR
-                pairs.append(np.column_stack([keys, numbers]))
-            lines.append(json_line({"text": verdict.text, "timestamp": page.timestamp, "url": page.url}))
-        storage.write_bytes(worker.path(f"{self.name}.lines"), gzip.compress(b"".join(lines), 1, mtime=0))
-        firsts, losers = runs.lowest_values(np.concatenate(pairs))
-        storage.write_bytes(worker.path(f"{self.name}.run"), runs.as_bytes(firsts))
-        copies = _write_copies(worker, f"{self.name}-copies", [losers])
-        return {"pages": len(self.pages), "removed": removed, "copies": copies}
-
-
-def _write_copies(worker: CorpusWorker, name: str, losers: Sequence[Hashes]) -> list[str]:
-    """A run from each copy's number to that of an earlier document. Returns its name, if there is any copy."""
-    pairs = np.concatenate(losers)
-    if not len(pairs):
-        return []
-    pairs[:, 0] &= ~_NEAR
-    storage.write_bytes(worker.path(f"{name}.run"), runs.as_bytes(runs.lowest_values(pairs)[0]))
-    return [name]
+            if verdict.removed_by:
+                _note_removal(removed, verdict.removed_by, page.url, verdict.text)
+            elif worker.overlaps(hashes):
+                _note_removal(removed, "overlaps an excluded data set", page.url, verdict.text)
+            else:
+                if worker.deduplicate:
+                    key_pairs.append(_key_pairs(hashes, document_number=self.part << _ROW_BITS | len(lines)))
+                lines.append(json_line({"text": verdict.text, "timestamp": page.timestamp, "url": page.url}))
+        worker.work.write_documents(self.part, lines)
+        keys, copies = runs.lowest_values(np.concatenate(key_pairs))
+        worker.work.runs.write_bytes(self.name, runs.as_bytes(keys))
+        copy_runs = _write_copies(worker.work, f"{self.name}-copies", [copies])
+        return {"pages": len(self.pages), "removed": removed, "copies": copy_runs}
 
 
 @dataclass(frozen=True)
-class Merge:
-    """Merges runs into one. In runs of keys, a document that shares a key with an earlier one is a copy."""
+class MergeStep:
+    """Merges runs into one. In runs of keys, a document that shares a key with an earlier one is found to be a copy."""
 
     name: str
     run_names: tuple[str, ...]
     of_keys: bool
 
-    def run(self, worker: CorpusWorker) -> dict[str, Any]:
-        copies: list[str] = []
-        losers = [np.empty((0, 2), np.uint64)]
-        with storage.writing(worker.path(f"{self.name}.run")) as file:
-            for firsts, others in runs.merged([worker.path(f"{run}.run") for run in self.run_names]):
-                file.write(runs.as_bytes(firsts))
-                losers += [others] if self.of_keys and len(others) else []
-                if sum(map(len, losers)) > _COPIES_AT_ONCE:
-                    copies += _write_copies(worker, f"{self.name}-copies-{len(copies)}", losers)
-                    del losers[1:]
-        return {"copies": copies + _write_copies(worker, f"{self.name}-copies-{len(copies)}", losers)}
+    def run(self, worker: CorpusWorker) -> StepRecord:
+        """Write the merged run, and return the runs of the copies that were found."""
+        work = worker.work
+        copy_runs: list[str] = []
+        pending_copies: list[Hashes] = []
+        with work.runs.writing(self.name) as file:
+            for pairs, copies in runs.merge([work.runs.path(name) for name in self.run_names]):
+                file.write(runs.as_bytes(pairs))
+                if self.of_keys and len(copies):
+                    pending_copies.append(copies)
+                if sum(map(len, pending_copies)) > _COPIES_AT_ONCE:
+                    copy_runs += _write_copies(work, f"{self.name}-copies-{len(copy_runs)}", pending_copies)
+                    pending_copies = []
+        copy_runs += _write_copies(work, f"{self.name}-copies-{len(copy_runs)}", pending_copies)
+        return {"copies": copy_runs}
 
 
 @dataclass(frozen=True)
-class Write:
+class WriteStep:
     """Writes a part into the corpus, without its copies."""
 
     part: int
-    copies: str | None
-    folder: str
+    # The one run of all copies in the corpus, if there are any.
+    copy_run: str | None
+    output: PartStore
 
     @property
     def name(self) -> str:
         return f"{part_name(self.part)}-written"
 
-    def run(self, worker: CorpusWorker) -> dict[str, Any]:
-        first, lines, removed = self.part << _ROW_BITS, worker.documents(self.part), dict[str, Any]()
-        found = runs.pairs_between(worker.path(f"{self.copies}.run"), first, first + len(lines)) if self.copies else ()
-        originals = {int(number) - first: int(original) for number, original in found}
+    def run(self, worker: CorpusWorker) -> StepRecord:
+        """Write the part's file if any document is left, and return its name, its count and what was removed."""
+        lines = worker.work.read_documents(self.part)
+        originals = self._originals_by_row(worker.work, len(lines))
+        removed: dict[str, Any] = {}
         for row, original in originals.items():
-            copy, rule = orjson.loads(lines[row]), "near duplicate" if original & int(_NEAR) else "exact duplicate"
-            note_removal(removed, rule, copy["url"], copy["text"], original=original & ~int(_NEAR))
+            copy = orjson.loads(lines[row])
+            rule = "near duplicate" if original & int(_NEAR) else "exact duplicate"
+            _note_removal(removed, rule, copy["url"], copy["text"], original=original & ~int(_NEAR))
         kept = [line for row, line in enumerate(lines) if row not in originals]
-        file = f"{part_name(self.part)}.jsonl.gz" if kept else None
-        if file:
-            storage.write_bytes(storage.join(self.folder, file), gzip.compress(b"".join(kept), 6, mtime=0))
+        file = None
+        if kept:
+            self.output.write_bytes(part_name(self.part), gzip.compress(b"".join(kept), 6, mtime=0))
+            file = part_name(self.part) + self.output.suffix
         return {"file": file, "documents": len(kept), "removed": removed}
 
+    def _originals_by_row(self, work: WorkFolder, row_count: int) -> dict[int, int]:
+        """Map the row of each copy in this part to the number of the document that it copies."""
+        if self.copy_run is None:
+            return {}
+        first = self.part << _ROW_BITS
+        pairs = runs.pairs_between(work.runs.path(self.copy_run), first, first + row_count)
+        return {int(number) - first: int(original) for number, original in pairs}
 
-def document_numbered(worker: CorpusWorker, number: int) -> dict[str, str]:
+
+def document_excerpt(work: WorkFolder, number: int) -> dict[str, str]:
+    """Return the address and the beginning of the document that has this number."""
     part, row = divmod(number, 1 << _ROW_BITS)
-    document = orjson.loads(worker.documents(part)[row])
+    document = orjson.loads(work.read_documents(part)[row])
     return {"url": document["url"], "text": document["text"][:_EXAMPLE_CHARACTERS]}
 
 
-@dataclass(frozen=True)
-class Reading:
-    """A group of input files. Iterating gives its parts that are not done, the same each time."""
-
-    group: int
-    paths: tuple[str, ...]
-    text_field: str | None
-    part_bytes: int
-    done: frozenset[int]
-    record_path: str
-    edition: int  # Of the reader's rules.
-
-    def __iter__(self) -> Iterator[Clean]:
-        parts: list[int] = []
-        rejected: list[dict[str, Any]] = []
-        pages = accepted(lambda path: read_pages(path, self.text_field, self.edition), self.paths, rejected)
-        batches = batched(pages, lambda page: len(page.content), self.part_bytes, most=1 << _ROW_BITS)
-        for part, batch in enumerate(batches, self.group << _PARTS_IN_GROUP_BITS):
-            parts.append(part)
-            if part not in self.done:
-                yield Clean(part, batch)
-        storage.write_json(self.record_path, {"parts": parts, "rejected": rejected}, indent=None)
+def _key_pairs(hashes: Hashes, document_number: int) -> Hashes:
+    """Pair each of a document's duplicate keys with its number. The first key is of the exact text."""
+    keys = duplicate_keys(hashes)
+    numbers = np.full_like(keys, document_number)
+    numbers[1:] |= _NEAR
+    return np.column_stack([keys, numbers])
 
 
-def parts_done(group: int, names: set[str]) -> frozenset[int]:
-    """Parts end in any order, but a gap is no wider than the workers are many. One that is missed is done again."""
-    first, done, missing = group << _PARTS_IN_GROUP_BITS, [], 0
-    for part in itertools.count(first):
-        if f"{part_name(part)}.json" in names:
-            done.append(part)
-        elif (missing := missing + 1) > 64:
-            break
-    return frozenset(done)
+def _write_copies(work: WorkFolder, name: str, copies: Sequence[Hashes]) -> list[str]:
+    """Write pairs of (copy, original) as a run, unless there are none. Return the names of the runs written."""
+    pairs = np.concatenate([runs.no_pairs(), *copies])
+    if not len(pairs):
+        return []
+    pairs[:, 0] &= ~_NEAR
+    run, _ = runs.lowest_values(pairs)
+    work.runs.write_bytes(name, runs.as_bytes(run))
+    return [name]
+
+
+def _note_removal(removed: dict[str, Any], rule: str, url: str, text: str, **details: Any) -> None:
+    """Count a document that `rule` removed, and keep it as an example if the rule has too few."""
+    entry = removed.setdefault(rule, {"count": 0, "examples": []})
+    entry["count"] += 1
+    if len(entry["examples"]) < EXAMPLES:
+        entry["examples"].append({"url": url, "text": text[:_EXAMPLE_CHARACTERS], **details})

@@ -16,7 +16,6 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gapsum.text.rules import TEXT_RULES
 from gapsum.text.stop_words import STOP_WORDS
 from gapsum.text.words import TEXT_END, words_of_all
 from pretrain.gaps.compiled import compiled
@@ -35,8 +34,7 @@ def bounds_of(lengths: Iterable[int]) -> Bounds:
 class WordNumbers:
     """Numbers the ROUGE words from 0, in the order in which they are met."""
 
-    def __init__(self, drop_stop_words: bool, rules: int = TEXT_RULES) -> None:
-        self._rules = rules
+    def __init__(self, drop_stop_words: bool) -> None:
         self._numbers: dict[str, int] = defaultdict(itertools.count().__next__, {TEXT_END: _END})
         if drop_stop_words:
             self._numbers |= dict.fromkeys(STOP_WORDS, _DROPPED)
@@ -46,8 +44,8 @@ class WordNumbers:
         return len(self._numbers) - self._unnumbered
 
     def of(self, texts: Iterable[str]) -> tuple[Int32s, Bounds]:
-        """The words of all texts, and each text's bounds among them."""
-        numbers = np.fromiter(map(self._numbers.__getitem__, words_of_all(texts, self._rules)), np.int32)
+        """Return the numbers of the words of all texts, and each text's bounds among them."""
+        numbers = np.fromiter(map(self._numbers.__getitem__, words_of_all(texts)), np.int32)
         kept = numbers >= 0
         return numbers[kept], np.append(0, np.cumsum(kept, dtype=np.int64)[numbers == _END])
 

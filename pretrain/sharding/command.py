@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from cluster.ray_data.inputs import require_rereadable
-from cluster.ray_data.job import Pipeline, on_ray, warn_of_rejected
+from cluster.ray_data.job import warn_of_rejected
 from cluster.ray_data.settings import RaySettings
+from cluster.ray_data.workers import RayWorkers, Workers
 from gapsum.commands.command import Command, imported_later
 from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import deciding_values, setting
@@ -56,28 +57,32 @@ class ShardSettings(RaySettings):
 
 def shard(settings: ShardSettings) -> ShardFolder:
     """Make the shards, or what is missing of them."""
-    return shard_with(settings, on_ray(settings.workers, settings.ray_address, settings.stall_minutes))
+    return shard_with(settings, RayWorkers(settings))
 
 
-def shard_with(settings: ShardSettings, pipeline: Pipeline) -> ShardFolder:
+def shard_with(settings: ShardSettings, workers: Workers) -> ShardFolder:
+    """Do the same as `shard` with the given workers."""
     job = _checked_job(settings)
-    if job.state.is_finished():
+    if job.is_finished():
         say(f"{settings.out} is already finished.")
     else:
-        job.run(pipeline)
+        job.run(workers)
     return ShardFolder(job.folder)
 
 
 def _checked_job(settings: ShardSettings) -> ShardJob:
+    """Return the job, after checking that it can read its input and may run in its folder."""
     check_language(settings.language)
     files = find_files(settings.corpus, settings.max_files)
     require_rereadable(files)
     tokenizer = load_tokenizer(settings.tokenizer)
-    scorer = settings.scorer and Scorer(settings.scorer).identity
-    values = deciding_values(settings) | {"tokenizer": tokenizer.fingerprint, "scorer": scorer}
-    values["text_rules"] = ShardJob.text_rules(settings.out)
-    job = ShardJob(settings.out, values, files, tokenizer, settings.scorer and lasting_scorer(settings.scorer))
-    if job.stored is None:
+    values = deciding_values(settings) | {"tokenizer": tokenizer.fingerprint}
+    scorer = None
+    if settings.scorer:
+        values["scorer"] = Scorer(settings.scorer).identity
+        scorer = lasting_scorer(settings.scorer)
+    job = ShardJob(settings.out, values, files, tokenizer, scorer)
+    if job.check().stored is None:
         # A wrong format or column shows in the first records, before Ray has taken its time to start.
         any(isinstance(item, Document) for item in read_documents(files[0].path, settings.text_field))
     return job
@@ -95,7 +100,7 @@ def _run(settings: ShardSettings) -> None:
 
 
 def _is_finished(settings: ShardSettings) -> bool:
-    return storage.exists(settings.out) and _checked_job(settings).state.is_finished()
+    return storage.exists(settings.out) and _checked_job(settings).is_finished()
 
 
 COMMAND = Command(

@@ -1,77 +1,83 @@
-"""What the readers do: turn input files into batches of text, one batch for each tar."""
+"""Reads input files into batches of text, one batch for each tar. This code runs in the readers."""
 
-import functools
 import hashlib
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from cluster.ray_data.inputs import accepted
-from gapsum.records import READING, read_documents
+from cluster.ray_data.inputs import skip_rejected
+from gapsum.records import read_documents
 from gapsum.runtime.batching import batched
-from pretrain.sharding.journal import GroupRecord, Journal
+from pretrain.sharding.journal import GroupRecord, Journal, tar_name
 from pretrain.shards.manifest import Split
 
 
 @dataclass(frozen=True)
-class Batch:
+class TextBatch:
+    """Holds the documents of one tar, in UTF-8."""
+
     tar: str
-    texts: list[bytes]  # UTF-8
-
-
-def tar_name(split: Split, group: int, part: int) -> str:
-    return f"{split}-{group:05d}-{part:05d}"
-
-
-def split_of(name: str) -> str:
-    return name.split("-")[0]
-
-
-def group_of(name: str) -> int:
-    return int(name.split("-")[1])
+    texts: list[bytes]
 
 
 @dataclass(frozen=True)
-class Source:
-    """A group of texts. Iterating gives the batches of its tars that are not done, the same each time."""
+class GroupProgress:
+    """Says how far a group has come."""
 
     group: int
-    journal: Journal
-    tar_text_bytes: int
-    done: frozenset[str]
-    # Known if the group was once read to its end; reading then stops at the last of them.
-    missing: int | None
+    finished_tars: frozenset[str]
+    # This is known only if the group was once read to its end. Reading then stops at the last missing tar.
+    missing_tar_count: int | None
 
-    def __iter__(self) -> Iterator[Batch]:
-        return itertools.islice((batch for batch in self._batches() if batch.tar not in self.done), self.missing)
-
-    def _batches(self) -> Iterator[Batch]:
-        raise NotImplementedError
-
-    def _cut(self, split: Split, texts: Iterable[bytes], record: GroupRecord) -> Iterator[Batch]:
-        for part, some in enumerate(batched(texts, len, self.tar_text_bytes)):
-            record.tars.append(name := tar_name(split, self.group, part))
-            yield Batch(name, some)
+    @property
+    def is_complete(self) -> bool:
+        return self.missing_tar_count == 0
 
 
 @dataclass(frozen=True)
-class FileSource(Source):
-    """Input files. Candidates for validation go to the journal, since how many may be taken is not yet known."""
+class TarSource(ABC):
+    """Yields the batches of one group's unfinished tars, the same ones each time it is iterated."""
+
+    progress: GroupProgress
+    journal: Journal
+    tar_text_bytes: int
+
+    def __iter__(self) -> Iterator[TextBatch]:
+        unfinished = (batch for batch in self._all_batches() if batch.tar not in self.progress.finished_tars)
+        return itertools.islice(unfinished, self.progress.missing_tar_count)
+
+    @abstractmethod
+    def _all_batches(self) -> Iterator[TextBatch]:
+        """Yield the batches of all the group's tars, and then add the group to the journal."""
+
+    def _cut(self, split: Split, texts: Iterable[bytes], record: GroupRecord) -> Iterator[TextBatch]:
+        """Cut the texts into batches, and list their tars in `record`."""
+        for part, batch in enumerate(batched(texts, len, self.tar_text_bytes)):
+            name = tar_name(split, self.progress.group, part)
+            record.tars.append(name)
+            yield TextBatch(name, batch)
+
+
+@dataclass(frozen=True)
+class FileSource(TarSource):
+    """Reads a group of input files. Candidates for validation wait in the journal until their quota is known."""
 
     paths: tuple[str, ...]
     text_field: str | None
     held_out_interval: int
-    reading: int = READING
 
-    def _batches(self) -> Iterator[Batch]:
-        record = GroupRecord([], [], [])
-        yield from self._cut("train", self._texts(record), record)
-        self.journal.add_group(self.group, record)
+    def _all_batches(self) -> Iterator[TextBatch]:
+        record = GroupRecord()
+        yield from self._cut("train", self._training_texts(record), record)
+        self.journal.add_group(self.progress.group, record)
 
-    def _texts(self, record: GroupRecord) -> Iterator[bytes]:
-        read = functools.partial(read_documents, text_field=self.text_field, reading=self.reading)
-        for document in accepted(read, self.paths, record.rejected):
-            if document.text and not document.text.isspace():
+    def _training_texts(self, record: GroupRecord) -> Iterator[bytes]:
+        """Yield the texts that are not blank, and put bad records and candidates for validation into `record`."""
+        for path in self.paths:
+            for document in skip_rejected(read_documents(path, text_field=self.text_field), record.rejected):
+                if not document.text or document.text.isspace():
+                    continue
                 text = document.text.encode()
                 if _hash(text) * self.held_out_interval < 1 << 64:
                     record.held_out.append(document.text)
@@ -80,24 +86,29 @@ class FileSource(Source):
 
 
 @dataclass(frozen=True)
-class HeldOutSource(Source):
-    """The candidates of all earlier groups: those with the lowest hashes for validation, the rest for training."""
+class HeldOutSource(TarSource):
+    """Reads the candidates of all other groups. Those with the lowest hashes go to validation, the rest to training."""
 
-    most_validation_documents: int
+    max_validation_documents: int
 
-    def _batches(self) -> Iterator[Batch]:
-        texts = (text.encode() for group in range(self.group) for text in self.journal.group(group).held_out)
+    def _all_batches(self) -> Iterator[TextBatch]:
+        file_groups = range(self.progress.group)
+        texts = (text.encode() for group in file_groups for text in self.journal.group(group).held_out)
         validation: list[bytes] = []
         train: list[bytes] = []
-        # Copies of a text stay together, or validation would measure memory.
-        for _, equal in itertools.groupby(sorted(texts, key=_hash), key=_hash):
-            copies = list(equal)
-            (validation if len(validation) + len(copies) <= self.most_validation_documents else train).extend(copies)
-        record = GroupRecord([], [], [])
+        # Copies of a text stay together, or validation would measure memorization.
+        for _, equal_texts in itertools.groupby(sorted(texts, key=_hash), key=_hash):
+            copies = list(equal_texts)
+            if len(validation) + len(copies) <= self.max_validation_documents:
+                validation += copies
+            else:
+                train += copies
+        record = GroupRecord()
         yield from self._cut("validation", validation, record)
         yield from self._cut("train", train, record)
-        self.journal.add_group(self.group, record)
+        self.journal.add_group(self.progress.group, record)
 
 
 def _hash(text: bytes) -> int:
+    """Return a 64-bit hash that is the same on every machine."""
     return int.from_bytes(hashlib.sha256(text).digest()[:8], "big")

@@ -59,7 +59,7 @@ def verify(settings: VerifySettings) -> Verification:
     if strangers := [name for name in storage.list_names(folder) if name.endswith(".tar") and name not in expected]:
         warn(f"{len(strangers):,} tars, such as {strangers[0]}, are not in the manifest. gapsum does not read them.")
     try:
-        Journal(folder).set_damaged(problems)
+        Journal(folder).set_damaged_files(problems)
         noted = True
     except (GapsumError, OSError):
         noted = False

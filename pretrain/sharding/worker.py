@@ -1,4 +1,4 @@
-"""What the workers do: turn a batch of text into a tar."""
+"""Turns a batch of text into a tar. This code runs in the workers."""
 
 import contextlib
 import gc
@@ -13,7 +13,7 @@ from gapsum.io import storage
 from gapsum.runtime.batching import batched
 from pretrain.gaps.scorer import Scorer
 from pretrain.sharding.journal import Journal
-from pretrain.sharding.sources import Batch
+from pretrain.sharding.sources import TextBatch
 from pretrain.shards.balance import mean_lengths
 from pretrain.shards.manifest import TOKENIZER_FOLDER, Tar
 from pretrain.shards.member import encode_examples
@@ -23,11 +23,13 @@ from tokenizer.stock import load_tokenizer
 # Text is scored in portions, so that a worker's memory does not grow with the size of a tar.
 _PORTION_BYTES = 2 << 20
 _GOLDEN = 0x9E3779B97F4A7C15
-# In bytes. With it, length alone does not decide which examples are neighbours.
+# Up to this many bytes are added to each length, so that length alone does not decide which examples are neighbours.
 _LENGTH_BLUR = 32
 
 
 class TarMaker:
+    """Tokenizes and scores each batch that it is called with, writes its tar, and notes that in the journal."""
+
     def __init__(self, folder: str, settings: Mapping[str, Any], scorer: str | None = None) -> None:
         from pretrain.sharding.examples.maker import ExampleMaker  # It imports numba.
 
@@ -40,15 +42,14 @@ class TarMaker:
             strategies=settings["strategies"],
             drop_stop_words=settings["drop_stop_words"],
             scorer=Scorer(scorer) if scorer else None,
-            rules=settings["text_rules"],
         )
         self._maker.make(["The kernels load now. So the first batch is not late."])
 
-    def __call__(self, batch: Batch) -> Tar:
+    def __call__(self, batch: TextBatch) -> Tar:
         with _collector_paused():
-            return self._tar_of(batch)
+            return self._make_tar(batch)
 
-    def _tar_of(self, batch: Batch) -> Tar:
+    def _make_tar(self, batch: TextBatch) -> Tar:
         members, lengths = [], []
         documents = sentences = 0
         for texts in batched(batch.texts, len, _PORTION_BYTES):
@@ -57,16 +58,30 @@ class TarMaker:
                 lengths += np.diff(windows.token_bounds).tolist()
                 documents += len(set(windows.document_bounds)) - 1
                 sentences += len(windows.joined.sentence_lengths)
-        stored = write_tar(self._folder, batch.tar, _shuffled(members, f"{self._seed} {batch.tar}"))
-        counts = documents, len(members), sentences, sum(lengths), sum(map(len, batch.texts))
-        tar = Tar(batch.tar, *counts, *stored, mean_lengths(lengths))
+        members = _shuffle_evenly(members, f"{self._seed} {batch.tar}")
+        tar_bytes, tar_sha256, index_sha256 = write_tar(self._folder, batch.tar, members)
+        tar = Tar(
+            name=batch.tar,
+            documents=documents,
+            examples=len(members),
+            sentences=sentences,
+            tokens=sum(lengths),
+            text_bytes=sum(map(len, batch.texts)),
+            tar_bytes=tar_bytes,
+            tar_sha256=tar_sha256,
+            index_sha256=index_sha256,
+            mean_lengths=mean_lengths(lengths),
+        )
         Journal(self._folder).add_tar(tar)
         return tar
 
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Each new word makes a short-lived list. None is in a cycle, and looking for cycles takes a tenth of the time."""
+    """Pause the garbage collector, which would take a tenth of the time.
+
+    Each new word makes a short-lived list, and none of them is in a cycle.
+    """
     was_running = gc.isenabled()
     gc.disable()
     try:
@@ -76,8 +91,8 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _shuffled(members: Sequence[bytes], seed: str) -> list[bytes]:
-    """A random order in which any run of neighbours has about the mean length, so that all ranks get equal work.
+def _shuffle_evenly(members: Sequence[bytes], seed: str) -> list[bytes]:
+    """Shuffle so that any run of neighbours has about the mean length, which gives all ranks equal work.
 
     Multiples of the golden ratio, modulo 1, spread evenly in every run. They give each place its rank by length.
     The chance comes from a hash stream, which unlike a library's generator is the same in every version.

@@ -24,7 +24,7 @@ class Stretch:
 
 
 @dataclass(frozen=True)
-class Batch:
+class StepExamples:
     """The examples of a step. Each array has one value for each place."""
 
     sources: NDArray[np.int64]
@@ -53,7 +53,7 @@ class DataOrder:
         # A step may end a source's epoch and begin the next.
         self._shuffle = functools.lru_cache(2 * len(sizes))(self._new_shuffle)
 
-    def batch(self, step: int) -> Batch:
+    def batch(self, step: int) -> StepExamples:
         """Steps are counted from 1."""
         before, after = self._taken((step - 1) * self._batch_size), self._taken(step * self._batch_size)
         sources = np.arange(len(self._sizes)).repeat(np.subtract(after, before))
@@ -63,7 +63,7 @@ class DataOrder:
             for epoch, places in _by_epoch(range(before[source], after[source]), size)
         ]
         numbers, opens_stretch = map(np.concatenate, zip(*parts, strict=True))
-        return Batch(sources, numbers, opens_stretch)
+        return StepExamples(sources, numbers, opens_stretch)
 
     def stretches(self, step: int, share: range) -> list[Stretch]:
         """Gives the places `share` in the batch of `step`."""

@@ -1,7 +1,6 @@
 """Reads examples from a finished shard folder by their number, fetching only their bytes."""
 
 import functools
-import itertools
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ from gapsum.io import storage
 from gapsum.records.compression import open_stored
 from gapsum.runtime.errors import GapsumError
 from pretrain.gaps.example import CUSTOM, Example
-from pretrain.shards.balance import LENGTH_LIMITS, expected_lengths, mean_lengths
+from pretrain.shards.balance import LENGTH_LIMITS, expected_lengths
 from pretrain.shards.manifest import SPLITS, TOKENIZER_FOLDER, Split, read_manifest
 from pretrain.shards.member import MEMBER_EXTENSION, Member, decode_example
 from pretrain.shards.tar import INDEX_ENTRY, index_file, tar_file
@@ -35,9 +34,7 @@ class _Tars:
         self.names = np.array(columns["name"], np.bytes_)
         self.sizes = np.array(columns["tar_bytes"], np.int64)
         self.starts = np.cumsum([0, *columns["examples"]], dtype=np.int64)
-        stored = itertools.zip_longest(columns.get("mean_lengths", ()), columns["tokens"], columns["examples"])
-        means = [row or mean_lengths([tokens // max(examples, 1)]) for row, tokens, examples in stored]
-        self.mean_lengths = np.array(means, np.int32).reshape(-1, len(LENGTH_LIMITS))
+        self.mean_lengths = np.array(columns["mean_lengths"], np.int32).reshape(-1, len(LENGTH_LIMITS))
 
 
 class ShardFolder:
@@ -50,10 +47,10 @@ class ShardFolder:
         self.tokenizer_fingerprint: str = manifest["tokenizer"]["fingerprint"]
         self.fingerprint: str = manifest["fingerprint"]
         self.strategies: tuple[str, ...] = tuple(manifest["settings"]["strategies"])
-        if manifest["settings"].get("scorer"):
+        if manifest["settings"]["scorer"]:
             self.strategies += (CUSTOM,)
         self.window: int = manifest["settings"]["window"]
-        self.language: str = manifest["settings"].get("language", "en")
+        self.language: str = manifest["settings"]["language"]
         # By split: tars, documents, examples, sentences, tokens, text_bytes and tar_bytes.
         self.counts: dict[Split, dict[str, int]] = manifest["counts"]
         self._tars = {split: _Tars(manifest["tars"][split]) for split in SPLITS}

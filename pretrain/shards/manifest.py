@@ -1,4 +1,4 @@
-"""manifest.json: what a finished shard folder holds. It is written last."""
+"""Writes and reads manifest.json, which lists what a finished shard folder holds. It is written last."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ _COUNTS = ("documents", "examples", "sentences", "tokens", "text_bytes", "tar_by
 
 
 class Tar(NamedTuple):
-    """One tar and its index. `name` has no extension."""
+    """Describes one tar and its index. `name` has no extension."""
 
     name: str
     documents: int
@@ -30,13 +30,13 @@ class Tar(NamedTuple):
     tar_bytes: int
     tar_sha256: str
     index_sha256: str
-    # Optional: it only helps to balance the ranks.
-    mean_lengths: list[int] | None = None
+    # The examples' mean length under each of `LENGTH_LIMITS`, by which the ranks are balanced.
+    mean_lengths: list[int]
 
 
 def write_manifest(folder: str, description: Mapping[str, Any], tars: Mapping[Split, Sequence[Tar]]) -> None:
-    """`description` has `settings`, `tokenizer`, `input` and `files`."""
-    # By column, since 100,000 small objects would be slow to load and large in memory.
+    """Write the manifest. `description` has `settings`, `tokenizer`, `input` and `files`."""
+    # The tars are stored by column, since 100,000 small objects would be slow to load and large in memory.
     columns = {split: {key: [getattr(tar, key) for tar in tars[split]] for key in Tar._fields} for split in SPLITS}
     counts = {
         split: {"tars": len(tars[split])} | {key: sum(columns[split][key]) for key in _COUNTS} for split in SPLITS
@@ -48,6 +48,7 @@ def write_manifest(folder: str, description: Mapping[str, Any], tars: Mapping[Sp
 
 
 def read_manifest(folder: str) -> dict[str, Any]:
+    """Return the folder's manifest, and raise if there is none or it is damaged."""
     path = storage.join(folder, MANIFEST_FILE)
     if not storage.exists(path):
         if not storage.exists(folder):
@@ -64,19 +65,25 @@ def read_manifest(folder: str) -> dict[str, Any]:
         manifest = json.loads(storage.read_bytes(path))
     except ValueError as error:
         raise GapsumError(f"{path} is damaged: it is not valid JSON ({error}). {remedy}") from error
-    formats.SHARDS.check(path, manifest)
-    if not _is_consistent(manifest):
+    try:
+        formats.SHARDS.check(path, manifest)
+        is_consistent = _is_consistent(manifest)
+    except (LookupError, TypeError, AttributeError):
+        is_consistent = False
+    if not is_consistent:
         raise GapsumError(f"{path} is damaged: its contents do not fit its fingerprint and counts. {remedy}")
     return manifest
 
 
 def tars_of(manifest: Mapping[str, Any]) -> Iterator[Tar]:
+    """Yield the manifest's tars, the training tars first."""
     for split in SPLITS:
         columns = manifest["tars"][split]
-        yield from map(Tar, *(columns[key] for key in Tar._fields if key in columns))
+        yield from map(Tar, *(columns[key] for key in Tar._fields))
 
 
 def sha256_of(path: str) -> str:
+    """Return the SHA-256 of a file, which is read in pieces."""
     digest, step = hashlib.sha256(), 16 << 20
     size = storage.size(path)
     for start in range(0, size, step):
@@ -93,15 +100,17 @@ def _fingerprint(tokenizer: Mapping[str, Any], columns: Mapping[Split, Mapping[s
 
 
 def _is_consistent(manifest: Mapping[str, Any]) -> bool:
-    try:
-        columns, counts = manifest["tars"], manifest["counts"]
-        return (
-            {"input", "files"} <= manifest.keys()
-            and {"window", "strategies"} <= manifest["settings"].keys()
-            and manifest["fingerprint"] == _fingerprint(manifest["tokenizer"], columns)
-            and all(len(column) == counts[split]["tars"] for split in SPLITS for column in columns[split].values())
-            and all(are_mean_lengths(row) for split in SPLITS for row in columns[split].get("mean_lengths", ()) if row)
-            and all(sum(columns[split][key]) == counts[split][key] for split in SPLITS for key in _COUNTS)
-        )
-    except (KeyError, TypeError, AttributeError):
-        return False
+    """Return whether the manifest's parts fit each other. A missing key or a wrong type raises instead."""
+    for split in SPLITS:
+        columns, counts = manifest["tars"][split], manifest["counts"][split]
+        if any(len(columns[key]) != counts["tars"] for key in Tar._fields):
+            return False
+        if any(sum(columns[key]) != counts[key] for key in _COUNTS):
+            return False
+        if not all(map(are_mean_lengths, columns["mean_lengths"])):
+            return False
+    return (
+        {"input", "files"} <= manifest.keys()
+        and {"window", "strategies"} <= manifest["settings"].keys()
+        and manifest["fingerprint"] == _fingerprint(manifest["tokenizer"], manifest["tars"])
+    )

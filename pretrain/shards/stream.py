@@ -13,7 +13,7 @@ from gapsum.runtime.errors import JobFailedError
 from gapsum.runtime.seeds import derived_seeds
 from pretrain.gaps.masking import Gaps, Masked, Masker
 from pretrain.shards.balance import balanced_share, dealt, team_of
-from pretrain.shards.data_order import Batch, DataOrder, Stretch
+from pretrain.shards.data_order import DataOrder, StepExamples, Stretch
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.manifest import Split
 from pretrain.shards.member import Member
@@ -54,7 +54,7 @@ class Stream:
         """A store is asked for each example only once, since its requests are slow, limited and paid for."""
         return range(rank, rank + 1) if self._readers else team_of(rank, ranks, self._batch_size)
 
-    def _share(self, batch: Batch, team: range, ranks: int) -> range:
+    def _share(self, batch: StepExamples, team: range, ranks: int) -> range:
         """The places in the batch that give a team its part of the tokens."""
         if len(team) == ranks:
             return range(self._batch_size)

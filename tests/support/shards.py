@@ -1,17 +1,21 @@
 """Real shard folders, written by the product's own job in this process, without Ray."""
 
-import contextlib
-
 from prose import write_corpus
 
 from gapsum.cli import main
 from pretrain.sharding.command import ShardSettings, shard_with
 
 
-@contextlib.contextmanager
-def in_this_process(make_worker, **sizes):
-    worker = make_worker()
-    yield lambda sources: (worker(batch) for source in sources for batch in source)
+class WorkersInThisProcess:
+    def run(self, spec, sources):
+        worker = spec.make_worker()
+        return (worker(batch) for source in sources for batch in source)
+
+    def close(self):
+        pass
+
+
+in_this_process = WorkersInThisProcess()
 
 
 def make_shards(corpus_path, tokenizer_folder, out, **settings):

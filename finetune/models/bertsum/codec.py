@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from finetune.models.codec import Encoded, TransformersCodec
 from finetune.models.spelling import plain_text
 from gapsum.runtime.errors import GapsumError
-from gapsum.text.rules import TEXT_RULES
 from gapsum.text.sentences import split_sentences
 
 # No tokenizer is handed more of one sentence than this many characters for each token that there is room for.
@@ -17,9 +16,9 @@ _CHARACTERS_A_TOKEN = 32
 class SentenceCodec(TransformersCodec):
     """A target is `sentence [CLS] sentence [SEP]`: the decoder starts from [CLS] and ends with [SEP]."""
 
-    def __init__(self, folder: str, language: str = "en", name: str | None = None, rules: int = TEXT_RULES) -> None:
+    def __init__(self, folder: str, language: str = "en", name: str | None = None) -> None:
         super().__init__(folder)
-        tokenizer, self._language, self.rules = self._tokenizer, language, rules
+        tokenizer, self._language = self._tokenizer, language
         if None in (tokenizer.cls_token_id, tokenizer.sep_token_id) or not tokenizer.is_fast:
             raise GapsumError(
                 f"The tokenizer of {name or folder} has no [CLS] and [SEP] tokens, or no tokenizer.json. "
@@ -35,7 +34,7 @@ class SentenceCodec(TransformersCodec):
         self._backend.encode_special_tokens = True  # A literal [SEP] stays text.
 
     def sentences(self, text: str) -> list[str]:
-        return split_sentences(text, self._language, self.rules)
+        return split_sentences(text, self._language)
 
     def windows(self, sentences: Iterable[str], limit: int) -> Iterator[Encoded]:
         """All sentences, as many in each window as fit. One that is longer than a window is cut."""

@@ -16,9 +16,10 @@ class OracleLabels:
     Any number of ranks and runs may share the file, since they can only write the same bytes.
     """
 
-    def __init__(self, dataset_folder: str, most: int, language: str, rules: int) -> None:
-        self._most, self._language, self._rules = most, language, rules
-        name = f"oracle-{rules}-{most}-{language}-sentencex-{version('sentencex')}.bin"
+    def __init__(self, dataset_folder: str, most: int, language: str) -> None:
+        self._most, self._language = most, language
+        # Raise the number in this name whenever sentences or words are split differently.
+        name = f"oracle-2-{most}-{language}-sentencex-{version('sentencex')}.bin"
         self._path = os.path.join(dataset_folder, name)
         # A power of two, so that no record lies across two pages and is stored by half.
         self._numbers = 1 << most.bit_length()
@@ -31,7 +32,7 @@ class OracleLabels:
             size, *numbers = self._record.unpack(os.pread(file.fileno(), self._record.size, place))
             if size:
                 return numbers[: size - 1]
-        chosen = oracle(sentences, example.references[0], self._most, self._language, self._rules)
+        chosen = oracle(sentences, example.references[0], self._most, self._language)
         record = self._record.pack(len(chosen) + 1, *chosen, *[0] * (self._numbers - 1 - len(chosen)))
         with contextlib.suppress(OSError):  # A cache that cannot be written only costs time.
             descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)

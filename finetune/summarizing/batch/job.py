@@ -1,4 +1,4 @@
-"""`summarize --out`: it does the rows that the file lacks, after checking the others against the input."""
+"""Runs `summarize --out`: checks the stored rows against the input, and then summarizes the missing ones."""
 
 import contextlib
 import itertools
@@ -24,19 +24,20 @@ from gapsum.runtime.output import json_line
 from gapsum.runtime.progress import Progress, say, warn
 from gapsum.runtime.signals import handling_stop_signals
 
-# `gapsum status` knows a finished folder by it.
+# `gapsum status` takes a folder with this file for finished.
 _MANIFEST = "manifest.json"
 
 
 class SummariesJob:
-    """Making one raises if the job may not write to its file, and changes nothing."""
+    """Writes summaries to a file. The constructor changes nothing, and raises if the job may not write there."""
 
     def __init__(self, settings: SummarizeSettings, backend: Backend) -> None:
         self._settings, self._backend, self._rejected = settings, backend, 0
         self._doubts = Doubts()
-        self.output = self._checked_output()
+        self.output = self._open_output()
 
-    def _checked_output(self) -> Output:
+    def _open_output(self) -> Output:
+        """Return the output, after checking that its stored rows came from the same settings and model."""
         out = str(self._settings.out)
         output = Output(out, deciding_values(self._settings))
         if output.is_continued:
@@ -44,9 +45,10 @@ class SummariesJob:
         return output
 
     def run(self, rows: Iterable[Row | Rejected]) -> None:
+        """Own the job's folder, and summarize the rows that the file lacks."""
         try:
             with handling_stop_signals(_stop), owned(self.output.folder):
-                self.output = self._checked_output()  # Another job may have owned the folder in between.
+                self.output = self._open_output()  # Another job may have owned the folder in between.
                 self._write(rows)
         except _Stop:
             raise StoppedError("Stopped. The same command continues the work.") from None
@@ -59,17 +61,17 @@ class SummariesJob:
         output.begin()
         with (
             contextlib.closing(output),
-            storage.writing(storage.join(output.folder, REJECTED_FILE)) as aside,
+            storage.writing(storage.join(output.folder, REJECTED_FILE)) as rejected_file,
             storage.scratch_file(output.path) as (scratch, _),
         ):
-            self._complete(self._accepted(rows, aside), scratch)
+            self._complete(self._set_aside_rejected(rows, rejected_file), scratch)
         output.finish()
         if not self._doubts.counts["unanswered"]:
             counts = {"rows": output.rows, "rejected": self._rejected}
             storage.write_json(storage.join(output.folder, _MANIFEST), formats.SUMMARIES_JOB.header | counts)
 
     def _complete(self, rows: Iterator[Row], scratch: IO[bytes]) -> None:
-        """Checks all stored rows against the input before it changes any, and then does the missing ones."""
+        """Check all stored rows against the input before changing any, and then summarize the missing ones."""
         output, backend, stored = self.output, self._backend, self.output.stored_settings
         alignment = Alignment(
             output,
@@ -94,15 +96,17 @@ class SummariesJob:
             new = enumerate(itertools.chain(first_new, rows), alignment.rows_read)
             self._summarize(alignment.gaps(), new, done_before=alignment.rows_read - alignment.placeholders)
 
-    def _accepted(self, rows: Iterable[Row | Rejected], aside: IO[bytes]) -> Iterator[Row]:
+    def _set_aside_rejected(self, rows: Iterable[Row | Rejected], rejected_file: IO[bytes]) -> Iterator[Row]:
+        """Yield the good rows, and list the bad records in `rejected_file`."""
         for row in rows:
             if isinstance(row, Rejected):
-                aside.write(json_line(formats.REJECTED.dump(row)))
+                rejected_file.write(json_line(formats.REJECTED.dump(row)))
                 self._rejected += 1
             else:
                 yield row
 
     def _summarize(self, gaps: Iterable[tuple[int, Row]], new: Iterable[tuple[int, Row]], done_before: int) -> None:
+        """Summarize the numbered rows that have a placeholder, and then those after the last stored row."""
         settings, backend, output = self._settings, self._backend, self.output
         backend.introduce()
         if output.rows:
@@ -123,21 +127,32 @@ class SummariesJob:
                     progress.advance(done.end - done.first)
 
             has_gpus = backend.local_gpus() or (settings.ray_address and settings.device == "cuda")
-            most = backend.at_once["cuda" if has_gpus else "cpu"]
-            work_through(itertools.chain(_batches(gaps, most), _batches(new, most)), backend, settings, store)
+            batch_size = backend.at_once["cuda" if has_gpus else "cpu"]
+            batches = itertools.chain(_batches(gaps, batch_size), _batches(new, batch_size))
+            work_through(batches, backend, settings, store)
         doubts.warn(backend.warning_of_long_documents(settings))
 
 
-def _batches(missing: Iterable[tuple[int, Row]], most: int) -> Iterator[Batch]:
-    """Each is of consecutive rows."""
-    count = itertools.count()
-    for _, run in itertools.groupby(missing, lambda numbered: numbered[0] - next(count)):
-        for batch in batched(run, lambda numbered: len(numbered[1]["document"]), BATCH_CHARACTERS, most):
-            yield Batch(batch[0][0], [row for _, row in batch])
+def _batches(missing: Iterable[tuple[int, Row]], batch_size: int) -> Iterator[Batch]:
+    """Cut numbered rows into batches, each of which holds consecutive rows."""
+    positions = itertools.count()
+
+    def rows_skipped(numbered: tuple[int, Row]) -> int:
+        number, _ = numbered
+        return number - next(positions)
+
+    def characters(numbered: tuple[int, Row]) -> int:
+        _, row = numbered
+        return len(row["document"])
+
+    for _, consecutive in itertools.groupby(missing, rows_skipped):
+        for batch in batched(consecutive, characters, BATCH_CHARACTERS, batch_size):
+            numbers, rows = zip(*batch, strict=True)
+            yield Batch(numbers[0], list(rows))
 
 
 class _Stop(BaseException):
-    """It may come at any moment, and a handler of errors would take it for a fault of the model."""
+    """Signals a stop. It may come at any moment, and an `Exception` would be taken for a fault of the model."""
 
 
 def _stop(_: int) -> None:

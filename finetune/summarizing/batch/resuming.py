@@ -1,4 +1,4 @@
-"""Sets the rows that a job has stored against its input, to find what is left to do.
+"""Compares the rows that a job has stored with its input, to find what is left to do.
 
 The stored rows must all be in the input, in their order. The input may have further records anywhere among them,
 such as one that was rejected and has been mended.
@@ -23,8 +23,9 @@ _NOT_COMPARED = ("file", "line", "prediction")
 
 
 class Alignment:
-    """Making one reads the input up to the last stored row, and changes nothing but `scratch`.
+    """Matches each stored row to its record of the input.
 
+    The constructor reads the input up to the last stored row, and changes nothing but `scratch`.
     The file's first `unchanged` rows stay as they are. `scratch` gets the rows that must follow them, in which a
     record without a summary has a placeholder.
     """
@@ -46,7 +47,8 @@ class Alignment:
             if must_ask_again(stored):
                 self.needs_rewriting = True
                 continue
-            if has_credentials(file := stored.get("file") or ""):  # An id may hold the URL of the row's file.
+            file = stored.get("file") or ""
+            if has_credentials(file):  # An id may hold the URL of the row's file.
                 stored["id"] = stored["id"].replace(file, redacted(file))
             row = self._read_up_to(stored, position, rows)
             has_moved = position != self.rows_read or any(row[key] != stored.get(key) for key in ("id", "line"))
@@ -58,25 +60,26 @@ class Alignment:
             self.rows_read += 1
 
     def later_lines(self) -> Iterator[bytes]:
-        """The lines that follow the unchanged rows."""
+        """Yield the lines that follow the unchanged rows."""
         self._scratch.seek(0)
         return iter(self._scratch)
 
     def gaps(self) -> Iterator[tuple[int, Row]]:
-        """The input's rows that have a placeholder, each with its number in the file."""
+        """Yield the input's rows that have a placeholder, each with its number in the file."""
         for number, row in enumerate(map(orjson.loads, self.later_lines()), self.unchanged):
             if row.pop(ASK_AGAIN, False):
                 del row[PROBLEM]
                 yield number, row
 
     def _read_up_to(self, stored: Row, position: int, rows: Iterator[Row]) -> Row:
-        """The input's row that `stored` was made from. Those before it get placeholders."""
+        """Return the input's row that `stored` was made from, and write placeholders for the rows before it."""
         first = next(rows, None)
         for row in itertools.chain([first] if first else [], rows):
             if not self._differences(row, stored):
                 return row
             self._scratch.write(json_line(row | {PROBLEM: "it has not been summarized yet", ASK_AGAIN: True}))
-            self.rows_read, self.placeholders = self.rows_read + 1, self.placeholders + 1
+            self.rows_read += 1
+            self.placeholders += 1
         if first is None:
             instead = "ends before it"
         elif "document" in (changed := self._differences(first, stored)):
@@ -89,7 +92,7 @@ class Alignment:
         )
 
     def _differences(self, row: Row, stored: Row) -> list[str]:
-        """The keys in which a stored row is not that of this record: id, document, reference or a kept column."""
+        """Return the keys in which a stored row differs from a record: id, document, reference or a kept column."""
         keys = [key for key in dict.fromkeys([*row, "reference"]) if key not in _NOT_COMPARED]
         # A record without an id gets its number, which changes when a bad line before it is removed.
         if not self._has_id_field and row["id"].isdigit() and str(stored.get("id")).isdigit():

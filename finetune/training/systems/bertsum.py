@@ -33,7 +33,6 @@ from gapsum.model.packed.layers import recompute_blocks
 from gapsum.model.resolve import resolve_model
 from gapsum.model.stock.network import flops_by_token
 from gapsum.model.weights import hold_frozen_weights_as_buffers
-from gapsum.text.rules import FIRST_RULES
 from gapsum.training.optim.schedules import InverseSqrt
 from gapsum.training.run import RunFolder
 from gapsum.training.task import Group, Work
@@ -44,8 +43,7 @@ class _Bertsum(System):
         self.settings, self._kind = settings, kind_of(settings.system)
         self._decoding = training_decoding(start)
         self._design = formats.BERTSUM_DESIGN.load(Design, start["design"])
-        rules = start.get("text_rules", FIRST_RULES)
-        self._sentences = SentenceCodec(resolve_model(run.tokenizer).folder, self._decoding.language, rules=rules)
+        self._sentences = SentenceCodec(resolve_model(run.tokenizer).folder, self._decoding.language)
         self._config = encoder_config(start["encoder"], self._design.positions, settings.dropout)
         # With its own dropout rates, or a model trained without dropout would seem to have none to set.
         self._saved_config = encoder_config(start["encoder"], self._design.positions)
@@ -123,9 +121,7 @@ def _schedule(peak: float, warmup: int) -> InverseSqrt:
 class ExtractiveSystem(_Bertsum):
     def __init__(self, settings: FinetuneSettings, start: Mapping[str, Any], run: RunFolder, dataset: Dataset) -> None:
         super().__init__(settings, start, run, dataset)
-        self._labels = OracleLabels(
-            dataset.folder, self._decoding.sentences, self._decoding.language, self._sentences.rules
-        )
+        self._labels = OracleLabels(dataset.folder, self._decoding.sentences, self._decoding.language)
 
     def _model(self, encoder: SentenceEncoder) -> Extractor:
         return Extractor(encoder, self._design, self.settings.dropout)

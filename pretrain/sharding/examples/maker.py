@@ -1,4 +1,4 @@
-"""From text to scored windows."""
+"""Turns documents into windows of tokens, with a score for each sentence."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -8,13 +8,13 @@ import numpy as np
 
 from gapsum.runtime.batching import batched
 from gapsum.runtime.errors import GapsumError
-from gapsum.text.rules import TEXT_RULES
 from gapsum.text.sentences import check_language, spaced_sentences
 from pretrain.gaps.example import CUSTOM, SCORED_STRATEGIES, Example
+from pretrain.gaps.runs import Runs
 from pretrain.gaps.scorer import Scorer
-from pretrain.gaps.scoring import score_windows
+from pretrain.gaps.scoring import Bounds, Int32s, score_windows
 from pretrain.sharding.examples.windows import divide_documents, divide_long_sentences
-from pretrain.sharding.examples.word_cache import WordCache
+from pretrain.sharding.examples.word_cache import INSIDE_KEY, EncodedDocuments, WordCache
 from tokenizer.stock import AnyTokenizer
 
 # Documents are worked on together up to about this size, which spreads Python's costs and bounds the memory.
@@ -24,14 +24,15 @@ _NO_LIMIT = 1 << 62
 
 @dataclass(frozen=True)
 class Windows:
-    """Those of several documents, joined into one example."""
+    """Holds the windows of several documents, joined into one example."""
 
     joined: Example
     sentence_bounds: list[int]
     token_bounds: list[int]
-    document_bounds: list[int]  # Among the windows.
+    document_bounds: list[int]  # The documents' bounds among the windows.
 
     def examples(self) -> list[Example]:
+        """Return each window as an example whose arrays are views into `joined`."""
         tokens, lengths, priorities = self.joined.tokens, self.joined.sentence_lengths, self.joined.priorities.items()
         edges = zip(self.sentence_bounds, self.token_bounds, strict=True)
         return [
@@ -41,7 +42,10 @@ class Windows:
 
 
 class ExampleMaker:
-    """`window` counts the end token, which is not stored; 0 keeps documents whole. For one thread at a time."""
+    """Splits, tokenizes and scores documents. Only one thread may use it at a time.
+
+    `window` counts the end token, which is not stored. A window of 0 keeps documents whole.
+    """
 
     def __init__(
         self,
@@ -52,7 +56,6 @@ class ExampleMaker:
         strategies: Sequence[str],
         drop_stop_words: bool,
         scorer: Scorer | None = None,
-        rules: int = TEXT_RULES,
     ) -> None:
         check_language(language)
         if window < 0 or window == 1:
@@ -60,35 +63,68 @@ class ExampleMaker:
         if unknown := [strategy for strategy in strategies if strategy not in SCORED_STRATEGIES]:
             raise GapsumError(f"'{unknown[0]}' has no scores to store. Choose from {', '.join(SCORED_STRATEGIES)}.")
         self._limit = min(window - 1, _NO_LIMIT) if window else _NO_LIMIT
-        self._language, self._rules = language, rules
+        self._language = language
         self._strategies = tuple(strategies)
         self._tokenizer, self._scorer = tokenizer, scorer
         self._word_starts = tokenizer.word_starts()
-        self._cache = WordCache(tokenizer, drop_stop_words, rules=rules)
+        self._cache = WordCache(tokenizer, drop_stop_words)
 
     def make(self, texts: Sequence[str]) -> list[list[Example]]:
-        """Each document's windows; none if it has no tokens. They depend on that document's text alone."""
-        made = []
+        """Return each document's windows, which depend on its text alone. A document without tokens has none."""
+        by_document = []
         for windows in self.windows(texts):
             examples = windows.examples()
-            made += [examples[first:last] for first, last in itertools.pairwise(windows.document_bounds)]
-        return made
+            by_document += [examples[first:last] for first, last in itertools.pairwise(windows.document_bounds)]
+        return by_document
 
     def windows(self, texts: Sequence[str]) -> Iterator[Windows]:
-        return map(self._windows_of, batched(texts, len, _BATCH_CHARACTERS))
+        """Yield the windows of a batch of documents at a time."""
+        return map(self._make_windows, batched(texts, len, _BATCH_CHARACTERS))
 
-    def _windows_of(self, texts: Sequence[str]) -> Windows:
-        encoded = self._cache.encode([spaced_sentences(text, self._language, self._rules) for text in texts])
+    def _make_windows(self, texts: Sequence[str]) -> Windows:
+        encoded = self._cache.encode([spaced_sentences(text, self._language) for text in texts])
+        # Sentence bounds count tokens. Document and window bounds count sentences.
         sentences = divide_long_sentences(encoded.sentences, encoded.tokens, self._word_starts, self._limit)
         documents = np.searchsorted(sentences, encoded.documents)
-        windows = divide_documents(sentences, documents, self._limit)
-        word_bounds = encoded.words_before[sentences].astype(np.int64)
-        priorities = score_windows(encoded.words, word_bounds, windows, encoded.vocabulary, self._strategies)
-        joined = Example(encoded.tokens, np.diff(sentences).astype(np.int32), priorities)
-        made = Windows(joined, windows.tolist(), sentences[windows].tolist(), windows.searchsorted(documents).tolist())
+        window_bounds = divide_documents(sentences, documents, self._limit)
+
+        words, word_bounds = self._sentence_words(encoded, sentences)
+        priorities = score_windows(words, word_bounds, window_bounds, len(encoded.word_numbers), self._strategies)
+        windows = Windows(
+            joined=Example(encoded.tokens, np.diff(sentences).astype(np.int32), priorities),
+            sentence_bounds=window_bounds.tolist(),
+            token_bounds=sentences[window_bounds].tolist(),
+            document_bounds=window_bounds.searchsorted(documents).tolist(),
+        )
         if self._scorer:
-            priorities[CUSTOM] = np.empty(len(joined.sentence_lengths))
-            for example in made.examples():  # Its priorities are views.
-                sentence_texts = [self._tokenizer.decode(ids).strip() for ids in example.sentences()]
-                example.priorities[CUSTOM][:] = self._scorer(sentence_texts)
-        return made
+            self._add_custom_scores(windows, self._scorer)
+        return windows
+
+    def _sentence_words(self, encoded: EncodedDocuments, sentences: Bounds) -> tuple[Int32s, Bounds]:
+        """Return the ROUGE words of all sentences, and each sentence's bounds among them.
+
+        Where a long sentence was divided inside one of the cache's keys, the words of the parts on both sides of the
+        cut are found by decoding their tokens.
+        """
+        word_bounds = encoded.words_before[sentences].astype(np.int64)
+        is_inside_key = word_bounds == INSIDE_KEY
+        if not is_inside_key.any():
+            return encoded.words, word_bounds
+        parts = np.flatnonzero(is_inside_key[:-1] | is_inside_key[1:])
+        part_tokens = [encoded.tokens[sentences[part] : sentences[part + 1]].tolist() for part in parts]
+        part_words, part_bounds = encoded.word_numbers.of(map(self._tokenizer.decode, part_tokens))
+
+        # Each sentence takes a range from the cached words, or from the decoded words behind them.
+        all_words = np.concatenate([encoded.words, part_words])
+        starts, counts = word_bounds[:-1].copy(), np.diff(word_bounds)
+        starts[parts] = len(encoded.words) + part_bounds[:-1]
+        counts[parts] = np.diff(part_bounds)
+        ranges = Runs(counts)
+        return all_words[ranges.spread(starts) + ranges.places()], np.append(0, counts.cumsum())
+
+    def _add_custom_scores(self, windows: Windows, scorer: Scorer) -> None:
+        """Have the user's scorer score the sentences of each window."""
+        windows.joined.priorities[CUSTOM] = np.empty(len(windows.joined.sentence_lengths))
+        for example in windows.examples():  # Writing to an example's priorities writes to those of `joined`.
+            sentence_texts = [self._tokenizer.decode(ids).strip() for ids in example.sentences()]
+            example.priorities[CUSTOM][:] = scorer(sentence_texts)

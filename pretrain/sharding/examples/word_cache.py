@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gapsum.text.rules import TEXT_RULES
 from pretrain.gaps.compiled import compiled
 from pretrain.gaps.scoring import Bounds, Int32s, WordNumbers, bounds_of
 from pretrain.sharding.examples.word_keys import KEY_END, SENTENCE_END, cut_keys, find_keys
@@ -22,25 +21,30 @@ _SENTENCE_END_TEXT, _KEY_END_TEXT = chr(0xDC00 + SENTENCE_END), chr(0xDC00 + KEY
 _PIECES, _WORDS = range(2)
 _KEY_BYTES_PER_ENTRY = 16
 _MISSES_AT_ONCE = 16384  # Bounds the Python lists that are alive at one time.
+# A key may hold several words, as in Chinese, and the cache does not know at which of its tokens each one starts.
+INSIDE_KEY = -1
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedDocuments:
+    """Holds the tokens and the ROUGE words of several documents, one document after another."""
+
     tokens: Int32s
-    sentences: Bounds  # Among the tokens. A sentence with none but line breaks gives them to the one before.
-    documents: Bounds  # Among the tokens.
-    words: Int32s  # ROUGE words, by numbers that hold only within this object.
-    words_before: Int32s  # For each token, and for the end. Within a key, words are spread evenly over the tokens.
-    vocabulary: int  # More than any word's number.
+    # The sentences' bounds among the tokens. A sentence that has only line breaks gives them to the one before.
+    sentences: Bounds
+    # The documents' bounds among the tokens.
+    documents: Bounds
+    # The ROUGE words, as `word_numbers` numbers them.
+    words: Int32s
+    # For each token, and for the end: how many words come before it, or `INSIDE_KEY` if no key starts there.
+    words_before: Int32s
+    word_numbers: WordNumbers
 
 
 class WordCache:
     """Holds `capacity` keys, a power of two, and starts afresh when full. What it holds never changes a result."""
 
-    def __init__(
-        self, tokenizer: AnyTokenizer, drop_stop_words: bool, capacity: int = 1 << 20, rules: int = TEXT_RULES
-    ) -> None:
-        self._rules = rules
+    def __init__(self, tokenizer: AnyTokenizer, drop_stop_words: bool, capacity: int = 1 << 20) -> None:
         self._tokenizer, self._drop_stop_words, self._usual_capacity = tokenizer, drop_stop_words, capacity
         # Where a vocabulary has pieces of several words, a key is a whole sentence.
         self._by_word = _encodes_word_by_word(tokenizer)
@@ -54,10 +58,10 @@ class WordCache:
         self._codes = np.zeros(capacity + 1, np.uint64)  # By 1 + entry.
         self._keys = np.empty(capacity * _KEY_BYTES_PER_ENTRY, np.uint8)
         self._pieces, self._words = np.empty(0, np.int32), np.empty(0, np.int32)
-        self._numbers = WordNumbers(self._drop_stop_words, self._rules)
+        self._numbers = WordNumbers(self._drop_stop_words)
 
-    def encode(self, documents: Sequence[Sequence[str]]) -> Encoded:
-        """`documents` are as `spaced_sentences` gives them."""
+    def encode(self, documents: Sequence[Sequence[str]]) -> EncodedDocuments:
+        """Return the tokens and ROUGE words of documents whose sentences are as `spaced_sentences` gives them."""
         sentences = itertools.chain(map(str.encode, itertools.chain.from_iterable(documents)), [b""])
         text = np.frombuffer(bytes([SENTENCE_END]).join(sentences), np.uint8)
         bounds = bounds_of(map(len, documents))
@@ -78,7 +82,7 @@ class WordCache:
             raise
         line_break = self._tokenizer.line_break or -1
         arrays = _gather(found, sentence_bounds, bounds, line_break, self._entries, self._pieces, self._words)
-        encoded = Encoded(*arrays, vocabulary=len(self._numbers))
+        encoded = EncodedDocuments(*arrays, word_numbers=self._numbers)
         if self._capacity > self._usual_capacity:
             self._clear(self._usual_capacity)
         return encoded
@@ -152,7 +156,10 @@ def _gather(
     stored_pieces: Int32s,
     stored_words: Int32s,
 ) -> tuple[Int32s, Bounds, Bounds, Int32s, Int32s]:
-    """The arrays of `Encoded`. `found_bounds` are the sentences', and `sentence_bounds` the documents'."""
+    """Join the cached tokens and words of the entries `found` into the arrays of `EncodedDocuments`.
+
+    `found_bounds` divides the entries into sentences, and `sentence_bounds` divides the sentences into documents.
+    """
     token_count = word_count = sentence_count = 0
     # With unsigned numbers, numba need not test for a negative index.
     for entry in found.view(np.uint32):
@@ -167,20 +174,19 @@ def _gather(
             first_token, words_so_far = token_count, word_count
             for entry in found[found_bounds[sentence] : found_bounds[sentence + 1]].view(np.uint32):
                 piece, word = entries[entry, _PIECES], entries[entry, _WORDS]
-                its_pieces = entries[np.uint32(entry + 1), _PIECES] - piece
-                its_words = entries[np.uint32(entry + 1), _WORDS] - word
-                if its_pieces == its_words == 1:  # As most are.
+                entry_pieces = entries[np.uint32(entry + 1), _PIECES] - piece
+                entry_words = entries[np.uint32(entry + 1), _WORDS] - word
+                if entry_pieces == entry_words == 1:  # As most are.
                     tokens[np.uint64(token_count)] = stored_pieces[np.uint32(piece)]
                     words_before[np.uint64(token_count)] = word_count
                     words[np.uint64(word_count)] = stored_words[np.uint32(word)]
                 else:
-                    for index in range(its_pieces):
+                    for index in range(entry_pieces):
                         tokens[np.uint64(token_count + index)] = stored_pieces[np.uint32(piece + index)]
-                        share = np.uint64(index * its_words) // np.uint64(its_pieces)
-                        words_before[np.uint64(token_count + index)] = word_count + np.int64(share)
-                    for index in range(its_words):
+                        words_before[np.uint64(token_count + index)] = INSIDE_KEY if index else word_count
+                    for index in range(entry_words):
                         words[np.uint64(word_count + index)] = stored_words[np.uint32(word + index)]
-                token_count, word_count = token_count + its_pieces, word_count + its_words
+                token_count, word_count = token_count + entry_pieces, word_count + entry_words
             if token_count > first_token and tokens[first_token] != line_break:
                 sentence_count += 1
             elif first_token == documents[document]:  # No sentence stands before these line breaks.

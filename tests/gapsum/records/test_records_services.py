@@ -235,12 +235,13 @@ def build(inputs, out, pipeline=in_this_process):
 
 
 def test_common_crawl_is_asked_politely_and_waited_for(server, crawl, tmp_path):
-    def pipeline(make_worker, most_readers, **sizes):
-        assert most_readers == 10
-        return in_this_process(make_worker)
+    class Workers(type(in_this_process)):
+        def run(self, spec, sources):
+            assert spec.max_readers == 10
+            return super().run(spec, sources)
 
     server.interfere = in_turn(*[(403, {})] * 20, None, None, None, *[(503, {})] * 100)
-    assert build(crawl, tmp_path, pipeline)["documents"] == 12
+    assert build(crawl, tmp_path, Workers())["documents"] == 12
     assert (server.count(method="HEAD"), server.count(status=200)) == (1, 15)  # With the list, and a first look.
     assert len(server.waits) == 120 and min(server.waits) >= 1
 

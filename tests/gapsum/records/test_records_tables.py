@@ -1,21 +1,16 @@
 """Tables as pandas, R and people write them, and the choice of their columns."""
 
-import itertools
 import json
 import pickle
-import sys
 
 import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
-from shards import make_shards
 
 from gapsum.cli import main
 from gapsum.records import MAX_RECORD_BYTES, read_documents, read_records
 from gapsum.runtime.errors import GapsumError
-from pretrain.sharding import sources
-from pretrain.sharding.job import ShardJob
 
 A, B = "The council met. It voted.", "Rain fell. The river rose."
 ROWS = [{"text": A, "summary": "x"}, {"text": B, "summary": "y"}]
@@ -190,28 +185,6 @@ def test_the_first_edition_of_the_rules_is_kept(tmp_path, name, content, texts):
     assert [item.text for item in read_documents(str(tmp_path / name), reading=1)] == texts
 
 
-@pytest.mark.parametrize(("is_older", "column"), [(False, "story"), (True, "description")])
-def test_a_job_goes_on_with_the_column_that_it_began_with(
-    tmp_path, small_tokenizer, monkeypatch, capsys, is_older, column
-):
-    def stop(job, run):
-        raise KeyboardInterrupt
-
-    (corpus := tmp_path / "corpus").mkdir()
-    (corpus / "a.csv").write_text(f"description,story\nBlurb.,{A}\n")
-    record = tmp_path / "out" / ShardJob.RECORD_FILE
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(ShardJob, "_work", stop)
-        make_shards(corpus, small_tokenizer, tmp_path / "out")
-    if is_older:
-        record.write_text(json.dumps({k: v for k, v in json.loads(record.read_text()).items() if k != "reading"}))
-        (corpus / "b.eml").write_text("Subject: Unseen\n\nThe earlier gapsum passed over this.")
-    go_on = make_shards(corpus, small_tokenizer, tmp_path / "out")
-    named = make_shards(corpus / "a.csv", small_tokenizer, tmp_path / "named", text_field=column)
-    assert go_on.counts == named.counts
-    assert ("as the earlier gapsum" in capsys.readouterr().err) == is_older
-
-
 def test_rows_without_names_get_a_remedy(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps([[A, "x"]]))
     with pytest.raises(GapsumError, match="orient='records'"):
@@ -344,23 +317,3 @@ def test_keys_that_differ_only_in_case_keep_both_values(run, names):
     for file in [("a.jsonl", record), ("a.csv", f"{','.join(record)}\n{','.join(record.values())}\n")]:
         (row,), _ = run("factcheck --model words", *file)
         assert sorted(value for name, value in row.items() if name.lower() == "url") == ["a", "b"]
-
-
-def test_a_job_of_the_second_edition_reads_changed_formats_again(tmp_path, small_tokenizer, capsys):
-    """A reader that loses every second document stands for the earlier rules."""
-    (corpus := tmp_path / "corpus").mkdir()
-    (corpus / "a.csv").write_text("text\n" + "".join(f"Report {n}. {A}\n" for n in range(60)))
-    whole = make_shards(corpus, small_tokenizer, tmp_path / "whole", tar_text_mb=0.0005)
-    read_now = sources.read_documents
-
-    def read_then(*arguments, **options):
-        return itertools.islice(read_now(*arguments, **options), 0, None, 2)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sources, "read_documents", read_then)
-        patch.setattr("cluster.ray_data.job.READING", 2)
-        patch.setattr(ShardJob, "_finish", lambda job: sys.exit())
-        with pytest.raises(SystemExit):
-            make_shards(corpus, small_tokenizer, tmp_path / "out", tar_text_mb=0.0005)
-    assert make_shards(corpus, small_tokenizer, tmp_path / "out", tar_text_mb=0.0005).fingerprint == whole.fingerprint
-    assert "read again" in capsys.readouterr().err

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from rouge_score.tokenizers import DefaultTokenizer
 
 from gapsum.runtime.errors import GapsumError
-from gapsum.text.rules import FIRST_RULES
 from gapsum.text.sentences import check_language, spaced_sentences, split_sentences
 from gapsum.text.words import TEXT_END, words, words_of_all
 from gapsum.text.wrapping import unwrapped
@@ -120,10 +119,9 @@ def test_a_number_on_the_line_above_goes_with_its_item(text):
     assert split_sentences(text) == ["Do this:", "1. Pack it.", "2. Go."]
 
 
-def test_the_first_rules_are_kept_for_work_that_was_begun_with_them():
+def test_a_number_a_wrapped_line_and_an_abbreviation_stay_in_one_sentence():
     text = "1. The harbour board met on Monday to discuss the dredging of the\nchannel in Eq. 2 below."
-    assert split_sentences(text, rules=FIRST_RULES) == ["1.", text[3:65], "channel in Eq.", "2 below."]
-    assert words("น้ำ ຂ້ອຍກິນເຂົ້າ", FIRST_RULES) == [*"น้ำ", "ຂ້ອຍກິນເຂົ້າ"]
+    assert split_sentences(text) == [text.replace("\n", " ")]
 
 
 @pytest.mark.realdata
@@ -157,7 +155,6 @@ def test_an_unknown_language_is_refused(code, remedy):
 def test_no_character_is_lost_and_no_sentence_is_blank(text, repeats, language):
     sentences = spaced_sentences(text * repeats, language)
     assert "".join("".join(sentences).split()) == "".join(unwrapped(text * repeats).split())
-    assert "".join(spaced_sentences(text * repeats, language, FIRST_RULES)) == (text * repeats).lstrip()
     assert all(sentence and not sentence[0].isspace() for sentence in sentences)
 
 

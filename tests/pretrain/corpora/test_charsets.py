@@ -1,7 +1,7 @@
 import pytest
 
 from pretrain.corpora.pages import read_pages
-from pretrain.corpora.rules import Judge, PageFilter
+from pretrain.corpora.rules import PageFilter, PageRules
 
 WESTERN = "It won’t sail – the “urgent” repairs cost €18 at the café."
 
@@ -33,4 +33,4 @@ def test_a_label_means_what_it_does_in_a_browser(tmp_path, place, label, really,
     head = f"WARC/1.0\r\nWARC-Type: response\r\nContent-Type: application/http\r\nContent-Length: {len(body)}\r\n\r\n"
     (tmp_path / "a.warc").write_bytes(head.encode() + body + b"\r\n\r\n")
     (found,) = read_pages(str(tmp_path / "a.warc"), None)
-    assert Judge(PageFilter("any", 1, False, None, ()))(found).text == text
+    assert PageFilter(PageRules("any", 1, False, None, ()))(found).text == text

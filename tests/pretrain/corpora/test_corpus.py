@@ -19,7 +19,7 @@ from pretrain import CorpusSettings
 from pretrain.corpora import job, runs, steps
 from pretrain.corpora.command import corpus_with
 from pretrain.corpora.overlap import Overlap, overlap_index
-from pretrain.corpora.rules import c4_cleaned
+from pretrain.corpora.rules import apply_c4_rules
 
 ENGLISH = (
     "The council met on Tuesday to decide what should become of the old harbour, which has stood empty for years. "
@@ -131,10 +131,10 @@ def test_c4s_rules():
     noise = (
         "Menu\nToo short to keep.\nPlease enable JavaScript to view this page.\nRead our privacy policy before you go."
     )
-    assert c4_cleaned(f"{noise}\n{ENGLISH}[1]\nA line of many words with no end", "en") == (ENGLISH, None)
-    assert c4_cleaned(f"{ENGLISH}\nLorem ipsum dolor sit amet.", "en")[1] == "C4: lorem ipsum"
-    assert c4_cleaned(f"{ENGLISH}\nThe code is f() {{ return 1 }} here.", "en")[1] == "C4: curly bracket"
-    assert c4_cleaned(ENGLISH.split("\n")[0], "en")[1] == "C4: too few sentences"
+    assert apply_c4_rules(f"{noise}\n{ENGLISH}[1]\nA line of many words with no end", "en") == (ENGLISH, None)
+    assert apply_c4_rules(f"{ENGLISH}\nLorem ipsum dolor sit amet.", "en")[1] == "C4: lorem ipsum"
+    assert apply_c4_rules(f"{ENGLISH}\nThe code is f() {{ return 1 }} here.", "en")[1] == "C4: curly bracket"
+    assert apply_c4_rules(ENGLISH.split("\n")[0], "en")[1] == "C4: too few sentences"
 
 
 @pytest.fixture
@@ -173,7 +173,7 @@ def test_merging_equals_a_dictionary(tmp_path, many_parts):
         paths.append(str(tmp_path / str(number)))
         for key, value in pairs.tolist():
             lowest[key] = min(value, lowest.get(key, value))
-    blocks = list(runs.merged(paths))
+    blocks = list(runs.merge(paths))
     assert [tuple(pair) for firsts, _ in blocks for pair in firsts.tolist()] == sorted(lowest.items())
     assert sum(len(others) for _, others in blocks) == 1301 - len(lowest)
     assert max(len(firsts) for firsts, _ in blocks) <= 3 * 48
@@ -239,18 +239,3 @@ def test_the_real_crawl_samples_are_read(real_data, tmp_path):
     assert manifest["pages"] == 3 + 3 + 15 + 2 and manifest["documents"] >= 18
     assert not any("</" in row["text"][:200] for row in kept(tmp_path / "out"))
     assert json.loads((tmp_path / "out/manifest.json").read_text()) == manifest
-
-
-def test_a_job_that_the_release_began_keeps_its_rules(tmp_path, monkeypatch):
-    """By the first rules, each "1." is a sentence, and so the page has the three that C4 asks for."""
-    text = "1. The council met on Tuesday about the harbour.\n2. Several neighbours asked for a park there."
-    pages, out = write_jsonl(tmp_path / "pages.jsonl", [{"text": text}, {"text": ENGLISH}]), tmp_path / "out"
-    settings = {"language": "any", "c4_rules": True, "min_words": 1}
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(job.CorpusJob, "_clean", lambda self: 1 / 0)
-        build(pages, out, **settings)
-    begun = json.loads((out / ".job.json").read_text()) | {"format_version": 1}
-    del begun["settings"]["text_rules"]
-    (out / ".job.json").write_text(json.dumps(begun))
-    assert build(pages, out, **settings)["documents"] == 2
-    assert build(pages, tmp_path / "new", **settings)["documents"] == 1

@@ -88,10 +88,9 @@ def test_windows_fit_lose_nothing_and_are_scored_alone(tokenizer, window):
             assert example.tokens.dtype == example.sentence_lengths.dtype == np.int32
             assert example.sentence_lengths.min() >= 1
             assert example.sentence_lengths.sum() == len(example.tokens) < (window or np.inf)
-            if window not in (2, 9):  # There, words are cut apart.
-                sentences = sentences_of(example, tokenizer)
-                for strategy, row in example.priorities.items():
-                    assert "猫鱼猫" in text or row.tolist() == brute_force.priorities(sentences, strategy)
+            sentences = sentences_of(example, tokenizer)
+            for strategy, row in example.priorities.items():
+                assert row.tolist() == brute_force.priorities(sentences, strategy)
 
 
 def test_sentences_are_those_of_select(tokenizer):

@@ -16,9 +16,9 @@ import numpy as np
 import pytest
 from commands import gapsum
 from prose import documents, write_corpus, write_jsonl
-from shards import contents, in_this_process, make_shards, small_tokenizer
+from shards import WorkersInThisProcess, contents, make_shards, small_tokenizer
 
-from cluster.ray_data.inputs import plan_for
+from cluster.ray_data.inputs import plan_input
 from gapsum import GapsumError
 from gapsum.cli import main
 from gapsum.io import storage
@@ -69,21 +69,17 @@ def watched(monkeypatch):
     def run(corpus, vocabulary, out, stop_after=None, **settings):
         made, read, read_documents = [], [], shard_sources.read_documents
 
-        @contextlib.contextmanager
-        def pipeline(make_worker, **sizes):
-            def tars(sources):
-                for tar in run_sources(sources):
+        class Workers(WorkersInThisProcess):
+            def run(self, spec, sources):
+                for tar in super().run(spec, sources):
                     made.append(tar.name)
                     if len(made) == stop_after:
                         raise KeyboardInterrupt
                     yield tar
 
-            with in_this_process(make_worker) as run_sources:
-                yield tars
-
         with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
             patch.setattr(shard_sources, "read_documents", lambda p, **k: read.append(p) or read_documents(p, **k))
-            shard_with(ShardSettings(corpus=corpus, tokenizer=vocabulary, out=out, **SMALL | settings), pipeline)
+            shard_with(ShardSettings(corpus=corpus, tokenizer=vocabulary, out=out, **SMALL | settings), Workers())
         return made, [os.path.basename(path) for path in read]
 
     return run
@@ -194,11 +190,11 @@ def test_copies_of_a_text_stay_on_one_side(vocabulary, tmp_path):
 
 
 def test_plans_for_c4_and_for_tiny_files():
-    c4 = plan_for([CorpusFile(f"c4-{i}.json.gz", 320_000_000) for i in range(1024)], None, VALIDATION_BYTES)
+    c4 = plan_input([CorpusFile(f"c4-{i}.json.gz", 320_000_000) for i in range(1024)], None, VALIDATION_BYTES)
     assert len(c4.groups) == 1024
     assert 750e9 / c4.batch_bytes < 30_000
     assert 5e6 < 750e9 / c4.held_out_interval < c4.batch_bytes
-    tiny = plan_for([CorpusFile(f"{i}.txt", 300) for i in range(10_000)], None)
+    tiny = plan_input([CorpusFile(f"{i}.txt", 300) for i in range(10_000)], None)
     assert 8 <= len(tiny.groups) <= 16
 
 
@@ -373,16 +369,3 @@ def test_a_joined_line_break_is_no_token(vocabulary, tmp_path):
     (example,), encode = everything(ShardFolder(tmp_path / "out"), "train"), Tokenizer.load(vocabulary).encode
     wanted = WRAPPED[:-18].replace("\n", " "), "It has silted up.\n", "Bo"
     assert [list(ids) for ids in example.sentences()] == list(map(encode, wanted))
-
-
-def test_a_job_that_the_release_began_keeps_its_rules(vocabulary, tmp_path, watched, monkeypatch):
-    corpus, out = write_jsonl(tmp_path / "in.jsonl", [{"text": WRAPPED}] * 500), tmp_path / "out"
-    with monkeypatch.context() as patch:
-        patch.setattr("cluster.ray_data.job.TEXT_RULES", 1)
-        watched(corpus, vocabulary, out, stop_after=1, window=0)
-    record = json.loads((out / "job/job.json").read_text()) | {"format_version": 1}
-    del record["settings"]["text_rules"]
-    (out / "job/job.json").write_text(json.dumps(record))
-    assert watched(corpus, vocabulary, out, stop_after=1, window=0)[0]
-    assert watched(corpus, vocabulary, out, window=0)[0]
-    assert {len(example.sentence_lengths) for example in everything(ShardFolder(out), "train")} == {4}

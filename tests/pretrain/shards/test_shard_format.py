@@ -48,7 +48,7 @@ def numbered_folder(folder, counts):
     for part, count in enumerate(counts):
         members = [encode_example(example([i] * (1 + i % 7), [1 + i % 7])) for i in range(first, first + count)]
         name = f"train-00000-{part:05d}"
-        tars.append(Tar(name, count, count, 0, 0, 0, *write_tar(str(folder), name, members)))
+        tars.append(Tar(name, count, count, 0, 0, 0, *write_tar(str(folder), name, members), [4, 4, 4, 4]))
         first += count
     write_manifest(str(folder), DESCRIPTION, {"train": tars, "validation": []})
     return ShardFolder(str(folder))
@@ -181,7 +181,7 @@ def test_folders_that_cannot_be_read(tmp_path):
         (json.dumps(json.loads(text) | {"format_version": 2}), "format version 2"),
         (text[:100], "not valid JSON"),
         (text.replace('"examples": [3, 4]', '"examples": [3, 5]'), "damaged"),
-        (text.replace('"mean_lengths": [null', '"mean_lengths": [[1, 2]'), "damaged"),
+        (text.replace('"mean_lengths": [[4, 4, 4, 4]', '"mean_lengths": [[1, 2]'), "damaged"),
         (text.replace('"tars": {"train"', '"other": {"train"'), "damaged"),
     ):
         path.write_text(changed)

@@ -45,8 +45,10 @@ def test_word_pieces_become_ordinary_text(pieces, document, expected):
     assert plain_text(pieces, document, BertNormalizer().normalize_str) == expected
 
 
-def test_labels_are_kept_apart_for_each_set_of_rules(encoders, tmp_path):
+def test_labels_that_were_cached_for_other_sentences_are_not_read(encoders, tmp_path):
     example = SimpleNamespace(row=0, references=["ba be"])
-    for rules, wanted in ((1, [1]), (2, [0]), (1, [1])):
-        sentences = SentenceCodec(str(encoders / "bert"), rules=rules).sentences("1. Ba be. Bo bu.")
-        assert OracleLabels(str(tmp_path), 1, "en", rules).of(example, sentences) == wanted
+    assert OracleLabels(str(tmp_path), 1, "en").of(example, ["1.", "Ba be.", "Bo bu."]) == [1]
+    (cache,) = tmp_path.iterdir()
+    cache.rename(tmp_path / cache.name.replace("oracle-2-", "oracle-1-"))
+    sentences = SentenceCodec(str(encoders / "bert")).sentences("1. Ba be. Bo bu.")
+    assert OracleLabels(str(tmp_path), 1, "en").of(example, sentences) == [0]

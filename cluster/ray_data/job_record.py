@@ -1,0 +1,118 @@
+"""Records the settings and the input that a job was begun with, and finds what has changed in the input since."""
+
+import hashlib
+import itertools
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from gapsum.io import storage
+from gapsum.records import CorpusFile
+from gapsum.runtime.credentials import redacted
+
+_MIB = 1 << 20
+_TOTAL_SAMPLE_BYTES, _MIN_SAMPLE_BYTES = 128 * _MIB, 32 << 10
+
+
+class Stamp(NamedTuple):
+    """Identifies the content of an input file. A remote file has only its redacted URL and its size."""
+
+    path: str
+    size: int
+    modified: int | None
+    # A hash of the file, or in a large corpus of its two ends. The end of a gzip file has a checksum of all of it.
+    sample: str | None
+
+    def same_content(self, other: "Stamp") -> bool:
+        """Return whether both stamps are of the same content. A local file may have moved."""
+        if self.sample is None or other.sample is None:
+            return (self.path, self.size) == (other.path, other.size)
+        return (self.size, self.sample) == (other.size, other.sample)
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobRecord:
+    """Holds the settings that decide a job's result, its input files, and how they were cut."""
+
+    settings: Mapping[str, Any]
+    stamps: list[Stamp]
+    # How much of each end of a file its stamp hashes.
+    sample_bytes: int
+    # These three are those of the `InputPlan`.
+    group_lengths: list[int]
+    batch_bytes: int
+    held_out_interval: int | None = None
+    # Only a migration fills these two lists, with values of `FileKind`. The work that was done on files of the kinds
+    # in `read_again` is not valid, and folders were not searched for files of the kinds in `passed_over`.
+    read_again: list[str] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)
+
+    def groups(self) -> list[list[Stamp]]:
+        """Return the stamps of each group of files."""
+        stamps = iter(self.stamps)
+        return [list(itertools.islice(stamps, length)) for length in self.group_lengths]
+
+    def unchanged_groups(self, current: "JobRecord") -> set[int]:
+        """Return the groups that have the same files in both records, and are cut in the same way."""
+        if (self.batch_bytes, self.held_out_interval) != (current.batch_bytes, current.held_out_interval):
+            return set()
+        pairs = zip(self.groups(), current.groups(), strict=False)
+        return {group for group, (before, now) in enumerate(pairs) if not input_differences(before, now)}
+
+    def restore_guessed_sizes(self, files: Sequence[CorpusFile]) -> list[CorpusFile]:
+        """Replace each guessed size by the recorded one, so that the files are grouped as they were."""
+        sizes = {stamp.path: stamp.size for stamp in self.stamps}
+        return [
+            replace(file, size=sizes.get(redacted(file.path), file.size)) if file.size_is_guessed else file
+            for file in files
+        ]
+
+
+def choose_sample_bytes(file_count: int) -> int:
+    """Return how much to hash of each end of each file."""
+    return max(_TOTAL_SAMPLE_BYTES // (2 * file_count), _MIN_SAMPLE_BYTES)
+
+
+def stamp_files(files: Sequence[CorpusFile], earlier: Iterable[Stamp], sample_bytes: int) -> list[Stamp]:
+    """Return a stamp for each file. A file that has the size and time of its `earlier` stamp is not opened."""
+    known_samples = {(stamp.path, stamp.size, stamp.modified): stamp.sample for stamp in earlier}
+    stamps = []
+    for file in files:
+        if not os.path.isfile(file.path):
+            stamps.append(Stamp(redacted(file.path), file.size, modified=None, sample=None))
+            continue
+        modified = os.stat(file.path).st_mtime_ns
+        sample = known_samples.get((file.path, file.size, modified))
+        if sample is None:
+            sample = _hash_ends(file, sample_bytes)
+        stamps.append(Stamp(file.path, file.size, modified, sample))
+    return stamps
+
+
+def _hash_ends(file: CorpusFile, sample_bytes: int) -> str:
+    """Hash the first and the last `sample_bytes` of a file, and no byte twice."""
+    head = (0, min(sample_bytes, file.size))
+    tail = (max(sample_bytes, file.size - sample_bytes), file.size)
+    digest = hashlib.sha256()
+    for start, end in (head, tail):
+        for position in range(start, end, _MIB):
+            digest.update(storage.read_bytes(file.path, position, min(position + _MIB, end)))
+    return digest.hexdigest()[:32]
+
+
+def input_differences(stored: Sequence[Stamp], given: Sequence[Stamp]) -> list[str]:
+    """Describe each difference in a line. The same files in the same order are no change, even if they have moved."""
+    if len(stored) == len(given) and all(map(Stamp.same_content, stored, given)):
+        return []
+    before = {stamp.path: stamp for stamp in stored}
+    now = {stamp.path: stamp for stamp in given}
+    lines = [f"{path} is no longer among the input" for path in before if path not in now]
+    for path, stamp in now.items():
+        if path not in before:
+            lines.append(f"{path} is new")
+        elif before[path].size != stamp.size:
+            lines.append(f"{path} had {before[path].size:,} bytes, and has {stamp.size:,} now")
+        elif not before[path].same_content(stamp):
+            lines.append(f"{path} has other content")
+    return lines or ["the files come in another order, or another number of times"]
