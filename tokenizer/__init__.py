@@ -1,4 +1,7 @@
-"""SentencePiece vocabularies in PEGASUS's id layout. Only the names in `__all__` are public."""
+"""This package trains and uses SentencePiece vocabularies in PEGASUS's id layout.
+
+Only the names in `__all__` are public.
+"""
 
 from tokenizer.tokenizer import Tokenizer
 from tokenizer.train import TokenizerReport, TokenizerSettings, train_tokenizer

@@ -1,4 +1,4 @@
-"""The files that transformers' AutoTokenizer opens.
+"""Builds the files that transformers' AutoTokenizer opens.
 
 They describe a generic tokenizer. `PegasusTokenizer` would drop line breaks, and run a BPE vocabulary as Unigram.
 """
@@ -23,15 +23,16 @@ from tokenizer.ids import (
 )
 from tokenizer.normalization import decompositions
 
-# Unassigned. Nothing is composed or reordered across it, and it ends a grapheme.
+# This code point is unassigned. Nothing is composed or reordered across it, and it ends a grapheme.
 _FENCE = "\ufff0"
 
 
 def tokenizer_config(max_length: int | None) -> dict[str, Any]:
+    """Return the content of tokenizer_config.json. `max_length` is the input limit of the model beside it."""
     config: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "pad_token": CONTROL_PIECES[PAD],
-        # The modern models start from it, and converters take their start token from here.
+        # The modern models start decoding from this token, and converters take their start token from here.
         "bos_token": CONTROL_PIECES[MASK_WORD + 1],
         "eos_token": CONTROL_PIECES[EOS],
         "unk_token": UNKNOWN_PIECE,
@@ -44,26 +45,27 @@ def tokenizer_config(max_length: int | None) -> dict[str, Any]:
 
 
 def tokenizer_json(model: Any) -> str:
-    """`model` is a ModelProto with SentencePiece's own ids."""
-    scored = [(name, 0.0) for name in CONTROL_PIECES] + [(piece.piece, piece.score) for piece in model.pieces[2:]]
-    ids = {name: number for number, (name, _) in enumerate(scored)}
+    """Return the content of tokenizer.json for a ModelProto that has SentencePiece's own ids."""
+    scored_pieces = [(name, 0.0) for name in CONTROL_PIECES]
+    scored_pieces += [(piece.piece, piece.score) for piece in model.pieces[2:]]
+    ids = {name: id for id, (name, _) in enumerate(scored_pieces)}
     if model.trainer_spec.model_type == schema.TrainerSpec.BPE:
-        result = tokenizers.Tokenizer(models.BPE(ids, _merges(ids), unk_token=UNKNOWN_PIECE, fuse_unk=True))
+        tokenizer = tokenizers.Tokenizer(models.BPE(ids, _merges(ids), unk_token=UNKNOWN_PIECE, fuse_unk=True))
     else:
-        result = tokenizers.Tokenizer(models.Unigram(scored, UNKNOWN, False))
+        tokenizer = tokenizers.Tokenizer(models.Unigram(scored_pieces, UNKNOWN, False))
 
     has_line_break = LINE_BREAK_PIECE in ids
     character_map = model.normalizer_spec.precompiled_charsmap
-    result.normalizer = normalizers.Sequence(
+    tokenizer.normalizer = normalizers.Sequence(
         [
             normalizers.Replace("\n", LINE_BREAK_PIECE if has_line_break else " "),
-            *(_as_sentencepiece(character_map) if character_map else []),
+            *_sentencepiece_normalizers(character_map),
             normalizers.Replace(Regex(" {2,}"), " "),
             normalizers.Strip(),
         ]
     )
-    result.pre_tokenizer = pre_tokenizers.Metaspace(WORD_START, prepend_scheme="always")
-    result.decoder = decoders.Sequence(
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(WORD_START, prepend_scheme="always")
+    tokenizer.decoder = decoders.Sequence(
         [
             decoders.Replace(LINE_BREAK_PIECE, "\n"),
             decoders.Metaspace(WORD_START, prepend_scheme="always"),
@@ -71,27 +73,32 @@ def tokenizer_json(model: Any) -> str:
             decoders.Replace("\n ", "\n"),
         ]
     )
-    result.add_special_tokens([AddedToken(name, normalized=False) for name in (*CONTROL_PIECES, UNKNOWN_PIECE)])
+    tokenizer.add_special_tokens([AddedToken(name, normalized=False) for name in (*CONTROL_PIECES, UNKNOWN_PIECE)])
     if has_line_break:  # An added token cuts the text, so that each line is encoded alone, as Tokenizer does it.
-        result.add_tokens([AddedToken(LINE_BREAK_PIECE, normalized=True, lstrip=True, rstrip=True)])
+        tokenizer.add_tokens([AddedToken(LINE_BREAK_PIECE, normalized=True, lstrip=True, rstrip=True)])
     end = CONTROL_PIECES[EOS]
-    result.post_processor = processors.TemplateProcessing(
+    tokenizer.post_processor = processors.TemplateProcessing(
         single=f"$A {end}", pair=f"$A $B {end}", special_tokens=[(end, EOS)]
     )
-    return str(result.to_str())
+    return str(tokenizer.to_str())
 
 
-def _as_sentencepiece(character_map: bytes) -> list[normalizers.Normalizer]:
-    """`Precompiled` alone leaves Hangul and kana decomposed, and drops the mark after a character that it rewrites.
+def _sentencepiece_normalizers(character_map: bytes) -> list[normalizers.Normalizer]:
+    """Return normalizers that rewrite text as SentencePiece does with this character map.
 
-    So NFC composes. SentencePiece composes only from a bare letter and reorders nothing, so other marks are fenced off.
+    `Precompiled` alone leaves Hangul and kana decomposed, and drops the combining mark after a character that it
+    rewrites, so NFC composes first. But SentencePiece composes only from a bare letter and reorders nothing, so all
+    other marks are fenced off from NFC.
     """
-    composed = {it: parts for it, parts in decompositions().items() if unicodedata.is_normalized("NFC", it)}
-    marks = "".join(sorted({mark for parts in composed.values() for mark in parts[1:]}))
-    letters = "".join(it for it in composed if not "가" <= it <= "힣")
-    apart = rf"(?<=.)(?=[\p{{M}}\u200c\u200d])(?![{marks}])|(?<=[{letters}])(?=\p{{M}})"
+    if not character_map:
+        return []
+    composed = {letter: parts for letter, parts in decompositions().items() if unicodedata.is_normalized("NFC", letter)}
+    composing_marks = "".join(sorted({mark for parts in composed.values() for mark in parts[1:]}))
+    composed_letters = "".join(letter for letter in composed if not "가" <= letter <= "힣")
+    before_other_mark = rf"(?<=.)(?=[\p{{M}}\u200c\u200d])(?![{composing_marks}])"
+    after_composed_letter = rf"(?<=[{composed_letters}])(?=\p{{M}})"
     return [
-        normalizers.Replace(Regex(apart), _FENCE),
+        normalizers.Replace(Regex(f"{before_other_mark}|{after_composed_letter}"), _FENCE),
         normalizers.NFC(),
         normalizers.Precompiled(character_map),
         normalizers.NFC(),
@@ -100,11 +107,11 @@ def _as_sentencepiece(character_map: bytes) -> list[normalizers.Normalizer]:
 
 
 def _merges(ids: dict[str, int]) -> list[tuple[str, str]]:
-    """SentencePiece joins any two neighbours that spell a piece, the earliest piece first."""
+    """Return the BPE merges. SentencePiece joins any two neighbours that spell a piece, the earliest piece first."""
     return [
         (piece[:cut], piece[cut:])
-        for piece, number in ids.items()
-        if number > UNKNOWN and piece != LINE_BREAK_PIECE
+        for piece, id in ids.items()
+        if id > UNKNOWN and piece != LINE_BREAK_PIECE
         for cut in range(1, len(piece))
         if piece[:cut] in ids and piece[cut:] in ids
     ]

@@ -23,8 +23,12 @@ Piece = schema.ModelProto.SentencePiece
 _FIRST_PIECES = [*CONTROL_PIECES[:2], UNKNOWN_PIECE]
 
 
+class OtherLayoutError(GapsumError):
+    """The vocabulary may be sound, but its ids are not PEGASUS's."""
+
+
 def read_model(folder: str, source: str) -> Any:
-    """The ModelProto in the local `folder`, with SentencePiece's own ids. Messages call the folder `source`."""
+    """Return the ModelProto in the local `folder`, with SentencePiece's own ids. Messages call the folder `source`."""
     names = storage.list_names(folder)
     if MODEL_FILE not in names and JSON_FILE not in names:
         raise MissingInputError(
@@ -34,12 +38,12 @@ def read_model(folder: str, source: str) -> Any:
         )
     if JSON_FILE not in names:
         _require_pegasus_configs(folder, source)
-        return _parsed(folder, source)
-    described = _rebuilt(folder, source)
+        return _read_spiece_model(folder, source)
+    from_json = _read_tokenizer_json(folder, source)
     if MODEL_FILE not in names:
-        return described
-    model = _parsed(folder, source)
-    if [piece.piece for piece in model.pieces] != [piece.piece for piece in described.pieces]:
+        return from_json
+    model = _read_spiece_model(folder, source)
+    if [piece.piece for piece in model.pieces] != [piece.piece for piece in from_json.pieces]:
         raise GapsumError(
             f"{MODEL_FILE} and {JSON_FILE} in {source} hold different vocabularies. "
             "Copy the folder again, or remove the file that does not belong."
@@ -47,70 +51,75 @@ def read_model(folder: str, source: str) -> Any:
     return model
 
 
-class OtherLayoutError(GapsumError):
-    """The vocabulary may be sound, but its ids are not PEGASUS's."""
+def agrees_with_json(model: Any, folder: str, source: str) -> bool:
+    """Tell whether tokenizer.json has the model's normalization and Unigram scores, which also decide the ids."""
+    if not storage.exists(os.path.join(folder, JSON_FILE)):
+        return True
+    from_json = _read_tokenizer_json(folder, source)
+    if model.normalizer_spec.precompiled_charsmap != from_json.normalizer_spec.precompiled_charsmap:
+        return False
+    if model.trainer_spec.model_type == schema.TrainerSpec.BPE:
+        return True
+    return [piece.score for piece in model.pieces[2:]] == [piece.score for piece in from_json.pieces[2:]]
 
 
-def _not_pegasus(source: str, reason: str) -> GapsumError:
+def damaged_error(source: str, name: str) -> GapsumError:
+    """Return the error for a file of the folder `source` that cannot be read."""
+    return GapsumError(f"{storage.join(source, name)} is damaged. Copy or download it again.")
+
+
+def _not_pegasus_error(source: str, reason: str) -> GapsumError:
     return OtherLayoutError(
         f"{source} is not a PEGASUS tokenizer: {reason}. "
         "Give a PEGASUS model, or make a tokenizer with `gapsum tokenizer train`."
     )
 
 
-def damaged(source: str, name: str) -> GapsumError:
-    return GapsumError(f"{storage.join(source, name)} is damaged. Copy or download it again.")
-
-
 def _require_pegasus_configs(folder: str, source: str) -> None:
-    """T5's spiece.model looks just like PEGASUS's. Only the files beside it tell whether its ids are shifted."""
+    """Raise if the config files name another kind of model.
+
+    T5's spiece.model looks just like PEGASUS's, and only the files beside it tell whether its ids are shifted.
+    """
     for name, key in (("config.json", "model_type"), (CONFIG_FILE, "tokenizer_class")):
         path = os.path.join(folder, name)
         config = storage.read_json(path) if storage.exists(path) else {}
         if not isinstance(config, dict):
-            raise damaged(source, name)
-        if not str(config.get(key) or "pegasus").lower().startswith(("pegasus", "pretrainedtokenizer")):
-            raise _not_pegasus(source, f"its {key} is {config[key]}")
+            raise damaged_error(source, name)
+        if config.get(key) and not str(config[key]).lower().startswith(("pegasus", "pretrainedtokenizer")):
+            raise _not_pegasus_error(source, f"its {key} is {config[key]}")
         if config.get("offset", OFFSET) != OFFSET:
-            raise _not_pegasus(source, f"its offset is {config['offset']}, not {OFFSET}")
+            raise _not_pegasus_error(source, f"its offset is {config['offset']}, not {OFFSET}")
 
 
-def _parsed(folder: str, source: str) -> Any:
+def _read_spiece_model(folder: str, source: str) -> Any:
     try:
         model = schema.ModelProto.FromString(storage.read_bytes(os.path.join(folder, MODEL_FILE)))
     except DecodeError as error:
-        raise damaged(source, MODEL_FILE) from error
-    if not model.HasField("normalizer_spec"):  # It comes last, so a file that is cut off between pieces lacks it.
-        raise damaged(source, MODEL_FILE)
+        raise damaged_error(source, MODEL_FILE) from error
+    if not model.HasField("normalizer_spec"):  # This field comes last, so a file cut off between pieces lacks it.
+        raise damaged_error(source, MODEL_FILE)
     if [piece.piece for piece in model.pieces[:3]] != _FIRST_PIECES:
-        raise _not_pegasus(source, f"{MODEL_FILE} does not begin with {', '.join(_FIRST_PIECES)}")
+        raise _not_pegasus_error(source, f"{MODEL_FILE} does not begin with {', '.join(_FIRST_PIECES)}")
     return model
 
 
-def _rebuilt(folder: str, source: str) -> Any:
+def _read_tokenizer_json(folder: str, source: str) -> Any:
     description = storage.read_json(os.path.join(folder, JSON_FILE))
     try:
-        return _model_of(description, source)
+        return _rebuild_model(description, source)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise damaged(source, JSON_FILE) from error
+        raise damaged_error(source, JSON_FILE) from error
 
 
-def agrees_with_json(model: Any, folder: str, source: str) -> bool:
-    """In what decides the ids beside the pieces: a Unigram model's scores, and the normalization."""
-    both = model, _rebuilt(folder, source) if storage.exists(os.path.join(folder, JSON_FILE)) else model
-    has_scores = model.trainer_spec.model_type != schema.TrainerSpec.BPE
-    scores = {tuple(piece.score for piece in it.pieces[2:] if has_scores) for it in both}
-    return len(scores) == len({it.normalizer_spec.precompiled_charsmap for it in both}) == 1
-
-
-def _model_of(description: dict[str, Any], source: str) -> Any:
+def _rebuild_model(description: dict[str, Any], source: str) -> Any:
+    """Return the ModelProto that the content of a tokenizer.json describes."""
     vocabulary = description["model"]["vocab"]
     is_bpe = isinstance(vocabulary, dict)
     if is_bpe:  # SentencePiece numbers BPE pieces in the order of merging, and merges the highest score first.
-        vocabulary = [(piece, -number) for piece, number in sorted(vocabulary.items(), key=lambda item: item[1])]
+        vocabulary = [(piece, -vocabulary[piece]) for piece in sorted(vocabulary, key=vocabulary.__getitem__)]
     names = [piece for piece, _ in vocabulary]
     if names[:2] + names[UNKNOWN : UNKNOWN + 1] != _FIRST_PIECES:
-        raise _not_pegasus(source, f"its ids 0, 1 and {UNKNOWN} are not {', '.join(_FIRST_PIECES)}")
+        raise _not_pegasus_error(source, f"its ids 0, 1 and {UNKNOWN} are not {', '.join(_FIRST_PIECES)}")
     if added := [token["content"] for token in description.get("added_tokens", ()) if token["id"] >= len(names)]:
         warn(f"gapsum does not use the tokens that were added to {source}, such as {added[0]}.")
 
@@ -123,11 +132,15 @@ def _model_of(description: dict[str, Any], source: str) -> Any:
     model.trainer_spec.CopyFrom(
         schema.TrainerSpec(model_type=kind, vocab_size=len(model.pieces), pad_id=0, eos_id=1, unk_id=2, bos_id=-1)
     )
-    model.normalizer_spec.precompiled_charsmap = _character_map(description.get("normalizer") or {})
+    model.normalizer_spec.precompiled_charsmap = _find_character_map(description.get("normalizer") or {})
     return model
 
 
-def _character_map(normalizer: dict[str, Any]) -> bytes:
+def _find_character_map(normalizer: dict[str, Any]) -> bytes:
+    """Return SentencePiece's character map from a normalizer of tokenizer.json or those inside it; b"" for none."""
     if normalizer.get("type") == "Precompiled":
         return base64.b64decode(normalizer["precompiled_charsmap"] or "")
-    return next(filter(None, map(_character_map, normalizer.get("normalizers", ()))), b"")
+    for inner in normalizer.get("normalizers", ()):
+        if character_map := _find_character_map(inner):
+            return character_map
+    return b""

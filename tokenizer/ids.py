@@ -1,4 +1,4 @@
-"""PEGASUS's id layout: SentencePiece's ids above 1 are shifted by OFFSET to make room for control ids."""
+"""In PEGASUS's id layout, SentencePiece's ids above 1 are shifted by OFFSET to make room for control ids."""
 
 PAD = 0
 EOS = 1
@@ -7,7 +7,7 @@ MASK_WORD = 3
 OFFSET = 103
 UNKNOWN = 2 + OFFSET
 
-# The names of the ids below UNKNOWN. Those after the masks are reserved and never used.
+# These are the names of the ids below UNKNOWN. Those after the masks are reserved and never used.
 CONTROL_PIECES = ("<pad>", "</s>", "<mask_1>", "<mask_2>", *(f"<unk_{number}>" for number in range(2, OFFSET)))
 UNKNOWN_PIECE = "<unk>"
 LINE_BREAK_PIECE = "<n>"

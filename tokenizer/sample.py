@@ -1,4 +1,4 @@
-"""A seeded sample of a corpus, spread evenly over its files and held under a byte cap."""
+"""Draws a seeded sample of a corpus, spread evenly over its files and held under a limit in bytes."""
 
 import heapq
 import random
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from gapsum.records import CorpusFile, Rejected, read_documents
+from gapsum.records import UTF_8, CorpusFile, Rejected, read_documents
 from gapsum.runtime.batching import batched
 from gapsum.runtime.progress import Progress
 
@@ -17,122 +17,143 @@ READ_WHOLE_BYTES = 4_000_000_000
 _LARGE_FILE_SHARE = 1 / 20
 # Of every other file, this many times its share of the sample is read.
 _OVERSAMPLING = 2
-_READERS = 8
+_READER_THREADS = 8
 
-_LONGEST_PASSAGE = 1000  # Characters. At 4 bytes each, that is within SentencePiece's limit for a line.
-_SHORTEST_PASSAGE = 200  # Shorter documents are joined, or keeping track of them would take more memory than they do.
-_MOST_LISTED = 10_000
+# At 4 bytes a character, this is within SentencePiece's limit for a line.
+_MAX_PASSAGE_CHARACTERS = 1000
+# Shorter documents are joined, or keeping track of them would take more memory than their text does.
+_MIN_PASSAGE_CHARACTERS = 200
+_MAX_REJECTED_LISTED = 10_000
 
 
 @dataclass(frozen=True)
 class Sample:
-    passages: list[bytes]  # UTF-8, in random order.
+    """A sample has the passages to train on, and the bad records that were met while reading."""
+
+    passages: list[bytes]  # In UTF-8 and in random order.
     is_whole_corpus: bool
     rejected_count: int
-    rejected: list[Rejected]  # At most _MOST_LISTED.
+    rejected: list[Rejected]  # At most _MAX_REJECTED_LISTED of them.
 
 
-def sample_corpus(files: Sequence[CorpusFile], cap: int, seed: int, text_field: str | None = None) -> Sample:
-    total = sum(file.size for file in files)
-    whole: list[CorpusFile] = []
-    partly: list[CorpusFile] = []
+def sample_corpus(
+    files: Sequence[CorpusFile], max_bytes: int, seed: int, text_field: str | None = None, encoding: str = UTF_8
+) -> Sample:
+    """Return up to `max_bytes` of passages. Of the small files of a very large corpus, only the beginnings are read."""
+    total_bytes = sum(file.size for file in files)
+    read_whole: list[CorpusFile] = []
+    read_partly: list[CorpusFile] = []
     for file in files:
         # Standard input has no size.
-        read_whole = total <= READ_WHOLE_BYTES or file.size > total * _LARGE_FILE_SHARE or not file.size
-        (whole if read_whole else partly).append(file)
-    partly_cap = cap * sum(file.size for file in partly) // max(total, 1)
+        if total_bytes <= READ_WHOLE_BYTES or file.size > total_bytes * _LARGE_FILE_SHARE or not file.size:
+            read_whole.append(file)
+        else:
+            read_partly.append(file)
+    bytes_from_beginnings = max_bytes * sum(file.size for file in read_partly) // max(total_bytes, 1)
     rng = random.Random(seed)
-    from_whole, from_partly = _Reservoir(cap - partly_cap, rng), _Reservoir(partly_cap, rng)
-    reader = _Reader(text_field)
+    from_whole_files = _Reservoir(max_bytes - bytes_from_beginnings, rng)
+    from_beginnings = _Reservoir(bytes_from_beginnings, rng)
+    reader = _PassageReader(text_field, encoding)
 
     with Progress("Sampling", len(files), "files") as progress:
-        for file in whole:
+        for file in read_whole:
             for passage in reader.passages(file):
-                from_whole.offer(passage)
-                if from_whole.offered % 1000 == 0:
-                    progress.advance(0, f"{from_whole.offered_bytes / 1e6:,.0f} MB of text read")
+                from_whole_files.offer(passage)
+                if from_whole_files.offered % 1000 == 0:
+                    progress.advance(0, f"{from_whole_files.offered_bytes / 1e6:,.0f} MB of text read")
             progress.advance()
         # A file whose share is less than a passage gives one with the matching probability.
-        shares = [(file, _OVERSAMPLING * cap * file.size / total) for file in partly]
-        wanted = [(file, share) for file, share in shares if share > rng.random() * _LONGEST_PASSAGE]
-        progress.advance(len(shares) - len(wanted))
-        with ThreadPoolExecutor(_READERS) as pool:  # Opening a remote file is mostly waiting.
-            for start in range(0, len(wanted), _READERS):
-                for passages in pool.map(lambda job: reader.beginning(*job), wanted[start : start + _READERS]):
-                    for passage in passages:
-                        from_partly.offer(passage)
-                    progress.advance()
+        shares = [(file, _OVERSAMPLING * max_bytes * file.size / total_bytes) for file in read_partly]
+        drawn_shares = [(file, share) for file, share in shares if share > rng.random() * _MAX_PASSAGE_CHARACTERS]
+        progress.advance(len(shares) - len(drawn_shares))
+        for passages in reader.beginnings(drawn_shares):
+            for passage in passages:
+                from_beginnings.offer(passage)
+            progress.advance()
 
-    passages = from_whole.kept() + from_partly.kept()
-    is_whole_corpus = not partly and len(passages) == from_whole.offered
+    passages = from_whole_files.kept() + from_beginnings.kept()
+    is_whole_corpus = not read_partly and len(passages) == from_whole_files.offered
     rng.shuffle(passages)
     rejected = sorted(reader.rejected, key=lambda record: (record.file, record.line))
     return Sample(passages, is_whole_corpus, reader.rejected_count, rejected)
 
 
 class _Reservoir:
-    """Gives each passage a random key, and keeps those with the highest keys that fit under the cap."""
+    """Gives each passage a random key, and keeps those with the highest keys that fit into `max_bytes`."""
 
-    def __init__(self, cap: int, rng: random.Random) -> None:
-        self._room, self._rng = cap, rng
+    def __init__(self, max_bytes: int, rng: random.Random) -> None:
+        self._free_bytes = max_bytes
+        self._rng = rng
         self._heap: list[tuple[float, bytes]] = []
         self._highest_dropped = -1.0
         self.offered = self.offered_bytes = 0
 
     def offer(self, passage: bytes) -> None:
+        """Keep the passage if its key is high enough, and drop others until it fits."""
         self.offered += 1
         self.offered_bytes += len(passage)
         key = self._rng.random()
         if key > self._highest_dropped:
             heapq.heappush(self._heap, (key, passage))
-            self._room -= len(passage)
-            while self._room < 0:
+            self._free_bytes -= len(passage)
+            while self._free_bytes < 0:
                 self._highest_dropped, dropped = heapq.heappop(self._heap)
-                self._room += len(dropped)
+                self._free_bytes += len(dropped)
 
     def kept(self) -> list[bytes]:
+        """Return the passages that are in the reservoir."""
         return [passage for _, passage in self._heap]
 
 
-class _Reader:
+class _PassageReader:
     """Reads files as passages, and notes their bad records."""
 
-    def __init__(self, text_field: str | None) -> None:
+    def __init__(self, text_field: str | None, encoding: str) -> None:
         self._text_field = text_field
+        self._encoding = encoding
         self._lock = threading.Lock()
         self.rejected: list[Rejected] = []
         self.rejected_count = 0
 
     def passages(self, file: CorpusFile) -> Iterator[bytes]:
-        return (passage.encode() for passage in divided(self._texts(file)))
+        """Return all passages of a file, in UTF-8."""
+        return (passage.encode() for passage in cut_into_passages(self._texts(file)))
 
-    def beginning(self, file: CorpusFile, size: float) -> list[bytes]:
+    def beginnings(self, shares: Sequence[tuple[CorpusFile, float]]) -> Iterator[list[bytes]]:
+        """Yield, for each file and number of bytes in turn, the file's first passages up to that size."""
+        with ThreadPoolExecutor(_READER_THREADS) as pool:  # Opening a remote file is mostly waiting.
+            for start in range(0, len(shares), _READER_THREADS):
+                files, sizes = zip(*shares[start : start + _READER_THREADS], strict=True)
+                yield from pool.map(self._beginning, files, sizes)
+
+    def _beginning(self, file: CorpusFile, size: float) -> list[bytes]:
         return next(batched(self.passages(file), len, size), [])
 
     def _texts(self, file: CorpusFile) -> Iterator[str]:
-        for document in read_documents(file.path, self._text_field):
+        for document in read_documents(file.path, self._text_field, encoding=self._encoding):
             if isinstance(document, Rejected):
                 with self._lock:
                     self.rejected_count += 1
-                    if len(self.rejected) < _MOST_LISTED:
+                    if len(self.rejected) < _MAX_REJECTED_LISTED:
                         self.rejected.append(document)
             else:
                 yield document.text
 
 
-def divided(texts: Iterable[str]) -> Iterator[str]:
-    """All the text, in passages without line breaks that are cut between words where there are any."""
+def cut_into_passages(texts: Iterable[str]) -> Iterator[str]:
+    """Yield all the text in passages without line breaks that are cut between words where there are any."""
     rest = ""
     for text in texts:
         text = f"{rest} {text}".replace("\n", " ").strip()
         start = 0
-        while len(text) - start > _LONGEST_PASSAGE:
-            end = text.rfind(" ", start + _SHORTEST_PASSAGE, start + _LONGEST_PASSAGE + 1)
-            end = start + _LONGEST_PASSAGE if end < 0 else end
+        while len(text) - start > _MAX_PASSAGE_CHARACTERS:
+            end = text.rfind(" ", start + _MIN_PASSAGE_CHARACTERS, start + _MAX_PASSAGE_CHARACTERS + 1)
+            if end < 0:
+                end = start + _MAX_PASSAGE_CHARACTERS
             yield text[start:end]
             start = end
         rest = text[start:]
-        if len(rest) >= _SHORTEST_PASSAGE:
+        if len(rest) >= _MIN_PASSAGE_CHARACTERS:
             yield rest
             rest = ""
     if rest:

@@ -1,4 +1,4 @@
-"""The vocabulary of T5, BART or another transformers model, in its own ids, with the methods of `Tokenizer`."""
+"""Wraps the tokenizer of T5, BART or another transformers model, and loads a tokenizer of either kind."""
 
 import functools
 import hashlib
@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,93 +16,144 @@ from gapsum.io import storage
 from gapsum.model.config import special_token_ids
 from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError, MissingInputError
-from tokenizer.files import CONFIG_FILE, JSON_FILE, MODEL_FILE, OtherLayoutError, agrees_with_json, damaged, read_model
+from tokenizer.files import (
+    CONFIG_FILE,
+    JSON_FILE,
+    MODEL_FILE,
+    OtherLayoutError,
+    agrees_with_json,
+    damaged_error,
+    read_model,
+)
 from tokenizer.ids import WORD_START
-from tokenizer.special_tokens import Frame, Marks, language_codes, special_tokens, with_end_token
+from tokenizer.special_tokens import Frame, Marks, find_special_tokens, language_codes, with_end_token
 from tokenizer.tokenizer import Tokenizer
-from tokenizer.transformers4 import portable_tokenizer_config
 
-# What opens a word in a vocabulary of bytes, such as BART's.
+# This opens a word in a byte-level vocabulary, such as BART's.
 _SPACE_AS_BYTE = "Ġ"
+# In transformers 4 these classes ignore the special tokens that tokenizer.json adds, and follow two flags instead.
+_CLASSES_WITH_TOKEN_FLAGS = ("GemmaTokenizer", "LlamaTokenizer")
 
 
 class StockTokenizer:
+    """Gives a transformers tokenizer the methods of `Tokenizer`. The ids stay its own."""
+
     line_break = None
 
     def __init__(self, folder: str, language: str | None = None) -> None:
-        """`folder` is local. `language` chooses among a model's language tokens."""
-        self._folder, self.auto = folder, _auto_tokenizer(folder)
+        """Load the tokenizer in the local `folder`. `language` chooses among a model's language tokens."""
+        self._folder = folder
+        self.auto = _load_auto_tokenizer(folder)
         self._ids: dict[str, int] = self.auto.get_vocab()
         # Without its files, transformers makes a tokenizer that reads every word as unknown.
         if len(self._ids.keys() - set(self.auto.all_special_tokens)) < 8:
             raise GapsumError(f"{folder} holds no tokenizer. Save the model's tokenizer into that folder.")
         self.size = max(self._ids.values()) + 1
         self.fingerprint = hashlib.sha256(json.dumps(sorted(self._ids.items())).encode()).hexdigest()[:16]
-        self.source, target = special_tokens(self.auto, language)
+        self.source, target = find_special_tokens(self.auto, language)
         self.target = with_end_token(target, self.auto, special_token_ids(folder))
         self.unknown: int | None = self.auto.unk_token_id
-        self.special = {number for number, token in self.auto.added_tokens_decoder.items() if token.special}
+        self.special = {id for id, token in self.auto.added_tokens_decoder.items() if token.special}
         self.special.update(self.auto.all_special_ids, self.target.before, self.target.after)
 
     def save(self, folder: str, *, max_length: int | None = None) -> None:
-        names = ("src_lang", "tgt_lang") if language_codes(self.auto) else ()
-        options = {name: getattr(self.auto, name) for name in names}
-        options |= {"model_max_length": max_length} if max_length else {}
+        """Write the files for AutoTokenizer. `max_length` is the input limit of the model beside them."""
+        options: dict[str, Any] = {}
+        if language_codes(self.auto):
+            options.update(src_lang=self.auto.src_lang, tgt_lang=self.auto.tgt_lang)
+        if max_length:
+            options["model_max_length"] = max_length
         with tempfile.TemporaryDirectory() as staged:
-            # A fresh one, since a tokenizer saves the options that it was made with.
-            fresh = _auto_tokenizer(self._folder, **options)
+            # A tokenizer saves the options that it was made with, so a fresh one is loaded.
+            fresh = _load_auto_tokenizer(self._folder, **options)
             fresh.save_pretrained(staged)
             config_path = os.path.join(staged, CONFIG_FILE)
-            storage.write_json(config_path, portable_tokenizer_config(storage.read_json(config_path), fresh))
+            storage.write_json(config_path, _portable_config(storage.read_json(config_path), fresh))
             for name in os.listdir(staged):
                 storage.copy_file(os.path.join(staged, name), storage.join(str(folder), name))
 
     @functools.cached_property
     def _word_start(self) -> str:
+        """This character opens a word in the vocabulary's pieces."""
         return _SPACE_AS_BYTE if self.auto.tokenize(" a")[0].startswith(_SPACE_AS_BYTE) else WORD_START
 
     @functools.cached_property
-    def _first_space(self) -> str:
-        """T5's tokenizer puts a space before a text by itself. BART's and Gemma's must be given one."""
+    def _leading_space(self) -> str:
+        """This goes before a text. T5's tokenizer adds a space by itself, but BART's and Gemma's must be given one."""
         return "" if self.auto.tokenize("a")[0].startswith(WORD_START) else " "
 
     def pieces(self, ids: Iterable[int]) -> list[str]:
+        """Return the name of each id, with `▁` at the start of a word."""
         return [(name or "").replace(self._word_start, WORD_START) for name in self.auto.convert_ids_to_tokens([*ids])]
 
     def word_starts(self) -> NDArray[np.bool_]:
+        """Return for each id whether its piece begins a word."""
         return np.array([piece.startswith(WORD_START) for piece in self.pieces(range(self.size))])
 
     def encode(self, text: str) -> list[int]:
+        """Return the ids of `text`, without special tokens."""
         return self.encode_batch([text])[0]
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        """One space stands before each word, so that a sentence has the same ids wherever it is moved."""
-        spaced = [self._first_space * bool(words) + " ".join(words) for words in map(str.split, texts)]
+        """Encode each text. Each word gets one space before it, so a sentence has the same ids wherever it stands."""
+        spaced = [self._leading_space + " ".join(words) if words else "" for words in map(str.split, texts)]
         encoded = self.auto(spaced, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
-        # A Unigram vocabulary spells </s> as one piece, which must not end the text.
-        return [[(self.unknown or 0) if it in self.special else it for it in ids] for ids in encoded]
+        # A Unigram vocabulary spells a literal </s> as one piece, which must not end the text.
+        unknown = self.unknown or 0
+        return [[unknown if id in self.special else id for id in ids] for ids in encoded]
 
     def decode(self, ids: Iterable[int], *, keep_masks: bool = False) -> str:
+        """Return the text of `ids`. Special tokens other than the unknown one are left out, unless `keep_masks`."""
         hidden = () if keep_masks else self.special - {self.unknown}
-        return str(self.auto.decode([it for it in map(int, ids) if it < self.size and it not in hidden])).strip()
+        shown = [id for id in map(int, ids) if id < self.size and id not in hidden]
+        return str(self.auto.decode(shown)).strip()
 
     def marks(self, prefix: str, rows: int) -> Marks:
-        """T5 numbers its gaps, and BART has one mask. A model without a row for that gets the unknown token."""
+        """Return the special tokens to pretrain a model with `rows` embeddings, whose inputs begin with `prefix`."""
         if not self.target.after:
             raise GapsumError(
                 f"The tokenizer in {self._folder} has no end token. Name one as eos_token in the model's "
                 "tokenizer_config.json, and shard again."
             )
-        sentinels = (f"<extra_id_{number}>" for number in itertools.count())
-        numbered = (self._ids.get(name, self._ids.get(WORD_START + name)) for name in sentinels)
-        for ids in (itertools.takewhile(bool, numbered), [self.auto.mask_token_id], [self.unknown]):
-            if gaps := tuple(it for it in ids if it is not None and it < rows):
-                source = Frame(self.source.before + self.encode(prefix), self.source.after)
-                return Marks(source, self.target, gaps)
+        gaps = self._gap_tokens(rows)
+        source = Frame(self.source.before + self.encode(prefix), self.source.after)
+        return Marks(source, self.target, gaps)
+
+    def _gap_tokens(self, rows: int) -> tuple[int, ...]:
+        """Return T5's numbered sentinels, or else BART's mask token, or else the unknown token.
+
+        Only tokens for which the model has an embedding count.
+        """
+        names = (f"<extra_id_{number}>" for number in itertools.count())
+        sentinels = itertools.takewhile(bool, (self._ids.get(name, self._ids.get(WORD_START + name)) for name in names))
+        for candidates in (sentinels, [self.auto.mask_token_id], [self.unknown]):
+            if tokens := tuple(id for id in candidates if id is not None and id < rows):
+                return tokens
         raise GapsumError(f"The tokenizer in {self._folder} has no token that could mark a gap.")
 
 
-def _auto_tokenizer(folder: str, **options: Any) -> Any:
+def _portable_config(saved: Mapping[str, Any], tokenizer: Any) -> dict[str, Any]:
+    """Rewrite the tokenizer_config.json that transformers 5 has saved, so that transformers 4.57 reads it alike."""
+    config = dict(saved)
+    # In transformers 4, `extra_special_tokens` is a dictionary, and a list crashes it.
+    extra = [*config.pop("extra_special_tokens", ()), *config.get("model_specific_special_tokens", {}).values()]
+    if extra:
+        config["additional_special_tokens"] = extra
+    if config["tokenizer_class"] == "TokenizersBackend":
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    if config["tokenizer_class"] in _CLASSES_WITH_TOKEN_FLAGS:
+        source, _ = find_special_tokens(tokenizer)
+        config |= {"add_bos_token": bool(source.before), "add_eos_token": bool(source.after)}
+    if config["tokenizer_class"] == "T5Tokenizer":
+        # With this key, transformers 4 converts spiece.model anew, which transformers 5 does not save.
+        config.pop("add_prefix_space", None)
+    # The defaults differ: transformers 4 would add `token_type_ids`, which `generate` refuses.
+    config["model_input_names"] = list(tokenizer.model_input_names)
+    config["clean_up_tokenization_spaces"] = tokenizer.clean_up_tokenization_spaces
+    return config
+
+
+def _load_auto_tokenizer(folder: str, **options: Any) -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
@@ -119,12 +170,14 @@ AnyTokenizer = Tokenizer | StockTokenizer
 
 
 def load_tokenizer(source: str, language: str | None = None) -> AnyTokenizer:
-    """Of a tokenizer folder, a run, a transformers folder or a hub name."""
+    """Load the tokenizer of a tokenizer folder, a run, a transformers folder or a hub name."""
     folder = resolve_model(source).folder
     try:
         return Tokenizer.load(source)
-    except (OtherLayoutError, MissingInputError) as error:
-        if isinstance(error, MissingInputError) and not os.path.exists(os.path.join(folder, "config.json")):
+    except OtherLayoutError:
+        pass
+    except MissingInputError:
+        if not os.path.exists(os.path.join(folder, "config.json")):  # A model may have other tokenizer files.
             raise
     stock = StockTokenizer(folder, language)
     if not stock.word_starts().any():
@@ -133,10 +186,14 @@ def load_tokenizer(source: str, language: str | None = None) -> AnyTokenizer:
 
 
 def require_intact(source: str, fingerprint: str) -> None:
-    """For a folder that `save` wrote. The fingerprint vouches for the pieces, and `tokenizer.json` for the rest."""
+    """Raise if a tokenizer that `save` wrote is damaged.
+
+    The fingerprint vouches for the pieces, and `tokenizer.json` for the rest.
+    """
     folder = resolve_model(source).folder
-    if isinstance(tokenizer := load_tokenizer(folder), StockTokenizer):
+    tokenizer = load_tokenizer(folder)
+    if isinstance(tokenizer, StockTokenizer):
         if tokenizer.fingerprint != fingerprint:
-            raise damaged(source, JSON_FILE)
+            raise damaged_error(source, JSON_FILE)
     elif tokenizer.fingerprint != fingerprint or not agrees_with_json(read_model(folder, source), folder, source):
-        raise damaged(source, MODEL_FILE)
+        raise damaged_error(source, MODEL_FILE)

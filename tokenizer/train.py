@@ -1,4 +1,4 @@
-"""`gapsum tokenizer train`: a SentencePiece vocabulary from a corpus."""
+"""`gapsum tokenizer train` learns a SentencePiece vocabulary from a corpus."""
 
 import hashlib
 import json
@@ -10,30 +10,30 @@ from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, deciding_values, setting
 from gapsum.io import formats, storage
 from gapsum.io.folder import owned, require_same, require_unused
-from gapsum.records import CorpusFile, find_files
+from gapsum.records import CorpusFile, encoding_setting, find_files
 from gapsum.runtime.credentials import has_credentials, redacted
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import table_text
 from gapsum.runtime.progress import say, warn
 from gapsum.training.costs import Cost, Planned
-from tokenizer.files import MODEL_FILE, damaged
+from tokenizer.files import MODEL_FILE, damaged_error
 from tokenizer.ids import OFFSET, UNKNOWN
-from tokenizer.normalization import KEEPS_MEANING, Rule
-from tokenizer.sample import sample_corpus
+from tokenizer.normalization import NMT_NFC, Normalization
+from tokenizer.sample import Sample, sample_corpus
 from tokenizer.tokenizer import Tokenizer
-from tokenizer.vocabulary import LARGEST_VOCABULARY, SMALLEST_VOCABULARY, learn_vocabulary, text_size
+from tokenizer.vocabulary import LARGEST_VOCABULARY, SMALLEST_VOCABULARY, format_size, learn_vocabulary
 
 RECORD_FILE = "training.json"
 REJECTED_FILE = "rejected.jsonl"
 
 _HELD_OUT_SHARE = 0.01
-_LEAST_BYTES_TO_HOLD_OUT = 1_000_000
+_MIN_BYTES_TO_HOLD_OUT = 1_000_000
 _HIGH_UNKNOWN_RATE = 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerSettings(Settings):
-    """The settings of `gapsum tokenizer train`."""
+    """These are the settings of `gapsum tokenizer train`."""
 
     # The files that `corpus` and `max_files` find are compared, not the way in which they are named.
     corpus: tuple[str, ...] = setting(
@@ -44,28 +44,35 @@ class TokenizerSettings(Settings):
     )
     out: str = setting("the folder to write", metavar="DIR", may_change=True)
     vocab_size: int = setting(
-        "pieces; a model has 103 more embedding rows", 96_000, minimum=SMALLEST_VOCABULARY, maximum=LARGEST_VOCABULARY
+        "the number of pieces; a model's embedding matrix has 103 more rows",
+        96_000,
+        minimum=SMALLEST_VOCABULARY,
+        maximum=LARGEST_VOCABULARY,
     )
-    fit_vocab_size: bool = setting("where the corpus does not allow --vocab-size, take a size that it does", False)
+    fit_vocab_size: bool = setting("if the corpus does not allow --vocab-size, take a size that it allows", False)
     kind: Literal["unigram", "bpe"] = setting("the SentencePiece algorithm", "unigram")
-    normalization: Rule | None = setting(
-        "nmt_nfkc is SentencePiece's rule, which turns 10³ into 103; nmt_nfkc_cf also drops capitals "
-        "(default: nmt_nfc, which keeps both; for a trained folder, its own)",
+    normalization: Normalization | None = setting(
+        "how text is normalized: nmt_nfkc is SentencePiece's rule, which turns 10³ into 103, and nmt_nfkc_cf also "
+        "drops capitals (default: nmt_nfc, which keeps both, or the rule that --out was trained with)",
         None,
         metavar="RULE",
     )
     # SentencePiece indexes the sample's characters with 32-bit integers.
     sample_mb: int = setting(
-        "most text to train on, in MB; Unigram takes about 20 times that in memory", 200, minimum=1, maximum=2000
+        "train on a sample of at most this many MB of text; Unigram takes about 20 times that in memory",
+        200,
+        minimum=1,
+        maximum=2000,
     )
-    seed: int = setting("seed of the sample", 0, minimum=0)
+    seed: int = setting("the seed of the sample", 0, minimum=0)
     text_field: str | None = setting("the column that holds the text (default: text, or a usual other name)", None)
+    encoding: str = encoding_setting()
     max_files: int | None = setting("read only the first N files of each CORPUS", None, minimum=1, may_change=True)
 
 
 @dataclass(frozen=True)
 class TokenizerReport:
-    """What was trained, and how well it encodes. Words are separated by white space."""
+    """The report says what was trained, and how well it encodes. Words are separated by white space."""
 
     size: int
     fingerprint: str
@@ -85,32 +92,35 @@ def train_tokenizer(settings: TokenizerSettings) -> TokenizerReport:
     Raises VocabularySizeError, which has a size that works, if the corpus does not allow `settings.vocab_size`.
     """
     files = _corpus_files(settings)
-    report = _finished(settings, files)
+    report = _stored_report(settings, files)
     if report is not None:
         say(f"{settings.out} is already trained.")
         return report
     with owned(settings.out):
-        return _finished(settings, files) or _train(settings, files)
+        report = _stored_report(settings, files)  # Another job may have trained it in the meantime.
+        return report or _train(settings, files)
 
 
 def _corpus_files(settings: TokenizerSettings) -> list[CorpusFile]:
     # The output may lie inside the corpus's folder, and its JSON files are not text to learn from.
     inside_out = storage.join(storage.absolute(settings.out), "")
-    found = find_files(settings.corpus, settings.max_files)
-    if files := [file for file in found if not file.path.startswith(inside_out)]:
-        return files
-    raise GapsumError(f"The corpus lies inside {settings.out}. Choose another --out.")
+    files = [file for file in find_files(settings.corpus, settings.max_files) if not file.path.startswith(inside_out)]
+    if not files:
+        raise GapsumError(f"The corpus lies inside {settings.out}. Choose another --out.")
+    return files
 
 
-def _identity(settings: TokenizerSettings, files: Sequence[CorpusFile], usual_rule: str) -> dict[str, Any]:
+def _identity(settings: TokenizerSettings, files: Sequence[CorpusFile], default_normalization: str) -> dict[str, Any]:
+    """Return all that decides the vocabulary. It is stored, and compared when the command is run again."""
     listing = json.dumps([(redacted(file.path).rpartition("/")[2], file.size) for file in files])
     digest = hashlib.sha256(listing.encode()).hexdigest()[:12]
     corpus = f"{len(files):,} file(s) of {sum(file.size for file in files):,} bytes (listing {digest})"
-    return {"corpus": corpus} | deciding_values(settings) | {"normalization": settings.normalization or usual_rule}
+    normalization = settings.normalization or default_normalization
+    return {"corpus": corpus, **deciding_values(settings), "normalization": normalization}
 
 
-def _finished(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> TokenizerReport | None:
-    """The report of a finished folder, or None if training may go ahead. Any other folder is refused."""
+def _stored_report(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> TokenizerReport | None:
+    """Return the report of a finished folder, or None if training may go ahead. Any other folder is refused."""
     names = storage.list_names(settings.out)
     if RECORD_FILE not in names:
         require_unused(settings.out, "a tokenizer that this command trained")
@@ -120,10 +130,11 @@ def _finished(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> Token
         stored = dict(record["settings"])
         report = formats.TOKENIZER_REPORT.load(TokenizerReport, record["report"])
     except (KeyError, TypeError, ValueError) as error:
-        raise damaged(settings.out, RECORD_FILE) from error
+        raise damaged_error(settings.out, RECORD_FILE) from error
     given = _identity(settings, files, stored["normalization"])
     if any(has_credentials(file.path) for file in files):  # The stored digest may be that of another signature.
-        stored["corpus"], given["corpus"] = (side["corpus"].partition(" (listing")[0] for side in (stored, given))
+        for identity in (stored, given):
+            identity["corpus"] = identity["corpus"].partition(" (listing")[0]
     require_same(settings.out, stored, given)
     if MODEL_FILE not in names:
         return None
@@ -133,21 +144,21 @@ def _finished(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> Token
 
 
 def _train(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> TokenizerReport:
-    sample = sample_corpus(files, settings.sample_mb * 1_000_000, settings.seed, settings.text_field)
+    sample = sample_corpus(files, settings.sample_mb * 1_000_000, settings.seed, settings.text_field, settings.encoding)
     if sample.rejected:
         first = sample.rejected[0]
         warn(f"Skipped {sample.rejected_count:,} bad record(s), such as {first.file} line {first.line}: {first.reason}")
-    can_spare = not sample.is_whole_corpus or _bytes(sample.passages) >= _LEAST_BYTES_TO_HOLD_OUT
-    held_out = int(len(sample.passages) * _HELD_OUT_SHARE) if can_spare else 0
-    training, measured = sample.passages[held_out:], sample.passages[:held_out] or sample.passages
+    held_out = _count_held_out(sample)
+    training = sample.passages[held_out:]
+    measured = sample.passages[:held_out] if held_out else training
 
-    say(f"Training {settings.vocab_size:,} {settings.kind} pieces on {text_size(_bytes(training))} of text")
+    say(f"Training {settings.vocab_size:,} {settings.kind} pieces on {format_size(_total_bytes(training))} of text")
     tokenizer = Tokenizer(
         learn_vocabulary(
             training,
             settings.vocab_size,
             settings.kind,
-            settings.normalization or KEEPS_MEANING,
+            settings.normalization or NMT_NFC,
             is_whole_corpus=sample.is_whole_corpus,
             fit=settings.fit_vocab_size,
         )
@@ -157,28 +168,36 @@ def _train(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> Tokenize
         fingerprint=tokenizer.fingerprint,
         files=len(files),
         rejected_records=sample.rejected_count,
-        trained_bytes=_bytes(training),
-        measured_bytes=_bytes(measured),
+        trained_bytes=_total_bytes(training),
+        measured_bytes=_total_bytes(measured),
         measured_on_held_out=held_out > 0,
         **_measure(tokenizer, [passage.decode() for passage in measured]),
     )
     # The record claims the folder, and spiece.model, which is written last, marks it as finished.
-    record = {**formats.TOKENIZER.header, "settings": _identity(settings, files, KEEPS_MEANING)}
+    record = {**formats.TOKENIZER.header, "settings": _identity(settings, files, NMT_NFC)}
     record["report"] = formats.TOKENIZER_REPORT.dump(report)
     storage.write_json(storage.join(settings.out, RECORD_FILE), record)
     if sample.rejected:
-        # Not by orjson, which refuses a file name that is not UTF-8.
+        # orjson would refuse a file name that is not UTF-8.
         lines = "".join(json.dumps(formats.REJECTED.dump(entry)) + "\n" for entry in sample.rejected)
         storage.write_bytes(storage.join(settings.out, REJECTED_FILE), lines.encode())
     tokenizer.save(settings.out)
     return report
 
 
-def _bytes(passages: Sequence[bytes]) -> int:
+def _count_held_out(sample: Sample) -> int:
+    """Return how many passages to keep out of training and measure on. A small corpus can spare none."""
+    if sample.is_whole_corpus and _total_bytes(sample.passages) < _MIN_BYTES_TO_HOLD_OUT:
+        return 0
+    return int(len(sample.passages) * _HELD_OUT_SHARE)
+
+
+def _total_bytes(passages: Sequence[bytes]) -> int:
     return sum(map(len, passages))
 
 
 def _measure(tokenizer: Tokenizer, texts: Sequence[str]) -> dict[str, float]:
+    """Return the measurements of a `TokenizerReport` on these texts."""
     encoded = tokenizer.encode_batch(texts)
     tokens = max(sum(map(len, encoded)), 1)
     return {
@@ -194,8 +213,8 @@ def _run(settings: TokenizerSettings) -> None:
     rows = {
         "Tokenizer": settings.out,
         "Vocabulary": f"{report.size - OFFSET:,} {settings.kind} pieces, {report.size:,} ids",
-        "Trained on": f"{text_size(report.trained_bytes)} from {report.files:,} file(s)",
-        "Measured on": f"{text_size(report.measured_bytes)} of {measured_on}",
+        "Trained on": f"{format_size(report.trained_bytes)} from {report.files:,} file(s)",
+        "Measured on": f"{format_size(report.measured_bytes)} of {measured_on}",
         "Tokens per word": f"{report.tokens_per_word:.3f}",
         "Characters per token": f"{report.characters_per_token:.2f}",
         "Unknown rate": f"{report.unknown_rate:.4%} of tokens",
@@ -208,14 +227,15 @@ def _run(settings: TokenizerSettings) -> None:
 
 
 def _check(settings: TokenizerSettings) -> None:
-    _finished(settings, _corpus_files(settings))
+    _stored_report(settings, _corpus_files(settings))
 
 
 def _is_finished(settings: TokenizerSettings) -> bool:
-    return storage.exists(settings.out) and _finished(settings, _corpus_files(settings)) is not None
+    return storage.exists(settings.out) and _stored_report(settings, _corpus_files(settings)) is not None
 
 
 def _costs(settings: TokenizerSettings, planned: Planned) -> list[Cost]:
+    """Tell the later stages of a plan the vocabulary's size. Training it costs too little to count."""
     planned.embedding_rows[storage.absolute(settings.out)] = settings.vocab_size + OFFSET
     return []
 

@@ -1,7 +1,7 @@
-"""SentencePiece's trainer as a program: lines on stdin, the model on stdout.
+"""Runs SentencePiece's trainer as a program, which reads lines from standard input and writes the model to its output.
 
-Its arguments are the options, as JSON, and the id of its parent.
-In a process of its own it can be interrupted, its log can be hidden, and its death can be explained.
+The arguments are the trainer's options, as JSON, and the process id of the parent. In a process of its own, the trainer
+can be interrupted, its log can be hidden, and its death can be explained.
 """
 
 import json
@@ -14,6 +14,7 @@ from sentencepiece import SentencePieceTrainer
 
 
 def _exit_with_parent(parent: int) -> None:
+    """End this process when its parent has died."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)

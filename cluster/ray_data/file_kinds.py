@@ -18,15 +18,14 @@ from gapsum.records import (
     open_stored,
     scan_texts,
 )
-from gapsum.records.columns import text_names
+from gapsum.records.columns import text_column_names
 from gapsum.records.compression import Chunks, chunks_of, decompressed
-from gapsum.records.formats.choice import choose_reader
-from gapsum.records.formats.json import only_object, read_json
+from gapsum.records.formats.json import peek_single_object, read_json
 from gapsum.records.formats.mail import read_mail
 from gapsum.records.formats.parquet import read_parquet
-from gapsum.records.formats.plain import read_plain
 from gapsum.records.formats.workbook import read_workbook
-from gapsum.records.source import open_source
+from gapsum.records.input_file import open_input
+from gapsum.records.read import choose_reader, read_plain_text
 from gapsum.runtime.errors import GapsumError
 
 _HEAD_BYTES = 1 << 16
@@ -102,17 +101,17 @@ def _kind_by_content(path: str, content: Chunks, text_field: str | None) -> File
     if head.startswith(codecs.BOM_UTF32_LE) or (is_wide and not has_mark and not is_binary_format):
         return FileKind.NOT_UTF8
 
-    with open_source(path) as source:
-        reader = choose_reader(source, text_names(text_field))
+    with open_input(path) as source:
+        reader = choose_reader(source, text_column_names(text_field))
         if reader is read_json:
-            return FileKind.TABLE if only_object(source) else FileKind.JSON_RECORDS
+            return FileKind.TABLE if peek_single_object(source) else FileKind.JSON_RECORDS
     if reader is read_parquet:
         return FileKind.PARQUET
     if reader is read_mail:  # Each message names its own encoding.
         return FileKind.MAIL
     if reader is not read_workbook and not has_mark and not _begins_as_utf8(content):
         return FileKind.NOT_UTF8
-    return FileKind.PLAIN_TEXT if reader is read_plain else FileKind.TABLE
+    return FileKind.PLAIN_TEXT if reader is read_plain_text else FileKind.TABLE
 
 
 def _begins_as_utf8(content: Chunks) -> bool:

@@ -17,7 +17,7 @@ from cluster.ray_data.job_record import JobRecord, Stamp, choose_sample_bytes, i
 from cluster.ray_data.workers import Workers
 from gapsum.io import formats, storage
 from gapsum.io.folder import owned, require_same
-from gapsum.records import CorpusFile, name_text_columns
+from gapsum.records import UTF_8, CorpusFile, name_text_columns
 from gapsum.runtime.credentials import redacted, redacted_values
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, warn
@@ -27,6 +27,8 @@ Result = TypeVar("Result")
 MANIFEST_FILE = "manifest.json"
 REJECTED_FILE = "rejected.jsonl"
 _DIFFERENCES_SHOWN = 8
+# A job that has stored a lower number reads its mail and tables again.
+READING = 3
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class ResumableJob(ABC, Generic[Result]):
         is_repair = self.has_manifest()
         self._require_same_settings(stored, encoding_may_change=stopped_at_bad_input and not is_repair)
         kinds = frozenset(map(FileKind, stored.read_again))
-        if _encoding_of(stored.settings) != _encoding_of(self.settings):
+        if stored.settings.get("encoding", UTF_8) != self.settings["encoding"]:
             kinds |= DECODED_KINDS
 
         # Files that the job passed over when it began are no other input. Only an unfinished job takes them in.
@@ -188,7 +190,7 @@ class ResumableJob(ABC, Generic[Result]):
         for group in sorted(groups):
             for path in start.plan.paths(group):
                 kind = match_kind(path, start.kinds_to_read_again, self.settings["text_field"])
-                if kind is FileKind.NOT_UTF8 and _encoding_of(self.settings) == "utf8":
+                if kind is FileKind.NOT_UTF8 and self.settings["encoding"] == UTF_8:
                     raise GapsumError(  # Going on would skip its lines that are not ASCII as bad records.
                         f"{redacted(path)} is not UTF-8, and must be read again to continue {self.folder}. "
                         "Name its encoding, as in --encoding windows-1252, or convert the file to UTF-8."
@@ -210,7 +212,7 @@ class ResumableJob(ABC, Generic[Result]):
         paths = [file.path for file in start.plan.files]
         if start.stored is None:  # The command has tried a new job's first file already.
             paths = paths[1:]
-        name_text_columns(paths, self.settings["text_field"])
+        name_text_columns(paths, self.settings["text_field"], encoding=self.settings["encoding"])
 
     @contextlib.contextmanager
     def _noting_bad_input(self) -> Iterator[None]:
@@ -264,12 +266,6 @@ class ResumableJob(ABC, Generic[Result]):
     def _complete_groups(self) -> set[int]:
         """Return the groups of files that a repair need not read."""
         return set()
-
-
-def _encoding_of(settings: Mapping[str, Any]) -> str:
-    """Return the name of the input's encoding, without the differences of spelling in "UTF-8" and "utf8"."""
-    name = settings.get("encoding") or "utf-8"
-    return name.lower().replace("-", "").replace("_", "")
 
 
 def require_visible(folder: str, name: str) -> None:

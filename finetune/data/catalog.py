@@ -1,24 +1,26 @@
-"""The 12 data sets of the PEGASUS paper, and NYT: their presets, their sizes, and their authors' files."""
+"""Lists the known data sets, which are the 12 of the PEGASUS paper and NYT: their presets, sizes and sources."""
 
 import os
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gapsum.runtime.credentials import redacted
 
 
 @dataclass(frozen=True)
 class Known:
+    """A known data set brings these defaults for training, decoding and scoring."""
+
     name: str
     input_tokens: int
     target_tokens: int
-    alpha: float
+    alpha: float  # The exponent of the length penalty.
     learning_rate: float
     steps: int  # An upper bound: the best validation checkpoint is kept.
     lead_sentences: int
-    sizes: tuple[int, int, int] | None  # Of the whole set's training, validation and test parts.
-    third_score: Literal["rougeL", "rougeLsum"] = "rougeL"
+    sizes: tuple[int, int, int] | None  # The rows in the published training, validation and test splits.
+    third_score: Literal["rougeL", "rougeLsum"] = "rougeL"  # What papers report beside ROUGE-1 and ROUGE-2.
     limited_recall: bool = False  # Its scores are recall, with the output cut to the reference's length.
 
 
@@ -39,10 +41,10 @@ _SETS = (
     Known("nyt", 800, 200, 0.95, 1e-4, 50_000, 3, None, third_score="rougeLsum", limited_recall=True),
 )
 KNOWN = {known.name: known for known in _SETS}
-# The sets whose authors publish fewer than three splits, so that gapsum draws the others.
+# The authors of these sets publish fewer than three splits, so gapsum draws the others.
 PARTLY_DRAWN = ("reddit_tifu", "billsum")
 
-# What the authors of each set distribute, and where.
+# Messages say what the authors of each set distribute, and where.
 AUTHORS_FILES = {
     "xsum": "bbc-summary-data/*.summary and the split's JSON file, by way of https://github.com/EdinburghNLP/XSum",
     "cnn_dailymail": "the .story files and url_lists/, by way of https://github.com/abisee/cnn-dailymail",
@@ -60,13 +62,51 @@ AUTHORS_FILES = {
 }
 
 
+class HubFolder(NamedTuple):
+    """A data set's files may lie in this folder on this branch of its repository."""
+
+    branch: str
+    folder: str
+
+
+class HubCopy(NamedTuple):
+    """The Hugging Face hub has a set in this repository. The first of the folders that has the whole set is read."""
+
+    repository: str
+    folders: list[HubFolder]
+
+
+def _main(folder: str) -> HubFolder:
+    return HubFolder("main", folder)
+
+
+def _converted(folder: str) -> HubFolder:
+    """Return a folder on the branch where the hub keeps its own Parquet copy of a data set."""
+    return HubFolder("refs/convert/parquet", folder)
+
+
+# The other sets must be downloaded by hand.
+ON_HUB = {
+    "xsum": HubCopy("EdinburghNLP/xsum", [_main("data"), _converted("default")]),
+    "cnn_dailymail": HubCopy("abisee/cnn_dailymail", [_main("3.0.0")]),
+    "multi_news": HubCopy("alexfabbri/multi_news", [_main("data"), _converted("default")]),
+    "gigaword": HubCopy("Harvard/gigaword", [_main("data"), _converted("default")]),
+    "reddit_tifu": HubCopy("ctr4si/reddit_tifu", [_converted("long"), _main("data")]),
+    "big_patent": HubCopy("NortheasternUniversity/big_patent", [_main("all")]),
+    "arxiv": HubCopy("ccdv/arxiv-summarization", [_main("document"), _converted("document")]),
+    "pubmed": HubCopy("ccdv/pubmed-summarization", [_main("document"), _converted("document")]),
+    "aeslc": HubCopy("Yale-LILY/aeslc", [_main("data"), _converted("default")]),
+    "billsum": HubCopy("FiscalNote/billsum", [_main("data")]),
+}
+
+
 def known_of(dataset: str) -> Known | None:
-    """The set that `NAME` or `NAME=PATH` names; None for a user's own files."""
+    """Return the known set that `NAME` or `NAME=PATH` names, or None for a user's own files."""
     return KNOWN.get(dataset.partition("=")[0])
 
 
 def path_of(dataset: str) -> str | None:
-    """The path in a DATASET argument; None for a bare name."""
+    """Return the path in a DATASET argument, or None for a bare name, which means the hub."""
     if known_of(dataset) is None:
         return dataset
     _, equals, path = dataset.partition("=")
@@ -74,10 +114,11 @@ def path_of(dataset: str) -> str | None:
 
 
 def short_name(dataset: str) -> str:
-    """A name for tables and folders: the set's own, or that of the file or folder without its suffixes."""
+    """Return a name for tables and folders: the known set's, or that of the file or folder without its suffixes."""
     if known := known_of(dataset):
         return known.name
     path = redacted(dataset) if "://" in dataset else os.path.abspath(os.path.expanduser(dataset))
-    name = os.path.basename(re.split(r"[*?]", path)[0].rstrip("/"))
-    name = re.sub(r"(\.[A-Za-z]\w{1,6}){1,2}$", "", name)
-    return re.sub(r"[^\w.-]+", "-", name).strip("-.") or "dataset"
+    before_wildcards = re.split(r"[*?]", path)[0]
+    name = os.path.basename(before_wildcards.rstrip("/"))
+    stem = re.sub(r"(\.[A-Za-z]\w{1,6}){1,2}$", "", name)
+    return re.sub(r"[^\w.-]+", "-", stem).strip("-.") or "dataset"

@@ -1,23 +1,29 @@
-"""Labelled data sets: found, split and prepared once, then read from a cache."""
+"""Loads labelled data sets. Each is found, split and prepared once, and then read from the cache.
+
+`store` is imported late throughout, since it loads pyarrow.
+"""
 
 import contextlib
+import dataclasses
+import functools
 import hashlib
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from finetune.data.catalog import KNOWN, PARTLY_DRAWN, Known, known_of, path_of, short_name
-from finetune.data.rows import SPLITS, ColumnSettings, Labelled
-from finetune.data.source import Findings, examples_of, find_split_files
-from finetune.data.split import permutation
+from finetune.data.rows import SPLITS, ColumnSettings, FileGroup, Labelled
+from finetune.data.source import ReadingNotes, find_split_files, read_examples
+from finetune.data.split import GROUPS_NOTE, FoldAssignment, permutation
 from finetune.data.split_files import SplitFiles
-from finetune.data.split_rules import split_rules_of
+from finetune.data.split_rules import RULES_BY_VERSION, SplitRules, split_rules_of
 from gapsum.commands.settings import setting
 from gapsum.io import formats, storage
 from gapsum.io.retries import retrying
 from gapsum.io.scratch import cache_folder
-from gapsum.records import READING
+from gapsum.records import UTF_8
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress, say, say_once, warn
 from gapsum.runtime.seeds import derived_seed
@@ -27,113 +33,124 @@ if TYPE_CHECKING:
 
 __all__ = ["ColumnSettings", "Dataset", "Labelled", "check_dataset", "load_dataset", "subset"]
 
-_RECORD = "dataset.json"
+# This file is written last, and so marks a folder of the cache as prepared.
+_RECORD_FILE = "dataset.json"
 
 
 @dataclass(frozen=True, kw_only=True)
 class SplitSettings(ColumnSettings):
-    """The settings of every command that divides a data set."""
+    """Every command that divides a data set has these settings."""
 
     test_size: float | None = setting(
-        "the share, or from 1 up the number, of rows for testing in a set without a test split (default: 0.1)",
+        "rows to draw for testing if the data has no test split: a share, or from 1 up a number (default: 0.1)",
         None,
         minimum=0,
         topic="Validation and test",
     )
-    validation_size: float | None = setting("the same for validation (default: 0.1)", None, minimum=0)
+    validation_size: float | None = setting(
+        "rows to draw for validation if the data has no such split, as in --test-size (default: 0.1)", None, minimum=0
+    )
     split_rules: int | None = setting(
-        "2 keeps copies and threads on one side; 1 draws single rows (default: 2, or what --out was begun with)",
+        "how splits are drawn: 2 keeps copies and threads on one side, and 1 draws single rows "
+        "(default: 2, or what --out was begun with)",
         None,
-        minimum=formats.FIRST_SPLIT_RULES,
-        maximum=formats.SPLIT_RULES,
+        minimum=min(RULES_BY_VERSION),
+        maximum=max(RULES_BY_VERSION),
         may_change=True,  # A run's identity has the version that this resolves to.
     )
 
 
-def _given_sizes(settings: ColumnSettings) -> dict[str, float]:
-    sizes = {split: getattr(settings, f"{split}_size", None) for split in SPLITS[1:]}
-    return {split: size for split, size in sizes.items() if size is not None}
-
-
 @dataclass(frozen=True)
 class Dataset:
-    """A prepared set of labelled examples."""
+    """A data set is a prepared set of labelled examples, in three splits."""
 
     name: str
-    fingerprint: str  # Of the rows of each split, wherever and however they were stored.
+    fingerprint: str  # A digest of the rows of each split, wherever and however they were stored.
     splits: dict[str, Sequence[Labelled]]  # Always train, validation and test; any may be empty.
-    # Lines for the user: the counts first. Those that need attention begin with "Warning:".
+    # Lines for the user, with the counts first. Those that need attention begin with "Warning:".
     notes: tuple[str, ...] = ()
-    folder: str = ""  # In the cache.
-    choices: tuple[str, ...] = ()
-    drawn: int = 0  # Rows that were taken from training for the splits that it lacked.
-    split_rules: int = formats.SPLIT_RULES
+    folder: str = ""  # Its folder in the cache.
+    choices: tuple[str, ...] = ()  # A line for the user on each column that was chosen among several.
+    drawn: int = 0  # The number of rows that were taken from training for the missing splits.
+    split_rules: int = SplitRules.version
 
     def name_columns(self) -> None:
-        """Say which columns were read, where there was a choice."""
+        """Tell the user which columns were read, where there was a choice."""
         for note in self.choices:
             say_once(note)
 
 
-def subset(size: int, count: int | None, seed: int) -> Sequence[int]:
-    """The first `count` of a seeded order of `size` indices, so a larger subset holds a smaller. None is all."""
-    return range(size) if count is None else permutation(size, derived_seed("subset", seed))[:count].tolist()
+def load_dataset(dataset: str, settings: ColumnSettings) -> Dataset:
+    """Return the data set that a known name, NAME=PATH, a file or a folder means, and prepare it if need be.
 
-
-def check_dataset(dataset: str, columns: ColumnSettings) -> None:
-    """Finds the files and reads the first row of each split. Writes nothing."""
-    on_hub = path_of(dataset) is None
-    if on_hub and os.path.exists(dataset):
-        warn(f"{dataset} means the set on the Hugging Face hub. For the one here, write {dataset}=./{dataset}")
-    rules = split_rules_of(columns)
-    split_files = None if on_hub else find_split_files(dataset, columns, rules)
-    if _is_prepared(_cache_folder(dataset, columns, split_files, rules)):
-        return
-    if split_files is None:
-        find_split_files(dataset, columns, rules)
-        return
-    findings = Findings()
-    first_parts = {part.split: part for part in reversed(split_files.parts)}.values()
-    found = [next(examples_of([part], known_of(dataset), findings), None) for part in first_parts]
-    if not any(found) and next(examples_of(split_files.parts, known_of(dataset), findings := Findings()), None) is None:
-        raise _no_rows(dataset, findings)
-
-
-def load_dataset(dataset: str, columns: ColumnSettings) -> Dataset:
-    """`dataset` is a known name, NAME=PATH, a file or a folder. Many processes may call this at once."""
+    Many processes may call this at once. One prepares the set, and the others wait.
+    """
     from finetune.data.store import open_splits
 
-    rules = split_rules_of(columns)
-    split_files = None if path_of(dataset) is None else find_split_files(dataset, columns, rules)
-    folder = _cache_folder(dataset, columns, split_files, rules)
+    rules = RULES_BY_VERSION[split_rules_of(settings)]
+    # The hub is asked for its files only if the set is not prepared.
+    split_files = None if path_of(dataset) is None else find_split_files(dataset, settings, rules)
+    folder = _cache_folder(dataset, settings, split_files, rules)
     if not _is_prepared(folder):
-        with _locked(folder):
+        with _lock(folder):
             if not _is_prepared(folder):
-                split_files = split_files or find_split_files(dataset, columns, rules)
-                _prepare(dataset, split_files, folder, _given_sizes(columns), rules)
-    record = storage.read_json(os.path.join(folder, _RECORD))
-    notes, choices = tuple(record["notes"]), tuple(record.get("choices", ()))
-    name, drawn = short_name(dataset), record.get("drawn", 0)
-    return Dataset(name, record["fingerprint"], open_splits(folder), notes, folder, choices, drawn, rules)
+                if split_files is None:
+                    split_files = find_split_files(dataset, settings, rules)
+                _prepare(dataset, split_files, folder, _given_sizes(settings), rules)
+    record = formats.DATASET.read(os.path.join(folder, _RECORD_FILE))
+    return Dataset(
+        name=short_name(dataset),
+        fingerprint=record["fingerprint"],
+        splits=open_splits(folder),
+        notes=tuple(record["notes"]),
+        folder=folder,
+        choices=tuple(record["choices"]),
+        drawn=record["drawn"],
+        split_rules=rules.version,
+    )
 
 
-def fetch_dataset(dataset: str, columns: ColumnSettings) -> None:
-    """Download it now if it is one of the hub's."""
+def check_dataset(dataset: str, settings: ColumnSettings) -> None:
+    """Raise if the files cannot be found, or the first row of a split cannot be read. Nothing is written."""
+    is_on_hub = path_of(dataset) is None
+    if is_on_hub and os.path.exists(dataset):
+        warn(f"{dataset} means the set on the Hugging Face hub. For the one here, write {dataset}=./{dataset}")
+    rules = RULES_BY_VERSION[split_rules_of(settings)]
+    split_files = None if is_on_hub else find_split_files(dataset, settings, rules)
+    if _is_prepared(_cache_folder(dataset, settings, split_files, rules)):
+        return
+    if split_files is None:
+        find_split_files(dataset, settings, rules)  # The hub's files are only listed, since reading downloads them.
+        return
+
+    def first_example(groups: Sequence[FileGroup], notes: ReadingNotes) -> object:
+        return next(read_examples(groups, known_of(dataset), notes), None)
+
+    first_group_by_split = {group.split: group for group in reversed(split_files.groups)}
+    first_examples = [first_example([group], ReadingNotes()) for group in first_group_by_split.values()]
+    notes = ReadingNotes()
+    if not any(first_examples) and not first_example(split_files.groups, notes):
+        raise _no_rows_error(dataset, notes)
+
+
+def fetch_dataset(dataset: str, settings: ColumnSettings) -> None:
+    """Download and prepare the data set now if it comes from the hub."""
     if dataset in KNOWN:
-        load_dataset(dataset, columns)
+        load_dataset(dataset, settings)
 
 
-def read_test_split(dataset: str, columns: ColumnSettings) -> Iterator[Labelled]:
-    rules = split_rules_of(columns)
-    if path_of(dataset) is None and not _is_prepared(_cache_folder(dataset, columns, None, rules)):
-        parts = [part for part in find_split_files(dataset, columns, rules).parts if part.split == "test"]
-        if parts:  # Spare the download of the training part.
-            findings = Findings()
-            yield from (example for _, example in examples_of(parts, known_of(dataset), findings))
-            for note in [*findings.choices, *findings.notes()]:
+def read_test_split(dataset: str, settings: ColumnSettings) -> Iterator[Labelled]:
+    """Yield the test examples of a known set, without downloading its training split where that can be avoided."""
+    rules = RULES_BY_VERSION[split_rules_of(settings)]
+    if path_of(dataset) is None and not _is_prepared(_cache_folder(dataset, settings, None, rules)):
+        test_files = [group for group in find_split_files(dataset, settings, rules).groups if group.split == "test"]
+        if test_files:
+            notes = ReadingNotes()
+            yield from (example for _, example in read_examples(test_files, known_of(dataset), notes))
+            for note in [*notes.choices, *notes.lines()]:
                 say(note)
             return
-    loaded = load_dataset(dataset, columns)
+    loaded = load_dataset(dataset, settings)
     if not loaded.splits["test"]:
         raise GapsumError(f"{dataset} has no test split. Name the file that you want read.")
     for note in loaded.notes:
@@ -142,28 +159,90 @@ def read_test_split(dataset: str, columns: ColumnSettings) -> Iterator[Labelled]
     yield from loaded.splits["test"]
 
 
-def _cache_folder(dataset: str, columns: ColumnSettings, split_files: SplitFiles | None, rules: int) -> str:
-    """Named by all that decides the rows. A hub set is known by name, so it needs no network once it is here."""
+def subset(size: int, count: int | None, seed: int) -> Sequence[int]:
+    """Return `count` of the indices below `size`, or all for None. With one seed, a larger subset holds a smaller."""
+    if count is None:
+        return range(size)
+    return permutation(size, derived_seed("subset", seed))[:count].tolist()
+
+
+# Cross-validation, in which each row is tested once, by a model that has not seen it
+
+
+def folded(dataset: Dataset, folds: int, fold: int | None) -> Dataset:
+    """Return the data set of one fold, made from the rows of all splits: it is tested, and the others trained on.
+
+    Without a `fold`, every row is trained on, and every row is also tested, by the models of the folds.
+    """
+    rows = _all_rows(dataset.folder)
+    numbers, warnings = _assign_folds(dataset.folder, dataset.split_rules, folds)
+    train = [row for row, number in zip(rows, numbers, strict=True) if number != fold]
+    test = [row for row, number in zip(rows, numbers, strict=True) if number == fold or not fold]
+    notes = [f"{dataset.name}: {len(rows):,} examples in {folds:,} folds."]
+    if not fold or fold == 1:  # The other notes are said once for all folds, less those about the three splits.
+        notes += [note for note in dataset.notes[1:] if not note.startswith(("Warning:", GROUPS_NOTE))]
+        notes += warnings
+    splits: dict[str, Sequence[Labelled]] = {"train": train, "validation": [], "test": test}
+    return dataclasses.replace(dataset, splits=splits, notes=tuple(notes), drawn=len(rows) - len(train))
+
+
+def fold_numbers(dataset: Dataset, folds: int) -> list[int]:
+    """Return the fold of each row, counted from 1. Copies and threads share a fold."""
+    return _assign_folds(dataset.folder, dataset.split_rules, folds).numbers
+
+
+@functools.lru_cache(maxsize=8)  # A prepared set never changes.
+def _assign_folds(folder: str, split_rules: int, folds: int) -> FoldAssignment:
+    return RULES_BY_VERSION[split_rules].assign_folds(_all_rows(folder), folds)
+
+
+def _all_rows(folder: str) -> list[Labelled]:
+    """Return the rows of all splits of a prepared set, in the order of its files."""
+    from finetune.data.store import open_splits
+
+    return sorted(itertools.chain(*open_splits(folder).values()), key=lambda example: example.row or 0)
+
+
+# The cache
+
+
+def _given_sizes(settings: ColumnSettings) -> dict[str, float]:
+    """Return the values of `--validation-size` and `--test-size` that were given, by split."""
+    if not isinstance(settings, SplitSettings):
+        return {}
+    sizes = {"validation": settings.validation_size, "test": settings.test_size}
+    return {split: size for split, size in sizes.items() if size is not None}
+
+
+def _cache_folder(dataset: str, settings: ColumnSettings, split_files: SplitFiles | None, rules: SplitRules) -> str:
+    """Return the set's folder in the cache, whose name is a digest of all that decides the rows.
+
+    A set from the hub has no `split_files` and is known by its name, so it needs no network once it is prepared.
+    A setting at its default adds nothing to the digest, so that a stopped run finds the folder that it began with.
+    """
     known = known_of(dataset)
-    key = hashlib.sha256(
-        repr((formats.DATASET.version, known and known.name, columns.document_field, columns.summary_field)).encode()
-    )
+    key = hashlib.sha256()
+
+    def add(value: object) -> None:
+        key.update(repr(value).encode())
+
+    add((formats.DATASET.version, known.name if known else None, settings.document_field, settings.summary_field))
     if split_files is not None:
-        # Work that keeps the first split also finds the rows that it began with, however mail is read today.
-        reading = formats.READING_OF_FIRST_SPLITS if rules == formats.FIRST_SPLIT_RULES else READING
-        key.update(repr((reading, split_files.notes)).encode())
-        for part in split_files.parts:
-            for file in part.files:
-                key.update(repr((part.split, file, _stamp(file))).encode())
-    if sizes := _given_sizes(columns):
-        key.update(repr(sizes).encode())
-    if rules != formats.FIRST_SPLIT_RULES and (split_files is not None or dataset in PARTLY_DRAWN):
-        key.update(repr(rules).encode())
+        add((rules.files_cache_key, split_files.notes))
+        for group in split_files.groups:
+            for file in group.files:
+                add((group.split, file, _file_stamp(file)))
+    if sizes := _given_sizes(settings):
+        add(sizes)
+    if split_files is not None or dataset in PARTLY_DRAWN:
+        key.update(rules.drawing_cache_key)
+    if known is None and settings.encoding != UTF_8:
+        add(settings.encoding)
     return cache_folder("datasets", f"{short_name(dataset)[:40]}-{key.hexdigest()[:20]}")
 
 
-def _stamp(file: str) -> Any:
-    """A value that changes when the file does."""
+def _file_stamp(file: str) -> Any:
+    """Return a value that changes when the file does."""
     with storage.reading_errors(file):
         if storage.is_remote(file):
             store, inner = storage.filesystem(file)
@@ -173,12 +252,12 @@ def _stamp(file: str) -> Any:
 
 
 def _is_prepared(folder: str) -> bool:
-    return os.path.exists(os.path.join(folder, _RECORD))
+    return os.path.exists(os.path.join(folder, _RECORD_FILE))
 
 
 @contextlib.contextmanager
-def _locked(folder: str) -> Iterator[None]:
-    """The system frees the lock when its holder dies."""
+def _lock(folder: str) -> Iterator[None]:
+    """Hold the lock of a folder in the cache. The system frees it if this process dies."""
     import filelock
 
     lock = filelock.FileLock(folder + ".lock", mode=0o600)
@@ -195,48 +274,58 @@ def _locked(folder: str) -> Iterator[None]:
         lock.release()
 
 
-def _prepare(dataset: str, split_files: SplitFiles, folder: str, sizes: dict[str, float], rules: int) -> None:
+def _prepare(dataset: str, split_files: SplitFiles, folder: str, sizes: dict[str, float], rules: SplitRules) -> None:
+    """Read all rows into `folder`, draw the missing splits, and write the record with the notes for the user."""
     from finetune.data.store import write_splits
 
-    known, findings = known_of(dataset), Findings()
+    known, reading_notes = known_of(dataset), ReadingNotes()
 
     def examples() -> Iterator[tuple[str | None, Labelled]]:
         count = 0
         with Progress(f"Preparing {short_name(dataset)}", None, "rows") as progress:
-            for count, example in enumerate(examples_of(split_files.parts, known, findings), 1):
+            for count, example in enumerate(read_examples(split_files.groups, known, reading_notes), 1):
                 if count % 256 == 0:
                     progress.update(count)
                 yield example
         if not count:
-            raise _no_rows(dataset, findings)
+            raise _no_rows_error(dataset, reading_notes)
 
     storage.remove_partial_files(folder)
     written = write_splits(folder, examples(), sizes, rules)
-    lines = [_counts(dataset, written, bool(sizes)), *split_files.notes, *findings.notes(), *written.notes]
-    lines += _warnings(known, written)
-    record = {**formats.DATASET.header, "dataset": dataset, "choices": list(findings.choices)}
-    record["drawn"] = sum(written.sizes[split] for split in written.drawn)
-    storage.write_json(os.path.join(folder, _RECORD), record | {"fingerprint": written.fingerprint, "notes": lines})
+    record = {
+        **formats.DATASET.header,
+        "dataset": dataset,
+        "choices": list(reading_notes.choices),
+        "drawn": sum(written.sizes[split] for split in written.drawn),
+        "fingerprint": written.fingerprint,
+        "notes": [
+            _describe_sizes(dataset, written, has_given_sizes=bool(sizes)),
+            *split_files.notes,
+            *reading_notes.lines(),
+            *written.notes,
+            *_warnings_about_scores(known, written),
+        ],
+    }
+    storage.write_json(os.path.join(folder, _RECORD_FILE), record)
 
 
-def _no_rows(dataset: str, findings: Findings) -> GapsumError:
-    return GapsumError(" ".join([f"{dataset} has no row with a document and a summary.", *findings.notes()]))
+def _no_rows_error(dataset: str, notes: ReadingNotes) -> GapsumError:
+    return GapsumError(" ".join([f"{dataset} has no row with a document and a summary.", *notes.lines()]))
 
 
-def _counts(dataset: str, written: "WrittenSplits", is_sized: bool) -> str:
-    line = "{}: {:,} training, {:,} validation and {:,} test examples.".format(
-        short_name(dataset), *written.sizes.values()
-    )
-    if is_sized or any(note.startswith("Warning:") for note in written.notes):
-        return line + " The rows were drawn with a fixed seed." * bool(written.drawn)
+def _describe_sizes(dataset: str, written: "WrittenSplits", has_given_sizes: bool) -> str:
+    train, validation, test = (written.sizes[split] for split in SPLITS)
+    line = f"{short_name(dataset)}: {train:,} training, {validation:,} validation and {test:,} test examples."
+    if not written.drawn:
+        return line
+    if has_given_sizes or any(note.startswith("Warning:") for note in written.notes):  # The shares are not tenths.
+        return f"{line} The rows were drawn with a fixed seed."
     if len(written.drawn) == 2:
         return f"{line} The rows were split 80/10/10 with a fixed seed."
-    if written.drawn:
-        return f"{line} The {written.drawn[0]} part is a tenth of the training rows, drawn with a fixed seed."
-    return line
+    return f"{line} The {written.drawn[0]} part is a tenth of the training rows, drawn with a fixed seed."
 
 
-def _warnings(known: Known | None, written: "WrittenSplits") -> Iterator[str]:
+def _warnings_about_scores(known: Known | None, written: "WrittenSplits") -> Iterator[str]:
     for split, ids in written.seen_in_training.items():
         if ids:
             yield (

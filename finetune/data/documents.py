@@ -1,4 +1,4 @@
-"""Documents to summarize: every row of some files, with or without references, and where it came from."""
+"""Reads documents to summarize: every row of some files, with or without references, and where it came from."""
 
 import itertools
 import os
@@ -10,10 +10,10 @@ import orjson
 
 from finetune.data.catalog import known_of
 from finetune.data.dataset import read_test_split
-from finetune.data.in_memory import plain
-from finetune.data.rows import ColumnSettings, Labelled, LabelledRow, TableReader
-from finetune.data.source import files_of
-from finetune.data.split_files import file_groups, holds_rows, named, read_group, relative
+from finetune.data.in_memory import to_json_type
+from finetune.data.rows import ColumnSettings, Labelled, RawRow, RowReader
+from finetune.data.source import list_data_files
+from finetune.data.split_files import format_paths, group_files, holds_rows, read_group, relative_path
 from gapsum.io import storage
 from gapsum.io.folder import folder_of_file_job
 from gapsum.records import STDIN, Rejected, fold, format_suffix, id_of
@@ -26,27 +26,33 @@ _ONE_DOCUMENT_SUFFIXES = (".txt", ".text", ".md", ".eml")
 
 @dataclass(frozen=True)
 class Found:
+    """This is an example of the input, with its origin and all the columns of its record."""
+
     example: Labelled
-    file: str  # In the user's own terms.
+    file: str  # The path is relative if the user gave a relative one.
     line: int | None
     fields: Mapping[str, Any]
 
     def value(self, column: str) -> Any:
-        """As JSON can hold it; None where the record lacks it."""
+        """Return a column's cell in a form that JSON can hold, or None if the record lacks that column."""
         return as_json(self.fields.get(column, self.fields.get(fold(column))))
 
 
 def as_json(value: Any) -> Any:
-    """Any cell of any format."""
+    """Return a cell of any file format in a form that JSON can hold."""
+
+    def convert(item: Any) -> Any:
+        return float(item) if isinstance(item, float) else to_json_type(item)  # orjson refuses subclasses of float.
+
     try:
-        return orjson.loads(orjson.dumps(value, lambda it: float(it) if isinstance(it, float) else plain(it)))
-    except TypeError:  # An integer beyond 64 bits, or a lone surrogate.
-        return str(value).encode(errors="replace").decode()
+        return orjson.loads(orjson.dumps(value, default=convert))
+    except TypeError:  # The value holds an integer beyond 64 bits, or a lone surrogate.
+        return _without_surrogates(str(value))
 
 
-def read_labelled(path: str, columns: ColumnSettings) -> Iterator[Labelled]:
-    """Every row of a file, folder, pattern or "-"; or a known set's test split. A bad record raises."""
-    for item in scan_documents([path], columns):
+def read_labelled(path: str, settings: ColumnSettings) -> Iterator[Labelled]:
+    """Yield every row of a file, folder, pattern or "-", or a known set's test split. A bad record raises."""
+    for item in scan_documents([path], settings):
         if isinstance(item, Rejected):
             raise item.error()
         yield item.example
@@ -54,71 +60,107 @@ def read_labelled(path: str, columns: ColumnSettings) -> Iterator[Labelled]:
 
 def scan_documents(
     paths: Sequence[str],
-    columns: ColumnSettings,
+    settings: ColumnSettings,
     *,
     id_field: str | None = None,
     kept: Sequence[str] = (),
     out: str | None = None,
 ) -> Iterator[Found | Rejected]:
-    """Each row, or why it is bad. With `out`, the command's own files are no input, and a row may lack its text."""
-    further = [fold(name) for name in (id_field, *kept) if name]
-    table, number = TableReader(columns, labelled=False, further=further, is_lenient=out is not None), 0
-    listed = [None if known_of(path) else input_files(path, out) for path in paths]  # A typo is found at once.
-    for position, (path, files) in enumerate(zip(paths, listed, strict=True)):
+    """Yield each row of the inputs, or the reason why it is bad.
+
+    `kept` are further columns that the caller will read. `out` is the file of a job that can set bad rows aside: its
+    own files are no input, and a row without text is only rejected.
+    """
+    reader = RowReader(
+        settings,
+        requires_summaries=False,
+        extra_columns=[fold(name) for name in (id_field, *kept) if name],
+        skips_rows_without_text=out is not None,
+    )
+    # All inputs are listed first, so that a mistyped path is found at once.
+    files_by_input = [None if known_of(path) else _input_files(path, out) for path in paths]
+    row_number = 0
+    for position, (path, files) in enumerate(zip(paths, files_by_input, strict=True)):
         if files is None:
-            yield from (Found(it, redacted(path), None, {}) for it in read_test_split(path, columns))
+            yield from (Found(example, redacted(path), None, {}) for example in read_test_split(path, settings))
             continue
         root = storage.absolute(path)
-        for group in file_groups(files):
-            is_as_given = path == STDIN or storage.is_remote(path) or os.path.isabs(path)
-            file = redacted(group[0]) if is_as_given else os.path.relpath(group[0])
-            # Names within a later folder could be those within the first.
-            name = relative(group[0], root) if not position and group[0].startswith(f"{root}/") else file
-            is_named = format_suffix(file) in _ONE_DOCUMENT_SUFFIXES and (len(paths) > 1 or files != [root])
-            rows = read_group(group, table)
-            for place, row in enumerate(_or_rejected(rows, group[0]) if is_named and out else rows):
-                number += 1
+        is_only_file = len(paths) == 1 and files == [root]
+        for group in group_files(files):
+            file = _path_as_given(group[0], path)
+            # Among several files, one that is a single document has its name as its id. That name is shortened only
+            # in the first folder, since a later folder could have the same names.
+            has_name_as_id = format_suffix(file) in _ONE_DOCUMENT_SUFFIXES and not is_only_file
+            name = relative_path(group[0], root) if position == 0 and group[0].startswith(f"{root}/") else file
+            rows = read_group(group, reader)
+            if has_name_as_id and out:
+                rows = _reject_unreadable_file(rows, group[0])
+            for index, row in enumerate(rows):
+                row_number += 1
                 if isinstance(row, Rejected):
                     yield row
                     continue
-                usual = str(number) if not (is_named and row.fields) else f"{name}:{row.line}" if place else name
-                yield _found(row, file, usual, id_field)
+                default_id = str(row_number)
+                if has_name_as_id and row.fields:
+                    default_id = name if index == 0 else f"{name}:{row.line}"
+                yield _with_id(row, file, default_id, id_field)
 
 
-def _or_rejected(rows: Iterator[LabelledRow | Rejected], file: str) -> Iterator[LabelledRow | Rejected]:
-    """For a file that is one record: that it cannot be read is then no reason to end a job."""
+def _input_files(path: str, out: str | None) -> list[str]:
+    """Return the files of one input, without the job's own `out`, and tell the user which others are left out."""
+    named, inside = ([STDIN], []) if path == STDIN else list_data_files(path)
+    if out:
+        out_path, job_folder = storage.absolute(out), folder_of_file_job(out)
+        direct_inputs = [path, *named] if len(named) == 1 else [path]
+        if os.path.realpath(out_path) in map(os.path.realpath, direct_inputs):
+            raise GapsumError(f"{out} is an input of this command. Choose another --out.")
+
+        def is_input(file: str) -> bool:
+            return file != out_path and not file.startswith(f"{job_folder}/")
+
+        named, inside = list(filter(is_input, named)), list(filter(is_input, inside))
+    files = sorted([*named, *filter(holds_rows, inside)])
+    if left_out := sorted({*inside} - {*files}):
+        names = format_paths(left_out, storage.absolute(path))
+        if not files:
+            raise GapsumError(f"{path} has no file of documents, only {names}.")
+        say_once(f"{path}: left out, as not data files by name: {names}.")
+    return files
+
+
+def _path_as_given(file: str, argument: str) -> str:
+    """Return the path of a file as the user would write it: relative, if the argument that led to it was."""
+    if argument == STDIN or storage.is_remote(argument) or os.path.isabs(argument):
+        return redacted(file)
+    return os.path.relpath(file)
+
+
+def _reject_unreadable_file(rows: Iterator[RawRow | Rejected], file: str) -> Iterator[RawRow | Rejected]:
+    """Yield the rows of a file that is one document, or a rejection if it cannot be read, so that a job goes on."""
     try:
-        first = list(itertools.islice(rows, 1))
+        first_rows = list(itertools.islice(rows, 1))
     except GapsumError as error:
-        if error.exit_code != GapsumError.exit_code:
+        if error.exit_code != GapsumError.exit_code:  # A passing fault says nothing about the file.
             raise
         yield Rejected(file, 1, str(error).rstrip("."))
     else:
-        yield from itertools.chain(first, rows)
+        yield from itertools.chain(first_rows, rows)
 
 
-def _found(row: LabelledRow, file: str, usual_id: str, id_field: str | None) -> Found | Rejected:
+def _with_id(row: RawRow, file: str, default_id: str, id_field: str | None) -> Found | Rejected:
+    """Return the row as an example with an id, and tell the user of any choice of its columns."""
     for note in row.choices:
         say_once(note)
-    if not (own := id_of(row.fields, [fold(id_field)]) if id_field else row.id or usual_id):
-        return Rejected(row.file, row.line or 1, f"there is no value in '{id_field}', which --id-field names")
-    file, own = (it.encode(errors="replace").decode() for it in (file, own))  # A file's name need not be UTF-8.
-    return Found(Labelled(own, row.document, row.references), file, row.line, row.fields)
+    if id_field:
+        id = id_of(row.fields, [fold(id_field)])
+        if not id:
+            return Rejected(row.file, row.line or 1, f"there is no value in '{id_field}', which --id-field names")
+    else:
+        id = row.id or default_id
+    # A file's name need not be UTF-8.
+    example = Labelled(_without_surrogates(id), row.document, row.references)
+    return Found(example, _without_surrogates(file), row.line, row.fields)
 
 
-def input_files(path: str, out: str | None = None) -> list[str]:
-    given, inside = ([STDIN], []) if path == STDIN else files_of(path)
-    if out:
-        own = storage.absolute(out)
-        if any(os.path.realpath(it) == os.path.realpath(own) for it in (path, *given[: len(given) == 1])):
-            raise GapsumError(f"{out} is an input of this command. Choose another --out.")
-        given, inside = (
-            [it for it in files if it != own and not it.startswith(f"{folder_of_file_job(out)}/")]
-            for files in (given, inside)
-        )
-    files = sorted([*given, *filter(holds_rows, inside)])
-    if others := sorted({*inside} - {*files}):
-        if not files:
-            raise GapsumError(f"{path} has no file of documents, only {named(others, storage.absolute(path))}.")
-        say_once(f"{path}: left out, as not data files by name: {named(others, storage.absolute(path))}.")
-    return files
+def _without_surrogates(text: str) -> str:
+    return text.encode(errors="replace").decode()

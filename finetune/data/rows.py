@@ -1,4 +1,4 @@
-"""Labelled rows: their columns, and reading them from tables and from line-parallel files."""
+"""Reads labelled rows from tables and from line-parallel files, and declares the flags that say how."""
 
 import itertools
 import re
@@ -11,6 +11,7 @@ from gapsum.records import (
     MORE_TEXT_FIELDS,
     SUMMARY_FIELDS,
     TEXT_FIELDS,
+    UTF_8,
     Mail,
     NoTextError,
     Record,
@@ -18,6 +19,7 @@ from gapsum.records import (
     as_text,
     cell_text,
     choice_note,
+    encoding_setting,
     fold,
     id_of,
     is_pipe,
@@ -31,28 +33,30 @@ from gapsum.runtime.errors import GapsumError
 
 SPLITS = ("train", "validation", "test")
 
-# In order of preference.
+# The usual names of the column of documents, in order of preference.
 DOCUMENT_FIELDS = (*dict.fromkeys(["document", *TEXT_FIELDS]), *MORE_TEXT_FIELDS)
-# In a row of `summarize`: why its prediction is no label to learn from.
+# In a row of `summarize`, this column says why the prediction is no label to learn from.
 PROBLEM = "problem"
 _SENTENCE_TAG = re.compile(r"<S> ?| ?</S>")
 
 
 @dataclass(frozen=True)
 class Labelled:
-    """A document with its reference summaries."""
+    """A labelled example is a document with its reference summaries."""
 
     id: str
     document: str
     references: tuple[str, ...]  # The first is the training target.
-    row: int | None = field(default=None, compare=False)  # Its place in a prepared set.
-    subject: str = field(default="", compare=False)  # Of a message in a table, whatever its summary is.
+    row: int | None = field(default=None, compare=False)  # Its index in a prepared set.
+    subject: str = field(default="", compare=False)  # The subject of a message in a table, whatever its summary is.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ColumnSettings(Settings):
-    """The settings of every command that reads labelled rows."""
+    """Every command that reads labelled rows has these settings."""
 
+    # A run compares its data set's fingerprint when it is continued, and a `summarize` job compares its rows.
+    encoding: str = encoding_setting(may_change=True)
     document_field: str | None = setting(
         "the column of the documents, if it has no usual name", None, metavar="NAME", topic="Columns"
     )
@@ -62,137 +66,173 @@ class ColumnSettings(Settings):
 
 
 @dataclass(slots=True)
-class LabelledRow:
-    """A row as it was read: it may lack an id, a document or references."""
+class RawRow:
+    """A raw row is what a reader found in a file. It may lack an id, a document or references."""
 
     id: str | None
     document: str
     references: tuple[str, ...]
     file: str
     line: int | None = None
-    split: str | None = None  # Where a list assigns single rows to splits.
-    columns: tuple[str, str | None] | None = None
-    choices: tuple[str, ...] = ()  # A line for the user on each column that was one of several.
+    split: str | None = None  # This is set where a known set assigns single rows to splits.
+    # The remaining fields are set only for a row of a table.
+    document_column: str | None = None
+    summary_column: str | None = None
+    choices: tuple[str, ...] = ()  # A line for the user on each column that was chosen among several.
     is_mail: bool = False
     fields: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Part:
-    """Files that are read together. `split` is None if they have none, or if each row has its own."""
+class FileGroup:
+    """These files are read together, by calling `read`."""
 
-    split: str | None
+    split: str | None  # None if the files belong to no split, or if each row has its own.
     files: tuple[str, ...]
-    read: Callable[[], Iterator[LabelledRow | Rejected]]
+    read: Callable[[], Iterator[RawRow | Rejected]]
 
 
-class TableReader:
-    """Reads any file of records. Without `labelled`, the summary column is optional.
-
-    `further` are columns that the caller reads itself. If it `is_lenient`, a row without any text is only rejected.
-    """
+class RowReader:
+    """Reads the documents and summaries of a table in any format, or of line-parallel files."""
 
     def __init__(
         self,
-        columns: ColumnSettings,
+        settings: ColumnSettings,
         *,
-        labelled: bool = True,
-        lists_are_sentences: bool = False,
-        further: Sequence[str] = (),
-        is_lenient: bool = False,
+        requires_summaries: bool = True,
+        is_known_set: bool = False,
+        extra_columns: Sequence[str] = (),
+        skips_rows_without_text: bool = False,
     ) -> None:
-        self._further, self._is_lenient = further, is_lenient
-        document, summary = (name and fold(name) for name in (columns.document_field, columns.summary_field))
+        """`extra_columns` are those that the caller reads itself.
+
+        With `skips_rows_without_text`, a row that has no column of text at all is rejected, and is not an error.
+        """
+        document = fold(settings.document_field or "")
+        summary = fold(settings.summary_field or "")
         if document and document == summary:
             raise GapsumError(f"--document-field and --summary-field both name '{document}'. Name two columns.")
-        self._documents = [document] if document else [name for name in DOCUMENT_FIELDS if name != summary]
-        self._summaries = [summary] if summary else [name for name in SUMMARY_FIELDS if name != document]
-        self._labelled, self._summary_named, self._lists_are_sentences = labelled, bool(summary), lists_are_sentences
+        self._document_names = [document] if document else [name for name in DOCUMENT_FIELDS if name != summary]
+        self._summary_names = [summary] if summary else [name for name in SUMMARY_FIELDS if name != document]
+        self._has_summary_flag = bool(summary)
+        self._requires_summaries = requires_summaries
+        self._extra_columns = extra_columns
+        self._skips_rows_without_text = skips_rows_without_text
+        # The known sets are published in UTF-8, and a list in them holds the sentences of one summary.
+        self._encoding = UTF_8 if is_known_set else settings.encoding
+        self._lists_are_sentences = is_known_set
 
-    def __call__(self, path: str) -> Iterator[LabelledRow | Rejected]:
-        # A file keeps to the columns that it begins with: a row that lacks one must not fall back on another.
-        summary: str | None = None
-        chosen, document_note, summary_note = None, "", ""
-        records = scan_records(path, [*self._documents, *self._summaries, *self._further])
-        for record, column in with_text_column(records, self._documents, self._summaries, is_live=is_pipe(path)):
+    def read_table(self, path: str) -> Iterator[RawRow | Rejected]:
+        """Yield each row of a file of records.
+
+        A file keeps to the columns that it begins with: a row that lacks one does not fall back on another.
+        """
+        wanted = [*self._document_names, *self._summary_names, *self._extra_columns]
+        records = scan_records(path, wanted, encoding=self._encoding)
+        with_columns = with_text_column(records, self._document_names, self._summary_names, is_pipe=is_pipe(path))
+        noted_column = None
+        summary_column: str | None = None
+        document_note = summary_note = ""
+        for record, column in with_columns:
             if isinstance(record, Rejected):
                 yield record
                 continue
-            if column is not chosen:
-                chosen = column
+            if column is not noted_column:
+                noted_column = column
                 document_note = choice_note("Documents", column.name, column.passed_over, "--document-field")
             if column.name not in record.fields:
-                lack = _no_column(record, column.name, "document")
-                if not self._is_lenient or not record.fields.keys().isdisjoint(self._documents):
-                    raise lack.error()
-                yield lack
+                rejected = _missing_column(record, column.name, "document")
+                if not self._skips_rows_without_text or not record.fields.keys().isdisjoint(self._document_names):
+                    raise rejected.error()
+                yield rejected
                 continue
-            if summary is None and (present := [name for name in self._summaries if name in record.fields]):
-                summary = present[0]
-                summary_note = choice_note("Summaries", summary, present[1:], "--summary-field")
-            # In Reddit TIFU, a post without a summary may lack the key.
-            optional = column.name == "selftext_without_tldr" if self._labelled else summary or not self._summary_named
-            if summary not in record.fields and not optional:
-                raise _no_column(record, summary or self._summaries[0], "summary").error()
-            yield self._row(record, column.name, summary, tuple(filter(None, (document_note, summary_note))))
+            if summary_column is None and (present := [name for name in self._summary_names if name in record.fields]):
+                summary_column = present[0]
+                summary_note = choice_note("Summaries", summary_column, present[1:], "--summary-field")
+            if summary_column not in record.fields and not self._may_lack_summary(column.name, summary_column):
+                raise _missing_column(record, summary_column or self._summary_names[0], "summary").error()
+            choices = tuple(note for note in (document_note, summary_note) if note)
+            yield self._row(record, column.name, summary_column, choices)
+
+    def read_parallel(self, source: str, target: str | None = None) -> Iterator[RawRow]:
+        """Yield a row for every line, blank or not. Line N of `target` is the summary of line N of `source`."""
+        documents = read_lines(source, encoding=self._encoding)
+        summaries = read_lines(target, encoding=self._encoding) if target else ()
+        pairs = itertools.zip_longest(documents, summaries)
+        for number, (document, summary) in enumerate(pairs, 1):
+            if target and (document is None or summary is None):
+                fewer, more = number - 1, number + sum(1 for _ in pairs)
+                source_lines, target_lines = (fewer, more) if document is None else (more, fewer)
+                raise GapsumError(
+                    f"{source} has {source_lines:,} lines and {target} has {target_lines:,}, so they cannot be paired. "
+                    "Keep each document and each summary on one line, and look for a blank line at the end."
+                )
+            document = as_text(document, "").strip()
+            summary = as_text(summary or "", "").strip()
+            # A message about an empty summary should name the file that lacks it.
+            file = target if target and not summary else source
+            yield RawRow(None, document, (summary,) if summary else (), file, number)
+
+    def _may_lack_summary(self, document_column: str, summary_column: str | None) -> bool:
+        if self._requires_summaries:
+            return document_column == "selftext_without_tldr"  # In Reddit TIFU, a post without a summary lacks the key.
+        # A --summary-field that no row has had so far is probably misspelt.
+        return summary_column is not None or not self._has_summary_flag
 
     def _row(
-        self, record: Record, document: str, summary: str | None, choices: tuple[str, ...]
-    ) -> LabelledRow | Rejected:
+        self, record: Record, document_column: str, summary_column: str | None, choices: tuple[str, ...]
+    ) -> RawRow | Rejected:
         fields = record.fields
         try:
-            text = _text(fields[document], document)
-            references = self._references(fields.get(summary), summary) if summary else ()
+            document = _text(fields[document_column], document_column)
+            references = self._references(fields.get(summary_column), summary_column) if summary_column else ()
         except NoTextError as error:
             return Rejected(record.file, record.line, str(error))
-        if summary == "prediction" and fields.get(PROBLEM):
+        if summary_column == "prediction" and fields.get(PROBLEM):
             references = ()
-        origin = record.file, record.line, None, (document, summary)
-        return LabelledRow(id_of(fields), text, references, *origin, choices, isinstance(record, Mail), fields)
+        return RawRow(
+            id=id_of(fields),
+            document=document,
+            references=references,
+            file=record.file,
+            line=record.line,
+            document_column=document_column,
+            summary_column=summary_column,
+            choices=choices,
+            is_mail=isinstance(record, Mail),
+            fields=fields,
+        )
 
     def _references(self, value: Any, name: str) -> tuple[str, ...]:
-        if name == "abstract_text":  # arXiv and PubMed: a list of tagged sentences.
+        """Return the summaries in a cell of the column `name`, without empty ones."""
+        if name == "abstract_text":  # arXiv and PubMed have a list of tagged sentences.
             texts = [_SENTENCE_TAG.sub("", _text(value, name))]
         elif _is_tokenized(value) or (isinstance(value, list) and self._lists_are_sentences):
             texts = [_text(value, name)]
-        elif name == "target" and isinstance(value, int | float) and not self._summary_named:
-            texts = [_text(value, name)] if self._labelled else []  # A class label, which cannot be trained on.
+        elif name == "target" and isinstance(value, int | float) and not self._has_summary_flag:
+            # This is a class label. `_text` refuses it where summaries are required, since it cannot be trained on.
+            texts = [_text(value, name)] if self._requires_summaries else []
         else:
             texts = [cell_text(item, name) for item in several(value, name)]
         return tuple(filter(None, map(str.strip, texts)))
 
 
-def _no_column(record: Record, name: str, role: str) -> Rejected:
-    lack = f"there is no column '{name}' (found: {listed_columns(record.fields)})"
-    return Rejected(record.file, record.line, f"{lack}. Name the column of the {role} with --{role}-field, or add it")
+def _missing_column(record: Record, name: str, role: str) -> Rejected:
+    cause = f"there is no column '{name}' (found: {listed_columns(record.fields)})"
+    return Rejected(record.file, record.line, f"{cause}. Name the column of the {role} with --{role}-field, or add it")
 
 
 def _is_tokenized(value: Any) -> bool:
-    """PreSumm's form: a list of sentences, each a list of words."""
+    """Tell whether a cell has PreSumm's form: a list of sentences, each a list of words."""
     return isinstance(value, list) and all(
         isinstance(sentence, list) and all(isinstance(word, str) for word in sentence) for sentence in value
     )
 
 
 def _text(value: Any, name: str) -> str:
+    """Return a cell as text. A missing value is empty, and a list gives a line for each sentence."""
     if value is None or value != value:  # pandas writes a missing value as NaN.
         return ""
-    return as_text([" ".join(words) for words in value] if _is_tokenized(value) else value, name)
-
-
-def read_parallel(source: str, target: str | None) -> Iterator[LabelledRow]:
-    """A row for every line, blank or not. Line N of `target` is the summary of line N of `source`."""
-    lines = itertools.zip_longest(read_lines(source), read_lines(target) if target else ())
-    for number, (document, summary) in enumerate(lines, 1):
-        if target and (document is None or summary is None):
-            counts = [number - 1, number + sum(1 for _ in lines)]
-            in_source, in_target = counts if document is None else reversed(counts)
-            raise GapsumError(
-                f"{source} has {in_source:,} lines and {target} has {in_target:,}, so they cannot be paired. "
-                "Keep each document and each summary on one line, and look for a blank line at the end."
-            )
-        document, summary = as_text(document, "").strip(), as_text(summary or "", "").strip()
-        # A message about an empty summary should name the file that lacks it.
-        yield LabelledRow(
-            None, document, (summary,) if summary else (), target if target and not summary else source, number
-        )
+    if _is_tokenized(value):
+        value = [" ".join(words) for words in value]
+    return as_text(value, name)

@@ -17,7 +17,7 @@ from finetune.evaluation.support.settings import CheckerSettings, fetch_checker
 from gapsum.commands.command import Command
 from gapsum.commands.settings import setting
 from gapsum.model.device import DeviceSettings
-from gapsum.records import STDIN, fold, place
+from gapsum.records import STDIN, encoding_setting, fold, place
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json
 from gapsum.runtime.progress import Progress, warn
@@ -53,6 +53,7 @@ class EvaluateSettings(CheckerSettings, DeviceSettings):
         metavar="CODE",
     )
     seed: int = setting("the seed of the intervals and the paired test", 0, minimum=0)
+    encoding: str = encoding_setting()
     support: bool = setting("also check each prediction against its document", False, topic="Support")
     prediction_field: str = setting("the column of the predictions", "prediction", metavar="NAME", topic="Columns")
     reference_field: str = setting("the column of the references", "reference", metavar="NAME")
@@ -121,7 +122,7 @@ def _rows(path: str, settings: EvaluateSettings) -> Iterator[PredictionRow]:
     names = fold(settings.prediction_field), fold(settings.reference_field)
     # In a pipe, the command that writes the rows shows its own progress.
     with Progress("Scoring", None, "rows", shown=path != STDIN) as progress:
-        for row in read_predictions(path, *names, unlabelled=settings.against is None):
+        for row in read_predictions(path, *names, unlabelled=settings.against is None, encoding=settings.encoding):
             yield row
             progress.advance()
 

@@ -16,7 +16,18 @@ from finetune.evaluation.support.settings import CHECKER_HELP, SUPPORTED, UNCHEC
 from gapsum.commands.command import Command
 from gapsum.commands.settings import setting
 from gapsum.model.device import DeviceSettings
-from gapsum.records import STDIN, TEXT_FIELDS, NoTextError, Record, cell_text, choice_note, fold, is_pipe, place
+from gapsum.records import (
+    STDIN,
+    TEXT_FIELDS,
+    NoTextError,
+    Record,
+    cell_text,
+    choice_note,
+    encoding_setting,
+    fold,
+    is_pipe,
+    place,
+)
 from gapsum.runtime.batching import as_they_arrive
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json_lines
@@ -40,6 +51,7 @@ class FactcheckSettings(DeviceSettings):
     language: str | None = setting(
         "the ISO 639-1 code of the text, for finding sentence ends (default: a run's own, or en)", None, metavar="CODE"
     )
+    encoding: str = encoding_setting()
     document_field: str | None = setting(
         "the column of the documents (default: document or a usual name)", None, metavar="NAME", topic="Columns"
     )
@@ -72,7 +84,7 @@ def _checked_rows(settings: FactcheckSettings) -> Iterator[dict[str, Any]]:
     )
     rows = (
         (record, _text(record, documents, "document"), _text(record, summaries, "prediction"))
-        for record in prediction_records(settings.file, [*documents, *summaries])
+        for record in prediction_records(settings.file, [*documents, *summaries], settings.encoding)
     )
     first = list(itertools.islice(rows, 1))  # A wrong column is refused before a model is fetched.
     every = itertools.chain(first, rows)

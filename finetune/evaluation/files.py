@@ -8,6 +8,7 @@ from finetune.evaluation.scoring import ScoringRules
 from gapsum.io import storage
 from gapsum.records import (
     STDIN,
+    UTF_8,
     CorpusFile,
     Record,
     choice_note,
@@ -21,19 +22,25 @@ from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.runtime.progress import say_once, warn
 
 
-def prediction_records(path: str, columns: Sequence[str]) -> Iterator[Record]:
-    return (record for file in prediction_files(path) for record in read_records(file.path, columns))
+def prediction_records(path: str, columns: Sequence[str], encoding: str = UTF_8) -> Iterator[Record]:
+    files = prediction_files(path)
+    return (record for file in files for record in read_records(file.path, columns, encoding=encoding))
 
 
 def read_predictions(
-    path: str, prediction_field: str = "prediction", reference_field: str = "reference", *, unlabelled: bool = False
+    path: str,
+    prediction_field: str = "prediction",
+    reference_field: str = "reference",
+    *,
+    unlabelled: bool = False,
+    encoding: str = UTF_8,
 ) -> Iterator[PredictionRow]:
     """Rows without a reference are left out unless `unlabelled` is true. It is an error if that leaves none."""
     roles = {"prediction": spellings(prediction_field), "reference": spellings(reference_field)}
     count = lacking = 0
     first: tuple[str, NoReferenceError] | None = None
     has_documents = False
-    for record in prediction_records(path, [name for names in roles.values() for name in names]):
+    for record in prediction_records(path, [name for names in roles.values() for name in names], encoding):
         count, where = count + 1, place(record.file, record.line)
         for role, (name, *others) in roles.items():
             if others and record.fields.keys() >= {name, *others}:

@@ -22,6 +22,7 @@ from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
 from gapsum.io.outputs import require_replaceable
+from gapsum.records import encoding_setting
 from gapsum.runtime.batching import grouped
 from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError, MissingInputError
@@ -47,6 +48,7 @@ class ReportSettings(Settings):
         "the HTML file to write (default: report.html, inside the folder if only one is given)", None, metavar="FILE"
     )
     predictions: tuple[str, ...] = setting(OUTSIDE_HELP, (), repeated=True, metavar="NAME=FILE")
+    encoding: str = encoding_setting()  # This is for the files of --predictions. The others are gapsum's own.
     show: int | None = setting("also print the runs' scores, and their summaries of N test documents", None, minimum=0)
 
 
@@ -91,7 +93,7 @@ def _open_subjects(settings: ReportSettings) -> list[RunFolder | Results]:
         require_replaceable(settings.out, REPORT_MARK)
     folders = [path for path in settings.folders if not is_summary_file(path)]
     unique_paths = dict.fromkeys(path for folder in folders for path in _runs_and_sweeps_in(folder))
-    subjects = [_open_run_or_sweep(path, settings.predictions) for path in unique_paths]
+    subjects = [_open_run_or_sweep(path, settings.predictions, settings.encoding) for path in unique_paths]
     if settings.predictions and not any(isinstance(subject, Results) for subject in subjects):
         raise GapsumError("--predictions is for a sweep. For a run: gapsum evaluate RUN --against FILE")
     return subjects
@@ -111,10 +113,10 @@ def _is_run_or_sweep(folder: str) -> bool:
     return any(storage.exists(storage.join(folder, name)) for name in ("sweep.json", "metrics.jsonl"))
 
 
-def _open_run_or_sweep(path: str, predictions: Sequence[str]) -> RunFolder | Results:
+def _open_run_or_sweep(path: str, predictions: Sequence[str], encoding: str) -> RunFolder | Results:
     sweep = SweepFolder(path)
     if sweep.exists:
-        return Results(sweep, predictions)
+        return Results(sweep, predictions, encoding)
     remedy = "Give the --out of `gapsum pretrain`, `finetune` or `sweep`."
     try:
         run = open_redacted(path)

@@ -14,7 +14,7 @@ from finetune.evaluation.statistics import bootstrap_intervals
 from finetune.reports.runs import open_redacted, read_scores_by_document, shared_lead
 from finetune.reports.sweep_folder import Cell, SweepFolder, grid_text
 from gapsum.io import storage
-from gapsum.records import find_files, id_of, listed_columns, place, read_records
+from gapsum.records import UTF_8, find_files, id_of, listed_columns, place, read_records
 from gapsum.runtime.batching import grouped
 from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
@@ -117,7 +117,7 @@ def _mean_of_all(values: Sequence[float | None]) -> float | None:
 class Results:
     """The results of a sweep as it stands. `predictions` are the values of `--predictions`."""
 
-    def __init__(self, folder: SweepFolder, predictions: Sequence[str] = ()) -> None:
+    def __init__(self, folder: SweepFolder, predictions: Sequence[str] = (), encoding: str = UTF_8) -> None:
         self.folder = folder
         self.path = folder.path
         # Warnings for the reader of the table.
@@ -134,7 +134,7 @@ class Results:
         # The scores of LEAD and of the outside systems, by data set and then by name.
         self.baselines = {dataset: shared_lead(self.tested_runs(dataset)) for dataset in self.rows_by_dataset}
         for argument in predictions:
-            self._add_outside_system(OutsideSystem(argument))
+            self._add_outside_system(OutsideSystem(argument, encoding))
 
     def tested_runs(self, dataset: str) -> list[RunFolder]:
         """Return the runs behind a data set's rows. They all have the same test documents."""
@@ -192,7 +192,7 @@ def _in_table_order(folder: SweepFolder) -> list[Cell]:
 class OutsideSystem:
     """A file of predictions that were made elsewhere, as by a prompted LLM, to be scored on a run's test documents."""
 
-    def __init__(self, argument: str) -> None:
+    def __init__(self, argument: str, encoding: str) -> None:
         """Read a value of `--predictions`, which is NAME=FILE or just FILE."""
         name, equals, path = argument.partition("=")
         # A URL, or the name of an existing file, may have an equals sign of its own.
@@ -202,7 +202,7 @@ class OutsideSystem:
         self._by_document: dict[str, Any] = {}
         self._by_id: dict[str, Any] = {}
         for file in find_files([self.path]):
-            for record in read_records(file.path, (*spellings("prediction"), "document", "id")):
+            for record in read_records(file.path, (*spellings("prediction"), "document", "id"), encoding=encoding):
                 self._add_row(record.fields, place(record.file, record.line))
 
     def _add_row(self, fields: Mapping[str, Any], where: str) -> None:

@@ -10,8 +10,7 @@ from typing import Any
 from cluster.jobs.stage import Stage, check_stages, print_stages
 from cluster.jobs.submit import submit_command
 from cluster.local.executor import run_stages
-from finetune.data.dataset import Dataset, check_dataset, load_dataset
-from finetune.data.folds import folded
+from finetune.data.dataset import Dataset, check_dataset, folded, load_dataset
 from finetune.display.tables import markdown_text
 from finetune.reports.results import OutsideSystem, Results
 from finetune.reports.results_table import cells_csv, summary_table, table_rows
@@ -84,7 +83,7 @@ def sweep(settings: SweepSettings) -> SweepResult | None:
         else:
             failures = _run_cells([planned.stage for planned in cells], missing, folder)
             require_same_models(cells, folder)
-        results = Results(folder, settings.predictions)
+        results = Results(folder, settings.predictions, settings.encoding)
         _write_tables(results)
         _write_report(results)
         folder.complete = not failures
@@ -149,7 +148,7 @@ def _checked_plan(settings: SweepSettings) -> list[PlannedCell]:
     if not folder.exists:
         require_unused(folder.path, "a sweep")
     for given in settings.predictions:
-        OutsideSystem(given)
+        OutsideSystem(given, settings.encoding)
     cells = plan(settings, folder, {})
     check_stages([planned.stage for planned in cells])
     require_comparable(cells, folder)

@@ -28,7 +28,7 @@ _NOT_IN_A_GRID = {
     "cut": "All cells are tested in the same way.",
     "out": "Each cell gets a folder in --out.",
     **dict.fromkeys(("folds", "test_size", "validation_size"), "All cells are tested on the same documents."),
-    **dict.fromkeys(("test_examples", "split_rules"), "All cells are tested on the same documents."),
+    **dict.fromkeys(("test_examples", "split_rules", "encoding"), "All cells are tested on the same documents."),
 }
 
 

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from finetune.data.catalog import known_of
-from finetune.data.dataset import Dataset, Labelled, load_dataset, subset
-from finetune.data.folds import folded
+from finetune.data.dataset import Dataset, Labelled, folded, load_dataset, subset
 from finetune.training.settings import FinetuneSettings
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError

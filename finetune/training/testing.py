@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from finetune.data.dataset import Labelled
-from finetune.data.folds import fold_numbers
+from finetune.data.dataset import Labelled, fold_numbers
 from finetune.evaluation.baseline import lead
 from finetune.evaluation.command import score_rows
 from finetune.evaluation.rows import checked_row, row_of

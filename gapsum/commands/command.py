@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass
 from typing import Any, Generic, Literal, NoReturn, TypeVar
 
+import webencodings
+
 from gapsum.commands.help import MAIN, TOPICS, by_topic, metavar_of
 from gapsum.commands.settings import Settings, Spec, closest_name, flag_of, spec_named, specs_of
 from gapsum.io import storage
@@ -152,12 +154,16 @@ def read_value(spec: Spec, text: str) -> Any:
 
 
 def read_toml(path: str) -> dict[str, Any]:
-    """The tables of a TOML file, in UTF-8 or UTF-16."""
+    """Return the tables of a TOML file, which is UTF-8 unless a byte-order mark says UTF-16."""
     data = storage.read_bytes(path)
     try:
-        tables = tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        text, _ = webencodings.decode(data, "utf-8", "strict")
+        tables = tomllib.loads(text)
         _require_shallow(tables)
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise GapsumError(f"{path} is not valid TOML: line {line} is not UTF-8. Save the file as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
         raise GapsumError(f"{path} is not valid TOML: {error}") from error
     except RecursionError as error:
         raise GapsumError(f"{path} cannot be read: its lists or tables are nested too deeply.") from error

@@ -96,8 +96,6 @@ SHARD_GROUP = Keys("tars rejected held_out")
 # The versions of the rules that divide a data set, which runs and submissions record. The first drew single rows, and
 # found splits in parts of file names.
 FIRST_SPLIT_RULES, SPLIT_RULES = 1, 2
-# The reader's edition in the cache keys of data sets that the first rules divided.
-READING_OF_FIRST_SPLITS = 2
 
 RUN = Format("gapsum-run", 2, migrations.migrate_run)
 # In a run's `derived`: its labelled data set.
@@ -130,9 +128,9 @@ SUMMARIES_JOB = Format("gapsum-summaries-job", 2, migrations.migrate_summaries_j
 BERTSUM = Format("gapsum-bertsum")
 BERTSUM_DESIGN = Keys("extracts layers feed_forward interval_segments positions")
 
-# Its version is part of the cache's key: raise it whenever the same files would give other rows. For users'
-# files, so is the reader's edition, `gapsum.records.READING`.
-DATASET = Format("gapsum-dataset")
+# Its version is part of the cache's key: raise it whenever the same files would give other rows. If only users'
+# files would, raise `SplitRules.files_cache_key` instead.
+DATASET = Format("gapsum-dataset", 1, migrations.migrate_dataset)
 
 SWEEP = Format("gapsum-sweep", 1, migrations.migrate_sweep)
 SWEEP_FOLDER = Keys("datasets models cells failures complete")

@@ -91,6 +91,11 @@ def migrate_tokenizer(record: Stored) -> None:
         _fill_in(record["settings"], {"normalization": "nmt_nfkc"})
 
 
+def migrate_dataset(record: Stored) -> None:
+    """Update the record of a prepared data set. The first ones noted neither choices of columns nor drawn rows."""
+    _fill_in(record, {"choices": [], "drawn": 0})
+
+
 # Training
 
 

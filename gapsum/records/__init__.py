@@ -1,4 +1,8 @@
-"""The one reader behind every command. It finds files and streams their records, documents or lines."""
+"""The one reader behind every command. It finds files and streams their records, documents or lines.
+
+A file passes through `find` (which files), `remote` and `compression` (its bytes), `input_file` (its text) and `read`
+(the choice among the `formats`). `columns` then says which column of a record holds the text.
+"""
 
 from gapsum.io.services import is_http
 from gapsum.records.columns import (
@@ -6,18 +10,22 @@ from gapsum.records.columns import (
     SUMMARY_FIELDS,
     TEXT_FIELDS,
     NoTextError,
+    TextColumn,
     as_text,
     cell_text,
+    choice_note,
     fold,
     id_of,
     listed_columns,
     several,
     text_of,
+    with_text_column,
 )
 from gapsum.records.compression import COMPRESSED_SUFFIXES, format_suffix, is_pipe, open_stored
 from gapsum.records.find import find_files, has_maildir_name, is_corpus_file, is_mail_file, list_files
+from gapsum.records.formats.mail import topic_of
+from gapsum.records.input_file import UTF_8, encoding_setting
 from gapsum.records.read import (
-    may_have_other_records,
     name_text_columns,
     read_documents,
     read_lines,
@@ -25,11 +33,8 @@ from gapsum.records.read import (
     scan_records,
     scan_texts,
 )
-from gapsum.records.subjects import topic_of
-from gapsum.records.text_column import TextColumn, choice_note, with_text_column
 from gapsum.records.types import (
     MAX_RECORD_BYTES,
-    READING,
     STDIN,
     TOO_LARGE,
     CorpusFile,
@@ -44,11 +49,11 @@ __all__ = [
     "COMPRESSED_SUFFIXES",
     "MAX_RECORD_BYTES",
     "MORE_TEXT_FIELDS",
-    "READING",
     "STDIN",
     "SUMMARY_FIELDS",
     "TEXT_FIELDS",
     "TOO_LARGE",
+    "UTF_8",
     "CorpusFile",
     "Document",
     "Mail",
@@ -59,6 +64,7 @@ __all__ = [
     "as_text",
     "cell_text",
     "choice_note",
+    "encoding_setting",
     "find_files",
     "fold",
     "format_suffix",
@@ -70,7 +76,6 @@ __all__ = [
     "is_pipe",
     "list_files",
     "listed_columns",
-    "may_have_other_records",
     "name_text_columns",
     "open_stored",
     "place",

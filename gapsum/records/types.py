@@ -1,4 +1,7 @@
-"""What the reader hands out. `line` counts from 1 and is where a record begins; in a table without lines, the row."""
+"""These are the objects that the reader hands out.
+
+`line` counts from 1 and is where a record begins. In a table that has no lines, such as Parquet, it is the row.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,61 +12,61 @@ from gapsum.runtime.errors import GapsumError
 STDIN = "-"
 MAX_RECORD_BYTES = 10_000_000
 TOO_LARGE = "the record is over 10 MB; divide it into smaller ones"
-# The edition of the rules by which files are read. Raise it when a readable file would give other records: cached data
-# sets are then made anew. A job that began under the first edition keeps its rules, which knew no mail, no tables in
-# one JSON object and no uneven rows, and chose a column by its name alone. A job of the second edition reads again
-# the files that `may_have_other_records` names.
-READING = 3
 
 
 @dataclass(frozen=True)
 class CorpusFile:
-    """A file that a corpus argument names."""
+    """A corpus argument names this file."""
 
-    path: str  # Absolute, a URL, or STDIN.
-    size: int  # As stored; 0 where a pipe or a server does not tell.
+    path: str  # An absolute path, a URL, or STDIN.
+    size: int  # In stored bytes; 0 where a pipe or a server does not tell.
     size_is_guessed: bool = False
 
 
 @dataclass(frozen=True)
 class Record:
-    """A row of a table, or a JSON object, with all its columns."""
+    """A record is a row of a table, or a JSON object, with all its columns."""
 
-    fields: dict[str, Any]  # Keys are stripped and case-folded, unless another key has that name.
+    fields: dict[str, Any]  # Keys are stripped and case-folded, unless another key already has the resulting name.
     file: str
     line: int
 
 
 class Mail(Record):
-    """A message. That it lacks a body or a subject is no fault of the file."""
+    """This record is an e-mail message. A missing body or subject is no fault of the file."""
 
 
 @dataclass(frozen=True)
 class Document:
-    """The text of a record."""
+    """A document is the text of one record."""
 
-    text: str  # May be empty. Line ends are "\n", and it can always be encoded as UTF-8.
+    text: str  # May be empty. Line ends are "\n", and the text can always be encoded as UTF-8.
     file: str
     line: int
-    others: tuple[str, ...] = ()  # Further columns that were asked for; empty where they are absent.
+    others: tuple[str, ...] = ()  # The further columns that the caller asked for; "" for one that is absent.
 
 
 @dataclass(frozen=True)
 class Rejected:
-    """A record that cannot be read, and why."""
+    """This record cannot be read, for the given reason."""
 
     file: str
     line: int
     reason: str
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "file", redacted(self.file))  # It goes into rejected.jsonl.
+        object.__setattr__(self, "file", redacted(self.file))  # The name is stored in rejected.jsonl.
 
     def error(self) -> GapsumError:
+        """Return the error for a caller that cannot skip the record."""
         return GapsumError(f"{place(self.file, self.line)}: {self.reason}.")
 
 
+class Undecodable(Rejected):
+    """This record has bytes that are not valid in the file's encoding."""
+
+
 def place(file: str, line: int | None = None) -> str:
-    """A file, or a line of it, as messages name it."""
+    """Return a file, or a line of it, as messages name it."""
     name = "standard input" if file == STDIN else redacted(file)
     return name if line is None else f"{name}, line {line}"

@@ -41,7 +41,7 @@ def _checked_job(settings: CorpusSettings) -> CorpusJob:
     """Return the job, after checking that it can read its input and may run in its folder."""
     folder = storage.absolute(settings.out)
     rules = PageRules.from_settings(settings)
-    files = input_files(settings.inputs, settings.max_files)
+    files = input_files(settings.inputs, settings.max_files, settings.encoding)
     files = [file for file in files if not file.path.startswith(f"{folder}/")]
     if not files:
         raise GapsumError(f"The input lies in --out, {settings.out}. Choose another --out.")
@@ -71,7 +71,9 @@ def _lasting_dataset(dataset: str) -> str:
 
 def _try_out(settings: CorpusSettings, path: str) -> None:
     """Read the first page, so that a wrong format, column or name shows before Ray has taken its time to start."""
-    first = next((page for page in read_pages(path, settings.text_field) if isinstance(page, Page)), None)
+    first = next(
+        (page for page in read_pages(path, settings.text_field, settings.encoding) if isinstance(page, Page)), None
+    )
     if first and isinstance(first.content, bytes):
         crawl_library("trafilatura")
         crawl_library("w3lib")
@@ -85,7 +87,7 @@ def _try_out(settings: CorpusSettings, path: str) -> None:
 def _for_excluded(hook: str, settings: CorpusSettings) -> None:
     """Call the `check` or `fetch` of `gapsum examples`, which reads the excluded data sets, for each of them."""
     for dataset in settings.exclude:
-        command, examples = parse(["examples", "--", dataset])
+        command, examples = parse(["examples", f"--encoding={settings.encoding}", "--", dataset])
         getattr(command, hook)(examples)
 
 

@@ -69,7 +69,7 @@ class CorpusJob(ResumableJob[Counts]):
         # All parts must be cleaned against the same index, so it is made anew only when no part is kept.
         keeps_no_part = start.stored is None or start.kept_groups == set()
         if keeps_no_part or not storage.exists(self.work.overlap_index_path):
-            index = overlap_index(held_out_texts(self._exclude, self.folder))
+            index = overlap_index(held_out_texts(self._exclude, self.folder, self.settings["encoding"]))
             storage.write_bytes(self.work.overlap_index_path, index)
 
     def _work(self, plan: InputPlan, workers: Workers) -> Counts:
@@ -143,7 +143,15 @@ class _StepRunner:
                 prefix = _group_prefix(part_name(first_part_of(group)))
                 finished_parts = frozenset(finished_by_prefix.get(prefix, ()))
                 sources.append(
-                    PageSource(self._work, group, plan.paths(group), text_field, plan.batch_bytes, finished_parts)
+                    PageSource(
+                        self._work,
+                        group,
+                        plan.paths(group),
+                        text_field,
+                        self.settings["encoding"],
+                        plan.batch_bytes,
+                        finished_parts,
+                    )
                 )
         if sources:
             with Progress("Cleaning", None, "pages") as progress:

@@ -22,15 +22,15 @@ _LEAST_WORDS = 16
 _OVERLAP = 0.5
 
 
-def held_out_texts(datasets: Sequence[str], out: str) -> Iterator[str]:
+def held_out_texts(datasets: Sequence[str], out: str, encoding: str = "utf-8") -> Iterator[str]:
     """Yield the validation and test texts, as the recipe around the corpus `out` divides its data sets.
 
     They come from a command line, since `pretrain` does not import `finetune`.
     """
     for dataset in datasets:
         rules = Submission.split_rules_around(out) or SPLIT_RULES
-        arguments = ["examples", "--splits=validation,test", f"--split-rules={rules}", "--", dataset]
-        command = [sys.executable, "-P", "-m", "gapsum", *arguments]
+        arguments = ["examples", "--splits=validation,test", f"--split-rules={rules}", f"--encoding={encoding}"]
+        command = [sys.executable, "-P", "-m", "gapsum", *arguments, "--", dataset]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
             assert process.stdout is not None
             for row in map(orjson.loads, process.stdout):

@@ -11,7 +11,7 @@ from typing import Any
 
 from gapsum.io import storage
 from gapsum.io.services import is_common_crawl
-from gapsum.records import MAX_RECORD_BYTES, CorpusFile, Rejected, find_files, read_documents, read_lines
+from gapsum.records import MAX_RECORD_BYTES, UTF_8, CorpusFile, Rejected, find_files, read_documents, read_lines
 from gapsum.records.compression import Chunks, chunks_of, decompressed, open_stored
 from gapsum.runtime.errors import GapsumError
 
@@ -50,8 +50,8 @@ def crawl_library(name: str) -> Any:
         ) from error
 
 
-def input_files(inputs: Sequence[str], max_files: int | None) -> list[CorpusFile]:
-    files = (file for given in inputs for file in _found(_listed(given)[:max_files], max_files))
+def input_files(inputs: Sequence[str], max_files: int | None, encoding: str = UTF_8) -> list[CorpusFile]:
+    files = (file for given in inputs for file in _found(_listed(given, encoding)[:max_files], max_files))
     return list({file.path: file for file in files}.values())
 
 
@@ -62,7 +62,7 @@ def _found(paths: list[str], max_files: int | None) -> list[CorpusFile]:
     return files + [CorpusFile(path, files[0].size, size_is_guessed=True) for path in paths[1:] if is_crawl]
 
 
-def _listed(argument: str) -> list[str]:
+def _listed(argument: str, encoding: str) -> list[str]:
     """Common Crawl's lists name files from the root of its store, where the list's own `crawl-data/` begins."""
     if not _LIST_NAME.fullmatch(argument):
         return [argument]
@@ -75,19 +75,19 @@ def _listed(argument: str) -> list[str]:
             return line
         return storage.join(crawl_root if line.startswith(_CRAWLS) else folder, line)
 
-    if not (files := [located(line) for line in map(str.strip, read_lines(path)) if line]):
+    if not (files := [located(line) for line in map(str.strip, read_lines(path, encoding=encoding)) if line]):
         raise GapsumError(f"{argument} lists no files.")
     return files
 
 
-def read_pages(path: str, text_field: str | None) -> Iterator[Page | Rejected]:
+def read_pages(path: str, text_field: str | None, encoding: str = UTF_8) -> Iterator[Page | Rejected]:
     """Yield the pages of a web archive, or the documents of any other file as pages."""
     with open_stored(path) as file:
         plain = decompressed(Chunks(chunks_of(file)), path)
         if plain.peek(5) == b"WARC/":
             yield from _archived(plain if b"\r\n" in plain.peek(12) else Chunks(_mended(plain)), path)
             return
-    for item in read_documents(path, text_field, others=("url", "timestamp", "date")):
+    for item in read_documents(path, text_field, others=("url", "timestamp", "date"), encoding=encoding):
         if isinstance(item, Rejected):
             yield item
         else:

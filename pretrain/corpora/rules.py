@@ -33,8 +33,8 @@ class PageRules:
     @classmethod
     def from_settings(cls, settings: CorpusSettings) -> "PageRules":
         """Read the lists of domains and bad words, and normalize their entries."""
-        domains = {_host(line).removeprefix("www.") for line in _read_list(settings.domains)}
-        phrases = {" ".join(words(line)) for line in _read_list(settings.bad_words)} - {""}
+        domains = {_host(line).removeprefix("www.") for line in _read_list(settings.domains, settings.encoding)}
+        phrases = {" ".join(words(line)) for line in _read_list(settings.bad_words, settings.encoding)} - {""}
         return cls(
             language=settings.language,
             min_words=settings.min_words,
@@ -44,11 +44,13 @@ class PageRules:
         )
 
 
-def _read_list(path: str | None) -> list[str]:
+def _read_list(path: str | None, encoding: str) -> list[str]:
     """Return the lines of a list that are neither blank nor comments."""
     if path is None:
         return []
-    entries = [line for line in map(str.strip, read_lines(path)) if line and not line.startswith("#")]
+    entries = [
+        line for line in map(str.strip, read_lines(path, encoding=encoding)) if line and not line.startswith("#")
+    ]
     if not entries:
         raise GapsumError(f"{path} has no entries. Write one on each line.")
     return entries

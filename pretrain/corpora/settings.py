@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from cluster.ray_data.settings import RaySettings
 from gapsum.commands.settings import setting
+from gapsum.records import encoding_setting
 from gapsum.text.sentences import check_language
 
 
@@ -39,6 +40,7 @@ class CorpusSettings(RaySettings):
     text_field: str | None = setting(
         "the column with the text (default: text or a usual name)", None, metavar="NAME", topic="Main options"
     )
+    encoding: str = encoding_setting()
     max_files: int | None = setting("take only the first N files of each INPUT", None, minimum=1, may_change=True)
 
     def _check_together(self) -> None:

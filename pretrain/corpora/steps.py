@@ -72,13 +72,14 @@ class PageSource:
     group: int
     paths: tuple[str, ...]
     text_field: str | None
+    encoding: str
     part_bytes: int
     finished_parts: frozenset[str]
 
     def __iter__(self) -> Iterator["CleanStep"]:
         parts: list[int] = []
         rejected: list[dict[str, Any]] = []
-        items = itertools.chain.from_iterable(read_pages(path, self.text_field) for path in self.paths)
+        items = itertools.chain.from_iterable(read_pages(path, self.text_field, self.encoding) for path in self.paths)
         pages: Iterator[Page] = skip_rejected(items, rejected)
         batches = batched(pages, lambda page: len(page.content), self.part_bytes, 1 << _ROW_BITS)
         for part, batch in enumerate(batches, first_part_of(self.group)):

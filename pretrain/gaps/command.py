@@ -9,7 +9,18 @@ import numpy as np
 
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
-from gapsum.records import STDIN, CorpusFile, Record, Rejected, TextColumn, find_files, place, scan_texts, text_of
+from gapsum.records import (
+    STDIN,
+    CorpusFile,
+    Record,
+    Rejected,
+    TextColumn,
+    encoding_setting,
+    find_files,
+    place,
+    scan_texts,
+    text_of,
+)
 from gapsum.records.columns import as_text
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json_lines
@@ -33,6 +44,7 @@ class SelectSettings(Settings):
     drop_stop_words: bool = setting("leave English stop words out of the scores", False)
     seed: int = setting("the seed of the random strategy", 0, minimum=0)
     text_field: str | None = setting("the column that holds the text, if it has no usual name", None, metavar="NAME")
+    encoding: str = encoding_setting()
 
     def _check_together(self) -> None:
         check_language(self.language)
@@ -48,7 +60,8 @@ class Selection(TypedDict):
 def select(settings: SelectSettings) -> Iterator[Selection]:
     """One selection for each record, in order, made as the records are read."""
     records = itertools.chain.from_iterable(
-        scan_texts(file.path, settings.text_field, first=("sentences",)) for file in _check(settings)
+        scan_texts(file.path, settings.text_field, first=("sentences",), encoding=settings.encoding)
+        for file in _check(settings)
     )
     scorer = Scorer(settings.scorer) if settings.scorer else None
     for number, (record, column) in enumerate(records):

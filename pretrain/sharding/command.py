@@ -10,7 +10,7 @@ from gapsum.commands.command import Command, imported_later
 from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import deciding_values, setting
 from gapsum.io import storage
-from gapsum.records import Document, find_files, read_documents
+from gapsum.records import Document, encoding_setting, find_files, read_documents
 from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say
@@ -43,6 +43,7 @@ class ShardSettings(RaySettings):
     language: str = setting("the language, for finding the ends of sentences", "en", metavar="CODE")
     drop_stop_words: bool = setting("leave English stop words out of the scores", False)
     text_field: str | None = setting("the column with the text (default: text or a usual name)", None, metavar="NAME")
+    encoding: str = encoding_setting()
     max_files: int | None = setting("take only the first N files of each CORPUS", None, minimum=1, may_change=True)
     seed: int = setting("for the order of the examples in a tar", 0, minimum=0)
     tar_text_mb: float | None = setting(
@@ -84,7 +85,8 @@ def _checked_job(settings: ShardSettings) -> ShardJob:
     job = ShardJob(settings.out, values, files, tokenizer, scorer)
     if job.check().stored is None:
         # A wrong format or column shows in the first records, before Ray has taken its time to start.
-        any(isinstance(item, Document) for item in read_documents(files[0].path, settings.text_field))
+        items = read_documents(files[0].path, settings.text_field, encoding=settings.encoding)
+        any(isinstance(item, Document) for item in items)
     return job
 
 

@@ -151,6 +151,7 @@ class ShardJob(ResumableJob[TarsByName]):
                 tar_text_bytes=plan.batch_bytes,
                 paths=plan.paths(progress.group),
                 text_field=self.settings["text_field"],
+                encoding=self.settings["encoding"],
                 held_out_interval=plan.held_out_interval,
             )
             for progress in self._progress_of(range(len(plan.groups)), tars)

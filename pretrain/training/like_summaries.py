@@ -23,7 +23,7 @@ def with_gaps_like_summaries(settings: PretrainSettings) -> PretrainSettings:
         return settings
     if settings.strategy == "none":
         raise GapsumError("--gaps-like shapes the gaps, and --strategy none has no gaps. Leave one out.")
-    if not (lengths := list(itertools.islice(_lengths(settings.gaps_like), _MOST_ROWS))):
+    if not (lengths := list(itertools.islice(_lengths(settings.gaps_like, settings.encoding), _MOST_ROWS))):
         raise GapsumError(f"--gaps-like needs documents with a column `summary`, and {settings.gaps_like} has none.")
     usual, read = statistics.median_high(summary for _, summary in lengths), settings.input_tokens * _WORDS_BY_TOKEN
     chosen: dict[str, Any]
@@ -46,10 +46,10 @@ def _takes_key_phrases(settings: PretrainSettings, summary_words: int) -> bool:
     return summary_words <= _LONGEST_PHRASE and not asks_for_sentences
 
 
-def _lengths(path: str) -> Iterator[tuple[int, int]]:
+def _lengths(path: str, encoding: str) -> Iterator[tuple[int, int]]:
     """The words of each labelled row's document and summary."""
     for file in find_files([path]):
-        for row, column in scan_texts(file.path, None):
+        for row, column in scan_texts(file.path, None, encoding=encoding):
             if isinstance(row, Rejected):
                 raise row.error()
             name = next((name for name in SUMMARY_FIELDS if name in row.fields), "")

@@ -9,6 +9,7 @@ from gapsum.commands.settings import FROM_PRESET, flag_of, setting
 from gapsum.model.architecture import Architecture
 from gapsum.model.family import Size, architecture_with, new_shape
 from gapsum.model.resolve import resolve_model
+from gapsum.records import encoding_setting
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.settings import LORA_TRAINING, USUAL_TRAINING, TrainingSettings
 from pretrain.gaps.example import CUSTOM, Strategy
@@ -52,6 +53,7 @@ class PretrainSettings(TrainingSettings):
     gaps_like: str | None = setting(
         "labelled rows, whose summaries' length decides the ratio, or that gaps are key phrases", None, metavar="FILE"
     )
+    encoding: str = encoding_setting(may_change=True)  # This is for the file of --gaps-like.
     phrase_words: int = setting("the most words in a key phrase", FROM_PRESET, minimum=1)
     kept_share: float = setting("share of the gaps that also stay in the input", FROM_PRESET, minimum=0, maximum=1)
     score_noise: float = setting("standard deviation of the relative noise on Ind scores", FROM_PRESET, minimum=0)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gapsum.records import find_files
 from tokenizer import sample as tokenizer_sample
-from tokenizer.sample import divided, sample_corpus
+from tokenizer.sample import cut_into_passages, sample_corpus
 
 
 def write_words(path, words):
@@ -68,11 +68,17 @@ def test_memory_does_not_grow_with_the_corpus(tmp_path):
 @given(st.lists(st.tuples(st.sampled_from(["word ", "line\n", "語", "x" * 99 + " "]), st.integers(0, 1500))))
 def test_division_loses_nothing(parts):
     texts = [unit * count for unit, count in parts]
-    passages = list(divided(texts))
+    passages = list(cut_into_passages(texts))
     assert all(len(passage) <= 1000 and "\n" not in passage for passage in passages)
     assert "".join("".join(passages).split()) == "".join("".join(texts).split())
 
 
 def test_division_keeps_words_whole():
     text = " ".join(prose.documents(100))
-    assert " ".join(divided([text, "last"])).split() == [*text.split(), "last"]
+    assert " ".join(cut_into_passages([text, "last"])).split() == [*text.split(), "last"]
+
+
+def test_a_corpus_is_sampled_in_its_encoding(tmp_path):
+    (tmp_path / "a.txt").write_bytes("Łódź jest duża.".encode("cp1250"))
+    sample = sample_corpus(find_files([str(tmp_path)]), 1000, seed=0, encoding="cp1250")
+    assert sample.passages == ["Łódź jest duża.".encode()]

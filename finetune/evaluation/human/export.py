@@ -23,7 +23,7 @@ from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
 from gapsum.io.folder import require_unused
-from gapsum.records import place, read_records
+from gapsum.records import encoding_setting, place, read_records
 from gapsum.runtime.batching import grouped
 from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
@@ -45,6 +45,7 @@ class HumanExportSettings(Settings):
     raters: int = setting("how many sheets to write", 3, minimum=1, maximum=1000)
     references: bool = setting("show the reference summaries as one more system", True)
     questions: str | None = setting("for --task questions: records with id, question and answer", None, metavar="FILE")
+    encoding: str = encoding_setting()
     seed: int = setting("for the documents and their order", 0, minimum=0)
 
     def _check_together(self) -> None:
@@ -57,7 +58,7 @@ class HumanExportSettings(Settings):
 def human_export(settings: HumanExportSettings) -> str:
     """Write the study. Returns the folder of the sheets, which is all that raters may see."""
     require_unused(settings.out, "empty")
-    rows, questions = _systems(settings.systems), _questions(settings.questions)
+    rows, questions = _systems(settings.systems, settings.encoding), _questions(settings.questions, settings.encoding)
     rng, first = random.Random(settings.seed), next(iter(rows.values()))
     ids = _shared_ids(rows, questions)
     if len(ids) < settings.documents:
@@ -92,7 +93,7 @@ def human_export(settings: HumanExportSettings) -> str:
     return sheets
 
 
-def _systems(arguments: Sequence[str]) -> dict[str, dict[str, PredictionRow]]:
+def _systems(arguments: Sequence[str], encoding: str) -> dict[str, dict[str, PredictionRow]]:
     systems: dict[str, dict[str, PredictionRow]] = {}
     for argument in arguments:
         name, equals, path = argument.partition("=")
@@ -101,15 +102,15 @@ def _systems(arguments: Sequence[str]) -> dict[str, dict[str, PredictionRow]]:
         if name in systems or name == REFERENCE:
             raise GapsumError(f"The name '{name}' is taken. Give {path} another, as NAME={path}.")
         rows = systems[name] = {}
-        for number, row in enumerate(read_predictions(path), 1):
+        for number, row in enumerate(read_predictions(path, encoding=encoding), 1):
             if rows.setdefault(row.id or str(number), row) is not row:
                 raise GapsumError(f"{row.where}: the id '{row.id}' occurs twice. Give each row its own.")
     return systems
 
 
-def _questions(path: str | None) -> Questions:
+def _questions(path: str | None, encoding: str) -> Questions:
     questions: dict[str, list[tuple[str, str]]] = {}
-    for record in read_records(path) if path else ():
+    for record in read_records(path, encoding=encoding) if path else ():
         values = [record.fields.get(name) for name in ("id", "question", "answer")]
         id, question, answer = ("" if value is None else str(value).strip() for value in values)
         if not (id and question and answer):

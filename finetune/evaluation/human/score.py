@@ -14,6 +14,7 @@ from finetune.evaluation.human.sheets import MARKING_COLUMNS, Filled, read_sheet
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
+from gapsum.records import encoding_setting
 from gapsum.runtime.batching import grouped
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json
@@ -30,6 +31,7 @@ class HumanScoreSettings(Settings):
     sheets: tuple[str, ...] = setting(
         "filled sheets, or folders of them (default: the study's own)", (), positional=True, metavar="SHEET"
     )
+    encoding: str = encoding_setting()
     json: bool = setting("print one JSON object in place of the table", False)
 
 
@@ -46,8 +48,8 @@ def human_score(settings: HumanScoreSettings) -> dict[str, Any]:
 
     key, marking = StudyKey.load(settings.study), storage.join(settings.study, MARKING_FILE)
     paths = settings.sheets or (storage.join(settings.study, SHEETS_FOLDER, "*.[cx][sl][vs]*"),)
-    filled = read_sheets(paths, key)
-    unmarked = _add_marks(marking, key, filled) if key.task == "questions" else 0
+    filled = read_sheets(paths, key, encoding=settings.encoding)
+    unmarked = _add_marks(marking, key, filled, settings.encoding) if key.task == "questions" else 0
     if not filled:
         raise GapsumError(f"Nothing is filled in in {', '.join(paths)}. Name the sheets that the raters handed in.")
     judgements = list(_judgements(key, filled))
@@ -86,9 +88,9 @@ def _judgements(key: StudyKey, filled: Filled) -> Iterator[_Judgement]:
             yield _Judgement(item.systems[0], item.document, item.question, 100 * float(cells["mark"]))
 
 
-def _add_marks(path: str, key: StudyKey, filled: Filled) -> int:
+def _add_marks(path: str, key: StudyKey, filled: Filled, encoding: str) -> int:
     """Returns how many answers have none. The file is rewritten, with its marks, only for new or changed answers."""
-    listed = read_sheets([path], key, MARKING_COLUMNS) if storage.exists(path) else {}
+    listed = read_sheets([path], key, MARKING_COLUMNS, encoding) if storage.exists(path) else {}
     for code, cells in filled.items():
         # A spreadsheet may rewrite the answer itself, as a date or a number.
         cells["check"] = "c" + hashlib.sha256(cells["answer"].encode()).hexdigest()[:6]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from finetune.evaluation.human.key import ANSWER_COLUMNS, LETTERS, SheetItem, StudyKey
-from gapsum.records import Rejected, find_files, place, scan_records
+from gapsum.records import UTF_8, Rejected, find_files, place, scan_records
 from gapsum.runtime.errors import GapsumError
 
 MARKING_COLUMNS = ("answer", "mark", "check")
@@ -12,10 +12,10 @@ MARKING_COLUMNS = ("answer", "mark", "check")
 Filled = dict[str, dict[str, str]]
 
 
-def read_sheets(paths: Sequence[str], key: StudyKey, columns: Sequence[str] = ()) -> Filled:
+def read_sheets(paths: Sequence[str], key: StudyKey, columns: Sequence[str] = (), encoding: str = UTF_8) -> Filled:
     filled: Filled = {}
     places: dict[tuple[str, str], str] = {}
-    for where, code, column, value in _cells(paths, key, columns or ANSWER_COLUMNS[key.task]):
+    for where, code, column, value in _cells(paths, key, columns or ANSWER_COLUMNS[key.task], encoding):
         if filled.setdefault(code, {}).setdefault(column, value) != value:
             raise GapsumError(
                 f"{places[code, column]} and {where} give different values for `{column}` of item {code}. "
@@ -28,9 +28,11 @@ def read_sheets(paths: Sequence[str], key: StudyKey, columns: Sequence[str] = ()
     return filled
 
 
-def _cells(paths: Sequence[str], key: StudyKey, columns: Sequence[str]) -> Iterator[tuple[str, str, str, str]]:
+def _cells(
+    paths: Sequence[str], key: StudyKey, columns: Sequence[str], encoding: str
+) -> Iterator[tuple[str, str, str, str]]:
     for file in find_files(paths):
-        for record in scan_records(file.path, ("item", *columns)):
+        for record in scan_records(file.path, ("item", *columns), encoding=encoding):
             where = place(record.file, record.line)
             if isinstance(record, Rejected):
                 raise record.error()

@@ -1,33 +1,81 @@
-"""JSON Lines, JSON arrays, pretty-printed objects, and a file that is one table."""
+"""Reads JSON Lines, JSON arrays, pretty-printed objects, and a file that is one object with a whole table in it."""
 
 import codecs
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import orjson
 
-from gapsum.records.columns import ID_FIELDS, USUAL_FIELDS, folded_keys, listed_columns
+from gapsum.records.columns import ID_FIELDS, USUAL_FIELDS, VAGUE_FIELDS, fold, fold_keys, listed_columns, row_fields
 from gapsum.records.compression import format_suffix
-from gapsum.records.formats.json_table import Rows, labelled_rows, listed_rows, wrapped_tables
-from gapsum.records.source import HEAD_BYTES, NOT_UTF8, Source
+from gapsum.records.input_file import HEAD_BYTES, InputFile
 from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Record, Rejected, place
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, say_once, warn
 
+Rows = list[dict[str, Any]]
+
+# The second alternative is JSON Lines whose first line is damaged.
 _OPENS_RECORD = re.compile(rb'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|[^\n]*\n\{"[^"\n]*":[^\n]*\}\n\{"')
 _OPENS_PRETTY_OBJECT = re.compile(rb'\{([^\n]*[,\[{])?\s*\n\s*["}]')
-_OBJECT_LINE = re.compile(rb"^\{.*\}[ \t]*$", re.MULTILINE)
-_STRUCTURE = re.compile(rb'["\[\]{},]')
-_STRING_BODY = re.compile(rb'[^"\\\n]*(?:\\.[^"\\\n]*)*')
-_NEXT_OBJECT = re.compile(rb"\}[ \t]*\n\s*(\xef\xbb\xbf)?\{")
+_OPENS_ARRAY_OF_STRINGS = re.compile(rb'\s*\[\s*"')
 _OPENS_TABLE = re.compile(rb'\s*\{\s*"[^"\n]*"\s*:\s*[\[{]')
+_OBJECT_LINE = re.compile(rb"^\{.*\}[ \t]*$", re.MULTILINE)
+_NEXT_OBJECT = re.compile(rb"\}[ \t]*\n\s*(\xef\xbb\xbf)?\{")
+_STRUCTURAL_CHARACTER = re.compile(rb'["\[\]{},]')
+_STRING_BODY = re.compile(rb'[^"\\\n]*(?:\\.[^"\\\n]*)*')
+
 _MAX_TABLE_BYTES = 500_000_000
+_MAX_WRAPPER_DEPTH = 4
+_WRAPPER_KEYS = ("data", "rows", "records", "items", "results", "examples", "value", "docs", "hits", "entries")
+_COMMENT_KEYS = ("comments", "replies", "answers", "reviews", "notes", "attachments", "history")
+# A list of strings under one of these keys is one text, and not a column.
+_SENTENCE_LIST_KEYS = ("sentences", "article_text", "abstract_text")
 
 
-class _Written(float):
-    """A number that prints as it stands in the file: the ids 2101.10 and 2101.1 are two."""
+def looks_like_json(head: bytes) -> bool:
+    """Tell whether a file begins with a JSON object, or with an array of objects."""
+    return _OPENS_RECORD.match(head) is not None
+
+
+def read_json(file: InputFile, wanted: Sequence[str]) -> Iterator[Record | Rejected]:
+    """Return the records of a JSON file in any of its forms."""
+    head = file.head.strip()
+    parser = _RecordParser(file, wanted)
+    if head.startswith(b"["):
+        # This may be the damaged first line of JSON Lines. In an array, only the last object can lack a comma.
+        lines_without_comma = _OBJECT_LINE.findall(head.rpartition(b"\n")[0])
+        if len(lines_without_comma) < 2:
+            return _read_values(file, parser, in_array=True)
+    elif (rows := _table_rows(file, wanted)) is not None:
+        return (_table_record(fields, file.path, number) for number, fields in enumerate(rows, 1))
+    elif _OPENS_PRETTY_OBJECT.match(head):
+        return _read_values(file, parser, in_array=False)
+    return _read_lines(file, parser)
+
+
+def pipe_opens_with_record(file: InputFile, wanted: Sequence[str]) -> bool:
+    """Tell whether a pipe's first line alone shows it to be JSON Lines: an object with text in a wanted column."""
+    line = file.stored.peek_line(MAX_RECORD_BYTES)
+    # Only the keys matter here. Bad bytes are reported when the line is read as a record.
+    line = line.decode(file.encoding, "replace").encode(errors="replace")
+    first = _RecordParser(file, ()).parse(line, 1)
+    return isinstance(first, Record) and any(isinstance(first.fields.get(name), str) for name in wanted)
+
+
+def read_json_pipe(file: InputFile, wanted: Sequence[str]) -> Iterator[Record | Rejected]:
+    """Return the records of JSON Lines in a pipe, each as soon as its line has arrived."""
+    file.read_without_peeking()
+    return _read_lines(file, _RecordParser(file, wanted))
+
+
+# One record
+
+
+class _FloatAsWritten(float):
+    """This number prints as it stands in the file, so that the ids 2101.10 and 2101.1 stay different."""
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -36,53 +84,230 @@ class _Written(float):
         return self._text
 
 
-def looks_like_json(head: bytes) -> bool:
-    return _OPENS_RECORD.match(head) is not None
+def _parse_exactly(data: bytes) -> Any:
+    """Parse with the standard library, which is slower than orjson but keeps every digit and accepts more."""
+    return json.loads(data.decode("utf-8-sig").rstrip("\n\x1a"), parse_float=_FloatAsWritten)
 
 
-def opens_with_record(source: Source, wanted: Sequence[str]) -> bool:
-    """Whether the first line alone shows it to be JSON Lines: a whole object with text in a wanted column."""
-    first = _record(source.stored.first_line(MAX_RECORD_BYTES), source.path, 1, ())
-    return isinstance(first, Record) and any(isinstance(first.fields.get(name), str) for name in wanted)
+class _RecordParser:
+    """Parses one JSON value of a file at a time. Numbers in id columns and in the wanted columns keep their digits."""
+
+    def __init__(self, file: InputFile, wanted: Sequence[str]) -> None:
+        self._file = file
+        self._exact_columns = {*ID_FIELDS, *wanted}
+
+    def parse(self, data: bytes, line: int, *, strings_are_texts: bool = False) -> Record | Rejected:
+        """Return the record that begins at `line`, or the reason why `data` is none."""
+        path = self._file.path
+        try:
+            try:
+                value = orjson.loads(data)
+            except orjson.JSONDecodeError:  # Python writes NaN and lone surrogates, which orjson refuses.
+                value = _parse_exactly(data)
+            if isinstance(value, dict):
+                fields = fold_keys(value)
+                # orjson also makes a float of an integer beyond 64 bits.
+                if float in map(type, fields.values()) and self._has_inexact_number(fields):
+                    fields = fold_keys(_parse_exactly(data))
+                return Record(fields, path, line)
+        except UnicodeDecodeError as error:
+            return self._file.undecodable(line, line + _lines_before(error))
+        except json.JSONDecodeError as error:
+            where = f"line {error.lineno} of the record" if b"\n" in data.rstrip() else f"column {error.pos + 1}"
+            return Rejected(path, line, f"the record is not valid JSON ({error.msg.removesuffix(' at')} at {where})")
+        except (RecursionError, ValueError):
+            return Rejected(path, line, "the record is nested too deeply or holds an endless number")
+        if isinstance(value, str) and strings_are_texts:
+            return Record({"text": value}, path, line)
+        if isinstance(value, list) and not strings_are_texts:
+            reason = "the record is a list, which names no columns (in pandas, use orient='records')"
+            return Rejected(path, line, reason)
+        return Rejected(path, line, 'the record is not a JSON object such as {"text": "..."}')
+
+    def _has_inexact_number(self, fields: Mapping[str, Any]) -> bool:
+        return any(isinstance(fields.get(name), float) for name in self._exact_columns)
 
 
-def read_json_as_it_comes(source: Source, wanted: Sequence[str]) -> Iterator[Record | Rejected]:
-    source.text = source.stored  # Finding the encoding and the line ends would wait for more.
-    return _read_lines(source, {*ID_FIELDS, *wanted})
+def _lines_before(error: UnicodeDecodeError) -> int:
+    """Return the number of whole lines before the bytes that did not decode."""
+    return error.object.count(b"\n", 0, error.start)
 
 
-def read_json(source: Source, wanted: Sequence[str]) -> Iterator[Record | Rejected]:
-    head, exact = source.text.peek(HEAD_BYTES).strip(), {*ID_FIELDS, *wanted}
-    if head.startswith(b"["):
-        # It may be the spoilt first line of JSON Lines; in an array only the last object can lack a comma.
-        if len(_OBJECT_LINE.findall(head.rpartition(b"\n")[0])) < 2:
-            return _read_values(source, exact, in_array=True)
-    elif source.reading > 1 and (rows := _table(source, wanted)) is not None:
-        return (_row(fields, source.path, number) for number, fields in enumerate(rows, 1))
-    elif _OPENS_PRETTY_OBJECT.match(head):
-        return _read_values(source, exact, in_array=False)
-    return _read_lines(source, exact)
+# Streams of records
 
 
-def _table(source: Source, wanted: Sequence[str]) -> Rows | None:
-    """The rows, if the file is one object that holds a table."""
-    value, known = only_object(source), {*USUAL_FIELDS, *wanted}
-    suffix, where = format_suffix(source.path), place(source.path)
-    tables = dict(wrapped_tables(value, known))
-    if len(tables) > 1:
+def _read_lines(file: InputFile, parser: _RecordParser) -> Iterator[Record | Rejected]:
+    """Yield a record for each line that is not blank."""
+    for number, line in enumerate(file.raw_lines(), 1):
+        if line is None:
+            yield Rejected(file.path, number, TOO_LARGE)
+        elif line.startswith(b"{") or line.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\x1a"):
+            yield parser.parse(line, number)
+
+
+def _read_values(file: InputFile, parser: _RecordParser, *, in_array: bool) -> Iterator[Record | Rejected]:
+    """Yield a record for each item of an array, or for each top-level object."""
+    strings_are_texts = _OPENS_ARRAY_OF_STRINGS.match(file.head) is not None
+    for value in _split_values(file, in_array):
+        if value.data is None:
+            yield Rejected(file.path, value.line, TOO_LARGE)
+        else:
+            yield parser.parse(value.data, value.line, strings_are_texts=strings_are_texts)
+
+
+class _RawValue(NamedTuple):
+    """A JSON value begins at `line` and has these bytes, which are None if it is over the limit."""
+
+    line: int
+    data: bytes | None
+
+
+class _ValueBuffer:
+    """Gathers the bytes of one value after another, up to the limit, and counts lines."""
+
+    def __init__(self) -> None:
+        self.line = 1
+        self.first_line = 1  # The line at which the current value begins.
+        self.size = 0
+        self._parts: list[bytes] = []
+
+    def add(self, data: bytes) -> None:
+        """Append bytes to the current value. White space before a value is dropped."""
+        self.line += data.count(b"\n")
+        if not self.size:
+            data = data.lstrip()
+            self.first_line = self.line - data.count(b"\n")
+        self.size += len(data)
+        if self.size > MAX_RECORD_BYTES:
+            self._parts.clear()
+        elif data:
+            self._parts.append(data)
+
+    def flush(self) -> Iterator[_RawValue]:
+        """Yield the current value, unless it is empty, and begin the next."""
+        if self.size:
+            data = b"".join(self._parts) if self.size <= MAX_RECORD_BYTES else None
+            self.size, self._parts = 0, []
+            yield _RawValue(self.first_line, data)
+
+
+def _split_values(file: InputFile, in_array: bool) -> Iterator[_RawValue]:
+    """Yield each item of an array, or each top-level object, without parsing it.
+
+    Streaming parsers hold every string whole and know no lines, so this scan follows quotes and brackets itself.
+    """
+    buffer = _ValueBuffer()
+    depth = 0
+    in_string = array_has_ended = False
+    held_back = b""
+    for chunk in file.text:
+        chunk, held_back = held_back + chunk, b""
+        start = position = 0  # The bytes before `start` are in the buffer, and those before `position` are scanned.
+        while position < len(chunk) and not array_has_ended:
+            if in_string:
+                if body := _STRING_BODY.match(chunk, position):
+                    position = body.end()
+                following = chunk[position : position + 2]
+                if following in (b"", b"\\"):  # The string goes on, and an escape may be divided between two chunks.
+                    chunk, held_back = chunk[:position], following
+                    break
+                if not following.startswith(b'"'):
+                    line = buffer.line + chunk.count(b"\n", start, position)
+                    raise GapsumError(
+                        f"{place(file.path, line)}: a JSON string is still open at the end of the line. "
+                        "Mend its quotes, and write line breaks in it as \\n."
+                    )
+                in_string = False
+                position += 1
+            match = _STRUCTURAL_CHARACTER.search(chunk, position)
+            if match is None:
+                break
+            character, position = match[0], match.end()
+            if character == b'"':
+                in_string = True
+            elif character in b"[{":
+                depth += 1
+            elif character in b"]}":
+                depth -= 1
+            if in_array and (depth == 0 or (depth == 1 and character in b"[,")):
+                buffer.add(chunk[start : match.start()])  # The array's own brackets and commas belong to no item.
+                start, array_has_ended = position, depth == 0
+                yield from buffer.flush()
+            elif not in_array and depth <= 0 and not in_string:
+                buffer.add(chunk[start : match.start() if character == b"," else position])
+                start, depth = position, 0
+                yield from buffer.flush()
+        buffer.add(chunk[start:])
+        if array_has_ended and buffer.size:
+            raise GapsumError(
+                f"{place(file.path, buffer.first_line)}: there is more after the end of the JSON array. "
+                "Keep one array in a file, or write one object to a line."
+            )
+    if depth or in_string:
         raise GapsumError(
-            f"{where} holds several lists of records: {listed_columns(tables)}. "
-            f"Save each as a file of its own, for example with jq -c '.{next(iter(tables))}[]'."
+            f"{place(file.path)} is cut off, or a bracket is missing: its JSON is still open at the end "
+            f"(the last record begins at line {buffer.first_line}). Copy or export it again."
         )
-    for keys, records in tables.items():
-        say_once(f"{where}: the records are read from the list '{keys}'.")
+    yield from buffer.flush()
+
+
+# A whole table in one object, as pandas, Hugging Face and web services write it
+
+
+def peek_single_object(file: InputFile) -> dict[str, Any]:
+    """Return the object that is the whole file, or {} if the file is anything else. The file is not used up."""
+    size = HEAD_BYTES
+    while True:
+        data = file.text.peek(size)
+        if _NEXT_OBJECT.search(data) or (len(data) > MAX_RECORD_BYTES and not _OPENS_TABLE.match(data)):
+            return {}
+        if len(data) > _MAX_TABLE_BYTES:
+            raise GapsumError(
+                f"{place(file.path)} is one JSON object of over 500 MB, which cannot be streamed. "
+                "Save it as JSON Lines (in pandas: orient='records', lines=True) or Parquet."
+            )
+        if len(data) < size:
+            break
+        size = min(4 * size, _MAX_TABLE_BYTES + 1)
+    try:
+        value = _parse_exactly(data)
+    except UnicodeDecodeError as error:
+        if len(data) > MAX_RECORD_BYTES:  # Reading the file as records would blame its size.
+            raise file.undecodable(1 + _lines_before(error)).error() from error
+        return {}
+    except (ValueError, RecursionError):  # Reading the file as records will say what is wrong.
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _table_rows(file: InputFile, wanted: Sequence[str]) -> Rows | None:
+    """Return the rows if the file is one object that holds a table, and otherwise None."""
+    value = peek_single_object(file)
+    known = {*USUAL_FIELDS, *wanted}
+    where = place(file.path)
+
+    wrapped = dict(_wrapped_tables(value, known))
+    if len(wrapped) > 1:
+        raise GapsumError(
+            f"{where} holds several lists of records: {listed_columns(wrapped)}. "
+            f"Save each as a file of its own, for example with jq -c '.{next(iter(wrapped))}[]'."
+        )
+    if wrapped:
+        key_path, records = wrapped.popitem()
+        say_once(f"{where}: the records are read from the list '{key_path}'.")
         return records
-    if (rows := labelled_rows(value, known)) is not None:
+    if (rows := _pandas_rows(value, known)) is not None:
         return rows
-    lists = [name for name, it in folded_keys(value).items() if name in known and isinstance(it, list) and len(it) > 1]
-    # A line of JSON Lines is a record, and a record has one id.
-    says_table = suffix == ".json" or (suffix not in (".jsonl", ".ndjson") and len(value) > 1)
-    if (says_table or any(name in ID_FIELDS for name in lists)) and (rows := listed_rows(value)) is not None:
+
+    # Lists may be the columns of a table, or the sentences and references of one record. A line of JSON Lines is a
+    # record, but a record has only one id.
+    lists = [
+        name for name, cell in fold_keys(value).items() if name in known and isinstance(cell, list) and len(cell) > 1
+    ]
+    suffix = format_suffix(file.path)
+    name_allows_table = suffix == ".json" or (suffix not in (".jsonl", ".ndjson") and len(value) > 1)
+    has_several_ids = any(name in ID_FIELDS for name in lists)
+    if (name_allows_table or has_several_ids) and (rows := _rows_of_columns(value)) is not None:
         if len(rows) > 1:
             say(f"{where} has a list for each column, and is read as {len(rows):,} records. For one, put it in [ ].")
         return rows
@@ -94,154 +319,102 @@ def _table(source: Source, wanted: Sequence[str]) -> Rows | None:
     return None
 
 
-def only_object(source: Source) -> dict[str, Any]:
-    """Empty if the file is anything else. It is looked into and not used up."""
-    size = HEAD_BYTES
-    while not _NEXT_OBJECT.search(data := source.text.peek(size)):
-        if len(data) > MAX_RECORD_BYTES and not _OPENS_TABLE.match(data):
-            break
-        if len(data) > _MAX_TABLE_BYTES:
-            raise GapsumError(
-                f"{place(source.path)} is one JSON object of over 500 MB, which cannot be streamed. "
-                "Save it as JSON Lines (in pandas: orient='records', lines=True) or Parquet."
-            )
-        if len(data) < size:
-            try:
-                value = _parse_exactly(data)
-            except (ValueError, RecursionError):  # Reading it as records says what is wrong.
-                break
-            return value if isinstance(value, dict) else {}
-        size = min(4 * size, _MAX_TABLE_BYTES + 1)
-    return {}
-
-
-def _row(fields: dict[str, Any], path: str, number: int) -> Record | Rejected:
+def _table_record(fields: dict[str, Any], path: str, number: int) -> Record | Rejected:
     size = sum(len(value) for value in fields.values() if isinstance(value, str))
     return Record(fields, path, number) if size <= MAX_RECORD_BYTES else Rejected(path, number, TOO_LARGE)
 
 
-def _read_lines(source: Source, exact: Collection[str]) -> Iterator[Record | Rejected]:
-    for number, line in enumerate(source.raw_lines(), 1):
-        if line is None:
-            yield Rejected(source.path, number, TOO_LARGE)
-        elif line.startswith(b"{") or line.removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\x1a"):
-            yield _record(line, source.path, number, exact)
+def _wrapped_tables(value: Mapping[str, Any], known: Collection[str], depth: int = 1) -> Iterator[tuple[str, Rows]]:
+    """Yield each list of rows that the object wraps, as in `{"data": [...]}`, with the keys that lead to it.
 
-
-def _read_values(source: Source, exact: Collection[str], *, in_array: bool) -> Iterator[Record | Rejected]:
-    path, of_strings = source.path, re.match(rb'\s*\[\s*"', source.text.peek(HEAD_BYTES)) is not None
-    for line, data in _values(source, in_array):
-        yield Rejected(path, line, TOO_LARGE) if data is None else _record(data, path, line, exact, of_strings)
-
-
-def _record(data: bytes, path: str, line: int, exact: Collection[str], of_strings: bool = False) -> Record | Rejected:
-    """Numbers in the columns `exact` keep their digits."""
-    try:
-        value = _parse(data)
-        if isinstance(value, dict):
-            fields = folded_keys(value)
-            # orjson makes a float of an integer beyond 64 bits.
-            if float in map(type, fields.values()) and any(isinstance(fields.get(name), float) for name in exact):
-                fields = folded_keys(_parse_exactly(data))
-            return Record(fields, path, line)
-    except UnicodeDecodeError:
-        return Rejected(path, line, NOT_UTF8)
-    except json.JSONDecodeError as error:
-        where = f"line {error.lineno} of the record" if b"\n" in data.rstrip() else f"column {error.pos + 1}"
-        return Rejected(path, line, f"the record is not valid JSON ({error.msg.removesuffix(' at')} at {where})")
-    except (RecursionError, ValueError):
-        return Rejected(path, line, "the record is nested too deeply or holds an endless number")
-    if isinstance(value, list) and not of_strings:
-        return Rejected(path, line, "the record is a list, which names no columns (in pandas, use orient='records')")
-    if of_strings and isinstance(value, str):
-        return Record({"text": value}, path, line)
-    return Rejected(path, line, 'the record is not a JSON object such as {"text": "..."}')
-
-
-def _parse(data: bytes) -> Any:
-    try:
-        return orjson.loads(data)
-    except orjson.JSONDecodeError:
-        # Python writes NaN and lone surrogates, which orjson refuses.
-        return _parse_exactly(data)
-
-
-def _parse_exactly(data: bytes) -> Any:
-    return json.loads(data.decode("utf-8-sig").rstrip("\n\x1a"), parse_float=_Written)
-
-
-class _Value:
-    """Gathers the bytes of one value after another, up to the limit, and counts lines."""
-
-    def __init__(self) -> None:
-        self.line = self.first_line = 1
-        self.size = 0
-        self._parts: list[bytes] = []
-
-    def add(self, data: bytes) -> None:
-        self.line += data.count(b"\n")
-        if not self.size:
-            data = data.lstrip()
-            self.first_line = self.line - data.count(b"\n")
-        self.size += len(data)
-        if self.size > MAX_RECORD_BYTES:
-            self._parts.clear()
-        elif data:
-            self._parts.append(data)
-
-    def finish(self) -> Iterator[tuple[int, bytes | None]]:
-        size, parts, self.size, self._parts = self.size, self._parts, 0, []
-        if size:
-            yield self.first_line, b"".join(parts) if size <= MAX_RECORD_BYTES else None
-
-
-def _values(source: Source, in_array: bool) -> Iterator[tuple[int, bytes | None]]:
-    """The first line and the bytes of each item of an array, or of each top-level object; None if too large.
-
-    Streaming parsers hold every string whole and know no lines, so this only finds where values end.
+    An object with a text or a summary of its own is a record, and wraps nothing.
     """
-    value, depth, in_string, closed, held = _Value(), 0, False, False, b""
-    for chunk in source.text:
-        chunk, held = held + chunk, b""
-        start = position = 0
-        while position < len(chunk) and not closed:
-            if in_string:
-                body = _STRING_BODY.match(chunk, position)
-                position = body.end() if body else position
-                stop = chunk[position : position + 2]
-                if stop in (b"", b"\\"):  # An escape may be divided between two chunks.
-                    chunk, held = chunk[:position], stop
-                    break
-                if not stop.startswith(b'"'):
-                    line = value.line + chunk.count(b"\n", start, position)
-                    raise GapsumError(
-                        f"{place(source.path, line)}: a JSON string is still open at the end of the line. "
-                        "Mend its quotes, and write line breaks in it as \\n."
-                    )
-                in_string, position = False, position + 1
-            found = _STRUCTURE.search(chunk, position)
-            if found is None:
-                break
-            mark, position = found[0], found.end()
-            in_string = mark == b'"'
-            depth += (mark in b"[{") - (mark in b"]}")
-            if in_array and (depth == 0 or (depth == 1 and mark in b"[,")):
-                value.add(chunk[start : position - 1])
-                start, closed = position, depth == 0
-                yield from value.finish()
-            elif not in_array and depth <= 0 and not in_string:
-                value.add(chunk[start : position - (mark == b",")])
-                start, depth = position, 0
-                yield from value.finish()
-        value.add(chunk[start:])
-        if closed and value.size:
-            raise GapsumError(
-                f"{place(source.path, value.first_line)}: there is more after the end of the JSON array. "
-                "Keep one array in a file, or write one object to a line."
-            )
-    if depth or in_string:
-        raise GapsumError(
-            f"{place(source.path)} is cut off, or a bracket is missing: its JSON is still open at the end "
-            f"(the last record begins at line {value.first_line}). Copy or export it again."
-        )
-    yield from value.finish()
+    text_keys = {fold(key) for key, item in value.items() if fold(key) in known and _is_text(item)} - {*ID_FIELDS}
+    if text_keys - {*VAGUE_FIELDS}:
+        return
+    has_description = bool(text_keys)
+    for key, item in value.items():
+        if has_description and fold(key) in _COMMENT_KEYS:  # The description may be the text, beside its comments.
+            continue
+        if isinstance(item, dict) and depth < _MAX_WRAPPER_DEPTH:
+            for key_path, rows in _wrapped_tables(item, known, depth + 1):
+                yield f"{key}.{key_path}", rows
+        elif item and _is_list_of(item, dict):
+            rows = [_unwrap_row(fold_keys(row), known) for row in item]
+            if (fold(key) in _WRAPPER_KEYS and not has_description) or _has_text_column(rows[0], known):
+                yield key, rows
+
+
+def _unwrap_row(row: dict[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """Lift the columns out of a row that a service has wrapped as well, as in `{"row_idx": 0, "row": {...}}`."""
+    if _has_text_column(row, known):
+        return row
+    nested = [fold_keys(item) for item in row.values() if isinstance(item, dict)]
+    with_text = [fields for fields in nested if _has_text_column(fields, known)]
+    return row | with_text[0] if len(with_text) == 1 else row
+
+
+def _pandas_rows(value: Mapping[str, Any], known: Collection[str]) -> Rows | None:
+    """Return the rows in pandas' orientations `split`, `index` and `columns`, which cannot be taken for a record."""
+    data: Any = value.get("data")
+    columns = value.get("columns")
+    if isinstance(value.get("schema"), dict) and data == []:  # With rows, the orientation `table` is a wrapper.
+        return []
+    is_split = isinstance(columns, list) and _is_list_of(data, list) and all(len(row) == len(columns) for row in data)
+    if is_split:
+        names = [fold(str(name)) for name in value["columns"]]
+        labels = value["index"] if isinstance(value.get("index"), list) else ()
+        return _add_ids([row_fields(names, row) for row in data], labels)
+
+    if not value or not all(isinstance(item, dict) for item in value.values()):
+        return None
+    if len(value) == 1 and (rows := _rows_of_columns(*value.values())) is not None:  # As under the name of a split.
+        return rows
+    inner_keys = dict.fromkeys(key for item in value.values() for key in item)
+    if _likeness_to_column_names(inner_keys, known) > _likeness_to_column_names(value, known):
+        return _add_ids([fold_keys(row) for row in value.values()], labels=value)
+    by_name = fold_keys(dict(value))
+    rows = [{name: column.get(label) for name, column in by_name.items()} for label in inner_keys]
+    return _add_ids(rows, labels=inner_keys)
+
+
+def _rows_of_columns(value: Mapping[str, Any]) -> Rows | None:
+    """Return the rows if the object can be read as a list for each column, and otherwise None."""
+    columns = fold_keys(dict(value))
+    if columns.keys() >= {"predictions", "references"}:  # A model's name or a score may stand beside these.
+        columns = {name: column for name, column in columns.items() if isinstance(column, list)}
+    if not all(isinstance(column, list) for column in columns.values()) or len(set(map(len, columns.values()))) != 1:
+        return None
+    flat_columns = [name for name, cells in columns.items() if not any(isinstance(cell, list | dict) for cell in cells)]
+    if not flat_columns or any(name in _SENTENCE_LIST_KEYS for name in flat_columns):
+        return None
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _add_ids(rows: Rows, labels: Iterable[Any]) -> Rows:
+    """Give the rows their labels as ids, unless the labels only count from 0, and return the rows."""
+    ids = list(map(str, labels))
+    if len(ids) == len(rows) and ids != list(map(str, range(len(rows)))):
+        for row, id in zip(rows, ids, strict=True):
+            if row.keys().isdisjoint(ID_FIELDS):
+                row["id"] = id
+    return rows
+
+
+def _likeness_to_column_names(keys: Collection[str], known: Collection[str]) -> tuple[bool, bool]:
+    """Return a sort key that is higher the more `keys` look like the names of columns, and not the labels of rows."""
+    has_known_name = any(fold(key) in known for key in keys)
+    has_words = not all(map(str.isdigit, keys))
+    return has_known_name, has_words
+
+
+def _has_text_column(row: Mapping[str, Any], known: Collection[str]) -> bool:
+    return any(name in known and name not in ID_FIELDS and not isinstance(cell, dict) for name, cell in row.items())
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) or _is_list_of(value, str)
+
+
+def _is_list_of(value: Any, kind: type) -> bool:
+    return isinstance(value, list) and all(isinstance(item, kind) for item in value)

@@ -1,7 +1,8 @@
 """Removes the earlier messages from the body of a reply. Whatever may be the sender's own text is kept.
 
 quotequail knows the phrases and header names of mail programs, but it also takes a memo or an itinerary for history.
-So it is asked about the lines that have the shape of a marker, and does not cut the body itself.
+So it is only asked about the lines that have the shape of a marker, and does not cut the body itself. A marker opens an
+earlier message: it is an attribution ("On Monday, Ann wrote:") or a block of headers ("From: ... Sent: ...").
 """
 
 import functools
@@ -16,9 +17,9 @@ _CLOCK = r"\d[:.]\d\d"
 _DATED = rf"(?=.*{_CLOCK})(?=.*(?:\d{{4}}|\d[/.]\d+[/.]\d))"
 _RULE = rf" *+(?:[-_]{{2}}.*[-_]{{2}}|(?=.*{_FORWARDED}).*:)\n+"  # As in "---- Original Message ----".
 _HEADER = r"[ \t]*\*?\w+(?:[ -]\w+)?\s?[:：].*\n(?:(?:[ \t]++\S.*|(?=.*@).*[>;,])\n)*"
-# "On Monday, Ann wrote:". A long address may push its end onto a second line.
+# A long address may push the end of an attribution onto a second line.
 _ATTRIBUTION = rf"(?!>)(?:{_DATED}.{{,200}}(?<![.!?:])\n(?!.*{_CLOCK}))?.{{,250}}[:：]\n"
-# What may open an earlier message.
+# A match is only a candidate, which `_is_marker` then judges.
 _MARKER = re.compile(rf"(?m)^(?P<rule>{_RULE})?(?:(?P<headers>(?:{_HEADER}){{2,}})|(?P<attribution>{_ATTRIBUTION}))\n*")
 _QUOTED_LINES = re.compile(r"(?m)(?P<colon>[:：]\n+)?^(?:[ \t]*>.*\n)+")
 _PROMPTS_OR_COMPARISONS = re.compile(r"(?:[ \t]*(?:>>> |>=|> ?[$€£]?\d).*\n)+")
@@ -29,50 +30,75 @@ _ANNOUNCES_ANSWERS = re.compile(
     r"|en rouge|abajo|abaixo|sotto|hieronder|nedan|neden\w+|poniżej|ниже)\b|下記|如下"
 )
 _NAME_TAG = r"\[(?!(?i:ext))(?:[A-Z]{2,3}|[A-Z][a-z]+(?: [A-Z][a-z]+)?)\]"  # "[AB]" or "[Ann]", but not "[External]".
+_ONLY_SIGNATURE = re.compile(r"\s*(?:--|__|\Z)")
+_ONLY_GREETING = re.compile(r"(?:.*,)?")
 
 
-def without_history(body: str, subject: str, sender: str) -> str:
+def remove_history(body: str, subject: str, sender: str) -> str:
     """Return what the sender, known by a first name, wrote above, between or within the earlier messages."""
     marker = _first_marker(body, subject, sender)
-    start = marker or next(filter(_is_quotation, _QUOTED_LINES.finditer(body)), None)
-    if start is None:
+    opening = marker or next(filter(_is_quotation, _QUOTED_LINES.finditer(body)), None)
+    if opening is None:
         return body
-    own, history = body[: start.start()], body[marker.end() if marker else start.start() :]
-    whole_history = without_markers(body[start.start() :], subject, sender)
-    if is_quoted := history.lstrip().startswith(">"):
-        answers = _QUOTED_LINES.sub(lambda run: "\n" if _is_quotation(run) else run[0], whole_history)
-        must_be_within = _ANNOUNCES_ANSWERS.search(own) and re.match(r"\s*(?:--|__|\Z)", answers)  # Only a signature.
+    above = body[: opening.start()]
+    history = body[marker.end() if marker else opening.start() :]
+    history_without_markers = remove_markers(body[opening.start() :], subject, sender)
+
+    is_quoted = history.lstrip().startswith(">")
+    announces_answers = _ANNOUNCES_ANSWERS.search(above)
+    if is_quoted:
+        between_quotations = _QUOTED_LINES.sub(_drop_quotation, history_without_markers)
+        answers_must_be_within = announces_answers and _ONLY_SIGNATURE.match(between_quotations)
     else:
-        answers = ""
-        must_be_within = _ANNOUNCES_ANSWERS.search(own) or re.fullmatch(r"(?:.*,)?", own.strip())  # Only a greeting.
-    older = _first_marker(history, subject, sender)
-    latest_message = history[: older.start()] if older else history
-    tags = [_NAME_TAG, sender and rf"^[> ]*{re.escape(sender)} ?[:>]", "" if is_quoted else r"^ *(?:[-=]+>|>>)"]
-    has_tagged_answers = any(re.search(tag, latest_message, re.MULTILINE) for tag in tags if tag)
-    is_forwarded = re.search(_FORWARDED, start[0].partition("\n")[0])
-    return f"{own}\n{whole_history if must_be_within or has_tagged_answers or is_forwarded else answers}"
+        between_quotations = ""
+        answers_must_be_within = announces_answers or _ONLY_GREETING.fullmatch(above.strip())
+    is_forwarded = re.search(_FORWARDED, opening[0].partition("\n")[0])
+    if answers_must_be_within or is_forwarded or _has_tagged_answers(history, subject, sender, is_quoted):
+        return f"{above}\n{history_without_markers}"
+    return f"{above}\n{between_quotations}"
 
 
-def without_markers(body: str, subject: str, sender: str) -> str:
+def remove_markers(body: str, subject: str, sender: str) -> str:
     """Return the text of all messages in the body, without their headers, which would give the subject away."""
-    body = _QUOTED_FORWARD.sub(lambda forward: re.sub("(?m)^> ?", "", forward[0]), body)
-    return _MARKER.sub(lambda marker: _text_in(marker) if _is_marker(marker, subject, sender) else marker[0], body)
+
+    def drop_marker(candidate: re.Match[str]) -> str:
+        return _text_after_headers(candidate) if _is_marker(candidate, subject, sender) else candidate[0]
+
+    unquoted = _QUOTED_FORWARD.sub(lambda forward: re.sub("(?m)^> ?", "", forward[0]), body)
+    return _MARKER.sub(drop_marker, unquoted)
 
 
-def _text_in(marker: re.Match[str]) -> str:
+def _has_tagged_answers(history: str, subject: str, sender: str, is_quoted: bool) -> bool:
+    """Tell whether the latest earlier message has answers typed into it, behind tags such as "[AB]" or "Ann:"."""
+    older_marker = _first_marker(history, subject, sender)
+    latest_message = history[: older_marker.start()] if older_marker else history
+    tags = [_NAME_TAG]
+    if sender:
+        tags.append(rf"^[> ]*{re.escape(sender)} ?[:>]")
+    if not is_quoted:
+        tags.append(r"^ *(?:[-=]+>|>>)")  # Arrows, such as "-->".
+    return any(re.search(tag, latest_message, re.MULTILINE) for tag in tags)
+
+
+def _text_after_headers(marker: re.Match[str]) -> str:
     """Return the lines after a marker's last known header. A message may begin with "Warning: ..." and no gap."""
     lines = (marker["headers"] or "").splitlines(keepends=True)
     names = [_header_name(line.casefold()) for line in lines]
     if "subject" not in names:  # In an unknown language, any line may be the subject.
         return "\n"
     last_header = max(number for number, name in enumerate(names) if name)
+    # The last header may go on over further lines.
     text = "".join(itertools.dropwhile(lambda line: not re.match(_HEADER, line), lines[last_header + 1 :]))
     return f"\n{text}\n" if text else "\n"
 
 
-def _is_quotation(run: re.Match[str]) -> bool:
-    """Lines behind ">" are the sender's own if a sentence introduces them, or if they are prompts or comparisons."""
-    return not run["colon"] and not _PROMPTS_OR_COMPARISONS.fullmatch(run[0])
+def _is_quotation(lines: re.Match[str]) -> bool:
+    """Tell whether lines behind ">" are history. They are not after a colon, or if they are prompts or comparisons."""
+    return not lines["colon"] and not _PROMPTS_OR_COMPARISONS.fullmatch(lines[0])
+
+
+def _drop_quotation(lines: re.Match[str]) -> str:
+    return "\n" if _is_quotation(lines) else lines[0]
 
 
 def _first_marker(body: str, subject: str, sender: str) -> re.Match[str] | None:
@@ -80,28 +106,33 @@ def _first_marker(body: str, subject: str, sender: str) -> re.Match[str] | None:
 
 
 def _is_marker(marker: re.Match[str], subject: str, sender: str) -> bool:
+    """Tell whether a match of _MARKER really opens an earlier message."""
     if marker["headers"]:
         title = (marker["rule"] or "").strip("_ \n")
         has_title = bool(title and (quotequail.unwrap(title[:200]) or re.search(_FORWARDED, title)))
         return _are_mail_headers(marker["headers"].casefold().splitlines()[:30], has_title, subject, sender)
     line = " ".join(marker["attribution"].split())
-    is_known = (quotequail.unwrap(line) or {}).get("type") == "reply"
-    if marker.string[marker.end() : marker.end() + 20].lstrip().startswith(">"):
-        return is_known or bool(re.search(rf"{_ADDRESS}|^{_DATED}|^(?:[A-Z]\S* ){{1,4}}(?:wrote|writes):", line))
+    is_known_phrase = (quotequail.unwrap(line) or {}).get("type") == "reply"
+    following = marker.string[marker.end() : marker.end() + 20]
+    if following.lstrip().startswith(">"):
+        return is_known_phrase or bool(re.search(rf"{_ADDRESS}|^{_DATED}|^(?:[A-Z]\S* ){{1,4}}(?:wrote|writes):", line))
     # Minutes say "On 3 March at 10:15 the auditor wrote:" too, so unquoted text needs a program's exact form.
-    return is_known and bool(re.search(rf"{_ADDRESS}|{_CLOCK}(?: [AP]M)?, [A-Z]", line))
+    return is_known_phrase and bool(re.search(rf"{_ADDRESS}|{_CLOCK}(?: [AP]M)?, [A-Z]", line))
 
 
 def _are_mail_headers(lines: list[str], has_title: bool, subject: str, sender: str) -> bool:
-    """Without a title such as "Original Message", they must be Outlook's: sender, date, and this thread's subject."""
+    """Tell whether the lines are the headers of an earlier message.
+
+    Without a title such as "Original Message", they must be Outlook's: sender, date, and this thread's subject.
+    """
     # Memos and itineraries have "From" and "Date" too. A program adds an address or a time of day, or writes "Sent".
     if not has_title and lines[1].startswith(("date", "datum")) and not re.search(rf"@|{_CLOCK}", "".join(lines)):
         return False
     names = [_header_name(line) for line in lines]
     if has_title and "from" in names and ("subject" in names or names[1] == "date"):
         return True
-    is_second_a_date = names[1] == "date" or (names[1] is None and re.search(r"\d", lines[1]))
-    if names[0] not in ("from", None) or not is_second_a_date:
+    second_is_date = names[1] == "date" or (names[1] is None and re.search(r"\d", lines[1]))
+    if names[0] not in ("from", None) or not second_is_date:
         return False
     if "subject" in names:
         earlier_subject = lines[names.index("subject")]
@@ -121,10 +152,11 @@ def _header_name(line: str) -> str | None:
 
 @functools.lru_cache(maxsize=1024)
 def _english_name(label: str) -> str | None:
-    """quotequail answers only for two headers, so one is added."""
-    known = quotequail.unwrap(f"{label}: -\nReply-To: -") or {}
+    """Ask quotequail for the English name of a header."""
+    known = quotequail.unwrap(f"{label}: -\nReply-To: -") or {}  # quotequail needs two headers, so one is added.
     return next((name for name in ("from", "date", "to", "cc", "subject") if name in known), None)
 
 
 def _topic(subject: str) -> str:
+    """Return what follows the last colon or bracket of a subject, which drops prefixes in any language."""
     return re.split(r"[:：\]]", subject.casefold())[-1].strip("* ")

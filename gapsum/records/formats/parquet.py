@@ -1,65 +1,81 @@
-"""Parquet."""
+"""Reads Parquet, a few rows at a time."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gapsum.records.columns import VAGUE_FIELDS, fold
-from gapsum.records.source import NOT_UTF8, Source
+from gapsum.records.input_file import InputFile
 from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Record, Rejected, place
 from gapsum.runtime.errors import GapsumError
 
 _BATCH_ROWS = 128
 _BUFFER_BYTES = 1 << 20  # Without a buffer size, pyarrow loads a row group's whole column.
+_NOT_UTF8 = "the text is not valid UTF-8, which Parquet requires; export the file again"
 
 
-def read_parquet(source: Source, wanted: Sequence[str]) -> Iterator[Record | Rejected]:
+def read_parquet(file: InputFile, wanted: Sequence[str]) -> Iterator[Record | Rejected]:
+    """Yield a record for each row. Without `wanted` all columns are read, and otherwise those that may be the text."""
     import pyarrow
     import pyarrow.parquet
 
-    path = source.path
-    if not source.file.seekable():
+    path = file.path
+    if not file.stream.seekable():
         raise GapsumError(f"{place(path)} is Parquet, which cannot be read from a stream. Save it to a file first.")
     try:
-        file = pyarrow.parquet.ParquetFile(
-            source.file, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+        parquet = pyarrow.parquet.ParquetFile(
+            file.stream, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
         )
-        stored_names = file.schema_arrow.names
-        columns = {fold(name): name for name in stored_names}
-        present = [name for name in wanted if name in columns]
-        if present and source.reading == 1:
-            columns = {present[0]: columns[present[0]]}
-        elif present and (len(wanted) == 1 or present[0] not in VAGUE_FIELDS):
-            columns = {name: columns[name] for name in present}
-        for name in columns:
-            if name and sum(fold(stored) == name for stored in stored_names) > 1:
-                raise GapsumError(f"{place(path)}: two columns are named '{name}'. Rename one of them.")
-        number = 0
-        for group in range(file.num_row_groups):  # A reader over all groups keeps memory from each.
-            for batch in file.iter_batches(_BATCH_ROWS, [group], list(columns.values()), use_threads=False):
-                for row in _rows(batch.select(list(columns.values())).rename_columns(list(columns))):
-                    number += 1
-                    yield Rejected(path, number, row) if isinstance(row, str) else Record(row, path, number)
+        columns = _columns_to_read(parquet.schema_arrow.names, wanted, path)
+        folded_names, stored_names = list(columns), list(columns.values())
+        first_row = 1
+        for group in range(parquet.num_row_groups):  # One reader over all groups would keep memory from each.
+            for batch in parquet.iter_batches(_BATCH_ROWS, [group], stored_names, use_threads=False):
+                yield from _batch_records(batch.select(stored_names).rename_columns(folded_names), path, first_row)
+                first_row += len(batch)
     except (pyarrow.ArrowException, OSError) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         raise GapsumError(f"{place(path)} is cut off or damaged ({reason}). Copy or download it again.") from error
 
 
-def _rows(batch: Any) -> list[dict[str, Any] | str]:
-    """The fields of each row, or the reason why it is refused."""
+def _columns_to_read(stored_names: Sequence[str], wanted: Sequence[str], path: str) -> dict[str, str]:
+    """Return the stored name of each column to read, by its folded name."""
+    columns = {fold(name): name for name in stored_names}
+    present = [name for name in wanted if name in columns]
+    # Any other column may take the place of a vague one such as `description`, so then all are read.
+    if present and (len(wanted) == 1 or present[0] not in VAGUE_FIELDS):
+        columns = {name: columns[name] for name in present}
+    for name in columns:
+        if name and sum(fold(stored) == name for stored in stored_names) > 1:
+            raise GapsumError(f"{place(path)}: two columns are named '{name}'. Rename one of them.")
+    return columns
+
+
+def _batch_records(batch: Any, path: str, first_row: int) -> Iterator[Record | Rejected]:
     try:
         rows = batch.to_pylist()
     except (ValueError, OverflowError) as error:
         if len(batch) == 1:
-            return [NOT_UTF8 if isinstance(error, UnicodeDecodeError) else f"a value cannot be read ({error})"]
-        return [row for index in range(len(batch)) for row in _rows(batch.slice(index, 1))]
-    if batch.get_total_buffer_size() <= MAX_RECORD_BYTES:
-        return rows
-    return [TOO_LARGE if _size(row) > MAX_RECORD_BYTES else row for row in rows]
+            reason = _NOT_UTF8 if isinstance(error, UnicodeDecodeError) else f"a value cannot be read ({error})"
+            yield Rejected(path, first_row, reason)
+        else:  # Converting the rows one by one finds the bad ones.
+            for index in range(len(batch)):
+                yield from _batch_records(batch.slice(index, 1), path, first_row + index)
+        return
+    may_have_large_row = batch.get_total_buffer_size() > MAX_RECORD_BYTES
+    for number, row in enumerate(rows, first_row):
+        if may_have_large_row and _size_in_bytes(row) > MAX_RECORD_BYTES:
+            yield Rejected(path, number, TOO_LARGE)
+        else:
+            yield Record(row, path, number)
 
 
-def _size(value: Any) -> int:
-    if isinstance(value, str | bytes):
-        return len(value.encode() if isinstance(value, str) else value)
-    if isinstance(value, dict | list | tuple):
-        return sum(map(_size, value.values() if isinstance(value, dict) else value))
+def _size_in_bytes(value: Any) -> int:
+    if isinstance(value, str):
+        return len(value.encode())
+    if isinstance(value, bytes):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(_size_in_bytes, value.values()))
+    if isinstance(value, list | tuple):
+        return sum(map(_size_in_bytes, value))
     return 8

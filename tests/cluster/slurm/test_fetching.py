@@ -8,7 +8,7 @@ import huggingface_hub
 import pytest
 from prose import write_jsonl
 
-from finetune.data import hub
+from finetune.data import source
 from gapsum.cli import main
 from gapsum.io import model_source
 
@@ -38,7 +38,7 @@ def fetched(tmp_path, monkeypatch, small_tokenizer):
         return str(path)
 
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: ["data/train.jsonl", "data/test.jsonl"])
-    monkeypatch.setattr(hub, "_download", lambda *names: giving(tmp_path / "rows.jsonl", names[-1:]))
+    monkeypatch.setattr(source, "_download", lambda *names: giving(tmp_path / "rows.jsonl", names[-1:]))
     monkeypatch.setattr(model_source, "_from_hub", lambda name, weights: giving(model, ["weights"] * weights))
     return lambda: set((tmp_path / "queued").read_text().split())
 
@@ -56,7 +56,7 @@ def test_the_hubs_files_are_here_before_anything_is_queued(fetched, monkeypatch,
     assert main(["submit", "slurm", "--", *command.split()]) == 0
     assert fetched() == {"data/train.jsonl", "data/test.jsonl", *["weights"] * has_model}
     monkeypatch.setattr(huggingface_hub, "list_repo_files", None)
-    monkeypatch.setattr(hub, "_download", None)
+    monkeypatch.setattr(source, "_download", None)
     capsys.readouterr()
     assert main(["baseline", "lead", "billsum"]) == 0
     assert capsys.readouterr().out.count("prediction") == len(ROWS)

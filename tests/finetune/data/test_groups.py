@@ -10,8 +10,7 @@ from collections import Counter
 import pytest
 from prose import documents, write_jsonl
 
-from finetune.data.dataset import SplitSettings, load_dataset
-from finetune.data.folds import fold_numbers, folded
+from finetune.data.dataset import SplitSettings, fold_numbers, folded, load_dataset
 from gapsum.runtime.errors import GapsumError
 
 

@@ -84,8 +84,7 @@ SAVED_AS = {
     "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
     "no last line end": lambda text: text.rstrip().encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16-be unmarked": lambda text: text.encode("utf-16-be"),
-    "utf-32": lambda text: text.encode("utf-32"),
+    "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
 }
 
 
@@ -137,7 +136,6 @@ def test_records_know_their_first_line(write, suffix, lines):
         ("a.csv", "Export,\n,\n" + as_csv(TEXTS) + ",\n"),
         ("a.csv", as_csv(TEXTS[:1]) + "\ufeff" + as_csv(TEXTS[1:])),
         ("a.csv", "Source,,Labels,\n" + re.sub(r"(?m)^(id|\d),", r"\1,b,c,", as_csv(TEXTS))),
-        ("a.csv", as_csv(TEXTS).encode("cp1252")),
         ("data000.gz", gzip.compress(as_jsonl(TEXTS).encode())),
         ("a.jsonl", gzip.compress(as_jsonl(TEXTS).encode())),
         ("a.json.gz", as_jsonl(TEXTS)),
@@ -185,13 +183,15 @@ def test_zstd_may_open_with_a_skippable_frame(write):
         ("a.json", as_array(TEXTS) + "\n" + as_array(TEXTS), "line 15: there is more after"),
         ("a.json", '[\n{"text": "a"b"},\n{"text": "c"}]', "line 2: a JSON string is still open"),
         ("a.json", 2 * '{"data": [{"text": "a"}]}\n', r"jq -c '\.data\[\]'"),
-        ("a.jsonl", as_jsonl(TEXTS).encode("utf-16")[:-1], r"a\.jsonl is cut off"),
+        ("a.jsonl", as_jsonl(TEXTS).encode("utf-16")[:-1], r"a\.jsonl, line 3: .* UTF-16LE.* is cut off"),
+        ("a.csv", as_csv(TEXTS).encode("cp1252"), "line 2: the text is not valid UTF-8"),
         ("a.jsonl", as_jsonl(TEXTS).encode("cp1252"), "line 1: the text is not valid UTF-8"),
         ("a.jsonl", as_jsonl(TEXTS, "prose"), r"no column 'text' \(found: 'id', 'prose'\).*--text-field"),
         ("a.csv", as_csv(["Привет, мир"]).encode("cp1251"), "line 2: the text is not valid UTF-8"),
         ("a.csv", as_csv(TEXTS).encode("mac-roman"), "line 2: the text is not valid UTF-8"),
         ("a.csv", 'id,text\n1,"One.\nTwo.\n', "line 2: a quote in this row"),
         ("a.csv", "id,text\n1,a,b\n2,c,d\n", "line 2: the header has 2 cells and this row 3"),
+        ("a.jsonl", '{"text": 2.5}', "'text' is a number, where text is needed"),
         ("a.csv", "text,Text\na,b\n", "two columns are named 'text'"),
         ("a.csv", "kind,prose\narticle,One.\narticle,Two.\n", "found: 'kind', 'prose'"),
         ("a.txt", "Café.\n".encode() + b"Bad \xe9.\n", "line 2: the text is not valid UTF-8"),
@@ -245,9 +245,12 @@ def test_a_bad_byte_does_not_change_how_the_other_rows_are_decoded(write):
     assert (good, [it.line for it in rejected]) == (["Café."] + ["Plain."] * 99, [102])
 
 
-def test_windows_1252_may_show_only_late_in_a_file(write):
+def test_windows_1252_that_shows_only_late_in_a_file_is_not_guessed(write):
     expected = ["Plain words."] * 20_000 + ["Café."]
-    assert texts(write("a.csv", as_csv(expected).encode("cp1252"))) == expected
+    path = write("a.csv", as_csv(expected).encode("cp1252"))
+    good, rejected = split(path)
+    assert (good, [it.line for it in rejected]) == (expected[:-1], [20_002])
+    assert [item.text for item in read_documents(path, encoding="cp1252")] == expected
 
 
 def test_tsv_without_quoting_keeps_its_quotes(write):

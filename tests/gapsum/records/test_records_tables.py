@@ -171,20 +171,6 @@ def test_ids_and_summaries_keep_their_digits(read, number):
     assert read("a.json", f'{{"id": [{number}], "text": ["{A}"], "summary": [{number}]}}') == [(number, A, number)]
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "texts"),
-    [
-        ("a.csv", f"description,story\nBlurb.,{A}\n", ["Blurb."]),
-        ("a.json", json.dumps({"text": [A, B]}), [f"{A}\n{B}"]),
-        ("a.txt", "Text, images\nWe sell, cheaply\n", ["We sell"]),
-        ("a.eml", "From: a@b.org\nMessage-ID: <1>\n\nHello.", ["From: a@b.org\nMessage-ID: <1>\n\nHello."]),
-    ],
-)
-def test_the_first_edition_of_the_rules_is_kept(tmp_path, name, content, texts):
-    (tmp_path / name).write_text(content)
-    assert [item.text for item in read_documents(str(tmp_path / name), reading=1)] == texts
-
-
 def test_rows_without_names_get_a_remedy(tmp_path):
     (tmp_path / "a.json").write_text(json.dumps([[A, "x"]]))
     with pytest.raises(GapsumError, match="orient='records'"):
@@ -244,6 +230,10 @@ def test_joined_tables_in_a_sheet(tmp_path):
 )
 def test_markdown_tables(read, name, content):
     assert read(name, content) == EXPECTED
+
+
+def test_a_code_fence_around_a_table_is_no_row(read):
+    assert read("a.csv", f"```csv\ntext,summary\n{A},x\n{B},y\n```\n") == EXPECTED
 
 
 def test_quotes_and_bars_in_a_markdown_table(read):
