@@ -1,1 +1,1 @@
-"""Scores, baselines and analyses."""
+"""This package scores summaries: ROUGE, baselines, analyses, fact checking and human evaluation."""

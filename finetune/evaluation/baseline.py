@@ -1,4 +1,4 @@
-"""`gapsum baseline`: summaries that need no model."""
+"""`gapsum baseline` writes summaries that need no model: the first sentences, or those of the extractive oracle."""
 
 import sys
 from collections.abc import Generator, Iterator
@@ -21,23 +21,25 @@ from gapsum.runtime.progress import Progress
 from gapsum.text.rouge_words import load_stemmer_alone
 from gapsum.text.sentences import check_language, split_sentences
 
-_SENTENCES = 3
+_DEFAULT_SENTENCES = 3
 
 
 @dataclass(frozen=True, kw_only=True)
 class BaselineSettings(ColumnSettings):
-    """The settings of `gapsum baseline`."""
+    """These are the settings of `gapsum baseline`."""
 
     system: Literal["lead", "oracle"] = setting(
-        "lead takes the first sentences, oracle those that best match the reference",
+        "lead takes the first sentences; oracle takes the sentences that best match the reference",
         positional=True,
         metavar="lead|oracle",
     )
     file: str = setting(
-        "documents, or a known data set for its test split; - is standard input", positional=True, convert=passing_file
+        "a file of documents, or the name of a known data set for its test split; - is standard input",
+        positional=True,
+        convert=passing_file,
     )
     sentences: int | None = setting(
-        f"the most sentences in a summary (default: {_SENTENCES}, or for lead the known data set's own)",
+        f"the maximum number of sentences (default: {_DEFAULT_SENTENCES}, or for lead a known data set's usual number)",
         None,
         minimum=1,
     )
@@ -49,51 +51,64 @@ class BaselineSettings(ColumnSettings):
 
 
 class BaselineRows(Iterator[dict[str, Any]]):
-    """What `baseline` returns."""
+    """Iterates over a baseline's rows, and can also score them."""
 
     def __init__(self, settings: BaselineSettings) -> None:
-        self._settings, self._rows = settings, _rows(settings)
+        self._settings = settings
+        self._rows = _rows(settings)
         self.close = self._rows.close
 
     def __next__(self) -> dict[str, Any]:
         return next(self._rows)
 
     def scores(self) -> dict[str, Any]:
-        """What `evaluate` returns for all the rows."""
+        """Read the file again from its start, and return what `evaluate` returns for all its rows."""
         return score_rows(_rows(self._settings), language=self._settings.language)
 
 
 def baseline(settings: BaselineSettings) -> BaselineRows:
-    """One row for each record, in order, made as the records are read."""
+    """Return an iterator with one row for each record, in order. Rows are made as the records are read."""
     return BaselineRows(settings)
 
 
 def _rows(settings: BaselineSettings) -> Generator[dict[str, Any], None, None]:
-    known = known_of(settings.file) if settings.system == "lead" else None
-    sentences = settings.sentences or (known.lead_sentences if known else _SENTENCES)
+    """Yield the output row of each example."""
+    max_sentences = _max_sentences(settings)
     for example in read_labelled(settings.file, settings):
         if settings.system == "lead":
-            yield row_of(example, lead(example.document, sentences, settings.language))
+            summary = lead(example.document, max_sentences, settings.language)
         else:
-            yield row_of(example, _oracle_summary(example, sentences, settings))
+            summary = _oracle_summary(example, max_sentences, settings)
+        yield row_of(example, summary)
+
+
+def _max_sentences(settings: BaselineSettings) -> int:
+    """Return --sentences, or its default."""
+    if settings.sentences is not None:
+        return settings.sentences
+    known_dataset = known_of(settings.file) if settings.system == "lead" else None
+    return known_dataset.lead_sentences if known_dataset else _DEFAULT_SENTENCES
 
 
 def lead(document: str, sentences: int, language: str = "en") -> str:
-    """The first sentences, one a line."""
+    """Return the document's first sentences, one on each line."""
     return "\n".join(split_sentences(document, language)[:sentences])
 
 
-def _oracle_summary(example: Labelled, most: int, settings: BaselineSettings) -> str:
+def _oracle_summary(example: Labelled, max_sentences: int, settings: BaselineSettings) -> str:
+    """Return the sentences that best match the first reference, one on each line."""
     if not example.references:
         raise GapsumError(
-            f"{place(settings.file)}: record {example.id} has no summary, and the oracle chooses by it. "
+            f"{place(settings.file)}: record {example.id} has no summary, which the oracle needs to choose sentences. "
             "Add one, or name its column with --summary-field."
         )
     sentences = split_sentences(example.document, settings.language)
-    return "\n".join(sentences[number] for number in oracle(sentences, example.references[0], most, settings.language))
+    chosen = oracle(sentences, example.references[0], max_sentences, settings.language)
+    return "\n".join(sentences[index] for index in chosen)
 
 
 def _check(settings: BaselineSettings) -> None:
+    """Make the first row of a file, so that a wrong path or column is reported before a job starts."""
     if settings.file != STDIN and known_of(settings.file) is None:
         next(baseline(settings), None)
 
@@ -107,7 +122,8 @@ def _print_rows(settings: BaselineSettings) -> None:
         load_stemmer_alone()
     with Progress(settings.system.upper(), None, "documents", shown=not sys.stdout.isatty()) as progress:
         for row in baseline(settings):
-            print_json_lines([row], flush=settings.file == STDIN)  # The writer may be waiting for this answer.
+            # A program that writes to our standard input may wait for each answer before it sends more.
+            print_json_lines([row], flush=settings.file == STDIN)
             progress.advance()
 
 

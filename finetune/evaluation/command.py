@@ -1,4 +1,4 @@
-"""`gapsum evaluate`: ROUGE with its intervals, a paired test, and analyses."""
+"""`gapsum evaluate` reports ROUGE with confidence intervals, a paired test, and analyses of the summaries."""
 
 import dataclasses
 import itertools
@@ -25,36 +25,39 @@ from gapsum.text.rouge import KINDS, rouge, sentences_of
 from gapsum.text.rouge_words import load_stemmer_alone
 from gapsum.text.sentences import check_language
 
-# A few English rows are all foreign names. More than this share suggests another language.
-_FOREIGN_SHARE = 0.05
+# A few English rows consist only of foreign names. More than this share of such rows suggests another language.
+_MAX_NON_ENGLISH_SHARE = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(CheckerSettings, DeviceSettings):
-    """The settings of `gapsum evaluate`."""
+    """These are the settings of `gapsum evaluate`."""
 
     file: str = setting(
-        "records with `prediction`, and `reference` or `document`, or a run's folder; - is standard input",
+        "a run's folder, or a file whose rows have `prediction` and a `reference` or `document`; - is standard input",
         STDIN,
         positional=True,
         convert=passing_file,
     )
     json: bool = setting("print one JSON object in place of the tables", False)
     against: str | None = setting(
-        "another system on the same examples, for a paired test", None, metavar="FILE", convert=passing_file
+        "another system's predictions for the same examples, to compare in a paired test",
+        None,
+        metavar="FILE",
+        convert=passing_file,
     )
     limited_recall: bool | None = setting(
-        "cut each prediction to its reference's length, and report recall (default: as a run did, or no)", None
+        "cut each prediction to its reference's length, and report recall (default: the run's setting, or off)", None
     )
     split_sentences: bool = setting("for ROUGE-Lsum, split a text without line breaks into sentences", True)
     language: str | None = setting(
-        "the ISO 639-1 code of the summaries; only English is stemmed (default: a run's own, or en)",
+        "the ISO 639-1 code of the summaries; only English is stemmed (default: the run's language, or en)",
         None,
         metavar="CODE",
     )
-    seed: int = setting("the seed of the intervals and the paired test", 0, minimum=0)
+    seed: int = setting("the random seed for the bootstrap intervals and the paired test", 0, minimum=0)
     encoding: str = encoding_setting()
-    support: bool = setting("also check each prediction against its document", False, topic="Support")
+    support: bool = setting("also fact-check each prediction against its document", False, topic="Support")
     prediction_field: str = setting("the column of the predictions", "prediction", metavar="NAME", topic="Columns")
     reference_field: str = setting("the column of the references", "reference", metavar="NAME")
 
@@ -67,11 +70,9 @@ class EvaluateSettings(CheckerSettings, DeviceSettings):
 
 
 def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
-    """What `evaluate --json` prints."""
+    """Score a file of predictions, and return the object that `evaluate --json` prints."""
     _check(settings)
-    own = rules_of_run(settings.file)
-    limited_recall = own.limited_recall if settings.limited_recall is None else settings.limited_recall
-    rules = ScoringRules(settings.language or own.language, settings.split_sentences, limited_recall, settings.seed)
+    rules = _resolve_rules(settings)
     scores = _score_file(settings.file, settings, rules, analysed=True)
     result = scores.summary()
     if settings.against is not None:
@@ -88,37 +89,53 @@ def score_rows(
     limited_recall: bool = False,
     seed: int = 0,
 ) -> dict[str, Any]:
-    """What `evaluate --json` prints for rows with `prediction`, `reference` and, for some analyses, `document`."""
-    checked = (checked_row(row, f"Row {number}") for number, row in enumerate(rows, 1))
-    scores = Scores(checked, ScoringRules(language, split_sentences, limited_recall, seed))
-    if not scores:
+    """Score rows in memory, and return the object that `evaluate --json` prints.
+
+    Each row needs `prediction` and `reference`. Some analyses also need `document`.
+    """
+    parsed_rows = (checked_row(row, f"Row {number}") for number, row in enumerate(rows, 1))
+    scores = Scores(parsed_rows, ScoringRules(language, split_sentences, limited_recall, seed))
+    if len(scores) == 0:
         raise GapsumError("There are no rows to score.")
     return scores.summary()
 
 
 def rouge_of(prediction: str, references: Sequence[str], language: str = "en") -> dict[str, float]:
-    """One prediction's F1, from 0 to 100, against the best of its references."""
-    if not (texts := [references] if isinstance(references, str) else references):
+    """Return one prediction's F1 for each kind of ROUGE, from 0 to 100, against the best of its references."""
+    if isinstance(references, str):
+        references = [references]
+    if not references:
         raise GapsumError("ROUGE needs at least one reference.")
-    scores = rouge(sentences_of(prediction, language), [sentences_of(text, language) for text in texts], language)
+    reference_sentences = [sentences_of(reference, language) for reference in references]
+    scores = rouge(sentences_of(prediction, language), reference_sentences, language)
     return {kind: 100 * score.f1 for kind, score in zip(KINDS, scores, strict=True)}
 
 
+def _resolve_rules(settings: EvaluateSettings) -> ScoringRules:
+    """Return the rules to score by. The language and --limited-recall default to those of the run's own test."""
+    run_rules = rules_of_run(settings.file)
+    language = settings.language or run_rules.language
+    limited_recall = run_rules.limited_recall if settings.limited_recall is None else settings.limited_recall
+    return ScoringRules(language, settings.split_sentences, limited_recall, settings.seed)
+
+
 def _score_file(path: str, settings: EvaluateSettings, rules: ScoringRules, *, analysed: bool) -> Scores:
+    """Score one system's predictions. Only with `analysed` does it get the analyses and, if asked for, the support."""
     rows = _rows(path, settings)
     if analysed and settings.support:
         rows = _with_support(rows, Checker(settings.checker, settings.device, rules.language))
     scores = Scores(rows, rules, analysed=analysed)
     scores.require_rows(place(path))
-    if scores.not_english > _FOREIGN_SHARE * len(scores):
+    if scores.not_english > _MAX_NON_ENGLISH_SHARE * len(scores):
         warn(
             f"{place(path)}: {scores.not_english:,} of {len(scores):,} rows do not read as English, and are compared "
-            "by whole words. Give --language, so that all rows are, and none is stemmed as English."
+            "by whole words. Give --language to compare all rows that way, without English stemming."
         )
     return scores
 
 
 def _rows(path: str, settings: EvaluateSettings) -> Iterator[PredictionRow]:
+    """Yield the rows of `path`, and show the progress."""
     names = fold(settings.prediction_field), fold(settings.reference_field)
     # In a pipe, the command that writes the rows shows its own progress.
     with Progress("Scoring", None, "rows", shown=path != STDIN) as progress:
@@ -128,23 +145,33 @@ def _rows(path: str, settings: EvaluateSettings) -> Iterator[PredictionRow]:
 
 
 def _with_support(rows: Iterable[PredictionRow], checker: Checker) -> Iterator[PredictionRow]:
-    def pair(row: PredictionRow) -> tuple[str, str]:
+    """Yield each row with the checker's verdict in `checked`."""
+
+    def document_and_prediction(row: PredictionRow) -> tuple[str, str]:
         if row.prediction.strip() and not row.document.strip():
             raise GapsumError(f"{row.where} has no `document`, which --support checks the prediction against.")
         return row.document, row.prediction
 
-    waiting, read = itertools.tee(rows)
-    for checked, row in zip(checker.check(map(pair, read)), waiting, strict=True):
-        yield dataclasses.replace(row, checked=checked)
-    checker.require_some_read()
+    # The checker reads a batch ahead, and `tee` holds the rows until their verdicts arrive.
+    rows_to_yield, rows_to_check = itertools.tee(rows)
+    verdicts = checker.check(map(document_and_prediction, rows_to_check))
+    for verdict, row in zip(verdicts, rows_to_yield, strict=True):
+        yield dataclasses.replace(row, checked=verdict)
+    checker.require_any_checked()
 
 
 def _check(settings: EvaluateSettings) -> None:
+    """Raise if a file is missing or --checker names no checker, before any work is done."""
     for path in (settings.file, settings.against):
         if path is not None:
             prediction_files(path)
     if settings.support:
         checker_kind(settings.checker)
+
+
+def _fetch(settings: EvaluateSettings) -> None:
+    if settings.support:
+        fetch_checker(settings.checker)
 
 
 def _print_result(settings: EvaluateSettings) -> None:
@@ -160,6 +187,6 @@ COMMAND = Command(
     EvaluateSettings,
     _print_result,
     check=_check,
-    fetch=lambda settings: fetch_checker(settings.checker) if settings.support else None,
+    fetch=_fetch,
     kind=lambda settings: "model" if settings.support else "plain",
 )

@@ -1,15 +1,15 @@
-"""`gapsum factcheck`: each row again, with how well its document supports its summary."""
+"""`gapsum factcheck` prints each row again, with a score for how well its document supports its summary."""
 
 import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from finetune.data.documents import as_json
 from finetune.data.in_memory import passing_file
 from finetune.evaluation.files import prediction_files, prediction_records, rules_of_run
-from finetune.evaluation.rows import checked_fields, column_in, spellings
+from finetune.evaluation.rows import factcheck_fields, require_column, spellings
 from finetune.evaluation.support.checker import Checker
 from finetune.evaluation.support.kinds import checker_kind
 from finetune.evaluation.support.settings import CHECKER_HELP, SUPPORTED, UNCHECKED, fetch_checker
@@ -34,26 +34,31 @@ from gapsum.runtime.output import print_json_lines
 from gapsum.runtime.progress import Progress, say, say_once, warn
 from gapsum.text.sentences import check_language
 
-_MOST_FROM_A_PIPE = 512
+_MAX_PIPE_BATCH_ROWS = 512
 
 
 @dataclass(frozen=True, kw_only=True)
 class FactcheckSettings(DeviceSettings):
-    """The settings of `gapsum factcheck`."""
+    """These are the settings of `gapsum factcheck`."""
 
     file: str = setting(
-        "records with `document` and `prediction`, or a run's folder; - is standard input",
+        "a run's folder, or a file whose rows have `document` and `prediction`; - is standard input",
         STDIN,
         positional=True,
         convert=passing_file,
     )
     model: str | None = setting(CHECKER_HELP, None, metavar="CHECKER")
     language: str | None = setting(
-        "the ISO 639-1 code of the text, for finding sentence ends (default: a run's own, or en)", None, metavar="CODE"
+        "the ISO 639-1 code of the text, for finding sentence ends (default: the run's language, or en)",
+        None,
+        metavar="CODE",
     )
     encoding: str = encoding_setting()
     document_field: str | None = setting(
-        "the column of the documents (default: document or a usual name)", None, metavar="NAME", topic="Columns"
+        "the column of the documents (default: document, or another usual name for text)",
+        None,
+        metavar="NAME",
+        topic="Columns",
     )
     prediction_field: str | None = setting(
         "the column of the summaries (default: prediction, or else summary)", None, metavar="NAME"
@@ -64,79 +69,119 @@ class FactcheckSettings(DeviceSettings):
         check_language(self.language or "en")
 
 
-def factcheck(settings: FactcheckSettings) -> Iterator[dict[str, Any]]:
-    """The rows, in order, each with `support` and `sentences`.
+class _InputRow(NamedTuple):
+    """Holds a record and the two texts to compare."""
 
-    A row that the checker cannot read has the support None, and `unchecked` says why. If it can read none, a
-    `GapsumError` follows the last row.
+    record: Record
+    document: str
+    summary: str
+
+
+def factcheck(settings: FactcheckSettings) -> Iterator[dict[str, Any]]:
+    """Return an iterator over the rows, in order, with `support` and `sentences` added to each.
+
+    A row that the checker cannot read has the support None, and `unchecked` says why. If the checker can read no row
+    at all, the iterator raises `GapsumError` after the last one.
     """
     _check(settings)
-    return _checked_rows(settings)
+    return _output_rows(settings)
 
 
-def _checked_rows(settings: FactcheckSettings) -> Iterator[dict[str, Any]]:
-    checker = Checker(settings.model, settings.device, settings.language or rules_of_run(settings.file).language)
-    documents = (
-        [fold(settings.document_field)] if settings.document_field else [*dict.fromkeys(["document", *TEXT_FIELDS])]
-    )
-    summaries = (
-        [fold(settings.prediction_field)] if settings.prediction_field else [*spellings("prediction"), "summary"]
-    )
-    rows = (
-        (record, _text(record, documents, "document"), _text(record, summaries, "prediction"))
+def _output_rows(settings: FactcheckSettings) -> Iterator[dict[str, Any]]:
+    language = settings.language or rules_of_run(settings.file).language
+    checker = Checker(settings.model, settings.device, language)
+    rows = _read_rows(settings)
+    # Read one row first, so that a wrong column is refused before a model is downloaded.
+    first_rows = list(itertools.islice(rows, 1))
+    rows = itertools.chain(first_rows, rows)
+    if is_pipe(settings.file):
+        # Check whatever has arrived, since the writer may wait for an answer before it sends more.
+        for batch in as_they_arrive(rows, _MAX_PIPE_BATCH_ROWS):
+            yield from _check_rows(batch, checker)
+    else:
+        yield from _check_rows(rows, checker)
+    checker.require_any_checked()
+
+
+def _read_rows(settings: FactcheckSettings) -> Iterator[_InputRow]:
+    """Return an iterator over the records, each with its document and summary."""
+    documents = list(dict.fromkeys(["document", *TEXT_FIELDS]))
+    if settings.document_field:
+        documents = [fold(settings.document_field)]
+    summaries = [*spellings("prediction"), "summary"]
+    if settings.prediction_field:
+        summaries = [fold(settings.prediction_field)]
+    return (
+        _InputRow(record, _read_text(record, documents, "document"), _read_text(record, summaries, "prediction"))
         for record in prediction_records(settings.file, [*documents, *summaries], settings.encoding)
     )
-    first = list(itertools.islice(rows, 1))  # A wrong column is refused before a model is fetched.
-    every = itertools.chain(first, rows)
-    for group in as_they_arrive(every, _MOST_FROM_A_PIPE) if is_pipe(settings.file) else [every]:
-        waiting, read = itertools.tee(group)
-        for checked, (record, document, summary) in zip(checker.check(it[1:] for it in read), waiting, strict=True):
-            if summary.strip() and not document.strip():
-                warn(f"{place(record.file, record.line)} has no document, so its support is 0.")
-            yield _with_added(record, {"document": document, "prediction": summary} | checked)
-    checker.require_some_read()
 
 
-def _text(record: Record, names: Sequence[str], role: str) -> str:
+def _read_text(record: Record, columns: Sequence[str], role: str) -> str:
+    """Return the text in the first of `columns` that the record has. `role` is "document" or "prediction"."""
     where = place(record.file, record.line)
-    column = column_in(record.fields, names, where, flag := f"--{role}-field")
-    if column != names[0]:
-        say_once(choice_note(f"{role.title()}s", column, [it for it in names if it in record.fields][1:], flag))
+    flag = f"--{role}-field"
+    column = require_column(record.fields, columns, where, flag)
+    if column != columns[0]:
+        passed_over = [name for name in columns if name in record.fields and name != column]
+        say_once(choice_note(f"{role.title()}s", column, passed_over, flag))
     try:
         return cell_text(record.fields[column], column)
     except NoTextError as error:
         raise GapsumError(f"{where}: {error}.") from None
 
 
-def _with_added(record: Record, added: dict[str, Any]) -> dict[str, Any]:
-    """An earlier check is replaced, but a user's own column of such a name is kept."""
+def _check_rows(rows: Iterable[_InputRow], checker: Checker) -> Iterator[dict[str, Any]]:
+    """Yield each row's fields together with the checker's verdict."""
+    # The checker reads a batch ahead, and `tee` holds the rows until their verdicts arrive.
+    rows_to_yield, rows_to_check = itertools.tee(rows)
+    verdicts = checker.check((row.document, row.summary) for row in rows_to_check)
+    for verdict, (record, document, summary) in zip(verdicts, rows_to_yield, strict=True):
+        if summary.strip() and not document.strip():
+            warn(f"{place(record.file, record.line)} has no document, so its support is 0.")
+        yield _merge_fields(record, {"document": document, "prediction": summary, **verdict})
+
+
+def _merge_fields(record: Record, new_fields: dict[str, Any]) -> dict[str, Any]:
+    """Return the record's fields with `new_fields` added.
+
+    An earlier check's fields are replaced. A user's own column that would be overwritten is kept as `input_NAME`.
+    """
     row = {name: as_json(value) for name, value in record.fields.items()}
-    earlier = checked_fields(row) or {}
-    if UNCHECKED in earlier:
+    earlier_check = factcheck_fields(row) or {}
+    if UNCHECKED in earlier_check:
         del row[UNCHECKED]
-    own = [name for name in added if name not in earlier]
-    return row | {f"input_{name}": row[name] for name in own if row.get(name) not in (None, added[name])} | added
+    for name, new_value in new_fields.items():
+        old_value = row.get(name)
+        if name not in earlier_check and old_value not in (None, new_value):
+            row[f"input_{name}"] = old_value
+    return row | new_fields
 
 
 def _check(settings: FactcheckSettings) -> None:
+    """Raise if the file is missing or --model names no checker, before any work is done."""
     prediction_files(settings.file)
     checker_kind(settings.model)
 
 
 def _print_rows(settings: FactcheckSettings) -> None:
-    count = doubted = unchecked = 0
+    """Print the rows as they are checked, and then say how many failed."""
+    checked_count = unsupported_count = unchecked_count = 0
     with Progress("Checking", None, "summaries", shown=settings.file != STDIN and not sys.stdout.isatty()) as progress:
         for row in factcheck(settings):
             print_json_lines([row], flush=True)
             if row["support"] is None:
-                unchecked += 1
+                unchecked_count += 1
             else:
-                count, doubted = count + 1, doubted + (row["support"] < SUPPORTED)
+                checked_count += 1
+                if row["support"] < SUPPORTED:
+                    unsupported_count += 1
             progress.advance()
-    say(f"{doubted:,} of {count:,} summaries have a support under {SUPPORTED}.")
-    if unchecked:
+    say(f"{unsupported_count:,} of {checked_count:,} summaries have a support under {SUPPORTED}.")
+    if unchecked_count:
         warn(
-            f"{unchecked:,} more have no support, since the checker cannot read them. See `{UNCHECKED}` in their rows."
+            f"{unchecked_count:,} more were not scored, since the checker cannot read them. "
+            f"See `{UNCHECKED}` in their rows."
         )
 
 

@@ -1,7 +1,7 @@
-"""Where predictions are read from: a file, a run's folder, or standard input."""
+"""Find and read predictions in a file, a run's folder or standard input."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from finetune.evaluation.rows import NoReferenceError, PredictionRow, checked_row, spellings
 from finetune.evaluation.scoring import ScoringRules
@@ -23,6 +23,7 @@ from gapsum.runtime.progress import say_once, warn
 
 
 def prediction_records(path: str, columns: Sequence[str], encoding: str = UTF_8) -> Iterator[Record]:
+    """Return the unparsed records of all files that `path` stands for."""
     files = prediction_files(path)
     return (record for file in files for record in read_records(file.path, columns, encoding=encoding))
 
@@ -35,38 +36,57 @@ def read_predictions(
     unlabelled: bool = False,
     encoding: str = UTF_8,
 ) -> Iterator[PredictionRow]:
-    """Rows without a reference are left out unless `unlabelled` is true. It is an error if that leaves none."""
+    """Yield the parsed rows, and warn of those without a reference, which are left out unless `unlabelled` is true.
+
+    It is an error if no row has a reference, unless `unlabelled` is true and there are documents to analyse.
+    """
     roles = {"prediction": spellings(prediction_field), "reference": spellings(reference_field)}
-    count = lacking = 0
-    first: tuple[str, NoReferenceError] | None = None
+    row_count = unlabelled_count = 0
+    first_error: NoReferenceError | None = None
     has_documents = False
     for record in prediction_records(path, [name for names in roles.values() for name in names], encoding):
-        count, where = count + 1, place(record.file, record.line)
-        for role, (name, *others) in roles.items():
-            if others and record.fields.keys() >= {name, *others}:
-                say_once(choice_note(f"{role.title()}s", name, others, f"--{role}-field"))
+        row_count += 1
+        _note_column_choices(record, roles)
         try:
-            yield checked_row(record.fields, where, prediction_field, reference_field)
+            yield checked_row(record.fields, place(record.file, record.line), prediction_field, reference_field)
         except NoReferenceError as error:
-            lacking, first = lacking + 1, first or (where, error)
-            has_documents |= bool(error.row.document)
+            unlabelled_count += 1
+            if first_error is None:
+                first_error = error
+            if error.row.document:
+                has_documents = True
             if unlabelled:
                 yield error.row
-    if first and lacking == count:
-        if not (unlabelled and has_documents and reference_field == "reference"):
-            raise first[1]
-        say_once(f"No row of {place(path)} has a `reference`, so there is no ROUGE.")
-    elif first:
+
+    if first_error is None:
+        return
+    if unlabelled_count < row_count:
         left_out = "left out of ROUGE" if unlabelled else "left out"
-        warn(f"{lacking:,} of {count:,} rows have no reference and are {left_out} (first: {first[0]}).")
+        warn(
+            f"{unlabelled_count:,} of {row_count:,} rows have no reference and are {left_out} "
+            f"(first: {first_error.row.where})."
+        )
+    # A user who names the reference column expects ROUGE, so its absence is then always an error.
+    elif unlabelled and has_documents and reference_field == "reference":
+        say_once(f"No row of {place(path)} has a `reference`, so there is no ROUGE.")
+    else:
+        raise first_error
+
+
+def _note_column_choices(record: Record, roles: Mapping[str, Sequence[str]]) -> None:
+    """Say which column is read if a record has several for one role, such as `reference` and `references`."""
+    for role, (chosen, *others) in roles.items():
+        if others and record.fields.keys() >= {chosen, *others}:
+            say_once(choice_note(f"{role.title()}s", chosen, others, f"--{role}-field"))
 
 
 def prediction_files(path: str) -> list[CorpusFile]:
+    """Return the files that `path` stands for, or raise if there are none. A run stands for its test predictions."""
     if path == STDIN and sys.stdin.isatty():
         raise GapsumError("Name a file of predictions or a run's folder, or pipe predictions in. See --help.")
-    if predictions := _inside(path, "eval/test/predictions.jsonl", "predictions.jsonl"):
+    if predictions := _find_in_folder(path, "eval/test/predictions.jsonl", "predictions.jsonl"):
         return find_files([predictions])
-    if _inside(path, "config.json"):
+    if _find_in_folder(path, "config.json"):
         raise MissingInputError(
             f"{path} has no eval/test/predictions.jsonl, which `gapsum finetune` writes at its end. "
             f"For other predictions: gapsum summarize {path} FILE | gapsum evaluate",
@@ -76,13 +96,18 @@ def prediction_files(path: str) -> list[CorpusFile]:
 
 
 def rules_of_run(path: str) -> ScoringRules:
-    """Those that a run was tested by. For anything else, the usual ones."""
-    stored = _inside(path, "eval/test/scores.json", "scores.json")
-    return ScoringRules.of_signature(storage.read_bytes(stored).decode(errors="replace") if stored else "")
+    """Return the rules that a run's test split was scored by, or the default rules if `path` is not a run."""
+    scores_file = _find_in_folder(path, "eval/test/scores.json", "scores.json")
+    if scores_file is None:
+        return ScoringRules()
+    return ScoringRules.of_signature(storage.read_bytes(scores_file).decode(errors="replace"))
 
 
-def _inside(path: str, *names: str) -> str | None:
-    """The first of the files that is there, if `path` is a folder."""
-    if path in (STDIN, "") or is_http(path) or (storage.is_remote(path) and format_suffix(path) == ".jsonl"):
+def _find_in_folder(path: str, *names: str) -> str | None:
+    """Return the first of the named files that the folder `path` has. Return None if it has none or is no folder."""
+    if path in (STDIN, "") or is_http(path):
         return None
-    return next(filter(storage.exists, (storage.join(path, name) for name in names)), None)
+    if storage.is_remote(path) and format_suffix(path) == ".jsonl":
+        return None
+    candidates = (storage.join(path, name) for name in names)
+    return next(filter(storage.exists, candidates), None)

@@ -1,4 +1,4 @@
-"""The lines that `summarize` and `baseline` print, and `evaluate` reads."""
+"""Build and parse the rows that `summarize` and `baseline` print, and that `evaluate` reads."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,87 +10,113 @@ from gapsum.records import SUMMARY_FIELDS, NoTextError, cell_text, id_of, listed
 from gapsum.runtime.errors import GapsumError
 
 
-class NoReferenceError(GapsumError):
-    """A row's reference is blank or absent."""
-
-    row: "PredictionRow"
-
-
-def row_of(example: Labelled, prediction: str) -> dict[str, Any]:
-    """`reference` is a string, a list where there are several, and absent where there is none."""
-    row: dict[str, Any] = {"id": example.id, "document": example.document, "prediction": prediction}
-    if references := example.references:
-        row["reference"] = references[0] if len(references) == 1 else list(references)
-    return row
-
-
 @dataclass(frozen=True)
 class PredictionRow:
-    where: str  # As messages name it.
+    """Holds one prediction with all that it is scored against."""
+
+    # The row's location, such as its file and line, for messages.
+    where: str
     id: str | None
-    document: str  # Empty where there is none.
+    # This is empty if the row has no document.
+    document: str
     prediction: str
     references: tuple[str, ...]
-    # The fields that `factcheck` adds, where it has them.
+    # The fields that `factcheck` added to the row, if any.
     checked: Mapping[str, Any] | None = None
 
 
-def spellings(name: str) -> tuple[str, ...]:
-    """The columns that `name` stands for. Hugging Face's `evaluate` has the usual two in the plural."""
-    return (name, f"{name}s") if name in ("prediction", "reference") else (name,)
+class NoReferenceError(GapsumError):
+    """A row's reference is blank or absent. A caller that can do without one finds the parsed row in `row`."""
+
+    row: PredictionRow
+
+
+def row_of(example: Labelled, prediction: str) -> dict[str, Any]:
+    """Return the row to print. Its `reference` is a string, a list if there are several, or absent if there is none."""
+    row: dict[str, Any] = {"id": example.id, "document": example.document, "prediction": prediction}
+    if len(example.references) == 1:
+        row["reference"] = example.references[0]
+    elif example.references:
+        row["reference"] = list(example.references)
+    return row
 
 
 def checked_row(
     fields: Mapping[str, Any], where: str, prediction_field: str = "prediction", reference_field: str = "reference"
 ) -> PredictionRow:
-    """A list of predictions is one text, a sentence an item. A list of references is several references."""
-    prediction_field = column_in(fields, spellings(prediction_field), where, "--prediction-field")
-    column = _first_in(fields, spellings(reference_field))
+    """Parse a record's fields, and raise `NoReferenceError` if it has no reference.
+
+    A list in the prediction column is one text, with a sentence in each item. A list in the reference column is
+    several references.
+    """
+    prediction_column = require_column(fields, spellings(prediction_field), where, "--prediction-field")
+    reference_column = _find_column(fields, spellings(reference_field))
     try:
-        prediction = cell_text(fields[prediction_field], prediction_field)
-        references = [cell_text(item, column) for item in several(fields[column], column)] if column else []
+        prediction = cell_text(fields[prediction_column], prediction_column)
+        references = _read_references(fields, reference_column) if reference_column else ()
         document = cell_text(fields.get("document"), "document")
     except NoTextError as error:
         raise GapsumError(f"{where}: {error}.") from None
-    written = tuple(reference for reference in references if reference.strip())
-    row = PredictionRow(where, id_of(fields, ("id",)), document, prediction, written, checked_fields(fields))
-    if written:
+    row = PredictionRow(where, id_of(fields, ("id",)), document, prediction, references, factcheck_fields(fields))
+    if references:
         return row
-    cause = f"{where}: '{column}' is empty. Give the row a reference, or remove it."
-    if not column:
-        cause = _absence(fields, reference_field, where, "--reference-field")
-        # `summarize` and `baseline` write no column for a blank reference. One under another name is not blank.
-        others = (fields[name] for name in SUMMARY_FIELDS if name in fields and name != prediction_field)
-        if not row.checked and any(value != prediction for value in others):
-            raise GapsumError(cause)
-    lacking = NoReferenceError(cause)
-    lacking.row = row
-    raise lacking
+
+    if reference_column:
+        message = f"{where}: '{reference_column}' is empty. Give the row a reference, or remove it."
+    else:
+        message = _missing_column_message(fields, reference_field, where, "--reference-field")
+        # `summarize` and `baseline` write no column for a blank reference, so a missing column can be normal.
+        # But another summary in the row is probably a reference under a name that the user must give.
+        other_summaries = [fields[name] for name in SUMMARY_FIELDS if name in fields and name != prediction_column]
+        if not row.checked and any(summary != prediction for summary in other_summaries):
+            raise GapsumError(message)
+    no_reference = NoReferenceError(message)
+    no_reference.row = row
+    raise no_reference
 
 
-def checked_fields(fields: Mapping[str, Any]) -> dict[str, Any] | None:
-    """A user's own column may be named `support` too."""
-    support, sentences = fields.get("support"), fields.get("sentences")
+def _read_references(fields: Mapping[str, Any], column: str) -> tuple[str, ...]:
+    """Return the texts in the reference column that are not blank."""
+    texts = [cell_text(value, column) for value in several(fields[column], column)]
+    return tuple(text for text in texts if text.strip())
+
+
+def factcheck_fields(fields: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return the fields that `factcheck` added to a row, or None if the row was not checked.
+
+    The values must have the form that `factcheck` writes, since a user's own column may be named `support` too.
+    """
+    support = fields.get("support")
+    sentences = fields.get("sentences")
     if support is None and sentences == [] and isinstance(fields.get(UNCHECKED), str):
         return {"support": None, "sentences": [], UNCHECKED: fields[UNCHECKED]}
-    if not (isinstance(support, int | float) and isinstance(sentences, list)):
+    if not isinstance(support, int | float) or not isinstance(sentences, list):
         return None
-    is_ours = all(isinstance(it, dict) and "absent_words" in it for it in sentences)
-    return {"support": support, "sentences": sentences} if is_ours else None
+    if not all(isinstance(sentence, dict) and "absent_words" in sentence for sentence in sentences):
+        return None
+    return {"support": support, "sentences": sentences}
 
 
-def column_in(fields: Mapping[str, Any], names: Sequence[str], where: str, flag: str) -> str:
-    """The first of `names` that the row has."""
-    if found := _first_in(fields, names):
-        return found
-    raise GapsumError(_absence(fields, names[0], where, flag))
+def spellings(name: str) -> tuple[str, ...]:
+    """Return the column names to try for `name`. Hugging Face's `evaluate` uses "predictions" and "references"."""
+    if name in ("prediction", "reference"):
+        return name, f"{name}s"
+    return (name,)
 
 
-def _first_in(fields: Mapping[str, Any], names: Sequence[str]) -> str | None:
+def require_column(fields: Mapping[str, Any], names: Sequence[str], where: str, flag: str) -> str:
+    """Return the first of `names` that the row has, or raise an error that points to `flag`."""
+    column = _find_column(fields, names)
+    if not column:
+        raise GapsumError(_missing_column_message(fields, names[0], where, flag))
+    return column
+
+
+def _find_column(fields: Mapping[str, Any], names: Sequence[str]) -> str | None:
     return next((name for name in names if name in fields), None)
 
 
-def _absence(fields: Mapping[str, Any], name: str, where: str, flag: str) -> str:
+def _missing_column_message(fields: Mapping[str, Any], name: str, where: str, flag: str) -> str:
     return (
         f"{where}: there is no column '{name}' (found: {listed_columns(fields)}). Add it, or name another with {flag}."
     )

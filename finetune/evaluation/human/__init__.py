@@ -1,1 +1,1 @@
-"""`gapsum human`: the sheets and the statistics of both papers' human evaluations."""
+"""`gapsum human` prepares and scores the human evaluations of the PEGASUS and BERTSUM papers."""

@@ -1,4 +1,4 @@
-"""`gapsum human export`: blinded, shuffled sheets, and their key."""
+"""`gapsum human export` writes blinded, shuffled sheets for raters, and the key that is needed to score them."""
 
 import hashlib
 import random
@@ -29,147 +29,204 @@ from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
 
+# This maps a document's id to its questions, each with its right answer.
 Questions = Mapping[str, Sequence[tuple[str, str]]]
+# This maps a system's name to its summaries by document id.
+_SummariesBySystem = Mapping[str, Mapping[str, str]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class HumanExportSettings(Settings):
-    """The settings of `gapsum human export`."""
+    """These are the settings of `gapsum human export`."""
 
     systems: tuple[str, ...] = setting(
-        "runs, or files from `gapsum summarize`; NAME=PATH gives one a name", positional=True, metavar="SYSTEM"
+        "runs, or files from `gapsum summarize`; write NAME=PATH to name a system", positional=True, metavar="SYSTEM"
     )
     out: str = setting("a new folder, for the sheets and the key", metavar="DIR")
-    task: RaterTask = setting("rate from 1 to 5, choose the best and the worst, or answer questions", "rating")
-    documents: int = setting("how many documents to draw", 100, minimum=1)
-    raters: int = setting("how many sheets to write", 3, minimum=1, maximum=1000)
+    task: RaterTask = setting(
+        "what raters do: rate from 1 to 5, choose the best and the worst, or answer questions", "rating"
+    )
+    documents: int = setting("how many documents to sample", 100, minimum=1)
+    raters: int = setting("how many raters there are; each gets a sheet", 3, minimum=1, maximum=1000)
     references: bool = setting("show the reference summaries as one more system", True)
-    questions: str | None = setting("for --task questions: records with id, question and answer", None, metavar="FILE")
+    questions: str | None = setting(
+        "for --task questions: a file with the columns id, question and answer", None, metavar="FILE"
+    )
     encoding: str = encoding_setting()
-    seed: int = setting("for the documents and their order", 0, minimum=0)
+    seed: int = setting("the random seed for sampling and shuffling", 0, minimum=0)
 
     def _check_together(self) -> None:
         if (self.task == "questions") != (self.questions is not None):
-            raise GapsumError("--task questions and --questions FILE go together.")
-        if self.task == "best-worst" and not 2 <= len(self.systems) + self.references <= len(LETTERS):
+            raise GapsumError("--task questions and --questions FILE go together. Give both, or neither.")
+        system_count = len(self.systems) + (1 if self.references else 0)
+        if self.task == "best-worst" and not 2 <= system_count <= len(LETTERS):
             raise GapsumError(f"--task best-worst needs 2 to {len(LETTERS)} systems, the references included.")
 
 
 def human_export(settings: HumanExportSettings) -> str:
-    """Write the study. Returns the folder of the sheets, which is all that raters may see."""
+    """Write the study, and return the folder of the sheets, which is all that raters may see."""
     require_unused(settings.out, "empty")
-    rows, questions = _systems(settings.systems, settings.encoding), _questions(settings.questions, settings.encoding)
-    rng, first = random.Random(settings.seed), next(iter(rows.values()))
+    rows = _systems(settings.systems, settings.encoding)
+    questions = _questions(settings.questions, settings.encoding)
+    first_system = next(iter(rows.values()))
+    rng = random.Random(settings.seed)
+
     ids = _shared_ids(rows, questions)
     if len(ids) < settings.documents:
         warn(f"There are only {len(ids):,} documents, and all are taken.")
     ids = rng.sample(ids, min(len(ids), settings.documents))
-    summaries = {name: {id: own[id].prediction for id in ids} for name, own in rows.items()}
+    documents = {document_id: first_system[document_id].document for document_id in ids}
+    summaries = {}
+    for system, system_rows in rows.items():
+        summaries[system] = {document_id: system_rows[document_id].prediction for document_id in ids}
     if settings.references:
-        summaries[REFERENCE] = {id: first[id].references[0] for id in ids}
-    key = StudyKey(settings.task, list(summaries), {})
+        summaries[REFERENCE] = {document_id: first_system[document_id].references[0] for document_id in ids}
     if questions and settings.raters <= len(summaries):
         warn(
             f"No two raters will read the same summary. To measure their agreement, give --raters {2 * len(summaries)}."
         )
-    # Codes differ between studies, so that no sheet is read with another's key.
-    study = hashlib.sha256(
-        repr((settings.task, settings.seed, settings.raters, summaries, questions)).encode()
-    ).hexdigest()[:4]
-    sheets = storage.join(settings.out, SHEETS_FOLDER)
+
+    key = StudyKey(settings.task, list(summaries), items={})
+    study_hash = _hash_study(settings, summaries, questions)
+    sheets_folder = storage.join(settings.out, SHEETS_FOLDER)
     for rater in range(1, settings.raters + 1):
         lines = []
-        for number, item in enumerate(_items(key, rater, ids, questions, rng), 1):
-            key.items[code := f"s{study}-{rater}-{number}"] = item
-            # Line breaks would tell a model's summary from a reference.
-            shown = [" ".join(summaries[system][item.document].split()) for system in item.systems]
-            lines.append({"item": code, **_cells(key.task, item, first[item.document].document, shown)})
-        header = [*lines[0], *ANSWER_COLUMNS[key.task]]
-        table = as_csv([header, *([line.get(name, "") for name in header] for line in lines)])
-        # With the mark, Excel reads the file as UTF-8.
-        storage.write_bytes(storage.join(sheets, f"rater-{rater}.csv"), table.encode("utf-8-sig"))
-        storage.write_bytes(storage.join(sheets, f"rater-{rater}.html"), _form(key, rater, lines).encode())
+        for number, item in enumerate(_shuffled_items(key, rater, ids, questions, rng), 1):
+            code = f"s{study_hash}-{rater}-{number}"
+            key.items[code] = item
+            lines.append({"item": code, **_visible_cells(key.task, item, documents[item.document], summaries)})
+        storage.write_bytes(storage.join(sheets_folder, f"rater-{rater}.csv"), _csv_sheet(key.task, lines))
+        storage.write_bytes(storage.join(sheets_folder, f"rater-{rater}.html"), _html_form(key, rater, lines))
     key.save(settings.out)
-    return sheets
+    return sheets_folder
 
 
 def _systems(arguments: Sequence[str], encoding: str) -> dict[str, dict[str, PredictionRow]]:
+    """Read each system's rows, by system name and document id. A row without an id gets its number."""
     systems: dict[str, dict[str, PredictionRow]] = {}
     for argument in arguments:
-        name, equals, path = argument.partition("=")
-        if not equals or "/" in name or storage.exists(argument):
-            name, path = short_name(argument), argument
+        name, path = _split_name_and_path(argument)
         if name in systems or name == REFERENCE:
             raise GapsumError(f"The name '{name}' is taken. Give {path} another, as NAME={path}.")
         rows = systems[name] = {}
         for number, row in enumerate(read_predictions(path, encoding=encoding), 1):
-            if rows.setdefault(row.id or str(number), row) is not row:
-                raise GapsumError(f"{row.where}: the id '{row.id}' occurs twice. Give each row its own.")
+            document_id = row.id or str(number)
+            if document_id in rows:
+                raise GapsumError(f"{row.where}: the id '{document_id}' occurs twice. Give each row its own.")
+            rows[document_id] = row
     return systems
 
 
+def _split_name_and_path(argument: str) -> tuple[str, str]:
+    """Split NAME=PATH. A plain path, even one that has "=" in it, gives the system its short name."""
+    name, equals, path = argument.partition("=")
+    if not equals or "/" in name or storage.exists(argument):
+        return short_name(argument), argument
+    return name, path
+
+
 def _questions(path: str | None, encoding: str) -> Questions:
+    """Read the file of --questions. Without a file there are no questions."""
     questions: dict[str, list[tuple[str, str]]] = {}
     for record in read_records(path, encoding=encoding) if path else ():
         values = [record.fields.get(name) for name in ("id", "question", "answer")]
-        id, question, answer = ("" if value is None else str(value).strip() for value in values)
-        if not (id and question and answer):
+        document_id, question, answer = ("" if value is None else str(value).strip() for value in values)
+        if not (document_id and question and answer):
             raise GapsumError(f"{place(record.file, record.line)}: a question needs `id`, `question` and `answer`.")
-        questions.setdefault(id, []).append((question, answer))
+        questions.setdefault(document_id, []).append((question, answer))
     if path and not questions:
         raise GapsumError(f"{path} has no questions.")
     return questions
 
 
 def _shared_ids(systems: Mapping[str, Mapping[str, PredictionRow]], questions: Questions) -> list[str]:
-    first, *others = systems.values()
-    ids = [id for id in questions or first if all(id in rows for rows in systems.values())]
-    if lacking := [id for id in questions if id not in ids]:
-        raise GapsumError(f"There is a question on the document '{lacking[0]}', which not every system has.")
+    """Return the ids of the documents to sample from: those with questions, or else those that every system has.
+
+    Raise if the systems disagree on a document's references, or if raters need documents and there are none.
+    """
+    first_system, *other_systems = systems.values()
+    ids = []
+    for document_id in questions if questions else first_system:
+        if all(document_id in rows for rows in systems.values()):
+            ids.append(document_id)
+        elif questions:
+            raise GapsumError(f"There is a question on the document '{document_id}', which not every system has.")
     if not ids:
         raise GapsumError("The systems have no document id in common. Summarize the same file with each.")
-    for id in ids:
-        if not questions and not first[id].document.strip() and not any(row.document for row in first.values()):
-            raise GapsumError(f"{first[id].where}: there is no `document`, and raters must read it.")
-        for rows in others:
-            if rows[id].references != first[id].references:
-                raise GapsumError(f"{first[id].where} and {rows[id].where} have one id, but other references.")
+    if not questions and not any(row.document for row in first_system.values()):
+        raise GapsumError(f"{first_system[ids[0]].where}: there is no `document`, and raters must read it.")
+
+    for document_id in ids:
+        row = first_system[document_id]
+        for other_system in other_systems:
+            other_row = other_system[document_id]
+            if other_row.references != row.references:
+                raise GapsumError(
+                    f"{row.where} and {other_row.where} have the same id but different references. "
+                    "Summarize the same file with each system."
+                )
     return ids
 
 
-def _items(
+def _hash_study(settings: HumanExportSettings, summaries: _SummariesBySystem, questions: Questions) -> str:
+    """Return a short hash that goes into each item's code, so that no sheet is scored with another study's key."""
+    content = repr((settings.task, settings.seed, settings.raters, summaries, questions))
+    return hashlib.sha256(content.encode()).hexdigest()[:4]
+
+
+def _shuffled_items(
     key: StudyKey, rater: int, ids: Sequence[str], questions: Questions, rng: random.Random
 ) -> Iterator[SheetItem]:
-    for number, id in rng.sample(list(enumerate(ids)), len(ids)):
-        order = rng.sample(key.systems, len(key.systems))
+    """Yield the rows of one rater's sheet, with the documents and each document's systems in random order."""
+    for document_index, document_id in rng.sample(list(enumerate(ids)), len(ids)):
+        shuffled_systems = rng.sample(key.systems, len(key.systems))
         if key.task == "rating":
-            yield from (SheetItem(rater, id, [system]) for system in order)
+            for system in shuffled_systems:
+                yield SheetItem(rater, document_id, [system])
         elif key.task == "best-worst":
-            yield SheetItem(rater, id, order)
-        else:  # A Latin square: a rater who read two summaries of a document would answer from both.
-            system = key.systems[(number + rater) % len(key.systems)]
-            yield from (SheetItem(rater, id, [system], question, answer) for question, answer in questions[id])
+            yield SheetItem(rater, document_id, shuffled_systems)
+        else:
+            # A Latin square gives each rater one summary of a document. With two, the rater would answer from both.
+            system = key.systems[(document_index + rater) % len(key.systems)]
+            for question, answer in questions[document_id]:
+                yield SheetItem(rater, document_id, [system], question, answer)
 
 
-def _cells(task: RaterTask, item: SheetItem, document: str, summaries: Sequence[str]) -> dict[str, str]:
+def _visible_cells(task: RaterTask, item: SheetItem, document: str, summaries: _SummariesBySystem) -> dict[str, str]:
+    """Return the texts that a rater reads in one row, by column name."""
+    # Each summary is put on one line, since line breaks would tell a model's summary from a reference.
+    texts = [" ".join(summaries[system][item.document].split()) for system in item.systems]
     if task == "questions":
-        return {"summary": summaries[0], "question": item.question}
-    names = ["summary"] if task == "rating" else [f"summary {letter}" for letter in LETTERS[: len(summaries)]]
-    return {"document": document, **dict(zip(names, summaries, strict=True))}
+        return {"summary": texts[0], "question": item.question}
+    if task == "rating":
+        return {"document": document, "summary": texts[0]}
+    lettered = {f"summary {letter}": text for letter, text in zip(LETTERS, texts, strict=False)}
+    return {"document": document, **lettered}
 
 
-def _form(key: StudyKey, rater: int, lines: Sequence[Mapping[str, str]]) -> str:
+def _csv_sheet(task: RaterTask, lines: Sequence[Mapping[str, str]]) -> bytes:
+    """Return a rater's sheet as a CSV file, with empty columns for the answers."""
+    header = [*lines[0], *ANSWER_COLUMNS[task]]
+    rows = [[line.get(column, "") for column in header] for line in lines]
+    # Excel reads the file as UTF-8 only if it has a byte-order mark.
+    return as_csv([header, *rows]).encode("utf-8-sig")
+
+
+def _html_form(key: StudyKey, rater: int, lines: Sequence[Mapping[str, str]]) -> bytes:
+    """Return a rater's sheet as a web page, which shows each text once with all its questions or summaries."""
     from finetune.display.pages import render
 
-    texts = grouped(lines, lambda line: line["summary" if key.task == "questions" else "document"])
+    text_column = "summary" if key.task == "questions" else "document"
+    texts = grouped(lines, lambda line: line[text_column])
     letters = LETTERS[: len(key.systems)]
-    return render("finetune.evaluation.human", "form.html", task=key.task, rater=rater, texts=texts, letters=letters)
+    page = render("finetune.evaluation.human", "form.html", task=key.task, rater=rater, texts=texts, letters=letters)
+    return page.encode()
 
 
 def _run(settings: HumanExportSettings) -> None:
-    sheets = human_export(settings)
-    key = storage.join(settings.out, KEY_FILE)
-    print(redacted(f"Give each rater one file from {sheets}, and keep {key} from them."))
+    sheets_folder = human_export(settings)
+    key_file = storage.join(settings.out, KEY_FILE)
+    print(redacted(f"Give each rater one file from {sheets_folder}, and keep {key_file} from them."))
 
 
 COMMAND = Command(HumanExportSettings, _run)

@@ -1,1 +1,1 @@
-"""Whether a document supports its summary."""
+"""This package scores how well a document supports its summary."""

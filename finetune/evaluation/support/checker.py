@@ -1,23 +1,25 @@
-"""A sentence's support is a model's judgement, which the document's words can lower but never raise:
+"""Score how well a document supports each sentence of its summary.
+
+A sentence's support is a model's judgement, which a lack of word overlap can lower but never raise:
 
     support = entailment * (2 + overlap) / 3
 
-The overlap is the share of its words that the document has, times the share of its pairs of words. The support is
-multiplied by 0.4, and so fails, if the document lacks one of its names or numbers, or if the sentence copies the
-document but changes a negation or a hedge. A summary is as well supported as its weakest sentence.
+The overlap is the share of the sentence's words that the document has, times the same share of its bigrams. The
+support is multiplied by 0.4, and so fails, if the document lacks one of the sentence's names or numbers, or if the
+sentence copies the document but changes a negation or a hedge. A summary's support is that of its weakest sentence.
 """
 
 import functools
-import itertools
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import regex
 
 from finetune.evaluation.support.kinds import checker_kind
-from finetune.evaluation.support.passages import Passages, Wording, cut_to_fit
+from finetune.evaluation.support.mentions import Mention
+from finetune.evaluation.support.passages import Passages, Wording, split_to_fit
 from finetune.evaluation.support.settings import DEFAULT_CHECKER, SUPPORTED, UNCHECKED, WORDS_ALONE
 from finetune.evaluation.support.stance import changed_stance
 from gapsum.model.device import device_named
@@ -29,42 +31,45 @@ from gapsum.text.rouge_words import whole_words
 from gapsum.text.sentences import split_sentences
 
 if TYPE_CHECKING:
-    from finetune.evaluation.support.entailment import Entailment
+    from finetune.evaluation.support.entailment import EntailmentModel
 
 _OVERLAP_WEIGHT = 1 / 3
-# It is under `SUPPORTED`, so that a mismatch fails whatever the model says.
-_WITH_A_MISMATCH = 0.4
-# Among many chunks, one often gets over a half by chance.
-_CONVINCING_CHUNK = 0.8
-# Summaries whose passages are sorted by length together, and the most text that they may hold.
-_AT_ONCE, _CHARACTERS_AT_ONCE = {"cpu": 32, "cuda": 512}, 8_000_000
-# Without a model, passages are measured in characters.
+# This is under `SUPPORTED`, so that a mismatch fails whatever the model says.
+_MISMATCH_FACTOR = 0.4
+# A chunk counts only above this probability, since one of many chunks often gets over 0.5 by chance.
+_CHUNK_THRESHOLD = 0.8
+# The passages of a batch of summaries are sorted by length together. These limit the batch's summaries and its text.
+_BATCH_SUMMARIES = {"cpu": 32, "cuda": 512}
+_BATCH_CHARACTERS = 8_000_000
+# Without a model there is no tokenizer, so passages and claims are measured in characters.
 _PASSAGE_CHARACTERS = 1500
 _WORD = regex.compile(r"[\p{L}\p{M}]+")
 _REMEDY = f"Name a multilingual NLI model as the checker, or '{WORDS_ALONE}', which compares words in any script."
 
 
-@dataclass
 class _Claim:
-    """A sentence, or a part of one that is too long."""
+    """Holds a sentence of a summary, or a part of a sentence that is too long, with its evidence in the document."""
 
-    text: str
-    passages: Passages
-    shown: str = field(init=False)
-    entailment: float = 0.0
-
-    def __post_init__(self) -> None:
-        self.closest, self.shown = self.passages.closest(Wording.of(self.text))
+    def __init__(self, text: str, passages: Passages) -> None:
+        self.text = text
+        self.passages = passages
+        evidence = passages.find_evidence(Wording.from_text(text))
+        self.evidence = evidence.text
+        # `_set_entailments` updates these two.
+        self.entailment = 0.0
+        self.best_passage = evidence.display_text
 
     def is_reworded(self) -> bool:
-        """Whether its closest sentences have at most half of its words."""
-        words, found = Wording.of(self.text).words, Wording.of(self.closest).units
-        return 2 * sum(word in found for word in words) <= len(words)
+        """Return whether the evidence has at most half of the claim's content words."""
+        words = Wording.from_text(self.text).content_words
+        evidence_ngrams = Wording.from_text(self.evidence).ngrams
+        shared_count = sum(word in evidence_ngrams for word in words)
+        return 2 * shared_count <= len(words)
 
 
 @dataclass(eq=False)
 class _Sentence:
-    """A sentence of a summary, with the claims that the model reads of it."""
+    """Holds a sentence of a summary, and the claims that it is split into for the model."""
 
     text: str
     claims: list[_Claim]
@@ -74,25 +79,30 @@ class Checker:
     """Scores summaries against their documents. It loads its model when that is first needed."""
 
     def __init__(self, name: str | None = None, device: str | None = None, language: str = "en") -> None:
-        self.name, self._device, self.language = name or DEFAULT_CHECKER, device, language
-        self._has_read = self._has_refused = False
+        self.name = name or DEFAULT_CHECKER
+        self.language = language
+        self._device = device
+        self._has_checked_a_summary = False
+        self._has_refused_a_summary = False
 
     @functools.cached_property
-    def _model(self) -> "Entailment | None":
-        if (kind := checker_kind(self.name)) == "words":
+    def _model(self) -> "EntailmentModel | None":
+        """Load the model, or return None for the checker that only compares words."""
+        kind = checker_kind(self.name)
+        if kind == "words":
             return None
-        from finetune.evaluation.support.entailment import Entailment
+        from finetune.evaluation.support.entailment import EntailmentModel  # This imports torch.
 
         if self.language != "en" and self.name == DEFAULT_CHECKER:
             warn(f"{self.name} is mostly English. For '{self.language}', name a multilingual NLI model.")
-        return Entailment(self.name, kind, device_named(self._device))
+        return EntailmentModel(self.name, kind, device_named(self._device))
 
     def load(self) -> None:
-        """Load the model, so that a fault shows before other work is done."""
+        """Load the model at once, so that a failure shows before other work is done."""
         _ = self._model
 
     def require_readable(self, sample: Iterable[tuple[str, str]]) -> None:
-        """Load the model, and raise if it cannot read most of these documents and summaries."""
+        """Load the model, and raise if it cannot read most of these pairs of a document and a summary."""
         self.load()
         unreadable = [self._cannot_read(document) or self._cannot_read(summary) for document, summary in sample]
         if 2 * sum(unreadable) > len(unreadable):
@@ -100,124 +110,183 @@ class Checker:
                 f"{self.name} cannot read {sum(unreadable):,} of {len(unreadable):,} sampled examples. {_REMEDY}"
             )
 
-    def require_some_read(self) -> None:
+    def require_any_checked(self) -> None:
         """Raise if `check` has refused every summary that was not empty."""
-        if self._has_refused and not self._has_read:
+        if self._has_refused_a_summary and not self._has_checked_a_summary:
             raise GapsumError(f"No summary was checked: {self.name} cannot read the text. {_REMEDY}")
 
     def check(self, pairs: Iterable[tuple[str, str]]) -> Iterator[dict[str, Any]]:
-        """Yield the `support` and the `sentences` of each document's summary, in order.
+        """Yield the `support` and the `sentences` for each pair of a document and a summary, in order.
 
         An empty summary has the support 0. One that the model cannot read has None, and `unchecked` says why.
         """
-        at_once = _AT_ONCE[self._model.device.type] if self._model else 1
-        for batch in batched(pairs, lambda pair: len(pair[0]), _CHARACTERS_AT_ONCE, at_once):
-            yield from self._check(batch)
 
-    def _check(self, pairs: Sequence[tuple[str, str]]) -> Iterator[dict[str, Any]]:
-        model = self._model
-        tokens = model.tokens if model else len
-        passage_size = model.passage_tokens if model else _PASSAGE_CHARACTERS
-        claim_size = model.claim_tokens if model else _PASSAGE_CHARACTERS
+        def document_length(pair: tuple[str, str]) -> int:
+            document, _ = pair
+            return len(document)
 
-        # A document's candidates come together, and share many sentences.
-        @functools.cache
-        def passages_of(document: str) -> Passages:
-            return Passages(document, self.language, tokens, passage_size)
+        max_summaries = _BATCH_SUMMARIES[self._model.device.type] if self._model else 1
+        for batch in batched(pairs, document_length, _BATCH_CHARACTERS, max_summaries):
+            yield from self._check_batch(batch)
 
-        @functools.cache
-        def sentence_of(document: str, text: str) -> _Sentence:
-            passages = passages_of(document)
-            return _Sentence(text, [_Claim(part, passages) for part in cut_to_fit(text, tokens, claim_size)])
+    def _check_batch(self, pairs: Sequence[tuple[str, str]]) -> Iterator[dict[str, Any]]:
+        """Run the model on the claims of all readable summaries together, and yield each summary's verdict."""
+        summaries = self._split_into_claims(pairs)
+        refusals = [self._refusal_reason(sentences) for sentences in summaries]
+        if self._model:
+            readable = [sentences for sentences, refusal in zip(summaries, refusals, strict=True) if not refusal]
+            distinct_sentences = dict.fromkeys(sentence for sentences in readable for sentence in sentences)
+            claims = [claim for sentence in distinct_sentences for claim in sentence.claims if claim.evidence]
+            _set_entailments(self._model, claims)
 
-        summaries = [[sentence_of(document, text) for text in self._sentences(summary)] for document, summary in pairs]
-        refusals = [self._refusal(sentences) for sentences in summaries]
-        if model:
-            readable = (sentences for sentences, refusal in zip(summaries, refusals, strict=True) if not refusal)
-            distinct = dict.fromkeys(itertools.chain.from_iterable(readable))
-            _judge(model, [claim for sentence in distinct for claim in sentence.claims if claim.closest])
         for sentences, refusal in zip(summaries, refusals, strict=True):
             if refusal:
-                if not self._has_refused:
+                if not self._has_refused_a_summary:
                     warn(f"{refusal} Such rows get no support. {_REMEDY}")
-                self._has_refused = True
+                self._has_refused_a_summary = True
                 yield {"support": None, "sentences": [], UNCHECKED: refusal}
-            else:
-                self._has_read |= bool(sentences)
-                checked = [_described(sentence, model, self.language) for sentence in sentences]
-                yield {"support": min((found["support"] for found in checked), default=0.0), "sentences": checked}
+                continue
+            if sentences:
+                self._has_checked_a_summary = True
+            verdicts = [_score_sentence(sentence, self._model, self.language) for sentence in sentences]
+            support = min((verdict["support"] for verdict in verdicts), default=0.0)
+            yield {"support": support, "sentences": verdicts}
 
-    def _sentences(self, summary: str) -> list[str]:
-        sentences = split_sentences(with_line_breaks(summary), self.language)
-        return [sentence for sentence in sentences if any(map(str.isalnum, sentence))]
+    def _split_into_claims(self, pairs: Sequence[tuple[str, str]]) -> list[list[_Sentence]]:
+        """Return each summary's sentences, with their claims and the evidence for those."""
+        count_tokens: Callable[[str], int] = len
+        max_passage_size = max_claim_size = _PASSAGE_CHARACTERS
+        if self._model:
+            count_tokens = self._model.count_tokens
+            max_passage_size = self._model.max_passage_tokens
+            max_claim_size = self._model.max_claim_tokens
 
-    def _refusal(self, sentences: Sequence[_Sentence]) -> str | None:
-        """Say why a summary cannot be checked, if that is so."""
+        # The caches pay off for a document's candidate summaries, which come together and share many sentences.
+        @functools.cache
+        def split_document(document: str) -> Passages:
+            return Passages(document, self.language, count_tokens, max_passage_size)
+
+        @functools.cache
+        def build_sentence(document: str, text: str) -> _Sentence:
+            passages = split_document(document)
+            claims = [_Claim(part, passages) for part in split_to_fit(text, count_tokens, max_claim_size)]
+            return _Sentence(text, claims)
+
+        summaries = []
+        for document, summary in pairs:
+            texts = split_sentences(with_line_breaks(summary), self.language)
+            summaries.append([build_sentence(document, text) for text in texts if any(map(str.isalnum, text))])
+        return summaries
+
+    def _refusal_reason(self, sentences: Sequence[_Sentence]) -> str | None:
+        """Return why a summary cannot be checked, or None if it can."""
         if any(self._cannot_read(sentence.text) for sentence in sentences):
             return f"{self.name} cannot read the script of a summary."
-        if any(self._cannot_read(claim.closest) for sentence in sentences for claim in sentence.claims):
+        if any(self._cannot_read(claim.evidence) for sentence in sentences for claim in sentence.claims):
             return f"{self.name} cannot read the script of a document."
         return None
 
     def _cannot_read(self, text: str) -> bool:
-        """Whether the model cannot read at least half of the words. Overlap alone reads every script."""
+        """Return whether at least half of the words are unreadable to the model. Without a model, none is."""
         if self._model is None or text.isascii():
             return False
         words = [word for word in whole_words(text) if any(map(str.isalpha, word))]
-        return bool(words) and 2 * sum(map(self._model.can_read, words)) <= len(words)
+        readable_count = sum(map(self._model.can_read, words))
+        return len(words) > 0 and 2 * readable_count <= len(words)
 
 
-def _judge(model: "Entailment", claims: Sequence[_Claim]) -> None:
-    """Set each claim's entailment by its closest sentences.
+def _set_entailments(model: "EntailmentModel", claims: Sequence[_Claim]) -> None:
+    """Set each claim's `entailment` to the model's probability, given the claim's evidence.
 
-    Words cannot find the source of a claim that is mostly reworded. If such a claim fails, the model reads the whole
-    document, chunk by chunk. Doing so for every claim that fails passes more false ones, and takes far longer.
+    Word overlap cannot find the source of a claim that is mostly reworded. If such a claim fails, the model reads the
+    whole document, chunk by chunk. Doing that for every claim that fails passes more false ones, and takes far longer.
     """
-    probabilities = model.probabilities([(claim.closest, claim.text) for claim in claims])
+    probabilities = model.probabilities([(claim.evidence, claim.text) for claim in claims])
     for claim, probability in zip(claims, probabilities, strict=True):
         claim.entailment = probability
-    doubted = [claim for claim in claims if claim.entailment < SUPPORTED and claim.is_reworded()]
-    searches = [(claim, chunk) for claim in doubted for chunk in claim.passages.chunks if chunk != claim.closest]
-    for batch in batched(searches, lambda search: len(search[1]), _CHARACTERS_AT_ONCE):
+
+    def chunk_length(retry: tuple[_Claim, str]) -> int:
+        _, chunk = retry
+        return len(chunk)
+
+    reworded_failures = [claim for claim in claims if claim.entailment < SUPPORTED and claim.is_reworded()]
+    retries = [
+        (claim, chunk) for claim in reworded_failures for chunk in claim.passages.chunks if chunk != claim.evidence
+    ]
+    for batch in batched(retries, chunk_length, _BATCH_CHARACTERS):
         probabilities = model.probabilities([(chunk, claim.text) for claim, chunk in batch])
         for (claim, chunk), probability in zip(batch, probabilities, strict=True):
-            if probability > max(claim.entailment, _CONVINCING_CHUNK):
-                claim.entailment, claim.shown = probability, chunk
+            if probability > max(claim.entailment, _CHUNK_THRESHOLD):
+                claim.entailment = probability
+                claim.best_passage = chunk
 
 
-def _described(sentence: _Sentence, model: "Entailment | None", language: str) -> dict[str, Any]:
-    """Score a sentence whose claims the model has judged, and list what its document lacks."""
-    text, wording = sentence.text, Wording.of(sentence.text)
-    weakest = min(sentence.claims, key=lambda claim: claim.entailment)
-    mentions, units = weakest.passages.mentions, weakest.passages.units
-    closest = "\n".join(claim.closest for claim in sentence.claims)
-    names, numbers = list(mentions.names(text)), list(mentions.numbers(text, closest))
-    # The document may spell a number otherwise.
-    respelt = {word for number, is_there in numbers if is_there for word in Wording.of(number).words}
-    absent_stems = {word for word in wording.words if word not in units and word not in respelt}
-    absent_words = [word for word in dict.fromkeys(_WORD.findall(text)) if absent_stems & {*Wording.of(word).words}]
-    absent_names, absent_numbers = _absent(names), _absent(numbers)
-    changed = changed_stance(text, closest) if language == "en" else []
+def _score_sentence(sentence: _Sentence, model: "EntailmentModel | None", language: str) -> dict[str, Any]:
+    """Score a sentence whose claims have their entailments, and list what its document lacks."""
+    weakest_claim = min(sentence.claims, key=lambda claim: claim.entailment)
+    document = weakest_claim.passages
+    evidence = "\n".join(claim.evidence for claim in sentence.claims)
+    wording = Wording.from_text(sentence.text)
 
-    share_of_words = statistics.fmean([word not in absent_stems for word in wording.words] or [1])
-    share_of_pairs = statistics.fmean([pair in units for pair in wording.pairs] or [1])
-    overlap = share_of_words * share_of_pairs if units else 0.0
-    support = weakest.entailment * (1 - _OVERLAP_WEIGHT * (1 - overlap)) if model else overlap
-    # The model cannot vouch for a word that it cannot read, such as a Chinese name in an English sentence.
-    has_unread_word = model is not None and not all(map(model.can_read, absent_words))
-    if absent_names or absent_numbers or changed or has_unread_word:
-        support *= _WITH_A_MISMATCH
-    return {
-        "text": text,
-        "support": round(support, 4),
-        **({"entailment": round(weakest.entailment, 4)} if model else {}),
-        "passage": weakest.shown,
-        "absent_names": absent_names,
-        "absent_numbers": absent_numbers,
-        "absent_words": absent_words,
-        **({"changed": changed} if changed else {}),
-    }
+    numbers = list(document.mentions.numbers(sentence.text, evidence))
+    absent_numbers = _absent_texts(numbers)
+    absent_names = _absent_texts(document.mentions.names(sentence.text))
+    absent_stems = _absent_stems(wording, numbers, document)
+    absent_words = _words_with_stems(sentence.text, absent_stems)
+    stance_changes = changed_stance(sentence.text, evidence) if language == "en" else []
+
+    overlap = _overlap(wording, absent_stems, document)
+    support = overlap
+    has_unreadable_word = False
+    if model:
+        support = weakest_claim.entailment * (1 - _OVERLAP_WEIGHT * (1 - overlap))
+        # The model cannot vouch for a word that it cannot read, such as a Chinese name in an English sentence.
+        has_unreadable_word = not all(map(model.can_read, absent_words))
+    if absent_names or absent_numbers or stance_changes or has_unreadable_word:
+        support *= _MISMATCH_FACTOR
+
+    verdict: dict[str, Any] = {"text": sentence.text, "support": round(support, 4)}
+    if model:
+        verdict["entailment"] = round(weakest_claim.entailment, 4)
+    verdict["passage"] = weakest_claim.best_passage
+    verdict["absent_names"] = absent_names
+    verdict["absent_numbers"] = absent_numbers
+    verdict["absent_words"] = absent_words
+    if stance_changes:
+        verdict["changed"] = stance_changes
+    return verdict
 
 
-def _absent(mentions: Iterable[tuple[str, bool]]) -> list[str]:
-    return list(dict.fromkeys(text for text, is_there in mentions if not is_there))
+def _absent_texts(mentions: Iterable[Mention]) -> list[str]:
+    """Return the texts of the mentions that the document lacks, without repeats."""
+    return list(dict.fromkeys(mention.text for mention in mentions if not mention.in_document))
+
+
+def _absent_stems(wording: Wording, numbers: Iterable[Mention], document: Passages) -> set[str]:
+    """Return the stems of the content words that the document lacks."""
+    stems = {stem for stem in wording.content_words if stem not in document.ngrams}
+    # A number that the document has may be spelt differently there, so its words are not absent.
+    for number in numbers:
+        if number.in_document:
+            stems.difference_update(Wording.from_text(number.text).content_words)
+    return stems
+
+
+def _words_with_stems(text: str, stems: set[str]) -> list[str]:
+    """Return the words of `text` that have one of these stems, as they are written and without repeats."""
+    distinct_words = dict.fromkeys(_WORD.findall(text))
+    return [word for word in distinct_words if not stems.isdisjoint(Wording.from_text(word).content_words)]
+
+
+def _overlap(wording: Wording, absent_stems: set[str], document: Passages) -> float:
+    """Return the share of a sentence's content words that the document has, times that of its bigrams."""
+    if not document.ngrams:
+        return 0.0
+    word_share = _share_true([stem not in absent_stems for stem in wording.content_words])
+    bigram_share = _share_true([bigram in document.ngrams for bigram in wording.bigrams])
+    return word_share * bigram_share
+
+
+def _share_true(flags: Sequence[bool]) -> float:
+    """Return the share of the flags that are true, or 1 if there are none."""
+    return statistics.fmean(flags) if flags else 1.0

@@ -1,75 +1,113 @@
-"""The parts of a document that a claim is checked against."""
+"""Find the parts of a document that a claim is checked against."""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
-from finetune.evaluation.mentions import Mentions
+from finetune.evaluation.support.mentions import Mentions
 from gapsum.runtime.batching import fitting
 from gapsum.text.rouge_words import mixed_stems, whole_words
 from gapsum.text.sentences import split_sentences
 from gapsum.text.stop_words import STOP_WORDS
 
-_MOST_GATHERED = 3
+_MAX_EVIDENCE_SENTENCES = 3
+# A text with this many characters for each allowed token is taken to be too long, without tokenizing it.
+_MAX_CHARACTERS_PER_TOKEN = 20
 
 
 @dataclass(frozen=True)
 class Wording:
-    """Stems, without the stop words, and the pairs of neighbours among all stems."""
+    """Holds a text's stemmed words and bigrams, by which it is compared with other texts."""
 
-    words: list[str]
-    pairs: list[tuple[str, str]]
+    content_words: list[str]
+    # Unlike `content_words`, these include the stop words.
+    bigrams: list[tuple[str, str]]
 
     @classmethod
-    def of(cls, text: str) -> "Wording":
+    def from_text(cls, text: str) -> Self:
+        """Stem a text, and collect its content words and bigrams."""
         stems = mixed_stems(text)
-        telling = [stem for stem, word in zip(stems, whole_words(text), strict=True) if word not in STOP_WORDS]
-        return cls(telling, list(itertools.pairwise(stems)))
+        content_words = [stem for stem, word in zip(stems, whole_words(text), strict=True) if word not in STOP_WORDS]
+        return cls(content_words, list(itertools.pairwise(stems)))
 
     @functools.cached_property
-    def units(self) -> set[object]:
-        return {*self.words, *self.pairs}
+    def ngrams(self) -> set[object]:
+        """Return the content words and the bigrams in one set."""
+        return {*self.content_words, *self.bigrams}
+
+
+class Evidence(NamedTuple):
+    """Holds the sentences of a document that are closest to a claim, joined in two ways."""
+
+    # The checker's model reads this.
+    text: str
+    # People read this. It has "…" where sentences were skipped.
+    display_text: str
 
 
 class Passages:
-    """`tokens` counts a text's, and no passage has more than `most`."""
+    """Holds a document's sentences, and joins them into passages of at most `max_tokens` tokens."""
 
-    def __init__(self, document: str, language: str, tokens: Callable[[str], int], most: int) -> None:
-        self.mentions, self._most = Mentions(document), most
-        self._sentences = [part for it in split_sentences(document, language) for part in cut_to_fit(it, tokens, most)]
-        self._tokens, self._wordings = list(map(tokens, self._sentences)), list(map(Wording.of, self._sentences))
-        self.units = set[object]().union(*(wording.units for wording in self._wordings))
+    def __init__(self, document: str, language: str, count_tokens: Callable[[str], int], max_tokens: int) -> None:
+        self.mentions = Mentions(document)
+        self._max_tokens = max_tokens
+        self._sentences: list[str] = []
+        for sentence in split_sentences(document, language):
+            self._sentences.extend(split_to_fit(sentence, count_tokens, max_tokens))
+        self._token_counts = [count_tokens(sentence) for sentence in self._sentences]
+        self._sentence_ngrams = [Wording.from_text(sentence).ngrams for sentence in self._sentences]
+        self.ngrams = set[object]().union(*self._sentence_ngrams)
 
     @functools.cached_property
     def chunks(self) -> list[str]:
-        """The whole document."""
-        groups = fitting(range(len(self._sentences)), self._tokens.__getitem__, self._most)
-        return [self._joined(group, " ") for group in groups]
+        """Return the whole document as consecutive passages."""
+        groups = fitting(range(len(self._sentences)), self._token_counts.__getitem__, self._max_tokens)
+        return [self._join(indices, " ") for indices in groups]
 
-    def closest(self, claim: Wording) -> tuple[str, str]:
-        """The few sentences that together have most of its wording: as a checker reads them, and as people do."""
-        left, room, chosen = set(claim.units), self._most, list[int]()
-        while len(chosen) < _MOST_GATHERED:
-            short_enough = (number for number, tokens in enumerate(self._tokens) if tokens <= room)
-            best = max(short_enough, key=lambda number: len(left & self._wordings[number].units), default=None)
-            if best is None or (chosen and left.isdisjoint(self._wordings[best].units)):
+    def find_evidence(self, claim: Wording) -> Evidence:
+        """Greedily choose the few sentences that together have most of the claim's words and bigrams."""
+        uncovered = set(claim.ngrams)
+        tokens_left = self._max_tokens
+        chosen: list[int] = []
+        while len(chosen) < _MAX_EVIDENCE_SENTENCES:
+            gains = {
+                index: len(uncovered & ngrams)
+                for index, ngrams in enumerate(self._sentence_ngrams)
+                if self._token_counts[index] <= tokens_left
+            }
+            if not gains:
+                break
+            best = max(gains, key=gains.__getitem__)
+            # The first sentence is taken even if it shares nothing, so that the model has something to read.
+            if chosen and gains[best] == 0:
                 break
             chosen.append(best)
-            left, room = left - self._wordings[best].units, room - self._tokens[best]
-        return self._joined(sorted(chosen), " "), self._joined(sorted(chosen), " … ")
+            uncovered -= self._sentence_ngrams[best]
+            tokens_left -= self._token_counts[best]
+        chosen.sort()
+        return Evidence(self._join(chosen, " "), self._join(chosen, " … "))
 
-    def _joined(self, numbers: Sequence[int], gap: str) -> str:
-        joints = ["", *(" " if after == before + 1 else gap for before, after in itertools.pairwise(numbers))]
-        return "".join(joint + self._sentences[number] for joint, number in zip(joints, numbers, strict=False))
+    def _join(self, indices: Sequence[int], gap: str) -> str:
+        """Join sentences with a space where they are neighbours in the document, and otherwise with `gap`."""
+        pieces = []
+        for position, index in enumerate(indices):
+            if position > 0:
+                pieces.append(" " if index == indices[position - 1] + 1 else gap)
+            pieces.append(self._sentences[index])
+        return "".join(pieces)
 
 
-def cut_to_fit(text: str, tokens: Callable[[str], int], most: int) -> Iterator[str]:
-    """Halves a text until each part fits, at a space where there is one."""
-    if len(text) < 2 or (len(text) < 20 * most and tokens(text) <= most):
+def split_to_fit(text: str, count_tokens: Callable[[str], int], max_tokens: int) -> Iterator[str]:
+    """Halve a text until each part has at most `max_tokens` tokens, at a space where there is one."""
+    may_fit = len(text) < _MAX_CHARACTERS_PER_TOKEN * max_tokens
+    if len(text) < 2 or (may_fit and count_tokens(text) <= max_tokens):
         yield text
         return
     middle = len(text) // 2
-    middle = text.rfind(" ", middle // 2, middle + 1) + 1 or middle
-    for half in filter(None, (text[:middle].strip(), text[middle:].strip())):
-        yield from cut_to_fit(half, tokens, most)
+    space = text.rfind(" ", middle // 2, middle + 1)
+    cut = space + 1 if space >= 0 else middle
+    for half in (text[:cut].strip(), text[cut:].strip()):
+        if half:
+            yield from split_to_fit(half, count_tokens, max_tokens)

@@ -1,4 +1,4 @@
-"""The flag that names a checker."""
+"""Define the --checker flag and the constants that all users of a checker share."""
 
 from dataclasses import dataclass
 
@@ -6,23 +6,34 @@ from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import Settings, setting
 from gapsum.runtime.errors import GapsumError
 
-DEFAULT_CHECKER, WORDS_ALONE = "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli", "words"
-CHECKER_HELP = f"an NLI model, a MiniCheck, a Flan-T5, or '{WORDS_ALONE}' for no model (default: {DEFAULT_CHECKER})"
+DEFAULT_CHECKER = "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli"
+# This checker has no model, and scores by word overlap.
+WORDS_ALONE = "words"
+CHECKER_HELP = (
+    f"the model that checks facts: an NLI model, a MiniCheck or a Flan-T5; '{WORDS_ALONE}' compares words instead "
+    f"(default: {DEFAULT_CHECKER})"
+)
 # A summary with at least this support counts as supported.
 SUPPORTED = 0.5
-# The key that says why a summary has no support: its checker cannot read it.
+# A row has this key, with the reason as its value, if the checker cannot read the row.
 UNCHECKED = "unchecked"
 
 
 def fetch_checker(name: str | None) -> None:
+    """Download the checker's model, if it has one. None stands for the default checker."""
     if name != WORDS_ALONE:
         fetch_model(name or DEFAULT_CHECKER, weights=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckerSettings(Settings):
-    checker: str | None = setting(f"what judges support: {CHECKER_HELP}", None, metavar="MODEL", topic="Support")
+    """Adds --checker to the settings of a command that can score support."""
+
+    checker: str | None = setting(CHECKER_HELP, None, metavar="MODEL", topic="Support")
 
     def _require_use_of_checker(self, is_used: bool, flags: str) -> None:
+        """Raise if --checker is given but would do nothing. `flags` names the options that would use it."""
         if self.checker is not None and not is_used:
-            raise GapsumError(f"--checker judges support, which nothing asks for. Give {flags}.")
+            raise GapsumError(
+                f"--checker scores support, which nothing asks for. Give {flags}, or leave --checker out."
+            )

@@ -12,8 +12,8 @@ from prose import documents, write_jsonl
 from rouge_score.rouge_scorer import RougeScorer
 from scipy import stats
 
+from finetune.evaluation.analyses import copied_lengths
 from finetune.evaluation.command import EvaluateSettings, evaluate, rouge_of, score_rows
-from finetune.evaluation.copying import copied_lengths
 from finetune.evaluation.statistics import bootstrap_intervals, paired_p_values
 from gapsum.cli import main
 from gapsum.io import storage

@@ -8,9 +8,9 @@ from prose import documents, write_jsonl
 from seq2seq_folders import random_seq2seq, save_with_letters
 
 from finetune import EvaluateSettings, FactcheckSettings, evaluate, factcheck
-from finetune.evaluation.mentions import Mentions
-from finetune.evaluation.support.entailment import KNOWN_PAIRS, Entailment
+from finetune.evaluation.support.entailment import KNOWN_PAIRS, EntailmentModel
 from finetune.evaluation.support.kinds import checker_kind
+from finetune.evaluation.support.mentions import Mentions
 from finetune.evaluation.support.passages import Passages
 from finetune.reports.page import mark_absent_words
 from gapsum import GapsumError
@@ -126,7 +126,7 @@ PAIRS = [(text[: 20 + 9 * number], text[-12:]) for number, text in enumerate(doc
 )
 def test_classifiers_are_asked_as_their_authors_do(tmp_path, labels, column):
     model, tokenizer = classifier(tmp_path, labels)
-    ours = Entailment(str(tmp_path), checker_kind(str(tmp_path)), torch.device("cpu")).probabilities(PAIRS)
+    ours = EntailmentModel(str(tmp_path), checker_kind(str(tmp_path)), torch.device("cpu")).probabilities(PAIRS)
     expected = [model(**tokenizer(*it, return_tensors="pt")).logits.softmax(-1)[0, column].item() for it in PAIRS]
     assert ours == pytest.approx(expected, abs=1e-5)
     long = {"document": " [SEP] ".join(documents(20)), "prediction": "".join(documents(3)).replace(".", "")}
@@ -160,7 +160,7 @@ def unnamed_classifier(folder, classes, entailed, joined):
 )
 def test_known_pairs_show_which_unnamed_class_is_entailment(tmp_path, classes, entailed, joined):
     expected = unnamed_classifier(tmp_path, classes, entailed, joined)
-    model = Entailment(str(tmp_path), checker_kind(str(tmp_path)), torch.device("cpu"))
+    model = EntailmentModel(str(tmp_path), checker_kind(str(tmp_path)), torch.device("cpu"))
     assert model.probabilities(list(KNOWN_PAIRS)) == pytest.approx(expected, abs=1e-5)
     assert [probability > 0.5 for probability in expected] == list(KNOWN_PAIRS.values())
 
@@ -179,7 +179,7 @@ def english_checker(tmp_path):
 
 @pytest.mark.parametrize("entailment", [0.0, 0.3, 0.499, 0.9])
 def test_overlap_never_raises_the_models_probability(english_checker, monkeypatch, entailment):
-    monkeypatch.setattr(Entailment, "probabilities", lambda _, pairs: [entailment] * len(pairs))
+    monkeypatch.setattr(EntailmentModel, "probabilities", lambda _, pairs: [entailment] * len(pairs))
     claims = ["Profit rose.", "Profit climbed.", "Profit rose in 华为 lately."]
     copy, reworded, unread = checked([{"document": "Profit rose.", "prediction": it} for it in claims], english_checker)
     assert copy["support"] == entailment
@@ -188,7 +188,9 @@ def test_overlap_never_raises_the_models_probability(english_checker, monkeypatc
 
 
 def test_a_claim_in_other_words_is_looked_for_in_the_whole_document(english_checker, monkeypatch):
-    monkeypatch.setattr(Entailment, "probabilities", lambda _, pairs: [float("doctor" in text) for text, _ in pairs])
+    monkeypatch.setattr(
+        EntailmentModel, "probabilities", lambda _, pairs: [float("doctor" in text) for text, _ in pairs]
+    )
     document = "The committee met again. " * 40 + "A doctor bought cars."
     (row,) = checked([{"document": document, "prediction": "The physician purchased vehicles."}], english_checker)
     assert row["support"] >= 0.5 and "doctor" in row["sentences"][0]["passage"]
@@ -234,7 +236,7 @@ def test_a_vocabulary_decides_which_scripts_are_read(english_checker):
 
 def test_minichecks_t5_is_asked_as_its_authors_do(tmp_path):
     folder = save_with_letters(model := random_seq2seq("t5", rows=220), tmp_path / "MiniCheck-T5")
-    ours = Entailment(str(folder), checker_kind(str(folder)), torch.device("cpu")).probabilities(PAIRS)
+    ours = EntailmentModel(str(folder), checker_kind(str(folder)), torch.device("cpu")).probabilities(PAIRS)
     for (passage, claim), found in zip(PAIRS, ours, strict=True):
         inputs = transformers.AutoTokenizer.from_pretrained(folder)(
             f"predict: {passage}</s>{claim}", return_tensors="pt"

@@ -11,7 +11,7 @@ from prose import write_jsonl
 from scipy import stats
 
 from finetune import HumanExportSettings, HumanScoreSettings, human_export, human_score
-from finetune.evaluation.human.statistics import krippendorff_alpha
+from finetune.evaluation.human.score import krippendorff_alpha
 from gapsum import GapsumError
 from gapsum.cli import main
 

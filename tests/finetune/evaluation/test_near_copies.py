@@ -2,8 +2,8 @@
 
 import pytest
 
-from finetune.evaluation.mentions import Mentions
 from finetune.evaluation.support.checker import Checker
+from finetune.evaluation.support.mentions import Mentions
 from finetune.evaluation.support.stance import changed_stance
 
 # What the document has, what the summary makes of it, and the number that is reported.

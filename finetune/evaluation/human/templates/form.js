@@ -1,22 +1,66 @@
+// Each input is named "ITEM COLUMN", after its row and column in the CSV sheet.
 const inputs = [...document.querySelectorAll("input")];
-const chosen = () => inputs.filter(i => i.type == "radio" ? i.checked : i.value.trim());
-const names = new Set(inputs.map(i => i.name));
-const count = () => document.querySelector("output").textContent = `${chosen().length} of ${names.size} answered`;
-try {  // Answers outlast a reload, where the browser allows it.
-  for (const i of inputs) {
-    const kept = localStorage.getItem(i.name);
-    if (kept != null) i.type == "radio" ? i.checked = i.value == kept : i.value = kept;
+const names = new Set(inputs.map(input => input.name));
+
+function answeredInputs() {
+  return inputs.filter(input => input.type == "radio" ? input.checked : input.value.trim());
+}
+
+function showProgress() {
+  document.querySelector("output").textContent = `${answeredInputs().length} of ${names.size} answered`;
+}
+
+function restoreAnswers() {
+  for (const input of inputs) {
+    const stored = localStorage.getItem(input.name);
+    if (stored == null) continue;
+    if (input.type == "radio") {
+      input.checked = input.value == stored;
+    } else {
+      input.value = stored;
+    }
   }
-} catch {}
-count();
-document.addEventListener("input", event => { count(); localStorage.setItem(event.target.name, event.target.value); });
+}
+
+function csvCell(text) {
+  // The apostrophe keeps a spreadsheet from running text that starts like a formula.
+  const escaped = text.replace(/^\s*[=+@-]/, "'$&").replaceAll('"', '""');
+  return `"${escaped}"`;
+}
+
+function answersAsCsv() {
+  const answers = new Map(answeredInputs().map(input => [input.name, input.value]));
+  const items = new Set();
+  const columns = new Set();
+  for (const name of names) {
+    const [item, column] = name.split(" ");
+    items.add(item);
+    columns.add(column);
+  }
+  const rows = [["item", ...columns]];
+  for (const item of items) {
+    const cells = [...columns].map(column => answers.get(`${item} ${column}`) ?? "");
+    rows.push([item, ...cells]);
+  }
+  return rows.map(row => row.map(csvCell).join(",") + "\r\n").join("");
+}
+
+try {
+  restoreAnswers();
+} catch {
+  // A browser may forbid local storage. The form still works, but a reload loses the answers.
+}
+showProgress();
+
+document.addEventListener("input", event => {
+  showProgress();
+  localStorage.setItem(event.target.name, event.target.value);
+});
+
 document.querySelector("button").addEventListener("click", event => {
-  const given = new Map(chosen().map(i => [i.name, i.value]));
-  const [items, columns] = [0, 1].map(side => [...new Set([...names].map(name => name.split(" ")[side]))]);
-  const cell = text => '"' + text.replace(/^\s*[=+@-]/, "'$&").replaceAll('"', '""') + '"';
-  const rows = [["item", ...columns], ...items.map(i => [i, ...columns.map(c => given.get(`${i} ${c}`) ?? "")])];
   const link = document.createElement("a");
-  link.href = URL.createObjectURL(new Blob(["\ufeff", ...rows.map(row => row.map(cell).join(",") + "\r\n")]));
+  // Excel reads the file as UTF-8 only if it has a byte-order mark.
+  link.href = URL.createObjectURL(new Blob(["\ufeff", answersAsCsv()]));
   link.download = event.target.value;
   link.click();
 });
