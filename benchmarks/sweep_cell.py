@@ -38,9 +38,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30)
     arguments = parser.parse_args()
     _timed(executor, "_attempt", "cell")
-    for owner, name in ((Loop, "_train_on"), (Loop, "_validate"), (Tester, "_predict")):
+    for owner, name in ((Loop, "train_step"), (Loop, "validate"), (Tester, "_predict")):
         _timed(owner, name, "work")
-    _timed(Loop, "_save", "saving")
+    _timed(Loop, "save_checkpoint", "saving")
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(sys.stderr):
         values = {
             "datasets": arguments.dataset,

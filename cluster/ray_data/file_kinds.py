@@ -101,10 +101,10 @@ def _kind_by_content(path: str, content: Chunks, text_field: str | None) -> File
     if head.startswith(codecs.BOM_UTF32_LE) or (is_wide and not has_mark and not is_binary_format):
         return FileKind.NOT_UTF8
 
-    with open_input(path) as source:
-        reader = choose_reader(source, text_column_names(text_field))
+    with open_input(path) as file:
+        reader = choose_reader(file, text_column_names(text_field))
         if reader is read_json:
-            return FileKind.TABLE if peek_single_object(source) else FileKind.JSON_RECORDS
+            return FileKind.TABLE if peek_single_object(file) else FileKind.JSON_RECORDS
     if reader is read_parquet:
         return FileKind.PARQUET
     if reader is read_mail:  # Each message names its own encoding.

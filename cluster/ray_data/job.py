@@ -27,8 +27,6 @@ Result = TypeVar("Result")
 MANIFEST_FILE = "manifest.json"
 REJECTED_FILE = "rejected.jsonl"
 _DIFFERENCES_SHOWN = 8
-# A job that has stored a lower number reads its mail and tables again.
-READING = 3
 
 
 @dataclass(frozen=True)
@@ -105,6 +103,7 @@ class ResumableJob(ABC, Generic[Result]):
         is_repair = self.has_manifest()
         self._require_same_settings(stored, encoding_may_change=stopped_at_bad_input and not is_repair)
         kinds = frozenset(map(FileKind, stored.read_again))
+        # A record that names no encoding accepts any, and its valid work was read as UTF-8.
         if stored.settings.get("encoding", UTF_8) != self.settings["encoding"]:
             kinds |= DECODED_KINDS
 
@@ -158,7 +157,7 @@ class ResumableJob(ABC, Generic[Result]):
     def _require_same_settings(self, stored: JobRecord, *, encoding_may_change: bool) -> None:
         settings = dict(self.settings)
         if encoding_may_change:
-            settings.pop("encoding", None)
+            del settings["encoding"]
         require_same(self.folder, stored.settings, settings)
 
     def _passed_over_paths(self, stored: JobRecord) -> set[str]:

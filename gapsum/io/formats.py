@@ -113,9 +113,9 @@ ARCHITECTURE = Keys(
 HARDWARE_LAYOUT = Keys("device memory_bytes ranks zero_stage bf16 offload activation_checkpointing optimizer")
 TEST_SUMMARY = Keys("text details")
 
-CHECKPOINT = Format("gapsum-checkpoint")
-RANKING = Keys("best validations_since_best", later={"best": [], "validations_since_best": 0})
-LOSS_WATCH = Keys("calm_step high_steps seen mean lowest validation_loss", later={"validation_loss": None})
+CHECKPOINT = Format("gapsum-checkpoint", 1, migrations.migrate_checkpoint)
+RANKING = Keys("best validations_since_best")
+LOSS_WATCH = Keys("calm_step high_steps seen=averaged_steps mean=mean_loss lowest=lowest_loss validation_loss")
 
 # A model's decoding.json. Its keys, like those of a run's `derived.start.decoding`, are the fields of `Decoding`.
 DECODING = Format("gapsum-decoding", 1, migrations.migrate_decoding)

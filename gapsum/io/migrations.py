@@ -145,6 +145,22 @@ def migrate_sweep(sweep: Stored) -> None:
             _fill_in(cell["shared"], {name: None for name in _LATER_SETTINGS if name not in cell["grid"]})
 
 
+def migrate_checkpoint(manifest: Stored) -> None:
+    """Update a checkpoint's manifest.
+
+    A missing part of the loop's state starts afresh at the checkpoint's step. A cool-down's copy of a checkpoint relies
+    on that, since it drops `ranking` and `watch` on purpose.
+    """
+    _fill_in(manifest, {"crc32": None})  # The first manifests had no checksum of their own.
+    state = manifest.get("state")
+    if not isinstance(state, dict):  # The manifest is damaged, which its reader finds out next.
+        return
+    ranking = {"best": [], "validations_since_best": 0}
+    watch = {"calm_step": manifest.get("step"), "high_steps": 0, "seen": 0, "mean": 0.0, "lowest": None}
+    _fill_in(state, {"ranking": ranking, "watch": watch, "guard": None})
+    _fill_in(state["watch"], {"validation_loss": None})
+
+
 # Models and summaries
 
 # The hashes of weights that the first releases stored cannot be migrated. `old_weight_hashes.py` checks them.

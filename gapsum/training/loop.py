@@ -1,292 +1,346 @@
-"""The one training loop.
+"""The training loop, which pretraining, fine-tuning and calibration share.
 
-The host runs a step ahead of the device, and the ranks never wait for each other's hosts. After each step they post
-how it went, and what they will do two steps on; that post is read when the later step begins.
+`Loop.run` is the loop and `Loop.train_step` is one step. Validation, checkpointing and the divergence check follow
+them. The host never waits for the step that it has just launched, so it learns each loss late; see `look_ahead.py`.
 """
 
-import collections
 import contextlib
-import dataclasses
 import math
 import time
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from gapsum.io import formats
 from gapsum.model.batches.static_shape import Budget
-from gapsum.runtime.errors import DivergedError, GapsumError, StoppedError
+from gapsum.runtime.errors import DivergedError, StoppedError
 from gapsum.runtime.pulse import PULSE
 from gapsum.runtime.seeds import derived_seed
-from gapsum.training.checkpoint.ranking import Ranking
-from gapsum.training.checkpoint.saving import Saver
-from gapsum.training.distributed.posting import Moment, Post
-from gapsum.training.divergence import LossWatch
+from gapsum.training.checkpoint.folder import Checkpoint
+from gapsum.training.checkpoint.saving import CheckpointSaver
+from gapsum.training.divergence import LossMonitor
 from gapsum.training.engines.engine import Engine
-from gapsum.training.reporter import Reporter
+from gapsum.training.look_ahead import STEPS_AHEAD, LookAhead, PendingStep, RankStatus, StepOutput, StepResult
+from gapsum.training.reporting.reporter import Reporter
 from gapsum.training.settings import TrainingSettings
-from gapsum.training.task import Task, Work
+from gapsum.training.task import Task
 from gapsum.training.tuning.hardware import peak_memory_bytes
 
-_STEPS_AHEAD = 2
-# The first steps of a start may compile.
-_SLOW_STEPS = 3
+# The first steps after a start may compile, so the watchdog allows them more time.
+_SLOW_FIRST_STEPS = 3
 
 
-class _Intent(NamedTuple):
-    """What a rank has for a coming step, and what it wishes done before that."""
-
-    passes: float
-    has_failed: float
-    wants_to_stop: float
-    wants_to_save: float
-    is_flushing: float
-
-
-@dataclasses.dataclass
-class _Notice:
-    post: Post
-    work: Future[Work] | None
-    # The wishes about saving are stale once there is a later save.
-    saved_step: int | None
-    # The step whose outcome it carries, until that is taken in: its number, work and beginning.
-    taken: tuple[int, Work, Moment] | None
-
-
-@dataclasses.dataclass
 class Loop:
-    settings: TrainingSettings
-    task: Task
-    engine: Engine
-    saver: Saver
-    reporter: Reporter | None
-    budget: Budget
-    stop_requested: Callable[[], bool]
-    step: int
-    saved_step: int | None
-    ranking: Ranking
-    watch: LossWatch
+    """Trains a task's model up to `settings.steps`. Every rank runs one, and all take the same decisions."""
 
-    def __post_init__(self) -> None:
-        self._world = self.engine.world
-        self._saved_at = time.monotonic()
-        self._notices: collections.deque[_Notice] = collections.deque()
-        self._upcoming = self._upcoming_work()
-        self._began = Moment(self._world.device)
-        self._reporting_failure: Exception | None = None
+    def __init__(
+        self,
+        settings: TrainingSettings,
+        task: Task,
+        engine: Engine,
+        budget: Budget,
+        saver: CheckpointSaver,
+        reporter: Reporter | None,
+        stop_requested: Callable[[], bool],
+        resume_from: Checkpoint | None,
+    ) -> None:
+        """Only the first rank has a `reporter`. The engine already holds the tensors of `resume_from`."""
+        self.settings = settings
+        self.task = task
+        self.engine = engine
+        self._world = engine.world
+        self._budget = budget
+        self._saver = saver
+        self._reporter = reporter
+        self._stop_requested = stop_requested
+
+        self.step = 0  # The number of steps taken so far.
+        self.best_checkpoints = BestCheckpoints()
+        self._loss_monitor = LossMonitor()
         self._latest_loss = math.nan
+        self._saved_step: int | None = None
+        self._saved_at = time.monotonic()
+        if resume_from:
+            self.step = self._saved_step = resume_from.step
+            self._load_state_dict(resume_from.manifest["state"])
+
+        remaining_steps = range(self.step + 1, settings.steps + 1)
+        self._look_ahead = LookAhead(task, self._world, budget, remaining_steps)
+
+    # The loop and the step
 
     def run(self) -> None:
-        settings, steady_from = self.settings, self.step + _SLOW_STEPS
+        """Train to the end and save. Raise `StoppedError`, after saving, if any rank is asked to stop before that."""
+        first_steady_step = self.step + _SLOW_FIRST_STEPS
         PULSE.recent_steps.clear()
-        with contextlib.closing(self._upcoming):
-            for _ in range(2):
-                self._post()
-            while self.step < settings.steps and not self._out_of_patience():
-                with PULSE.steady(self.step >= steady_from):
-                    if not self._advance():
+
+        with contextlib.closing(self._look_ahead):
+            for _ in range(STEPS_AHEAD):
+                self._send_ahead()
+
+            while not self._is_finished():
+                with PULSE.steady(self.step >= first_steady_step):
+                    pending = self._receive_next_step()
+                    if pending.status.wants_to_stop:
                         break
-                if self._validates(self.step):
-                    self._validate()
-                if self.step % settings.save_every == 0 or self.step in self._kept_steps():
-                    self._save()
-        self._save()
-        self._catch_up()
-        self.saver.settle()
-        if self.step < settings.steps and not self._out_of_patience():
-            self._world.raise_first(
-                StoppedError(f"Stopped and saved at step {self.step:,}. The same command continues.")
-            )
+                    self._save_if_requested(pending.status)
+                    output = self.train_step(pending)
+                    self._send_ahead(output)
 
-    def _advance(self) -> bool:
-        """Take the next step, unless any rank was asked to stop."""
-        notice = self._notices.popleft()
-        self._take_in(notice)
-        intents, divisors, _ = self._columns(notice)
-        most = _Intent(*intents.max(0))
-        assert notice.work
-        if most.has_failed:
-            self._fail(notice.work)
-        if most.wants_to_stop:
-            return False
-        if notice.saved_step == self.saved_step:
-            if most.wants_to_save:
-                self._save()
-            elif not most.is_flushing:
-                self.saver.settle()
-        work = notice.work.result()
-        passes = int(most.passes) if self.engine.in_lockstep else len(work.micro_batches)
-        self._post(work, self._train_on(work, max(passes, 1), (1 / divisors.sum(0).clip(min=1)).tolist()))
-        return True
+                if self._should_validate(self.step):
+                    self.validate()
+                if self._should_save(self.step):
+                    self.save_checkpoint()
 
-    def _columns(self, notice: _Notice) -> list[np.ndarray]:
-        """Every rank's intent, its divisors for the coming step, and the outcome of the step that it tells of."""
-        return np.split(notice.post.table.numpy(), np.cumsum([len(_Intent._fields), len(self.task.terms)]), axis=1)
+        self.save_checkpoint()
+        self._process_all_results()
+        self._raise_if_reporting_failed()
+        self._saver.finish_save()
+        if not self._is_finished():
+            message = f"Stopped and saved at step {self.step:,}. The same command continues."
+            self._world.raise_first(StoppedError(message))
 
-    def _train_on(self, work: Work, passes: int, shares: Sequence[float]) -> Tensor:
-        """One optimizer step. Returns this rank's part of each term's sum and of the squared gradient norm.
-
-        The number of steps that were skipped so far comes last.
-        """
+    def train_step(self, pending: PendingStep) -> StepOutput:
+        """Launch one optimizer step. The returned tensors stay on the device, so that the host need not wait."""
+        engine = self.engine
+        batch = pending.batch.result()
         self.step += 1
-        # Seeding each step leaves no generator state to save.
+        # Seeding dropout in every step leaves no generator state to save in a checkpoint.
         torch.manual_seed(derived_seed(self.settings.seed, "dropout", self.step, self._world.rank))
-        scales = [term.weight * share for term, share in zip(self.task.terms, shares, strict=True)]
-        sums = torch.zeros(len(scales), dtype=torch.float64, device=self._world.device)
-        for index in range(passes):
-            batch = work.micro_batches[index] if index < len(work.micro_batches) else self.task.filler()
-            sums += self.engine.accumulate(batch, scales, last=index == passes - 1)
+
+        # The model returns a sum for each term of the loss. Scaling it by the term's count in the global batch, such
+        # as the number of target tokens, makes the gradient the same however the batch is split.
+        loss_scales = [
+            term.weight * (1 / max(divisor, 1))
+            for term, divisor in zip(self.task.terms, pending.global_divisors, strict=True)
+        ]
+
+        # Forward and backward: accumulate the gradients over this rank's micro-batches.
+        micro_batches = self._pad_with_fillers(batch.micro_batches, pending.max_micro_batches)
+        loss_sums = torch.zeros(len(loss_scales), dtype=torch.float64, device=self._world.device)
+        for number, micro_batch in enumerate(micro_batches, 1):
+            loss_sums += engine.forward_backward(micro_batch, loss_scales, last=number == len(micro_batches))
             PULSE.beat()
-        squares, guard = self.engine.step(self.step, sums), self.engine.guard
-        return torch.cat([sums, squares[None], guard.skipped[None] if guard else sums.new_zeros(1)])
 
-    def _post(self, taken: Work | None = None, results: Tensor | None = None) -> None:
-        pending, failed = next(self._upcoming, None), self._reporting_failure is not None
-        passes, divisors = 0, (0,) * len(self.task.terms)
-        if pending:
-            start = time.monotonic()
-            wait([pending])
-            if self.reporter:
-                self.reporter.waited(time.monotonic() - start)
-            if isinstance(pending.exception(), GapsumError | OSError):
-                failed = True
-            else:
-                passes, divisors = len(pending.result().micro_batches), pending.result().divisors
-        overdue = time.monotonic() - self._saved_at > self.settings.save_minutes * 60
-        numbers = [*_Intent(passes, failed, self.stop_requested(), overdue, not self.saver.is_flushed), *divisors]
-        if taken:
-            memory = peak_memory_bytes(self._world.device) if self._logs(self.step) else 0
-            numbers += [*taken.counts.values(), *taken.divisors, taken.flops, memory]
-        post = Post(self._world, numbers, torch.empty(0, device=self._world.device) if results is None else results)
-        outcome = (self.step, taken, self._began) if taken else None
-        self._notices.append(_Notice(post, pending, self.saved_step, outcome))
-        self._began = post.moment
+        # Reduce: sum the gradients over the ranks. Most were sent during the last backward pass.
+        engine.reduce_gradients()
 
-    def _take_in(self, notice: _Notice) -> None:
-        """Stop if the step that it tells of was not finite, and otherwise report it."""
-        outcomes = self._columns(notice)[2]
-        if notice.taken is None:
-            return
-        (step, work, began), notice.taken = notice.taken, None
-        terms, widths = self.task.terms, [len(work.counts), len(self.task.terms), 2, len(self.task.terms)]
-        counts, divisors, (flops, _), sums, (gradient, skipped) = np.split(outcomes.sum(0), np.cumsum(widths))
-        means = (sums / divisors.clip(min=1)).tolist()
-        loss = sum(term.weight * mean for term, mean in zip(terms, means, strict=True))
-        for what, value in (("loss", loss), ("gradient", gradient)):
-            if not math.isfinite(value):
-                self._diverged(f"The {what} is not finite at step {step:,}")
-        self.watch.add(step, loss)
-        self._latest_loss = loss
-        if self.watch.has_blown_up():
-            self._stop_after_blow_up(step)
-        summed = dict(zip(work.counts, map(int, counts), strict=True))
-        seconds = notice.post.moment.seconds_since(began)
-        PULSE.recent_steps.append(seconds)
-        self._report(lambda reporter: reporter.count(step, loss, summed, float(flops), seconds))
-        if self._logs(step):
-            values = {"loss": loss, "gradient_norm": math.sqrt(gradient), **self.task.place_in_data(step)}
-            # Where only one has a weight, it is the loss.
-            alone = sum(bool(term.weight) for term in terms) == 1
-            for term, mean, divisor in zip(terms, means, divisors, strict=True):
-                if divisor and not (alone and term.weight):
-                    values[f"loss_{term.name}"] = mean
-            if self.settings.skip_spikes:
-                values["skipped_steps"] = round(skipped / self._world.size)
-            for index, group in enumerate(self.engine.groups):
-                values[f"{group.name or index}_learning_rate" if index else "learning_rate"] = group.schedule.rate(step)
-            memory = outcomes[:, sum(widths[:2]) + 1].max().item()
-            values |= {"world_size": self._world.size, "memory_gb": round(memory / 1e9, 3)}
-            self._report(lambda reporter: reporter.log(step, values))
+        # Update: clip the gradients, run the optimizers at this step's learning rate, and zero the gradients.
+        squared_gradient_norm = engine.step(self.step, loss_sums)
 
-    def _catch_up(self, then: Callable[[Reporter], None] = lambda reporter: None) -> None:
-        """Wait for the steps so far, and see that they are sound and reported."""
-        for notice in self._notices:
-            self._take_in(notice)
-        self._report(then)
-        self._world.raise_first(self._reporting_failure)
+        skipped_steps = engine.guard.skipped_steps if engine.guard else loss_sums.new_zeros(())
+        return StepOutput(self.step, batch, loss_sums, squared_gradient_norm, skipped_steps)
 
-    def _report(self, tell: Callable[[Reporter], None]) -> None:
+    def _pad_with_fillers(self, micro_batches: list[Any], max_on_any_rank: int) -> list[Any]:
+        """Add empty micro-batches, so that this rank takes part in every collective of the step."""
+        needed = max(max_on_any_rank, 1) if self.engine.needs_equal_micro_batch_counts else 1
+        fillers = [self.task.filler() for _ in range(needed - len(micro_batches))]
+        return [*micro_batches, *fillers]
+
+    def _is_finished(self) -> bool:
+        """Return whether the last step is taken, or validation has not improved for `task.patience` times."""
+        stops_early = 0 < self.task.patience <= self.best_checkpoints.validations_since_best
+        return self.step >= self.settings.steps or stops_early
+
+    # What the ranks tell each other between the steps
+
+    def _send_ahead(self, output: StepOutput | None = None) -> None:
+        """Start sending the output of the step just launched, with this rank's plans for the step after next."""
+        memory_bytes = 0
+        if output and self._should_log(output.step):
+            memory_bytes = peak_memory_bytes(self._world.device)
+        data_wait_seconds = self._look_ahead.send(output, memory_bytes, self._rank_status)
+        if self._reporter:
+            self._reporter.add_data_wait(data_wait_seconds)
+
+    def _rank_status(self) -> RankStatus:
+        """Return what this rank asks of all ranks."""
+        minutes_since_save = (time.monotonic() - self._saved_at) / 60
+        return RankStatus(
+            has_failed=self._reporting_failure() is not None,
+            wants_to_stop=self._stop_requested(),
+            wants_to_save=minutes_since_save > self.settings.save_minutes,
+            has_flushed_checkpoint=self._saver.is_flushed,
+        )
+
+    def _receive_next_step(self) -> PendingStep:
+        """Return the next step, after processing the result that came with it. Raise if any rank has failed."""
+        pending = self._look_ahead.receive()
+        if pending.earlier_result:
+            self._process_result(pending.earlier_result)
+        if pending.status.has_failed:
+            self._raise_rank_failure(pending)
+        return pending
+
+    def _process_result(self, result: StepResult) -> None:
+        """Check a finished step for divergence, and report it."""
+        self._check_step_for_divergence(result)
+        PULSE.recent_steps.append(result.seconds)
+        if self._reporter:
+            self._reporter.report_step(result, log=self._should_log(result.step))
+
+    def _process_all_results(self) -> None:
+        """Wait for every step that was launched, and process the results."""
+        for result in self._look_ahead.wait_for_results():
+            self._process_result(result)
+
+    def _should_log(self, step: int) -> bool:
+        return step == 1 or step % self.settings.log_every == 0 or self._should_validate(step)
+
+    def _reporting_failure(self) -> Exception | None:
+        return self._reporter.failure if self._reporter else None
+
+    def _raise_if_reporting_failed(self) -> None:
+        """Raise on all ranks if the first could not write its metrics."""
+        self._world.raise_first(self._reporting_failure())
+
+    def _raise_rank_failure(self, pending: PendingStep) -> None:
+        """Raise on all ranks because one could not write the metrics or load its batch.
+
+        A batch that cannot be loaded does not spoil the steps before it, so those are saved first.
+        """
+        self._process_all_results()
+        self._raise_if_reporting_failed()
         try:
-            if self.reporter and not self._reporting_failure:
-                tell(self.reporter)
-        except (GapsumError, OSError) as error:
-            self._reporting_failure = error
-
-    def _fail(self, work: Future[Work]) -> None:
-        """A rank could not report, or has no work for the next step. The steps so far are sound."""
-        self._catch_up()
-        try:
-            self._world.together(work.result)
+            self._world.together(pending.batch.result)
         finally:
             if self.step:
-                self._save()
-                self.saver.settle()
+                self.save_checkpoint()
+                self._saver.finish_save()
 
-    def _stop_after_blow_up(self, step: int) -> None:
-        if self.settings.stop_on_blow_up:
-            rise = f"from about {self.watch.lowest:.2g} to {self._latest_loss:.3g}"
-            remedy = ", or if the data explains that, with --no-stop-on-blow-up"
-            self._diverged(f"The loss has blown up, {rise} at step {step:,}", remedy)
+    # Validation
 
-    @PULSE.steady(False)
-    def _diverged(self, cause: str, remedy: str = "") -> None:
-        self.saver.settle()
-        step = self.saver.go_back(self.watch.sound_step)
-        kept = "It was not saved before that" if step is None else f"The checkpoint of step {step:,} is kept"
-        self._world.raise_first(DivergedError(f"{cause}. {kept}. Continue with a lower --learning-rate{remedy}."))
-
-    def _validates(self, step: int) -> bool:
+    def _should_validate(self, step: int) -> bool:
         return step == self.settings.steps or step % self.task.validate_every == 0
 
-    def _logs(self, step: int) -> bool:
-        return step == 1 or step % self.settings.log_every == 0 or self._validates(step)
+    def validate(self) -> None:
+        """Run the task's validation, rank this step among the best checkpoints, and report the scores."""
+        self._process_all_results()
+        self._raise_if_reporting_failed()
+        self._saver.finish_save()
 
-    def _kept_steps(self) -> list[int]:
-        return [*self.ranking.steps, *self.task.snapshots]
+        with self.engine.model_for_evaluation() as model:
+            validation = self.task.validate(model, self._world, Budget(self._budget.tokens))
 
-    def _out_of_patience(self) -> bool:
-        return 0 < self.task.patience <= self.ranking.validations_since_best
-
-    def _upcoming_work(self) -> Generator[Future[Work], None, None]:
-        def load(step: int) -> Work:
-            return self.task.work(step, self._world, self.budget).pinned_for(self._world.device)
-
-        queue: collections.deque[Future[Work]] = collections.deque()
-        loader = ThreadPoolExecutor(1)
-        try:
-            for step in range(self.step + 1, self.settings.steps + 1):
-                queue.append(loader.submit(load, step))
-                if len(queue) > _STEPS_AHEAD:
-                    yield queue.popleft()
-            yield from queue
-        finally:
-            loader.shutdown(cancel_futures=True)
-
-    def _validate(self) -> None:
-        self._catch_up()
-        self.saver.settle()
-        with self.engine.evaluating() as model:
-            validation = self.task.validate(model, self._world, Budget(self.budget.tokens))
-        if not all(map(math.isfinite, validation.scores.values())):
-            self._diverged(f"The validation loss is not finite at step {self.step:,}")
-        validation_loss = validation.scores.get("validation_loss")
-        if self.step == self.settings.steps and self.watch.ends_in_a_spike(self.settings.batch_size, validation_loss):
-            self._stop_after_blow_up(self.step)
-        self.watch.validation_loss = validation_loss
+        self._check_validation_for_divergence(validation.scores)
         if validation.criterion is not None:
-            self.ranking.add(self.step, validation.criterion, self.task.keep_best)
-        self._catch_up(lambda reporter: reporter.validated(self.step, validation))
-        self._began = Moment(self._world.device)  # This time does not count against the training speed.
+            self.best_checkpoints.add(self.step, validation.criterion, self.task.keep_best)
+        if self._reporter:
+            self._reporter.report_validation(self.step, validation)
+        self._raise_if_reporting_failed()
+        self._look_ahead.restart_step_timer()
 
-    def _save(self) -> None:
-        if self.saved_step != self.step:
-            self._catch_up(Reporter.flush)
-            state = {"ranking": formats.RANKING.dump(self.ranking), "watch": formats.LOSS_WATCH.dump(self.watch)}
-            state |= {"guard": self.engine.guard.state()} if self.engine.guard else {}
-            self.saver.save(self.step, state, self._kept_steps(), self.watch.sound_step)
-            self.saved_step, self._saved_at = self.step, time.monotonic()
-            self._began = Moment(self._world.device)
+    # Checkpointing
+
+    def _should_save(self, step: int) -> bool:
+        return step % self.settings.save_every == 0 or step in self._protected_steps()
+
+    def _protected_steps(self) -> list[int]:
+        """Return the steps whose checkpoints stay, however old they become."""
+        return [*self.best_checkpoints.steps, *self.task.snapshots]
+
+    def _save_if_requested(self, status: RankStatus) -> None:
+        """Save if `--save-minutes` have passed on any rank, or finish a save that all ranks have flushed."""
+        if status.wants_to_save:
+            self.save_checkpoint()
+        elif status.has_flushed_checkpoint:
+            self._saver.finish_save()
+
+    def save_checkpoint(self) -> None:
+        """Start saving the current step, unless it is saved. The files are flushed while training continues."""
+        if self._saved_step == self.step:
+            return
+        self._process_all_results()  # A step that has diverged must not be saved.
+        if self._reporter:
+            self._reporter.flush()
+        self._raise_if_reporting_failed()
+
+        self._saver.start_save(self.step, self._state_dict(), self._protected_steps(), self._loss_monitor.rollback_step)
+
+        self._saved_step = self.step
+        self._saved_at = time.monotonic()
+        self._look_ahead.cancel_save_requests()
+        self._look_ahead.restart_step_timer()
+
+    def _state_dict(self) -> dict[str, Any]:
+        """Return what a checkpoint stores beside the weights and the optimizer state."""
+        guard = self.engine.guard
+        return {
+            "ranking": formats.RANKING.dump(self.best_checkpoints),
+            "watch": formats.LOSS_WATCH.dump(self._loss_monitor),
+            "guard": guard.state_dict() if guard else None,
+        }
+
+    def _load_state_dict(self, state: dict[str, Any]) -> None:
+        self.best_checkpoints = formats.RANKING.load(BestCheckpoints, state["ranking"])
+        self._loss_monitor = formats.LOSS_WATCH.load(LossMonitor, state["watch"])
+        if self.engine.guard and state["guard"]:
+            self.engine.guard.load_state_dict(state["guard"])
+
+    # The divergence check
+
+    def _check_step_for_divergence(self, result: StepResult) -> None:
+        """Raise if the step's loss or gradient is not finite, or the loss has been far too high for many steps."""
+        if not math.isfinite(result.loss):
+            self._raise_diverged(f"The loss is not finite at step {result.step:,}")
+        if not math.isfinite(result.gradient_norm):
+            self._raise_diverged(f"The gradient is not finite at step {result.step:,}")
+        self._loss_monitor.add(result.step, result.loss)
+        self._latest_loss = result.loss
+        if self.settings.stop_on_blow_up and self._loss_monitor.has_blown_up():
+            self._raise_blown_up(result.step)
+
+    def _check_validation_for_divergence(self, scores: dict[str, float]) -> None:
+        """Raise if a score is not finite, or the run would end in the middle of a spike of the loss."""
+        if not all(math.isfinite(score) for score in scores.values()):
+            self._raise_diverged(f"The validation loss is not finite at step {self.step:,}")
+        settings, validation_loss = self.settings, scores.get("validation_loss")
+        checks_final_weights = settings.stop_on_blow_up and self.step == settings.steps
+        if checks_final_weights and self._loss_monitor.ends_in_a_spike(settings.batch_size, validation_loss):
+            self._raise_blown_up(self.step)
+        self._loss_monitor.validation_loss = validation_loss
+
+    def _raise_blown_up(self, step: int) -> None:
+        rise = f"from about {self._loss_monitor.lowest_loss:.2g} to {self._latest_loss:.3g}"
+        other_remedy = ", or if the data explains that, with --no-stop-on-blow-up"
+        self._raise_diverged(f"The loss has blown up, {rise} at step {step:,}", other_remedy)
+
+    @PULSE.steady(False)
+    def _raise_diverged(self, cause: str, other_remedy: str = "") -> None:
+        """Remove the checkpoints made since the loss began to rise, and raise on all ranks."""
+        self._saver.finish_save()
+        kept_step = self._saver.roll_back(self._loss_monitor.rollback_step)
+        if kept_step is None:
+            outcome = "There is no checkpoint from before that"
+        else:
+            outcome = f"The checkpoint of step {kept_step:,} is kept"
+        message = f"{cause}. {outcome}. Continue with a lower --learning-rate{other_remedy}."
+        self._world.raise_first(DivergedError(message))
+
+
+@dataclass
+class BestCheckpoints:
+    """The steps with the best validations so far. Their checkpoints are kept, and tested at the end."""
+
+    # Pairs of [criterion, step]. The lowest criterion is first, and on a tie the earlier step.
+    best: list[list[float]] = field(default_factory=list)
+    validations_since_best: int = 0
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps, from the best down."""
+        return [int(step) for _, step in self.best]
+
+    def criterion_at(self, step: int) -> float | None:
+        """Return the validation criterion of a step, or None if the step is not among the best."""
+        return next((criterion for criterion, best_step in self.best if best_step == step), None)
+
+    def add(self, step: int, criterion: float, keep: int) -> None:
+        """Record a validation, and forget all but the `keep` best."""
+        self.best = sorted([*self.best, [criterion, step]])[:keep]
+        if self.best and self.steps[0] == step:
+            self.validations_since_best = 0
+        else:
+            self.validations_since_best += 1

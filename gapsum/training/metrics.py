@@ -1,4 +1,4 @@
-"""A run's `metrics.jsonl` and TensorBoard events."""
+"""Reads and writes a run's `metrics.jsonl`, and sends the same numbers to TensorBoard and to a tracker."""
 
 import contextlib
 import io
@@ -14,64 +14,102 @@ from gapsum.io.mirror import Mirror
 from gapsum.runtime.errors import GapsumError, StoppedError
 from gapsum.runtime.progress import warn
 from gapsum.training.run import RunFolder, read_metrics
-from gapsum.training.trackers import Tracker
+from gapsum.training.trackers import RunOutcome, Tracker
 
 
-class Metrics:
-    def __init__(self, run: RunFolder, step: int) -> None:
-        """Forget what was logged after `step`, since those steps will be taken again."""
-        kept = b"".join(_encoded(line) for line in read_metrics(run.metrics) if line["step"] <= step)
-        storage.write_bytes(run.metrics, kept)
-        self._files = contextlib.ExitStack()
-        self._lines = self._files.enter_context(Mirror(run.metrics))
-        name = f"events.out.tfevents.{time.time():017.6f}.{socket.gethostname()}.{os.getpid()}"
-        self._events: Mirror | None = self._files.enter_context(Mirror(storage.join(run.path, "tensorboard", name)))
-        # At the start of a session, TensorBoard drops what it has from that step on.
-        self._add_events([{"file_version": "brain.Event:2"}, {"step": step + 1, "session_log": {"status": "START"}}])
-        self._tracker = Tracker(name, run) if (name := run.config["settings"].get("tracker")) else None
+class MetricsWriter:
+    """Writes each line of metrics to `metrics.jsonl`, to TensorBoard and to the run's `--tracker`."""
+
+    def __init__(self, run: RunFolder, start_step: int) -> None:
+        """Drop what was logged after `start_step`, because those steps will be taken again."""
+        kept_lines = [line for line in read_metrics(run.metrics) if line["step"] <= start_step]
+        storage.write_bytes(run.metrics, b"".join(_encode_line(line) for line in kept_lines))
+        self._open_files = contextlib.ExitStack()
+        self._metrics_file = self._open_files.enter_context(Mirror(run.metrics))
+
+        events_name = f"events.out.tfevents.{time.time():017.6f}.{socket.gethostname()}.{os.getpid()}"
+        events_file = self._open_files.enter_context(Mirror(storage.join(run.path, "tensorboard", events_name)))
+        self._tensorboard = _TensorBoardWriter(events_file, start_step)
+
+        tracker_name = run.settings.get("tracker")
+        self._tracker = Tracker(tracker_name, run) if tracker_name else None
 
     def add(self, step: int, values: Mapping[str, float], samples: Sequence[Mapping[str, str]] = ()) -> None:
-        self._lines.append(_encoded({"step": step, **values} | ({"samples": samples} if samples else {})))
+        """Write one line. The samples are the user's text, so the tracker does not get them."""
+        line: dict[str, Any] = {"step": step, **values}
+        if samples:
+            line["samples"] = samples
+        self._metrics_file.append(_encode_line(line))
         if self._tracker:
             self._tracker.add(step, values)
-        shown: list[dict[str, Any]] = [{"tag": name, "simple_value": value} for name, value in values.items()]
-        for number, sample in enumerate(samples):
-            # Indented lines are shown as they are, and not as Markdown.
-            text = "\n\n".join(f"{name}\n\n    " + part.replace("\n", "\n    ") for name, part in sample.items())
-            tensor = {"dtype": "DT_STRING", "string_val": [text.encode()], "tensor_shape": {"dim": [{"size": 1}]}}
-            metadata = {"plugin_data": {"plugin_name": "text"}}
-            shown.append({"tag": f"sample/{number}/text_summary", "tensor": tensor, "metadata": metadata})
-        self._add_events([{"step": step, "summary": {"value": shown}}])
+        self._tensorboard.add(step, values, samples)
 
-    def _add_events(self, events: Iterable[Mapping[str, Any]]) -> None:
-        """TensorBoard's own writer would send its whole file to a store at each flush, and fails in a thread."""
+    def flush(self) -> None:
+        """Bring `metrics.jsonl` up to date in the run's folder, which may be in an object store."""
+        self._metrics_file.flush()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        if self._tracker:
+            self._tracker.end(_outcome_of(error))
+        self._open_files.close()
+
+
+def _encode_line(line: Mapping[str, Any]) -> bytes:
+    return json.dumps(line).encode() + b"\n"
+
+
+def _outcome_of(error: BaseException | None) -> RunOutcome:
+    """Return how a tracker should mark a run that ended with this error, or with none."""
+    if error is None:
+        return "FINISHED"
+    was_stopped = isinstance(error, GapsumError) and error.exit_code == StoppedError.exit_code
+    return "KILLED" if was_stopped else "FAILED"
+
+
+class _TensorBoardWriter:
+    """Appends TensorBoard's events to a file. If that fails, it warns once and writes no more.
+
+    TensorBoard's own writer would upload its whole file at each flush, and would fail in a background thread.
+    """
+
+    def __init__(self, file: Mirror, start_step: int) -> None:
+        self._file: Mirror | None = file
+        # At the start of a session, TensorBoard drops what it has from that step on.
+        session_start = {"step": start_step + 1, "session_log": {"status": "START"}}
+        self._append([{"file_version": "brain.Event:2"}, session_start])
+
+    def add(self, step: int, values: Mapping[str, float], samples: Sequence[Mapping[str, str]]) -> None:
+        """Write the values as scalars, and the samples as texts."""
+        scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
+        texts = [_text_summary(f"sample/{number}", sample) for number, sample in enumerate(samples)]
+        self._append([{"step": step, "summary": {"value": [*scalars, *texts]}}])
+
+    def _append(self, events: Iterable[Mapping[str, Any]]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        if self._events is None:
+        if self._file is None:
             return
         records = io.BytesIO()
         for fields in events:
             RecordWriter(records).write(Event(wall_time=time.time(), **fields).SerializeToString())
         try:
-            self._events.append(records.getvalue())
+            self._file.append(records.getvalue())
         except (GapsumError, OSError) as error:
-            self._events = None
+            self._file = None
             warn(f"Training goes on without TensorBoard's events. {error}")
 
-    def flush(self) -> None:
-        """Before a checkpoint, whose steps will never be logged again."""
-        self._lines.flush()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if self._tracker:
-            has_stopped = getattr(error, "exit_code", None) == StoppedError.exit_code
-            self._tracker.end("FINISHED" if error is None else "KILLED" if has_stopped else "FAILED")
-        self._files.close()
-
-
-def _encoded(line: Mapping[str, Any]) -> bytes:
-    return json.dumps(line).encode() + b"\n"
+def _text_summary(tag: str, sample: Mapping[str, str]) -> dict[str, Any]:
+    """Return a sample as the fields of a TensorBoard text summary."""
+    # TensorBoard shows indented lines as they are, and all others as Markdown.
+    sections = [f"{name}\n\n    " + text.replace("\n", "\n    ") for name, text in sample.items()]
+    markdown = "\n\n".join(sections)
+    return {
+        "tag": f"{tag}/text_summary",
+        "tensor": {"dtype": "DT_STRING", "string_val": [markdown.encode()], "tensor_shape": {"dim": [{"size": 1}]}},
+        "metadata": {"plugin_data": {"plugin_name": "text"}},
+    }

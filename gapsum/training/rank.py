@@ -1,235 +1,359 @@
-"""One rank's life: join the others, set up or resume, train, export."""
+"""What each process of a training job does: set up, restore, tune, train, test and finish."""
 
 import contextlib
 import dataclasses
 import functools
 import os
 import socket
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import torch
 from torch import nn
 
 from gapsum.commands.settings import values_of
-from gapsum.io import formats, storage
+from gapsum.io import storage
 from gapsum.io.folder import log_path, owned, stacks_folder
 from gapsum.io.log import logging_to
 from gapsum.io.mirror import Mirror
 from gapsum.io.model_source import ADAPTER
-from gapsum.model.memory import HardwareLayout
+from gapsum.model.batches.static_shape import Budget
 from gapsum.model.ops import attention
 from gapsum.runtime.errors import DivergedError, GapsumError, JobFailedError
-from gapsum.runtime.progress import say, warn
+from gapsum.runtime.progress import Progress, say, warn
 from gapsum.runtime.seeds import derived_seed
 from gapsum.runtime.signals import handling_stop_signals
 from gapsum.training.branch import checked_origin, copy_origin, schedule_of
 from gapsum.training.card import write_card
-from gapsum.training.checkpoint.folder import Checkpoint, remove_unfinished
-from gapsum.training.checkpoint.ranking import Ranking
-from gapsum.training.checkpoint.saving import Saver, intact, newest_intact, restore
+from gapsum.training.checkpoint.folder import Checkpoint, remove_unfinished_checkpoints
+from gapsum.training.checkpoint.saving import CheckpointSaver, find_newest_intact, load_checkpoint, open_if_intact
 from gapsum.training.description import JobDescription
 from gapsum.training.distributed.launch import Place
-from gapsum.training.distributed.watchdog import watching
+from gapsum.training.distributed.watchdog import watching_for_stalls
 from gapsum.training.distributed.world import World, joined
-from gapsum.training.divergence import LossWatch
 from gapsum.training.engines.engine import Engine
-from gapsum.training.engines.zero import engine_for
+from gapsum.training.engines.zero import build_engine
 from gapsum.training.loop import Loop
-from gapsum.training.optim.guard import Guard
+from gapsum.training.metrics import MetricsWriter
+from gapsum.training.optim.guard import GradientGuard
 from gapsum.training.optim.schedules import InverseSqrt, named_schedule
-from gapsum.training.reporter import Reporter
+from gapsum.training.reporting.reporter import Reporter
 from gapsum.training.resume import missing_snapshots, record_start, require_untrained
 from gapsum.training.run import RunFolder, note_optimizer, snapshot_folder
-from gapsum.training.settings import TrainingSettings
-from gapsum.training.task import Task
-from gapsum.training.tuning.hardware import layout_of, peak_flops
-from gapsum.training.tuning.micro_batch import MicroBatch
+from gapsum.training.tuning.hardware import detect_layout, peak_flops
+from gapsum.training.tuning.micro_batch import MicroBatchSizer
 from gapsum.training.tuning.tuner import Tuner
 
 
-def train_as_rank(job: JobDescription, place: Place) -> None:
-    settings = job.settings
-    stage = settings._stage_on(place.size)
-    signals: list[int] = []
-    must_stop = functools.partial(bool, signals)
-    with handling_stop_signals(signals.append), joined(place, stage > 0) as world, contextlib.ExitStack() as stack:
-        world.on_first(lambda: stack.enter_context(owned(settings.out)))
-        world.on_first(lambda: stack.enter_context(_keeping_log(settings.out)))
-        world.on_first(lambda: storage.remove(stacks_folder(settings.out)))
+def train_as_rank(job: JobDescription, rank_info: Place) -> None:
+    """Take a run from its newest checkpoint, or from the start, to its exported model. Every rank calls this."""
+    uses_deepspeed = job.settings._stage_on(rank_info.size) > 0
+    with (
+        _listening_for_stop_signals() as stop_requested,
+        joined(rank_info, needs_group=uses_deepspeed) as world,
+        contextlib.ExitStack() as cleanup,
+    ):
+        # Set up: claim the run's folder, make the task, and find the checkpoint to resume from.
+        rank = _TrainingRank(job, world, stop_requested, cleanup)
+
+        with rank.recording_failures():
+            # Restore: build the model and the optimizers, and load the checkpoint into them.
+            engine = rank.restore()
+            # Tune: choose the fast paths and the size of a micro-batch.
+            budget = rank.tune(engine)
+            # Train: run the loop, which also validates and saves.
+            loop = rank.train(engine, budget)
+            rank.export_snapshots()
+            # Test: score the best checkpoints.
+            best_checkpoint = rank.test(loop)
+
+        # Finish: export the best model, and mark the run as finished.
+        world.on_first(lambda: rank.finish(loop, best_checkpoint))
+
+
+class _TrainingRank:
+    """The phases of `train_as_rank`, and what they share. All ranks must call each, except for `finish`."""
+
+    # Set up
+
+    def __init__(
+        self, job: JobDescription, world: World, stop_requested: Callable[[], bool], cleanup: contextlib.ExitStack
+    ) -> None:
+        """Set the run up. `cleanup` releases what this rank holds when the job ends."""
+        self._job = job
+        self._settings = job.settings
+        self._world = world
+        self._stop_requested = stop_requested
+        self._cleanup = cleanup
+
+        self._claim_folder()
+        self._start_watchdog()
+        self._run = world.on_first(lambda: _prepare_folder(job))
+
+        self._task = world.together(lambda: job.make_task(self._run))
+        self._task.prepare(world, stop_requested)
+        world.on_first(self._task.introduce)
+
+        self._layout = detect_layout(self._settings, world, self._task.footprint)
+        self._sizer = MicroBatchSizer(self._run, self._layout, self._settings.micro_batch_tokens)
+        self._micro_batch_tokens = world.on_first(lambda: self._sizer.initial_tokens(self._task.footprint))
+        self._tuner: Tuner | None = None
+        self._is_tuned = False
+
+        self._checkpoint = find_newest_intact(self._run.checkpoints, world)
+        if self._checkpoint is None:
+            world.on_first(lambda: require_untrained(self._run))
+        self._start_step = self._checkpoint.step if self._checkpoint else 0
+
+    def _claim_folder(self) -> None:
+        """Keep other jobs out of the run's folder, and copy the first rank's messages to its log."""
+        world, folder = self._world, self._settings.out
+        world.on_first(lambda: self._cleanup.enter_context(owned(folder)))
+        world.on_first(lambda: self._cleanup.enter_context(_keeping_log(folder)))
+
+    def _start_watchdog(self) -> None:
+        """Start the thread that ends the job if it stalls."""
+        world, folder = self._world, self._settings.out
+        world.on_first(lambda: storage.remove(stacks_folder(folder)))
         hosts = world.gather(os.environ.get("SLURMD_NODENAME") or socket.gethostname())
-        stack.enter_context(watching(settings.out, settings.stall_minutes, world.rank, hosts))
-        run = world.on_first(lambda: _prepared_folder(job))
-        task = world.together(lambda: job.make_task(run))
-        task.prepare(world, must_stop)
-        world.on_first(task.introduce)
-        layout = layout_of(settings, world, task.footprint)
-        micro_batch = MicroBatch(run, layout, settings.micro_batch_tokens)
-        tokens, tuner, is_tuned = world.on_first(lambda: micro_batch.tokens(task.footprint)), None, False
-        checkpoint = newest_intact(run.checkpoints, world)
-        if checkpoint is None:
-            world.on_first(lambda: require_untrained(run))
+        self._cleanup.enter_context(watching_for_stalls(folder, self._settings.stall_minutes, world.rank, hosts))
+
+    @contextlib.contextmanager
+    def recording_failures(self) -> Iterator[None]:
+        """Store in the run's folder what the next start must know of a divergence or of too little memory."""
         try:
-            engine = _engine(settings, task, run, world, layout, checkpoint)
-            stack.callback(engine.close)
-            stack.callback(attention.deactivate_flash_attention_3)
-            step, saved_step = (checkpoint.step, checkpoint.step) if checkpoint else (0, None)
-            if world.is_first:
-                _warn_of_a_moved_end(settings, run, step)
-            world.on_first(lambda: record_start(run, job.command, job.identity, values_of(settings)))
-            tuner = Tuner(engine, task, settings, tokens)
-            if step < settings.steps:
-                tuner.tune()
-            is_tuned = True
-            if tuner.was_halved:
-                world.on_first(lambda: micro_batch.limit_to(tuner.budget.tokens))
-            if world.is_first:
-                say(_announcement(task, layout, tuner, saved_step))
-            peak = world.gather_numbers([peak_flops(world.device, layout.bf16)]).sum().item()
-            with contextlib.ExitStack() as reporting:
-                reporter = world.together(
-                    lambda: (
-                        Reporter(run, job.command, step, settings.steps, peak, reporting) if world.is_first else None
-                    )
-                )
-                saver = Saver(engine, run.checkpoints, task.tokenizer_fingerprint, settings.keep_checkpoints)
-                state = checkpoint.manifest["state"] if checkpoint else {}
-                ranking = formats.RANKING.load(Ranking, state.get("ranking", {}))
-                watch = formats.LOSS_WATCH.load(LossWatch, state["watch"]) if "watch" in state else LossWatch(step)
-                loop = Loop(
-                    settings, task, engine, saver, reporter, tuner.budget, must_stop, step, saved_step, ranking, watch
-                )
-                loop.run()
-            _export_snapshots(job, loop, run, world)
-            chosen = _chosen_checkpoints(run, loop, world)
-            # Left open, it would keep gradients switched off for whatever this process does next.
-            with contextlib.closing(_models_of(chosen, engine, loop.step)) as models:
-                task.test(models, world, must_stop)
-        except DivergedError:  # One rank raises it.
-            run.reload()
-            run.save(diverged=True)
+            yield
+        except DivergedError:  # Only one rank raises this class.
+            self._run.reload()
+            self._run.save(diverged=True)
             raise
         except torch.OutOfMemoryError as error:
-            tried = min(tuner.tried_tokens, tuner.budget.tokens) if tuner else None
-            raise micro_batch.out_of_memory(tried, late=is_tuned) from error
-        world.on_first(lambda: _finish(job, run, loop, chosen[0]))
+            tokens = self._tuner.tokens_in_use if self._tuner else None
+            raise self._sizer.record_out_of_memory(tokens, after_tuning=self._is_tuned) from error
+
+    # Restore
+
+    def restore(self) -> Engine:
+        """Return an engine with the model and its optimizers, as the checkpoint has them if there is one."""
+        checkpoint = self._checkpoint
+        if checkpoint and checkpoint.manifest["tokenizer_fingerprint"] != self._task.tokenizer_fingerprint:
+            message = f"{checkpoint.folder} was trained with another tokenizer than this run's."
+            self._world.raise_first(GapsumError(message))
+
+        engine = self._build_engine()
+        if checkpoint:
+            load_checkpoint(engine, checkpoint)
+        self._cleanup.callback(engine.close)
+        self._record_start()
+        return engine
+
+    def _build_engine(self) -> Engine:
+        settings, task, world = self._settings, self._task, self._world
+        torch.manual_seed(derived_seed(settings.seed, "weights"))
+        model = world.together(lambda: task.build_model(resuming=self._checkpoint is not None))
+        model.train()
+        groups = [
+            dataclasses.replace(group, schedule=schedule_of(settings, self._run, group.schedule))
+            for group in task.groups(model)
+        ]
+        engine = build_engine(model, groups, world, self._layout, settings.weight_decay)
+        if settings.clip_norm or settings.skip_spikes:
+            engine.guard = GradientGuard(settings.clip_norm, settings.skip_spikes, world.device)
+        return engine
+
+    def _record_start(self) -> None:
+        """Store this start's settings in `config.json`. From here on, the run is bound to its identity."""
+        if self._world.is_first:
+            self._warn_if_schedule_changed()
+        job, settings = self._job, values_of(self._settings)
+        self._world.on_first(lambda: record_start(self._run, job.command, job.identity, settings))
+
+    def _warn_if_schedule_changed(self) -> None:
+        """Warn if another `--steps` makes the learning rate jump, as when a run that was decaying is extended."""
+        settings, step = self._settings, self._start_step
+        earlier_steps = self._run.settings["steps"]
+        earlier_schedule = named_schedule(settings.schedule, InverseSqrt(1.0), earlier_steps, settings.cool_down_steps)
+        schedule = named_schedule(settings.schedule, InverseSqrt(1.0), settings.steps, settings.cool_down_steps)
+        if step and earlier_schedule.rate(step) != schedule.rate(step):
+            warn(
+                f"The learning rate was falling towards step {earlier_steps:,}. "
+                f"It now follows a schedule of {settings.steps:,} steps."
+            )
+
+    # Tune
+
+    def tune(self, engine: Engine) -> Budget:
+        """Switch on the fast paths that work here, and return how large a micro-batch may be."""
+        self._cleanup.callback(
+            attention.deactivate_flash_attention_3
+        )  # The tuner may activate it for the whole process.
+        self._tuner = tuner = Tuner(engine, self._task, self._settings, self._micro_batch_tokens)
+        if self._start_step < self._settings.steps:
+            tuner.tune()
+        self._is_tuned = True
+        if tuner.was_halved:
+            self._world.on_first(lambda: self._sizer.store_limit(tuner.budget.tokens))
+        if self._world.is_first:
+            say(self._describe_start(tuner))
+        return tuner.budget
+
+    def _describe_start(self, tuner: Tuner) -> str:
+        """Return the line that tells the user how the run is laid out on the hardware."""
+        layout, shape = self._layout, tuner.budget.shape
+        start = f"Resuming at step {self._start_step:,}" if self._checkpoint else "Starting"
+        device = "GPU" if layout.device == "cuda" else "CPU"
+        ranks = "rank" if layout.ranks == 1 else "ranks"
+        tokens = f"{shape.source:,} + {shape.target:,}" if shape else f"{tuner.budget.tokens:,}"
+        parts = [
+            f"{self._task.footprint.parameters:,} parameters on {layout.ranks} {device} {ranks}",
+            f"ZeRO stage {layout.zero_stage}",
+            "bf16" if layout.bf16 else "fp32",
+            f"micro-batches of {tokens} tokens",
+        ]
+        if tuner.used_paths:
+            parts.append(f"with {', '.join(tuner.used_paths)}")
+        return f"{start}: {', '.join(parts)}"
+
+    # Train
+
+    def train(self, engine: Engine, budget: Budget) -> Loop:
+        """Run the training loop to its end, and return it."""
+        settings, task, world = self._settings, self._task, self._world
+        total_peak_flops = world.gather_numbers([peak_flops(world.device, self._layout.bf16)]).sum().item()
+        with contextlib.ExitStack() as open_outputs:
+            reporter = world.together(lambda: self._open_reporter(engine, total_peak_flops, open_outputs))
+            saver = CheckpointSaver(
+                engine, self._run.checkpoints, task.tokenizer_fingerprint, settings.keep_checkpoints
+            )
+            loop = Loop(settings, task, engine, budget, saver, reporter, self._stop_requested, self._checkpoint)
+            loop.run()
+        return loop
+
+    def _open_reporter(
+        self, engine: Engine, total_peak_flops: float, open_outputs: contextlib.ExitStack
+    ) -> Reporter | None:
+        """Return a reporter on the first rank, and None on the others. `open_outputs` closes its files."""
+        if not self._world.is_first:
+            return None
+        settings, step = self._settings, self._start_step
+        metrics = open_outputs.enter_context(MetricsWriter(self._run, step))
+        progress = open_outputs.enter_context(Progress(self._job.command, settings.steps, "steps", done=step))
+        return Reporter(metrics, progress, settings, self._task, engine.groups, self._world.size, total_peak_flops)
+
+    def export_snapshots(self) -> None:
+        """Export the model of each step in `--snapshots` that has no snapshot yet."""
+        run, world = self._run, self._world
+        missing_steps = world.on_first(lambda: missing_snapshots(run, self._task.snapshots))
+        for step in missing_steps:
+            if checkpoint := open_if_intact(run.checkpoints, step, world):
+                world.on_first(functools.partial(self._export, checkpoint, snapshot_folder(run.path, step)))
+            elif world.is_first:
+                warn(f"There is no snapshot of step {step:,}, since its checkpoint is damaged or gone.")
+
+    # Test
+
+    def test(self, loop: Loop) -> Checkpoint:
+        """Let the task test the best checkpoints, and return the very best."""
+        checkpoints = self._checkpoints_to_test(loop)
+        # If the generator were left open, gradients would stay switched off for whatever this process does next.
+        with contextlib.closing(_load_in_turn(checkpoints, loop.engine, loaded_step=loop.step)) as models:
+            self._task.test(models, self._world, self._stop_requested)
+        return checkpoints[0]
+
+    def _checkpoints_to_test(self, loop: Loop) -> list[Checkpoint]:
+        """Return the best checkpoints that are intact, from the best down, or else the last checkpoint."""
+        folder, world = self._run.checkpoints, self._world
+        checkpoints = []
+        for step in loop.best_checkpoints.steps:
+            if checkpoint := open_if_intact(folder, step, world):
+                checkpoints.append(checkpoint)
+            elif world.is_first:
+                warn(f"The checkpoint of step {step:,}, one of the best, is damaged or gone, so it is skipped.")
+        if checkpoints:
+            return checkpoints
+        last = open_if_intact(folder, loop.step, world)
+        if last is None:
+            world.raise_first(JobFailedError(f"The checkpoint just written to {folder} does not read back whole."))
+        assert last
+        return [last]
+
+    # Finish
+
+    def finish(self, loop: Loop, checkpoint: Checkpoint) -> None:
+        """Export the checkpoint as the run's result, and mark the run as finished. Only the first rank calls this."""
+        run, keep_weights = self._run, self._job.keep_weights
+        exports_model = keep_weights != "none"
+        result_folder = None
+        if self._settings.lora:
+            self._export(checkpoint, run.adapter)
+            result_folder = run.adapter
+        if exports_model:
+            self._export(checkpoint, run.model)
+            result_folder = run.model
+
+        criterion = loop.best_checkpoints.criterion_at(checkpoint.step)
+        best = None if criterion is None else {"step": checkpoint.step, "criterion": criterion}
+        run.save(
+            finished_steps=loop.step,
+            validations_since_best=loop.best_checkpoints.validations_since_best,
+            best=best,
+            exported=exports_model,
+        )
+        if keep_weights != "all":
+            storage.remove(run.checkpoints)
+
+        reason = ", since validation had stopped improving" if loop.step < self._settings.steps else ""
+        message = f"Finished at step {loop.step:,}{reason}."
+        if result_folder:
+            model = f"The best model, of step {checkpoint.step:,}," if best else "The model"
+            message += f" {model} is in {result_folder}"
+        say(message)
+
+    def _export(self, checkpoint: Checkpoint, folder: str) -> None:
+        """Write a checkpoint's model into `folder`, with its card and the name of its optimizer."""
+        write_card(self._job, self._task, checkpoint.step, folder)
+        note_optimizer(folder, self._settings.optimizer)
+        self._task.export(checkpoint.weights(), folder)
+
+
+@contextlib.contextmanager
+def _listening_for_stop_signals() -> Iterator[Callable[[], bool]]:
+    """Yield a function that returns whether this process has received a signal to stop."""
+    received_signals: list[int] = []
+    with handling_stop_signals(received_signals.append):
+        yield lambda: bool(received_signals)
 
 
 @contextlib.contextmanager
 def _keeping_log(folder: str) -> Iterator[None]:
+    """Copy this process's messages to the log in the run's folder."""
     with Mirror(log_path(folder)) as log, logging_to(log.local_path):
         yield
 
 
-def _prepared_folder(job: JobDescription) -> RunFolder:
+def _prepare_folder(job: JobDescription) -> RunFolder:
+    """Check that the job may use its folder, remove what killed jobs have left there, and begin a new run's files."""
     run = job.checked_folder()
-    remove_unfinished(run.checkpoints)
+    remove_unfinished_checkpoints(run.checkpoints)
     for name in ("model", ADAPTER, "eval", "snapshots", "tokenizer"):
         storage.remove_partial_files(storage.join(run.path, name), deep=True)
     if not run.has_begun:
         run.config = {}
         run.save(command=job.command, settings=values_of(job.settings), finished_steps=None)
         if job.settings.cool_down_from:
-            copy_origin(*checked_origin(job.settings.cool_down_from, job.command, job.identity), run)
+            origin, checkpoint = checked_origin(job.settings.cool_down_from, job.command, job.identity)
+            copy_origin(origin, checkpoint, run)
     if job.prepare:
         job.prepare(run)
     return run
 
 
-def _engine(
-    settings: TrainingSettings,
-    task: Task,
-    run: RunFolder,
-    world: World,
-    layout: HardwareLayout,
-    checkpoint: Checkpoint | None,
-) -> Engine:
-    if checkpoint and checkpoint.manifest["tokenizer_fingerprint"] != task.tokenizer_fingerprint:
-        world.raise_first(GapsumError(f"{checkpoint.folder} was trained with another tokenizer than this run's."))
-    torch.manual_seed(derived_seed(settings.seed, "weights"))
-    model = world.together(lambda: task.build_model(resuming=checkpoint is not None)).train()
-    groups = [dataclasses.replace(it, schedule=schedule_of(settings, run, it.schedule)) for it in task.groups(model)]
-    engine = engine_for(model, groups, world, layout, settings.weight_decay)
-    if settings.clip_norm or settings.skip_spikes:
-        state = checkpoint.manifest["state"].get("guard", {}) if checkpoint else {}
-        engine.guard = Guard(settings.clip_norm, settings.skip_spikes, world.device, state)
-    if checkpoint:
-        restore(engine, checkpoint)
-    return engine
-
-
-def _warn_of_a_moved_end(settings: TrainingSettings, run: RunFolder, step: int) -> None:
-    earlier, usual = run.settings["steps"], InverseSqrt(1.0)
-    was, now = (
-        named_schedule(settings.schedule, usual, it, settings.cool_down_steps) for it in (earlier, settings.steps)
-    )
-    if step and was.rate(step) != now.rate(step):
-        warn(f"The rate was falling towards step {earlier:,}. It now follows a schedule of {settings.steps:,} steps.")
-
-
-def _announcement(task: Task, layout: HardwareLayout, tuner: Tuner, step: int | None) -> str:
-    ranks = f"{layout.ranks} {'GPU' if layout.device == 'cuda' else 'CPU'} rank{'s' * (layout.ranks > 1)}"
-    shape, used = tuner.budget.shape, [path for path, problem in tuner.paths.items() if not problem]
-    start = "Starting" if step is None else f"Resuming at step {step:,}"
-    size = f"{shape.source:,} + {shape.target:,}" if shape else f"{tuner.budget.tokens:,}"
-    return (
-        f"{start}: {task.footprint.parameters:,} parameters on {ranks}, "
-        f"ZeRO stage {layout.zero_stage}, {'bf16' if layout.bf16 else 'fp32'}, micro-batches of {size} tokens"
-    ) + (f", with {', '.join(used)}" if used else "")
-
-
-def _export(job: JobDescription, loop: Loop, checkpoint: Checkpoint, folder: str) -> None:
-    write_card(job, loop.task, checkpoint.step, folder)
-    note_optimizer(folder, loop.settings.optimizer)
-    loop.task.export(checkpoint.weights(), folder)
-
-
-def _export_snapshots(job: JobDescription, loop: Loop, run: RunFolder, world: World) -> None:
-    for step in world.on_first(lambda: missing_snapshots(run, loop.task.snapshots)):
-        if checkpoint := intact(run.checkpoints, step, world):
-            folder = snapshot_folder(run.path, step)
-            world.on_first(lambda: _export(job, loop, checkpoint, folder))  # noqa: B023
-        elif world.is_first:
-            warn(f"There is no snapshot of step {step:,}, since its checkpoint is damaged or gone.")
-
-
-def _chosen_checkpoints(run: RunFolder, loop: Loop, world: World) -> list[Checkpoint]:
-    """The best that are intact, or else the last."""
-    chosen = []
-    for step in loop.ranking.steps:
-        if checkpoint := intact(run.checkpoints, step, world):
-            chosen.append(checkpoint)
-        elif world.is_first:
-            warn(f"The checkpoint of step {step:,}, one of the best, is damaged or gone, and is passed over.")
-    if not chosen and (last := intact(run.checkpoints, loop.step, world)):
-        chosen.append(last)
-    if not chosen:
-        world.raise_first(JobFailedError(f"The checkpoint just written to {run.checkpoints} does not read back whole."))
-    return chosen
-
-
-def _models_of(
+def _load_in_turn(
     checkpoints: Sequence[Checkpoint], engine: Engine, loaded_step: int
 ) -> Generator[tuple[int, nn.Module], None, None]:
+    """Yield each checkpoint's step and model. `loaded_step` is the step whose weights the engine holds at first."""
     for checkpoint in checkpoints:
         if checkpoint.step != loaded_step:
-            restore(engine, checkpoint)
+            load_checkpoint(engine, checkpoint)
             loaded_step = checkpoint.step
-        with engine.evaluating() as model:
+        with engine.model_for_evaluation() as model:
             yield checkpoint.step, model
-
-
-def _finish(job: JobDescription, run: RunFolder, loop: Loop, chosen: Checkpoint) -> None:
-    exported = job.keep_weights != "none"
-    if job.settings.lora:
-        _export(job, loop, chosen, run.adapter)
-    if exported:
-        _export(job, loop, chosen, run.model)
-    best = next(({"step": chosen.step, "criterion": c} for c, step in loop.ranking.best if step == chosen.step), None)
-    stale = loop.ranking.validations_since_best
-    run.save(finished_steps=loop.step, validations_since_best=stale, best=best, exported=exported)
-    if job.keep_weights != "all":
-        storage.remove(run.checkpoints)
-    early = ", since validation had stopped improving" if loop.step < job.settings.steps else ""
-    kept = run.model if exported else run.adapter
-    which = f"The best model, of step {chosen.step:,}," if best else "The model"
-    say(f"Finished at step {loop.step:,}{early}." + (f" {which} is in {kept}" if exported or job.settings.lora else ""))

@@ -1,4 +1,4 @@
-"""What the training loop needs from a task."""
+"""The interface between the training loop and what it trains. Pretraining and fine-tuning each implement `Task`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -19,9 +19,9 @@ from gapsum.training.optim.schedules import Schedule
 
 @dataclass(frozen=True)
 class Term:
-    """A part of the loss: a sum, divided by a count over the whole global batch. The loss is Σ weight * term.
+    """One term of the loss: a sum that the model returns, divided by a count over the whole global batch.
 
-    One with the weight 0 is only logged.
+    The loss is the weighted sum of its terms. A term with the weight 0 is only logged.
     """
 
     name: str
@@ -30,106 +30,149 @@ class Term:
 
 @dataclass(frozen=True)
 class Group:
+    """Parameters that share an optimizer and a learning rate schedule."""
+
     parameters: dict[str, nn.Parameter]
     schedule: Schedule
-    # The first group's rate is logged as `learning_rate`, and any other's as `NAME_learning_rate`.
+    # The first group's learning rate is logged as `learning_rate`, and any other's as `NAME_learning_rate`.
     name: str = ""
-    # A key of `optim.rules.OPTIMIZERS`. None is the run's --optimizer.
+    # A key of `engines.engine.OPTIMIZERS`. None means the run's --optimizer.
     optimizer: str | None = None
 
 
 @dataclass(frozen=True)
 class Work:
-    """One rank's part of a step or of a validation."""
+    """One rank's part of a global batch, or of the validation examples, cut into micro-batches on the host."""
 
-    # Each has `.size`, `.pinned()` and `.to(device)`, and the model maps it to a sum for each term.
+    # Each has `.size`, `.pinned()` and `.to(device)`. Calling the model on one returns a sum for each term of the loss.
     micro_batches: list[Any]
-    # For each term, how many things those sums cover.
+    # For each term of the loss, how many items its sums cover on this rank, such as the number of target tokens.
     divisors: tuple[int, ...]
-    # Summed over the ranks and logged. Always the same keys, `tokens` among them.
+    # These are summed over the ranks and logged. The keys are always the same, and `tokens` is one of them.
     counts: dict[str, int]
-    # Of the forward and backward passes over the real tokens.
+    # The FLOPs of the forward and backward passes over the real tokens, for the MFU.
     flops: float
 
     def pinned_for(self, device: torch.device) -> "Work":
+        """Return the batch in pinned memory if the device is a GPU, so that copying it there does not block."""
         if device.type != "cuda":
             return self
-        with torch.cuda.device(device):  # A new thread would open a context on the first GPU.
-            return replace(self, micro_batches=[batch.pinned() for batch in self.micro_batches])
+        with torch.cuda.device(device):  # Otherwise the loader's thread would open a context on the first GPU.
+            return replace(self, micro_batches=[micro_batch.pinned() for micro_batch in self.micro_batches])
 
 
 @dataclass(frozen=True)
 class Validation:
+    """The result of one validation. The scores and the criterion must be the same on all ranks."""
+
+    # These are logged by name. The divergence check reads `validation_loss`.
     scores: dict[str, float]
+    # Example outputs for the log, each as a few named texts. Only those of the first rank are used.
     samples: list[dict[str, str]] = field(default_factory=list)
-    # Ranks the checkpoints; lower is better. The same on all ranks.
+    # The number that ranks the checkpoints; lower is better. None leaves them unranked.
     criterion: float | None = None
 
 
 class Task(ABC):
+    """Gives the training loop a model, its parameter groups, the batches, and a way to validate and export.
+
+    The model computes the loss: `model(micro_batch)` returns one sum for each of `terms`.
+
+    Every rank has its own task. Each time a run starts or resumes, the methods are called in this order:
+
+        set-up    `prepare`, `introduce`
+        restore   `build_model`, `groups`
+        tune      `work`, for the first few steps, to choose the size of a micro-batch
+        train     `work` for every step, `filler` where needed, `place_in_data` for every logged step, and
+                  `validate` every `validate_every` steps and after the last
+        test      `test`
+        finish    `card_sections`, `export`; for `snapshots`, these two are also called before the test
+    """
+
+    # A checkpoint that was trained with another tokenizer is refused.
     tokenizer_fingerprint: str
+    # The model's memory needs, from which the ZeRO stage and the size of a micro-batch follow.
     footprint: Footprint
-    validate_every: int
-    # Where there are several, each is logged as `loss_NAME`.
-    terms: tuple[Term, ...] = (Term("prediction"),)
-    # The most tokens of a source and of a target.
+    # The most tokens that a source and a target can have. A compiled micro-batch must have room for both.
     longest: tuple[int, int]
-    # How many of the best checkpoints are kept and tested. With none, the last one is the result.
+    # The terms of the loss. Where there are several, each is logged as `loss_NAME`.
+    terms: tuple[Term, ...] = (Term("prediction"),)
+    # The number of steps between validations.
+    validate_every: int
+    # How many of the best checkpoints are kept and tested. With 0, the last checkpoint is the result.
     keep_best: int = 0
-    # Training ends after this many validations without a new best; 0 means never.
+    # Training ends early after this many validations without a new best. With 0 it never does.
     patience: int = 0
-    # Steps whose models are exported too.
+    # The steps whose models are exported beside the final one.
     snapshots: tuple[int, ...] = ()
 
+    # Set-up
+
     def prepare(self, world: World, stop_requested: Callable[[], bool]) -> None:  # noqa: B027
-        """Long work on the data, on all ranks, while their devices are still empty. Called at every start."""
+        """Do any long work on the data. All ranks call this, while their devices are still empty."""
 
     def introduce(self) -> None:  # noqa: B027
-        """Tell the user about the data. Called on the first rank."""
+        """Tell the user about the data. Only the first rank calls this."""
 
-    def place_in_data(self, step: int) -> dict[str, float]:
-        """What is logged about it after a step: `epoch`, the examples so far over all that there are."""
-        return {}
+    # Restore
 
     @abstractmethod
     def build_model(self, resuming: bool) -> nn.Module:
-        """On the CPU, in fp32. When resuming, a checkpoint will overwrite its weights and buffers."""
+        """Return the model, on the CPU and in fp32. When `resuming`, a checkpoint will overwrite its tensors."""
 
     @abstractmethod
-    def groups(self, model: nn.Module) -> list[Group]: ...
+    def groups(self, model: nn.Module) -> list[Group]:
+        """Return the parameters to train, in groups with their learning rate schedules."""
+
+    # Train
 
     @abstractmethod
     def work(self, step: int, world: World, budget: Budget) -> Work:
-        """This rank's part of the step's global batch, which depends on nothing but the seed and the step.
+        """Load this rank's part of a step's global batch, in micro-batches that fit the budget.
 
-        It runs in a thread beside training, and so must not communicate.
+        Steps count from 1. The global batch must depend only on the seed and the step, so that a run can resume on any
+        number of ranks. This runs in a thread beside training, so it must not communicate with other ranks.
         """
 
     def filler(self) -> Any:
-        """A micro-batch with a loss of zero, for a rank that must keep pace with the others."""
+        """Return a micro-batch whose loss is zero. A rank with too few micro-batches runs these in their place."""
         return PackedBatch.filler()
+
+    def place_in_data(self, step: int) -> dict[str, float]:
+        """Return the metrics that say how far a step is through the data, such as `epoch`, which may be a fraction."""
+        return {}
 
     @abstractmethod
     def validate(self, model: nn.Module, world: World, budget: Budget) -> Validation:
-        """Called on all ranks, each with a whole model that needs no other rank."""
+        """Score the model on the validation data.
+
+        All ranks call this. Each has a whole model in evaluation mode, which it can run without the other ranks.
+        """
+
+    # Test and finish
 
     def test(  # noqa: B027
         self, models: Iterator[tuple[int, nn.Module]], world: World, stop_requested: Callable[[], bool]
     ) -> None:
-        """Score the finished run, on all ranks. `models` loads its best checkpoints in turn, each with its step."""
+        """Score the finished run. All ranks call this; `models` loads each best checkpoint in turn, with its step."""
 
     def card_sections(self) -> dict[str, str]:
-        """By title, what the model's card says after its origin."""
+        """Return the sections of the model card that follow the model's origin, by title."""
         return {}
 
     @abstractmethod
-    def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None: ...
+    def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
+        """Write a checkpoint's weights into `folder` as a usable model. Only the first rank calls this."""
 
 
-def sums_and_divisors(model: nn.Module, work: Work, world: World) -> Tensor:
-    """[2, terms], over all ranks, which must all call."""
-    sums = torch.zeros(len(work.divisors), dtype=torch.float64)
-    for batch in work.micro_batches:
-        sums += model(batch.to(world.device)).cpu()
+def sums_and_divisors(model: nn.Module, batch: Work, world: World) -> Tensor:
+    """Run the model on every rank's batch, and return the sums of the loss and their divisors, as [2, terms].
+
+    Both are added up over the ranks, which must all call this. It serves a task's `validate`.
+    """
+    loss_sums = torch.zeros(len(batch.divisors), dtype=torch.float64)
+    for micro_batch in batch.micro_batches:
+        loss_sums += model(micro_batch.to(world.device)).cpu()
         PULSE.beat()
-    return world.gather_numbers([*sums.tolist(), *work.divisors]).sum(0).view(2, -1)
+    by_rank = world.gather_numbers([*loss_sums.tolist(), *batch.divisors])
+    return by_rank.sum(0).view(2, -1)

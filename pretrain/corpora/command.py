@@ -71,9 +71,8 @@ def _lasting_dataset(dataset: str) -> str:
 
 def _try_out(settings: CorpusSettings, path: str) -> None:
     """Read the first page, so that a wrong format, column or name shows before Ray has taken its time to start."""
-    first = next(
-        (page for page in read_pages(path, settings.text_field, settings.encoding) if isinstance(page, Page)), None
-    )
+    pages = read_pages(path, settings.text_field, settings.encoding)
+    first = next((page for page in pages if isinstance(page, Page)), None)
     if first and isinstance(first.content, bytes):
         crawl_library("trafilatura")
         crawl_library("w3lib")

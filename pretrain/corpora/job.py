@@ -81,7 +81,7 @@ class CorpusJob(ResumableJob[Counts]):
         )
         runner = _StepRunner(self.work, workers, spec)
 
-        groups = runner.clean(plan, self.settings["text_field"])
+        groups = runner.clean(plan, self.settings["text_field"], self.settings["encoding"])
         parts = [part for group in groups for part in group["parts"]]
         part_names = [part_name(part) for part in parts]
         cleaned = [self.work.records.read(name) for name in part_names]
@@ -133,7 +133,7 @@ class _StepRunner:
         self._work, self._workers, self._spec = work, workers, spec
         self._finished_earlier = work.records.names()
 
-    def clean(self, plan: InputPlan, text_field: str | None) -> list[StepRecord]:
+    def clean(self, plan: InputPlan, text_field: str | None, encoding: str) -> list[StepRecord]:
         """Clean the parts of all groups of files, and return each group's record."""
         finished_by_prefix = grouped(self._finished_earlier, _group_prefix)
         groups = range(len(plan.groups))
@@ -142,17 +142,16 @@ class _StepRunner:
             if not self._is_cleaned(group):
                 prefix = _group_prefix(part_name(first_part_of(group)))
                 finished_parts = frozenset(finished_by_prefix.get(prefix, ()))
-                sources.append(
-                    PageSource(
-                        self._work,
-                        group,
-                        plan.paths(group),
-                        text_field,
-                        self.settings["encoding"],
-                        plan.batch_bytes,
-                        finished_parts,
-                    )
+                source = PageSource(
+                    work=self._work,
+                    group=group,
+                    paths=plan.paths(group),
+                    text_field=text_field,
+                    encoding=encoding,
+                    part_bytes=plan.batch_bytes,
+                    finished_parts=finished_parts,
                 )
+                sources.append(source)
         if sources:
             with Progress("Cleaning", None, "pages") as progress:
                 begun_groups = set()

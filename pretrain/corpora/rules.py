@@ -48,9 +48,8 @@ def _read_list(path: str | None, encoding: str) -> list[str]:
     """Return the lines of a list that are neither blank nor comments."""
     if path is None:
         return []
-    entries = [
-        line for line in map(str.strip, read_lines(path, encoding=encoding)) if line and not line.startswith("#")
-    ]
+    lines = map(str.strip, read_lines(path, encoding=encoding))
+    entries = [line for line in lines if line and not line.startswith("#")]
     if not entries:
         raise GapsumError(f"{path} has no entries. Write one on each line.")
     return entries

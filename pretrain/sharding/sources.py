@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from cluster.ray_data.inputs import skip_rejected
-from gapsum.records import UTF_8, read_documents
+from gapsum.records import read_documents
 from gapsum.runtime.batching import batched
 from pretrain.sharding.journal import GroupRecord, Journal, tar_name
 from pretrain.shards.manifest import Split
@@ -65,8 +65,8 @@ class FileSource(TarSource):
 
     paths: tuple[str, ...]
     text_field: str | None
+    encoding: str
     held_out_interval: int
-    encoding: str = UTF_8
 
     def _all_batches(self) -> Iterator[TextBatch]:
         record = GroupRecord()
@@ -76,9 +76,8 @@ class FileSource(TarSource):
     def _training_texts(self, record: GroupRecord) -> Iterator[bytes]:
         """Yield the texts that are not blank, and put bad records and candidates for validation into `record`."""
         for path in self.paths:
-            for document in skip_rejected(
-                read_documents(path, self.text_field, encoding=self.encoding), record.rejected
-            ):
+            items = read_documents(path, text_field=self.text_field, encoding=self.encoding)
+            for document in skip_rejected(items, record.rejected):
                 if not document.text or document.text.isspace():
                     continue
                 text = document.text.encode()

@@ -21,7 +21,7 @@ _PROFILED_STEPS = 2
 
 @contextlib.contextmanager
 def profiling(first_step, file):
-    on_gpu, train_on = torch.cuda.is_available(), Loop._train_on
+    on_gpu, train_on = torch.cuda.is_available(), Loop.train_step
     profiler = profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU])
 
     def train_and_profile(loop, *arguments):
@@ -35,7 +35,7 @@ def profiling(first_step, file):
             Path(file).write_text(json.dumps(slowest_kernels(profiler, on_gpu)))
         return train_on(loop, *arguments)
 
-    with mock.patch.object(Loop, "_train_on", train_and_profile):
+    with mock.patch.object(Loop, "train_step", train_and_profile):
         yield
 
 

@@ -11,7 +11,7 @@ import torch
 
 from gapsum.model.batches.packing import IGNORED, PackedBatch
 from gapsum.model.ops import attention
-from gapsum.training.engines.cuda_graph import PassGraph
+from gapsum.training.engines.cuda_graph import ForwardBackwardGraph
 from gapsum.training.engines.engine import LocalEngine
 
 # Turns that a run takes only on a real GPU.
@@ -23,7 +23,7 @@ def flash_fails():
 
 def capture_fails():
     """The host waits in the middle of the capture, which the runtime refuses."""
-    run = LocalEngine._pass
+    run = LocalEngine._run_model
 
     def waiting(engine, batch):
         loss = run(engine, batch)
@@ -31,7 +31,7 @@ def capture_fails():
             loss.item()
         return loss
 
-    return mock.patch.object(LocalEngine, "_pass", waiting)
+    return mock.patch.object(LocalEngine, "_run_model", waiting)
 
 
 @contextlib.contextmanager
@@ -63,13 +63,13 @@ def memory_is_taken():
 
 def stale_graph_input():
     """A replay gets every tensor of its batch but the source's tokens."""
-    replay = PassGraph.replay
+    replay = ForwardBackwardGraph.replay
 
     def with_old_tokens(graph, batch):
         source = dataclasses.replace(batch.source, tokens=graph._inputs[0])
         return replay(graph, dataclasses.replace(batch, source=source))
 
-    return mock.patch.object(PassGraph, "replay", with_old_tokens)
+    return mock.patch.object(ForwardBackwardGraph, "replay", with_old_tokens)
 
 
 def _after_filling(change):

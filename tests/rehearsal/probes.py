@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend
 
 from gapsum.model.batches.packing import PackedBatch
 from gapsum.model.stock.unpadded import network_of
-from gapsum.training.engines.cuda_graph import PassGraph
+from gapsum.training.engines.cuda_graph import ForwardBackwardGraph
 
 GPU = torch.device("cuda")
 
@@ -23,7 +23,7 @@ def refused_capture():
         return functional.dropout(torch.ones(1 << 28, device=GPU)).sum().item()
 
     with contextlib.suppress(RuntimeError):
-        PassGraph(run, PackedBatch.filler().to(GPU))
+        ForwardBackwardGraph(run, PackedBatch.filler().to(GPU))
     gc.collect()
     torch.cuda.empty_cache()
     held = torch.cuda.memory_reserved()

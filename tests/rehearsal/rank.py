@@ -16,6 +16,7 @@ import sys
 import time
 
 import constants
+import names
 import runtime
 import torch
 import traffic
@@ -24,7 +25,6 @@ from torch._dynamo.utils import counters
 
 from gapsum.cli import main
 from gapsum.training.loop import Loop
-from gapsum.training.optim.step import Step
 
 _WARM_UP_STEPS = 2
 
@@ -34,29 +34,29 @@ class Watch:
         self._peers, self._steps = Peers(ranks), steps
         self._loop, self._marks, self._within = None, [], collections.Counter()
         self.figures = {}
-        train_on = Loop._train_on
+        train_step = getattr(Loop, names.TRAIN_STEP)
 
-        def watched(loop, work, *rest):
+        def watched(loop, *given):
             if loop is not self._loop:  # A run that ran out of memory has a second one.
                 self._loop, self._marks = loop, []
-                self._count_within(loop.engine, "accumulate")
-                self._count_within(loop.engine, "step")
+                for method, phase in names.ENGINE_PHASES.items():
+                    self._count_within(loop.engine, method, phase)
             self._marks.append(self._totals())
             if len(self._marks) == steps + 1:
-                self.figures = self._figures(loop, work)
+                self.figures = self._figures(loop, names.batch_of(given[0]))
                 os.kill(os.getpid(), signal.SIGTERM)
-            return train_on(loop, work, *rest)
+            return train_step(loop, *given)
 
-        Loop._train_on = watched
+        setattr(Loop, names.TRAIN_STEP, watched)
 
-    def _count_within(self, engine, method):
+    def _count_within(self, engine, method, phase):
         real = getattr(engine, method)
 
         def counting(*given, **named):
             before = runtime.counts()
             result = real(*given, **named)
-            self._within.update({f"{method} {name}": n - before[name] for name, n in runtime.counts().items()})
-            self._within[method] += 1
+            self._within.update({f"{phase} {name}": n - before[name] for name, n in runtime.counts().items()})
+            self._within[phase] += 1
             return result
 
         setattr(engine, method, counting)
@@ -115,13 +115,13 @@ def _more_kernels_elsewhere(engine):
     if engine.layout.zero_stage not in (1, 2):
         return 0
     kernels, world = collections.Counter(), copy.copy(engine.world)
-    for partition, rule in zip(engine.partitions, engine.rules, strict=True):
+    for partition, rule in zip(engine.partitions, names.optimizers_of(engine), strict=True):
         for rank in range(world.size):
             world.rank = rank
             other = type(rule)(dataclasses.replace(partition, slices=partition.slices_of(world.rank)), world, 0)
             gradients = torch.empty_like(partition.weights, device=partition.weights.device)
             before = runtime.counts()["kernels"]
-            other.update(gradients, Step(0.01, 1))
+            other.update(gradients, names.OptimizerStep(0.01, 1))
             kernels[world.rank] += runtime.counts()["kernels"] - before
     return max(kernels.values()) - kernels[0]
 
@@ -134,7 +134,7 @@ def _pass_figures(engine, work):
     engine.graph = None  # There may be no room for another pass beside its memory. The run is about to stop.
     torch.cuda.empty_cache()
     with traffic.counted() as totals:
-        engine.accumulate(batch.to(engine.world.device), 0.0, last=False)
+        getattr(engine, names.FORWARD_BACKWARD)(batch.to(engine.world.device), 0.0, last=False)
     sides = [len(batch.source.tokens), len(batch.labels)]
     return {
         "micro_batch": sides,

@@ -16,13 +16,13 @@ from pathlib import Path
 from gapsum.io import retries
 
 PHASES = {
-    "step": "gapsum.training.loop:Loop._train_on",
-    "validation": "gapsum.training.loop:Loop._validate",
-    "save": "gapsum.training.checkpoint.saving:Saver.save",
-    "flush": "gapsum.training.checkpoint.saving:_Part.finish",
-    "commit": "gapsum.training.checkpoint.saving:Saver._commit",
-    "restore": "gapsum.training.rank:restore",
-    "export": "gapsum.training.rank:_finish",
+    "step": "gapsum.training.loop:Loop.train_step",
+    "validation": "gapsum.training.loop:Loop.validate",
+    "save": "gapsum.training.checkpoint.saving:CheckpointSaver.start_save",
+    "flush": "gapsum.training.checkpoint.saving:_PartWriter.flush",
+    "commit": "gapsum.training.checkpoint.saving:CheckpointSaver._commit",
+    "restore": "gapsum.training.rank:load_checkpoint",
+    "export": "gapsum.training.rank:_TrainingRank.finish",
 }
 
 

@@ -1,1 +1,1 @@
-"""Checkpoints that any number of ranks can continue from."""
+"""Saves and loads checkpoints that any number of ranks, in any ZeRO stage, can continue from."""

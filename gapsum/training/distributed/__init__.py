@@ -1,1 +1,1 @@
-"""Ranks: how they start, and what they tell each other."""
+"""Starts a job's processes, which are called ranks, lets them communicate, and ends them if the job stalls."""

@@ -1,5 +1,6 @@
-"""Starts a training command's ranks on this machine, or finds that a launcher has. Needs no torch."""
+"""Starts a training command's ranks on this machine, or finds that another launcher has. Needs no torch."""
 
+import math
 import os
 import signal
 import subprocess
@@ -17,12 +18,13 @@ from gapsum.runtime.signals import handling_stop_signals
 RENDEZVOUS_VARIABLE = "GAPSUM_RENDEZVOUS"
 LAUNCHER_VARIABLE = "GAPSUM_LAUNCHER_PID"
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+# After one rank has failed, the others get this long to print the cause and end by themselves.
 _GRACE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
 class Place:
-    """This process among the job's ranks."""
+    """The number of this process and the count of all, in the whole job and on this machine."""
 
     rank: int = 0
     size: int = 1
@@ -30,21 +32,34 @@ class Place:
     local_size: int = 1
 
 
+# In a rank
+
+
 def given_place() -> Place | None:
-    """The place that torchrun, deepspeed, srun or `start_ranks` gave this process."""
+    """Return the rank that torchrun, deepspeed, srun or `start_ranks` gave this process, or None if none did."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
-        local_size = env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1
-        return Place(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0)), int(local_size))
-    # Only srun sets this; a batch script has the other variables too, and is no rank.
-    if (size := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
+        return Place(
+            rank=int(env["RANK"]),
+            size=int(env["WORLD_SIZE"]),
+            local_rank=int(env.get("LOCAL_RANK", 0)),
+            local_size=int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1),
+        )
+    # Only srun sets this variable. A batch script has Slurm's other variables too, but is no rank.
+    tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
+    if tasks > 1:
         nodes = int(env.get("SLURM_STEP_NUM_NODES", 1))
-        return Place(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), -(-size // nodes))
+        return Place(
+            rank=int(env["SLURM_PROCID"]),
+            size=tasks,
+            local_rank=int(env["SLURM_LOCALID"]),
+            local_size=math.ceil(tasks / nodes),
+        )
     return None
 
 
 def rendezvous() -> str:
-    """Where the ranks meet, as torch's `init_method`."""
+    """Return where the ranks meet, as torch's `init_method`. Under srun, set MASTER_ADDR and MASTER_PORT for it."""
     env = os.environ
     if RENDEZVOUS_VARIABLE in env:
         return env[RENDEZVOUS_VARIABLE]
@@ -52,71 +67,94 @@ def rendezvous() -> str:
         if "MASTER_ADDR" not in env:
             hosts = subprocess.check_output(["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]], text=True)
             env["MASTER_ADDR"] = hosts.split()[0]
-        # Below the range from which Linux hands out ports.
-        env.setdefault("MASTER_PORT", str(20000 + (int(env["SLURM_JOB_ID"]) * 7 + int(env["SLURM_STEP_ID"])) % 10000))
+        # Each job step gets a port of its own, below the range from which Linux hands out ports.
+        job_step = int(env["SLURM_JOB_ID"]) * 7 + int(env["SLURM_STEP_ID"])
+        env.setdefault("MASTER_PORT", str(20000 + job_step % 10000))
     if "MASTER_ADDR" not in env or "MASTER_PORT" not in env:
         raise GapsumError("RANK and WORLD_SIZE are set, but MASTER_ADDR or MASTER_PORT is not. Set all four, or none.")
     return "env://"
 
 
+def started_by_gapsum() -> bool:
+    """Return whether `start_ranks` started this process. Its caller then prints the results."""
+    return LAUNCHER_VARIABLE in os.environ
+
+
+def end_with_launcher() -> None:
+    """Make this process exit when gapsum's launcher dies. Otherwise it would keep the run's folder and its GPU."""
+    launcher_pid = os.environ.get(LAUNCHER_VARIABLE)
+    if not launcher_pid:
+        return
+
+    def exit_when_orphaned() -> None:
+        while os.getppid() == int(launcher_pid):
+            time.sleep(0.1)
+        os._exit(1)
+
+    threading.Thread(target=exit_when_orphaned, daemon=True).start()
+
+
+# In the launcher
+
+
 def start_ranks(arguments: Sequence[str], count: int) -> None:
-    """Run `gapsum ARGUMENTS` as `count` ranks, and return when all have succeeded."""
-    ranks: list[subprocess.Popen[bytes]] = []
+    """Run `gapsum ARGUMENTS` as `count` ranks and wait for them. Raise unless all succeed."""
+    processes: list[subprocess.Popen[bytes]] = []
 
-    def forward(number: int) -> None:
-        for rank in ranks:
-            rank.send_signal(number)
+    def forward_signal(number: int) -> None:
+        for process in processes:
+            process.send_signal(number)
 
-    with tempfile.TemporaryDirectory(prefix="gapsum-ranks-") as folder, handling_stop_signals(forward):
-        defaults = {
-            "OMP_NUM_THREADS": str(max(1, usable_cpus() // count)),
-            "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
-            "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
-        }
-        # Meeting in a file needs no free port.
-        shared = {RENDEZVOUS_VARIABLE: f"file://{folder}/store", LAUNCHER_VARIABLE: str(os.getpid())}
-        shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count))
+    with tempfile.TemporaryDirectory(prefix="gapsum-ranks-") as folder, handling_stop_signals(forward_signal):
         try:
             for rank in range(count):
-                env = defaults | dict(os.environ) | shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
-                ranks.append(subprocess.Popen([sys.executable, "-P", "-m", "gapsum", *arguments], env=env))
-            _wait_for(ranks)
+                command = [sys.executable, "-P", "-m", "gapsum", *arguments]
+                processes.append(subprocess.Popen(command, env=_rank_environment(rank, count, folder)))
+            _raise_if_failed(_wait_for_exit_codes(processes))
         finally:
-            for process in ranks:
+            for process in processes:
                 process.kill()
                 process.wait()
 
 
-def _wait_for(ranks: Sequence[subprocess.Popen[bytes]]) -> None:
-    deadline = float("inf")
-    while None in (codes := [rank.poll() for rank in ranks]) and time.monotonic() < deadline:
-        if any(codes):  # The others may still be printing the cause.
+def _rank_environment(rank: int, count: int, meeting_folder: str) -> dict[str, str]:
+    """Return the environment variables of one rank. The user's own override the first three."""
+    return {
+        "OMP_NUM_THREADS": str(max(1, usable_cpus() // count)),
+        "GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+        "NCCL_SOCKET_IFNAME": LOOPBACK_INTERFACE,
+        **os.environ,
+        RENDEZVOUS_VARIABLE: f"file://{meeting_folder}/store",  # Meeting in a file needs no free port.
+        LAUNCHER_VARIABLE: str(os.getpid()),
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+    }
+
+
+def _wait_for_exit_codes(processes: Sequence[subprocess.Popen[bytes]]) -> list[int | None]:
+    """Wait until all ranks have ended, or until shortly after the first failure. A rank that still runs has None."""
+    deadline = math.inf
+    while True:
+        exit_codes = [process.poll() for process in processes]
+        if None not in exit_codes or time.monotonic() >= deadline:
+            return exit_codes
+        if any(exit_codes):
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
         time.sleep(0.05)
-    for rank, code in enumerate(codes):
+
+
+def _raise_if_failed(exit_codes: Sequence[int | None]) -> None:
+    """Raise if any rank was killed or has failed. A rank that failed has printed the cause, but a killed one cannot."""
+    for rank, code in enumerate(exit_codes):
         if code is not None and code < 0:
             hint = " The system does that when memory runs out." if code == -signal.SIGKILL else ""
             raise JobFailedError(
                 f"Rank {rank} was ended by {signal.Signals(-code).name}.{hint} "
                 "The same command continues from the last checkpoint."
             )
-    if failures := [code for code in codes if code]:
-        outcome = "was stopped" if max(failures) == StoppedError.exit_code else "failed"
-        raise AlreadyReportedError(f"Training {outcome}; the cause is on standard error.", max(failures))
-
-
-def started_by_gapsum() -> bool:
-    """Whether this is a rank of `start_ranks`, whose caller prints the results."""
-    return LAUNCHER_VARIABLE in os.environ
-
-
-def end_with_launcher() -> None:
-    """A rank whose launcher was killed would go on holding the run's folder and its GPU."""
-    if launcher := os.environ.get(LAUNCHER_VARIABLE):
-
-        def watch() -> None:
-            while os.getppid() == int(launcher):
-                time.sleep(0.1)
-            os._exit(1)
-
-        threading.Thread(target=watch, daemon=True).start()
+    highest_code = max((code for code in exit_codes if code), default=0)
+    if highest_code:
+        outcome = "was stopped" if highest_code == StoppedError.exit_code else "failed"
+        raise AlreadyReportedError(f"Training {outcome}; the cause is on standard error.", highest_code)

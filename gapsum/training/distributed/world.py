@@ -1,4 +1,4 @@
-"""The ranks of a job, and what they tell each other."""
+"""Connects the ranks of a job, and gives them collectives and a way to fail together."""
 
 import contextlib
 import datetime
@@ -18,54 +18,85 @@ from gapsum.training.distributed.launch import LOOPBACK_INTERFACE, Place, rendez
 
 T = TypeVar("T")
 
-# Long enough for one rank to download or export a model while the others wait.
-PATIENCE = datetime.timedelta(minutes=45)
-_LOST_PEER_SIGNS = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
+# This is long enough for one rank to download or export a model while the others wait.
+COLLECTIVE_TIMEOUT = datetime.timedelta(minutes=45)
+_LOST_PEER_MESSAGES = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
 
 
 class World:
-    def __init__(self, place: Place, device: torch.device, host_group: Any = None) -> None:
-        self.rank, self.size, self.local_size = place.rank, place.size, place.local_size
+    """All ranks of a job, as one of them sees them.
+
+    Every method but `share` is a collective, which all ranks must call in the same order. Tensors on a GPU travel over
+    NCCL. Everything else travels between the hosts over gloo, and makes them wait.
+    """
+
+    def __init__(self, rank_info: Place, device: torch.device, host_group: Any = None) -> None:
+        self.rank = rank_info.rank
+        self.size = rank_info.size
+        self.local_size = rank_info.local_size
+        self.is_first = rank_info.rank == 0
         self.device = device
-        self.is_first = place.rank == 0
-        self._host_group = host_group
-        # Whether all ranks know that the job ends in an error.
+        # This becomes true when all ranks know that the job ends in an error.
         self.is_failing = False
+        self._host_group = host_group
 
     def share(self, count: int) -> range:
-        """This rank's part of `count` things."""
+        """Return the indices that fall to this rank when `count` items are split evenly."""
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
+    # Tensors
+
     def sum_(self, tensor: Tensor) -> Tensor:
+        """Replace the tensor by its sum over all ranks, and return it."""
         if self.size > 1:
-            dist.all_reduce(tensor, group=None if tensor.is_cuda else self._host_group)
+            dist.all_reduce(tensor, group=self._group_for(tensor))
         return tensor
 
     def broadcast_(self, tensor: Tensor, source: int) -> Tensor:
+        """Replace the tensor by that of the rank `source`, and return it."""
         if self.size > 1:
-            dist.broadcast(tensor, source, group=None if tensor.is_cuda else self._host_group)
+            dist.broadcast(tensor, source, group=self._group_for(tensor))
         return tensor
 
-    def exchange(self, flat: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        """Send each rank its stretch of `flat`, and return what each has sent here. The lengths are by rank."""
-        arrived = flat.new_empty(sum(received))
-        dist.all_to_all_single(arrived, flat, received, sent, group=None if flat.is_cuda else self._host_group)
-        return arrived
+    def all_to_all(self, flat: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Tensor:
+        """Send each rank its chunk of `flat`, and return the chunks that were sent here. The sizes are by rank."""
+        received = flat.new_empty(sum(receive_sizes))
+        dist.all_to_all_single(received, flat, receive_sizes, send_sizes, group=self._group_for(flat))
+        return received
+
+    def _group_for(self, tensor: Tensor) -> Any:
+        """Return the process group that can send the tensor. None is torch's default group."""
+        return None if tensor.is_cuda else self._host_group
+
+    # Python values
 
     def gather_numbers(self, numbers: Sequence[float]) -> Tensor:
-        """Every rank's numbers, [ranks, numbers]. They travel between hosts, which wait for them."""
+        """Return every rank's numbers, as a CPU tensor of [ranks, numbers]."""
         table = torch.zeros(self.size, len(numbers), dtype=torch.float64)
         table[self.rank] = torch.tensor(numbers, dtype=torch.float64)
         return self.sum_(table)
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's value, in the order of the ranks."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, group=self._host_group)
         return values
 
+    def broadcast_object(self, value: Any, source: int) -> Any:
+        """Return the value that the rank `source` has given."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, src=source, group=self._host_group)
+        return values[0]
+
+    # Work that may fail. A rank that raised alone would leave the others waiting in their next collective.
+
     def together(self, action: Callable[[], T]) -> T:
-        """Run `action`, which must not communicate. If it fails on any rank all stop, and one tells the cause."""
+        """Run `action` on every rank, and return this rank's result. If it fails on any rank, raise on all.
+
+        The action must not communicate.
+        """
         failure = None
         try:
             result = action()
@@ -75,81 +106,105 @@ class World:
         return result
 
     def on_first(self, action: Callable[[], T]) -> T:
-        """Run `action` on the first rank, and give all its result."""
-        return self.from_rank(0, self.together(lambda: action() if self.is_first else None))
-
-    def from_rank(self, source: int, value: Any) -> Any:
-        values = [value]
-        if self.size > 1:
-            dist.broadcast_object_list(values, src=source, group=self._host_group)
-        return values[0]
+        """Run `action` on the first rank, and return its result on all. If it fails, raise on all."""
+        result = self.together(lambda: action() if self.is_first else None)
+        return self.broadcast_object(result, source=0)
 
     def raise_first(self, failure: BaseException | None) -> None:
-        codes = self.gather_numbers([0 if failure is None else getattr(failure, "exit_code", 1)])[:, 0].int().tolist()
+        """Raise on all ranks if any rank gives a failure.
+
+        The lowest rank that failed raises its own error. The others raise `AlreadyReportedError` with the same exit
+        code, so that the cause is printed once.
+        """
+        own_exit_code = 0 if failure is None else getattr(failure, "exit_code", 1)
+        exit_codes = self.gather_numbers([own_exit_code])[:, 0].int().tolist()
         PULSE.beat()
-        failed = [rank for rank, code in enumerate(codes) if code]
-        if not failed:
+        if not any(exit_codes):
             return
         self.is_failing = True
-        cause = self.gather(str(failure))[failed[0]]  # For the run's log, which the first rank keeps.
-        if failure is not None and failed[0] == self.rank:
+        failed_rank = next(rank for rank, code in enumerate(exit_codes) if code)
+        cause = self.gather(str(failure))[failed_rank]  # The first rank needs it for the run's log.
+        if failure is not None and failed_rank == self.rank:
             raise failure
-        raise AlreadyReportedError(f"Rank {failed[0]} failed: {cause}", codes[failed[0]])
+        raise AlreadyReportedError(f"Rank {failed_rank} failed: {cause}", exit_codes[failed_rank])
 
 
-def _device_for(place: Place) -> torch.device:
-    visible = torch.cuda.device_count()
-    if not visible:
+@contextlib.contextmanager
+def joined(rank_info: Place, needs_group: bool) -> Iterator[World]:
+    """Choose this rank's device and connect to the other ranks.
+
+    A single process makes a process group only if `needs_group`, as it must for DeepSpeed.
+    """
+    device = _select_device(rank_info)
+    if rank_info.size == 1 and not needs_group:
+        yield World(rank_info, device)
+        return
+
+    creates_group = not dist.is_initialized()
+    if creates_group:
+        _init_process_group(rank_info, device)
+    with _explaining_network_errors(rank_info.rank):
+        world = World(rank_info, device, dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT))
+        try:
+            yield world
+        except (GapsumError, OSError):
+            # Launchers kill all ranks when one ends. So all wait here for the first, which may still be uploading
+            # files or releasing the folder.
+            if world.is_failing:
+                with contextlib.suppress(RuntimeError):
+                    world.gather_numbers([0])
+            raise
+    # A single process keeps its group, because DeepSpeed remembers it and may be used again in this process.
+    if creates_group and rank_info.size > 1:
+        dist.destroy_process_group()
+
+
+def _select_device(rank_info: Place) -> torch.device:
+    """Return this rank's GPU, after making it the current one, or the CPU if no GPU is visible."""
+    gpus = torch.cuda.device_count()
+    if not gpus:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise JobFailedError(
             f"{socket.gethostname()} has GPUs that torch {torch.__version__} cannot use; check the driver's version. "
             "To train on the CPU, set CUDA_VISIBLE_DEVICES to nothing."
         )
-    if place.rank == 0 and place.local_size < visible:
-        warn(f"Only {place.local_size} of this machine's {visible} GPUs are used. Each needs a process of its own.")
-    # Slurm and Ray may show each rank its own GPU alone.
-    if place.local_rank >= visible > 1:
-        raise GapsumError(f"This machine has {visible} GPUs, which is too few for {place.local_size} processes.")
-    device = torch.device("cuda", place.local_rank % visible)
+    if rank_info.rank == 0 and rank_info.local_size < gpus:
+        warn(f"Only {rank_info.local_size} of this machine's {gpus} GPUs are used. Each needs a process of its own.")
+    # One visible GPU is no error, since Slurm and Ray may show each rank only its own.
+    if gpus > 1 and rank_info.local_rank >= gpus:
+        raise GapsumError(f"This machine has {gpus} GPUs, which is too few for {rank_info.local_size} processes.")
+    device = torch.device("cuda", rank_info.local_rank % gpus)
     torch.cuda.set_device(device)
-    # On Hopper torch would choose it for padded batches, and it plans anew for every shape.
+    # On Hopper, torch would choose cuDNN's attention for padded batches, and that plans anew for every shape.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return device
 
 
+def _init_process_group(rank_info: Place, device: torch.device) -> None:
+    """Create torch's default process group: over NCCL on GPUs, and over gloo on CPUs."""
+    meeting_point: dict[str, Any]
+    if rank_info.size > 1:
+        meeting_point = {"init_method": rendezvous()}
+    else:
+        meeting_point = {"store": dist.HashStore()}
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(
+        backend, rank=rank_info.rank, world_size=rank_info.size, timeout=COLLECTIVE_TIMEOUT, **meeting_point
+    )
+
+
 @contextlib.contextmanager
-def joined(place: Place, needs_group: bool) -> Iterator[World]:
-    """Meet the other ranks. A lone process makes a process group only if `needs_group`."""
-    device = _device_for(place)
-    if place.size == 1 and not needs_group:
-        yield World(place, device)
-        return
-    ours = not dist.is_initialized()
-    if ours:
-        meeting: dict[str, Any] = {"init_method": rendezvous()} if place.size > 1 else {"store": dist.HashStore()}
-        if place.size == 1:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, rank=place.rank, world_size=place.size, timeout=PATIENCE, **meeting)
+def _explaining_network_errors(rank: int) -> Iterator[None]:
+    """Turn gloo's errors about connections into messages that name the cause."""
     try:
-        world = World(place, device, dist.new_group(backend="gloo", timeout=PATIENCE))
-        try:
-            yield world
-        except (GapsumError, OSError):
-            # Launchers kill all ranks when one ends, and the first may still be uploading, or freeing the folder.
-            if world.is_failing:
-                with contextlib.suppress(RuntimeError):
-                    world.gather_numbers([0])
-            raise
+        yield
     except RuntimeError as error:
         if "connectFullMesh" in str(error):
             raise JobFailedError(
                 f"The ranks cannot reach each other ({error}). Set GLOO_SOCKET_IFNAME to the nodes' network interface."
             ) from error
-        if any(sign in str(error) for sign in _LOST_PEER_SIGNS):
-            raise JobFailedError(f"Rank {place.rank} stops, because another rank has gone.") from error
+        if any(message in str(error) for message in _LOST_PEER_MESSAGES):
+            raise JobFailedError(f"Rank {rank} stops, because another rank has gone.") from error
         raise
-    if ours and place.size > 1:
-        # A lone process keeps its group: DeepSpeed remembers it, and may be used again in this process.
-        dist.destroy_process_group()

@@ -1,1 +1,1 @@
-"""From micro-batches to optimizer steps, in plain PyTorch or under ZeRO."""
+"""Engines turn micro-batches into optimizer steps, in plain PyTorch or under ZeRO. Start with `engine.py`."""

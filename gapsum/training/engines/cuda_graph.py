@@ -1,4 +1,4 @@
-"""A whole forward and backward pass as one CUDA graph, so that the host makes one launch in place of thousands."""
+"""Records a forward and backward pass as one CUDA graph, so that the host makes one launch in place of thousands."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -9,34 +9,41 @@ from torch import Tensor
 from gapsum.model.batches.packing import PackedBatch
 
 
-class PassGraph:
-    def __init__(self, run: Callable[[PackedBatch], Tensor], batch: PackedBatch) -> None:
-        """Records `run`, which has run before, on `batch`. That is on the GPU, and later batches are copied into it."""
-        self._inputs, self._graph = batch.tensors(), torch.cuda.CUDAGraph()
+class ForwardBackwardGraph:
+    """A recorded forward and backward pass, which can be replayed on any micro-batch of the same static shape."""
+
+    def __init__(self, run_model: Callable[[PackedBatch], Tensor], micro_batch: PackedBatch) -> None:
+        """Record `run_model`, which must have run before, on a micro-batch that is on the GPU.
+
+        The micro-batch's tensors become the graph's inputs, into which later micro-batches are copied.
+        """
+        self._inputs = micro_batch.tensors()
+        self._graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # The graph keeps memory of its own.
         with _capturing(self._graph):
-            self._loss = run(batch)
+            self._loss_sums = run_model(micro_batch)
         torch.cuda.synchronize()
 
-    def replay(self, batch: PackedBatch) -> Tensor:
-        """Returns the loss, which the next replay overwrites."""
-        for recorded, given in zip(self._inputs, batch.tensors(), strict=True):
-            recorded.copy_(given, non_blocking=True)
+    def replay(self, micro_batch: PackedBatch) -> Tensor:
+        """Run the graph on a micro-batch, and return the sums of its loss. The next replay overwrites that tensor."""
+        for graph_input, tensor in zip(self._inputs, micro_batch.tensors(), strict=True):
+            graph_input.copy_(tensor, non_blocking=True)
         self._graph.replay()
-        return self._loss
+        return self._loss_sums
 
 
 @contextlib.contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
-    """Unlike `torch.cuda.graph`, this leaves the process fit to train on if the capture fails."""
+    """Record the block into the graph. Unlike `torch.cuda.graph`, leave the process fit to train if that fails."""
     pool = torch.cuda.graph_pool_handle()
     with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog goes on asking the GPU.
+        # Only this thread is restricted during the capture, because NCCL's watchdog thread keeps querying the GPU.
+        graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             yield
         except BaseException:
-            with contextlib.suppress(RuntimeError):  # It would only say that there was an earlier error.
+            with contextlib.suppress(RuntimeError):  # That error would only say that there was an earlier one.
                 _end_capture(graph, pool)
             raise
         _end_capture(graph, pool)
@@ -47,17 +54,17 @@ def _end_capture(graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
         graph.capture_end()
     except RuntimeError:
         if torch.__version__ < "2.14":
-            _clean_up_after(pool)
+            _clean_up_refused_capture(pool)
         raise
 
 
-def _clean_up_after(pool: tuple[int, int]) -> None:
+def _clean_up_refused_capture(pool: tuple[int, int]) -> None:
     """Finish what torch before 2.14 leaves undone when CUDA refuses a capture."""
-    # It keeps the capture's memory, which is as much as a pass needs.
+    # Free the capture's memory pool, which is as large as a forward and backward pass needs.
     device = torch.cuda.current_device()
-    with contextlib.suppress(RuntimeError):  # Release 2.13 has done this part.
+    with contextlib.suppress(RuntimeError):  # torch 2.13 has done this part already.
         torch._C._cuda_endAllocateToPool(device, pool)
     torch._C._cuda_releasePool(device, pool)
-    # In 2.11 the random generator refuses to draw again until some capture has ended well.
+    # In torch 2.11 the random generator refuses to draw again until some capture has succeeded.
     with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
         torch.zeros(1, device=device)

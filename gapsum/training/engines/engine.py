@@ -1,9 +1,19 @@
-"""An engine turns micro-batches into optimizer steps. This one is plain PyTorch; `zero` has DeepSpeed's."""
+"""The interface between the loop and the hardware, and the engine that needs only PyTorch.
+
+An engine runs the forward and backward passes, sums the gradients over the ranks, and updates the weights:
+
+    Engine
+        LocalEngine           each rank accumulates its whole gradient, and the ranks sum them once in a step
+            PlainEngine       ZeRO stage 0
+            LocalZeroEngine   stage 1 in bf16, in `zero.py`
+        DeepSpeedEngine       stage 1 in fp32 or with offload, and stages 2 and 3, in `zero.py`
+"""
 
 import contextlib
 import dataclasses
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,210 +22,265 @@ from torch import Tensor, nn
 from gapsum.model.batches.packing import PackedBatch
 from gapsum.model.memory import HardwareLayout
 from gapsum.training.distributed.world import World
-from gapsum.training.engines.buckets import Bucket, buckets_of, slices_of
-from gapsum.training.engines.cuda_graph import PassGraph
-from gapsum.training.engines.exchange import Exchange
-from gapsum.training.engines.gradient_sums import GradientSums
-from gapsum.training.optim.guard import Guard
-from gapsum.training.optim.muon import BESIDE_MUON, hidden_matrices
-from gapsum.training.optim.rules import OPTIMIZERS, UpdateRule
+from gapsum.training.engines.buckets import Bucket, slices_of_rank, split_into_buckets
+from gapsum.training.engines.cuda_graph import ForwardBackwardGraph
+from gapsum.training.engines.gradients import GradientAccumulator, GradientReducer
+from gapsum.training.optim.adafactor import Adafactor
+from gapsum.training.optim.adamw import AdamW
+from gapsum.training.optim.guard import GradientGuard
+from gapsum.training.optim.muon import Muon, hidden_matrices
+from gapsum.training.optim.optimizer import Optimizer, OptimizerStep
 from gapsum.training.optim.slices import Partition
-from gapsum.training.optim.step import Step
 from gapsum.training.task import Group
 
-# One number for all terms of the loss, or one for each.
-Scale = float | Sequence[float]
-_MOST_TERMS = 16
+# The optimizer of the parameters that Muon does not take.
+_ADAMW_BESIDE_MUON = "adamw-beside-muon"
+# Each optimizer is made from a partition, the ranks and the weight decay.
+OPTIMIZERS: dict[str, Callable[[Partition, World, float], Optimizer]] = {
+    "adafactor": Adafactor,
+    "adamw": AdamW,
+    "muon": Muon,
+    _ADAMW_BESIDE_MUON: functools.partial(AdamW, beta2=0.95),
+}
 
-
-def _by_optimizer(model: nn.Module, groups: Sequence[Group], usual: str) -> Iterator[Group]:
-    """Muon takes only matrices, so the rest of its group becomes another."""
-    for group in groups:
-        if (group.optimizer or usual) != "muon":
-            yield group
-            continue
-        matrices = hidden_matrices(model)
-        for taken, optimizer, suffix in ((True, "muon", ""), (False, BESIDE_MUON, "_adamw")):
-            if part := {name: it for name, it in group.parameters.items() if (it in matrices) == taken}:
-                yield Group(part, group.schedule, (group.name + suffix).lstrip("_"), optimizer)
-
-
-def _sorted_by_shape(group: Group) -> Group:
-    """The optimizer treats tensors of one shape together. Small vectors go last, where they misalign no matrix."""
-    named = sorted(group.parameters.items(), key=lambda pair: (pair[1].dim(), pair[1].shape), reverse=True)
-    return dataclasses.replace(group, parameters=dict(named))
+# The factor of each term of the loss, or one factor for all terms.
+LossScales = float | Sequence[float]
+_MAX_LOSS_TERMS = 16
 
 
 class Engine(ABC):
-    partitions: list[Partition]  # one for each group
-    rules: list[UpdateRule]
-    guard: Guard | None = None
+    """Holds the model and its optimizers.
+
+    A training step calls `forward_backward` for each micro-batch, then `reduce_gradients`, and then `step`. None of
+    these makes the host wait for the device, unless DeepSpeed does.
+    """
+
+    # Each parameter group has a partition, which is this rank's part of its fp32 weights, and an optimizer.
+    partitions: list[Partition]
+    optimizers: list[Optimizer]
+    # This clips the gradients and skips spikes, if the run asks for either.
+    guard: GradientGuard | None = None
 
     def __init__(self, model: nn.Module, groups: Sequence[Group], world: World, layout: HardwareLayout) -> None:
-        self.model, self.world, self.layout = model, world, layout
-        self.groups = [_sorted_by_shape(group) for group in _by_optimizer(model, groups, layout.optimizer)]
-        # Stages 2 and 3 communicate in every pass, so all ranks must make equally many.
-        self.in_lockstep = layout.zero_stage >= 2
-        # On the device, where a CUDA graph reads them anew in every replay.
-        self._scales = torch.zeros(_MOST_TERMS, device=world.device)
-
-    def _make_rules(self, weight_decay: float) -> None:
-        self.rules = [
-            OPTIMIZERS[group.optimizer or self.layout.optimizer](partition, self.world, weight_decay)
-            for group, partition in zip(self.groups, self.partitions, strict=True)
-        ]
-
-    @torch.no_grad()
-    def _update(self, gradients: Sequence[Tensor], number: int, sums: Tensor | None) -> Tensor:
-        """With each partition's gradients. Returns this rank's part of their squared norm, before any clipping."""
-        copies = 1 if self.partitions[0].sharded else self.world.size
-        squares = torch.stack([torch.linalg.vector_norm(it) for it in gradients]).square().sum() / copies
-        squares, step = squares.to(self.world.device), Step(1.0, number)
-        if guard := self.guard:
-            assert sums is not None
-            loss, total = self.world.sum_(torch.stack([self._scaled_sum(sums).float(), squares]))
-            norm, home = total.sqrt(), gradients[0].device
-            if guard.clip_norm:
-                torch._foreach_mul_(list(gradients), guard.clipping(norm).to(home))
-            if guard.skips_spikes:
-                count = (number - guard.skipped).to(home)
-                taken = guard.taken(torch.stack([loss, norm])).to(home)
-                step = Step(taken, count, taken)
-        for group, rule, own in zip(self.groups, self.rules, gradients, strict=True):
-            rule.update(own, dataclasses.replace(step, rate=step.rate * group.schedule.rate(number)))
-        return squares
-
-    def _set_scales(self, scale: Scale) -> None:
-        scales = scale if isinstance(scale, Sequence) else [scale]
-        if len(set(scales)) == 1:
-            self._scales.fill_(scales[0])
-            return
-        self._scales.zero_()
-        for index, value in enumerate(scales):
-            if value:
-                self._scales[index].fill_(value)  # Assigning a number would wait for the GPU.
-
-    def _scaled_sum(self, terms: Tensor) -> Tensor:
-        return (terms * self._scales[: terms.numel()]).sum()
-
-    def computing(self) -> torch.autocast:
-        return torch.autocast(self.world.device.type, torch.bfloat16, enabled=self.layout.bf16)
+        self.model = model
+        self.world = world
+        self.layout = layout
+        self.groups = [_sort_by_shape(group) for group in _split_muon_groups(model, groups, layout.optimizer)]
+        # Stages 2 and 3 communicate in every micro-batch, so all ranks must run equally many.
+        self.needs_equal_micro_batch_counts = layout.zero_stage >= 2
+        # The scales are on the device, where a CUDA graph reads them anew in every replay.
+        self._loss_scales = torch.zeros(_MAX_LOSS_TERMS, device=world.device)
 
     @abstractmethod
-    def accumulate(self, batch: Any, scale: Scale, last: bool) -> Tensor:
-        """Add the gradient of Σ scale * term of a batch on the host to the ranks' sum, and return the terms."""
+    def forward_backward(self, micro_batch: Any, loss_scales: LossScales, last: bool) -> Tensor:
+        """Run a micro-batch that is on the host, and accumulate the gradient of its scaled loss.
+
+        Return the unscaled sum of each term of the loss. `last` marks the step's last micro-batch, during whose
+        backward pass the ranks begin to sum their gradients.
+        """
 
     @abstractmethod
-    def step(self, step: int, sums: Tensor | None = None) -> Tensor:
-        """Apply the gradients. Returns this rank's part of their squared norm over all groups, on the device.
+    def reduce_gradients(self) -> None:
+        """Finish summing the gradients over the ranks. All ranks must call this before `step`."""
 
-        A guard needs `sums`: this rank's terms, added up over the step's passes.
+    @abstractmethod
+    def step(self, step: int, loss_sums: Tensor | None = None) -> Tensor:
+        """Update the weights and zero the gradients. Return this rank's part of the squared gradient norm.
+
+        The norm covers all groups, and is taken before clipping. A guard needs `loss_sums`, the sum of what
+        `forward_backward` has returned on this rank in this step.
         """
 
     @abstractmethod
     def publish_weights(self) -> None:
-        """Make the model use the partitions' weights, after those were overwritten."""
-
-    def close(self) -> None:  # noqa: B027
-        """Let its memory be freed, for the next run in this process."""
-
-    def _whole_model(self) -> nn.Module:
-        return self.model
+        """Make the model use the partitions' weights, after those were overwritten from a checkpoint."""
 
     @contextlib.contextmanager
-    def evaluating(self) -> Iterator[nn.Module]:
-        """A model that each rank can run alone, as often as it likes. All ranks must enter."""
+    def model_for_evaluation(self) -> Iterator[nn.Module]:
+        """Yield a whole model in evaluation mode, which each rank can run alone. All ranks must enter."""
         model = self._whole_model().eval()
-        with torch.no_grad(), self.computing():
+        with torch.no_grad(), self.autocast():
             yield model
         self.model.train()
 
+    def autocast(self) -> torch.autocast:
+        """Return the context in which the model computes in the run's precision."""
+        return torch.autocast(self.world.device.type, torch.bfloat16, enabled=self.layout.bf16)
+
+    def close(self) -> None:  # noqa: B027
+        """Let the engine's memory be freed, for the next run in this process."""
+
+    def _whole_model(self) -> nn.Module:
+        """Return a model that has all its current weights on this rank."""
+        return self.model
+
+    def _build_optimizers(self, weight_decay: float) -> None:
+        self.optimizers = [
+            OPTIMIZERS[group.optimizer or self.layout.optimizer](partition, self.world, weight_decay)
+            for group, partition in zip(self.groups, self.partitions, strict=True)
+        ]
+
+    def _set_loss_scales(self, loss_scales: LossScales) -> None:
+        """Put the scales on the device. This uses `fill_`, because assigning a number would wait for the GPU."""
+        scales = loss_scales if isinstance(loss_scales, Sequence) else [loss_scales]
+        if len(set(scales)) == 1:
+            self._loss_scales.fill_(scales[0])
+            return
+        self._loss_scales.zero_()
+        for index, scale in enumerate(scales):
+            if scale:
+                self._loss_scales[index].fill_(scale)
+
+    def _scaled_loss(self, loss_sums: Tensor) -> Tensor:
+        """Return the scalar to differentiate: the sum of each term times its scale."""
+        return (loss_sums * self._loss_scales[: loss_sums.numel()]).sum()
+
+    @torch.no_grad()
+    def _update_weights(self, gradients: Sequence[Tensor], step: int, loss_sums: Tensor | None) -> Tensor:
+        """Run each partition's optimizer on its summed gradients. Return this rank's part of their squared norm."""
+        # Where the weights are not sharded, every rank has the whole gradient, and counts an equal share of it.
+        copies = 1 if self.partitions[0].is_sharded else self.world.size
+        norms = torch.stack([torch.linalg.vector_norm(gradient) for gradient in gradients])
+        squared_norm = (norms.square().sum() / copies).to(self.world.device)
+
+        # This has a learning rate of 1, or of 0 if the guard skips the step. Each group's schedule then scales it.
+        unit_step = OptimizerStep(learning_rate=1.0, number=step)
+        if self.guard:
+            assert loss_sums is not None
+            own_values = torch.stack([self._scaled_loss(loss_sums).float(), squared_norm])
+            loss, total_squared_norm = self.world.sum_(own_values)
+            unit_step = self.guard.apply(gradients, loss, total_squared_norm.sqrt(), step)
+
+        for group, optimizer, gradient in zip(self.groups, self.optimizers, gradients, strict=True):
+            learning_rate = unit_step.learning_rate * group.schedule.rate(step)
+            optimizer.update(gradient, dataclasses.replace(unit_step, learning_rate=learning_rate))
+        return squared_norm
+
 
 class LocalEngine(Engine):
-    """Each rank sums its own whole gradient, which is exchanged once in a step. So a pass can be a CUDA graph."""
+    """Accumulates each rank's whole gradient in fp32, and sums the ranks' gradients once in a step.
 
-    # One for each group: its buckets, and its flat fp32 gradients.
-    layouts: list[list[Bucket]]
+    A forward and backward pass then needs no other rank, so it can be captured as a CUDA graph.
+    """
+
+    # Each parameter group has its buckets, and a flat fp32 buffer with this rank's gradients.
+    buckets_by_group: list[list[Bucket]]
     gradients: list[Tensor]
-    graph: PassGraph | None = None
+    graph: ForwardBackwardGraph | None = None
 
-    def _prepare(self, weight_decay: float, own_sums: list[Tensor] | None = None) -> None:
-        """`own_sums` take the summed gradients of partitions that are sharded."""
-        self._own_sums = own_sums
-        exchanges = own_sums or self.world.size > 1
-        self._exchange = Exchange(self.model, self.layouts, self.gradients, own_sums) if exchanges else None
-        on_complete = self._exchange.gradient_is_complete if self._exchange else lambda name: None
-        self._sums = GradientSums(self.layouts, self.gradients, on_complete)
-        self._make_rules(weight_decay)
+    def _set_up_gradients(self, gradient_shards: list[Tensor] | None = None) -> None:
+        """Hook into the backward pass. With sharded weights, `gradient_shards` receive this rank's part of the sum."""
+        # After `reduce_gradients`, these hold the summed gradient of each partition.
+        self.reduced_gradients = self.gradients if gradient_shards is None else gradient_shards
+        self._reducer = None
+        if gradient_shards is not None or self.world.size > 1:
+            self._reducer = GradientReducer(self.model, self.buckets_by_group, self.gradients, gradient_shards)
+        on_ready = self._reducer.mark_ready if self._reducer else lambda name: None
+        self._accumulator = GradientAccumulator(self.buckets_by_group, self.gradients, on_ready)
 
-    def _pass(self, batch: Any) -> Tensor:
-        with self.computing():
-            loss = self.model(batch)
-        self._scaled_sum(loss).backward()
-        self._sums.end_pass()
-        return loss.detach()
+    def forward_backward(self, micro_batch: Any, loss_scales: LossScales, last: bool) -> Tensor:
+        self._set_loss_scales(loss_scales)
+        reducer = self._reducer if last else None
+        if self.graph and micro_batch.static:
+            loss_sums = self.graph.replay(micro_batch)
+            if reducer:
+                reducer.reduce_during_replay()
+            return loss_sums
+        if reducer:
+            reducer.reduce_during_next_backward()
+        return self._run_model(micro_batch.to(self.world.device))
 
-    def capture(self, batch: PackedBatch) -> None:
-        """From now on, a pass on a batch of this static shape is one launch."""
+    def _run_model(self, micro_batch: Any) -> Tensor:
+        """Run the forward and the backward pass on a micro-batch that is on the device."""
+        with self.autocast():
+            loss_sums = self.model(micro_batch)
+        self._scaled_loss(loss_sums).backward()
+        self._accumulator.add_vector_gradients()
+        return loss_sums.detach()
 
-        def run(on_device: PackedBatch) -> Tensor:
-            with self._exchange.capturing() if self._exchange else contextlib.nullcontext():
-                return self._pass(on_device)
+    def reduce_gradients(self) -> None:
+        if self._reducer:
+            self._reducer.finish()
 
-        self.graph = PassGraph(run, batch.to(self.world.device))
+    def step(self, step: int, loss_sums: Tensor | None = None) -> Tensor:
+        assert not (self._reducer and self._reducer.is_under_way), "reduce_gradients must come before step"
+        squared_norm = self._update_weights(self.reduced_gradients, step, loss_sums)
+        self.zero_gradients()
+        return squared_norm
 
-    def accumulate(self, batch: Any, scale: Scale, last: bool) -> Tensor:
-        self._set_scales(scale)
-        exchange = self._exchange if last else None
-        if self.graph and batch.static:
-            loss = self.graph.replay(batch)
-            if exchange:
-                exchange.follow_graph()
-            return loss
-        if exchange:
-            exchange.arm()
-        return self._pass(batch.to(self.world.device))
+    def zero_gradients(self) -> None:
+        """Discard all that was accumulated."""
+        self._accumulator.drop_vector_gradients()
+        for gradient in self.gradients:
+            gradient.zero_()
 
-    @contextlib.contextmanager
-    def summed_gradients(self) -> Iterator[list[Tensor]]:
-        """Give the partitions' gradients, summed over all ranks, which must all enter. The next pass starts at zero."""
-        if self._exchange:
-            self._exchange.finish()
-        yield self._own_sums or self.gradients
-        self.forget_gradients()
+    def capture(self, micro_batch: PackedBatch) -> None:
+        """Record a CUDA graph, so that each later micro-batch of this static shape takes one launch."""
 
-    def forget_gradients(self) -> None:
-        self._sums.forget_pass()
-        for gradients in self.gradients:
-            gradients.zero_()
+        def run_model(on_device: PackedBatch) -> Tensor:
+            with self._reducer.capturing() if self._reducer else contextlib.nullcontext():
+                return self._run_model(on_device)
 
-    def spoil_weights(self) -> None:
-        """For a check: if weights are gathered, make the next pass go wrong unless it waits for them."""
+        self.graph = ForwardBackwardGraph(run_model, micro_batch.to(self.world.device))
 
-    def step(self, step: int, sums: Tensor | None = None) -> Tensor:
-        with self.summed_gradients() as gradients:
-            return self._update(gradients, step, sums)
+    def poison_weights(self) -> None:
+        """Make the next forward pass give NaN unless it waits for the gathered weights. The tuner tests with this.
+
+        It does nothing in an engine that gathers no weights.
+        """
 
 
 class PlainEngine(LocalEngine):
-    """Every rank has everything."""
+    """Trains with plain data parallelism: every rank has all weights and all optimizer state."""
 
     def __init__(
         self, model: nn.Module, groups: Sequence[Group], world: World, layout: HardwareLayout, weight_decay: float
     ) -> None:
         super().__init__(model, groups, world, layout)
-        self.layouts = [buckets_of(model, group, shards=1) for group in self.groups]
-        self.partitions = [self._flattened(*pair) for pair in zip(self.groups, self.layouts, strict=True)]
+        self.buckets_by_group = [split_into_buckets(model, group, shards=1) for group in self.groups]
+        self.partitions = [
+            self._flatten_weights(group, buckets)
+            for group, buckets in zip(self.groups, self.buckets_by_group, strict=True)
+        ]
         self.gradients = [torch.zeros_like(partition.weights) for partition in self.partitions]
         model.to(world.device)
-        self._prepare(weight_decay)
+        self._set_up_gradients()
+        self._build_optimizers(weight_decay)
 
-    def _flattened(self, group: Group, buckets: Sequence[Bucket]) -> Partition:
+    def _flatten_weights(self, group: Group, buckets: Sequence[Bucket]) -> Partition:
+        """Move a group's weights into one flat buffer on the device, and make its parameters views of that."""
         weights = torch.zeros(sum(bucket.size for bucket in buckets), device=self.world.device)
         for bucket in buckets:
-            for _, parameter, place in bucket.places():
-                parameter.data = weights[place].view(parameter.shape).copy_(parameter.detach())
-        return Partition(weights, slices_of(group, buckets, shards=1, rank=0))
+            for name, span in bucket.spans().items():
+                parameter = group.parameters[name]
+                parameter.data = weights[span].view(parameter.shape).copy_(parameter.detach())
+        return Partition(weights, slices_of_rank(group, buckets, shards=1, rank=0))
 
     def publish_weights(self) -> None:
-        """The model's parameters are views of them."""
+        """Do nothing, because the model's parameters are views of the partitions' weights."""
+
+
+def _split_muon_groups(model: nn.Module, groups: Sequence[Group], default_optimizer: str) -> Iterator[Group]:
+    """Yield the groups, with each group of Muon split in two: its hidden matrices, and the rest for AdamW."""
+    for group in groups:
+        if (group.optimizer or default_optimizer) != "muon":
+            yield group
+            continue
+        matrices = hidden_matrices(model)
+        for_muon = {name: parameter for name, parameter in group.parameters.items() if parameter in matrices}
+        for_adamw = {name: parameter for name, parameter in group.parameters.items() if name not in for_muon}
+        if for_muon:
+            yield Group(for_muon, group.schedule, group.name, "muon")
+        if for_adamw:
+            name = f"{group.name}_adamw" if group.name else "adamw"
+            yield Group(for_adamw, group.schedule, name, _ADAMW_BESIDE_MUON)
+
+
+def _sort_by_shape(group: Group) -> Group:
+    """Return the group with tensors of one shape side by side, since the optimizers process those together.
+
+    Small vectors go last, where they misalign no matrix.
+    """
+    parameters = group.parameters
+    names = sorted(parameters, key=lambda name: (parameters[name].dim(), parameters[name].shape), reverse=True)
+    return dataclasses.replace(group, parameters={name: parameters[name] for name in names})

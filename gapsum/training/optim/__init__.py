@@ -1,1 +1,1 @@
-"""Optimizers on a rank's slices, and schedules."""
+"""Optimizers that work on a rank's slices of the weights, and learning rate schedules. Start with `optimizer.py`."""

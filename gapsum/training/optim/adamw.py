@@ -1,34 +1,56 @@
-"""AdamW on flat slices."""
+"""AdamW on a rank's flat slices. The rule is element-wise, so it needs no other rank."""
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
 from gapsum.training.distributed.world import World
+from gapsum.training.optim.optimizer import OptimizerStep
 from gapsum.training.optim.slices import Partition
-from gapsum.training.optim.step import Step, on_device
 
 
 class AdamW:
-    """torch's fused Adam step, with betas 0.9 and `second_decay`. The decay leaves out biases and norms."""
+    """Runs torch's fused Adam on the whole buffer. Weight decay applies to matrices, and not to biases or norms."""
 
-    def __init__(self, partition: Partition, world: World, weight_decay: float, second_decay: float = 0.999) -> None:
+    def __init__(self, partition: Partition, world: World, weight_decay: float, beta2: float = 0.999) -> None:
         self._weights = partition.weights.detach()
         self._matrices = [piece.of(self._weights) for piece in partition.slices if len(piece.shape) > 1]
-        self._weight_decay, self._second_decay = weight_decay, second_decay
-        self._first, self._second = torch.zeros_like(self._weights), torch.zeros_like(self._weights)
+        self._weight_decay = weight_decay
+        self._beta2 = beta2
+        self._first_moment = torch.zeros_like(self._weights)
+        self._second_moment = torch.zeros_like(self._weights)
 
-    def whole_state(self) -> dict[str, Tensor]:
+    def replicated_state(self) -> dict[str, Tensor]:
         return {}
 
-    def sliced_state(self) -> dict[str, Tensor]:
-        return {"first_moment": self._first, "second_moment": self._second}
+    def sharded_state(self) -> dict[str, Tensor]:
+        return {"first_moment": self._first_moment, "second_moment": self._second_moment}
 
-    def update(self, gradients: Tensor, step: Step) -> None:
+    def update(self, gradients: Tensor, step: OptimizerStep) -> None:
+        # The decay is applied here, because torch's would cover the whole buffer.
         if self._weight_decay and self._matrices:
-            torch._foreach_mul_(self._matrices, 1 - step.rate * self._weight_decay)
+            torch._foreach_mul_(self._matrices, 1 - step.learning_rate * self._weight_decay)
+
+        # torch wants the count of earlier steps on the device, and adds 1 to it.
+        earlier_steps = step.number - 1
+        if not isinstance(earlier_steps, Tensor):
+            earlier_steps = torch.full((), float(earlier_steps), device=gradients.device)
+        # The kernel changes nothing where `found_inf`, which is meant for fp16's overflows, is 1.
+        is_skipped = 1 - step.applied if isinstance(step.applied, Tensor) else None
         adamw(
-            [self._weights], [gradients], [self._first], [self._second], [], [on_device(step.number - 1, gradients)],
-            fused=True, found_inf=1 - step.taken if isinstance(step.taken, Tensor) else None, amsgrad=False,
-            beta1=0.9, beta2=self._second_decay, lr=step.rate, weight_decay=0.0, eps=1e-8, maximize=False,
-        )  # fmt: skip
+            params=[self._weights],
+            grads=[gradients],
+            exp_avgs=[self._first_moment],
+            exp_avg_sqs=[self._second_moment],
+            max_exp_avg_sqs=[],
+            state_steps=[earlier_steps],
+            fused=True,
+            found_inf=is_skipped,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=self._beta2,
+            lr=step.learning_rate,
+            weight_decay=0.0,
+            eps=1e-8,
+            maximize=False,
+        )

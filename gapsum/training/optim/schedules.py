@@ -1,4 +1,4 @@
-"""Schedules: from a step, counted from 1, to its learning rate. Each is plain data. Needs no torch."""
+"""Learning rate schedules. Each is plain data, and maps a step, counted from 1, to a learning rate. Needs no torch."""
 
 import math
 from collections.abc import Callable
@@ -7,21 +7,24 @@ from typing import Literal, Protocol
 
 ScheduleName = Literal["inverse-sqrt", "constant", "linear", "cosine", "wsd"]
 
-# What is left of the rate when the share x of a decay is done.
-_DECAYS: dict[str, Callable[[float], float]] = {
-    "linear": lambda x: 1 - x,
-    "cosine": lambda x: (1 + math.cos(math.pi * x)) / 2,
-    "cool-down": lambda x: 1 - math.sqrt(x),
+# Each curve maps the progress of a decay, from 0 to 1, to the share of the learning rate that is left.
+_DECAY_CURVES: dict[str, Callable[[float], float]] = {
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "cool-down": lambda progress: 1 - math.sqrt(progress),
 }
 
 
 class Schedule(Protocol):
-    def rate(self, step: int) -> float: ...
+    """A learning rate schedule. It has no state, so a checkpoint need not store any."""
+
+    def rate(self, step: int) -> float:
+        """Return the learning rate of a step."""
 
 
 @dataclass(frozen=True)
 class Constant:
-    """rate = peak * min(1, step / warmup)"""
+    """Rises linearly to `peak` over the `warmup` steps, and stays there."""
 
     peak: float
     warmup: int = 0
@@ -32,35 +35,43 @@ class Constant:
 
 @dataclass(frozen=True)
 class InverseSqrt(Constant):
-    """rate = peak * min(1, step / warmup) * √(decay_from / max(step, decay_from))"""
+    """Warms up and holds the peak, and after the step `decay_from` falls with the inverse square root of the step."""
 
     decay_from: int = 10_000
 
     def rate(self, step: int) -> float:
-        return super().rate(step) * (self.decay_from / max(step, self.decay_from)) ** 0.5
+        decay = (self.decay_from / max(step, self.decay_from)) ** 0.5
+        return super().rate(step) * decay
 
 
 @dataclass(frozen=True)
 class Decaying:
-    """Another schedule up to the step `start`. Its next rate then falls, and would be 0 after the step `end`."""
+    """Follows another schedule up to the step `start`, and then falls along a curve.
+
+    The first step of the decay still has the full learning rate, and the step after `end` would have 0.
+    """
 
     before: Schedule
-    decay: str
+    curve: str  # A key of `_DECAY_CURVES`.
     start: int
     end: int
 
     def rate(self, step: int) -> float:
         if step <= self.start:
             return self.before.rate(step)
-        done = min((step - 1 - self.start) / max(self.end - self.start, 1), 1)
-        return self.before.rate(self.start + 1) * _DECAYS[self.decay](done)
+        decay_steps = max(self.end - self.start, 1)
+        progress = min((step - 1 - self.start) / decay_steps, 1)
+        return self.before.rate(self.start + 1) * _DECAY_CURVES[self.curve](progress)
 
 
-def named_schedule(name: ScheduleName, usual: InverseSqrt, steps: int, cool_down_steps: int | None) -> Schedule:
-    """With the peak and the warm-up of the task's usual schedule."""
-    stable = Constant(usual.peak, usual.warmup)
-    if name in ("inverse-sqrt", "constant"):
-        return stable if name == "constant" else usual
-    if name == "wsd":
-        return Decaying(stable, "cool-down", max(steps - (cool_down_steps or steps // 5), usual.warmup), steps)
-    return Decaying(stable, name, usual.warmup, steps)
+def named_schedule(name: ScheduleName, default: InverseSqrt, steps: int, cool_down_steps: int | None) -> Schedule:
+    """Return the schedule that `--schedule` names, with the peak and the warm-up of the task's default schedule."""
+    if name == "inverse-sqrt":
+        return default
+    constant = Constant(default.peak, default.warmup)
+    if name == "constant":
+        return constant
+    if name == "wsd":  # Warm-up, stable, decay.
+        decay_steps = cool_down_steps or steps // 5
+        return Decaying(constant, "cool-down", start=max(steps - decay_steps, default.warmup), end=steps)
+    return Decaying(constant, name, start=default.warmup, end=steps)

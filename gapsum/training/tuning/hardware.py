@@ -1,4 +1,4 @@
-"""What this job runs on."""
+"""Measures the hardware that a job runs on: its memory, its precision and its peak speed."""
 
 import ctypes
 import dataclasses
@@ -13,23 +13,32 @@ import torch
 from gapsum.model.memory import Footprint, HardwareLayout
 from gapsum.runtime.devices import tflops_of
 from gapsum.runtime.machine import usable_memory
-from gapsum.training.distributed.posting import Moment
+from gapsum.training.distributed.async_all_reduce import DeviceTimestamp
 from gapsum.training.distributed.world import World
 from gapsum.training.settings import TrainingSettings
 
+# Equal machines report slightly different totals of memory, so the total is rounded down to a multiple of this.
+_MEMORY_STEP_BYTES = 256 << 20
+_TIMED_MATMULS = 8
+# The numbers of two options of glibc's `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
-def layout_of(settings: TrainingSettings, world: World, footprint: Footprint) -> HardwareLayout:
-    """The same on all ranks: the weakest decides."""
+
+def detect_layout(settings: TrainingSettings, world: World, footprint: Footprint) -> HardwareLayout:
+    """Return how the run uses the hardware. The weakest rank decides, so all ranks, which must all call, agree."""
     device = world.device
     if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
+        memory_bytes = torch.cuda.get_device_properties(device).total_memory
         has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        memory, has_bf16 = usable_memory() // world.local_size, False
-    least_memory, all_have_bf16 = world.gather_numbers([memory, has_bf16]).amin(0).tolist()
+        memory_bytes = usable_memory() // world.local_size
+        has_bf16 = False
+    least_memory_bytes, all_have_bf16 = world.gather_numbers([memory_bytes, has_bf16]).amin(0).tolist()
+
     layout = HardwareLayout(
         device=device.type,
-        memory_bytes=int(least_memory) >> 28 << 28,  # Equal machines report slightly different totals.
+        memory_bytes=int(least_memory_bytes) // _MEMORY_STEP_BYTES * _MEMORY_STEP_BYTES,
         ranks=world.size,
         zero_stage=settings._stage_on(world.size),
         bf16=bool(all_have_bf16) if settings.precision == "auto" else settings.precision == "bf16",
@@ -37,40 +46,53 @@ def layout_of(settings: TrainingSettings, world: World, footprint: Footprint) ->
         activation_checkpointing=settings.activation_checkpointing,
         optimizer=settings.optimizer,
     )
-    if settings.zero_stage is not None:
-        return layout
-    return dataclasses.replace(layout, zero_stage=footprint.fitting_stage(layout))
+    if settings.zero_stage is None:
+        layout = dataclasses.replace(layout, zero_stage=footprint.fitting_stage(layout))
+    return layout
 
 
 @functools.cache
 def peak_flops(device: torch.device, bf16: bool = True) -> float:
-    """The maker's dense bf16 figure where that applies and is known, and otherwise a large matrix product's rate."""
+    """Return the device's peak FLOP/s, against which the MFU is measured.
+
+    For a known GPU in bf16 that is the maker's dense figure. Otherwise it is the speed of a large matmul.
+    """
     on_gpu = device.type == "cuda"
-    if on_gpu and bf16 and (tflops := tflops_of(torch.cuda.get_device_name(device))):
+    uses_bf16 = on_gpu and bf16
+    if uses_bf16 and (tflops := tflops_of(torch.cuda.get_device_name(device))):
         return tflops * 1e12
-    size, seconds = 8192 if on_gpu else 1024, []
-    matrix = torch.full((size, size), 0.1, dtype=torch.bfloat16 if on_gpu and bf16 else torch.float32, device=device)
-    for _ in range(8):
-        start = Moment(device)
+
+    size = 8192 if on_gpu else 1024
+    matrix = torch.full((size, size), 0.1, dtype=torch.bfloat16 if uses_bf16 else torch.float32, device=device)
+    timings = []
+    for _ in range(_TIMED_MATMULS):
+        start = DeviceTimestamp(device)
         torch.mm(matrix, matrix)
-        (end := Moment(device)).wait()
-        seconds.append(end.seconds_since(start))
-    return 2 * size**3 / min(seconds)
-
-
-def keep_freed_memory() -> None:
-    """glibc returns each large tensor to the system when it is freed, and the next one faults its pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_threshold, 2**28)
+        end = DeviceTimestamp(device)
+        end.wait()
+        timings.append(end.seconds_since(start))
+    return 2 * size**3 / min(timings)
 
 
 def peak_memory_bytes(device: torch.device) -> int:
+    """Return the most memory that this process has used so far: in tensors on a GPU, and in all on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     if sys.platform == "darwin":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # On Linux that figure begins at the size of the process that started this one.
-    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    # On Linux, `ru_maxrss` begins at the size of the process that started this one.
+    _, _, after_label = Path("/proc/self/status").read_text().partition("VmHWM:")
+    kilobytes = int(after_label.split()[0])
+    return 1024 * kilobytes
+
+
+def keep_freed_memory() -> None:
+    """Make glibc keep freed memory for reuse, which speeds up training on a CPU.
+
+    By default glibc returns each large tensor's memory to the system, and the next tensor faults its pages in again.
+    """
+    libc_name, _ = platform.libc_ver()
+    if libc_name == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**28)

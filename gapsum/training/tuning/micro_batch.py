@@ -1,4 +1,4 @@
-"""The size of a run's micro-batches, as the run remembers it. Needs no torch."""
+"""Chooses the size of a run's micro-batches, and remembers a smaller one after memory ran out. Needs no torch."""
 
 import socket
 from typing import Any
@@ -9,52 +9,94 @@ from gapsum.runtime.errors import JobFailedError
 from gapsum.runtime.progress import warn
 from gapsum.training.run import RunFolder
 
-# If a quarter of what passed the trial does not fit, the micro-batch is not the cause.
-_MOST_LATE_HALVINGS = 2
+# If even a quarter of what fitted during tuning runs out of memory, the micro-batch is not the cause.
+_MAX_HALVINGS_AFTER_TUNING = 2
 
 
-class MicroBatch:
-    def __init__(self, run: RunFolder, layout: HardwareLayout, asked: int | None) -> None:
-        self._run, self._layout, self._asked = run, layout, asked
-        self._case = {"layout": formats.HARDWARE_LAYOUT.dump(layout), "asked": asked}
+class MicroBatchSizer:
+    """Sizes the micro-batches of a run on one hardware layout.
 
-    def tokens(self, footprint: Footprint) -> int:
-        tokens, limit = self._asked or self._estimated(footprint), self._limit()
+    The size is `--micro-batch-tokens`, or else an estimate from the memory. The run's `memory_limit.json` lowers it,
+    but only while the layout and that flag are what they were when memory ran out.
+    """
+
+    def __init__(self, run: RunFolder, layout: HardwareLayout, requested_tokens: int | None) -> None:
+        self._run = run
+        self._layout = layout
+        self._stored_layout = formats.HARDWARE_LAYOUT.dump(layout)
+        self._requested_tokens = requested_tokens
+
+    def initial_tokens(self, footprint: Footprint) -> int:
+        """Return the tokens in a micro-batch with which the tuner begins."""
+        tokens = self._requested_tokens or self._estimate_tokens(footprint)
+        limit = self._applicable_limit()
         if limit and limit["tokens"] < tokens:
-            tokens, path = limit["tokens"], _limit_path(self._run)
-            warn(f"Micro-batches are held to {tokens:,} tokens, since memory ran out. Delete {path} to lift that.")
+            tokens = limit["tokens"]
+            warn(
+                f"Micro-batches are limited to {tokens:,} tokens, since memory ran out. "
+                f"Delete {_limit_path(self._run)} to lift that."
+            )
         return tokens
 
-    def limit_to(self, tokens: int, *, restart: bool = False, late: bool = False) -> None:
-        limit = {"tokens": tokens, "restart": restart, "late_halvings": self._limit().get("late_halvings", 0) + late}
-        storage.write_json(_limit_path(self._run), self._case | limit)
+    def store_limit(self, tokens: int, *, restart: bool = False, after_tuning: bool = False) -> None:
+        """Limit the micro-batches of later starts. `restart` asks the job to start again at once."""
+        halvings = self._halvings_after_tuning()
+        if after_tuning:
+            halvings += 1
+        limit = {
+            "layout": self._stored_layout,
+            "asked": self._requested_tokens,
+            "tokens": tokens,
+            "restart": restart,
+            "late_halvings": halvings,
+        }
+        storage.write_json(_limit_path(self._run), limit)
 
-    def out_of_memory(self, tokens: int | None, *, late: bool) -> JobFailedError:
-        """Notes a smaller size for the next start, if that may help. `late` is after a trial that succeeded.
+    def record_out_of_memory(self, tokens: int | None, *, after_tuning: bool) -> JobFailedError:
+        """Store a smaller size for the next start if that may help, and return the error to raise.
 
-        Any rank may call this, since the others may be stuck waiting for it.
+        `tokens` is the size that did not fit, or None if memory ran out before any micro-batch. Any rank may call this
+        alone, since the others may be stuck waiting for it.
         """
-        smaller = tokens and smaller_than(tokens)
-        if smaller and not (late and self._limit().get("late_halvings", 0) >= _MOST_LATE_HALVINGS):
-            self.limit_to(smaller, restart=True, late=late)
-            cause = f"A GPU of {socket.gethostname()} ran out of memory"
-            return JobFailedError(f"{cause}. The run resumes with micro-batches of {smaller:,} tokens.")
-        storage.remove(_limit_path(self._run))  # The cause lies elsewhere, and a limit would outlast it.
-        return JobFailedError(TOO_LITTLE_MEMORY)
+        smaller_tokens = smaller_than(tokens) if tokens else None
+        has_halved_in_vain = after_tuning and self._halvings_after_tuning() >= _MAX_HALVINGS_AFTER_TUNING
+        if not smaller_tokens or has_halved_in_vain:
+            storage.remove(_limit_path(self._run))  # The cause lies elsewhere, and a limit would outlast it.
+            return JobFailedError(TOO_LITTLE_MEMORY)
+        self.store_limit(smaller_tokens, restart=True, after_tuning=after_tuning)
+        return JobFailedError(
+            f"A GPU of {socket.gethostname()} ran out of memory. "
+            f"The run resumes with micro-batches of {smaller_tokens:,} tokens."
+        )
 
-    def _limit(self) -> dict[str, Any]:
+    def _applicable_limit(self) -> dict[str, Any] | None:
+        """Return the stored limit, if it was made for this layout and this `--micro-batch-tokens`."""
         limit = stored_limit(self._run)
-        return limit if limit.items() >= self._case.items() else {}
+        if limit and limit["layout"] == self._stored_layout and limit["asked"] == self._requested_tokens:
+            return limit
+        return None
 
-    def _estimated(self, footprint: Footprint) -> int:
-        """Stored for each layout, so that a resumed run makes the same micro-batches under any later estimate."""
-        known, layout = self._run.derived("micro_batches", list[dict[str, Any]]), self._case["layout"]
-        if not any(entry["layout"] == layout for entry in known):
-            known.append({"layout": layout, "tokens": footprint.micro_batch_tokens(self._layout)})
-        return next(entry["tokens"] for entry in known if entry["layout"] == layout)
+    def _halvings_after_tuning(self) -> int:
+        limit = self._applicable_limit()
+        return limit["late_halvings"] if limit else 0
+
+    def _estimate_tokens(self, footprint: Footprint) -> int:
+        """Return how many tokens fit the memory.
+
+        The run stores the estimate for each layout, so that it resumes with the same micro-batches even if a later
+        gapsum would estimate another size.
+        """
+        estimates: list[dict[str, Any]] = self._run.derived("micro_batches", list)
+        for estimate in estimates:
+            if estimate["layout"] == self._stored_layout:
+                return estimate["tokens"]
+        tokens = footprint.micro_batch_tokens(self._layout)
+        estimates.append({"layout": self._stored_layout, "tokens": tokens})
+        return tokens
 
 
 def stored_limit(run: RunFolder) -> dict[str, Any]:
+    """Return the contents of the run's `memory_limit.json`, or an empty dict if memory has never run out."""
     path = _limit_path(run)
     return storage.read_json(path) if storage.exists(path) else {}
 

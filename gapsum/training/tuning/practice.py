@@ -1,4 +1,4 @@
-"""Training steps on made-up examples of C4's lengths, to see how fast a device is. Needs only torch."""
+"""Times training steps on synthetic examples with C4's lengths, to see how fast a device is. Needs only torch."""
 
 import json
 from collections.abc import Mapping
@@ -15,22 +15,29 @@ from gapsum.model.batches.pair import Pair
 from gapsum.model.batches.static_shape import Budget
 from gapsum.model.family import FAMILIES
 from gapsum.model.spec import ModelSpec
+from gapsum.training.distributed.async_all_reduce import DeviceTimestamp
 from gapsum.training.distributed.launch import Place
-from gapsum.training.distributed.posting import Moment
 from gapsum.training.distributed.world import World
-from gapsum.training.engines.zero import engine_for
+from gapsum.training.engines.zero import build_engine
 from gapsum.training.optim.schedules import InverseSqrt
 from gapsum.training.settings import TrainingSettings
 from gapsum.training.task import Group, Task, Validation, Work
-from gapsum.training.tuning.hardware import layout_of, peak_flops, peak_memory_bytes
+from gapsum.training.tuning.hardware import detect_layout, peak_flops, peak_memory_bytes
 from gapsum.training.tuning.tuner import Tuner
 
-LENGTHS_FILE, LENGTH_BIN = Path(__file__).with_name("c4_lengths.json"), 16
+# A histogram of C4's examples. Each of its `cells` has a source length, a target length and a count.
+LENGTHS_FILE = Path(__file__).with_name("c4_lengths.json")
+# The width of the histogram's bins, in tokens. A cell's lengths are the upper ends of its bins.
+LENGTH_BIN = 16
+# The ids up to this one are special tokens in PEGASUS's vocabulary.
+_LAST_SPECIAL_ID = 105
 
 
 @dataclass(frozen=True)
 class Practice:
-    # Each path that was tried: None if it is used, and otherwise why not.
+    """The speed and memory of training on one device."""
+
+    # For each fast path that was tried, this has None if it is used, and otherwise the reason why not.
     fast_paths: dict[str, str | None]
     micro_batch_tokens: int
     tokens_per_second: float
@@ -50,56 +57,87 @@ def practise(
     zero_stage: int = 0,
     spec: ModelSpec | None = None,
 ) -> Practice:
-    """Alone, whatever other ranks there are. A ZeRO stage needs a process group of one. `spec` is another family's."""
-    compile = device.type == "cuda" if compile is None else compile
-    values = {"steps": steps, "batch_size": examples, "compile": compile, "zero_stage": zero_stage}
-    settings = TrainingSettings._from_values({"out": "", "optimizer": "adafactor", "learning_rate": 0.01} | values)
-    world, task = World(Place(local_size=local_ranks), device), _MadeUpTask(shape, settings, spec)
-    layout, model = layout_of(settings, world, task.footprint), task.build_model(resuming=False)
-    engine = engine_for(model, task.groups(model), world, layout, 0)
+    """Tune a new model as a run would, and time `steps` steps of Adafactor with so many `examples` in each.
+
+    This trains alone, even if the process is one of several ranks; `local_ranks` share the machine's memory. A ZeRO
+    stage needs a process group of one. `spec` gives a model that is not of the shape's own family.
+    """
+    settings = TrainingSettings._from_values(
+        {
+            "out": "",
+            "optimizer": "adafactor",
+            "learning_rate": 0.01,
+            "steps": steps,
+            "batch_size": examples,
+            "compile": device.type == "cuda" if compile is None else compile,
+            "zero_stage": zero_stage,
+        }
+    )
+    world = World(Place(local_size=local_ranks), device)
+    task = _SyntheticTask(shape, settings, spec)
+    layout = detect_layout(settings, world, task.footprint)
+    model = task.build_model(resuming=False)
+    engine = build_engine(model, task.groups(model), world, layout, weight_decay=0)
     tuner = Tuner(engine, task, settings, task.footprint.micro_batch_tokens(layout))
     tuner.tune()
-    # In training a thread makes them meanwhile. The first step warms up.
-    works = [task.work(step, world, tuner.budget).pinned_for(device) for step in range(1, steps + 2)]
-    ends = []
-    for step, work in enumerate(works, 1):
-        for batch in work.micro_batches:
-            engine.accumulate(batch, 1 / work.divisors[0], last=batch is work.micro_batches[-1])
+
+    # The batches are made beforehand, since in training a thread makes them meanwhile. One more step warms up.
+    batches = [task.work(step, world, tuner.budget).pinned_for(device) for step in range(1, steps + 2)]
+    step_ends = []
+    for step, batch in enumerate(batches, 1):
+        (target_tokens,) = batch.divisors
+        for micro_batch in batch.micro_batches:
+            engine.forward_backward(micro_batch, 1 / target_tokens, last=micro_batch is batch.micro_batches[-1])
+        engine.reduce_gradients()
         engine.step(step)
-        ends.append(Moment(device))
-    ends[-1].wait()
-    seconds = ends[-1].seconds_since(ends[0])
+        step_ends.append(DeviceTimestamp(device))
+    step_ends[-1].wait()
+
+    seconds = step_ends[-1].seconds_since(step_ends[0])
+    timed_batches = batches[1:]
     return Practice(
-        fast_paths=tuner.paths,
+        fast_paths=tuner.path_problems,
         micro_batch_tokens=tuner.budget.tokens,
-        tokens_per_second=sum(work.counts["tokens"] for work in works[1:]) / seconds,
-        flops_per_second=sum(work.flops for work in works[1:]) / seconds,
+        tokens_per_second=sum(batch.counts["tokens"] for batch in timed_batches) / seconds,
+        flops_per_second=sum(batch.flops for batch in timed_batches) / seconds,
         peak_flops=peak_flops(device, layout.bf16),
         memory_bytes=peak_memory_bytes(device),
     )
 
 
-def pairs_like_c4(count: int, rows: int, seed: int = 0) -> list[Pair]:
-    """Spread evenly over a histogram, so that even a few are typical. Token frequencies follow Zipf's law."""
+def pairs_like_c4(count: int, vocabulary_size: int, seed: int = 0) -> list[Pair]:
+    """Return examples of random tokens with C4's lengths. The tokens' frequencies follow Zipf's law."""
     rng = np.random.default_rng(seed)
     cells = np.array(json.loads(LENGTHS_FILE.read_text())["cells"])
-    chosen = cells[:, 2].cumsum().searchsorted((np.arange(count) + 0.5) / count * cells[:, 2].sum())
-    lengths = rng.permutation(cells[chosen, :2] - rng.integers(LENGTH_BIN, size=(count, 2)))
+    cell_lengths, cell_counts = cells[:, :2], cells[:, 2]
 
-    def tokens(length: int) -> np.ndarray:
-        return (105 + (rows - 106) ** rng.random(max(length, 2))).astype(np.int64)
+    # The lengths come from evenly spaced quantiles of the histogram, so that even a few examples are typical.
+    quantiles = (np.arange(count) + 0.5) / count
+    chosen_cells = cell_counts.cumsum().searchsorted(quantiles * cell_counts.sum())
+    below_bin_end = rng.integers(LENGTH_BIN, size=(count, 2))
+    lengths = rng.permutation(cell_lengths[chosen_cells] - below_bin_end)
 
-    return [Pair(tokens(source), tokens(target)) for source, target in lengths]
+    def random_tokens(length: int) -> np.ndarray:
+        ordinary_ids = vocabulary_size - _LAST_SPECIAL_ID - 1
+        frequency_ranks = ordinary_ids ** rng.random(max(length, 2))
+        return (_LAST_SPECIAL_ID + frequency_ranks).astype(np.int64)
+
+    return [Pair(random_tokens(source), random_tokens(target)) for source, target in lengths]
 
 
-class _MadeUpTask(Task):
-    tokenizer_fingerprint, longest = "", (512, 256)
+class _SyntheticTask(Task):
+    """Trains a new model on random tokens. It validates nothing and exports nothing."""
+
+    tokenizer_fingerprint = ""
+    longest = (512, 256)
 
     def __init__(self, shape: Architecture, settings: TrainingSettings, spec: ModelSpec | None) -> None:
+        self._settings = settings
         self._spec = spec or FAMILIES[shape.family].spec(shape, dropout=settings.dropout)
-        self._settings, self.footprint = settings, self._spec.footprint(self.longest[0])
-        size = settings.batch_size
-        self._pairs = pairs_like_c4(size, shape.rows, seed=1) + pairs_like_c4(size * settings.steps, shape.rows)
+        longest_source, _ = self.longest
+        self.footprint = self._spec.footprint(longest_source)
+        warm_up_pairs = pairs_like_c4(settings.batch_size, shape.rows, seed=1)
+        self._pairs = warm_up_pairs + pairs_like_c4(settings.batch_size * settings.steps, shape.rows)
 
     def build_model(self, resuming: bool) -> nn.Module:
         return self._spec.network()
@@ -108,8 +146,8 @@ class _MadeUpTask(Task):
         return [Group(dict(model.named_parameters()), InverseSqrt(self._settings.learning_rate))]
 
     def work(self, step: int, world: World, budget: Budget) -> Work:
-        size = self._settings.batch_size
-        pairs = self._pairs[(step - 1) * size : step * size]
+        batch_size = self._settings.batch_size
+        pairs = self._pairs[(step - 1) * batch_size : step * batch_size]
         return Work(
             micro_batches=self._spec.micro_batches(pairs, budget),
             divisors=(sum(len(pair.target) for pair in pairs),),
@@ -121,4 +159,4 @@ class _MadeUpTask(Task):
         return Validation({})
 
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
-        """There is nothing worth keeping."""
+        """Write nothing, since the model has learnt nothing."""

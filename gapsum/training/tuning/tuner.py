@@ -1,6 +1,5 @@
-"""Before the first step: finds the fast paths that work here, and the micro-batch that fits, by trying them."""
+"""Finds the fast paths that work on this hardware, and the micro-batch that fits, by trying them before step 1."""
 
-import contextlib
 import dataclasses
 import gc
 from collections.abc import Callable
@@ -25,228 +24,312 @@ from gapsum.training.tuning.hardware import keep_freed_memory
 
 T = TypeVar("T")
 
-FUSED, FLASH_3, COMPILING, GRAPHS = "fused-attention", "flash-attention-3", "compiling", "cuda-graphs"
-# Each rank looks at its shares of this many steps, but at no more tokens than this.
-_SAMPLED_STEPS, _SAMPLED_TOKENS = 32, 3_000_000
-_GRADIENT_STRIDE, _GRADIENT_PARTS = 97, 32
+# The fast paths, by the names that `--without` and the messages use.
+FUSED_ATTENTION = "fused-attention"
+FLASH_ATTENTION_3 = "flash-attention-3"
+COMPILING = "compiling"
+CUDA_GRAPHS = "cuda-graphs"
+
+# To choose a static shape, each rank looks at its batches of this many steps.
+_STEPS_FOR_SHAPE = 32
+# Without a static shape, the largest micro-batch of this many steps is tried.
+_STEPS_FOR_LARGEST = 4
+# Either search ends early when it has loaded this many tokens.
+_MAX_SAMPLED_TOKENS = 3_000_000
+# A CUDA graph is checked on a sample of the gradient, taken with this stride and compared in this many chunks.
+_GRADIENT_SAMPLE_STRIDE = 97
+_GRADIENT_SAMPLE_CHUNKS = 32
 
 
-class _TooLargeError(Exception):
-    """All ranks know that one of them ran out of memory."""
-
-
-def _check_compiled(twin: Twin, fused_attention: bool) -> None:
-    """If the check fails, try once more without the youngest of the compiler's fusions. Each rank may choose alone."""
-    try:
-        twin.check_compiled(fused_attention)
-    except Exception as failure:
-        if _is_out_of_memory(failure) or not stop_fusing_norm_gradients():
-            raise
-        twin.check_compiled(fused_attention)
-        warn(f"The norms' gradients are computed in separate kernels, since the fused one failed: {_cause(failure)}")
-
-
-def _is_out_of_memory(failure: Exception) -> bool:
-    return "out of memory" in str(failure)  # The compiler wraps that error in one of its own.
-
-
-def _cause(failure: Exception) -> str:
-    return str(failure).strip().partition("\n")[0] or type(failure).__name__
+class _OutOfMemoryOnSomeRankError(Exception):
+    """One of the ranks ran out of memory in a trial. All ranks raise this together."""
 
 
 class Tuner:
-    """All ranks must call its methods, and come to the same choices."""
+    """Tries the fast paths on the run's largest micro-batch, and halves the micro-batch until it fits.
+
+    A path is used only if its results agree with those of the plainer code on every rank. All ranks must call `tune`,
+    and they come to the same choices. The paths are switched on in the model and the engine; the size is `budget`.
+    """
 
     def __init__(self, engine: Engine, task: Task, settings: TrainingSettings, tokens: int) -> None:
-        self._engine, self._task, self._settings, self._world = engine, task, settings, engine.world
+        """`tokens` is the size of a micro-batch to begin with."""
+        self._engine = engine
+        self._task = task
+        self._settings = settings
+        self._world = engine.world
+
         self.budget = Budget(tokens)
-        # Of the largest micro-batch that was tried.
-        self.tried_tokens, self.was_halved = tokens, False
-        # Each path that was tried: None if it is used, and otherwise why not.
-        self.paths: dict[str, str | None] = {}
+        self.was_halved = False
+        # For each fast path that was tried, this has None if it is used, and otherwise the reason why not.
+        self.path_problems: dict[str, str | None] = {}
+        self._tried_tokens = tokens  # The size of the micro-batch in the latest trial.
+
         model, layout = engine.model, engine.layout
-        on_gpu = layout.device == "cuda"
-        self._fusable = isinstance(model, PackedNetwork) and on_gpu and layout.bf16
-        usual = self._fusable and settings.steps >= STEPS_THAT_COMPILE
+        self._can_fuse_attention = isinstance(model, PackedNetwork) and layout.device == "cuda" and layout.bf16
         # Stage 3 swaps the weights' storage under the compiled graphs.
-        possible = getattr(model, "takes_static_batches", False) and layout.zero_stage < 3
-        self._compiling = possible and (usual if settings.compile is None else settings.compile)
-        if settings.compile and not possible and self._world.is_first:
+        can_compile = getattr(model, "takes_static_batches", False) and layout.zero_stage < 3
+        wants_to_compile = settings.compile
+        if wants_to_compile is None:
+            wants_to_compile = self._can_fuse_attention and settings.steps >= STEPS_THAT_COMPILE
+        self._should_compile = can_compile and wants_to_compile
+        if settings.compile and not can_compile and self._world.is_first:
             warn("--compile has no effect here. It needs a PEGASUS or a modern model, and a ZeRO stage below 3.")
 
+    @property
+    def used_paths(self) -> list[str]:
+        """The fast paths that have passed their checks."""
+        return [path for path, problem in self.path_problems.items() if not problem]
+
+    @property
+    def tokens_in_use(self) -> int:
+        """The size of the largest micro-batch that really occurs. A small batch may not fill the budget."""
+        return min(self._tried_tokens, self.budget.tokens)
+
     def tune(self) -> None:
+        """Repeat the trial, with fewer fast paths or a smaller micro-batch each time, until it succeeds."""
         if self._engine.layout.device == "cpu":
             keep_freed_memory()
-            if not self._compiling:  # Running out of memory there ends the process, so nothing can be tried.
+            if not self._should_compile:  # On a CPU, running out of memory ends the process, so no size can be tried.
                 return
-        shares = self._sampled_shares() if self._compiling else []
+        batch_sizes = self._sample_batch_sizes() if self._should_compile else []
         while True:
-            self.paths = {path: reason for path, reason in self.paths.items() if reason}
-            compiling, tokens = self._compiling and self._is_open(COMPILING), self.budget.tokens
-            shape = StaticShape.for_shares(tokens, shares, self._world.size, self._task.longest) if compiling else None
-            if compiling and not shape:
-                self._drop(COMPILING, f"micro-batches of {tokens:,} tokens have no room for the longest example")
-            self.budget = Budget(tokens, shape)
+            # A path that has failed stays dropped. The others must pass again with the new micro-batch.
+            self.path_problems = {path: problem for path, problem in self.path_problems.items() if problem}
+            self.budget = Budget(self.budget.tokens, self._choose_static_shape(batch_sizes))
             try:
-                if self._suits(self._largest_batch()):
+                if self._run_trial(self._largest_micro_batch()):
                     return
-            except _TooLargeError:
-                self._halve()
+            except _OutOfMemoryOnSomeRankError:
+                self._halve_micro_batch()
 
-    def _suits(self, batch: Any) -> bool:
-        """False if a path was dropped that the micro-batch depends on."""
-        engine, self.tried_tokens = self._engine, batch.size
-        if isinstance(engine.model, PackedNetwork) and not self._choose_kernels(engine.model, batch):
+    # The trial
+
+    def _run_trial(self, micro_batch: Any) -> bool:
+        """Check each fast path, and run the whole model. Return False if a dropped path calls for a new trial."""
+        engine = self._engine
+        self._tried_tokens = micro_batch.size
+        if isinstance(engine.model, PackedNetwork) and not self._choose_kernels(engine.model, micro_batch):
             return False
+
         if not isinstance(engine, LocalEngine):
-            # DeepSpeed cannot leave a pass half done. If this one fails, the job starts again with a smaller one.
-            engine.accumulate(batch, 0.0, last=False)
+            # DeepSpeed cannot leave a pass half done. If this one fails, the job restarts with a smaller micro-batch.
+            engine.forward_backward(micro_batch, 0.0, last=False)
             return True
-        # No weights are waiting to be gathered here, so the pass does not communicate.
-        self._fitting(lambda: engine.accumulate(batch, 0.0, last=False))
-        # With plain attention a graph would record the lengths of one batch.
-        if self.budget.shape and engine.model.fused_attention and self._is_open(GRAPHS):
-            self._try_graph(engine, batch, self.budget.shape)
-        engine.forget_gradients()
-        why_no_graph = self.paths.get(GRAPHS)
-        if why_no_graph and self._is_used(FLASH_3):  # Graphs gain far more.
-            self._drop(FLASH_3, "the CUDA graph failed with it, and is tried again without")
-            del self.paths[GRAPHS]
+
+        # No weights are waiting to be gathered here, so this does not communicate.
+        self._run_if_it_fits(lambda: engine.forward_backward(micro_batch, 0.0, last=False))
+        # With plain attention, a graph would record the sequence lengths of one micro-batch.
+        if self.budget.shape and engine.model.fused_attention and self._may_try(CUDA_GRAPHS):
+            self._try_cuda_graph(engine, micro_batch, self.budget.shape)
+        engine.zero_gradients()
+
+        # FlashAttention-3 may be why the graph failed, and a graph gains far more.
+        if self.path_problems.get(CUDA_GRAPHS) and FLASH_ATTENTION_3 in self.used_paths:
+            self._drop_path(FLASH_ATTENTION_3, "the CUDA graph failed with it, and is tried again without")
+            del self.path_problems[CUDA_GRAPHS]
             return False
         return True
 
-    def _choose_kernels(self, model: PackedNetwork, batch: PackedBatch) -> bool:
+    def _choose_kernels(self, model: PackedNetwork, micro_batch: PackedBatch) -> bool:
+        """Switch on fused attention and compiling where they pass. Return False if the micro-batch must change."""
         model.fused_attention = model.compiled = False
-        if not (batch.static or self._fusable):
+        if not (micro_batch.static or self._can_fuse_attention):
             return True
-        twin = self._fitting(lambda: Twin(model, batch, self._engine.computing()))
+        reference = self._run_if_it_fits(lambda: Twin(model, micro_batch, self._engine.autocast()))
         attention.deactivate_flash_attention_3()
-        if self._fusable and self._is_open(FUSED) and self._works(FUSED, twin.check_attention):
-            model.fused_attention = True
-            if model.reads_source_from_table:  # BERTSUM's encoder would pass it dropout, which it refuses.
-                self._try_flash_attention_3(twin)
-        elif self._fusable and not self._settings.micro_batch_tokens:
-            tokens = dataclasses.replace(self._task.footprint, fusable=False).micro_batch_tokens(self._engine.layout)
-            if tokens < self.budget.tokens:
-                self.budget = Budget(tokens)
+
+        if self._can_fuse_attention:
+            if self._may_try(FUSED_ATTENTION) and self._check_path(FUSED_ATTENTION, reference.check_attention):
+                model.fused_attention = True
+                if model.reads_source_from_table:  # BERTSUM's encoder uses attention dropout, which this one refuses.
+                    self._try_flash_attention_3(reference)
+            elif self._shrink_for_plain_attention():
                 return False
-        if not batch.static:
+
+        if not micro_batch.static:
             return True
         if self._world.is_first:
             say("Compiling the blocks, which takes a few minutes once. --no-compile skips it.")
         torch.compiler.reset()  # Graphs of shapes that did not fit would count against the compiler's limit.
-        model.compiled = self._works(COMPILING, lambda: _check_compiled(twin, model.fused_attention))
+        model.compiled = self._check_path(COMPILING, lambda: _check_compiled(reference, model.fused_attention))
         return model.compiled
 
-    def _try_flash_attention_3(self, twin: Twin) -> None:
+    def _try_flash_attention_3(self, reference: Twin) -> None:
+        """Leave FlashAttention-3 active if all ranks have it, and it passes its check."""
+
         def check() -> None:
             attention.activate_flash_attention_3()
-            twin.check_attention()
+            reference.check_attention()
 
-        is_offered = all(self._world.gather(attention.has_flash_attention_3(self._world.device)))
-        if is_offered and self._is_open(FLASH_3) and not self._works(FLASH_3, check):
+        all_ranks_have_it = all(self._world.gather(attention.has_flash_attention_3(self._world.device)))
+        if not (all_ranks_have_it and self._may_try(FLASH_ATTENTION_3)):
+            return
+        if not self._check_path(FLASH_ATTENTION_3, check):
             attention.deactivate_flash_attention_3()
 
-    def _try_graph(self, engine: LocalEngine, batch: PackedBatch, shape: StaticShape) -> None:
-        """Try it on the model itself, with the exchanges, which must keep in step with the graph's events."""
+    def _try_cuda_graph(self, engine: LocalEngine, micro_batch: PackedBatch, shape: StaticShape) -> None:
+        """Give the engine a CUDA graph if one can be captured, and its replay agrees with running the model.
 
-        def outcome() -> list[Tensor]:
-            torch.manual_seed(0)
-            loss = engine.accumulate(batch, 1 / batch.size, last=True).clone()
-            with engine.summed_gradients() as gradients:
-                sample = torch.cat([flat[::_GRADIENT_STRIDE] for flat in gradients])
-            # One rank's shard may be a few rows, whose gradient is mostly rounding noise.
-            self._world.sum_(sample)
-            return [loss, *sample.chunk(_GRADIENT_PARTS)]
+        This is tried on the model itself and with the collectives, which must keep in step with the graph's events.
+        """
 
         def capture() -> None:
-            # On another batch, so that the comparison shows whether a replay takes its inputs.
+            # It is captured on another micro-batch, so that the comparison shows whether a replay takes its inputs.
             engine.capture(PackedBatch.filling(shape, []))
-            engine.accumulate(batch, 0.0, last=False)
+            engine.forward_backward(micro_batch, 0.0, last=False)
 
-        expected = outcome()
-        if self._works(GRAPHS, capture):
-            engine.spoil_weights()
-            found = outcome()
-            if self._works(GRAPHS, lambda: require_close(found, expected)):
+        without_graph = self._loss_and_gradient_sample(engine, micro_batch)
+        if self._check_path(CUDA_GRAPHS, capture):
+            engine.poison_weights()
+            with_graph = self._loss_and_gradient_sample(engine, micro_batch)
+            if self._check_path(CUDA_GRAPHS, lambda: require_close(with_graph, without_graph)):
                 return
         engine.graph = None
 
-    def _halve(self) -> None:
-        tokens, self.was_halved = smaller_than(min(self.tried_tokens, self.budget.tokens)), True
+    def _loss_and_gradient_sample(self, engine: LocalEngine, micro_batch: PackedBatch) -> list[Tensor]:
+        """Run a step without its update. Return the loss, followed by chunks of a sample of the summed gradient."""
+        torch.manual_seed(0)
+        loss = engine.forward_backward(micro_batch, 1 / micro_batch.size, last=True).clone()
+        engine.reduce_gradients()
+        sample = torch.cat([gradient[::_GRADIENT_SAMPLE_STRIDE] for gradient in engine.reduced_gradients])
+        engine.zero_gradients()
+        # The ranks add up their samples. One rank's shard may be a few rows, whose gradient is mostly rounding noise.
+        self._world.sum_(sample)
+        return [loss, *sample.chunk(_GRADIENT_SAMPLE_CHUNKS)]
+
+    # The size of a micro-batch
+
+    def _choose_static_shape(self, batch_sizes: list[tuple[int, ...]]) -> StaticShape | None:
+        """Return the shape to which all micro-batches are padded for compiling, or None if the run does not compile."""
+        if not (self._should_compile and self._may_try(COMPILING)):
+            return None
+        tokens = self.budget.tokens
+        shape = StaticShape.for_shares(tokens, batch_sizes, self._world.size, self._task.longest)
+        if not shape:
+            self._drop_path(COMPILING, f"micro-batches of {tokens:,} tokens have no room for the longest example")
+        return shape
+
+    def _shrink_for_plain_attention(self) -> bool:
+        """Lower an estimated budget for plain attention, which needs more memory. Return whether it was lowered."""
+        if self._settings.micro_batch_tokens:
+            return False
+        footprint = dataclasses.replace(self._task.footprint, fusable=False)
+        tokens = footprint.micro_batch_tokens(self._engine.layout)
+        if tokens >= self.budget.tokens:
+            return False
+        self.budget = Budget(tokens)
+        return True
+
+    def _halve_micro_batch(self) -> None:
+        """Halve the budget, and free what the failed trial has left. Raise if the micro-batch is already tiny."""
+        self.was_halved = True
+        tokens = smaller_than(self.tokens_in_use)
         if tokens is None:
             self._world.raise_first(JobFailedError(TOO_LITTLE_MEMORY))
         assert tokens
         if self._world.is_first:
-            warn(f"A micro-batch of {self.tried_tokens:,} tokens does not fit the GPU. {tokens:,} are tried.")
+            warn(f"A micro-batch of {self._tried_tokens:,} tokens does not fit the GPU. {tokens:,} are tried.")
         if isinstance(self._engine, LocalEngine):
             self._engine.graph = None
-            self._engine.forget_gradients()  # A capture that was cut short leaves some that were never computed.
+            self._engine.zero_gradients()  # A capture that was cut short leaves gradients that were never computed.
         self.budget = Budget(tokens)
         gc.collect()
         torch.cuda.empty_cache()
 
-    def _sampled_works(self, budget: Budget, steps: int) -> list[Work]:
-        works: list[Work] = []
-        while len(works) < min(steps, self._settings.steps):
-            works.append(self._task.work(len(works) + 1, self._world, budget))
-            if sum(work.counts["tokens"] for work in works) > _SAMPLED_TOKENS:
+    def _load_first_batches(self, budget: Budget, steps: int) -> list[Work]:
+        """Return this rank's batches of the run's first steps."""
+        batches, tokens = [], 0
+        for step in range(1, min(steps, self._settings.steps) + 1):
+            batches.append(self._task.work(step, self._world, budget))
+            tokens += batches[-1].counts["tokens"]
+            if tokens > _MAX_SAMPLED_TOKENS:
                 break
-        return works
+        return batches
 
-    def _sampled_shares(self) -> list[tuple[int, ...]]:
-        """As `StaticShape.for_shares` takes them."""
-        works = self._world.together(lambda: self._sampled_works(UNLIMITED, _SAMPLED_STEPS))
-        sizes = [
-            (len(it.source.tokens), len(it.labels), len(it.masked_labels), len(it.source.lengths))
-            for work in works
-            for it in work.micro_batches
+    def _sample_batch_sizes(self) -> list[tuple[int, ...]]:
+        """Return the source tokens, target tokens, masked words and examples of every rank's first batches."""
+        # With an unlimited budget, each batch is a single micro-batch.
+        batches = self._world.together(lambda: self._load_first_batches(UNLIMITED, _STEPS_FOR_SHAPE))
+        own_sizes = [
+            (len(packed.source.tokens), len(packed.labels), len(packed.masked_labels), len(packed.source.lengths))
+            for batch in batches
+            for packed in batch.micro_batches
         ]
-        return [share for shares in self._world.gather(sizes) for share in shares]
+        return [sizes for sizes_of_rank in self._world.gather(own_sizes) for sizes in sizes_of_rank]
 
-    def _largest_batch(self) -> Any:
-        """Of the first steps, on any rank."""
-        works = self._world.together(lambda: self._sampled_works(self.budget, 1 if self.budget.shape else 4))
-        batches = [batch for work in works for batch in work.micro_batches]
-        own = max(batches, key=lambda batch: batch.size, default=None)
-        sizes = self._world.gather(own.size if own else 0)
-        return self._world.from_rank(sizes.index(max(sizes)), own)
+    def _largest_micro_batch(self) -> Any:
+        """Return the largest micro-batch that any rank has in the first steps, on all ranks."""
+        steps = 1 if self.budget.shape else _STEPS_FOR_LARGEST  # Micro-batches of a static shape are all alike.
+        batches = self._world.together(lambda: self._load_first_batches(self.budget, steps))
+        micro_batches = [micro_batch for batch in batches for micro_batch in batch.micro_batches]
+        own_largest = max(micro_batches, key=lambda micro_batch: micro_batch.size, default=None)
+        sizes = self._world.gather(own_largest.size if own_largest else 0)
+        return self._world.broadcast_object(own_largest, source=sizes.index(max(sizes)))
 
-    def _fitting(self, action: Callable[[], T]) -> T:
-        """Run `action`, which must not communicate. If it runs out of memory on any rank, all learn of it."""
-        results = []
-        with contextlib.suppress(torch.OutOfMemoryError):
-            results.append(action())
-        if not all(self._world.gather(bool(results))):
-            raise _TooLargeError
-        return results[0]
+    # Agreeing on the outcome
 
-    def _works(self, path: str, check: Callable[[], None]) -> bool:
-        """The path is dropped on all ranks if its check fails on any."""
+    def _run_if_it_fits(self, action: Callable[[], T]) -> T:
+        """Run `action`, which must not communicate. If it runs out of memory on any rank, raise on all."""
+        try:
+            result = action()
+            fits = True
+        except torch.OutOfMemoryError:
+            fits = False
+        if not all(self._world.gather(fits)):
+            raise _OutOfMemoryOnSomeRankError
+        return result
 
-        def problem() -> str | None:
+    def _check_path(self, path: str, check: Callable[[], None]) -> bool:
+        """Run a fast path's check, and return whether it passed on all ranks. If not, all ranks drop the path."""
+
+        def find_problem() -> str | None:
             try:
                 check()
             except Exception as failure:  # The compiler and the kernels raise many classes.
                 if _is_out_of_memory(failure):
                     raise torch.OutOfMemoryError from failure
-                return _cause(failure)
+                return _first_line(failure)
             return None
 
-        self.paths[path] = None
-        for rank, found in enumerate(self._world.gather(self._fitting(problem))):
-            if found:
-                self._drop(path, f"on rank {rank}, {found}" if self._world.size > 1 else found)
+        self.path_problems[path] = None
+        own_problem = self._run_if_it_fits(find_problem)
+        for rank, problem in enumerate(self._world.gather(own_problem)):
+            if problem:
+                self._drop_path(path, f"on rank {rank}, {problem}" if self._world.size > 1 else problem)
                 return False
         return True
 
-    def _is_used(self, path: str) -> bool:
-        return path in self.paths and not self.paths[path]
+    def _may_try(self, path: str) -> bool:
+        """Return whether a fast path is neither excluded by `--without` nor has failed before."""
+        return path not in self._settings.without and not self.path_problems.get(path)
 
-    def _is_open(self, path: str) -> bool:
-        return path not in self._settings.without and not self.paths.get(path)
-
-    def _drop(self, path: str, reason: str) -> None:
-        self.paths[path] = reason
+    def _drop_path(self, path: str, problem: str) -> None:
+        self.path_problems[path] = problem
         if self._world.is_first:
-            warn(f"The fast path {path} is not used, so training is slower: {reason}")
+            warn(f"The fast path {path} is not used, so training is slower: {problem}")
+
+
+def _check_compiled(reference: Twin, fused_attention: bool) -> None:
+    """Raise if the compiled blocks fail or are wrong, even without the compiler's newest fusion.
+
+    Each rank may give up that fusion by itself, since it does not change the collectives.
+    """
+    try:
+        reference.check_compiled(fused_attention)
+    except Exception as failure:
+        if _is_out_of_memory(failure) or not stop_fusing_norm_gradients():
+            raise
+        reference.check_compiled(fused_attention)
+        cause = _first_line(failure)
+        warn(f"The norms' gradients are computed in separate kernels, since the fused one failed: {cause}")
+
+
+def _is_out_of_memory(failure: Exception) -> bool:
+    return "out of memory" in str(failure)  # The class does not tell, since the compiler wraps errors in its own.
+
+
+def _first_line(failure: Exception) -> str:
+    """Return the first line of an error's message, or the name of its class if it has none."""
+    first_line, _, _ = str(failure).strip().partition("\n")
+    return first_line or type(failure).__name__

@@ -209,7 +209,7 @@ def test_the_cache_of_index_pages_is_used_and_bounded(s3, shards, monkeypatch):
 
 
 def test_training_goes_on_while_a_checkpoint_is_uploaded(s3, bucket, small_shards, monkeypatch):
-    went_on, train_on, unfinished = threading.Event(), Loop._train_on, []
+    went_on, train_on, unfinished = threading.Event(), Loop.train_step, []
 
     def watched(loop, *given):
         if loop.step == 7:
@@ -222,7 +222,7 @@ def test_training_goes_on_while_a_checkpoint_is_uploaded(s3, bucket, small_shard
         return "403 Forbidden" if is_held and not went_on.wait(60) else None
 
     s3.interfere = interfere
-    monkeypatch.setattr(Loop, "_train_on", watched)
+    monkeypatch.setattr(Loop, "train_step", watched)
     run("pretrain", small_shards, out=f"{bucket}/run", **QUICK, steps=8, save_every=4)
     assert unfinished == [True]
     assert storage.exists(f"{bucket}/run/checkpoints/step-4/checkpoint.json")

@@ -121,7 +121,7 @@ def test_compiled_blocks_add_the_plain_gradients_to_an_engines_sums(monkeypatch,
         layers.recompute_blocks(model)
     engine = engine_of(model, CPU)
     for batch in static_batches(pairs):
-        engine.accumulate(batch, 0.5, last=False)
+        engine.forward_backward(batch, 0.5, last=False)
     found = [2 * total for total in summed_gradients(engine)]
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-3)
 
@@ -132,11 +132,11 @@ def test_a_step_with_the_flash_operator_never_recompiles_and_never_reads_a_value
     model.logits_bias()
     model.to("meta").fused_attention = model.compiled = True
     engine = engine_of(model, torch.device("meta"))
-    engine.computing = lambda: torch.autocast("cpu", enabled=False)
+    engine.autocast = lambda: torch.autocast("cpu", enabled=False)
     budget = Budget(500, shape_for(500, random_pairs(50)))
     for step in range(1, 7):
         for batch in [*packed_batches(random_pairs(44 + 3 * step, step), budget, 0), PackedBatch.filler()]:
-            engine.accumulate(batch, 0.01, last=False)
+            engine.forward_backward(batch, 0.01, last=False)
         engine.step(step)
     assert len(graphs) == GRAPHS
     assert sum("_varlen_attn" in graph.code for graph in graphs) == 5
@@ -217,7 +217,7 @@ def test_each_fast_path_on_the_gpu_is_close_to_fp32_on_the_cpu(compiled, recompu
     if recompute:
         layers.recompute_blocks(model)
     engine = engine_of(model, gpu, bf16=True)
-    loss = sum(engine.accumulate(batch.pinned(), 1.0, last=False) for batch in static_batches(pairs))
+    loss = sum(engine.forward_backward(batch.pinned(), 1.0, last=False) for batch in static_batches(pairs))
     found = [tensor.cpu() for tensor in (loss, *summed_gradients(engine))]
     assert max((a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)) < 0.1
 
@@ -236,12 +236,12 @@ def test_replayed_steps_on_the_gpu_learn_and_do_not_wait_for_it():
     model, batches = Pegasus(SHAPE, dropout=0.1), [batch.pinned() for batch in static_batches(random_pairs(50))]
     model.fused_attention = model.compiled = True
     engine, losses = engine_of(model, torch.device("cuda", 0), bf16=True), []
-    engine.accumulate(batches[0], 0.0, last=False)
+    engine.forward_backward(batches[0], 0.0, last=False)
     engine.capture(batches[0])
     try:
         torch.cuda.set_sync_debug_mode("error")
         for step in range(1, 6):
-            losses.append(sum(engine.accumulate(batch, 0.001, last=False) for batch in batches))
+            losses.append(sum(engine.forward_backward(batch, 0.001, last=False) for batch in batches))
             engine.step(step)
     finally:
         torch.cuda.set_sync_debug_mode("default")

@@ -23,7 +23,7 @@ from gapsum.training.distributed.launch import Place
 from gapsum.training.distributed.world import World, joined
 from gapsum.training.engines import buckets
 from gapsum.training.engines.engine import PlainEngine
-from gapsum.training.engines.zero import engine_for
+from gapsum.training.engines.zero import build_engine
 from gapsum.training.optim.schedules import Constant
 from gapsum.training.task import Group
 
@@ -44,12 +44,12 @@ def test_the_ranks_shards_of_large_cover_every_weight_once_and_are_aligned(ranks
     with torch.device("meta"):
         model = Pegasus(PegasusArchitecture.symmetric(96_103, *SIZES["large"]))
     group = whole_group(model)
-    layout = buckets.buckets_of(model, group, ranks)
+    layout = buckets.split_into_buckets(model, group, ranks)
     assert len(layout) == 11 and all(bucket.size % (64 * ranks) == 0 for bucket in layout)
     assert sum(bucket.padding for bucket in layout) < 0.002 * sum(bucket.size for bucket in layout)
     covered = dict.fromkeys(group.parameters, 0)
     for rank in range(ranks):
-        for piece in buckets.slices_of(group, layout, ranks, rank):
+        for piece in buckets.slices_of_rank(group, layout, ranks, rank):
             assert not piece.length or piece.start == covered[piece.name]
             covered[piece.name] += piece.length
     assert covered == {name: parameter.numel() for name, parameter in group.parameters.items()}
@@ -87,20 +87,23 @@ def compare_with_one_process(world, optimizer):
     model, layout = MODELS[optimizer](), HardwareLayout("cpu", 0, RANKS, 1, True, False, False, optimizer)
     master, rounded = copy.deepcopy(model), copy.deepcopy(model)
     alone = PlainEngine(master, [whole_group(master)], World(Place(), world.device), layout, 0.1)
-    engine = engine_for(model, [whole_group(model)], world, layout, 0.1)
-    bucket_count = sum(map(len, engine.layouts))
+    engine = build_engine(model, [whole_group(model)], world, layout, 0.1)
+    bucket_count = sum(map(len, engine.buckets_by_group))
     assert bucket_count > 3
     for step in (1, 2):
         batches = [PackedBatch.of(random_pairs(2, seed=10 * step + index)) for index in range(2 * RANKS)]
-        engine.accumulate(batches[world.rank], 0.1, last=False)
-        engine.accumulate(batches[RANKS + world.rank], 0.1, last=True)
-        assert len(engine._exchange._started) == bucket_count - 1  # All but the one with the vectors.
+        engine.forward_backward(batches[world.rank], 0.1, last=False)
+        engine.forward_backward(batches[RANKS + world.rank], 0.1, last=True)
+        assert len(engine._reducer._handles) == bucket_count - 1  # All but the one with the vectors.
         rounded.load_state_dict({name: tensor.clone() for name, tensor in model.state_dict().items()}, assign=True)
-        with engine.computing():
+        with engine.autocast():
             loss = 0.1 * sum(map(rounded, batches))
         loss.backward()
+        with pytest.raises(AssertionError, match="reduce_gradients must come before step"):
+            engine.step(step)
+        engine.reduce_gradients()
         summed = {}
-        with mock.patch.object(engine, "_update", noting_gradients(engine, summed)):
+        with mock.patch.object(engine, "_update_weights", noting_gradients(engine, summed)):
             engine.step(step)
         for name, gradient in summed.items():
             expected = rounded.get_parameter(name).grad
@@ -111,18 +114,20 @@ def compare_with_one_process(world, optimizer):
         alone.step(step)
     masters = whole_tensors(engine, [partition.weights for partition in engine.partitions])
     torch.testing.assert_close(masters, dict(master.named_parameters()), rtol=0, atol=1e-5)
-    with engine.evaluating():
+    with engine.model_for_evaluation():
         assert all(parameter.equal(masters[name].bfloat16()) for name, parameter in model.named_parameters())
     print("all agrees", file=sys.stderr)
 
 
 def whole_tensors(engine, buffers):
     pairs = zip(engine.partitions, buffers, strict=True)
-    return {piece.name: part.whole(piece, buffer, engine.world) for part, buffer in pairs for piece in part.slices}
+    return {
+        piece.name: part.gather_tensor(piece, buffer, engine.world) for part, buffer in pairs for piece in part.slices
+    }
 
 
 def noting_gradients(engine, noted):
-    update = engine._update
+    update = engine._update_weights
 
     def note_and_update(gradients, *rest):
         noted.update(whole_tensors(engine, gradients))

@@ -18,7 +18,7 @@ from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.model.pegasus.network import Pegasus
 from gapsum.training.distributed.launch import Place
 from gapsum.training.distributed.world import joined
-from gapsum.training.engines.zero import engine_for
+from gapsum.training.engines.zero import build_engine
 from gapsum.training.optim.schedules import InverseSqrt
 from gapsum.training.task import Group
 
@@ -33,15 +33,16 @@ def compare_with_one_process(world, stage, bf16, offload):
     plain, found = copy.deepcopy(model), []
     model.fused_attention = model.compiled = True
     layout = HardwareLayout("cpu", 0, 2, stage, bf16, offload, False, "adafactor")
-    engine = engine_for(model, [Group(dict(model.named_parameters()), InverseSqrt(0.0))], world, layout, 0)
-    engine.rules[0].update = lambda gradients, step: found.append(gradients.clone())
+    engine = build_engine(model, [Group(dict(model.named_parameters()), InverseSqrt(0.0))], world, layout, 0)
+    engine.optimizers[0].update = lambda gradients, step: found.append(gradients.clone())
     full = PackedBatch.filling(StaticShape(128, 64, 0, 12, 32, 16), random_pairs(3))
     # Only batches of the static shape are compiled.
     for step, uncompiled in enumerate([PackedBatch.filler(), PackedBatch.of(random_pairs(1, seed=1))], 1):
         plain.zero_grad()
         (3 * plain(full) + plain(uncompiled)).backward()
-        engine.accumulate(full, 1.0, last=False)
-        engine.accumulate(uncompiled if world.rank else full, 1.0, last=True)
+        engine.forward_backward(full, 1.0, last=False)
+        engine.forward_backward(uncompiled if world.rank else full, 1.0, last=True)
+        engine.reduce_gradients()
         engine.step(step)
         for piece in engine.partitions[0].slices:
             expected = plain.get_parameter(piece.name).grad.flatten()[piece.start :][: piece.length]

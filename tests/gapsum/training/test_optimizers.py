@@ -13,9 +13,9 @@ from gapsum.training.distributed.launch import Place
 from gapsum.training.distributed.world import World
 from gapsum.training.engines.engine import PlainEngine
 from gapsum.training.optim import adafactor, muon
-from gapsum.training.optim.guard import Guard
+from gapsum.training.optim.guard import GradientGuard
 from gapsum.training.optim.schedules import Constant, InverseSqrt, named_schedule
-from gapsum.training.optim.slices import Slice, tensor_blocks
+from gapsum.training.optim.slices import TensorSlice, tensor_blocks
 from gapsum.training.task import Group
 
 
@@ -54,7 +54,7 @@ def test_two_groups_equal_the_library_optimizer(monkeypatch, optimizer, decay, b
     )
     for step in range(1, 21):
         tokens = torch.randint(40, (6,))
-        engine.accumulate(tokens, 0.5, last=True)
+        engine.forward_backward(tokens, 0.5, last=True)
         engine.step(step)
         for group in judge.param_groups:
             group["lr"] = schedule_of(group["name"]).rate(step)
@@ -69,13 +69,13 @@ def plain_engine(model, optimizer, decay=0.0, **guard):
     engine = PlainEngine(
         model, [Group(dict(model.named_parameters()), Constant(0.01))], World(Place(), cpu), layout, decay
     )
-    engine.guard = Guard(**guard, device=cpu, state={}) if guard else None
+    engine.guard = GradientGuard(**guard, device=cpu) if guard else None
     return engine
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_clipped_muon_equals_torchs_with_adamw_for_the_rest(monkeypatch, dtype):
-    monkeypatch.setitem(muon._ITERATED_IN, "cpu", dtype)
+    monkeypatch.setitem(muon._NEWTON_SCHULZ_DTYPE, "cpu", dtype)
     torch.manual_seed(0)
     ours = Regression()
     ours.layers.append(nn.Linear(3, 9))
@@ -90,7 +90,7 @@ def test_clipped_muon_equals_torchs_with_adamw_for_the_rest(monkeypatch, dtype):
     norms = []
     for step in range(1, 11):
         tokens = torch.randint(40, (60 if step % 3 else 4,))
-        squares = engine.step(step, engine.accumulate(tokens, 0.1, last=True))
+        squares = engine.step(step, engine.forward_backward(tokens, 0.1, last=True))
         (0.1 * theirs(tokens)).backward()
         norms.append(nn.utils.clip_grad_norm_(theirs.parameters(), 20))
         assert squares.sqrt().item() == pytest.approx(norms[-1].item(), rel=0.02)
@@ -112,10 +112,10 @@ def test_a_spike_is_as_if_its_step_had_not_been(optimizer):
         plain_engine(model, optimizer, 0.1, clip_norm=0, skips_spikes=True),
     )
     for step, tokens in enumerate(batches, 1):
-        plain.step(step, plain.accumulate(tokens, 0.1, last=True))
+        plain.step(step, plain.forward_backward(tokens, 0.1, last=True))
     for step, tokens in enumerate([*batches[:66], batches[0], *batches[66:]], 1):
-        guarded.step(step, guarded.accumulate(tokens, 1e6 if step == 67 else 0.1, last=True))
-    assert guarded.guard.state()["skipped"] == 1
+        guarded.step(step, guarded.forward_backward(tokens, 1e6 if step == 67 else 0.1, last=True))
+    assert guarded.guard.state_dict()["skipped"] == 1
     torch.testing.assert_close(model.state_dict(), plain.model.state_dict(), atol=1e-4, rtol=0)
 
 
@@ -151,7 +151,7 @@ def test_blocks_cover_each_number_of_the_slices_once(rows, columns, most, data):
     slices, offset, expected = [], 0, {}
     for index in range(data.draw(st.integers(1, 12))):
         start, end = data.draw(st.just(usual) | cuts)
-        slices.append(Slice(str(index), (rows, columns), start, end - start, offset))
+        slices.append(TensorSlice(str(index), (rows, columns), start, end - start, offset))
         expected |= {(index, *divmod(at, columns)): offset + at - start for at in range(start, end)}
         offset += end - start + data.draw(st.sampled_from([0, 0, 3]))
     found = [

@@ -50,7 +50,7 @@ def test_a_cool_down_that_cannot_be_is_refused(stable, small_shards, tmp_path, c
 
 def test_extending_a_cooled_run_says_that_the_rate_rises(stable, small_shards, tmp_path, capsys):
     assert pretrain([small_shards], shutil.copytree(stable, tmp_path / "run"), steps=13) == 0
-    assert "The rate was falling towards step 12" in capsys.readouterr().err
+    assert "The learning rate was falling towards step 12" in capsys.readouterr().err
 
 
 def test_a_run_from_before_schedules_is_not_given_another(stable, small_shards, tmp_path, capsys):

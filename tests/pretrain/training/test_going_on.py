@@ -10,10 +10,12 @@ from tiny import TINY, assert_same_weights, flags, losses
 from torch.nn import functional
 
 from cluster import StatusSettings, status
+from gapsum import GapsumError
 from gapsum.cli import main
 from gapsum.model.losses.cross_entropy import summed_loss
-from gapsum.training.checkpoint.folder import Checkpoint, finished_steps
-from gapsum.training.divergence import LossWatch
+from gapsum.training.checkpoint.folder import Checkpoint, finished_steps, write_manifest
+from gapsum.training.divergence import LossMonitor
+from gapsum.training.look_ahead import RankStatus
 from gapsum.training.optim.schedules import InverseSqrt
 from tokenizer.files import schema
 
@@ -83,7 +85,7 @@ def test_nothing_is_removed_if_the_sound_checkpoint_is_damaged(small_shards, tmp
     ],
 )
 def test_noise_and_spikes_are_no_blow_up(loss):
-    watch, rng = LossWatch(), random.Random(0)
+    watch, rng = LossMonitor(), random.Random(0)
     for step in range(1, 3000):
         watch.add(step, loss(step, rng))
         assert not watch.has_blown_up()
@@ -104,22 +106,22 @@ def test_noise_and_spikes_are_no_blow_up(loss):
     ],
 )
 def test_three_hard_examples_at_the_end_are_no_blow_up(batch_size, earlier_validation, last_validation, is_wrecked):
-    watch = LossWatch(validation_loss=earlier_validation)
+    watch = LossMonitor(validation_loss=earlier_validation)
     for step, loss in enumerate([2.0] * 50 + [9.0] * 3, 1):
         watch.add(step, loss)
     assert watch.ends_in_a_spike(batch_size, last_validation) == is_wrecked
 
 
 def test_the_last_validation_tells_hard_examples_from_a_wreck(small_shards, tmp_path, monkeypatch):
-    settings, add = {"steps": 8, "batch_size": 1, "validation_examples": 4}, LossWatch.add
+    settings, add = {"steps": 8, "batch_size": 1, "validation_examples": 4}, LossMonitor.add
     with monkeypatch.context() as patch:
-        patch.setattr(LossWatch, "add", lambda watch, step, loss: add(watch, step, loss + 20 * (step > 5)))
+        patch.setattr(LossMonitor, "add", lambda watch, step, loss: add(watch, step, loss + 20 * (step > 5)))
         assert train(small_shards, tmp_path / "healthy", **settings) == 0
     assert train(small_shards, tmp_path / "wrecked", **settings | {"steps": 5, "learning_rate": 2}) == 1
 
 
 def test_a_huge_loss_does_not_make_a_large_one_look_calm():
-    watch = LossWatch()
+    watch = LossMonitor()
     for step, loss in enumerate([3.0] * 30 + [1e8] * 10 + [500.0] * 10, 1):
         watch.add(step, loss)
     assert (watch.calm_step, watch.has_blown_up()) == (30, True)
@@ -136,6 +138,29 @@ def test_no_flipped_bit_in_a_manifest_gets_through(finished, tmp_path, has_check
         if checkpoint and all(map(checkpoint.is_intact, checkpoint.parts)):
             assert checkpoint.weights()
             assert not has_checksum or checkpoint.manifest["state"] == manifest["state"]
+
+
+def test_a_manifest_without_the_loops_state_starts_it_afresh_at_its_step(finished, tmp_path):
+    checkpoints = shutil.copytree(finished / "checkpoints", tmp_path / "c")
+    manifest = json.loads((checkpoints / "step-4/checkpoint.json").read_text())
+    assert Checkpoint.at(str(checkpoints), 4).manifest == manifest
+    write_manifest(str(checkpoints / "step-4"), manifest | {"state": {}})
+    assert Checkpoint.at(str(checkpoints), 4).manifest["state"] == {
+        "ranking": {"best": [], "validations_since_best": 0},
+        "watch": {"calm_step": 4, "high_steps": 0, "seen": 0, "mean": 0.0, "lowest": None, "validation_loss": None},
+        "guard": None,
+    }
+
+
+def test_a_newer_manifest_is_refused_but_a_damaged_version_is_only_damage(finished, tmp_path):
+    checkpoints = shutil.copytree(finished / "checkpoints", tmp_path / "c")
+    path = checkpoints / "step-4/checkpoint.json"
+    newer = json.loads(path.read_text()) | {"format_version": 99}
+    path.write_text(json.dumps(newer))
+    assert Checkpoint.at(str(checkpoints), 4) is None
+    write_manifest(str(path.parent), newer)
+    with pytest.raises(GapsumError, match="format version 99"):
+        Checkpoint.at(str(checkpoints), 4)
 
 
 def test_a_cut_off_model_is_exported_again_and_leftovers_go(small_shards, finished, tmp_path):
@@ -173,7 +198,7 @@ def test_the_folder_alone_continues_a_run_from_anywhere(small_shards, finished, 
 
 @pytest.mark.parametrize("command", [[], ["plan", "--"]])
 def test_cut_tokens_and_endless_epochs_are_warned_of(small_shards, tmp_path, capsys, monkeypatch, command):
-    monkeypatch.setattr("gapsum.training.loop.Loop._advance", lambda loop: False)
+    monkeypatch.setattr("gapsum.training.loop.Loop._rank_status", lambda loop: RankStatus(wants_to_stop=True))
 
     def warnings(name, **settings):
         code = main([*command, "pretrain", str(small_shards), *flags(**TINY, **settings, out=tmp_path / name)])

@@ -27,7 +27,7 @@ from gapsum.model.batches.packing import PackedBatch
 from gapsum.model.pegasus.network import Pegasus
 from gapsum.training import loop
 from gapsum.training import rank as training_rank
-from gapsum.training.distributed import posting
+from gapsum.training.distributed import async_all_reduce
 from gapsum.training.run import RunFolder
 from pretrain.training.command import PretrainSettings, pretrain
 from pretrain.training.task import PretrainTask
@@ -181,18 +181,18 @@ def test_a_gradient_that_is_not_finite_is_named_with_its_step(train, monkeypatch
 
 def test_the_share_of_peak_is_torchs_count_of_flops_over_the_time(train, monkeypatch):
     monkeypatch.setattr(training_rank, "peak_flops", lambda *_: 1e8)
-    monkeypatch.setattr(posting.Moment, "seconds_since", lambda *_: 2.0)
-    counted, train_on = [], loop.Loop._train_on
+    monkeypatch.setattr(async_all_reduce.DeviceTimestamp, "seconds_since", lambda *_: 2.0)
+    counted, train_step = [], loop.Loop.train_step
 
     def counting(*given):
         # torch has no count for a matmul that adds in place, nor for the CPU's fused attention.
         in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}
         with FlopCounterMode(display=False, custom_mapping=in_place) as counter, sdpa_kernel(SDPBackend.MATH):
-            results = train_on(*given)
+            results = train_step(*given)
         counted.append(counter.get_total_flops())
         return results
 
-    monkeypatch.setattr(loop.Loop, "_train_on", counting)
+    monkeypatch.setattr(loop.Loop, "train_step", counting)
     # torch counts the whole of a causal attention.
     assert losses(train(steps=3), "share_of_peak") == pytest.approx([flops / 2e8 for flops in counted], rel=0.05)
 

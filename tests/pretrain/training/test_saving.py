@@ -28,20 +28,20 @@ def train(small_shards, tmp_path):
 
 @pytest.mark.parametrize(("keep", "kept"), [(9, [5, 7, 12, 14, 17]), (2, [14, 17])])
 def test_checkpoints_come_by_time_and_by_step_and_the_last_stay(train, tmp_path, monkeypatch, keep, kept):
-    minutes, train_on = [0], training_loop.Loop._train_on
+    minutes, train_step = [0], training_loop.Loop.train_step
 
     def a_minute_long(loop, *given):
         minutes[0] += 1
-        return train_on(loop, *given)
+        return train_step(loop, *given)
 
     monkeypatch.setattr(training_loop, "time", types.SimpleNamespace(monotonic=lambda: minutes[0] * 60))
-    monkeypatch.setattr(training_loop.Loop, "_train_on", a_minute_long)
+    monkeypatch.setattr(training_loop.Loop, "train_step", a_minute_long)
     train(steps=17, save_every=7, save_minutes=3.5, keep_checkpoints=keep)
     assert {path.name for path in (tmp_path / "run" / "checkpoints").iterdir()} == {f"step-{step}" for step in kept}
 
 
 def test_training_goes_on_while_the_disk_is_flushed(train, tmp_path, monkeypatch):
-    went_on, train_on, fsync, seen = threading.Event(), training_loop.Loop._train_on, os.fsync, []
+    went_on, train_step, fsync, seen = threading.Event(), training_loop.Loop.train_step, os.fsync, []
     checkpoint = tmp_path / "run" / "checkpoints" / "step-4"
 
     def slow_fsync(descriptor):
@@ -53,17 +53,17 @@ def test_training_goes_on_while_the_disk_is_flushed(train, tmp_path, monkeypatch
         if loop.step == 7:
             seen.extend(path.suffix for path in checkpoint.iterdir())
             went_on.set()
-        return train_on(loop, *given)
+        return train_step(loop, *given)
 
     monkeypatch.setattr(os, "fsync", slow_fsync)
-    monkeypatch.setattr(training_loop.Loop, "_train_on", watched)
+    monkeypatch.setattr(training_loop.Loop, "train_step", watched)
     train(steps=8, save_every=4)
     assert seen == [".partial"]
     assert (checkpoint / "checkpoint.json").exists()
 
 
 def test_a_save_holds_no_copy_of_the_model(train, tmp_path, monkeypatch):
-    save, process, growth = saving.Saver.save, psutil.Process(), []
+    save, process, growth = saving.CheckpointSaver.start_save, psutil.Process(), []
 
     def measured(saver, *arguments):
         before, done = process.memory_info().rss, threading.Event()
@@ -75,10 +75,10 @@ def test_a_save_holds_no_copy_of_the_model(train, tmp_path, monkeypatch):
 
         threading.Thread(target=watch, daemon=True).start()
         save(saver, *arguments)
-        saver.settle()
+        saver.finish_save()
         done.set()
 
-    monkeypatch.setattr(saving.Saver, "save", measured)
+    monkeypatch.setattr(saving.CheckpointSaver, "start_save", measured)
     train(steps=0, layers=4, hidden=512, feed_forward=2048, input_tokens=16, target_tokens=4)
     model_bytes = (tmp_path / "run" / "model" / "model.safetensors").stat().st_size
     assert model_bytes > 100e6
@@ -89,8 +89,8 @@ def test_the_writers_of_a_checkpoint_write_at_the_same_time():
     """Between two exchanges all wait for the one that has most to write, so those amounts add up to the time."""
     with torch.device("meta"):
         sizes = sorted(p.numel() for p in Pegasus(PegasusArchitecture.symmetric(96_103, *SIZES["large"])).parameters())
-    writers = saving._shared_out(sizes, 256)
-    turns = saving._turns(sizes, writers)
+    writers = saving._assign_to_ranks(sizes, 256)
+    turns = saving._split_into_rounds(sizes, writers)
     assert sorted(index for turn in turns for index in turn) == list(range(len(sizes)))
     waited = sum(max(sum(sizes[i] for i in turn if writers[i] == writer) for writer in set(writers)) for turn in turns)
     assert waited < sum(sizes) / 4

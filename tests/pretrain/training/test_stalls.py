@@ -49,7 +49,7 @@ def test_a_stall_is_named_and_ends_all_ranks_and_the_run_goes_on(train, tmp_path
     named = f"rank {rank} on {socket.gethostname()}"
     assert (f"No answer from {named}." if how == "stop" else f"{named} may be the cause") in said
     assert "The stacks of rank" in said
-    assert "in _advance" in (tmp_path / f"run/.jobs/stacks/rank-{1 - rank}.txt").read_text()
+    assert "in train_step" in (tmp_path / f"run/.jobs/stacks/rank-{1 - rank}.txt").read_text()
     assert state(tmp_path / "run") == "stalled"
     assert "Resuming at step" in train().wait(0).said
     assert state(tmp_path / "run") == "finished"
