@@ -18,6 +18,8 @@ class Peers:
             backend, **{"store": dist.HashStore()} | named
         )
         dist.new_group = lambda *given, **named: hosts if named.get("backend") == "gloo" else new_group(*given, **named)
+        destroy = dist.destroy_process_group
+        dist.destroy_process_group = lambda group=None: None if group is hosts else destroy(group)
         self._between_hosts("all_reduce", lambda table: table.copy_(table[0].clone()) if table.dim() == 2 else None)
         self._between_hosts("all_gather_object", lambda values, own: values.__setitem__(slice(None), [own] * ranks))
         self._between_hosts("broadcast_object_list", lambda values, src: None)

@@ -44,6 +44,15 @@ class World:
         """Return the indices that fall to this rank when `count` items are split evenly."""
         return range(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
+    def close(self) -> None:
+        """Destroy the hosts' process group, which waits for its threads to end.
+
+        A gloo thread takes the GIL to free the tensors of its last collective. If the interpreter is exiting by then,
+        the process aborts, and a clean stop looks like a crash.
+        """
+        dist.destroy_process_group(self._host_group)
+        self._host_group = None
+
     # Tensors
 
     def sum_(self, tensor: Tensor) -> Tensor:
@@ -153,9 +162,12 @@ def joined(rank_info: Place, needs_group: bool) -> Iterator[World]:
             if world.is_failing:
                 with contextlib.suppress(RuntimeError):
                     world.gather_numbers([0])
+                if creates_group:
+                    world.close()
             raise
     # A single process keeps its group, because DeepSpeed remembers it and may be used again in this process.
     if creates_group and rank_info.size > 1:
+        world.close()
         dist.destroy_process_group()
 
 
