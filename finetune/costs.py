@@ -64,7 +64,7 @@ def _cost(settings: FinetuneSettings, planned: Planned) -> Cost:
         target = 0
     planned.shapes[storage.absolute(settings.out)] = shape
     batch = min(settings.batch_size, examples or settings.batch_size)
-    return TrainingCost(settings, shape, batch, source, target, _ASSUMPTION)
+    return TrainingCost(settings, shape, batch, source, target, _ASSUMPTION, can_compile=settings.system == "seq2seq")
 
 
 def _lengths(settings: FinetuneSettings, known: Known | None) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from gapsum.commands.command import Command
+from gapsum.commands.command import Command, JobProgress
 from gapsum.commands.settings import Settings, deciding_values, setting
 from gapsum.io import formats, storage
 from gapsum.io.folder import owned, require_same, require_unused
@@ -240,4 +240,13 @@ def _costs(settings: TokenizerSettings, planned: Planned) -> list[Cost]:
     return []
 
 
-COMMAND = Command(TokenizerSettings, _run, check=_check, owns_folder=True, finished=_is_finished, costs=_costs)
+def _progress(folder: str) -> JobProgress:
+    """Return the progress in a tokenizer's folder. The model is written last, and nothing before it can be resumed."""
+    names = storage.list_names(folder)
+    is_finished = MODEL_FILE in names
+    return JobProgress(has_begun=is_finished or RECORD_FILE in names, finish_mark=0 if is_finished else None)
+
+
+COMMAND = Command(
+    TokenizerSettings, _run, check=_check, owns_folder=True, finished=_is_finished, progress=_progress, costs=_costs
+)

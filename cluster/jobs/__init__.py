@@ -1,1 +1,1 @@
-"""Stages, restarts and status, for every executor."""
+"""Holds what all executors share: stages, submissions, the restart policy, `status`, `logs` and `cancel`."""

@@ -1,4 +1,4 @@
-"""The flags of commands that consist of stages, and so can hand them to a scheduler."""
+"""Defines the flags with which a command that consists of stages hands them to a scheduler."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,6 +8,8 @@ from gapsum.commands.settings import Settings, setting
 
 @dataclass(frozen=True, kw_only=True)
 class Placement(Settings):
+    """Says where a command's stages run."""
+
     on: Literal["local", "slurm", "ray"] = setting("where the stages run", "local", may_change=True)
     profile: str | None = setting(
         "the site's profile for --on, as in `gapsum submit`", None, metavar="FILE.toml", may_change=True

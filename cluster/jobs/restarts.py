@@ -1,107 +1,90 @@
-"""When a stage starts again, for every executor. An executor only says how a start ended, and acts on the verdict."""
+"""Decides whether a stage is restarted. An executor only says how an attempt ended, and acts on the decision."""
 
 import contextlib
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal
 
 from cluster.jobs.executor import State
-from gapsum.io import storage
-from gapsum.io.folder import FILE_JOB_RECORD, is_owned
-from gapsum.records.find import UNFINISHED_FOLDER
+from cluster.jobs.stage import Stage
+from gapsum.io.folder import is_owned
 from gapsum.runtime.errors import GapsumError, JobFailedError
-from gapsum.training.checkpoint.folder import finished_steps
-from gapsum.training.run import LATEST_PART, RunFolder
 
-MOST_FRUITLESS_STARTS = 3
-_KINDS_THAT_SAVE = ("ranks", "ray")
+MAX_RESTARTS_WITHOUT_PROGRESS = 3
+# Commands of these kinds save when they are stopped, and continue from there.
+_RESUMABLE_KINDS = ("ranks", "ray")
 
-# A signal may be a warning of the time limit, or anyone's request.
-Stop = Literal["time limit", "signal", "preemption"]
-
-
-class Restartable(Protocol):
-    """What the policy needs to know of a stage."""
-
-    @property
-    def kind(self) -> str: ...
-    @property
-    def folder(self) -> str | None: ...
-    @property
-    def is_check(self) -> bool: ...
+# A "signal" may be the scheduler's warning of the time limit, or anyone's request to stop.
+StopReason = Literal["time limit", "signal", "preemption"]
 
 
 @dataclass
-class Tally:
-    """What a stage's starts have used up."""
+class RestartCounts:
+    """Counts what a stage's attempts have used up."""
 
     failures: int = 0
-    # Starts that reached the time limit since anything new was saved.
-    fruitless: int = 0
+    # The attempts that were stopped by the time limit or a signal since the stage last saved anything new.
+    restarts_without_progress: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setback:
-    """A start that neither finished nor was cancelled."""
+class FailedAttempt:
+    """Describes an attempt at a stage that neither finished nor was cancelled."""
 
-    # None where the process was lost.
-    code: int | None
+    # None if the process was lost.
+    exit_code: int | None
+    # A few words for the log.
     cause: str
-    stopped_by: Stop | None = None
-    is_first_start: bool = True
-    # `saved_work` from before the start.
+    stopped_by: StopReason | None = None
+    is_first_attempt: bool = True
+    # What `saved_work` returned before the attempt.
     saved_before: object = None
 
 
-def verdict(stage: Restartable, setback: Setback, tally: Tally, max_restarts: int) -> tuple[State, str]:
-    """The stage's state, where "waiting" is to start again, and a line for its log. Updates `tally`."""
-    stopped, failed = f"Stopped ({setback.cause}), and queued to continue.", f"Failed ({setback.cause})"
-    saved_more = saved_work(stage.folder) != setback.saved_before
-    if saved_more:
-        tally.fruitless = 0
-    if setback.stopped_by == "preemption":
+def decide_restart(stage: Stage, attempt: FailedAttempt, counts: RestartCounts, max_restarts: int) -> tuple[State, str]:
+    """Update `counts`, and return the stage's new state and a line for its log. The state "waiting" means a restart."""
+    stopped = f"Stopped ({attempt.cause}), and queued to continue."
+    failed = f"Failed ({attempt.cause})"
+    has_saved_more = saved_work(stage) != attempt.saved_before
+    if has_saved_more:
+        counts.restarts_without_progress = 0
+
+    if attempt.stopped_by == "preemption":
         return "waiting", stopped
-    if _would_recur(stage, setback):
+    if _would_fail_again(stage, attempt):
         return "failed", f"{failed}. Another start would end the same way."
-    if setback.stopped_by:
-        if setback.stopped_by == "time limit" and stage.kind not in _KINDS_THAT_SAVE:
-            return "failed", f"{failed}, and it cannot continue. Give it more --time."
-        tally.fruitless += not saved_more
-        if tally.fruitless < MOST_FRUITLESS_STARTS:
+    if attempt.stopped_by == "time limit" and stage.kind not in _RESUMABLE_KINDS:
+        return "failed", f"{failed}, and it cannot continue. Give it more --time."
+    if attempt.stopped_by:
+        if not has_saved_more:
+            counts.restarts_without_progress += 1
+        if counts.restarts_without_progress < MAX_RESTARTS_WITHOUT_PROGRESS:
             return "waiting", stopped
-        return "failed", f"Failed, since {tally.fruitless} starts saved nothing new. Give it more --time."
-    tally.failures += 1
-    if tally.failures <= max_restarts:
-        return "waiting", f"{failed}. Restart {tally.failures} of {max_restarts}."
+        cause = f"{counts.restarts_without_progress} starts saved nothing new"
+        return "failed", f"Failed, since {cause}. Give it more --time."
+
+    counts.failures += 1
+    if counts.failures <= max_restarts:
+        return "waiting", f"{failed}. Restart {counts.failures} of {max_restarts}."
     return "failed", f"{failed}, with no restart left. The same submission continues it."
 
 
-def _would_recur(stage: Restartable, setback: Setback) -> bool:
-    """Bad input, divergence or a check's answer. A folder that an earlier, lost start still holds is none of them."""
-    if stage.is_check and setback.code == JobFailedError.exit_code:
+def _would_fail_again(stage: Stage, attempt: FailedAttempt) -> bool:
+    """Return whether the attempt failed for bad input, for divergence, or for a check's finding."""
+    if stage.is_check and attempt.exit_code == JobFailedError.exit_code:
         return True
-    folder = stage.folder
     with contextlib.suppress(GapsumError, OSError):
-        if setback.code == GapsumError.exit_code:
-            return setback.is_first_start or not (folder and is_owned(folder))
-        return bool(stage.kind == "ranks" and folder and RunFolder(folder).has_diverged)
+        if attempt.exit_code != GapsumError.exit_code:
+            return stage.progress().has_diverged
+        if attempt.is_first_attempt or stage.folder is None:
+            return True
+        # A folder that an earlier, lost attempt still holds is refused like bad input, but will come free.
+        return not is_owned(stage.folder)
     return False
 
 
-def saved_work(folder: str | None) -> object:
-    """Changes with each checkpoint, each tar, each step of a corpus, each part of a run's data and each summary."""
-    if folder is None:
-        return None
-
-    def whole_files(*inside: str, endings: tuple[str, ...] = (".tar", ".json")) -> list[str]:
-        return [name for name in storage.list_names(storage.join(folder, *inside)) if name.endswith(endings)]
-
+def saved_work(stage: Stage) -> object:
+    """Return a value that changes whenever the stage saves more work, or None if its folder cannot be read."""
     try:
-        records = (storage.join(folder, name) for name in (LATEST_PART, FILE_JOB_RECORD))
-        return (
-            whole_files(endings=(".tar",)),
-            finished_steps(storage.join(folder, "checkpoints")),
-            whole_files(UNFINISHED_FOLDER),
-            [storage.read_json(path) for path in records if storage.exists(path)],
-        )
+        return stage.progress().saved_work
     except (GapsumError, OSError):
         return None

@@ -1,4 +1,4 @@
-"""The unit of work that executors run: one gapsum command line."""
+"""Defines `Stage`, the unit of work that executors run, and checks and prepares lists of stages."""
 
 import dataclasses
 import functools
@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from cluster.jobs.resources import Resources
-from gapsum.commands.command import Command
-from gapsum.commands.table import parse
+from gapsum.commands.command import Command, JobProgress, Kind
+from gapsum.commands.table import command_name, load, parse
 from gapsum.io import storage
 from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError, MissingInputError
@@ -17,93 +17,145 @@ from gapsum.runtime.errors import GapsumError, MissingInputError
 
 @dataclass(frozen=True)
 class Stage:
+    """Holds one gapsum command line, with the stages that it waits for and the resources that it asks for."""
+
     name: str
-    # What follows `gapsum` on the command line.
+    # The words that follow `gapsum` on the command line.
     arguments: tuple[str, ...]
-    # Earlier stages, by name, that must succeed before this one starts.
+    # The names of the earlier stages that must succeed before this one starts.
     after: tuple[str, ...] = ()
     resources: Resources = Resources()
-    # It starts when those stages have ended, however they ended.
+    # If true, the stage starts once those stages have ended, even if they failed.
     despite_failures: bool = False
-    # Neighbours of one family differ in their arguments alone, as a sweep's cells do, and may share a job array.
+    # Neighbouring stages of one family differ only in their arguments, as a sweep's cells do. They may share a job
+    # array, and --at-once limits how many of them run.
     family: str | None = None
 
     @classmethod
     def of(cls, words: Sequence[str]) -> "Stage":
-        """A command line, with or without its `gapsum`, named after its command."""
-        arguments = tuple(words[1:] if words and words[0] == "gapsum" else words)
+        """Return the stage for a command line, with or without its `gapsum`. It is named after its command."""
+        arguments = tuple(words)
+        if arguments[:1] == ("gapsum",):
+            arguments = arguments[1:]
         return cls(arguments[0] if arguments else "", arguments)
 
     @functools.cached_property
     def parsed(self) -> tuple[Command[Any], Any]:
+        """Return the command and its checked settings."""
         try:
             return parse(self.arguments)
         except SystemExit:
-            raise GapsumError("--help is not something to run.") from None
+            raise GapsumError("A stage cannot have --help. Take it out of the command line.") from None
 
     @property
-    def kind(self) -> str:
-        return self.parsed[0].kind_for(self.parsed[1])
+    def command(self) -> Command[Any]:
+        """Return the command, without parsing its settings."""
+        if name := command_name(self.arguments):
+            return load(name)
+        command, _ = self.parsed  # This raises the error for an unknown command.
+        return command
 
     @property
-    def uses_gpus(self) -> bool:
-        return self.kind in ("ranks", "model") or self.parsed[0].workers_take_gpus
+    def settings(self) -> Any:
+        """Return the command's checked settings."""
+        _, settings = self.parsed
+        return settings
+
+    @property
+    def kind(self) -> Kind:
+        """Return what the command can use of a cluster."""
+        return self.command.kind_for(self.settings)
 
     @property
     def folder(self) -> str | None:
-        """The folder that the command owns, if it has one."""
-        command, settings = self.parsed
-        return command.folder_for(settings)
+        """Return the folder that the command owns, if it has one."""
+        return self.command.folder_for(self.settings)
+
+    @property
+    def ranks_per_node(self) -> int:
+        """Return the processes on each node: for training its --processes or one for each GPU, and otherwise one."""
+        if self.kind != "ranks":
+            return 1
+        return self.settings.processes or self.resources.gpus or 1
+
+    @property
+    def uses_gpus(self) -> bool:
+        """Return whether the command would use GPUs if it were given some."""
+        return self.kind in ("ranks", "model") or self.command.workers_take_gpus
 
     @property
     def is_check(self) -> bool:
-        """It fails for what it found, or for what failed before it: an answer, which a restart would only repeat."""
-        return self.despite_failures or self.arguments[:1] == ("doctor",)
+        """Return whether the stage's failure is a finding, which a restart would only repeat.
+
+        `doctor` fails for the problems that it finds, and a sweep's last stage for the cells that failed before it.
+        """
+        return self.despite_failures or command_name(self.arguments) == "doctor"
 
     def is_finished(self) -> bool:
+        """Return whether running the command would do nothing."""
         command, settings = self.parsed
         try:
             return command.finished is not None and command.finished(settings)
         except GapsumError:  # Its inputs are not there yet, or it will refuse its folder and say why.
             return False
 
+    def progress(self) -> JobProgress:
+        """Ask the command how far it has come in its folder."""
+        if self.folder is None or self.command.progress is None:
+            return JobProgress()
+        return self.command.progress(self.folder)
+
 
 def check_stages(stages: Sequence[Stage], *, inputs: bool = True, made_in: str | None = None) -> None:
-    """Refuse what can be refused before any work is done; without `inputs`, by the command lines alone.
+    """Raise for whatever can be refused before any work is done. Without `inputs`, check only the command lines.
 
-    A stage that waits is checked too, up to the first input that it misses in the folder `made_in`.
+    The inputs of a stage that waits for others are checked only if `made_in` names the folder that the earlier stages
+    write to. An input that is missing from that folder is then no error, and ends the check of that stage.
     """
-    earlier: set[str] = set()
+    earlier_names: set[str] = set()
     for stage in stages:
-        if stage.name in earlier:
+        if stage.name in earlier_names:
             raise GapsumError(f"Two stages are named {stage.name}. Give each its own name.")
-        if unknown := [name for name in stage.after if name not in earlier]:
+        if unknown := [name for name in stage.after if name not in earlier_names]:
             raise GapsumError(f"{stage.name} waits for {unknown[0]}, which is not an earlier stage.")
-        earlier.add(stage.name)
+        earlier_names.add(stage.name)
         try:
             command, settings = stage.parsed
             if inputs and command.check and (made_in or not stage.after):
                 command.check(settings)
         except GapsumError as error:
-            if not (stage.after and made_in and _misses_input_in(made_in, error)):
-                raise type(error)(f"{stage.name}: {error}") from error
+            if stage.after and made_in and _is_missing_input_in(made_in, error):
+                continue
+            raise type(error)(f"{stage.name}: {error}") from error
 
 
-def _misses_input_in(folder: str, error: BaseException | None) -> bool:
-    """Its causes count too, since a sweep puts the name of a cell before that cell's error."""
-    if isinstance(error, MissingInputError) and error.path:
-        return f"{storage.absolute(error.path)}/".startswith(f"{folder}/")
-    return isinstance(error, GapsumError) and _misses_input_in(folder, error.__cause__)
+def _is_missing_input_in(folder: str, error: BaseException | None) -> bool:
+    """Return whether the error, or one of its causes, says that an input inside `folder` is missing.
+
+    The causes count because a sweep wraps a cell's error in one that names the cell.
+    """
+    while isinstance(error, GapsumError):
+        if isinstance(error, MissingInputError) and error.path:
+            return is_within(storage.absolute(error.path), folder)
+        error = error.__cause__
+    return False
+
+
+def is_within(path: str, folder: str) -> bool:
+    """Return whether `path` is `folder` or lies inside it. Both must be absolute."""
+    return f"{path}/".startswith(f"{folder}/")
 
 
 def check_ranks(stages: Sequence[Stage]) -> None:
+    """Raise if a stage with GPUs has more ranks on a node than GPUs."""
     for stage in stages:
-        if 0 < (gpus := stage.resources.gpus or 0) < ranks_on_each_node(stage):
+        gpus = stage.resources.gpus
+        if gpus and stage.ranks_per_node > gpus:
             raise GapsumError(f"{stage.name}: --processes is more than the {gpus} GPU(s) on each node. Leave it out.")
 
 
 def fetch_inputs(stages: Sequence[Stage]) -> None:
-    """Downloads the hub's data sets and models that they name."""
+    """Download the data sets and models that the stages take from the hub."""
     for stage in stages:
         command, settings = stage.parsed
         try:
@@ -114,57 +166,60 @@ def fetch_inputs(stages: Sequence[Stage]) -> None:
 
 
 def print_stages(stages: Sequence[Stage]) -> None:
+    """Print each stage's name and command line, for a dry run."""
     for stage in stages:
         after = f", after {', '.join(stage.after)}" if stage.after else ""
         print(f"# {stage.name}{after}\ngapsum {shlex.join(map(redacted, stage.arguments))}")
 
 
-def unfinished(stages: Sequence[Stage]) -> list[Stage]:
-    """The stages that are still to run, each waiting only for others of them."""
-    left: dict[str, Stage] = {}
+def unfinished_stages(stages: Sequence[Stage]) -> list[Stage]:
+    """Return the stages that are not finished or wait for one that is not. They no longer wait for finished ones."""
+    to_run: dict[str, Stage] = {}
     for stage in stages:
-        after = tuple(name for name in stage.after if name in left)
-        if after or not stage.is_finished():
-            left[stage.name] = dataclasses.replace(stage, after=after)
-    return list(left.values())
+        still_awaited = tuple(name for name in stage.after if name in to_run)
+        if still_awaited or not stage.is_finished():
+            to_run[stage.name] = dataclasses.replace(stage, after=still_awaited)
+    return list(to_run.values())
 
 
 def expanded(stages: Sequence[Stage], *, record: bool) -> list[Stage]:
-    """Each sweep or recipe is replaced by its own stages. With `record`, it may write down its plan."""
+    """Replace each sweep, recipe or cross-validation by its own stages. With `record`, it may write down its plan."""
     result: list[Stage] = []
-    ends: dict[str, tuple[str, ...]] = {}
+    # For each of `stages`, the names of the stages in `result` whose end is its end.
+    last_stages: dict[str, tuple[str, ...]] = {}
     for stage in stages:
-        after = tuple(end for name in stage.after for end in ends[name])
+        after = tuple(last for name in stage.after for last in last_stages[name])
         command, settings = stage.parsed
-        if command.stages is None or not (parts := command.stages(settings, record)):
+        parts = command.stages(settings, record) if command.stages else []
+        if not parts:
             result.append(dataclasses.replace(stage, after=after))
-            ends[stage.name] = (stage.name,)
+            last_stages[stage.name] = (stage.name,)
             continue
         prefix = f"{stage.name}/" if len(stages) > 1 else ""
-        parts = expanded(parts, record=record)
-        result += [
-            dataclasses.replace(
-                part,
-                name=prefix + part.name,
-                after=tuple(prefix + name for name in part.after) or after,
-                resources=part.resources._over(stage.resources),
-                family=part.family and prefix + part.family,
-            )
-            for part in parts
-        ]
+        parts = [_nest_stage(part, prefix, after, stage.resources) for part in expanded(parts, record=record)]
+        result += parts
         awaited = {name for part in parts for name in part.after}
-        ends[stage.name] = tuple(prefix + part.name for part in parts if part.name not in awaited)
+        last_stages[stage.name] = tuple(part.name for part in parts if part.name not in awaited)
     return result
 
 
-def with_resources(stage: Stage, defaults: Resources) -> Stage:
-    """`nodes` and `gpus` become numbers, and a command gets neither where it cannot use them."""
-    given = stage.resources._over(defaults)
-    nodes = (given.nodes or 1) if stage.kind in ("ranks", "ray") else 1
-    gpus = (given.gpus or 0) if stage.uses_gpus else 0
-    return dataclasses.replace(stage, resources=dataclasses.replace(given, nodes=nodes, gpus=gpus))
+def _nest_stage(part: Stage, prefix: str, parent_after: tuple[str, ...], parent_resources: Resources) -> Stage:
+    """Prefix the names in a part of a larger stage. A part that waits for no other part waits as its parent does."""
+    return dataclasses.replace(
+        part,
+        name=prefix + part.name,
+        after=tuple(prefix + name for name in part.after) if part.after else parent_after,
+        resources=part.resources._with_defaults(parent_resources),
+        family=prefix + part.family if part.family else None,
+    )
 
 
-def ranks_on_each_node(stage: Stage) -> int:
-    """Training has its --processes, or else one for each GPU. Any other command is one process."""
-    return int(stage.parsed[1].processes or stage.resources.gpus or 1) if stage.kind == "ranks" else 1
+def resolve_resources(stage: Stage, defaults: Resources) -> Stage:
+    """Fill in the stage's resources from `defaults`. It gets one node and no GPU unless it can use more."""
+    asked = stage.resources._with_defaults(defaults)
+    nodes, gpus = 1, 0
+    if asked.nodes and stage.kind in ("ranks", "ray"):
+        nodes = asked.nodes
+    if asked.gpus and stage.uses_gpus:
+        gpus = asked.gpus
+    return dataclasses.replace(stage, resources=dataclasses.replace(asked, nodes=nodes, gpus=gpus))

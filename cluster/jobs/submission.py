@@ -1,132 +1,134 @@
-"""The record of what was submitted for a folder: FOLDER/.jobs/submission.json."""
+"""Reads and writes FOLDER/.jobs/submission.json, the record of the stages that were last started for a folder."""
 
+import dataclasses
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
-from cluster.jobs.executor import LIVE, Handle, State, executor_class
-from cluster.jobs.stage import Stage
+from cluster.jobs.executor import LIVE, Handle, State, any_live, executor_class
+from cluster.jobs.stage import Stage, is_within
 from gapsum.io import formats, storage
 from gapsum.io.folder import JOBS_FOLDER, is_owned
-from gapsum.io.model_source import EXPORT_FILE
 from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
 
 _FILE = "submission.json"
-_DEEPEST_STAGE = 6
-# What a shard folder and a tokenizer get last.
-_LAST_WRITTEN = {"manifest.json", "spiece.model"}
-
-
-def run_config(folder: str) -> dict[str, Any]:
-    path = storage.join(folder, "config.json")
-    config = storage.read_json(path) if storage.exists(path) else {}
-    return config if config.get("format") == formats.RUN.name else {}
-
-
-def finish_mark(folder: str | None) -> int | None:
-    """None unless the folder holds finished work; otherwise a number that changes when it is finished anew."""
-    if folder is None:
-        return None
-    if config := run_config(folder):
-        return None if config["finished_steps"] is None else config["starts"]
-    names = set(storage.list_names(folder))
-    last_written = {"config.json"} if EXPORT_FILE in names else _LAST_WRITTEN
-    return 0 if last_written & names else None
+# A stage's submission is looked for in so many folders, from the stage's own upwards.
+_SEARCHED_LEVELS = 6
 
 
 @dataclass(frozen=True)
-class Entry:
+class SubmittedStage:
+    """Records one stage of a submission."""
+
     name: str
     folder: str | None
-    # None if it had finished before. Under the local executor: {"state": ...}.
+    # None if the stage was finished already. The local executor's handle is {"state": ...}.
     handle: Handle | None
-    # Its folder's, when it was submitted.
+    # The folder's `JobProgress.finish_mark` at the time of the submission. Another mark means that it finished since.
     finish_mark: int | None = None
 
 
 @dataclass(frozen=True)
 class Submission:
+    """Records which stages were handed to which executor, so that `status`, `logs` and `cancel` can find them."""
+
     folder: str
     executor: str
-    entries: Sequence[Entry]
+    entries: Sequence[SubmittedStage]
     # The rules with which the folder was begun. All its stages divide their data sets by them.
     split_rules: int = formats.SPLIT_RULES
 
     @classmethod
     def of(cls, folder: str, executor: str, stages: Sequence[Stage], handles: Mapping[str, Handle]) -> "Submission":
-        entries = [Entry(s.name, s.folder, handles.get(s.name), finish_mark(s.folder)) for s in stages]
+        """Return a new submission of `stages`. `handles` has those that are to run, by name."""
+        entries = [
+            SubmittedStage(stage.name, stage.folder, handles.get(stage.name), stage.progress().finish_mark)
+            for stage in stages
+        ]
         return cls(folder, executor, entries, cls.split_rules_around(folder) or formats.SPLIT_RULES)
 
     @classmethod
     def read(cls, folder: str) -> "Submission | None":
+        """Return the folder's own submission, if it has one."""
         path = storage.join(folder, JOBS_FOLDER, _FILE)
         if not storage.exists(path):
             return None
         stored = formats.SUBMISSION.read(path)
-        entries = [_with_password_of(folder, formats.SUBMITTED_STAGE.load(Entry, stage)) for stage in stored["stages"]]
-        return cls(folder, stored["executor"], entries, stored.get("split_rules", formats.FIRST_SPLIT_RULES))
+        entries = [formats.SUBMITTED_STAGE.load(SubmittedStage, stage) for stage in stored["stages"]]
+        entries = [_restore_credentials(entry, folder) for entry in entries]
+        return cls(folder, stored["executor"], entries, stored["split_rules"])
 
     @classmethod
     def covering(cls, folder: str) -> "Submission | None":
-        """The folder's own, or its part of that of a recipe or sweep above it."""
-        for found in cls._at_and_above(folder):
-            inside = [e for e in found.entries if found.folder == folder or f"{e.folder}/".startswith(f"{folder}/")]
-            if inside:
-                return cls(found.folder, found.executor, inside, found.split_rules)
+        """Return the folder's own submission, or else its part of the submission of a recipe or sweep above it."""
+        for submission in cls._at_and_above(folder):
+            entries = submission.entries
+            if submission.folder != folder:
+                entries = [entry for entry in entries if entry.folder and is_within(entry.folder, folder)]
+            if entries:
+                return dataclasses.replace(submission, entries=entries)
         return None
 
     @classmethod
     def split_rules_around(cls, path: str) -> int | None:
         """Return the split rules of the nearest sweep, recipe or cross-validation that holds `path`, if one does."""
-        for found in cls._at_and_above(storage.absolute(path)):
-            if any(entry.folder != found.folder for entry in found.entries):
-                return found.split_rules
+        for submission in cls._at_and_above(storage.absolute(path)):
+            if any(entry.folder != submission.folder for entry in submission.entries):
+                return submission.split_rules
         return None
 
     @classmethod
     def _at_and_above(cls, folder: str) -> Iterator["Submission"]:
-        above = folder
-        for _ in range(_DEEPEST_STAGE):
+        """Yield the submissions of `folder` and of the folders above it, the nearest first."""
+        current = folder
+        for _ in range(_SEARCHED_LEVELS):
             try:
-                found = cls.read(above)
+                submission = cls.read(current)
             except GapsumError as error:
-                if above != folder and isinstance(error.__cause__, PermissionError):
-                    break  # Credentials often cover one prefix of a bucket.
+                if current != folder and isinstance(error.__cause__, PermissionError):
+                    return  # Credentials often cover only one prefix of a bucket.
                 raise
-            if found:
-                yield found
-            above = posixpath.dirname(above)
-            if above.endswith(":"):  # Above a store's bucket.
-                break
+            if submission:
+                yield submission
+            current = posixpath.dirname(current)
+            if current.endswith(":"):  # Only the scheme of a store's URL is left.
+                return
 
     def save(self) -> None:
-        stages = list(map(formats.SUBMITTED_STAGE.dump, self.entries))
+        """Write the record into the folder."""
+        stages = [formats.SUBMITTED_STAGE.dump(entry) for entry in self.entries]
         contents = {"executor": self.executor, "stages": stages, "split_rules": self.split_rules}
         storage.write_json(storage.join(self.folder, JOBS_FOLDER, _FILE), formats.SUBMISSION.header | contents)
 
     def is_live(self) -> bool:
-        return not set(self.states()).isdisjoint(LIVE)
+        """Return whether any stage is waiting or running."""
+        return any_live(self.states())
 
     def states(self) -> list[State]:
+        """Return the state of each entry, asking the scheduler where there is one."""
         handles = [entry.handle for entry in self.entries if entry.handle is not None]
-        if self.executor == "local":
-            states = iter(_local_states(self.folder, handles))
+        if not handles:
+            handle_states: list[State] = []
+        elif self.executor == "local":
+            handle_states = _local_states(self.folder, handles)
         else:
-            states = iter(executor_class(self.executor).states(handles) if handles else [])
-        return ["finished" if entry.handle is None else next(states) for entry in self.entries]
+            handle_states = executor_class(self.executor).states(handles)
+        remaining = iter(handle_states)
+        return ["finished" if entry.handle is None else next(remaining) for entry in self.entries]
 
 
-def _with_password_of(folder: str, entry: Entry) -> Entry:
-    """A stage's folder is stored redacted. Inside `folder`, it takes the password that was given for that."""
-    stored_as = redacted(folder)
-    if entry.folder is None or not f"{entry.folder}/".startswith(f"{stored_as}/"):
+def _restore_credentials(entry: SubmittedStage, folder: str) -> SubmittedStage:
+    """Give a stage inside `folder` the credentials in that URL, since its own folder is stored without any."""
+    stored_folder = redacted(folder)
+    if entry.folder is None or not is_within(entry.folder, stored_folder):
         return entry
-    return replace(entry, folder=folder + entry.folder.removeprefix(stored_as))
+    return dataclasses.replace(entry, folder=folder + entry.folder.removeprefix(stored_folder))
 
 
 def _local_states(folder: str, handles: Sequence[Handle]) -> list[State]:
-    """A killed process could not write down that its stages will not go on."""
-    live = is_owned(folder)
-    return [handle["state"] if live or handle["state"] not in LIVE else "cancelled" for handle in handles]
+    """Return the states that the local executor wrote down. If it was killed, its open stages count as cancelled."""
+    states = [handle["state"] for handle in handles]
+    if is_owned(folder):
+        return states
+    return ["cancelled" if state in LIVE else state for state in states]

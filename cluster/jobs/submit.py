@@ -1,4 +1,4 @@
-"""`gapsum submit`: from a command line to stages on a scheduler. Needs no torch."""
+"""Implements `gapsum submit`, which turns a command line into stages and hands them to a scheduler. Needs no torch."""
 
 import dataclasses
 import hashlib
@@ -7,9 +7,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from cluster.jobs.executor import EXECUTORS, LIVE, SubmitSettings, executor_class
+from cluster.jobs.executor import EXECUTORS, SubmitSettings, any_live, executor_class
 from cluster.jobs.resources import Resources
-from cluster.jobs.stage import Stage, check_ranks, check_stages, expanded, unfinished, with_resources
+from cluster.jobs.stage import Stage, check_ranks, check_stages, expanded, resolve_resources, unfinished_stages
 from cluster.jobs.submission import Submission
 from gapsum.commands.command import Command, checked_table, read_toml
 from gapsum.io import storage
@@ -23,81 +23,115 @@ _NOT_IN_A_PROFILE = {"command", "profile", "dry_run"}
 
 
 def submit_to(executor_name: str, settings: SubmitSettings) -> str:
-    """Returns the folder that `status`, `logs` and `cancel` take."""
-    whole = Stage.of(settings.command)
-    if whole.name == "submit":
-        raise GapsumError("`gapsum submit` takes a command that does work, not another `submit`.")
-    if getattr(whole.parsed[1], "dry_run", False) or getattr(whole.parsed[1], "on", "local") != "local":
-        raise GapsumError("The submitted command may have neither --dry-run nor --on. Give --dry-run before the --.")
-    _require_usable(whole, settings)
-    settings = _with_profile(executor_name, settings)
+    """Submit the command's unfinished stages, and return the folder that `status`, `logs` and `cancel` take."""
+    job = Stage.of(settings.command)
+    _require_submittable(job, settings)
+    settings = _apply_profile(executor_name, settings)
     executor = executor_class(executor_name)(settings)
-    folder = whole.folder or os.path.abspath(f"gapsum-jobs/{whole.name}-{time.strftime('%Y%m%d-%H%M%S')}")
+    folder = job.folder or os.path.abspath(f"gapsum-jobs/{job.name}-{time.strftime('%Y%m%d-%H%M%S')}")
+    jobs_folder = _jobs_folder(folder)
 
-    def stages(record: bool) -> list[Stage]:
-        return [with_resources(stage, settings) for stage in expanded([whole], record=record)]
-
-    check_stages([whole])
-    to_run = unfinished(stages(record=False))
+    check_stages([job])
+    to_run = unfinished_stages(_resolve_stages(job, settings, record=False))
     check_stages(to_run, made_in=folder)
     check_ranks(to_run)
     if settings.dry_run:
-        print(redacted(executor.describe(to_run, _workplace(folder)) if to_run else f"# {folder} is finished."))
+        description = executor.describe(to_run, jobs_folder) if to_run else f"# {folder} is finished."
+        print(redacted(description))
         return folder
     _require_idle(folder)
     if not to_run:
         say(f"{folder} is finished, so nothing is submitted.")
         return folder
-    everything = stages(record=True)
-    storage.make_folder(_workplace(folder))
-    submission = Submission.of(folder, executor_name, everything, executor.submit(to_run, _workplace(folder)))
+
+    all_stages = _resolve_stages(job, settings, record=True)
+    storage.make_folder(jobs_folder)
+    handles = executor.submit(to_run, jobs_folder)
+    submission = Submission.of(folder, executor_name, all_stages, handles)
     submission.save()
-    say(f"Submitted {len(to_run):,} of {len(everything):,} stage(s). Follow them with `gapsum status {folder}`.")
+    if job.command.submitted:
+        job.command.submitted(job.settings)
+    say(f"Submitted {len(to_run):,} of {len(all_stages):,} stage(s). Follow them with `gapsum status {folder}`.")
     if settings.wait:
         _wait_for(submission)
     return folder
 
 
 def submit_command(executor_name: str, arguments: Sequence[str], profile: str | None, dry_run: bool = False) -> None:
-    """For `--on`: the same as `gapsum submit` with no flag but the profile and --dry-run."""
+    """Submit a command for its `--on`, as `gapsum submit` does with no other flag than the profile and --dry-run."""
     settings = executor_class(executor_name).Settings(command=tuple(arguments), profile=profile, dry_run=dry_run)
     submit_to(executor_name, settings)
 
 
-def _require_usable(stage: Stage, flags: Resources) -> None:
-    if (flags.nodes or 1) > 1 and stage.kind not in ("ranks", "ray", "stages"):
-        remedy = ", or give it --out" * stage.parsed[0].workers_take_gpus
-        raise GapsumError(f"`gapsum {stage.name}` runs on one machine. Leave out --nodes{remedy}.")
-    if flags.gpus and not stage.uses_gpus and stage.kind != "stages":
-        warn(f"`gapsum {stage.name}` uses no GPU, so it is given none.")
+def make_submit_command(executor_name: str, settings_class: type[SubmitSettings]) -> Command[Any]:
+    """Return the command `gapsum submit NAME` for an executor."""
+
+    def run(settings: SubmitSettings) -> None:
+        folder = submit_to(executor_name, settings)
+        if not settings.dry_run:
+            print(redacted(folder))
+
+    return Command(settings_class, run)
 
 
-def _with_profile(executor_name: str, settings: SubmitSettings) -> SubmitSettings:
-    """Flags win. A list's items come after the profile's."""
-    home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    usual = os.path.join(home, "gapsum", "site.toml")
-    path = settings.profile or os.environ.get("GAPSUM_PROFILE") or (usual if os.path.exists(usual) else None)
+def _resolve_stages(job: Stage, defaults: Resources, *, record: bool) -> list[Stage]:
+    """Return the stages that make up the job, each with the resources that it gets."""
+    return [resolve_resources(stage, defaults) for stage in expanded([job], record=record)]
+
+
+def _require_submittable(job: Stage, asked: Resources) -> None:
+    """Raise if the command cannot be submitted, or cannot use the nodes that were asked for."""
+    if job.name == "submit":
+        raise GapsumError("`gapsum submit` takes a command that does work, not another `submit`.")
+    flags = vars(job.settings)
+    if flags.get("dry_run") or flags.get("on", "local") != "local":
+        raise GapsumError("The submitted command may have neither --dry-run nor --on. Give --dry-run before the --.")
+    if asked.nodes and asked.nodes > 1 and job.kind not in ("ranks", "ray", "stages"):
+        other_remedy = ", or give it --out" if job.command.workers_take_gpus else ""
+        raise GapsumError(f"`gapsum {job.name}` runs on one machine. Leave out --nodes{other_remedy}.")
+    if asked.gpus and not job.uses_gpus and job.kind != "stages":
+        warn(f"`gapsum {job.name}` uses no GPU, so it is given none.")
+
+
+def _apply_profile(executor_name: str, settings: SubmitSettings) -> SubmitSettings:
+    """Fill in the settings from the site's profile. Flags override it, and repeated flags add to its lists."""
+    path = settings.profile or _default_profile()
     if path is None:
         return settings
     tables = read_toml(path)
-    if stray := [key for key, value in tables.items() if key not in EXECUTORS or not isinstance(value, dict)]:
-        raise GapsumError(f"{path}: '{stray[0]}' must stand under [{'] or ['.join(EXECUTORS)}].")
+    for key, value in tables.items():
+        if key not in EXECUTORS or not isinstance(value, dict):
+            headings = " or ".join(f"[{name}]" for name in EXECUTORS)
+            raise GapsumError(f"{path}: '{key}' must stand under {headings}.")
+
     changes: dict[str, Any] = {}
-    for name, value in checked_table(tables.get(executor_name, {}), type(settings), path).items():
+    for name, profile_value in checked_table(tables.get(executor_name, {}), type(settings), path).items():
         if name in _NOT_IN_A_PROFILE:
             raise GapsumError(f"{path}: '{name}' does not belong in a site's profile.")
-        given = getattr(settings, name)
-        changes[name] = (
-            value + given if isinstance(given, tuple) else value if given is None or given is False else given
-        )
+        flag_value = getattr(settings, name)
+        if isinstance(flag_value, tuple):
+            changes[name] = profile_value + flag_value
+        elif flag_value is None or flag_value is False:
+            changes[name] = profile_value
     return dataclasses.replace(settings, **changes)
 
 
-def _workplace(folder: str) -> str:
+def _default_profile() -> str | None:
+    """Return the path in GAPSUM_PROFILE, or else that of the user's site.toml if it exists."""
+    if path := os.environ.get("GAPSUM_PROFILE"):
+        return path
+    config_home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    path = os.path.join(config_home, "gapsum", "site.toml")
+    return path if os.path.exists(path) else None
+
+
+def _jobs_folder(folder: str) -> str:
+    """Return the folder for a job's scripts and logs. It must be on a disk, even if the job writes to a store."""
     if not storage.is_remote(folder):
         return storage.join(folder, JOBS_FOLDER)
+    name = folder.rpartition("/")[2]
     digest = hashlib.sha256(folder.encode()).hexdigest()[:8]
-    return os.path.abspath(f"gapsum-jobs/{folder.rpartition('/')[2]}-{digest}")
+    return os.path.abspath(f"gapsum-jobs/{name}-{digest}")
 
 
 def _require_idle(folder: str) -> None:
@@ -107,16 +141,10 @@ def _require_idle(folder: str) -> None:
 
 
 def _wait_for(submission: Submission) -> None:
-    while not set(states := submission.states()).isdisjoint(LIVE):
+    """Return once every stage has finished. Raise if all have ended and some have not finished."""
+    while any_live(states := submission.states()):
         time.sleep(_POLL_SECONDS)
-    if ended := [f"{e.name} ({s})" for e, s in zip(submission.entries, states, strict=True) if s != "finished"]:
-        raise JobFailedError(f"Not finished: {', '.join(ended[:10])}. See `gapsum logs {submission.folder}`.")
-
-
-def command_for(executor_name: str, settings: type[SubmitSettings]) -> Command[Any]:
-    def run(given: SubmitSettings) -> None:
-        folder = submit_to(executor_name, given)
-        if not given.dry_run:
-            print(redacted(folder))
-
-    return Command(settings, run)
+    entries_and_states = zip(submission.entries, states, strict=True)
+    unfinished = [f"{entry.name} ({state})" for entry, state in entries_and_states if state != "finished"]
+    if unfinished:
+        raise JobFailedError(f"Not finished: {', '.join(unfinished[:10])}. See `gapsum logs {submission.folder}`.")

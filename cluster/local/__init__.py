@@ -1,1 +1,1 @@
-"""The executor for this machine."""
+"""Runs stages on this machine."""

@@ -1,1 +1,1 @@
-"""`gapsum plan`."""
+"""Estimates memory, storage and time for `gapsum plan`."""

@@ -1,4 +1,4 @@
-"""How long the ranks' collectives hold up a step."""
+"""Estimates how long the ranks' collectives hold up a step."""
 
 import math
 from dataclasses import dataclass
@@ -7,63 +7,82 @@ from gapsum.model.architecture import Architecture
 from gapsum.model.memory import HardwareLayout
 from gapsum.training.costs import bucket_numbers
 
-# From one rank of a ring to the next. NCCL's own model has 1.9 µs within a node, and 4 µs between two nodes.
+# The latency from one rank of a ring to the next. NCCL's own model has 1.9 µs within a node, and 4 µs between two.
 HOP_SECONDS = 2.2e-6
-# The part of a pass that goes backward, behind which gradients travel. Weights travel behind the rest.
+# The backward pass's share of a micro-batch's time. Gradients travel during it, and weights during the forward pass.
 BACKWARD_SHARE = 2 / 3
-# The small collectives that a step waits for: the loop's table of results, and the optimizer's two.
+# A step waits for so many small collectives: one for the loop's results, and two in the optimizer.
 SMALL_COLLECTIVES = 3
+_FP32_BYTES = 4
+_BF16_BYTES = 2
+# Between nodes, the bus bandwidth counts so many links together, of which a rank has one.
+_LINKS_PER_NODE = 8
 
 
 @dataclass(frozen=True)
 class Ring:
+    """Describes the ring of ranks around which collectives pass their data."""
+
     ranks: int
-    # Bytes in a second, as an all-reduce's bus bandwidth.
+    # An all-reduce's bus bandwidth, in bytes a second.
     bandwidth: float
     spans_nodes: bool
 
-    def seconds(self, size: float, collectives: int = 1) -> float:
+    def seconds(self, total_bytes: float, collectives: int = 1) -> float:
         """Return the time to reduce-scatter or all-gather so many bytes. An all-reduce is one of each."""
-        return (self.ranks - 1) * (size / self.ranks / self.bandwidth + collectives * HOP_SECONDS)
+        return (self.ranks - 1) * (total_bytes / self.ranks / self.bandwidth + collectives * HOP_SECONDS)
 
     def small_all_reduce_seconds(self) -> float:
-        """NCCL sends little data up and down a tree."""
+        """Return the time to all-reduce a few numbers, which NCCL sends up and down a tree."""
         return 2 * math.log2(self.ranks) * HOP_SECONDS
 
 
-def exposed_seconds(shape: Architecture, layout: HardwareLayout, ring: Ring, passes: int, pass_seconds: float) -> float:
-    """Return the time of a step's collectives that no pass hides."""
-    forward, backward = (1 - BACKWARD_SHARE) * pass_seconds, BACKWARD_SHARE * pass_seconds
-    weight_bytes, stage = 2 if layout.bf16 else 4, layout.zero_stage
-    small = SMALL_COLLECTIVES * ring.small_all_reduce_seconds() + _muon_seconds(shape, layout, ring)
-    if stage == 1 and layout.has_local_passes:
-        return small + _behind(backward, shape, ring, 4) + _behind(forward, shape, ring, weight_bytes)
-    # An all-reduce goes twice around the ring.
-    reducing, gathering = 2 * _behind(backward / 2, shape, ring, 4), _behind(0, shape, ring, weight_bytes)
-    reductions, gatherings = ((1, 0), (1, 1), (passes, 1), (passes, 2 * passes))[stage]
-    return small + reductions * reducing + gatherings * gathering
+def exposed_seconds(
+    shape: Architecture, layout: HardwareLayout, ring: Ring, micro_batches: int, micro_batch_seconds: float
+) -> float:
+    """Return the time of a step's collectives that does not overlap with computation."""
+    forward_seconds = (1 - BACKWARD_SHARE) * micro_batch_seconds
+    backward_seconds = BACKWARD_SHARE * micro_batch_seconds
+    weight_bytes = _BF16_BYTES if layout.bf16 else _FP32_BYTES
+    optimizer_seconds = SMALL_COLLECTIVES * ring.small_all_reduce_seconds() + _muon_seconds(shape, layout, ring)
+    if layout.zero_stage == 1 and layout.has_local_passes:
+        reduce_scatter = _exposed_ring_seconds(shape, ring, _FP32_BYTES, overlap_seconds=backward_seconds)
+        overlapped_all_gather = _exposed_ring_seconds(shape, ring, weight_bytes, overlap_seconds=forward_seconds)
+        return optimizer_seconds + reduce_scatter + overlapped_all_gather
+
+    # An all-reduce goes twice around the ring, and each round overlaps with half of the backward pass.
+    all_reduce = 2 * _exposed_ring_seconds(shape, ring, _FP32_BYTES, overlap_seconds=backward_seconds / 2)
+    all_gather = _exposed_ring_seconds(shape, ring, weight_bytes, overlap_seconds=0)
+    if layout.zero_stage == 0:
+        return optimizer_seconds + all_reduce
+    if layout.zero_stage == 1:
+        return optimizer_seconds + all_reduce + all_gather
+    if layout.zero_stage == 2:
+        return optimizer_seconds + micro_batches * all_reduce + all_gather
+    # Stage 3 gathers the weights for each forward and each backward pass.
+    return optimizer_seconds + micro_batches * (all_reduce + 2 * all_gather)
 
 
-def _behind(hiding_seconds: float, shape: Architecture, ring: Ring, bytes_each: int) -> float:
-    """Return what is left of sending all buckets around the ring beside work that takes `hiding_seconds`.
+def _exposed_ring_seconds(shape: Architecture, ring: Ring, bytes_per_parameter: int, overlap_seconds: float) -> float:
+    """Return the time to send all buckets once around the ring, less what overlaps with `overlap_seconds` of work.
 
-    Nothing hides the embedding matrix and the first blocks, which a pass needs first and completes last.
+    The embedding matrix and the first blocks never overlap, since a micro-batch needs them first and ends with them.
     """
-    embedding, bucket = shape.rows * shape.hidden, bucket_numbers(ring.ranks)
-    buckets = 1 + math.ceil((shape.parameters - embedding) / bucket)
-    everything = ring.seconds(bytes_each * shape.parameters, buckets)
-    first_two = ring.seconds(bytes_each * min(embedding + bucket, shape.parameters), 2)
-    return max(first_two, everything - hiding_seconds)
+    embedding_size = shape.rows * shape.hidden
+    bucket_size = bucket_numbers(ring.ranks)
+    bucket_count = 1 + math.ceil((shape.parameters - embedding_size) / bucket_size)
+    all_buckets = ring.seconds(bytes_per_parameter * shape.parameters, bucket_count)
+    first_two_buckets = ring.seconds(bytes_per_parameter * min(embedding_size + bucket_size, shape.parameters), 2)
+    return max(first_two_buckets, all_buckets - overlap_seconds)
 
 
 def _muon_seconds(shape: Architecture, layout: HardwareLayout, ring: Ring) -> float:
-    """Each matrix goes whole, in bf16, to the rank that orthogonalizes it, and its update comes back."""
+    """Return the time to send each matrix whole, in bf16, to the rank that orthogonalizes it, and its update back."""
     if layout.optimizer != "muon" or ring.ranks == 1:
         return 0.0
-    sizes = [rows * columns for rows, columns in shape.block_matrices()]
-    if not layout.zero_stage:  # All ranks have all gradients, and all-reduce the updates.
-        return 2 * ring.seconds(2 * sum(sizes))
-    busiest = max(sum(sizes) / ring.ranks, max(sizes))
-    # Between nodes a rank has one of the eight links that the bus bandwidth counts together.
-    own_bandwidth = ring.bandwidth / 8 if ring.spans_nodes else ring.bandwidth
-    return 2 * 2 * busiest / own_bandwidth
+    matrix_bytes = [_BF16_BYTES * rows * columns for rows, columns in shape.block_matrices()]
+    if layout.zero_stage == 0:  # Every rank has all gradients, so only the updates are all-reduced.
+        return 2 * ring.seconds(sum(matrix_bytes))
+    busiest_rank_bytes = max(sum(matrix_bytes) / ring.ranks, max(matrix_bytes))
+    rank_bandwidth = ring.bandwidth / _LINKS_PER_NODE if ring.spans_nodes else ring.bandwidth
+    return 2 * busiest_rank_bytes / rank_bandwidth

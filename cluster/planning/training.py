@@ -1,129 +1,145 @@
-"""The memory and the hours of one training run, on its own ranks and on other numbers of them."""
+"""Estimates the memory and the hours of one training run, on its own ranks and on other numbers of them."""
 
 import dataclasses
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from cluster.planning.hardware import Hardware
-from cluster.planning.step_time import Workload, step_time
+from cluster.planning.step_time import StepTime, Workload, step_time
 from gapsum.model.memory import HardwareLayout
 from gapsum.runtime.machine import usable_memory
 from gapsum.training.costs import TrainingCost
 from gapsum.training.settings import STEPS_THAT_COMPILE
 
-# Twice the ranks pay if they are at least this much faster.
-PAYING_SPEED_UP = 1.5
-# For scaling up from a single device, which tells nothing of its node.
-USUAL_NODE_RANKS = 8
-MOST_RANKS = 4096
+# Doubling the ranks pays if it makes a step at least this much faster.
+MIN_SPEED_UP = 1.5
+# A run on a single device tells nothing of its node, so it is scaled up on nodes of this size.
+DEFAULT_RANKS_PER_NODE = 8
+MAX_RANKS = 4096
 
 
 @dataclass(frozen=True)
-class TrainingPlan:
+class TrainingEstimator:
+    """Works out one run's row of the plan. The dictionaries that it returns have the keys of `gapsum plan --json`."""
+
     cost: TrainingCost
     hardware: Hardware
-    # A share of the peak that stands in for the model of a step.
-    utilization: float | None
+    # If given, this takes the place of the estimated time of a step.
+    mfu: float | None
+    ranks_per_node: int
 
-    def row(self, nodes: int, node_ranks: int) -> dict[str, Any]:
-        cost, layout = self.cost, self._layout(nodes * node_ranks, node_ranks)
-        stages = range(int(cost.settings.offload), 4)
+    def estimate(self, nodes: int) -> dict[str, Any]:
+        """Return the run's size, its memory in each ZeRO stage, and its time on so many nodes."""
+        cost, steps = self.cost, self.cost.settings.steps
+        layout = self._layout(nodes * self.ranks_per_node, self.ranks_per_node)
+        zero_stages = (1, 2, 3) if cost.settings.offload else (0, 1, 2, 3)
         return {
             "parameters": cost.shape.parameters,
-            "memory": [self._memory(dataclasses.replace(layout, zero_stage=stage)) for stage in stages],
-            "steps": cost.settings.steps,
+            "memory": [self._memory(dataclasses.replace(layout, zero_stage=stage)) for stage in zero_stages],
+            "steps": steps,
             "examples_by_step": cost.examples_by_step,
             "source_tokens": cost.source_tokens,
             "target_tokens": cost.target_tokens,
-            "tokens": cost.settings.steps * cost.examples_by_step * (cost.source_tokens + cost.target_tokens),
-            "flops": cost.settings.steps * self._step_flops(),
+            "tokens": steps * cost.examples_by_step * (cost.source_tokens + cost.target_tokens),
+            "flops": steps * self._step_flops(),
         } | self._time(layout, nodes)
 
-    def scaling(self, node_ranks: int) -> dict[str, Any]:
-        """`scaling` has 1, 2, 4, ... ranks. After `pays_up_to` of them, the first doubling does not pay."""
-        if self.utilization:
+    def scaling(self) -> dict[str, Any]:
+        """Return the times on 1, 2, 4, ... ranks, and the number of ranks from which a doubling first does not pay."""
+        if self.mfu:
             return {"scaling": [], "pays_up_to": None}
-        node_ranks = node_ranks if node_ranks > 1 else USUAL_NODE_RANKS
-        counts = [2**power for power in range(min(self.cost.examples_by_step, MOST_RANKS).bit_length())]
+        ranks_per_node = self.ranks_per_node if self.ranks_per_node > 1 else DEFAULT_RANKS_PER_NODE
         rows = []
-        for ranks in counts:
-            layout = self._layout(ranks, min(ranks, node_ranks))
+        ranks = 1
+        while ranks <= min(self.cost.examples_by_step, MAX_RANKS):
+            layout = self._layout(ranks, min(ranks, ranks_per_node))
             if self._memory(layout)["fits"]:
-                rows.append(self._time(layout, nodes=-(-ranks // node_ranks)))
-        for few, many in itertools.pairwise(rows):
-            if few["step"]["seconds"] < PAYING_SPEED_UP * many["step"]["seconds"]:
-                return {"scaling": rows, "pays_up_to": few["ranks"]}
+                rows.append(self._time(layout, nodes=math.ceil(ranks / ranks_per_node)))
+            ranks *= 2
+        for fewer, more in itertools.pairwise(rows):
+            if fewer["step"]["seconds"] < MIN_SPEED_UP * more["step"]["seconds"]:
+                return {"scaling": rows, "pays_up_to": fewer["ranks"]}
         return {"scaling": rows, "pays_up_to": rows[-1]["ranks"] if rows else None}
 
-    def _layout(self, ranks: int, node_ranks: int) -> HardwareLayout:
-        own, on_cpu = self.cost.settings, self.hardware.on_cpu
+    def _layout(self, ranks: int, ranks_per_node: int) -> HardwareLayout:
+        """Return the layout that the run would get. Without --zero-stage, that has a stage in which the model fits."""
+        settings, on_cpu = self.cost.settings, self.hardware.on_cpu
         layout = HardwareLayout(
             device="cpu" if on_cpu else "cuda",
-            memory_bytes=self.hardware.memory_bytes or usable_memory() // node_ranks,
+            memory_bytes=self.hardware.memory_bytes or usable_memory() // ranks_per_node,
             ranks=ranks,
-            zero_stage=own._stage_on(ranks),
-            bf16=own.precision == "bf16" or (own.precision == "auto" and not on_cpu),
-            offload=own.offload,
-            activation_checkpointing=own.activation_checkpointing,
-            optimizer=own.optimizer,
+            zero_stage=settings._stage_on(ranks),
+            bf16=settings.precision == "bf16" or (settings.precision == "auto" and not on_cpu),
+            offload=settings.offload,
+            activation_checkpointing=settings.activation_checkpointing,
+            optimizer=settings.optimizer,
         )
-        if own.zero_stage is not None:
+        if settings.zero_stage is not None:
             return layout
         return dataclasses.replace(layout, zero_stage=self.cost.shape.footprint().fitting_stage(layout))
 
-    def _token_budget(self, layout: HardwareLayout) -> int:
-        cost = self.cost
-        return cost.settings.micro_batch_tokens or cost.shape.footprint().micro_batch_tokens(layout)
+    def _micro_batch_tokens(self, layout: HardwareLayout) -> int:
+        """Return the most tokens that a micro-batch may have."""
+        return self.cost.settings.micro_batch_tokens or self.cost.shape.footprint().micro_batch_tokens(layout)
 
     def _memory(self, layout: HardwareLayout) -> dict[str, Any]:
         cost = self.cost
-        share = -(-cost.examples_by_step // layout.ranks) * (cost.source_tokens + cost.target_tokens)
-        tokens = int(min(self._token_budget(layout), share))
-        needed = cost.shape.footprint(cost.source_tokens).peak_bytes(layout, tokens)
-        fits = needed <= layout.memory_bytes
-        return {"zero_stage": layout.zero_stage, "micro_batch_tokens": tokens, "memory_bytes": needed, "fits": fits}
+        examples_per_rank = math.ceil(cost.examples_by_step / layout.ranks)
+        tokens_per_rank = examples_per_rank * (cost.source_tokens + cost.target_tokens)
+        micro_batch_tokens = int(min(self._micro_batch_tokens(layout), tokens_per_rank))
+        peak_bytes = cost.shape.footprint(cost.source_tokens).peak_bytes(layout, micro_batch_tokens)
+        return {
+            "zero_stage": layout.zero_stage,
+            "micro_batch_tokens": micro_batch_tokens,
+            "memory_bytes": peak_bytes,
+            "fits": peak_bytes <= layout.memory_bytes,
+        }
 
     def _step_flops(self) -> float:
         cost = self.cost
         return cost.examples_by_step * cost.shape.training_flops(cost.source_tokens, cost.target_tokens)
 
     def _time(self, layout: HardwareLayout, nodes: int) -> dict[str, Any]:
-        at_peak = self._step_flops() / (layout.ranks * self.hardware.peak_flops)
-        if self.utilization:
-            seconds, parts = at_peak / self.utilization, None
+        seconds_at_peak = self._step_flops() / (layout.ranks * self.hardware.peak_flops)
+        if self.mfu:
+            step_seconds = seconds_at_peak / self.mfu
+            step_details = None
         else:
-            rates = self.hardware.rates
-            if {"cuda-graphs", "fused-attention"} & {*self.cost.settings.without}:  # The graphs need that attention.
-                rates = dataclasses.replace(rates, has_graphs=False)
-            step = step_time(self._workload(), layout, nodes, self._token_budget(layout), rates)
-            seconds, parts = step.seconds, {"seconds": step.seconds} | dataclasses.asdict(step)
-        hours = self.cost.settings.steps * seconds / 3600
+            step = self._step_time(layout, nodes)
+            step_seconds = step.seconds
+            step_details = {"seconds": step.seconds} | dataclasses.asdict(step)
+        hours = self.cost.settings.steps * step_seconds / 3600
         return {
             "ranks": layout.ranks,
             "zero_stage": layout.zero_stage,
             "hours": hours,
             "device_hours": hours * layout.ranks,
-            "share_of_peak": at_peak / seconds,
-            "step": parts,
+            "share_of_peak": seconds_at_peak / step_seconds,
+            "step": step_details,
         }
 
-    def _workload(self) -> Workload:
-        cost = self.cost
-        own: Any = cost.settings  # Pretraining's or fine-tuning's, whose classes lie above this package.
-        compiled = own.steps >= STEPS_THAT_COMPILE if own.compile is None else own.compile
-        return Workload(
-            cost.shape,
-            cost.examples_by_step,
-            cost.source_tokens,
-            cost.target_tokens,
-            compiled=compiled and getattr(own, "system", "seq2seq") == "seq2seq",
-            longest_example=own.input_tokens + own.target_tokens if hasattr(own, "shards") else None,
+    def _step_time(self, layout: HardwareLayout, nodes: int) -> StepTime:
+        cost, settings = self.cost, self.cost.settings
+        wants_compiling = settings.steps >= STEPS_THAT_COMPILE if settings.compile is None else settings.compile
+        workload = Workload(
+            shape=cost.shape,
+            examples=cost.examples_by_step,
+            source_tokens=cost.source_tokens,
+            target_tokens=cost.target_tokens,
+            compiled=wants_compiling and cost.can_compile,
+            longest_example=cost.longest_example,
         )
+        rates = self.hardware.rates
+        if "cuda-graphs" in settings.without or "fused-attention" in settings.without:  # Graphs need that attention.
+            rates = dataclasses.replace(rates, has_graphs=False)
+        return step_time(workload, layout, nodes, self._micro_batch_tokens(layout), rates)
 
 
 def scaling_assumption() -> str:
+    """Return the plan's sentences on compiling and on when more ranks pay."""
     return (
         f"Runs of {STEPS_THAT_COMPILE:,} steps or more are compiled. Twice the ranks pay if they are at least "
-        f"{PAYING_SPEED_UP:g} times as fast, on nodes like the run's or else of {USUAL_NODE_RANKS} ranks."
+        f"{MIN_SPEED_UP:g} times as fast, on nodes like the run's or else of {DEFAULT_RANKS_PER_NODE} ranks."
     )

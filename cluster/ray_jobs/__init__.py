@@ -1,1 +1,1 @@
-"""The executor for Ray's Jobs API."""
+"""Runs stages on a Ray cluster, through its Jobs API."""

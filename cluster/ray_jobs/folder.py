@@ -1,4 +1,10 @@
-"""What `submit ray`, its driver and the workers tell each other, as files on the shared file system."""
+"""Defines the files through which `submit ray`, its driver and the workers talk, on the shared file system.
+
+JOB/plan.json          the `JobPlan`, from `submit ray`
+JOB/states.json        each stage's state, from the driver
+JOB/cancel/*.json      the stages to cancel, from `gapsum cancel`
+JOB/starts/N-A/        the `AttemptFolder` of attempt A at stage N
+"""
 
 import contextlib
 import json
@@ -10,127 +16,154 @@ from dataclasses import dataclass
 from typing import Any
 
 from cluster.jobs.executor import State
+from cluster.jobs.stage import Stage
+from gapsum.commands.command import Kind
 from gapsum.io import formats, storage
 from gapsum.runtime.credentials import has_credentials, redacted
 
-# The marks of a `Start`.
+# The marks in an `AttemptFolder`: a worker has begun the attempt, and the driver asks it to stop.
 BEGUN, STOP = "begun", "stop"
-# Ray gives a node with GPUs a resource whose name begins so.
-GPU_TYPE = "accelerator_type:"
-# From the request to stop until the kill.
+# Ray gives a node with GPUs a resource whose name is this prefix and the GPUs' type.
+GPU_TYPE_PREFIX = "accelerator_type:"
+# A stage that is asked to stop gets so long to save before it is killed.
 SAVING_SECONDS = 600
 
 
 @dataclass(frozen=True, kw_only=True)
-class Work:
-    """A stage, with all that the cluster needs to know of its command."""
+class RayStage(Stage):
+    """Extends a `Stage` by its log and by its resources in Ray's terms, which take the place of `resources`."""
 
-    name: str
-    arguments: Sequence[str]
-    kind: str = "plain"
+    # A `Stage` parses its command line for these three. Here they are stored, because the driver and the workers do
+    # not run in the user's working folder, against which the command line's paths are resolved.
+    kind: Kind = "plain"
     folder: str | None = None
-    log: str
-    after: Sequence[str] = ()
-    despite_failures: bool = False
-    family: str | None = None
+    ranks_per_node: int = 1
+
+    log_path: str
     nodes: int = 1
-    # On each node.
-    ranks: int = 1
-    # What it reserves on each node, under Ray's names. A command that uses Ray itself reserves its own.
-    resources: dict[str, float]
-    seconds: int | None = None
-    is_check: bool = False
+    # What the stage reserves on each node, under Ray's names. A command that uses Ray itself reserves its own.
+    reserved: dict[str, float]
+    time_limit_seconds: int | None = None
 
-    def needs(self) -> str:
-        amounts = [
-            f"{amount / 2**30:.3g} GiB of memory" if name == "memory" else f"{amount:g} {name}{'s' * (amount > 1)}"
-            for name, amount in self.resources.items()
-            if not name.startswith(GPU_TYPE)
-        ]
-        amounts += [f"GPU type {name.removeprefix(GPU_TYPE)}" for name in self.resources if name.startswith(GPU_TYPE)]
-        return f"{self.nodes} node{'s' * (self.nodes > 1)} with {', '.join(amounts)}"
+    def describe_needs(self) -> str:
+        """Return what the stage needs in words, such as "2 nodes with 8 CPUs, 4 GPUs"."""
+        amounts, gpu_types = [], []
+        for name, amount in self.reserved.items():
+            if name.startswith(GPU_TYPE_PREFIX):
+                gpu_types.append(f"GPU type {name.removeprefix(GPU_TYPE_PREFIX)}")
+            elif name == "memory":
+                amounts.append(f"{amount / 2**30:.3g} GiB of memory")
+            else:
+                amounts.append(_with_unit(amount, name))
+        return f"{_with_unit(self.nodes, 'node')} with {', '.join(amounts + gpu_types)}"
 
-    def note(self, message: str) -> None:
-        with contextlib.suppress(OSError), open(self.log, "a", encoding="utf-8", errors="replace") as log:
+    def write_to_log(self, message: str) -> None:
+        """Append a line with the time to the stage's log. A full disk is ignored."""
+        with contextlib.suppress(OSError), open(self.log_path, "a", encoding="utf-8", errors="replace") as log:
             print(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {redacted(message)}", file=log)
+
+
+def _with_unit(amount: float, unit: str) -> str:
+    return f"{amount:g} {unit}s" if amount > 1 else f"{amount:g} {unit}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobPlan:
+    """Tells the driver what to run."""
+
     working_folder: str
     at_once: int
     max_restarts: int
-    # The names of the job's own variables. Their values, which may be secrets, are not written to disk.
+    # The names of the job's own environment variables. Their values may be secrets, and are not written to disk.
     variables: Sequence[str] = ()
-    stages: Sequence[Work]
+    stages: Sequence[RayStage]
 
 
 @dataclass(frozen=True)
-class Ending:
-    """How one start of a stage ended."""
+class AttemptResult:
+    """Says how one attempt at a stage ended."""
 
-    # The command's exit code, or minus the signal that ended it. None where Ray lost the worker.
-    code: int | None
+    # The command's exit code, or minus the signal that ended it. None if Ray lost the worker.
+    exit_code: int | None
     cause: str = ""
     out_of_time: bool = False
 
 
 @dataclass(frozen=True)
+class AttemptFolder:
+    """Holds the marks and the other nodes' logs of one attempt at a stage. A mark is a folder, which appears whole."""
+
+    path: str
+
+    def add_mark(self, name: str) -> None:
+        """Set the mark `BEGUN` or `STOP`."""
+        storage.make_folder(os.path.join(self.path, name))
+
+    def has_mark(self, name: str) -> bool:
+        """Return whether the mark is set."""
+        return name in storage.list_names(self.path)  # On NFS, a listing is fresher than a failed look-up.
+
+    def node_log_path(self, node: int) -> str:
+        """Return the log of a node other than the first. On NFS, machines that append to one file lose lines."""
+        return os.path.join(self.path, f"node-{node}.log")
+
+
+@dataclass(frozen=True)
 class JobFolder:
-    """The driver owns it while it lives. A stage is known by its number in the plan."""
+    """Reads and writes the files of one Ray job. The driver owns the folder while it lives.
+
+    A stage is known by its number in the plan.
+    """
 
     path: str
 
     def save_plan(self, plan: JobPlan) -> None:
-        """The stages need their URLs whole, so a plan with credentials is for its owner's eyes only."""
-        stages = [formats.RAY_STAGE.dump(work) for work in plan.stages]
-        text = json.dumps({**formats.RAY_JOB.header, "contents": formats.RAY_PLAN.dump(plan) | {"stages": stages}})
+        """Write the plan. The stages need their URLs whole, so only its owner may read a plan with credentials."""
+        stages = [formats.RAY_STAGE.dump(stage) for stage in plan.stages]
+        contents = formats.RAY_PLAN.dump(plan) | {"stages": stages}
+        text = json.dumps(formats.RAY_JOB.header | {"contents": contents})
         storage.write_bytes(os.path.join(self.path, "plan.json"), f"{text}\n".encode(), private=has_credentials(text))
 
     def plan(self) -> JobPlan:
-        stored = self._read("plan.json")
-        """The stages need their URLs whole, so a plan with credentials is for its owner's eyes only."""
-        stages = [formats.RAY_STAGE.load(Work, work) for work in stored["stages"]]
-        return formats.RAY_PLAN.load(JobPlan, stored | {"stages": stages})
+        """Read the plan."""
+        stored_plan = self._read("plan.json")
+        stages = []
+        for stored in stored_plan["stages"]:
+            as_tuples = {"arguments": tuple(stored["arguments"]), "after": tuple(stored["after"])}
+            stages.append(formats.RAY_STAGE.load(RayStage, stored | as_tuples))
+        return formats.RAY_PLAN.load(JobPlan, stored_plan | {"stages": stages})
 
     def save_states(self, states: Sequence[State]) -> None:
+        """Write the state of each stage."""
         self._write("states.json", list(states))
 
     def states(self) -> list[State] | None:
-        """None until the driver has begun."""
+        """Read the state of each stage. Return None until the driver has begun."""
         return self._read("states.json") if "states.json" in storage.list_names(self.path) else None
 
     def ask_to_cancel(self, numbers: Iterable[int]) -> None:
-        """In one file, or a stage could start between the end of those that it waits for and its own cancellation."""
+        """Ask the driver to cancel these stages.
+
+        They go into one file. Otherwise a stage could start between the cancellation of those that it waits for and
+        its own.
+        """
         self._write(f"cancel/{uuid.uuid4().hex}.json", list(numbers))
 
     def to_cancel(self) -> set[int]:
-        names = storage.list_names(os.path.join(self.path, "cancel"))
-        return {number for name in names if name.endswith(".json") for number in self._read(f"cancel/{name}")}
+        """Return the stages in all requests to cancel."""
+        numbers: set[int] = set()
+        for name in storage.list_names(os.path.join(self.path, "cancel")):
+            if name.endswith(".json"):
+                numbers.update(self._read(f"cancel/{name}"))
+        return numbers
 
-    def start(self, number: int, count: int) -> "Start":
-        return Start(os.path.join(self.path, "starts", f"{number}-{count}"))
+    def attempt_folder(self, stage_number: int, attempt_number: int) -> AttemptFolder:
+        """Return the folder of one attempt at a stage."""
+        return AttemptFolder(os.path.join(self.path, "starts", f"{stage_number}-{attempt_number}"))
 
     def _write(self, name: str, contents: Any) -> None:
-        stored = {**formats.RAY_JOB.header, "contents": contents}
+        stored = formats.RAY_JOB.header | {"contents": contents}
         storage.write_json(os.path.join(self.path, name), stored, indent=None)
 
     def _read(self, name: str) -> Any:
         return formats.RAY_JOB.read(os.path.join(self.path, name))["contents"]
-
-
-@dataclass(frozen=True)
-class Start:
-    """The folder of one start of a stage. Its marks are folders, which appear whole."""
-
-    path: str
-
-    def mark(self, name: str) -> None:
-        storage.make_folder(os.path.join(self.path, name))
-
-    def has(self, name: str) -> bool:
-        return name in storage.list_names(self.path)  # A listing is fresher on NFS than a failed look-up.
-
-    def log_of(self, node: int) -> str:
-        """Machines that append to one file on NFS overwrite each other, so all but the first have their own."""
-        return os.path.join(self.path, f"node-{node}.log")

@@ -1,1 +1,1 @@
-"""Chains of commands as TOML files."""
+"""Runs recipes, which are chains of commands in TOML files."""

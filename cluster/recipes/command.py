@@ -1,15 +1,14 @@
-"""`gapsum run` and `gapsum recipes`."""
+"""Implements `gapsum run` and `gapsum recipes`."""
 
-import contextlib
 import dataclasses
 from dataclasses import dataclass
 
 from cluster.jobs.placement import Placement
-from cluster.jobs.stage import Stage, check_stages, print_stages, unfinished
-from cluster.jobs.submission import Submission
+from cluster.jobs.stage import Stage, check_stages, print_stages, unfinished_stages
 from cluster.jobs.submit import submit_command
-from cluster.local.executor import run_stages
-from cluster.recipes.recipe import earlier_editions, recipe_path, recipe_stages, shipped_recipes
+from cluster.local.executor import require_no_scheduler_job, run_stages
+from cluster.recipes.folder import choose_recipe, require_fitting_stages, store_recipe, submission_of_unknown_recipe
+from cluster.recipes.recipe import recipe_path, recipe_stages, shipped_recipes
 from gapsum.commands.command import Command, as_arguments, read_toml
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
@@ -21,13 +20,15 @@ from gapsum.runtime.progress import say
 
 @dataclass(frozen=True, kw_only=True)
 class RunSettings(Placement):
-    """The settings of `gapsum run`."""
+    """Holds the settings of `gapsum run`."""
 
     recipe: str = setting("a .toml file, or a name from `gapsum recipes`", positional=True)
-    out: str = setting("the recipe's {out}; the same command continues it", metavar="DIR")
-    set: tuple[str, ...] = setting("change a variable; may be repeated", (), repeated=True, metavar="NAME=VALUE")
-    scale: str | None = setting("one of the recipe's sets of values, such as laptop", None, metavar="NAME")
-    dry_run: bool = setting("check and print the stages that would run", False)
+    out: str = setting("the folder that the stages write to; the same command continues it", metavar="DIR")
+    set: tuple[str, ...] = setting(
+        "change one of the recipe's variables; may be repeated", (), repeated=True, metavar="NAME=VALUE"
+    )
+    scale: str | None = setting("use one of the recipe's sets of values, such as laptop", None, metavar="NAME")
+    dry_run: bool = setting("check and print the stages that would run, and change nothing", False)
 
 
 def run(settings: RunSettings) -> None:
@@ -36,55 +37,94 @@ def run(settings: RunSettings) -> None:
         arguments = as_arguments(dataclasses.replace(settings, on="local"))
         submit_command(settings.on, ["run", *arguments], settings.profile)
         return
-    stages, to_run = _stages(settings), _checked(settings)
+    stages, to_run = _checked_stages(settings)
     if settings.dry_run:
         print_stages(to_run)
         return
-    if skipped := len(stages) - len(to_run):
-        say(f"{skipped:,} of the {len(stages):,} stages are finished.")
-    with owned(settings.out):
-        failures = run_stages(settings.out, stages, to_run)
+    if len(to_run) < len(stages):
+        say(f"{len(stages) - len(to_run):,} of the {len(stages):,} stages are finished.")
+
+    out = storage.absolute(settings.out)
+    with owned(out):
+        require_no_scheduler_job(out)  # A start that is refused must store no recipe.
+        store_recipe(settings.recipe, out)
+        failures = run_stages(out, stages, to_run)
     if failures:
         causes = "".join(f"\n  {name}: {cause}" for name, cause in failures.items())
         raise JobFailedError(f"These stages failed. The same command tries them again.{causes}")
 
 
-def _stages(settings: RunSettings, record: bool = False) -> list[Stage]:
-    """A folder that an earlier edition of a shipped recipe began goes on with that edition."""
+def _read_stages(settings: RunSettings, record: bool = False) -> list[Stage]:
+    """Return all stages of the recipe that the folder is to run. Nothing is written, even with `record`."""
     out = storage.absolute(settings.out)
-    editions = [recipe_stages(settings.recipe, out, settings.set, settings.scale)]
-    if not (begun := Submission.read(out)):
-        return editions[0]
-    for path in earlier_editions(settings.recipe):
-        with contextlib.suppress(GapsumError):  # A variable or a scale that only a later edition has.
-            editions.append(recipe_stages(path, out, settings.set, settings.scale))
-    names = {entry.name.partition("/")[0] for entry in begun.entries}  # A scheduler gets a sweep as STAGE/CELL.
-    return next((stages for stages in editions if {stage.name for stage in stages} == names), editions[0])
+    return recipe_stages(choose_recipe(settings.recipe, out), out, settings.set, settings.scale)
 
 
-def _checked(settings: RunSettings) -> list[Stage]:
-    stages = _stages(settings)
-    check_stages(stages, inputs=False)
-    owners: dict[str | None, str] = {storage.absolute(settings.out): "the recipe"}
+def _checked_stages(settings: RunSettings) -> tuple[list[Stage], list[Stage]]:
+    """Refuse what can be refused before any work is done. Return all stages, and those that are still to run."""
+    out = storage.absolute(settings.out)
+    # A folder without a stored recipe may have been begun by another version of a shipped one.
+    earlier = submission_of_unknown_recipe(out) if settings.recipe in shipped_recipes() else None
+    try:
+        stages = _read_stages(settings)
+        check_stages(stages, inputs=False)
+        _require_separate_folders(stages, out)
+        if earlier:
+            require_fitting_stages(stages, earlier)
+        to_run = unfinished_stages(stages)
+        check_stages(to_run, made_in=out)
+    except GapsumError as error:
+        if earlier is None or isinstance(error, JobFailedError):
+            raise
+        name = settings.recipe
+        raise GapsumError(
+            f"{error}\n{settings.out} stores no recipe, and `{name}` may have changed since that folder was begun. "
+            f"Nothing in it has been changed. To continue it, run `gapsum recipes {name} > {name}.toml` with the "
+            f"release that began it, and give this command again with {name}.toml in the place of {name}."
+        ) from error
+    return stages, to_run
+
+
+def _require_separate_folders(stages: list[Stage], out: str) -> None:
+    """Raise if two stages own the same folder, or if one owns the recipe's."""
+    owners = {out: "the recipe"}
     for stage in stages:
-        if stage.folder and (owner := owners.setdefault(stage.folder, stage.name)) != stage.name:
-            raise GapsumError(f"{stage.name} and {owner} both write to {stage.folder}. Give each stage its own --out.")
-    to_run = unfinished(stages)
-    check_stages(to_run, made_in=storage.absolute(settings.out))
-    return to_run
+        folder = stage.folder
+        if folder in owners:
+            raise GapsumError(f"{stage.name} and {owners[folder]} both write to {folder}. Give each its own --out.")
+        if folder:
+            owners[folder] = stage.name
+
+
+def _store_submitted_recipe(settings: RunSettings) -> None:
+    """Store the recipe, and those that are stages of it, whose own `gapsum run` a scheduler never starts."""
+    store_recipe(settings.recipe, storage.absolute(settings.out))
+    for stage in _read_stages(settings):
+        if stage.command.submitted:
+            stage.command.submitted(stage.settings)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RecipesSettings(Settings):
+    """Holds the settings of `gapsum recipes`."""
+
     name: str | None = setting("print this recipe, to copy it (default: list them all)", None, positional=True)
 
 
 def _show_recipes(settings: RecipesSettings) -> None:
-    if settings.name is not None:
+    if settings.name is None:
+        print(table_text((name, read_toml(path)["description"]) for name, path in shipped_recipes().items()))
+    else:
         print(storage.read_bytes(recipe_path(settings.name)).decode(), end="")
-        return
-    print(table_text((name, read_toml(path)["description"]) for name, path in shipped_recipes().items()))
 
 
-COMMAND = Command(RunSettings, run, check=_checked, kind="stages", owns_folder=True, stages=_stages)
+COMMAND = Command(
+    RunSettings,
+    run,
+    check=_checked_stages,
+    kind="stages",
+    owns_folder=True,
+    stages=_read_stages,
+    submitted=_store_submitted_recipe,
+)
 RECIPES = Command(RecipesSettings, _show_recipes)

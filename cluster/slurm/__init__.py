@@ -1,1 +1,1 @@
-"""The executor for Slurm."""
+"""Runs stages as Slurm jobs."""

@@ -1,6 +1,7 @@
-"""`gapsum submit slurm`: stages as batch jobs and job arrays."""
+"""Implements `gapsum submit slurm`, which queues stages as batch jobs and job arrays."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import os
@@ -11,149 +12,198 @@ from pathlib import Path
 
 from cluster.jobs.executor import LIVE, Executor, Handle, State, read_log
 from cluster.jobs.stage import Stage, check_ranks, fetch_inputs
-from cluster.jobs.submit import command_for
-from cluster.slurm.needs import with_needs
-from cluster.slurm.options import as_words
-from cluster.slurm.record import CANCELLED, Record, note
-from cluster.slurm.script import Batch, Scripts, batches_of, dependency, with_given_gpus
+from cluster.jobs.submit import make_submit_command
+from cluster.slurm.options import format_options, gpus_per_node, merge_options
+from cluster.slurm.record import CANCELLED_FILE, SlurmRecord, touch_marker
+from cluster.slurm.script import BatchJob, ScriptBuilder, dependency_of, group_into_jobs
 from cluster.slurm.settings import SlurmSettings
-from cluster.slurm.site import Site
-from cluster.slurm.states import AWAKE, ENDING, ENDS
-from cluster.slurm.tools import USUAL_ARRAY_SIZE, Queued, call, largest_array, on_cluster, queue
+from cluster.slurm.sizing import SlurmSite, add_cpus_and_memory
+from cluster.slurm.tools import (
+    DEFAULT_MAX_ARRAY_SIZE,
+    ENDED_STATES,
+    ENDING_STATES,
+    RUNNING_STATES,
+    QueuedJob,
+    cluster_option,
+    max_array_size,
+    read_queue,
+    run_tool,
+)
 from gapsum.io import storage
 from gapsum.io.folder import JOBS_FOLDER
 from gapsum.runtime.credentials import has_credentials
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import say, warn
 
-_BEYOND_A_LIMIT = re.compile(r"Partition(NodeLimit|TimeLimit|Config)|MaxMemPerLimit|(QOS|Assoc)Max\w+Per(Job|Node)\w*")
+# These are squeue's reasons for a job that asks for more than any one job may have.
+_OVER_A_LIMIT = re.compile(r"Partition(NodeLimit|TimeLimit|Config)|MaxMemPerLimit|(QOS|Assoc)Max\w+Per(Job|Node)\w*")
+
+_warn_once = functools.cache(warn)
 
 
-class Slurm(Executor[SlurmSettings]):
-    """A handle has the `job` id, the `cluster` and `user` to ask about, and the path of the `script`."""
+class SlurmExecutor(Executor[SlurmSettings]):
+    """Runs stages on Slurm. A handle has the `job` id, the `cluster` and `user` to ask about, and the `script` path."""
 
     Settings = SlurmSettings
 
-    def describe(self, stages: Sequence[Stage], workplace: str) -> str:
-        scripts = self._scripts(stages, workplace)
-        batches = with_needs(self._batches(stages, USUAL_ARRAY_SIZE), scripts, None)
-        ids = {batch.name: f"<{batch.name}>" for batch in batches}
-        texts = [scripts.text(batch, dependency(batch, batches, ids)) for batch in batches]
-        if len(batches) > 1:
-            texts = [f"# ==> {batch.name}.sbatch <==\n{text}" for batch, text in zip(batches, texts, strict=True)]
-        return "\n".join(texts).rstrip()
+    def describe(self, stages: Sequence[Stage], jobs_folder: str) -> str:
+        """Return the scripts, with names in angle brackets for the ids that the jobs would get."""
+        builder = self._script_builder(stages, jobs_folder)
+        jobs = add_cpus_and_memory(self._batch_jobs(stages, DEFAULT_MAX_ARRAY_SIZE), builder, site=None)
+        placeholder_ids = {job.name: f"<{job.name}>" for job in jobs}
+        scripts = []
+        for job in jobs:
+            heading = f"# ==> {job.name}.sbatch <==\n" if len(jobs) > 1 else ""
+            scripts.append(heading + builder.script(job, dependency_of(job, jobs, placeholder_ids)))
+        return "\n".join(scripts).rstrip()
 
-    def submit(self, stages: Sequence[Stage], workplace: str) -> dict[str, Handle]:
+    def submit(self, stages: Sequence[Stage], jobs_folder: str) -> dict[str, Handle]:
+        """Download the stages' inputs, and queue their jobs in order."""
         if not shutil.which("sbatch"):
             raise GapsumError(
-                "sbatch is not on the PATH. Run this on a Slurm login node, or see the script: --dry-run."
+                "sbatch is not on the PATH. Run this on a Slurm login node, or give --dry-run to see the script."
             )
-        scripts = self._scripts(stages, workplace)
-        array_size = largest_array() if any(stage.family for stage in stages) else 1
-        batches = with_needs(self._batches(stages, array_size), scripts, Site())
+        builder = self._script_builder(stages, jobs_folder)
+        array_size = max_array_size() if any(stage.family for stage in stages) else 1
+        jobs = add_cpus_and_memory(self._batch_jobs(stages, array_size), builder, SlurmSite())
         fetch_inputs(stages)
-        ids: dict[str, str] = {}
+
+        job_ids: dict[str, str] = {}
         handles: dict[str, Handle] = {}
         cluster = ""
         try:
-            for batch in batches:
-                ids[batch.name], cluster = _queued(batch, scripts, dependency(batch, batches, ids))
-                shared = {"cluster": cluster, "user": os.getuid(), "script": scripts.path(batch)}
-                handles |= {name: {"job": job} | shared for name, job in batch.job_ids(ids[batch.name]).items()}
+            for job in jobs:
+                job_id, cluster = _queue_job(job, builder, dependency_of(job, jobs, job_ids))
+                job_ids[job.name] = job_id
+                script = builder.script_path(job)
+                for stage_name, stage_id in job.stage_ids(job_id).items():
+                    handles[stage_name] = {"job": stage_id, "cluster": cluster, "user": os.getuid(), "script": script}
         except BaseException:
-            _withdraw(list(ids.values()), scripts.folder, cluster)
+            _withdraw_jobs(list(job_ids.values()), builder.folder, cluster)
             raise
-        say(f"Slurm job{'s' * (len(ids) > 1)} {', '.join(ids.values())}; scripts and logs are in {scripts.folder}")
-        _warn_if_stuck(list(handles.values()))
+        subject = "Slurm jobs" if len(job_ids) > 1 else "Slurm job"
+        say(f"{subject} {', '.join(job_ids.values())}; scripts and logs are in {builder.folder}")
+        _warn_if_over_a_limit(list(handles.values()))
         return handles
 
-    def _batches(self, stages: Sequence[Stage], array_size: int) -> list[Batch]:
-        stages = [with_given_gpus(stage, self.settings) for stage in stages]
+    def _batch_jobs(self, stages: Sequence[Stage], array_size: int) -> list[BatchJob]:
+        stages = [self._with_gpus_from_sbatch(stage) for stage in stages]
         check_ranks(stages)
-        return batches_of(stages, array_size, self.at_once)
+        return group_into_jobs(stages, array_size, self.at_once)
 
-    def _scripts(self, stages: Sequence[Stage], workplace: str) -> Scripts:
-        if "\\" in workplace or "\n" in workplace:
-            raise GapsumError(f"Slurm cannot keep a log in {workplace!r}. Choose a path without \\ or a line break.")
+    def _with_gpus_from_sbatch(self, stage: Stage) -> Stage:
+        """If --sbatch asks for GPUs, have the stage use those, up to the number that it asks for itself."""
+        asked = stage.resources
+        gpus = gpus_per_node(merge_options({}, self.settings._sbatch_options()), asked.nodes or 1)
+        if not gpus or not stage.uses_gpus:
+            return stage
+        if asked.gpus:
+            gpus = min(gpus, asked.gpus)
+        return dataclasses.replace(stage, resources=dataclasses.replace(asked, gpus=gpus))
+
+    def _script_builder(self, stages: Sequence[Stage], jobs_folder: str) -> ScriptBuilder:
+        """Refuse what Slurm cannot run, and return a builder whose scripts go into a new folder `slurm-N`."""
+        if "\\" in jobs_folder or "\n" in jobs_folder:
+            raise GapsumError(f"Slurm cannot keep a log in {jobs_folder!r}. Choose a path without \\ or a line break.")
         for stage in stages:
-            if stage.kind == "ray" and stage.resources.nodes != 1 and stage.parsed[1].ray_address:
+            if stage.kind == "ray" and stage.resources.nodes != 1 and stage.settings.ray_address:
                 raise GapsumError(f"{stage.name} gets its own Ray on its nodes. Leave out --ray-address or --nodes.")
-        taken = storage.list_names(workplace)
-        name = next(name for number in itertools.count(1) if (name := f"slurm-{number}") not in taken)
-        run = os.path.basename(workplace.removesuffix(f"/{JOBS_FOLDER}"))
-        return Scripts(self.settings, storage.join(workplace, name), run, self.at_once, self.max_restarts)
+        taken_names = storage.list_names(jobs_folder)
+        number = next(number for number in itertools.count(1) if f"slurm-{number}" not in taken_names)
+        return ScriptBuilder(
+            settings=self.settings,
+            folder=storage.join(jobs_folder, f"slurm-{number}"),
+            run_name=os.path.basename(jobs_folder.removesuffix(f"/{JOBS_FOLDER}")),
+            at_once=self.at_once,
+            max_restarts=self.max_restarts,
+        )
 
     @staticmethod
     def states(handles: Sequence[Handle]) -> list[State]:
-        if all(_recorded(handle) == "finished" for handle in handles):
+        """Return each stage's state from Slurm's queue and from the job's own record."""
+        if all(_recorded_state(handle) == "finished" for handle in handles):
             return ["finished"] * len(handles)
         try:
-            jobs = _in_queue(handles)
+            jobs = _find_in_queue(handles)
         except GapsumError as error:
-            _warn_once(f"Slurm cannot be asked, so the jobs' own last records stand in: {error}")
-            return [_recorded(handle) or "waiting" for handle in handles]
-        return [_state(handle, job) for handle, job in zip(handles, jobs, strict=True)]
+            _warn_once(f"Slurm does not answer, so these are the states that the jobs last wrote down: {error}")
+            return [_recorded_state(handle) or "waiting" for handle in handles]
+        return [_stage_state(handle, job) for handle, job in zip(handles, jobs, strict=True)]
 
     @staticmethod
     def cancel(handles: Sequence[Handle]) -> None:
-        """scancel would leave only the site's KillWait for saving, so at the first asking a job ends itself."""
+        """Signal the running jobs, which then save and end themselves, and cancel the others at once.
+
+        A plain scancel would leave only the site's KillWait for saving. It is used for a job that is cancelled twice.
+        """
         try:
-            at_once: list[str] = []
-            asked: list[str] = []
-            for handle, job in zip(handles, _in_queue(handles), strict=True):
-                if job and job.state not in ENDS:
-                    marker = _job_folder(handle) / CANCELLED
-                    first_asking = not marker.exists()
-                    note(marker)
-                    listens = job.state in AWAKE and _recorded(handle) == "running" and marker.exists()
-                    (asked if listens and first_asking else at_once).append(handle["job"])
-            cluster = on_cluster(handles[0]["cluster"])
-            if at_once:  # Last first, or a stage that waits for any end of another would start.
-                call("scancel", "--quiet", *cluster, *reversed(at_once))
-            if asked:
-                call("scancel", "--quiet", "--batch", "--signal=USR1", *cluster, *asked)
+            to_kill: list[str] = []
+            to_signal: list[str] = []
+            for handle, job in zip(handles, _find_in_queue(handles), strict=True):
+                if job is None or job.state in ENDED_STATES:
+                    continue
+                marker = _job_folder(handle) / CANCELLED_FILE
+                is_first_request = not marker.exists()
+                touch_marker(marker)
+                # Without the marker, the job would take the signal for a time limit and requeue itself.
+                can_stop_itself = job.state in RUNNING_STATES and _recorded_state(handle) == "running"
+                if is_first_request and can_stop_itself and marker.exists():
+                    to_signal.append(handle["job"])
+                else:
+                    to_kill.append(handle["job"])
+            cluster = cluster_option(handles[0]["cluster"])
+            if to_kill:  # The last goes first, or a stage that waits for any end of another would start.
+                run_tool("scancel", "--quiet", *cluster, *reversed(to_kill))
+            if to_signal:
+                run_tool("scancel", "--quiet", "--batch", "--signal=USR1", *cluster, *to_signal)
         except JobFailedError as error:
             raise JobFailedError(f"Slurm could not cancel the work ({error}). Try again.") from error
 
     @staticmethod
     def log(handle: Handle) -> str:
+        """Return the job's output."""
         return read_log(_log_path(handle))
 
 
-def _queued(batch: Batch, scripts: Scripts, awaited: str) -> tuple[str, str]:
-    """The job's id and cluster."""
-    script = scripts.text(batch, awaited)
-    storage.write_bytes(scripts.path(batch), os.fsencode(script), private=has_credentials(script))
+def _queue_job(job: BatchJob, builder: ScriptBuilder, dependency: str) -> tuple[str, str]:
+    """Write the job's script, hand it to sbatch, and return the job's id and its cluster."""
+    script, path = builder.script(job, dependency), builder.script_path(job)
+    storage.write_bytes(path, os.fsencode(script), private=has_credentials(script))
     # The script's options are repeated, since SBATCH_ variables in the user's shell would override them there.
-    options = as_words({**scripts.options(batch), **scripts.queueing_options(batch, awaited)})
+    options = format_options({**builder.sbatch_options(job), **builder.queueing_options(job, dependency)})
     try:
-        answer = call("sbatch", "--parsable", *options, scripts.path(batch))
+        answer = run_tool("sbatch", "--parsable", *options, path).strip()
     except JobFailedError as error:
-        raise GapsumError(f"Slurm did not take {batch.stages[0].name}: {error}. Nothing is queued.") from error
-    job, _, cluster = answer.strip().rpartition("\n")[2].partition(";")  # A site's filter may print lines first.
-    if not job.isdecimal():
-        raise JobFailedError(f"sbatch answered {answer.strip()!r}, and no job id. Look at squeue before trying again.")
-    return job, cluster
+        raise GapsumError(f"Slurm did not take {job.stages[0].name}: {error}. Nothing is queued.") from error
+    last_line = answer.rpartition("\n")[2]  # A site's filter may print other lines first.
+    job_id, _, cluster = last_line.partition(";")
+    if not job_id.isdecimal():
+        raise JobFailedError(f"sbatch answered {answer!r}, and no job id. Look at squeue before trying again.")
+    return job_id, cluster
 
 
-def _withdraw(ids: Sequence[str], folder: str, cluster: str) -> None:
-    unanswered = set()
-    with contextlib.suppress(GapsumError):  # An sbatch that timed out or was interrupted may have queued its job.
-        jobs = queue(os.getuid(), cluster).items()
-        ours = (name for name, job in jobs if job.state not in ENDS and job.script.startswith(f"{folder}/"))
-        unanswered = {name.partition("_")[0] for name in ours} - {*ids}
-    if left := [*unanswered, *reversed(ids)]:
-        try:
-            call("scancel", "--quiet", *on_cluster(cluster), *left)
-        except GapsumError as error:
-            raise JobFailedError(f"The submission broke off ({error}). Run `scancel {' '.join(left)}`.") from error
-
-
-def _warn_if_stuck(handles: Sequence[Handle]) -> None:
-    """Many sites accept such a job, and let it wait for ever."""
+def _withdraw_jobs(job_ids: Sequence[str], scripts_folder: str, cluster: str) -> None:
+    """Cancel the jobs of a submission that broke off."""
+    # An sbatch that timed out or was interrupted may have queued its job without giving its id.
+    unreported_ids = set()
     with contextlib.suppress(GapsumError):
-        for handle, job in zip(handles, _in_queue(handles), strict=True):
-            if job and _BEYOND_A_LIMIT.fullmatch(job.reason):
+        for stage_id, job in read_queue(os.getuid(), cluster).items():
+            if job.state not in ENDED_STATES and job.script.startswith(f"{scripts_folder}/"):
+                unreported_ids.add(stage_id.partition("_")[0])
+    to_cancel = [*unreported_ids.difference(job_ids), *reversed(job_ids)]
+    if not to_cancel:
+        return
+    try:
+        run_tool("scancel", "--quiet", *cluster_option(cluster), *to_cancel)
+    except GapsumError as error:
+        raise JobFailedError(f"The submission broke off ({error}). Run `scancel {' '.join(to_cancel)}`.") from error
+
+
+def _warn_if_over_a_limit(handles: Sequence[Handle]) -> None:
+    """Warn of the first job that asks for more than is allowed. Many sites accept such a job, and never start it."""
+    with contextlib.suppress(GapsumError):
+        for handle, job in zip(handles, _find_in_queue(handles), strict=True):
+            if job and _OVER_A_LIMIT.fullmatch(job.reason):
                 limit = "partition" if job.reason.startswith(("Partition", "MaxMem")) else "account or QOS"
                 warn(
                     f"Job {handle['job']} asks for more than its {limit} allows ({job.reason}), and will not start. "
@@ -162,24 +212,31 @@ def _warn_if_stuck(handles: Sequence[Handle]) -> None:
                 return
 
 
-def _in_queue(handles: Sequence[Handle]) -> list[Queued | None]:
-    """Slurm reuses ids, so the script must match as well."""
-    queues = {asked: queue(*asked) for asked in {(handle["user"], handle["cluster"]) for handle in handles}}
-    jobs = [queues[handle["user"], handle["cluster"]].get(handle["job"]) for handle in handles]
-    return [job if job and job.script == handle["script"] else None for handle, job in zip(handles, jobs, strict=True)]
+def _find_in_queue(handles: Sequence[Handle]) -> list[QueuedJob | None]:
+    """Return each handle's job in Slurm's queue, or None if Slurm has forgotten it."""
+    users_and_clusters = {(handle["user"], handle["cluster"]) for handle in handles}
+    queues = {(user, cluster): read_queue(user, cluster) for user, cluster in users_and_clusters}
+    jobs = []
+    for handle in handles:
+        job = queues[handle["user"], handle["cluster"]].get(handle["job"])
+        is_same_job = job is not None and job.script == handle["script"]  # Slurm reuses ids.
+        jobs.append(job if is_same_job else None)
+    return jobs
 
 
-def _state(handle: Handle, job: Queued | None) -> State:
-    if job and job.state not in ENDS:
-        return "running" if job.state in (*AWAKE, *ENDING) else "waiting"
-    recorded = _recorded(handle)
+def _stage_state(handle: Handle, job: QueuedJob | None) -> State:
+    """Return a stage's state: Slurm's while the job has not ended, and afterwards the job's own if it wrote one."""
+    if job and job.state not in ENDED_STATES:
+        return "running" if job.state in (*RUNNING_STATES, *ENDING_STATES) else "waiting"
+    recorded = _recorded_state(handle)
     if recorded and recorded not in LIVE:
         return recorded
     if job:
-        return ENDS[job.state]
-    # It could not write down its end: it was killed, its set-up failed, or it was taken from the queue.
-    killed = recorded == "running" or (recorded is None and storage.exists(_log_path(handle)))
-    return "failed" if killed and not (_job_folder(handle) / CANCELLED).exists() else "cancelled"
+        return ENDED_STATES[job.state]
+    # The job could not write down its end: it was killed, its set-up failed, or it was taken from the queue.
+    was_killed = recorded == "running" or (recorded is None and storage.exists(_log_path(handle)))
+    was_cancelled = (_job_folder(handle) / CANCELLED_FILE).exists()
+    return "failed" if was_killed and not was_cancelled else "cancelled"
 
 
 def _job_folder(handle: Handle) -> Path:
@@ -190,11 +247,9 @@ def _log_path(handle: Handle) -> str:
     return f"{_job_folder(handle)}.log"
 
 
-def _recorded(handle: Handle) -> State | None:
-    record = Record.read(_job_folder(handle))
+def _recorded_state(handle: Handle) -> State | None:
+    record = SlurmRecord.read(_job_folder(handle))
     return record.state if record else None
 
 
-_warn_once = functools.cache(warn)
-
-COMMAND = command_for("slurm", SlurmSettings)
+COMMAND = make_submit_command("slurm", SlurmSettings)

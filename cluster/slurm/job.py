@@ -1,4 +1,7 @@
-"""Runs in a batch script: starts srun, passes on a request to stop, and requeues the job if it is to go on."""
+"""Runs inside a batch script. It starts srun, passes on a request to stop, and requeues the job if it is to go on.
+
+Queued scripts start this module by its name, so its path and its arguments must stay as they are.
+"""
 
 import argparse
 import contextlib
@@ -13,76 +16,110 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cluster.jobs.executor import State
-from cluster.jobs.restarts import Setback, Stop, saved_work, verdict
+from cluster.jobs.restarts import FailedAttempt, StopReason, decide_restart, saved_work
 from cluster.jobs.stage import Stage
-from cluster.slurm.record import CANCELLED, SECOND_NODE, SIGNAL, STOPPING, WORKING_FOLDER, Record, exit_codes, note
-from cluster.slurm.states import Standing, standing_of
-from cluster.slurm.tools import call, node_address, shown
+from cluster.slurm.record import (
+    CANCELLED_FILE,
+    SECOND_NODE_VARIABLE,
+    SIGNAL_FILE,
+    STOPPING_FILE,
+    WORKING_FOLDER_VARIABLE,
+    SlurmRecord,
+    read_exit_codes,
+    touch_marker,
+)
+from cluster.slurm.tools import JobCondition, job_condition, node_address, run_tool
 from gapsum.runtime.errors import GapsumError, JobFailedError, StoppedError
 from gapsum.runtime.progress import say
 
+_USAGE = "--notes=FOLDER --max-restarts=N [--wrapper=WORDS] [--python=PATH] srun OPTION... -- gapsum ARGUMENT..."
 _POLL_SECONDS = 0.25
-_SECONDS_TO_CANCEL = 600
-# A controller that is busy or restarting must not cost a run its place.
-_RETRY_WAITS = (1, 2, 4, 8, 15, 30, 60)
+# The tasks of a cancelled job get so long to save before Slurm is told to end them.
+_SAVING_SECONDS = 600
+# The seconds to wait before each try. A controller that is busy or restarting must not cost a run its place.
+_RETRY_WAITS = (0, 1, 2, 4, 8, 15, 30, 60)
 
 
-class Job:
-    def __init__(self, notes: Path, max_restarts: int, stage: Stage) -> None:
-        self._notes, self._max_restarts, self._stage = notes, max_restarts, stage
-        self._id = _own_id()
-        self._start = int(os.environ.get("SLURM_RESTART_COUNT", 0))
-        self._record = Record.read(notes.parent) or Record()
-        self._saved_before = saved_work(self._stage.folder)
-        self._stopped_at: float | None = None
-        self._settled = False
+class JobSupervisor:
+    """Runs one attempt of a Slurm job, and decides what follows it."""
+
+    def __init__(self, attempt_folder: Path, max_restarts: int, stage: Stage) -> None:
+        self._attempt_folder = attempt_folder
+        self._job_folder = attempt_folder.parent
+        self._max_restarts = max_restarts
+        self._stage = stage
+        self._job_id = _job_id()
+        self._restart_count = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        self._record = SlurmRecord.read(self._job_folder) or SlurmRecord()
+        self._saved_before = saved_work(stage)
+        self._stop_requested_at: float | None = None
+        # Whether it has been decided what follows this attempt. That may happen before the tasks have ended.
+        self._is_decided = False
 
     def run(self, srun: Sequence[str], wrapper: Sequence[str] = (), python: str = sys.executable) -> int:
-        nodes = os.environ.get("SLURM_JOB_NODELIST")
-        self._say(f"start {self._start + 1}, on {nodes}")
-        self._save("running")
-        if (self._notes / SIGNAL).exists() or self._is_cancelled():
-            self._stopped_at = time.monotonic()
-            return self._conclude(StoppedError.exit_code)
-        task = [python, "-P", "-m", "cluster.slurm.task", str(self._notes), *self._stage.arguments]
+        """Run the stage as srun's tasks, and return the exit code for the batch script."""
+        self._log(f"start {self._restart_count + 1}, on {os.environ.get('SLURM_JOB_NODELIST')}")
+        self._save_state("running")
+        if (self._attempt_folder / SIGNAL_FILE).exists() or self._is_cancelled():
+            self._stop_requested_at = time.monotonic()
+            code = StoppedError.exit_code
+        else:
+            code = self._run_tasks(srun, wrapper, python)
+        if code == 0:
+            self._save_state("finished")
+        else:
+            self._requeue_or_end(code)
+        return code
+
+    def _run_tasks(self, srun: Sequence[str], wrapper: Sequence[str], python: str) -> int:
+        task = [python, "-P", "-m", "cluster.slurm.task", str(self._attempt_folder), *self._stage.arguments]
         with subprocess.Popen([*srun, *wrapper, *task], env=self._task_environment()) as step:
             while step.poll() is None:
-                self._attend_to_signals(step, is_wrapped=bool(wrapper))
+                if (self._attempt_folder / SIGNAL_FILE).exists():
+                    self._handle_signal(step, is_wrapped=bool(wrapper))
+                self._end_if_cancelled_and_overdue()
                 time.sleep(_POLL_SECONDS)
-        return self._conclude(step.returncode and self._cause_of_end(step.returncode))
+        return 0 if step.returncode == 0 else self._exit_code_of_tasks(step.returncode)
 
     def _task_environment(self) -> dict[str, str]:
-        env = dict(os.environ)
-        cpus = int(env.get("SLURM_CPUS_ON_NODE", 1)) * int(env.get("SLURM_JOB_NUM_NODES", 1)) // _task_count()
-        env.setdefault("OMP_NUM_THREADS", env.get("SLURM_CPUS_PER_TASK") or str(max(cpus, 1)))
-        env |= {"PYTHONUNBUFFERED": "1", WORKING_FOLDER: os.getcwd()}
-        if _task_count() > 1 and "MASTER_ADDR" not in env:
-            env["MASTER_ADDR"] = node_address(0)
+        environment = dict(os.environ)
+        job_cpus = int(environment.get("SLURM_CPUS_ON_NODE", 1)) * int(environment.get("SLURM_JOB_NUM_NODES", 1))
+        threads = environment.get("SLURM_CPUS_PER_TASK") or str(max(job_cpus // _task_count(), 1))
+        environment.setdefault("OMP_NUM_THREADS", threads)
+        environment |= {"PYTHONUNBUFFERED": "1", WORKING_FOLDER_VARIABLE: os.getcwd()}
+        if _task_count() > 1 and "MASTER_ADDR" not in environment:
+            environment["MASTER_ADDR"] = node_address(0)
         if self._stage.kind == "ray" and _task_count() > 1:
-            env[SECOND_NODE] = node_address(1)
+            environment[SECOND_NODE_VARIABLE] = node_address(1)
             # srun hands its environment to the tasks directly, so the token reaches no file or command line.
-            env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        return env
+            environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        return environment
 
-    def _attend_to_signals(self, step: subprocess.Popen[bytes], *, is_wrapped: bool) -> None:
-        if (self._notes / SIGNAL).exists():
-            (self._notes / SIGNAL).unlink()
-            if self._stopped_at is None:
-                self._stopped_at = time.monotonic()
-                note(self._notes / STOPPING)
-                # Slurm signals every process of a task, and a wrapper that does not catch it would die.
-                if not is_wrapped:
-                    step.send_signal(signal.SIGUSR1)
-            # Once Slurm is ending the job, this process may be killed before the tasks have ended.
-            if not self._settled and self._standing(waits=()) not in ("running", "preempted", None):
-                self._conclude(StoppedError.exit_code)
-        overdue = self._stopped_at is not None and time.monotonic() - self._stopped_at > _SECONDS_TO_CANCEL
-        if overdue and not self._settled and self._is_cancelled():
-            self._conclude(StoppedError.exit_code)
+    def _handle_signal(self, step: subprocess.Popen[bytes], *, is_wrapped: bool) -> None:
+        """Ask the tasks to save and stop. If Slurm is already ending the job, decide at once what follows."""
+        (self._attempt_folder / SIGNAL_FILE).unlink()
+        if self._stop_requested_at is None:
+            self._stop_requested_at = time.monotonic()
+            touch_marker(self._attempt_folder / STOPPING_FILE)
+            # Slurm signals every process of a task, and a wrapper that does not catch the signal would die.
+            if not is_wrapped:
+                step.send_signal(signal.SIGUSR1)
+        # Once Slurm is ending the job, this process may be killed before the tasks have ended.
+        if not self._is_decided and self._ask_slurm() not in ("running", "preempted", None):
+            self._requeue_or_end(StoppedError.exit_code)
 
-    def _cause_of_end(self, srun_code: int) -> int:
-        codes = list(exit_codes(self._notes).values())
-        if not codes and self._start == 0:  # Tasks that cannot see the notes leave none. Later, that is a node's fault.
+    def _end_if_cancelled_and_overdue(self) -> None:
+        """End a cancelled job whose tasks have not stopped in the time that they get for saving."""
+        if self._stop_requested_at is None or self._is_decided:
+            return
+        if time.monotonic() - self._stop_requested_at > _SAVING_SECONDS and self._is_cancelled():
+            self._requeue_or_end(StoppedError.exit_code)
+
+    def _exit_code_of_tasks(self, srun_code: int) -> int:
+        """Return one exit code for tasks of which some have not succeeded: bad input, stopped, or failed."""
+        codes = list(read_exit_codes(self._attempt_folder).values())
+        # Tasks that cannot see the attempt's folder leave no code. In a later attempt, that is the fault of one node.
+        if not codes and self._restart_count == 0:
             return srun_code if srun_code == GapsumError.exit_code else JobFailedError.exit_code
         if GapsumError.exit_code in codes:
             return GapsumError.exit_code
@@ -90,125 +127,142 @@ class Job:
             return max(codes)
         return JobFailedError.exit_code
 
-    def _conclude(self, code: int) -> int:
-        if code == 0:
-            self._save("finished")
-        elif not self._settled:
-            self._settled = True
-            state, message = self._verdict(code)
-            self._say(message)
-            if state == "waiting":
-                self._requeue()
-            else:
-                self._save(state)
-            if state == "cancelled":
-                with contextlib.suppress(GapsumError):
-                    call("scancel", "--quiet", self._id)
-        return code
+    def _requeue_or_end(self, code: int) -> None:
+        """Decide what follows an attempt that has not finished, and act on that. Only the first call does anything."""
+        if self._is_decided:
+            return
+        self._is_decided = True
+        state, message = self._decide(code)
+        self._log(message)
+        if state == "waiting":
+            self._requeue()
+            return
+        self._save_state(state)
+        if state == "cancelled":
+            with contextlib.suppress(GapsumError):
+                run_tool("scancel", "--quiet", self._job_id)
 
-    def _verdict(self, code: int) -> tuple[State, str]:
-        """What becomes of the job, where "waiting" is to be requeued, and why."""
-        standing = "cancelled" if self._is_cancelled() else self._standing(_RETRY_WAITS)
-        if standing == "cancelled":
+    def _decide(self, code: int) -> tuple[State, str]:
+        """Return the job's new state and a line for its log. The state "waiting" means that it is to be requeued."""
+        condition = "cancelled" if self._is_cancelled() else self._ask_slurm_patiently()
+        if condition == "cancelled":
             return "cancelled", "cancelled. The same submission continues it."
-        if standing is None:
+        if condition is None:
             return "failed", "not requeued, since Slurm does not answer. The same submission continues it."
-        stopped_by: Stop | None = None
+
+        stopped_by: StopReason | None = None
         cause = f"exit code {code}"
-        if standing in ("requeued", "preempted", "evicted"):
-            stopped_by, cause = "preemption", "requeued from outside" if standing == "requeued" else "preempted"
-        elif code == StoppedError.exit_code or self._stopped_at is not None or standing == "timed out":
-            # Slurm warns of the limit by a signal, which cannot be told from another.
-            stopped_by = "time limit" if standing == "timed out" else "signal"
-            cause = cause if code == GapsumError.exit_code else "the time limit or a signal"
-        setback = Setback(
-            code=code,
+        if condition == "requeued":
+            stopped_by, cause = "preemption", "requeued from outside"
+        elif condition in ("preempted", "evicted"):
+            stopped_by, cause = "preemption", "preempted"
+        elif condition == "timed out" or code == StoppedError.exit_code or self._stop_requested_at is not None:
+            # Slurm warns of the time limit by a signal, which cannot be told from any other.
+            stopped_by = "time limit" if condition == "timed out" else "signal"
+            if code != GapsumError.exit_code:
+                cause = "the time limit or a signal"
+        attempt = FailedAttempt(
+            exit_code=code,
             cause=cause,
             stopped_by=stopped_by,
-            is_first_start=self._start == 0,
+            is_first_attempt=self._restart_count == 0,
             saved_before=self._saved_before,
         )
-        return verdict(self._stage, setback, self._record, self._max_restarts)
+        return decide_restart(self._stage, attempt, self._record, self._max_restarts)
 
     def _requeue(self) -> None:
-        if not self._save("waiting"):
-            self._say("not requeued after all, since its restarts cannot be counted.")
+        """Have Slurm queue the job again, unless it has done so already or the job has been cancelled meanwhile."""
+        if not self._save_state("waiting"):
+            self._log("not requeued after all, since its restarts cannot be counted.")
             return
         problem = "Slurm does not answer"
-        for wait in (0, *_RETRY_WAITS):
+        for wait in _RETRY_WAITS:
             time.sleep(wait)
-            # Slurm would requeue a cancelled job too.
-            if (standing := self._standing(waits=())) == "requeued":
+            condition = self._ask_slurm()
+            if condition is None:
+                continue
+            if condition == "requeued":
                 return
-            if standing == "cancelled":
-                self._save("cancelled")
+            if condition == "cancelled":  # `scontrol requeue` would bring a cancelled job back too.
+                self._save_state("cancelled")
                 return
-            if standing:
-                try:
-                    call("scontrol", "requeue", self._id)
-                    return
-                except GapsumError as error:
-                    problem = str(error)
-                    if "disabled" in problem or "ermission" in problem:
-                        break
-        self._say(f"not requeued after all ({problem}). The same submission continues it.")
-        self._save("failed")
+            try:
+                run_tool("scontrol", "requeue", self._job_id)
+                return
+            except GapsumError as error:
+                problem = str(error)
+                if "disabled" in problem or "permission" in problem.lower():  # Another try would not help.
+                    break
+        self._log(f"not requeued after all ({problem}). The same submission continues it.")
+        self._save_state("failed")
 
-    def _standing(self, waits: Sequence[float]) -> Standing | None:
-        for wait in (0, *waits):
+    def _ask_slurm(self) -> JobCondition | None:
+        """Return what Slurm is doing with the job, or None if it does not answer."""
+        try:
+            return job_condition(self._job_id, self._restart_count)
+        except GapsumError:
+            return None
+
+    def _ask_slurm_patiently(self) -> JobCondition | None:
+        """Call `_ask_slurm` until it gets an answer, for about two minutes."""
+        for wait in _RETRY_WAITS:
             time.sleep(wait)
-            with contextlib.suppress(GapsumError):
-                return standing_of(shown("job", self._id), self._start)
+            if condition := self._ask_slurm():
+                return condition
         return None
 
     def _is_cancelled(self) -> bool:
-        return CANCELLED in os.listdir(self._notes.parent)  # NFS may remember that one name was absent.
+        return CANCELLED_FILE in os.listdir(self._job_folder)  # On NFS, a listing is fresher than a failed look-up.
 
-    def _save(self, state: State) -> bool:
+    def _save_state(self, state: State) -> bool:
+        """Write the job's record with this state, and return whether that succeeded."""
         self._record.state = state
         try:
-            self._record.save(self._notes.parent)
+            self._record.save(self._job_folder)
         except (GapsumError, OSError) as error:
-            self._say(str(error))
+            self._log(str(error))
             return False
         return True
 
-    def _say(self, message: str) -> None:
+    def _log(self, message: str) -> None:
         with contextlib.suppress(OSError):  # The log's disk may be full.
-            say(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] Job {self._id}: {message}")
+            say(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] Job {self._job_id}: {message}")
 
 
-def _own_id() -> str:
-    """An array's last task has the array's id, by which Slurm would requeue, cancel or show every task."""
-    env = os.environ
-    if "SLURM_ARRAY_TASK_ID" in env:
-        return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
-    return env["SLURM_JOB_ID"]
+def _job_id() -> str:
+    """Return an id that names only this job.
+
+    The SLURM_JOB_ID of an array's last task is the array's own id, by which Slurm would requeue or cancel every task.
+    """
+    if "SLURM_ARRAY_TASK_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ["SLURM_JOB_ID"]
 
 
 def _task_count() -> int:
-    env = os.environ
-    return int(env.get("SLURM_JOB_NUM_NODES", 1)) * int(env.get("SLURM_NTASKS_PER_NODE", 1))
+    return int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) * int(os.environ.get("SLURM_NTASKS_PER_NODE", 1))
 
 
 def main(arguments: Sequence[str]) -> int:
-    """--notes=FOLDER --max-restarts=N [--wrapper=WORDS] [--python=PATH] srun OPTION... -- gapsum ARGUMENT..."""
-    parser = argparse.ArgumentParser(usage=main.__doc__)
-    parser.add_argument("--notes", type=Path, required=True)
+    """Run one attempt of the job that the arguments describe, and return its exit code."""
+    parser = argparse.ArgumentParser(usage=_USAGE)
+    parser.add_argument("--notes", dest="attempt_folder", type=Path, required=True)
     parser.add_argument("--max-restarts", type=int, required=True)
     parser.add_argument("--wrapper", type=shlex.split, default=[])
     parser.add_argument("--python", default=sys.executable)
     parser.add_argument("srun", nargs=argparse.REMAINDER)
-    divide = arguments.index("--")
-    given = parser.parse_args(arguments[:divide])
-    for number in (signal.SIGUSR1, signal.SIGTERM):  # For a signal to all of the job's processes.
-        signal.signal(number, lambda *_: note(given.notes / SIGNAL))
+    separator = arguments.index("--")
+    options = parser.parse_args(arguments[:separator])
+    # The script traps these too, but a signal may be sent to all of the job's processes.
+    for number in (signal.SIGUSR1, signal.SIGTERM):
+        signal.signal(number, lambda *_: touch_marker(options.attempt_folder / SIGNAL_FILE))
     try:
-        job = Job(given.notes, given.max_restarts, Stage.of(arguments[divide + 1 :]))
-        return job.run(given.srun, given.wrapper, given.python)
+        stage = Stage.of(arguments[separator + 1 :])
+        supervisor = JobSupervisor(options.attempt_folder, options.max_restarts, stage)
+        return supervisor.run(options.srun, options.wrapper, options.python)
     except (GapsumError, OSError) as error:
         say(f"gapsum: {error}")
-        return getattr(error, "exit_code", 1)
+        return error.exit_code if isinstance(error, GapsumError) else 1
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
-"""What a Slurm job writes down, for its later starts and for when Slurm has forgotten it.
+"""Defines what a Slurm job writes down, for its later attempts and for when Slurm has forgotten it.
 
-JOB/record.json        the `Record`
-JOB/cancelled          from `gapsum cancel`
-JOB/START/signal       the batch script got a signal
-JOB/START/stopping     the tasks have been asked to stop
-JOB/START/exit-T-C     task T ended with code C
-JOB/START/ray-address  of the Ray cluster in the allocation
+Beside its script, each job has a folder named by its id. In that, each attempt has one named by its restart count.
+
+JOB/record.json          the `SlurmRecord`
+JOB/cancelled            `gapsum cancel` was called
+JOB/ATTEMPT/signal       the batch script got a signal
+JOB/ATTEMPT/stopping     the tasks have been asked to stop
+JOB/ATTEMPT/exit-T-C     task T ended with code C
+JOB/ATTEMPT/ray-address  the address of the Ray cluster in the allocation
 """
 
 import contextlib
@@ -14,39 +16,54 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cluster.jobs.executor import State
-from cluster.jobs.restarts import Tally
+from cluster.jobs.restarts import RestartCounts
 from gapsum.io import formats, storage
 
-_FILE = "record.json"
-CANCELLED, SIGNAL, STOPPING, RAY_ADDRESS = "cancelled", "signal", "stopping", "ray-address"
-# Variables for the tasks. A container may start in another folder, and has none of Slurm's tools to ask.
-WORKING_FOLDER, SECOND_NODE = "GAPSUM_WORKING_FOLDER", "GAPSUM_SECOND_NODE"
+_RECORD_FILE = "record.json"
+CANCELLED_FILE = "cancelled"
+SIGNAL_FILE = "signal"
+STOPPING_FILE = "stopping"
+RAY_ADDRESS_FILE = "ray-address"
+# The job tells its tasks these, since a container may start in another folder and has none of Slurm's tools to ask.
+WORKING_FOLDER_VARIABLE = "GAPSUM_WORKING_FOLDER"
+SECOND_NODE_VARIABLE = "GAPSUM_SECOND_NODE"
 
 
 @dataclass
-class Record(Tally):
+class SlurmRecord(RestartCounts):
+    """Keeps a job's state and restart counts from one attempt to the next."""
+
     state: State = "waiting"
 
     @classmethod
-    def read(cls, job: Path) -> "Record | None":
-        path = str(job / _FILE)
-        return formats.SLURM_RECORD.load(cls, formats.SLURM_JOB.read(path)) if storage.exists(path) else None
+    def read(cls, job_folder: Path) -> "SlurmRecord | None":
+        """Return the job's record, or None if the job has never begun."""
+        path = str(job_folder / _RECORD_FILE)
+        if not storage.exists(path):
+            return None
+        return formats.SLURM_RECORD.load(cls, formats.SLURM_JOB.read(path))
 
-    def save(self, job: Path) -> None:
-        storage.write_json(str(job / _FILE), formats.SLURM_JOB.header | formats.SLURM_RECORD.dump(self))
+    def save(self, job_folder: Path) -> None:
+        """Write the record into the job's folder."""
+        storage.write_json(str(job_folder / _RECORD_FILE), formats.SLURM_JOB.header | formats.SLURM_RECORD.dump(self))
 
 
-def note(path: Path) -> None:
-    """An empty file needs no room on a full disk. If even that fails, Slurm's own account has to do."""
+def touch_marker(path: Path) -> None:
+    """Create an empty file, which needs no room on a full disk. If even that fails, Slurm's own state has to do."""
     with contextlib.suppress(OSError):
         path.touch()
 
 
-def note_exit(start: Path, task: int, code: int) -> None:
-    note(start / f"exit-{task}-{code}")
+def record_exit_code(attempt_folder: Path, task: int, code: int) -> None:
+    """Write down how a task ended."""
+    touch_marker(attempt_folder / f"exit-{task}-{code}")
 
 
-def exit_codes(start: Path) -> dict[int, int]:
-    """By task. srun's own code does not tell the cause from the tasks that it ended in consequence."""
-    names = (name.split("-") for name in os.listdir(start) if name.startswith("exit-"))
-    return {int(task): int(code) for _, task, code in names}
+def read_exit_codes(attempt_folder: Path) -> dict[int, int]:
+    """Return the exit codes by task. srun's own code does not tell the first failure from those that it caused."""
+    codes = {}
+    for name in os.listdir(attempt_folder):
+        if name.startswith("exit-"):
+            _, task, code = name.split("-")
+            codes[int(task)] = int(code)
+    return codes

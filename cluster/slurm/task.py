@@ -1,4 +1,7 @@
-"""One of srun's tasks: a gapsum command line that stops cleanly at any moment, and writes down how it ended."""
+"""Runs as one of srun's tasks. It runs a gapsum command line, stops cleanly at any moment, and records how it ended.
+
+Running jobs start this module by its name, as `python -m cluster.slurm.task ATTEMPT_FOLDER ARGUMENTS`.
+"""
 
 import contextlib
 import os
@@ -12,70 +15,86 @@ from pathlib import Path
 
 from cluster.jobs.stage import Stage
 from cluster.slurm.ray_cluster import join_ray, task_cpus
-from cluster.slurm.record import STOPPING, WORKING_FOLDER, exit_codes, note_exit
+from cluster.slurm.record import STOPPING_FILE, WORKING_FOLDER_VARIABLE, read_exit_codes, record_exit_code
 from gapsum import cli
 from gapsum.runtime.errors import GapsumError, StoppedError
 from gapsum.runtime.progress import say
 
-_SECONDS_FOR_THE_OTHERS = 10
+# A task that has failed waits so long for the others to end.
+_GRACE_SECONDS = 10
 _POLL_SECONDS = 1
 
 
-class Task:
-    def __init__(self, notes: Path) -> None:
-        self._notes = notes
-        self._number, self._count = int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_STEP_NUM_TASKS"])
+class SrunTask:
+    """Runs the command in one of srun's tasks."""
+
+    def __init__(self, attempt_folder: Path) -> None:
+        self._attempt_folder = attempt_folder
+        self._task_number = int(os.environ["SLURM_PROCID"])
+        self._task_count = int(os.environ["SLURM_STEP_NUM_TASKS"])
         self._cleanup = contextlib.ExitStack()
 
     def run(self, arguments: Sequence[str]) -> int:
-        signal.signal(signal.SIGTERM, self._stop)  # A command that has work to save puts its own in front.
-        _turn_requests_into_term(self._notes)
-        if (self._notes / STOPPING).exists():  # srun passes a signal only to the tasks that have begun.
-            self._stop()
+        """Run the command line, and record and return its exit code."""
+        signal.signal(signal.SIGTERM, self._exit_as_stopped)  # A command with work to save sets its own handler.
+        _forward_stop_requests(self._attempt_folder)
+        if (self._attempt_folder / STOPPING_FILE).exists():  # srun passes a signal only to the tasks that have begun.
+            self._exit_as_stopped()
         try:
-            code = self._work(Stage.of(arguments))
+            code = self._run_stage(Stage.of(arguments))
         except GapsumError as error:
             print(f"gapsum: {error}", file=sys.stderr)
             code = error.exit_code
         except Exception:
             say(traceback.format_exc())
             code = 1
-        self._end(code)
+        self._clean_up_and_record(code)
+        if code != 0:
+            self._wait_for_other_tasks()
         return code
 
-    def _work(self, stage: Stage) -> int:
-        flags = []
-        if stage.kind == "ray" and self._count > 1:
-            address = join_ray(self._notes, self._number, self._count, self._cleanup, stage.uses_gpus)
-            if self._number:
-                while 0 not in exit_codes(self._notes):
-                    time.sleep(1)
+    def _run_stage(self, stage: Stage) -> int:
+        """Run the command. If it uses Ray on several nodes, all tasks form a Ray cluster and the first runs it."""
+        extra_flags = []
+        if stage.kind == "ray" and self._task_count > 1:
+            address = join_ray(
+                self._attempt_folder, self._task_number, self._task_count, self._cleanup, stage.uses_gpus
+            )
+            if self._task_number != 0:
+                self._wait_for_first_task()
                 return 0
-            flags = [f"--ray-address={address}"]
-        elif stage.kind == "ray" and not (stage.uses_gpus or stage.parsed[1].workers or stage.parsed[1].ray_address):
-            flags = [f"--workers={task_cpus()}"]  # Not every site confines a job to its CPUs.
-        end = stage.arguments.index("--") if "--" in stage.arguments else len(stage.arguments)
-        return cli.main([*stage.arguments[:end], *flags, *stage.arguments[end:]])
+            extra_flags = [f"--ray-address={address}"]
+        elif stage.kind == "ray" and not (stage.uses_gpus or stage.settings.workers or stage.settings.ray_address):
+            extra_flags = [f"--workers={task_cpus()}"]  # Not every site confines a job to its CPUs.
+        end_of_flags = stage.arguments.index("--") if "--" in stage.arguments else len(stage.arguments)
+        return cli.main([*stage.arguments[:end_of_flags], *extra_flags, *stage.arguments[end_of_flags:]])
 
-    def _stop(self, *_: object) -> None:
-        """An exception could be swallowed by the import that it interrupts."""
-        self._end(StoppedError.exit_code, wait=False)
+    def _exit_as_stopped(self, *_: object) -> None:
+        """End the process at once. An exception could be swallowed by the import that it interrupts."""
+        self._clean_up_and_record(StoppedError.exit_code)
         os._exit(StoppedError.exit_code)
 
-    def _end(self, code: int, *, wait: bool = True) -> None:
+    def _clean_up_and_record(self, code: int) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         self._cleanup.close()
-        note_exit(self._notes, self._number, code)
-        # At the first bad exit srun ends the others, which may still be printing the cause or leaving the folder.
-        deadline = time.monotonic() + _SECONDS_FOR_THE_OTHERS
-        while code and wait and len(exit_codes(self._notes)) < self._count and time.monotonic() < deadline:
+        record_exit_code(self._attempt_folder, self._task_number, code)
+
+    def _wait_for_first_task(self) -> None:
+        while 0 not in read_exit_codes(self._attempt_folder):
+            time.sleep(_POLL_SECONDS)
+
+    def _wait_for_other_tasks(self) -> None:
+        """Give the others time to print the cause and to release the folder. At the first bad exit, srun ends them."""
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while len(read_exit_codes(self._attempt_folder)) < self._task_count and time.monotonic() < deadline:
             time.sleep(0.5)
 
 
-def _turn_requests_into_term(notes: Path) -> None:
-    """A request to stop is a USR1, or for a task in a wrapper the note alone.
+def _forward_stop_requests(attempt_folder: Path) -> None:
+    """Start a thread that sends the main thread a SIGTERM when the job asks its tasks to stop.
 
-    Slurm sends the signal to the task's children too, which would die of it. They inherit that it is blocked.
+    The request is a USR1, or for a task in a wrapper only the file `stopping`. Slurm sends the signal to the task's
+    children too, which would die of it. So it is blocked here, and they inherit the block.
     """
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
     main_thread = threading.get_ident()
@@ -83,7 +102,7 @@ def _turn_requests_into_term(notes: Path) -> None:
     def listen() -> None:
         while signal.SIGUSR1 not in signal.sigpending():
             with contextlib.suppress(OSError):
-                if STOPPING in os.listdir(notes):  # NFS may remember that one name was absent.
+                if STOPPING_FILE in os.listdir(attempt_folder):  # On NFS, a listing is fresher than a failed look-up.
                     break
             time.sleep(_POLL_SECONDS)
         signal.pthread_kill(main_thread, signal.SIGTERM)
@@ -91,12 +110,15 @@ def _turn_requests_into_term(notes: Path) -> None:
     threading.Thread(target=listen, daemon=True).start()
 
 
-def _enter_job(notes: Path) -> None:
-    """In a container that lacks the job's folders, the work would be written to the container, and lost with it."""
+def _enter_working_folder(attempt_folder: Path) -> None:
+    """Change to the job's working folder, and raise if a container has cut the task off from the job.
+
+    In a container that lacks the job's folders, the work would be written to the container and be lost with it.
+    """
     if "SLURM_PROCID" not in os.environ:
         raise GapsumError("The task has lost Slurm's variables. Use a --wrapper without --cleanenv or --containall.")
-    working_folder = os.environ.get(WORKING_FOLDER, os.curdir)
-    for folder in (working_folder, notes):
+    working_folder = os.environ.get(WORKING_FOLDER_VARIABLE, os.curdir)
+    for folder in (working_folder, attempt_folder):
         if not os.path.isdir(folder):
             raise GapsumError(
                 f"The task cannot see {folder}. Every node must share it, and a container must mount it under the "
@@ -105,13 +127,14 @@ def _enter_job(notes: Path) -> None:
     os.chdir(working_folder)
 
 
-def main(notes: Path, arguments: Sequence[str]) -> int:
+def main(attempt_folder: Path, arguments: Sequence[str]) -> int:
+    """Run the task, and return its exit code."""
     try:
-        _enter_job(notes)
+        _enter_working_folder(attempt_folder)
     except GapsumError as error:
         print(f"gapsum: {error}", file=sys.stderr)
         return error.exit_code
-    return Task(notes).run(arguments)
+    return SrunTask(attempt_folder).run(arguments)
 
 
 if __name__ == "__main__":

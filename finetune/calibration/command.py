@@ -11,6 +11,7 @@ from gapsum.commands.fetch import fetch_model
 from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.costs import Cost, Planned, TrainingCost
+from gapsum.training.progress import run_progress
 from gapsum.training.run import RunFolder
 
 _ASSUMPTION = "Calibration counts its candidates as targets. The time to write them is not included."
@@ -54,6 +55,7 @@ COMMAND = Command(
     kind="ranks",
     owns_folder=True,
     finished=finetuning.is_finished,
+    progress=run_progress,
     stored=lambda out: RunFolder(out).stored_settings("calibrate"),
     costs=_costs,
 )

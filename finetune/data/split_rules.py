@@ -11,7 +11,7 @@ from typing import Any
 
 import regex
 
-from cluster.jobs.submission import Submission, run_config
+from cluster.jobs.submission import Submission
 from finetune.data.catalog import Known, path_of
 from finetune.data.rows import ColumnSettings, Labelled
 from finetune.data.split import FoldAssignment, Groups, assign_folds, find_groups, require_enough_groups
@@ -20,6 +20,7 @@ from gapsum.io import storage
 from gapsum.io.formats import FIRST_SPLIT_RULES, SPLIT_RULES
 from gapsum.runtime.credentials import redacted
 from gapsum.runtime.progress import say_once
+from gapsum.training.progress import is_run
 from gapsum.training.run import FOLDS_FOLDER, RunFolder
 
 
@@ -101,8 +102,7 @@ def _as_sequence(value: str | Sequence[str] | None) -> Sequence[str]:
 
 
 def _rules_of_run(folder: str) -> int | None:
-    """Return the version that the run in `folder` has stored, or None if no run has begun there."""
-    return RunFolder(folder).identity["split_rules"] if "identity" in run_config(folder) else None
+    return RunFolder(folder).identity.get("split_rules") if is_run(folder) else None
 
 
 def _was_trained_on_first_split(model: str, datasets: Sequence[str]) -> bool:

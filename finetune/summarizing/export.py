@@ -13,7 +13,7 @@ from finetune.models.decoding import read_decoding, require_positions, resolve_d
 from finetune.models.generation_config import config_with_decoding
 from finetune.models.settings import DecodingSettings
 from finetune.summarizing.backends.exported import search_options
-from gapsum.commands.command import Command
+from gapsum.commands.command import Command, JobProgress
 from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import deciding_values, setting
 from gapsum.io import formats, storage
@@ -252,6 +252,13 @@ class _Vocabulary:
         return self.bos_token if number is None else self.tokens[number]
 
 
+def _progress(folder: str) -> JobProgress:
+    """Return the progress in an export's folder, which gets its record first and its config last."""
+    names = storage.list_names(folder)
+    has_begun = EXPORT_FILE in names
+    return JobProgress(has_begun=has_begun, finish_mark=0 if has_begun and _CONFIG in names else None)
+
+
 COMMAND = Command(
     ExportSettings,
     _export,
@@ -259,4 +266,5 @@ COMMAND = Command(
     fetch=lambda settings: fetch_model(settings.model, weights=True),
     owns_folder=True,
     finished=_is_finished,
+    progress=_progress,
 )

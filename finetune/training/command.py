@@ -28,6 +28,7 @@ from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.runtime.progress import say
 from gapsum.training.distributed.launch import given_place, started_by_gapsum
 from gapsum.training.job import TrainingJob
+from gapsum.training.progress import run_progress
 from gapsum.training.resume import is_up_to_date, require_continuable, start_identity
 from gapsum.training.run import RunFolder
 from gapsum.training.stored_settings import with_stored_values
@@ -143,6 +144,7 @@ COMMAND = Command(
     owns_folder=True,
     finished=is_finished,
     stages=fold_stages,
+    progress=run_progress,
     stored=lambda out: RunFolder(out).stored_settings("finetune"),
     costs=imported_later("finetune.costs", "finetuning_costs"),
 )

@@ -1,4 +1,4 @@
-"""Between a command line and its settings, in both directions."""
+"""Defines `Command`, and turns a command line into its settings and back."""
 
 import argparse
 import functools
@@ -17,51 +17,94 @@ from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
 
 S = TypeVar("S", bound=Settings)
-# What a command can use of a cluster: one machine's CPUs, a GPU too, training ranks, Ray, or what its stages can.
+# What a command can use of a cluster:
+#   plain   the CPUs of one machine
+#   model   one machine, and a GPU too
+#   ranks   training ranks, on any number of machines
+#   ray     Ray workers, on any number of machines
+#   stages  whatever its stages can use
 Kind = Literal["plain", "model", "ranks", "ray", "stages"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingProgress:
+    """The figures that `gapsum status` shows for a training run. Those that it has not logged yet are None."""
+
+    step: int
+    steps: int
+    restarts: int
+    loss: float | None = None
+    tokens_per_second: float | None = None
+    seconds_per_step: float | None = None
+    mfu: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobProgress:
+    """Says how far a command has come in its folder, so that schedulers and `gapsum status` need not know its files."""
+
+    has_begun: bool = False
+    # None until the work is finished. Work that can be extended has another number each time that it finishes.
+    finish_mark: int | None = None
+    # Changes whenever work is saved that a restart would keep. It is only ever compared with an earlier value.
+    saved_work: object = None
+    # A restart with the same settings would diverge again.
+    has_diverged: bool = False
+    training: TrainingProgress | None = None
 
 
 @dataclass(frozen=True)
 class Command(Generic[S]):
-    """What a command's module gives the command line. That module imports neither torch nor Ray."""
+    """Describes a command to the command line and to schedulers. Its module must import neither torch nor Ray."""
 
     settings: type[S]
     run: Callable[[S], object]
-    # Looks at the inputs cheaply and changes nothing, so that a job can be refused before it is queued.
+    # Checks the inputs cheaply and changes nothing, so that a job can be refused before it is queued.
     check: Callable[[S], object] | None = None
-    # Downloads what it would take from the hub, so that a job needs no internet.
+    # Downloads what the command would take from the hub, so that a job needs no internet.
     fetch: Callable[[S], object] | None = None
     kind: Kind | Callable[[S], Kind] = "plain"
-    # Its Ray workers each take a GPU, if it is given any.
+    # Whether each of the command's Ray workers takes a GPU, if the job has any.
     workers_take_gpus: bool = False
-    # Its --out is a folder that it owns while it works; or a function that names the folder, if there is one.
+    # True if --out is a folder that the command owns while it works; or a function that returns that folder, or None.
     owns_folder: bool | Callable[[S], str | None] = False
-    # Whether running it would do nothing. As cheap as `check`.
+    # Returns whether running the command would do nothing. It must be as cheap as `check`.
     finished: Callable[[S], bool] | None = None
-    # The stages that make it up, for a scheduler. It may write down its plan only if the second argument is true.
+    # Reads the progress from the folder that the command owns. That folder may be missing, or be another command's.
+    progress: Callable[[str], JobProgress] | None = None
+    # Returns the stages that a scheduler runs in the command's place. It may write its plan to its folder only if the
+    # second argument is true.
     stages: Callable[[S, bool], Sequence[Any]] | None = None
-    # The settings that the folder at --out holds, for a command line that names no input.
+    # Is called once a scheduler has accepted those stages.
+    submitted: Callable[[S], object] | None = None
+    # Returns the settings that the folder at --out has stored, for a command line that names no input.
     stored: Callable[[str], Mapping[str, Any]] | None = None
-    # Estimates of its work; see `gapsum.training.costs`.
+    # Returns estimates of the command's work; see `gapsum.training.costs`.
     costs: Callable[[S, Any], Sequence[Any]] | None = None
 
     def kind_for(self, settings: S) -> Kind:
+        """Return what the command can use of a cluster with these settings."""
         return self.kind(settings) if callable(self.kind) else self.kind
 
     def folder_for(self, settings: Any) -> str | None:
+        """Return the folder that the command owns with these settings, if it has one."""
         if callable(self.owns_folder):
             return self.owns_folder(settings)
         return storage.absolute(settings.out) if self.owns_folder else None
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises `GapsumError` where argparse would print its usage and exit."""
+
     def error(self, message: str) -> NoReturn:
         raise GapsumError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
 class _Formatter(argparse.HelpFormatter):
+    """Wraps the help without breaking a flag at its hyphens."""
+
     def _split_lines(self, text: str, width: int) -> list[str]:
-        return textwrap.wrap(text, width, break_on_hyphens=False)  # So that flags stay whole.
+        return textwrap.wrap(text, width, break_on_hyphens=False)
 
 
 def parse_settings(
@@ -71,50 +114,90 @@ def parse_settings(
     summary: str = "",
     stored: Callable[[str], Mapping[str, Any]] | None = None,
 ) -> S:
-    """The settings that a command line gives, over those of its `--config` file, over those that --out has stored."""
-    parser = _Parser(program, description=summary, formatter_class=_Formatter, allow_abbrev=False, add_help=False)
-    specs = specs_of(settings)
-    groups = {topic: parser.add_argument_group(topic) for topic in TOPICS}
-    for topic, entries in by_topic(settings).items():
-        for spec, text in entries:
-            _add_argument(groups[topic], spec, text)
-    positionals = [spec.label + ("..." if spec.many else "") for spec in specs if spec.rules.positional]
-    required = [f"{s.label} {s.rules.metavar or ''}" for s in specs if s.default is MISSING and not s.rules.positional]
-    parser.usage = " ".join(["%(prog)s", *positionals, *required, "[options]"])
-    groups[MAIN].add_argument("--config", metavar="FILE.toml", help="settings by name; flags override them")
-    groups[MAIN].add_argument("-h", "--help", action="help", help="show this help")
-    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # From the deepspeed launcher.
+    """Return the settings that a command line gives.
+
+    Flags override the `--config` file. If neither names an input, both override the settings that --out has stored.
+    """
+    parser = _build_parser(settings, program, summary)
     parse = parser.parse_known_args if "--" in arguments else parser.parse_known_intermixed_args
-    given, unknown = parse(arguments)
-    for flag in (word.partition("=")[0] for word in unknown if word.startswith("-")):
-        names = [spec.name for spec in specs if not spec.rules.positional]
-        negations = [f"no_{spec.name}" for spec in specs if spec.kind is bool]
-        if close := closest_name(flag.lstrip("-").replace("-", "_"), [*names, *negations, "config"]):
-            raise GapsumError(f"`{program}` has no flag {flag}. Did you mean {flag_of(close)}?")
+    parsed, unknown = parse(arguments)
     if unknown:
+        _refuse_misspelled_flag(settings, unknown, program)
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    flags = {name: value for name, value in vars(given).items() if value not in (None, [])}
-    flags.pop("local_rank", None)
-    config = flags.pop("config", None)
-    values = (checked_table(read_toml(config), settings, config) if config else {}) | flags
-    if stored and "out" in values and not any(spec.rules.positional and spec.name in values for spec in specs):
+
+    values = {name: value for name, value in vars(parsed).items() if value not in (None, [])}
+    values.pop("local_rank", None)
+    if config_file := values.pop("config", None):
+        values = checked_table(read_toml(config_file), settings, config_file) | values
+    names_an_input = any(spec.rules.positional and spec.name in values for spec in specs_of(settings))
+    if stored and "out" in values and not names_an_input:
         values = {**stored(values["out"]), **values}
     return settings._from_values(values)
 
 
+def _build_parser(settings: type[Settings], program: str, summary: str) -> _Parser:
+    """Return a parser that has an argument for each setting, grouped by topic."""
+    parser = _Parser(program, description=summary, formatter_class=_Formatter, allow_abbrev=False, add_help=False)
+    parser.usage = _usage_line(settings)
+    groups = {topic: parser.add_argument_group(topic) for topic in TOPICS}
+    for topic, entries in by_topic(settings).items():
+        for spec, help_text in entries:
+            _add_argument(groups[topic], spec, help_text)
+    groups[MAIN].add_argument("--config", metavar="FILE.toml", help="read settings from this file; flags override them")
+    groups[MAIN].add_argument("-h", "--help", action="help", help="show this help")
+    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # The deepspeed launcher passes this.
+    return parser
+
+
+def _usage_line(settings: type[Settings]) -> str:
+    """Return a usage line that names only the positional arguments and the required flags."""
+    positionals, required_flags = [], []
+    for spec in specs_of(settings):
+        if spec.rules.positional:
+            positionals.append(f"{spec.label}..." if spec.many else spec.label)
+        elif spec.default is MISSING:
+            required_flags.append(f"{spec.label} {spec.rules.metavar or ''}")
+    return " ".join(["%(prog)s", *positionals, *required_flags, "[options]"])
+
+
+def _add_argument(group: argparse._ArgumentGroup, spec: Spec, help_text: str) -> None:
+    help_text = help_text.replace("%", "%%")
+    if spec.rules.positional:
+        group.add_argument(spec.name, metavar=spec.label, nargs="*" if spec.many else "?", help=help_text)
+    elif spec.kind is bool:
+        group.add_argument(spec.label, action=argparse.BooleanOptionalAction, help=help_text)
+    else:
+        action = "append" if spec.rules.repeated else "store"
+        convert = functools.partial(read_value, spec)
+        group.add_argument(spec.label, metavar=metavar_of(spec), type=convert, action=action, help=help_text)
+
+
+def _refuse_misspelled_flag(settings: type[Settings], unknown_words: Sequence[str], program: str) -> None:
+    """Raise if one of the words is close to a real flag, and name that flag."""
+    specs = specs_of(settings)
+    names = [spec.name for spec in specs if not spec.rules.positional]
+    negations = [f"no_{spec.name}" for spec in specs if spec.kind is bool]
+    for word in unknown_words:
+        if not word.startswith("-"):
+            continue
+        flag = word.partition("=")[0]
+        if meant := closest_name(flag.lstrip("-").replace("-", "_"), [*names, *negations, "config"]):
+            raise GapsumError(f"`{program}` has no flag {flag}. Did you mean {flag_of(meant)}?")
+
+
 def as_arguments(settings: Settings) -> list[str]:
-    """A command line, without the command's name, that `parse_settings` turns back into `settings`."""
+    """Return a command line, without the command's name, that `parse_settings` turns back into `settings`."""
     return arguments_for(type(settings), vars(settings))
 
 
 def arguments_for(settings: type[Settings], values: Mapping[str, Any]) -> list[str]:
-    """A command line that gives these values, and leaves all others to their defaults and presets."""
+    """Return a command line that gives these values, and leaves all others to their defaults and presets."""
     flags, positionals = [], []
     for spec in specs_of(settings):
         value = values.get(spec.name, spec.default)
         if value is None or value == spec.default:
             continue
-        items = [str(item) for item in (value if spec.many else [value])]
+        items = [str(item) for item in value] if spec.many else [str(value)]
         if spec.rules.positional:
             positionals += items
         elif spec.kind is bool:
@@ -128,29 +211,18 @@ def arguments_for(settings: type[Settings], values: Mapping[str, Any]) -> list[s
     return positionals + flags
 
 
-def _add_argument(group: argparse._ArgumentGroup, spec: Spec, text: str) -> None:
-    text = text.replace("%", "%%")
-    if spec.rules.positional:
-        group.add_argument(spec.name, metavar=spec.label, nargs="*" if spec.many else "?", help=text)
-    elif spec.kind is bool:
-        group.add_argument(spec.label, action=argparse.BooleanOptionalAction, help=text)
-    else:
-        action, read = "append" if spec.rules.repeated else "store", functools.partial(read_value, spec)
-        group.add_argument(spec.label, metavar=metavar_of(spec), type=read, action=action, help=text)
-
-
 def read_value(spec: Spec, text: str) -> Any:
-    """A flag's text as its setting's type, not yet checked."""
+    """Convert a flag's text to its setting's type. The value is checked later, when the settings are made."""
 
-    def item(part: str) -> Any:
+    def convert(item: str) -> Any:
         try:
-            return spec.kind(part)
+            return spec.kind(item)
         except ValueError:
-            return part  # Settings refuses it, in the same words as for a file.
+            return item  # `Settings` refuses it, in the same words as a value from a file.
 
     if spec.many and not spec.rules.repeated:
-        return tuple(item(part.strip()) for part in text.split(",") if part.strip())
-    return item(text)
+        return tuple(convert(item.strip()) for item in text.split(",") if item.strip())
+    return convert(text)
 
 
 def read_toml(path: str) -> dict[str, Any]:
@@ -179,14 +251,17 @@ def _require_shallow(value: Any, levels: int = 32) -> None:
 
 
 def checked_table(table: Mapping[str, Any], settings: type[Settings], place: str) -> dict[str, Any]:
-    """The values of a TOML table, whose keys are the names of settings or of their flags."""
+    """Check and return the values of a TOML table, whose keys are the names of settings or of their flags.
+
+    An error begins with `place`, which says where the table is.
+    """
     try:
-        named = {key.replace("-", "_"): value for key, value in table.items()}
-        return {name: spec_named(settings, name).checked(value) for name, value in named.items()}
+        by_name = {key.replace("-", "_"): value for key, value in table.items()}
+        return {name: spec_named(settings, name).checked(value) for name, value in by_name.items()}
     except GapsumError as error:
         raise GapsumError(f"{place}: {error}") from error
 
 
 def imported_later(module: str, name: str) -> Callable[..., Any]:
-    """For a hook whose module imports the command's own."""
+    """Return a function that imports `module` only when it is called, for a hook whose module imports the command's."""
     return lambda *arguments: getattr(importlib.import_module(module), name)(*arguments)

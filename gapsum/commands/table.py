@@ -1,4 +1,4 @@
-"""The table of commands. A command's module is named by a string, and imported only when it is called."""
+"""Lists all commands. A command's module is named by a string, and imported only when it is called."""
 
 import pkgutil
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from gapsum.runtime.errors import GapsumError
 if TYPE_CHECKING:
     from gapsum.commands.command import Command
 
-# heading in the help: name: (module:attribute, summary)
+# Under each heading of `gapsum --help`, each command's name has its "module:attribute" and its summary.
 STAGES = {
     "Prepare the data": {
         "corpus": ("pretrain.corpora.command:COMMAND", "Build a clean corpus without duplicates from crawls, on Ray"),
@@ -58,52 +58,89 @@ STAGES = {
         "submit ray": ("cluster.ray_jobs.executor:COMMAND", "Submit a command to a Ray cluster"),
         "status": (
             "cluster.jobs.status:COMMAND",
-            "Show step, loss, speed, time left and restarts of the work in a folder",
+            "Show step, loss, speed, time left and restarts of the job in a folder",
         ),
-        "logs": ("cluster.jobs.control:LOGS", "Print what the work in a folder has reported"),
-        "cancel": ("cluster.jobs.control:CANCEL", "Have the work in a folder save and stop"),
+        "logs": ("cluster.jobs.logs:COMMAND", "Print the log of the job in a folder"),
+        "cancel": ("cluster.jobs.cancel:COMMAND", "Ask the job in a folder to save and stop"),
     },
 }
-COMMANDS = {name: entry for stage in STAGES.values() for name, entry in stage.items()}
+COMMANDS = {name: entry for group in STAGES.values() for name, entry in group.items()}
+# `gapsum status` asks these commands in turn for the `progress` in a folder, until one finds its own files there.
+# `pretrain` answers for every kind of training run.
+COMMANDS_WITH_PROGRESS = ("pretrain", "shard", "corpus", "tokenizer train", "summarize", "export")
+
+_WHERE_TO_START = """\
+gapsum trains and runs summarization models. There are three ways to start.
+
+To see the whole chain on a laptop, in a few minutes and with no download, run the quickstart.
+    gapsum run quickstart --out runs/quickstart
+To fine-tune a model on your own file of documents and summaries, name the file and the model.
+    gapsum finetune pairs.csv --init facebook/bart-large-cnn --preset few-shot --out runs/mine
+To pretrain a new model, train a tokenizer on your text, shard the text, and train on the shards.
+    gapsum tokenizer train text.jsonl --out tokenizer
+    gapsum shard text.jsonl --tokenizer tokenizer --out shards
+    gapsum pretrain shards --out runs/pretrained"""
 
 
 def command_name(arguments: Sequence[str]) -> str | None:
-    """The name, of one or two words, with which a command line starts."""
-    return next((name for name in (" ".join(arguments[:2]), *arguments[:1]) if name in COMMANDS), None)
+    """Return the command's name, of one or two words, with which a command line starts. Return None if it has none."""
+    for word_count in (2, 1):
+        name = " ".join(arguments[:word_count])
+        if name in COMMANDS:
+            return name
+    return None
 
 
 def load(name: str) -> "Command[Any]":
-    """Import the command of that name."""
-    return pkgutil.resolve_name(COMMANDS[name][0])
+    """Import and return the command of that name."""
+    location, _ = COMMANDS[name]
+    return pkgutil.resolve_name(location)
 
 
 def parse(arguments: Sequence[str]) -> tuple["Command[Any]", Any]:
-    """The command that a command line names, and its checked settings."""
-    import difflib
-
+    """Return the command that a command line names, and its checked settings."""
     from gapsum.commands.command import parse_settings
 
     name = command_name(arguments)
     if name is None:
-        word = arguments[0] if arguments else ""
-        close = _family(word) or difflib.get_close_matches(word, COMMANDS, 1)
-        remedy = f"Did you mean `gapsum {'` or `gapsum '.join(close)}`?" if close else "See `gapsum --help`."
-        raise GapsumError(f"There is no command '{word}'. {remedy}")
+        raise _unknown_command_error(arguments[0] if arguments else "")
     command = load(name)
-    flags = arguments[len(name.split()) :]
-    return command, parse_settings(command.settings, flags, f"gapsum {name}", COMMANDS[name][1], command.stored)
+    _, summary = COMMANDS[name]
+    after_name = arguments[len(name.split()) :]
+    return command, parse_settings(command.settings, after_name, f"gapsum {name}", summary, command.stored)
+
+
+def _unknown_command_error(word: str) -> GapsumError:
+    import difflib
+
+    candidates = _commands_starting_with(word) or difflib.get_close_matches(word, COMMANDS, 1)
+    if not candidates:
+        return GapsumError(f"There is no command '{word}'. See `gapsum --help`.")
+    suggestions = " or ".join(f"`gapsum {name}`" for name in candidates)
+    return GapsumError(f"There is no command '{word}'. Did you mean {suggestions}?")
 
 
 def overview(word: str = "") -> str:
-    """The help that lists the commands by stage, or only those that start with `word`, if there are any."""
-    family = _family(word)
-    groups = {"Commands": family} if family else {heading: list(stage) for heading, stage in STAGES.items()}
-    program = f"gapsum {word} COMMAND" if family else "gapsum COMMAND"
-    lines = [f"usage: {program} [options]"]
-    for heading, names in groups.items():
-        lines += ["", f"{heading}:", *(f"  {name:<18}{COMMANDS[name][1]}" for name in names)]
-    return "\n".join([*lines, "", f"`{program} --help` lists a command's options."])
+    """Return the text of `gapsum --help`. If some commands start with `word`, as with `human`, list only those."""
+    if subcommands := _commands_starting_with(word):
+        program = f"gapsum {word} COMMAND"
+        paragraphs = [f"usage: {program} [options]", _command_list("Commands", subcommands)]
+    else:
+        program = "gapsum COMMAND"
+        paragraphs = [f"usage: {program} [options]", _WHERE_TO_START]
+        paragraphs += [_command_list(heading, list(group)) for heading, group in STAGES.items()]
+    paragraphs.append(f"`{program} --help` lists a command's options.")
+    return "\n\n".join(paragraphs)
 
 
-def _family(word: str) -> list[str]:
+def _command_list(heading: str, names: Sequence[str]) -> str:
+    """Return a heading, and under it a line with the name and the summary of each command."""
+    lines = [f"{heading}:"]
+    for name in names:
+        _, summary = COMMANDS[name]
+        lines.append(f"  {name:<18}{summary}")
+    return "\n".join(lines)
+
+
+def _commands_starting_with(word: str) -> list[str]:
     return [name for name in COMMANDS if name.split()[0] == word]

@@ -140,20 +140,21 @@ HUMAN_STUDY = Format("gapsum-human")
 HUMAN_KEY = Keys("task systems items")
 HUMAN_ITEM = Keys("rater document systems question answer")
 
-# A TOML file that users write. It gives only its version, and may leave that out.
+# A TOML file that users write, and of which a recipe's folder keeps a copy in `.jobs/recipes/`. It gives only its
+# version, and may leave that out.
 RECIPE = Format("gapsum-recipe")
 
-SUBMISSION = Format("gapsum-submission")
+SUBMISSION = Format("gapsum-submission", 1, migrations.migrate_submission)
 SUBMITTED_STAGE = Keys("name folder handle finish_mark")
 
 SLURM_JOB = Format("gapsum-slurm-job")
-SLURM_RECORD = Keys("state failures fruitless")
+SLURM_RECORD = Keys("state failures fruitless=restarts_without_progress")
 
 RAY_JOB = Format("gapsum-ray-job")
 RAY_PLAN = Keys("working_folder at_once max_restarts variables stages")
 RAY_STAGE = Keys(
-    "name arguments kind folder log after despite_failures family nodes ranks resources seconds is_check",
-    later={"is_check": False},
+    "name arguments kind folder log=log_path after despite_failures family nodes ranks=ranks_per_node "
+    "resources=reserved seconds=time_limit_seconds"
 )
 
 DOCTOR_REPORT = Format("gapsum-doctor")

@@ -237,3 +237,8 @@ def migrate_summaries_job(job: Stored) -> None:
 
 
 # Cluster jobs
+
+
+def migrate_submission(submission: Stored) -> None:
+    """Update a `submission.json`. One that records no split rules divided its data sets by the first ones."""
+    _fill_in(submission, {"split_rules": 1})

@@ -1,4 +1,7 @@
-"""What commands tell `gapsum plan` about their work. Needs no torch."""
+"""Defines the estimates that commands give to `gapsum plan`, and the constants that it shares with training.
+
+This module needs no torch.
+"""
 
 from dataclasses import dataclass, field
 
@@ -7,37 +10,48 @@ from gapsum.training.settings import TrainingSettings
 
 # The mean source and target tokens of an example from C4.
 C4_LENGTHS = 214, 126
-# The fewest examples that a team of pretraining ranks deals out among itself. Fewer would vary too much in their
-# sum, and more would keep the loader too long.
+# Pretraining ranks form teams, each of which reads at least so many examples and divides them by their tokens.
+# With fewer, the teams' token counts would vary too much, and with more, loading would take too long.
 TEAM_EXAMPLES = 384
 
 
 def bucket_numbers(ranks: int) -> int:
-    """Return how many gradients are reduced in one collective. Up to 256 ranks that is four encoder blocks of `large`.
+    """Return how many gradient elements one collective reduces. Up to 256 ranks that is four encoder blocks of `large`.
 
-    Each collective passes every rank of the ring in turn, however small it is, so more ranks need fewer of them.
+    Each collective passes every rank of the ring in turn, however small it is, so more ranks need larger buckets.
     """
     return max(ranks, 256) * (192 << 10)
 
 
 @dataclass(frozen=True)
 class ShardingCost:
+    """Estimates the size and the work of one `gapsum shard`."""
+
     text_bytes: float
     stored_bytes: float
     tokens: float
     core_hours: float
+    # A sentence for the plan's list of assumptions.
     assumption: str
 
 
 @dataclass(frozen=True)
 class TrainingCost:
+    """Describes the work of one training run, from which `gapsum plan` works out its memory and time."""
+
     settings: TrainingSettings
     shape: Architecture
     examples_by_step: int
-    # Means for an example.
+    # The mean lengths of an example.
     source_tokens: float
     target_tokens: float
+    # A sentence for the plan's list of assumptions.
     assumption: str
+    # False for a model that is never compiled, whatever the settings say.
+    can_compile: bool = True
+    # For a run that divides a batch among its ranks by tokens, the tokens of the longest possible example.
+    # None for a run that divides a batch by examples.
+    longest_example: int | None = None
 
 
 Cost = ShardingCost | TrainingCost
@@ -45,7 +59,9 @@ Cost = ShardingCost | TrainingCost
 
 @dataclass
 class Planned:
-    """What earlier stages will have made, by absolute folder, since it cannot be looked at yet."""
+    """Records what earlier stages will write, by absolute folder, since later stages cannot look at it yet."""
 
+    # For tokenizers and shards, the rows of a model's embedding matrix.
     embedding_rows: dict[str, int] = field(default_factory=dict)
+    # For runs and snapshots, the model's architecture.
     shapes: dict[str, Architecture] = field(default_factory=dict)

@@ -6,7 +6,7 @@ from typing import Any
 from cluster.ray_data.inputs import require_rereadable
 from cluster.ray_data.job import MANIFEST_FILE, warn_of_rejected
 from cluster.ray_data.workers import RayWorkers, Workers
-from gapsum.commands.command import Command
+from gapsum.commands.command import Command, JobProgress
 from gapsum.commands.settings import deciding_values
 from gapsum.commands.table import parse
 from gapsum.io import storage
@@ -114,6 +114,17 @@ def _is_finished(settings: CorpusSettings) -> bool:
     return True
 
 
+def _progress(folder: str) -> JobProgress:
+    """Return the progress in a corpus folder, whose saved work is the records of its finished steps."""
+    names = storage.list_names(folder)
+    work_files = storage.list_names(storage.join(folder, UNFINISHED_FOLDER))
+    return JobProgress(
+        has_begun=CorpusJob.RECORD_FILE in names or MANIFEST_FILE in names,
+        finish_mark=0 if MANIFEST_FILE in names else None,
+        saved_work=[name for name in work_files if name.endswith(".json")],
+    )
+
+
 COMMAND = Command(
     CorpusSettings,
     _run,
@@ -121,5 +132,6 @@ COMMAND = Command(
     kind="ray",
     owns_folder=True,
     finished=_is_finished,
+    progress=_progress,
     fetch=lambda settings: _for_excluded("fetch", settings),
 )

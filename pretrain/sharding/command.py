@@ -6,7 +6,7 @@ from cluster.ray_data.inputs import require_rereadable
 from cluster.ray_data.job import warn_of_rejected
 from cluster.ray_data.settings import RaySettings
 from cluster.ray_data.workers import RayWorkers, Workers
-from gapsum.commands.command import Command, imported_later
+from gapsum.commands.command import Command, JobProgress, imported_later
 from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import deciding_values, setting
 from gapsum.io import storage
@@ -19,7 +19,7 @@ from pretrain.gaps.example import SCORED_STRATEGIES, ScoredStrategy
 from pretrain.gaps.scorer import SCORER_HELP, Scorer, lasting_scorer
 from pretrain.sharding.job import ShardJob
 from pretrain.shards.folder import ShardFolder
-from pretrain.shards.manifest import read_manifest
+from pretrain.shards.manifest import JOB_FOLDER, MANIFEST_FILE, read_manifest
 from tokenizer.stock import load_tokenizer
 
 _LEAST_WINDOW = 16
@@ -105,6 +105,16 @@ def _is_finished(settings: ShardSettings) -> bool:
     return storage.exists(settings.out) and _checked_job(settings).is_finished()
 
 
+def _progress(folder: str) -> JobProgress:
+    """Return the progress in a shard folder, whose saved work is its tars. The manifest is written last."""
+    names = storage.list_names(folder)
+    return JobProgress(
+        has_begun=JOB_FOLDER in names or MANIFEST_FILE in names,
+        finish_mark=0 if MANIFEST_FILE in names else None,
+        saved_work=[name for name in names if name.endswith(".tar")],
+    )
+
+
 COMMAND = Command(
     ShardSettings,
     _run,
@@ -113,5 +123,6 @@ COMMAND = Command(
     kind="ray",
     owns_folder=True,
     finished=_is_finished,
+    progress=_progress,
     costs=imported_later("pretrain.costs", "sharding_costs"),
 )

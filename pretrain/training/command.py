@@ -13,6 +13,7 @@ from gapsum.model.family import stored_shape
 from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.job import TrainingJob
+from gapsum.training.progress import run_progress
 from gapsum.training.resume import is_up_to_date, require_reachable_snapshots, start_identity
 from gapsum.training.run import RunFolder
 from gapsum.training.stored_settings import with_stored_values
@@ -137,6 +138,7 @@ COMMAND = Command(
     kind="ranks",
     owns_folder=True,
     finished=_is_finished,
+    progress=run_progress,
     stored=lambda out: RunFolder(out).stored_settings("pretrain"),
     costs=imported_later("pretrain.costs", "pretraining_costs"),
 )

@@ -117,6 +117,11 @@ def test_a_corpus_is_read_as_input(expected, capsys):
     assert len(capsys.readouterr().out.splitlines()) == len(expected["corpus"])
 
 
+@pytest.mark.parametrize("folder", ["half-corpus", "half-shards"])
+def test_a_half_finished_job_on_text_is_shown_as_stopped(expected, folder):
+    assert states(folder) == ["stopped"]
+
+
 @pytest.mark.cluster
 def test_a_half_finished_corpus_gets_the_same_documents(expected):
     gapsum(*command(expected, "half-corpus"))
@@ -229,6 +234,8 @@ def start_queued_job(tmp_path, monkeypatch, **tools):
     assert states("queued") == ["cancelled"]  # The stand-in's queue is empty.
     env = os.environ | {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": "1"}
     script = pinned.queued_script(tmp_path / "queued")
+    # The first release's script calls a module that is gone. With today's in its place, its record is still read.
+    script.write_text(script.read_text().replace("cluster._slurm_job", "cluster.slurm.job"))
     return subprocess.run(["bash", script], cwd="/", env=env, capture_output=True, text=True, timeout=300)
 
 
@@ -245,6 +252,17 @@ def test_a_queued_slurm_script_runs_its_stage(expected, tmp_path, monkeypatch):
     job = start_queued_job(tmp_path, monkeypatch)
     assert job.returncode == 0, job.stderr
     assert_ran_the_queued_command(expected, "queued")
+    assert states("queued") == ["finished"]
+
+
+def test_a_job_that_left_the_queue_unfinished_can_be_submitted_again(expected, tmp_path, monkeypatch):
+    """This is the upgrade step for a queued script that calls `cluster._slurm_job`."""
+    monkeypatch.setenv("PATH", f"{pinned.stand_ins(tmp_path / 'tools')}:{os.environ['PATH']}")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    succeed(["submit", "slurm", "--", *command(expected, "queued")])
+    (script,) = Path("queued/.jobs/slurm-2").glob("*.sbatch")
+    job = subprocess.run(["bash", script], env=os.environ | {"SLURM_JOB_ID": "7"}, capture_output=True, text=True)
+    assert job.returncode == 0, job.stderr
     assert states("queued") == ["finished"]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from finetune.data.catalog import known_of
 from finetune.data.dataset import fetch_dataset
 from finetune.evaluation.support.settings import DEFAULT_CHECKER
-from finetune.summarizing.batch.job import SummariesJob
+from finetune.summarizing.batch.job import SummariesJob, summaries_progress
 from finetune.summarizing.batch.output import Output
 from finetune.summarizing.batch.rows import Row, completed, open_rows
 from finetune.summarizing.batch.settings import SummarizeSettings
@@ -115,5 +115,6 @@ COMMAND = Command(
     fetch=_fetch,
     kind=lambda settings: "ray" if settings.out else "model",
     workers_take_gpus=True,
+    progress=summaries_progress,
     owns_folder=lambda settings: settings.out and folder_of_file_job(settings.out),
 )

@@ -14,9 +14,10 @@ from finetune.summarizing.batch.rows import Row
 from finetune.summarizing.batch.settings import SummarizeSettings
 from finetune.summarizing.batch.workers import BATCH_CHARACTERS, Batch, Done, work_through
 from finetune.summarizing.summarizer import Doubts
+from gapsum.commands.command import JobProgress
 from gapsum.commands.settings import deciding_values
 from gapsum.io import formats, storage
-from gapsum.io.folder import owned
+from gapsum.io.folder import FILE_JOB_RECORD, owned
 from gapsum.records import Rejected
 from gapsum.runtime.batching import batched
 from gapsum.runtime.errors import StoppedError
@@ -157,3 +158,12 @@ class _Stop(BaseException):
 
 def _stop(_: int) -> None:
     raise _Stop
+
+
+def summaries_progress(folder: str) -> JobProgress:
+    """Return the progress in the folder beside a file of summaries. The job's record changes with each stored row."""
+    names = storage.list_names(folder)
+    if FILE_JOB_RECORD not in names:
+        return JobProgress()
+    record = storage.read_json(storage.join(folder, FILE_JOB_RECORD))
+    return JobProgress(has_begun=True, finish_mark=0 if _MANIFEST in names else None, saved_work=record)

@@ -14,12 +14,11 @@ from dataclasses import dataclass
 from gapsum.runtime.errors import AlreadyReportedError, GapsumError, JobFailedError, StoppedError
 from gapsum.runtime.machine import usable_cpus
 from gapsum.runtime.signals import handling_stop_signals
+from gapsum.training.distributed.processes import RankProcesses
 
 RENDEZVOUS_VARIABLE = "GAPSUM_RENDEZVOUS"
 LAUNCHER_VARIABLE = "GAPSUM_LAUNCHER_PID"
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
-# After one rank has failed, the others get this long to print the cause and end by themselves.
-_GRACE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -99,22 +98,13 @@ def end_with_launcher() -> None:
 
 def start_ranks(arguments: Sequence[str], count: int) -> None:
     """Run `gapsum ARGUMENTS` as `count` ranks and wait for them. Raise unless all succeed."""
-    processes: list[subprocess.Popen[bytes]] = []
-
-    def forward_signal(number: int) -> None:
-        for process in processes:
-            process.send_signal(number)
-
-    with tempfile.TemporaryDirectory(prefix="gapsum-ranks-") as folder, handling_stop_signals(forward_signal):
-        try:
-            for rank in range(count):
-                command = [sys.executable, "-P", "-m", "gapsum", *arguments]
-                processes.append(subprocess.Popen(command, env=_rank_environment(rank, count, folder)))
-            _raise_if_failed(_wait_for_exit_codes(processes))
-        finally:
-            for process in processes:
-                process.kill()
-                process.wait()
+    ranks = RankProcesses()
+    with tempfile.TemporaryDirectory(prefix="gapsum-ranks-") as folder, handling_stop_signals(ranks.send_signal), ranks:
+        for rank in range(count):
+            ranks.start("gapsum", arguments, _rank_environment(rank, count, folder))
+        while ranks.should_wait():
+            time.sleep(0.05)
+        _raise_if_failed(ranks.exit_codes())
 
 
 def _rank_environment(rank: int, count: int, meeting_folder: str) -> dict[str, str]:
@@ -131,18 +121,6 @@ def _rank_environment(rank: int, count: int, meeting_folder: str) -> dict[str, s
         "RANK": str(rank),
         "LOCAL_RANK": str(rank),
     }
-
-
-def _wait_for_exit_codes(processes: Sequence[subprocess.Popen[bytes]]) -> list[int | None]:
-    """Wait until all ranks have ended, or until shortly after the first failure. A rank that still runs has None."""
-    deadline = math.inf
-    while True:
-        exit_codes = [process.poll() for process in processes]
-        if None not in exit_codes or time.monotonic() >= deadline:
-            return exit_codes
-        if any(exit_codes):
-            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-        time.sleep(0.05)
 
 
 def _raise_if_failed(exit_codes: Sequence[int | None]) -> None:

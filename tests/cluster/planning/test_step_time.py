@@ -12,7 +12,7 @@ from cluster import PlanSettings, plan
 from cluster.planning import exchange_time
 from cluster.planning import step_time as planning_step_time
 from cluster.planning.pass_time import DeviceRates, pass_work
-from cluster.planning.step_time import Rates, Workload, step_time
+from cluster.planning.step_time import RankRates, Workload, step_time
 from gapsum import GapsumError
 from gapsum.cli import main
 from gapsum.doctor.report import Rank, Report, Speed
@@ -25,7 +25,7 @@ LARGE = PegasusArchitecture.symmetric(96_103, *SIZES["large"])
 PARAMETERS, TABLE = 568_699_904, 96_103 * 1024
 EXAMPLE_FLOPS = LARGE.training_flops(214, 126)
 DEVICE = DeviceRates(matmul_flops=6e14, attention_flops=1e14, memory_bytes=2e12, kernels=5e5)
-RATES = Rates(DEVICE, bus_within_node=4e11, bus_across_nodes=1e10)
+RATES = RankRates(DEVICE, bus_within_node=4e11, bus_across_nodes=1e10)
 HOP, BUCKET, BUCKETS = 2e-6, 48 * 2**20, 11
 # Divided by examples, so that every count is a round one.
 EVEN = Workload(LARGE, 8192, 214, 126, compiled=True)

@@ -18,8 +18,8 @@ from prose import write_jsonl
 
 from cluster.ray_jobs import node
 from cluster.ray_jobs.api import dashboard_address, job_details
-from cluster.ray_jobs.executor import RayJobs
-from cluster.ray_jobs.folder import BEGUN, STOP, Ending, JobFolder, JobPlan, Start, Work
+from cluster.ray_jobs.executor import RayExecutor
+from cluster.ray_jobs.folder import BEGUN, STOP, AttemptFolder, AttemptResult, JobFolder, JobPlan, RayStage
 from cluster.ray_jobs.node import Launch, run_on_node
 from cluster.ray_jobs.schedule import Schedule
 from gapsum import GapsumError
@@ -125,6 +125,14 @@ def test_a_refusal_is_explained(dashboard, monkeypatch, code, token, message):
         job_details(dashboard.address, "job")
 
 
+def test_a_dashboard_on_this_machine_is_not_asked_through_a_proxy(dashboard, closed_address, monkeypatch):
+    monkeypatch.setenv("http_proxy", closed_address)
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    dashboard.body = {"status": "RUNNING"}
+    assert job_details(dashboard.address, "job") == dashboard.body
+
+
 def test_an_unreachable_cluster_is_one_message_and_loads_neither_ray_nor_torch(tmp_path, closed_address):
     write_jsonl(tmp_path / "a.jsonl", [{"document": "One."}])
     program = "import sys, gapsum.cli as c; print(c.main(), {'ray', 'torch'} & sys.modules.keys())"
@@ -165,16 +173,15 @@ def test_a_dry_run_shows_the_stages_and_changes_nothing(tmp_path, closed_address
 
 
 def work(name, **more):
-    return Work(
-        **{"name": name, "arguments": [], "log": os.path.abspath(f"{name}.log"), "resources": {"CPU": 1}} | more
-    )
+    usual = {"arguments": ("pretrain",), "log_path": os.path.abspath(f"{name}.log"), "reserved": {"CPU": 1}}
+    return RayStage(name=name, **usual | more)
 
 
 class Bench:
     """A schedule, and a cluster whose stages begin and end when the test says so."""
 
     def __init__(self, *stages, at_once=16, max_restarts=3):
-        self.folder, self.launched, self.endings, self.lacking = JobFolder(os.path.abspath("job")), {}, {}, None
+        self.folder, self.launched, self.results, self.lacking = JobFolder(os.path.abspath("job")), {}, {}, None
         self.folder.save_plan(JobPlan(working_folder=".", at_once=at_once, max_restarts=max_restarts, stages=stages))
         self.schedule = Schedule(self.folder, self.folder.plan(), self)
         self.schedule.advance()
@@ -183,8 +190,8 @@ class Bench:
         self.launched[work.name] = start
         return work.name
 
-    def ending(self, name):
-        return self.endings.pop(name, None)
+    def result(self, name):
+        return self.results.pop(name, None)
 
     def withdraw(self, name):
         del self.launched[name]
@@ -194,7 +201,7 @@ class Bench:
 
     def end(self, name, code, **more):
         del self.launched[name]
-        self.endings[name] = Ending(code, **more)
+        self.results[name] = AttemptResult(code, **more)
         return self.states()
 
     def states(self):
@@ -216,7 +223,7 @@ def test_stages_keep_to_their_order_and_to_the_cap():
 
 
 def test_only_failures_use_up_restarts():
-    bench = Bench(work("a", kind="ranks", seconds=60), max_restarts=2)
+    bench = Bench(work("a", kind="ranks", time_limit_seconds=60), max_restarts=2)
     for code, late in [(75, True), (None, False), (75, False), (-9, False), (75, True)]:
         assert bench.end("a", code, out_of_time=late) == ["waiting"]
     assert bench.end("a", 1) == ["failed"]
@@ -225,7 +232,7 @@ def test_only_failures_use_up_restarts():
 
 def test_what_would_fail_again_is_not_restarted(tmp_path):
     (tmp_path / "config.json").write_text('{"format": "gapsum-run", "format_version": 1, "diverged": true}')
-    bench = Bench(work("bad"), work("diverged", kind="ranks", folder=str(tmp_path)), work("slow", seconds=1))
+    bench = Bench(work("bad"), work("diverged", kind="ranks", folder=str(tmp_path)), work("slow", time_limit_seconds=1))
     bench.end("bad", 2)
     bench.end("diverged", 1)
     assert bench.end("slow", -15, out_of_time=True) == ["failed"] * 3
@@ -241,10 +248,10 @@ def test_a_folder_that_a_lost_start_still_holds_is_tried_again(tmp_path):
 
 def test_a_cancelled_stage_saves_first_and_the_others_go_on():
     bench = Bench(work("running", nodes=2), work("queued"), work("other"), work("later", after=["running"]))
-    (start := bench.launched["running"]).mark(BEGUN)
-    Path(start.log_of(1)).write_text("Last words\n")
+    (start := bench.launched["running"]).add_mark(BEGUN)
+    Path(start.node_log_path(1)).write_text("Last words\n")
     bench.folder.ask_to_cancel([0, 1])
-    assert bench.states() == ["running", "cancelled", "waiting", "waiting"] and start.has(STOP)
+    assert bench.states() == ["running", "cancelled", "waiting", "waiting"] and start.has_mark(STOP)
     assert bench.end("running", 75) == ["cancelled", "cancelled", "waiting", "cancelled"]
     assert set(bench.launched) == {"other"} and "Node 1 printed:\nLast words" in Path("running.log").read_text()
 
@@ -273,7 +280,7 @@ def test_states_when_the_driver_has_gone(dashboard, closed_address):
 
     def states(status, address=dashboard.address):
         dashboard.code, dashboard.body = 200 if status else 404, {"status": status}
-        return RayJobs.states([handle | {"address": address} for handle in handles])
+        return RayExecutor.states([handle | {"address": address} for handle in handles])
 
     assert states("PENDING") == ["waiting"] * 2
     folder.save_states(["finished", "running"])
@@ -281,31 +288,39 @@ def test_states_when_the_driver_has_gone(dashboard, closed_address):
         assert states(None, closed_address) == ["finished", "running"]
     assert [states(status)[1] for status in ("FAILED", "STOPPED", None)] == ["failed", "cancelled", "unknown"]
     assert states(None, closed_address) == ["finished", "unknown"]
-    assert ["driver has gone" in RayJobs.log(handle) for handle in handles] == [False, True]
+    assert ["driver has gone" in RayExecutor.log(handle) for handle in handles] == [False, True]
 
 
 @pytest.fixture
 def launch(tmp_path):
-    return lambda **more: Launch(work("a", **more), Start(str(tmp_path / "start")), str(tmp_path), "", {})
+    return lambda **more: Launch(work("a", **more), AttemptFolder(str(tmp_path / "start")), str(tmp_path), "", {})
 
 
 def test_a_command_is_stopped_at_its_time_limit(launch):
     os.mkfifo("silent.jsonl")
-    ending = run_on_node(launch(arguments=["baseline", "lead", "silent.jsonl"], seconds=0.1))
-    assert (ending.code, ending.out_of_time) == (-15, True)
+    result = run_on_node(launch(arguments=["baseline", "lead", "silent.jsonl"], time_limit_seconds=0.1))
+    assert (result.exit_code, result.out_of_time) == (-15, True)
 
 
 def test_a_node_that_does_not_share_the_folder_says_so(launch):
-    ending = run_on_node(dataclasses.replace(launch(), working_folder="/no/such/folder"))
-    assert ending.code == 2 and "must share" in ending.cause
+    result = run_on_node(dataclasses.replace(launch(), working_folder="/no/such/folder"))
+    assert result.exit_code == 2 and "must share" in result.cause
 
 
 def test_each_rank_gets_its_place_and_its_share_of_the_cpus(launch, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
-    training = launch(kind="ranks", nodes=3, ranks=2, resources={"CPU": 8, "GPU": 2})
+    training = launch(kind="ranks", nodes=3, ranks_per_node=2, reserved={"CPU": 8, "GPU": 2})
     names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
-    seen = [[given[name] for name in names] for given in node._environments(training, 2, ("head", 1))]
+    seen = [[given[name] for name in names] for given in node._process_environments(training, 2, ("head", 1))]
     assert seen == [["4", "0", "6", "2", "4", "2,3"], ["5", "1", "6", "2", "4", "2,3"]]
+
+
+def test_a_stage_of_the_plan_is_read_as_it_was_saved_and_needs_no_parsing():
+    stages = [work("a", arguments=("doctor", "--no-such-flag"), kind="ranks"), work("b", after=("a",), folder="/b")]
+    folder = JobFolder(os.path.abspath("job"))
+    folder.save_plan(JobPlan(working_folder=".", at_once=1, max_restarts=0, stages=stages))
+    assert folder.plan().stages == stages
+    assert [stage.is_check for stage in folder.plan().stages] == [True, False]
 
 
 def test_every_pod_of_the_kuberay_example_shares_the_folder_and_the_token():

@@ -9,10 +9,9 @@ from commands import GAPSUM
 from prose import documents, write_corpus, write_jsonl
 from tiny import TINY, flags, losses
 
-from cluster.jobs.resources import Resources, seconds_of
-from cluster.jobs.stage import Stage, check_stages, expanded, with_resources
-from cluster.jobs.submission import Submission
-from cluster.recipes.recipe import earlier_editions, recipe_stages, shipped_recipes
+from cluster.jobs.resources import Resources, time_in_seconds
+from cluster.jobs.stage import check_stages, expanded, resolve_resources
+from cluster.recipes.recipe import recipe_stages, shipped_recipes
 from gapsum import GapsumError
 from gapsum.cli import main
 from gapsum.commands.command import read_toml
@@ -241,7 +240,9 @@ def test_for_a_scheduler_a_sweep_becomes_its_cells(tmp_path, dataset):
     command = "report {{out}}/s"
     after = ["curve"]
     """
-    stages = [with_resources(s, Resources(nodes=3, gpus=8)) for s in expanded(stages_of(tmp_path, text), record=False)]
+    stages = [
+        resolve_resources(s, Resources(nodes=3, gpus=8)) for s in expanded(stages_of(tmp_path, text), record=False)
+    ]
     _, one, other, gather, last = stages
     assert (one.after, other.after, gather.after, last.after) == (
         ("first",),
@@ -257,7 +258,7 @@ def test_for_a_scheduler_a_sweep_becomes_its_cells(tmp_path, dataset):
     ("time", "seconds"), [("5", 300), ("5:30", 330), ("2:00:01", 7201), ("1-2", 93600), ("1-0:1", 86460)]
 )
 def test_times_are_read_as_slurm_reads_them(time, seconds):
-    assert seconds_of(time) == seconds
+    assert time_in_seconds(time) == seconds
 
 
 def own_inputs(recipe, tmp_path, dataset):
@@ -266,20 +267,6 @@ def own_inputs(recipe, tmp_path, dataset):
     values = {"corpus": corpus, "crawl": corpus, "dataset": dataset, "teacher": "some/model"}
     declared = read_toml(shipped_recipes()[recipe])["variables"]
     return [f"{name}={value}" for name, value in values.items() if name in declared]
-
-
-@pytest.mark.parametrize("name", ["quickstart", "tiny", "adapt", "distil", "cc-news"])
-def test_a_folder_goes_on_with_the_edition_of_the_recipe_that_began_it(name, tmp_path, dataset):
-    given = own_inputs(name, tmp_path, dataset)
-    editions = [*earlier_editions(name), shipped_recipes()[name]]
-    assert len(editions) > 1
-    for number, edition in enumerate(editions):
-        for executor, as_submitted in {"local": list, "slurm": lambda stages: expanded(stages, record=False)}.items():
-            out = str(tmp_path / f"{executor}-{number}")
-            stages = recipe_stages(edition, out, given)
-            Submission.of(out, executor, as_submitted(stages), {}).save()
-            command, settings = Stage.of(["run", name, f"--out={out}", *(f"--set={text}" for text in given)]).parsed
-            assert command.stages(settings, False) == stages
 
 
 @pytest.mark.parametrize("name", ["quickstart", "tiny", "adapt", "distil", "cc-news"])

@@ -9,10 +9,10 @@ import sys
 import pytest
 
 from cluster.jobs.resources import Resources
-from cluster.jobs.stage import Stage, with_resources
+from cluster.jobs.stage import Stage, resolve_resources
 from cluster.slurm import job as slurm_job
-from cluster.slurm.executor import Slurm
-from cluster.slurm.record import Record, note_exit
+from cluster.slurm.executor import SlurmExecutor
+from cluster.slurm.record import SlurmRecord, record_exit_code
 from cluster.slurm.settings import SlurmSettings
 from gapsum.cli import main
 from gapsum.runtime.errors import GapsumError, JobFailedError
@@ -51,11 +51,13 @@ def tools(tmp_path, monkeypatch):
 
 
 def slurm(**settings):
-    return Slurm(SlurmSettings(command=PLAIN, **settings))
+    return SlurmExecutor(SlurmSettings(command=PLAIN, **settings))
 
 
 def stage(name, arguments=PLAIN, after=(), family=None, despite_failures=False, **resources):
-    return with_resources(Stage(name, arguments, after, Resources(**resources), despite_failures, family), Resources())
+    return resolve_resources(
+        Stage(name, arguments, after, Resources(**resources), despite_failures, family), Resources()
+    )
 
 
 def directives(script):
@@ -244,7 +246,7 @@ def test_a_family_is_cut_to_the_largest_array_and_stays_within_its_cap(tools, tm
     assert all("--kill-on-invalid-dep=yes" in call for call in tools.calls("sbatch")[1:])
     assert (handles["c249"]["job"], handles["last"]["job"]) == ("4_49", "6")
     before = len(tools.calls("s"))
-    Slurm.states(list(handles.values()))
+    SlurmExecutor.states(list(handles.values()))
     assert len(tools.calls("s")) == before + 1
 
 
@@ -287,18 +289,18 @@ def test_states_with_and_without_slurms_help(tools, tmp_path, capsys):
     handles = [{"job": str(n), "cluster": "", "user": 0, "script": script} for n in range(len(cases))]
     for number, (recorded, _, _) in enumerate(cases):
         if recorded:
-            Record(state=recorded).save(tmp_path / str(number))
+            SlurmRecord(state=recorded).save(tmp_path / str(number))
     rows = [f"{n}|{state}|None|{script}" for n, (_, state, _) in enumerate(cases) if state]
     tools.set(squeue="\n".join(f"echo '{row}'" for row in [*rows, "1|RUNNING|None|/another/job/with/this/id"]))
-    assert Slurm.states(handles) == [expected for _, _, expected in cases]
-    Slurm.cancel(handles)
+    assert SlurmExecutor.states(handles) == [expected for _, _, expected in cases]
+    SlurmExecutor.cancel(handles)
     assert tools.calls("scancel") == ["scancel --quiet 8 7 6"]
 
     tools.set(squeue="echo 'Unable to contact slurm controller' >&2; exit 1")
-    assert Slurm.states(handles[:5]) == ["finished", "failed", "running", "waiting", "waiting"]
+    assert SlurmExecutor.states(handles[:5]) == ["finished", "failed", "running", "waiting", "waiting"]
     assert "Unable to contact" in capsys.readouterr().err
     with pytest.raises(JobFailedError, match="could not cancel"):
-        Slurm.cancel(handles)
+        SlurmExecutor.cancel(handles)
 
 
 @pytest.fixture
@@ -313,10 +315,10 @@ def start(tools, tmp_path, monkeypatch):
         notes = tmp_path / "9" / str(len(tools.calls("srun")))
         notes.mkdir(parents=True)
         for task, code in enumerate(codes):
-            note_exit(notes, task, code)
+            record_exit_code(notes, task, code)
         tools.set(scontrol=f"echo {shown}", srun=f'{work}\n[ "$MASTER_ADDR" = 127.0.0.1 ] && exit {143 * any(codes)}')
         before = tools.calls("scontrol requeue")
-        slurm_job.Job(notes, 1, Stage("", TRAIN)).run(["srun"])
+        slurm_job.JobSupervisor(notes, 1, Stage("", TRAIN)).run(["srun"])
         return tools.calls("scontrol requeue") != before
 
     return run
@@ -336,7 +338,7 @@ def start(tools, tmp_path, monkeypatch):
 )
 def test_what_is_requeued(start, tmp_path, codes, shown, requeued, state):
     assert start(*codes, shown=shown) == requeued
-    record = Record.read(tmp_path / "9")
+    record = SlurmRecord.read(tmp_path / "9")
     assert (record.state, record.failures) == (state, 0)
 
 
@@ -357,9 +359,9 @@ def test_a_task_of_an_array_names_only_itself(start, tools, monkeypatch):
 def test_cancel_gives_time_to_save_to_every_job_that_can_use_it(tools, tmp_path):
     script, states = str(tmp_path / "job.sbatch"), ["RUNNING", "SIGNALING", "RESIZING", "SUSPENDED", "STOPPED"]
     for number in range(len(states)):
-        Record(state="running").save(tmp_path / f"7_{number}")
+        SlurmRecord(state="running").save(tmp_path / f"7_{number}")
     tools.set(squeue="\n".join(f"echo '7_{n}|{state}|None|{script}'" for n, state in enumerate(states)))
-    Slurm.cancel([{"job": f"7_{n}", "cluster": "", "user": 0, "script": script} for n in range(len(states))])
+    SlurmExecutor.cancel([{"job": f"7_{n}", "cluster": "", "user": 0, "script": script} for n in range(len(states))])
     assert tools.calls("scancel") == ["scancel --quiet 7_4 7_3", "scancel --quiet --batch --signal=USR1 7_0 7_1 7_2"]
 
 

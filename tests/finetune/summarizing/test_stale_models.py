@@ -13,7 +13,7 @@ from small_models import TEXTS, bare, snippet_of
 from stopping import stopping_after
 from transformers import AutoModelForSeq2SeqLM
 
-from cluster.jobs.submission import finish_mark
+from cluster.jobs.status import folder_progress
 from finetune import Summarizer
 from gapsum.cli import main
 from gapsum.io import model_source
@@ -183,6 +183,6 @@ def test_a_cut_off_export_is_written_again(gapsum):
         assert "is not whole" in gapsum("export base --out=export")
         assert {path: path.read_bytes() for path in Path("export").iterdir()} == whole
     assert "is finished" in gapsum("export base --out=export") and Summarizer("export")(TEXTS[0])
-    assert finish_mark("export") is not None
+    assert folder_progress("export").finish_mark is not None
     Path("export/config.json").unlink()  # A kill came before the last file.
-    assert finish_mark("export") is None
+    assert folder_progress("export").finish_mark is None

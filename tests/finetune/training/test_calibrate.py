@@ -9,7 +9,7 @@ from ranks import run_on_ranks
 from small_models import rows_in
 from tiny import assert_same_weights, flags, losses
 
-from cluster.jobs.restarts import saved_work
+from cluster.jobs.status import folder_progress
 from finetune import CalibrateSettings, Summarizer, calibrate
 from finetune.calibration import system
 from finetune.evaluation.command import rouge_of
@@ -77,10 +77,11 @@ def test_candidates_are_written_once_through_a_stop_an_extension_and_another_run
         )
         with pytest.raises(GapsumError, match="Stopped after 3 documents"):
             run(steps=2, warmup_steps=0, validation_examples=0)
-        saved = saved_work(str(tmp_path / "run"))
+        saved = folder_progress(str(tmp_path / "run")).saved_work
         with pytest.raises(GapsumError, match="Stopped after 6 documents"):
             run(steps=2, warmup_steps=0, validation_examples=0)
-        assert saved_work(str(tmp_path / "run")) != saved  # Or a scheduler would give the job up.
+        # Or a scheduler would give the job up.
+        assert folder_progress(str(tmp_path / "run")).saved_work != saved
     run(steps=2, warmup_steps=0, validation_examples=0)
     assert len(written) == 8
     folder = run(warmup_steps=0, validation_examples=0)

@@ -8,7 +8,7 @@ from finetune import FinetuneSettings
 from gapsum.cli import main
 from gapsum.commands.help import by_topic
 from gapsum.commands.settings import FROM_PRESET, specs_of
-from gapsum.commands.table import COMMANDS, STAGES, load
+from gapsum.commands.table import COMMANDS, STAGES, load, parse
 from pretrain import PretrainSettings
 
 
@@ -32,6 +32,14 @@ def test_commands_are_listed_by_stage_and_a_group_by_itself():
     assert re.findall(r"^(\w.*):$", shown("--help"), re.MULTILINE) == list(STAGES)
     for group, names in {"tokenizer": ["tokenizer train"], "human": ["human export", "human score"]}.items():
         assert re.findall(r"^  (\w+(?: \w+)?)  ", shown(group, "--help"), re.MULTILINE) == names
+
+
+def test_the_help_begins_with_where_to_start_and_those_command_lines_parse():
+    opening = shown("--help").partition(next(iter(STAGES)))[0]
+    lines = [line.split() for line in re.findall(r"^ +gapsum (.*)", opening, re.MULTILINE)]
+    assert [words[0] for words in lines] == ["run", "finetune", "tokenizer", "shard", "pretrain"]
+    for words in lines:
+        parse(words)
 
 
 @pytest.mark.parametrize("command", ["finetune", "sweep"])

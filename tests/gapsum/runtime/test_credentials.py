@@ -8,7 +8,7 @@ from labelled import rows
 from shards import make_shards
 from web_server import web_server
 
-from cluster.ray_jobs.folder import JobFolder, JobPlan, Work
+from cluster.ray_jobs.folder import JobFolder, JobPlan, RayStage
 from gapsum import GapsumError
 from gapsum.cli import main
 from gapsum.records import read_documents
@@ -169,7 +169,7 @@ def test_a_submitted_job_has_its_url_in_a_private_file(signer, tmp_path, monkeyp
     command = ["--", "baseline", "lead", url := signer.fresh()]
     for arguments in (["slurm"], ["slurm", "--dry-run"], ["ray", "--dry-run"]):
         assert main(["submit", *arguments, *command]) == 0
-    work = Work(name="a", arguments=command[1:], log="log", resources={})
+    work = RayStage(name="a", arguments=command[1:], log_path="log", reserved={})
     JobFolder("ray").save_plan(JobPlan(working_folder=".", at_once=1, max_restarts=0, stages=[work]))
     assert JobFolder("ray").plan().stages[0].arguments[-1] == url
     holders = sorted(filter(holds_secret, tmp_path.rglob("*")))

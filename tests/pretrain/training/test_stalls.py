@@ -71,7 +71,7 @@ def test_steps_that_all_take_longer_than_the_limit_are_no_stall(train):
 
 
 def test_cancel_ends_a_stalled_job(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("cluster.jobs.control._LAST_CHANCE_SECONDS", 1)
+    monkeypatch.setattr("cluster.jobs.cancel._LAST_CHANCE_SECONDS", 1)
     job = train("freeze_at", 1, 7, "hang", stall_minutes=0.4)
     wait_until(lambda: (tmp_path / "run/config.json").exists() and state(tmp_path / "run") == "stalled")
     assert main(["cancel", str(tmp_path / "run")]) == 0

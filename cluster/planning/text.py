@@ -1,0 +1,81 @@
+"""Turns the result of `plan` into the text that `gapsum plan` prints."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gapsum.runtime.output import table_text
+from gapsum.runtime.progress import duration
+
+Row = Mapping[str, Any]
+
+
+def plan_text(plan: Mapping[str, Any]) -> str:
+    """Return each stage's estimates, how the most costly one scales, the total, and the assumptions."""
+    stage_lines = []
+    for row in plan["stages"]:
+        details = _training_lines(row) if "runs" in row else [_sharding_line(row)]
+        stage_lines += [row["stage"], *(f"  {line}" for line in details)]
+    paragraphs = ["\n".join(stage_lines)]
+    if rows_with_scaling := [row for row in plan["stages"] if row.get("scaling")]:
+        paragraphs.append(_scaling_table(max(rows_with_scaling, key=lambda row: row["device_hours"])))
+    paragraphs.append(f"In all: {plan['device_hours']:,.0f} device-hours")
+    paragraphs.append("\n- ".join(["Assumptions", *plan["assumptions"]]))
+    return "\n\n".join(paragraphs)
+
+
+def _sharding_line(row: Row) -> str:
+    sizes = f"{row['text_bytes'] / 1e9:,.2f} GB of text, {row['stored_bytes'] / 1e9:,.2f} GB of shards"
+    return f"{sizes}, {row['tokens']:.3g} tokens, {row['core_hours']:,.2f} core-hours"
+
+
+def _training_lines(row: Row) -> list[str]:
+    several_runs = f"{row['runs']} runs, the largest with " if row["runs"] > 1 else ""
+    lines = [
+        f"{several_runs}{row['parameters']:,} parameters, {row['steps']:,} steps of "
+        f"{row['examples_by_step']:,} examples ({row['source_tokens']:.0f} + {row['target_tokens']:.0f} tokens)",
+        f"{row['tokens']:.3g} tokens, {row['flops']:.3g} FLOPs, {row['device_hours']:,.1f} device-hours: "
+        f"{duration(row['hours'] * 3600)} on {row['ranks']:,} rank(s), at {row['share_of_peak']:.0%} MFU",
+    ]
+    if step := row["step"]:
+        lines.append(
+            f"A step takes {step['seconds'] * 1e3:,.0f} ms: {step['device_seconds'] * 1e3:,.0f} on the device, "
+            f"overlapped with {step['host_seconds'] * 1e3:,.0f} on the host, then "
+            f"{step['exchange_seconds'] * 1e3:,.0f} of communication; "
+            f"{step['passes']:,} micro-batch(es), {step['imbalance']:.0%} imbalance"
+        )
+    if row["pays_up_to"]:
+        lines.append(f"More ranks pay up to {row['pays_up_to']:,}")
+    lines += [_memory_line(memory, row["zero_stage"]) for memory in row["memory"]]
+    return lines
+
+
+def _memory_line(memory: Row, chosen_zero_stage: int) -> str:
+    remarks = []
+    if memory["zero_stage"] == chosen_zero_stage:
+        remarks.append("the run's stage")
+    if not memory["fits"]:
+        remarks.append("does not fit")
+    line = (
+        f"ZeRO {memory['zero_stage']}: {memory['memory_bytes'] / 1e9:5.1f} GB on each rank, "
+        f"micro-batches of {memory['micro_batch_tokens']:,} tokens"
+    )
+    return f"{line} ({'; '.join(remarks)})" if remarks else line
+
+
+def _scaling_table(row: Row) -> str:
+    """Return a table of the run on other numbers of ranks, to two doublings past its own and the last that pays."""
+    subject = f"The largest run of {row['stage']}" if row["runs"] > 1 else row["stage"]
+    max_ranks = 4 * max(row["pays_up_to"], row["ranks"])
+    table = [("ranks", "ZeRO", "time", "device-hours", "MFU")]
+    table += [
+        (
+            f"{option['ranks']:,}",
+            str(option["zero_stage"]),
+            duration(option["hours"] * 3600),
+            f"{option['device_hours']:,.1f}",
+            f"{option['share_of_peak']:.0%}",
+        )
+        for option in row["scaling"]
+        if option["ranks"] <= max_ranks
+    ]
+    return f"{subject} on other numbers of ranks\n{table_text(table, right_from=0)}"

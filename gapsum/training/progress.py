@@ -1,0 +1,58 @@
+"""Reads how far a training run has come. This is the `progress` hook of every training command, and needs no torch."""
+
+import statistics
+from collections.abc import Sequence
+
+from gapsum.commands.command import JobProgress, TrainingProgress
+from gapsum.io import formats, storage
+from gapsum.training.checkpoint.folder import finished_steps
+from gapsum.training.run import LATEST_PART, RunFolder, read_metrics
+
+# Only the end of the metrics is read, since a long run's file is large.
+_METRICS_TAIL_BYTES = 200_000
+# The time of a step is the median of so many lines, so that one slow step does not change the time left.
+_TIMED_LINES = 5
+
+
+def is_run(folder: str) -> bool:
+    """Return whether the folder holds a run. Models and exports have a `config.json` too."""
+    path = storage.join(folder, "config.json")
+    if not storage.exists(path):
+        return False
+    config = storage.read_json(path)
+    return isinstance(config, dict) and config.get("format") == formats.RUN.name
+
+
+def run_progress(folder: str) -> JobProgress:
+    """Return the progress of the run in `folder`. Its saved work is its checkpoints and its stored parts."""
+    checkpoint_steps = finished_steps(storage.join(folder, "checkpoints"))
+    latest_part_file = storage.join(folder, LATEST_PART)
+    latest_part = storage.read_json(latest_part_file) if storage.exists(latest_part_file) else None
+    saved_work = (checkpoint_steps, latest_part)
+    if not is_run(folder):
+        return JobProgress(saved_work=saved_work)
+
+    run = RunFolder(folder)
+    return JobProgress(
+        has_begun=True,
+        finish_mark=run.starts if run.is_finished else None,
+        saved_work=saved_work,
+        has_diverged=run.has_diverged,
+        training=_training_progress(run, checkpoint_steps) if run.settings else None,
+    )
+
+
+def _training_progress(run: RunFolder, checkpoint_steps: Sequence[int]) -> TrainingProgress:
+    training_lines = [line for line in read_metrics(run.metrics, _METRICS_TAIL_BYTES) if "loss" in line]
+    last_line = training_lines[-1] if training_lines else {}
+    step_times = [line["seconds_per_step"] for line in training_lines[-_TIMED_LINES:]]
+    return TrainingProgress(
+        # A run that is stopped saves at any step, whether or not that step is logged.
+        step=max([last_line.get("step", 0), *checkpoint_steps]),
+        steps=run.settings["steps"],
+        restarts=run.restarts,
+        loss=last_line.get("loss"),
+        tokens_per_second=last_line.get("tokens_per_second"),
+        seconds_per_step=statistics.median(step_times) if step_times else None,
+        mfu=last_line.get("share_of_peak"),
+    )
