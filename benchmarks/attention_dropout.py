@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gapsum.model.batches.packing import Packed
+from gapsum.model.batches.packing import PackedSequences
 from gapsum.model.pegasus import blocks
-from gapsum.training.metrics import read_metrics
+from gapsum.training.reporting.metrics import read_metrics
 from pretrain import PretrainSettings, pretrain
 from pretrain.shards.data_order import DataOrder
 
@@ -27,7 +27,7 @@ _FORMS = {"none": "No dropout", "weights": "On the attention weights, as in the 
 
 
 def _attend_dropping_weights(
-    query: Tensor, key: Tensor, value: Tensor, queries: Packed, keys: Packed, causal: bool
+    query: Tensor, key: Tensor, value: Tensor, queries: PackedSequences, keys: PackedSequences, causal: bool
 ) -> Tensor:
     """As the original PEGASUS does it, with one mask for all examples and heads."""
     is_training = torch.is_grad_enabled()

@@ -6,12 +6,12 @@ import json
 
 import numpy as np
 
-from gapsum.training.tuning.practice import LENGTH_BIN, LENGTHS_FILE
+from gapsum.training.tuning.benchmark import C4_LENGTHS_FILE, LENGTH_BIN
 
 
 def main() -> None:
     from gapsum.records import Document, read_documents
-    from pretrain.gaps.masking import Masker, Objective
+    from pretrain.gaps.masking import Masker, MaskingObjective
     from pretrain.sharding.examples.maker import ExampleMaker
     from tokenizer import Tokenizer
 
@@ -22,12 +22,12 @@ def main() -> None:
     tokenizer, rng = Tokenizer.load(arguments.tokenizer), np.random.default_rng(0)
     texts = [item.text for item in read_documents(arguments.corpus) if isinstance(item, Document)]
     maker = ExampleMaker(tokenizer, window=0, language="en", strategies=["ind-orig"], drop_stop_words=False)
-    masker = Masker(Objective(strategy="ind-orig", ratios=(0.45,), kept_share=0.2), tokenizer.word_starts())
+    masker = Masker(MaskingObjective(strategy="ind-orig", ratios=(0.45,), kept_share=0.2), tokenizer.word_starts())
     pairs = [masker(example, False, rng).pair for examples in maker.make(texts) for example in examples]
     lengths = np.array([(len(pair.source), len(pair.target)) for pair in pairs])
     counts = collections.Counter(map(tuple, (-(-lengths // LENGTH_BIN) * LENGTH_BIN).tolist()))
     about = f"[most input tokens, most target tokens, pages] for {len(pairs):,} pages of C4 under the large objective"
-    LENGTHS_FILE.write_text(
+    C4_LENGTHS_FILE.write_text(
         json.dumps({"about": about, "cells": [[*cell, n] for cell, n in sorted(counts.items())]}) + "\n"
     )
 

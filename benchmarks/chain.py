@@ -8,7 +8,7 @@ import time
 
 import psutil
 
-from gapsum.training.metrics import read_metrics
+from gapsum.training.reporting.metrics import read_metrics
 
 
 def measured(title: str, *arguments: str) -> str:

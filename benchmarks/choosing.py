@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from finetune import Summarizer
-from finetune.data.dataset import ColumnSettings
+from finetune.data.dataset import InputSettings
 from finetune.data.documents import read_labelled
-from finetune.evaluation.rows import checked_row, row_of
+from finetune.evaluation.rows import build_output_row, parse_prediction_row
 from finetune.evaluation.scoring import Scores, ScoringRules
 from finetune.evaluation.statistics import bootstrap_intervals
 from finetune.evaluation.support.checker import Checker
@@ -34,7 +34,7 @@ def main() -> None:
     parser.add_argument("--prefix")
     parser.add_argument("--target-tokens", type=int)
     given = parser.parse_args()
-    examples = list(itertools.islice(read_labelled(given.file, ColumnSettings()), given.documents))
+    examples = list(itertools.islice(read_labelled(given.file, InputSettings()), given.documents))
     documents, several = [example.document for example in examples], {"candidates": given.candidates}
     ways: dict[str, dict[str, Any]] = {
         "4 beams": {"beams": 4},
@@ -59,7 +59,8 @@ def main() -> None:
         new = [pair for pair in pairs if pair not in supports]
         supports |= {pair: found["support"] for pair, found in zip(new, judge.check(new), strict=True)}
         scores = Scores(
-            (checked_row(row_of(it, b), "") for it, (_, b) in zip(examples, pairs, strict=True)), ScoringRules()
+            (parse_prediction_row(build_output_row(it, b), "") for it, (_, b) in zip(examples, pairs, strict=True)),
+            ScoringRules(),
         )
         each = np.column_stack([scores.by_row()[:, 0], [supports[pair] for pair in pairs]])
         first = each if first is None else first

@@ -9,14 +9,14 @@ from collections.abc import Callable, Sequence
 import torch
 import transformers
 
-from finetune.data.dataset import ColumnSettings
+from finetune.data.dataset import InputSettings
 from finetune.data.documents import read_labelled
 from finetune.evaluation.command import score_rows
-from finetune.evaluation.rows import row_of
+from finetune.evaluation.rows import build_output_row
 from finetune.models.decoding import read_decoding, resolve_decoding
 from finetune.models.generation_config import generation_config
 from finetune.models.settings import DecodingSettings
-from finetune.models.summary import as_lines
+from finetune.models.summary import one_sentence_per_line
 from finetune.summarizing.summarizer import Summarizer
 from gapsum.cli import main as gapsum
 from gapsum.io.scratch import temporary_folder
@@ -38,7 +38,7 @@ def generate_loop(folder: str, decoding: Decoding, batch_size: int) -> Callable[
             )
             outputs = model.generate(**inputs.to(model.device), **generation_config(decoding))
             texts += tokenizer.batch_decode(outputs, skip_special_tokens=True)
-        return [as_lines(text, decoding.language) for text in texts]
+        return [one_sentence_per_line(text, decoding.language) for text in texts]
 
     return run
 
@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("--target-tokens", type=int, help="default: the model's own")
     parser.add_argument("--exports", action="store_true", help="also in CTranslate2, in fp32 and int8")
     arguments = parser.parse_args()
-    examples = list(itertools.islice(read_labelled(arguments.file, ColumnSettings()), arguments.documents))
+    examples = list(itertools.islice(read_labelled(arguments.file, InputSettings()), arguments.documents))
     documents = [example.document for example in examples]
     model = resolve_model(arguments.model)
     folder = model.folder_with_weights
@@ -80,7 +80,7 @@ def main() -> None:
         seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
         results.append((seconds, texts))
         same = sum(ours == theirs for ours, theirs in zip(texts, results[0][1], strict=True))
-        scores = score_rows(map(row_of, examples, texts))
+        scores = score_rows(map(build_output_row, examples, texts))
         print(
             f"| {name} | {seconds:.1f} | {cpu_seconds:.1f} | {len(texts) / seconds:.2f} "
             f"| {results[0][0] / seconds:.2f} | {same} of {len(texts)} "

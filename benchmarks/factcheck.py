@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from finetune.evaluation.statistics import RESAMPLES, Floats
-from finetune.evaluation.support.settings import SUPPORTED
+from finetune.evaluation.statistics import RESAMPLES, FloatArray
+from finetune.evaluation.support.settings import SUPPORT_THRESHOLD
 from gapsum.records import read_records
 from gapsum.text.rouge_words import whole_words
 
@@ -30,7 +30,7 @@ def overlap(row: dict[str, Any], pairs: bool) -> float:
     return float(np.mean([*map(set(known).__contains__, units)]))
 
 
-def auc(scores: Floats, faithful: Any) -> float:
+def auc(scores: FloatArray, faithful: Any) -> float:
     """How often a faithful summary scores above an unfaithful one."""
     return float(np.sign(scores[faithful][:, None] - scores[~faithful]).mean() + 1) / 2
 
@@ -43,19 +43,19 @@ def resamples(documents: Any) -> list[Any]:
     return [np.concatenate([rows_by_document[number] for number in draw]) for draw in draws]
 
 
-def print_table(systems: dict[str, Floats], faithful: Any, sources: Any, documents: Any) -> None:
+def print_table(systems: dict[str, FloatArray], faithful: Any, sources: Any, documents: Any) -> None:
     names, every_row, samples = np.unique(sources), np.arange(len(sources)), resamples(documents)
 
     def by_source(rows: Any) -> list[Any]:
         return [rows[sources[rows] == name] for name in names]
 
-    def mean_auc(scores: Floats, rows: Any) -> float:
+    def mean_auc(scores: FloatArray, rows: Any) -> float:
         return float(np.mean([auc(scores[own], faithful[own]) for own in by_source(rows)]))
 
     baseline = max((systems[name] for name in _BASELINES), key=lambda scores: mean_auc(scores, every_row))
     print(
         f"| Score | ROC AUC: {'; '.join(names)} | Mean | Its gain on the better baseline, 95% interval | Pooled "
-        f"| Faithful ones doubted at {SUPPORTED} | Others passed |\n" + "|---" * 7 + "|"
+        f"| Faithful ones doubted at {SUPPORT_THRESHOLD} | Others passed |\n" + "|---" * 7 + "|"
     )
     for name, scores in systems.items():
         low, high = np.percentile([mean_auc(scores, rows) - mean_auc(baseline, rows) for rows in samples], [2.5, 97.5])
@@ -66,8 +66,8 @@ def print_table(systems: dict[str, Floats], faithful: Any, sources: Any, documen
             f"{mean_auc(scores, every_row):.3f}",
             f"{low:+.3f} to {high:+.3f}",
             f"{auc(scores, faithful):.3f}",
-            "; ".join(f"{(own[labels] < SUPPORTED).mean():.0%}" for own, labels in each),
-            "; ".join(f"{(own[~labels] >= SUPPORTED).mean():.0%}" for own, labels in each),
+            "; ".join(f"{(own[labels] < SUPPORT_THRESHOLD).mean():.0%}" for own, labels in each),
+            "; ".join(f"{(own[~labels] >= SUPPORT_THRESHOLD).mean():.0%}" for own, labels in each),
         ]
         print(f"| {' | '.join(cells)} |")
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from gapsum.training.metrics import read_metrics
+from gapsum.training.reporting.metrics import read_metrics
 from pretrain import PretrainSettings, pretrain
 
 _PAPER, _MODERN = {"preset": "tiny", "dropout": 0}, {"preset": "modern-tiny"}
@@ -45,7 +45,9 @@ def measured(arguments: argparse.Namespace, recipe: str, steps: int, rate: float
         values["feed_forward"] = arguments.hidden * (21 if values["preset"] == "modern-tiny" else 32) // 8
         values |= {"validate_every": steps, "validation_examples": 256, "processes": 1}
         settings, start = PretrainSettings(shards=arguments.shards, out=str(run), **values), time.process_time()
-        random_start = mock.patch("gapsum.model.modern.network.start_copying") if recipe == "architecture" else None
+        random_start = (
+            mock.patch("gapsum.model.modern.network.initialize_for_copying") if recipe == "architecture" else None
+        )
         with contextlib.redirect_stdout(sys.stderr), random_start or contextlib.nullcontext():
             pretrain(settings)
         last = read_metrics(str(run / "metrics.jsonl"))[-1]

@@ -11,9 +11,9 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.model.batches.packing import packed_batches
-from gapsum.model.batches.static_shape import Budget
-from gapsum.training.metrics import read_metrics
+from gapsum.training.reporting.metrics import read_metrics
 from pretrain import PretrainSettings, ShardFolder
 from pretrain.gaps.masking import Masker
 from pretrain.shards.stream import Stream
@@ -34,7 +34,7 @@ def stream_of(shards: str, preset: str) -> Stream:
 def examples_by_second(stream: Stream, steps: range) -> float:
     start = time.thread_time()
     for step in steps:
-        packed_batches([example.pair for example in stream.training(step, range(_SHARE))], Budget(_BUDGET), 0)
+        packed_batches([example.pair for example in stream.training(step, range(_SHARE))], MicroBatchBudget(_BUDGET), 0)
     return len(steps) * _SHARE / (time.thread_time() - start)
 
 

@@ -12,9 +12,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from finetune import Summarizer
-from finetune.data.dataset import ColumnSettings
+from finetune.data.dataset import InputSettings
 from finetune.data.documents import read_labelled
-from finetune.evaluation.rows import checked_row, row_of
+from finetune.evaluation.rows import build_output_row, parse_prediction_row
 from finetune.evaluation.scoring import Scores, ScoringRules
 from finetune.evaluation.statistics import bootstrap_intervals
 from finetune.models.codec import load_codec
@@ -56,14 +56,14 @@ def main() -> None:
     }
     print("| File | Documents | Way | ROUGE-1 | Difference | ROUGE-2 | Seconds |\n" + "|---" * 7 + "|")
     for file in given.files:
-        overflowing = (example for example in read_labelled(file, ColumnSettings()) if not fits(example.document))
+        overflowing = (example for example in read_labelled(file, InputSettings()) if not fits(example.document))
         examples = list(itertools.islice(overflowing, given.documents))
         of_cutting = None
         for name, summarize in ways.items():
             started = time.process_time()
             summaries = summarize([example.document for example in examples])
             seconds = (time.process_time() - started) / len(examples)
-            rows = (checked_row(row_of(*pair), "") for pair in zip(examples, summaries, strict=True))
+            rows = (parse_prediction_row(build_output_row(*pair), "") for pair in zip(examples, summaries, strict=True))
             rouge = Scores(rows, ScoringRules(), analysed=False).by_row()
             of_cutting = rouge if of_cutting is None else of_cutting
             low, high = bootstrap_intervals(rouge - of_cutting, 0)[0]

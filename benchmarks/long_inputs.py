@@ -16,9 +16,9 @@ import numpy as np
 import torch
 
 from finetune import FinetuneSettings, finetune
+from gapsum.model.batches.budget import UNLIMITED
 from gapsum.model.batches.chunking import Chunking
-from gapsum.model.batches.pair import Pair
-from gapsum.model.batches.static_shape import UNLIMITED
+from gapsum.model.batches.pair import TokenizedPair
 from gapsum.model.family import STOCK
 from gapsum.model.search.beams import best_outputs
 from gapsum.model.search.decoding import Decoding
@@ -51,9 +51,9 @@ def share_right(steps: int, **reading: Any) -> float:
 def cost(model: str, tokens: int, chunk_tokens: int) -> tuple[float, float, float, float]:
     """Seconds and peak GB of summarizing with 4 beams, and then of a forward and backward pass. 64 target tokens."""
     device, spec = torch.device("cuda" if torch.cuda.is_available() else "cpu"), STOCK.spec(None, model, 0.1)
-    network, rng = spec.to_train(resuming=False, recompute=True).to(device), np.random.default_rng(0)
+    network, rng = spec.network_for_training(resuming=False, recompute=True).to(device), np.random.default_rng(0)
     network.chunking = Chunking(chunk_tokens)
-    pair, start = Pair(rng.integers(5, 1000, tokens), rng.integers(5, 1000, 64)), time.perf_counter()
+    pair, start = TokenizedPair(rng.integers(5, 1000, tokens), rng.integers(5, 1000, 64)), time.perf_counter()
     with torch.inference_mode():
         search = Decoding(target_tokens=64, min_tokens=63, beams=4, alpha=0.0)
         best_outputs(network.eval().steps([pair.source]), 1, search)

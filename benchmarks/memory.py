@@ -8,7 +8,7 @@ import tempfile
 import torch
 
 from cluster import PlanSettings, plan
-from gapsum.training.metrics import read_metrics
+from gapsum.training.reporting.metrics import read_metrics
 
 RUNS = (
     "--preset tiny --batch-size 8",

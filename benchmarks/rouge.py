@@ -15,7 +15,7 @@ import numpy as np
 from rouge_score.rouge_scorer import RougeScorer
 
 from finetune.evaluation.baseline import BaselineSettings, baseline
-from finetune.evaluation.command import rouge_of, score_rows
+from finetune.evaluation.command import rouge_f1, score_rows
 from finetune.evaluation.oracle import oracle
 from gapsum.records import read_records
 from gapsum.text.rouge import KINDS, rouge, sentences_of
@@ -60,7 +60,7 @@ def references_of(row: Mapping[str, Any]) -> list[str]:
 
 
 def own_scores(rows: Rows) -> list[list[float]]:
-    return [list(rouge_of(row["prediction"], references_of(row)).values()) for row in rows]
+    return [list(rouge_f1(row["prediction"], references_of(row)).values()) for row in rows]
 
 
 def peer_scores(scorer: RougeScorer, texts: Iterable[list[str]]) -> list[list[float]]:

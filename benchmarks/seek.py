@@ -52,14 +52,14 @@ def seek(folder: str) -> None:
     marks = [time.monotonic()]
     import numpy as np
 
-    from pretrain.gaps.masking import Masker, Objective
+    from pretrain.gaps.masking import Masker, MaskingObjective
     from pretrain.shards.folder import ShardFolder
     from pretrain.shards.stream import Stream
 
     marks.append(time.monotonic())
     shards = ShardFolder(folder)
     marks.append(time.monotonic())
-    masker = Masker(Objective(strategy="ind-orig", ratios=(0.3,)), np.ones(_VOCABULARY, bool))
+    masker = Masker(MaskingObjective(strategy="ind-orig", ratios=(0.3,)), np.ones(_VOCABULARY, bool))
     batch = Stream([shards], (), masker, BATCH_SIZE, seed=0).of_rank(STEP, RANK, RANKS)
     marks.append(time.monotonic())
     assert (shards.count("train"), len(batch)) == (EXAMPLES, BATCH_SIZE // RANKS)

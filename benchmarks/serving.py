@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from finetune.data.documents import read_labelled
-from finetune.data.rows import ColumnSettings
+from finetune.data.rows import InputSettings
 
 
 def seconds_for(port: int, document: str) -> float:
@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("file")
     parser.add_argument("--documents", type=int, default=128, help="the first so many of the file")
     arguments, flags = parser.parse_known_args()
-    examples = itertools.islice(read_labelled(arguments.file, ColumnSettings()), arguments.documents)
+    examples = itertools.islice(read_labelled(arguments.file, InputSettings()), arguments.documents)
     documents = [example.document for example in examples]
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -17,14 +17,14 @@ from dataclasses import dataclass
 import torch
 
 from gapsum.model.architecture import Architecture
-from gapsum.model.batches.pair import Pair
+from gapsum.model.batches.pair import TokenizedPair
 from gapsum.model.family import STOCK
 from gapsum.model.pegasus.architecture import SIZES, PegasusArchitecture
 from gapsum.model.resolve import resolve_model
-from gapsum.training.distributed.launch import Place
-from gapsum.training.distributed.world import joined
+from gapsum.training.distributed.launch import RankInfo
+from gapsum.training.distributed.world import connect_ranks
+from gapsum.training.tuning.benchmark import StepBenchmark, benchmark_step, pairs_like_c4
 from gapsum.training.tuning.hardware import peak_flops, peak_memory_bytes
-from gapsum.training.tuning.practice import Practice, pairs_like_c4, practise
 
 
 @dataclass(frozen=True)
@@ -36,22 +36,22 @@ class Case:
     on_gpu: bool
     model: str | None
 
-    def pairs(self) -> list[Pair]:
-        """Those of `practise`. The first step's are for warming up. On a CPU, two are enough for that."""
-        warm_up = pairs_like_c4(self.batch if self.on_gpu else 2, self.shape.rows, seed=1)
-        return warm_up + pairs_like_c4(self.batch * self.steps, self.shape.rows)
+    def pairs(self) -> list[TokenizedPair]:
+        """Those of `benchmark_step`. The first step's are for warming up. On a CPU, two are enough for that."""
+        warm_up = pairs_like_c4(self.batch if self.on_gpu else 2, self.shape.vocab_size, seed=1)
+        return warm_up + pairs_like_c4(self.batch * self.steps, self.shape.vocab_size)
 
-    def divided(self, pairs: Sequence[Pair], size: int) -> list[Sequence[Pair]]:
+    def divided(self, pairs: Sequence[TokenizedPair], size: int) -> list[Sequence[TokenizedPair]]:
         first = len(pairs) - self.batch * self.steps
         starts = [*range(0, first, size), *range(first, len(pairs), size)]
         return [pairs[start:end] for start, end in zip(starts, [*starts[1:], len(pairs)], strict=True)]
 
 
-def train_gapsum(case: Case, zero_stage: int) -> Practice:
-    with joined(Place(), zero_stage > 0) as world:
+def train_gapsum(case: Case, zero_stage: int) -> StepBenchmark:
+    with connect_ranks(RankInfo(), zero_stage > 0) as world:
         compiled = case.on_gpu and zero_stage < 3 and not case.model
         spec = STOCK.spec(None, case.model, 0.1) if case.model else None
-        return practise(
+        return benchmark_step(
             case.shape,
             world.device,
             examples=case.batch,
@@ -62,7 +62,7 @@ def train_gapsum(case: Case, zero_stage: int) -> Practice:
         )
 
 
-def train_transformers(case: Case, grouped: bool, compiled: bool) -> Practice:
+def train_transformers(case: Case, grouped: bool, compiled: bool) -> StepBenchmark:
     from benchmarks import transformers_peer
 
     moments, pairs = [], _peer_pairs(case, grouped)
@@ -78,21 +78,21 @@ def train_transformers(case: Case, grouped: bool, compiled: bool) -> Practice:
     seconds, device = moments[-1] - moments[0], torch.device("cuda" if case.on_gpu else "cpu")
     timed = [(len(pair.source), len(pair.target)) for pair in pairs[-case.batch * case.steps :]]
     rates = sum(map(sum, timed)) / seconds, sum(case.shape.training_flops(*sides) for sides in timed) / seconds
-    return Practice({}, 0, *rates, peak_flops(device), peak_memory_bytes(device))
+    return StepBenchmark({}, 0, *rates, peak_flops(device), peak_memory_bytes(device))
 
 
-def _peer_pairs(case: Case, grouped: bool) -> list[Pair]:
+def _peer_pairs(case: Case, grouped: bool) -> list[TokenizedPair]:
     """On a GPU each step repeats the one that warms up, so that no new shape is compiled or planned on the clock."""
     pairs, count = case.pairs(), case.batch * (1 if case.on_gpu else case.steps)
     timed = _grouped_by_length(case, count) if grouped else pairs[-count:]
     return timed * (case.steps + 1) if case.on_gpu else pairs[:-count] + timed
 
 
-def _grouped_by_length(case: Case, count: int) -> list[Pair]:
+def _grouped_by_length(case: Case, count: int) -> list[TokenizedPair]:
     """Micro-batches as transformers' sampler makes them, by sorting 50 or more at a time; then an even choice."""
     size, wanted = case.peer_micro_batch, count // case.peer_micro_batch
     stride = -(-50 // wanted)
-    pool = sorted(pairs_like_c4(wanted * stride * size, case.shape.rows), key=lambda pair: -len(pair.source))
+    pool = sorted(pairs_like_c4(wanted * stride * size, case.shape.vocab_size), key=lambda pair: -len(pair.source))
     return [
         pair for start in range(stride // 2 * size, len(pool), stride * size) for pair in pool[start : start + size]
     ]

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from gapsum.model.architecture import Architecture
-from gapsum.model.batches.packing import IGNORED, PackedBatch
-from gapsum.model.batches.pair import Pair
+from gapsum.model.batches.packing import IGNORE_INDEX, PackedBatch
+from gapsum.model.batches.pair import TokenizedPair
 
 # Seq2SeqTrainer needs accelerate. Without it the same steps run in a bare loop, which can only be faster.
 HAS_TRAINER = importlib.util.find_spec("accelerate") is not None
@@ -20,7 +20,7 @@ HAS_TRAINER = importlib.util.find_spec("accelerate") is not None
 
 def train(
     start: Architecture | str,
-    micro_batches: Sequence[Sequence[Pair]],
+    micro_batches: Sequence[Sequence[TokenizedPair]],
     passes: int,
     compiled: bool,
     stepped: Callable[[], None],
@@ -36,8 +36,8 @@ def train(
     for layer in (*model.model.encoder.layers, *model.model.decoder.layers) if compiled else ():
         layer.compile(dynamic=True)  # Compiling the whole model would take longer than the benchmark.
     inputs = [
-        {"input_ids": it.source.padded(it.source.tokens), "attention_mask": it.source.visible().long()}
-        | {"labels": it.target.padded(it.labels, IGNORED)}
+        {"input_ids": it.source.padded(it.source.tokens), "attention_mask": it.source.attention_mask().long()}
+        | {"labels": it.target.padded(it.labels, IGNORE_INDEX)}
         for it in map(PackedBatch.of, micro_batches)
     ]
     if HAS_TRAINER:

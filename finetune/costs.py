@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from finetune.data.catalog import Known, known_of, path_of
+from finetune.data.catalog import KnownDataset, dataset_path, find_known_dataset
 from finetune.data.documents import read_labelled
 from finetune.models.bertsum.presets import decoding_values
 from finetune.models.settings import CHUNKED_INPUT_TOKENS
@@ -21,7 +21,7 @@ from finetune.training.splits import dataset_of
 from finetune.training.start import OWN_VOCABULARY
 from gapsum.io import storage
 from gapsum.model.architecture import Architecture
-from gapsum.model.family import new_shape
+from gapsum.model.family import architecture_of_size
 from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError
@@ -51,7 +51,7 @@ def finetuning_costs(settings: FinetuneSettings, planned: Planned) -> list[Cost]
 
 def _cost(settings: FinetuneSettings, planned: Planned) -> Cost:
     """Return the cost of one run, and note its model's sizes for later stages that start from it."""
-    known, examples = known_of(settings.dataset), _training_examples(settings)
+    known, examples = find_known_dataset(settings.dataset), _training_examples(settings)
     if settings.epochs or settings.preset == FEW_SHOT:
         size = known.sizes[0] if examples is None and known and known.sizes else examples
         settings = fitted_to_data(settings, size)
@@ -67,7 +67,7 @@ def _cost(settings: FinetuneSettings, planned: Planned) -> Cost:
     return TrainingCost(settings, shape, batch, source, target, _ASSUMPTION, can_compile=settings.system == "seq2seq")
 
 
-def _lengths(settings: FinetuneSettings, known: Known | None) -> tuple[int, int]:
+def _lengths(settings: FinetuneSettings, known: KnownDataset | None) -> tuple[int, int]:
     """Return the limits of a source and of a target, without reading --init, which may not exist yet."""
     if settings.system != "seq2seq":
         preset = decoding_values(known)
@@ -93,7 +93,7 @@ def _seq2seq_shape(settings: FinetuneSettings, planned: Planned) -> Architecture
         rows = OWN_VOCABULARY + OFFSET
         if source := settings.tokenizer:
             rows = planned.embedding_rows.get(storage.absolute(source)) or Tokenizer.load(source).size
-        return new_shape(settings.preset, rows, (), settings.decoder_layers)
+        return architecture_of_size(settings.preset, rows, (), settings.decoder_layers)
     shape = planned.shapes.get(storage.absolute(settings.init))
     if shape is None:
         shape = resolve_model(settings.init).estimated_architecture()
@@ -106,7 +106,7 @@ def _training_examples(settings: FinetuneSettings) -> int | None:
     The rows are not counted where the data set is not at hand, or is so large that preparing it would take long and
     change nothing.
     """
-    if path_of(settings.dataset) is None:
+    if dataset_path(settings.dataset) is None:
         return settings.examples
     try:
         rows = read_labelled(settings.dataset, settings)

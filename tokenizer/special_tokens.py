@@ -14,7 +14,7 @@ from tokenizer.ids import EOS, MASK_SENTENCE
 
 
 @dataclass(frozen=True)
-class Frame:
+class SpecialTokens:
     """These special tokens stand before and after a text."""
 
     before: list[int]
@@ -30,32 +30,32 @@ class Frame:
 
 
 @dataclass(frozen=True)
-class Marks:
+class PretrainingTokens:
     """Pretraining puts these special tokens around and into its examples. The defaults are PEGASUS's."""
 
-    source: Frame = field(default_factory=lambda: Frame([], [EOS]))
-    target: Frame = field(default_factory=lambda: Frame([], [EOS]))
+    source: SpecialTokens = field(default_factory=lambda: SpecialTokens([], [EOS]))
+    target: SpecialTokens = field(default_factory=lambda: SpecialTokens([], [EOS]))
     # The mask tokens of the first gap, the second and so on. The last one serves all further gaps.
     gaps: tuple[int, ...] = (MASK_SENTENCE,)
 
 
-def find_special_tokens(tokenizer: Any, language: str | None = None) -> tuple[Frame, Frame]:
+def find_special_tokens(tokenizer: Any, language: str | None = None) -> tuple[SpecialTokens, SpecialTokens]:
     """Return the tokens that `tokenizer` adds around a source and around a target. `language` is set on it first."""
     if language and (code := _language_code(tokenizer, language)):
         tokenizer.src_lang = tokenizer.tgt_lang = code
     elif language_codes(tokenizer):
         tokenizer.tgt_lang = tokenizer.tgt_lang or tokenizer.src_lang
 
-    def added_tokens(**text: str) -> Frame:
+    def added_tokens(**text: str) -> SpecialTokens:
         whole = tokenizer(**text, add_special_tokens=True)["input_ids"]
         bare = tokenizer(**text, add_special_tokens=False)["input_ids"]
         start = next(index for index in range(len(whole) + 1) if whole[index : index + len(bare)] == bare)
-        return Frame(whole[:start], whole[start + len(bare) :])
+        return SpecialTokens(whole[:start], whole[start + len(bare) :])
 
     return added_tokens(text="a"), added_tokens(text_target="a")
 
 
-def with_end_token(target: Frame, tokenizer: Any, model_ids: Mapping[str, Any]) -> Frame:
+def with_end_token(target: SpecialTokens, tokenizer: Any, model_ids: Mapping[str, Any]) -> SpecialTokens:
     """Return the special tokens of a target, with an end token at which the model's search stops.
 
     Tokenizers that were made for decoders alone, such as Gemma's, add no end token, so a model would never learn to
@@ -71,7 +71,7 @@ def with_end_token(target: Frame, tokenizer: Any, model_ids: Mapping[str, Any]) 
     start = model_ids.get("decoder_start_token_id", model_ids.get("bos_token_id", tokenizer.bos_token_id))
     before = [] if target.before == [start] else target.before
     after = [] if end is None else [end]
-    return Frame(before, after)
+    return SpecialTokens(before, after)
 
 
 def language_codes(tokenizer: Any) -> dict[str, str]:

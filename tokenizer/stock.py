@@ -26,7 +26,13 @@ from tokenizer.files import (
     read_model,
 )
 from tokenizer.ids import WORD_START
-from tokenizer.special_tokens import Frame, Marks, find_special_tokens, language_codes, with_end_token
+from tokenizer.special_tokens import (
+    PretrainingTokens,
+    SpecialTokens,
+    find_special_tokens,
+    language_codes,
+    with_end_token,
+)
 from tokenizer.tokenizer import Tokenizer
 
 # This opens a word in a byte-level vocabulary, such as BART's.
@@ -108,7 +114,7 @@ class StockTokenizer:
         shown = [id for id in map(int, ids) if id < self.size and id not in hidden]
         return str(self.auto.decode(shown)).strip()
 
-    def marks(self, prefix: str, rows: int) -> Marks:
+    def marks(self, prefix: str, rows: int) -> PretrainingTokens:
         """Return the special tokens to pretrain a model with `rows` embeddings, whose inputs begin with `prefix`."""
         if not self.target.after:
             raise GapsumError(
@@ -116,8 +122,8 @@ class StockTokenizer:
                 "tokenizer_config.json, and shard again."
             )
         gaps = self._gap_tokens(rows)
-        source = Frame(self.source.before + self.encode(prefix), self.source.after)
-        return Marks(source, self.target, gaps)
+        source = SpecialTokens(self.source.before + self.encode(prefix), self.source.after)
+        return PretrainingTokens(source, self.target, gaps)
 
     def _gap_tokens(self, rows: int) -> tuple[int, ...]:
         """Return T5's numbered sentinels, or else BART's mask token, or else the unknown token.
@@ -185,7 +191,7 @@ def load_tokenizer(source: str, language: str | None = None) -> AnyTokenizer:
     return stock
 
 
-def require_intact(source: str, fingerprint: str) -> None:
+def require_intact_tokenizer(source: str, fingerprint: str) -> None:
     """Raise if a tokenizer that `save` wrote is damaged.
 
     The fingerprint vouches for the pieces, and `tokenizer.json` for the rest.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gapsum.model.architecture import Architecture
 from gapsum.model.memory import HardwareLayout
-from gapsum.training.costs import bucket_numbers
+from gapsum.training.costs import gradient_bucket_size
 
 # The latency from one rank of a ring to the next. NCCL's own model has 1.9 µs within a node, and 4 µs between two.
 HOP_SECONDS = 2.2e-6
@@ -45,7 +45,7 @@ def exposed_seconds(
     backward_seconds = BACKWARD_SHARE * micro_batch_seconds
     weight_bytes = _BF16_BYTES if layout.bf16 else _FP32_BYTES
     optimizer_seconds = SMALL_COLLECTIVES * ring.small_all_reduce_seconds() + _muon_seconds(shape, layout, ring)
-    if layout.zero_stage == 1 and layout.has_local_passes:
+    if layout.zero_stage == 1 and layout.accumulates_locally:
         reduce_scatter = _exposed_ring_seconds(shape, ring, _FP32_BYTES, overlap_seconds=backward_seconds)
         overlapped_all_gather = _exposed_ring_seconds(shape, ring, weight_bytes, overlap_seconds=forward_seconds)
         return optimizer_seconds + reduce_scatter + overlapped_all_gather
@@ -68,8 +68,8 @@ def _exposed_ring_seconds(shape: Architecture, ring: Ring, bytes_per_parameter: 
 
     The embedding matrix and the first blocks never overlap, since a micro-batch needs them first and ends with them.
     """
-    embedding_size = shape.rows * shape.hidden
-    bucket_size = bucket_numbers(ring.ranks)
+    embedding_size = shape.vocab_size * shape.hidden
+    bucket_size = gradient_bucket_size(ring.ranks)
     bucket_count = 1 + math.ceil((shape.parameters - embedding_size) / bucket_size)
     all_buckets = ring.seconds(bytes_per_parameter * shape.parameters, bucket_count)
     first_two_buckets = ring.seconds(bytes_per_parameter * min(embedding_size + bucket_size, shape.parameters), 2)
@@ -80,7 +80,7 @@ def _muon_seconds(shape: Architecture, layout: HardwareLayout, ring: Ring) -> fl
     """Return the time to send each matrix whole, in bf16, to the rank that orthogonalizes it, and its update back."""
     if layout.optimizer != "muon" or ring.ranks == 1:
         return 0.0
-    matrix_bytes = [_BF16_BYTES * rows * columns for rows, columns in shape.block_matrices()]
+    matrix_bytes = [_BF16_BYTES * rows * columns for rows, columns in shape.block_matrix_shapes()]
     if layout.zero_stage == 0:  # Every rank has all gradients, so only the updates are all-reduced.
         return 2 * ring.seconds(sum(matrix_bytes))
     busiest_rank_bytes = max(sum(matrix_bytes) / ring.ranks, max(matrix_bytes))

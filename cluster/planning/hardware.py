@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from cluster.jobs.resources import memory_in_bytes
 from cluster.planning.pass_time import ATTENTION_EFFICIENCY, KERNEL_SECONDS, MATMUL_EFFICIENCY, DeviceRates, pass_work
 from cluster.planning.step_time import RankRates
-from gapsum.doctor.diagnosis import shape_of
-from gapsum.doctor.report import Report
+from gapsum.doctor.diagnosis import timed_architecture
+from gapsum.doctor.report import DoctorReport
 from gapsum.runtime.devices import DEVICES
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.costs import C4_LENGTHS
@@ -50,7 +50,7 @@ def assumed_hardware(device_name: str, memory: str | None, tflops: float | None)
 
 def measured_hardware(report_path: str, device_name: str, memory: str | None, tflops: float | None) -> Hardware:
     """Return the assumed figures, scaled so that they give the speed of the report's slowest rank."""
-    report = Report.read(report_path)
+    report = DoctorReport.read(report_path)
     speeds = [rank.speed for rank in report.ranks if rank.speed]
     if len(speeds) < len(report.ranks):
         raise GapsumError(
@@ -62,7 +62,7 @@ def measured_hardware(report_path: str, device_name: str, memory: str | None, tf
     slowest = min(speeds, key=lambda speed: speed.flops_per_second)
     assumed = assumed_hardware("cpu" if on_cpu else device_name, memory, tflops or slowest.peak_flops / 1e12)
 
-    timed_work = pass_work(shape_of(report.preset), *C4_LENGTHS, slowest.pass_tokens, compiled=not on_cpu)
+    timed_work = pass_work(timed_architecture(report.preset), *C4_LENGTHS, slowest.pass_tokens, compiled=not on_cpu)
     assumed_seconds = timed_work.seconds(assumed.rates.device)
     assumed_flops_per_second = (timed_work.matmul_flops + timed_work.attention_flops) / assumed_seconds
     scale = slowest.flops_per_second / assumed_flops_per_second
@@ -83,7 +83,7 @@ def measured_hardware(report_path: str, device_name: str, memory: str | None, tf
     return Hardware(on_cpu, memory_bytes, assumed.peak_flops, rates, assumptions)
 
 
-def _with_measured_bus(rates: RankRates, report: Report) -> tuple[RankRates, str]:
+def _with_measured_bus(rates: RankRates, report: DoctorReport) -> tuple[RankRates, str]:
     """Return the rates with the report's bus bandwidth, and a sentence that says how far it was measured."""
     measured = report.bus_bytes_per_second
     if not measured:

@@ -64,7 +64,7 @@ def pass_work(shape: Architecture, source: float, target: float, tokens: float, 
     """Count the work in a micro-batch of `tokens` tokens, whose examples have mean lengths `source` and `target`."""
     examples = tokens / (source + target)
     attention_flops = shape.attention_flops(source, target)
-    embedding_bytes = _EMBEDDING_WEIGHT_BYTES * shape.rows * shape.hidden
+    embedding_bytes = _EMBEDDING_WEIGHT_BYTES * shape.vocab_size * shape.hidden
     element_wise_bytes = examples * _element_wise_bytes(shape, source, target) + embedding_bytes
     if not compiled:
         element_wise_bytes = _UNCOMPILED_FACTOR * element_wise_bytes + _UNCOMPILED_WEIGHT_BYTES * shape.parameters
@@ -80,12 +80,12 @@ def pass_work(shape: Architecture, source: float, target: float, tokens: float, 
 def _element_wise_bytes(shape: Architecture, source: float, target: float) -> float:
     """Return the bytes that element-wise kernels move for one example with these lengths."""
     hidden = shape.hidden
-    up_projections = shape.feed_forward_products - 1  # A gated feed-forward layer has two.
+    up_projections = shape.feed_forward_matmuls - 1  # A gated feed-forward layer has two.
     encoder_block = hidden * (2 * _SUBLAYER_BYTES + _SELF_ATTENTION_BYTES)
     encoder_block += up_projections * shape.encoder_feed_forward * _FEED_FORWARD_BYTES
     decoder_block = hidden * (3 * _SUBLAYER_BYTES + _SELF_ATTENTION_BYTES + _CROSS_QUERY_BYTES)
     decoder_block += up_projections * shape.decoder_feed_forward * _FEED_FORWARD_BYTES
     per_source_token = shape.encoder_layers * encoder_block + shape.decoder_layers * hidden * _CROSS_KEY_BYTES
-    per_target_token = shape.decoder_layers * decoder_block + shape.rows * _LOGIT_BYTES
+    per_target_token = shape.decoder_layers * decoder_block + shape.vocab_size * _LOGIT_BYTES
     per_token = hidden * _INPUT_AND_OUTPUT_BYTES
     return source * per_source_token + target * per_target_token + (source + target) * per_token

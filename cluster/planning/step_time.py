@@ -116,12 +116,12 @@ def _update_seconds(shape: Architecture, layout: HardwareLayout, rates: DeviceRa
     """Return the device's time for the optimizer."""
     owned_parameters = shape.parameters / layout.ranks if layout.zero_stage else shape.parameters
     moved_bytes = UPDATE_BYTES * owned_parameters
-    if layout.has_local_passes:  # The rank then also clears the whole fp32 gradient.
+    if layout.accumulates_locally:  # The rank then also clears the whole fp32 gradient.
         moved_bytes += 4 * shape.parameters
     seconds = moved_bytes / rates.memory_bytes + UPDATE_KERNELS / rates.kernels
     if layout.optimizer == "muon":
         # An iteration on r rows and c columns has two matmuls of r² c multiply-adds, and one of r³.
-        flops = [MUON_ITERATIONS * 2 * rows**2 * (2 * columns + rows) for rows, columns in shape.block_matrices()]
+        flops = [MUON_ITERATIONS * 2 * rows**2 * (2 * columns + rows) for rows, columns in shape.block_matrix_shapes()]
         busiest_rank_flops = max(sum(flops) / layout.ranks, max(flops))
         seconds += busiest_rank_flops / rates.matmul_flops
     return seconds

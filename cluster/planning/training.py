@@ -78,7 +78,7 @@ class TrainingEstimator:
         )
         if settings.zero_stage is not None:
             return layout
-        return dataclasses.replace(layout, zero_stage=self.cost.shape.footprint().fitting_stage(layout))
+        return dataclasses.replace(layout, zero_stage=self.cost.shape.footprint().lowest_fitting_stage(layout))
 
     def _micro_batch_tokens(self, layout: HardwareLayout) -> int:
         """Return the most tokens that a micro-batch may have."""

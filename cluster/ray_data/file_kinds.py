@@ -19,7 +19,7 @@ from gapsum.records import (
     scan_texts,
 )
 from gapsum.records.columns import text_column_names
-from gapsum.records.compression import Chunks, chunks_of, decompressed
+from gapsum.records.compression import Chunks, decompress, read_chunks
 from gapsum.records.formats.json import peek_single_object, read_json
 from gapsum.records.formats.mail import read_mail
 from gapsum.records.formats.parquet import read_parquet
@@ -78,10 +78,10 @@ def _file_kind(path: str, text_field: str | None) -> FileKind:
     if format_suffix(path) in (".warc", ".wet"):  # A crawl has too many files to open each.
         return FileKind.WEB_ARCHIVE
     with open_stored(path) as file:
-        stored = Chunks(chunks_of(file))
+        stored = Chunks(read_chunks(file))
         stored.peek(1)  # An error here, such as an expired signature, says nothing about the kind, and is raised.
         try:
-            return _kind_by_content(path, decompressed(stored, path), text_field)
+            return _kind_by_content(path, decompress(stored, path), text_field)
         except GapsumError as error:
             if error.exit_code != GapsumError.exit_code:  # Neither does a passing fault.
                 raise

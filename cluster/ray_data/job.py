@@ -17,7 +17,7 @@ from cluster.ray_data.job_record import JobRecord, Stamp, choose_sample_bytes, i
 from cluster.ray_data.workers import Workers
 from gapsum.io import formats, storage
 from gapsum.io.folder import owned, require_same
-from gapsum.records import UTF_8, CorpusFile, name_text_columns
+from gapsum.records import UTF_8, CorpusFile, announce_text_columns
 from gapsum.runtime.credentials import redacted, redacted_values
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, warn
@@ -211,7 +211,7 @@ class ResumableJob(ABC, Generic[Result]):
         paths = [file.path for file in start.plan.files]
         if start.stored is None:  # The command has tried a new job's first file already.
             paths = paths[1:]
-        name_text_columns(paths, self.settings["text_field"], encoding=self.settings["encoding"])
+        announce_text_columns(paths, self.settings["text_field"], encoding=self.settings["encoding"])
 
     @contextlib.contextmanager
     def _noting_bad_input(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ from gapsum.commands.settings import Settings, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class RaySettings(Settings):
+class RayWorkerSettings(Settings):
     workers: int | None = setting(
         "actors that do the work (default: one for each CPU)", None, minimum=1, may_change=True, topic="Resources"
     )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from cluster.ray_data.settings import RaySettings
+from cluster.ray_data.settings import RayWorkerSettings
 
 # Iterating a source reads some input and yields its batches, the same ones each time.
 BatchSource = Iterable[Any]
@@ -35,7 +35,7 @@ class Workers(Protocol):
 class RayWorkers:
     """Runs batches on Ray actors, which the first `run` starts. A job that lacks only its manifest needs no Ray."""
 
-    def __init__(self, settings: RaySettings) -> None:
+    def __init__(self, settings: RayWorkerSettings) -> None:
         self._settings = settings
         self._exit_stack = contextlib.ExitStack()
         self._run_on_ray: Callable[[Sequence[BatchSource]], Iterator[Any]] | None = None

@@ -19,7 +19,7 @@ from cluster.ray_jobs.folder import BEGUN, SAVING_SECONDS, STOP, AttemptFolder, 
 from gapsum.cli import main
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError, StoppedError
-from gapsum.training.distributed.launch import LAUNCHER_VARIABLE, LOOPBACK_INTERFACE, end_with_launcher
+from gapsum.training.distributed.launch import LAUNCHER_VARIABLE, LOOPBACK_INTERFACE, exit_when_launcher_dies
 from gapsum.training.distributed.processes import RankProcesses
 
 _POLL_SECONDS = 0.25
@@ -156,6 +156,6 @@ def root_cause(failures: Sequence[AttemptResult]) -> AttemptResult:
 
 
 if __name__ == "__main__":
-    end_with_launcher()  # Otherwise the command of a lost worker would keep its folder from the next attempt.
+    exit_when_launcher_dies()  # Otherwise the command of a lost worker would keep its folder from the next attempt.
     del os.environ[LAUNCHER_VARIABLE]
     sys.exit(main())

@@ -13,7 +13,7 @@ from cluster.jobs.stage import Stage
 from cluster.slurm.options import CPU_OPTIONS, MEMORY_OPTIONS, Options, format_options
 from cluster.slurm.script import BatchJob, ScriptBuilder
 from cluster.slurm.tools import cluster_option, run_tool
-from gapsum.doctor.diagnosis import LEAST_CPUS, least_host_bytes, shape_of
+from gapsum.doctor.diagnosis import MIN_CPUS_PER_RANK, min_host_memory_bytes, timed_architecture
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
 from gapsum.training.costs import Planned
@@ -169,7 +169,7 @@ def _possible_requests(
     gpus = asked.gpus or 0
     # What the user has chosen has a minimum of 0, and so is left as it is.
     user_chose_cpus = any(name in options for name in (*CPU_OPTIONS, "--mincpus"))
-    min_cpus = 0 if user_chose_cpus else ranks * LEAST_CPUS["cuda"]
+    min_cpus = 0 if user_chose_cpus else ranks * MIN_CPUS_PER_RANK["cuda"]
     if _has_memory(options):
         min_mib = 0.0
         mib_per_cpu = _parse_mib(options.get("--mem-per-cpu"))
@@ -204,11 +204,11 @@ def _parse_mib(size: str | None) -> float:
 
 def _min_node_bytes(stage: Stage, parameters: int | None) -> float:
     """Return the least memory that the stage needs on a node. A model of unknown size counts as the paper's large."""
-    parameters = parameters or shape_of("large").parameters
-    needed = stage.ranks_per_node * least_host_bytes("cuda", parameters)
+    parameters = parameters or timed_architecture("large").parameters
+    needed = stage.ranks_per_node * min_host_memory_bytes("cuda", parameters)
     if isinstance(stage.settings, TrainingSettings) and stage.settings.offload:
         # The node's part of the model is then updated on its CPUs.
-        needed += least_host_bytes("cpu", parameters / (stage.resources.nodes or 1))
+        needed += min_host_memory_bytes("cpu", parameters / (stage.resources.nodes or 1))
     return needed
 
 

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from finetune.calibration.settings import CalibrateSettings
-from finetune.data.dataset import Labelled
-from finetune.evaluation.command import rouge_of
+from finetune.data.dataset import LabelledExample
+from finetune.evaluation.command import rouge_f1
 from finetune.evaluation.support.checker import Checker
 
 Rated = list[tuple[str, float]]
 
 
 def rated(
-    examples: Sequence[Labelled],
+    examples: Sequence[LabelledExample],
     candidates: Sequence[Sequence[str]],
     settings: CalibrateSettings,
     checker: Checker,
@@ -33,7 +33,7 @@ def rated(
 
 
 def _rouge(text: str, references: Sequence[str], mix: str, language: str) -> float:
-    scores = rouge_of(text, references, language)
+    scores = rouge_f1(text, references, language)
     one, two = scores["rouge1"], scores["rouge2"]
     return round((one + two + scores["rougeLsum"]) / 3 if mix == "mean" else one and 2 * one * two / (one + two), 4)
 

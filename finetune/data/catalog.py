@@ -9,7 +9,7 @@ from gapsum.runtime.credentials import redacted
 
 
 @dataclass(frozen=True)
-class Known:
+class KnownDataset:
     """A known data set brings these defaults for training, decoding and scoring."""
 
     name: str
@@ -26,21 +26,21 @@ class Known:
 
 _SETS = (
     # Name, input tokens, target tokens, alpha, learning rate, steps, LEAD sentences, sizes.
-    Known("xsum", 512, 64, 0.6, 1e-4, 30_000, 1, (204_045, 11_332, 11_334)),
-    Known("cnn_dailymail", 1024, 128, 0.8, 1e-3, 210_000, 3, (287_113, 13_368, 11_490), third_score="rougeLsum"),
-    Known("newsroom", 512, 128, 0.8, 1e-3, 190_000, 3, (995_041, 108_837, 108_862)),
-    Known("multi_news", 1024, 256, 0.8, 1e-4, 60_000, 3, (44_972, 5_622, 5_622)),
-    Known("gigaword", 128, 32, 0.6, 1e-4, 300_000, 1, (3_803_957, 189_651, 1_951)),
-    Known("wikihow", 512, 256, 0.6, 1e-4, 180_000, 3, (157_252, 5_599, 5_577)),
-    Known("reddit_tifu", 512, 128, 0.6, 1e-4, 8_000, 1, (33_711, 4_214, 4_214)),
-    Known("big_patent", 1024, 256, 0.7, 1e-4, 50_000, 3, (1_207_222, 67_068, 67_072)),
-    Known("arxiv", 1024, 256, 0.8, 1e-4, 500_000, 3, (203_037, 6_436, 6_440)),
-    Known("pubmed", 1024, 256, 0.8, 1e-4, 500_000, 3, (119_924, 6_633, 6_658)),
-    Known("aeslc", 512, 32, 0.6, 1e-4, 32_000, 1, (14_436, 1_960, 1_906)),
-    Known("billsum", 1024, 256, 0.6, 1e-4, 180_000, 3, (17_054, 1_895, 3_269)),
-    Known("nyt", 800, 200, 0.95, 1e-4, 50_000, 3, None, third_score="rougeLsum", limited_recall=True),
+    KnownDataset("xsum", 512, 64, 0.6, 1e-4, 30_000, 1, (204_045, 11_332, 11_334)),
+    KnownDataset("cnn_dailymail", 1024, 128, 0.8, 1e-3, 210_000, 3, (287_113, 13_368, 11_490), third_score="rougeLsum"),
+    KnownDataset("newsroom", 512, 128, 0.8, 1e-3, 190_000, 3, (995_041, 108_837, 108_862)),
+    KnownDataset("multi_news", 1024, 256, 0.8, 1e-4, 60_000, 3, (44_972, 5_622, 5_622)),
+    KnownDataset("gigaword", 128, 32, 0.6, 1e-4, 300_000, 1, (3_803_957, 189_651, 1_951)),
+    KnownDataset("wikihow", 512, 256, 0.6, 1e-4, 180_000, 3, (157_252, 5_599, 5_577)),
+    KnownDataset("reddit_tifu", 512, 128, 0.6, 1e-4, 8_000, 1, (33_711, 4_214, 4_214)),
+    KnownDataset("big_patent", 1024, 256, 0.7, 1e-4, 50_000, 3, (1_207_222, 67_068, 67_072)),
+    KnownDataset("arxiv", 1024, 256, 0.8, 1e-4, 500_000, 3, (203_037, 6_436, 6_440)),
+    KnownDataset("pubmed", 1024, 256, 0.8, 1e-4, 500_000, 3, (119_924, 6_633, 6_658)),
+    KnownDataset("aeslc", 512, 32, 0.6, 1e-4, 32_000, 1, (14_436, 1_960, 1_906)),
+    KnownDataset("billsum", 1024, 256, 0.6, 1e-4, 180_000, 3, (17_054, 1_895, 3_269)),
+    KnownDataset("nyt", 800, 200, 0.95, 1e-4, 50_000, 3, None, third_score="rougeLsum", limited_recall=True),
 )
-KNOWN = {known.name: known for known in _SETS}
+KNOWN_DATASETS = {known.name: known for known in _SETS}
 # The authors of these sets publish fewer than three splits, so gapsum draws the others.
 PARTLY_DRAWN = ("reddit_tifu", "billsum")
 
@@ -100,14 +100,14 @@ ON_HUB = {
 }
 
 
-def known_of(dataset: str) -> Known | None:
+def find_known_dataset(dataset: str) -> KnownDataset | None:
     """Return the known set that `NAME` or `NAME=PATH` names, or None for a user's own files."""
-    return KNOWN.get(dataset.partition("=")[0])
+    return KNOWN_DATASETS.get(dataset.partition("=")[0])
 
 
-def path_of(dataset: str) -> str | None:
+def dataset_path(dataset: str) -> str | None:
     """Return the path in a DATASET argument, or None for a bare name, which means the hub."""
-    if known_of(dataset) is None:
+    if find_known_dataset(dataset) is None:
         return dataset
     _, equals, path = dataset.partition("=")
     return path if equals else None
@@ -115,7 +115,7 @@ def path_of(dataset: str) -> str | None:
 
 def short_name(dataset: str) -> str:
     """Return a name for tables and folders: the known set's, or that of the file or folder without its suffixes."""
-    if known := known_of(dataset):
+    if known := find_known_dataset(dataset):
         return known.name
     path = redacted(dataset) if "://" in dataset else os.path.abspath(os.path.expanduser(dataset))
     before_wildcards = re.split(r"[*?]", path)[0]

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from finetune.data.catalog import path_of
-from finetune.data.dataset import SplitSettings, check_dataset, fetch_dataset, load_dataset, subset
+from finetune.data.catalog import dataset_path
+from finetune.data.dataset import SplitSettings, check_dataset, fetch_dataset, load_dataset, sample_indices
 from finetune.data.source import list_data_files
 from gapsum.commands.command import Command
 from gapsum.commands.settings import setting
@@ -29,10 +29,10 @@ class ExamplesSettings(SplitSettings):
 
 def _rows(settings: ExamplesSettings) -> Iterator[dict[str, Any]]:
     dataset = load_dataset(settings.dataset, settings)
-    dataset.name_columns()
+    dataset.announce_columns()
     for split in settings.splits:
         examples = dataset.splits[split]
-        for index in subset(len(examples), settings.count, seed=0):
+        for index in sample_indices(len(examples), settings.count, seed=0):
             example = examples[index]
             summary = example.references[0] if len(example.references) == 1 else example.references
             yield {"id": example.id, "document": example.document, "summary": summary}
@@ -40,7 +40,7 @@ def _rows(settings: ExamplesSettings) -> Iterator[dict[str, Any]]:
 
 def _input_files(settings: ExamplesSettings) -> Iterator[str]:
     """Yield the data set's files, which `--out` must not replace."""
-    if path := path_of(settings.dataset):
+    if path := dataset_path(settings.dataset):
         named, inside = list_data_files(path)
         yield from (*named, *inside)
 

@@ -13,12 +13,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from finetune.data.catalog import KNOWN, PARTLY_DRAWN, Known, known_of, path_of, short_name
-from finetune.data.rows import SPLITS, ColumnSettings, FileGroup, Labelled
+from finetune.data.catalog import (
+    KNOWN_DATASETS,
+    PARTLY_DRAWN,
+    KnownDataset,
+    dataset_path,
+    find_known_dataset,
+    short_name,
+)
+from finetune.data.rows import SPLITS, FileGroup, InputSettings, LabelledExample
 from finetune.data.source import ReadingNotes, find_split_files, read_examples
 from finetune.data.split import GROUPS_NOTE, FoldAssignment, permutation
 from finetune.data.split_files import SplitFiles
-from finetune.data.split_rules import RULES_BY_VERSION, SplitRules, split_rules_of
+from finetune.data.split_rules import RULES_BY_VERSION, SplitRules, resolve_split_rules
 from gapsum.commands.settings import setting
 from gapsum.io import formats, storage
 from gapsum.io.retries import retrying
@@ -31,14 +38,14 @@ from gapsum.runtime.seeds import derived_seed
 if TYPE_CHECKING:
     from finetune.data.store import WrittenSplits
 
-__all__ = ["ColumnSettings", "Dataset", "Labelled", "check_dataset", "load_dataset", "subset"]
+__all__ = ["Dataset", "InputSettings", "LabelledExample", "check_dataset", "load_dataset", "sample_indices"]
 
 # This file is written last, and so marks a folder of the cache as prepared.
 _RECORD_FILE = "dataset.json"
 
 
 @dataclass(frozen=True, kw_only=True)
-class SplitSettings(ColumnSettings):
+class SplitSettings(InputSettings):
     """Every command that divides a data set has these settings."""
 
     test_size: float | None = setting(
@@ -66,7 +73,7 @@ class Dataset:
 
     name: str
     fingerprint: str  # A digest of the rows of each split, wherever and however they were stored.
-    splits: dict[str, Sequence[Labelled]]  # Always train, validation and test; any may be empty.
+    splits: dict[str, Sequence[LabelledExample]]  # Always train, validation and test; any may be empty.
     # Lines for the user, with the counts first. Those that need attention begin with "Warning:".
     notes: tuple[str, ...] = ()
     folder: str = ""  # Its folder in the cache.
@@ -74,22 +81,22 @@ class Dataset:
     drawn: int = 0  # The number of rows that were taken from training for the missing splits.
     split_rules: int = SplitRules.version
 
-    def name_columns(self) -> None:
+    def announce_columns(self) -> None:
         """Tell the user which columns were read, where there was a choice."""
         for note in self.choices:
             say_once(note)
 
 
-def load_dataset(dataset: str, settings: ColumnSettings) -> Dataset:
+def load_dataset(dataset: str, settings: InputSettings) -> Dataset:
     """Return the data set that a known name, NAME=PATH, a file or a folder means, and prepare it if need be.
 
     Many processes may call this at once. One prepares the set, and the others wait.
     """
     from finetune.data.store import open_splits
 
-    rules = RULES_BY_VERSION[split_rules_of(settings)]
+    rules = RULES_BY_VERSION[resolve_split_rules(settings)]
     # The hub is asked for its files only if the set is not prepared.
-    split_files = None if path_of(dataset) is None else find_split_files(dataset, settings, rules)
+    split_files = None if dataset_path(dataset) is None else find_split_files(dataset, settings, rules)
     folder = _cache_folder(dataset, settings, split_files, rules)
     if not _is_prepared(folder):
         with _lock(folder):
@@ -110,12 +117,12 @@ def load_dataset(dataset: str, settings: ColumnSettings) -> Dataset:
     )
 
 
-def check_dataset(dataset: str, settings: ColumnSettings) -> None:
+def check_dataset(dataset: str, settings: InputSettings) -> None:
     """Raise if the files cannot be found, or the first row of a split cannot be read. Nothing is written."""
-    is_on_hub = path_of(dataset) is None
+    is_on_hub = dataset_path(dataset) is None
     if is_on_hub and os.path.exists(dataset):
         warn(f"{dataset} means the set on the Hugging Face hub. For the one here, write {dataset}=./{dataset}")
-    rules = RULES_BY_VERSION[split_rules_of(settings)]
+    rules = RULES_BY_VERSION[resolve_split_rules(settings)]
     split_files = None if is_on_hub else find_split_files(dataset, settings, rules)
     if _is_prepared(_cache_folder(dataset, settings, split_files, rules)):
         return
@@ -124,7 +131,7 @@ def check_dataset(dataset: str, settings: ColumnSettings) -> None:
         return
 
     def first_example(groups: Sequence[FileGroup], notes: ReadingNotes) -> object:
-        return next(read_examples(groups, known_of(dataset), notes), None)
+        return next(read_examples(groups, find_known_dataset(dataset), notes), None)
 
     first_group_by_split = {group.split: group for group in reversed(split_files.groups)}
     first_examples = [first_example([group], ReadingNotes()) for group in first_group_by_split.values()]
@@ -133,20 +140,20 @@ def check_dataset(dataset: str, settings: ColumnSettings) -> None:
         raise _no_rows_error(dataset, notes)
 
 
-def fetch_dataset(dataset: str, settings: ColumnSettings) -> None:
+def fetch_dataset(dataset: str, settings: InputSettings) -> None:
     """Download and prepare the data set now if it comes from the hub."""
-    if dataset in KNOWN:
+    if dataset in KNOWN_DATASETS:
         load_dataset(dataset, settings)
 
 
-def read_test_split(dataset: str, settings: ColumnSettings) -> Iterator[Labelled]:
+def read_test_split(dataset: str, settings: InputSettings) -> Iterator[LabelledExample]:
     """Yield the test examples of a known set, without downloading its training split where that can be avoided."""
-    rules = RULES_BY_VERSION[split_rules_of(settings)]
-    if path_of(dataset) is None and not _is_prepared(_cache_folder(dataset, settings, None, rules)):
+    rules = RULES_BY_VERSION[resolve_split_rules(settings)]
+    if dataset_path(dataset) is None and not _is_prepared(_cache_folder(dataset, settings, None, rules)):
         test_files = [group for group in find_split_files(dataset, settings, rules).groups if group.split == "test"]
         if test_files:
             notes = ReadingNotes()
-            yield from (example for _, example in read_examples(test_files, known_of(dataset), notes))
+            yield from (example for _, example in read_examples(test_files, find_known_dataset(dataset), notes))
             for note in [*notes.choices, *notes.lines()]:
                 say(note)
             return
@@ -155,11 +162,11 @@ def read_test_split(dataset: str, settings: ColumnSettings) -> Iterator[Labelled
         raise GapsumError(f"{dataset} has no test split. Name the file that you want read.")
     for note in loaded.notes:
         say(note)
-    loaded.name_columns()
+    loaded.announce_columns()
     yield from loaded.splits["test"]
 
 
-def subset(size: int, count: int | None, seed: int) -> Sequence[int]:
+def sample_indices(size: int, count: int | None, seed: int) -> Sequence[int]:
     """Return `count` of the indices below `size`, or all for None. With one seed, a larger subset holds a smaller."""
     if count is None:
         return range(size)
@@ -169,7 +176,7 @@ def subset(size: int, count: int | None, seed: int) -> Sequence[int]:
 # Cross-validation, in which each row is tested once, by a model that has not seen it
 
 
-def folded(dataset: Dataset, folds: int, fold: int | None) -> Dataset:
+def fold_dataset(dataset: Dataset, folds: int, fold: int | None) -> Dataset:
     """Return the data set of one fold, made from the rows of all splits: it is tested, and the others trained on.
 
     Without a `fold`, every row is trained on, and every row is also tested, by the models of the folds.
@@ -182,7 +189,7 @@ def folded(dataset: Dataset, folds: int, fold: int | None) -> Dataset:
     if not fold or fold == 1:  # The other notes are said once for all folds, less those about the three splits.
         notes += [note for note in dataset.notes[1:] if not note.startswith(("Warning:", GROUPS_NOTE))]
         notes += warnings
-    splits: dict[str, Sequence[Labelled]] = {"train": train, "validation": [], "test": test}
+    splits: dict[str, Sequence[LabelledExample]] = {"train": train, "validation": [], "test": test}
     return dataclasses.replace(dataset, splits=splits, notes=tuple(notes), drawn=len(rows) - len(train))
 
 
@@ -196,7 +203,7 @@ def _assign_folds(folder: str, split_rules: int, folds: int) -> FoldAssignment:
     return RULES_BY_VERSION[split_rules].assign_folds(_all_rows(folder), folds)
 
 
-def _all_rows(folder: str) -> list[Labelled]:
+def _all_rows(folder: str) -> list[LabelledExample]:
     """Return the rows of all splits of a prepared set, in the order of its files."""
     from finetune.data.store import open_splits
 
@@ -206,7 +213,7 @@ def _all_rows(folder: str) -> list[Labelled]:
 # The cache
 
 
-def _given_sizes(settings: ColumnSettings) -> dict[str, float]:
+def _given_sizes(settings: InputSettings) -> dict[str, float]:
     """Return the values of `--validation-size` and `--test-size` that were given, by split."""
     if not isinstance(settings, SplitSettings):
         return {}
@@ -214,13 +221,13 @@ def _given_sizes(settings: ColumnSettings) -> dict[str, float]:
     return {split: size for split, size in sizes.items() if size is not None}
 
 
-def _cache_folder(dataset: str, settings: ColumnSettings, split_files: SplitFiles | None, rules: SplitRules) -> str:
+def _cache_folder(dataset: str, settings: InputSettings, split_files: SplitFiles | None, rules: SplitRules) -> str:
     """Return the set's folder in the cache, whose name is a digest of all that decides the rows.
 
     A set from the hub has no `split_files` and is known by its name, so it needs no network once it is prepared.
     A setting at its default adds nothing to the digest, so that a stopped run finds the folder that it began with.
     """
-    known = known_of(dataset)
+    known = find_known_dataset(dataset)
     key = hashlib.sha256()
 
     def add(value: object) -> None:
@@ -278,9 +285,9 @@ def _prepare(dataset: str, split_files: SplitFiles, folder: str, sizes: dict[str
     """Read all rows into `folder`, draw the missing splits, and write the record with the notes for the user."""
     from finetune.data.store import write_splits
 
-    known, reading_notes = known_of(dataset), ReadingNotes()
+    known, reading_notes = find_known_dataset(dataset), ReadingNotes()
 
-    def examples() -> Iterator[tuple[str | None, Labelled]]:
+    def examples() -> Iterator[tuple[str | None, LabelledExample]]:
         count = 0
         with Progress(f"Preparing {short_name(dataset)}", None, "rows") as progress:
             for count, example in enumerate(read_examples(split_files.groups, known, reading_notes), 1):
@@ -325,7 +332,7 @@ def _describe_sizes(dataset: str, written: "WrittenSplits", has_given_sizes: boo
     return f"{line} The {written.drawn[0]} part is a tenth of the training rows, drawn with a fixed seed."
 
 
-def _warnings_about_scores(known: Known | None, written: "WrittenSplits") -> Iterator[str]:
+def _warnings_about_scores(known: KnownDataset | None, written: "WrittenSplits") -> Iterator[str]:
     for split, ids in written.seen_in_training.items():
         if ids:
             yield (

@@ -8,15 +8,15 @@ from typing import Any
 
 import orjson
 
-from finetune.data.catalog import known_of
+from finetune.data.catalog import find_known_dataset
 from finetune.data.dataset import read_test_split
 from finetune.data.in_memory import to_json_type
-from finetune.data.rows import ColumnSettings, Labelled, RawRow, RowReader
+from finetune.data.rows import InputSettings, LabelledExample, RawRow, RowReader
 from finetune.data.source import list_data_files
 from finetune.data.split_files import format_paths, group_files, holds_rows, read_group, relative_path
 from gapsum.io import storage
 from gapsum.io.folder import folder_of_file_job
-from gapsum.records import STDIN, Rejected, fold, format_suffix, id_of
+from gapsum.records import STDIN, Rejected, fold_name, format_suffix, record_id
 from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say_once
@@ -25,17 +25,17 @@ _ONE_DOCUMENT_SUFFIXES = (".txt", ".text", ".md", ".eml")
 
 
 @dataclass(frozen=True)
-class Found:
+class InputExample:
     """This is an example of the input, with its origin and all the columns of its record."""
 
-    example: Labelled
+    example: LabelledExample
     file: str  # The path is relative if the user gave a relative one.
     line: int | None
     fields: Mapping[str, Any]
 
     def value(self, column: str) -> Any:
         """Return a column's cell in a form that JSON can hold, or None if the record lacks that column."""
-        return as_json(self.fields.get(column, self.fields.get(fold(column))))
+        return as_json(self.fields.get(column, self.fields.get(fold_name(column))))
 
 
 def as_json(value: Any) -> Any:
@@ -50,7 +50,7 @@ def as_json(value: Any) -> Any:
         return _without_surrogates(str(value))
 
 
-def read_labelled(path: str, settings: ColumnSettings) -> Iterator[Labelled]:
+def read_labelled(path: str, settings: InputSettings) -> Iterator[LabelledExample]:
     """Yield every row of a file, folder, pattern or "-", or a known set's test split. A bad record raises."""
     for item in scan_documents([path], settings):
         if isinstance(item, Rejected):
@@ -60,12 +60,12 @@ def read_labelled(path: str, settings: ColumnSettings) -> Iterator[Labelled]:
 
 def scan_documents(
     paths: Sequence[str],
-    settings: ColumnSettings,
+    settings: InputSettings,
     *,
     id_field: str | None = None,
     kept: Sequence[str] = (),
     out: str | None = None,
-) -> Iterator[Found | Rejected]:
+) -> Iterator[InputExample | Rejected]:
     """Yield each row of the inputs, or the reason why it is bad.
 
     `kept` are further columns that the caller will read. `out` is the file of a job that can set bad rows aside: its
@@ -74,15 +74,15 @@ def scan_documents(
     reader = RowReader(
         settings,
         requires_summaries=False,
-        extra_columns=[fold(name) for name in (id_field, *kept) if name],
+        extra_columns=[fold_name(name) for name in (id_field, *kept) if name],
         skips_rows_without_text=out is not None,
     )
     # All inputs are listed first, so that a mistyped path is found at once.
-    files_by_input = [None if known_of(path) else _input_files(path, out) for path in paths]
+    files_by_input = [None if find_known_dataset(path) else _input_files(path, out) for path in paths]
     row_number = 0
     for position, (path, files) in enumerate(zip(paths, files_by_input, strict=True)):
         if files is None:
-            yield from (Found(example, redacted(path), None, {}) for example in read_test_split(path, settings))
+            yield from (InputExample(example, redacted(path), None, {}) for example in read_test_split(path, settings))
             continue
         root = storage.absolute(path)
         is_only_file = len(paths) == 1 and files == [root]
@@ -147,19 +147,19 @@ def _reject_unreadable_file(rows: Iterator[RawRow | Rejected], file: str) -> Ite
         yield from itertools.chain(first_rows, rows)
 
 
-def _with_id(row: RawRow, file: str, default_id: str, id_field: str | None) -> Found | Rejected:
+def _with_id(row: RawRow, file: str, default_id: str, id_field: str | None) -> InputExample | Rejected:
     """Return the row as an example with an id, and tell the user of any choice of its columns."""
     for note in row.choices:
         say_once(note)
     if id_field:
-        id = id_of(row.fields, [fold(id_field)])
+        id = record_id(row.fields, [fold_name(id_field)])
         if not id:
             return Rejected(row.file, row.line or 1, f"there is no value in '{id_field}', which --id-field names")
     else:
         id = row.id or default_id
     # A file's name need not be UTF-8.
-    example = Labelled(_without_surrogates(id), row.document, row.references)
-    return Found(example, _without_surrogates(file), row.line, row.fields)
+    example = LabelledExample(_without_surrogates(id), row.document, row.references)
+    return InputExample(example, _without_surrogates(file), row.line, row.fields)
 
 
 def _without_surrogates(text: str) -> str:

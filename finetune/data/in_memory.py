@@ -12,7 +12,7 @@ from typing import Any
 from finetune.data.rows import DOCUMENT_FIELDS, SPLITS
 from gapsum.io import storage
 from gapsum.io.scratch import cache_folder, temporary_folder
-from gapsum.records import SUMMARY_FIELDS, NoTextError, as_text, fold
+from gapsum.records import SUMMARY_FIELDS, NoTextError, as_text, fold_name
 from gapsum.runtime.errors import GapsumError
 
 _ACCEPTED_TYPES = "a path, a list of dicts, a DataFrame or a Hugging Face Dataset"
@@ -24,7 +24,7 @@ def is_table(data: object) -> bool:
     return isinstance(data, Mapping) or any(hasattr(data, name) for name in ("columns", "column_names"))
 
 
-def passing_file(data: Any) -> Any:
+def rows_to_temporary_file(data: Any) -> Any:
     """Convert a setting that takes a file: write rows to one that is removed when the process ends. A path stays."""
     if data is None or isinstance(data, str | os.PathLike):
         return data
@@ -34,7 +34,7 @@ def passing_file(data: Any) -> Any:
 
 
 @contextlib.contextmanager
-def file_of(data: Any) -> Iterator[str]:
+def temporary_rows_file(data: Any) -> Iterator[str]:
     """Yield the path of a file with the rows, and remove it afterwards, so that files do not pile up in a server."""
     with tempfile.TemporaryDirectory(prefix="gapsum-") as folder:
         path = os.path.join(folder, _ROWS_FILE)
@@ -42,7 +42,7 @@ def file_of(data: Any) -> Iterator[str]:
         yield path
 
 
-def lasting_dataset(data: Any) -> Any:
+def rows_to_cached_dataset(data: Any) -> Any:
     """Convert a setting that takes a data set: write rows, or a dict of splits, to the cache. A path stays.
 
     The same rows get the same path, so that a run on them can be continued.
@@ -63,11 +63,11 @@ def lasting_dataset(data: Any) -> Any:
     return folder if has_splits else os.path.join(folder, _ROWS_FILE)
 
 
-def lasting_datasets(given: Any) -> list[Any]:
-    """Convert a setting that takes one data set or a list of them, as `lasting_dataset` does for one."""
+def rows_to_cached_datasets(given: Any) -> list[Any]:
+    """Convert a setting that takes one data set or a list of them, as `rows_to_cached_dataset` does for one."""
     is_list_of_datasets = isinstance(given, list | tuple) and not (given and _is_row(given[0]))
     datasets = given if is_list_of_datasets else [given]
-    return [lasting_dataset(dataset) for dataset in datasets]
+    return [rows_to_cached_dataset(dataset) for dataset in datasets]
 
 
 def to_json_type(value: Any) -> Any:
@@ -99,7 +99,7 @@ def _json_lines(data: Any) -> bytes:
 def _require_utf8_texts(fields: Mapping[str, Any], number: int) -> None:
     """Raise if a usual column of documents or summaries holds bytes that are not UTF-8. Others may hold anything."""
     for name, value in fields.items():
-        if isinstance(value, bytes) and fold(name) in (*DOCUMENT_FIELDS, *SUMMARY_FIELDS):
+        if isinstance(value, bytes) and fold_name(name) in (*DOCUMENT_FIELDS, *SUMMARY_FIELDS):
             try:
                 as_text(value, name)
             except NoTextError as error:

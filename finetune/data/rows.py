@@ -17,16 +17,16 @@ from gapsum.records import (
     Record,
     Rejected,
     as_text,
+    cell_items,
     cell_text,
-    choice_note,
+    column_choice_note,
     encoding_setting,
-    fold,
-    id_of,
+    fold_name,
+    format_columns,
     is_pipe,
-    listed_columns,
     read_lines,
+    record_id,
     scan_records,
-    several,
     with_text_column,
 )
 from gapsum.runtime.errors import GapsumError
@@ -36,12 +36,12 @@ SPLITS = ("train", "validation", "test")
 # The usual names of the column of documents, in order of preference.
 DOCUMENT_FIELDS = (*dict.fromkeys(["document", *TEXT_FIELDS]), *MORE_TEXT_FIELDS)
 # In a row of `summarize`, this column says why the prediction is no label to learn from.
-PROBLEM = "problem"
+PROBLEM_FIELD = "problem"
 _SENTENCE_TAG = re.compile(r"<S> ?| ?</S>")
 
 
 @dataclass(frozen=True)
-class Labelled:
+class LabelledExample:
     """A labelled example is a document with its reference summaries."""
 
     id: str
@@ -52,7 +52,7 @@ class Labelled:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ColumnSettings(Settings):
+class InputSettings(Settings):
     """Every command that reads labelled rows has these settings."""
 
     # A run compares its data set's fingerprint when it is continued, and a `summarize` job compares its rows.
@@ -97,7 +97,7 @@ class RowReader:
 
     def __init__(
         self,
-        settings: ColumnSettings,
+        settings: InputSettings,
         *,
         requires_summaries: bool = True,
         is_known_set: bool = False,
@@ -108,8 +108,8 @@ class RowReader:
 
         With `skips_rows_without_text`, a row that has no column of text at all is rejected, and is not an error.
         """
-        document = fold(settings.document_field or "")
-        summary = fold(settings.summary_field or "")
+        document = fold_name(settings.document_field or "")
+        summary = fold_name(settings.summary_field or "")
         if document and document == summary:
             raise GapsumError(f"--document-field and --summary-field both name '{document}'. Name two columns.")
         self._document_names = [document] if document else [name for name in DOCUMENT_FIELDS if name != summary]
@@ -139,7 +139,7 @@ class RowReader:
                 continue
             if column is not noted_column:
                 noted_column = column
-                document_note = choice_note("Documents", column.name, column.passed_over, "--document-field")
+                document_note = column_choice_note("Documents", column.name, column.passed_over, "--document-field")
             if column.name not in record.fields:
                 rejected = _missing_column(record, column.name, "document")
                 if not self._skips_rows_without_text or not record.fields.keys().isdisjoint(self._document_names):
@@ -148,7 +148,7 @@ class RowReader:
                 continue
             if summary_column is None and (present := [name for name in self._summary_names if name in record.fields]):
                 summary_column = present[0]
-                summary_note = choice_note("Summaries", summary_column, present[1:], "--summary-field")
+                summary_note = column_choice_note("Summaries", summary_column, present[1:], "--summary-field")
             if summary_column not in record.fields and not self._may_lack_summary(column.name, summary_column):
                 raise _missing_column(record, summary_column or self._summary_names[0], "summary").error()
             choices = tuple(note for note in (document_note, summary_note) if note)
@@ -188,10 +188,10 @@ class RowReader:
             references = self._references(fields.get(summary_column), summary_column) if summary_column else ()
         except NoTextError as error:
             return Rejected(record.file, record.line, str(error))
-        if summary_column == "prediction" and fields.get(PROBLEM):
+        if summary_column == "prediction" and fields.get(PROBLEM_FIELD):
             references = ()
         return RawRow(
-            id=id_of(fields),
+            id=record_id(fields),
             document=document,
             references=references,
             file=record.file,
@@ -213,12 +213,12 @@ class RowReader:
             # This is a class label. `_text` refuses it where summaries are required, since it cannot be trained on.
             texts = [_text(value, name)] if self._requires_summaries else []
         else:
-            texts = [cell_text(item, name) for item in several(value, name)]
+            texts = [cell_text(item, name) for item in cell_items(value, name)]
         return tuple(filter(None, map(str.strip, texts)))
 
 
 def _missing_column(record: Record, name: str, role: str) -> Rejected:
-    cause = f"there is no column '{name}' (found: {listed_columns(record.fields)})"
+    cause = f"there is no column '{name}' (found: {format_columns(record.fields)})"
     return Rejected(record.file, record.line, f"{cause}. Name the column of the {role} with --{role}-field, or add it")
 
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from finetune.data.catalog import AUTHORS_FILES, KNOWN, ON_HUB, Known, known_of, path_of
+from finetune.data.catalog import AUTHORS_FILES, KNOWN_DATASETS, ON_HUB, KnownDataset, dataset_path, find_known_dataset
 from finetune.data.native_formats import NATIVE_FILES, native_split_files, restore_text
-from finetune.data.rows import ColumnSettings, FileGroup, Labelled, RawRow, RowReader
+from finetune.data.rows import FileGroup, InputSettings, LabelledExample, RawRow, RowReader
 from finetune.data.split_files import (
     SplitFiles,
     add_parallel_partners,
@@ -25,18 +25,18 @@ from finetune.data.split_files import (
 from finetune.data.split_rules import SplitRules
 from gapsum.io import storage
 from gapsum.io.hub import ask_hub
-from gapsum.records import STDIN, TOO_LARGE, Rejected, as_text, format_suffix, is_http, list_files, place
+from gapsum.records import STDIN, TOO_LARGE, Rejected, as_text, format_location, format_suffix, is_http, list_files
 from gapsum.runtime.errors import GapsumError, MissingInputError
 
 T = TypeVar("T")
 
 
-def find_split_files(dataset: str, settings: ColumnSettings, rules: SplitRules) -> SplitFiles:
+def find_split_files(dataset: str, settings: InputSettings, rules: SplitRules) -> SplitFiles:
     """Return the files of each split of `dataset`, and how to read them. No row is read yet."""
-    known, path = known_of(dataset), path_of(dataset)
+    known, path = find_known_dataset(dataset), dataset_path(dataset)
     reader = RowReader(settings, is_known_set=known is not None)
     if path is None:
-        return _hub_split_files(KNOWN[dataset], reader)
+        return _hub_split_files(KNOWN_DATASETS[dataset], reader)
     if path == STDIN or (os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)):
         raise GapsumError(f"A data set cannot be read from a pipe ({path}). Save it to a file first.")
 
@@ -69,8 +69,8 @@ def list_data_files(path: str) -> tuple[list[str], list[str]]:
     name = path.partition("=")[0]
     looks_like_name = "/" not in name and "." not in name and not glob.has_magic(name)
     if looks_like_name and not storage.exists(path):
-        close = difflib.get_close_matches(name.lower(), KNOWN, n=1, cutoff=0.5)
-        remedy = f"Did you mean {close[0]}?" if close else f"The known sets are {', '.join(KNOWN)}."
+        close = difflib.get_close_matches(name.lower(), KNOWN_DATASETS, n=1, cutoff=0.5)
+        remedy = f"Did you mean {close[0]}?" if close else f"The known sets are {', '.join(KNOWN_DATASETS)}."
         raise GapsumError(f"{path} does not exist, and '{name}' is not a known data set. {remedy}")
     named, inside = list_files(path)
     if not named and not inside:
@@ -98,7 +98,7 @@ def _list_folder(folder: str) -> list[str]:
         return []
 
 
-def _narrow_to_papers_version(known: Known, root: str, files: list[str]) -> tuple[str, list[str]]:
+def _narrow_to_papers_version(known: KnownDataset, root: str, files: list[str]) -> tuple[str, list[str]]:
     """Return the folder and files of the paper's version of a set, in a download that has several versions."""
     hub_folders = ON_HUB[known.name].folders if known.name in ON_HUB else []
     versions = ["org_data", "ggw_data/org_data", *(folder for _, folder in hub_folders if folder != "data")]
@@ -110,7 +110,7 @@ def _narrow_to_papers_version(known: Known, root: str, files: list[str]) -> tupl
 
 
 def _find_native_layout(
-    known: Known | None, path: str, root: str, files: list[str], is_folder: bool
+    known: KnownDataset | None, path: str, root: str, files: list[str], is_folder: bool
 ) -> SplitFiles | None:
     """Return how to read the files if they are a known set as its authors distribute it, and otherwise None."""
     if any(_is_top_level_split_table(file, root) for file in files):  # Such tables come before any other layout.
@@ -119,7 +119,7 @@ def _find_native_layout(
         native_files = [file for file in files if pattern.fullmatch(file)]
         if not native_files:
             continue
-        if known is KNOWN[name]:
+        if known is KNOWN_DATASETS[name]:
             # The lists of the splits may lie beside the folder or the files that were given. AESLC has none.
             beside = [] if name == "aeslc" else _list_folder(os.path.dirname(root) if is_folder else root)
             return native_split_files(name, native_files, [*beside, *files], root)
@@ -136,7 +136,7 @@ def _is_top_level_split_table(file: str, root: str) -> bool:
 # Known sets on the Hugging Face hub. Only data files are fetched: a repository's script is never run.
 
 
-def _hub_split_files(known: Known, reader: RowReader) -> SplitFiles:
+def _hub_split_files(known: KnownDataset, reader: RowReader) -> SplitFiles:
     """List a set's files on the hub. Each is downloaded, into the hub's own cache, only when it is read."""
     if known.name not in ON_HUB:
         raise GapsumError(f"{known.name} must be downloaded by hand. Get {_manual_download_advice(known)}")
@@ -169,13 +169,13 @@ def _list_branch(repository: str, branch: str) -> list[str]:
         return []
 
 
-def _download(known: Known, repository: str, branch: str, file: str) -> str:
+def _download(known: KnownDataset, repository: str, branch: str, file: str) -> str:
     from huggingface_hub import hf_hub_download
 
     return _ask_hub_for(known, lambda: str(hf_hub_download(repository, file, repo_type="dataset", revision=branch)))
 
 
-def _ask_hub_for(known: Known, action: Callable[[], T]) -> T:
+def _ask_hub_for(known: KnownDataset, action: Callable[[], T]) -> T:
     """Run a request about a known set, with retries, and with a message that says how else to get the set."""
     repository = ON_HUB[known.name].repository
     return ask_hub(
@@ -186,7 +186,7 @@ def _ask_hub_for(known: Known, action: Callable[[], T]) -> T:
     )
 
 
-def _manual_download_advice(known: Known) -> str:
+def _manual_download_advice(known: KnownDataset) -> str:
     return f"{AUTHORS_FILES[known.name]}; put them in a folder, unpacked, and give it as {known.name}=FOLDER."
 
 
@@ -206,7 +206,7 @@ class ReadingNotes:
     def count(self, description: str, row: RawRow | Rejected) -> None:
         """Count a row that fits the description, and remember where the first such row is."""
         self.counts[description] += 1
-        self.first_places.setdefault(description, place(row.file, row.line))
+        self.first_places.setdefault(description, format_location(row.file, row.line))
 
     def note_columns(self, row: RawRow) -> None:
         """Remember from which columns a row was read."""
@@ -223,8 +223,8 @@ class ReadingNotes:
 
 
 def read_examples(
-    groups: Iterable[FileGroup], known: Known | None, notes: ReadingNotes
-) -> Iterator[tuple[str | None, Labelled]]:
+    groups: Iterable[FileGroup], known: KnownDataset | None, notes: ReadingNotes
+) -> Iterator[tuple[str | None, LabelledExample]]:
     """Yield each usable row with its split. Any other row is an error or, in a known set, is counted in `notes`."""
     counts: Counter[str | None] = Counter()
     for group in groups:
@@ -244,7 +244,7 @@ def read_examples(
             yield split, _example(row, row.id or default_id, known)
 
 
-def _may_be_left_out(row: Rejected, known: Known | None) -> bool:
+def _may_be_left_out(row: Rejected, known: KnownDataset | None) -> bool:
     """Tell whether a known set drops this row: by its authors' rules, or because the row is too large."""
     if known is None:
         return False
@@ -252,7 +252,7 @@ def _may_be_left_out(row: Rejected, known: Known | None) -> bool:
     return bool(is_native_file) or row.reason == TOO_LARGE
 
 
-def _is_usable(row: RawRow, known: Known | None, notes: ReadingNotes) -> bool:
+def _is_usable(row: RawRow, known: KnownDataset | None, notes: ReadingNotes) -> bool:
     """Tell whether to keep the row. An incomplete one is counted in `notes`, or is an error in the user's own files."""
     has_document = bool(row.document) and not row.document.isspace()
     if has_document and row.references:
@@ -266,7 +266,9 @@ def _is_usable(row: RawRow, known: Known | None, notes: ReadingNotes) -> bool:
     missing = "document" if row.references else "summary"
     is_blank_parallel_line = not has_document and not row.references and row.document_column is None
     if known is None and not is_blank_parallel_line:
-        raise GapsumError(f"{place(row.file, row.line)}: the {missing} is empty. Fill it in, or remove the row.")
+        raise GapsumError(
+            f"{format_location(row.file, row.line)}: the {missing} is empty. Fill it in, or remove the row."
+        )
     # The published sizes and scores of the known sets include their few empty documents. Reddit TIFU's do not.
     if known and known.name != "reddit_tifu" and row.references:
         notes.count("Rows kept with an empty document", row)
@@ -275,10 +277,10 @@ def _is_usable(row: RawRow, known: Known | None, notes: ReadingNotes) -> bool:
     return False
 
 
-def _example(row: RawRow, id: str, known: Known | None) -> Labelled:
+def _example(row: RawRow, id: str, known: KnownDataset | None) -> LabelledExample:
     if known:
         references = tuple(restore_text(known.name, text) for text in row.references)
-        return Labelled(id, restore_text(known.name, row.document), references)
+        return LabelledExample(id, restore_text(known.name, row.document), references)
     subjects = (row.fields.get(name) for name in ("subject", "subject_line"))
     subject = next((as_text(value, "subject") for value in subjects if isinstance(value, str)), "")
-    return Labelled(id, row.document, row.references, subject=subject)
+    return LabelledExample(id, row.document, row.references, subject=subject)

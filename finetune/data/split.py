@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from finetune.data.rows import Labelled
+from finetune.data.rows import LabelledExample
 from gapsum.records import topic_of
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress
@@ -99,7 +99,7 @@ class Groups:
         return group_of
 
 
-def find_groups(rows: Sequence[Labelled]) -> Groups:
+def find_groups(rows: Sequence[LabelledExample]) -> Groups:
     """Link rows by their documents, their summaries and their subjects."""
     copy_keys, summary_keys, topic_keys, subject_keys = np.empty((4, len(rows)), np.uint64)
     bands = np.empty((len(rows), 1 + BANDS), np.uint64)  # A key of the whole document, then its MinHash bands.
@@ -132,7 +132,7 @@ def _words(text: str) -> list[str]:
     return words(unicodedata.normalize("NFKC", text)) or ["".join(text.split())]
 
 
-def _opening_words(row: Labelled) -> list[str]:
+def _opening_words(row: LabelledExample) -> list[str]:
     return _words(row.document[:_COMPARED_CHARACTERS])
 
 
@@ -153,7 +153,7 @@ def _rows_sharing_keys(keys: np.ndarray) -> list[list[int]]:
     return [rows.tolist() for rows in np.split(sorted_by_key, ends)[:-1]]
 
 
-def _near_copies(rows: Sequence[Labelled], bands: np.ndarray) -> list[list[int]]:
+def _near_copies(rows: Sequence[LabelledExample], bands: np.ndarray) -> list[list[int]]:
     """Return clusters of similar documents. Those that share a MinHash band are candidates, and are then compared."""
     from scipy.cluster.hierarchy import DisjointSet
 
@@ -306,7 +306,7 @@ class FoldAssignment(NamedTuple):
     warnings: list[str]
 
 
-def assign_folds(rows: Sequence[Labelled], folds: int) -> FoldAssignment:
+def assign_folds(rows: Sequence[LabelledExample], folds: int) -> FoldAssignment:
     """Divide the rows into folds of about equal size, in whole groups."""
     groups = find_groups(rows)
     fold_size = math.ceil(len(rows) / folds)

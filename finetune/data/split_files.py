@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import regex
 
-from finetune.data.catalog import Known
+from finetune.data.catalog import KnownDataset
 from finetune.data.rows import SPLITS, FileGroup, RawRow, RowReader
 from gapsum.records import COMPRESSED_SUFFIXES, Rejected, is_corpus_file
 from gapsum.runtime.batching import grouped
@@ -91,7 +91,7 @@ def split_of(path: str, root: str, word: regex.Pattern[str] = _WORD) -> str | No
     return _single_split(_count_split_words(path, root, word))
 
 
-def splits_by_name(files: Sequence[str], root: str, known: Known | None) -> dict[str, str | None]:
+def splits_by_name(files: Sequence[str], root: str, known: KnownDataset | None) -> dict[str, str | None]:
     """Return the split of each file of a data set, or None for a file whose name and folder give none."""
     counts = {file: _count_split_words(file, root, _WORD) for file in files}
     if known and known.name == "billsum":

@@ -12,8 +12,8 @@ from typing import Any
 import regex
 
 from cluster.jobs.submission import Submission
-from finetune.data.catalog import Known, path_of
-from finetune.data.rows import ColumnSettings, Labelled
+from finetune.data.catalog import KnownDataset, dataset_path
+from finetune.data.rows import InputSettings, LabelledExample
 from finetune.data.split import FoldAssignment, Groups, assign_folds, find_groups, require_enough_groups
 from finetune.data.split_files import split_of, splits_by_name
 from gapsum.io import storage
@@ -33,15 +33,15 @@ class SplitRules:
     # This goes into the cache key of a set of which a split may be drawn.
     drawing_cache_key = b"2"
 
-    def splits_by_name(self, files: Sequence[str], root: str, known: Known | None) -> dict[str, str | None]:
+    def splits_by_name(self, files: Sequence[str], root: str, known: KnownDataset | None) -> dict[str, str | None]:
         """Return the split that each file's name or folder gives, if any."""
         return splits_by_name(files, root, known)
 
-    def find_groups(self, rows: Sequence[Labelled]) -> Groups:
+    def find_groups(self, rows: Sequence[LabelledExample]) -> Groups:
         """Return the groups of rows that a drawn split must not divide."""
         return find_groups(rows)
 
-    def assign_folds(self, rows: Sequence[Labelled], folds: int) -> FoldAssignment:
+    def assign_folds(self, rows: Sequence[LabelledExample], folds: int) -> FoldAssignment:
         """Divide the rows into folds."""
         return assign_folds(rows, folds)
 
@@ -54,16 +54,16 @@ class FirstSplitRules(SplitRules):
     files_cache_key = 2
     drawing_cache_key = b""
 
-    def splits_by_name(self, files: Sequence[str], root: str, known: Known | None) -> dict[str, str | None]:
+    def splits_by_name(self, files: Sequence[str], root: str, known: KnownDataset | None) -> dict[str, str | None]:
         ascii_word = regex.compile("[a-z]+")
         return {
             file: None if "ca_test" in file.removeprefix(root) else split_of(file, root, ascii_word) for file in files
         }
 
-    def find_groups(self, rows: Sequence[Labelled]) -> Groups:
+    def find_groups(self, rows: Sequence[LabelledExample]) -> Groups:
         return Groups(len(rows))
 
-    def assign_folds(self, rows: Sequence[Labelled], folds: int) -> FoldAssignment:
+    def assign_folds(self, rows: Sequence[LabelledExample], folds: int) -> FoldAssignment:
         """Deal the different documents to the folds in turn, in the order of their hashes."""
         hashes = [hashlib.sha256("".join(row.document.lower().split()).encode()).digest() for row in rows]
         different_hashes = sorted(set(hashes))
@@ -75,7 +75,7 @@ class FirstSplitRules(SplitRules):
 RULES_BY_VERSION = {rules.version: rules for rules in (FirstSplitRules(), SplitRules())}
 
 
-def split_rules_of(settings: ColumnSettings) -> int:
+def resolve_split_rules(settings: InputSettings) -> int:
     """Return `--split-rules`, or else the version of the run, sweep, recipe or model that the command continues.
 
     Under other rules, a model would be tested on rows that it has trained on.
@@ -121,4 +121,4 @@ def _was_trained_on_first_split(model: str, datasets: Sequence[str]) -> bool:
 
 
 def _location(dataset: str) -> str:
-    return redacted(storage.absolute(path_of(dataset) or dataset))
+    return redacted(storage.absolute(dataset_path(dataset) or dataset))

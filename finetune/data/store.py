@@ -13,7 +13,7 @@ from typing import Any, overload
 import numpy as np
 import pyarrow
 
-from finetune.data.rows import SPLITS, Labelled
+from finetune.data.rows import SPLITS, LabelledExample
 from finetune.data.split import draw_missing_splits
 from finetune.data.split_rules import SplitRules
 from gapsum.io import storage
@@ -46,7 +46,7 @@ class WrittenSplits:
     notes: list[str]
 
 
-class StoredSplit(Sequence[Labelled]):
+class StoredSplit(Sequence[LabelledExample]):
     """Reads the given rows from memory-mapped Arrow batches. It never changes, so threads may share it."""
 
     def __init__(self, batches: Sequence[Any], rows: np.ndarray) -> None:
@@ -58,20 +58,20 @@ class StoredSplit(Sequence[Labelled]):
         return len(self._rows)
 
     @overload
-    def __getitem__(self, index: int) -> Labelled: ...
+    def __getitem__(self, index: int) -> LabelledExample: ...
     @overload
     def __getitem__(self, index: slice) -> "StoredSplit": ...
-    def __getitem__(self, index: int | slice) -> "Labelled | StoredSplit":
+    def __getitem__(self, index: int | slice) -> "LabelledExample | StoredSplit":
         if isinstance(index, slice):
             return StoredSplit(self._batches, self._rows[index])
         row = int(self._rows[index])
         batch = bisect.bisect_right(self._batch_starts, row) - 1
         offset = row - self._batch_starts[batch]
         id, document, references, *subject = (column[offset].as_py() for column in self._batches[batch].columns)
-        return Labelled(id, document, tuple(references), row, *subject)
+        return LabelledExample(id, document, tuple(references), row, *subject)
 
 
-def open_splits(folder: str) -> dict[str, Sequence[Labelled]]:
+def open_splits(folder: str) -> dict[str, Sequence[LabelledExample]]:
     """Return the training, validation and test splits of the prepared set in `folder`."""
     try:
         batches = _map_batches(folder)
@@ -81,7 +81,7 @@ def open_splits(folder: str) -> dict[str, Sequence[Labelled]]:
 
 
 def write_splits(
-    folder: str, examples: Iterable[tuple[str | None, Labelled]], sizes: Mapping[str, float], rules: SplitRules
+    folder: str, examples: Iterable[tuple[str | None, LabelledExample]], sizes: Mapping[str, float], rules: SplitRules
 ) -> WrittenSplits:
     """Write the examples, each given with its split or None, and draw the splits that are missing.
 
@@ -121,7 +121,7 @@ class _RowIndex:
     def __len__(self) -> int:
         return len(self._given_splits)
 
-    def add_all(self, examples: Iterable[tuple[str | None, Labelled]]) -> Iterator[Labelled]:
+    def add_all(self, examples: Iterable[tuple[str | None, LabelledExample]]) -> Iterator[LabelledExample]:
         """Index each example, and pass it on. One without a split counts as training."""
         for split, example in examples:
             document = example.document.encode()
@@ -150,7 +150,7 @@ class _RowIndex:
         return digest.hexdigest()[:32]
 
 
-def _write_rows(folder: str, examples: Iterable[Labelled]) -> None:
+def _write_rows(folder: str, examples: Iterable[LabelledExample]) -> None:
     with storage.writing(os.path.join(folder, _ROWS_FILE)) as file, pyarrow.ipc.new_file(file, _SCHEMA) as writer:
         for batch in batched(examples, _count_characters, _BATCH_CHARACTERS, _BATCH_ROWS):
             columns = [[getattr(example, name) for example in batch] for name in _SCHEMA.names]
@@ -166,5 +166,5 @@ def _split_path(folder: str, split: str) -> str:
     return os.path.join(folder, f"{split}.npy")
 
 
-def _count_characters(example: Labelled) -> int:
+def _count_characters(example: LabelledExample) -> int:
     return len(example.document) + sum(map(len, example.references))

@@ -36,7 +36,7 @@ class Table:
     def as_markdown(self) -> str:
         """Return the table as GitHub's Markdown."""
         rule = ["---:" if column in self.right_aligned else "---" for column in range(len(self.header))]
-        header, *rows = ([markdown_text(cell) for cell in row] for row in (self.header, *self.rows))
+        header, *rows = ([escape_markdown(cell) for cell in row] for row in (self.header, *self.rows))
         return "".join(f"| {' | '.join(line)} |\n" for line in (header, rule, *rows))
 
     def as_html(self) -> str:
@@ -59,12 +59,12 @@ def without_control_characters(text: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
 
 
-def markdown_text(text: str) -> str:
+def escape_markdown(text: str) -> str:
     """Return the text on one line, with a backslash before each character that Markdown would interpret."""
     return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", " ".join(text.split()))
 
 
-def as_csv(rows: Iterable[Sequence[object]]) -> str:
+def format_csv(rows: Iterable[Sequence[object]]) -> str:
     """Return the rows as CSV that is safe to open in a spreadsheet."""
     text = io.StringIO()
     writer = csv.writer(text)

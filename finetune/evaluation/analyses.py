@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from finetune.evaluation.support.mentions import Mentions
-from finetune.evaluation.support.settings import SUPPORTED
+from finetune.evaluation.support.settings import SUPPORT_THRESHOLD
 from gapsum.text.rouge_words import whole_words
 
 
@@ -30,7 +30,7 @@ MEASURES = {
     "absent_names": Measure("Names not in the document, %", 1),
     "absent_numbers": Measure("Numbers not in the document, %", 1),
     "support": Measure("Support", 2),
-    "unsupported": Measure(f"Support under {SUPPORTED}, %", 1),
+    "unsupported": Measure(f"Support under {SUPPORT_THRESHOLD}, %", 1),
 }
 _LONGEST_NOVEL_NGRAM = 4
 
@@ -64,7 +64,7 @@ class Analyses:
             _add_length_and_repetition(self._references, reference, reference_words)
         if support is not None:
             self._predictions.add("support", support)
-            self._predictions.add("unsupported", 100 if support < SUPPORTED else 0)
+            self._predictions.add("unsupported", 100 if support < SUPPORT_THRESHOLD else 0)
 
         mentions = Mentions(document)
         if not mentions.words:

@@ -5,27 +5,27 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from finetune.data.catalog import known_of
-from finetune.data.dataset import ColumnSettings, Labelled, fetch_dataset
+from finetune.data.catalog import find_known_dataset
+from finetune.data.dataset import InputSettings, LabelledExample, fetch_dataset
 from finetune.data.documents import read_labelled
-from finetune.data.in_memory import passing_file
+from finetune.data.in_memory import rows_to_temporary_file
 from finetune.evaluation.command import score_rows
 from finetune.evaluation.oracle import oracle
-from finetune.evaluation.rows import row_of
+from finetune.evaluation.rows import build_output_row
 from gapsum.commands.command import Command
 from gapsum.commands.settings import setting
-from gapsum.records import STDIN, place
+from gapsum.records import STDIN, format_location
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json_lines
 from gapsum.runtime.progress import Progress
-from gapsum.text.rouge_words import load_stemmer_alone
+from gapsum.text.rouge_words import import_stemmer_without_scipy
 from gapsum.text.sentences import check_language, split_sentences
 
 _DEFAULT_SENTENCES = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class BaselineSettings(ColumnSettings):
+class BaselineSettings(InputSettings):
     """These are the settings of `gapsum baseline`."""
 
     system: Literal["lead", "oracle"] = setting(
@@ -36,7 +36,7 @@ class BaselineSettings(ColumnSettings):
     file: str = setting(
         "a file of documents, or the name of a known data set for its test split; - is standard input",
         positional=True,
-        convert=passing_file,
+        convert=rows_to_temporary_file,
     )
     sentences: int | None = setting(
         f"the maximum number of sentences (default: {_DEFAULT_SENTENCES}, or for lead a known data set's usual number)",
@@ -55,7 +55,7 @@ class BaselineRows(Iterator[dict[str, Any]]):
 
     def __init__(self, settings: BaselineSettings) -> None:
         self._settings = settings
-        self._rows = _rows(settings)
+        self._rows = _generate_rows(settings)
         self.close = self._rows.close
 
     def __next__(self) -> dict[str, Any]:
@@ -63,7 +63,7 @@ class BaselineRows(Iterator[dict[str, Any]]):
 
     def scores(self) -> dict[str, Any]:
         """Read the file again from its start, and return what `evaluate` returns for all its rows."""
-        return score_rows(_rows(self._settings), language=self._settings.language)
+        return score_rows(_generate_rows(self._settings), language=self._settings.language)
 
 
 def baseline(settings: BaselineSettings) -> BaselineRows:
@@ -71,7 +71,7 @@ def baseline(settings: BaselineSettings) -> BaselineRows:
     return BaselineRows(settings)
 
 
-def _rows(settings: BaselineSettings) -> Generator[dict[str, Any], None, None]:
+def _generate_rows(settings: BaselineSettings) -> Generator[dict[str, Any], None, None]:
     """Yield the output row of each example."""
     max_sentences = _max_sentences(settings)
     for example in read_labelled(settings.file, settings):
@@ -79,14 +79,14 @@ def _rows(settings: BaselineSettings) -> Generator[dict[str, Any], None, None]:
             summary = lead(example.document, max_sentences, settings.language)
         else:
             summary = _oracle_summary(example, max_sentences, settings)
-        yield row_of(example, summary)
+        yield build_output_row(example, summary)
 
 
 def _max_sentences(settings: BaselineSettings) -> int:
     """Return --sentences, or its default."""
     if settings.sentences is not None:
         return settings.sentences
-    known_dataset = known_of(settings.file) if settings.system == "lead" else None
+    known_dataset = find_known_dataset(settings.file) if settings.system == "lead" else None
     return known_dataset.lead_sentences if known_dataset else _DEFAULT_SENTENCES
 
 
@@ -95,12 +95,12 @@ def lead(document: str, sentences: int, language: str = "en") -> str:
     return "\n".join(split_sentences(document, language)[:sentences])
 
 
-def _oracle_summary(example: Labelled, max_sentences: int, settings: BaselineSettings) -> str:
+def _oracle_summary(example: LabelledExample, max_sentences: int, settings: BaselineSettings) -> str:
     """Return the sentences that best match the first reference, one on each line."""
     if not example.references:
         raise GapsumError(
-            f"{place(settings.file)}: record {example.id} has no summary, which the oracle needs to choose sentences. "
-            "Add one, or name its column with --summary-field."
+            f"{format_location(settings.file)}: record {example.id} has no summary, which the oracle needs to choose "
+            "sentences. Add one, or name its column with --summary-field."
         )
     sentences = split_sentences(example.document, settings.language)
     chosen = oracle(sentences, example.references[0], max_sentences, settings.language)
@@ -109,7 +109,7 @@ def _oracle_summary(example: Labelled, max_sentences: int, settings: BaselineSet
 
 def _check(settings: BaselineSettings) -> None:
     """Make the first row of a file, so that a wrong path or column is reported before a job starts."""
-    if settings.file != STDIN and known_of(settings.file) is None:
+    if settings.file != STDIN and find_known_dataset(settings.file) is None:
         next(baseline(settings), None)
 
 
@@ -119,7 +119,7 @@ def _fetch(settings: BaselineSettings) -> None:
 
 def _print_rows(settings: BaselineSettings) -> None:
     if settings.system == "oracle":
-        load_stemmer_alone()
+        import_stemmer_without_scipy()
     with Progress(settings.system.upper(), None, "documents", shown=not sys.stdout.isatty()) as progress:
         for row in baseline(settings):
             # A program that writes to our standard input may wait for each answer before it sends more.

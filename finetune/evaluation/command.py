@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from finetune.data.in_memory import passing_file
-from finetune.evaluation.files import prediction_files, read_predictions, rules_of_run
+from finetune.data.in_memory import rows_to_temporary_file
+from finetune.evaluation.files import prediction_files, read_predictions, read_scoring_rules
 from finetune.evaluation.printout import format_result
-from finetune.evaluation.rows import PredictionRow, checked_row
+from finetune.evaluation.rows import PredictionRow, parse_prediction_row
 from finetune.evaluation.scoring import Scores, ScoringRules
 from finetune.evaluation.support.checker import Checker
 from finetune.evaluation.support.kinds import checker_kind
@@ -17,12 +17,12 @@ from finetune.evaluation.support.settings import CheckerSettings, fetch_checker
 from gapsum.commands.command import Command
 from gapsum.commands.settings import setting
 from gapsum.model.device import DeviceSettings
-from gapsum.records import STDIN, encoding_setting, fold, place
+from gapsum.records import STDIN, encoding_setting, fold_name, format_location
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json
 from gapsum.runtime.progress import Progress, warn
 from gapsum.text.rouge import KINDS, rouge, sentences_of
-from gapsum.text.rouge_words import load_stemmer_alone
+from gapsum.text.rouge_words import import_stemmer_without_scipy
 from gapsum.text.sentences import check_language
 
 # A few English rows consist only of foreign names. More than this share of such rows suggests another language.
@@ -37,14 +37,14 @@ class EvaluateSettings(CheckerSettings, DeviceSettings):
         "a run's folder, or a file whose rows have `prediction` and a `reference` or `document`; - is standard input",
         STDIN,
         positional=True,
-        convert=passing_file,
+        convert=rows_to_temporary_file,
     )
     json: bool = setting("print one JSON object in place of the tables", False)
     against: str | None = setting(
         "another system's predictions for the same examples, to compare in a paired test",
         None,
         metavar="FILE",
-        convert=passing_file,
+        convert=rows_to_temporary_file,
     )
     limited_recall: bool | None = setting(
         "cut each prediction to its reference's length, and report recall (default: the run's setting, or off)", None
@@ -63,7 +63,7 @@ class EvaluateSettings(CheckerSettings, DeviceSettings):
 
     def _check_together(self) -> None:
         super()._check_together()
-        self._require_use_of_checker(self.support, "--support")
+        self._refuse_unused_checker(self.support, "--support")
         check_language(self.language or "en")
         if self.file == self.against == STDIN:
             raise GapsumError("FILE and --against cannot both be standard input. Save one of them in a file.")
@@ -77,7 +77,7 @@ def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
     result = scores.summary()
     if settings.against is not None:
         other = _score_file(settings.against, settings, rules, analysed=False)
-        result["against"] = {"file": place(settings.against), **scores.compared_with(other)}
+        result["against"] = {"file": format_location(settings.against), **scores.compare_with(other)}
     return result
 
 
@@ -93,14 +93,14 @@ def score_rows(
 
     Each row needs `prediction` and `reference`. Some analyses also need `document`.
     """
-    parsed_rows = (checked_row(row, f"Row {number}") for number, row in enumerate(rows, 1))
+    parsed_rows = (parse_prediction_row(row, f"Row {number}") for number, row in enumerate(rows, 1))
     scores = Scores(parsed_rows, ScoringRules(language, split_sentences, limited_recall, seed))
     if len(scores) == 0:
         raise GapsumError("There are no rows to score.")
     return scores.summary()
 
 
-def rouge_of(prediction: str, references: Sequence[str], language: str = "en") -> dict[str, float]:
+def rouge_f1(prediction: str, references: Sequence[str], language: str = "en") -> dict[str, float]:
     """Return one prediction's F1 for each kind of ROUGE, from 0 to 100, against the best of its references."""
     if isinstance(references, str):
         references = [references]
@@ -113,7 +113,7 @@ def rouge_of(prediction: str, references: Sequence[str], language: str = "en") -
 
 def _resolve_rules(settings: EvaluateSettings) -> ScoringRules:
     """Return the rules to score by. The language and --limited-recall default to those of the run's own test."""
-    run_rules = rules_of_run(settings.file)
+    run_rules = read_scoring_rules(settings.file)
     language = settings.language or run_rules.language
     limited_recall = run_rules.limited_recall if settings.limited_recall is None else settings.limited_recall
     return ScoringRules(language, settings.split_sentences, limited_recall, settings.seed)
@@ -121,22 +121,22 @@ def _resolve_rules(settings: EvaluateSettings) -> ScoringRules:
 
 def _score_file(path: str, settings: EvaluateSettings, rules: ScoringRules, *, analysed: bool) -> Scores:
     """Score one system's predictions. Only with `analysed` does it get the analyses and, if asked for, the support."""
-    rows = _rows(path, settings)
+    rows = _read_rows(path, settings)
     if analysed and settings.support:
         rows = _with_support(rows, Checker(settings.checker, settings.device, rules.language))
     scores = Scores(rows, rules, analysed=analysed)
-    scores.require_rows(place(path))
+    scores.require_rows(format_location(path))
     if scores.not_english > _MAX_NON_ENGLISH_SHARE * len(scores):
         warn(
-            f"{place(path)}: {scores.not_english:,} of {len(scores):,} rows do not read as English, and are compared "
-            "by whole words. Give --language to compare all rows that way, without English stemming."
+            f"{format_location(path)}: {scores.not_english:,} of {len(scores):,} rows do not read as English, and are "
+            "compared by whole words. Give --language to compare all rows that way, without English stemming."
         )
     return scores
 
 
-def _rows(path: str, settings: EvaluateSettings) -> Iterator[PredictionRow]:
+def _read_rows(path: str, settings: EvaluateSettings) -> Iterator[PredictionRow]:
     """Yield the rows of `path`, and show the progress."""
-    names = fold(settings.prediction_field), fold(settings.reference_field)
+    names = fold_name(settings.prediction_field), fold_name(settings.reference_field)
     # In a pipe, the command that writes the rows shows its own progress.
     with Progress("Scoring", None, "rows", shown=path != STDIN) as progress:
         for row in read_predictions(path, *names, unlabelled=settings.against is None, encoding=settings.encoding):
@@ -175,7 +175,7 @@ def _fetch(settings: EvaluateSettings) -> None:
 
 
 def _print_result(settings: EvaluateSettings) -> None:
-    load_stemmer_alone()
+    import_stemmer_without_scipy()
     result = evaluate(settings)
     if settings.json:
         print_json(result)

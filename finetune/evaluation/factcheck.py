@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from finetune.data.documents import as_json
-from finetune.data.in_memory import passing_file
-from finetune.evaluation.files import prediction_files, prediction_records, rules_of_run
-from finetune.evaluation.rows import factcheck_fields, require_column, spellings
+from finetune.data.in_memory import rows_to_temporary_file
+from finetune.evaluation.files import prediction_files, prediction_records, read_scoring_rules
+from finetune.evaluation.rows import column_aliases, factcheck_fields, require_column
 from finetune.evaluation.support.checker import Checker
 from finetune.evaluation.support.kinds import checker_kind
-from finetune.evaluation.support.settings import CHECKER_HELP, SUPPORTED, UNCHECKED, fetch_checker
+from finetune.evaluation.support.settings import CHECKER_HELP, SUPPORT_THRESHOLD, UNCHECKED_KEY, fetch_checker
 from gapsum.commands.command import Command
 from gapsum.commands.settings import setting
 from gapsum.model.device import DeviceSettings
@@ -22,11 +22,11 @@ from gapsum.records import (
     NoTextError,
     Record,
     cell_text,
-    choice_note,
+    column_choice_note,
     encoding_setting,
-    fold,
+    fold_name,
+    format_location,
     is_pipe,
-    place,
 )
 from gapsum.runtime.batching import as_they_arrive
 from gapsum.runtime.errors import GapsumError
@@ -45,7 +45,7 @@ class FactcheckSettings(DeviceSettings):
         "a run's folder, or a file whose rows have `document` and `prediction`; - is standard input",
         STDIN,
         positional=True,
-        convert=passing_file,
+        convert=rows_to_temporary_file,
     )
     model: str | None = setting(CHECKER_HELP, None, metavar="CHECKER")
     language: str | None = setting(
@@ -88,7 +88,7 @@ def factcheck(settings: FactcheckSettings) -> Iterator[dict[str, Any]]:
 
 
 def _output_rows(settings: FactcheckSettings) -> Iterator[dict[str, Any]]:
-    language = settings.language or rules_of_run(settings.file).language
+    language = settings.language or read_scoring_rules(settings.file).language
     checker = Checker(settings.model, settings.device, language)
     rows = _read_rows(settings)
     # Read one row first, so that a wrong column is refused before a model is downloaded.
@@ -105,26 +105,28 @@ def _output_rows(settings: FactcheckSettings) -> Iterator[dict[str, Any]]:
 
 def _read_rows(settings: FactcheckSettings) -> Iterator[_InputRow]:
     """Return an iterator over the records, each with its document and summary."""
-    documents = list(dict.fromkeys(["document", *TEXT_FIELDS]))
+    document_columns = list(dict.fromkeys(["document", *TEXT_FIELDS]))
     if settings.document_field:
-        documents = [fold(settings.document_field)]
-    summaries = [*spellings("prediction"), "summary"]
+        document_columns = [fold_name(settings.document_field)]
+    summary_columns = [*column_aliases("prediction"), "summary"]
     if settings.prediction_field:
-        summaries = [fold(settings.prediction_field)]
+        summary_columns = [fold_name(settings.prediction_field)]
     return (
-        _InputRow(record, _read_text(record, documents, "document"), _read_text(record, summaries, "prediction"))
-        for record in prediction_records(settings.file, [*documents, *summaries], settings.encoding)
+        _InputRow(
+            record, _read_text(record, document_columns, "document"), _read_text(record, summary_columns, "prediction")
+        )
+        for record in prediction_records(settings.file, [*document_columns, *summary_columns], settings.encoding)
     )
 
 
 def _read_text(record: Record, columns: Sequence[str], role: str) -> str:
     """Return the text in the first of `columns` that the record has. `role` is "document" or "prediction"."""
-    where = place(record.file, record.line)
+    where = format_location(record.file, record.line)
     flag = f"--{role}-field"
     column = require_column(record.fields, columns, where, flag)
     if column != columns[0]:
         passed_over = [name for name in columns if name in record.fields and name != column]
-        say_once(choice_note(f"{role.title()}s", column, passed_over, flag))
+        say_once(column_choice_note(f"{role.title()}s", column, passed_over, flag))
     try:
         return cell_text(record.fields[column], column)
     except NoTextError as error:
@@ -138,7 +140,7 @@ def _check_rows(rows: Iterable[_InputRow], checker: Checker) -> Iterator[dict[st
     verdicts = checker.check((row.document, row.summary) for row in rows_to_check)
     for verdict, (record, document, summary) in zip(verdicts, rows_to_yield, strict=True):
         if summary.strip() and not document.strip():
-            warn(f"{place(record.file, record.line)} has no document, so its support is 0.")
+            warn(f"{format_location(record.file, record.line)} has no document, so its support is 0.")
         yield _merge_fields(record, {"document": document, "prediction": summary, **verdict})
 
 
@@ -149,8 +151,8 @@ def _merge_fields(record: Record, new_fields: dict[str, Any]) -> dict[str, Any]:
     """
     row = {name: as_json(value) for name, value in record.fields.items()}
     earlier_check = factcheck_fields(row) or {}
-    if UNCHECKED in earlier_check:
-        del row[UNCHECKED]
+    if UNCHECKED_KEY in earlier_check:
+        del row[UNCHECKED_KEY]
     for name, new_value in new_fields.items():
         old_value = row.get(name)
         if name not in earlier_check and old_value not in (None, new_value):
@@ -174,14 +176,14 @@ def _print_rows(settings: FactcheckSettings) -> None:
                 unchecked_count += 1
             else:
                 checked_count += 1
-                if row["support"] < SUPPORTED:
+                if row["support"] < SUPPORT_THRESHOLD:
                     unsupported_count += 1
             progress.advance()
-    say(f"{unsupported_count:,} of {checked_count:,} summaries have a support under {SUPPORTED}.")
+    say(f"{unsupported_count:,} of {checked_count:,} summaries have a support under {SUPPORT_THRESHOLD}.")
     if unchecked_count:
         warn(
             f"{unchecked_count:,} more were not scored, since the checker cannot read them. "
-            f"See `{UNCHECKED}` in their rows."
+            f"See `{UNCHECKED_KEY}` in their rows."
         )
 
 

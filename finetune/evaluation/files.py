@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
-from finetune.evaluation.rows import NoReferenceError, PredictionRow, checked_row, spellings
+from finetune.evaluation.rows import NoReferenceError, PredictionRow, column_aliases, parse_prediction_row
 from finetune.evaluation.scoring import ScoringRules
 from gapsum.io import storage
 from gapsum.records import (
@@ -11,11 +11,11 @@ from gapsum.records import (
     UTF_8,
     CorpusFile,
     Record,
-    choice_note,
+    column_choice_note,
     find_files,
+    format_location,
     format_suffix,
     is_http,
-    place,
     read_records,
 )
 from gapsum.runtime.errors import GapsumError, MissingInputError
@@ -40,7 +40,7 @@ def read_predictions(
 
     It is an error if no row has a reference, unless `unlabelled` is true and there are documents to analyse.
     """
-    roles = {"prediction": spellings(prediction_field), "reference": spellings(reference_field)}
+    roles = {"prediction": column_aliases(prediction_field), "reference": column_aliases(reference_field)}
     row_count = unlabelled_count = 0
     first_error: NoReferenceError | None = None
     has_documents = False
@@ -48,7 +48,9 @@ def read_predictions(
         row_count += 1
         _note_column_choices(record, roles)
         try:
-            yield checked_row(record.fields, place(record.file, record.line), prediction_field, reference_field)
+            yield parse_prediction_row(
+                record.fields, format_location(record.file, record.line), prediction_field, reference_field
+            )
         except NoReferenceError as error:
             unlabelled_count += 1
             if first_error is None:
@@ -68,7 +70,7 @@ def read_predictions(
         )
     # A user who names the reference column expects ROUGE, so its absence is then always an error.
     elif unlabelled and has_documents and reference_field == "reference":
-        say_once(f"No row of {place(path)} has a `reference`, so there is no ROUGE.")
+        say_once(f"No row of {format_location(path)} has a `reference`, so there is no ROUGE.")
     else:
         raise first_error
 
@@ -77,7 +79,7 @@ def _note_column_choices(record: Record, roles: Mapping[str, Sequence[str]]) -> 
     """Say which column is read if a record has several for one role, such as `reference` and `references`."""
     for role, (chosen, *others) in roles.items():
         if others and record.fields.keys() >= {chosen, *others}:
-            say_once(choice_note(f"{role.title()}s", chosen, others, f"--{role}-field"))
+            say_once(column_choice_note(f"{role.title()}s", chosen, others, f"--{role}-field"))
 
 
 def prediction_files(path: str) -> list[CorpusFile]:
@@ -95,12 +97,12 @@ def prediction_files(path: str) -> list[CorpusFile]:
     return find_files([path])
 
 
-def rules_of_run(path: str) -> ScoringRules:
+def read_scoring_rules(path: str) -> ScoringRules:
     """Return the rules that a run's test split was scored by, or the default rules if `path` is not a run."""
     scores_file = _find_in_folder(path, "eval/test/scores.json", "scores.json")
     if scores_file is None:
         return ScoringRules()
-    return ScoringRules.of_signature(storage.read_bytes(scores_file).decode(errors="replace"))
+    return ScoringRules.from_signature(storage.read_bytes(scores_file).decode(errors="replace"))
 
 
 def _find_in_folder(path: str, *names: str) -> str | None:

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from gapsum.text.rouge import with_line_breaks
-from gapsum.text.rouge_words import tokenizer_for
+from gapsum.text.rouge_words import choose_word_splitter
 
 _Counts = dict[Hashable, int]
 
@@ -56,10 +56,10 @@ class _SharedNgrams(NamedTuple):
     bigrams: _Counts
 
 
-def oracle(sentences: Sequence[str], reference: str, most: int, language: str = "en") -> list[int]:
+def oracle(sentences: Sequence[str], reference: str, max_sentences: int, language: str = "en") -> list[int]:
     """Return the indices of the chosen sentences in ascending order, or [] if none shares a word with the reference.
 
-    Up to `most` times, add the sentence that most raises ROUGE-1 F1 + ROUGE-2 F1, where
+    Up to `max_sentences` times, add the sentence that most raises ROUGE-1 F1 + ROUGE-2 F1, where
 
         F1 = 2 * hits / (n-grams of the summary + n-grams of the reference)
 
@@ -67,8 +67,8 @@ def oracle(sentences: Sequence[str], reference: str, most: int, language: str = 
     exactly, and on a tie the earlier sentence wins.
     """
     reference = with_line_breaks(reference)
-    tokenize = tokenizer_for([reference, *sentences], language)
-    return _choose_greedily([tokenize(sentence) for sentence in sentences], tokenize(reference), most)
+    tokenize = choose_word_splitter([reference, *sentences], language)
+    return _choose_greedily([tokenize(sentence) for sentence in sentences], tokenize(reference), max_sentences)
 
 
 def _choose_greedily(sentences: list[list[str]], reference: list[str], max_sentences: int) -> list[int]:

@@ -39,7 +39,7 @@ def _heading(result: Mapping[str, Any]) -> str:
 
 def _rouge_table(result: Mapping[str, Any]) -> str:
     """Return a line for each kind of ROUGE, with the score, its interval, the precision and the recall."""
-    is_limited_recall = ScoringRules.of_signature(result["signature"]).limited_recall
+    is_limited_recall = ScoringRules.from_signature(result["signature"]).limited_recall
     columns = [
         ScoreRow(["Limited recall" if is_limited_recall else "F1"], result, format_score),
         ScoreRow(["95% interval"], result, format_interval),

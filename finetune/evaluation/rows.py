@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from finetune.data.rows import Labelled
-from finetune.evaluation.support.settings import UNCHECKED
-from gapsum.records import SUMMARY_FIELDS, NoTextError, cell_text, id_of, listed_columns, several
+from finetune.data.rows import LabelledExample
+from finetune.evaluation.support.settings import UNCHECKED_KEY
+from gapsum.records import SUMMARY_FIELDS, NoTextError, cell_items, cell_text, format_columns, record_id
 from gapsum.runtime.errors import GapsumError
 
 
@@ -31,7 +31,7 @@ class NoReferenceError(GapsumError):
     row: PredictionRow
 
 
-def row_of(example: Labelled, prediction: str) -> dict[str, Any]:
+def build_output_row(example: LabelledExample, prediction: str) -> dict[str, Any]:
     """Return the row to print. Its `reference` is a string, a list if there are several, or absent if there is none."""
     row: dict[str, Any] = {"id": example.id, "document": example.document, "prediction": prediction}
     if len(example.references) == 1:
@@ -41,7 +41,7 @@ def row_of(example: Labelled, prediction: str) -> dict[str, Any]:
     return row
 
 
-def checked_row(
+def parse_prediction_row(
     fields: Mapping[str, Any], where: str, prediction_field: str = "prediction", reference_field: str = "reference"
 ) -> PredictionRow:
     """Parse a record's fields, and raise `NoReferenceError` if it has no reference.
@@ -49,15 +49,15 @@ def checked_row(
     A list in the prediction column is one text, with a sentence in each item. A list in the reference column is
     several references.
     """
-    prediction_column = require_column(fields, spellings(prediction_field), where, "--prediction-field")
-    reference_column = _find_column(fields, spellings(reference_field))
+    prediction_column = require_column(fields, column_aliases(prediction_field), where, "--prediction-field")
+    reference_column = _find_column(fields, column_aliases(reference_field))
     try:
         prediction = cell_text(fields[prediction_column], prediction_column)
         references = _read_references(fields, reference_column) if reference_column else ()
         document = cell_text(fields.get("document"), "document")
     except NoTextError as error:
         raise GapsumError(f"{where}: {error}.") from None
-    row = PredictionRow(where, id_of(fields, ("id",)), document, prediction, references, factcheck_fields(fields))
+    row = PredictionRow(where, record_id(fields, ("id",)), document, prediction, references, factcheck_fields(fields))
     if references:
         return row
 
@@ -77,7 +77,7 @@ def checked_row(
 
 def _read_references(fields: Mapping[str, Any], column: str) -> tuple[str, ...]:
     """Return the texts in the reference column that are not blank."""
-    texts = [cell_text(value, column) for value in several(fields[column], column)]
+    texts = [cell_text(value, column) for value in cell_items(fields[column], column)]
     return tuple(text for text in texts if text.strip())
 
 
@@ -88,8 +88,8 @@ def factcheck_fields(fields: Mapping[str, Any]) -> dict[str, Any] | None:
     """
     support = fields.get("support")
     sentences = fields.get("sentences")
-    if support is None and sentences == [] and isinstance(fields.get(UNCHECKED), str):
-        return {"support": None, "sentences": [], UNCHECKED: fields[UNCHECKED]}
+    if support is None and sentences == [] and isinstance(fields.get(UNCHECKED_KEY), str):
+        return {"support": None, "sentences": [], UNCHECKED_KEY: fields[UNCHECKED_KEY]}
     if not isinstance(support, int | float) or not isinstance(sentences, list):
         return None
     if not all(isinstance(sentence, dict) and "absent_words" in sentence for sentence in sentences):
@@ -97,7 +97,7 @@ def factcheck_fields(fields: Mapping[str, Any]) -> dict[str, Any] | None:
     return {"support": support, "sentences": sentences}
 
 
-def spellings(name: str) -> tuple[str, ...]:
+def column_aliases(name: str) -> tuple[str, ...]:
     """Return the column names to try for `name`. Hugging Face's `evaluate` uses "predictions" and "references"."""
     if name in ("prediction", "reference"):
         return name, f"{name}s"
@@ -118,5 +118,5 @@ def _find_column(fields: Mapping[str, Any], names: Sequence[str]) -> str | None:
 
 def _missing_column_message(fields: Mapping[str, Any], name: str, where: str, flag: str) -> str:
     return (
-        f"{where}: there is no column '{name}' (found: {listed_columns(fields)}). Add it, or name another with {flag}."
+        f"{where}: there is no column '{name}' (found: {format_columns(fields)}). Add it, or name another with {flag}."
     )

@@ -12,7 +12,7 @@ import numpy as np
 
 from finetune.evaluation.analyses import Analyses
 from finetune.evaluation.rows import PredictionRow
-from finetune.evaluation.statistics import PERMUTATIONS, RESAMPLES, Floats, bootstrap_intervals, paired_p_values
+from finetune.evaluation.statistics import PERMUTATIONS, RESAMPLES, FloatArray, bootstrap_intervals, paired_p_values
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.rouge import KINDS, rouge, sentences_of, with_line_breaks
 from gapsum.text.rouge_words import reads_as_english
@@ -32,7 +32,7 @@ class ScoringRules:
     seed: int = 0
 
     @classmethod
-    def of_signature(cls, text: str) -> Self:
+    def from_signature(cls, text: str) -> Self:
         """Read the language and the kind of score from a signature in `text`. All other rules get their defaults."""
         match = re.search(r"\|language:([a-z]+)\|", text)
         language = match[1] if match else cls.language
@@ -42,10 +42,10 @@ class ScoringRules:
 class _RougeArrays(NamedTuple):
     """Holds ROUGE from 0 to 100. Each array has the shape [rows, kinds of ROUGE]."""
 
-    precision: Floats
-    recall: Floats
+    precision: FloatArray
+    recall: FloatArray
     # This is F1, or the recall if the rules ask for limited recall.
-    reported: Floats
+    reported: FloatArray
 
 
 class Scores:
@@ -126,7 +126,7 @@ class Scores:
         reported = recall if self.rules.limited_recall else f1
         return _RougeArrays(precision, recall, np.ascontiguousarray(reported))
 
-    def by_row(self) -> Floats:
+    def by_row(self) -> FloatArray:
         """Return each row's reported ROUGE from 0 to 100, with the shape [rows, kinds of ROUGE]."""
         return self._rouge_arrays().reported
 
@@ -190,9 +190,9 @@ class Scores:
         }
         return "|".join(f"{name}:{value}" for name, value in parts.items())
 
-    def compared_with(self, other: "Scores") -> dict[str, Any]:
+    def compare_with(self, other: "Scores") -> dict[str, Any]:
         """Return the other system's scores and a paired test. A difference is this system's score minus the other's."""
-        matched_by, other_rows = self.partners_in(other)
+        matched_by, other_rows = self.match_rows(other)
         other_scores = other.by_row()[other_rows]
         differences = self.by_row() - other_scores
         return {
@@ -204,7 +204,7 @@ class Scores:
             "permutations": min(PERMUTATIONS, 1 << len(self)),
         }
 
-    def partners_in(self, other: "Scores") -> tuple[str, list[int]]:
+    def match_rows(self, other: "Scores") -> tuple[str, list[int]]:
         """Match each row with a row of `other`, and raise if the two systems were scored on different examples.
 
         Return how the rows were matched ("id" or "order"), and for each row here the index of its row in `other`.
@@ -254,6 +254,6 @@ def _hash_references(references: Sequence[str]) -> bytes:
     return hashlib.blake2b(joined.encode(), digest_size=8).digest()
 
 
-def _by_kind(values: Floats) -> dict[str, Any]:
+def _by_kind(values: FloatArray) -> dict[str, Any]:
     """Label the entries of an array with "rouge1", "rouge2" and so on."""
     return dict(zip(KINDS, values.tolist(), strict=True))

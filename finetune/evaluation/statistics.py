@@ -8,14 +8,14 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+FloatArray = NDArray[np.float64]
 
 RESAMPLES = 1000
 PERMUTATIONS = 9999
 _DRAWS_PER_BLOCK = 1 << 18
 
 
-def bootstrap_intervals(values: Floats, seed: int) -> Floats:
+def bootstrap_intervals(values: FloatArray, seed: int) -> FloatArray:
     """Return the 95% percentile interval of each column's mean over resamples of the rows, with shape [columns, 2]."""
     rng = np.random.default_rng(seed)
     row_count = len(values)
@@ -26,7 +26,7 @@ def bootstrap_intervals(values: Floats, seed: int) -> Floats:
     return np.percentile(means, [2.5, 97.5], axis=0).T
 
 
-def paired_p_values(differences: Floats, seed: int) -> Floats:
+def paired_p_values(differences: FloatArray, seed: int) -> FloatArray:
     """Return each column's two-sided p from a permutation test, which swaps the two systems within rows at random.
 
     p = (1 + permutations whose |sum| is at least the observed one) / (1 + permutations). With so few rows that all
@@ -39,7 +39,7 @@ def paired_p_values(differences: Floats, seed: int) -> Floats:
     return (extreme_count + 1) / (PERMUTATIONS + 1)
 
 
-def _count_extreme_sums(differences: Floats, swap_blocks: Iterable[NDArray[np.integer]]) -> Floats:
+def _count_extreme_sums(differences: FloatArray, swap_blocks: Iterable[NDArray[np.integer]]) -> FloatArray:
     """Count for each column the permutations whose |sum| is at least the observed one.
 
     A block has the shape [permutations, rows], with a 1 where the two systems are swapped.

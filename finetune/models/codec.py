@@ -20,7 +20,7 @@ _ECHOES_KEPT = 50_000
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedText:
     ids: list[int]  # With the model's special tokens.
     cut: bool
 
@@ -30,10 +30,10 @@ class Codec(abc.ABC):
     size: int
     unknown: int | None  # The id of a character that the vocabulary lacks.
 
-    def source(self, text: str, limit: int, prefix: str = "") -> Encoded:
+    def source(self, text: str, limit: int, prefix: str = "") -> EncodedText:
         return _within(prefix + text, limit, self._source_ids)
 
-    def target(self, text: str, limit: int) -> Encoded:
+    def target(self, text: str, limit: int) -> EncodedText:
         return _within(text, limit, self._target_ids)
 
     def is_under(self, text: str, tokens: int) -> bool:
@@ -76,7 +76,7 @@ class Codec(abc.ABC):
         """Write the tokenizer's files beside a model whose input limit is `max_length`."""
 
 
-def _within(text: str, limit: int, ids_of: Callable[[str, int], list[int]]) -> Encoded:
+def _within(text: str, limit: int, ids_of: Callable[[str, int], list[int]]) -> EncodedText:
     """Encodes only as much of a long text as the limit can hold."""
     enough = limit + _SPARE_TOKENS
     characters = 6 * enough
@@ -84,7 +84,7 @@ def _within(text: str, limit: int, ids_of: Callable[[str, int], list[int]]) -> E
         beginning = text[:characters].encode(errors="replace").decode()  # Tokenizers refuse a lone surrogate.
         ids = ids_of(beginning, enough)
         if len(ids) == enough or characters >= len(text):
-            return Encoded(ids, False) if len(ids) <= limit else Encoded(ids_of(beginning, limit), True)
+            return EncodedText(ids, False) if len(ids) <= limit else EncodedText(ids_of(beginning, limit), True)
         characters *= 4
 
 

@@ -16,11 +16,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from finetune.models.bertsum.design import Design
+from finetune.models.bertsum.design import BertsumDesign
 from finetune.models.generation_config import decoding_from_transformers, generation_config, max_positions
 from finetune.models.settings import CHUNKED_INPUT_TOKENS, DecodingSettings
 from gapsum.io import formats, storage
-from gapsum.model.config import given_in
+from gapsum.model.config import read_non_null_values
 from gapsum.model.resolve import Model
 from gapsum.model.search.decoding import OPTIONS, Decoding, applies
 from gapsum.runtime.errors import GapsumError
@@ -73,7 +73,7 @@ def require_positions(decoding: Decoding, model: Model) -> None:
     """Raise for lengths that the model has no positions for. gapsum's own families gain positions as needed."""
     if model.family.architecture:
         return
-    design = Design.of_model(model)
+    design = BertsumDesign.of_model(model)
     encoder_limit, decoder_limit = (design.positions, None) if design else max_positions(model.config)
 
     def require(flag: str, tokens: int, limit: int | None, other_remedy: str = "") -> None:
@@ -98,7 +98,7 @@ def read_decoding(model: Model) -> Decoding:
     path = os.path.join(folder, DECODING_FILE)
     try:
         decoding = _read_decoding_file(path) if os.path.exists(path) else decoding_from_transformers(model)
-        _check_values(decoding, given_in(folder, "config.json").get("vocab_size", math.inf))
+        _check_values(decoding, read_non_null_values(folder, "config.json").get("vocab_size", math.inf))
     except (GapsumError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise GapsumError(f"The decoding settings in {folder} cannot be used: {error}") from error
     return decoding

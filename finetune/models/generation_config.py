@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gapsum.model.config import given_in, special_token_ids
+from gapsum.model.config import read_non_null_values, special_token_ids
 from gapsum.model.resolve import Model
 from gapsum.model.search.decoding import OPTIONS, Decoding
 
@@ -42,7 +42,10 @@ _MAX_DEFAULT_INPUT_TOKENS = 16_384
 
 def decoding_from_transformers(model: Model) -> Decoding:
     """Return the decoding that a model's config.json, generation_config.json and tokenizer ask for."""
-    config, generation = given_in(model.folder, "config.json"), given_in(model.folder, "generation_config.json")
+    config, generation = (
+        read_non_null_values(model.folder, "config.json"),
+        read_non_null_values(model.folder, "generation_config.json"),
+    )
     asked = _asked_of_generate(model, config, generation)
     start_token = asked.get("decoder_start_token_id", asked.get("bos_token_id"))
     if start_token is None or "eos_token_id" not in asked:
@@ -103,7 +106,7 @@ def _asked_of_generate(model: Model, config: Mapping[str, Any], generation: Mapp
 
 def _default_window(folder: str, config: Mapping[str, Any], encoder_limit: int | None) -> tuple[int, str]:
     """Return how many tokens of a document the model reads by default, and the file that says so."""
-    tokenizer_limit = given_in(folder, "tokenizer_config.json").get("model_max_length", _UNKNOWN_LENGTH)
+    tokenizer_limit = read_non_null_values(folder, "tokenizer_config.json").get("model_max_length", _UNKNOWN_LENGTH)
     if tokenizer_limit >= _UNKNOWN_LENGTH:
         return min(encoder_limit or config.get("n_positions", 512), _MAX_DEFAULT_INPUT_TOKENS), "config.json"
     if encoder_limit and encoder_limit < tokenizer_limit:

@@ -55,7 +55,7 @@ class DecodingSettings(Settings):
         if 0 < (self.chunk_tokens or 0) < _MIN_CHUNK_TOKENS:
             raise GapsumError(f"--chunk-tokens must be 0 or at least {_MIN_CHUNK_TOKENS}, not {self.chunk_tokens}.")
 
-    def _require_suited(self, extracts: bool, model: str) -> None:
+    def _refuse_unused_decoding_flags(self, extracts: bool, model: str) -> None:
         """Raise for a flag that would do nothing, given whether `model` extracts sentences or writes its summaries."""
         unused = [option.name for option in OPTIONS if not applies(option.name, extracts=extracts)]
         if extracts:

@@ -32,7 +32,7 @@ def share_of(part: str, document: str) -> float:
     return min(float(f"{part_size / max(document_size, 1):.3g}"), 0.999)
 
 
-def as_lines(text: str, language: str) -> str:
+def one_sentence_per_line(text: str, language: str) -> str:
     """Return the text with one sentence a line. Some tokenizers give PEGASUS's line break as text."""
     text = text.replace(LINE_BREAK_PIECE, "\n").replace(UNKNOWN_MARK, _MARK_WHILE_SPLITTING)
     lines = "\n".join(" ".join(sentence.split()) for sentence in split_sentences(text, language))

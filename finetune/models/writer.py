@@ -8,12 +8,12 @@ from typing import Any, Protocol
 
 import torch
 
-from finetune.models.codec import Codec, Encoded
+from finetune.models.codec import Codec, EncodedText
 from finetune.models.long_documents import LongDocuments, selected_text, windows_of
-from finetune.models.summary import CANDIDATES, HIT_LENGTH_LIMIT, Summary, as_lines, share_of
+from finetune.models.summary import CANDIDATES, HIT_LENGTH_LIMIT, Summary, one_sentence_per_line, share_of
 from gapsum.model.batches.chunking import Chunking
 from gapsum.model.device import decoding_mode
-from gapsum.model.search.beams import Output, best_outputs
+from gapsum.model.search.beams import SearchOutput, best_outputs
 from gapsum.model.search.candidates import candidate_outputs
 from gapsum.model.search.decoding import CandidateSearch, Decoding
 from gapsum.model.spec import Network
@@ -38,7 +38,7 @@ class Searcher(Protocol):
     def max_documents(self, longest: int) -> int:
         """Return how many documents fit into a batch whose longest source has so many tokens."""
 
-    def outputs(self, sources: Sequence[list[int]], min_tokens: int) -> Sequence[list[int] | list[Output]]:
+    def outputs(self, sources: Sequence[list[int]], min_tokens: int) -> Sequence[list[int] | list[SearchOutput]]:
         """Return for each source the tokens of its best output, or its candidates."""
 
 
@@ -154,15 +154,15 @@ class _Writer:
 
         return selected_text(document, window - overhead, count_tokens, self._decoding.language)
 
-    def _summary(self, output: Any, document: str, source: Encoded) -> Summary:
+    def _summary(self, output: Any, document: str, source: EncodedText) -> Summary:
         """Return the summary for what the searcher gave for one document: tokens, or a list of candidates."""
         codec, decoding = self._codec, self._decoding
         share_read = share_of(codec.decode(source.ids)[len(decoding.prefix) :], document) if source.cut else 1.0
 
         def text(tokens: list[int]) -> str:
-            return as_lines(codec.summary(tokens, document), decoding.language)
+            return one_sentence_per_line(codec.summary(tokens, document), decoding.language)
 
-        if not output or not isinstance(output[0], Output):
+        if not output or not isinstance(output[0], SearchOutput):
             return Summary(text(output), share_read, decoding.is_at_limit(output))
         candidates: list[dict[str, Any]] = [
             {
@@ -203,7 +203,7 @@ class _NetworkSearcher:
         self._network, self._decoding, self._candidates = network, decoding, candidates
         self._rows_per_document = candidates.rows if candidates else decoding.beams
         self._spare_bytes = _spare_gpu_bytes(weights.device) if weights.is_cuda else usable_memory() // 8
-        self._token_bytes = network.cached_numbers() * weights.element_size()
+        self._token_bytes = network.kv_cache_values_per_token() * weights.element_size()
         self._beam_bytes = decoding.target_tokens * self._token_bytes + 8 * codec.size
 
     def max_documents(self, longest: int) -> int:

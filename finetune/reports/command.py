@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from finetune.display.score_table import MAIN_METRICS, ScoreTable
 from finetune.display.tables import without_control_characters
-from finetune.reports.page import REPORT_MARK, by_short_name, write_page
-from finetune.reports.results import OUTSIDE_HELP, Results
+from finetune.reports.page import REPORT_MARK, by_short_name, write_report_page
+from finetune.reports.results import PREDICTIONS_HELP, SweepScores
 from finetune.reports.runs import (
     SampleDocument,
     TitledText,
@@ -47,7 +47,7 @@ class ReportSettings(Settings):
     out: str | None = setting(
         "the HTML file to write (default: report.html, inside the folder if only one is given)", None, metavar="FILE"
     )
-    predictions: tuple[str, ...] = setting(OUTSIDE_HELP, (), repeated=True, metavar="NAME=FILE")
+    predictions: tuple[str, ...] = setting(PREDICTIONS_HELP, (), repeated=True, metavar="NAME=FILE")
     encoding: str = encoding_setting()  # This is for the files of --predictions. The others are gapsum's own.
     show: int | None = setting("also print the runs' scores, and their summaries of N test documents", None, minimum=0)
 
@@ -76,16 +76,16 @@ def _write_report(settings: ReportSettings) -> _WrittenReport:
         path = storage.join(settings.folders[0], "report.html")
     else:
         path = "report.html"
-    write_page(path, subjects, summary_files_table, summary_files)
+    write_report_page(path, subjects, summary_files_table, summary_files)
     for subject in subjects:
-        if isinstance(subject, Results):
+        if isinstance(subject, SweepScores):
             for note in subject.notes:
                 warn(note)
     runs = {name: subject for name, subject in by_short_name(subjects).items() if isinstance(subject, RunFolder)}
     return _WrittenReport(path, runs, summary_files_table)
 
 
-def _open_subjects(settings: ReportSettings) -> list[RunFolder | Results]:
+def _open_subjects(settings: ReportSettings) -> list[RunFolder | SweepScores]:
     """Check the settings, and open the runs and sweeps that the report is about."""
     if settings.out is not None:
         if not settings.out.lower().endswith((".html", ".htm")):
@@ -94,7 +94,7 @@ def _open_subjects(settings: ReportSettings) -> list[RunFolder | Results]:
     folders = [path for path in settings.folders if not is_summary_file(path)]
     unique_paths = dict.fromkeys(path for folder in folders for path in _runs_and_sweeps_in(folder))
     subjects = [_open_run_or_sweep(path, settings.predictions, settings.encoding) for path in unique_paths]
-    if settings.predictions and not any(isinstance(subject, Results) for subject in subjects):
+    if settings.predictions and not any(isinstance(subject, SweepScores) for subject in subjects):
         raise GapsumError("--predictions is for a sweep. For a run: gapsum evaluate RUN --against FILE")
     return subjects
 
@@ -113,10 +113,10 @@ def _is_run_or_sweep(folder: str) -> bool:
     return any(storage.exists(storage.join(folder, name)) for name in ("sweep.json", "metrics.jsonl"))
 
 
-def _open_run_or_sweep(path: str, predictions: Sequence[str], encoding: str) -> RunFolder | Results:
+def _open_run_or_sweep(path: str, predictions: Sequence[str], encoding: str) -> RunFolder | SweepScores:
     sweep = SweepFolder(path)
     if sweep.exists:
-        return Results(sweep, predictions, encoding)
+        return SweepScores(sweep, predictions, encoding)
     remedy = "Give the --out of `gapsum pretrain`, `finetune` or `sweep`."
     try:
         run = open_redacted(path)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from finetune.evaluation.statistics import RESAMPLES, Floats
-from finetune.reports.results import ResultRow, Results
+from finetune.evaluation.statistics import RESAMPLES, FloatArray
+from finetune.reports.results import ResultRow, SweepScores
 from finetune.reports.runs import paper_metrics, read_scores_by_document, scoring_key
 from gapsum.runtime.batching import grouped
 from gapsum.text.rouge import KINDS
@@ -24,7 +24,7 @@ class Bar:
     high: float
 
 
-def comparison_bars(sweeps: Sequence[Results]) -> list[Bar]:
+def comparison_bars(sweeps: Sequence[SweepScores]) -> list[Bar]:
     """Return bars for every data set and size at which several models were tested on the same documents."""
     tested_rows = [row for sweep in sweeps for row in sweep.rows if row.runs]
     bars = []
@@ -53,7 +53,7 @@ def _bars_of_group(group: str, rows: Sequence[ResultRow]) -> list[Bar]:
     ]
 
 
-def relative_scores(models: Sequence[Floats]) -> Floats:
+def relative_scores(models: Sequence[FloatArray]) -> FloatArray:
     """Return [models, 3]: the mean over the kinds of (score / the first model's score), and its 95% interval.
 
     Each model's scores are [seeds, documents, kinds]. A bootstrap resample draws the same documents for all models,
@@ -67,11 +67,11 @@ def relative_scores(models: Sequence[Floats]) -> Floats:
     if not usable_kinds.any():
         return np.full((len(models), 3), np.nan)
 
-    def relative_to_first(means: Floats) -> Floats:
+    def relative_to_first(means: FloatArray) -> FloatArray:
         first = means[0, usable_kinds]
         return (means[:, usable_kinds] / np.where(first > 0, first, np.nan)).mean(axis=1)
 
-    def resample_means() -> Floats:
+    def resample_means() -> FloatArray:
         document_weights = np.bincount(rng.integers(documents, size=documents), minlength=documents) / documents
         resampled = []
         for scores in models:

@@ -18,8 +18,8 @@ from finetune.evaluation.files import read_predictions
 from finetune.evaluation.rows import PredictionRow
 from finetune.reports.comparison import Bar, comparison_bars
 from finetune.reports.published import published_table
-from finetune.reports.results import ResultRow, Results
-from finetune.reports.results_table import summary_table
+from finetune.reports.results import ResultRow, SweepScores
+from finetune.reports.results_table import sweep_table
 from finetune.reports.runs import sample_documents, scoring_key, shared_lead, with_recall_note
 from gapsum.io.outputs import write_output
 from gapsum.runtime.batching import grouped
@@ -34,9 +34,9 @@ _WORD_CHARACTER = r"(?![\p{Han}\p{Hiragana}\p{Katakana}])[\p{L}\p{M}\d]"
 _ABSENT_TEXT = rf"((?<!{_WORD_CHARACTER}|\d[.,])\L<absent>(?!{_WORD_CHARACTER}|[.,]\d))"
 
 
-def write_page(
+def write_report_page(
     path: str,
-    subjects: Sequence[RunFolder | Results],
+    subjects: Sequence[RunFolder | SweepScores],
     summary_files_table: ScoreTable | None = None,
     summary_files: Sequence[str] = (),
 ) -> None:
@@ -51,7 +51,7 @@ def write_page(
         "report.html",
         subjects=named,
         runs={name: subject for name, subject in named.items() if isinstance(subject, RunFolder)},
-        bars=comparison_bars([subject for subject in subjects if isinstance(subject, Results)]),
+        bars=comparison_bars([subject for subject in subjects if isinstance(subject, SweepScores)]),
         summary_files=summary_files,
         summary_files_table=summary_files_table,
         plots=plots,
@@ -60,7 +60,7 @@ def write_page(
     write_output(path, [page.encode(errors="replace")], REPORT_MARK)
 
 
-def by_short_name(subjects: Sequence[RunFolder | Results]) -> dict[str, RunFolder | Results]:
+def by_short_name(subjects: Sequence[RunFolder | SweepScores]) -> dict[str, RunFolder | SweepScores]:
     """Return the runs and sweeps by their names in a report: their paths without the folders that all share."""
     paths = [redacted(subject.path).split("/") for subject in subjects]
     while paths and all(len(path) > 1 and path[0] == paths[0][0] for path in paths):
@@ -168,13 +168,13 @@ def analyses_table(runs: Mapping[str, RunFolder]) -> Table | None:
 # Sweeps
 
 
-def describe_cell_counts(results: Results) -> str:
+def describe_cell_counts(results: SweepScores) -> str:
     """Return how many cells have each status, as in "1 failed, 12 finished"."""
     counts = collections.Counter(result.status for result in results.cells)
     return ", ".join(f"{count:,} {status}" for status, count in sorted(counts.items()))
 
 
-def describe_failures(results: Results) -> str:
+def describe_failures(results: SweepScores) -> str:
     """Return a line for each failed cell, with the cause."""
     failed = [result for result in results.cells if result.status == "failed"]
     return "\n".join(f"{result.cell.name} failed: {result.failure}" for result in failed)
@@ -251,6 +251,6 @@ _TEMPLATE_FUNCTIONS = {
     "sample_documents": sample_documents,
     "settings_table": settings_table,
     "smallest_and_largest_runs": smallest_and_largest_runs,
-    "sweep_table": summary_table,
+    "sweep_table": sweep_table,
     "weakest_first": weakest_first,
 }

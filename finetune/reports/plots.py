@@ -21,7 +21,7 @@ from matplotlib.ticker import MaxNLocator
 from finetune.display.score_table import METRIC_TITLES
 from finetune.reports.comparison import Bar, comparison_bars
 from finetune.reports.published import few_shot_scores, full_data_scores
-from finetune.reports.results import ResultRow, Results
+from finetune.reports.results import ResultRow, SweepScores
 from finetune.reports.runs import catalog_entry, paper_metrics
 from finetune.reports.sweep_folder import safe_file_name
 from gapsum.runtime.batching import grouped
@@ -96,7 +96,7 @@ def _add_legend(figure: Figure) -> None:
     figure.legend(entries.values(), map(_printable, entries), loc="outside lower center", ncols=columns)
 
 
-def sweep_plots(results: Results) -> dict[str, Plot]:
+def sweep_plots(results: SweepScores) -> dict[str, Plot]:
     """Return a sweep's plots by the paths of their files inside its folder, without `.png`."""
     plots = {}
     if bars := comparison_bars([results]):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from finetune.data.catalog import Known
+from finetune.data.catalog import KnownDataset
 from finetune.display.score_table import ScoreRow, ScoreTable, format_score
 from finetune.reports.runs import catalog_entry, paper_metrics
 from gapsum.training.run import RunFolder
@@ -94,12 +94,12 @@ def _row(labels: Sequence[str], metrics: Sequence[str], values: _Triple) -> Scor
     return ScoreRow(labels, scores, format_score)
 
 
-def few_shot_scores(known: Known | None) -> dict[int, _Triple]:
+def few_shot_scores(known: KnownDataset | None) -> dict[int, _Triple]:
     """Return the published scores of PEGASUS-large on a data set, by the number of training examples."""
     return _FEW_SHOT.get(known.name, {}) if known else {}
 
 
-def full_data_scores(known: Known | None) -> dict[str, _Triple]:
+def full_data_scores(known: KnownDataset | None) -> dict[str, _Triple]:
     """Return PEGASUS's published scores after fine-tuning on a whole data set, by model. Plots show the first."""
     if known is None:
         return {}

@@ -8,20 +8,20 @@ from typing import Any, Literal
 
 from finetune.data.catalog import short_name
 from finetune.evaluation.command import score_rows
-from finetune.evaluation.rows import spellings
+from finetune.evaluation.rows import column_aliases
 from finetune.evaluation.scoring import ScoringRules
 from finetune.evaluation.statistics import bootstrap_intervals
 from finetune.reports.runs import open_redacted, read_scores_by_document, shared_lead
 from finetune.reports.sweep_folder import Cell, SweepFolder, grid_text
 from gapsum.io import storage
-from gapsum.records import UTF_8, find_files, id_of, listed_columns, place, read_records
+from gapsum.records import UTF_8, find_files, format_columns, format_location, read_records, record_id
 from gapsum.runtime.batching import grouped
 from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.rouge import KINDS
 from gapsum.training.run import RunFolder
 
-OUTSIDE_HELP = (
+PREDICTIONS_HELP = (
     "add another system to a sweep's table, from a file with its `prediction` for each test `document` or `id`; "
     "may be repeated"
 )
@@ -114,7 +114,7 @@ def _mean_of_all(values: Sequence[float | None]) -> float | None:
     return statistics.fmean(present) if present and len(present) == len(values) else None
 
 
-class Results:
+class SweepScores:
     """The results of a sweep as it stands. `predictions` are the values of `--predictions`."""
 
     def __init__(self, folder: SweepFolder, predictions: Sequence[str] = (), encoding: str = UTF_8) -> None:
@@ -171,7 +171,7 @@ class Results:
             if missing := system.missing_ids(test_rows):
                 shortfalls.append(f"{len(missing):,} of the {len(test_rows):,} of {dataset} (such as {missing[0]})")
             else:
-                rules = ScoringRules.of_signature(runs[0].test_scores["signature"])
+                rules = ScoringRules.from_signature(runs[0].test_scores["signature"])
                 baselines[system.name] = system.score(test_rows, rules)
         is_shown = any(system.name in baselines for baselines in self.baselines.values())
         if shortfalls and not is_shown:
@@ -202,15 +202,15 @@ class OutsideSystem:
         self._by_document: dict[str, Any] = {}
         self._by_id: dict[str, Any] = {}
         for file in find_files([self.path]):
-            for record in read_records(file.path, (*spellings("prediction"), "document", "id"), encoding=encoding):
-                self._add_row(record.fields, place(record.file, record.line))
+            for record in read_records(file.path, (*column_aliases("prediction"), "document", "id"), encoding=encoding):
+                self._add_row(record.fields, format_location(record.file, record.line))
 
     def _add_row(self, fields: Mapping[str, Any], where: str) -> None:
-        column = next((name for name in spellings("prediction") if name in fields), None)
+        column = next((name for name in column_aliases("prediction") if name in fields), None)
         document = _without_whitespace(fields.get("document") or "")
-        row_id = id_of(fields, ("id",))
+        row_id = record_id(fields, ("id",))
         if column is None or not (document or row_id):
-            raise GapsumError(f"{where} needs `prediction`, and `document` or `id` (found: {listed_columns(fields)}).")
+            raise GapsumError(f"{where} needs `prediction`, and `document` or `id` (found: {format_columns(fields)}).")
         prediction = fields[column]
         # An id may be no more than a row's number in some file, so a row that has its document is matched by that.
         if document:

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from finetune.display.score_table import ScoreRow, ScoreTable, format_interval
-from finetune.display.tables import as_csv
+from finetune.display.tables import format_csv
 from finetune.evaluation.analyses import MEASURES
-from finetune.reports.results import CellResult, ResultRow, Results
+from finetune.reports.results import CellResult, ResultRow, SweepScores
 from finetune.reports.runs import with_recall_note
 from finetune.reports.sweep_folder import grid_text
 from gapsum.text.rouge import KINDS
@@ -22,7 +22,7 @@ _CSV_COLUMNS = (
 )
 
 
-def summary_table(results: Results) -> ScoreTable:
+def sweep_table(results: SweepScores) -> ScoreTable:
     """Return the sweep's table: for each data set its baselines, and then a row for each model and size."""
     rows = []
     for dataset, result_rows in results.rows_by_dataset.items():
@@ -74,8 +74,8 @@ def _measure_cells(values: Mapping[str, float | None]) -> dict[str, str]:
     return cells
 
 
-def table_rows(results: Results) -> list[dict[str, Any]]:
-    """Return the rows of `summary_table` that have scores, as numbers. For a baseline, `examples` is None."""
+def sweep_table_numbers(results: SweepScores) -> list[dict[str, Any]]:
+    """Return the rows of `sweep_table` that have scores, as numbers. For a baseline, `examples` is None."""
     rows = []
     for dataset, result_rows in results.rows_by_dataset.items():
         for name, scores in results.baselines[dataset].items():
@@ -91,7 +91,7 @@ def table_rows(results: Results) -> list[dict[str, Any]]:
     return rows
 
 
-def cells_csv(results: Results) -> str:
+def cells_csv(results: SweepScores) -> str:
     """Return the text of `results.csv`, which has a row for every cell, whether its grid point was chosen or not."""
     chosen_cells = {seed.cell.name for row in results.rows if row.runs for seed in row.seeds}
     columns = list(_CSV_COLUMNS)
@@ -101,7 +101,7 @@ def cells_csv(results: Results) -> str:
     for result in results.cells:
         values = _csv_values(result, is_chosen=result.cell.name in chosen_cells)
         rows.append([values[column] for column in columns])
-    return as_csv(rows)
+    return format_csv(rows)
 
 
 def _csv_values(result: CellResult, is_chosen: bool) -> dict[str, object]:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from finetune.data.catalog import KNOWN, Known
-from finetune.evaluation.statistics import Floats
+from finetune.data.catalog import KNOWN_DATASETS, KnownDataset
+from finetune.evaluation.statistics import FloatArray
 from gapsum.io import storage
 from gapsum.runtime.credentials import redacted_values
 from gapsum.runtime.errors import GapsumError
@@ -25,11 +25,11 @@ def open_redacted(path: str) -> RunFolder:
     return run
 
 
-def catalog_entry(run: RunFolder) -> Known | None:
+def catalog_entry(run: RunFolder) -> KnownDataset | None:
     """Return the catalog's entry for the run's data set, or None for a user's own files."""
     if run.dataset is None or run.dataset.catalog_name is None:
         return None
-    return KNOWN.get(run.dataset.catalog_name)
+    return KNOWN_DATASETS.get(run.dataset.catalog_name)
 
 
 def paper_metrics(run: RunFolder) -> tuple[str, str, str]:
@@ -56,7 +56,7 @@ def shared_lead(runs: Iterable[RunFolder]) -> dict[str, dict[str, Any]]:
     return {}
 
 
-def read_scores_by_document(runs: Iterable[RunFolder]) -> Floats | None:
+def read_scores_by_document(runs: Iterable[RunFolder]) -> FloatArray | None:
     """Return the ROUGE of runs that share their test documents, as [runs, documents, kinds].
 
     The result is None if a run's `rouge.npy` is missing.

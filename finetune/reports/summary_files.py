@@ -7,7 +7,7 @@ from typing import Any
 from finetune.display.score_table import MAIN_METRICS, ScoreRow, ScoreTable, metrics_in
 from finetune.evaluation.files import read_predictions
 from finetune.evaluation.scoring import Scores, ScoringRules
-from finetune.summarizing.batch.output import job_record
+from finetune.summarizing.batch.output import read_job_record
 from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
 
@@ -25,7 +25,7 @@ def compare_summary_files(files: Sequence[str]) -> ScoreTable:
     A column is left out if no file has a value for it.
     """
     scores = _score_on_same_examples(files)
-    jobs = [job_record(path) or {} for path in files]
+    jobs = [read_job_record(path) or {} for path in files]
     first_rouge1, first_speed = scores[0].get("rouge1"), _documents_per_second(jobs[0])
     rows = []
     for name, file_scores, job in zip(_row_names(files), scores, jobs, strict=True):
@@ -55,7 +55,7 @@ def _score_on_same_examples(files: Sequence[str]) -> list[dict[str, Any]]:
                 f"{path} has {len(system):,} rows with a reference, and {files[0]} has {len(first):,}. "
                 "Systems are compared on the same examples."
             )
-        system.partners_in(first)  # Raises if the ids or the references differ.
+        system.match_rows(first)  # Raises if the ids or the references differ.
     return [system.summary() for system in systems]
 
 

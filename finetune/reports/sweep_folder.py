@@ -99,7 +99,7 @@ class SweepFolder:
         """Return the path of the cell's run."""
         return storage.join(self.path, cell.name)
 
-    def note_outcome(self, name: str, cause: str | None) -> None:
+    def record_outcome(self, name: str, cause: str | None) -> None:
         """Save that the cell of this name failed for `cause`, or that it succeeded if `cause` is None."""
         self.failures.pop(name, None)
         if cause is not None:

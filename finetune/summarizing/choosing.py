@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from finetune.evaluation.command import rouge_of
+from finetune.evaluation.command import rouge_f1
 from finetune.evaluation.support.checker import Checker
 from finetune.models.summary import CANDIDATES, HIT_LENGTH_LIMIT, Summary
 
@@ -41,7 +41,7 @@ def by_support(written: Iterable[tuple[str, Summary]], checker: Checker) -> Iter
 
 def _likeness(language: str, one: str, other: str) -> float:
     """Return the mean of ROUGE-1, ROUGE-2 and ROUGE-L between two texts, from 0 to 1."""
-    scores = rouge_of(one, [other], language)
+    scores = rouge_f1(one, [other], language)
     return (scores["rouge1"] + scores["rouge2"] + scores["rougeL"]) / 300
 
 

@@ -81,7 +81,7 @@ def _check(settings: ExportSettings) -> tuple[Model, Decoding]:
     model.require_newest()
     require_extra("ctranslate2", "export", "gapsum export")
     _require_exportable(model)
-    settings._require_suited(False, model.name)
+    settings._refuse_unused_decoding_flags(False, model.name)
     decoding = resolve_decoding(read_decoding(model), settings)
     if decoding.chunk_tokens:
         raise GapsumError("An export cannot read in chunks. With --chunk-tokens 0 it cuts a long document.")

@@ -13,8 +13,8 @@ from gapsum.model.device import DeviceSettings
 from gapsum.model.resolve import ENDPOINT_PREFIX, Model, resolve_model
 from gapsum.runtime.errors import GapsumError
 
-USUAL_CHOICE = "consensus"
-USUAL_PROMPT = "Summarize this text in a few sentences. Write only the summary."
+DEFAULT_CHOICE = "consensus"
+DEFAULT_PROMPT = "Summarize this text in a few sentences. Write only the summary."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class ModelSettings(CheckerSettings, CandidateSettings, DeviceSettings, Decoding
     precision: Literal["fp32", "bf16"] = setting("bf16 halves the memory, and changes some summaries", "fp32")
     choose: Literal["likelihood", "consensus", "support"] | None = setting(
         "the candidate to take: the likeliest, the one most like the others, or the best supported "
-        f"(default: {USUAL_CHOICE})",
+        f"(default: {DEFAULT_CHOICE})",
         None,
         topic="Candidates",
     )
@@ -61,7 +61,7 @@ class ModelSettings(CheckerSettings, CandidateSettings, DeviceSettings, Decoding
             raise GapsumError("--beams does not apply to --candidates. Give --group-beams for each one's.")
         if self.seed and self.temperature is None:
             raise GapsumError("--seed is that of the samples, which --temperature asks for.")
-        self._require_use_of_checker(self.choose == "support", "--choose support")
+        self._refuse_unused_checker(self.choose == "support", "--choose support")
         if self.endpoint is not None and not re.match(r"https?://\S", self.endpoint):
             raise GapsumError("--endpoint must be an address such as http://localhost:8000/v1.")
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any, overload
 
 from finetune.data.documents import read_labelled
-from finetune.data.in_memory import file_of, is_table
-from finetune.data.rows import DOCUMENT_FIELDS, PROBLEM, ColumnSettings
+from finetune.data.in_memory import is_table, temporary_rows_file
+from finetune.data.rows import DOCUMENT_FIELDS, PROBLEM_FIELD, InputSettings
 from finetune.models.spelling import UNKNOWN_MARK
 from finetune.models.summary import Summary
 from finetune.summarizing.backends.base import ASK_AGAIN, Backend
@@ -49,7 +49,7 @@ def backend_of(settings: ModelSettings) -> Backend:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SummarizerSettings(ColumnSettings, ModelSettings):
+class SummarizerSettings(InputSettings, ModelSettings):
     """The keywords of `Summarizer`."""
 
 
@@ -81,7 +81,7 @@ class Summarizer:
         if fixed := [name for name in _FIXED if name in settings]:
             raise GapsumError(f"'{fixed[0]}' cannot change from call to call. Give it to Summarizer(...).")
         given = SummarizerSettings._from_values(vars(self._settings) | settings) if settings else self._settings
-        doubts = Doubts()
+        doubts = SummaryWarnings()
         for summary in self._backend.summaries(_texts(documents, given), given):
             doubts.add(summary)
             yield summary.text
@@ -90,13 +90,13 @@ class Summarizer:
 
 
 @dataclass
-class Doubts:
+class SummaryWarnings:
     """Counts the summaries that the user should be warned of."""
 
     counts: Counter[str] = field(default_factory=Counter)
 
     def add(self, summary: Summary) -> None:
-        has_problem = PROBLEM in summary.details
+        has_problem = PROBLEM_FIELD in summary.details
         found = {
             "read in part": 0 < summary.share_read < 1,
             "at the limit": summary.hit_length_limit and not has_problem,
@@ -111,7 +111,7 @@ class Doubts:
             "read in part": f"documents {of_long_documents}",
             "at the limit": "summaries hit their length limit, and may end in mid-sentence. Raise --target-tokens.",
             "marked": f"summaries have {UNKNOWN_MARK} for a character that the vocabulary lacks.",
-            "failed": f"answers are empty, cut off or refused. A row of `summarize` gives the reason as `{PROBLEM}`.",
+            "failed": f"answers are empty, cut off or refused. Each row gives the reason as `{PROBLEM_FIELD}`.",
         }.items():
             if self.counts[kind]:
                 warn(f"{self.counts[kind]:,} of {self.counts['all']:,} {text}")
@@ -125,7 +125,7 @@ class Doubts:
             )
 
 
-def _texts(documents: Any, columns: ColumnSettings) -> Iterator[str]:
+def _texts(documents: Any, columns: InputSettings) -> Iterator[str]:
     if hasattr(documents, "iloc") and not is_table(documents) and set(DOCUMENT_FIELDS) & set(documents.index):
         documents = documents.to_dict()  # One row of a DataFrame.
     if not is_table(documents):
@@ -133,7 +133,7 @@ def _texts(documents: Any, columns: ColumnSettings) -> Iterator[str]:
         documents = itertools.chain(first := list(itertools.islice(items, 1)), items)
         if not any(isinstance(item, Mapping) for item in first):
             return map(_text, documents)
-    with file_of(documents) as path:
+    with temporary_rows_file(documents) as path:
         return iter([example.document for example in read_labelled(path, columns)])
 
 

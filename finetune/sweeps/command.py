@@ -10,10 +10,10 @@ from typing import Any
 from cluster.jobs.stage import Stage, check_stages, print_stages
 from cluster.jobs.submit import submit_command
 from cluster.local.executor import run_stages
-from finetune.data.dataset import Dataset, check_dataset, folded, load_dataset
-from finetune.display.tables import markdown_text
-from finetune.reports.results import OutsideSystem, Results
-from finetune.reports.results_table import cells_csv, summary_table, table_rows
+from finetune.data.dataset import Dataset, check_dataset, fold_dataset, load_dataset
+from finetune.display.tables import escape_markdown
+from finetune.reports.results import OutsideSystem, SweepScores
+from finetune.reports.results_table import cells_csv, sweep_table, sweep_table_numbers
 from finetune.reports.sweep_folder import SweepFolder
 from finetune.sweeps.doubts import (
     require_comparable,
@@ -30,7 +30,7 @@ from gapsum.io import storage
 from gapsum.io.folder import owned, require_unused
 from gapsum.runtime.errors import GapsumError, JobFailedError, StoppedError
 from gapsum.runtime.progress import say, warn
-from gapsum.training.distributed.launch import given_place
+from gapsum.training.distributed.launch import rank_from_environment
 from gapsum.training.resume import is_up_to_date
 from gapsum.training.run import RunFolder
 
@@ -57,7 +57,7 @@ def sweep(settings: SweepSettings) -> SweepResult | None:
 
     On Slurm or Ray they are only submitted, and there is no result yet. Nor has a dry run one.
     """
-    if (place := given_place()) and place.size > 1:
+    if (place := rank_from_environment()) and place.size > 1:
         raise GapsumError("A sweep starts each cell's ranks itself. Run it as one process, with --processes.")
     if settings.on != "local":
         submit_command(settings.on, _own_command(settings), settings.profile, settings.dry_run)
@@ -83,7 +83,7 @@ def sweep(settings: SweepSettings) -> SweepResult | None:
         else:
             failures = _run_cells([planned.stage for planned in cells], missing, folder)
             require_same_models(cells, folder)
-        results = Results(folder, settings.predictions, settings.encoding)
+        results = SweepScores(folder, settings.predictions, settings.encoding)
         _write_tables(results)
         _write_report(results)
         folder.complete = not failures
@@ -91,15 +91,17 @@ def sweep(settings: SweepSettings) -> SweepResult | None:
     for note in results.notes:
         warn(note)
     table, page = (storage.join(folder.path, name) for name in ("results.csv", "report.html"))
-    return SweepResult(summary_table(results).as_text(), failures, table, page, table_rows(results))
+    return SweepResult(sweep_table(results).as_text(), failures, table, page, sweep_table_numbers(results))
 
 
 def _run_cells(cells: Sequence[Stage], missing: Sequence[Stage], folder: SweepFolder) -> dict[str, str]:
     try:
         with contextlib.redirect_stdout(sys.stderr):  # A cell's scores are only progress here.
-            return run_stages(folder.path, cells, missing, lambda stage, cause: folder.note_outcome(stage.name, cause))
+            return run_stages(
+                folder.path, cells, missing, lambda stage, cause: folder.record_outcome(stage.name, cause)
+            )
     except StoppedError:
-        _write_tables(Results(folder))
+        _write_tables(SweepScores(folder))
         raise
 
 
@@ -159,8 +161,8 @@ def _checked_plan(settings: SweepSettings) -> list[PlannedCell]:
 
 def _loaded(name: str, settings: SweepSettings) -> Dataset:
     dataset = load_dataset(name, settings)
-    dataset = folded(dataset, settings.folds, None) if settings.folds else dataset
-    dataset.name_columns()
+    dataset = fold_dataset(dataset, settings.folds, None) if settings.folds else dataset
+    dataset.announce_columns()
     count, sizes = len(dataset.splits["train"]), settings._sizes()
     if not dataset.splits["test"]:
         raise GapsumError(f"{name} has no test examples, and a sweep compares test scores. Add a test file.")
@@ -194,20 +196,20 @@ def _record(cells: Sequence[PlannedCell], folder: SweepFolder) -> None:
     folder.save()
 
 
-def _write_tables(results: Results) -> None:
-    notes = "".join(f"\n{markdown_text(note)}\n" for note in results.notes)
+def _write_tables(results: SweepScores) -> None:
+    notes = "".join(f"\n{escape_markdown(note)}\n" for note in results.notes)
     for name, text in {
         "results.csv": cells_csv(results),
-        "results.md": summary_table(results).as_markdown() + notes,
+        "results.md": sweep_table(results).as_markdown() + notes,
     }.items():
         storage.write_bytes(storage.join(results.folder.path, name), text.encode(errors="replace"))
 
 
-def _write_report(results: Results) -> None:
-    from finetune.reports.page import write_page
+def _write_report(results: SweepScores) -> None:
+    from finetune.reports.page import write_report_page
     from finetune.reports.plots import sweep_plots
 
-    write_page(storage.join(results.folder.path, "report.html"), [results])
+    write_report_page(storage.join(results.folder.path, "report.html"), [results])
     for name, plot in sweep_plots(results).items():
         storage.write_bytes(storage.join(results.folder.path, f"{name}.png"), plot.as_bytes("png"))
 

@@ -10,7 +10,7 @@ from gapsum.commands.settings import specs_of
 from gapsum.io.folder import require_same
 from gapsum.runtime.batching import grouped
 from gapsum.runtime.progress import warn
-from gapsum.training.resume import require_same_start
+from gapsum.training.resume import require_same_start_model
 from gapsum.training.run import RunFolder
 
 
@@ -36,7 +36,7 @@ def require_same_models(cells: Sequence[PlannedCell], folder: SweepFolder) -> No
     models = {planned.cell.model for planned in cells}
     for cell in folder.cells.values():
         if cell.model in models:
-            require_same_start(RunFolder(folder.folder_of(cell)))
+            require_same_start_model(RunFolder(folder.folder_of(cell)))
 
 
 def require_comparable(cells: Sequence[PlannedCell], folder: SweepFolder) -> None:

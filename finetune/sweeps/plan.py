@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from cluster.jobs.stage import Stage
-from finetune.data.catalog import known_of, short_name
+from finetune.data.catalog import find_known_dataset, short_name
 from finetune.data.dataset import Dataset, SplitSettings
-from finetune.data.split_rules import split_rules_of
+from finetune.data.split_rules import resolve_split_rules
 from finetune.models.settings import DecodingSettings
 from finetune.reports.sweep_folder import Cell, SweepFolder
 from finetune.sweeps.settings import FROM_NOTHING, SCRATCH, SweepSettings
@@ -16,7 +16,7 @@ from finetune.training.settings import FinetuneOptions, FinetuneSettings
 from gapsum.commands.command import arguments_for
 from gapsum.commands.settings import specs_of
 from gapsum.io.formats import SPLIT_RULES
-from gapsum.io.model_source import lasting_name
+from gapsum.io.model_source import canonical_path
 from gapsum.training.run import RunFolder
 
 _DECIDING = [spec.name for spec in specs_of(FinetuneOptions) if not spec.rules.may_change and spec.name != "seed"]
@@ -46,18 +46,18 @@ def plan(settings: SweepSettings, folder: SweepFolder, loaded: Mapping[str, Data
     All sizes get their first seed before any gets its second, so that a sweep cut short has whole curves.
     """
     options, points = settings._options(), settings._grid_points()
-    if (split_rules := split_rules_of(settings)) != SPLIT_RULES:  # All cells are tested on the same documents.
+    if (split_rules := resolve_split_rules(settings)) != SPLIT_RULES:  # All cells are tested on the same documents.
         options["split_rules"] = split_rules
     cut_by_dataset = _cut_by_dataset(folder)
     planned: dict[str, PlannedCell] = {}
     for seed, dataset, model, size, point in itertools.product(
         settings.seeds, settings.datasets, settings.init, settings._sizes(), points
     ):
-        source, init = _lasting_dataset(dataset), None if model == SCRATCH else lasting_name(model)
+        source, init = _lasting_dataset(dataset), None if model == SCRATCH else canonical_path(model)
         values = options | point
         values |= {name: None for name in FROM_NOTHING if init and name in values}
         if values.get("tokenizer"):
-            values["tokenizer"] = lasting_name(values["tokenizer"])
+            values["tokenizer"] = canonical_path(values["tokenizer"])
         grid = {name: values[name] for name in point if values[name] is not None}
         shared = {name: values.get(name) for name in _DECIDING if name not in point}
         if size == 0:
@@ -85,7 +85,7 @@ def plan(settings: SweepSettings, folder: SweepFolder, loaded: Mapping[str, Data
             shared=shared,
         )
         own = {"dataset": source, "init": init, "examples": size, "seed": cell.seed or 0, "out": folder.folder_of(cell)}
-        if cut_by_dataset.get(cell.dataset) and not known_of(dataset):
+        if cut_by_dataset.get(cell.dataset) and not find_known_dataset(dataset):
             values.setdefault("cut", True)
         planned.setdefault(cell.name, PlannedCell(cell, values | own))
     return list(planned.values())
@@ -107,10 +107,10 @@ def _without_idle_support_flags(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _lasting_dataset(dataset: str) -> str:
-    if known_of(dataset) is None:
-        return lasting_name(dataset)
+    if find_known_dataset(dataset) is None:
+        return canonical_path(dataset)
     name, _, path = dataset.partition("=")
-    return f"{name}={lasting_name(path)}" if path else name
+    return f"{name}={canonical_path(path)}" if path else name
 
 
 def _model_name(init: str | None) -> str:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from cluster.jobs.placement import Placement
-from finetune.data.in_memory import lasting_datasets
+from finetune.data.in_memory import rows_to_cached_datasets
 from finetune.models.bertsum.presets import is_pretrained
-from finetune.reports.results import OUTSIDE_HELP
+from finetune.reports.results import PREDICTIONS_HELP
 from finetune.training.presets import FEW_SHOT
 from finetune.training.settings import FinetuneOptions
 from gapsum.commands.command import read_value
@@ -45,7 +45,7 @@ class SweepSettings(Placement, FinetuneOptions):
         topic="Checkpoints and metrics",
     )
     datasets: tuple[str, ...] = setting(
-        "known names, NAME=PATH, files or folders", positional=True, metavar="DATASET", convert=lasting_datasets
+        "known names, NAME=PATH, files or folders", positional=True, metavar="DATASET", convert=rows_to_cached_datasets
     )
     init: tuple[str, ...] = setting(
         f"starting models: runs, transformers folders, hub names, or {SCRATCH} for none",
@@ -65,7 +65,7 @@ class SweepSettings(Placement, FinetuneOptions):
         repeated=True,
         metavar="NAME=V1,V2",
     )
-    predictions: tuple[str, ...] = setting(OUTSIDE_HELP, (), repeated=True, metavar="NAME=FILE")
+    predictions: tuple[str, ...] = setting(PREDICTIONS_HELP, (), repeated=True, metavar="NAME=FILE")
     gather: bool = setting("run no cell, and write the tables and the report from those that are finished", False)
     dry_run: bool = setting("print the cells that would run, or with --on what would be submitted", False)
 

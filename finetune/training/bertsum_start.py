@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from finetune.models.bertsum.design import Design
-from finetune.models.bertsum.presets import DEFAULT_ENCODER, FEED_FORWARD, is_pretrained, kind_of, untrained_sizes
+from finetune.models.bertsum.design import BertsumDesign
+from finetune.models.bertsum.presets import DEFAULT_ENCODER, FEED_FORWARD, is_pretrained, preset_of, untrained_sizes
 from finetune.training.settings import FinetuneSettings
 from gapsum.model.resolve import BERTSUM_KEY, ModelKind, resolve_model
 from gapsum.runtime.errors import GapsumError
@@ -15,22 +15,22 @@ def vocabulary_source(settings: FinetuneSettings) -> str:
     return settings.init or settings.tokenizer or DEFAULT_ENCODER
 
 
-def start_design(settings: FinetuneSettings) -> Design | None:
+def start_design(settings: FinetuneSettings) -> BertsumDesign | None:
     """Return the design of --init, if that is a BERTSUM whose weights are used."""
     if settings.init is None or not is_pretrained(settings.system):
         return None
-    return Design.of_model(resolve_model(settings.init))
+    return BertsumDesign.of_model(resolve_model(settings.init))
 
 
-def planned_design(settings: FinetuneSettings, positions: int, earlier: Design | None = None) -> Design:
+def planned_design(settings: FinetuneSettings, positions: int, earlier: BertsumDesign | None = None) -> BertsumDesign:
     """A start of the same kind is trained on as a whole."""
-    tiny, extracts = settings.preset == "tiny", kind_of(settings.system).extracts
+    tiny, extracts = settings.preset == "tiny", preset_of(settings.system).extracts
     segments = settings.interval_segments and (earlier is None or earlier.interval_segments)
     if earlier and earlier.extracts == extracts:
         if settings.sentence_layers not in (None, earlier.layers):
             raise GapsumError(f"--sentence-layers cannot change the {earlier.layers} that {settings.init} has.")
         return dataclasses.replace(earlier, interval_segments=segments, positions=positions)
-    return Design(
+    return BertsumDesign(
         extracts=extracts,
         layers=(settings.sentence_layers or 2) if extracts else 2 if tiny else 6,
         feed_forward=512 if tiny else FEED_FORWARD,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from finetune.evaluation.support.checker import Checker
-from finetune.training.parts import Parts
+from finetune.training.parts import DistributedParts
 from finetune.training.splits import Splits
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
@@ -13,7 +13,9 @@ from gapsum.training.run import RunFolder
 _LEFT_OUT = "left_out_ids.json"
 
 
-def leave_out_unsupported(splits: Splits, checker: Checker, least: float, parts: Parts, run: RunFolder) -> None:
+def leave_out_unsupported(
+    splits: Splits, checker: Checker, least: float, parts: DistributedParts, run: RunFolder
+) -> None:
     """Of the training split alone. The scores are stored, so that every start leaves out the same examples."""
 
     def score(places: Sequence[int]) -> Iterator[float | None]:
@@ -37,6 +39,6 @@ def leave_out_unsupported(splits: Splits, checker: Checker, least: float, parts:
     supports = list(parts.items(folder, count, score, "Checking references", "references"))
     staying = [support is None or support >= least for support in supports]
     kept = [number for number, stays in zip(splits.numbers["train"], staying, strict=True) if stays]
-    parts.world.on_first(record)
+    parts.world.run_on_first_rank(record)
     splits.numbers["train"] = kept
     run.config["derived"]["dataset"]["train_examples"] = len(kept)

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from cluster.jobs.submit import submit_command
 from finetune.data.dataset import check_dataset, fetch_dataset, load_dataset
-from finetune.data.split_rules import split_rules_of
+from finetune.data.split_rules import resolve_split_rules
 from finetune.evaluation.support.kinds import checker_kind
 from finetune.evaluation.support.settings import fetch_checker
 from finetune.models.bertsum.presets import is_pretrained
 from finetune.training.bertsum_start import vocabulary_source
-from finetune.training.card import format_test_scores
 from finetune.training.cross_validation import fold_settings, fold_stages, like_first_fold, require_tested_folds
 from finetune.training.few_shot import settled
+from finetune.training.score_text import format_test_scores
 from finetune.training.settings import FinetuneOptions, FinetuneSettings
 from finetune.training.splits import Splits, dataset_of
 from finetune.training.start import keep_start, plan_start
@@ -23,10 +23,10 @@ from gapsum.commands.command import Command, arguments_for, imported_later
 from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import deciding_values
 from gapsum.io.formats import FIRST_SPLIT_RULES
-from gapsum.io.model_source import lasting_name
+from gapsum.io.model_source import canonical_path
 from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.runtime.progress import say
-from gapsum.training.distributed.launch import given_place, started_by_gapsum
+from gapsum.training.distributed.launch import rank_from_environment, started_by_gapsum
 from gapsum.training.job import TrainingJob
 from gapsum.training.progress import run_progress
 from gapsum.training.resume import is_up_to_date, require_continuable, start_identity
@@ -57,7 +57,7 @@ def train(settings: FinetuneSettings, task: Callable[[Any, Splits, RunFolder], "
     check(settings)
     for fold in fold_settings(settings):
         if not is_finished(fold):
-            if (place := given_place()) and place.size > 1:
+            if (place := rank_from_environment()) and place.size > 1:
                 raise GapsumError("--folds starts each fold's ranks itself. Run it as one process, with --processes.")
             say(f"Fold {fold.fold} of {fold.folds}")
             finetune(fold)
@@ -82,8 +82,8 @@ def _identity(settings: FinetuneSettings) -> dict[str, Any]:
     values = dataclasses.asdict(settings)
     # Here validation chooses the result.
     deciding = ("validate_every", "validation_examples")
-    start = start_identity(settings.init) | {"tokenizer": settings.tokenizer and lasting_name(settings.tokenizer)}
-    start["split_rules"] = split_rules_of(settings)
+    start = start_identity(settings.init) | {"tokenizer": settings.tokenizer and canonical_path(settings.tokenizer)}
+    start["split_rules"] = resolve_split_rules(settings)
     if settings.folds:  # The folds' scores would not hold for a longer run.
         start |= {"fold": settings.fold or None, "steps": settings.steps}
     return deciding_values(settings) | {name: values[name] for name in deciding} | start
@@ -101,7 +101,9 @@ def check(settings: FinetuneSettings) -> None:
         raise
     require_continuable(run, settings._command, _identity(settled(settings) if run.has_begun else settings))
     if not run.has_begun:
-        if not settings.cool_down_from and split_rules_of(settings) != FIRST_SPLIT_RULES:  # Or it joins earlier work.
+        if (
+            not settings.cool_down_from and resolve_split_rules(settings) != FIRST_SPLIT_RULES
+        ):  # Or it joins earlier work.
             settings._refuse_unused()
         plan_start(with_stored_values(settings)._following_start())
     if settings._needs_checker and not run.is_finished:
@@ -130,7 +132,7 @@ def is_finished(settings: FinetuneSettings) -> bool:
 
 
 def print_scores(settings: FinetuneSettings, scores: Mapping[str, Any]) -> None:
-    place = given_place()
+    place = rank_from_environment()
     if scores and (place is None or place.rank == 0) and not started_by_gapsum():
         print(format_test_scores(RunFolder(settings.out)), end="")
 

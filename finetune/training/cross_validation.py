@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from cluster.jobs.stage import Stage
-from finetune.data.split_rules import split_rules_of
+from finetune.data.split_rules import resolve_split_rules
 from finetune.training.settings import FinetuneSettings
 from gapsum.commands.command import arguments_for
 from gapsum.io import storage
 from gapsum.io.folder import require_same
 from gapsum.runtime.errors import GapsumError
-from gapsum.training.resume import require_same_start
+from gapsum.training.resume import require_same_start_model
 from gapsum.training.run import FOLDS_FOLDER, RunFolder
 from gapsum.training.stored_settings import with_values_of
 
@@ -33,7 +33,7 @@ def fold_settings(settings: FinetuneSettings) -> list[FinetuneSettings]:
     """Of the runs that the whole command makes before its own."""
     if not settings.folds or settings.fold is not None:
         return []
-    shared = {"keep_weights": "none", "split_rules": split_rules_of(settings)}
+    shared = {"keep_weights": "none", "split_rules": resolve_split_rules(settings)}
     folds, settings = range(1, settings.folds + 1), like_first_fold(settings)
     return [settings._with(out=fold_folder(settings.out, fold), fold=fold, **shared) for fold in folds]
 
@@ -57,4 +57,4 @@ def require_tested_folds(settings: FinetuneSettings, identity: Mapping[str, Any]
         if not run.is_finished:
             raise GapsumError(f"{run.path} is not finished. Give the whole command, without --fold.")
         require_same(run.path, run.identity, shared)
-        require_same_start(run)
+        require_same_start_model(run)

@@ -14,14 +14,14 @@ from gapsum.training.distributed.world import World
 from gapsum.training.run import LATEST_PART
 
 # How many items each rank makes for one part. The ranks look for a stop request between parts.
-_AT_ONCE = {"cpu": 128, "cuda": 512}
+_ITEMS_PER_RANK = {"cpu": 128, "cuda": 512}
 
 # Returns the items that have these indexes.
 MakeItems = Callable[[Sequence[int]], Iterable[Any]]
 
 
 @dataclass
-class Parts:
+class DistributedParts:
     """Makes a long list of items on all ranks. Each part is a JSON list, named by the index of its first item."""
 
     world: World
@@ -36,22 +36,24 @@ class Parts:
         world, store = self.world, PartStore(folder)
         done = 0
         while done < count:
-            part = world.on_first(functools.partial(_read_part, store, done))
+            part = world.run_on_first_rank(functools.partial(_read_part, store, done))
             if not part:
                 break
             yield from part
             done += len(part)
         if done >= count:
             return
-        with Progress(doing, count, "documents", done=done, shown=world.is_first) as progress:
+        with Progress(doing, count, "documents", done=done, shown=world.is_first_rank) as progress:
             while done < count:
                 if world.gather_numbers([self.stop_requested()]).any():
-                    world.raise_first(StoppedError(f"Stopped after {done:,} {what}. The same command continues."))
-                part_size = min(_AT_ONCE[world.device.type] * world.size, count - done)
+                    world.raise_if_any_failed(
+                        StoppedError(f"Stopped after {done:,} {what}. The same command continues.")
+                    )
+                part_size = min(_ITEMS_PER_RANK[world.device.type] * world.size, count - done)
                 indexes = [done + offset for offset in world.share(part_size)]
-                rank_items = world.together(functools.partial(self._make_rank_items, make, indexes, progress))
+                rank_items = world.run_on_all_ranks(functools.partial(self._make_rank_items, make, indexes, progress))
                 part = [item for items in world.gather(rank_items) for item in items]
-                world.on_first(functools.partial(self._write_part, store, done, part))
+                world.run_on_first_rank(functools.partial(self._write_part, store, done, part))
                 yield from part
                 done += len(part)
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from finetune.data.catalog import KNOWN, Known
-from finetune.models.bertsum.presets import decoding_values, kind_of, training_values
+from finetune.data.catalog import KNOWN_DATASETS, KnownDataset
+from finetune.models.bertsum.presets import decoding_values, preset_of, training_values
 from gapsum.training.settings import LORA_TRAINING, USUAL_TRAINING
 
 # The paper's low-resource protocol, which also suits a user's own set of unknown size.
@@ -19,7 +19,9 @@ _ADAMW_RATE = 1e-4
 INPUT_TOKENS, TARGET_TOKENS = 512, 128
 
 
-def preset_values(known: Known | None, preset: str, *, few: bool, pretrained: bool, optimizer: str) -> dict[str, Any]:
+def preset_values(
+    known: KnownDataset | None, preset: str, *, few: bool, pretrained: bool, optimizer: str
+) -> dict[str, Any]:
     values = USUAL_TRAINING | _FEW_EXAMPLES | {"best_checkpoints": 1, "optimizer": optimizer}
     tiny = preset.endswith("tiny")
     if known and not few:
@@ -47,7 +49,7 @@ def defaults_by_case() -> dict[str, dict[str, Any]]:
     known |= {name: _range_in_catalog(name) for name in ("input_tokens", "target_tokens", "alpha")}
     bertsum = {kind: training_values(kind, tiny=False, few=False, adafactor=False) for kind in ("-ext", "-abs")}
     for kind, values in bertsum.items():
-        values |= {"warmup_steps": kind_of(kind).warmup, "block_trigrams": True}
+        values |= {"warmup_steps": preset_of(kind).warmup, "block_trigrams": True}
     return {
         "": usual | {"optimizer": "that which trained --init, or adafactor", "language": "the model's own, or en"},
         "--folds with --init": {"preset": FEW_SHOT},
@@ -67,5 +69,5 @@ def defaults_by_case() -> dict[str, dict[str, Any]]:
 
 
 def _range_in_catalog(name: str) -> str:
-    values = [getattr(known, name) for known in KNOWN.values()]
+    values = [getattr(known, name) for known in KNOWN_DATASETS.values()]
     return f"{min(values)} to {max(values)}"

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from cluster.jobs.placement import Placement
-from finetune.data.catalog import known_of
+from finetune.data.catalog import find_known_dataset
 from finetune.data.dataset import SplitSettings
-from finetune.data.in_memory import lasting_dataset
-from finetune.evaluation.support.settings import SUPPORTED, CheckerSettings
-from finetune.models.bertsum.presets import DEFAULT_ENCODER, SystemName, is_pretrained, kind_of, training_values
+from finetune.data.in_memory import rows_to_cached_dataset
+from finetune.evaluation.support.settings import SUPPORT_THRESHOLD, CheckerSettings
+from finetune.models.bertsum.presets import DEFAULT_ENCODER, SystemName, is_pretrained, preset_of, training_values
 from finetune.models.settings import DecodingSettings
 from finetune.training.presets import FEW_SHOT, defaults_by_case, preset_values
 from gapsum.commands.settings import FROM_PRESET, flag_of, setting
-from gapsum.model.family import Size
+from gapsum.model.family import ModelSize
 from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.settings import USUAL_TRAINING, TrainingSettings
-from gapsum.training.trained_start import highest_rate
+from gapsum.training.trained_start import max_default_learning_rate
 
 # A rate of more than this many times the highest default was meant for Adafactor.
 _MOST_PLAUSIBLE_FACTOR = 30
@@ -32,7 +32,7 @@ class FinetuneOptions(CheckerSettings, DecodingSettings, SplitSettings, Training
     system: SystemName = setting(
         "seq2seq is PEGASUS, T5 or BART, as --init decides; the others are BERTSUM's", "seq2seq"
     )
-    preset: Literal[Size, "few-shot"] = setting(
+    preset: Literal[ModelSize, "few-shot"] = setting(
         "few-shot suits training and lengths to the data; the others are sizes of a model from nothing, "
         "of which tiny and modern-tiny also bring a schedule for a laptop",
         FROM_PRESET,
@@ -68,7 +68,7 @@ class FinetuneOptions(CheckerSettings, DecodingSettings, SplitSettings, Training
 
     support: bool = setting("also check the test summaries against their documents", False, topic="Support")
     clean_references: bool = setting("leave out the training references that their documents do not support", False)
-    min_support: float = setting("what --clean-references asks of a reference", SUPPORTED, minimum=0, maximum=1)
+    min_support: float = setting("what --clean-references asks of a reference", SUPPORT_THRESHOLD, minimum=0, maximum=1)
 
     sentence_layers: int | None = setting(
         "layers over an extractor's sentences (default: 2)", None, minimum=1, maximum=3, topic="BERTSUM"
@@ -94,7 +94,7 @@ class FinetuneSettings(Placement, FinetuneOptions):
         "a known name, NAME=PATH for its authors' files, a file, or a folder of splits",
         positional=True,
         may_change=True,
-        convert=lasting_dataset,
+        convert=rows_to_cached_dataset,
     )
     init: str | None = setting(
         "a run, a transformers folder or a hub name (default: from nothing)", None, metavar="MODEL"
@@ -107,7 +107,7 @@ class FinetuneSettings(Placement, FinetuneOptions):
     )
 
     def _preset_values(self) -> Mapping[str, Any]:
-        known, few = known_of(self.dataset), self.examples is not None
+        known, few = find_known_dataset(self.dataset), self.examples is not None
         preset = self._usual_preset() if self.preset is FROM_PRESET else self.preset
         optimizer = self._usual_optimizer(preset) if self.optimizer is FROM_PRESET else self.optimizer
         if self.system == "seq2seq":
@@ -137,7 +137,7 @@ class FinetuneSettings(Placement, FinetuneOptions):
             return self
         optimizer = resolve_model(self.init).last_optimizer or self.optimizer
         if optimizer == "adamw" and "learning_rate" not in self._left_open:
-            suited_rate = highest_rate(self.init, optimizer)
+            suited_rate = max_default_learning_rate(self.init, optimizer)
             if self.learning_rate > _MOST_PLAUSIBLE_FACTOR * suited_rate:
                 raise GapsumError(
                     f"{self.init} was trained with AdamW, for which --learning-rate {self.learning_rate:g} is far "
@@ -149,7 +149,7 @@ class FinetuneSettings(Placement, FinetuneOptions):
         """Return what the weights of --init can bear. This reads files too."""
         if self.system != "seq2seq" or self.init is None or self.lora:
             return math.inf
-        return highest_rate(self.init, self.optimizer)
+        return max_default_learning_rate(self.init, self.optimizer)
 
     def _check_together(self) -> None:
         super()._check_together()
@@ -163,8 +163,8 @@ class FinetuneSettings(Placement, FinetuneOptions):
         if self.preset == FEW_SHOT and not self.init:
             raise GapsumError("--preset few-shot tunes a trained model. Name one with --init.")
         self._check_folds()
-        self._require_use_of_checker(self._needs_checker, "--support or --clean-references")
-        if self.min_support != SUPPORTED and not self.clean_references:
+        self._refuse_unused_checker(self._needs_checker, "--support or --clean-references")
+        if self.min_support != SUPPORT_THRESHOLD and not self.clean_references:
             raise GapsumError("--min-support decides what --clean-references leaves out. Give that too.")
         if self.examples == 0:
             object.__setattr__(self, "steps", 0)
@@ -176,7 +176,7 @@ class FinetuneSettings(Placement, FinetuneOptions):
         if self.folds:
             choosing = ("select_by", "best_checkpoints", "cap_validation")
             unused |= dict.fromkeys(choosing, "--folds, which validates nothing")
-        if self.system != "seq2seq" and kind_of(self.system).extracts:
+        if self.system != "seq2seq" and preset_of(self.system).extracts:
             unused["label_smoothing"] = f"--system {self.system}"
         if self.windows and self.cut:
             unused["cut"] = "--windows, which reads all of a document"
@@ -189,7 +189,7 @@ class FinetuneSettings(Placement, FinetuneOptions):
             raise GapsumError(f"--fold {self.fold} needs --folds with at least that many.")
         if not self.folds:
             return
-        if known := known_of(self.dataset):
+        if known := find_known_dataset(self.dataset):
             raise GapsumError(f"--folds would mix the splits of {known.name}. Give a file of your own rows.")
         for name in ("test_size", "validation_size", "test_examples", "cool_down_from"):
             if getattr(self, name) is not None:
@@ -197,8 +197,8 @@ class FinetuneSettings(Placement, FinetuneOptions):
 
     def _check_system(self) -> None:
         is_bertsum = self.system != "seq2seq"
-        extracts = is_bertsum and kind_of(self.system).extracts
-        self._require_suited(extracts, f"--system {self.system}")
+        extracts = is_bertsum and preset_of(self.system).extracts
+        self._refuse_unused_decoding_flags(extracts, f"--system {self.system}")
         for name, given, applies in (
             ("sentence_layers", self.sentence_layers is not None, extracts),
             ("no_interval_segments", not self.interval_segments, is_bertsum),

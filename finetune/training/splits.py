@@ -6,8 +6,8 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from finetune.data.catalog import known_of
-from finetune.data.dataset import Dataset, Labelled, folded, load_dataset, subset
+from finetune.data.catalog import find_known_dataset
+from finetune.data.dataset import Dataset, LabelledExample, fold_dataset, load_dataset, sample_indices
 from finetune.training.settings import FinetuneSettings
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
@@ -22,7 +22,7 @@ _MANY_EPOCHS = 200
 
 def dataset_of(settings: FinetuneSettings) -> Dataset:
     dataset = load_dataset(settings.dataset, settings)
-    return folded(dataset, settings.folds, settings.fold) if settings.folds else dataset
+    return fold_dataset(dataset, settings.folds, settings.fold) if settings.folds else dataset
 
 
 class Splits:
@@ -37,7 +37,7 @@ class Splits:
             raise GapsumError(
                 f"{dataset.name} has no training examples. To score its test split alone, give --examples 0."
             )
-        train = subset(sizes["train"], settings.examples, settings.seed)
+        train = sample_indices(sizes["train"], settings.examples, settings.seed)
         most = _VALIDATION_EXAMPLES if settings.validation_examples is None else settings.validation_examples
         if settings.cap_validation or settings.examples == 0:
             most = min(most, len(train))
@@ -52,7 +52,7 @@ class Splits:
     def size(self, split: str) -> int:
         return len(self.numbers[split])
 
-    def examples(self, split: str, places: Sequence[int]) -> list[Labelled]:
+    def examples(self, split: str, places: Sequence[int]) -> list[LabelledExample]:
         return [self.dataset.splits[split][self.numbers[split][place]] for place in places]
 
     @property
@@ -60,7 +60,7 @@ class Splits:
         """A batch larger than the training set would repeat examples for the same gradient, so it has each once."""
         return min(self._settings.batch_size, self.size("train"))
 
-    def batch(self, step: int, share: range) -> list[Labelled]:
+    def batch(self, step: int, share: range) -> list[LabelledExample]:
         return self.examples("train", self.places_in_turn((step - 1) * self.batch_size + place for place in share))
 
     def places_in_turn(self, turns: Iterable[int]) -> list[int]:
@@ -78,10 +78,10 @@ class Splits:
 
     def describe(self, run: RunFolder) -> None:
         """Tell the user about the data, and record it with the run."""
-        settings, known = self._settings, known_of(self._settings.dataset)
+        settings, known = self._settings, find_known_dataset(self._settings.dataset)
         for note in self.dataset.notes:
             say(note)
-        self.dataset.name_columns()
+        self.dataset.announce_columns()
         self._warn_of_a_small_set()
         description = {
             "name": self.dataset.name,
@@ -105,14 +105,14 @@ class Splits:
         if epochs > _MANY_EPOCHS and settings.init and settings.examples is None and settings.system == "seq2seq":
             warn(f"{settings.steps:,} steps pass {epochs:,} times over the examples. --preset few-shot suits so few.")
 
-    def sample(self) -> list[Labelled]:
+    def sample(self) -> list[LabelledExample]:
         """Of the whole training set, so that it is the same under any --examples."""
         split = self.dataset.splits["train"] or self.dataset.splits["test"]
         return [split[number] for number in _sample(len(split), 200, 0)]
 
     def summary_sentences(self) -> int:
         """How many LEAD and an extractor take: unless given or known, as many as the references mostly have."""
-        known = known_of(self._settings.dataset)
+        known = find_known_dataset(self._settings.dataset)
         if given := self._settings.sentences or (known and known.lead_sentences):
             return given
         language = self._settings.language or "en"
@@ -126,4 +126,4 @@ def _order_of_epoch(size: int, seed: int, epoch: int) -> Permutation:
 
 
 def _sample(size: int, most: int | None, seed: int) -> Sequence[int]:
-    return range(size) if most is None or most >= size else sorted(subset(size, most, seed))
+    return range(size) if most is None or most >= size else sorted(sample_indices(size, most, seed))

@@ -10,9 +10,9 @@ import tempfile
 from collections.abc import Mapping
 from typing import Any
 
-from finetune.data.catalog import known_of
-from finetune.data.dataset import Dataset, subset
-from finetune.data.split_rules import split_rules_of
+from finetune.data.catalog import find_known_dataset
+from finetune.data.dataset import Dataset, sample_indices
+from finetune.data.split_rules import resolve_split_rules
 from finetune.models.bertsum.codec import SentenceCodec
 from finetune.models.bertsum.presets import decoding_values
 from finetune.models.codec import load_codec
@@ -31,7 +31,7 @@ from finetune.training.presets import FEW_SHOT, INPUT_TOKENS, TARGET_TOKENS
 from finetune.training.settings import FinetuneSettings
 from finetune.training.splits import Splits
 from gapsum.io import formats
-from gapsum.model.family import FAMILIES, new_shape, stored_shape
+from gapsum.model.family import FAMILIES, architecture_of_size, load_architecture
 from gapsum.model.resolve import Model, ModelKind, resolve_model
 from gapsum.model.search.decoding import Decoding
 from gapsum.model.shrinking import decoder_depth
@@ -72,7 +72,7 @@ def _plan_from_scratch(settings: FinetuneSettings) -> dict[str, Any]:
     """Plan an encoder-decoder with random weights. Its sizes are added once its vocabulary is known."""
     if settings.tokenizer:
         Tokenizer.load(settings.tokenizer)
-    architecture = new_shape(settings.preset, OWN_VOCABULARY)
+    architecture = architecture_of_size(settings.preset, OWN_VOCABULARY)
     of_new_model = Decoding(start_token=architecture.start_token)
     decoding = resolve_decoding(of_new_model, settings, _seq2seq_preset(settings, of_new_model))
     return _start(architecture.family, decoding)
@@ -101,7 +101,7 @@ def _plan_from_model(settings: FinetuneSettings, init: Model) -> dict[str, Any]:
 def _plan_bertsum(settings: FinetuneSettings) -> dict[str, Any]:
     """Plan a BERTSUM. Of an earlier BERTSUM's decoding it keeps the language, and a window above the preset's."""
     earlier_design = start_design(settings)
-    of_init, preset_values = Decoding(min_spares_short=True), decoding_values(known_of(settings.dataset))
+    of_init, preset_values = Decoding(min_spares_short=True), decoding_values(find_known_dataset(settings.dataset))
     if earlier_design and settings.init:
         earlier = read_decoding(resolve_model(settings.init))
         kept = {"language": earlier.language, "input_tokens": earlier.input_tokens}
@@ -123,7 +123,7 @@ def _seq2seq_preset(
     """
     if settings._command == "calibrate":  # The model goes on with the task that it has.
         return None
-    known = known_of(settings.dataset)
+    known = find_known_dataset(settings.dataset)
     values: dict[str, Any] = {"min_tokens": 0, "min_spares_short": False}
     if settings.init and settings.decoder_layers and not known:  # A student does its teacher's task.
         return DecodingPreset(DEFAULTS, values)
@@ -190,9 +190,9 @@ def _windows(start: Mapping[str, Any], settings: FinetuneSettings) -> dict[str, 
     of_init = read_decoding(resolve_model(settings.init)).input_tokens
     is_given = settings.input_tokens is not None or settings.chunk_tokens is not None
     saved = of_training if is_given else max(of_init, of_training)
-    known = known_of(settings.dataset)
+    known = find_known_dataset(settings.dataset)
     of_test = max(min(saved, known.input_tokens), of_training) if known else saved
-    if split_rules_of(settings) == formats.FIRST_SPLIT_RULES:  # Its scores join those of runs that tested so.
+    if resolve_split_rules(settings) == formats.FIRST_SPLIT_RULES:  # Its scores join those of runs that tested so.
         of_test = of_training
     return {"test": of_test, "saved": saved}
 
@@ -226,9 +226,9 @@ def _keep_own_vocabulary(start: dict[str, Any], settings: FinetuneSettings, data
     tokenizer = Tokenizer.load(source) if source else _own_tokenizer(dataset)
     tokenizer.save(run.tokenizer)
     if settings.init:
-        architecture = stored_shape(start["architecture"])
+        architecture = load_architecture(start["architecture"])
     else:
-        architecture = new_shape(settings.preset, tokenizer.size, (), settings.decoder_layers)
+        architecture = architecture_of_size(settings.preset, tokenizer.size, (), settings.decoder_layers)
     decoding = training_decoding(start)
     architecture = architecture.with_positions(decoding.encoder_positions, decoding.target_tokens)
     start["architecture"] = formats.ARCHITECTURE.dump(architecture)
@@ -240,7 +240,7 @@ def _own_tokenizer(dataset: Dataset) -> Tokenizer:
     with tempfile.TemporaryDirectory(prefix="gapsum-vocabulary-") as folder:
         corpus, out = os.path.join(folder, "documents.jsonl"), os.path.join(folder, "tokenizer")
         with open(corpus, "w") as file:
-            for number in subset(len(split), min(len(split), 500_000), 0):
+            for number in sample_indices(len(split), min(len(split), 500_000), 0):
                 file.write(json.dumps({"text": split[number].document}) + "\n")
                 if file.tell() > _OWN_VOCABULARY_BYTES:
                     break

@@ -5,16 +5,16 @@ from typing import Any
 
 from torch import nn
 
-from finetune.evaluation.command import rouge_of
+from finetune.evaluation.command import rouge_f1
 from finetune.evaluation.scoring import ScoringRules
 from finetune.evaluation.support.checker import Checker
 from finetune.evaluation.support.settings import DEFAULT_CHECKER
 from finetune.models.card import USE
 from finetune.models.decoding import describe_decoding
 from finetune.models.spelling import UNKNOWN_MARK
-from finetune.training.card import data_and_scores
 from finetune.training.cleaning import leave_out_unsupported
-from finetune.training.parts import Parts
+from finetune.training.parts import DistributedParts
+from finetune.training.score_text import data_and_score_sections
 from finetune.training.settings import FinetuneSettings
 from finetune.training.splits import Splits
 from finetune.training.start import trained_kind, training_decoding
@@ -22,12 +22,12 @@ from finetune.training.systems.base import System
 from finetune.training.systems.seq2seq import Seq2SeqSystem
 from finetune.training.testing import Tester
 from gapsum.io.tensor_file import StoredTensor
-from gapsum.model.batches.static_shape import Budget
+from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.model.resolve import ModelKind
 from gapsum.runtime.progress import say, warn
 from gapsum.training.distributed.world import World
 from gapsum.training.run import RunFolder
-from gapsum.training.task import Group, Task, Validation, Work, sums_and_divisors
+from gapsum.training.task import ParameterGroup, RankBatch, Task, ValidationResult, sum_losses_over_ranks
 
 _SELECTING_SCORES = ("rouge1", "rouge2", "rougeL")
 _EXAMPLES_COUNTED = 20_000
@@ -66,9 +66,9 @@ class FinetuneTask(Task):
         if self._settings._needs_checker and not self._run.has_begun:  # Afterwards, the run is bound to this checker.
             on_cpu = Checker(self._checker_name(), "cpu", self._language)
             sample = ((example.document, example.references[0]) for example in self._splits.sample())
-            world.on_first(lambda: on_cpu.require_readable(sample))
+            world.run_on_first_rank(lambda: on_cpu.require_readable(sample))
         if self._settings.clean_references and self._settings.steps:
-            checker, parts = self._checker(world), Parts(world, self._run.path, stop_requested)
+            checker, parts = self._checker(world), DistributedParts(world, self._run.path, stop_requested)
             leave_out_unsupported(self._splits, checker, self._settings.min_support, parts, self._run)
 
     def _checker(self, world: World) -> Checker:
@@ -111,41 +111,41 @@ class FinetuneTask(Task):
                 counts[split]["targets"] += targets
         return counts
 
-    def place_in_data(self, step: int) -> dict[str, float]:
+    def data_progress(self, step: int) -> dict[str, float]:
         return {"epoch": round(step * self._splits.batch_size / self._splits.size("train"), 6)}
 
     def build_model(self, resuming: bool) -> nn.Module:
         return self._system.build_model(resuming)
 
-    def groups(self, model: nn.Module) -> list[Group]:
+    def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
         return self._system.groups(model, self._warmup)
 
-    def work(self, step: int, world: World, budget: Budget) -> Work:
+    def load_batch(self, step: int, world: World, budget: MicroBatchBudget) -> RankBatch:
         return self._system.work(self._splits.batch(step, world.share(self._splits.batch_size)), budget)
 
     def filler(self) -> Any:
         return self._system.filler()
 
-    def validate(self, model: nn.Module, world: World, budget: Budget) -> Validation:
+    def validate(self, model: nn.Module, world: World, budget: MicroBatchBudget) -> ValidationResult:
         count = self._splits.size("validation")
         if not count:
-            return Validation({})
+            return ValidationResult({})
         examples = self._splits.examples("validation", world.share(count))
         work = self._system.work(examples, budget)
-        loss, predictions = sums_and_divisors(model, work, world)[:, 0].tolist()
+        loss, predictions = sum_losses_over_ranks(model, work, world)[:, 0].tolist()
         scores = {"validation_loss": loss / max(predictions, 1)}
         if self._settings.select_by == "loss":
-            return Validation(scores, criterion=scores["validation_loss"])
+            return ValidationResult(scores, criterion=scores["validation_loss"])
         summaries = self._system.predict(model, (example.document for example in examples))
         each = [
-            rouge_of(summary.text, example.references, self._language)
+            rouge_f1(summary.text, example.references, self._language)
             for summary, example in zip(summaries, examples, strict=True)
         ]
         means = (
             world.gather_numbers([sum(one[name] for one in each) / count for name in _SELECTING_SCORES]).sum(0).tolist()
         )
         scores |= {f"validation_{name}": mean for name, mean in zip(_SELECTING_SCORES, means, strict=True)}
-        return Validation(scores, criterion=-sum(means) / len(means))
+        return ValidationResult(scores, criterion=-sum(means) / len(means))
 
     def test(self, models: Iterator[tuple[int, nn.Module]], world: World, stop_requested: Callable[[], bool]) -> None:
         rules = ScoringRules(self._language, limited_recall=self._settings.limited_recall)
@@ -153,7 +153,7 @@ class FinetuneTask(Task):
         Tester(self._system, self._splits, self._run, rules, checker).test(models, world, stop_requested)
 
     def card_sections(self) -> dict[str, str]:
-        return data_and_scores(self._run) | {USE: self._system.use()}
+        return data_and_score_sections(self._run) | {USE: self._system.use()}
 
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
         self._system.export(weights, folder)

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from finetune.data.dataset import Labelled, fold_numbers
+from finetune.data.dataset import LabelledExample, fold_numbers
 from finetune.evaluation.baseline import lead
 from finetune.evaluation.command import score_rows
-from finetune.evaluation.rows import checked_row, row_of
+from finetune.evaluation.rows import build_output_row, parse_prediction_row
 from finetune.evaluation.scoring import Scores, ScoringRules
 from finetune.evaluation.support.checker import Checker
 from finetune.models.summary import Summary
 from finetune.training.cross_validation import fold_folder
-from finetune.training.parts import Parts
+from finetune.training.parts import DistributedParts
 from finetune.training.splits import Splits
 from finetune.training.systems.base import System
 from gapsum.io import formats, storage
@@ -41,12 +41,12 @@ class Tester:
     def test(self, models: Iterator[tuple[int, nn.Module]], world: World, stop_requested: Callable[[], bool]) -> None:
         settings = self.system.settings
         if settings.folds and not settings.fold:
-            world.on_first(lambda: self._write({0: list(self._held_out(settings.folds or 0))}))
+            world.run_on_first_rank(lambda: self._write({0: list(self._held_out(settings.folds or 0))}))
         elif self.splits.size("test"):
-            parts, by_step = Parts(world, self.run.path, stop_requested), dict[int, list[Summary]]()
+            parts, by_step = DistributedParts(world, self.run.path, stop_requested), dict[int, list[Summary]]()
             for step, model in models:
                 by_step[step] = self._summaries(step, model, parts, None if by_step else self.checker)
-            world.on_first(lambda: self._write(by_step))
+            world.run_on_first_rank(lambda: self._write(by_step))
 
     def _held_out(self, folds: int) -> Iterator[Summary]:
         """This model has seen every row, so each one's summary is that of the fold that was tested on it."""
@@ -59,7 +59,9 @@ class Tester:
     def _path(self, *names: str) -> str:
         return storage.join(self.run.path, "eval", "test", *names)
 
-    def _summaries(self, step: int, model: nn.Module, parts: Parts, checker: Checker | None) -> list[Summary]:
+    def _summaries(
+        self, step: int, model: nn.Module, parts: DistributedParts, checker: Checker | None
+    ) -> list[Summary]:
         def predict(places: Sequence[int]) -> Iterator[dict[str, Any]]:
             documents = [example.document for example in self.splits.examples("test", places)]
             summaries = self.system.predict(model, documents)
@@ -69,19 +71,21 @@ class Tester:
         stored = parts.items(folder, count, predict, f"Testing step {step:,}", "test documents")
         return [formats.TEST_SUMMARY.load(Summary, summary) for summary in stored]
 
-    def _examples(self) -> Iterator[Labelled]:
+    def _examples(self) -> Iterator[LabelledExample]:
         for place in range(self.splits.size("test")):
             PULSE.beat()
             yield self.splits.examples("test", [place])[0]
 
     def _rows(self, summaries: Iterable[Summary]) -> Iterator[dict[str, Any]]:
-        return (row_of(it, made.text) | made.details for it, made in zip(self._examples(), summaries, strict=True))
+        return (
+            build_output_row(it, made.text) | made.details for it, made in zip(self._examples(), summaries, strict=True)
+        )
 
     def _baseline(self, summaries: Iterable[Summary]) -> dict[str, Any]:
         return score_rows(self._rows(summaries), **dataclasses.asdict(self.rules))
 
     def _scores(self, summaries: Iterable[Summary], analysed: bool) -> Scores:
-        rows = (checked_row(row, f"Test document {row['id']}") for row in self._rows(summaries))
+        rows = (parse_prediction_row(row, f"Test document {row['id']}") for row in self._rows(summaries))
         return Scores(rows, self.rules, analysed=analysed)
 
     def _write(self, by_step: Mapping[int, Sequence[Summary]]) -> None:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from gapsum.commands.command import Command, as_arguments
 from gapsum.commands.settings import Settings, setting
-from gapsum.doctor.report import Report
+from gapsum.doctor.report import DoctorReport
 from gapsum.io import formats, storage
 from gapsum.io.outputs import require_replaceable, write_output
-from gapsum.model.family import Size
+from gapsum.model.family import ModelSize
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json
-from gapsum.training.distributed.launch import Place, end_with_launcher, given_place, start_ranks
+from gapsum.training.distributed.launch import RankInfo, exit_when_launcher_dies, rank_from_environment, start_ranks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,9 @@ class DoctorSettings(Settings):
     processes: int | None = setting(
         "number of ranks to start on this machine (default: one for each GPU, or 1)", None, minimum=1
     )
-    preset: Size | None = setting("model size whose training is timed (default: large on a GPU, tiny on a CPU)", None)
+    preset: ModelSize | None = setting(
+        "model size whose training is timed (default: large on a GPU, tiny on a CPU)", None
+    )
     steps: int | None = setting("number of training steps to time (default: 10 on a GPU, 3 on a CPU)", None, minimum=1)
     folder: str = setting("folder that every rank must be able to write and read", ".", metavar="DIR")
     json: bool = setting("print the report as JSON", False)
@@ -44,8 +46,8 @@ def _check_paths(settings: DoctorSettings) -> None:
 
 def _run(settings: DoctorSettings) -> None:
     """Run the checks as one rank. Where no launcher has started the ranks and several are wanted, start those."""
-    end_with_launcher()
-    place = given_place()
+    exit_when_launcher_dies()
+    place = rank_from_environment()
     # Under a launcher the paths are not checked here: the ranks must meet to report a folder that only some lack.
     if place is None:
         _check_paths(settings)
@@ -56,7 +58,7 @@ def _run(settings: DoctorSettings) -> None:
         if processes > 1:
             start_ranks(["doctor", *as_arguments(settings)], processes)
             return
-        place = Place()
+        place = RankInfo()
 
     from gapsum.doctor.examination import Examination
 
@@ -64,7 +66,7 @@ def _run(settings: DoctorSettings) -> None:
     examination.run(storage.absolute(settings.folder), settings.preset, settings.steps)
 
 
-def _publish(settings: DoctorSettings, report: Report) -> None:
+def _publish(settings: DoctorSettings, report: DoctorReport) -> None:
     """Print the report, and write it to `--out`."""
     if settings.json:
         print_json(report.as_json())

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gapsum.doctor.machine import Machine
-from gapsum.doctor.report import Rank, Report
+from gapsum.doctor.report import DoctorReport, RankReport
 from gapsum.model.architecture import Architecture
-from gapsum.model.family import new_shape
+from gapsum.model.family import architecture_of_size
 
 # Beside a GPU, one CPU launches kernels while another loads data.
-LEAST_CPUS = {"cpu": 1, "cuda": 2}
+MIN_CPUS_PER_RANK = {"cpu": 1, "cuda": 2}
 NETWORK_REMEDY = (
     "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME to the interface that joins the nodes, and open its ports. "
     "On GPUs, NCCL_DEBUG=INFO shows which network NCCL takes; in a container, pass on the InfiniBand devices."
@@ -41,29 +41,29 @@ class Finding(NamedTuple):
     remedy: str
 
 
-def shape_of(preset: str) -> Architecture:
+def timed_architecture(preset: str) -> Architecture:
     """Return the architecture that the doctor times for a preset, which has the PEGASUS paper's vocabulary."""
-    return new_shape(preset, _PEGASUS_VOCAB_SIZE)
+    return architecture_of_size(preset, _PEGASUS_VOCAB_SIZE)
 
 
-def least_host_bytes(device: str, parameters: float) -> float:
+def min_host_memory_bytes(device: str, parameters: float) -> float:
     """Return the host memory that one rank needs to train so many parameters on "cpu" or on "cuda"."""
     return _HOST_BYTES_PER_RANK[device] + _HOST_BYTES_PER_PARAMETER[device] * parameters
 
 
-def diagnose_machines(machines: Sequence[Machine], preset: str | None, folder: str) -> Report:
+def diagnose_machines(machines: Sequence[Machine], preset: str | None, folder: str) -> DoctorReport:
     """Return a new report with the problems of the ranks' GPUs, CPUs and host memory."""
     device = "cuda" if any(machine.expects_gpu for machine in machines) else "cpu"
     if preset is None:
         preset = "large" if device == "cuda" else "tiny"
-    report = Report(preset, shape_of(preset).parameters, folder, _describe_ranks(machines))
+    report = DoctorReport(preset, timed_architecture(preset).parameters, folder, _describe_ranks(machines))
     if device == "cuda":
         _diagnose_gpus(report, machines)
 
-    needed_bytes = least_host_bytes(device, report.parameters)
+    needed_bytes = min_host_memory_bytes(device, report.parameters)
     for rank in report.ranks:
-        if rank.cpus < LEAST_CPUS[device]:
-            message = f"A rank has {rank.cpus:.3g} CPU(s), and needs {LEAST_CPUS[device]}."
+        if rank.cpus < MIN_CPUS_PER_RANK[device]:
+            message = f"A rank has {rank.cpus:.3g} CPU(s), and needs {MIN_CPUS_PER_RANK[device]}."
             remedy = "Ask for more with `gapsum submit --cpus`, or start fewer ranks."
             report.add_problem("cpus", message, remedy, rank.rank)
         if rank.memory_bytes < needed_bytes:
@@ -76,7 +76,7 @@ def diagnose_machines(machines: Sequence[Machine], preset: str | None, folder: s
     return report
 
 
-def _describe_ranks(machines: Sequence[Machine]) -> list[Rank]:
+def _describe_ranks(machines: Sequence[Machine]) -> list[RankReport]:
     """Return each rank's entry in the report, with its part of its host's CPUs and memory."""
     ranks = []
     cpu_sets_by_host = collections.defaultdict(list)
@@ -88,7 +88,7 @@ def _describe_ranks(machines: Sequence[Machine]) -> list[Rank]:
         ranks_on_same_cpus = sum(not cpu_set.isdisjoint(machine.cpu_ids) for cpu_set in cpu_sets)
         ranks_on_host = len(cpu_sets)
         ranks.append(
-            Rank(
+            RankReport(
                 rank=rank,
                 host=machine.host,
                 torch=machine.torch,
@@ -103,7 +103,7 @@ def _describe_ranks(machines: Sequence[Machine]) -> list[Rank]:
     return ranks
 
 
-def _diagnose_gpus(report: Report, machines: Sequence[Machine]) -> None:
+def _diagnose_gpus(report: DoctorReport, machines: Sequence[Machine]) -> None:
     """Add a problem for each rank that has no working GPU, or that shares its GPU with another rank."""
     ranks_per_gpu = collections.Counter((machine.host, machine.gpu_id) for machine in machines)
     for rank, machine in enumerate(machines):
@@ -167,7 +167,7 @@ def _major_version(version: str) -> int:
     return int(version.partition(".")[0])
 
 
-def diagnose_bandwidth(report: Report) -> None:
+def diagnose_bandwidth(report: DoctorReport) -> None:
     """Add a problem if the all-reduce between GPUs is too slow."""
     bandwidth = report.bus_bytes_per_second
     if bandwidth and report.ranks[0].gpu and bandwidth < _MIN_GPU_BUS_BANDWIDTH:
@@ -180,7 +180,7 @@ def diagnose_bandwidth(report: Report) -> None:
         report.add_problem("all-reduce", message, NETWORK_REMEDY)
 
 
-def diagnose_speeds(report: Report) -> None:
+def diagnose_speeds(report: DoctorReport) -> None:
     """Add a problem for each fast path that a rank had to drop, and for each rank that is slower than the others."""
     measured = [(rank, rank.speed) for rank in report.ranks if rank.speed]
     if not measured:

@@ -13,16 +13,16 @@ from gapsum.doctor.diagnosis import (
     diagnose_bandwidth,
     diagnose_machines,
     diagnose_speeds,
-    shape_of,
+    timed_architecture,
 )
 from gapsum.doctor.machine import first_line, inspect_machine
 from gapsum.doctor.probes import Rendezvous, measure_bus_bandwidth, probe_folder
-from gapsum.doctor.report import Report, Speed
+from gapsum.doctor.report import DoctorReport, RankSpeed
 from gapsum.runtime.errors import AlreadyReportedError, GapsumError, JobFailedError
 from gapsum.runtime.progress import say
-from gapsum.training.distributed.launch import Place
-from gapsum.training.distributed.world import World, joined
-from gapsum.training.tuning.practice import practise
+from gapsum.training.distributed.launch import RankInfo
+from gapsum.training.distributed.world import World, connect_ranks
+from gapsum.training.tuning.benchmark import benchmark_step
 
 _NETWORK_TIMEOUT_SECONDS = 300.0
 # The other ranks wait so much longer than the first. Otherwise a launcher would end the first before it has reported.
@@ -36,7 +36,7 @@ _NOT_READY = "The allocation is not ready."
 class Examination:
     """An examination runs the checks on one rank. On the first rank, it ends by calling `publish` with the report."""
 
-    def __init__(self, place: Place, publish: Callable[[Report], None]) -> None:
+    def __init__(self, place: RankInfo, publish: Callable[[DoctorReport], None]) -> None:
         self._place = place
         self._publish = publish
 
@@ -61,11 +61,11 @@ class Examination:
             error_class = JobFailedError if self._place.rank == 0 else AlreadyReportedError
             raise error_class(_NOT_READY)
 
-    def _check_in_process_group(self, report: Report, steps: int | None) -> None:
+    def _check_in_process_group(self, report: DoctorReport, steps: int | None) -> None:
         """Connect the ranks, check the folder, the all-reduce and the speed of training, and publish the report."""
         with contextlib.ExitStack() as stack:
             with self._network_timeout("Connecting the ranks", report):
-                world = stack.enter_context(joined(self._place, needs_group=False))
+                world = stack.enter_context(connect_ranks(self._place, needs_group=False))
             _check_folder(report, world)
             if world.size > 1:
                 with self._network_timeout("The all-reduce", report):
@@ -73,18 +73,18 @@ class Examination:
             # The system would kill a CPU rank that lacks the memory to train, before it could report.
             if world.device.type == "cuda" or not report.has_problem("memory"):
                 _check_speed(report, world, steps or _DEFAULT_STEPS[world.device.type])
-            world.together(lambda: self._publish_on_first_rank(report))
+            world.run_on_all_ranks(lambda: self._publish_on_first_rank(report))
 
             all_reduce_failed = world.size > 1 and report.bus_bytes_per_second is None
             if all_reduce_failed:  # Closing a broken process group in the usual way could hang.
-                world.raise_first(JobFailedError(_NOT_READY))
+                world.raise_if_any_failed(JobFailedError(_NOT_READY))
 
-    def _publish_on_first_rank(self, report: Report) -> None:
+    def _publish_on_first_rank(self, report: DoctorReport) -> None:
         if self._place.rank == 0:
             self._publish(report)
 
     @contextlib.contextmanager
-    def _network_timeout(self, operation: str, report: Report) -> Iterator[None]:
+    def _network_timeout(self, operation: str, report: DoctorReport) -> Iterator[None]:
         """Report a network problem, and stop, if the enclosed operation fails or hangs.
 
         A misconfigured network makes ranks wait inside torch, where no exception reaches them. So a timer ends the
@@ -118,7 +118,7 @@ class Examination:
             timer.cancel()
 
 
-def _check_folder(report: Report, world: World) -> None:
+def _check_folder(report: DoctorReport, world: World) -> None:
     """Record whether all ranks can write to the folder, and see each other's files there."""
     faults = probe_folder(report.folder, world)
     report.folder_is_shared = not any(faults)
@@ -128,7 +128,7 @@ def _check_folder(report: Report, world: World) -> None:
             report.add_problem("folder", fault, remedy, rank)
 
 
-def _check_all_reduce(report: Report, world: World) -> None:
+def _check_all_reduce(report: DoctorReport, world: World) -> None:
     """Record the lowest bus bandwidth that any rank measures, or else the errors of the ranks that fail."""
     bandwidth_or_error: float | str
     try:
@@ -147,25 +147,25 @@ def _check_all_reduce(report: Report, world: World) -> None:
         diagnose_bandwidth(report)
 
 
-def _check_speed(report: Report, world: World, steps: int) -> None:
+def _check_speed(report: DoctorReport, world: World, steps: int) -> None:
     """Let every rank train alone, and record each one's speed or the reason for its failure."""
-    if world.is_first:
+    if world.is_first_rank:
         say(f"Timing {steps} step(s) of `{report.preset}` on each of {world.size} rank(s).")
     outcomes = world.gather(_time_training(report.preset, world, steps))
     for rank, outcome in zip(report.ranks, outcomes, strict=True):
-        if isinstance(outcome, Speed):
+        if isinstance(outcome, RankSpeed):
             rank.speed = outcome
         else:
             report.add_problem("training", outcome.message, outcome.remedy, rank.rank)
     diagnose_speeds(report)
 
 
-def _time_training(preset: str, world: World, steps: int) -> Speed | Finding:
+def _time_training(preset: str, world: World, steps: int) -> RankSpeed | Finding:
     """Train the preset on made-up examples, and return this rank's speed, or else what went wrong."""
     batch_size = _BATCH_SIZE[world.device.type]
     try:
-        timing = practise(
-            shape_of(preset), world.device, examples=batch_size, steps=steps, local_ranks=world.local_size
+        timing = benchmark_step(
+            timed_architecture(preset), world.device, examples=batch_size, steps=steps, local_ranks=world.local_size
         )
     except (torch.OutOfMemoryError, MemoryError, JobFailedError):  # The last means that no micro-batch fits.
         return Finding(
@@ -177,7 +177,7 @@ def _time_training(preset: str, world: World, steps: int) -> Speed | Finding:
             f"Training `{preset}` failed: {first_line(error)}.",
             "If other ranks train, leave that host out. If none does, try the version of torch in constraints.txt.",
         )
-    return Speed(
+    return RankSpeed(
         fast_paths=timing.fast_paths,
         pass_tokens=timing.micro_batch_tokens,
         tokens_per_second=timing.tokens_per_second,

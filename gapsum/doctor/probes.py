@@ -14,7 +14,7 @@ import torch.distributed as dist
 from gapsum.doctor.machine import Machine
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError, JobFailedError
-from gapsum.training.distributed.launch import Place, rendezvous
+from gapsum.training.distributed.launch import RankInfo, rendezvous
 from gapsum.training.distributed.world import World
 
 # This is long, so that the examination's own timeout, which explains itself, comes first.
@@ -33,7 +33,7 @@ class Rendezvous:
     examination ends: on the first rank it serves the store, which the process group will share.
     """
 
-    def __init__(self, place: Place, machine: Machine) -> None:
+    def __init__(self, place: RankInfo, machine: Machine) -> None:
         self._place = place
         self.machines = [machine]
         if place.size > 1:
@@ -106,13 +106,13 @@ def measure_bus_bandwidth(world: World) -> float:
     """
     values = torch.zeros(_ALL_REDUCE_ELEMENTS[world.device.type], device=world.device)
     for _ in range(_WARM_UP_ALL_REDUCES):
-        world.sum_(values.fill_(1))
+        world.all_reduce_(values.fill_(1))
     sums_are_right = bool((values == world.size).all())
     values.zero_()
     values[0].item()  # Reading a value waits for the device.
     start = time.perf_counter()
     for _ in range(_TIMED_ALL_REDUCES):
-        world.sum_(values)
+        world.all_reduce_(values)
     values[0].item()
     seconds = (time.perf_counter() - start) / _TIMED_ALL_REDUCES
     if not sums_are_right:  # Raising earlier would leave the other ranks waiting in an all-reduce.

@@ -1,4 +1,4 @@
-"""A `Report` holds what the doctor has found.
+"""A `DoctorReport` holds what the doctor has found.
 
 It is shown as text, and stored as the JSON that `gapsum plan` reads. This module needs no torch.
 """
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from gapsum.io import formats, storage
-from gapsum.model.family import Size
+from gapsum.model.family import ModelSize
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import table_text
 
@@ -17,7 +17,7 @@ _MAX_HOSTS_NAMED = 8
 
 
 @dataclass(frozen=True)
-class Speed:
+class RankSpeed:
     """This holds the measurements of one rank that trained alone."""
 
     # Each fast path that was tried has None if it is used, and otherwise the reason why it was dropped.
@@ -31,7 +31,7 @@ class Speed:
 
 
 @dataclass
-class Rank:
+class RankReport:
     """This is one rank's entry in the report."""
 
     rank: int
@@ -46,7 +46,7 @@ class Rank:
     # These are the rank's part of its host's CPUs and memory.
     cpus: float
     memory_bytes: int
-    speed: Speed | None = None
+    speed: RankSpeed | None = None
 
 
 @dataclass
@@ -61,13 +61,13 @@ class Problem:
 
 
 @dataclass
-class Report:
+class DoctorReport:
     """A report collects the results of all checks. The allocation is ready to train if there are no problems."""
 
     preset: str
     parameters: int
     folder: str
-    ranks: list[Rank]
+    ranks: list[RankReport]
     # These two are None until they have been checked.
     folder_is_shared: bool | None = None
     bus_bytes_per_second: float | None = None
@@ -97,7 +97,7 @@ class Report:
         }
 
     @classmethod
-    def read(cls, path: str) -> "Report":
+    def read(cls, path: str) -> "DoctorReport":
         """Read a stored report. Raise if it is damaged, or has figures that no estimate could be made from."""
         stored = storage.read_json(path)
         refusal = GapsumError(f"{path} is not a whole report of the doctor. `gapsum doctor --out FILE` writes one.")
@@ -124,7 +124,7 @@ class Report:
             figures.append(rank.gpu_memory_bytes or rank.memory_bytes)
             if speed := rank.speed:
                 figures += [speed.pass_tokens, speed.tokens_per_second, speed.flops_per_second, speed.peak_flops]
-        return self.preset in get_args(Size) and all(0 < figure < math.inf for figure in figures)
+        return self.preset in get_args(ModelSize) and all(0 < figure < math.inf for figure in figures)
 
     def as_text(self) -> str:
         """Return the report as it is printed: a summary, a table of the ranks, the problems, and the verdict."""
@@ -190,17 +190,17 @@ class Report:
         return f"{noun} {_format_ranges(numbers)} on {host_names}"
 
 
-def _dump_rank(rank: Rank) -> dict[str, Any]:
+def _dump_rank(rank: RankReport) -> dict[str, Any]:
     stored = formats.DOCTOR_RANK.dump(rank)
     if rank.speed:
         stored["speed"] = formats.DOCTOR_SPEED.dump(rank.speed)
     return stored
 
 
-def _load_rank(stored: Mapping[str, Any]) -> Rank:
-    rank = formats.DOCTOR_RANK.load(Rank, stored)
+def _load_rank(stored: Mapping[str, Any]) -> RankReport:
+    rank = formats.DOCTOR_RANK.load(RankReport, stored)
     if stored["speed"]:
-        rank.speed = formats.DOCTOR_SPEED.load(Speed, stored["speed"])
+        rank.speed = formats.DOCTOR_SPEED.load(RankSpeed, stored["speed"])
     return rank
 
 

@@ -107,8 +107,8 @@ ADAPTER_BASE = Format("gapsum-adapter-base")
 # By tracker, the id of the run there.
 TRACKER = Format("gapsum-tracker")
 ARCHITECTURE = Keys(
-    "rows hidden encoder_layers decoder_layers encoder_heads decoder_heads encoder_feed_forward decoder_feed_forward "
-    "positions activation scale_embedding start_token shared family"
+    "rows=vocab_size hidden encoder_layers decoder_layers encoder_heads decoder_heads encoder_feed_forward "
+    "decoder_feed_forward positions activation scale_embedding start_token shared family"
 )
 HARDWARE_LAYOUT = Keys("device memory_bytes ranks zero_stage bf16 offload activation_checkpointing optimizer")
 TEST_SUMMARY = Keys("text details")

@@ -21,8 +21,8 @@ from gapsum.io.scratch import temporary_folder
 from gapsum.runtime.errors import GapsumError, MissingInputError
 
 # The name of a run's folder for LoRA adapters, with which the names of an adapter's files also begin.
-ADAPTER = "adapter"
-ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_FOLDER = "adapter"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
 ADAPTER_BASE = "adapter_base.json"
 EXPORT_FILE = "gapsum_export.json"
 TRAINED_WITH_FILE = "trained_with.json"
@@ -41,7 +41,7 @@ def is_hub_name(source: str) -> bool:
     return bool(_HUB_NAME.fullmatch(source)) and not storage.exists(source)
 
 
-def lasting_name(source: str) -> str:
+def canonical_path(source: str) -> str:
     """Return a name for `source` that means the same from any working folder."""
     return source if is_hub_name(source) else storage.absolute(source)
 
@@ -51,7 +51,7 @@ def local_folder(source: str, *, weights: bool) -> str:
     folder = _stored_folder(source, weights)
     if storage.is_remote(folder):
         folder = _download_from_store(folder, weights)
-    if os.path.exists(os.path.join(folder, ADAPTER_CONFIG)):
+    if os.path.exists(os.path.join(folder, ADAPTER_CONFIG_FILE)):
         folder = _link_adapter_and_base(folder, weights)
     return folder
 
@@ -77,22 +77,22 @@ def is_export(folder: str) -> bool:
 def _stored_folder(source: str, weights: bool) -> str:
     """Return where the files of `source` lie: on a disk, on a store or in the hub's cache."""
     if storage.exists(source):
-        return storage.absolute(model_folder(source))
+        return storage.absolute(saved_model_folder(source))
     if not _HUB_NAME.fullmatch(source):
         raise MissingInputError(f"{source} does not exist.", source)
-    return _from_hub(source, weights)
+    return _download_from_hub(source, weights)
 
 
 # Runs
 
 
-def model_folder(source: str) -> str:
+def saved_model_folder(source: str) -> str:
     """Return the folder in which a run has saved its model. Any other source is returned as it is."""
     names = storage.list_names(source) if storage.exists(source) else []
-    has_adapter = ADAPTER in names and "metrics.jsonl" in names
+    has_adapter = ADAPTER_FOLDER in names and "metrics.jsonl" in names
     # With --keep-weights none, an extended run saves its adapter anew and leaves the merged model as it was.
     if has_adapter and ("model" not in names or _run_config(source).get("exported") is False):
-        return storage.join(source, ADAPTER)
+        return storage.join(source, ADAPTER_FOLDER)
     if "model" in names:
         return storage.join(source, "model")
     if "metrics.jsonl" in names or "checkpoints" in names:
@@ -107,16 +107,16 @@ def require_newest(source: str) -> None:
         return
     if run.get("finished_steps") is None:
         raise MissingInputError(
-            f"The run {source} has not finished since it was extended, so {model_folder(source)} is older than its "
-            "training. Run its command again to finish it, with --steps 0 to finish where it stopped. "
+            f"The run {source} has not finished since it was extended, so {saved_model_folder(source)} is older than "
+            "its training. Run its command again to finish it, with --steps 0 to finish where it stopped. "
             "Or name that folder to use the older weights.",
             source,
         )
     saved_last_weights = run.get("exported", True) or run["settings"].get("lora")  # An adapter is always saved.
     if not saved_last_weights:
         raise GapsumError(
-            f"The run {source} was extended with --keep-weights none, so {model_folder(source)} is older than its "
-            "training. Name that folder to use the older weights."
+            f"The run {source} was extended with --keep-weights none, so {saved_model_folder(source)} is older than "
+            "its training. Name that folder to use the older weights."
         )
 
 
@@ -132,7 +132,7 @@ def _run_config(source: str) -> dict[str, Any]:
 
 def adapters_in(folder: str) -> list[str]:
     """Return the adapters that are to be merged, in turn, into the weights of a folder from `local_folder`."""
-    paths = (os.path.join(folder, f"{ADAPTER}-{number}") for number in itertools.count())
+    paths = (os.path.join(folder, f"{ADAPTER_FOLDER}-{number}") for number in itertools.count())
     return list(itertools.takewhile(os.path.islink, paths))
 
 
@@ -150,10 +150,10 @@ def _link_adapter_and_base(adapter: str, weights: bool) -> str:
     files = {name: os.path.join(folder, name) for folder in (base_folder, adapter) for name in os.listdir(folder)}
     linked_folder = temporary_folder()
     for name, path in files.items():
-        if not name.startswith(ADAPTER):
+        if not name.startswith(ADAPTER_FOLDER):
             os.symlink(path, os.path.join(linked_folder, name))
     for number, path in enumerate([*adapters_in(base_folder), adapter]):
-        os.symlink(path, os.path.join(linked_folder, f"{ADAPTER}-{number}"))
+        os.symlink(path, os.path.join(linked_folder, f"{ADAPTER_FOLDER}-{number}"))
     return linked_folder
 
 
@@ -168,10 +168,10 @@ def _base_and_adapter_folders(source: str) -> list[str]:
 def _base_of(folder: str) -> str | None:
     """Return the model that the folder's adapter builds on, or None if it has no adapter or holds that model too."""
     names = storage.list_names(folder)
-    has_model = "config.json" in names and any(not name.startswith(ADAPTER) for name in weight_files(names))
-    if ADAPTER_CONFIG not in names or has_model:
+    has_model = "config.json" in names and any(not name.startswith(ADAPTER_FOLDER) for name in weight_files(names))
+    if ADAPTER_CONFIG_FILE not in names or has_model:
         return None
-    return str(storage.read_json(storage.join(folder, ADAPTER_CONFIG)).get("base_model_name_or_path"))
+    return str(storage.read_json(storage.join(folder, ADAPTER_CONFIG_FILE)).get("base_model_name_or_path"))
 
 
 @contextlib.contextmanager
@@ -180,7 +180,7 @@ def _explaining_missing_base(adapter: str) -> Iterator[None]:
     try:
         yield
     except MissingInputError as error:
-        config = storage.join(adapter, ADAPTER_CONFIG)
+        config = storage.join(adapter, ADAPTER_CONFIG_FILE)
         raise GapsumError(f"{error} It is the model that {config} builds on; name its new place there.") from error
 
 
@@ -208,7 +208,7 @@ def _download_from_store(remote_folder: str, weights: bool) -> str:
 
 
 @functools.cache
-def _from_hub(name: str, weights: bool) -> str:
+def _download_from_hub(name: str, weights: bool) -> str:
     """Download a model into the hub's cache, and return its folder there. Safetensors are preferred to `.bin`."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars

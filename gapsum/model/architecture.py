@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
-from gapsum.model.memory import Footprint
+from gapsum.model.memory import MemoryFootprint
 from gapsum.runtime.errors import GapsumError
 
 # A multiply-add is 2 FLOPs in the forward pass, and the backward pass takes twice as many again.
@@ -30,10 +30,10 @@ class Architecture(ABC):
     family: ClassVar[str]
     sizes: ClassVar[Mapping[str, Dimensions]]
     # A plain feed-forward network has two matrices, and a gated one has three.
-    feed_forward_products: ClassVar[int] = 2
+    feed_forward_matmuls: ClassVar[int] = 2
 
     # The embedding matrix has this many rows, which may be more than the tokenizer has ids.
-    rows: int
+    vocab_size: int
     hidden: int
     encoder_layers: int
     decoder_layers: int
@@ -60,7 +60,7 @@ class Architecture(ABC):
         if hidden % heads:
             raise GapsumError(f"--hidden ({hidden}) must be a multiple of --heads ({heads}).")
         return cls(
-            rows=vocab_size,
+            vocab_size=vocab_size,
             hidden=hidden,
             encoder_layers=layers,
             decoder_layers=layers,
@@ -101,7 +101,7 @@ class Architecture(ABC):
 
     @property
     @abstractmethod
-    def kept_by_block(self) -> int:
+    def activations_per_block(self) -> int:
         """Return how many values a decoder block saves for the backward pass, per token."""
 
     def training_flops(self, source_length: float, target_length: float) -> float:
@@ -112,13 +112,13 @@ class Architecture(ABC):
         self_attention = 4 * projection  # The queries, keys, values and output.
         cross_query_and_output = 2 * projection
         cross_key_and_value = 2 * projection  # Every decoder block applies these two to the source's tokens.
-        encoder_feed_forward = self.feed_forward_products * hidden * self.encoder_feed_forward
-        decoder_feed_forward = self.feed_forward_products * hidden * self.decoder_feed_forward
+        encoder_feed_forward = self.feed_forward_matmuls * hidden * self.encoder_feed_forward
+        decoder_feed_forward = self.feed_forward_matmuls * hidden * self.decoder_feed_forward
 
         encoder_block = source_length * (self_attention + encoder_feed_forward)
         decoder_block = target_length * (self_attention + cross_query_and_output + decoder_feed_forward)
         decoder_block += source_length * cross_key_and_value
-        logits = target_length * hidden * self.rows
+        logits = target_length * hidden * self.vocab_size
         multiply_adds = self.encoder_layers * encoder_block + self.decoder_layers * decoder_block + logits
         return TRAINING_FLOPS_PER_MULTIPLY_ADD * multiply_adds + self.attention_flops(source_length, target_length)
 
@@ -131,25 +131,25 @@ class Architecture(ABC):
         multiply_adds_per_score = 2 * self.hidden  # Q Kᵀ and the product with V each take `hidden`, over all heads.
         return TRAINING_FLOPS_PER_MULTIPLY_ADD * multiply_adds_per_score * (encoder_scores + decoder_scores)
 
-    def block_matrices(self) -> list[tuple[int, int]]:
+    def block_matrix_shapes(self) -> list[tuple[int, int]]:
         """Return the shapes of all attention and feed-forward matrices, each with its shorter side first."""
         attention_sublayers = self.encoder_layers + 2 * self.decoder_layers
         attention = [(self.hidden, self.hidden)] * 4 * attention_sublayers
         widths = [self.encoder_feed_forward] * self.encoder_layers + [self.decoder_feed_forward] * self.decoder_layers
         feed_forward = [(min(self.hidden, width), max(self.hidden, width)) for width in widths]
-        return attention + feed_forward * self.feed_forward_products
+        return attention + feed_forward * self.feed_forward_matmuls
 
-    def footprint(self, source_length: float | None = None) -> Footprint:
+    def footprint(self, source_length: float | None = None) -> MemoryFootprint:
         """Return the sizes from which the memory of training is estimated.
 
         Give `source_length` where the usual source is known to be shorter than `positions`.
         """
         # Every decoder block projects the source's tokens too, so a source token costs about as much as a target token.
-        return Footprint(
+        return MemoryFootprint(
             parameters=self.parameters,
-            table=self.rows * self.hidden,
+            embedding_parameters=self.vocab_size * self.hidden,
             blocks=max(self.encoder_layers, self.decoder_layers),
             hidden=self.hidden,
-            kept_by_block=self.kept_by_block,
+            activations_per_block=self.activations_per_block,
             attention_weights=int(2.5 * self.encoder_heads * (source_length or self.positions)),
         )

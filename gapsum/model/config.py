@@ -18,7 +18,7 @@ _CTRANSLATE2_NORM_KEYS = {
 _MODERNBERT_ROTARY_KEYS = {"full_attention": "global_rope_theta", "sliding_attention": "local_rope_theta"}
 
 
-def given_in(folder: str, file_name: str) -> dict[str, Any]:
+def read_non_null_values(folder: str, file_name: str) -> dict[str, Any]:
     """Return the entries of a JSON file that are not null. A missing file has none."""
     path = os.path.join(folder, file_name)
     values = storage.read_json(path) if os.path.exists(path) else {}
@@ -30,9 +30,9 @@ def special_token_ids(folder: str) -> dict[str, Any]:
 
     As in `generate`, generation_config.json overrides config.json, which overrides its own `decoder` section.
     """
-    config = given_in(folder, "config.json")
+    config = read_non_null_values(folder, "config.json")
     decoder_section = config["decoder"] if isinstance(config.get("decoder"), dict) else {}
-    generation_config = given_in(folder, "generation_config.json")
+    generation_config = read_non_null_values(folder, "generation_config.json")
     token_ids: dict[str, Any] = {}
     for values in (decoder_section, config, generation_config):
         token_ids |= {key: values[key] for key in _SPECIAL_TOKEN_KEYS if values.get(key) is not None}

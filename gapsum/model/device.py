@@ -34,7 +34,7 @@ class DeviceSettings(Settings):
             raise GapsumError(f"--device must be cpu, cuda or cuda:N, not '{self.device}'.")
 
 
-def device_named(name: str | None) -> "torch.device":
+def resolve_device(name: str | None) -> "torch.device":
     """Return the device that `--device` names. Without a name, that is a GPU if there is one."""
     import torch
 

@@ -31,7 +31,7 @@ class Family:
     # Such a family reads text with a vocabulary from `gapsum tokenizer train`. The others use `AutoTokenizer`.
     has_own_vocabulary: bool = False
 
-    def shape_of(self, config: Mapping[str, Any], model_name: str) -> Architecture | None:
+    def read_architecture(self, config: Mapping[str, Any], model_name: str) -> Architecture | None:
         """Read the architecture from a transformers `config.json`. Return None if the family has no such class."""
         if self.architecture is None:
             return None
@@ -92,7 +92,9 @@ FAMILIES = {
     )
 }
 # These are the keys of all families' `sizes`. The presets are named after them.
-Size = Literal["tiny", "small", "base", "large", "mixed", "modern-tiny", "modern-small", "modern-base", "modern-large"]
+ModelSize = Literal[
+    "tiny", "small", "base", "large", "mixed", "modern-tiny", "modern-small", "modern-base", "modern-large"
+]
 
 
 def family_of(config: Mapping[str, Any]) -> Family:
@@ -103,7 +105,7 @@ def family_of(config: Mapping[str, Any]) -> Family:
     return STOCK
 
 
-def architecture_with(size: str) -> type[Architecture]:
+def architecture_class_of(size: str) -> type[Architecture]:
     """Return the `Architecture` subclass of the family that has a size of this name."""
     for family in FAMILIES.values():
         if family.architecture and size in family.architecture.sizes:
@@ -111,14 +113,14 @@ def architecture_with(size: str) -> type[Architecture]:
     raise KeyError(size)
 
 
-def new_shape(
+def architecture_of_size(
     size: str, vocab_size: int, overrides: Sequence[int | None] = (), decoder_layers: int | None = None
 ) -> Architecture:
     """Return the architecture of a named size, for a model that is trained from scratch.
 
     `overrides` replaces the size's numbers, in the order of the fields of `Dimensions`. None keeps a number.
     """
-    architecture_class = architecture_with(size)
+    architecture_class = architecture_class_of(size)
     changes = {name: value for name, value in zip(Dimensions._fields, overrides, strict=False) if value}
     dimensions = architecture_class.sizes[size]._replace(**changes)
     architecture = architecture_class.from_dimensions(vocab_size, dimensions)
@@ -127,7 +129,7 @@ def new_shape(
     return architecture
 
 
-def stored_shape(stored: Mapping[str, Any]) -> Architecture:
+def load_architecture(stored: Mapping[str, Any]) -> Architecture:
     """Return the architecture that a run stored with `formats.ARCHITECTURE`."""
 
     def build(family: str, **fields: Any) -> Architecture:

@@ -11,14 +11,21 @@ import safetensors.torch
 import torch
 
 from gapsum.io import formats, storage
-from gapsum.io.model_source import ADAPTER, ADAPTER_BASE, ADAPTER_CONFIG, lasting_name, model_fingerprint, model_folder
+from gapsum.io.model_source import (
+    ADAPTER_BASE,
+    ADAPTER_CONFIG_FILE,
+    ADAPTER_FOLDER,
+    canonical_path,
+    model_fingerprint,
+    saved_model_folder,
+)
 from gapsum.io.tensor_file import StoredTensor, copy_tensors, read_flat, stored_tensors
+from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.model.batches.packing import PackedBatch
-from gapsum.model.batches.pair import Pair
-from gapsum.model.batches.static_shape import Budget
-from gapsum.model.memory import Footprint
+from gapsum.model.batches.pair import TokenizedPair
+from gapsum.model.memory import MemoryFootprint
 from gapsum.model.spec import ModelSpec, Network
-from gapsum.model.weights import hold_frozen_weights_as_buffers, stored_buffers
+from gapsum.model.weights import hold_frozen_weights_as_buffers, persistent_buffers
 from gapsum.runtime.credentials import redacted_values
 from gapsum.runtime.errors import GapsumError
 
@@ -36,16 +43,16 @@ class LoraSpec(ModelSpec):
         self._make_base_spec = make_base_spec
         self._base_spec = make_base_spec()
         self._rank = rank
-        self._base_name = lasting_name(model_folder(pretrained))
+        self._base_name = canonical_path(saved_model_folder(pretrained))
         self._base_fingerprint = model_fingerprint(self._base_name).weights
 
     def network(self) -> Network:
         """Return the pretrained network with new adapters."""
         return self._add_adapters(self._base_spec.network())
 
-    def to_train(self, *, resuming: bool, recompute: bool) -> Network:
+    def network_for_training(self, *, resuming: bool, recompute: bool) -> Network:
         """Return the network to train. The pretrained weights are loaded even when resuming: no checkpoint has them."""
-        return self._add_adapters(self._base_spec.to_train(resuming=False, recompute=recompute))
+        return self._add_adapters(self._base_spec.network_for_training(resuming=False, recompute=recompute))
 
     def _add_adapters(self, network: Network) -> Network:
         peft.inject_adapter_in_model(self._peft_config(network.adaptable_layers()), network)
@@ -63,7 +70,7 @@ class LoraSpec(ModelSpec):
 
     def save(self, folder: str, weights: Mapping[str, StoredTensor]) -> None:
         """Write the adapters alone into a run's `adapter` folder, and the merged model into any other folder."""
-        if posixpath.basename(folder) == ADAPTER:
+        if posixpath.basename(folder) == ADAPTER_FOLDER:
             self._save_adapters(folder, weights)
         else:
             self._save_merged(folder, weights)
@@ -83,7 +90,9 @@ class LoraSpec(ModelSpec):
 
         config = self._peft_config(layer_names).to_dict()
         config |= {"target_modules": sorted(config["target_modules"]), "base_model_name_or_path": self._base_name}
-        storage.write_json(storage.join(folder, ADAPTER_CONFIG), redacted_values(config) | {"inference_mode": True})
+        storage.write_json(
+            storage.join(folder, ADAPTER_CONFIG_FILE), redacted_values(config) | {"inference_mode": True}
+        )
 
     def _save_merged(self, folder: str, adapters: Mapping[str, StoredTensor]) -> None:
         """Add the adapters to the pretrained weights in fp32, and write the result as a transformers model."""
@@ -96,7 +105,7 @@ class LoraSpec(ModelSpec):
         base_spec = self._make_base_spec()
         network = base_spec.network()
         hold_frozen_weights_as_buffers(network)
-        merged = {name: parameter.data for name, parameter in network.named_parameters()} | stored_buffers(network)
+        merged = {name: parameter.data for name, parameter in network.named_parameters()} | persistent_buffers(network)
 
         matrices = {}
         for (name, stored), values in zip(adapters.items(), read_flat(list(adapters.values())), strict=True):
@@ -112,7 +121,7 @@ class LoraSpec(ModelSpec):
             safetensors.torch.save_file(merged, path)
             base_spec.save(folder, stored_tensors(path))
 
-    def micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[PackedBatch]:
+    def micro_batches(self, pairs: Sequence[TokenizedPair], budget: MicroBatchBudget) -> list[PackedBatch]:
         """Split the examples into the micro-batches that the base model takes."""
         return self._base_spec.micro_batches(pairs, budget)
 
@@ -120,10 +129,10 @@ class LoraSpec(ModelSpec):
         """Return the base model's FLOPs, less the third that would compute the gradients of its frozen weights."""
         return self._base_spec.training_flops(source_length, target_length) * 2 / 3
 
-    def footprint(self, input_tokens: int) -> Footprint:
+    def footprint(self, input_tokens: int) -> MemoryFootprint:
         """Return the base model's footprint, with its weights frozen and an estimate of the adapters' size."""
         base = self._base_spec.footprint(input_tokens)
-        block_parameters = base.parameters - base.table
+        block_parameters = base.parameters - base.embedding_parameters
         # A block's average matrix is [hidden, 2 hidden], so it has 2 hidden² weights and its adapter has 3 hidden rank.
         adapter_parameters = block_parameters * self._rank * 3 // (2 * base.hidden)
         return dataclasses.replace(base, parameters=adapter_parameters, frozen_parameters=base.parameters)

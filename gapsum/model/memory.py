@@ -9,10 +9,10 @@ import dataclasses
 from dataclasses import dataclass
 
 # The loss holds this many logits at a time. With fewer, its matmuls would be limited by memory bandwidth.
-LOGITS_AT_ONCE = {"cpu": 48_000_000, "cuda": 400_000_000}
+LOGITS_PER_CHUNK = {"cpu": 48_000_000, "cuda": 400_000_000}
 # DeepSpeed exchanges this many values at a time, and in stage 3 it keeps as many weights gathered.
-DEEPSPEED_BUFFER_NUMBERS = 100_000_000
-TOO_LITTLE_MEMORY = (
+DEEPSPEED_BUFFER_ELEMENTS = 100_000_000
+OUT_OF_MEMORY_MESSAGE = (
     "The GPU has too little memory, and smaller micro-batches do not help. Check that no other program is using it, "
     "or continue with --activation-checkpointing, --offload or a larger GPU."
 )
@@ -30,7 +30,7 @@ _FP32_BYTES = 4
 _BF16_BYTES = 2
 
 
-def smaller_than(tokens: int) -> int | None:
+def halve_micro_batch(tokens: int) -> int | None:
     """Return the micro-batch size to try after `tokens` ran out of memory, or None if no smaller one is worthwhile."""
     return tokens // 2 if tokens > _MIN_MICRO_BATCH_TOKENS else None
 
@@ -49,7 +49,7 @@ class HardwareLayout:
     optimizer: str
 
     @property
-    def has_local_passes(self) -> bool:
+    def accumulates_locally(self) -> bool:
         """Return whether each rank accumulates its whole gradient in fp32, without DeepSpeed and without its peers."""
         return self.zero_stage == 0 or (self.zero_stage == 1 and self.bf16 and not self.offload)
 
@@ -60,24 +60,24 @@ class HardwareLayout:
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryFootprint:
     """A footprint counts the values that training a model must hold. Its methods turn those counts into bytes."""
 
     # Only the trained parameters count here.
     parameters: int
     # This many of them are in the embedding matrix, whose gradient the loss holds in a buffer of its own.
-    table: int
+    embedding_parameters: int
     # One token passes through this many blocks.
     blocks: int
     hidden: int
     # A block saves this many values per token for the backward pass.
-    kept_by_block: int
+    activations_per_block: int
     # Where attention is not fused, a block also saves this many attention weights per token.
     attention_weights: int
     # This is 0 for a model whose loss is chunked, since the chunk's size does not depend on the micro-batch.
     logits_per_token: int = 0
     # This is False where the model has no fused attention, or where that kernel has failed its check.
-    fusable: bool = True
+    can_fuse_attention: bool = True
     # Every rank holds all frozen weights, in fp32.
     frozen_parameters: int = 0
 
@@ -92,7 +92,7 @@ class Footprint:
         tokens -= tokens % _MIN_MICRO_BATCH_TOKENS
         return max(_MIN_MICRO_BATCH_TOKENS, min(tokens, _MAX_MICRO_BATCH_TOKENS[layout.device]))
 
-    def fitting_stage(self, layout: HardwareLayout) -> int:
+    def lowest_fitting_stage(self, layout: HardwareLayout) -> int:
         """Return the lowest ZeRO stage that fits, from the layout's upwards, or else the one that needs least."""
         if layout.ranks == 1:  # There is nothing to shard over.
             return layout.zero_stage
@@ -110,28 +110,28 @@ class Footprint:
 
     def _loss_bytes(self, layout: HardwareLayout) -> int:
         """Return the size of the buffers of the chunked cross-entropy."""
-        embedding_gradient = self.table * _FP32_BYTES
+        embedding_gradient = self.embedding_parameters * _FP32_BYTES
         # The padded embedding matrix, and one chunk's part of its gradient, are both in the compute dtype.
-        embedding_copies = 2 * self.table * layout.compute_bytes
-        vocab_size = self.table // self.hidden
+        embedding_copies = 2 * self.embedding_parameters * layout.compute_bytes
+        vocab_size = self.embedding_parameters // self.hidden
         logits_of_largest_micro_batch = vocab_size * _MAX_MICRO_BATCH_TOKENS[layout.device] // 2  # Half are targets.
-        logits = min(LOGITS_AT_ONCE[layout.device], logits_of_largest_micro_batch)
+        logits = min(LOGITS_PER_CHUNK[layout.device], logits_of_largest_micro_batch)
         bytes_per_logit = 8 if layout.bf16 else 4  # bf16 logits are also copied to fp32 for the softmax.
         return embedding_gradient + embedding_copies + logits * bytes_per_logit
 
     def _deepspeed_buffer_bytes(self, layout: HardwareLayout) -> int:
         """Return the size of the buffers in which DeepSpeed communicates."""
-        if layout.has_local_passes:
+        if layout.accumulates_locally:
             return 0
         buffers = 3 if layout.zero_stage == 3 else 2  # Stage 3 also gathers weights ahead of their use.
-        return buffers * _FP32_BYTES * min(self.parameters, DEEPSPEED_BUFFER_NUMBERS)
+        return buffers * _FP32_BYTES * min(self.parameters, DEEPSPEED_BUFFER_ELEMENTS)
 
     def bytes_per_token(self, layout: HardwareLayout) -> int:
         """Return the memory that each token of a micro-batch takes for its activations."""
-        one_block = self.kept_by_block * layout.compute_bytes
+        one_block = self.activations_per_block * layout.compute_bytes
         if layout.bf16:  # The residual stream stays in fp32, and each of the three sublayers saves it.
             one_block += 3 * self.hidden * (_FP32_BYTES - _BF16_BYTES)
-        has_fused_attention = self.fusable and layout.device == "cuda" and layout.bf16
+        has_fused_attention = self.can_fuse_attention and layout.device == "cuda" and layout.bf16
         if not has_fused_attention:
             one_block += self.attention_weights * _FP32_BYTES
 
@@ -157,7 +157,7 @@ def _bytes_per_parameter(layout: HardwareLayout) -> float:
         unsharded = master_weight + gradient_sum + optimizer_state
         return unsharded + compute_weight if layout.bf16 else unsharded
 
-    if layout.has_local_passes:
+    if layout.accumulates_locally:
         # A rank's shard has the gradient's sum over all ranks, and a copy of the weights that it sends to the others.
         sharded = master_weight + gradient_sum + compute_weight + optimizer_state
         return compute_weight + gradient_sum + sharded / layout.ranks

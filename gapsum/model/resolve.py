@@ -66,7 +66,7 @@ def resolve_model(name: str | os.PathLike[str], *, on_server: bool = False) -> "
     name = os.fspath(name)
     if on_server or name.startswith(ENDPOINT_PREFIX):
         return Model(name, ENDPOINT_PREFIX + name.removeprefix(ENDPOINT_PREFIX), is_endpoint=True)
-    return Model(name, model_source.lasting_name(name), is_endpoint=False)
+    return Model(name, model_source.canonical_path(name), is_endpoint=False)
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class Model:
     @property
     def architecture(self) -> Architecture | None:
         """The sizes of a model of one of gapsum's own families, and None for any other."""
-        return self.family.shape_of(self.config, self.name)
+        return self.family.read_architecture(self.config, self.name)
 
     def estimated_architecture(self) -> Architecture:
         """Return the sizes of any encoder-decoder, for estimates of its cost."""

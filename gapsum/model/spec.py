@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from gapsum.io.tensor_file import StoredTensor
+from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.model.batches.chunking import Chunking
-from gapsum.model.batches.packing import Packed, PackedBatch
-from gapsum.model.batches.pair import Pair, Tokens
-from gapsum.model.batches.static_shape import Budget
-from gapsum.model.memory import Footprint
-from gapsum.model.search.beams import Steps
+from gapsum.model.batches.packing import PackedBatch, PackedSequences
+from gapsum.model.batches.pair import TokenizedPair, Tokens
+from gapsum.model.memory import MemoryFootprint
+from gapsum.model.search.beams import DecoderState
 
 # Before decoding, the encoder reads this many tokens at a time. A CPU is no faster on more, and small groups need
 # little padding.
@@ -55,17 +55,17 @@ class Network(nn.Module, ABC):
         """
 
     @abstractmethod
-    def encode(self, source: Packed) -> Tensor:
+    def encode(self, source: PackedSequences) -> Tensor:
         """Run the encoder on each whole example, and return [source tokens, hidden]."""
 
-    def encode_with_chunking(self, source: Packed) -> Tensor:
+    def encode_with_chunking(self, source: PackedSequences) -> Tensor:
         """Return the states that the decoder attends to, [source tokens, hidden]. Long sources are read in chunks."""
         if self.chunking is None or source.longest <= self.chunking.tokens:
             return self.encode(source)
         chunks, kept_states = self.chunking.split(source)
         return self.encode(chunks).index_select(0, kept_states)
 
-    def steps(self, sources: Sequence[Tokens | Sequence[int]]) -> Steps:
+    def steps(self, sources: Sequence[Tokens | Sequence[int]]) -> DecoderState:
         """Encode the documents, and return the decoder as it stands before the first token of their summaries."""
         device = next(self.parameters()).device
         if self.encodes_documents_alone:
@@ -73,16 +73,18 @@ class Network(nn.Module, ABC):
         else:
             longest = max(len(source) for source in sources)
             group_size = max(_ENCODER_BATCH_TOKENS[device.type] // longest, 1)
-        groups = (Packed.of(sources[start : start + group_size]) for start in range(0, len(sources), group_size))
+        groups = (
+            PackedSequences.of(sources[start : start + group_size]) for start in range(0, len(sources), group_size)
+        )
         encoder_states = torch.cat([self.encode_with_chunking(group.to(device)) for group in groups])
-        return self._start_decoder(Packed.of(sources).to(device), encoder_states)
+        return self._start_decoder(PackedSequences.of(sources).to(device), encoder_states)
 
     @abstractmethod
-    def _start_decoder(self, source: Packed, encoder_states: Tensor) -> Steps:
+    def _start_decoder(self, source: PackedSequences, encoder_states: Tensor) -> DecoderState:
         """Return a decoder with an empty cache that attends to `encoder_states`, [source tokens, hidden]."""
 
     @abstractmethod
-    def cached_numbers(self) -> int:
+    def kv_cache_values_per_token(self) -> int:
         """Return how many values the decoder's key-value cache holds for one token, over all layers."""
 
     def adaptable_layers(self) -> list[str]:
@@ -98,7 +100,7 @@ class ModelSpec(ABC):
         """Return the network on the CPU and in fp32, with the pretrained weights or else newly initialized."""
 
     @abstractmethod
-    def to_train(self, *, resuming: bool, recompute: bool) -> Network:
+    def network_for_training(self, *, resuming: bool, recompute: bool) -> Network:
         """Return the network, prepared for training. `recompute` turns activation checkpointing on.
 
         When `resuming`, the weights may be left uninitialized, since a checkpoint will overwrite them.
@@ -116,7 +118,7 @@ class ModelSpec(ABC):
         """
 
     @abstractmethod
-    def micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[PackedBatch]:
+    def micro_batches(self, pairs: Sequence[TokenizedPair], budget: MicroBatchBudget) -> list[PackedBatch]:
         """Split the examples into micro-batches that keep to the budget."""
 
     @abstractmethod
@@ -124,5 +126,5 @@ class ModelSpec(ABC):
         """Return the FLOPs of the forward and the backward pass for one example."""
 
     @abstractmethod
-    def footprint(self, input_tokens: int) -> Footprint:
+    def footprint(self, input_tokens: int) -> MemoryFootprint:
         """Return the sizes from which memory is estimated, for sources of up to `input_tokens` tokens."""

@@ -105,7 +105,7 @@ def hold_frozen_weights_as_buffers(model: nn.Module, *, in_checkpoints: bool = T
             module.register_buffer(name, tensor, persistent=in_checkpoints)
 
 
-def stored_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+def persistent_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
     """Return the buffers that are part of the model's state dict."""
     state_dict = model.state_dict()
     return {name: buffer for name, buffer in model.named_buffers() if name in state_dict}

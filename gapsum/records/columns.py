@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gapsum.records.types import Record, Rejected, place
+from gapsum.records.types import Record, Rejected, format_location
 from gapsum.runtime.errors import GapsumError
 
 # The usual names of columns, each list in order of preference.
@@ -73,18 +73,18 @@ class ConflictingCells(tuple[Any, ...]):
 # Column names
 
 
-def fold(name: str) -> str:
+def fold_name(name: str) -> str:
     """Return a column's name in the form in which names are compared: stripped and case-folded."""
     return name.strip().casefold()
 
 
 def fold_keys(fields: dict[str, Any]) -> dict[str, Any]:
     """Return `fields` with folded keys. Of `Text` and `text`, the second gets the folded name and the first stays."""
-    folded = {key.strip().casefold(): value for key, value in fields.items()}  # `fold` is inlined for speed.
+    folded = {key.strip().casefold(): value for key, value in fields.items()}  # `fold_name` is inlined for speed.
     if len(folded) == len(fields):
         return folded
-    owners = {fold(key): key for key in fields}
-    owners.update({key: key for key in fields if key == fold(key)})
+    owners = {fold_name(key): key for key in fields}
+    owners.update({key: key for key in fields if key == fold_name(key)})
     new_names = {key: name for name, key in owners.items()}
     return {new_names.get(key, key): value for key, value in fields.items()}
 
@@ -98,7 +98,7 @@ def column_names(header: Sequence[str | None], wanted: Sequence[str]) -> list[st
     spelling_by_name = fold_keys({spelling: spelling for spelling in spellings})
     name_by_spelling = {spelling: name for name, spelling in spelling_by_name.items()}
     may_be_read = {*USUAL_FIELDS, *wanted}
-    return [fold(cell) if fold(cell) in may_be_read else name_by_spelling[cell] for cell in spellings]
+    return [fold_name(cell) if fold_name(cell) in may_be_read else name_by_spelling[cell] for cell in spellings]
 
 
 def row_fields(names: Sequence[str], cells: Iterable[Any]) -> dict[str, Any]:
@@ -115,10 +115,10 @@ def row_fields(names: Sequence[str], cells: Iterable[Any]) -> dict[str, Any]:
 
 def text_column_names(text_field: str | None) -> tuple[str, ...]:
     """Return the column that `--text-field` names, or else the usual columns of text."""
-    return TEXT_FIELDS if text_field is None else (fold(text_field),)
+    return TEXT_FIELDS if text_field is None else (fold_name(text_field),)
 
 
-def listed_columns(fields: Mapping[str, Any]) -> str:
+def format_columns(fields: Mapping[str, Any]) -> str:
     """Return the names of the first 20 columns, quoted for a message."""
     names = (f"'{key[:40]}'" if key.isprintable() else ascii(key[:40]) for key in list(fields)[:20])
     return ", ".join(names) or "none"
@@ -127,7 +127,7 @@ def listed_columns(fields: Mapping[str, Any]) -> str:
 # The text in a cell
 
 
-def id_of(fields: Mapping[str, Any], names: Sequence[str] = ID_FIELDS) -> str | None:
+def record_id(fields: Mapping[str, Any], names: Sequence[str] = ID_FIELDS) -> str | None:
     """Return the id in the first of the columns `names` that the record has, or None if it is missing or empty."""
     value = next((fields[name] for name in names if name in fields), None)
     while isinstance(value, ConflictingCells):  # Joined tables each bring an id column, and the first counts.
@@ -137,14 +137,14 @@ def id_of(fields: Mapping[str, Any], names: Sequence[str] = ID_FIELDS) -> str | 
     return as_text(str(value), "id").strip() or None
 
 
-def text_of(record: Record, text_field: str | None = None) -> str:
+def record_text(record: Record, text_field: str | None = None) -> str:
     """Return the text in the column `text_field`, or else in the first of TEXT_FIELDS that the record has."""
     names = text_column_names(text_field)
     name = next((name for name in names if name in record.fields), names[0])
     try:
         return column_text(record.fields, name)
     except NoTextError as error:
-        raise GapsumError(f"{place(record.file, record.line)}: {error}.") from None
+        raise GapsumError(f"{format_location(record.file, record.line)}: {error}.") from None
 
 
 def column_text(fields: dict[str, Any], name: str) -> str:
@@ -154,7 +154,7 @@ def column_text(fields: dict[str, Any], name: str) -> str:
     remedy = "name the column of the text with --text-field"
     if key := _key_of_nested_records(fields):
         remedy += f", or, if the records are inside '{key}', write them one to a line (jq -c '.{key}[]')"
-    raise NoTextError(f"there is no column '{name}' (found: {listed_columns(fields)}); {remedy}")
+    raise NoTextError(f"there is no column '{name}' (found: {format_columns(fields)}); {remedy}")
 
 
 def _key_of_nested_records(fields: Mapping[str, Any]) -> str | None:
@@ -195,7 +195,7 @@ def cell_text(value: Any, name: str) -> str:
     return as_text(value, name)
 
 
-def several(value: Any, name: str) -> list[Any]:
+def cell_items(value: Any, name: str) -> list[Any]:
     """Return the items of a cell that holds a list, or else the cell as the only item.
 
     In CSV, the columns `references` and `summaries` may hold a list as Python prints it.
@@ -246,7 +246,7 @@ class TextColumn:
         return self.name
 
 
-def choice_note(what: str, name: str, passed_over: Sequence[str], flag: str) -> str:
+def column_choice_note(what: str, name: str, passed_over: Sequence[str], flag: str) -> str:
     """Return the line that tells the user which column is read, or "" if there was no choice."""
     if not passed_over:
         return ""

@@ -13,7 +13,7 @@ from typing import IO, Any
 from gapsum.io import storage
 from gapsum.io.services import is_http
 from gapsum.records.remote import BLOCK_BYTES, RemoteFile
-from gapsum.records.types import STDIN, place
+from gapsum.records.types import STDIN, format_location
 from gapsum.runtime.errors import GapsumError
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
@@ -101,7 +101,7 @@ def is_pipe(path: str) -> bool:
     return os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
 
 
-def chunks_of(file: Any) -> Iterator[bytes]:
+def read_chunks(file: Any) -> Iterator[bytes]:
     """Yield the rest of a binary file in chunks."""
     while chunk := file.read(_CHUNK_BYTES):
         yield chunk
@@ -116,7 +116,7 @@ def pipe_chunks(pipe: Any) -> Iterator[bytes]:
             select.select([pipe], [], [])
 
 
-def decompressed(stored: Chunks, path: str) -> Chunks:
+def decompress(stored: Chunks, path: str) -> Chunks:
     """Return the content of gzip, zstd, bzip2 or xz data, whatever the file's name. Other data is passed on."""
     from xopen import xopen
 
@@ -128,19 +128,21 @@ def decompressed(stored: Chunks, path: str) -> Chunks:
         if content is not stream:
             return Chunks(_read_archive(content, path))
     if len(magic) < _MAGIC_BYTES and path.lower().endswith(COMPRESSED_SUFFIXES):
-        raise GapsumError(f"{place(path)} is cut off: it has only {len(magic)} bytes. Copy or download it again.")
-    return Chunks(chunks_of(stream))
+        raise GapsumError(
+            f"{format_location(path)} is cut off: it has only {len(magic)} bytes. Copy or download it again."
+        )
+    return Chunks(read_chunks(stream))
 
 
 def _read_archive(archive: IO[bytes], path: str) -> Iterator[bytes]:
     """Yield an archive's content, and turn the decompressor's errors into messages."""
     try:
-        yield from chunks_of(archive)
+        yield from read_chunks(archive)
     except GapsumError:
         raise
     except EOFError as error:
         raise GapsumError(
-            f"{place(path)} is cut off: its compressed data ends early. Copy or download it again."
+            f"{format_location(path)} is cut off: its compressed data ends early. Copy or download it again."
         ) from error
     except Exception as error:  # Each decompressor has its own class of error.
-        raise GapsumError(f"{place(path)} is damaged ({error}). Copy or download it again.") from error
+        raise GapsumError(f"{format_location(path)} is damaged ({error}). Copy or download it again.") from error

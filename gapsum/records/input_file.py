@@ -20,8 +20,8 @@ from gapsum.commands.settings import setting
 from gapsum.io import storage
 from gapsum.io.folder import FILE_JOB_RECORD, folder_of_file_job
 from gapsum.io.services import is_http
-from gapsum.records.compression import Chunks, chunks_of, decompressed, is_pipe, open_stored, pipe_chunks
-from gapsum.records.types import MAX_RECORD_BYTES, Rejected, Undecodable, place
+from gapsum.records.compression import Chunks, decompress, is_pipe, open_stored, pipe_chunks, read_chunks
+from gapsum.records.types import MAX_RECORD_BYTES, Rejected, Undecodable, format_location
 from gapsum.runtime.errors import GapsumError
 
 UTF_8 = "utf-8"
@@ -120,14 +120,14 @@ class InputFile:
         self.stream = stream
         self.encoding = encoding
         self.is_pipe = is_pipe(path)
-        self.stored = Chunks(pipe_chunks(stream) if self.is_pipe else chunks_of(stream))
+        self.stored = Chunks(pipe_chunks(stream) if self.is_pipe else read_chunks(stream))
         # The encoding that a byte-order mark has put in the place of `encoding`.
         self._marked_encoding: str | None = None
 
     @functools.cached_property
     def content(self) -> Chunks:
         """The content is the decompressed bytes, in the file's own encoding."""
-        content = decompressed(self.stored, self.path)
+        content = decompress(self.stored, self.path)
         self._refuse_formats(_BINARY_FORMATS, content.peek(4096))
         return content
 
@@ -205,14 +205,14 @@ class InputFile:
             yield from text
         except UnicodeError as error:  # Python's utf-16 and utf-32 do not guess a missing byte order.
             raise GapsumError(
-                f"{place(self.path, 1)}: the text cannot be read with --encoding {self.encoding} ({error}). "
+                f"{format_location(self.path, 1)}: the text cannot be read with --encoding {self.encoding} ({error}). "
                 "For UTF-16 without a byte-order mark, give --encoding utf-16-le or utf-16-be."
             ) from error
 
     def _refuse_formats(self, formats: dict[bytes, str], head: bytes) -> None:
         for pattern, description in formats.items():
             if re.match(pattern, head):
-                raise GapsumError(f"{place(self.path)} is {description}.")
+                raise GapsumError(f"{format_location(self.path)} is {description}.")
 
     def _require_text(self, head: bytes) -> None:
         """Raise if over a twentieth of the bytes are control bytes, as in binary data and in undeclared UTF-16."""
@@ -221,9 +221,9 @@ class InputFile:
             first = next(position for position, byte in enumerate(head) if byte in _CONTROL_BYTES)
             line = head.count(b"\n", 0, first) + 1
             raise GapsumError(
-                f"{place(self.path, line)}: this is not text, since it is full of NUL or other control bytes. "
-                "For UTF-16 without a byte-order mark, or UTF-32, give --encoding utf-16-le, utf-16-be or utf-32. "
-                "The formats are JSON Lines, JSON, Parquet, CSV, TSV, xlsx, mail and plain text."
+                f"{format_location(self.path, line)}: this is not text, since it is full of NUL or other control "
+                "bytes. For UTF-16 without a byte-order mark, or UTF-32, give --encoding utf-16-le, utf-16-be or "
+                "utf-32. The formats are JSON Lines, JSON, Parquet, CSV, TSV, xlsx, mail and plain text."
             )
 
 

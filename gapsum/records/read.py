@@ -11,7 +11,7 @@ from gapsum.records.columns import (
     NoTextError,
     TextColumn,
     as_text,
-    choice_note,
+    column_choice_note,
     column_text,
     text_column_names,
     with_text_column,
@@ -28,7 +28,7 @@ from gapsum.records.formats.mail import holds_mail, read_mail
 from gapsum.records.formats.parquet import read_parquet
 from gapsum.records.formats.workbook import read_workbook
 from gapsum.records.input_file import UTF_8, InputFile, open_input
-from gapsum.records.types import Document, Record, Rejected, Undecodable, place
+from gapsum.records.types import Document, Record, Rejected, Undecodable, format_location
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, say_once, warn
 
@@ -94,7 +94,7 @@ def scan_texts(
     for item, column in with_text_column(items, names):
         if column is not announced:
             announced = column
-            say_once(choice_note("Documents", column.name, column.passed_over, "--text-field"))
+            say_once(column_choice_note("Documents", column.name, column.passed_over, "--text-field"))
         yield item, column
 
 
@@ -119,15 +119,15 @@ def read_documents(
             has_text = bool(item.text.strip())
         if count == _MAX_RECORDS_WITHOUT_TEXT and not has_text:
             cause = f"Line {example.line}: {example.reason}" if example else "Check --text-field"
-            raise GapsumError(f"{place(path)}: none of the first {count:,} records has any text. {cause}.")
+            raise GapsumError(f"{format_location(path)}: none of the first {count:,} records has any text. {cause}.")
         yield item
     if example and bad_count * 100 > count:
         raise GapsumError(
-            f"{place(path, example.line)}: {example.reason}. Bad records in this file: {bad_count:,} of {count:,}, "
-            "and at most 1% are skipped. Mend the file or leave it out."
+            f"{format_location(path, example.line)}: {example.reason}. Bad records in this file: {bad_count:,} of "
+            f"{count:,}, and at most 1% are skipped. Mend the file or leave it out."
         )
     if count and not has_text:
-        warn(f"{place(path)}: the text of every record is empty.")
+        warn(f"{format_location(path)}: the text of every record is empty.")
 
 
 def _scan_documents(
@@ -146,7 +146,7 @@ def _scan_documents(
             yield Document(text, path, item.line, values)
 
 
-def name_text_columns(paths: Sequence[str], text_field: str | None, *, encoding: str = UTF_8) -> None:
+def announce_text_columns(paths: Sequence[str], text_field: str | None, *, encoding: str = UTF_8) -> None:
     """Tell the user which columns are read, in up to 50 local files spread over `paths`.
 
     This is for a job whose workers do the reading, since nobody sees their messages.
@@ -169,7 +169,7 @@ def read_plain_text(file: InputFile, wanted: Sequence[str]) -> Iterator[Record |
     is_divided_by_line = is_divided and len(_PARAGRAPH_BREAK.findall(head)) < _MIN_PARAGRAPH_BREAKS
     if is_divided:
         rule = "each line is a document" if is_divided_by_line else "blank lines separate its documents"
-        say(f"{place(file.path)} is plain text of over 1 MB: {rule}.")
+        say(f"{format_location(file.path)} is plain text of over 1 MB: {rule}.")
     lines: list[str | Rejected] = []
     first_line = size = 0
     for number, line in enumerate(file.lines(), 1):

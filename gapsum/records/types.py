@@ -59,14 +59,14 @@ class Rejected:
 
     def error(self) -> GapsumError:
         """Return the error for a caller that cannot skip the record."""
-        return GapsumError(f"{place(self.file, self.line)}: {self.reason}.")
+        return GapsumError(f"{format_location(self.file, self.line)}: {self.reason}.")
 
 
 class Undecodable(Rejected):
     """This record has bytes that are not valid in the file's encoding."""
 
 
-def place(file: str, line: int | None = None) -> str:
+def format_location(file: str, line: int | None = None) -> str:
     """Return a file, or a line of it, as messages name it."""
     name = "standard input" if file == STDIN else redacted(file)
     return name if line is None else f"{name}, line {line}"

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, pairwise
 from typing import NamedTuple, TypeVar
 
-from gapsum.text.rouge_words import tokenizer_for
+from gapsum.text.rouge_words import choose_word_splitter
 from gapsum.text.sentences import split_sentences
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ def rouge(
 
     With `limited`, the prediction is cut to each reference's number of words, and the highest recall decides.
     """
-    tokenize = tokenizer_for(chain(prediction, *references), language)
+    tokenize = choose_word_splitter(chain(prediction, *references), language)
     predicted = [tokenize(sentence) for sentence in prediction]
     by_reference = []
     for reference in references:

@@ -18,7 +18,7 @@ where would could should not but after about said says you your our there than i
 _ENGLISH = frozenset(_ENGLISH_WORDS.split())
 
 
-def tokenizer_for(texts: Iterable[str], language: str = "en") -> Tokenize:
+def choose_word_splitter(texts: Iterable[str], language: str = "en") -> Tokenize:
     """Return the one function that splits all of these texts into words, so that they can be compared."""
     if language != "en":
         return whole_words
@@ -55,7 +55,7 @@ def whole_words(text: str) -> list[str]:
     return words(unicodedata.normalize("NFC", text))
 
 
-def load_stemmer_alone() -> None:
+def import_stemmer_without_scipy() -> None:
     """Import nltk without its optional scipy and scikit-learn, which take most of its import time.
 
     Call this only in a command's own process: a program that calls gapsum may need the parts of nltk that use them.

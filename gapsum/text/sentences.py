@@ -9,7 +9,7 @@ import sentencex
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.marks import with_plain_marks
 from gapsum.text.numbering import attach_numbers
-from gapsum.text.wrapping import unwrapped
+from gapsum.text.wrapping import join_wrapped_lines
 
 # ISO 639-1, and the three-letter codes of multilingual C4. sentencex itself would take any code as English.
 _LANGUAGE_CODES = """
@@ -54,7 +54,7 @@ def spaced_sentences(text: str, language: str = "en") -> list[str]:
     Together they are `text.lstrip()`, except that wrapped lines are joined.
     """
     check_language(language)
-    text = unwrapped(text)
+    text = join_wrapped_lines(text)
     simplified = with_plain_marks(_with_plain_spaces(text))
     return attach_numbers(_cut_like(text, simplified, language), text)
 

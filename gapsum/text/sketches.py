@@ -26,7 +26,7 @@ def word_hashes(words: Sequence[str]) -> Hashes:
     return np.frombuffer(b"".join(map(_word_hash, words)), "<u8")
 
 
-def gram_hashes(hashes: Hashes, size: int) -> Hashes:
+def ngram_hashes(hashes: Hashes, size: int) -> Hashes:
     """One for each run of `size` words. A shorter text is one run."""
     count = max(len(hashes) - size + 1, 1)
     grams = np.zeros(count, np.uint64)
@@ -37,7 +37,7 @@ def gram_hashes(hashes: Hashes, size: int) -> Hashes:
 
 def duplicate_keys(hashes: Hashes, gram_words: int = GRAM_WORDS) -> Hashes:
     """[1 + BANDS]: a hash of all words, then one of each band of the MinHash signature."""
-    grams = gram_hashes(hashes, gram_words)
+    grams = ngram_hashes(hashes, gram_words)
     parts = (grams[start : start + _GRAMS_AT_ONCE] for start in range(0, len(grams), _GRAMS_AT_ONCE))
     least = functools.reduce(np.minimum, ((_MULTIPLIERS * part).min(axis=1) for part in parts))
     bands = np.arange(BANDS, dtype=np.uint64)

@@ -67,7 +67,7 @@ class _Line:
         self.is_text = not is_row_or_code and not _HEADING_OR_RULE.match(text)
 
 
-def unwrapped(text: str) -> str:
+def join_wrapped_lines(text: str) -> str:
     """`text` with each wrapped paragraph on one line. All other line breaks stay."""
     if not _MAY_WRAP.search(text):
         return text

@@ -10,8 +10,8 @@ from gapsum.io import storage
 from gapsum.io.folder import require_same
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.checkpoint.folder import Checkpoint, checkpoint_folder, finished_steps, write_manifest
-from gapsum.training.optim.schedules import Decaying, InverseSqrt, Schedule, named_schedule
-from gapsum.training.resume import require_same_start
+from gapsum.training.optim.schedules import DecaySchedule, InverseSqrtSchedule, LearningRateSchedule, build_schedule
+from gapsum.training.resume import require_same_start_model
 from gapsum.training.run import RunFolder, read_metrics
 from gapsum.training.settings import TrainingSettings
 
@@ -32,7 +32,7 @@ def checked_origin(folder: str, command: str, identity: Mapping[str, Any]) -> tu
     same = {name: value for name, value in identity.items() if name not in own}
     require_same(run.path, run.identity, same, "A cool-down needs the settings of the run that it branches from.")
     if identity.get("lora"):  # The checkpoint holds only the adapters.
-        require_same_start(run, weights_only=True)
+        require_same_start_model(run, weights_only=True)
     return run, checkpoint
 
 
@@ -53,9 +53,9 @@ def copy_origin(origin: RunFolder, checkpoint: Checkpoint, run: RunFolder) -> No
     write_manifest(folder, checkpoint.manifest | {"state": state})
 
 
-def schedule_of(settings: TrainingSettings, run: RunFolder, usual: Schedule) -> Schedule:
+def schedule_of(settings: TrainingSettings, run: RunFolder, usual: LearningRateSchedule) -> LearningRateSchedule:
     """`usual` is the task's. --schedule replaces it if it is the papers'."""
     branch = run.config.get("derived", {}).get("branch")
     steps = (branch["steps"], branch["cool_down_steps"]) if branch else (settings.steps, settings.cool_down_steps)
-    schedule = named_schedule(settings.schedule, usual, *steps) if isinstance(usual, InverseSqrt) else usual
-    return Decaying(schedule, "cool-down", branch["step"], settings.steps) if branch else schedule
+    schedule = build_schedule(settings.schedule, usual, *steps) if isinstance(usual, InverseSqrtSchedule) else usual
+    return DecaySchedule(schedule, "cool-down", branch["step"], settings.steps) if branch else schedule

@@ -1,14 +1,14 @@
 """A trained model's card: where it came from, and what its task has to say."""
 
 from gapsum.io.model_card import card_text, save_card, shown_name
-from gapsum.io.model_source import lasting_name
+from gapsum.io.model_source import canonical_path
 from gapsum.training.description import JobDescription
 from gapsum.training.task import Task
 
 
 def write_card(job: JobDescription, task: Task, step: int, folder: str) -> None:
     settings, init = job.settings, getattr(job.settings, "init", None)
-    base = init and lasting_name(init)
+    base = init and canonical_path(init)
     origin = (
         f"`gapsum {job.command}` trained it from {shown_name(base) if base else 'random weights'}, for {step:,} steps "
         f"with {settings.optimizer}, batches of {settings.batch_size:,} and a rate of {settings.learning_rate:g}."

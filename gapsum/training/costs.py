@@ -15,7 +15,7 @@ C4_LENGTHS = 214, 126
 TEAM_EXAMPLES = 384
 
 
-def bucket_numbers(ranks: int) -> int:
+def gradient_bucket_size(ranks: int) -> int:
     """Return how many gradient elements one collective reduces. Up to 256 ranks that is four encoder blocks of `large`.
 
     Each collective passes every rank of the ring in turn, however small it is, so more ranks need larger buckets.

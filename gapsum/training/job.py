@@ -8,23 +8,23 @@ from gapsum.commands.command import as_arguments
 from gapsum.runtime.errors import AlreadyReportedError, GapsumError
 from gapsum.runtime.progress import say, warn
 from gapsum.training.description import JobDescription
-from gapsum.training.distributed.launch import Place, end_with_launcher, given_place, start_ranks
+from gapsum.training.distributed.launch import RankInfo, exit_when_launcher_dies, rank_from_environment, start_ranks
 from gapsum.training.resume import is_up_to_date
 from gapsum.training.run import RunFolder
-from gapsum.training.tuning.micro_batch import stored_limit
+from gapsum.training.tuning.micro_batch import read_memory_limit
 
 
 class TrainingJob(JobDescription):
     def run(self) -> RunFolder:
         """Train, in this process or in ranks that it starts, unless the run is finished."""
-        end_with_launcher()
-        run, place = self.checked_folder(), given_place()
+        exit_when_launcher_dies()
+        run, place = self.checked_folder(), rank_from_environment()
         if is_up_to_date(run, self.settings.steps, self.patience):
             if place is None or place.rank == 0:
                 self._say_finished(run)
             return run
         while True:
-            limit = stored_limit(run)
+            limit = read_memory_limit(run)
             try:
                 self._train(place)
                 break
@@ -38,13 +38,13 @@ class TrainingJob(JobDescription):
         run.reload()
         return run
 
-    def _train(self, place: Place | None) -> None:
+    def _train(self, place: RankInfo | None) -> None:
         if place is None and (processes := _process_count(self.settings.processes)) > 1:
             start_ranks([self.command, *as_arguments(self.settings)], processes)
         else:
             from gapsum.training.rank import train_as_rank
 
-            train_as_rank(self, place or Place())
+            train_as_rank(self, place or RankInfo())
 
     def _say_finished(self, run: RunFolder) -> None:
         step = run.config["finished_steps"]
@@ -56,7 +56,7 @@ class TrainingJob(JobDescription):
 
 def _asks_for_restart(run: RunFolder, earlier_limit: Mapping[str, Any]) -> bool:
     try:
-        limit = stored_limit(run)
+        limit = read_memory_limit(run)
     except GapsumError:  # The store is down, which the ranks have said.
         return False
     return limit != earlier_limit and bool(limit.get("restart"))

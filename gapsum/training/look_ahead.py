@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from gapsum.model.batches.static_shape import Budget
+from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.distributed.async_all_reduce import AsyncAllReduce, DeviceTimestamp
 from gapsum.training.distributed.world import World
-from gapsum.training.task import Task, Work
+from gapsum.training.task import RankBatch, Task
 
 # How many messages are under way between two steps.
 STEPS_AHEAD = 2
@@ -45,7 +45,7 @@ class StepOutput:
     """One rank's part of a step that was just launched. The device may not have computed the tensors yet."""
 
     step: int
-    batch: Work
+    batch: RankBatch
     loss_sums: Tensor  # One for each term of the loss.
     squared_gradient_norm: Tensor
     skipped_steps: Tensor  # In the whole run so far. It is the same on all ranks.
@@ -73,7 +73,7 @@ class PendingStep:
     """The step that is to run next, as the ranks have agreed on it."""
 
     # This rank's part of the global batch. It has been loaded; `result()` raises if that failed.
-    batch: Future[Work]
+    batch: Future[RankBatch]
     # For each term of the loss, its count in the global batch.
     global_divisors: list[float]
     # The most micro-batches that any rank has.
@@ -88,7 +88,7 @@ class _LaunchedStep:
     """What a rank remembers of a step until the step's result is read."""
 
     step: int
-    batch: Work
+    batch: RankBatch
     started: DeviceTimestamp
 
 
@@ -97,7 +97,7 @@ class _Message:
     """An all-reduce that is under way, with what this rank needs to make sense of it."""
 
     all_reduce: AsyncAllReduce
-    coming_batch: Future[Work] | None  # None after the last step.
+    coming_batch: Future[RankBatch] | None  # None after the last step.
     unread_step: _LaunchedStep | None
     predates_save: bool = False
 
@@ -122,7 +122,7 @@ class LookAhead:
     - A request to stop or save that comes during step n takes effect after step n + 1.
     """
 
-    def __init__(self, task: Task, world: World, budget: Budget, steps: range) -> None:
+    def __init__(self, task: Task, world: World, budget: MicroBatchBudget, steps: range) -> None:
         self._terms = task.terms
         self._world = world
         self._batches = _prefetch_batches(task, world, budget, steps)
@@ -203,7 +203,7 @@ class LookAhead:
         """Stop loading batches. The results that are under way can still be read."""
         self._batches.close()
 
-    def _describe_coming_step(self, batch: Future[Work] | None, status: RankStatus) -> dict[str, list[float]]:
+    def _describe_coming_step(self, batch: Future[RankBatch] | None, status: RankStatus) -> dict[str, list[float]]:
         """Return the fields that announce a step: the size of this rank's batch, and the rank's status."""
         loading_failed = batch is not None and isinstance(batch.exception(), GapsumError | OSError)
         micro_batches, divisors = 0, (0,) * len(self._terms)
@@ -246,13 +246,15 @@ class LookAhead:
         )
 
 
-def _prefetch_batches(task: Task, world: World, budget: Budget, steps: range) -> Generator[Future[Work], None, None]:
+def _prefetch_batches(
+    task: Task, world: World, budget: MicroBatchBudget, steps: range
+) -> Generator[Future[RankBatch], None, None]:
     """Yield this rank's batch for each step, while a thread loads the following ones."""
 
-    def load(step: int) -> Work:
-        return task.work(step, world, budget).pinned_for(world.device)
+    def load(step: int) -> RankBatch:
+        return task.load_batch(step, world, budget).pinned_for(world.device)
 
-    queue: collections.deque[Future[Work]] = collections.deque()
+    queue: collections.deque[Future[RankBatch]] = collections.deque()
     loader = ThreadPoolExecutor(1)
     try:
         for step in steps:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from gapsum.io import formats
-from gapsum.model.batches.static_shape import Budget
+from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.runtime.errors import DivergedError, StoppedError
 from gapsum.runtime.pulse import PULSE
 from gapsum.runtime.seeds import derived_seed
@@ -40,7 +40,7 @@ class Loop:
         settings: TrainingSettings,
         task: Task,
         engine: Engine,
-        budget: Budget,
+        budget: MicroBatchBudget,
         saver: CheckpointSaver,
         reporter: Reporter | None,
         stop_requested: Callable[[], bool],
@@ -100,7 +100,7 @@ class Loop:
         self._saver.finish_save()
         if not self._is_finished():
             message = f"Stopped and saved at step {self.step:,}. The same command continues."
-            self._world.raise_first(StoppedError(message))
+            self._world.raise_if_any_failed(StoppedError(message))
 
     def train_step(self, pending: PendingStep) -> StepOutput:
         """Launch one optimizer step. The returned tensors stay on the device, so that the host need not wait."""
@@ -194,7 +194,7 @@ class Loop:
 
     def _raise_if_reporting_failed(self) -> None:
         """Raise on all ranks if the first could not write its metrics."""
-        self._world.raise_first(self._reporting_failure())
+        self._world.raise_if_any_failed(self._reporting_failure())
 
     def _raise_rank_failure(self, pending: PendingStep) -> None:
         """Raise on all ranks because one could not write the metrics or load its batch.
@@ -204,7 +204,7 @@ class Loop:
         self._process_all_results()
         self._raise_if_reporting_failed()
         try:
-            self._world.together(pending.batch.result)
+            self._world.run_on_all_ranks(pending.batch.result)
         finally:
             if self.step:
                 self.save_checkpoint()
@@ -222,7 +222,7 @@ class Loop:
         self._saver.finish_save()
 
         with self.engine.model_for_evaluation() as model:
-            validation = self.task.validate(model, self._world, Budget(self._budget.tokens))
+            validation = self.task.validate(model, self._world, MicroBatchBudget(self._budget.tokens))
 
         self._check_validation_for_divergence(validation.scores)
         if validation.criterion is not None:
@@ -317,7 +317,7 @@ class Loop:
         else:
             outcome = f"The checkpoint of step {kept_step:,} is kept"
         message = f"{cause}. {outcome}. Continue with a lower --learning-rate{other_remedy}."
-        self._world.raise_first(DivergedError(message))
+        self._world.raise_if_any_failed(DivergedError(message))
 
 
 @dataclass

@@ -15,8 +15,8 @@ from gapsum.io import storage
 from gapsum.io.folder import log_path, owned, stacks_folder
 from gapsum.io.log import logging_to
 from gapsum.io.mirror import Mirror
-from gapsum.io.model_source import ADAPTER
-from gapsum.model.batches.static_shape import Budget
+from gapsum.io.model_source import ADAPTER_FOLDER
+from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.model.ops import attention
 from gapsum.runtime.errors import DivergedError, GapsumError, JobFailedError
 from gapsum.runtime.progress import Progress, say, warn
@@ -27,29 +27,29 @@ from gapsum.training.card import write_card
 from gapsum.training.checkpoint.folder import Checkpoint, remove_unfinished_checkpoints
 from gapsum.training.checkpoint.saving import CheckpointSaver, find_newest_intact, load_checkpoint, open_if_intact
 from gapsum.training.description import JobDescription
-from gapsum.training.distributed.launch import Place
+from gapsum.training.distributed.launch import RankInfo
 from gapsum.training.distributed.watchdog import watching_for_stalls
-from gapsum.training.distributed.world import World, joined
+from gapsum.training.distributed.world import World, connect_ranks
 from gapsum.training.engines.engine import Engine
 from gapsum.training.engines.zero import build_engine
 from gapsum.training.loop import Loop
-from gapsum.training.metrics import MetricsWriter
 from gapsum.training.optim.guard import GradientGuard
-from gapsum.training.optim.schedules import InverseSqrt, named_schedule
+from gapsum.training.optim.schedules import InverseSqrtSchedule, build_schedule
+from gapsum.training.reporting.metrics import MetricsWriter
 from gapsum.training.reporting.reporter import Reporter
 from gapsum.training.resume import missing_snapshots, record_start, require_untrained
-from gapsum.training.run import RunFolder, note_optimizer, snapshot_folder
+from gapsum.training.run import RunFolder, record_optimizer, snapshot_folder
 from gapsum.training.tuning.hardware import detect_layout, peak_flops
 from gapsum.training.tuning.micro_batch import MicroBatchSizer
 from gapsum.training.tuning.tuner import Tuner
 
 
-def train_as_rank(job: JobDescription, rank_info: Place) -> None:
+def train_as_rank(job: JobDescription, rank_info: RankInfo) -> None:
     """Take a run from its newest checkpoint, or from the start, to its exported model. Every rank calls this."""
     uses_deepspeed = job.settings._stage_on(rank_info.size) > 0
     with (
         _listening_for_stop_signals() as stop_requested,
-        joined(rank_info, needs_group=uses_deepspeed) as world,
+        connect_ranks(rank_info, needs_group=uses_deepspeed) as world,
         contextlib.ExitStack() as cleanup,
     ):
         # Set up: claim the run's folder, make the task, and find the checkpoint to resume from.
@@ -67,7 +67,7 @@ def train_as_rank(job: JobDescription, rank_info: Place) -> None:
             best_checkpoint = rank.test(loop)
 
         # Finish: export the best model, and mark the run as finished.
-        world.on_first(lambda: rank.finish(loop, best_checkpoint))
+        world.run_on_first_rank(lambda: rank.finish(loop, best_checkpoint))
 
 
 class _TrainingRank:
@@ -87,33 +87,33 @@ class _TrainingRank:
 
         self._claim_folder()
         self._start_watchdog()
-        self._run = world.on_first(lambda: _prepare_folder(job))
+        self._run = world.run_on_first_rank(lambda: _prepare_folder(job))
 
-        self._task = world.together(lambda: job.make_task(self._run))
+        self._task = world.run_on_all_ranks(lambda: job.make_task(self._run))
         self._task.prepare(world, stop_requested)
-        world.on_first(self._task.introduce)
+        world.run_on_first_rank(self._task.introduce)
 
         self._layout = detect_layout(self._settings, world, self._task.footprint)
         self._sizer = MicroBatchSizer(self._run, self._layout, self._settings.micro_batch_tokens)
-        self._micro_batch_tokens = world.on_first(lambda: self._sizer.initial_tokens(self._task.footprint))
+        self._micro_batch_tokens = world.run_on_first_rank(lambda: self._sizer.initial_tokens(self._task.footprint))
         self._tuner: Tuner | None = None
         self._is_tuned = False
 
         self._checkpoint = find_newest_intact(self._run.checkpoints, world)
         if self._checkpoint is None:
-            world.on_first(lambda: require_untrained(self._run))
+            world.run_on_first_rank(lambda: require_untrained(self._run))
         self._start_step = self._checkpoint.step if self._checkpoint else 0
 
     def _claim_folder(self) -> None:
         """Keep other jobs out of the run's folder, and copy the first rank's messages to its log."""
         world, folder = self._world, self._settings.out
-        world.on_first(lambda: self._cleanup.enter_context(owned(folder)))
-        world.on_first(lambda: self._cleanup.enter_context(_keeping_log(folder)))
+        world.run_on_first_rank(lambda: self._cleanup.enter_context(owned(folder)))
+        world.run_on_first_rank(lambda: self._cleanup.enter_context(_keeping_log(folder)))
 
     def _start_watchdog(self) -> None:
         """Start the thread that ends the job if it stalls."""
         world, folder = self._world, self._settings.out
-        world.on_first(lambda: storage.remove(stacks_folder(folder)))
+        world.run_on_first_rank(lambda: storage.remove(stacks_folder(folder)))
         hosts = world.gather(os.environ.get("SLURMD_NODENAME") or socket.gethostname())
         self._cleanup.enter_context(watching_for_stalls(folder, self._settings.stall_minutes, world.rank, hosts))
 
@@ -137,7 +137,7 @@ class _TrainingRank:
         checkpoint = self._checkpoint
         if checkpoint and checkpoint.manifest["tokenizer_fingerprint"] != self._task.tokenizer_fingerprint:
             message = f"{checkpoint.folder} was trained with another tokenizer than this run's."
-            self._world.raise_first(GapsumError(message))
+            self._world.raise_if_any_failed(GapsumError(message))
 
         engine = self._build_engine()
         if checkpoint:
@@ -149,11 +149,11 @@ class _TrainingRank:
     def _build_engine(self) -> Engine:
         settings, task, world = self._settings, self._task, self._world
         torch.manual_seed(derived_seed(settings.seed, "weights"))
-        model = world.together(lambda: task.build_model(resuming=self._checkpoint is not None))
+        model = world.run_on_all_ranks(lambda: task.build_model(resuming=self._checkpoint is not None))
         model.train()
         groups = [
             dataclasses.replace(group, schedule=schedule_of(settings, self._run, group.schedule))
-            for group in task.groups(model)
+            for group in task.parameter_groups(model)
         ]
         engine = build_engine(model, groups, world, self._layout, settings.weight_decay)
         if settings.clip_norm or settings.skip_spikes:
@@ -162,18 +162,20 @@ class _TrainingRank:
 
     def _record_start(self) -> None:
         """Store this start's settings in `config.json`. From here on, the run is bound to its identity."""
-        if self._world.is_first:
+        if self._world.is_first_rank:
             self._warn_if_schedule_changed()
         job, settings = self._job, values_of(self._settings)
-        self._world.on_first(lambda: record_start(self._run, job.command, job.identity, settings))
+        self._world.run_on_first_rank(lambda: record_start(self._run, job.command, job.identity, settings))
 
     def _warn_if_schedule_changed(self) -> None:
         """Warn if another `--steps` makes the learning rate jump, as when a run that was decaying is extended."""
         settings, step = self._settings, self._start_step
         earlier_steps = self._run.settings["steps"]
-        earlier_schedule = named_schedule(settings.schedule, InverseSqrt(1.0), earlier_steps, settings.cool_down_steps)
-        schedule = named_schedule(settings.schedule, InverseSqrt(1.0), settings.steps, settings.cool_down_steps)
-        if step and earlier_schedule.rate(step) != schedule.rate(step):
+        earlier_schedule = build_schedule(
+            settings.schedule, InverseSqrtSchedule(1.0), earlier_steps, settings.cool_down_steps
+        )
+        schedule = build_schedule(settings.schedule, InverseSqrtSchedule(1.0), settings.steps, settings.cool_down_steps)
+        if step and earlier_schedule.learning_rate(step) != schedule.learning_rate(step):
             warn(
                 f"The learning rate was falling towards step {earlier_steps:,}. "
                 f"It now follows a schedule of {settings.steps:,} steps."
@@ -181,7 +183,7 @@ class _TrainingRank:
 
     # Tune
 
-    def tune(self, engine: Engine) -> Budget:
+    def tune(self, engine: Engine) -> MicroBatchBudget:
         """Switch on the fast paths that work here, and return how large a micro-batch may be."""
         self._cleanup.callback(
             attention.deactivate_flash_attention_3
@@ -191,8 +193,8 @@ class _TrainingRank:
             tuner.tune()
         self._is_tuned = True
         if tuner.was_halved:
-            self._world.on_first(lambda: self._sizer.store_limit(tuner.budget.tokens))
-        if self._world.is_first:
+            self._world.run_on_first_rank(lambda: self._sizer.store_limit(tuner.budget.tokens))
+        if self._world.is_first_rank:
             say(self._describe_start(tuner))
         return tuner.budget
 
@@ -215,12 +217,12 @@ class _TrainingRank:
 
     # Train
 
-    def train(self, engine: Engine, budget: Budget) -> Loop:
+    def train(self, engine: Engine, budget: MicroBatchBudget) -> Loop:
         """Run the training loop to its end, and return it."""
         settings, task, world = self._settings, self._task, self._world
         total_peak_flops = world.gather_numbers([peak_flops(world.device, self._layout.bf16)]).sum().item()
         with contextlib.ExitStack() as open_outputs:
-            reporter = world.together(lambda: self._open_reporter(engine, total_peak_flops, open_outputs))
+            reporter = world.run_on_all_ranks(lambda: self._open_reporter(engine, total_peak_flops, open_outputs))
             saver = CheckpointSaver(
                 engine, self._run.checkpoints, task.tokenizer_fingerprint, settings.keep_checkpoints
             )
@@ -232,7 +234,7 @@ class _TrainingRank:
         self, engine: Engine, total_peak_flops: float, open_outputs: contextlib.ExitStack
     ) -> Reporter | None:
         """Return a reporter on the first rank, and None on the others. `open_outputs` closes its files."""
-        if not self._world.is_first:
+        if not self._world.is_first_rank:
             return None
         settings, step = self._settings, self._start_step
         metrics = open_outputs.enter_context(MetricsWriter(self._run, step))
@@ -242,11 +244,11 @@ class _TrainingRank:
     def export_snapshots(self) -> None:
         """Export the model of each step in `--snapshots` that has no snapshot yet."""
         run, world = self._run, self._world
-        missing_steps = world.on_first(lambda: missing_snapshots(run, self._task.snapshots))
+        missing_steps = world.run_on_first_rank(lambda: missing_snapshots(run, self._task.snapshots))
         for step in missing_steps:
             if checkpoint := open_if_intact(run.checkpoints, step, world):
-                world.on_first(functools.partial(self._export, checkpoint, snapshot_folder(run.path, step)))
-            elif world.is_first:
+                world.run_on_first_rank(functools.partial(self._export, checkpoint, snapshot_folder(run.path, step)))
+            elif world.is_first_rank:
                 warn(f"There is no snapshot of step {step:,}, since its checkpoint is damaged or gone.")
 
     # Test
@@ -266,13 +268,15 @@ class _TrainingRank:
         for step in loop.best_checkpoints.steps:
             if checkpoint := open_if_intact(folder, step, world):
                 checkpoints.append(checkpoint)
-            elif world.is_first:
+            elif world.is_first_rank:
                 warn(f"The checkpoint of step {step:,}, one of the best, is damaged or gone, so it is skipped.")
         if checkpoints:
             return checkpoints
         last = open_if_intact(folder, loop.step, world)
         if last is None:
-            world.raise_first(JobFailedError(f"The checkpoint just written to {folder} does not read back whole."))
+            world.raise_if_any_failed(
+                JobFailedError(f"The checkpoint just written to {folder} does not read back whole.")
+            )
         assert last
         return [last]
 
@@ -311,7 +315,7 @@ class _TrainingRank:
     def _export(self, checkpoint: Checkpoint, folder: str) -> None:
         """Write a checkpoint's model into `folder`, with its card and the name of its optimizer."""
         write_card(self._job, self._task, checkpoint.step, folder)
-        note_optimizer(folder, self._settings.optimizer)
+        record_optimizer(folder, self._settings.optimizer)
         self._task.export(checkpoint.weights(), folder)
 
 
@@ -334,7 +338,7 @@ def _prepare_folder(job: JobDescription) -> RunFolder:
     """Check that the job may use its folder, remove what killed jobs have left there, and begin a new run's files."""
     run = job.checked_folder()
     remove_unfinished_checkpoints(run.checkpoints)
-    for name in ("model", ADAPTER, "eval", "snapshots", "tokenizer"):
+    for name in ("model", ADAPTER_FOLDER, "eval", "snapshots", "tokenizer"):
         storage.remove_partial_files(storage.join(run.path, name), deep=True)
     if not run.has_begun:
         run.config = {}

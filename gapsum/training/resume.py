@@ -72,9 +72,9 @@ def require_continuable(run: RunFolder, command: str, identity: Mapping[str, Any
         require_same(run.path, run.identity, compared)
         is_under_way = not run.is_finished and storage.exists(run.checkpoints)
         if not is_under_way:
-            require_same_start(run)
+            require_same_start_model(run)
         elif identity.get("lora"):  # Without LoRA, the checkpoints hold all the weights.
-            require_same_start(run, weights_only=True)
+            require_same_start_model(run, weights_only=True)
     if init := _model_to_start_from(run, identity):
         resolve_model(init).require_newest()
 
@@ -87,7 +87,7 @@ def _model_to_start_from(run: RunFolder, identity: Mapping[str, Any]) -> str | N
     return identity.get("init")
 
 
-def require_same_start(run: RunFolder, *, weights_only: bool = False) -> None:
+def require_same_start_model(run: RunFolder, *, weights_only: bool = False) -> None:
     """Raise if the model that the run began from has changed since. A model that has been removed is no error."""
     stored = run.identity
     if not stored.get("init_weights"):

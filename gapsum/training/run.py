@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from gapsum.io import formats, storage
-from gapsum.io.model_source import ADAPTER, TRAINED_WITH_FILE
+from gapsum.io.model_source import ADAPTER_FOLDER, TRAINED_WITH_FILE
 from gapsum.runtime.errors import GapsumError
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = storage.absolute(path)
         self.model = storage.join(self.path, "model")
-        self.adapter = storage.join(self.path, ADAPTER)
+        self.adapter = storage.join(self.path, ADAPTER_FOLDER)
         self.checkpoints = storage.join(self.path, "checkpoints")
         self.tokenizer = storage.join(self.path, "tokenizer")
         self.metrics = storage.join(self.path, "metrics.jsonl")
@@ -266,6 +266,6 @@ def snapshot_folder(run: str, step: int) -> str:
     return storage.join(run, "snapshots", f"step-{step}")
 
 
-def note_optimizer(model: str, optimizer: str) -> None:
+def record_optimizer(model: str, optimizer: str) -> None:
     """Record in a model's folder which optimizer trained it."""
     storage.write_json(storage.join(model, TRAINED_WITH_FILE), formats.TRAINED_WITH.header | {"optimizer": optimizer})

@@ -156,7 +156,7 @@ class TrainingSettings(Settings):
             require_extra("peft", "lora", "--lora")
 
     def _stage_on(self, ranks: int) -> int:
-        """The stage that was asked for, or else the lowest that `Footprint.fitting_stage` may choose."""
+        """The stage that was asked for, or else the lowest that `MemoryFootprint.lowest_fitting_stage` may choose."""
         if self.zero_stage is not None:
             return self.zero_stage
         return 1 if ranks > 1 or self.offload else 0

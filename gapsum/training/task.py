@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from gapsum.io.tensor_file import StoredTensor
+from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.model.batches.packing import PackedBatch
-from gapsum.model.batches.static_shape import Budget
-from gapsum.model.memory import Footprint
+from gapsum.model.memory import MemoryFootprint
 from gapsum.runtime.pulse import PULSE
 from gapsum.training.distributed.world import World
-from gapsum.training.optim.schedules import Schedule
+from gapsum.training.optim.schedules import LearningRateSchedule
 
 
 @dataclass(frozen=True)
-class Term:
+class LossTerm:
     """One term of the loss: a sum that the model returns, divided by a count over the whole global batch.
 
     The loss is the weighted sum of its terms. A term with the weight 0 is only logged.
@@ -29,11 +29,11 @@ class Term:
 
 
 @dataclass(frozen=True)
-class Group:
+class ParameterGroup:
     """Parameters that share an optimizer and a learning rate schedule."""
 
     parameters: dict[str, nn.Parameter]
-    schedule: Schedule
+    schedule: LearningRateSchedule
     # The first group's learning rate is logged as `learning_rate`, and any other's as `NAME_learning_rate`.
     name: str = ""
     # A key of `engines.engine.OPTIMIZERS`. None means the run's --optimizer.
@@ -41,7 +41,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Work:
+class RankBatch:
     """One rank's part of a global batch, or of the validation examples, cut into micro-batches on the host."""
 
     # Each has `.size`, `.pinned()` and `.to(device)`. Calling the model on one returns a sum for each term of the loss.
@@ -53,7 +53,7 @@ class Work:
     # The FLOPs of the forward and backward passes over the real tokens, for the MFU.
     flops: float
 
-    def pinned_for(self, device: torch.device) -> "Work":
+    def pinned_for(self, device: torch.device) -> "RankBatch":
         """Return the batch in pinned memory if the device is a GPU, so that copying it there does not block."""
         if device.type != "cuda":
             return self
@@ -62,7 +62,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Validation:
+class ValidationResult:
     """The result of one validation. The scores and the criterion must be the same on all ranks."""
 
     # These are logged by name. The divergence check reads `validation_loss`.
@@ -81,9 +81,9 @@ class Task(ABC):
     Every rank has its own task. Each time a run starts or resumes, the methods are called in this order:
 
         set-up    `prepare`, `introduce`
-        restore   `build_model`, `groups`
-        tune      `work`, for the first few steps, to choose the size of a micro-batch
-        train     `work` for every step, `filler` where needed, `place_in_data` for every logged step, and
+        restore   `build_model`, `parameter_groups`
+        tune      `load_batch`, for the first few steps, to choose the size of a micro-batch
+        train     `load_batch` for every step, `filler` where needed, `data_progress` for every logged step, and
                   `validate` every `validate_every` steps and after the last
         test      `test`
         finish    `card_sections`, `export`; for `snapshots`, these two are also called before the test
@@ -92,11 +92,11 @@ class Task(ABC):
     # A checkpoint that was trained with another tokenizer is refused.
     tokenizer_fingerprint: str
     # The model's memory needs, from which the ZeRO stage and the size of a micro-batch follow.
-    footprint: Footprint
+    footprint: MemoryFootprint
     # The most tokens that a source and a target can have. A compiled micro-batch must have room for both.
     longest: tuple[int, int]
     # The terms of the loss. Where there are several, each is logged as `loss_NAME`.
-    terms: tuple[Term, ...] = (Term("prediction"),)
+    terms: tuple[LossTerm, ...] = (LossTerm("prediction"),)
     # The number of steps between validations.
     validate_every: int
     # How many of the best checkpoints are kept and tested. With 0, the last checkpoint is the result.
@@ -121,13 +121,13 @@ class Task(ABC):
         """Return the model, on the CPU and in fp32. When `resuming`, a checkpoint will overwrite its tensors."""
 
     @abstractmethod
-    def groups(self, model: nn.Module) -> list[Group]:
+    def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
         """Return the parameters to train, in groups with their learning rate schedules."""
 
     # Train
 
     @abstractmethod
-    def work(self, step: int, world: World, budget: Budget) -> Work:
+    def load_batch(self, step: int, world: World, budget: MicroBatchBudget) -> RankBatch:
         """Load this rank's part of a step's global batch, in micro-batches that fit the budget.
 
         Steps count from 1. The global batch must depend only on the seed and the step, so that a run can resume on any
@@ -138,12 +138,12 @@ class Task(ABC):
         """Return a micro-batch whose loss is zero. A rank with too few micro-batches runs these in their place."""
         return PackedBatch.filler()
 
-    def place_in_data(self, step: int) -> dict[str, float]:
+    def data_progress(self, step: int) -> dict[str, float]:
         """Return the metrics that say how far a step is through the data, such as `epoch`, which may be a fraction."""
         return {}
 
     @abstractmethod
-    def validate(self, model: nn.Module, world: World, budget: Budget) -> Validation:
+    def validate(self, model: nn.Module, world: World, budget: MicroBatchBudget) -> ValidationResult:
         """Score the model on the validation data.
 
         All ranks call this. Each has a whole model in evaluation mode, which it can run without the other ranks.
@@ -165,7 +165,7 @@ class Task(ABC):
         """Write a checkpoint's weights into `folder` as a usable model. Only the first rank calls this."""
 
 
-def sums_and_divisors(model: nn.Module, batch: Work, world: World) -> Tensor:
+def sum_losses_over_ranks(model: nn.Module, batch: RankBatch, world: World) -> Tensor:
     """Run the model on every rank's batch, and return the sums of the loss and their divisors, as [2, terms].
 
     Both are added up over the ranks, which must all call this. It serves a task's `validate`.

@@ -9,7 +9,7 @@ from gapsum.model.resolve import Model, resolve_model
 _SMALL_HIDDEN_SIZE = 256
 # Adafactor's rate is relative to each tensor's size. Those of AdamW and Muon are absolute, so T5, whose weights are
 # several times as large as other models', takes higher ones.
-HIGHEST_RATES = {
+MAX_DEFAULT_LEARNING_RATES = {
     "small": {"adafactor": 5e-3, "adamw": 1e-3, "muon": 1e-3},
     "t5": {"adafactor": 3e-3, "adamw": 3e-4, "muon": 3e-4},
     "other": {"adafactor": 1e-3, "adamw": 3e-5, "muon": 1e-4},
@@ -17,13 +17,13 @@ HIGHEST_RATES = {
 _T5_TYPES = ("t5", "mt5", "umt5", "longt5")
 
 
-def highest_rate(init: str, optimizer: str) -> float:
+def max_default_learning_rate(init: str, optimizer: str) -> float:
     """Return the highest learning rate that is a default for training all the weights of this model."""
-    return HIGHEST_RATES[_row_of(resolve_model(init))][optimizer]
+    return MAX_DEFAULT_LEARNING_RATES[_row_of(resolve_model(init))][optimizer]
 
 
 def _row_of(model: Model) -> str:
-    """Return the model's key in `HIGHEST_RATES`."""
+    """Return the model's key in `MAX_DEFAULT_LEARNING_RATES`."""
     encoder = model.config.get("encoder") or model.config  # Some configs have a section for each side.
     hidden_size = encoder.get("d_model") or encoder.get("hidden_size")
     if hidden_size and hidden_size <= _SMALL_HIDDEN_SIZE:

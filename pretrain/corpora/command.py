@@ -10,7 +10,7 @@ from gapsum.commands.command import Command, JobProgress
 from gapsum.commands.settings import deciding_values
 from gapsum.commands.table import parse
 from gapsum.io import storage
-from gapsum.io.model_source import lasting_name
+from gapsum.io.model_source import canonical_path
 from gapsum.records.find import UNFINISHED_FOLDER
 from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
@@ -66,7 +66,7 @@ def _hash_of_list(entries: tuple[str, ...] | None) -> str | None:
 def _lasting_dataset(dataset: str) -> str:
     """Return the data set's argument in a form that means the same in any working folder."""
     name, equals, path = ("", "", dataset) if storage.exists(dataset) else dataset.rpartition("=")
-    return name + equals + lasting_name(path)
+    return name + equals + canonical_path(path)
 
 
 def _try_out(settings: CorpusSettings, path: str) -> None:

@@ -11,7 +11,7 @@ import orjson
 from cluster.jobs.submission import Submission
 from gapsum.io.formats import SPLIT_RULES
 from gapsum.runtime.errors import AlreadyReportedError
-from gapsum.text.sketches import Hashes, gram_hashes, word_hashes
+from gapsum.text.sketches import Hashes, ngram_hashes, word_hashes
 from gapsum.text.words import words
 
 _GRAM_WORDS = 8
@@ -50,7 +50,7 @@ def overlap_index(texts: Iterable[str]) -> bytes:
         text_hashes = word_hashes(words(text))
         if len(text_hashes):
             gram_words = _GRAM_WORDS if len(text_hashes) >= _LEAST_WORDS else len(text_hashes)
-            sample = np.unique(gram_hashes(text_hashes, gram_words))[:_SAMPLED_GRAMS]
+            sample = np.unique(ngram_hashes(text_hashes, gram_words))[:_SAMPLED_GRAMS]
             hashes += sample.tobytes()
             owners.extend([number * 256 + len(sample)] * len(sample))
     table = np.stack([np.frombuffer(hashes, np.uint64), np.frombuffer(owners, np.uint64)])
@@ -67,9 +67,9 @@ class Overlap:
         """Return whether the document with these word hashes has half of any one text's sample."""
         if not len(self._hashes):
             return False
-        grams = np.unique(gram_hashes(hashes, _GRAM_WORDS))
+        grams = np.unique(ngram_hashes(hashes, _GRAM_WORDS))
         if len(hashes) < _LEAST_WORDS:
-            grams = np.union1d(grams, gram_hashes(hashes, len(hashes)))
+            grams = np.union1d(grams, ngram_hashes(hashes, len(hashes)))
         starts, ends = self._hashes.searchsorted(grams), self._hashes.searchsorted(grams, "right")
         hits = [self._owners[starts[at] : ends[at]] for at in np.flatnonzero(ends > starts)]
         if not hits:

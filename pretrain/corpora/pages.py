@@ -12,7 +12,7 @@ from typing import Any
 from gapsum.io import storage
 from gapsum.io.services import is_common_crawl
 from gapsum.records import MAX_RECORD_BYTES, UTF_8, CorpusFile, Rejected, find_files, read_documents, read_lines
-from gapsum.records.compression import Chunks, chunks_of, decompressed, open_stored
+from gapsum.records.compression import Chunks, decompress, open_stored, read_chunks
 from gapsum.runtime.errors import GapsumError
 
 _ARCHIVE_NAME = re.compile(r".*\.(warc|wet)(\.\w+)*", re.IGNORECASE)
@@ -83,7 +83,7 @@ def _listed(argument: str, encoding: str) -> list[str]:
 def read_pages(path: str, text_field: str | None, encoding: str = UTF_8) -> Iterator[Page | Rejected]:
     """Yield the pages of a web archive, or the documents of any other file as pages."""
     with open_stored(path) as file:
-        plain = decompressed(Chunks(chunks_of(file)), path)
+        plain = decompress(Chunks(read_chunks(file)), path)
         if plain.peek(5) == b"WARC/":
             yield from _archived(plain if b"\r\n" in plain.peek(12) else Chunks(_mended(plain)), path)
             return
@@ -179,5 +179,5 @@ def _decoded(body: bytes, http: Any) -> bytes:
         if encoding == "br":
             return crawl_library("brotli").Decompressor().process(body, output_buffer_limit=MAX_RECORD_BYTES) or body
         if encoding == "zstd":
-            return decompressed(Chunks([body]), "").buffered().read(MAX_RECORD_BYTES)
+            return decompress(Chunks([body]), "").buffered().read(MAX_RECORD_BYTES)
     return body

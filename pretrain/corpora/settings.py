@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from cluster.ray_data.settings import RaySettings
+from cluster.ray_data.settings import RayWorkerSettings
 from gapsum.commands.settings import setting
 from gapsum.records import encoding_setting
 from gapsum.text.sentences import check_language
 
 
 @dataclass(frozen=True, kw_only=True)
-class CorpusSettings(RaySettings):
+class CorpusSettings(RayWorkerSettings):
     """The settings of `gapsum corpus`."""
 
     # Files are compared by their content, so their names may change.

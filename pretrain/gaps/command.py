@@ -17,9 +17,9 @@ from gapsum.records import (
     TextColumn,
     encoding_setting,
     find_files,
-    place,
+    format_location,
+    record_text,
     scan_texts,
-    text_of,
 )
 from gapsum.records.columns import as_text
 from gapsum.runtime.errors import GapsumError
@@ -108,11 +108,11 @@ def _sentences_of(record: Record, column: TextColumn, settings: SelectSettings) 
     given = record.fields.get("sentences") if settings.text_field is None else None
     if given is None:
         name = column.of(record.fields)
-        text = text_of(record, name if name in record.fields and name != "sentences" else settings.text_field)
+        text = record_text(record, name if name in record.fields and name != "sentences" else settings.text_field)
         return split_sentences(text, settings.language)
     if not isinstance(given, list) or not all(isinstance(sentence, str) for sentence in given):
         raise GapsumError(
-            f"{place(record.file, record.line)}: `sentences` must be a list of strings. "
+            f"{format_location(record.file, record.line)}: `sentences` must be a list of strings. "
             "To have a column of text split, name it with --text-field."
         )
     return [as_text(sentence, "sentences") for sentence in given]

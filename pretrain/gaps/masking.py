@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from gapsum.model.batches.pair import Pair, Tokens
+from gapsum.model.batches.pair import TokenizedPair, Tokens
 from pretrain.gaps.counting import gap_counts, rank_order
 from pretrain.gaps.example import Scored
 from pretrain.gaps.phrases import KEY_PHRASE, KeyPhrases
-from pretrain.gaps.runs import Runs
+from pretrain.gaps.segments import Segments
 from tokenizer.ids import MASK_WORD, UNKNOWN
-from tokenizer.special_tokens import Frame, Marks
+from tokenizer.special_tokens import PretrainingTokens, SpecialTokens
 
-# The parts of a target, as `Pair.parts` numbers them from 1. A kept gap stays in the input too, so it can be copied.
+# The parts of a target, as `TokenizedPair.parts` numbers them from 1. A kept gap stays in the input too, so it can be
+# copied.
 GAP_PARTS = ("removed_gaps", "kept_gaps")
 
 # A generator, and the state from which an example's draws go on.
@@ -23,7 +24,7 @@ _Paused = tuple[np.random.Generator, Mapping[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Objective:
+class MaskingObjective:
     strategy: str
     ratios: tuple[float, ...]  # one, or the two ends of a range
     kept_share: float = 0.0
@@ -36,7 +37,7 @@ class Objective:
 
 @dataclass(frozen=True)
 class Masked:
-    pair: Pair
+    pair: TokenizedPair
     gaps: int
     gaps_left_out: int  # chosen, but the target had no room
     cut_tokens: int
@@ -47,7 +48,7 @@ class Gaps:
     """The gaps of several examples, whose sentences stand one example after another."""
 
     examples: Sequence[Scored]
-    sentences: Runs
+    sentences: Segments
     # By sentence: its number of tokens, whether it is in the target, and whether it leaves the source.
     lengths: NDArray[np.int64]
     chosen: NDArray[np.bool_]
@@ -59,7 +60,7 @@ class Gaps:
     def of(self, numbers: Sequence[int]) -> "Gaps":
         """Gives the gaps of these examples alone."""
         own = np.array(numbers, np.int64)
-        sentences = Runs(self.sentences.counts[own])
+        sentences = Segments(self.sentences.counts[own])
         taken = sentences.spread(self.sentences.starts[own]) + sentences.places()
         return Gaps(
             examples=[self.examples[number] for number in numbers],
@@ -90,11 +91,11 @@ class _Draws:
 class _Side:
     """The source or the target: its special tokens, and the room that they leave."""
 
-    def __init__(self, frame: Frame, limit: int) -> None:
+    def __init__(self, frame: SpecialTokens, limit: int) -> None:
         self._around = np.array(frame.before, np.int64), np.array(frame.after, np.int64)
         self._added, self.room = len(frame), max(limit - len(frame), 1)
 
-    def framed(self, tokens: Tokens, examples: Runs, *, with_zeros: bool = False) -> list[Tokens]:
+    def framed(self, tokens: Tokens, examples: Segments, *, with_zeros: bool = False) -> list[Tokens]:
         """Gives each example's tokens, cut to the room and with the special tokens around them."""
         before, after = (0 * it for it in self._around) if with_zeros else self._around
         return [np.concatenate([before, own[: self.room], after]) for own in examples.split(tokens)]
@@ -111,14 +112,14 @@ class Masker:
 
     def __init__(
         self,
-        objective: Objective,
+        objective: MaskingObjective,
         word_starts: NDArray[np.bool_],
         pieces: Sequence[str] = (),
-        marks: Marks | None = None,
+        marks: PretrainingTokens | None = None,
     ) -> None:
         """Only key phrases need the vocabulary's `pieces`."""
         self._objective, self._word_starts = objective, word_starts
-        self.marks = marks = marks or Marks()
+        self.marks = marks = marks or PretrainingTokens()
         self._source, self._target = (
             _Side(marks.source, objective.input_tokens),
             _Side(marks.target, objective.target_tokens),
@@ -143,7 +144,7 @@ class Masker:
         if self._phrases:
             examples = [self._phrases(example) for example in examples]
         own_lengths = [example.sentence_lengths for example in examples]
-        sentences, lengths = Runs(list(map(len, own_lengths))), _joined(own_lengths, np.int64)
+        sentences, lengths = Segments(list(map(len, own_lengths))), _joined(own_lengths, np.int64)
         draws = self._draws(sentences.counts.tolist(), generators)
         wanted = self._wanted(sentences.counts, draws)
         chosen = hidden = np.zeros(len(lengths), bool)
@@ -169,17 +170,20 @@ class Masker:
         in_target, in_source = chosen.repeat(lengths), (~hidden).repeat(lengths)
         target_tokens, parts = tokens[in_target], (2 - hidden[chosen]).repeat(lengths[chosen])
         # The first token of a hidden sentence becomes its mark, and stays in the source.
-        first_tokens, marks = Runs(lengths).starts[hidden], Runs(gaps.sentences.sums(hidden))
+        first_tokens, marks = Segments(lengths).starts[hidden], Segments(gaps.sentences.sums(hidden))
         tokens[first_tokens] = self._gap_marks.take(marks.places(), mode="clip")
         in_source[first_tokens] = True
 
-        sources, targets = map(Runs, gaps.whole_sizes())
+        sources, targets = map(Segments, gaps.whole_sizes())
         sides = self._source.framed(tokens[in_source], sources), self._target.framed(target_tokens, targets)
         if self._has_gaps:
             framed_parts = self._target.framed(parts, targets, with_zeros=True)
-            pairs = [Pair(source, target, parts=own) for source, target, own in zip(*sides, framed_parts, strict=True)]
+            pairs = [
+                TokenizedPair(source, target, parts=own)
+                for source, target, own in zip(*sides, framed_parts, strict=True)
+            ]
         else:
-            pairs = list(map(Pair, *sides))
+            pairs = list(map(TokenizedPair, *sides))
         if gaps.word_draws:
             outside_gaps = sources.split(~in_target[in_source])
             pairs = list(map(self._with_masked_words, pairs, outside_gaps, gaps.word_draws))
@@ -215,7 +219,7 @@ class Masker:
         low, high = self._objective.ratios[0], self._objective.ratios[-1]
         return gap_counts(counts, low + (high - low) * np.array(draws.ratio) if draws.ratio else low)
 
-    def _priorities(self, examples: Sequence[Scored], sentences: Runs, draws: _Draws) -> NDArray[Any]:
+    def _priorities(self, examples: Sequence[Scored], sentences: Segments, draws: _Draws) -> NDArray[Any]:
         strategy, noise = self._objective.strategy, self._objective.score_noise
         if strategy == "lead":
             return -sentences.places()
@@ -224,7 +228,7 @@ class Masker:
         priorities = _joined([example.priorities_by(strategy) for example in examples], float)
         return priorities * (1 + noise * _joined(draws.ranking, float)) if noise else priorities
 
-    def _with_masked_words(self, pair: Pair, free: NDArray[np.bool_], draws: _Paused) -> Pair:
+    def _with_masked_words(self, pair: TokenizedPair, free: NDArray[np.bool_], draws: _Paused) -> TokenizedPair:
         """Of the picked words, 80% become <mask_2>, 10% random tokens, and 10% stay. `free` marks who may be picked."""
         source, (rng, state) = pair.source, draws
         rng.bit_generator.state = state
@@ -237,7 +241,7 @@ class Masker:
         labels, fate = source[positions], fate[positions]
         random_tokens = UNKNOWN + 1 + (rng.random(len(positions)) * (len(self._word_starts) - UNKNOWN - 1)).astype(int)
         source[positions] = np.where(fate < 0.8, MASK_WORD, np.where(fate < 0.9, random_tokens, labels))
-        return Pair(source, pair.target, positions, labels, pair.parts)
+        return TokenizedPair(source, pair.target, positions, labels, pair.parts)
 
 
 def _joined(arrays: Sequence[NDArray[Any]], kind: DTypeLike) -> NDArray[Any]:

@@ -17,7 +17,7 @@ from gapsum.runtime.errors import GapsumError
 SCORER_HELP = "your own function from a list of sentences to their scores, as module:function or file.py:function"
 
 
-def lasting_scorer(name: str) -> str:
+def canonical_scorer_name(name: str) -> str:
     """The same scorer from any working folder."""
     place, _, function = name.rpartition(":")
     return f"{os.path.abspath(os.path.expanduser(place))}:{function}" if place.endswith(".py") else name

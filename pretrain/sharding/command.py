@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from cluster.ray_data.inputs import require_rereadable
 from cluster.ray_data.job import warn_of_rejected
-from cluster.ray_data.settings import RaySettings
+from cluster.ray_data.settings import RayWorkerSettings
 from cluster.ray_data.workers import RayWorkers, Workers
 from gapsum.commands.command import Command, JobProgress, imported_later
 from gapsum.commands.fetch import fetch_model
@@ -16,7 +16,7 @@ from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say
 from gapsum.text.sentences import check_language
 from pretrain.gaps.example import SCORED_STRATEGIES, ScoredStrategy
-from pretrain.gaps.scorer import SCORER_HELP, Scorer, lasting_scorer
+from pretrain.gaps.scorer import SCORER_HELP, Scorer, canonical_scorer_name
 from pretrain.sharding.job import ShardJob
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.manifest import JOB_FOLDER, MANIFEST_FILE, read_manifest
@@ -26,7 +26,7 @@ _LEAST_WINDOW = 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class ShardSettings(RaySettings):
+class ShardSettings(RayWorkerSettings):
     """The settings of `gapsum shard`."""
 
     # The corpus and the tokenizer are compared by their content, so their names may change.
@@ -81,7 +81,7 @@ def _checked_job(settings: ShardSettings) -> ShardJob:
     scorer = None
     if settings.scorer:
         values["scorer"] = Scorer(settings.scorer).identity
-        scorer = lasting_scorer(settings.scorer)
+        scorer = canonical_scorer_name(settings.scorer)
     job = ShardJob(settings.out, values, files, tokenizer, scorer)
     if job.check().stored is None:
         # A wrong format or column shows in the first records, before Ray has taken its time to start.

@@ -53,7 +53,7 @@ def team_of(rank: int, ranks: int, batch_size: int) -> range:
     return range(-(-team * ranks // teams), -(-(team + 1) * ranks // teams))
 
 
-def dealt(sizes: NDArray[np.int64], hands: int) -> list[list[int]]:
+def assign_to_ranks(sizes: NDArray[np.int64], hands: int) -> list[list[int]]:
     """Gives each hand the numbers of its rows of (source, target) sizes, so that both sides come out even.
 
     The largest go first, each to where it adds least to the sum of the squared loads.

@@ -12,7 +12,7 @@ from gapsum.io import storage
 from gapsum.runtime.errors import JobFailedError
 from gapsum.runtime.seeds import derived_seeds
 from pretrain.gaps.masking import Gaps, Masked, Masker
-from pretrain.shards.balance import balanced_share, dealt, team_of
+from pretrain.shards.balance import assign_to_ranks, balanced_share, team_of
 from pretrain.shards.data_order import DataOrder, StepExamples, Stretch
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.manifest import Split
@@ -89,7 +89,7 @@ class Stream:
 
     def _hands(self, gaps: Gaps, team: range) -> Sequence[Sequence[int]]:
         """Gives each rank of the team the numbers of its examples."""
-        return [range(len(gaps.examples))] if len(team) == 1 else dealt(self._masker.sizes(gaps), len(team))
+        return [range(len(gaps.examples))] if len(team) == 1 else assign_to_ranks(self._masker.sizes(gaps), len(team))
 
     def training(self, step: int, places: range) -> list[Masked]:
         """Any part of a batch, as the ranks get it."""

@@ -9,7 +9,7 @@ from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import deciding_values
 from gapsum.io import formats
 from gapsum.model.architecture import Architecture
-from gapsum.model.family import stored_shape
+from gapsum.model.family import load_architecture
 from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.job import TrainingJob
@@ -17,12 +17,12 @@ from gapsum.training.progress import run_progress
 from gapsum.training.resume import is_up_to_date, require_reachable_snapshots, start_identity
 from gapsum.training.run import RunFolder
 from gapsum.training.stored_settings import with_stored_values
-from gapsum.training.trained_start import highest_rate
+from gapsum.training.trained_start import max_default_learning_rate
 from pretrain.gaps.example import CUSTOM, SCORED_STRATEGIES
 from pretrain.shards.folder import ShardFolder
 from pretrain.training.like_summaries import with_gaps_like_summaries
 from pretrain.training.settings import PretrainSettings, new_architecture
-from tokenizer.stock import StockTokenizer, load_tokenizer, require_intact
+from tokenizer.stock import StockTokenizer, load_tokenizer, require_intact_tokenizer
 
 if TYPE_CHECKING:
     from gapsum.training.task import Task
@@ -38,7 +38,7 @@ def _checked_job(settings: PretrainSettings) -> TrainingJob:
     folders = [ShardFolder(path) for path in settings.shards]
     _check_shards(settings, folders)
     if settings.init and not settings.lora and "learning_rate" in settings._left_open:
-        suited_rate = min(settings.learning_rate, highest_rate(settings.init, settings.optimizer))
+        suited_rate = min(settings.learning_rate, max_default_learning_rate(settings.init, settings.optimizer))
         settings = settings._with(learning_rate=suited_rate)
     identity = deciding_values(settings) | {
         **start_identity(settings.init),
@@ -54,7 +54,7 @@ def _checked_job(settings: PretrainSettings) -> TrainingJob:
             return formats.ARCHITECTURE.dump(shape) if shape else None
 
         shape = run.derived("architecture", stored)
-        return PretrainTask(settings, folders, stored_shape(shape) if shape else None, run)
+        return PretrainTask(settings, folders, load_architecture(shape) if shape else None, run)
 
     job = TrainingJob("pretrain", settings, identity, make_task)
     run = job.checked_folder()
@@ -79,7 +79,7 @@ def _check_shards(settings: PretrainSettings, folders: Sequence[ShardFolder]) ->
             )
         if settings.strategy == CUSTOM and CUSTOM not in folder.strategies:
             raise GapsumError(f"{folder.path} has no custom scores. Shard into a new folder with --scorer.")
-        require_intact(folder.tokenizer_folder, folder.tokenizer_fingerprint)
+        require_intact_tokenizer(folder.tokenizer_folder, folder.tokenizer_fingerprint)
         if not folder.count("train"):
             raise GapsumError(f"{folder.path} has no training examples.")
 
@@ -114,9 +114,9 @@ def architecture(settings: PretrainSettings, shards: ShardFolder) -> Architectur
             f"--strategy none trains no decoder, so that of {settings.init} would no longer fit its encoder. "
             "Give --word-mask-ratio beside a strategy, or leave out --init."
         )
-    if shape.rows < tokenizer.size:
+    if shape.vocab_size < tokenizer.size:
         raise GapsumError(
-            f"{settings.init} has {shape.rows:,} embedding rows, but its tokenizer has {tokenizer.size:,} ids."
+            f"{settings.init} has {shape.vocab_size:,} embedding rows, but its tokenizer has {tokenizer.size:,} ids."
         )
     return shape.with_positions(settings.input_tokens, settings.target_tokens)
 

@@ -5,7 +5,16 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
-from gapsum.records import SUMMARY_FIELDS, NoTextError, Rejected, cell_text, find_files, place, scan_texts, several
+from gapsum.records import (
+    SUMMARY_FIELDS,
+    NoTextError,
+    Rejected,
+    cell_items,
+    cell_text,
+    find_files,
+    format_location,
+    scan_texts,
+)
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.words import words
 from pretrain.gaps.phrases import KEY_PHRASE
@@ -54,9 +63,9 @@ def _lengths(path: str, encoding: str) -> Iterator[tuple[int, int]]:
                 raise row.error()
             name = next((name for name in SUMMARY_FIELDS if name in row.fields), "")
             try:
-                texts = [row.fields.get(column.name), *several(row.fields.get(name), name)[:1], ""]
+                texts = [row.fields.get(column.name), *cell_items(row.fields.get(name), name)[:1], ""]
                 document, summary = (len(words(cell_text(text, name))) for text in texts[:2])
             except NoTextError as error:
-                raise GapsumError(f"{place(row.file, row.line)}: {error}.") from None
+                raise GapsumError(f"{format_location(row.file, row.line)}: {error}.") from None
             if document and summary:
                 yield document, summary

@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 from gapsum.commands.settings import FROM_PRESET, flag_of, setting
 from gapsum.model.architecture import Architecture
-from gapsum.model.family import Size, architecture_with, new_shape
+from gapsum.model.family import ModelSize, architecture_class_of, architecture_of_size
 from gapsum.model.resolve import resolve_model
 from gapsum.records import encoding_setting
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.settings import LORA_TRAINING, USUAL_TRAINING, TrainingSettings
 from pretrain.gaps.example import CUSTOM, Strategy
-from pretrain.gaps.masking import Masker, Objective
+from pretrain.gaps.masking import Masker, MaskingObjective
 from pretrain.gaps.phrases import KEY_PHRASE
 from pretrain.training.presets import PRESETS, preset_values
 from tokenizer.stock import AnyTokenizer, StockTokenizer
@@ -28,7 +28,7 @@ class PretrainSettings(TrainingSettings):
     """The settings of `gapsum pretrain`."""
 
     shards: tuple[str, ...] = setting("folders from `gapsum shard`", positional=True, may_change=True)
-    preset: Size = setting("model size, objective and schedule", "tiny")
+    preset: ModelSize = setting("model size, objective and schedule", "tiny")
     init: str | None = setting(
         "start from this PEGASUS, modern model, T5 or BART: a run, a transformers folder or a hub name",
         None,
@@ -41,7 +41,7 @@ class PretrainSettings(TrainingSettings):
     strategy: Literal[Strategy, "custom", "key-phrase", "none"] = setting(
         "how gaps are chosen; custom is the shards' --scorer, key-phrase a few words, and none word masking alone",
         FROM_PRESET,
-        topic="Objective",
+        topic="MaskingObjective",
     )
     ratio: tuple[float, ...] = setting(
         "share of sentences that become gaps, or a range to draw it from",
@@ -93,7 +93,8 @@ class PretrainSettings(TrainingSettings):
             "--lora": LORA_TRAINING,
             "--strategy none": {"word_mask_ratio": _MLM_ALONE_RATIO},
             **{
-                name: preset_values(name) | dict(zip(_SIZE_SETTINGS, architecture_with(name).sizes[name], strict=True))
+                name: preset_values(name)
+                | dict(zip(_SIZE_SETTINGS, architecture_class_of(name).sizes[name], strict=True))
                 for name in PRESETS
             },
             **{
@@ -149,8 +150,8 @@ class PretrainSettings(TrainingSettings):
                 raise GapsumError(f"{flag_of(name)} does not apply to --strategy {self.strategy}. Leave one out.")
 
 
-def objective_of(settings: PretrainSettings) -> Objective:
-    return Objective(
+def objective_of(settings: PretrainSettings) -> MaskingObjective:
+    return MaskingObjective(
         strategy=settings.strategy,
         ratios=settings.ratio,
         kept_share=settings.kept_share,
@@ -175,6 +176,6 @@ def masker_of(settings: PretrainSettings, tokenizer: AnyTokenizer) -> Masker:
 
 def new_architecture(settings: PretrainSettings, rows: int) -> Architecture:
     given = [getattr(settings, name) for name in _SIZE_SETTINGS]
-    shape = new_shape(PRESETS[settings.preset]["size"], rows, given, settings.decoder_layers)
+    shape = architecture_of_size(PRESETS[settings.preset]["size"], rows, given, settings.decoder_layers)
     positions = max(settings.input_tokens, settings.target_tokens)
     return dataclasses.replace(shape, positions=positions, shared=settings.strategy == "none")

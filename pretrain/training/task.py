@@ -13,8 +13,8 @@ from gapsum.io import storage
 from gapsum.io.model_card import shown_name
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.architecture import Architecture
-from gapsum.model.batches.pair import Pair
-from gapsum.model.batches.static_shape import UNLIMITED, Budget
+from gapsum.model.batches.budget import UNLIMITED, MicroBatchBudget
+from gapsum.model.batches.pair import TokenizedPair
 from gapsum.model.family import FAMILIES, STOCK
 from gapsum.model.packed.network import PackedNetwork
 from gapsum.model.resolve import resolve_model
@@ -23,9 +23,9 @@ from gapsum.model.search.decoding import Decoding
 from gapsum.model.spec import Network
 from gapsum.runtime.progress import warn
 from gapsum.training.distributed.world import World
-from gapsum.training.optim.schedules import InverseSqrt
+from gapsum.training.optim.schedules import InverseSqrtSchedule
 from gapsum.training.run import RunFolder
-from gapsum.training.task import Group, Task, Term, Validation, Work, sums_and_divisors
+from gapsum.training.task import LossTerm, ParameterGroup, RankBatch, Task, ValidationResult, sum_losses_over_ranks
 from pretrain.gaps.masking import GAP_PARTS, Masked
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.stream import Stream
@@ -57,7 +57,7 @@ class PretrainTask(Task):
         family = FAMILIES[shape.family] if shape else STOCK
         self._spec = family.spec(shape, settings.init, settings.dropout, lora=settings.lora)
         if self._has_gaps and settings.kept_share:
-            self.terms += tuple(Term(name, weight=0) for name in GAP_PARTS)
+            self.terms += tuple(LossTerm(name, weight=0) for name in GAP_PARTS)
         self._examples = sum(folder.count("train") for folder in folders)
         names = [posixpath.basename(folder.path) for folder in folders]
         self._corpora = [name if names.count(name) == 1 else f"{name}-{n}" for n, name in enumerate(names, 1)]
@@ -70,33 +70,37 @@ class PretrainTask(Task):
             return settings.warmup_steps
         return min(settings.steps // 10, 2000) if settings.optimizer != "adafactor" or settings.init else 0
 
-    def place_in_data(self, step: int) -> dict[str, float]:
+    def data_progress(self, step: int) -> dict[str, float]:
         return {"epoch": round(step * self._settings.batch_size / self._examples, 6)}
 
     def build_model(self, resuming: bool) -> nn.Module:
-        model = self._spec.to_train(resuming=resuming, recompute=self._settings.activation_checkpointing)
+        model = self._spec.network_for_training(resuming=resuming, recompute=self._settings.activation_checkpointing)
         model.loss_parts = len(self.terms) - 1
         if not self._has_gaps:
             assert isinstance(model, PackedNetwork)
             model.train_encoder_only()
         return model
 
-    def groups(self, model: nn.Module) -> list[Group]:
-        return [Group(dict(model.named_parameters()), InverseSqrt(self._settings.learning_rate, self._warmup))]
+    def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
+        return [
+            ParameterGroup(
+                dict(model.named_parameters()), InverseSqrtSchedule(self._settings.learning_rate, self._warmup)
+            )
+        ]
 
-    def work(self, step: int, world: World, budget: Budget) -> Work:
+    def load_batch(self, step: int, world: World, budget: MicroBatchBudget) -> RankBatch:
         examples = self._stream.of_rank(step, world.rank, world.size)
-        if world.is_first and examples and not self._has_warned:
+        if world.is_first_rank and examples and not self._has_warned:
             self._has_warned = True
             for doubt in doubts(self._settings, self._folders, examples):
                 warn(doubt)
         return self._work_of(examples, budget)
 
-    def _work_of(self, examples: Sequence[Masked], budget: Budget) -> Work:
+    def _work_of(self, examples: Sequence[Masked], budget: MicroBatchBudget) -> RankBatch:
         pairs = [example.pair for example in examples]
         predictions = sum(self._has_gaps * len(pair.target) + len(pair.masked_labels) for pair in pairs)
         parts = np.concatenate([[0], *(pair.parts for pair in pairs)])
-        return Work(
+        return RankBatch(
             micro_batches=self._spec.micro_batches(pairs, budget),
             flops=sum(map(self._flops, pairs)),
             divisors=(predictions, *(int((parts == part).sum()) for part in range(1, len(self.terms)))),
@@ -108,13 +112,13 @@ class PretrainTask(Task):
             },
         )
 
-    def _flops(self, pair: Pair) -> float:
-        masked_words = 6 * len(pair.masked_labels) * self.footprint.table
+    def _flops(self, pair: TokenizedPair) -> float:
+        masked_words = 6 * len(pair.masked_labels) * self.footprint.embedding_parameters
         if self._has_gaps or not self._shape:
             return self._spec.training_flops(len(pair.source), len(pair.target)) + masked_words
         return dataclasses.replace(self._shape, decoder_layers=0).training_flops(len(pair.source), 0) + masked_words
 
-    def validate(self, model: nn.Module, world: World, budget: Budget) -> Validation:
+    def validate(self, model: nn.Module, world: World, budget: MicroBatchBudget) -> ValidationResult:
         most = self._validation_examples
         ends = [0, *itertools.accumulate(self._stream.validation_sizes(most))]
         by_corpus = [self._validated(model, world, budget, range(*own)) for own in itertools.pairwise(ends)]
@@ -124,15 +128,15 @@ class PretrainTask(Task):
         if len(by_corpus) > 1:
             for name, (own_sums, own_divisors) in zip(self._corpora, by_corpus, strict=True):
                 found.append((f"validation_loss/{name}", own_sums[0].item(), own_divisors[0].item()))
-        shown = world.is_first and most and self._has_gaps
-        samples = world.together(lambda: self._samples(model, ends[-1]) if shown else [])
-        return Validation({name: total / divisor for name, total, divisor in found if divisor}, samples)
+        shown = world.is_first_rank and most and self._has_gaps
+        samples = world.run_on_all_ranks(lambda: self._samples(model, ends[-1]) if shown else [])
+        return ValidationResult({name: total / divisor for name, total, divisor in found if divisor}, samples)
 
-    def _validated(self, model: nn.Module, world: World, budget: Budget, places: range) -> torch.Tensor:
+    def _validated(self, model: nn.Module, world: World, budget: MicroBatchBudget, places: range) -> torch.Tensor:
         share = world.share(len(places))
         own = places[share.start : share.stop]
-        examples = world.together(lambda: self._stream.validation(self._validation_examples, own))
-        return sums_and_divisors(model, self._work_of(examples, budget), world)
+        examples = world.run_on_all_ranks(lambda: self._stream.validation(self._validation_examples, own))
+        return sum_losses_over_ranks(model, self._work_of(examples, budget), world)
 
     def _samples(self, model: nn.Module, validation_count: int) -> list[dict[str, str]]:
         assert isinstance(model, Network)

@@ -13,7 +13,7 @@ from pathlib import Path
 from tiny import losses
 
 from finetune import Summarizer
-from finetune.data.dataset import ColumnSettings, load_dataset
+from finetune.data.dataset import InputSettings, load_dataset
 from pretrain import ShardFolder
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/expected.json"))
@@ -128,7 +128,7 @@ def guard_state(run):
 
 
 def dataset(name):
-    return load_dataset(name, ColumnSettings())
+    return load_dataset(name, InputSettings())
 
 
 def dataset_contents(name):

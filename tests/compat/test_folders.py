@@ -17,7 +17,7 @@ from cluster.jobs.submission import Submission
 from cluster.ray_jobs.folder import JobFolder
 from finetune import HumanScoreSettings, human_score
 from gapsum.cli import main
-from gapsum.doctor.report import Report
+from gapsum.doctor.report import DoctorReport
 from gapsum.io import formats
 from gapsum.model.resolve import resolve_model
 from gapsum.training.run import RunFolder
@@ -316,7 +316,7 @@ def test_a_run_continues_from_its_stored_settings_alone(expected):
 def test_more_steps_go_to_the_same_run_of_the_tracker(expected, tmp_path, monkeypatch):
     for name, value in pinned.offline_wandb(tmp_path / "tracker").items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr("gapsum.training.trackers._LAST_WAIT_SECONDS", 200)
+    monkeypatch.setattr("gapsum.training.reporting.trackers._LAST_WAIT_SECONDS", 200)
     id = json.loads(Path("tracked/tracker.json").read_text())["wandb"]
     succeed(command(expected, "tracked", "--steps=3"))
     assert {file.name for file in Path("tracker").rglob("*.wandb")} == {f"run-{id}.wandb"}
@@ -414,7 +414,7 @@ def test_a_ray_job_keeps_its_state_and_a_plan_that_runs(expected):
 @releases_with("doctor.json")
 def test_a_report_of_the_doctor_gives_its_rates_to_a_plan(expected, capsys):
     (then,) = json.loads(Path("doctor.json").read_text())["ranks"]
-    (now,) = Report.read("doctor.json").as_json()["ranks"]
+    (now,) = DoctorReport.read("doctor.json").as_json()["ranks"]
     assert picked(now, then) == then
     succeed(["plan", "--doctor=doctor.json", "--", *expected["commands"]["queued"].split(), "--out=planned"])
     assert f"{then['speed']['flops_per_second'] / 1e12:.3g}" in capsys.readouterr().out

@@ -3,7 +3,7 @@
 import json
 import statistics
 
-from gapsum.training.metrics import read_metrics
+from gapsum.training.reporting.metrics import read_metrics
 
 # Of a start, these steps may still compile or fill caches.
 _WARM_UP_STEPS = 3

@@ -39,7 +39,7 @@ _ON_GPU = ["--compile", "--precision=bf16", "--zero-stage=1", "--micro-batch-tok
 
 def random_first_weights():
     """The modern family's own first weights saturate one attention, whose gradient is then mostly rounding noise."""
-    return mock.patch("gapsum.model.modern.network.start_copying")
+    return mock.patch("gapsum.model.modern.network.initialize_for_copying")
 
 
 def on_cpu(arguments):

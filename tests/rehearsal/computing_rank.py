@@ -18,7 +18,7 @@ import torch.distributed as dist
 from stopping import stopping_after
 
 from gapsum.cli import main
-from gapsum.model.memory import LOGITS_AT_ONCE
+from gapsum.model.memory import LOGITS_PER_CHUNK
 from gapsum.training.engines import buckets
 
 
@@ -42,6 +42,6 @@ if __name__ == "__main__":
     constants.fold_on_the_cpu()
     host_device.install()
     # So that a small model has several buckets, and its loss several chunks.
-    buckets.bucket_numbers = lambda ranks: 60_000
-    LOGITS_AT_ONCE["cuda"] = int(os.environ["LOGITS_AT_ONCE"])
+    buckets.gradient_bucket_size = lambda ranks: 60_000
+    LOGITS_PER_CHUNK["cuda"] = int(os.environ["LOGITS_PER_CHUNK"])
     print(json.dumps([run(**command) for command in plan]), flush=True)

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from gapsum.model.batches.packing import IGNORED, PackedBatch
+from gapsum.model.batches.packing import IGNORE_INDEX, PackedBatch
 from gapsum.model.ops import attention
 from gapsum.training.engines.cuda_graph import ForwardBackwardGraph
 from gapsum.training.engines.engine import LocalEngine
@@ -73,20 +73,20 @@ def stale_graph_input():
 
 
 def _after_filling(change):
-    filling = PackedBatch.filling
+    filling = PackedBatch.padded_to
 
     def changed(shape, pairs, start_token=0):
         change(batch := filling(shape, pairs, start_token))
         return batch
 
-    return mock.patch.object(PackedBatch, "filling", changed)
+    return mock.patch.object(PackedBatch, "padded_to", changed)
 
 
 def filler_counts():
     """One row of the padding has a label."""
 
     def label_last_row(batch):
-        assert batch.labels[-1] == IGNORED
+        assert batch.labels[-1] == IGNORE_INDEX
         batch.labels[-1] = 0
 
     return _after_filling(label_last_row)

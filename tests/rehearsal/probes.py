@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend
 
 from gapsum.model.batches.packing import PackedBatch
-from gapsum.model.stock.unpadded import network_of
+from gapsum.model.stock.unpadded import wrap_transformers_model
 from gapsum.training.engines.cuda_graph import ForwardBackwardGraph
 
 GPU = torch.device("cuda")
@@ -34,7 +34,7 @@ def refused_capture():
 def t5_attention():
     """Name the kernel that torch takes for each attention of a T5 with one block on each side."""
     torch.backends.cuda.enable_cudnn_sdp(False)
-    network = network_of(random_seq2seq("t5", num_layers=1)).to(GPU, torch.bfloat16).train()
+    network = wrap_transformers_model(random_seq2seq("t5", num_layers=1)).to(GPU, torch.bfloat16).train()
     spy = mock.patch.object(functional, "scaled_dot_product_attention", wraps=functional.scaled_dot_product_attention)
     with spy as attention, torch.autocast("cuda", torch.bfloat16):
         network(PackedBatch.of(PAIRS).to(GPU))

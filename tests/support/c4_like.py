@@ -10,7 +10,7 @@ from prose import write_jsonl
 from sentencepiece import sentencepiece_model_pb2
 from shards import make_shards, small_tokenizer
 
-from gapsum.training.tuning.practice import LENGTHS_FILE
+from gapsum.training.tuning.benchmark import C4_LENGTHS_FILE
 from tokenizer import Tokenizer
 
 _PIECES, _PAGES, _SENTENCE_TOKENS = 96_000, 6000, 21
@@ -37,7 +37,7 @@ def _write_tokenizer(folder):
 
 def _pages(words):
     rng = np.random.default_rng(0)
-    source, target, count = np.array(json.loads(LENGTHS_FILE.read_text())["cells"]).T
+    source, target, count = np.array(json.loads(C4_LENGTHS_FILE.read_text())["cells"]).T
     # The histogram has the upper ends of its bins, after masking. A fifth of the target stayed in the source.
     was_cut = (source == source.max()) | (target == target.max())
     for tokens in rng.choice((source + 0.8 * target - 8) * np.where(was_cut, 1.35, 1), _PAGES, p=count / count.sum()):

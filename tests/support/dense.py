@@ -3,15 +3,15 @@
 import numpy as np
 import torch
 
-from gapsum.model.batches.pair import Pair
-from gapsum.model.batches.static_shape import StaticShape
+from gapsum.model.batches.budget import StaticShape
+from gapsum.model.batches.pair import TokenizedPair
 
 
 def random_pairs(count, seed=0, masked=False):
     rng = np.random.default_rng(seed)
     sizes = [(rng.integers(2, 33), rng.integers(2, 17)) for _ in range(count)]
     return [
-        Pair(
+        TokenizedPair(
             *(rng.integers(1, 301, n) for n in (s, t)),
             np.arange(s // 8 * masked),
             rng.integers(1, 301, s // 8 * masked),
@@ -31,4 +31,4 @@ def dense_attention(query, key, value, queries, keys, causal):
 
 def shape_for(tokens, pairs):
     share = [sum(len(getattr(pair, side)) for pair in pairs) for side in ("source", "target", "masked_labels")]
-    return StaticShape.for_shares(tokens, [(*share, len(pairs))], 1, (32, 16))
+    return StaticShape.for_rank_loads(tokens, [(*share, len(pairs))], 1, (32, 16))

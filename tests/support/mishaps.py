@@ -115,9 +115,9 @@ def run_out_of_memory(rank, chosen_rank, from_step, most_tokens):
     """As a GPU would, with larger micro-batches. Step 0 is the trial."""
     import torch
 
-    from gapsum.model.pegasus.network import Pegasus
+    from gapsum.model.pegasus.network import PegasusNetwork
 
-    steps, forward = [0], Pegasus.forward
+    steps, forward = [0], PegasusNetwork.forward
 
     def counted(original, loop, *arguments):
         steps.append(loop.step + 1)
@@ -130,7 +130,7 @@ def run_out_of_memory(rank, chosen_rank, from_step, most_tokens):
 
     miscompile(rank, None)
     _replace("step", counted)
-    Pegasus.forward = limited
+    PegasusNetwork.forward = limited
 
 
 def own_access_key(rank):

@@ -72,7 +72,7 @@ def gaps_of(example, windowed, objective, rng):
 
 
 def masked(example, windowed, objective, word_starts, seed):
-    """The fields of a `Pair`, and then the other fields of `Masked`."""
+    """The fields of a `TokenizedPair`, and then the other fields of `Masked`."""
     rng, sentences = generator(seed), example.sentences()
     gaps, hidden, wanted = gaps_of(example, windowed, objective, rng)
     shown = [

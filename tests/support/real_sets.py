@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from finetune.data.dataset import ColumnSettings, load_dataset
+from finetune.data.dataset import InputSettings, load_dataset
 
 
 class Sample(NamedTuple):
@@ -18,7 +18,7 @@ class Sample(NamedTuple):
         """A DATASET with training rows: the sample itself, or, if it has none, its rows in one unsplit file."""
         if self.counts[0]:
             return self.argument(data)
-        loaded = load_dataset(self.argument(data), ColumnSettings())
+        loaded = load_dataset(self.argument(data), InputSettings())
         rows = [row for split in loaded.splits.values() for row in split]
         lines = (json.dumps({"id": row.id, "document": row.document, "summary": row.references[0]}) for row in rows)
         (file := scratch / "rows.jsonl").write_text("\n".join(lines))

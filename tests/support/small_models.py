@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from seq2seq_folders import random_seq2seq
 
 from gapsum.io.tensor_file import stored_tensors
-from gapsum.model.family import FAMILIES, new_shape
+from gapsum.model.family import FAMILIES, architecture_of_size
 from tokenizer import Tokenizer
 
 TEXTS = [text.replace("\n", " ")[: 15 + 9 * (number * 5 % 9)].strip() for number, text in enumerate(documents(9))]
@@ -21,7 +21,7 @@ def own_model(folder, tokenizer_folder, kind="pegasus"):
         random_seq2seq("pegasus", tokenizer.size, decoder_attention_heads=2).save_pretrained(folder)
     else:
         torch.manual_seed(0)
-        spec, start = FAMILIES[kind].spec(new_shape("modern-tiny", tokenizer.size, (2, 24, 40, 3), 3)), 4
+        spec, start = FAMILIES[kind].spec(architecture_of_size("modern-tiny", tokenizer.size, (2, 24, 40, 3), 3)), 4
         weights = {name: 0.3 * torch.randn_like(it) for name, it in spec.network().state_dict().items()}
         save_file(weights, stored := f"{folder}.weights")
         spec.save(str(folder), stored_tensors(stored))

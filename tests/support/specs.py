@@ -4,13 +4,14 @@ import numpy as np
 import torch
 from seq2seq_folders import random_seq2seq
 
-from gapsum.model.batches.pair import Pair
-from gapsum.model.batches.static_shape import UNLIMITED
+from gapsum.model.batches.budget import UNLIMITED
+from gapsum.model.batches.pair import TokenizedPair
 from gapsum.model.family import family_of
 
 RANDOM = np.random.default_rng(0)
 PAIRS = [
-    Pair(RANDOM.integers(3, 60, source), RANDOM.integers(3, 60, target)) for source, target in ((30, 4), (9, 7), (2, 2))
+    TokenizedPair(RANDOM.integers(3, 60, source), RANDOM.integers(3, 60, target))
+    for source, target in ((30, 4), (9, 7), (2, 2))
 ]
 
 
@@ -18,7 +19,7 @@ def saved(kind, folder, **options):
     model = random_seq2seq(kind)
     model.save_pretrained(folder)
     family = family_of(config := model.config.to_dict())
-    return model, family.spec(family.shape_of(config, kind), str(folder), **options)
+    return model, family.spec(family.read_architecture(config, kind), str(folder), **options)
 
 
 def loss_of(spec, network, pairs=PAIRS):

@@ -14,7 +14,7 @@ def add_cell(path, score, *, criterion=1.0, dataset="mail", model="m", examples=
     labels = sweep.label(sweep.datasets, dataset, dataset), sweep.label(sweep.models, model, model)
     cell = Cell(*labels, examples, seed, grid or {}, {})
     sweep.cells[cell.name] = cell
-    sweep.note_outcome(cell.name, more.get("failure"))
+    sweep.record_outcome(cell.name, more.get("failure"))
     run = path / cell.name
     (run / "eval/test").mkdir(parents=True)
     described = {"name": dataset, "known": more.get("known"), "lead_sentences": 1, "train_examples": examples}

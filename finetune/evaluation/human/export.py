@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from finetune.data.catalog import short_name
-from finetune.display.tables import as_csv
+from finetune.display.tables import format_csv
 from finetune.evaluation.files import read_predictions
 from finetune.evaluation.human.key import (
     ANSWER_COLUMNS,
@@ -23,7 +23,7 @@ from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
 from gapsum.io.folder import require_unused
-from gapsum.records import encoding_setting, place, read_records
+from gapsum.records import encoding_setting, format_location, read_records
 from gapsum.runtime.batching import grouped
 from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
@@ -66,8 +66,8 @@ class HumanExportSettings(Settings):
 def human_export(settings: HumanExportSettings) -> str:
     """Write the study, and return the folder of the sheets, which is all that raters may see."""
     require_unused(settings.out, "empty")
-    rows = _systems(settings.systems, settings.encoding)
-    questions = _questions(settings.questions, settings.encoding)
+    rows = _read_systems(settings.systems, settings.encoding)
+    questions = _read_questions(settings.questions, settings.encoding)
     first_system = next(iter(rows.values()))
     rng = random.Random(settings.seed)
 
@@ -101,7 +101,7 @@ def human_export(settings: HumanExportSettings) -> str:
     return sheets_folder
 
 
-def _systems(arguments: Sequence[str], encoding: str) -> dict[str, dict[str, PredictionRow]]:
+def _read_systems(arguments: Sequence[str], encoding: str) -> dict[str, dict[str, PredictionRow]]:
     """Read each system's rows, by system name and document id. A row without an id gets its number."""
     systems: dict[str, dict[str, PredictionRow]] = {}
     for argument in arguments:
@@ -125,14 +125,16 @@ def _split_name_and_path(argument: str) -> tuple[str, str]:
     return name, path
 
 
-def _questions(path: str | None, encoding: str) -> Questions:
+def _read_questions(path: str | None, encoding: str) -> Questions:
     """Read the file of --questions. Without a file there are no questions."""
     questions: dict[str, list[tuple[str, str]]] = {}
     for record in read_records(path, encoding=encoding) if path else ():
         values = [record.fields.get(name) for name in ("id", "question", "answer")]
         document_id, question, answer = ("" if value is None else str(value).strip() for value in values)
         if not (document_id and question and answer):
-            raise GapsumError(f"{place(record.file, record.line)}: a question needs `id`, `question` and `answer`.")
+            raise GapsumError(
+                f"{format_location(record.file, record.line)}: a question needs `id`, `question` and `answer`."
+            )
         questions.setdefault(document_id, []).append((question, answer))
     if path and not questions:
         raise GapsumError(f"{path} has no questions.")
@@ -209,7 +211,7 @@ def _csv_sheet(task: RaterTask, lines: Sequence[Mapping[str, str]]) -> bytes:
     header = [*lines[0], *ANSWER_COLUMNS[task]]
     rows = [[line.get(column, "") for column in header] for line in lines]
     # Excel reads the file as UTF-8 only if it has a byte-order mark.
-    return as_csv([header, *rows]).encode("utf-8-sig")
+    return format_csv([header, *rows]).encode("utf-8-sig")
 
 
 def _html_form(key: StudyKey, rater: int, lines: Sequence[Mapping[str, str]]) -> bytes:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from finetune.display.tables import Table, as_csv
+from finetune.display.tables import Table, format_csv
 from finetune.evaluation.human.key import LETTERS, MARKING_FILE, REFERENCE, SHEETS_FOLDER, StudyKey
 from finetune.evaluation.human.sheets import MARKING_COLUMNS, FilledItems, read_sheets
 from gapsum.commands.command import Command
@@ -103,7 +103,7 @@ def _write_marking_file(path: str, key: StudyKey, filled: FilledItems) -> None:
         item = key.items[code]
         cells = [filled[code].get(column) for column in MARKING_COLUMNS]
         rows.append([code, item.question, item.answer, *cells])
-    storage.write_bytes(path, as_csv(rows).encode("utf-8-sig"))
+    storage.write_bytes(path, format_csv(rows).encode("utf-8-sig"))
 
 
 def _judgements(key: StudyKey, filled: FilledItems) -> Iterator[_Judgement]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from finetune.evaluation.human.key import ANSWER_COLUMNS, LETTERS, SheetItem, StudyKey
-from gapsum.records import UTF_8, Rejected, find_files, place, scan_records
+from gapsum.records import UTF_8, Rejected, find_files, format_location, scan_records
 from gapsum.runtime.errors import GapsumError
 
 MARKING_COLUMNS = ("answer", "mark", "check")
@@ -27,7 +27,7 @@ def read_sheets(paths: Sequence[str], key: StudyKey, columns: Sequence[str] = ()
     """Return the cells in `columns`, by default those that raters fill in. Raise if two rows disagree on an item."""
     filled: FilledItems = {}
     locations: dict[tuple[str, str], str] = {}
-    for where, code, column, value in _cells(paths, key, columns or ANSWER_COLUMNS[key.task], encoding):
+    for where, code, column, value in _read_cells(paths, key, columns or ANSWER_COLUMNS[key.task], encoding):
         cells = filled.setdefault(code, {})
         if column in cells and cells[column] != value:
             raise GapsumError(
@@ -45,11 +45,11 @@ def read_sheets(paths: Sequence[str], key: StudyKey, columns: Sequence[str] = ()
     return filled
 
 
-def _cells(paths: Sequence[str], key: StudyKey, columns: Sequence[str], encoding: str) -> Iterator[_FilledCell]:
+def _read_cells(paths: Sequence[str], key: StudyKey, columns: Sequence[str], encoding: str) -> Iterator[_FilledCell]:
     """Yield the cells in `columns` that are not blank, and raise if a sheet is not from this study."""
     for file in find_files(paths):
         for record in scan_records(file.path, ("item", *columns), encoding=encoding):
-            where = place(record.file, record.line)
+            where = format_location(record.file, record.line)
             if isinstance(record, Rejected):
                 raise record.error()
             cells = {name: "" if value is None else str(value).strip() for name, value in record.fields.items()}

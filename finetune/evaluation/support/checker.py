@@ -20,9 +20,9 @@ import regex
 from finetune.evaluation.support.kinds import checker_kind
 from finetune.evaluation.support.mentions import Mention
 from finetune.evaluation.support.passages import Passages, Wording, split_to_fit
-from finetune.evaluation.support.settings import DEFAULT_CHECKER, SUPPORTED, UNCHECKED, WORDS_ALONE
+from finetune.evaluation.support.settings import DEFAULT_CHECKER, SUPPORT_THRESHOLD, UNCHECKED_KEY, WORDS_CHECKER
 from finetune.evaluation.support.stance import changed_stance
-from gapsum.model.device import device_named
+from gapsum.model.device import resolve_device
 from gapsum.runtime.batching import batched
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from finetune.evaluation.support.entailment import EntailmentModel
 
 _OVERLAP_WEIGHT = 1 / 3
-# This is under `SUPPORTED`, so that a mismatch fails whatever the model says.
+# This is under `SUPPORT_THRESHOLD`, so that a mismatch fails whatever the model says.
 _MISMATCH_FACTOR = 0.4
 # A chunk counts only above this probability, since one of many chunks often gets over 0.5 by chance.
 _CHUNK_THRESHOLD = 0.8
@@ -44,7 +44,7 @@ _BATCH_CHARACTERS = 8_000_000
 # Without a model there is no tokenizer, so passages and claims are measured in characters.
 _PASSAGE_CHARACTERS = 1500
 _WORD = regex.compile(r"[\p{L}\p{M}]+")
-_REMEDY = f"Name a multilingual NLI model as the checker, or '{WORDS_ALONE}', which compares words in any script."
+_REMEDY = f"Name a multilingual NLI model as the checker, or '{WORDS_CHECKER}', which compares words in any script."
 
 
 class _Claim:
@@ -95,7 +95,7 @@ class Checker:
 
         if self.language != "en" and self.name == DEFAULT_CHECKER:
             warn(f"{self.name} is mostly English. For '{self.language}', name a multilingual NLI model.")
-        return EntailmentModel(self.name, kind, device_named(self._device))
+        return EntailmentModel(self.name, kind, resolve_device(self._device))
 
     def load(self) -> None:
         """Load the model at once, so that a failure shows before other work is done."""
@@ -144,7 +144,7 @@ class Checker:
                 if not self._has_refused_a_summary:
                     warn(f"{refusal} Such rows get no support. {_REMEDY}")
                 self._has_refused_a_summary = True
-                yield {"support": None, "sentences": [], UNCHECKED: refusal}
+                yield {"support": None, "sentences": [], UNCHECKED_KEY: refusal}
                 continue
             if sentences:
                 self._has_checked_a_summary = True
@@ -209,7 +209,7 @@ def _set_entailments(model: "EntailmentModel", claims: Sequence[_Claim]) -> None
         _, chunk = retry
         return len(chunk)
 
-    reworded_failures = [claim for claim in claims if claim.entailment < SUPPORTED and claim.is_reworded()]
+    reworded_failures = [claim for claim in claims if claim.entailment < SUPPORT_THRESHOLD and claim.is_reworded()]
     retries = [
         (claim, chunk) for claim in reworded_failures for chunk in claim.passages.chunks if chunk != claim.evidence
     ]

@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any, Literal
 
-from finetune.evaluation.support.settings import DEFAULT_CHECKER, WORDS_ALONE
+from finetune.evaluation.support.settings import DEFAULT_CHECKER, WORDS_CHECKER
 from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError
 
@@ -21,7 +21,7 @@ def checker_kind(name: str | None) -> CheckerKind:
     A classifier with unnamed classes is accepted here, since only loading it shows whether it is a checker.
     """
     name = name or DEFAULT_CHECKER
-    if name == WORDS_ALONE:
+    if name == WORDS_CHECKER:
         return "words"
     checker = resolve_model(name)
     config = checker.config
@@ -38,7 +38,7 @@ def checker_kind(name: str | None) -> CheckerKind:
         is_finetuned = os.path.exists(os.path.join(checker.folder, "decoding.json"))
         if looks_like_flan and not is_finetuned:
             return "flan-t5"
-    raise GapsumError(f"{name} is no checker. Name an NLI model, a MiniCheck, a Flan-T5, or '{WORDS_ALONE}'.")
+    raise GapsumError(f"{name} is no checker. Name an NLI model, a MiniCheck, a Flan-T5, or '{WORDS_CHECKER}'.")
 
 
 def _classifier_kind(name: str, config: dict[str, Any]) -> CheckerKind:

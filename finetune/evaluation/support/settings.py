@@ -8,20 +8,20 @@ from gapsum.runtime.errors import GapsumError
 
 DEFAULT_CHECKER = "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli"
 # This checker has no model, and scores by word overlap.
-WORDS_ALONE = "words"
+WORDS_CHECKER = "words"
 CHECKER_HELP = (
-    f"the model that checks facts: an NLI model, a MiniCheck or a Flan-T5; '{WORDS_ALONE}' compares words instead "
+    f"the model that checks facts: an NLI model, a MiniCheck or a Flan-T5; '{WORDS_CHECKER}' compares words instead "
     f"(default: {DEFAULT_CHECKER})"
 )
 # A summary with at least this support counts as supported.
-SUPPORTED = 0.5
+SUPPORT_THRESHOLD = 0.5
 # A row has this key, with the reason as its value, if the checker cannot read the row.
-UNCHECKED = "unchecked"
+UNCHECKED_KEY = "unchecked"
 
 
 def fetch_checker(name: str | None) -> None:
     """Download the checker's model, if it has one. None stands for the default checker."""
-    if name != WORDS_ALONE:
+    if name != WORDS_CHECKER:
         fetch_model(name or DEFAULT_CHECKER, weights=True)
 
 
@@ -31,7 +31,7 @@ class CheckerSettings(Settings):
 
     checker: str | None = setting(CHECKER_HELP, None, metavar="MODEL", topic="Support")
 
-    def _require_use_of_checker(self, is_used: bool, flags: str) -> None:
+    def _refuse_unused_checker(self, is_used: bool, flags: str) -> None:
         """Raise if --checker is given but would do nothing. `flags` names the options that would use it."""
         if self.checker is not None and not is_used:
             raise GapsumError(

@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 
-from finetune.models.codec import Encoded, TransformersCodec
+from finetune.models.codec import EncodedText, TransformersCodec
 from finetune.models.spelling import plain_text
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.sentences import split_sentences
@@ -36,36 +36,36 @@ class SentenceCodec(TransformersCodec):
     def sentences(self, text: str) -> list[str]:
         return split_sentences(text, self._language)
 
-    def windows(self, sentences: Iterable[str], limit: int) -> Iterator[Encoded]:
+    def windows(self, sentences: Iterable[str], limit: int) -> Iterator[EncodedText]:
         """All sentences, as many in each window as fit. One that is longer than a window is cut."""
         window: list[int] = []
         cut = False
         for sentence in sentences:
             alone = self.beginning([sentence], limit)
             if len(window) + len(alone.ids) > limit:
-                yield Encoded(window, cut)
+                yield EncodedText(window, cut)
                 window, cut = [], False
             window, cut = window + alone.ids, cut or alone.cut
         if window:
-            yield Encoded(window, cut)
+            yield EncodedText(window, cut)
 
-    def beginning(self, sentences: Iterable[str], limit: int) -> Encoded:
+    def beginning(self, sentences: Iterable[str], limit: int) -> EncodedText:
         """The first `limit` tokens. A document without sentences is one empty sentence."""
         ids: list[int] = []
         for sentence in sentences:
             if limit - len(ids) < 3:
-                return Encoded(ids, True)
+                return EncodedText(ids, True)
             ids += [self.cls, *self._ids_of(sentence, limit), self.sep]
             if len(ids) > limit:
-                return Encoded([*ids[: limit - 1], self.sep], True)
-        return Encoded(ids or [self.cls, self.sep], False)
+                return EncodedText([*ids[: limit - 1], self.sep], True)
+        return EncodedText(ids or [self.cls, self.sep], False)
 
-    def source(self, text: str, limit: int, prefix: str = "") -> Encoded:
+    def source(self, text: str, limit: int, prefix: str = "") -> EncodedText:
         return self.beginning(self.sentences(prefix + text), limit)
 
-    def target(self, text: str, limit: int) -> Encoded:
+    def target(self, text: str, limit: int) -> EncodedText:
         ids = [id for sentence in self.sentences(text) for id in (self.cls, *self._ids_of(sentence, limit))][1:]
-        return Encoded([*ids[: limit - 1], self.sep], len(ids) >= limit)
+        return EncodedText([*ids[: limit - 1], self.sep], len(ids) >= limit)
 
     def _ids_of(self, sentence: str, limit: int) -> list[int]:
         text = sentence[: _CHARACTERS_A_TOKEN * limit].encode(errors="replace").decode()

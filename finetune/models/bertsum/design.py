@@ -8,7 +8,7 @@ from gapsum.model.resolve import BERTSUM_KEY, Model
 
 
 @dataclass(frozen=True, kw_only=True)
-class Design:
+class BertsumDesign:
     """What a BERTSUM's config.json adds to that of its encoder."""
 
     # Whether it is an extractor, or else an abstractor.

@@ -10,8 +10,8 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from finetune.models.bertsum.design import Design
-from gapsum.model.batches.packing import Packed
+from finetune.models.bertsum.design import BertsumDesign
+from gapsum.model.batches.packing import PackedSequences
 from gapsum.model.config import dropout_options
 from gapsum.model.weights import load_pretrained
 from gapsum.runtime.errors import GapsumError
@@ -58,7 +58,7 @@ def _without_pooler(model: Any) -> Any:
 class SentenceEncoder(nn.Module):
     """Reads packed tokens in which each sentence begins with `cls`, and pads them only for its own pass."""
 
-    def __init__(self, config: Any, design: Design, cls: int) -> None:
+    def __init__(self, config: Any, design: BertsumDesign, cls: int) -> None:
         super().__init__()
         self.model = _without_pooler(transformers.AutoModel.from_config(copy.deepcopy(config), dtype=torch.float32))
         self.cls, self._pad = cls, config.pad_token_id or 0
@@ -87,7 +87,7 @@ class SentenceEncoder(nn.Module):
         was_training = self.training
         try:
             with torch.no_grad():
-                self.eval()(Packed.of([[self.cls] * positions]))
+                self.eval()(PackedSequences.of([[self.cls] * positions]))
         except (IndexError, RuntimeError, TypeError, ValueError) as error:
             raise GapsumError(
                 f"The '{self.model.config.model_type}' encoder of {name} cannot read {positions:,} tokens as BERT "
@@ -95,7 +95,7 @@ class SentenceEncoder(nn.Module):
             ) from error
         self.train(was_training)
 
-    def forward(self, source: Packed) -> Tensor:
+    def forward(self, source: PackedSequences) -> Tensor:
         """[tokens, hidden], in fp32."""
         places = source.example, source.positions
         tokens = source.tokens.new_full((len(source.lengths), source.longest), self._pad).index_put(

@@ -9,12 +9,12 @@ import torch
 
 from finetune.models.bertsum.codec import SentenceCodec
 from finetune.models.bertsum.models import Extractor
-from finetune.models.codec import Encoded
+from finetune.models.codec import EncodedText
 from finetune.models.long_documents import choose_sentences
 from finetune.models.summary import Summary, share_of
 from finetune.models.writer import read_ahead
 from gapsum.model.batches.packing import PackedBatch, padded_groups
-from gapsum.model.batches.pair import Pair
+from gapsum.model.batches.pair import TokenizedPair
 from gapsum.model.device import decoding_mode
 from gapsum.model.search.decoding import Decoding
 from gapsum.text.words import words
@@ -41,7 +41,7 @@ class _Reading(NamedTuple):
     """What an extractor reads of one document: the numbers of its sentences, and their tokens by window."""
 
     numbers: Sequence[int]
-    windows: list[Encoded]
+    windows: list[EncodedText]
 
 
 def extract_summaries(
@@ -88,7 +88,7 @@ def _reading(sentences: Sequence[str], codec: SentenceCodec, decoding: Decoding,
 
 def _scores(model: Extractor, windows: Sequence[list[int]]) -> list[list[float]]:
     device = model.head.weight.device
-    pairs = [Pair(np.array(ids), np.zeros(ids.count(model.encoder.cls), np.int64)) for ids in windows]
+    pairs = [TokenizedPair(np.array(ids), np.zeros(ids.count(model.encoder.cls), np.int64)) for ids in windows]
     scores: dict[int, list[float]] = {}
     with decoding_mode(model):
         for group in padded_groups(pairs, _TOKENS_AT_ONCE[device.type]):

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from finetune.data.dataset import Labelled
+from finetune.data.dataset import LabelledExample
 from finetune.evaluation.oracle import oracle
 
 
@@ -25,7 +25,7 @@ class OracleLabels:
         self._numbers = 1 << most.bit_length()
         self._record = struct.Struct(f"<{self._numbers}I")
 
-    def of(self, example: Labelled, sentences: Sequence[str]) -> list[int]:
+    def of(self, example: LabelledExample, sentences: Sequence[str]) -> list[int]:
         assert example.row is not None
         place = example.row * self._record.size
         with contextlib.suppress(OSError, struct.error), open(self._path, "rb", buffering=0) as file:

@@ -12,14 +12,14 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 
-from finetune.models.bertsum.design import Design
+from finetune.models.bertsum.design import BertsumDesign
 from finetune.models.bertsum.encoder import OWN_PREFIX, SentenceEncoder, encoder_config
 from finetune.models.bertsum.presets import HEADS
 from gapsum.io.tensor_file import StoredTensor
-from gapsum.model.batches.packing import IGNORED, Packed, PackedBatch
+from gapsum.model.batches.packing import IGNORE_INDEX, PackedBatch, PackedSequences
 from gapsum.model.pegasus.architecture import PegasusArchitecture
-from gapsum.model.pegasus.blocks import Block, Stack, initialize_linears
-from gapsum.model.pegasus.network import Pegasus
+from gapsum.model.pegasus.blocks import PegasusBlock, PegasusStack, initialize_linears
+from gapsum.model.pegasus.network import PegasusNetwork
 from gapsum.model.resolve import BERTSUM_KEY, Model
 from gapsum.model.weights import save_model
 from gapsum.runtime.errors import GapsumError
@@ -30,17 +30,17 @@ _ENCODER_PREFIX = "encoder.model."
 class Extractor(nn.Module):
     """p(sentence) = sigmoid(w · layers([CLS] vectors + sinusoids) + b)"""
 
-    def __init__(self, encoder: SentenceEncoder, design: Design, dropout: float = 0.0) -> None:
+    def __init__(self, encoder: SentenceEncoder, design: BertsumDesign, dropout: float = 0.0) -> None:
         super().__init__()
         hidden, self._dropout = encoder.hidden, dropout
         heads = math.gcd(hidden, HEADS)
-        blocks = [Block(hidden, heads, design.feed_forward, "gelu", decoder=False) for _ in range(design.layers)]
-        self.sentences = Stack(blocks, hidden, design.positions // 2)
+        blocks = [PegasusBlock(hidden, heads, design.feed_forward, "gelu", decoder=False) for _ in range(design.layers)]
+        self.sentences = PegasusStack(blocks, hidden, design.positions // 2)
         self.head = nn.Linear(hidden, 1)
         initialize_linears(self)
         self.encoder = encoder
 
-    def logits(self, source: Packed, sentences: Packed) -> Tensor:
+    def logits(self, source: PackedSequences, sentences: PackedSequences) -> Tensor:
         """[sentences]. Of `sentences` only the boundaries are read."""
         # Indexing by a mask would wait for the GPU to count it.
         starts = torch.nonzero_static(source.tokens == self.encoder.cls, size=len(sentences.tokens))[:, 0]
@@ -49,19 +49,24 @@ class Extractor(nn.Module):
 
     def forward(self, batch: PackedBatch) -> Tensor:
         """Binary cross-entropy, summed. The batch's targets are 1 for the oracle's sentences, and 0 for the others."""
-        labels, counted = batch.labels.clamp(min=0).float(), (batch.labels != IGNORED).float()
+        labels, counted = batch.labels.clamp(min=0).float(), (batch.labels != IGNORE_INDEX).float()
         logits = self.logits(batch.source, batch.target)
         return functional.binary_cross_entropy_with_logits(logits, labels, counted, reduction="sum")
 
 
-class Abstractor(Pegasus):
+class Abstractor(PegasusNetwork):
     """The paper's decoder is PEGASUS's with GELU, so only the encoder differs."""
 
     encoder: SentenceEncoder
-    reads_source_from_table = False
+    encoder_uses_shared_embedding = False
 
     def __init__(
-        self, encoder: SentenceEncoder, design: Design, target_tokens: int, dropout: float = 0.0, smoothing: float = 0.0
+        self,
+        encoder: SentenceEncoder,
+        design: BertsumDesign,
+        target_tokens: int,
+        dropout: float = 0.0,
+        smoothing: float = 0.0,
     ) -> None:
         rows, heads = encoder.model.config.vocab_size, math.gcd(encoder.hidden, HEADS)
         shape = PegasusArchitecture.symmetric(rows, design.layers, encoder.hidden, design.feed_forward, heads)
@@ -77,7 +82,7 @@ class Abstractor(Pegasus):
         if words.shape == self.embedding.shape:
             self.embedding.data.copy_(words)
 
-    def encode(self, source: Packed) -> Tensor:
+    def encode(self, source: PackedSequences) -> Tensor:
         return self.encoder(source)
 
 
@@ -89,7 +94,7 @@ def _is_sinusoids(name: str) -> bool:
     return name in ("sentences.embed_positions.weight", "decoder.embed_positions.weight")
 
 
-def save_bertsum(folder: str, weights: Mapping[str, StoredTensor], config: Any, design: Design) -> None:
+def save_bertsum(folder: str, weights: Mapping[str, StoredTensor], config: Any, design: BertsumDesign) -> None:
     """`AutoModel` opens the folder as the fine-tuned encoder.
 
     The encoder's weights get the prefix that they have in any model with a head, such as `bert.`. Without it,
@@ -106,7 +111,7 @@ def save_bertsum(folder: str, weights: Mapping[str, StoredTensor], config: Any, 
 
 def load_bertsum(model: Model, cls: int, target_tokens: int) -> Extractor | Abstractor:
     """Return the network of a saved BERTSUM. `cls` is the id of its [CLS] token."""
-    design = Design.of_model(model)
+    design = BertsumDesign.of_model(model)
     assert design is not None
     stored_encoder = {name: value for name, value in model.config.items() if name != BERTSUM_KEY}
     encoder = SentenceEncoder(encoder_config(stored_encoder, design.positions), design, cls)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from finetune.data.catalog import Known
+from finetune.data.catalog import KnownDataset
 
 SystemName = Literal["seq2seq", "bertsum-ext", "bertsum-abs", "bertsum-ext-abs", "transformer-ext", "transformer-abs"]
 
@@ -13,7 +13,7 @@ HEADS, FEED_FORWARD = 8, 2048
 
 
 @dataclass(frozen=True)
-class Kind:
+class BertsumPreset:
     """The paper's rate is r * min(step^-0.5, step * warmup^-1.5), which is highest at r / √warmup."""
 
     extracts: bool
@@ -24,8 +24,8 @@ class Kind:
     untrained_hidden: int
 
 
-EXTRACTIVE = Kind(True, 50_000, 2e-3, 10_000, 1000, 512)
-ABSTRACTIVE = Kind(False, 200_000, 2e-3, 20_000, 2500, 768)
+EXTRACTIVE = BertsumPreset(True, 50_000, 2e-3, 10_000, 1000, 512)
+ABSTRACTIVE = BertsumPreset(False, 200_000, 2e-3, 20_000, 2500, 768)
 _DECODER_RATE, DECODER_WARMUP = 0.1, 10_000
 # Adafactor's rates are relative to the size of the weights, which is about 0.05.
 _ADAFACTOR_FACTOR = 20
@@ -38,7 +38,7 @@ _DECODING: dict[str, dict[str, Any]] = {
 }
 
 
-def kind_of(system: str) -> Kind:
+def preset_of(system: str) -> BertsumPreset:
     return EXTRACTIVE if system.endswith("-ext") else ABSTRACTIVE
 
 
@@ -47,7 +47,7 @@ def is_pretrained(system: str) -> bool:
 
 
 def training_values(system: str, *, tiny: bool, few: bool, adafactor: bool) -> dict[str, Any]:
-    kind, factor = kind_of(system), _ADAFACTOR_FACTOR if adafactor else 1
+    kind, factor = preset_of(system), _ADAFACTOR_FACTOR if adafactor else 1
     rate = kind.rate / math.sqrt(kind.warmup)
     if tiny:
         rate = 1e-4 if is_pretrained(system) else 5e-4
@@ -60,11 +60,11 @@ def training_values(system: str, *, tiny: bool, few: bool, adafactor: bool) -> d
     }
 
 
-def decoder_rate(adafactor: bool) -> float:
+def default_decoder_learning_rate(adafactor: bool) -> float:
     return (_ADAFACTOR_FACTOR if adafactor else 1) * _DECODER_RATE / math.sqrt(DECODER_WARMUP)
 
 
-def decoding_values(known: Known | None) -> dict[str, Any]:
+def decoding_values(known: KnownDataset | None) -> dict[str, Any]:
     # Early in training the end token is the likeliest first one, so one token is asked for.
     values = {"input_tokens": 512, "min_tokens": 1, "target_tokens": 128, "beams": 5, "alpha": 0.8, "blocked_ngram": 3}
     if known is None:
@@ -74,7 +74,7 @@ def decoding_values(known: Known | None) -> dict[str, Any]:
 
 def untrained_sizes(system: str, tiny: bool) -> dict[str, int]:
     """As a `BertConfig` names them."""
-    layers, hidden, width = (2, 128, 512) if tiny else (6, kind_of(system).untrained_hidden, FEED_FORWARD)
+    layers, hidden, width = (2, 128, 512) if tiny else (6, preset_of(system).untrained_hidden, FEED_FORWARD)
     return {
         "num_hidden_layers": layers,
         "hidden_size": hidden,

@@ -80,10 +80,10 @@ class Backend(ABC):
             remedy = f"{self.model.name} has changed since that job began. Restore it, or choose another --out."
             self.model.require_unchanged(out, stored, _FINGERPRINT_KEYS, remedy)
 
-    def require_meant_server(self, out: str, stored: Mapping[str, Any]) -> None:  # noqa: B027
+    def require_intended_server(self, out: str, stored: Mapping[str, Any]) -> None:  # noqa: B027
         """Raise if a job's documents would go to a server that neither its `stored` settings nor the user has named."""
 
-    def must_ask_again(self, row: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
+    def needs_retry(self, row: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
         """Return whether a row of a job with these `stored` settings still lacks its answer."""
         return migrated_summary_row(row, stored).get(ASK_AGAIN) is True
 

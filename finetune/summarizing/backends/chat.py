@@ -9,7 +9,7 @@ from finetune.models.summary import Summary, share_of
 from finetune.summarizing.backends.base import Backend, require_only
 from finetune.summarizing.backends.prompting import ANSWER_TOKENS, messages_for, open_reasoning, summary_of
 from finetune.summarizing.settings import ModelSettings
-from gapsum.model.device import device_named
+from gapsum.model.device import resolve_device
 from gapsum.model.resolve import Model
 from gapsum.runtime.batching import batched
 from gapsum.runtime.errors import GapsumError
@@ -53,7 +53,7 @@ class ChatBackend(Backend):
 
         from gapsum.model.weights import load_pretrained
 
-        device, folder = device_named(self.settings.device), self.model.folder_with_weights
+        device, folder = resolve_device(self.settings.device), self.model.folder_with_weights
         dtype = torch.bfloat16 if self.settings.precision == "bf16" else torch.float32
         self._network = load_pretrained(folder, "AutoModelForCausalLM", dtype=dtype).to(device)
         self._tokenizer = tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from finetune.data.rows import PROBLEM
+from finetune.data.rows import PROBLEM_FIELD
 from finetune.models.summary import Summary
 from finetune.summarizing.backends.base import ASK_AGAIN, Backend, require_only
 from finetune.summarizing.backends.completions import Completion, correct_status, fault_in
@@ -62,7 +62,7 @@ class EndpointBackend(Backend):
         remedy = f"Give that server as --endpoint. If the same model has moved, put its new address into {record}."
         require_same(out, stored, self.identity(), remedy)
 
-    def require_meant_server(self, out: str, stored: Mapping[str, Any]) -> None:
+    def require_intended_server(self, out: str, stored: Mapping[str, Any]) -> None:
         identity = self.identity()
         is_by_default = self._address.is_openai and not self.settings.endpoint
         if (
@@ -124,9 +124,9 @@ class EndpointBackend(Backend):
             except openai.APIError as error:
                 fault = error
         if _status(fault) in _REFUSALS:
-            return Summary("", share_read=0.0, details={PROBLEM: f"{_REFUSED}: {self._reason(fault)}"})
+            return Summary("", share_read=0.0, details={PROBLEM_FIELD: f"{_REFUSED}: {self._reason(fault)}"})
         problem = f"the server gave no answer: {self._reason(fault)}"
-        return Summary("", share_read=0.0, details={PROBLEM: problem, ASK_AGAIN: True})
+        return Summary("", share_read=0.0, details={PROBLEM_FIELD: problem, ASK_AGAIN: True})
 
     def _options(self, settings: ModelSettings) -> dict[str, Any]:
         """`max_tokens` is tried first, since Ollama and llama-cpp-python ignore its newer name and do not say so."""
@@ -166,13 +166,13 @@ class EndpointBackend(Backend):
             problem = f"the model refused it: {self._printable(completion.refusal)}"
         elif completion.is_whole:
             summary = summary_of(completion.text, settings, share_read=share_read)
-            cut = {PROBLEM: "the server cut the prompt"} if share_read < 1 else {}
+            cut = {PROBLEM_FIELD: "the server cut the prompt"} if share_read < 1 else {}
             return dataclasses.replace(summary, details=cut | summary.details)
         elif completion.hit_its_limit:
             problem = CUT_OFF
         else:
             problem = f"the answer ended with '{self._printable(completion.finish_reason)}'"
-        details = {PROBLEM: problem, "answer": completion.text.encode(errors="replace").decode()}
+        details = {PROBLEM_FIELD: problem, "answer": completion.text.encode(errors="replace").decode()}
         return Summary("", share_read, completion.hit_its_limit, details)
 
     def _reason(self, error: Exception) -> str:

@@ -21,8 +21,8 @@ from finetune.models.decoding import (
 from finetune.models.summary import Summary
 from finetune.summarizing.backends.base import Backend, refuse
 from finetune.summarizing.choosing import by_consensus, by_support
-from finetune.summarizing.settings import USUAL_CHOICE, ModelSettings
-from gapsum.model.device import device_named
+from finetune.summarizing.settings import DEFAULT_CHOICE, ModelSettings
+from gapsum.model.device import resolve_device
 from gapsum.model.resolve import Model
 from gapsum.model.search.decoding import Decoding
 from gapsum.runtime.errors import GapsumError
@@ -45,7 +45,7 @@ class NetworkBackend(Backend):
     def _checked_decoding(self, settings: ModelSettings) -> Decoding:
         """Return the decoding for these settings, or raise if they do not suit the model."""
         refuse(settings, "prompt", "no chat model. Give --prefix for text before each document")
-        settings._require_suited(self.extracts, self.model.name)
+        settings._refuse_unused_decoding_flags(self.extracts, self.model.name)
         if settings.choose == "support":
             checker_kind(settings.checker)
         decoding = resolve_decoding(self._models_decoding, settings)
@@ -60,7 +60,7 @@ class NetworkBackend(Backend):
 
     def load(self) -> None:
         settings, model = self.settings, self.model
-        self._device = device_named("cpu" if self.fallback else settings.device)
+        self._device = resolve_device("cpu" if self.fallback else settings.device)
         self._codec = self._load_codec()
         self._language_tokens = self._codec.language_tokens(model.model_type) if settings.language else {}
         self._load_weights(self._decoding.encoder_positions, self._decoding.target_tokens)
@@ -137,7 +137,7 @@ class NetworkBackend(Backend):
         )
         if settings.choose == "support":
             return by_support(zip(documents_to_check, summaries, strict=True), self._checker(settings.checker))
-        if settings.candidates and (settings.choose or USUAL_CHOICE) == "consensus":
+        if settings.candidates and (settings.choose or DEFAULT_CHOICE) == "consensus":
             return by_consensus(summaries, decoding.language)
         return summaries
 

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 
-from finetune.data.rows import PROBLEM
-from finetune.models.summary import Summary, as_lines
-from finetune.summarizing.settings import USUAL_PROMPT, ModelSettings
+from finetune.data.rows import PROBLEM_FIELD
+from finetune.models.summary import Summary, one_sentence_per_line
+from finetune.summarizing.settings import DEFAULT_PROMPT, ModelSettings
 
 ANSWER_TOKENS = 256
 CUT_OFF, EMPTY = "the answer was cut off", "the answer is empty"
@@ -35,7 +35,7 @@ _BARE_CHANNELS = re.compile(r"\A\s*analysis.*assistantfinal", re.DOTALL)
 
 
 def messages_for(document: str, settings: ModelSettings) -> list[dict[str, str]]:
-    prompt = USUAL_PROMPT if settings.prompt is None else settings.prompt
+    prompt = DEFAULT_PROMPT if settings.prompt is None else settings.prompt
     content = prompt.replace(_PLACE, document) if _PLACE in prompt else f"{prompt}\n\n{document}"
     return [{"role": "user", "content": content.encode(errors="replace").decode()}]
 
@@ -47,9 +47,9 @@ def summary_of(
     text = _without_reasoning(answer.encode(errors="replace").decode())
     for token in special:
         text = text.replace(token, "")
-    text = as_lines(text, settings.language or "en")
+    text = one_sentence_per_line(text, settings.language or "en")
     problem = CUT_OFF if hit_limit else None if text else EMPTY
-    return Summary(text, share_read, hit_limit, {PROBLEM: problem} if problem else {})
+    return Summary(text, share_read, hit_limit, {PROBLEM_FIELD: problem} if problem else {})
 
 
 def open_reasoning(prompt: str) -> tuple[str, str]:

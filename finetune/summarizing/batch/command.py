@@ -6,15 +6,15 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from finetune.data.catalog import known_of
+from finetune.data.catalog import find_known_dataset
 from finetune.data.dataset import fetch_dataset
 from finetune.evaluation.support.settings import DEFAULT_CHECKER
 from finetune.summarizing.batch.job import SummariesJob, summaries_progress
-from finetune.summarizing.batch.output import Output
-from finetune.summarizing.batch.rows import Row, completed, open_rows
+from finetune.summarizing.batch.output import SummariesFile
+from finetune.summarizing.batch.rows import Row, open_rows, with_summary
 from finetune.summarizing.batch.settings import SummarizeSettings
-from finetune.summarizing.settings import USUAL_CHOICE
-from finetune.summarizing.summarizer import Doubts, backend_of
+from finetune.summarizing.settings import DEFAULT_CHOICE
+from finetune.summarizing.summarizer import SummaryWarnings, backend_of
 from gapsum.commands.command import Command
 from gapsum.io.folder import folder_of_file_job, require_same
 from gapsum.records import Rejected, find_files, is_pipe
@@ -45,12 +45,12 @@ def with_decided_defaults(settings: SummarizeSettings) -> SummarizeSettings:
     if settings._resolve_model().is_endpoint:  # A server gets whole documents, and writes no candidates.
         return settings
     stored = _stored_values(settings.out) if settings.out else {}
-    are_known_sets = all(known_of(path) for path in settings._inputs)
+    are_known_sets = all(find_known_dataset(path) for path in settings._inputs)
     decided: dict[str, Any] = {"cut": settings.cut, "choose": settings.choose}
     if settings.cut is None:
         decided["cut"] = stored.get("cut", are_known_sets) and not (settings.two_stage or settings.windows)
     if settings.choose is None and settings.candidates:
-        decided["choose"] = stored.get("choose") or USUAL_CHOICE
+        decided["choose"] = stored.get("choose") or DEFAULT_CHOICE
     if settings.choose == "support":
         decided["checker"] = settings.checker or stored.get("checker") or DEFAULT_CHECKER
     require_same(str(settings.out), stored, decided)
@@ -59,19 +59,19 @@ def with_decided_defaults(settings: SummarizeSettings) -> SummarizeSettings:
 
 def _stored_values(out: str) -> dict[str, Any]:
     """Return the settings of the job that writes `out`, if it has stored any row."""
-    output = Output(out, {})
+    output = SummariesFile(out, {})
     return output.stored_settings if output.is_continued else {}
 
 
 def _rows(settings: SummarizeSettings) -> Iterator[Row]:
-    rows, backend, doubts = map(_good, open_rows(settings)), backend_of(settings), Doubts()
+    rows, backend, doubts = map(_good, open_rows(settings)), backend_of(settings), SummaryWarnings()
     backend.load()
     backend.introduce()
     for group in as_they_arrive(rows, _MOST_FROM_A_PIPE) if any(map(is_pipe, settings._inputs)) else [rows]:
         waiting, read = itertools.tee(group)
         for summary, row in zip(backend.summaries((it["document"] for it in read), settings), waiting, strict=True):
             doubts.add(summary)
-            yield completed(row, summary)
+            yield with_summary(row, summary)
     doubts.warn(backend.warning_of_long_documents(settings))
     doubts.require_answers()
 
@@ -84,7 +84,7 @@ def _good(row: Row | Rejected) -> Row:
 
 def _check(settings: SummarizeSettings) -> None:
     for path in settings._inputs:
-        if known_of(path) is None:
+        if find_known_dataset(path) is None:
             find_files([path])
     settings = with_decided_defaults(settings)
     backend = backend_of(settings)

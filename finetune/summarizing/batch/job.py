@@ -8,12 +8,12 @@ from typing import IO
 
 from cluster.ray_data.job import REJECTED_FILE, warn_of_rejected
 from finetune.summarizing.backends.base import Backend
-from finetune.summarizing.batch.output import Output
+from finetune.summarizing.batch.output import SummariesFile
 from finetune.summarizing.batch.resuming import Alignment
 from finetune.summarizing.batch.rows import Row
 from finetune.summarizing.batch.settings import SummarizeSettings
-from finetune.summarizing.batch.workers import BATCH_CHARACTERS, Batch, Done, work_through
-from finetune.summarizing.summarizer import Doubts
+from finetune.summarizing.batch.workers import BATCH_CHARACTERS, FinishedBatch, RowBatch, summarize_batches
+from finetune.summarizing.summarizer import SummaryWarnings
 from gapsum.commands.command import JobProgress
 from gapsum.commands.settings import deciding_values
 from gapsum.io import formats, storage
@@ -34,13 +34,13 @@ class SummariesJob:
 
     def __init__(self, settings: SummarizeSettings, backend: Backend) -> None:
         self._settings, self._backend, self._rejected = settings, backend, 0
-        self._doubts = Doubts()
+        self._doubts = SummaryWarnings()
         self.output = self._open_output()
 
-    def _open_output(self) -> Output:
+    def _open_output(self) -> SummariesFile:
         """Return the output, after checking that its stored rows came from the same settings and model."""
         out = str(self._settings.out)
-        output = Output(out, deciding_values(self._settings))
+        output = SummariesFile(out, deciding_values(self._settings))
         if output.is_continued:
             self._backend.require_same_model(out, output.stored_settings)
         return output
@@ -78,13 +78,13 @@ class SummariesJob:
             output,
             rows,
             scratch,
-            must_ask_again=lambda row: backend.must_ask_again(row, stored),
+            needs_retry=lambda row: backend.needs_retry(row, stored),
             has_id_field=self._settings.id_field is not None,
         )
         first_new = list(itertools.islice(rows, 1))
         has_work = bool(first_new or alignment.placeholders)
         if has_work:
-            backend.require_meant_server(str(self._settings.out), stored)
+            backend.require_intended_server(str(self._settings.out), stored)
             storage.remove(storage.join(output.folder, _MANIFEST))
         if alignment.needs_rewriting:
             output.rewrite(alignment.unchanged, alignment.later_lines())
@@ -118,7 +118,7 @@ class SummariesJob:
         doubts, lock, warned_of = self._doubts, threading.Lock(), {backend.fallback}
         with Progress("Summarizing", None, "documents", done=done_before) as progress:
 
-            def store(done: Done) -> None:
+            def store(done: FinishedBatch) -> None:
                 output.add(done.first, done.end, done.lines, done.seconds)
                 with lock:
                     if done.fallback and done.fallback not in warned_of:
@@ -130,11 +130,11 @@ class SummariesJob:
             has_gpus = backend.local_gpus() or (settings.ray_address and settings.device == "cuda")
             batch_size = backend.at_once["cuda" if has_gpus else "cpu"]
             batches = itertools.chain(_batches(gaps, batch_size), _batches(new, batch_size))
-            work_through(batches, backend, settings, store)
+            summarize_batches(batches, backend, settings, store)
         doubts.warn(backend.warning_of_long_documents(settings))
 
 
-def _batches(missing: Iterable[tuple[int, Row]], batch_size: int) -> Iterator[Batch]:
+def _batches(missing: Iterable[tuple[int, Row]], batch_size: int) -> Iterator[RowBatch]:
     """Cut numbered rows into batches, each of which holds consecutive rows."""
     positions = itertools.count()
 
@@ -149,7 +149,7 @@ def _batches(missing: Iterable[tuple[int, Row]], batch_size: int) -> Iterator[Ba
     for _, consecutive in itertools.groupby(missing, rows_skipped):
         for batch in batched(consecutive, characters, BATCH_CHARACTERS, batch_size):
             numbers, rows = zip(*batch, strict=True)
-            yield Batch(numbers[0], list(rows))
+            yield RowBatch(numbers[0], list(rows))
 
 
 class _Stop(BaseException):

@@ -24,13 +24,13 @@ from gapsum.runtime.errors import GapsumError
 _PART_NAME = re.compile(r"(\d+)-(\d+)")
 
 
-def job_record(out: str) -> dict[str, Any] | None:
+def read_job_record(out: str) -> dict[str, Any] | None:
     """Return the record of the job that wrote the file `out`, or None if there is none."""
     path = storage.join(folder_of_file_job(out), FILE_JOB_RECORD)
     return formats.SUMMARIES_JOB.read(path) if storage.exists(path) else None
 
 
-class Output:
+class SummariesFile:
     """Collects summarized rows in any order, and keeps them in the file in the order of the input.
 
     The constructor compares the file with the job's settings, and changes nothing. Only the owner of `folder` may call
@@ -53,7 +53,7 @@ class Output:
         if os.path.exists(self.path) and not os.path.isfile(self.path):
             raise GapsumError(f"{path} is not a plain file, and could not be continued. Choose another --out.")
         has_rows = storage.exists(self.path) and storage.size(self.path) > 0
-        stored = job_record(path)
+        stored = read_job_record(path)
         if has_rows and not stored:
             raise GapsumError(f"{path} exists, and is not known as this command's output. Choose another --out.")
         # A job that has stored no row may begin anew with other settings.

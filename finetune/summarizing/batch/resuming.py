@@ -10,9 +10,9 @@ from typing import IO
 
 import orjson
 
-from finetune.data.rows import PROBLEM
+from finetune.data.rows import PROBLEM_FIELD
 from finetune.summarizing.backends.base import ASK_AGAIN
-from finetune.summarizing.batch.output import Output
+from finetune.summarizing.batch.output import SummariesFile
 from finetune.summarizing.batch.rows import Row
 from gapsum.runtime.credentials import has_credentials, redacted
 from gapsum.runtime.errors import GapsumError
@@ -32,11 +32,11 @@ class Alignment:
 
     def __init__(
         self,
-        output: Output,
+        output: SummariesFile,
         rows: Iterator[Row],
         scratch: IO[bytes],
         *,
-        must_ask_again: Callable[[Row], bool],
+        needs_retry: Callable[[Row], bool],
         has_id_field: bool,
     ) -> None:
         self._output, self._scratch, self._has_id_field = output, scratch, has_id_field
@@ -44,7 +44,7 @@ class Alignment:
         # Whether a stored row must go, move or get another id or line.
         self.needs_rewriting = False
         for position, stored in output.numbered_rows():
-            if must_ask_again(stored):
+            if needs_retry(stored):
                 self.needs_rewriting = True
                 continue
             file = stored.get("file") or ""
@@ -68,7 +68,7 @@ class Alignment:
         """Yield the input's rows that have a placeholder, each with its number in the file."""
         for number, row in enumerate(map(orjson.loads, self.later_lines()), self.unchanged):
             if row.pop(ASK_AGAIN, False):
-                del row[PROBLEM]
+                del row[PROBLEM_FIELD]
                 yield number, row
 
     def _read_up_to(self, stored: Row, position: int, rows: Iterator[Row]) -> Row:
@@ -77,7 +77,7 @@ class Alignment:
         for row in itertools.chain([first] if first else [], rows):
             if not self._differences(row, stored):
                 return row
-            self._scratch.write(json_line(row | {PROBLEM: "it has not been summarized yet", ASK_AGAIN: True}))
+            self._scratch.write(json_line(row | {PROBLEM_FIELD: "it has not been summarized yet", ASK_AGAIN: True}))
             self.rows_read += 1
             self.placeholders += 1
         if first is None:

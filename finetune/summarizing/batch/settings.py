@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from cluster.ray_data.settings import RaySettings
-from finetune.data.in_memory import passing_file
+from cluster.ray_data.settings import RayWorkerSettings
+from finetune.data.in_memory import rows_to_temporary_file
 from finetune.summarizing.summarizer import SummarizerSettings
 from gapsum.commands.settings import flag_of, setting
 from gapsum.records import STDIN
@@ -11,14 +11,14 @@ from gapsum.runtime.errors import GapsumError
 
 
 @dataclass(frozen=True, kw_only=True)
-class SummarizeSettings(RaySettings, SummarizerSettings):
+class SummarizeSettings(RayWorkerSettings, SummarizerSettings):
     """The settings of `gapsum summarize`."""
 
     file: str = setting(
         "documents, or a known data set for its test split; - is standard input",
         positional=True,
         may_change=True,
-        convert=passing_file,
+        convert=rows_to_temporary_file,
     )
     more_files: tuple[str, ...] = setting("further inputs, read in turn", (), positional=True, may_change=True)
     out: str | None = setting(

@@ -11,9 +11,9 @@ from typing import Any
 
 from finetune.summarizing.backends.base import Backend
 from finetune.summarizing.backends.endpoint import REQUESTS_AT_ONCE
-from finetune.summarizing.batch.rows import Row, completed
+from finetune.summarizing.batch.rows import Row, with_summary
 from finetune.summarizing.batch.settings import SummarizeSettings
-from finetune.summarizing.summarizer import Doubts, backend_of
+from finetune.summarizing.summarizer import SummaryWarnings, backend_of
 from gapsum.runtime.output import json_line
 from gapsum.runtime.progress import say
 
@@ -21,24 +21,24 @@ BATCH_CHARACTERS = 8_000_000
 
 
 @dataclass(frozen=True)
-class Batch:
+class RowBatch:
     first: int
     rows: list[Row]
 
 
 @dataclass(frozen=True)
-class Done:
+class FinishedBatch:
     first: int
     end: int
     lines: bytes
-    doubts: Doubts
+    doubts: SummaryWarnings
     seconds: float
     # The worker's own, since a cluster's machines may have GPUs where this one has none.
     fallback: str | None
 
 
-def work_through(
-    batches: Iterator[Batch], backend: Backend, settings: SummarizeSettings, store: Callable[[Done], None]
+def summarize_batches(
+    batches: Iterator[RowBatch], backend: Backend, settings: SummarizeSettings, store: Callable[[FinishedBatch], None]
 ) -> None:
     """Summarize all batches, and hand each result to `store`, in any order."""
     if backend.model.is_endpoint:
@@ -52,7 +52,7 @@ def work_through(
             store(_summarized(backend, batch))
 
 
-def _in_threads(batches: Iterator[Batch], work: Callable[[Batch], None], most: int) -> None:
+def _in_threads(batches: Iterator[RowBatch], work: Callable[[RowBatch], None], most: int) -> None:
     """Each thread stores its own answer, so that a stop or an error loses none that is under way."""
     with ThreadPoolExecutor(most) as pool:
         started = (pool.submit(work, batch) for batch in batches)
@@ -68,17 +68,19 @@ def _in_threads(batches: Iterator[Batch], work: Callable[[Batch], None], most: i
                 say(f"Waiting for the {len(running)} answer(s) under way. A kill would lose only those.")
 
 
-def _summarized(backend: Backend, batch: Batch) -> Done:
-    doubts, lines, start = Doubts(), [], time.perf_counter()
+def _summarized(backend: Backend, batch: RowBatch) -> FinishedBatch:
+    doubts, lines, start = SummaryWarnings(), [], time.perf_counter()
     summaries = backend.summaries([row["document"] for row in batch.rows], backend.settings)
     for row, summary in zip(batch.rows, summaries, strict=True):
         doubts.add(summary)
-        lines.append(json_line(completed(row, summary)))
+        lines.append(json_line(with_summary(row, summary)))
     seconds = time.perf_counter() - start
-    return Done(batch.first, batch.first + len(lines), b"".join(lines), doubts, seconds, backend.fallback)
+    return FinishedBatch(batch.first, batch.first + len(lines), b"".join(lines), doubts, seconds, backend.fallback)
 
 
-def _on_ray(batches: Iterator[Batch], settings: SummarizeSettings, gpus: int, store: Callable[[Done], None]) -> None:
+def _on_ray(
+    batches: Iterator[RowBatch], settings: SummarizeSettings, gpus: int, store: Callable[[FinishedBatch], None]
+) -> None:
     from cluster.ray_data.pipeline import ray_pipeline
 
     with ray_pipeline(
@@ -94,7 +96,9 @@ def _on_ray(batches: Iterator[Batch], settings: SummarizeSettings, gpus: int, st
             store(done)
 
 
-def _ray_worker(settings: SummarizeSettings, identity: Mapping[str, Any] | None = None) -> Callable[[Batch], Done]:
+def _ray_worker(
+    settings: SummarizeSettings, identity: Mapping[str, Any] | None = None
+) -> Callable[[RowBatch], FinishedBatch]:
     import torch
 
     torch.set_num_threads(1)  # It has one CPU, whatever the environment says.

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from finetune.data.rows import PROBLEM
+from finetune.data.rows import PROBLEM_FIELD
 from finetune.models.summary import HIT_LENGTH_LIMIT, SHARE_READ, Summary
 from finetune.summarizing.serving.replicas import NO_REPLICA, Replicas, UnavailableError
 from finetune.summarizing.serving.settings import ServeSettings
@@ -131,6 +131,6 @@ def _reply(summaries: list[Summary]) -> dict[str, Any]:
         SHARE_READ: [summary.share_read for summary in summaries],
         HIT_LENGTH_LIMIT: [summary.hit_length_limit for summary in summaries],
     }
-    if any(problems := [summary.details.get(PROBLEM) for summary in summaries]):
+    if any(problems := [summary.details.get(PROBLEM_FIELD) for summary in summaries]):
         reply["problems"] = problems
     return reply

@@ -5,21 +5,21 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from torch import nn
 
-from finetune.data.dataset import Labelled
+from finetune.data.dataset import LabelledExample
 from finetune.models.summary import Summary
 from finetune.training.settings import FinetuneSettings
 from gapsum.io.tensor_file import StoredTensor
+from gapsum.model.batches.budget import UNLIMITED, MicroBatchBudget
 from gapsum.model.batches.packing import PackedBatch
-from gapsum.model.batches.static_shape import UNLIMITED, Budget
-from gapsum.model.memory import Footprint
-from gapsum.training.optim.schedules import InverseSqrt
-from gapsum.training.task import Group, Work
+from gapsum.model.memory import MemoryFootprint
+from gapsum.training.optim.schedules import InverseSqrtSchedule
+from gapsum.training.task import ParameterGroup, RankBatch
 
 
 class System(ABC):
     settings: FinetuneSettings
     tokenizer_fingerprint: str
-    footprint: Footprint
+    footprint: MemoryFootprint
     longest_validation_interval = 1000
 
     @abstractmethod
@@ -28,19 +28,21 @@ class System(ABC):
     def fitting_warmup(self) -> int:
         return min(self.settings.steps // 10, 10_000)
 
-    def groups(self, model: nn.Module, warmup: int) -> list[Group]:
-        return [Group(dict(model.named_parameters()), InverseSqrt(self.settings.learning_rate, warmup))]
+    def groups(self, model: nn.Module, warmup: int) -> list[ParameterGroup]:
+        return [
+            ParameterGroup(dict(model.named_parameters()), InverseSqrtSchedule(self.settings.learning_rate, warmup))
+        ]
 
     @abstractmethod
-    def work(self, examples: Sequence[Labelled], budget: Budget) -> Work:
+    def work(self, examples: Sequence[LabelledExample], budget: MicroBatchBudget) -> RankBatch:
         """Its counts are `tokens`, `cut_inputs` and `cut_targets`."""
 
-    def count_cut(self, examples: Sequence[Labelled]) -> tuple[int, int]:
+    def count_cut(self, examples: Sequence[LabelledExample]) -> tuple[int, int]:
         """How many inputs and targets are over their limits."""
         counts = self.work(examples, UNLIMITED).counts
         return counts["cut_inputs"], counts["cut_targets"]
 
-    def count_unknown(self, examples: Sequence[Labelled]) -> int:
+    def count_unknown(self, examples: Sequence[LabelledExample]) -> int:
         """How many targets hold a character that the vocabulary lacks."""
         return 0
 
@@ -50,7 +52,7 @@ class System(ABC):
     @abstractmethod
     def predict(self, model: nn.Module, documents: Iterable[str]) -> Iterator[Summary]: ...
 
-    def oracle(self, example: Labelled) -> Summary | None:
+    def oracle(self, example: LabelledExample) -> Summary | None:
         """For an extractive system, the sentences that it is trained to choose."""
         return None
 

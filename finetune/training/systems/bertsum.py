@@ -9,14 +9,20 @@ import numpy as np
 import torch
 from torch import nn
 
-from finetune.data.dataset import Dataset, Labelled
+from finetune.data.dataset import Dataset, LabelledExample
 from finetune.models.bertsum.codec import SentenceCodec
-from finetune.models.bertsum.design import Design
+from finetune.models.bertsum.design import BertsumDesign
 from finetune.models.bertsum.encoder import SentenceEncoder, encoder_config
 from finetune.models.bertsum.extraction import extract_summaries
 from finetune.models.bertsum.labels import OracleLabels
 from finetune.models.bertsum.models import Abstractor, Extractor, fill_from, save_bertsum
-from finetune.models.bertsum.presets import ABSTRACTIVE, DECODER_WARMUP, decoder_rate, is_pretrained, kind_of
+from finetune.models.bertsum.presets import (
+    ABSTRACTIVE,
+    DECODER_WARMUP,
+    default_decoder_learning_rate,
+    is_pretrained,
+    preset_of,
+)
 from finetune.models.decoding import save_decoding
 from finetune.models.summary import Summary
 from finetune.training.settings import FinetuneSettings
@@ -25,24 +31,24 @@ from finetune.training.systems.base import System
 from finetune.training.systems.seq2seq import WritingSystem
 from gapsum.io import formats
 from gapsum.io.tensor_file import StoredTensor
-from gapsum.model.batches.packing import IGNORED, PackedBatch, padded_groups
-from gapsum.model.batches.pair import Pair
-from gapsum.model.batches.static_shape import Budget
-from gapsum.model.memory import Footprint
-from gapsum.model.packed.layers import recompute_blocks
+from gapsum.model.batches.budget import MicroBatchBudget
+from gapsum.model.batches.packing import IGNORE_INDEX, PackedBatch, padded_groups
+from gapsum.model.batches.pair import TokenizedPair
+from gapsum.model.memory import MemoryFootprint
+from gapsum.model.packed.layers import enable_checkpointing
 from gapsum.model.resolve import resolve_model
-from gapsum.model.stock.network import flops_by_token
+from gapsum.model.stock.network import estimate_flops_per_token
 from gapsum.model.weights import hold_frozen_weights_as_buffers
-from gapsum.training.optim.schedules import InverseSqrt
+from gapsum.training.optim.schedules import InverseSqrtSchedule
 from gapsum.training.run import RunFolder
-from gapsum.training.task import Group, Work
+from gapsum.training.task import ParameterGroup, RankBatch
 
 
 class _Bertsum(System):
     def __init__(self, settings: FinetuneSettings, start: Mapping[str, Any], run: RunFolder, dataset: Dataset) -> None:
-        self.settings, self._kind = settings, kind_of(settings.system)
+        self.settings, self._kind = settings, preset_of(settings.system)
         self._decoding = training_decoding(start)
-        self._design = formats.BERTSUM_DESIGN.load(Design, start["design"])
+        self._design = formats.BERTSUM_DESIGN.load(BertsumDesign, start["design"])
         self._sentences = SentenceCodec(resolve_model(run.tokenizer).folder, self._decoding.language)
         self._config = encoder_config(start["encoder"], self._design.positions, settings.dropout)
         # With its own dropout rates, or a model trained without dropout would seem to have none to set.
@@ -52,8 +58,8 @@ class _Bertsum(System):
         with torch.device("meta"):
             model = self._model(self._encoder())
         self.footprint = self._footprint(model)
-        self._flops_by_token = flops_by_token(
-            model, model.encoder, 0 if self._design.extracts else self.footprint.table
+        self._flops_by_token = estimate_flops_per_token(
+            model, model.encoder, 0 if self._design.extracts else self.footprint.embedding_parameters
         )
 
     @abstractmethod
@@ -65,14 +71,14 @@ class _Bertsum(System):
     def _encoder(self) -> SentenceEncoder:
         return SentenceEncoder(self._config, self._design, self._sentences.cls)
 
-    def _footprint(self, model: nn.Module) -> Footprint:
+    def _footprint(self, model: nn.Module) -> MemoryFootprint:
         config = self._config
-        return Footprint(
+        return MemoryFootprint(
             parameters=sum(parameter.numel() for parameter in model.parameters()),
-            table=config.vocab_size * config.hidden_size,
+            embedding_parameters=config.vocab_size * config.hidden_size,
             blocks=config.num_hidden_layers + (0 if self._design.extracts else self._design.layers // 2),
             hidden=config.hidden_size,
-            kept_by_block=24 * config.hidden_size,
+            activations_per_block=24 * config.hidden_size,
             attention_weights=3 * config.num_attention_heads * self._decoding.input_tokens,
         )
 
@@ -83,13 +89,13 @@ class _Bertsum(System):
             init = resolve_model(self.settings.init)
             encoder.load_start(init.folder_with_weights)
             encoder.require_usable(self._design.positions, init.name)
-            earlier = Design.of_model(init)
+            earlier = BertsumDesign.of_model(init)
             if earlier and earlier.extracts == self._design.extracts:
                 fill_from(init.folder_with_weights, model, with_encoder=False)
             elif isinstance(model, Abstractor):
                 model.copy_word_vectors()
         if self.settings.activation_checkpointing:
-            recompute_blocks(model)
+            enable_checkpointing(model)
             if encoder.model.supports_gradient_checkpointing:
                 encoder.model.gradient_checkpointing_enable({"use_reentrant": False})
         hold_frozen_weights_as_buffers(model)  # Such as RoFormer's sinusoids.
@@ -99,13 +105,15 @@ class _Bertsum(System):
         """The paper's, or in a shorter run the same share of it."""
         return self._kind.warmup * min(self.settings.steps, self._kind.steps) // self._kind.steps
 
-    def _micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[PackedBatch]:
+    def _micro_batches(self, pairs: Sequence[TokenizedPair], budget: MicroBatchBudget) -> list[PackedBatch]:
         """Grouped by length, since the encoder pads."""
         return [PackedBatch.of(group, self._sentences.cls) for group in padded_groups(pairs, budget.tokens)]
 
     def filler(self) -> PackedBatch:
         empty = np.array([self._sentences.cls, self._sentences.sep])
-        return dataclasses.replace(PackedBatch.of([Pair(empty, empty[:1])]), labels=torch.tensor([IGNORED]))
+        return dataclasses.replace(
+            PackedBatch.of([TokenizedPair(empty, empty[:1])]), labels=torch.tensor([IGNORE_INDEX])
+        )
 
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
         self._sentences.save(folder, self._decoding.input_tokens)
@@ -113,9 +121,9 @@ class _Bertsum(System):
         save_bertsum(folder, weights, self._saved_config, self._design)
 
 
-def _schedule(peak: float, warmup: int) -> InverseSqrt:
+def _schedule(peak: float, warmup: int) -> InverseSqrtSchedule:
     """r * min(step^-0.5, step * warmup^-1.5), with peak = r / √warmup. Without a warm-up, the loop's usual one."""
-    return InverseSqrt(peak, warmup, decay_from=warmup) if warmup else InverseSqrt(peak)
+    return InverseSqrtSchedule(peak, warmup, decay_from=warmup) if warmup else InverseSqrtSchedule(peak)
 
 
 class ExtractiveSystem(_Bertsum):
@@ -126,32 +134,34 @@ class ExtractiveSystem(_Bertsum):
     def _model(self, encoder: SentenceEncoder) -> Extractor:
         return Extractor(encoder, self._design, self.settings.dropout)
 
-    def groups(self, model: nn.Module, warmup: int) -> list[Group]:
-        return [Group(dict(model.named_parameters()), _schedule(self.settings.learning_rate, warmup))]
+    def groups(self, model: nn.Module, warmup: int) -> list[ParameterGroup]:
+        return [ParameterGroup(dict(model.named_parameters()), _schedule(self.settings.learning_rate, warmup))]
 
-    def work(self, examples: Sequence[Labelled], budget: Budget) -> Work:
+    def work(self, examples: Sequence[LabelledExample], budget: MicroBatchBudget) -> RankBatch:
         pairs, cut = [], 0
         for example in examples:
             sentences = self._sentences.sentences(example.document)
             source = self._sentences.beginning(sentences, self._decoding.input_tokens)
             numbers = np.arange(source.ids.count(self._sentences.cls))
-            pairs.append(Pair(np.array(source.ids), np.isin(numbers, self._labels.of(example, sentences)).astype(int)))
+            pairs.append(
+                TokenizedPair(np.array(source.ids), np.isin(numbers, self._labels.of(example, sentences)).astype(int))
+            )
             cut += source.cut
-        return Work(
+        return RankBatch(
             micro_batches=self._micro_batches(pairs, budget),
             divisors=(sum(len(pair.target) for pair in pairs),),
             counts={"tokens": sum(len(pair.source) for pair in pairs), "cut_inputs": cut, "cut_targets": 0},
             flops=sum(self._flops(len(pair.source), len(pair.target)) for pair in pairs),
         )
 
-    def count_cut(self, examples: Sequence[Labelled]) -> tuple[int, int]:
+    def count_cut(self, examples: Sequence[LabelledExample]) -> tuple[int, int]:
         return sum(self._sentences.source(it.document, self._decoding.input_tokens).cut for it in examples), 0
 
     def predict(self, model: nn.Module, documents: Iterable[str]) -> Iterator[Summary]:
         assert isinstance(model, Extractor)
         return extract_summaries(model, self._sentences, self._decoding, documents, cut=self.settings.cut)
 
-    def oracle(self, example: Labelled) -> Summary:
+    def oracle(self, example: LabelledExample) -> Summary:
         sentences = self._sentences.sentences(example.document)
         chosen = self._labels.of(example, sentences)
         return Summary("\n".join(sentences[number] for number in chosen), details={"selected": chosen})
@@ -168,13 +178,16 @@ class AbstractiveSystem(_Bertsum, WritingSystem):
             encoder, self._design, self._decoding.target_tokens, settings.dropout, settings.label_smoothing
         )
 
-    def groups(self, model: nn.Module, warmup: int) -> list[Group]:
+    def groups(self, model: nn.Module, warmup: int) -> list[ParameterGroup]:
         """Adam keeps its moments by weight, so two groups of one Adam are the paper's two optimizers."""
         settings, parameters = self.settings, dict(model.named_parameters())
         encoder = {name: parameters.pop(name) for name in list(parameters) if name.startswith("encoder.")}
         rate, own_warmup = settings.decoder_learning_rate, settings.decoder_warmup_steps
         decoder = _schedule(
-            decoder_rate(settings.optimizer == "adafactor") if rate is None else rate,
+            default_decoder_learning_rate(settings.optimizer == "adafactor") if rate is None else rate,
             warmup * DECODER_WARMUP // ABSTRACTIVE.warmup if own_warmup is None else own_warmup,
         )
-        return [Group(encoder, _schedule(settings.learning_rate, warmup)), Group(parameters, decoder, "decoder")]
+        return [
+            ParameterGroup(encoder, _schedule(settings.learning_rate, warmup)),
+            ParameterGroup(parameters, decoder, "decoder"),
+        ]

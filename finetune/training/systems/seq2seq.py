@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from finetune.data.dataset import Dataset, Labelled
+from finetune.data.dataset import Dataset, LabelledExample
 from finetune.models.card import transformers_use
 from finetune.models.codec import Codec, load_codec
 from finetune.models.decoding import save_decoding, warn_of_ignored
@@ -21,14 +21,14 @@ from finetune.training.start import training_decoding
 from finetune.training.systems.base import System
 from gapsum.io import storage
 from gapsum.io.tensor_file import StoredTensor
-from gapsum.model.batches.pair import Pair
-from gapsum.model.batches.static_shape import Budget
-from gapsum.model.family import FAMILIES, stored_shape
+from gapsum.model.batches.budget import MicroBatchBudget
+from gapsum.model.batches.pair import TokenizedPair
+from gapsum.model.family import FAMILIES, load_architecture
 from gapsum.model.resolve import resolve_model
 from gapsum.model.search.decoding import Decoding
 from gapsum.model.spec import Network
 from gapsum.training.run import RunFolder
-from gapsum.training.task import Work
+from gapsum.training.task import RankBatch
 
 
 class WritingSystem(System):
@@ -42,14 +42,14 @@ class WritingSystem(System):
         """Of training on one example of these lengths."""
 
     @abstractmethod
-    def _micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[Any]: ...
+    def _micro_batches(self, pairs: Sequence[TokenizedPair], budget: MicroBatchBudget) -> list[Any]: ...
 
-    def work(self, examples: Sequence[Labelled], budget: Budget) -> Work:
+    def work(self, examples: Sequence[LabelledExample], budget: MicroBatchBudget) -> RankBatch:
         codec, limits = self._codec, self._decoding
         sources = [codec.source(example.document, limits.input_tokens, limits.prefix) for example in examples]
         targets = [codec.target(example.references[0], limits.target_tokens) for example in examples]
-        pairs = [Pair(np.array(s.ids), np.array(t.ids)) for s, t in zip(sources, targets, strict=True)]
-        return Work(
+        pairs = [TokenizedPair(np.array(s.ids), np.array(t.ids)) for s, t in zip(sources, targets, strict=True)]
+        return RankBatch(
             micro_batches=self._micro_batches(pairs, budget),
             divisors=(sum(len(target.ids) for target in targets),),
             counts={
@@ -60,7 +60,7 @@ class WritingSystem(System):
             flops=sum(self._flops(len(pair.source), len(pair.target)) for pair in pairs),
         )
 
-    def count_unknown(self, examples: Sequence[Labelled]) -> int:
+    def count_unknown(self, examples: Sequence[LabelledExample]) -> int:
         codec, limit = self._codec, self._decoding.target_tokens
         return sum(codec.unknown in codec.target(example.references[0], limit).ids for example in examples)
 
@@ -83,7 +83,7 @@ class Seq2SeqSystem(WritingSystem):
         warn_of_ignored(self._decoding, str(settings.init))
         vocabulary = run.tokenizer if family.has_own_vocabulary else str(settings.init)
         self._codec = load_codec(resolve_model(vocabulary), start["language"])
-        shape = stored_shape(start["architecture"]) if family.architecture else None
+        shape = load_architecture(start["architecture"]) if family.architecture else None
         self._new_spec = functools.partial(family.spec, shape, settings.init)
         self._spec = self._new_spec(settings.dropout, settings.label_smoothing, settings.lora, settings.decoder_layers)
         self.tokenizer_fingerprint = self._codec.fingerprint
@@ -93,11 +93,11 @@ class Seq2SeqSystem(WritingSystem):
     def build_model(self, resuming: bool) -> nn.Module:
         # Chunks overlap by half, so one long document would else keep the activations of twice its tokens.
         recompute = self.settings.activation_checkpointing or self._chunking is not None
-        model = self._spec.to_train(resuming=resuming, recompute=recompute)
+        model = self._spec.network_for_training(resuming=resuming, recompute=recompute)
         model.chunking = self._chunking
         return model
 
-    def _micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[Any]:
+    def _micro_batches(self, pairs: Sequence[TokenizedPair], budget: MicroBatchBudget) -> list[Any]:
         return self._spec.micro_batches(pairs, budget)
 
     def _flops(self, source: int, target: int) -> float:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gapsum.model.batches.packing import Packed
+from gapsum.model.batches.packing import PackedSequences
 
 
 class ChunkSpan(NamedTuple):
@@ -45,7 +45,7 @@ class Chunking:
         last_start = max(length - window, min(self.prefix, length))
         yield ChunkSpan(read=range(last_start, length), kept=range(kept_start, length))
 
-    def split(self, source: Packed) -> tuple[Packed, Tensor]:
+    def split(self, source: PackedSequences) -> tuple[PackedSequences, Tensor]:
         """Return the chunks as separate examples, and for each source token the index of its state among theirs."""
         token_indices = []  # For each chunk, these are the indices of its tokens in `source.tokens`.
         state_indices = []
@@ -61,7 +61,7 @@ class Chunking:
             source_offset += length
 
         # The chunks are packed on the host with indices in place of tokens, and get their tokens on the device.
-        chunks = Packed.of(token_indices)
+        chunks = PackedSequences.of(token_indices)
         kept_states = torch.from_numpy(np.concatenate(state_indices))
         device = source.tokens.device
         if device.type == "cuda":

@@ -19,18 +19,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gapsum.model.batches.pair import Pair, Tokens
-from gapsum.model.batches.static_shape import Budget, StaticShape
+from gapsum.model.batches.budget import MicroBatchBudget, StaticShape
+from gapsum.model.batches.pair import TokenizedPair, Tokens
 from gapsum.runtime.batching import fitting
 
 # A token with this label adds nothing to the loss, as in torch and transformers.
-IGNORED = -100
+IGNORE_INDEX = -100
 # A padded group of more than so many tokens ends at a source that is shorter than this fraction of its first.
 _MIN_PADDED_GROUP_TOKENS = 1024
 _MIN_LENGTH_FRACTION = 0.7
 
 
-class TensorFields:
+class TensorDataclass:
     """A dataclass inherits from this to move all its tensors at once, including those of nested dataclasses."""
 
     def tensors(self) -> list[Tensor]:
@@ -39,7 +39,7 @@ class TensorFields:
         for value in vars(self).values():
             if isinstance(value, Tensor):
                 tensors.append(value)
-            elif isinstance(value, TensorFields):
+            elif isinstance(value, TensorDataclass):
                 tensors += value.tensors()
         return tensors
 
@@ -56,13 +56,13 @@ class TensorFields:
         for name, value in vars(self).items():
             if isinstance(value, Tensor):
                 changes[name] = function(value)
-            elif isinstance(value, TensorFields):
+            elif isinstance(value, TensorDataclass):
                 changes[name] = value._map_tensors(function)
         return dataclasses.replace(self, **changes)
 
 
 @dataclass(frozen=True)
-class Packed(TensorFields):
+class PackedSequences(TensorDataclass):
     """This holds one side of a micro-batch, the sources or the targets, with the sequences end to end."""
 
     tokens: Tensor  # [tokens]
@@ -81,7 +81,7 @@ class Packed(TensorFields):
     rotation: Tensor | None = None  # [2, tokens, 1, head size], the cosines and sines of rotary positions
 
     # Where several targets in a row have the same source, this holds the same tokens with one example per source.
-    grouped_by_source: "Packed | None" = None
+    grouped_by_source: "PackedSequences | None" = None
 
     @classmethod
     def of(cls, sequences: Sequence[Tokens | Sequence[int]]) -> Self:
@@ -99,7 +99,7 @@ class Packed(TensorFields):
             longest=int(lengths.max()),
         )
 
-    def as_cross_attention_queries(self) -> "Packed":
+    def as_cross_attention_queries(self) -> "PackedSequences":
         """Return these targets with one example per source.
 
         Cross-attention treats each query alone. So all targets of a source can be one example, and share its keys.
@@ -121,14 +121,14 @@ class Packed(TensorFields):
         """Return the index of each token in a flattened [examples, longest]."""
         return self.example * self.longest + self.positions
 
-    def visible(self) -> Tensor:
+    def attention_mask(self) -> Tensor:
         """Return the mask [examples, longest] that is True where `padded` holds a token, and False for padding."""
         positions = torch.arange(self.longest, device=self.tokens.device)
         lengths = self.boundaries.diff()
         return positions < lengths[:, None]
 
 
-class CustomLoss(TensorFields, ABC):
+class CustomLoss(TensorDataclass, ABC):
     """A micro-batch carries one of these to replace the summed cross-entropy, as BRIO's ranking loss does."""
 
     @abstractmethod
@@ -142,16 +142,16 @@ class CustomLoss(TensorFields, ABC):
 
 
 @dataclass(frozen=True)
-class PackedBatch(TensorFields):
+class PackedBatch(TensorDataclass):
     """This is a micro-batch, which holds all inputs of one forward and backward pass."""
 
-    source: Packed
+    source: PackedSequences
     # This is the decoder's input: each target shifted right by one token, after the start token.
-    target: Packed
+    target: PackedSequences
     labels: Tensor  # [target tokens]
     masked_positions: Tensor  # [masked tokens], as indices into `source.tokens`
     masked_labels: Tensor  # [masked tokens]
-    parts: Tensor  # [target tokens], see `Pair.parts`
+    parts: Tensor  # [target tokens], see `TokenizedPair.parts`
     custom_loss: CustomLoss | None = None
 
     @property
@@ -165,10 +165,10 @@ class PackedBatch(TensorFields):
         return self.source.static
 
     @classmethod
-    def of(cls, pairs: Sequence[Pair], start_token: int = 0) -> Self:
+    def of(cls, pairs: Sequence[TokenizedPair], start_token: int = 0) -> Self:
         """Pack examples, on the CPU."""
-        source = Packed.of([pair.source for pair in pairs])
-        target = Packed.of([pair.target for pair in pairs])
+        source = PackedSequences.of([pair.source for pair in pairs])
+        target = PackedSequences.of([pair.target for pair in pairs])
         labels = target.tokens
         decoder_input = labels.roll(1).masked_fill(target.positions == 0, start_token)
         source_starts = source.boundaries[:-1].tolist()
@@ -184,13 +184,13 @@ class PackedBatch(TensorFields):
         )
 
     @classmethod
-    def filling(cls, shape: StaticShape, pairs: Sequence[Pair], start_token: int = 0) -> Self:
+    def padded_to(cls, shape: StaticShape, pairs: Sequence[TokenizedPair], start_token: int = 0) -> Self:
         """Pack examples, and pad every tensor to the size that `shape` gives it. The padding has no loss."""
         batch = cls.of([*pairs, *shape.padding_examples(pairs)], start_token)
         real_target_tokens = sum(len(pair.target) for pair in pairs)
-        batch.labels[real_target_tokens:] = IGNORED
+        batch.labels[real_target_tokens:] = IGNORE_INDEX
 
-        def pad_boundaries(side: Packed, longest: int) -> Packed:
+        def pad_boundaries(side: PackedSequences, longest: int) -> PackedSequences:
             # Repeating the last boundary adds empty examples.
             empty_examples = shape.examples + 1 - len(side.boundaries)
             boundaries = functional.pad(side.boundaries, (0, empty_examples), value=len(side.tokens))
@@ -202,7 +202,7 @@ class PackedBatch(TensorFields):
             target=pad_boundaries(batch.target, shape.longest_target),
             labels=batch.labels,
             masked_positions=functional.pad(batch.masked_positions, masked_padding),
-            masked_labels=functional.pad(batch.masked_labels, masked_padding, value=IGNORED),
+            masked_labels=functional.pad(batch.masked_labels, masked_padding, value=IGNORE_INDEX),
             parts=batch.parts,
         )
 
@@ -210,37 +210,37 @@ class PackedBatch(TensorFields):
     def filler(cls) -> Self:
         """Return a dummy batch whose loss and gradients are zero, for a rank that has run out of micro-batches."""
         token = np.ones(1, np.int64)
-        return dataclasses.replace(cls.of([Pair(token, token)]), labels=torch.tensor([IGNORED]))
+        return dataclasses.replace(cls.of([TokenizedPair(token, token)]), labels=torch.tensor([IGNORE_INDEX]))
 
 
 def _concatenate(sequences: Sequence[Tokens | Sequence[int]]) -> Tensor:
     return torch.from_numpy(np.concatenate(sequences).astype(np.int64))
 
 
-def packed_batches(pairs: Sequence[Pair], budget: Budget, start_token: int) -> list[PackedBatch]:
+def packed_batches(pairs: Sequence[TokenizedPair], budget: MicroBatchBudget, start_token: int) -> list[PackedBatch]:
     """Split examples into packed micro-batches, which are padded to the budget's static shape if it has one."""
     if budget.shape is None:
         return [PackedBatch.of(group, start_token) for group in packed_groups(pairs, budget.tokens)]
     batches = []
     for group, fits_shape in budget.shape.group(pairs):
         if fits_shape:
-            batches.append(PackedBatch.filling(budget.shape, group, start_token))
+            batches.append(PackedBatch.padded_to(budget.shape, group, start_token))
         else:
             batches.append(PackedBatch.of(group, start_token))
     return batches
 
 
-def packed_groups(pairs: Sequence[Pair], max_tokens: int) -> Iterable[list[Pair]]:
+def packed_groups(pairs: Sequence[TokenizedPair], max_tokens: int) -> Iterable[list[TokenizedPair]]:
     """Split examples, in their order, into groups of at most `max_tokens`. A larger example is a group alone."""
     return fitting(pairs, lambda pair: len(pair.source) + len(pair.target), max_tokens)
 
 
-def padded_groups(pairs: Sequence[Pair], max_tokens: int) -> Iterator[list[Pair]]:
+def padded_groups(pairs: Sequence[TokenizedPair], max_tokens: int) -> Iterator[list[TokenizedPair]]:
     """Split examples into groups of similar length, for a model that pads them.
 
     A group has at most `max_tokens`, including the padding. A larger example is a group alone.
     """
-    group: list[Pair] = []
+    group: list[TokenizedPair] = []
     longest_target = 0
     for pair in sorted(pairs, key=lambda pair: -len(pair.source)):
         if group:

@@ -1,4 +1,4 @@
-"""A `Pair` is one training example as token ids. Data loaders import this module, so it needs no torch."""
+"""A `TokenizedPair` is one training example as token ids. Data loaders import this module, so it needs no torch."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +14,7 @@ def _no_tokens() -> Tokens:
 
 
 @dataclass(frozen=True)
-class Pair:
+class TokenizedPair:
     """A pair holds the source and the target of one training example. Both include their end token."""
 
     source: Tokens

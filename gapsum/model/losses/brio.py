@@ -18,16 +18,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gapsum.model.batches.packing import CustomLoss, Packed, PackedBatch
-from gapsum.model.batches.pair import Pair, Tokens
-from gapsum.model.batches.static_shape import UNLIMITED
+from gapsum.model.batches.budget import UNLIMITED
+from gapsum.model.batches.packing import CustomLoss, PackedBatch, PackedSequences
+from gapsum.model.batches.pair import TokenizedPair, Tokens
 from gapsum.model.losses.cross_entropy import token_losses
 from gapsum.model.spec import ModelSpec
 from gapsum.runtime.batching import fitting
 
 
 @dataclass(frozen=True)
-class Ranked:
+class RankedExample:
     """This example holds a document, its reference summary, and candidate summaries from the best to the worst."""
 
     source: Tokens
@@ -56,14 +56,16 @@ class _Comparison(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Calibration:
+class BrioLoss:
     """This holds the constants of BRIO's loss, and makes micro-batches for which a `Network` returns that loss."""
 
     length_penalty: Callable[[int], float]
     scale: float
     margin: float
 
-    def micro_batches(self, spec: ModelSpec, examples: Sequence[Ranked], max_tokens: int) -> Iterator[PackedBatch]:
+    def micro_batches(
+        self, spec: ModelSpec, examples: Sequence[RankedExample], max_tokens: int
+    ) -> Iterator[PackedBatch]:
         """Split examples into micro-batches, in which each source is encoded once for all its targets.
 
         For such a batch, a network returns two sums: the ranking loss, and the references' cross-entropy.
@@ -72,22 +74,22 @@ class Calibration:
         groups = fitting(longest_first, lambda example: example.size, max_tokens)
         return (self._micro_batch(spec, group) for group in groups)
 
-    def _micro_batch(self, spec: ModelSpec, examples: Sequence[Ranked]) -> PackedBatch:
+    def _micro_batch(self, spec: ModelSpec, examples: Sequence[RankedExample]) -> PackedBatch:
         # Only the spec knows what its decoder reads, so it packs the targets. It may sort pairs by the length of their
         # source, so they all get the same dummy source, which keeps the targets in their order.
         dummy_source = np.zeros(1, np.int64)
-        pairs = [Pair(dummy_source, target) for example in examples for target in example.targets]
+        pairs = [TokenizedPair(dummy_source, target) for example in examples for target in example.targets]
         (batch,) = spec.micro_batches(pairs, UNLIMITED)
 
-        grouped_by_source = Packed.of([np.concatenate(example.targets) for example in examples])
+        grouped_by_source = PackedSequences.of([np.concatenate(example.targets) for example in examples])
         return dataclasses.replace(
             batch,
-            source=Packed.of([example.source for example in examples]),
+            source=PackedSequences.of([example.source for example in examples]),
             target=dataclasses.replace(batch.target, grouped_by_source=grouped_by_source),
             custom_loss=self._ranking_loss(examples, batch.target),
         )
 
-    def _ranking_loss(self, examples: Sequence[Ranked], targets: Packed) -> "_RankingLoss":
+    def _ranking_loss(self, examples: Sequence[RankedExample], targets: PackedSequences) -> "_RankingLoss":
         """Return the loss of a micro-batch, with all indices that it needs worked out on the host."""
         target_counts = [len(example.targets) for example in examples]
         reference_indices = list(itertools.accumulate(target_counts[:-1], initial=0))

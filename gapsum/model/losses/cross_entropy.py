@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gapsum.model.batches.packing import IGNORED
-from gapsum.model.memory import LOGITS_AT_ONCE
+from gapsum.model.batches.packing import IGNORE_INDEX
+from gapsum.model.memory import LOGITS_PER_CHUNK
 from gapsum.model.ops.linear import matmul_dtype
 from gapsum.model.ops.main_grad import add_matmul_, main_grad_of
 
@@ -159,7 +159,7 @@ def _loss_in_chunks(
         embedding = functional.pad(embedding, (0, 0, 0, vocab_padding))
     matmul_columns = len(embedding)
 
-    has_label = (inputs.labels != IGNORED)[:, None]  # [tokens, 1]
+    has_label = (inputs.labels != IGNORE_INDEX)[:, None]  # [tokens, 1]
     labels = inputs.labels.clamp(min=0)[:, None]  # [tokens, 1]
     grad_weights = has_label
     if token_weights is not None:
@@ -197,7 +197,7 @@ def _loss_in_chunks(
 def _chunk_size(states: Tensor, vocab_size: int, compiled: bool) -> int:
     """Return the number of tokens whose logits are held at a time."""
     tokens = len(states)
-    chunks = math.ceil(tokens * vocab_size / LOGITS_AT_ONCE["cuda" if states.is_cuda else "cpu"])
+    chunks = math.ceil(tokens * vocab_size / LOGITS_PER_CHUNK["cuda" if states.is_cuda else "cpu"])
     while compiled and tokens % chunks:  # Chunks of equal size share one compiled graph.
         chunks += 1
     return math.ceil(tokens / chunks)

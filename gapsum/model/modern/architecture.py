@@ -29,7 +29,7 @@ class ModernArchitecture(Architecture):
 
     family = "modern"
     sizes = SIZES
-    feed_forward_products = 3
+    feed_forward_matmuls = 3
 
     @classmethod
     def from_dimensions(cls, vocab_size: int, dimensions: Dimensions) -> Self:
@@ -76,7 +76,12 @@ class ModernArchitecture(Architecture):
 
     def to_config(self, dropout: float) -> dict[str, Any]:
         """Return the `config.json` with which transformers builds the same model as a T5Gemma."""
-        vocabulary = {"vocab_size": self.rows, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": self.start_token}
+        vocabulary = {
+            "vocab_size": self.vocab_size,
+            "pad_token_id": 0,
+            "eos_token_id": 1,
+            "bos_token_id": self.start_token,
+        }
         head_size = self.hidden // self.encoder_heads
 
         def stack_config(layers: int) -> dict[str, Any]:
@@ -120,13 +125,13 @@ class ModernArchitecture(Architecture):
         norm = hidden
         attention = 4 * hidden * hidden + 2 * norm
         feed_forward = 3 * hidden * self.encoder_feed_forward + 2 * norm
-        embedding = self.rows * hidden
+        embedding = self.vocab_size * hidden
         encoder = self.encoder_layers * (attention + feed_forward) + norm
         decoder = self.decoder_layers * (2 * attention + feed_forward) + norm
         return embedding + encoder + decoder
 
     @property
-    def kept_by_block(self) -> int:
+    def activations_per_block(self) -> int:
         """Return about how many values a decoder block saves for the backward pass, per token."""
         hidden_sized_tensors = 24  # These belong to the six norms, the rotary positions and both attentions.
         inner_tensors = 4  # These are the gate before and after its activation, the up projection, and their product.

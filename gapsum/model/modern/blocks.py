@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gapsum.model.batches.packing import Packed
+from gapsum.model.batches.packing import PackedSequences
 from gapsum.model.modern.architecture import NORM_EPSILON, ROTARY_BASE
 from gapsum.model.ops.attention import attend
 from gapsum.model.ops.dropout import drop_features, drop_values, shared_dropout
@@ -88,7 +88,7 @@ class ModernBlock(PackedBlock):
         self.pre_feedforward_layernorm = RMSNorm(hidden)
         self.post_feedforward_layernorm = RMSNorm(hidden)
 
-    def projections(self, packed: Packed, source: Packed | None) -> Projections:
+    def projections(self, packed: PackedSequences, source: PackedSequences | None) -> Projections:
         """Prepare the linear layers that the sublayers call."""
         self_attn, mlp = self.self_attn, self.mlp
         projections = {
@@ -105,7 +105,7 @@ class ModernBlock(PackedBlock):
         return projections
 
     def self_attention(
-        self, residual: Residual, projections: Projections, masks: DropoutMasks, packed: Packed
+        self, residual: Residual, projections: Projections, masks: DropoutMasks, packed: PackedSequences
     ) -> Residual:
         """Attend within each example, with rotary positions, and causally in a decoder."""
         assert packed.rotation is not None
@@ -124,9 +124,9 @@ class ModernBlock(PackedBlock):
         residual: Residual,
         projections: Projections,
         masks: DropoutMasks,
-        packed: Packed,
+        packed: PackedSequences,
         encoder_states: Tensor,
-        source: Packed,
+        source: PackedSequences,
     ) -> Residual:
         """Attend from each target to the encoder's states of its source. Positions play no part here."""
         x = residual.total(packed)
@@ -139,7 +139,7 @@ class ModernBlock(PackedBlock):
         return Residual(x + branch)
 
     def feed_forward(
-        self, residual: Residual, projections: Projections, masks: DropoutMasks, packed: Packed
+        self, residual: Residual, projections: Projections, masks: DropoutMasks, packed: PackedSequences
     ) -> Residual:
         """Apply the gated feed-forward network to each token."""
         x = residual.total(packed)
@@ -184,10 +184,10 @@ class ModernStack(nn.Module):
     def forward(
         self,
         embedded: Tensor,
-        packed: Packed,
+        packed: PackedSequences,
         dropout: float,
         encoder_states: Tensor | None = None,
-        source: Packed | None = None,
+        source: PackedSequences | None = None,
     ) -> Tensor:
         """Turn the tokens' embeddings into their states, both [tokens, hidden]. Only a decoder gets the last two."""
         packed = dataclasses.replace(packed, rotation=rotary_embedding(packed.positions, self._head_size))

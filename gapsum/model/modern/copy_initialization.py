@@ -27,7 +27,7 @@ _LOGIT_SCALE = 2.8
 
 
 @torch.no_grad()
-def start_copying(network: PackedNetwork) -> None:
+def initialize_for_copying(network: PackedNetwork) -> None:
     """Overwrite some weights of a newly initialized modern network, so that it copies from its source."""
     hidden = network.architecture.hidden
     network.embedding.normal_(std=_EMBEDDING_RMS / hidden**0.5)

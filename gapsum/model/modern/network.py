@@ -8,7 +8,7 @@ from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.architecture import Architecture
 from gapsum.model.modern.architecture import FAMILY_KEY
 from gapsum.model.modern.blocks import ModernStack
-from gapsum.model.modern.copy_initialization import start_copying
+from gapsum.model.modern.copy_initialization import initialize_for_copying
 from gapsum.model.packed.network import PackedNetwork
 from gapsum.model.packed.spec import PackedSpec
 from gapsum.model.weights import read_state_dict, save_model
@@ -19,7 +19,7 @@ _DECODER_EMBEDDING = "model.decoder.embed_tokens.weight"
 _ENCODER_EMBEDDING = "model.encoder.embed_tokens.weight"
 
 
-class Modern(PackedNetwork):
+class ModernNetwork(PackedNetwork):
     """This network is the modern family's. Its forward pass is `PackedNetwork.losses`."""
 
     def __init__(self, architecture: Architecture, dropout: float = 0.0, label_smoothing: float = 0.0) -> None:
@@ -35,13 +35,13 @@ class Modern(PackedNetwork):
 class ModernSpec(PackedSpec):
     """This spec loads and saves a modern model as transformers' `T5GemmaForConditionalGeneration`."""
 
-    network_class = Modern
+    network_class = ModernNetwork
 
     def network(self) -> PackedNetwork:
         """Return the network with the pretrained weights, or else initialized to copy from its source."""
         network = super().network()
         if not self.pretrained:
-            start_copying(network)
+            initialize_for_copying(network)
         return network
 
     @staticmethod

@@ -12,14 +12,16 @@ import torch.nn.attention
 from torch import Tensor
 from torch.nn import functional
 
-from gapsum.model.batches.packing import Packed
+from gapsum.model.batches.packing import PackedSequences
 
 # With this window, a query sees any number of earlier keys, and no later ones.
 _CAUSAL_WINDOW = (-1, 0)
 _HOPPER_COMPUTE_CAPABILITY = 9
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, queries: Packed, keys: Packed, causal: bool) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, queries: PackedSequences, keys: PackedSequences, causal: bool
+) -> Tensor:
     """Compute softmax(Q Kᵀ / √d) V for each example alone. `queries` and `keys` give the examples' boundaries."""
     if not causal:
         queries = queries.as_cross_attention_queries()
@@ -30,7 +32,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, queries: Packed, keys: Pac
     return attend_plain(query, key, value, queries, keys, causal)
 
 
-def attend_fused(query: Tensor, key: Tensor, value: Tensor, queries: Packed, keys: Packed, causal: bool) -> Tensor:
+def attend_fused(
+    query: Tensor, key: Tensor, value: Tensor, queries: PackedSequences, keys: PackedSequences, causal: bool
+) -> Tensor:
     """Run all examples in one call of FlashAttention, which needs a GPU and bf16."""
     from torch.nn.attention.varlen import varlen_attn  # This imports the compiler, which takes seconds.
 
@@ -49,8 +53,8 @@ def attend_plain(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    queries: Packed,
-    keys: Packed,
+    queries: PackedSequences,
+    keys: PackedSequences,
     causal: bool,
     scale: float | None = None,
     biases: Sequence[Tensor | None] | None = None,
@@ -63,7 +67,7 @@ def attend_plain(
     return torch.cat([output.squeeze(0).transpose(0, 1) for output in outputs])
 
 
-def _split(x: Tensor, packed: Packed) -> tuple[Tensor, ...]:
+def _split(x: Tensor, packed: PackedSequences) -> tuple[Tensor, ...]:
     """Turn [tokens, heads, head size] into one [1, heads, length, head size] for each example."""
     # split() has one gradient for all parts, whereas each slice would get a gradient as large as the whole tensor.
     return x.transpose(0, 1)[None].split(packed.lengths, dim=2)

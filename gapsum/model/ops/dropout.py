@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gapsum.model.batches.packing import Packed
+from gapsum.model.batches.packing import PackedSequences
 
 Shape = tuple[int, ...]
 
@@ -25,7 +25,7 @@ def draw_masks(shapes: Sequence[Shape], rate: float, dtype: torch.dtype, device:
     return [mask.view(shape) for mask, shape in zip(flat.split(sizes), shapes, strict=True)]
 
 
-def feature_mask_shape(packed: Packed, features: int) -> Shape:
+def feature_mask_shape(packed: PackedSequences, features: int) -> Shape:
     """Return the shape [examples, features].
 
     All tokens of an example lose the same features, as in the original code of PEGASUS and of T5.
@@ -34,7 +34,7 @@ def feature_mask_shape(packed: Packed, features: int) -> Shape:
     return examples, features
 
 
-def value_mask_shape(keys: Packed, heads: int) -> Shape:
+def value_mask_shape(keys: PackedSequences, heads: int) -> Shape:
     """Return the shape [tokens, heads, 1].
 
     This is attention's dropout: each head loses the values of some keys, for all of its queries.
@@ -42,7 +42,7 @@ def value_mask_shape(keys: Packed, heads: int) -> Shape:
     return len(keys.tokens), heads, 1
 
 
-def drop_features(x: Tensor, packed: Packed, mask: Tensor | None) -> Tensor:
+def drop_features(x: Tensor, packed: PackedSequences, mask: Tensor | None) -> Tensor:
     """Apply a mask of `feature_mask_shape` to [tokens, features]."""
     if mask is None:
         return x
@@ -56,7 +56,7 @@ def drop_values(value: Tensor, mask: Tensor | None) -> Tensor:
     return value if mask is None else value * mask
 
 
-def shared_dropout(x: Tensor, packed: Packed, rate: float) -> Tensor:
+def shared_dropout(x: Tensor, packed: PackedSequences, rate: float) -> Tensor:
     """Draw a mask for the features of `x`, which is [tokens, features], and apply it."""
     (mask,) = draw_masks([feature_mask_shape(packed, x.shape[-1])], rate, x.dtype, x.device)
     return drop_features(x, packed, mask)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gapsum.model.batches.packing import Packed
+from gapsum.model.batches.packing import PackedSequences
 from gapsum.model.packed.layers import PackedBlock
 
 
@@ -19,7 +19,9 @@ class KVCache:
     Both methods take queries of [beams, heads, head size], and return [beams, hidden].
     """
 
-    def __init__(self, source_keys: Tensor, source_values: Tensor, source: Packed, source_mask: Tensor) -> None:
+    def __init__(
+        self, source_keys: Tensor, source_values: Tensor, source: PackedSequences, source_mask: Tensor
+    ) -> None:
         # These are [documents, heads, longest source, head size]. The beams of a document share them.
         self._source_keys = source.padded(source_keys).transpose(1, 2).contiguous()
         self._source_values = source.padded(source_values).transpose(1, 2).contiguous()
@@ -67,14 +69,14 @@ class PackedSteps:
     def __init__(
         self,
         blocks: Iterable[PackedBlock],
-        source: Packed,
+        source: PackedSequences,
         encoder_states: Tensor,
         next_logits: Callable[[Tensor, int, Sequence[KVCache]], Tensor],
     ) -> None:
         self.device = encoder_states.device
         self._next_logits = next_logits
         self._position = 0
-        source_mask = source.visible()[:, None, None]
+        source_mask = source.attention_mask()[:, None, None]
         self._caches = [
             KVCache(*block.cross_attention_keys_and_values(encoder_states), source, source_mask) for block in blocks
         ]

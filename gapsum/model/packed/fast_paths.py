@@ -35,7 +35,7 @@ def require_close(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
             raise ArithmeticError(f"{subject} differs from the plain one by {error / max(expected_norm, 1e-30):.1%}")
 
 
-class Twin:
+class ReferenceModel:
     """This checks the fast paths on a shallow model with random weights, and with the real model's dtype and widths.
 
     That model runs the same kernels and compiled graphs as the real one. It has two blocks in each stack, since a

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from gapsum.model.batches.packing import Packed
+from gapsum.model.batches.packing import PackedSequences
 from gapsum.model.ops.dropout import draw_masks, drop_features, feature_mask_shape, value_mask_shape
 from gapsum.model.ops.linear import Projection, matmul_dtype
 
@@ -45,7 +45,7 @@ class Residual(NamedTuple):
     branch: Tensor | None = None  # [tokens, hidden]
     branch_mask: Tensor | None = None  # [examples, hidden], the branch's dropout
 
-    def total(self, packed: Packed) -> Tensor:
+    def total(self, packed: PackedSequences) -> Tensor:
         """Return stream + dropout(branch)."""
         if self.branch is None:
             return self.stream
@@ -60,7 +60,7 @@ class PackedBlock(nn.Module, ABC):
     """
 
     # The block reads its layers' weights without calling those modules, so ZeRO must gather them all before it begins.
-    gathered_whole = True
+    needs_all_weights_gathered = True
     # If set, the block uses activation checkpointing.
     recompute = False
 
@@ -76,10 +76,10 @@ class PackedBlock(nn.Module, ABC):
         stream: Tensor,
         branch: Tensor | None,
         branch_mask: Tensor | None,
-        packed: Packed,
+        packed: PackedSequences,
         dropout: float,
         encoder_states: Tensor | None,
-        source: Packed | None,
+        source: PackedSequences | None,
     ) -> Residual:
         """Run the block. Only a decoder's block gets `source` and `encoder_states`, which is [source tokens, hidden].
 
@@ -97,9 +97,9 @@ class PackedBlock(nn.Module, ABC):
         self,
         residual: Residual,
         masks: DropoutMasks,
-        packed: Packed,
+        packed: PackedSequences,
         encoder_states: Tensor | None,
-        source: Packed | None,
+        source: PackedSequences | None,
     ) -> Residual:
         projections = self.projections(packed, source)
 
@@ -115,7 +115,7 @@ class PackedBlock(nn.Module, ABC):
             residual = run(block_class.cross_attention, residual, encoder_states, source)
         return run(block_class.feed_forward, residual)
 
-    def _draw_masks(self, packed: Packed, source: Packed | None, rate: float) -> DropoutMasks:
+    def _draw_masks(self, packed: PackedSequences, source: PackedSequences | None, rate: float) -> DropoutMasks:
         activation = feature_mask_shape(packed, self.feed_forward_width)
         output = feature_mask_shape(packed, self.hidden)
         # The shapes are in the order of the fields of `DropoutMasks`.
@@ -126,12 +126,12 @@ class PackedBlock(nn.Module, ABC):
         return DropoutMasks(*draw_masks(shapes, rate, dtype, packed.tokens.device))
 
     @abstractmethod
-    def projections(self, packed: Packed, source: Packed | None) -> Projections:
+    def projections(self, packed: PackedSequences, source: PackedSequences | None) -> Projections:
         """Prepare the linear layers that the sublayers call."""
 
     @abstractmethod
     def self_attention(
-        self, residual: Residual, projections: Projections, masks: DropoutMasks, packed: Packed
+        self, residual: Residual, projections: Projections, masks: DropoutMasks, packed: PackedSequences
     ) -> Residual:
         """Attend within each example, causally in a decoder."""
 
@@ -141,15 +141,15 @@ class PackedBlock(nn.Module, ABC):
         residual: Residual,
         projections: Projections,
         masks: DropoutMasks,
-        packed: Packed,
+        packed: PackedSequences,
         encoder_states: Tensor,
-        source: Packed,
+        source: PackedSequences,
     ) -> Residual:
         """Attend from each target to the encoder's states of its source."""
 
     @abstractmethod
     def feed_forward(
-        self, residual: Residual, projections: Projections, masks: DropoutMasks, packed: Packed
+        self, residual: Residual, projections: Projections, masks: DropoutMasks, packed: PackedSequences
     ) -> Residual:
         """Apply the feed-forward network to each token."""
 
@@ -162,7 +162,7 @@ class PackedBlock(nn.Module, ABC):
         return x.unflatten(-1, (self.heads, -1))
 
 
-def projection_for(packed: Packed, *layers: nn.Linear) -> Projection:
+def projection_for(packed: PackedSequences, *layers: nn.Linear) -> Projection:
     """Prepare linear layers that are applied together to all tokens of `packed`."""
     return Projection.of(*layers, tokens=len(packed.tokens), compiled=packed.compiled)
 
@@ -188,7 +188,7 @@ def stop_fusing_norm_gradients() -> bool:
     return True
 
 
-def recompute_blocks(model: nn.Module) -> None:
+def enable_checkpointing(model: nn.Module) -> None:
     """Turn activation checkpointing on for every `PackedBlock` in the model."""
     for module in model.modules():
         if isinstance(module, PackedBlock):

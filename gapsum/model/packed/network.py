@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from gapsum.model.architecture import Architecture
-from gapsum.model.batches.packing import IGNORED, Packed, PackedBatch
+from gapsum.model.batches.packing import IGNORE_INDEX, PackedBatch, PackedSequences
 from gapsum.model.losses.cross_entropy import summed_loss
 from gapsum.model.ops.linear import matmul_dtype
 from gapsum.model.ops.main_grad import embedding_lookup
@@ -32,7 +32,7 @@ class PackedNetwork(Network):
     encoder: Any
     decoder: Any
     # This is False for BERTSUM, whose encoder is a transformers model with embeddings of its own.
-    reads_source_from_table = True
+    encoder_uses_shared_embedding = True
 
     def __init__(self, architecture: Architecture, dropout: float = 0.0, label_smoothing: float = 0.0) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class PackedNetwork(Network):
         self.dropout = dropout
         self.label_smoothing = label_smoothing
         # The root module owns this matrix, so that ZeRO-3 keeps it gathered for both the lookup and the loss.
-        self.embedding = nn.Parameter(torch.empty(architecture.rows, architecture.hidden))
+        self.embedding = nn.Parameter(torch.empty(architecture.vocab_size, architecture.hidden))
         self.encoder_only = False
         # The `Tuner` turns these fast paths on once it has checked them.
         self.fused_attention = False
@@ -51,7 +51,7 @@ class PackedNetwork(Network):
         if self.encoder_only:
             encoder_states = self.encode(self._with_fast_paths(batch.source))
             # One row without a label gives a batch in which nothing is masked a loss too.
-            states, labels = encoder_states[:1], torch.full_like(batch.labels[:1], IGNORED)
+            states, labels = encoder_states[:1], torch.full_like(batch.labels[:1], IGNORE_INDEX)
         else:
             encoder_states, states = self.states(batch)
             labels = batch.labels
@@ -68,7 +68,7 @@ class PackedNetwork(Network):
     def states(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
         """Return the outputs of the encoder, [source tokens, hidden], and of the decoder, [target tokens, hidden]."""
         source, target = self._with_fast_paths(batch.source), self._with_fast_paths(batch.target)
-        if self.chunking or not self.reads_source_from_table:
+        if self.chunking or not self.encoder_uses_shared_embedding:
             encoder_states = self.encode_with_chunking(source)
             embedded_target = self.embed(target.tokens)
         else:
@@ -81,7 +81,7 @@ class PackedNetwork(Network):
         decoder_states = self.decoder(embedded_target, target, self._active_dropout, cast_encoder_states, source)
         return encoder_states, decoder_states
 
-    def encode(self, source: Packed) -> Tensor:
+    def encode(self, source: PackedSequences) -> Tensor:
         """Run the encoder on each whole example, and return [source tokens, hidden]."""
         return self.encoder(self.embed(source.tokens), source, self._active_dropout)
 
@@ -102,17 +102,17 @@ class PackedNetwork(Network):
     def _active_dropout(self) -> float:
         return self.dropout if self.training else 0.0
 
-    def _with_fast_paths(self, packed: Packed) -> Packed:
+    def _with_fast_paths(self, packed: PackedSequences) -> PackedSequences:
         """Return a copy of one side of a batch that tells the blocks which fast paths to take."""
         return dataclasses.replace(packed, fused_attention=self.fused_attention, compiled=self._runs_compiled(packed))
 
-    def _runs_compiled(self, packed: Packed) -> bool:
+    def _runs_compiled(self, packed: PackedSequences) -> bool:
         return self.compiled and self.training and packed.static
 
     @property
     def takes_static_batches(self) -> bool:
         """Return whether the whole pass can run on a `StaticShape`. BERTSUM's padding and chunks both vary in size."""
-        return self.reads_source_from_table and not self.chunking
+        return self.encoder_uses_shared_embedding and not self.chunking
 
     def new_like(self, architecture: Architecture) -> "PackedNetwork":
         """Return a newly initialized network of other sizes that runs the same kernels as this one."""
@@ -131,7 +131,7 @@ class PackedNetwork(Network):
         self.decoder.requires_grad_(False)
         hold_frozen_weights_as_buffers(self)
 
-    def _start_decoder(self, source: Packed, encoder_states: Tensor) -> PackedSteps:
+    def _start_decoder(self, source: PackedSequences, encoder_states: Tensor) -> PackedSteps:
         return PackedSteps(self.decoder.layers, source, encoder_states, self._next_logits)
 
     def _next_logits(self, tokens: Tensor, position: int, caches: Sequence[KVCache]) -> Tensor:
@@ -139,6 +139,6 @@ class PackedNetwork(Network):
         states = self.decoder.step(self.embed(tokens), position, caches)
         return functional.linear(states, self.embedding, self.logits_bias())
 
-    def cached_numbers(self) -> int:
+    def kv_cache_values_per_token(self) -> int:
         """Return how many values the decoder's key-value cache holds for one token, over all layers."""
         return 2 * self.architecture.decoder_layers * self.architecture.hidden

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from gapsum.io.model_source import local_folder, read_config
 from gapsum.model.architecture import Architecture
+from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.model.batches.packing import PackedBatch, packed_batches
-from gapsum.model.batches.pair import Pair
-from gapsum.model.batches.static_shape import Budget
-from gapsum.model.memory import Footprint
-from gapsum.model.packed.layers import recompute_blocks
+from gapsum.model.batches.pair import TokenizedPair
+from gapsum.model.memory import MemoryFootprint
+from gapsum.model.packed.layers import enable_checkpointing
 from gapsum.model.packed.network import PackedNetwork
 from gapsum.model.shrinking import shrink_decoder
 from gapsum.model.spec import ModelSpec
@@ -42,11 +42,11 @@ class PackedSpec(ModelSpec):
         network.load_state_dict(self._pretrained_weights(self.pretrained, network), assign=True)
         return network
 
-    def to_train(self, *, resuming: bool, recompute: bool) -> PackedNetwork:
+    def network_for_training(self, *, resuming: bool, recompute: bool) -> PackedNetwork:
         """Return the network to train. When resuming, its weights are left uninitialized for the checkpoint."""
         network = self._build(self.architecture, "meta").to_empty(device="cpu") if resuming else self.network()
         if recompute:
-            recompute_blocks(network)
+            enable_checkpointing(network)
         return network
 
     def _build(self, architecture: Architecture, device: str) -> PackedNetwork:
@@ -66,7 +66,7 @@ class PackedSpec(ModelSpec):
     def _read_weights(self, folder: str, network: PackedNetwork) -> dict[str, Tensor]:
         """Return the weights in a local transformers folder as a state dict for `network`."""
 
-    def micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[PackedBatch]:
+    def micro_batches(self, pairs: Sequence[TokenizedPair], budget: MicroBatchBudget) -> list[PackedBatch]:
         """Split the examples into packed micro-batches that keep to the budget."""
         return packed_batches(pairs, budget, self.architecture.start_token)
 
@@ -74,6 +74,6 @@ class PackedSpec(ModelSpec):
         """Return the FLOPs of the forward and the backward pass for one example."""
         return self.architecture.training_flops(source_length, target_length)
 
-    def footprint(self, input_tokens: int) -> Footprint:
+    def footprint(self, input_tokens: int) -> MemoryFootprint:
         """Return the architecture's footprint, which takes the sources' length from its `positions`."""
         return self.architecture.footprint()

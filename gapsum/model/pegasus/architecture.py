@@ -25,7 +25,7 @@ class _ConfigKey(NamedTuple):
 
 
 _CONFIG_KEYS = {
-    "rows": _ConfigKey("vocab_size", 50265),
+    "vocab_size": _ConfigKey("vocab_size", 50265),
     "hidden": _ConfigKey("d_model", 1024),
     "encoder_layers": _ConfigKey("encoder_layers", 12),
     "decoder_layers": _ConfigKey("decoder_layers", 12),
@@ -98,7 +98,7 @@ class PegasusArchitecture(Architecture):
         def feed_forward(width: int) -> int:
             return 2 * hidden * width + width + hidden + norm
 
-        embedding = self.rows * hidden
+        embedding = self.vocab_size * hidden
         encoder = self.encoder_layers * (attention + feed_forward(self.encoder_feed_forward)) + norm
         if self.shared:
             decoder = self.decoder_layers * attention
@@ -107,7 +107,7 @@ class PegasusArchitecture(Architecture):
         return embedding + encoder + decoder
 
     @property
-    def kept_by_block(self) -> int:
+    def activations_per_block(self) -> int:
         """Return about how many values a decoder block saves for the backward pass, per token."""
         hidden_sized_tensors = 13  # These are the norms' inputs and outputs, and both attentions' inputs and outputs.
         inner_tensors = 2  # These are the activation's input and output.

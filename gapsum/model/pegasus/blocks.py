@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gapsum.model.batches.packing import Packed
+from gapsum.model.batches.packing import PackedSequences
 from gapsum.model.ops.attention import attend
 from gapsum.model.ops.dropout import drop_features, drop_values, shared_dropout
 from gapsum.model.packed.decoding import KVCache
@@ -47,7 +47,7 @@ class PegasusAttention(nn.Module):
         self.k_proj.register_buffer("bias", torch.zeros(hidden))
 
 
-class Block(PackedBlock):
+class PegasusBlock(PackedBlock):
     """This is an encoder's block, or with `decoder` a causal one that also attends to the encoder's states."""
 
     def __init__(self, hidden: int, heads: int, feed_forward: int, activation: str, decoder: bool) -> None:
@@ -62,7 +62,7 @@ class Block(PackedBlock):
         self.fc1 = nn.Linear(hidden, feed_forward)
         self.fc2 = nn.Linear(feed_forward, hidden)
 
-    def projections(self, packed: Packed, source: Packed | None) -> Projections:
+    def projections(self, packed: PackedSequences, source: PackedSequences | None) -> Projections:
         """Prepare the linear layers that the sublayers call."""
         self_attn = self.self_attn
         projections = {
@@ -79,7 +79,7 @@ class Block(PackedBlock):
         return projections
 
     def self_attention(
-        self, residual: Residual, projections: Projections, masks: DropoutMasks, packed: Packed
+        self, residual: Residual, projections: Projections, masks: DropoutMasks, packed: PackedSequences
     ) -> Residual:
         """Attend within each example, causally in a decoder."""
         x = residual.total(packed)  # [tokens, hidden]
@@ -95,9 +95,9 @@ class Block(PackedBlock):
         residual: Residual,
         projections: Projections,
         masks: DropoutMasks,
-        packed: Packed,
+        packed: PackedSequences,
         encoder_states: Tensor,
-        source: Packed,
+        source: PackedSequences,
     ) -> Residual:
         """Attend from each target to the encoder's states of its source."""
         x = residual.total(packed)
@@ -109,7 +109,7 @@ class Block(PackedBlock):
         return Residual(x, branch, masks.cross_attention_output)
 
     def feed_forward(
-        self, residual: Residual, projections: Projections, masks: DropoutMasks, packed: Packed
+        self, residual: Residual, projections: Projections, masks: DropoutMasks, packed: PackedSequences
     ) -> Residual:
         """Apply the feed-forward network to each token."""
         x = residual.total(packed)
@@ -166,10 +166,10 @@ class SinusoidalPositions(nn.Module):
         self.register_buffer("weight", sinusoids(positions, hidden))
 
 
-class Stack(nn.Module):
+class PegasusStack(nn.Module):
     """A stack is the encoder or the decoder. It adds the positions, runs the blocks, and applies a final norm."""
 
-    def __init__(self, blocks: list[Block], hidden: int, positions: int) -> None:
+    def __init__(self, blocks: list[PegasusBlock], hidden: int, positions: int) -> None:
         super().__init__()
         self.embed_positions = SinusoidalPositions(positions, hidden)
         self.layers = nn.ModuleList(blocks)
@@ -178,10 +178,10 @@ class Stack(nn.Module):
     def forward(
         self,
         embedded: Tensor,
-        packed: Packed,
+        packed: PackedSequences,
         dropout: float,
         encoder_states: Tensor | None = None,
-        source: Packed | None = None,
+        source: PackedSequences | None = None,
     ) -> Tensor:
         """Turn the tokens' embeddings into their states, both [tokens, hidden]. Only a decoder gets the last two."""
         residual = Residual(shared_dropout(embedded + self.embed_positions.weight[packed.positions], packed, dropout))
@@ -193,6 +193,6 @@ class Stack(nn.Module):
         """Run the decoder on the newest token of each beam, [beams, hidden]."""
         x = embedded + self.embed_positions.weight[position]
         for block, cache in zip(self.layers, caches, strict=True):
-            assert isinstance(block, Block)
+            assert isinstance(block, PegasusBlock)
             x = block.step(x, cache)
         return self.layer_norm(x)

@@ -9,13 +9,13 @@ from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.architecture import Architecture
 from gapsum.model.packed.network import PackedNetwork
 from gapsum.model.packed.spec import PackedSpec
-from gapsum.model.pegasus.blocks import Block, Stack, initialize_linears, sinusoids
+from gapsum.model.pegasus.blocks import PegasusBlock, PegasusStack, initialize_linears, sinusoids
 from gapsum.model.weights import read_state_dict, save_model
 
 _POSITION_EMBEDDINGS = ("encoder.embed_positions.weight", "decoder.embed_positions.weight")
 
 
-class Pegasus(PackedNetwork):
+class PegasusNetwork(PackedNetwork):
     """This network is PEGASUS. Its forward pass is `PackedNetwork.losses`."""
 
     final_logits_bias: Tensor  # [1, vocabulary]
@@ -28,17 +28,17 @@ class Pegasus(PackedNetwork):
         self.decoder = self._build_stack(
             architecture.decoder_layers, architecture.decoder_heads, architecture.decoder_feed_forward, decoder=True
         )
-        self.register_buffer("final_logits_bias", torch.zeros(1, architecture.rows))
+        self.register_buffer("final_logits_bias", torch.zeros(1, architecture.vocab_size))
         self._has_logits_bias: bool | None = None
         nn.init.normal_(self.embedding, std=architecture.hidden**-0.5)
         initialize_linears(self)
         if architecture.shared:
             self._share_encoder_weights()
 
-    def _build_stack(self, layers: int, heads: int, feed_forward: int, decoder: bool) -> Stack:
+    def _build_stack(self, layers: int, heads: int, feed_forward: int, decoder: bool) -> PegasusStack:
         hidden, activation = self.architecture.hidden, self.architecture.activation
-        blocks = [Block(hidden, heads, feed_forward, activation, decoder) for _ in range(layers)]
-        return Stack(blocks, hidden, self.architecture.positions)
+        blocks = [PegasusBlock(hidden, heads, feed_forward, activation, decoder) for _ in range(layers)]
+        return PegasusStack(blocks, hidden, self.architecture.positions)
 
     def _share_encoder_weights(self) -> None:
         """Replace each of the decoder's modules by the encoder's of the same name. Cross-attention has none there."""
@@ -53,9 +53,9 @@ class Pegasus(PackedNetwork):
             self._has_logits_bias = bool(self.final_logits_bias.any())
         return self.final_logits_bias[0] if self._has_logits_bias else None
 
-    def new_like(self, architecture: Architecture) -> "Pegasus":
+    def new_like(self, architecture: Architecture) -> "PegasusNetwork":
         """Return a newly initialized PEGASUS with this one's logits bias, which decides the kernel of the loss."""
-        network = Pegasus(architecture, label_smoothing=self.label_smoothing)
+        network = PegasusNetwork(architecture, label_smoothing=self.label_smoothing)
         network.final_logits_bias = self.final_logits_bias
         return network
 
@@ -63,7 +63,7 @@ class Pegasus(PackedNetwork):
 class PegasusSpec(PackedSpec):
     """This spec loads and saves a PEGASUS as transformers' `PegasusForConditionalGeneration`."""
 
-    network_class = Pegasus
+    network_class = PegasusNetwork
 
     @staticmethod
     def transformers_name(name: str) -> str:

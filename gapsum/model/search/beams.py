@@ -14,7 +14,7 @@ from gapsum.model.search.next_token import NextTokenScorer
 from gapsum.runtime.pulse import PULSE
 
 
-class Steps(Protocol):
+class DecoderState(Protocol):
     """A decoder with its cache, in the middle of a batch of outputs.
 
     Its rows are ordered by document, with equally many for each. At first each document has one.
@@ -29,7 +29,7 @@ class Steps(Protocol):
         """Continue from these rows, and if `documents` is given, with those documents alone."""
 
 
-class Output(NamedTuple):
+class SearchOutput(NamedTuple):
     """A finished output. Its tokens are without the start and the end token, and a forced token costs nothing."""
 
     tokens: list[int]
@@ -46,7 +46,7 @@ Continuation = tuple[float, int, int, float]
 Proposer = Callable[[Tensor, Tensor, list[int]], Sequence[Sequence[Iterable[Continuation]]]]
 
 
-def best_outputs(steps: Steps, documents: int, decoding: Decoding) -> list[list[int]]:
+def best_outputs(steps: DecoderState, documents: int, decoding: Decoding) -> list[list[int]]:
     """Return the tokens of each document's best output, without the start and the end token."""
     scorer = NextTokenScorer(steps.logits, decoding, steps.device)
     propose = functools.partial(_best_continuations, scorer, decoding)
@@ -54,8 +54,8 @@ def best_outputs(steps: Steps, documents: int, decoding: Decoding) -> list[list[
 
 
 def outputs_by_group(
-    steps: Steps, documents: int, decoding: Decoding, groups: int, propose: Proposer
-) -> list[list[Output]]:
+    steps: DecoderState, documents: int, decoding: Decoding, groups: int, propose: Proposer
+) -> list[list[SearchOutput]]:
     """Run `groups` beam searches for each document, side by side in its rows, and return the best output of each.
 
     A document whose searches have all ended leaves the batch.
@@ -158,11 +158,11 @@ class _BeamGroup:
             return True
         return best_open_score / decoding.length_divisor(length) <= self._ended[-1].score
 
-    def best(self) -> Output:
+    def best(self) -> SearchOutput:
         """Return the best ended output, with its log probability free of the diversity penalty."""
         beam = self._ended[0]
         log_probability = beam.score * beam.length_divisor + beam.diversity_penalty
-        return Output(list(beam.tokens), log_probability, log_probability / beam.length_divisor)
+        return SearchOutput(list(beam.tokens), log_probability, log_probability / beam.length_divisor)
 
 
 def _open_beams(groups_of: Sequence[Sequence[_BeamGroup]], start_token: int) -> list[list[_Beam]]:

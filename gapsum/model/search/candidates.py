@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gapsum.model.search.beams import Continuation, Output, Steps, continuations_needed, outputs_by_group
+from gapsum.model.search.beams import Continuation, DecoderState, SearchOutput, continuations_needed, outputs_by_group
 from gapsum.model.search.decoding import CandidateSearch, Decoding
 from gapsum.model.search.next_token import NextTokenScorer
 
@@ -18,8 +18,8 @@ _Proposed = list[list[list[Continuation]]]
 
 
 def candidate_outputs(
-    steps: Steps, sources: Sequence[Sequence[int]], decoding: Decoding, search: CandidateSearch
-) -> list[list[Output]]:
+    steps: DecoderState, sources: Sequence[Sequence[int]], decoding: Decoding, search: CandidateSearch
+) -> list[list[SearchOutput]]:
     """Return each source's candidates, in the order of their groups.
 
     A source's samples depend on that source and the seed, and not on the rest of the batch.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from gapsum.model.batches.packing import Packed
+from gapsum.model.batches.packing import PackedSequences
 from gapsum.model.ops.attention import attend_plain
 from gapsum.model.ops.dropout import draw_masks, drop_values, value_mask_shape
 
@@ -14,7 +14,7 @@ from gapsum.model.ops.dropout import draw_masks, drop_values, value_mask_shape
 class PreparedAttention(ABC):
     """This is one kind of attention in one batch. Its masks are made once, and serve all blocks of a stack."""
 
-    def __init__(self, queries: Packed, keys: Packed) -> None:
+    def __init__(self, queries: PackedSequences, keys: PackedSequences) -> None:
         self.queries = queries
         self.keys = keys
 
@@ -30,7 +30,7 @@ class PreparedAttention(ABC):
 
 
 def prepare_attention(
-    queries: Packed, keys: Packed, causal: bool = False, bias: Tensor | None = None
+    queries: PackedSequences, keys: PackedSequences, causal: bool = False, bias: Tensor | None = None
 ) -> PreparedAttention:
     """Return the attention that suits the device. `bias` is [1, heads, longest query, longest key]."""
     if bias is not None:  # transformers gives T5's bias with the heads innermost, which no fused kernel takes.
@@ -43,10 +43,10 @@ def prepare_attention(
 class _PaddedAttention(PreparedAttention):
     """This pads the batch and attends in one kernel, since a GPU needs few launches."""
 
-    def __init__(self, queries: Packed, keys: Packed, causal: bool, bias: Tensor | None) -> None:
+    def __init__(self, queries: PackedSequences, keys: PackedSequences, causal: bool, bias: Tensor | None) -> None:
         super().__init__(queries, keys)
         # The padding follows the tokens, so a causal mask hides it too.
-        mask = _causal_mask(keys) if causal else keys.visible()[:, None, None]
+        mask = _causal_mask(keys) if causal else keys.attention_mask()[:, None, None]
         self._bias = torch.where(mask, 0.0 if bias is None else bias, -torch.inf)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -60,7 +60,7 @@ class _PaddedAttention(PreparedAttention):
 class _PerExampleAttention(PreparedAttention):
     """This attends in one example after another, since a CPU should waste no arithmetic on padding."""
 
-    def __init__(self, queries: Packed, keys: Packed, causal: bool, bias: Tensor | None) -> None:
+    def __init__(self, queries: PackedSequences, keys: PackedSequences, causal: bool, bias: Tensor | None) -> None:
         super().__init__(queries, keys)
         # The kernel takes either a bias or the causal flag, so a causal mask becomes part of any bias.
         self._causal = causal and bias is None
@@ -75,6 +75,6 @@ class _PerExampleAttention(PreparedAttention):
         return attend_plain(query, key, value, self.queries, self.keys, self._causal, scale, self._biases)
 
 
-def _causal_mask(keys: Packed) -> Tensor:
+def _causal_mask(keys: PackedSequences) -> Tensor:
     """Return the mask [1, 1, longest, longest] that is True where a query may see a key."""
     return torch.ones(1, 1, keys.longest, keys.longest, dtype=torch.bool, device=keys.tokens.device).tril()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from gapsum.model.batches.packing import Packed
+from gapsum.model.batches.packing import PackedSequences
 
 # In these types of model, cross-attention is known to treat all its queries alike. Its modules' names end like this.
 _CROSS_ATTENTION_SUFFIXES = {
@@ -39,7 +39,7 @@ class TransformersSteps:
     beams to cross-attention as one sequence of queries. In all other models, each beam has a copy.
     """
 
-    def __init__(self, model: Any, source: Packed, encoder_states: Tensor) -> None:
+    def __init__(self, model: Any, source: PackedSequences, encoder_states: Tensor) -> None:
         self.device = encoder_states.device
         self._model = model
         self._shared_cross_attentions = []
@@ -53,7 +53,7 @@ class TransformersSteps:
         self._cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
 
         self._encoder_states = source.padded(encoder_states)  # [documents, longest source, hidden]
-        self._attention_mask = source.visible().long()
+        self._attention_mask = source.attention_mask().long()
         if self._shared_cross_attentions:
             # transformers passes an additive mask of four dimensions on unchanged, so it can have a row per document.
             is_padding = self._attention_mask[:, None, None] == 0

@@ -49,7 +49,7 @@ def approximate_as_pegasus(folder: str, model_name: str) -> ApproximateArchitect
         parameters += embedding.numel()
 
     return ApproximateArchitecture(
-        rows=vocab_size,
+        vocab_size=vocab_size,
         hidden=hidden,
         encoder_layers=encoder_layers,
         decoder_layers=decoder_layers,

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from gapsum.model.architecture import TRAINING_FLOPS_PER_MULTIPLY_ADD
-from gapsum.model.batches.packing import Packed, PackedBatch
+from gapsum.model.batches.packing import PackedBatch, PackedSequences
 from gapsum.model.losses.cross_entropy import token_losses
-from gapsum.model.search.beams import Steps
+from gapsum.model.search.beams import DecoderState
 from gapsum.model.spec import Network
 from gapsum.model.stock.decoding import EncoderOutput, TransformersSteps
 from gapsum.runtime.errors import GapsumError
@@ -28,7 +28,7 @@ class StockNetwork(Network):
         """Return the summed loss, and the loss of each label without a gradient."""
         source, target = batch.source, batch.target
         encoder_states = source.padded(self.encode_with_chunking(source))  # [sources, longest source, hidden]
-        attention_mask = source.visible().long()
+        attention_mask = source.attention_mask().long()
         if target.grouped_by_source is not None:  # transformers needs a copy of the source for each of its targets.
             first_tokens = target.boundaries[:-1]
             source_indices = target.grouped_by_source.example[first_tokens]
@@ -46,10 +46,10 @@ class StockNetwork(Network):
         losses = token_losses(logits, None, batch.labels, self._active_smoothing, None)
         return losses.sum(), losses.detach()
 
-    def encode(self, source: Packed) -> Tensor:
+    def encode(self, source: PackedSequences) -> Tensor:
         """Run the encoder on each whole example, and return [source tokens, hidden]."""
         input_ids = source.padded(source.tokens, self._pad_token)
-        output = self.model.get_encoder()(input_ids=input_ids, attention_mask=source.visible().long())
+        output = self.model.get_encoder()(input_ids=input_ids, attention_mask=source.attention_mask().long())
         return source.unpadded(output[0])
 
     @property
@@ -66,10 +66,10 @@ class StockNetwork(Network):
         layers: dict[str, Any] = {name: self.get_submodule(name) for name in super().adaptable_layers()}
         return [name for name, layer in layers.items() if layer is not lm_head and layer.weight.requires_grad]
 
-    def _start_decoder(self, source: Packed, encoder_states: Tensor) -> Steps:
+    def _start_decoder(self, source: PackedSequences, encoder_states: Tensor) -> DecoderState:
         return TransformersSteps(self.model, source, encoder_states)
 
-    def cached_numbers(self) -> int:
+    def kv_cache_values_per_token(self) -> int:
         """Return how many values the decoder's key-value cache holds for one token, over all layers."""
         config = self.model.get_decoder().config
         layers = getattr(config, "decoder_layers", None) or config.num_hidden_layers
@@ -81,7 +81,7 @@ class BigBirdNetwork(StockNetwork):
 
     encodes_documents_alone = True
 
-    def encode(self, source: Packed) -> Tensor:
+    def encode(self, source: PackedSequences) -> Tensor:
         """Restore the kind of attention that the config names, and run the encoder."""
         is_partitioned_by_zero_3 = hasattr(next(self.parameters()), "ds_id")
         if is_partitioned_by_zero_3 and self.model.config.attention_type == "block_sparse":
@@ -103,7 +103,7 @@ class FlopsPerToken(NamedTuple):
     target: int
 
 
-def flops_by_token(model: nn.Module, encoder: nn.Module, lm_head_weights: int = 0) -> FlopsPerToken:
+def estimate_flops_per_token(model: nn.Module, encoder: nn.Module, lm_head_weights: int = 0) -> FlopsPerToken:
     """Estimate the FLOPs of training from the weights of the linear layers that a token passes.
 
     Give `lm_head_weights` for a model whose LM head is not a linear layer.

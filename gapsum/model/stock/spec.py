@@ -10,15 +10,15 @@ import torch.distributed as dist
 
 from gapsum.io.model_source import local_folder, read_config
 from gapsum.io.tensor_file import StoredTensor
-from gapsum.model.batches.packing import IGNORED, PackedBatch, packed_groups, padded_groups
-from gapsum.model.batches.pair import Pair
-from gapsum.model.batches.static_shape import Budget
+from gapsum.model.batches.budget import MicroBatchBudget
+from gapsum.model.batches.packing import IGNORE_INDEX, PackedBatch, packed_groups, padded_groups
+from gapsum.model.batches.pair import TokenizedPair
 from gapsum.model.config import dropout_options, is_unscaled_t5, special_token_ids, with_original_dropout
-from gapsum.model.memory import Footprint
+from gapsum.model.memory import MemoryFootprint
 from gapsum.model.shrinking import decoder_depth, shrink_decoder
 from gapsum.model.spec import ModelSpec
-from gapsum.model.stock.network import StockNetwork, flops_by_token, text_encoder_of
-from gapsum.model.stock.unpadded import UnpaddedNetwork, network_of
+from gapsum.model.stock.network import StockNetwork, estimate_flops_per_token, text_encoder_of
+from gapsum.model.stock.unpadded import UnpaddedNetwork, wrap_transformers_model
 from gapsum.model.weights import hold_frozen_weights_as_buffers, load_pretrained, save_model
 from gapsum.runtime.errors import GapsumError
 
@@ -62,14 +62,14 @@ class StockSpec(ModelSpec):
         for name, token in special_token_ids(folder).items():
             if getattr(model.config, name, None) is None:
                 setattr(model.config, name, token)
-        self._network = network_of(model, label_smoothing)
-        self._flops_per_token = flops_by_token(model, model.get_encoder())
+        self._network = wrap_transformers_model(model, label_smoothing)
+        self._flops_per_token = estimate_flops_per_token(model, model.get_encoder())
 
     def network(self) -> StockNetwork:
         """Return the loaded network, which is the same object in every call."""
         return self._network
 
-    def to_train(self, *, resuming: bool, recompute: bool) -> StockNetwork:
+    def network_for_training(self, *, resuming: bool, recompute: bool) -> StockNetwork:
         """Return the loaded network, prepared for training."""
         has_several_ranks = dist.is_initialized() and dist.get_world_size() > 1
         if self._saved_config["model_type"] == "switch_transformers" and has_several_ranks:
@@ -94,10 +94,10 @@ class StockSpec(ModelSpec):
             renamed["lm_head.weight"] = renamed["shared.weight"]
         save_model(folder, renamed, self._saved_config)
 
-    def micro_batches(self, pairs: Sequence[Pair], budget: Budget) -> list[PackedBatch]:
+    def micro_batches(self, pairs: Sequence[TokenizedPair], budget: MicroBatchBudget) -> list[PackedBatch]:
         """Split the examples into micro-batches. Where the network will pad them, the padding counts in the budget."""
         is_on_gpu = next(self._network.parameters()).is_cuda
-        groups: list[list[Pair]] = []
+        groups: list[list[TokenizedPair]] = []
         if self._network.encodes_documents_alone:  # Only sources of the same length can do without padding.
             for _, same_length in itertools.groupby(pairs, lambda pair: len(pair.source)):
                 groups += padded_groups(list(same_length), budget.tokens)
@@ -107,13 +107,13 @@ class StockSpec(ModelSpec):
             groups += padded_groups(pairs, budget.tokens)
         return [self._pack(group) for group in groups]
 
-    def _pack(self, pairs: Sequence[Pair]) -> PackedBatch:
+    def _pack(self, pairs: Sequence[TokenizedPair]) -> PackedBatch:
         """Pack examples, and let the model shift the labels where it has a rule: mBART starts from their last token."""
         model = self._network.model
         if not hasattr(model, "prepare_decoder_input_ids_from_labels"):
             return PackedBatch.of(pairs, model.config.decoder_start_token_id)
         batch = PackedBatch.of(pairs)
-        padded_labels = batch.target.padded(batch.labels, IGNORED)
+        padded_labels = batch.target.padded(batch.labels, IGNORE_INDEX)
         decoder_input = batch.target.unpadded(model.prepare_decoder_input_ids_from_labels(labels=padded_labels))
         return dataclasses.replace(batch, target=dataclasses.replace(batch.target, tokens=decoder_input))
 
@@ -121,7 +121,7 @@ class StockSpec(ModelSpec):
         """Return about the FLOPs of training on one example, without those of attention's scores."""
         return self._flops_per_token.source * source_length + self._flops_per_token.target * target_length
 
-    def footprint(self, input_tokens: int) -> Footprint:
+    def footprint(self, input_tokens: int) -> MemoryFootprint:
         """Return a rough footprint, since the activations that a transformers model saves are not known."""
         model = self._network.model
         embedding = model.get_input_embeddings().weight
@@ -129,16 +129,16 @@ class StockSpec(ModelSpec):
         encoder_config = text_encoder_of(model).config  # T5Gemma has a config for each side.
         trained = [parameter for parameter in self._network.parameters() if parameter.requires_grad]
         has_chunked_loss = isinstance(self._network, UnpaddedNetwork)
-        return Footprint(
+        return MemoryFootprint(
             parameters=sum(parameter.numel() for parameter in trained),
-            table=embedding.numel(),
+            embedding_parameters=embedding.numel(),
             blocks=getattr(encoder_config, "num_hidden_layers", 12),
             hidden=hidden,
-            kept_by_block=36 * hidden,
+            activations_per_block=36 * hidden,
             attention_weights=3 * getattr(encoder_config, "num_attention_heads", 16) * input_tokens,
             # Up to a third of the tokens are targets, and only those have logits.
             logits_per_token=0 if has_chunked_loss else vocab_size // 3,
-            fusable=False,
+            can_fuse_attention=False,
         )
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from gapsum.model.batches.packing import Packed, PackedBatch
+from gapsum.model.batches.packing import PackedBatch, PackedSequences
 from gapsum.model.losses.cross_entropy import summed_loss
 from gapsum.model.ops.dropout import shared_dropout
 from gapsum.model.ops.linear import project
@@ -67,13 +67,17 @@ class UnpaddedNetwork(StockNetwork):
         bias = self.model.final_logits_bias[0] if hasattr(self.model, "final_logits_bias") else None
         return self.head(states, batch, self._active_smoothing, bias)
 
-    def encode(self, source: Packed) -> Tensor:
+    def encode(self, source: PackedSequences) -> Tensor:
         """Run the encoder on each whole example, and return [source tokens, hidden]."""
         return self._run_stack(self.model.get_encoder(), source, encoder_states=None, cross_attention=None)
 
     @abstractmethod
     def _run_stack(
-        self, stack: Any, packed: Packed, encoder_states: Tensor | None, cross_attention: PreparedAttention | None
+        self,
+        stack: Any,
+        packed: PackedSequences,
+        encoder_states: Tensor | None,
+        cross_attention: PreparedAttention | None,
     ) -> Tensor:
         """Embed the tokens and run a stack on them, which gives [tokens, hidden]. Only a decoder gets the last two."""
 
@@ -96,7 +100,11 @@ class T5Network(UnpaddedNetwork):
     """T5 is pre-norm. Its positions are a bias on the scores of self-attention, which all blocks of a stack share."""
 
     def _run_stack(
-        self, stack: Any, packed: Packed, encoder_states: Tensor | None, cross_attention: PreparedAttention | None
+        self,
+        stack: Any,
+        packed: PackedSequences,
+        encoder_states: Tensor | None,
+        cross_attention: PreparedAttention | None,
     ) -> Tensor:
         dropout = self.model.config.dropout_rate if self.training else 0.0
         first_attention = stack.block[0].layer[0].SelfAttention
@@ -151,7 +159,11 @@ class BartNetwork(UnpaddedNetwork):
     """BART normalizes after each sublayer. mBART normalizes before each, and once more at the end of a stack."""
 
     def _run_stack(
-        self, stack: Any, packed: Packed, encoder_states: Tensor | None, cross_attention: PreparedAttention | None
+        self,
+        stack: Any,
+        packed: PackedSequences,
+        encoder_states: Tensor | None,
+        cross_attention: PreparedAttention | None,
     ) -> Tensor:
         # This module reads only the shape of its input.
         positions = stack.embed_positions(packed.tokens.new_empty(1, packed.longest))[0]  # [longest, hidden]
@@ -220,7 +232,7 @@ _NETWORK_CLASSES = {
 }
 
 
-def network_of(model: Any, label_smoothing: float = 0.0) -> StockNetwork:
+def wrap_transformers_model(model: Any, label_smoothing: float = 0.0) -> StockNetwork:
     """Wrap a transformers model in the network that suits its type."""
     network_class = _NETWORK_CLASSES.get(model.config.model_type, StockNetwork)
     return network_class(model, label_smoothing)

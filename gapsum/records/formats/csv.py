@@ -13,10 +13,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gapsum.records.columns import ID_FIELDS, TEXT_FIELDS, USUAL_FIELDS, column_names, fold, row_fields
+from gapsum.records.columns import ID_FIELDS, TEXT_FIELDS, USUAL_FIELDS, column_names, fold_name, row_fields
 from gapsum.records.compression import Chunks
 from gapsum.records.input_file import HEAD_BYTES, InputFile, decode_line, normalize_line_ends
-from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Record, Rejected, place
+from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Record, Rejected, format_location
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, warn
 
@@ -65,7 +65,10 @@ def read_table(file: InputFile, wanted: Sequence[str], *, separator: str) -> Ite
     layout = _find_layout(file.head, {*TEXT_FIELDS, *wanted}, separator)
     rows = _markdown_rows(file, layout) if _is_markdown(file, layout) else _CsvRows(file, layout)
     if layout.title_rows:
-        warn(f"{place(file.path)}: line {layout.header_line} is taken as the header; the lines above are left out.")
+        warn(
+            f"{format_location(file.path)}: line {layout.header_line} is taken as the header; the lines above are "
+            "left out."
+        )
     header: _Header | None = None
     has_short_rows = False
     for row in rows:
@@ -86,7 +89,9 @@ def read_table(file: InputFile, wanted: Sequence[str], *, separator: str) -> Ite
         else:
             if not has_short_rows and any(header.names[len(row.cells) :]):
                 has_short_rows = True
-                say(f"{place(file.path, row.line)}: rows that are shorter than the header end in empty cells.")
+                say(
+                    f"{format_location(file.path, row.line)}: rows that are shorter than the header end in empty cells."
+                )
             yield Record(row_fields(header.names, row.cells), file.path, row.line)
 
 
@@ -130,7 +135,7 @@ def is_later_header(
     """
     if any(cell and len(cell) > _MAX_HEADER_CELL_CHARACTERS for cell in cells):
         return False
-    new_names = [name for cell in cells if (name := fold(cell or ""))]
+    new_names = [name for cell in cells if (name := fold_name(cell or ""))]
     if sorted(new_names) == sorted(filter(None, names)):
         return True
     has_other_separator = len(new_names) == 1
@@ -146,7 +151,7 @@ def is_later_header(
     if has_phrase and not known.issuperset(being_read):  # This is a row with a short text and labels.
         return False
     raise GapsumError(
-        f"{place(path, line)} is a second header, with other columns or another separator. "
+        f"{format_location(path, line)} is a second header, with other columns or another separator. "
         "If files were joined, give them one by one, or make their headers the same."
     )
 
@@ -190,7 +195,7 @@ def _layout_with(separator: str, text: str, known: Collection[str], is_partial: 
     line = 1
     for cells in itertools.islice(reader, _SAMPLE_ROWS):
         if any(map(str.strip, cells)):
-            rows.append(_Row(line, [fold(cell) for cell in cells]))
+            rows.append(_Row(line, [fold_name(cell) for cell in cells]))
         else:
             lines_after_gap.add(reader.line_num + 1)
         line = reader.line_num + 1
@@ -282,7 +287,7 @@ def _is_markdown(file: InputFile, layout: _Layout) -> bool:
     if not is_framed and "|" in below_header and "+" not in below_header:
         return True
     raise GapsumError(
-        f"{place(file.path)} is a table that was drawn for the screen, with lines of dashes. "
+        f"{format_location(file.path)} is a table that was drawn for the screen, with lines of dashes. "
         "Export it as CSV, or remove those lines."
     )
 
@@ -426,7 +431,8 @@ class _CsvRows:
 
     def _unclosed_quote_error(self) -> GapsumError:
         return GapsumError(
-            f"{place(self._file.path, self._line)}: a quote in this row is out of place or never closed, so the "
+            f"{format_location(self._file.path, self._line)}: a quote in this row is out of place or never closed, so "
+            "the "
             'rows after it cannot be told apart. Write each quote inside a cell as "", or, if the file is cut off, '
             "copy it again."
         )

@@ -8,10 +8,18 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from gapsum.records.columns import ID_FIELDS, USUAL_FIELDS, VAGUE_FIELDS, fold, fold_keys, listed_columns, row_fields
+from gapsum.records.columns import (
+    ID_FIELDS,
+    USUAL_FIELDS,
+    VAGUE_FIELDS,
+    fold_keys,
+    fold_name,
+    format_columns,
+    row_fields,
+)
 from gapsum.records.compression import format_suffix
 from gapsum.records.input_file import HEAD_BYTES, InputFile
-from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Record, Rejected, place
+from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Record, Rejected, format_location
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, say_once, warn
 
@@ -214,7 +222,7 @@ def _split_values(file: InputFile, in_array: bool) -> Iterator[_RawValue]:
                 if not following.startswith(b'"'):
                     line = buffer.line + chunk.count(b"\n", start, position)
                     raise GapsumError(
-                        f"{place(file.path, line)}: a JSON string is still open at the end of the line. "
+                        f"{format_location(file.path, line)}: a JSON string is still open at the end of the line. "
                         "Mend its quotes, and write line breaks in it as \\n."
                     )
                 in_string = False
@@ -240,12 +248,12 @@ def _split_values(file: InputFile, in_array: bool) -> Iterator[_RawValue]:
         buffer.add(chunk[start:])
         if array_has_ended and buffer.size:
             raise GapsumError(
-                f"{place(file.path, buffer.first_line)}: there is more after the end of the JSON array. "
+                f"{format_location(file.path, buffer.first_line)}: there is more after the end of the JSON array. "
                 "Keep one array in a file, or write one object to a line."
             )
     if depth or in_string:
         raise GapsumError(
-            f"{place(file.path)} is cut off, or a bracket is missing: its JSON is still open at the end "
+            f"{format_location(file.path)} is cut off, or a bracket is missing: its JSON is still open at the end "
             f"(the last record begins at line {buffer.first_line}). Copy or export it again."
         )
     yield from buffer.flush()
@@ -263,7 +271,7 @@ def peek_single_object(file: InputFile) -> dict[str, Any]:
             return {}
         if len(data) > _MAX_TABLE_BYTES:
             raise GapsumError(
-                f"{place(file.path)} is one JSON object of over 500 MB, which cannot be streamed. "
+                f"{format_location(file.path)} is one JSON object of over 500 MB, which cannot be streamed. "
                 "Save it as JSON Lines (in pandas: orient='records', lines=True) or Parquet."
             )
         if len(data) < size:
@@ -284,12 +292,12 @@ def _table_rows(file: InputFile, wanted: Sequence[str]) -> Rows | None:
     """Return the rows if the file is one object that holds a table, and otherwise None."""
     value = peek_single_object(file)
     known = {*USUAL_FIELDS, *wanted}
-    where = place(file.path)
+    where = format_location(file.path)
 
     wrapped = dict(_wrapped_tables(value, known))
     if len(wrapped) > 1:
         raise GapsumError(
-            f"{where} holds several lists of records: {listed_columns(wrapped)}. "
+            f"{where} holds several lists of records: {format_columns(wrapped)}. "
             f"Save each as a file of its own, for example with jq -c '.{next(iter(wrapped))}[]'."
         )
     if wrapped:
@@ -329,19 +337,21 @@ def _wrapped_tables(value: Mapping[str, Any], known: Collection[str], depth: int
 
     An object with a text or a summary of its own is a record, and wraps nothing.
     """
-    text_keys = {fold(key) for key, item in value.items() if fold(key) in known and _is_text(item)} - {*ID_FIELDS}
+    text_keys = {fold_name(key) for key, item in value.items() if fold_name(key) in known and _is_text(item)} - {
+        *ID_FIELDS
+    }
     if text_keys - {*VAGUE_FIELDS}:
         return
     has_description = bool(text_keys)
     for key, item in value.items():
-        if has_description and fold(key) in _COMMENT_KEYS:  # The description may be the text, beside its comments.
+        if has_description and fold_name(key) in _COMMENT_KEYS:  # The description may be the text, beside its comments.
             continue
         if isinstance(item, dict) and depth < _MAX_WRAPPER_DEPTH:
             for key_path, rows in _wrapped_tables(item, known, depth + 1):
                 yield f"{key}.{key_path}", rows
         elif item and _is_list_of(item, dict):
             rows = [_unwrap_row(fold_keys(row), known) for row in item]
-            if (fold(key) in _WRAPPER_KEYS and not has_description) or _has_text_column(rows[0], known):
+            if (fold_name(key) in _WRAPPER_KEYS and not has_description) or _has_text_column(rows[0], known):
                 yield key, rows
 
 
@@ -362,7 +372,7 @@ def _pandas_rows(value: Mapping[str, Any], known: Collection[str]) -> Rows | Non
         return []
     is_split = isinstance(columns, list) and _is_list_of(data, list) and all(len(row) == len(columns) for row in data)
     if is_split:
-        names = [fold(str(name)) for name in value["columns"]]
+        names = [fold_name(str(name)) for name in value["columns"]]
         labels = value["index"] if isinstance(value.get("index"), list) else ()
         return _add_ids([row_fields(names, row) for row in data], labels)
 
@@ -403,7 +413,7 @@ def _add_ids(rows: Rows, labels: Iterable[Any]) -> Rows:
 
 def _likeness_to_column_names(keys: Collection[str], known: Collection[str]) -> tuple[bool, bool]:
     """Return a sort key that is higher the more `keys` look like the names of columns, and not the labels of rows."""
-    has_known_name = any(fold(key) in known for key in keys)
+    has_known_name = any(fold_name(key) in known for key in keys)
     has_words = not all(map(str.isdigit, keys))
     return has_known_name, has_words
 

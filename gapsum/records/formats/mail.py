@@ -18,7 +18,7 @@ from resiliparse.parse.html import HTMLTree
 from gapsum.records.columns import as_text
 from gapsum.records.formats.mail_history import remove_history, remove_markers
 from gapsum.records.input_file import HEAD_BYTES, UTF_8, InputFile, decode_line, find_codec
-from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Mail, Record, Rejected, place
+from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Mail, Record, Rejected, format_location
 from gapsum.runtime.progress import warn
 
 _MAX_MESSAGE_BYTES = 10 * MAX_RECORD_BYTES  # This includes the attachments.
@@ -86,8 +86,9 @@ def read_mail(file: InputFile, wanted: Sequence[str]) -> Iterator[Record | Rejec
         if not has_warned and isinstance(record, Record) and "\ufffd" in "".join(record.fields.values()):
             has_warned = True
             warn(
-                f"{place(file.path, line)}: the message has lost characters (U+FFFD). It may declare a wrong charset, "
-                "or none for text that is not UTF-8. Correct its Content-Type; --encoding does not apply to mail."
+                f"{format_location(file.path, line)}: the message has lost characters (U+FFFD). It may declare a "
+                "wrong charset, or none for text that is not UTF-8. Correct its Content-Type; --encoding does not "
+                "apply to mail."
             )
         yield record
 

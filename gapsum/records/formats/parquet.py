@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gapsum.records.columns import VAGUE_FIELDS, fold
+from gapsum.records.columns import VAGUE_FIELDS, fold_name
 from gapsum.records.input_file import InputFile
-from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Record, Rejected, place
+from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Record, Rejected, format_location
 from gapsum.runtime.errors import GapsumError
 
 _BATCH_ROWS = 128
@@ -20,7 +20,9 @@ def read_parquet(file: InputFile, wanted: Sequence[str]) -> Iterator[Record | Re
 
     path = file.path
     if not file.stream.seekable():
-        raise GapsumError(f"{place(path)} is Parquet, which cannot be read from a stream. Save it to a file first.")
+        raise GapsumError(
+            f"{format_location(path)} is Parquet, which cannot be read from a stream. Save it to a file first."
+        )
     try:
         parquet = pyarrow.parquet.ParquetFile(
             file.stream, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
@@ -34,19 +36,21 @@ def read_parquet(file: InputFile, wanted: Sequence[str]) -> Iterator[Record | Re
                 first_row += len(batch)
     except (pyarrow.ArrowException, OSError) as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise GapsumError(f"{place(path)} is cut off or damaged ({reason}). Copy or download it again.") from error
+        raise GapsumError(
+            f"{format_location(path)} is cut off or damaged ({reason}). Copy or download it again."
+        ) from error
 
 
 def _columns_to_read(stored_names: Sequence[str], wanted: Sequence[str], path: str) -> dict[str, str]:
     """Return the stored name of each column to read, by its folded name."""
-    columns = {fold(name): name for name in stored_names}
+    columns = {fold_name(name): name for name in stored_names}
     present = [name for name in wanted if name in columns]
     # Any other column may take the place of a vague one such as `description`, so then all are read.
     if present and (len(wanted) == 1 or present[0] not in VAGUE_FIELDS):
         columns = {name: columns[name] for name in present}
     for name in columns:
-        if name and sum(fold(stored) == name for stored in stored_names) > 1:
-            raise GapsumError(f"{place(path)}: two columns are named '{name}'. Rename one of them.")
+        if name and sum(fold_name(stored) == name for stored in stored_names) > 1:
+            raise GapsumError(f"{format_location(path)}: two columns are named '{name}'. Rename one of them.")
     return columns
 
 

@@ -11,10 +11,10 @@ import zipfile
 from collections.abc import Collection, Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
-from gapsum.records.columns import TEXT_FIELDS, column_names, fold, row_fields
+from gapsum.records.columns import TEXT_FIELDS, column_names, fold_name, row_fields
 from gapsum.records.formats.csv import is_later_header
 from gapsum.records.input_file import InputFile
-from gapsum.records.types import Record, Rejected, place
+from gapsum.records.types import Record, Rejected, format_location
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
 
@@ -52,9 +52,9 @@ def _read_best_sheet(book: Any, path: str, wanted: Sequence[str]) -> Iterator[Re
     sheet = max(headers, key=lambda sheet: (sheet.sheet_state == "visible", _likeness_to_header(headers[sheet], known)))
     header = headers[sheet]
     if other_titles := [f"'{other.title}'" for other in headers if other is not sheet]:
-        warn(f"{place(path)}: only the sheet '{sheet.title}' is read, and not {', '.join(other_titles)}.")
+        warn(f"{format_location(path)}: only the sheet '{sheet.title}' is read, and not {', '.join(other_titles)}.")
     if header.number != samples[sheet][0].number:
-        warn(f"{place(path)}: row {header.number} is taken as the header; the rows above are left out.")
+        warn(f"{format_location(path)}: row {header.number} is taken as the header; the rows above are left out.")
 
     names = column_names(header.cells, wanted)
     for row in _rows(sheet, path):
@@ -68,7 +68,7 @@ def _read_best_sheet(book: Any, path: str, wanted: Sequence[str]) -> Iterator[Re
 
 def _likeness_to_header(row: _SheetRow, known: Collection[str]) -> tuple[bool, bool]:
     """Return a sort key that is higher the more a row looks like a header. The first of the best rows is taken."""
-    names = [fold(cell) for cell in row.cells if cell and cell.strip()]
+    names = [fold_name(cell) for cell in row.cells if cell and cell.strip()]
     has_known_name = any(name in known for name in names)
     return has_known_name, len(names) > 1
 
@@ -119,9 +119,12 @@ def _require_xlsx(stream: IO[bytes], path: str) -> None:
                 return
     except zipfile.BadZipFile as error:
         raise GapsumError(
-            f"{place(path)} is a zip archive or workbook that is cut off or damaged. Copy or download it again."
+            f"{format_location(path)} is a zip archive or workbook that is cut off or damaged. Copy or download it "
+            "again."
         ) from error
-    raise GapsumError(f"{place(path)} is a zip archive or an Office file, but not xlsx. Unpack it, or save it as CSV.")
+    raise GapsumError(
+        f"{format_location(path)} is a zip archive or an Office file, but not xlsx. Unpack it, or save it as CSV."
+    )
 
 
 @contextlib.contextmanager
@@ -133,4 +136,6 @@ def _openpyxl_errors(path: str) -> Iterator[None]:
     except GapsumError:
         raise
     except Exception as error:
-        raise GapsumError(f"{place(path)} is a damaged workbook ({error}). Save it again, or as CSV.") from error
+        raise GapsumError(
+            f"{format_location(path)} is a damaged workbook ({error}). Save it again, or as CSV."
+        ) from error

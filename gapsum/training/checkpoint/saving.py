@@ -19,7 +19,7 @@ from torch import Tensor
 
 from gapsum.io import formats, storage
 from gapsum.io.tensor_file import StoredTensor, header, joined, neighbours, read_flat
-from gapsum.model.weights import stored_buffers
+from gapsum.model.weights import persistent_buffers
 from gapsum.runtime.errors import DivergedError, GapsumError, JobFailedError
 from gapsum.runtime.progress import warn
 from gapsum.runtime.pulse import PULSE
@@ -85,12 +85,12 @@ class CheckpointSaver:
         """
         self.finish_save()
         world = self._world
-        world.on_first(lambda: remove_checkpoint(self._folder, step))
+        world.run_on_first_rank(lambda: remove_checkpoint(self._folder, step))
 
         file_name = f"part-{world.rank}.safetensors"
         part = self._write_tensors(storage.join(checkpoint_folder(self._folder, step), file_name))
         try:
-            world.raise_first(part.failure if part else None)
+            world.raise_if_any_failed(part.failure if part else None)
         except (GapsumError, OSError):
             if part:
                 part.abandon()
@@ -145,13 +145,13 @@ class CheckpointSaver:
             return
         self._pending = None
         try:
-            world.together(pending.flush.result)
+            world.run_on_all_ranks(pending.flush.result)
         except (GapsumError, OSError):
-            if world.is_first:  # The other parts are of no use, and may be what fills the disk.
+            if world.is_first_rank:  # The other parts are of no use, and may be what fills the disk.
                 with contextlib.suppress(GapsumError, OSError):
                     remove_checkpoint(self._folder, pending.manifest["step"])
             raise
-        world.on_first(lambda: self._commit(pending))
+        world.run_on_first_rank(lambda: self._commit(pending))
 
     def _commit(self, pending: _PendingSave) -> None:
         """Write the manifest, and remove the earlier checkpoints that nothing needs. The first rank does this."""
@@ -174,13 +174,13 @@ class CheckpointSaver:
     def roll_back(self, choose_rollback: RollbackChoice) -> int | None:
         """Remove the checkpoints after the chosen one, or all if none is chosen. Return the step to continue from."""
         world, folder = self._world, self._folder
-        saved_steps = world.on_first(lambda: finished_steps(folder))
+        saved_steps = world.run_on_first_rank(lambda: finished_steps(folder))
         chosen_step = choose_rollback(saved_steps)
         if chosen_step is not None and not open_if_intact(folder, chosen_step, world):
             return saved_steps[-1]  # A doubtful checkpoint is better than none.
         for step in reversed(saved_steps):
             if chosen_step is None or step > chosen_step:
-                world.on_first(functools.partial(remove_checkpoint, folder, step))
+                world.run_on_first_rank(functools.partial(remove_checkpoint, folder, step))
         return chosen_step
 
 
@@ -259,25 +259,25 @@ def _split_into_rounds(sizes: Sequence[int], writers: Sequence[int]) -> list[lis
 
 def find_newest_intact(folder: str, world: World) -> Checkpoint | None:
     """Return the newest undamaged checkpoint, or None if the run has never saved. Raise if all are damaged."""
-    steps = world.on_first(lambda: finished_steps(folder))
+    steps = world.run_on_first_rank(lambda: finished_steps(folder))
     for step in reversed(steps):
         if checkpoint := open_if_intact(folder, step, world):
             return checkpoint
-        if world.is_first:
+        if world.is_first_rank:
             warn(f"{checkpoint_folder(folder, step)} is damaged, so it is skipped.")
     if steps:
         message = f"Every checkpoint in {folder} is damaged. Restore one from a backup, or remove them to start again."
-        world.raise_first(GapsumError(message))
+        world.raise_if_any_failed(GapsumError(message))
     return None
 
 
 def open_if_intact(folder: str, step: int, world: World) -> Checkpoint | None:
     """Return a step's checkpoint if all its files match their checksums. Each rank checks some of them."""
-    checkpoint = world.on_first(lambda: Checkpoint.at(folder, step))
+    checkpoint = world.run_on_first_rank(lambda: Checkpoint.at(folder, step))
     if checkpoint is None:
         return None
     own_parts = checkpoint.parts[world.rank :: world.size]
-    own_parts_are_intact = world.together(lambda: all(checkpoint.is_intact(part) for part in own_parts))
+    own_parts_are_intact = world.run_on_all_ranks(lambda: all(checkpoint.is_intact(part) for part in own_parts))
     return checkpoint if all(world.gather(own_parts_are_intact)) else None
 
 
@@ -288,9 +288,9 @@ def load_checkpoint(engine: Engine, checkpoint: Checkpoint) -> None:
     read its own slices, an object store would get a tiny request for every tensor from every rank.
     """
     world = engine.world
-    all_stored = world.on_first(checkpoint.tensors)
+    all_stored = world.run_on_first_rank(checkpoint.tensors)
     tensors = {tensor.name: tensor for tensor in _state_tensors(engine)}
-    stored = world.together(lambda: _select_stored(tensors, all_stored, checkpoint.folder))
+    stored = world.run_on_all_ranks(lambda: _select_stored(tensors, all_stored, checkpoint.folder))
 
     tensors_by_chunk = neighbours(stored)
     chunks = [joined(chunk_tensors) for chunk_tensors in tensors_by_chunk]
@@ -318,7 +318,7 @@ def _select_stored(
 
 def _read_and_broadcast(own_contents: Iterator[np.ndarray], size: int, reader: int, world: World) -> Tensor:
     """Return the reader's next chunk, on every rank's device."""
-    contents = world.together(lambda: next(own_contents) if reader == world.rank else None)
+    contents = world.run_on_all_ranks(lambda: next(own_contents) if reader == world.rank else None)
     numbers = torch.empty(size, device=world.device) if contents is None else torch.from_numpy(contents)
     return world.broadcast_(numbers.to(world.device), reader)
 
@@ -353,7 +353,7 @@ class _StateTensor:
 def _state_tensors(engine: Engine) -> list[_StateTensor]:
     """List the weights, the model's buffers and the optimizer state, in the same order on every rank."""
     tensors = []
-    replicated = {f"{WEIGHTS}/{name}": buffer for name, buffer in stored_buffers(engine.model).items()}
+    replicated = {f"{WEIGHTS}/{name}": buffer for name, buffer in persistent_buffers(engine.model).items()}
     for partition, optimizer in zip(engine.partitions, engine.optimizers, strict=True):
         replicated |= optimizer.replicated_state()
         buffers_by_kind = {WEIGHTS: partition.weights, **optimizer.sharded_state()}

@@ -64,7 +64,7 @@ class AsyncAllReduce:
 
         self._cpu_handle = None
         if on_gpu:
-            self._host_table.copy_(world.sum_(table), non_blocking=True)
+            self._host_table.copy_(world.all_reduce_(table), non_blocking=True)
         elif world.size > 1:
             self._cpu_handle = dist.all_reduce(table, async_op=True)
         # On a GPU, this is when the summed table has reached the host.

@@ -22,7 +22,7 @@ LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """The number of this process and the count of all, in the whole job and on this machine."""
 
     rank: int = 0
@@ -34,11 +34,11 @@ class Place:
 # In a rank
 
 
-def given_place() -> Place | None:
+def rank_from_environment() -> RankInfo | None:
     """Return the rank that torchrun, deepspeed, srun or `start_ranks` gave this process, or None if none did."""
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
-        return Place(
+        return RankInfo(
             rank=int(env["RANK"]),
             size=int(env["WORLD_SIZE"]),
             local_rank=int(env.get("LOCAL_RANK", 0)),
@@ -48,7 +48,7 @@ def given_place() -> Place | None:
     tasks = int(env.get("SLURM_STEP_NUM_TASKS", 1))
     if tasks > 1:
         nodes = int(env.get("SLURM_STEP_NUM_NODES", 1))
-        return Place(
+        return RankInfo(
             rank=int(env["SLURM_PROCID"]),
             size=tasks,
             local_rank=int(env["SLURM_LOCALID"]),
@@ -79,7 +79,7 @@ def started_by_gapsum() -> bool:
     return LAUNCHER_VARIABLE in os.environ
 
 
-def end_with_launcher() -> None:
+def exit_when_launcher_dies() -> None:
     """Make this process exit when gapsum's launcher dies. Otherwise it would keep the run's folder and its GPU."""
     launcher_pid = os.environ.get(LAUNCHER_VARIABLE)
     if not launcher_pid:

@@ -14,7 +14,7 @@ from torch import Tensor
 from gapsum.runtime.errors import AlreadyReportedError, GapsumError, JobFailedError
 from gapsum.runtime.progress import warn
 from gapsum.runtime.pulse import PULSE
-from gapsum.training.distributed.launch import LOOPBACK_INTERFACE, Place, rendezvous
+from gapsum.training.distributed.launch import LOOPBACK_INTERFACE, RankInfo, rendezvous
 
 T = TypeVar("T")
 
@@ -30,11 +30,11 @@ class World:
     NCCL. Everything else travels between the hosts over gloo, and makes them wait.
     """
 
-    def __init__(self, rank_info: Place, device: torch.device, host_group: Any = None) -> None:
+    def __init__(self, rank_info: RankInfo, device: torch.device, host_group: Any = None) -> None:
         self.rank = rank_info.rank
         self.size = rank_info.size
         self.local_size = rank_info.local_size
-        self.is_first = rank_info.rank == 0
+        self.is_first_rank = rank_info.rank == 0
         self.device = device
         # This becomes true when all ranks know that the job ends in an error.
         self.is_failing = False
@@ -55,7 +55,7 @@ class World:
 
     # Tensors
 
-    def sum_(self, tensor: Tensor) -> Tensor:
+    def all_reduce_(self, tensor: Tensor) -> Tensor:
         """Replace the tensor by its sum over all ranks, and return it."""
         if self.size > 1:
             dist.all_reduce(tensor, group=self._group_for(tensor))
@@ -83,7 +83,7 @@ class World:
         """Return every rank's numbers, as a CPU tensor of [ranks, numbers]."""
         table = torch.zeros(self.size, len(numbers), dtype=torch.float64)
         table[self.rank] = torch.tensor(numbers, dtype=torch.float64)
-        return self.sum_(table)
+        return self.all_reduce_(table)
 
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, in the order of the ranks."""
@@ -101,7 +101,7 @@ class World:
 
     # Work that may fail. A rank that raised alone would leave the others waiting in their next collective.
 
-    def together(self, action: Callable[[], T]) -> T:
+    def run_on_all_ranks(self, action: Callable[[], T]) -> T:
         """Run `action` on every rank, and return this rank's result. If it fails on any rank, raise on all.
 
         The action must not communicate.
@@ -111,15 +111,15 @@ class World:
             result = action()
         except (GapsumError, OSError) as error:
             failure = error
-        self.raise_first(failure)
+        self.raise_if_any_failed(failure)
         return result
 
-    def on_first(self, action: Callable[[], T]) -> T:
+    def run_on_first_rank(self, action: Callable[[], T]) -> T:
         """Run `action` on the first rank, and return its result on all. If it fails, raise on all."""
-        result = self.together(lambda: action() if self.is_first else None)
+        result = self.run_on_all_ranks(lambda: action() if self.is_first_rank else None)
         return self.broadcast_object(result, source=0)
 
-    def raise_first(self, failure: BaseException | None) -> None:
+    def raise_if_any_failed(self, failure: BaseException | None) -> None:
         """Raise on all ranks if any rank gives a failure.
 
         The lowest rank that failed raises its own error. The others raise `AlreadyReportedError` with the same exit
@@ -139,7 +139,7 @@ class World:
 
 
 @contextlib.contextmanager
-def joined(rank_info: Place, needs_group: bool) -> Iterator[World]:
+def connect_ranks(rank_info: RankInfo, needs_group: bool) -> Iterator[World]:
     """Choose this rank's device and connect to the other ranks.
 
     A single process makes a process group only if `needs_group`, as it must for DeepSpeed.
@@ -171,7 +171,7 @@ def joined(rank_info: Place, needs_group: bool) -> Iterator[World]:
         dist.destroy_process_group()
 
 
-def _select_device(rank_info: Place) -> torch.device:
+def _select_device(rank_info: RankInfo) -> torch.device:
     """Return this rank's GPU, after making it the current one, or the CPU if no GPU is visible."""
     gpus = torch.cuda.device_count()
     if not gpus:
@@ -193,7 +193,7 @@ def _select_device(rank_info: Place) -> torch.device:
     return device
 
 
-def _init_process_group(rank_info: Place, device: torch.device) -> None:
+def _init_process_group(rank_info: RankInfo, device: torch.device) -> None:
     """Create torch's default process group: over NCCL on GPUs, and over gloo on CPUs."""
     meeting_point: dict[str, Any]
     if rank_info.size > 1:

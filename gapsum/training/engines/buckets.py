@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from gapsum.training.costs import bucket_numbers
+from gapsum.training.costs import gradient_bucket_size
 from gapsum.training.optim.slices import TensorSlice
-from gapsum.training.task import Group
+from gapsum.training.task import ParameterGroup
 
 # So many bf16 numbers take 128 bytes. NCCL and cuBLAS are fastest at addresses that are multiples of that.
 _ALIGNMENT = 64
@@ -49,7 +49,7 @@ class Bucket:
         return buffer.detach()[self.start // shards : (self.start + self.size) // shards]
 
 
-def split_into_buckets(model: nn.Module, group: Group, shards: int) -> list[Bucket]:
+def split_into_buckets(model: nn.Module, group: ParameterGroup, shards: int) -> list[Bucket]:
     """Return the buckets of a group, each of which can be cut into `shards` equal, aligned parts."""
     position_in_model = {parameter: position for position, parameter in enumerate(model.parameters())}
     vectors = {name: parameter for name, parameter in group.parameters.items() if parameter.dim() < 2}
@@ -59,7 +59,7 @@ def split_into_buckets(model: nn.Module, group: Group, shards: int) -> list[Buck
     matrices_by_bucket: list[dict[str, nn.Parameter]] = [{}]
     for name in matrix_names:
         filled = sum(matrix.numel() for matrix in matrices_by_bucket[-1].values())
-        if filled >= bucket_numbers(shards):
+        if filled >= gradient_bucket_size(shards):
             matrices_by_bucket.append({})
         matrices_by_bucket[-1][name] = group.parameters[name]
 
@@ -73,7 +73,7 @@ def split_into_buckets(model: nn.Module, group: Group, shards: int) -> list[Buck
     return buckets
 
 
-def slices_of_rank(group: Group, buckets: Sequence[Bucket], shards: int, rank: int) -> list[TensorSlice]:
+def slices_of_rank(group: ParameterGroup, buckets: Sequence[Bucket], shards: int, rank: int) -> list[TensorSlice]:
     """Return what a rank owns of each of the group's tensors, and where that lies in the buffer of its shards."""
     slices = {}
     for bucket in buckets:

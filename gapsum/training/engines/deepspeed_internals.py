@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gapsum.training.distributed.world import World
 from gapsum.training.optim.slices import Partition, TensorSlice
-from gapsum.training.task import Group
+from gapsum.training.task import ParameterGroup
 
 
 def skip_shared_memory_build() -> None:
@@ -75,7 +75,7 @@ def reduce_in_fixed_order(zero_optimizer: Any, order: Sequence[Any]) -> None:
 
 
 def find_partitions(
-    zero_optimizer: Any, groups: Sequence[Group], shapes: Mapping[str, tuple[int, ...]], world: World
+    zero_optimizer: Any, groups: Sequence[ParameterGroup], shapes: Mapping[str, tuple[int, ...]], world: World
 ) -> list[Partition]:
     """Return this rank's partition of each group. `shapes` has the shapes of the whole tensors, by name."""
     partitions = []
@@ -91,7 +91,7 @@ def find_partitions(
     return partitions
 
 
-def _stage_1_and_2_slices(group: Group, flat_weights: Tensor, world_size: int, rank: int) -> list[TensorSlice]:
+def _stage_1_and_2_slices(group: ParameterGroup, flat_weights: Tensor, world_size: int, rank: int) -> list[TensorSlice]:
     """Return a rank's slices where the parameters are views of one buffer, of which each rank owns an equal range."""
     shard_size = flat_weights.numel() // world_size
     shard = range(shard_size * rank, shard_size * (rank + 1))
@@ -104,7 +104,7 @@ def _stage_1_and_2_slices(group: Group, flat_weights: Tensor, world_size: int, r
 
 
 def _stage_3_slices(
-    group: Group, parameters: Sequence[Any], shapes: Mapping[str, tuple[int, ...]], rank: int
+    group: ParameterGroup, parameters: Sequence[Any], shapes: Mapping[str, tuple[int, ...]], rank: int
 ) -> list[TensorSlice]:
     """Return a rank's slices where each rank owns an equal, padded range of every parameter."""
     name_of = {id(parameter): name for name, parameter in group.parameters.items()}

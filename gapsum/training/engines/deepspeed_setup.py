@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from gapsum.model.memory import DEEPSPEED_BUFFER_NUMBERS, HardwareLayout
+from gapsum.model.memory import DEEPSPEED_BUFFER_ELEMENTS, HardwareLayout
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.distributed.world import World
 from gapsum.training.engines.deepspeed_internals import skip_shared_memory_build
@@ -36,7 +36,7 @@ def deepspeed_config(layout: HardwareLayout, parameter_count: int) -> dict[str, 
 def _zero_config(layout: HardwareLayout, parameter_count: int) -> dict[str, Any]:
     """Return the config's `zero_optimization` section."""
     on_gpu = layout.device == "cuda"
-    bucket_size = min(math.ceil(parameter_count / 1024) * 1024, DEEPSPEED_BUFFER_NUMBERS)
+    bucket_size = min(math.ceil(parameter_count / 1024) * 1024, DEEPSPEED_BUFFER_ELEMENTS)
     config: dict[str, Any] = {
         "stage": layout.zero_stage,
         "reduce_bucket_size": bucket_size,
@@ -46,7 +46,7 @@ def _zero_config(layout: HardwareLayout, parameter_count: int) -> dict[str, Any]
     in_host_memory = {"device": "cpu", "pin_memory": on_gpu}
     if layout.offload:
         config["offload_optimizer"] = in_host_memory
-    elif layout.zero_stage < 3 and not layout.has_local_passes:  # DeepSpeed refuses this option in any other case.
+    elif layout.zero_stage < 3 and not layout.accumulates_locally:  # DeepSpeed refuses this option in any other case.
         config["compute_grad_norm"] = False
 
     if layout.zero_stage == 3:
@@ -60,7 +60,7 @@ def _zero_config(layout: HardwareLayout, parameter_count: int) -> dict[str, Any]
             "stage3_param_persistence_threshold": 0,
             # By default, a model of under a billion parameters would stay gathered from the forward to the backward.
             "stage3_max_reuse_distance": 0,
-            "stage3_max_live_parameters": DEEPSPEED_BUFFER_NUMBERS,
+            "stage3_max_live_parameters": DEEPSPEED_BUFFER_ELEMENTS,
         }
         if layout.offload:
             config["offload_param"] = in_host_memory

@@ -31,7 +31,7 @@ from gapsum.training.optim.guard import GradientGuard
 from gapsum.training.optim.muon import Muon, hidden_matrices
 from gapsum.training.optim.optimizer import Optimizer, OptimizerStep
 from gapsum.training.optim.slices import Partition
-from gapsum.training.task import Group
+from gapsum.training.task import ParameterGroup
 
 # The optimizer of the parameters that Muon does not take.
 _ADAMW_BESIDE_MUON = "adamw-beside-muon"
@@ -61,7 +61,9 @@ class Engine(ABC):
     # This clips the gradients and skips spikes, if the run asks for either.
     guard: GradientGuard | None = None
 
-    def __init__(self, model: nn.Module, groups: Sequence[Group], world: World, layout: HardwareLayout) -> None:
+    def __init__(
+        self, model: nn.Module, groups: Sequence[ParameterGroup], world: World, layout: HardwareLayout
+    ) -> None:
         self.model = model
         self.world = world
         self.layout = layout
@@ -148,11 +150,11 @@ class Engine(ABC):
         if self.guard:
             assert loss_sums is not None
             own_values = torch.stack([self._scaled_loss(loss_sums).float(), squared_norm])
-            loss, total_squared_norm = self.world.sum_(own_values)
+            loss, total_squared_norm = self.world.all_reduce_(own_values)
             unit_step = self.guard.apply(gradients, loss, total_squared_norm.sqrt(), step)
 
         for group, optimizer, gradient in zip(self.groups, self.optimizers, gradients, strict=True):
-            learning_rate = unit_step.learning_rate * group.schedule.rate(step)
+            learning_rate = unit_step.learning_rate * group.schedule.learning_rate(step)
             optimizer.update(gradient, dataclasses.replace(unit_step, learning_rate=learning_rate))
         return squared_norm
 
@@ -234,7 +236,12 @@ class PlainEngine(LocalEngine):
     """Trains with plain data parallelism: every rank has all weights and all optimizer state."""
 
     def __init__(
-        self, model: nn.Module, groups: Sequence[Group], world: World, layout: HardwareLayout, weight_decay: float
+        self,
+        model: nn.Module,
+        groups: Sequence[ParameterGroup],
+        world: World,
+        layout: HardwareLayout,
+        weight_decay: float,
     ) -> None:
         super().__init__(model, groups, world, layout)
         self.buckets_by_group = [split_into_buckets(model, group, shards=1) for group in self.groups]
@@ -247,7 +254,7 @@ class PlainEngine(LocalEngine):
         self._set_up_gradients()
         self._build_optimizers(weight_decay)
 
-    def _flatten_weights(self, group: Group, buckets: Sequence[Bucket]) -> Partition:
+    def _flatten_weights(self, group: ParameterGroup, buckets: Sequence[Bucket]) -> Partition:
         """Move a group's weights into one flat buffer on the device, and make its parameters views of that."""
         weights = torch.zeros(sum(bucket.size for bucket in buckets), device=self.world.device)
         for bucket in buckets:
@@ -260,7 +267,9 @@ class PlainEngine(LocalEngine):
         """Do nothing, because the model's parameters are views of the partitions' weights."""
 
 
-def _split_muon_groups(model: nn.Module, groups: Sequence[Group], default_optimizer: str) -> Iterator[Group]:
+def _split_muon_groups(
+    model: nn.Module, groups: Sequence[ParameterGroup], default_optimizer: str
+) -> Iterator[ParameterGroup]:
     """Yield the groups, with each group of Muon split in two: its hidden matrices, and the rest for AdamW."""
     for group in groups:
         if (group.optimizer or default_optimizer) != "muon":
@@ -270,13 +279,13 @@ def _split_muon_groups(model: nn.Module, groups: Sequence[Group], default_optimi
         for_muon = {name: parameter for name, parameter in group.parameters.items() if parameter in matrices}
         for_adamw = {name: parameter for name, parameter in group.parameters.items() if name not in for_muon}
         if for_muon:
-            yield Group(for_muon, group.schedule, group.name, "muon")
+            yield ParameterGroup(for_muon, group.schedule, group.name, "muon")
         if for_adamw:
             name = f"{group.name}_adamw" if group.name else "adamw"
-            yield Group(for_adamw, group.schedule, name, _ADAMW_BESIDE_MUON)
+            yield ParameterGroup(for_adamw, group.schedule, name, _ADAMW_BESIDE_MUON)
 
 
-def _sort_by_shape(group: Group) -> Group:
+def _sort_by_shape(group: ParameterGroup) -> ParameterGroup:
     """Return the group with tensors of one shape side by side, since the optimizers process those together.
 
     Small vectors go last, where they misalign no matrix.

@@ -14,7 +14,7 @@ from gapsum.training.engines.buckets import Bucket
 
 def is_block(module: nn.Module) -> bool:
     """Return whether the model has marked this module as a unit whose weights are gathered together."""
-    return getattr(module, "gathered_whole", False)
+    return getattr(module, "needs_all_weights_gathered", False)
 
 
 @dataclass(eq=False)

@@ -19,16 +19,16 @@ from gapsum.training.engines.deepspeed_setup import deepspeed_config, importing_
 from gapsum.training.engines.engine import Engine, LocalEngine, LossScales, PlainEngine
 from gapsum.training.engines.weight_gather import WeightGatherer, is_block
 from gapsum.training.optim.slices import Partition
-from gapsum.training.task import Group
+from gapsum.training.task import ParameterGroup
 
 
 def build_engine(
-    model: nn.Module, groups: Sequence[Group], world: World, layout: HardwareLayout, weight_decay: float
+    model: nn.Module, groups: Sequence[ParameterGroup], world: World, layout: HardwareLayout, weight_decay: float
 ) -> Engine:
     """Return the engine for the layout's ZeRO stage and precision. It moves the model to the device."""
     if layout.zero_stage == 0:
         return PlainEngine(model, groups, world, layout, weight_decay)
-    if layout.has_local_passes:
+    if layout.accumulates_locally:
         return LocalZeroEngine(model, groups, world, layout, weight_decay)
     return DeepSpeedEngine(model, groups, world, layout, weight_decay)
 
@@ -89,7 +89,12 @@ class LocalZeroEngine(_ShardedEngine, LocalEngine):
     """
 
     def __init__(
-        self, model: nn.Module, groups: Sequence[Group], world: World, layout: HardwareLayout, weight_decay: float
+        self,
+        model: nn.Module,
+        groups: Sequence[ParameterGroup],
+        world: World,
+        layout: HardwareLayout,
+        weight_decay: float,
     ) -> None:
         super().__init__(model, groups, world, layout)
         self.buckets_by_group = [split_into_buckets(model, group, shards=world.size) for group in self.groups]
@@ -162,7 +167,12 @@ class DeepSpeedEngine(_ShardedEngine):
     """Lets DeepSpeed run the forward and backward passes and all collectives. Only the optimizers are gapsum's."""
 
     def __init__(
-        self, model: nn.Module, groups: Sequence[Group], world: World, layout: HardwareLayout, weight_decay: float
+        self,
+        model: nn.Module,
+        groups: Sequence[ParameterGroup],
+        world: World,
+        layout: HardwareLayout,
+        weight_decay: float,
     ) -> None:
         super().__init__(model, groups, world, layout)
         self._infinity = torch.full((), torch.inf, device=world.device)
@@ -273,7 +283,7 @@ def _require_unshared_blocks(model: nn.Module, world: World) -> None:
     parameters = [parameter for block in filter(is_block, model.modules()) for parameter in block.parameters()]
     if len(set(parameters)) < len(parameters):
         message = "ZeRO stage 3 cannot train a decoder that shares the encoder's weights. Give --zero-stage 2."
-        world.raise_first(GapsumError(message))
+        world.raise_if_any_failed(GapsumError(message))
 
 
 def _copy_with_tensors(model: nn.Module, weights: Mapping[str, Tensor], buffers: Mapping[str, Tensor]) -> nn.Module:

@@ -181,4 +181,4 @@ class Adafactor:
     def _sum_over_ranks_(self, sums: Tensor) -> None:
         """Add the other ranks' parts to these sums, if the tensors are sharded."""
         if self._partition.is_sharded:
-            self._world.sum_(sums)
+            self._world.all_reduce_(sums)

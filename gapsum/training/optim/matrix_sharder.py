@@ -62,7 +62,7 @@ class MatrixSharder:
         if not self._is_sharded:
             self._apply_to_owned_(function, local)
             own_results = self._local_spans.write(torch.zeros_like(buffer), local)
-            return world.sum_(own_results)
+            return world.all_reduce_(own_results)
 
         received = world.all_to_all(local, self._send_sizes, self._receive_sizes)
         owned_matrices = self._received_spans.write(buffer.new_empty(self._owned_size), received)

@@ -59,14 +59,14 @@ class Muon:
 
         # Orthogonalizing needs whole matrices, and runs on the device even if the weights are offloaded.
         on_device = nesterov_momentum.to(self._device, _NEWTON_SCHULZ_DTYPE[self._device.type])
-        updates = self._sharder.apply_(_scaled_orthogonal, on_device).to(self._weights.device)
+        updates = self._sharder.apply_(_orthogonalize_and_scale, on_device).to(self._weights.device)
 
         if self._weight_decay:
             self._weights.mul_(1 - step.learning_rate * self._weight_decay)
         add_scaled_(self._weights, updates, -step.learning_rate)
 
 
-def _scaled_orthogonal(matrices: Tensor) -> Tensor:
+def _orthogonalize_and_scale(matrices: Tensor) -> Tensor:
     """Orthogonalize each of [matrices, rows, columns], and scale it to an RMS near 0.2.
 
     The Newton-Schulz iteration, X = aX + (bA + cA²)X with A = XXᵀ, leaves singular values between about 0.5 and 1.5.

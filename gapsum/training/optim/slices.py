@@ -83,7 +83,7 @@ class Partition:
             return piece.of(buffer).view(piece.shape)
         whole = torch.zeros(math.prod(piece.shape), device=world.device)
         whole[piece.span] = piece.of(buffer)
-        world.sum_(whole.view(torch.int32))  # The sum is taken over integers, where adding zeros changes no bit.
+        world.all_reduce_(whole.view(torch.int32))  # The sum is taken over integers, where adding zeros changes no bit.
         return whole.view(piece.shape)
 
 

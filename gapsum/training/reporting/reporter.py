@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress, say
 from gapsum.training.look_ahead import StepResult
-from gapsum.training.metrics import MetricsWriter
+from gapsum.training.reporting.metrics import MetricsWriter
 from gapsum.training.settings import TrainingSettings
-from gapsum.training.task import Group, Task, Validation
+from gapsum.training.task import ParameterGroup, Task, ValidationResult
 
 _SHOWN_SAMPLE_CHARACTERS = 200
 
@@ -40,7 +40,7 @@ class Reporter:
         progress: Progress,
         settings: TrainingSettings,
         task: Task,
-        groups: Sequence[Group],
+        groups: Sequence[ParameterGroup],
         world_size: int,
         peak_flops: float,
     ) -> None:
@@ -73,7 +73,7 @@ class Reporter:
             if log:
                 self._log_step(result)
 
-    def report_validation(self, step: int, validation: Validation) -> None:
+    def report_validation(self, step: int, validation: ValidationResult) -> None:
         """Write a validation's scores and samples to the metrics, and print the scores and the first sample."""
         if self.failure:
             return
@@ -101,7 +101,7 @@ class Reporter:
         memory_gb = round(result.peak_memory_bytes / 1e9, 3)
 
         values = {"loss": result.loss, "gradient_norm": result.gradient_norm}
-        values |= self._task.place_in_data(result.step)
+        values |= self._task.data_progress(result.step)
         values |= self._term_losses(result)
         if self._settings.skip_spikes:
             values["skipped_steps"] = result.skipped_steps
@@ -134,9 +134,9 @@ class Reporter:
     def _learning_rates(self, step: int) -> dict[str, float]:
         """Return the learning rate of each parameter group, by the name under which it is logged."""
         first_group, *other_groups = self._groups
-        learning_rates = {"learning_rate": first_group.schedule.rate(step)}
+        learning_rates = {"learning_rate": first_group.schedule.learning_rate(step)}
         for index, group in enumerate(other_groups, 1):
-            learning_rates[f"{group.name or index}_learning_rate"] = group.schedule.rate(step)
+            learning_rates[f"{group.name or index}_learning_rate"] = group.schedule.learning_rate(step)
         return learning_rates
 
     @contextlib.contextmanager

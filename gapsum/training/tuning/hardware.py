@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from gapsum.model.memory import Footprint, HardwareLayout
+from gapsum.model.memory import HardwareLayout, MemoryFootprint
 from gapsum.runtime.devices import tflops_of
 from gapsum.runtime.machine import usable_memory
 from gapsum.training.distributed.async_all_reduce import DeviceTimestamp
@@ -25,7 +25,7 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
 
-def detect_layout(settings: TrainingSettings, world: World, footprint: Footprint) -> HardwareLayout:
+def detect_layout(settings: TrainingSettings, world: World, footprint: MemoryFootprint) -> HardwareLayout:
     """Return how the run uses the hardware. The weakest rank decides, so all ranks, which must all call, agree."""
     device = world.device
     if device.type == "cuda":
@@ -47,7 +47,7 @@ def detect_layout(settings: TrainingSettings, world: World, footprint: Footprint
         optimizer=settings.optimizer,
     )
     if settings.zero_stage is None:
-        layout = dataclasses.replace(layout, zero_stage=footprint.fitting_stage(layout))
+        layout = dataclasses.replace(layout, zero_stage=footprint.lowest_fitting_stage(layout))
     return layout
 
 

@@ -4,7 +4,7 @@ import socket
 from typing import Any
 
 from gapsum.io import formats, storage
-from gapsum.model.memory import TOO_LITTLE_MEMORY, Footprint, HardwareLayout, smaller_than
+from gapsum.model.memory import OUT_OF_MEMORY_MESSAGE, HardwareLayout, MemoryFootprint, halve_micro_batch
 from gapsum.runtime.errors import JobFailedError
 from gapsum.runtime.progress import warn
 from gapsum.training.run import RunFolder
@@ -26,7 +26,7 @@ class MicroBatchSizer:
         self._stored_layout = formats.HARDWARE_LAYOUT.dump(layout)
         self._requested_tokens = requested_tokens
 
-    def initial_tokens(self, footprint: Footprint) -> int:
+    def initial_tokens(self, footprint: MemoryFootprint) -> int:
         """Return the tokens in a micro-batch with which the tuner begins."""
         tokens = self._requested_tokens or self._estimate_tokens(footprint)
         limit = self._applicable_limit()
@@ -58,11 +58,11 @@ class MicroBatchSizer:
         `tokens` is the size that did not fit, or None if memory ran out before any micro-batch. Any rank may call this
         alone, since the others may be stuck waiting for it.
         """
-        smaller_tokens = smaller_than(tokens) if tokens else None
+        smaller_tokens = halve_micro_batch(tokens) if tokens else None
         has_halved_in_vain = after_tuning and self._halvings_after_tuning() >= _MAX_HALVINGS_AFTER_TUNING
         if not smaller_tokens or has_halved_in_vain:
             storage.remove(_limit_path(self._run))  # The cause lies elsewhere, and a limit would outlast it.
-            return JobFailedError(TOO_LITTLE_MEMORY)
+            return JobFailedError(OUT_OF_MEMORY_MESSAGE)
         self.store_limit(smaller_tokens, restart=True, after_tuning=after_tuning)
         return JobFailedError(
             f"A GPU of {socket.gethostname()} ran out of memory. "
@@ -71,7 +71,7 @@ class MicroBatchSizer:
 
     def _applicable_limit(self) -> dict[str, Any] | None:
         """Return the stored limit, if it was made for this layout and this `--micro-batch-tokens`."""
-        limit = stored_limit(self._run)
+        limit = read_memory_limit(self._run)
         if limit and limit["layout"] == self._stored_layout and limit["asked"] == self._requested_tokens:
             return limit
         return None
@@ -80,7 +80,7 @@ class MicroBatchSizer:
         limit = self._applicable_limit()
         return limit["late_halvings"] if limit else 0
 
-    def _estimate_tokens(self, footprint: Footprint) -> int:
+    def _estimate_tokens(self, footprint: MemoryFootprint) -> int:
         """Return how many tokens fit the memory.
 
         The run stores the estimate for each layout, so that it resumes with the same micro-batches even if a later
@@ -95,7 +95,7 @@ class MicroBatchSizer:
         return tokens
 
 
-def stored_limit(run: RunFolder) -> dict[str, Any]:
+def read_memory_limit(run: RunFolder) -> dict[str, Any]:
     """Return the contents of the run's `memory_limit.json`, or an empty dict if memory has never run out."""
     path = _limit_path(run)
     return storage.read_json(path) if storage.exists(path) else {}

@@ -8,18 +8,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from gapsum.model.batches.budget import UNLIMITED, MicroBatchBudget, StaticShape
 from gapsum.model.batches.packing import PackedBatch
-from gapsum.model.batches.static_shape import UNLIMITED, Budget, StaticShape
-from gapsum.model.memory import TOO_LITTLE_MEMORY, smaller_than
+from gapsum.model.memory import OUT_OF_MEMORY_MESSAGE, halve_micro_batch
 from gapsum.model.ops import attention
-from gapsum.model.packed.fast_paths import Twin, require_close
+from gapsum.model.packed.fast_paths import ReferenceModel, require_close
 from gapsum.model.packed.layers import stop_fusing_norm_gradients
 from gapsum.model.packed.network import PackedNetwork
 from gapsum.runtime.errors import JobFailedError
 from gapsum.runtime.progress import say, warn
 from gapsum.training.engines.engine import Engine, LocalEngine
 from gapsum.training.settings import STEPS_THAT_COMPILE, TrainingSettings
-from gapsum.training.task import Task, Work
+from gapsum.training.task import RankBatch, Task
 from gapsum.training.tuning.hardware import keep_freed_memory
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class Tuner:
         self._settings = settings
         self._world = engine.world
 
-        self.budget = Budget(tokens)
+        self.budget = MicroBatchBudget(tokens)
         self.was_halved = False
         # For each fast path that was tried, this has None if it is used, and otherwise the reason why not.
         self.path_problems: dict[str, str | None] = {}
@@ -73,7 +73,7 @@ class Tuner:
         if wants_to_compile is None:
             wants_to_compile = self._can_fuse_attention and settings.steps >= STEPS_THAT_COMPILE
         self._should_compile = can_compile and wants_to_compile
-        if settings.compile and not can_compile and self._world.is_first:
+        if settings.compile and not can_compile and self._world.is_first_rank:
             warn("--compile has no effect here. It needs a PEGASUS or a modern model, and a ZeRO stage below 3.")
 
     @property
@@ -96,7 +96,7 @@ class Tuner:
         while True:
             # A path that has failed stays dropped. The others must pass again with the new micro-batch.
             self.path_problems = {path: problem for path, problem in self.path_problems.items() if problem}
-            self.budget = Budget(self.budget.tokens, self._choose_static_shape(batch_sizes))
+            self.budget = MicroBatchBudget(self.budget.tokens, self._choose_static_shape(batch_sizes))
             try:
                 if self._run_trial(self._largest_micro_batch()):
                     return
@@ -136,26 +136,28 @@ class Tuner:
         model.fused_attention = model.compiled = False
         if not (micro_batch.static or self._can_fuse_attention):
             return True
-        reference = self._run_if_it_fits(lambda: Twin(model, micro_batch, self._engine.autocast()))
+        reference = self._run_if_it_fits(lambda: ReferenceModel(model, micro_batch, self._engine.autocast()))
         attention.deactivate_flash_attention_3()
 
         if self._can_fuse_attention:
             if self._may_try(FUSED_ATTENTION) and self._check_path(FUSED_ATTENTION, reference.check_attention):
                 model.fused_attention = True
-                if model.reads_source_from_table:  # BERTSUM's encoder uses attention dropout, which this one refuses.
+                if (
+                    model.encoder_uses_shared_embedding
+                ):  # BERTSUM's encoder uses attention dropout, which this one refuses.
                     self._try_flash_attention_3(reference)
             elif self._shrink_for_plain_attention():
                 return False
 
         if not micro_batch.static:
             return True
-        if self._world.is_first:
+        if self._world.is_first_rank:
             say("Compiling the blocks, which takes a few minutes once. --no-compile skips it.")
         torch.compiler.reset()  # Graphs of shapes that did not fit would count against the compiler's limit.
         model.compiled = self._check_path(COMPILING, lambda: _check_compiled(reference, model.fused_attention))
         return model.compiled
 
-    def _try_flash_attention_3(self, reference: Twin) -> None:
+    def _try_flash_attention_3(self, reference: ReferenceModel) -> None:
         """Leave FlashAttention-3 active if all ranks have it, and it passes its check."""
 
         def check() -> None:
@@ -176,7 +178,7 @@ class Tuner:
 
         def capture() -> None:
             # It is captured on another micro-batch, so that the comparison shows whether a replay takes its inputs.
-            engine.capture(PackedBatch.filling(shape, []))
+            engine.capture(PackedBatch.padded_to(shape, []))
             engine.forward_backward(micro_batch, 0.0, last=False)
 
         without_graph = self._loss_and_gradient_sample(engine, micro_batch)
@@ -195,7 +197,7 @@ class Tuner:
         sample = torch.cat([gradient[::_GRADIENT_SAMPLE_STRIDE] for gradient in engine.reduced_gradients])
         engine.zero_gradients()
         # The ranks add up their samples. One rank's shard may be a few rows, whose gradient is mostly rounding noise.
-        self._world.sum_(sample)
+        self._world.all_reduce_(sample)
         return [loss, *sample.chunk(_GRADIENT_SAMPLE_CHUNKS)]
 
     # The size of a micro-batch
@@ -205,7 +207,7 @@ class Tuner:
         if not (self._should_compile and self._may_try(COMPILING)):
             return None
         tokens = self.budget.tokens
-        shape = StaticShape.for_shares(tokens, batch_sizes, self._world.size, self._task.longest)
+        shape = StaticShape.for_rank_loads(tokens, batch_sizes, self._world.size, self._task.longest)
         if not shape:
             self._drop_path(COMPILING, f"micro-batches of {tokens:,} tokens have no room for the longest example")
         return shape
@@ -214,34 +216,34 @@ class Tuner:
         """Lower an estimated budget for plain attention, which needs more memory. Return whether it was lowered."""
         if self._settings.micro_batch_tokens:
             return False
-        footprint = dataclasses.replace(self._task.footprint, fusable=False)
+        footprint = dataclasses.replace(self._task.footprint, can_fuse_attention=False)
         tokens = footprint.micro_batch_tokens(self._engine.layout)
         if tokens >= self.budget.tokens:
             return False
-        self.budget = Budget(tokens)
+        self.budget = MicroBatchBudget(tokens)
         return True
 
     def _halve_micro_batch(self) -> None:
         """Halve the budget, and free what the failed trial has left. Raise if the micro-batch is already tiny."""
         self.was_halved = True
-        tokens = smaller_than(self.tokens_in_use)
+        tokens = halve_micro_batch(self.tokens_in_use)
         if tokens is None:
-            self._world.raise_first(JobFailedError(TOO_LITTLE_MEMORY))
+            self._world.raise_if_any_failed(JobFailedError(OUT_OF_MEMORY_MESSAGE))
         assert tokens
-        if self._world.is_first:
+        if self._world.is_first_rank:
             warn(f"A micro-batch of {self._tried_tokens:,} tokens does not fit the GPU. {tokens:,} are tried.")
         if isinstance(self._engine, LocalEngine):
             self._engine.graph = None
             self._engine.zero_gradients()  # A capture that was cut short leaves gradients that were never computed.
-        self.budget = Budget(tokens)
+        self.budget = MicroBatchBudget(tokens)
         gc.collect()
         torch.cuda.empty_cache()
 
-    def _load_first_batches(self, budget: Budget, steps: int) -> list[Work]:
+    def _load_first_batches(self, budget: MicroBatchBudget, steps: int) -> list[RankBatch]:
         """Return this rank's batches of the run's first steps."""
         batches, tokens = [], 0
         for step in range(1, min(steps, self._settings.steps) + 1):
-            batches.append(self._task.work(step, self._world, budget))
+            batches.append(self._task.load_batch(step, self._world, budget))
             tokens += batches[-1].counts["tokens"]
             if tokens > _MAX_SAMPLED_TOKENS:
                 break
@@ -250,7 +252,7 @@ class Tuner:
     def _sample_batch_sizes(self) -> list[tuple[int, ...]]:
         """Return the source tokens, target tokens, masked words and examples of every rank's first batches."""
         # With an unlimited budget, each batch is a single micro-batch.
-        batches = self._world.together(lambda: self._load_first_batches(UNLIMITED, _STEPS_FOR_SHAPE))
+        batches = self._world.run_on_all_ranks(lambda: self._load_first_batches(UNLIMITED, _STEPS_FOR_SHAPE))
         own_sizes = [
             (len(packed.source.tokens), len(packed.labels), len(packed.masked_labels), len(packed.source.lengths))
             for batch in batches
@@ -261,7 +263,7 @@ class Tuner:
     def _largest_micro_batch(self) -> Any:
         """Return the largest micro-batch that any rank has in the first steps, on all ranks."""
         steps = 1 if self.budget.shape else _STEPS_FOR_LARGEST  # Micro-batches of a static shape are all alike.
-        batches = self._world.together(lambda: self._load_first_batches(self.budget, steps))
+        batches = self._world.run_on_all_ranks(lambda: self._load_first_batches(self.budget, steps))
         micro_batches = [micro_batch for batch in batches for micro_batch in batch.micro_batches]
         own_largest = max(micro_batches, key=lambda micro_batch: micro_batch.size, default=None)
         sizes = self._world.gather(own_largest.size if own_largest else 0)
@@ -306,11 +308,11 @@ class Tuner:
 
     def _drop_path(self, path: str, problem: str) -> None:
         self.path_problems[path] = problem
-        if self._world.is_first:
+        if self._world.is_first_rank:
             warn(f"The fast path {path} is not used, so training is slower: {problem}")
 
 
-def _check_compiled(reference: Twin, fused_attention: bool) -> None:
+def _check_compiled(reference: ReferenceModel, fused_attention: bool) -> None:
     """Raise if the compiled blocks fail or are wrong, even without the compiler's newest fusion.
 
     Each rank may give up that fusion by itself, since it does not change the collectives.

@@ -10,9 +10,9 @@ from gapsum.runtime.batching import batched
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.sentences import check_language, spaced_sentences
 from pretrain.gaps.example import CUSTOM, SCORED_STRATEGIES, Example
-from pretrain.gaps.runs import Runs
 from pretrain.gaps.scorer import Scorer
 from pretrain.gaps.scoring import Bounds, Int32s, score_windows
+from pretrain.gaps.segments import Segments
 from pretrain.sharding.examples.windows import divide_documents, divide_long_sentences
 from pretrain.sharding.examples.word_cache import INSIDE_KEY, EncodedDocuments, WordCache
 from tokenizer.stock import AnyTokenizer
@@ -119,7 +119,7 @@ class ExampleMaker:
         starts, counts = word_bounds[:-1].copy(), np.diff(word_bounds)
         starts[parts] = len(encoded.words) + part_bounds[:-1]
         counts[parts] = np.diff(part_bounds)
-        ranges = Runs(counts)
+        ranges = Segments(counts)
         return all_words[ranges.spread(starts) + ranges.places()], np.append(0, counts.cumsum())
 
     def _add_custom_scores(self, windows: Windows, scorer: Scorer) -> None:

@@ -10,15 +10,17 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cluster import PlanSettings, plan
 from gapsum.model.batches.packing import PackedBatch
-from gapsum.model.batches.pair import Pair
+from gapsum.model.batches.pair import TokenizedPair
 from gapsum.model.pegasus.architecture import PegasusArchitecture
-from gapsum.model.pegasus.network import Pegasus
+from gapsum.model.pegasus.network import PegasusNetwork
 
 
 def test_flops_equal_torchs_count_of_the_products():
     shape = PegasusArchitecture.symmetric(500, 2, 32, 80, 4)
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
-        Pegasus(shape, dropout=0.1)(PackedBatch.of([Pair(np.ones(40, int), np.ones(10, int))])).backward()
+        PegasusNetwork(shape, dropout=0.1)(
+            PackedBatch.of([TokenizedPair(np.ones(40, int), np.ones(10, int))])
+        ).backward()
     # The plain form also computes the half of causal attention that is masked.
     masked = 6 * 2 * 10 * 10 * 32
     assert shape.training_flops(40, 10) == counter.get_total_flops() - masked

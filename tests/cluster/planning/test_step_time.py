@@ -15,10 +15,10 @@ from cluster.planning.pass_time import DeviceRates, pass_work
 from cluster.planning.step_time import RankRates, Workload, step_time
 from gapsum import GapsumError
 from gapsum.cli import main
-from gapsum.doctor.report import Rank, Report, Speed
+from gapsum.doctor.report import DoctorReport, RankReport, RankSpeed
 from gapsum.model.memory import HardwareLayout
 from gapsum.model.pegasus.architecture import SIZES, PegasusArchitecture
-from gapsum.model.pegasus.network import Pegasus
+from gapsum.model.pegasus.network import PegasusNetwork
 from gapsum.training.optim import muon
 
 LARGE = PegasusArchitecture.symmetric(96_103, *SIZES["large"])
@@ -88,11 +88,11 @@ def test_a_slow_network_shows_in_each_stage_as_often_as_it_exchanges(round_figur
 
 def test_muon_adds_the_matmuls_that_torch_counts_and_an_exchange(round_figures):
     with torch.device("meta"):
-        matrices = muon.hidden_matrices(Pegasus(LARGE))
+        matrices = muon.hidden_matrices(PegasusNetwork(LARGE))
     flops = []
     for matrix in matrices:
         with FlopCounterMode(display=False) as counter:
-            muon._scaled_orthogonal(matrix.detach()[None])
+            muon._orthogonalize_and_scale(matrix.detach()[None])
         flops.append(counter.get_total_flops())
     for ranks, busiest in ((8, sum(flops) / 8), (1024, max(flops))):
         plain, with_muon = step(ranks, 1), step(ranks, 1, optimizer="muon")
@@ -148,11 +148,11 @@ def test_a_given_utilization_holds_at_any_size():
 
 def report(path, tflops, hosts=("a", "a"), bus=5e10, dropped=None):
     def rank(number, host, flops):
-        speed = Speed({"cuda-graphs": dropped}, 32768, flops / EXAMPLE_FLOPS * 340, flops, 8e14, flops / 8e14, 1)
-        return Rank(number, host, "2.13.0", "13.0", "580.1", "GPU", 80 << 30, 8, 1 << 36, speed)
+        speed = RankSpeed({"cuda-graphs": dropped}, 32768, flops / EXAMPLE_FLOPS * 340, flops, 8e14, flops / 8e14, 1)
+        return RankReport(number, host, "2.13.0", "13.0", "580.1", "GPU", 80 << 30, 8, 1 << 36, speed)
 
     ranks = [rank(number, host, it * 1e12) for number, (host, it) in enumerate(zip(hosts, tflops, strict=True))]
-    path.write_text(json.dumps(Report("large", PARAMETERS, "/", ranks, True, bus).as_json()))
+    path.write_text(json.dumps(DoctorReport("large", PARAMETERS, "/", ranks, True, bus).as_json()))
     return str(path)
 
 

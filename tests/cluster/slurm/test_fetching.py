@@ -39,7 +39,7 @@ def fetched(tmp_path, monkeypatch, small_tokenizer):
 
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: ["data/train.jsonl", "data/test.jsonl"])
     monkeypatch.setattr(source, "_download", lambda *names: giving(tmp_path / "rows.jsonl", names[-1:]))
-    monkeypatch.setattr(model_source, "_from_hub", lambda name, weights: giving(model, ["weights"] * weights))
+    monkeypatch.setattr(model_source, "_download_from_hub", lambda name, weights: giving(model, ["weights"] * weights))
     return lambda: set((tmp_path / "queued").read_text().split())
 
 

@@ -14,14 +14,14 @@ import pyarrow.parquet
 import pytest
 
 from finetune.data import store
-from finetune.data.catalog import known_of, short_name
-from finetune.data.dataset import ColumnSettings, Labelled, check_dataset, load_dataset, subset
+from finetune.data.catalog import find_known_dataset, short_name
+from finetune.data.dataset import InputSettings, LabelledExample, check_dataset, load_dataset, sample_indices
 from finetune.data.documents import read_labelled
 from finetune.data.split import permutation
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
 
-USUAL = ColumnSettings()
+USUAL = InputSettings()
 
 
 def rows(count, tag="r", document="document", summary="summary"):
@@ -56,8 +56,8 @@ def write_workbook(path, **sheets):
 
 
 def load(path, **columns):
-    check_dataset(str(path), ColumnSettings(**columns))
-    return load_dataset(str(path), ColumnSettings(**columns))
+    check_dataset(str(path), InputSettings(**columns))
+    return load_dataset(str(path), InputSettings(**columns))
 
 
 def sizes(dataset):
@@ -178,15 +178,15 @@ def test_other_columns_are_listed_and_can_be_named(tmp_path):
     with pytest.raises(GapsumError, match=r"no column 'document' \(found: 'story', 'gist'\).*--document-field"):
         check_dataset(path, USUAL)
     with pytest.raises(GapsumError, match=r"no column 'summary' \(found: 'story', 'gist'\).*--summary-field"):
-        check_dataset(path, ColumnSettings(document_field="story"))
+        check_dataset(path, InputSettings(document_field="story"))
     with pytest.raises(GapsumError, match="no column 'typo'"):
-        list(read_labelled(path, ColumnSettings(document_field="story", summary_field="typo")))
+        list(read_labelled(path, InputSettings(document_field="story", summary_field="typo")))
     assert sizes(load(path, document_field="Story", summary_field="gist")) == (1, 1, 1)
 
 
 def test_a_list_is_several_references(tmp_path):
     path = write(tmp_path / "a.jsonl", [{"id": 7, "document": ["One.", "Two."], "summary": [" A ", "B"]}])
-    assert list(load(path).splits["train"]) == [Labelled("7", "One.\nTwo.", ("A", "B"))]
+    assert list(load(path).splits["train"]) == [LabelledExample("7", "One.\nTwo.", ("A", "B"))]
 
 
 @pytest.mark.parametrize(
@@ -254,13 +254,13 @@ def test_reading_without_labels_gives_every_row(tmp_path, monkeypatch):
     path = write(
         tmp_path / "a.jsonl", [{"text": "A", "target": 1}, {"text": None}, {"id": "x", "text": "C", "target": "c"}]
     )
-    expected = [Labelled("1", "A", ()), Labelled("2", "", ()), Labelled("x", "C", ("c",))]
+    expected = [LabelledExample("1", "A", ()), LabelledExample("2", "", ()), LabelledExample("x", "C", ("c",))]
     assert list(read_labelled(path, USUAL)) == expected
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO((tmp_path / "a.jsonl").read_bytes())))
     assert list(read_labelled("-", USUAL)) == expected
     (tmp_path / "test.txt").write_text("Plain.\n")
     for argument, name in ((tmp_path, "test.txt"), (tmp_path / "*", str(tmp_path / "test.txt"))):
-        assert list(read_labelled(str(argument), USUAL)) == [*expected, Labelled(name, "Plain.", ())]
+        assert list(read_labelled(str(argument), USUAL)) == [*expected, LabelledExample(name, "Plain.", ())]
 
 
 @pytest.fixture
@@ -275,7 +275,7 @@ def test_callers_at_once_prepare_once_and_read_the_same(tmp_path, writes, monkey
     write(tmp_path / "test.jsonl", rows(300))
     with ThreadPoolExecutor(8) as pool:
         read = list(pool.map(lambda _: list(load_dataset(str(tmp_path), USUAL).splits["test"]), range(8)))
-    expected = [Labelled(f"test-{n}", row["document"], (row["summary"],)) for n, row in enumerate(rows(300), 1)]
+    expected = [LabelledExample(f"test-{n}", row["document"], (row["summary"],)) for n, row in enumerate(rows(300), 1)]
     assert read == [expected] * 8
     split = load(tmp_path).splits["test"]
     assert (split[-1], list(split[5:20:3])) == (expected[-1], expected[5:20:3])
@@ -319,10 +319,10 @@ def test_subsets_are_nested_and_never_change():
     assert list(permutation(50, 9)) == sorted(
         range(50), key=lambda n: split_mix((9 + (n + 1) * 0x9E3779B97F4A7C15) % 2**64)
     )
-    assert subset(1000, 5, 0) == [340, 765, 334, 735, 839]
-    assert subset(1000, 100, 1)[:10] == subset(1000, 10, 1) != subset(1000, 10, 2)
-    assert sorted(subset(20, 50, 0)) == list(subset(20, None, 0)) == list(range(20))
-    assert subset(20, 0, 0) == []
+    assert sample_indices(1000, 5, 0) == [340, 765, 334, 735, 839]
+    assert sample_indices(1000, 100, 1)[:10] == sample_indices(1000, 10, 1) != sample_indices(1000, 10, 2)
+    assert sorted(sample_indices(20, 50, 0)) == list(sample_indices(20, None, 0)) == list(range(20))
+    assert sample_indices(20, 0, 0) == []
 
 
 @pytest.mark.parametrize(
@@ -337,7 +337,7 @@ def test_subsets_are_nested_and_never_change():
     ],
 )
 def test_names(argument, name, is_known):
-    assert (short_name(argument), known_of(argument) is not None) == (name, is_known)
+    assert (short_name(argument), find_known_dataset(argument) is not None) == (name, is_known)
 
 
 @pytest.mark.parametrize(

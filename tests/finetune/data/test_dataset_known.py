@@ -15,12 +15,12 @@ import pyarrow.parquet
 import pytest
 from real_sets import SAMPLES, UNLABELLED
 
-from finetune.data.catalog import KNOWN
-from finetune.data.dataset import ColumnSettings, check_dataset, load_dataset
+from finetune.data.catalog import KNOWN_DATASETS
+from finetune.data.dataset import InputSettings, check_dataset, load_dataset
 from finetune.data.documents import read_labelled
 from gapsum.runtime.errors import GapsumError
 
-USUAL = ColumnSettings()
+USUAL = InputSettings()
 
 
 def load(name, folder, files=None):
@@ -208,7 +208,7 @@ def test_the_hub_through_its_own_client(tmp_path, monkeypatch):
 
 
 def test_the_samples_cover_every_set():
-    assert {sample.dataset.partition("=")[0] for sample in SAMPLES} == set(KNOWN) - {"nyt"}
+    assert {sample.dataset.partition("=")[0] for sample in SAMPLES} == set(KNOWN_DATASETS) - {"nyt"}
 
 
 @pytest.mark.realdata

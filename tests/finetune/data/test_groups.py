@@ -10,7 +10,7 @@ from collections import Counter
 import pytest
 from prose import documents, write_jsonl
 
-from finetune.data.dataset import SplitSettings, fold_numbers, folded, load_dataset
+from finetune.data.dataset import SplitSettings, fold_dataset, fold_numbers, load_dataset
 from gapsum.runtime.errors import GapsumError
 
 
@@ -33,7 +33,7 @@ def sizes(dataset):
 
 
 def fold_splits(dataset, folds=5):
-    return [folded(dataset, folds, fold).splits["test"] for fold in range(1, folds + 1)]
+    return [fold_dataset(dataset, folds, fold).splits["test"] for fold in range(1, folds + 1)]
 
 
 def divided(splits):
@@ -134,7 +134,7 @@ def test_a_giant_subject_stays_in_training_and_is_dealt_over_the_folds(tmp_path)
     assert Counter(row.references for row in dataset.splits["train"])["Hello",] == 200
     folds = fold_splits(dataset)
     assert (list(map(len, folds)), divided(folds)) == ([80] * 5, set())
-    assert "too many rows share" in folded(dataset, 5, 1).notes[-1]
+    assert "too many rows share" in fold_dataset(dataset, 5, 1).notes[-1]
 
 
 def test_a_subject_that_nearly_all_rows_have_is_no_thread(tmp_path):

@@ -8,11 +8,11 @@ import pytest
 from prose import write_jsonl
 from rouge_score.rouge_scorer import RougeScorer
 
-from finetune.data.dataset import Labelled
+from finetune.data.dataset import LabelledExample
 from finetune.evaluation.baseline import BaselineSettings, baseline
 from finetune.evaluation.command import score_rows
 from finetune.evaluation.oracle import oracle
-from finetune.evaluation.rows import row_of
+from finetune.evaluation.rows import build_output_row
 from gapsum.cli import main
 from gapsum.text.sentences import split_sentences
 
@@ -72,7 +72,7 @@ def test_the_oracle_prints_in_document_order(tmp_path, capsys):
 
 
 def test_several_references_stay_a_list():
-    assert row_of(Labelled("1", "text", ("a", "b")), "c")["reference"] == ["a", "b"]
+    assert build_output_row(LabelledExample("1", "text", ("a", "b")), "c")["reference"] == ["a", "b"]
 
 
 @pytest.mark.realdata

@@ -13,7 +13,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from scipy import stats
 
 from finetune.evaluation.analyses import copied_lengths
-from finetune.evaluation.command import EvaluateSettings, evaluate, rouge_of, score_rows
+from finetune.evaluation.command import EvaluateSettings, evaluate, rouge_f1, score_rows
 from finetune.evaluation.statistics import bootstrap_intervals, paired_p_values
 from gapsum.cli import main
 from gapsum.io import storage
@@ -45,7 +45,7 @@ def test_sentences_are_split_for_lsum():
     row = {"prediction": "Dogs bark. Cats sleep.", "reference": "Cats sleep. Dogs bark."}
     assert (score_rows([row])["rougeL"], score_rows([row])["rougeLsum"]) == (50, 100)
     assert score_rows([row], split_sentences=False)["rougeLsum"] == 50
-    assert rouge_of(row["prediction"], ["Birds.", row["reference"]]) == {k: score_rows([row])[k] for k in KINDS}
+    assert rouge_f1(row["prediction"], ["Birds.", row["reference"]]) == {k: score_rows([row])[k] for k in KINDS}
 
 
 def test_limited_recall():
@@ -150,7 +150,7 @@ def test_the_paired_test_equals_scipys_whatever_the_order_of_rows(tmp_path):
     by_order = compare(tmp_path, first, [row | {"id": None} for row in second])
     assert (by_id.pop("matched_by"), by_order.pop("matched_by")) == ("id", "order")
     assert by_id == by_order
-    mine, theirs = ([rouge_of(r["prediction"], [r["reference"]])["rouge1"] for r in rows] for rows in (first, second))
+    mine, theirs = ([rouge_f1(r["prediction"], [r["reference"]])["rouge1"] for r in rows] for rows in (first, second))
     differences = np.subtract(mine, theirs)
     expected = stats.permutation_test((differences,), np.mean, permutation_type="samples")
     assert by_id["differences"]["rouge1"] == pytest.approx(expected.statistic)

@@ -16,7 +16,7 @@ from finetune.models.decoding import read_decoding
 from gapsum import GapsumError
 from gapsum.model.batches.packing import PackedBatch
 from gapsum.model.resolve import resolve_model
-from gapsum.model.stock.unpadded import network_of
+from gapsum.model.stock.unpadded import wrap_transformers_model
 
 TEXTS = [text.replace("\n", " ")[: 12 + 7 * number].strip() for number, text in enumerate(documents(6))]
 QUICK = {"steps": 1, "batch_size": 100, "log_every": 1, "dropout": 0, "label_smoothing": 0, "target_tokens": 12}
@@ -144,4 +144,4 @@ def test_the_language_token_follows_the_flag(tmp_path, kind, code, opening):
     assert saved("Ba", text_target="Ki") == german("Ba", text_target="Ki")
     assert json.loads((run / "model" / "generation_config.json").read_text())[opening] == token
     assert by_gapsum(run) == by_generate(run / "model")
-    assert torch.equal(network_of(model)(PackedBatch.filler()), torch.tensor(0.0))
+    assert torch.equal(wrap_transformers_model(model)(PackedBatch.filler()), torch.tensor(0.0))

@@ -8,7 +8,7 @@ from prose import documents
 
 from finetune.models.bertsum.codec import SentenceCodec
 from finetune.models.codec import TransformersCodec, load_codec
-from finetune.models.summary import as_lines
+from finetune.models.summary import one_sentence_per_line
 from gapsum.model.resolve import resolve_model
 from tokenizer import TokenizerSettings, train_tokenizer
 
@@ -66,7 +66,7 @@ def test_a_copy_is_spelt_as_in_the_document(codec, text):
 def test_what_the_document_does_not_settle_is_marked(codec, text):
     summary = written(codec, text)
     assert "⁇" in summary and summary.replace("⁇", "").isascii()
-    assert as_lines(summary, "en") == summary
+    assert one_sentence_per_line(summary, "en") == summary
 
 
 @pytest.mark.parametrize("codec", ["t5", "marian", "own"], indirect=True)  # WordPiece leaves nothing of the word.

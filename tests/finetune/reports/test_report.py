@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from sweeps import ROW, add_cell
 
 from finetune.reports.plots import rouge_plot
-from finetune.reports.results import Results
-from finetune.reports.results_table import cells_csv, summary_table
+from finetune.reports.results import SweepScores
+from finetune.reports.results_table import cells_csv, sweep_table
 from finetune.reports.sweep_folder import SweepFolder
 from gapsum.cli import main
 
@@ -35,7 +35,7 @@ class Page(HTMLParser):
 
 
 def results_of(path):
-    return Results(SweepFolder(str(path)))
+    return SweepScores(SweepFolder(str(path)))
 
 
 def test_validation_alone_chooses_the_grid_point(tmp_path):
@@ -44,7 +44,7 @@ def test_validation_alone_chooses_the_grid_point(tmp_path):
         for seed in (0, 1):
             add_cell(tmp_path, scores[seed], criterion=criteria[seed], seed=seed, grid={"learning_rate": rate})
     results = results_of(tmp_path)
-    assert summary_table(results).rows[1] == [
+    assert sweep_table(results).rows[1] == [
         "mail",
         "m",
         "10",
@@ -102,7 +102,7 @@ def test_users_text_stays_text(tmp_path):
     results = results_of(tmp_path)
     good, failed = csv.DictReader(io.StringIO(cells_csv(results)))
     assert (good["dataset"], failed["error"], good["validation_criterion"]) == ("'=1+1", f"'@{markup}", "-3.0")
-    assert r"| \_\$\\oops\$ \<b\>\|日本 |" in summary_table(results).as_markdown()
+    assert r"| \_\$\\oops\$ \<b\>\|日本 |" in sweep_table(results).as_markdown()
 
 
 def test_runs_are_compared_whether_finished_or_not(tmp_path, capsys):

@@ -17,7 +17,7 @@ from small_models import TEXTS, rows_in
 from finetune import Summarizer, SummarizeSettings, summarize
 from finetune.summarizing.backends.base import Backend
 from finetune.summarizing.backends.network import NetworkBackend
-from finetune.summarizing.batch.output import Output
+from finetune.summarizing.batch.output import SummariesFile
 from gapsum.cli import main
 from gapsum.io import storage
 from gapsum.runtime.batching import as_they_arrive
@@ -96,13 +96,13 @@ def test_rows_that_came_before_their_turn_are_not_made_again(run, tmp_path):
 def test_rows_in_any_order_end_in_order_on_a_disk_and_on_a_store(tmp_path):
     with s3_server() as s3:
         for path in (str(tmp_path / "out.jsonl"), f"{s3.new_bucket()}/out.jsonl"):
-            (output := Output(path, {})).begin()
+            (output := SummariesFile(path, {})).begin()
             for number in (2, 0, 3, 1):
                 output.add(number, number + 1, b'{"id": %d}\n' % number, 1.0)
             output.finish()
             assert [row["id"] for row in output.stored_rows()] == [0, 1, 2, 3]
             assert not storage.list_names(f"{path}.job/parts")
-            (output := Output(path, {})).begin()
+            (output := SummariesFile(path, {})).begin()
             output.rewrite(1, [b'{"id": null}\n', b'{"id": 3}\n'])
             output.add(3, 4, b'{"id": 4}\n', 1.0)
             output.add(1, 2, b'{"id": 2}\n', 1.0)
@@ -203,7 +203,7 @@ def test_a_stop_while_the_model_loads_is_no_bad_input(run, monkeypatch):
 
 
 def test_an_answer_that_comes_after_the_job_has_ended_is_not_written(tmp_path):
-    (output := Output(str(tmp_path / "out.jsonl"), {})).begin()
+    (output := SummariesFile(str(tmp_path / "out.jsonl"), {})).begin()
     output.close()
     output.add(0, 1, b"{}\n", 1.0)
     assert not rows_in(tmp_path / "out.jsonl")

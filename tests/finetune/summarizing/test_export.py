@@ -14,7 +14,7 @@ from transformers import AutoModelForSeq2SeqLM
 
 from finetune import FinetuneSettings, Summarizer, finetune
 from gapsum.cli import main
-from gapsum.model.batches.static_shape import UNLIMITED
+from gapsum.model.batches.budget import UNLIMITED
 from gapsum.model.family import family_of
 from gapsum.model.shrinking import kept_layers
 from gapsum.runtime.errors import GapsumError
@@ -47,7 +47,7 @@ def export(model, out, *flags, expect=0):
 
 def assert_same_log_probabilities(model, exported):
     family = family_of(config := json.loads((model / "config.json").read_text()))
-    spec = family.spec(family.shape_of(config, ""), str(model))
+    spec = family.spec(family.read_architecture(config, ""), str(model))
     network, translator = spec.network().eval(), ctranslate2.Translator(str(exported))
     tokens = json.loads((exported / "shared_vocabulary.json").read_text())
     for pair in PAIRS:

@@ -155,14 +155,14 @@ def test_a_fingerprint_covers_all_weights_and_settings_and_nothing_else(gapsum, 
 def test_a_revision_on_the_hub_counts_if_it_changes_the_model(gapsum, tmp_path, monkeypatch, request):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    request.addfinalizer(model_source._from_hub.cache_clear)
+    request.addfinalizer(model_source._download_from_hub.cache_clear)
 
     def publish(digit):
         repository = tmp_path / "hub/models--lab--model"
         shutil.copytree("base", repository / "snapshots" / (digit * 40))
         (repository / "refs").mkdir(exist_ok=True)
         (repository / "refs/main").write_text(digit * 40)
-        model_source._from_hub.cache_clear()
+        model_source._download_from_hub.cache_clear()
 
     for digit in "12":
         publish(digit)

@@ -135,7 +135,7 @@ def test_no_control_id_reaches_the_text(pegasus, monkeypatch):
     ids = [0, *tokenizer.encode("Bado kila. Mosu"), 2, 3, *tokenizer.encode("rena.\n\nTiko"), 50, tokenizer.line_break]
     monkeypatch.setattr(writer, "best_outputs", lambda *_: [ids])
     assert Summarizer(pegasus)("Ba.") == "Bado kila.\nMosu rena.\nTiko"
-    assert writer.as_lines("It rained .<n>It stopped .", "en") == "It rained .\nIt stopped ."
+    assert writer.one_sentence_per_line("It rained .<n>It stopped .", "en") == "It rained .\nIt stopped ."
 
 
 def test_a_batch_that_does_not_fit_is_halved(pegasus, monkeypatch):

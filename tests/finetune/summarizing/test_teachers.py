@@ -19,7 +19,7 @@ from slurm_cluster import wait_until
 from small_models import bare, rows_in
 
 from finetune import Summarizer
-from finetune.data.dataset import ColumnSettings, load_dataset
+from finetune.data.dataset import InputSettings, load_dataset
 from gapsum.cli import main
 from gapsum.runtime.errors import JobFailedError
 
@@ -123,7 +123,7 @@ def test_only_whole_answers_become_labels_and_the_key_is_kept_nowhere(server, tm
     assert "3 of 6 answers" in said and KEY not in said
     assert not any(KEY.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     rows[0]["problem"] = "the answer was cut off"  # As a local model leaves it.
-    labels = load_dataset(str(write_jsonl(tmp_path / "l.jsonl", rows)), ColumnSettings(summary_field="prediction"))
+    labels = load_dataset(str(write_jsonl(tmp_path / "l.jsonl", rows)), InputSettings(summary_field="prediction"))
     assert sorted(it.document for split in labels.splits.values() for it in split) == ["busy", "two"]
 
 

@@ -92,9 +92,9 @@ def test_a_sweep_runs_and_a_rerun_adds_only_what_is_missing(sweep, out, data, pr
 
 
 def test_a_failed_cell_is_recorded_and_tried_again(sweep, out, monkeypatch, capsys):
-    work = FinetuneTask.work
+    work = FinetuneTask.load_batch
     with monkeypatch.context() as patch:
-        patch.setattr(FinetuneTask, "work", lambda task, *rest: 1 / task._settings.seed and work(task, *rest))
+        patch.setattr(FinetuneTask, "load_batch", lambda task, *rest: 1 / task._settings.seed and work(task, *rest))
         assert sweep("--examples=all", "--seeds=0,1") == 1
     assert "1 of 2" in capsys.readouterr().out
     assert [(cell["status"], cell["error"][:17]) for cell in cells(out)] == [

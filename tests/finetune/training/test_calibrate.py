@@ -12,7 +12,7 @@ from tiny import assert_same_weights, flags, losses
 from cluster.jobs.status import folder_progress
 from finetune import CalibrateSettings, Summarizer, calibrate
 from finetune.calibration import system
-from finetune.evaluation.command import rouge_of
+from finetune.evaluation.command import rouge_f1
 from finetune.training import parts
 from gapsum import GapsumError
 from gapsum.cli import main
@@ -58,7 +58,7 @@ def test_it_learns_the_order_and_ends_like_finetune(run, tune, capsys):
     for candidates in stored_candidates(folder):
         texts, qualities = zip(*candidates, strict=True)
         assert len(set(texts)) == len(texts) and list(qualities) == sorted(qualities, reverse=True)
-        by_reference = [[rouge_of(text, [it]) for text in texts] for it in references]
+        by_reference = [[rouge_f1(text, [it]) for text in texts] for it in references]
         means = [[(it["rouge1"] + it["rouge2"] + it["rougeLsum"]) / 3 for it in each] for each in by_reference]
         assert pytest.approx(qualities, abs=1e-3) in [tuple(each) for each in means]
     tested = rows_in(folder / "eval/test/predictions.jsonl")
@@ -69,7 +69,7 @@ def test_it_learns_the_order_and_ends_like_finetune(run, tune, capsys):
 
 
 def test_candidates_are_written_once_through_a_stop_an_extension_and_another_run(run, written, monkeypatch, tmp_path):
-    monkeypatch.setitem(parts._AT_ONCE, "cpu", 3)
+    monkeypatch.setitem(parts._ITEMS_PER_RANK, "cpu", 3)
     with monkeypatch.context() as patched:
         write = system.write_summaries
         patched.setattr(

@@ -15,7 +15,7 @@ from finetune.training import presets
 from finetune.training.few_shot import settled
 from gapsum import GapsumError
 from gapsum.commands.settings import FROM_PRESET
-from gapsum.training.run import note_optimizer
+from gapsum.training.run import record_optimizer
 
 CONFIGS = {
     "t5-small": {"model_type": "t5", "d_model": 512},
@@ -64,7 +64,7 @@ def test_calibration_has_the_measured_settings(data, tmp_path):
 
 
 def test_a_given_rate_does_not_change_the_optimizer(data, tmp_path):
-    note_optimizer(str(start_like("t5-small", tmp_path)), "adamw")
+    record_optimizer(str(start_like("t5-small", tmp_path)), "adamw")
 
     def chosen(**given):
         settings = settled(FinetuneSettings(dataset=data, init=tmp_path, out=tmp_path / "run", **given))

@@ -22,7 +22,7 @@ from finetune.training.systems.seq2seq import Seq2SeqSystem
 from finetune.training.task import FinetuneTask
 from gapsum import GapsumError
 from gapsum.cli import main
-from gapsum.training.task import Validation
+from gapsum.training.task import ValidationResult
 
 
 def config(run):
@@ -82,7 +82,9 @@ def test_without_a_tokenizer_one_is_learnt_from_the_documents(tune, tmp_path):
 def test_the_best_checkpoint_is_kept_and_patience_ends_the_run(tune, monkeypatch):
     def run_with(criteria, **settings):
         monkeypatch.setattr(
-            FinetuneTask, "validate", lambda *_: Validation({"validation_loss": (c := next(criteria))}, criterion=c)
+            FinetuneTask,
+            "validate",
+            lambda *_: ValidationResult({"validation_loss": (c := next(criteria))}, criterion=c),
         )
         return tune(validate_every=1, save_every=1, keep_checkpoints=1, warmup_steps=0, **{"patience": 3} | settings)
 
@@ -106,7 +108,7 @@ def test_a_stop_during_the_test_keeps_what_was_decoded(tune, monkeypatch):
             signal.raise_signal(signal.SIGTERM)
         return original(system, model, documents)
 
-    monkeypatch.setitem(parts._AT_ONCE, "cpu", 1)
+    monkeypatch.setitem(parts._ITEMS_PER_RANK, "cpu", 1)
     monkeypatch.setattr(Seq2SeqSystem, "predict", predict)
     with pytest.raises(GapsumError, match="Stopped after 2 test documents"):
         tune()

@@ -15,7 +15,7 @@ from cluster import PlanSettings, plan
 from gapsum.cli import main
 from gapsum.doctor.diagnosis import diagnose_bandwidth, diagnose_machines, diagnose_speeds
 from gapsum.doctor.machine import Machine, inspect_machine
-from gapsum.doctor.report import Speed
+from gapsum.doctor.report import RankSpeed
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 HEALTHY = Machine(
@@ -38,9 +38,9 @@ import dataclasses, os, sys
 from gapsum.cli import main
 from gapsum.doctor import examination
 from gapsum.doctor import probes
-from gapsum.training.tuning.practice import Practice
+from gapsum.training.tuning.benchmark import StepBenchmark
 rank, seen = int(os.environ["RANK"]), examination.inspect_machine(0)
-examination.practise = lambda *_, **__: Practice({}, 1000, 1e3 / 10**rank, 1e9 / 10**rank, 1e10, 1)
+examination.benchmark_step = lambda *_, **__: StepBenchmark({}, 1000, 1e3 / 10**rank, 1e9 / 10**rank, 1e10, 1)
 examination.inspect_machine = lambda _: dataclasses.replace(seen, host=f"host{rank}")
 probes._FILE_VISIBILITY_SECONDS = 0.1
 exec(sys.argv[1])
@@ -170,7 +170,7 @@ def test_cpus_and_memory_are_divided_among_a_hosts_ranks():
 def test_a_slow_gpu_a_dropped_path_and_a_slow_network_are_problems():
     report = diagnose_machines([dataclasses.replace(HEALTHY, host=f"node{n}") for n in range(4)], None, "/")
     for rank, rate, why in zip(report.ranks, (100, 97, 80, 101), (None, "differs", None, None), strict=True):
-        rank.speed = Speed({"cuda-graphs": why, "flash-attention-3": "fails"}, 1, rate, 1, 1, 1, 1)
+        rank.speed = RankSpeed({"cuda-graphs": why, "flash-attention-3": "fails"}, 1, rate, 1, 1, 1, 1)
     diagnose_speeds(report)
     for report.bus_bytes_per_second in (3e11, 1e9):
         diagnose_bandwidth(report)

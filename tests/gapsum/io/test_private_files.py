@@ -6,8 +6,8 @@ import pytest
 from labelled import rows
 from prose import write_jsonl
 
-from finetune.data.dataset import ColumnSettings, load_dataset
-from finetune.data.in_memory import lasting_dataset
+from finetune.data.dataset import InputSettings, load_dataset
+from finetune.data.in_memory import rows_to_cached_dataset
 from gapsum.io import storage
 from gapsum.io.mirror import Mirror
 from gapsum.io.scratch import temporary_folder
@@ -28,15 +28,15 @@ def open_to_others(cache):
 def test_the_cache_is_private_and_one_that_was_open_is_closed(cache, tmp_path):
     write_jsonl(data := tmp_path / "data.jsonl", rows(20, 0))
     data.chmod(0o600)
-    load_dataset(str(data), ColumnSettings())
-    lasting_dataset(rows(3, 1))
+    load_dataset(str(data), InputSettings())
+    rows_to_cached_dataset(rows(3, 1))
     assert list(cache.glob("datasets/*/rows.arrow")) and list(cache.glob("rows/*/*/rows.jsonl"))
     assert open_to_others(cache) == []
 
     for path in cache.rglob("*"):
         path.chmod(0o755 if path.is_dir() else 0o644)
     (cache / "notes.txt").write_text("The user keeps this here.")
-    assert len(load_dataset(str(data), ColumnSettings()).splits["train"]) == 16
+    assert len(load_dataset(str(data), InputSettings()).splits["train"]) == 16
     assert open_to_others(cache) == [cache / "notes.txt"]
 
 

@@ -24,7 +24,7 @@ from gapsum.io import mirror, retries, storage, tensor_file
 from gapsum.runtime.errors import JobFailedError
 from gapsum.training.checkpoint.folder import Checkpoint
 from gapsum.training.loop import Loop
-from pretrain.gaps.masking import Masker, Objective
+from pretrain.gaps.masking import Masker, MaskingObjective
 from pretrain.shards import folder as shard_folder
 from pretrain.shards import stream as shards_stream
 from pretrain.shards.folder import ShardFolder
@@ -173,7 +173,7 @@ def test_a_shard_that_was_cut_off_is_called_damaged(shards):
 
 
 def stream_of(shards, tokenizer, **options):
-    masker = Masker(Objective(strategy="lead", ratios=(0.3,)), Tokenizer.load(str(tokenizer)).word_starts())
+    masker = Masker(MaskingObjective(strategy="lead", ratios=(0.3,)), Tokenizer.load(str(tokenizer)).word_starts())
     return shards_stream.Stream([ShardFolder(shards)], (), masker, 16, seed=0, **options)
 
 

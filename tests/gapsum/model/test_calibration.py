@@ -7,19 +7,19 @@ from specs import saved
 from torch.nn import functional
 
 from gapsum.io.tensor_file import stored_tensors
-from gapsum.model.family import FAMILIES, new_shape
-from gapsum.model.losses.brio import Calibration, Ranked
+from gapsum.model.family import FAMILIES, architecture_of_size
+from gapsum.model.losses.brio import BrioLoss, RankedExample
 
 _rng = np.random.default_rng(1)
 
 
 def ranked(source, lengths, qualities):
     source, reference, *candidates = (_rng.integers(3, 60, length) for length in (source, 5, *lengths))
-    return Ranked(source, reference, candidates, qualities)
+    return RankedExample(source, reference, candidates, qualities)
 
 
 EXAMPLES = [ranked(9, (4, 2, 7, 3), (9, 5, 5, 0)), ranked(30, (1, 6, 6), (3, 2, 1)), ranked(2, (), ())]
-BRIO = Calibration(lambda length: length**0.6, scale=0.5, margin=0.3)
+BRIO = BrioLoss(lambda length: length**0.6, scale=0.5, margin=0.3)
 
 
 def directly(model, example):
@@ -46,7 +46,7 @@ def directly(model, example):
 def pair_of(kind, folder):
     if kind != "modern":
         return saved(kind, folder, label_smoothing=0.1)
-    new = FAMILIES[kind].spec(shape := new_shape("modern-tiny", 60, (2, 16, 24, 2)))
+    new = FAMILIES[kind].spec(shape := architecture_of_size("modern-tiny", 60, (2, 16, 24, 2)))
     weights = {name: 0.3 * torch.randn_like(it) for name, it in new.network().state_dict().items()}
     safetensors.torch.save_file(weights, folder / "weights")
     new.save(str(folder), stored_tensors(str(folder / "weights")))

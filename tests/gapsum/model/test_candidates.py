@@ -8,7 +8,7 @@ from table_steps import TableSteps
 
 from gapsum.model.search.candidates import candidate_outputs
 from gapsum.model.search.decoding import CandidateSearch, Decoding
-from gapsum.model.stock.unpadded import network_of
+from gapsum.model.stock.unpadded import wrap_transformers_model
 
 SOURCES = [[5, 9, 30, 7, END], [8, END], [40, 41, 3, 3, 17, 22, 9, END]]
 
@@ -76,7 +76,8 @@ def test_log_probabilities_are_the_models_whatever_the_batch(kind, variety):
     )
     with torch.inference_mode():
         together, alone = (
-            candidate_outputs(network_of(model).steps(it), it, search, variety) for it in (SOURCES, SOURCES[1:2])
+            candidate_outputs(wrap_transformers_model(model).steps(it), it, search, variety)
+            for it in (SOURCES, SOURCES[1:2])
         )
     assert [it.tokens for it in alone[0]] == [it.tokens for it in together[1]]
     for source, outputs in zip(SOURCES, together, strict=True):

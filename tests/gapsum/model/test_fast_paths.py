@@ -11,25 +11,25 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.nn import functional
 
+from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.model.batches.packing import PackedBatch, packed_batches
-from gapsum.model.batches.static_shape import Budget
 from gapsum.model.losses import cross_entropy as model_loss
 from gapsum.model.memory import HardwareLayout
 from gapsum.model.modern.architecture import ModernArchitecture
-from gapsum.model.modern.network import Modern
+from gapsum.model.modern.network import ModernNetwork
 from gapsum.model.ops import attention as model_attention
 from gapsum.model.ops import linear
 from gapsum.model.packed import layers
-from gapsum.model.packed.fast_paths import Twin
+from gapsum.model.packed.fast_paths import ReferenceModel
 from gapsum.model.pegasus.architecture import PegasusArchitecture
-from gapsum.model.pegasus.network import Pegasus
-from gapsum.training.distributed.launch import Place
+from gapsum.model.pegasus.network import PegasusNetwork
+from gapsum.training.distributed.launch import RankInfo
 from gapsum.training.distributed.world import World
 from gapsum.training.engines.engine import PlainEngine
-from gapsum.training.optim.schedules import InverseSqrt
-from gapsum.training.task import Group
+from gapsum.training.optim.schedules import InverseSqrtSchedule
+from gapsum.training.task import ParameterGroup
 from gapsum.training.tuning import tuner
-from gapsum.training.tuning.practice import practise
+from gapsum.training.tuning.benchmark import benchmark_step
 
 SHAPE = PegasusArchitecture.symmetric(301, 3, 64, 80, 2)
 CPU = torch.device("cpu")
@@ -62,13 +62,17 @@ def loss_and_gradients(model, batches, device=CPU):
 
 
 def static_batches(pairs):
-    return packed_batches(pairs, Budget(500, shape_for(500, pairs)), 0)
+    return packed_batches(pairs, MicroBatchBudget(500, shape_for(500, pairs)), 0)
 
 
 def engine_of(model, device, bf16=False):
     layout = HardwareLayout(device.type, 0, 1, 0, bf16, False, False, "adafactor")
     return PlainEngine(
-        model, [Group(dict(model.named_parameters()), InverseSqrt(0.01))], World(Place(), device), layout, 0
+        model,
+        [ParameterGroup(dict(model.named_parameters()), InverseSqrtSchedule(0.01))],
+        World(RankInfo(), device),
+        layout,
+        0,
     )
 
 
@@ -80,7 +84,7 @@ def summed_gradients(engine):
 def test_compiled_static_batches_give_the_plain_loss_and_gradients(monkeypatch, graphs):
     monkeypatch.setattr(model_attention, "attend_fused", dense_attention)
     torch.manual_seed(0)
-    model, pairs = Pegasus(SHAPE, label_smoothing=0.1), random_pairs(55, masked=True)
+    model, pairs = PegasusNetwork(SHAPE, label_smoothing=0.1), random_pairs(55, masked=True)
     model.final_logits_bias.normal_()
     expected = loss_and_gradients(model, [PackedBatch.of(pairs)])
     model.fused_attention = model.compiled = True
@@ -100,7 +104,7 @@ def test_the_compiled_loss_ignores_the_columns_that_pad_the_vocabulary():
 
 def test_weights_in_an_engine_are_stacked_without_a_copy():
     torch.manual_seed(0)
-    model, batch = Pegasus(SHAPE), PackedBatch.of(random_pairs(5))
+    model, batch = PegasusNetwork(SHAPE), PackedBatch.of(random_pairs(5))
     engine_of(model, CPU)
     block = model.decoder.layers[1]
     stacked = block.projections(batch.target, batch.source)["self_qkv"].weight
@@ -113,12 +117,14 @@ def test_weights_in_an_engine_are_stacked_without_a_copy():
 def test_compiled_blocks_add_the_plain_gradients_to_an_engines_sums(monkeypatch, graphs, family, recompute):
     monkeypatch.setattr(model_attention, "attend_fused", dense_attention)
     torch.manual_seed(0)
-    model = Pegasus(SHAPE) if family == "pegasus" else Modern(ModernArchitecture.symmetric(301, 2, 64, 80, 2))
+    model = (
+        PegasusNetwork(SHAPE) if family == "pegasus" else ModernNetwork(ModernArchitecture.symmetric(301, 2, 64, 80, 2))
+    )
     pairs = random_pairs(55, masked=True)
     _, *expected = loss_and_gradients(model, [PackedBatch.of(pairs)])
     model.fused_attention = model.compiled = True
     if recompute:
-        layers.recompute_blocks(model)
+        layers.enable_checkpointing(model)
     engine = engine_of(model, CPU)
     for batch in static_batches(pairs):
         engine.forward_backward(batch, 0.5, last=False)
@@ -128,12 +134,12 @@ def test_compiled_blocks_add_the_plain_gradients_to_an_engines_sums(monkeypatch,
 
 def test_a_step_with_the_flash_operator_never_recompiles_and_never_reads_a_value(graphs):
     """Tensors on the meta device have no values, so anything that would wait for a GPU raises."""
-    model = Pegasus(SHAPE, dropout=0.1)
+    model = PegasusNetwork(SHAPE, dropout=0.1)
     model.logits_bias()
     model.to("meta").fused_attention = model.compiled = True
     engine = engine_of(model, torch.device("meta"))
     engine.autocast = lambda: torch.autocast("cpu", enabled=False)
-    budget = Budget(500, shape_for(500, random_pairs(50)))
+    budget = MicroBatchBudget(500, shape_for(500, random_pairs(50)))
     for step in range(1, 7):
         for batch in [*packed_batches(random_pairs(44 + 3 * step, step), budget, 0), PackedBatch.filler()]:
             engine.forward_backward(batch, 0.01, last=False)
@@ -158,7 +164,7 @@ def with_late_boundaries(query, key, value, queries, keys, causal):
 @pytest.fixture
 def twin():
     batch = static_batches(random_pairs(20, masked=True))[0]
-    return Twin(Pegasus(SHAPE, dropout=0.1).bfloat16(), batch, torch.autocast("cpu", torch.bfloat16))
+    return ReferenceModel(PegasusNetwork(SHAPE, dropout=0.1).bfloat16(), batch, torch.autocast("cpu", torch.bfloat16))
 
 
 @pytest.mark.parametrize("wrong", [without_causal_mask, with_wrong_gradient, with_late_boundaries])
@@ -211,11 +217,15 @@ def test_compiling_is_tried_again_without_the_fusion_of_norm_gradients(capsys):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_each_fast_path_on_the_gpu_is_close_to_fp32_on_the_cpu(compiled, recompute):
     torch.manual_seed(0)
-    model, pairs, gpu = Pegasus(SHAPE, label_smoothing=0.1), random_pairs(50, masked=True), torch.device("cuda", 0)
+    model, pairs, gpu = (
+        PegasusNetwork(SHAPE, label_smoothing=0.1),
+        random_pairs(50, masked=True),
+        torch.device("cuda", 0),
+    )
     expected = loss_and_gradients(model, [PackedBatch.of(pairs)])
     model.fused_attention, model.compiled = True, compiled
     if recompute:
-        layers.recompute_blocks(model)
+        layers.enable_checkpointing(model)
     engine = engine_of(model, gpu, bf16=True)
     loss = sum(engine.forward_backward(batch.pinned(), 1.0, last=False) for batch in static_batches(pairs))
     found = [tensor.cpu() for tensor in (loss, *summed_gradients(engine))]
@@ -224,7 +234,7 @@ def test_each_fast_path_on_the_gpu_is_close_to_fp32_on_the_cpu(compiled, recompu
 
 @pytest.mark.gpu
 def test_every_fast_path_passes_its_trial_on_the_gpu():
-    paths = practise(
+    paths = benchmark_step(
         PegasusArchitecture.symmetric(8103, 2, 256, 1024, 4), torch.device("cuda", 0), examples=32, steps=2
     ).fast_paths
     assert paths.items() >= dict.fromkeys(("fused-attention", "compiling", "cuda-graphs")).items()
@@ -233,7 +243,7 @@ def test_every_fast_path_passes_its_trial_on_the_gpu():
 @pytest.mark.gpu
 def test_replayed_steps_on_the_gpu_learn_and_do_not_wait_for_it():
     torch.compiler.reset()  # Earlier tests' graphs would count against the compiler's limit.
-    model, batches = Pegasus(SHAPE, dropout=0.1), [batch.pinned() for batch in static_batches(random_pairs(50))]
+    model, batches = PegasusNetwork(SHAPE, dropout=0.1), [batch.pinned() for batch in static_batches(random_pairs(50))]
     model.fused_attention = model.compiled = True
     engine, losses = engine_of(model, torch.device("cuda", 0), bf16=True), []
     engine.forward_backward(batches[0], 0.0, last=False)
@@ -253,9 +263,9 @@ def test_replayed_steps_on_the_gpu_learn_and_do_not_wait_for_it():
 def test_an_update_on_the_gpu_equals_that_on_the_cpu(optimizer):
     def updated(device):
         torch.manual_seed(0)
-        model, layout = Pegasus(SHAPE), HardwareLayout(device.type, 0, 1, 0, False, False, False, optimizer)
-        groups = [Group(dict(model.named_parameters()), InverseSqrt(0.01))]
-        engine = PlainEngine(model, groups, World(Place(), device), layout, 0.1)
+        model, layout = PegasusNetwork(SHAPE), HardwareLayout(device.type, 0, 1, 0, False, False, False, optimizer)
+        groups = [ParameterGroup(dict(model.named_parameters()), InverseSqrtSchedule(0.01))]
+        engine = PlainEngine(model, groups, World(RankInfo(), device), layout, 0.1)
         weights = engine.partitions[0].weights
         for step in (1, 2, 3):
             engine.gradients[0].copy_(torch.randn(len(weights)))

@@ -8,7 +8,7 @@ from specs import PAIRS, loss_of, saved, their_loss
 from gapsum.io import storage
 from gapsum.io.model_source import local_folder
 from gapsum.io.tensor_file import stored_tensors
-from gapsum.model.family import FAMILIES, new_shape
+from gapsum.model.family import FAMILIES, architecture_of_size
 from gapsum.runtime.errors import GapsumError
 
 
@@ -21,13 +21,13 @@ def stored(network, folder):
 def test_every_adapter_learns_and_peft_gives_the_same_model(kind, tmp_path):
     base, family, shape = str(tmp_path / "base"), FAMILIES.get(kind, FAMILIES["transformers"]), None
     if kind == "modern":
-        new = family.spec(shape := new_shape("modern-tiny", 60, (2, 16, 24, 2)))
+        new = family.spec(shape := architecture_of_size("modern-tiny", 60, (2, 16, 24, 2)))
         new.save(base, stored(new.network(), tmp_path))
     else:
         saved(kind, base)
-        shape = family.shape_of(storage.read_json(f"{base}/config.json"), kind)
+        shape = family.read_architecture(storage.read_json(f"{base}/config.json"), kind)
     spec = family.spec(shape, base, lora=2)
-    network = spec.to_train(resuming=False, recompute=True).train()
+    network = spec.network_for_training(resuming=False, recompute=True).train()
     loss_of(spec, network).backward()
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(base).eval()
     linear = [name for name, it in model.named_modules() if isinstance(it, torch.nn.Linear) and "lm_head" not in name]

@@ -6,22 +6,22 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PegasusConfig, PegasusForConditionalGeneration
 
-from gapsum.model.batches.packing import Packed, PackedBatch, packed_batches
-from gapsum.model.batches.pair import Pair
-from gapsum.model.batches.static_shape import Budget
+from gapsum.model.batches.budget import MicroBatchBudget
+from gapsum.model.batches.packing import PackedBatch, PackedSequences, packed_batches
+from gapsum.model.batches.pair import TokenizedPair
 from gapsum.model.losses.cross_entropy import summed_loss
-from gapsum.model.memory import LOGITS_AT_ONCE
+from gapsum.model.memory import LOGITS_PER_CHUNK
 from gapsum.model.ops import attention
 from gapsum.model.ops.dropout import draw_masks, drop_values, shared_dropout, value_mask_shape
-from gapsum.model.packed.layers import recompute_blocks
+from gapsum.model.packed.layers import enable_checkpointing
 from gapsum.model.pegasus.architecture import SIZES, PegasusArchitecture
-from gapsum.model.pegasus.network import Pegasus, PegasusSpec
+from gapsum.model.pegasus.network import PegasusNetwork, PegasusSpec
 
 
 def random_pairs(lengths=((9, 4), (1, 1), (30, 17), (5, 12)), masked=0):
     rng = np.random.default_rng(0)
     return [
-        Pair(
+        TokenizedPair(
             rng.integers(1, 300, s),
             rng.integers(1, 300, t),
             np.arange(s)[:masked],
@@ -43,10 +43,10 @@ def both_models(folder, smoothing=0.0, **config):
     [("relu", True, 0.0, 0, False), ("gelu", False, 0.1, 0, True), ("relu", True, 0.0, 3, False)],
 )
 def test_loss_and_gradients_equal_transformers(tmp_path, monkeypatch, activation, scaled, smoothing, masked, recompute):
-    monkeypatch.setitem(LOGITS_AT_ONCE, "cpu", 300 * 7)
+    monkeypatch.setitem(LOGITS_PER_CHUNK, "cpu", 300 * 7)
     ours, theirs = both_models(tmp_path, smoothing, activation_function=activation, scale_embedding=scaled)
     if recompute:
-        recompute_blocks(ours)
+        enable_checkpointing(ours)
     pairs = random_pairs(masked=masked)
     inputs = padded_inputs(pairs)
     output = theirs(**inputs)
@@ -78,7 +78,10 @@ def test_stepwise_logits_equal_transformers(tmp_path):
 def test_presets_have_the_published_size(size, parameters):
     shape = PegasusArchitecture.symmetric(96_103, *SIZES[size])
     with torch.device("meta"):
-        theirs, ours = PegasusForConditionalGeneration(PegasusConfig.from_dict(shape.to_config(0.1))), Pegasus(shape)
+        theirs, ours = (
+            PegasusForConditionalGeneration(PegasusConfig.from_dict(shape.to_config(0.1))),
+            PegasusNetwork(shape),
+        )
     assert shape.parameters == parameters
     assert sum(p.numel() for name, p in theirs.named_parameters() if "embed_positions" not in name) == parameters
     assert all(
@@ -89,14 +92,14 @@ def test_presets_have_the_published_size(size, parameters):
 def test_new_model_starts_as_specified():
     torch.manual_seed(0)
     shape = PegasusArchitecture.symmetric(2000, *SIZES["tiny"])
-    ours, theirs = Pegasus(shape), PegasusForConditionalGeneration(PegasusConfig.from_dict(shape.to_config(0.1)))
+    ours, theirs = PegasusNetwork(shape), PegasusForConditionalGeneration(PegasusConfig.from_dict(shape.to_config(0.1)))
     torch.testing.assert_close(ours.encoder.embed_positions.weight, theirs.model.encoder.embed_positions.weight)
     assert ours.embedding.std().item() == pytest.approx(128**-0.5, rel=0.01)
     assert ours.encoder.layers[0].fc1.weight.max().item() == pytest.approx((6 / (128 + 512)) ** 0.5, rel=0.01)
 
 
 def test_loss_never_holds_all_logits(monkeypatch):
-    monkeypatch.setitem(LOGITS_AT_ONCE, "cpu", 50_000)
+    monkeypatch.setitem(LOGITS_PER_CHUNK, "cpu", 50_000)
     sizes = []
 
     class Watch(TorchDispatchMode):
@@ -112,7 +115,7 @@ def test_loss_never_holds_all_logits(monkeypatch):
 
 
 def test_filler_has_no_loss_and_no_gradient():
-    model = Pegasus(PegasusArchitecture.symmetric(300, 1, 8, 8, 2), dropout=0.1, label_smoothing=0.1)
+    model = PegasusNetwork(PegasusArchitecture.symmetric(300, 1, 8, 8, 2), dropout=0.1, label_smoothing=0.1)
     loss = model(PackedBatch.filler())
     loss.backward()
     assert loss == 0
@@ -122,7 +125,7 @@ def test_filler_has_no_loss_and_no_gradient():
 def test_dropout_is_shared_within_an_example_and_unbiased():
     torch.manual_seed(0)
     x = torch.ones(5, 20_000, requires_grad=True)
-    dropped = shared_dropout(x, Packed.of([[0] * 3, [0] * 2]), 0.25)
+    dropped = shared_dropout(x, PackedSequences.of([[0] * 3, [0] * 2]), 0.25)
     dropped.sum().backward()
     assert torch.equal(dropped[0], dropped[2])
     assert not torch.equal(dropped[2], dropped[3])
@@ -134,7 +137,7 @@ def test_dropout_is_shared_within_an_example_and_unbiased():
 @pytest.mark.parametrize("causal", [False, True])
 def test_dropping_values_equals_dropping_those_keys_weights_for_all_queries_of_a_head(causal):
     torch.manual_seed(0)
-    packed, (query, key, value) = Packed.of([[0] * 7, [0] * 1, [0] * 4]), torch.randn(3, 12, 2, 8)
+    packed, (query, key, value) = PackedSequences.of([[0] * 7, [0] * 1, [0] * 4]), torch.randn(3, 12, 2, 8)
     (mask,) = draw_masks([value_mask_shape(packed, heads=2)], 0.5, torch.float32, torch.device("cpu"))
     assert set(mask.unique().tolist()) == {0, 2} and not mask[:, 0].equal(mask[:, 1])
     visible = packed.example[:, None] == packed.example
@@ -146,4 +149,4 @@ def test_dropping_values_equals_dropping_those_keys_weights_for_all_queries_of_a
 
 def test_micro_batches_keep_to_the_budget_and_lose_nothing():
     pairs = random_pairs(((9, 4), (1, 1), (30, 17), (5, 5), (5, 5), (1, 1)))
-    assert [len(batch.source.lengths) for batch in packed_batches(pairs, Budget(20), 0)] == [2, 1, 2, 1]
+    assert [len(batch.source.lengths) for batch in packed_batches(pairs, MicroBatchBudget(20), 0)] == [2, 1, 2, 1]

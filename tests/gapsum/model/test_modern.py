@@ -12,16 +12,18 @@ from transformers import AutoModelForSeq2SeqLM
 from gapsum.io.model_source import read_config
 from gapsum.io.tensor_file import stored_tensors
 from gapsum.model.batches.packing import PackedBatch
-from gapsum.model.batches.pair import Pair
-from gapsum.model.family import FAMILIES, family_of, new_shape
+from gapsum.model.batches.pair import TokenizedPair
+from gapsum.model.family import FAMILIES, architecture_of_size, family_of
 from gapsum.model.modern.network import ModernSpec
 from gapsum.model.search.beams import best_outputs
 from gapsum.model.search.decoding import Decoding
 from gapsum.runtime.errors import GapsumError
 
-SHAPE = new_shape("modern-tiny", 211, (3, 24, 40, 3), decoder_layers=2)
+SHAPE = architecture_of_size("modern-tiny", 211, (3, 24, 40, 3), decoder_layers=2)
 _RNG = np.random.default_rng(0)
-PAIRS = [Pair(*(_RNG.integers(5, 211, length) for length in lengths)) for lengths in ((9, 4), (31, 1), (2, 12))]
+PAIRS = [
+    TokenizedPair(*(_RNG.integers(5, 211, length) for length in lengths)) for lengths in ((9, 4), (31, 1), (2, 12))
+]
 
 
 @pytest.fixture
@@ -35,7 +37,7 @@ def folder(tmp_path):
 
 def loaded(folder):
     family = family_of(config := read_config(folder, ""))
-    assert family.shape_of(config, "") == SHAPE
+    assert family.read_architecture(config, "") == SHAPE
     return family.spec(SHAPE, folder).network()
 
 
@@ -78,11 +80,11 @@ def test_generated_tokens_equal_transformers(folder, beams):
 def test_a_new_model_often_predicts_the_token_that_follows_in_its_source(size):
     torch.manual_seed(0)
     model, text = (
-        FAMILIES["modern"].spec(new_shape(size, 1000)).network(),
+        FAMILIES["modern"].spec(architecture_of_size(size, 1000)).network(),
         np.random.default_rng(1).permutation(np.arange(5, 1000))[:60],
     )
     with torch.inference_mode():
-        states = model.states(PackedBatch.of([Pair(text, text[10:50])], SHAPE.start_token))[1]
+        states = model.states(PackedBatch.of([TokenizedPair(text, text[10:50])], SHAPE.start_token))[1]
         best_three = (states @ model.embedding.T).topk(3).indices
     assert (best_three == torch.from_numpy(text[10:50])[:, None]).any(
         1
@@ -106,17 +108,20 @@ def test_the_parts_of_the_loss_are_the_losses_of_their_tokens(folder):
 
 @pytest.mark.parametrize("size", ["tiny", "small", "base", "large"])
 def test_a_preset_costs_about_the_flops_of_its_namesake(size):
-    modern, paper = (new_shape(name, 4103).training_flops(214, 126) for name in (f"modern-{size}", size))
+    modern, paper = (architecture_of_size(name, 4103).training_flops(214, 126) for name in (f"modern-{size}", size))
     assert modern == pytest.approx(paper, rel=0.06)
 
 
 def test_a_new_model_goes_on_copying_and_does_not_stutter():
     torch.manual_seed(0)
-    shape, tokens = new_shape("modern-tiny", 2000), np.random.default_rng(0).permutation(np.arange(200, 2000))
+    shape, tokens = (
+        architecture_of_size("modern-tiny", 2000),
+        np.random.default_rng(0).permutation(np.arange(200, 2000)),
+    )
     model = FAMILIES["modern"].spec(shape).network()
 
     def loss(target):
-        return model(PackedBatch.of([Pair(tokens[:60], target)], shape.start_token)).sum().item() / len(target)
+        return model(PackedBatch.of([TokenizedPair(tokens[:60], target)], shape.start_token)).sum().item() / len(target)
 
     chance = np.log(2000)
     assert loss(tokens[10:50]) < chance - 1

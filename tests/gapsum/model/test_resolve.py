@@ -72,7 +72,9 @@ def test_a_run_stands_for_its_model_or_else_for_its_adapter_over_the_base(tmp_pa
 def test_a_hub_model_is_fetched_once_and_its_weights_only_on_request(tmp_path, monkeypatch):
     folder, asked_for_weights = folder_with(tmp_path / "cache", T5), []
     (folder / "model.safetensors").write_bytes(b"12345")
-    monkeypatch.setattr(model_source, "_from_hub", lambda _, weights: asked_for_weights.append(weights) or str(folder))
+    monkeypatch.setattr(
+        model_source, "_download_from_hub", lambda _, weights: asked_for_weights.append(weights) or str(folder)
+    )
     model = resolve_model("lab/model")
     assert (model.canonical_name, asked_for_weights) == ("lab/model", [])
     assert (model.kind, model.model_type, model.architecture) == (ModelKind.STOCK_ENCODER_DECODER, "t5", None)

@@ -11,7 +11,7 @@ from gapsum.model.pegasus.network import PegasusSpec
 from gapsum.model.search.beams import best_outputs
 from gapsum.model.search.decoding import Decoding
 from gapsum.model.search.next_token import _top_k
-from gapsum.model.stock.unpadded import network_of
+from gapsum.model.stock.unpadded import wrap_transformers_model
 
 _rng = random.Random(0)
 SOURCES = [[_rng.randrange(3, 60) for _ in range(length)] + [END] for length in (30, 2, 11, 17, 5, 23, 8, 14)]
@@ -57,7 +57,7 @@ def test_search_equals_generate(kind, tmp_path):
     lengths = set()
     for case in CASES if kind in ("pegasus", "bart", "t5") else CASES[1::3] + CASES[-1:]:
         with torch.inference_mode():
-            steps = (ours if kind == "pegasus" else network_of(model)).steps(SOURCES)
+            steps = (ours if kind == "pegasus" else wrap_transformers_model(model)).steps(SOURCES)
             outputs = best_outputs(steps, len(SOURCES), search_like(case, 14))
         assert outputs == generated(model, SOURCES, max_length=15, **case), case
         lengths |= set(map(len, outputs))

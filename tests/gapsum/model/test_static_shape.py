@@ -6,9 +6,9 @@ from dense import random_pairs, shape_for
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gapsum.model.batches.budget import MicroBatchBudget, StaticShape
 from gapsum.model.batches.packing import packed_batches
-from gapsum.model.batches.static_shape import Budget, StaticShape
-from gapsum.training.tuning.practice import pairs_like_c4
+from gapsum.training.tuning.benchmark import pairs_like_c4
 
 
 @settings(deadline=None, max_examples=60)
@@ -17,7 +17,7 @@ def test_micro_batches_have_one_shape_and_hold_every_example_once(count, tokens,
     pairs = random_pairs(count, seed, masked)
     shape = shape_for(tokens, random_pairs(50, masked=masked))
     assert shape.source + shape.target <= tokens
-    batches = packed_batches(pairs, Budget(tokens, shape), 0)
+    batches = packed_batches(pairs, MicroBatchBudget(tokens, shape), 0)
     found = [
         (source.tolist(), labels.tolist())
         for batch in batches
@@ -39,17 +39,17 @@ def test_micro_batches_have_one_shape_and_hold_every_example_once(count, tokens,
 def test_a_steady_share_takes_the_fewest_passes_and_little_padding(examples, passes):
     shares = [pairs_like_c4(examples, 200, seed) for seed in range(8)]
     sizes = [(sum(len(p.source) for p in pairs), sum(len(p.target) for p in pairs), 0, examples) for pairs in shares]
-    shape = StaticShape.for_shares(32_768, sizes, 8192 // examples, (512, 256))
+    shape = StaticShape.for_rank_loads(32_768, sizes, 8192 // examples, (512, 256))
     assert [len(list(shape.group(pairs))) for pairs in shares] == [passes] * 8
     assert passes * (shape.source + shape.target) < 1.03 * np.mean(sizes, axis=0)[:2].sum()
 
 
 def test_more_ranks_get_a_wider_margin_since_any_of_them_can_hold_up_all():
     shares = np.random.default_rng(0).normal((6000, 4000, 0, 32), (300, 200, 0, 0), (2000, 4)).astype(int)
-    alone, many = (StaticShape.for_shares(32_768, shares, ranks, (512, 256)) for ranks in (1, 256))
+    alone, many = (StaticShape.for_rank_loads(32_768, shares, ranks, (512, 256)) for ranks in (1, 256))
     assert alone.source < many.source < 7500
     assert ((shares[:, 0] > many.source) | (shares[:, 1] > many.target)).mean() < 0.001
 
 
 def test_a_budget_below_the_longest_example_has_no_shape():
-    assert StaticShape.for_shares(700, [(6000, 4000, 0, 32)], 1, (512, 256)) is None
+    assert StaticShape.for_rank_loads(700, [(6000, 4000, 0, 32)], 1, (512, 256)) is None

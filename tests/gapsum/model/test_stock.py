@@ -4,9 +4,9 @@ import torch
 from seq2seq_folders import generated
 from specs import PAIRS, loss_of, saved, their_loss
 
+from gapsum.model.batches.budget import UNLIMITED
 from gapsum.model.batches.chunking import Chunking
-from gapsum.model.batches.packing import Packed
-from gapsum.model.batches.static_shape import UNLIMITED
+from gapsum.model.batches.packing import PackedSequences
 from gapsum.model.search.beams import best_outputs
 from gapsum.model.search.decoding import Decoding
 
@@ -14,7 +14,7 @@ from gapsum.model.search.decoding import Decoding
 @pytest.mark.parametrize("kind", ["t5", "mt5", "bart", "mbart", "marian", "m2m_100"])
 def test_loss_and_gradients_are_those_of_transformers_on_each_example_alone(kind, tmp_path):
     model, spec = saved(kind, tmp_path)
-    network = spec.to_train(resuming=False, recompute=kind in ("mt5", "bart")).train()
+    network = spec.network_for_training(resuming=False, recompute=kind in ("mt5", "bart")).train()
     (loss := loss_of(spec, network)).backward()
     (expected := sum(their_loss(model, pair) for pair in PAIRS)).backward()
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
@@ -44,7 +44,7 @@ def test_chunks_are_those_of_the_sled_paper():
 
 @pytest.mark.parametrize("prefix", [0, 3])
 def test_every_token_is_kept_once_and_every_chunk_has_the_prefix(prefix):
-    source = Packed.of([np.arange(length) for length in range(1, 70)])
+    source = PackedSequences.of([np.arange(length) for length in range(1, 70)])
     chunks, kept = Chunking(13, prefix).split(source)
     assert chunks.tokens[kept].tolist() == source.tokens.tolist()
     assert chunks.longest == 13

@@ -14,8 +14,8 @@ from stock_types import CONFIGS, random_model
 
 from gapsum import GapsumError
 from gapsum.io.tensor_file import stored_tensors
-from gapsum.model.batches.pair import Pair
-from gapsum.model.batches.static_shape import UNLIMITED
+from gapsum.model.batches.budget import UNLIMITED
+from gapsum.model.batches.pair import TokenizedPair
 from gapsum.model.config import portable_config
 from gapsum.model.device import decoding_mode
 from gapsum.model.family import STOCK
@@ -26,7 +26,7 @@ from gapsum.model.search.decoding import Decoding
 TESTED_ELSEWHERE = ("t5", "mt5", "bart", "mbart", "marian", "m2m_100")  # In test_stock.py and test_search.py.
 RANDOM = np.random.default_rng(1)
 # BigBird attends sparsely to the two long sources, and fully to the short one between them.
-PAIRS = [Pair(RANDOM.integers(5, 50, source), RANDOM.integers(5, 50, 7)) for source in (45, 6, 34)]
+PAIRS = [TokenizedPair(RANDOM.integers(5, 50, source), RANDOM.integers(5, 50, 7)) for source in (45, 6, 34)]
 
 
 def saved_by(spec, network, folder):
@@ -74,11 +74,11 @@ def test_types_that_cannot_work_are_refused(model_type, tmp_path):
 def test_a_mixture_of_experts_is_refused_on_several_ranks(tmp_path, monkeypatch):
     random_model("switch_transformers").save_pretrained(tmp_path)
     spec = STOCK.spec(None, str(tmp_path))
-    spec.to_train(resuming=False, recompute=False)
+    spec.network_for_training(resuming=False, recompute=False)
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
     with pytest.raises(GapsumError, match="Train it on one"):
-        spec.to_train(resuming=False, recompute=False)
+        spec.network_for_training(resuming=False, recompute=False)
 
 
 @pytest.mark.parametrize("model_type", ["t5gemma", "t5gemma2", "encoder-decoder"])
@@ -105,7 +105,7 @@ def test_lora_leaves_out_the_head_and_the_image_encoder(model_type, tmp_path):
     """The heads are named `out_proj` and `decoder`, as other modules of these models are."""
     (model := random_model(model_type)).save_pretrained(tmp_path / "base")
     spec = STOCK.spec(None, str(tmp_path / "base"), lora=2)
-    network = spec.to_train(resuming=False, recompute=False).eval()
+    network = spec.network_for_training(resuming=False, recompute=False).eval()
     for name, weights in network.named_parameters():
         assert "vision" not in name
         weights.data.normal_(std=0.05)

@@ -15,9 +15,9 @@ import pytest
 from shards import make_shards
 
 from finetune import BaselineSettings, baseline
-from finetune.data.dataset import ColumnSettings, load_dataset
+from finetune.data.dataset import InputSettings, load_dataset
 from finetune.data.documents import read_labelled
-from finetune.data.in_memory import lasting_dataset
+from finetune.data.in_memory import rows_to_cached_dataset
 from gapsum.cli import main
 from gapsum.commands.command import read_toml
 from gapsum.commands.settings import specs_of
@@ -42,7 +42,7 @@ def write(tmp_path):
 
 
 def documents(path, encoding="utf-8"):
-    return [row.document for row in read_labelled(path, ColumnSettings(encoding=encoding))]
+    return [row.document for row in read_labelled(path, InputSettings(encoding=encoding))]
 
 
 @pytest.mark.parametrize(
@@ -83,8 +83,8 @@ def test_a_named_encoding_is_read_in_every_text_format(write, monkeypatch, name,
 
 
 def test_spellings_of_an_encoding_give_one_setting():
-    assert len({ColumnSettings(encoding=name) for name in ("Windows-1250", "cp1250", "1250")}) == 1
-    assert {ColumnSettings(encoding=name) for name in ("UTF8", "utf-8-sig", "ascii")} == {ColumnSettings()}
+    assert len({InputSettings(encoding=name) for name in ("Windows-1250", "cp1250", "1250")}) == 1
+    assert {InputSettings(encoding=name) for name in ("UTF8", "utf-8-sig", "ascii")} == {InputSettings()}
     for codec in filter(None, map(find_codec, encodings.aliases.aliases)):
         assert find_codec(codec) == codec
 
@@ -92,7 +92,7 @@ def test_spellings_of_an_encoding_give_one_setting():
 @pytest.mark.parametrize("name", ["polish", "", "hex", "rot13", "idna", "a\0"])
 def test_an_unknown_encoding_is_refused_with_the_settings(name):
     with pytest.raises(GapsumError, match=r"--encoding .* is not a known encoding"):
-        ColumnSettings(encoding=name)
+        InputSettings(encoding=name)
 
 
 @pytest.mark.parametrize(
@@ -203,7 +203,7 @@ def test_mail_that_declares_no_charset_is_not_guessed(write, capsys):
 
 def test_a_known_data_set_ignores_the_flag(write, tmp_path):
     write("set/test.jsonl", LINE.encode())
-    usual, named = (load_dataset(f"xsum={tmp_path}/set", ColumnSettings(encoding=name)) for name in ("utf-8", "cp1250"))
+    usual, named = (load_dataset(f"xsum={tmp_path}/set", InputSettings(encoding=name)) for name in ("utf-8", "cp1250"))
     assert (named.folder, named.splits["test"][0].document) == (usual.folder, POLISH)
 
 
@@ -214,7 +214,7 @@ def test_what_gapsum_wrote_is_utf_8_whatever_the_flag_says(write, encoding):
         write("run/eval/test/predictions.jsonl", LINE.encode()),
         write("corpus/part-00000-00000.jsonl.gz", gzip.compress(LINE.encode())),
         write("summaries.jsonl", LINE.encode()),
-        lasting_dataset([json.loads(LINE)]),
+        rows_to_cached_dataset([json.loads(LINE)]),
     ]
     for path in paths:
         assert documents(path, encoding) == [POLISH], path
@@ -223,19 +223,22 @@ def test_what_gapsum_wrote_is_utf_8_whatever_the_flag_says(write, encoding):
 
 
 def test_bytes_in_rows_in_memory_must_be_utf_8():
-    assert documents(lasting_dataset([{"text": POLISH.encode(), "image": b"\xff"}, {"text": "a"}])) == [POLISH, "a"]
+    assert documents(rows_to_cached_dataset([{"text": POLISH.encode(), "image": b"\xff"}, {"text": "a"}])) == [
+        POLISH,
+        "a",
+    ]
     with pytest.raises(GapsumError, match="Row 1: 'text' holds bytes that are not UTF-8"):
-        lasting_dataset([{"text": POLISH.encode("cp1250")}])
+        rows_to_cached_dataset([{"text": POLISH.encode("cp1250")}])
 
 
 def test_the_encoding_is_in_the_cache_key_and_only_the_rows_are_in_the_fingerprint(write):
     path = write("a.csv", TABLE.encode("cp1250"))
-    wrong, right = (load_dataset(path, ColumnSettings(encoding=name)) for name in ("cp1252", "cp1250"))
+    wrong, right = (load_dataset(path, InputSettings(encoding=name)) for name in ("cp1252", "cp1250"))
     assert wrong.splits["train"][0].document.startswith("£ódŸ")
     assert right.splits["train"][0].document == POLISH
-    assert right.fingerprint == load_dataset(write("b.csv", TABLE.encode()), ColumnSettings()).fingerprint
+    assert right.fingerprint == load_dataset(write("b.csv", TABLE.encode()), InputSettings()).fingerprint
     with pytest.raises(GapsumError, match="--encoding"):
-        load_dataset(path, ColumnSettings())
+        load_dataset(path, InputSettings())
 
 
 def test_lines_and_toml(write):

@@ -27,7 +27,7 @@ from gapsum.records import (
     read_documents,
     read_lines,
     read_records,
-    text_of,
+    record_text,
 )
 from gapsum.runtime.errors import GapsumError
 
@@ -228,7 +228,7 @@ def test_one_bad_record_in_a_hundred_is_skipped_and_one_in_99_is_not(write, bad,
     good, rejected = split(path)
     assert (good, [(it.file, it.line) for it in rejected]) == (["Good."] * 99, [(path, position + 1)])
     with pytest.raises(GapsumError, match=rf"a\.jsonl, line {position + 1}: "):
-        [text_of(record) for record in read_records(path)]
+        [record_text(record) for record in read_records(path)]
     with pytest.raises(GapsumError, match=rf"a\.jsonl, line {position + 1}: .* 1 of 99"):
         split(write("a.jsonl", b"\n".join(lines[:-1])))
 
@@ -294,7 +294,7 @@ def test_text_is_made_safe(write, stored, expected):
 
 
 def test_the_text_column_can_be_named_and_does_not_drift(write):
-    assert text_of(Record({"description": "b", "article": "a"}, "f", 1)) == "a"
+    assert record_text(Record({"description": "b", "article": "a"}, "f", 1)) == "a"
     assert texts(write("a.parquet", as_parquet({"text": ["a"], "Prose": ["b"]})), "PROSE") == ["b"]
     good, rejected = split(write("a.jsonl", as_jsonl(["a"] * 99) + as_jsonl(["b"], "description")))
     assert (good, [it.line for it in rejected]) == (["a"] * 99, [100])

@@ -9,7 +9,7 @@ from email.message import EmailMessage
 import pytest
 from mail_bodies import ANSWERED_WITHIN, ATTRIBUTIONS, HEADERS, LOOKALIKES, OLD, OWN, REPLIES
 
-from finetune.data.dataset import ColumnSettings, load_dataset
+from finetune.data.dataset import InputSettings, load_dataset
 from finetune.data.documents import read_labelled
 from gapsum.records import find_files, read_documents
 
@@ -26,7 +26,7 @@ def message(text=TEXT, subject="Café opening", **content):
 
 
 def pairs(path):
-    return [(row.document, *row.references) for row in read_labelled(str(path), ColumnSettings())]
+    return [(row.document, *row.references) for row in read_labelled(str(path), InputSettings())]
 
 
 @pytest.fixture
@@ -166,7 +166,7 @@ def test_training_leaves_out_messages_without_a_subject_or_words_of_their_own(tm
         mails | {"x": message(subject=None), "y": message("> Old.", "Re: Plan"), "z": message("")}
     ).items():
         (tmp_path / f"{name}.eml").write_bytes(bytes(mail))
-    dataset = load_dataset(str(tmp_path), ColumnSettings())
+    dataset = load_dataset(str(tmp_path), InputSettings())
     assert [len(split) for split in dataset.splits.values()] == [8, 1, 1]
     assert "(no subject): 1 " in "".join(dataset.notes) and "(no text of their own): 2 " in "".join(dataset.notes)
     assert len(pairs(tmp_path)) == 13

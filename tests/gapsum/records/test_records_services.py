@@ -17,7 +17,7 @@ from prose import documents
 from shards import contents, in_this_process
 from web_server import HUB_LIMITS, c4_files, in_turn, web_server
 
-from finetune.data.dataset import ColumnSettings
+from finetune.data.dataset import InputSettings
 from finetune.data.documents import read_labelled
 from gapsum.io import model_source, retries, services, storage
 from gapsum.records import CorpusFile, compression, find_files, read_documents, remote
@@ -138,7 +138,7 @@ def hub(server, monkeypatch, tmp_path):
     }
     yield server
     HfFileSystem.clear_instance_cache()
-    model_source._from_hub.cache_clear()
+    model_source._download_from_hub.cache_clear()
 
 
 @pytest.mark.parametrize(("name", "folder", "count"), [("c4", "en", 1024), ("c4-realnewslike", "realnewslike", 512)])
@@ -164,7 +164,7 @@ ASKERS = {
     "corpus": lambda: texts(find_files(["c4"], 1)),
     "address": lambda: texts(find_files(["hf://datasets/allenai/c4/en/c4-train.00001-*"])),
     "model": lambda: model_source.read_config(model_source.local_folder("some/model", weights=False), "") == {},
-    "data set": lambda: list(read_labelled("aeslc", ColumnSettings())),
+    "data set": lambda: list(read_labelled("aeslc", InputSettings())),
 }
 
 

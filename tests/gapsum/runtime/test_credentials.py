@@ -104,7 +104,7 @@ def test_a_sweep_and_its_run_continue_and_wandb_gets_no_command_line(signer, peg
         variables | {f"WANDB_{name}_DIR": str(tmp_path) for name in ("CACHE", "CONFIG", "DATA")}
     ).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr("gapsum.training.trackers._LAST_WAIT_SECONDS", 200)
+    monkeypatch.setattr("gapsum.training.reporting.trackers._LAST_WAIT_SECONDS", 200)
     options = [f"--init={pegasus}", "--out=sweep", "--examples=4", "--seeds=0", "--keep-weights=all", *TRAINING]
     monkeypatch.setattr("sys.argv", ["gapsum", "sweep", url := signer.fresh()])
     assert main(["sweep", url, *options, "--tracker=wandb"]) == 0

@@ -15,7 +15,7 @@ from rouge_score.tokenizers import DefaultTokenizer
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.sentences import check_language, spaced_sentences, split_sentences
 from gapsum.text.words import TEXT_END, words, words_of_all
-from gapsum.text.wrapping import unwrapped
+from gapsum.text.wrapping import join_wrapped_lines
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_an_unknown_language_is_refused(code, remedy):
 )
 def test_no_character_is_lost_and_no_sentence_is_blank(text, repeats, language):
     sentences = spaced_sentences(text * repeats, language)
-    assert "".join("".join(sentences).split()) == "".join(unwrapped(text * repeats).split())
+    assert "".join("".join(sentences).split()) == "".join(join_wrapped_lines(text * repeats).split())
     assert all(sentence and not sentence[0].isspace() for sentence in sentences)
 
 

@@ -3,7 +3,7 @@ import textwrap
 import pytest
 
 from gapsum.text.sentences import split_sentences
-from gapsum.text.wrapping import unwrapped
+from gapsum.text.wrapping import join_wrapped_lines
 
 SENTENCES = [
     "The harbour board met on Monday to discuss the dredging of the northern channel, which has silted up since March.",
@@ -19,7 +19,7 @@ PARAGRAPH = " ".join(SENTENCES)
 def test_a_paragraph_is_joined_at_any_width(line_end, first, others):
     for width in range(24, 133):
         lines = textwrap.wrap(PARAGRAPH, width, initial_indent=first, subsequent_indent=others)
-        assert unwrapped(line_end.join(lines)) == first + PARAGRAPH, width
+        assert join_wrapped_lines(line_end.join(lines)) == first + PARAGRAPH, width
 
 
 @pytest.mark.parametrize("width", [50, 60, 72, 80])
@@ -27,7 +27,7 @@ def test_a_paragraph_is_joined_at_any_width(line_end, first, others):
 def test_what_stands_around_wrapped_paragraphs_keeps_its_lines(width, between):
     items = [f"{number}. {sentence}" for number, sentence in enumerate(SENTENCES, 1)]
     parts = ["Harbour news", "Dear Ann,", PARAGRAPH, "What comes next:", *items, "Thanks,", "Bo Lee", "Clerk"]
-    assert unwrapped(between.join(textwrap.fill(part, width) for part in parts)) == between.join(parts)
+    assert join_wrapped_lines(between.join(textwrap.fill(part, width) for part in parts)) == between.join(parts)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_what_stands_around_wrapped_paragraphs_keeps_its_lines(width, between):
     ],
 )
 def test_lines_are_joined_at_the_bars(text):
-    assert unwrapped(text.replace("|", "\n")) == text.replace("|", " ")
+    assert join_wrapped_lines(text.replace("|", "\n")) == text.replace("|", " ")
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_lines_are_joined_at_the_bars(text):
 )
 def test_a_hyphen_stays_unless_it_divides_a_word(end, start, joined):
     text = "The board met on Monday to discuss the dredging of the {} channel. It is a deep-water port."
-    assert unwrapped(text.format(f"{end}\n{start}")) == text.format(joined)
+    assert join_wrapped_lines(text.format(f"{end}\n{start}")) == text.format(joined)
 
 
 @pytest.mark.parametrize("width", [14, 20, 35])
@@ -107,5 +107,5 @@ def test_chinese_is_joined_without_spaces(width):
     ],
 )
 def test_other_lines_are_left_alone(text):
-    assert unwrapped(text) == text
-    assert unwrapped(text.replace("\n", "\r\n")) == text.replace("\n", "\r\n")
+    assert join_wrapped_lines(text) == text
+    assert join_wrapped_lines(text.replace("\n", "\r\n")) == text.replace("\n", "\r\n")

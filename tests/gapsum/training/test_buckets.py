@@ -16,33 +16,33 @@ from torch import nn
 from gapsum.model.batches.packing import PackedBatch
 from gapsum.model.memory import HardwareLayout
 from gapsum.model.modern.architecture import ModernArchitecture
-from gapsum.model.modern.network import Modern
+from gapsum.model.modern.network import ModernNetwork
 from gapsum.model.pegasus.architecture import SIZES, PegasusArchitecture
-from gapsum.model.pegasus.network import Pegasus
-from gapsum.training.distributed.launch import Place
-from gapsum.training.distributed.world import World, joined
+from gapsum.model.pegasus.network import PegasusNetwork
+from gapsum.training.distributed.launch import RankInfo
+from gapsum.training.distributed.world import World, connect_ranks
 from gapsum.training.engines import buckets
 from gapsum.training.engines.engine import PlainEngine
 from gapsum.training.engines.zero import build_engine
-from gapsum.training.optim.schedules import Constant
-from gapsum.training.task import Group
+from gapsum.training.optim.schedules import ConstantSchedule
+from gapsum.training.task import ParameterGroup
 
 RANKS = 3
 MODELS = {
-    "adafactor": lambda: Pegasus(PegasusArchitecture.symmetric(301, 3, 24, 50, 2)),
-    "adamw": lambda: Pegasus(dataclasses.replace(PegasusArchitecture.symmetric(301, 3, 24, 50, 2), shared=True)),
-    "muon": lambda: Modern(ModernArchitecture.symmetric(301, 3, 24, 50, 2)),
+    "adafactor": lambda: PegasusNetwork(PegasusArchitecture.symmetric(301, 3, 24, 50, 2)),
+    "adamw": lambda: PegasusNetwork(dataclasses.replace(PegasusArchitecture.symmetric(301, 3, 24, 50, 2), shared=True)),
+    "muon": lambda: ModernNetwork(ModernArchitecture.symmetric(301, 3, 24, 50, 2)),
 }
 
 
 def whole_group(model):
-    return Group(dict(model.named_parameters()), Constant(0.01))
+    return ParameterGroup(dict(model.named_parameters()), ConstantSchedule(0.01))
 
 
 @pytest.mark.parametrize("ranks", [1, 7, 24, 256])
 def test_the_ranks_shards_of_large_cover_every_weight_once_and_are_aligned(ranks):
     with torch.device("meta"):
-        model = Pegasus(PegasusArchitecture.symmetric(96_103, *SIZES["large"]))
+        model = PegasusNetwork(PegasusArchitecture.symmetric(96_103, *SIZES["large"]))
     group = whole_group(model)
     layout = buckets.split_into_buckets(model, group, ranks)
     assert len(layout) == 11 and all(bucket.size % (64 * ranks) == 0 for bucket in layout)
@@ -59,7 +59,7 @@ def test_a_bias_of_one_number_misaligns_nothing():
     """As in BertSumExt. Stages 2 and 3 lay a group out in its order, and stages 0 and 1 by its buckets."""
     model = nn.Sequential(nn.Linear(64, 1), nn.Linear(64, 64), nn.LayerNorm(64))
     layout = HardwareLayout("cpu", 0, 1, 0, False, False, False, "adamw")
-    engine = PlainEngine(model, [whole_group(model)], World(Place(), torch.device("cpu")), layout, 0)
+    engine = PlainEngine(model, [whole_group(model)], World(RankInfo(), torch.device("cpu")), layout, 0)
     assert all(parameter.data_ptr() % 16 == 0 for parameter in model.parameters())
     assert list(engine.groups[0].parameters)[-1] == "0.bias"
 
@@ -86,7 +86,7 @@ def compare_with_one_process(world, optimizer):
     torch.manual_seed(0)
     model, layout = MODELS[optimizer](), HardwareLayout("cpu", 0, RANKS, 1, True, False, False, optimizer)
     master, rounded = copy.deepcopy(model), copy.deepcopy(model)
-    alone = PlainEngine(master, [whole_group(master)], World(Place(), world.device), layout, 0.1)
+    alone = PlainEngine(master, [whole_group(master)], World(RankInfo(), world.device), layout, 0.1)
     engine = build_engine(model, [whole_group(model)], world, layout, 0.1)
     bucket_count = sum(map(len, engine.buckets_by_group))
     assert bucket_count > 3
@@ -139,9 +139,9 @@ def noting_gradients(engine, noted):
 if __name__ == "__main__":
     rank = int(os.environ["RANK"])
     dist.init_process_group("gloo", sys.argv[1], rank=rank, world_size=RANKS)
-    buckets.bucket_numbers = lambda ranks: 5000
+    buckets.gradient_bucket_size = lambda ranks: 5000
     dist.reduce_scatter_tensor, dist.all_gather_into_tensor = reduce_at_once, gather_when_awaited
-    with joined(Place(rank, RANKS, rank, RANKS), True) as world:
+    with connect_ranks(RankInfo(rank, RANKS, rank, RANKS), True) as world:
         for optimizer in MODELS:
             compare_with_one_process(world, optimizer)
     dist.destroy_process_group()

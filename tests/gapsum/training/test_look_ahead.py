@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from gapsum import GapsumError
-from gapsum.training.distributed.launch import Place
+from gapsum.training.distributed.launch import RankInfo
 from gapsum.training.distributed.world import World
 from gapsum.training.look_ahead import STEPS_AHEAD, LookAhead, RankStatus, StepOutput
-from gapsum.training.task import Term, Work
+from gapsum.training.task import LossTerm, RankBatch
 
 UNREADABLE_STEP = 6
 
@@ -18,13 +18,13 @@ UNREADABLE_STEP = 6
 def load_batch(step, world, budget):
     if step == UNREADABLE_STEP:
         raise GapsumError("a shard is damaged")
-    return Work([None] * step, (10 * step, 0), {"tokens": 100 * step, "gaps": 7}, flops=1000.0 * step)
+    return RankBatch([None] * step, (10 * step, 0), {"tokens": 100 * step, "gaps": 7}, flops=1000.0 * step)
 
 
 @pytest.fixture
 def look_ahead():
-    task = types.SimpleNamespace(terms=(Term("fit", 0.5), Term("absent")), work=load_batch)
-    with contextlib.closing(LookAhead(task, World(Place(), torch.device("cpu")), None, range(1, 9))) as look_ahead:
+    task = types.SimpleNamespace(terms=(LossTerm("fit", 0.5), LossTerm("absent")), load_batch=load_batch)
+    with contextlib.closing(LookAhead(task, World(RankInfo(), torch.device("cpu")), None, range(1, 9))) as look_ahead:
         for _ in range(STEPS_AHEAD):
             look_ahead.send(None, 0, RankStatus)
         yield look_ahead

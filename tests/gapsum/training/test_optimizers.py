@@ -9,14 +9,14 @@ from torch import nn
 from transformers import Adafactor
 
 from gapsum.model.memory import HardwareLayout
-from gapsum.training.distributed.launch import Place
+from gapsum.training.distributed.launch import RankInfo
 from gapsum.training.distributed.world import World
 from gapsum.training.engines.engine import PlainEngine
 from gapsum.training.optim import adafactor, muon
 from gapsum.training.optim.guard import GradientGuard
-from gapsum.training.optim.schedules import Constant, InverseSqrt, named_schedule
+from gapsum.training.optim.schedules import ConstantSchedule, InverseSqrtSchedule, build_schedule
 from gapsum.training.optim.slices import TensorSlice, tensor_blocks
-from gapsum.training.task import Group
+from gapsum.training.task import ParameterGroup
 
 
 class Regression(nn.Module):
@@ -38,14 +38,16 @@ def test_two_groups_equal_the_library_optimizer(monkeypatch, optimizer, decay, b
     torch.manual_seed(0)
     ours = Regression()
     theirs = copy.deepcopy(ours)
-    schedules = {"layers.0": InverseSqrt(0.05, warmup=4, decay_from=6), "other": InverseSqrt(0.01)}
+    schedules = {"layers.0": InverseSqrtSchedule(0.05, warmup=4, decay_from=6), "other": InverseSqrtSchedule(0.01)}
 
     def schedule_of(name):
         return schedules.get(name[:8], schedules["other"])
 
-    groups = [Group({n: p for n, p in ours.named_parameters() if schedule_of(n) is s}, s) for s in schedules.values()]
+    groups = [
+        ParameterGroup({n: p for n, p in ours.named_parameters() if schedule_of(n) is s}, s) for s in schedules.values()
+    ]
     layout = HardwareLayout("cpu", 0, 1, 0, False, False, False, optimizer)
-    engine = PlainEngine(ours, groups, World(Place(), torch.device("cpu")), layout, decay)
+    engine = PlainEngine(ours, groups, World(RankInfo(), torch.device("cpu")), layout, decay)
     their_groups = [
         {"params": [p], "name": n, "weight_decay": decay * (p.dim() > 1)} for n, p in theirs.named_parameters()
     ]
@@ -57,7 +59,7 @@ def test_two_groups_equal_the_library_optimizer(monkeypatch, optimizer, decay, b
         engine.forward_backward(tokens, 0.5, last=True)
         engine.step(step)
         for group in judge.param_groups:
-            group["lr"] = schedule_of(group["name"]).rate(step)
+            group["lr"] = schedule_of(group["name"]).learning_rate(step)
         (0.5 * theirs(tokens)).backward()
         judge.step()
         judge.zero_grad()
@@ -67,7 +69,11 @@ def test_two_groups_equal_the_library_optimizer(monkeypatch, optimizer, decay, b
 def plain_engine(model, optimizer, decay=0.0, **guard):
     layout, cpu = HardwareLayout("cpu", 0, 1, 0, False, False, False, optimizer), torch.device("cpu")
     engine = PlainEngine(
-        model, [Group(dict(model.named_parameters()), Constant(0.01))], World(Place(), cpu), layout, decay
+        model,
+        [ParameterGroup(dict(model.named_parameters()), ConstantSchedule(0.01))],
+        World(RankInfo(), cpu),
+        layout,
+        decay,
     )
     engine.guard = GradientGuard(**guard, device=cpu) if guard else None
     return engine
@@ -131,16 +137,16 @@ def test_a_spike_is_as_if_its_step_had_not_been(optimizer):
 def test_schedules_equal_those_of_transformers_after_the_warm_up(name, judge, options):
     optimizer = torch.optim.SGD([nn.Parameter(torch.zeros(1))], lr=1)
     (share,) = transformers.get_scheduler(judge, optimizer, 10, 100, scheduler_specific_kwargs=options).lr_lambdas
-    ours = named_schedule(name, InverseSqrt(0.5, warmup=10), 100, None)
+    ours = build_schedule(name, InverseSqrtSchedule(0.5, warmup=10), 100, None)
     # transformers counts from 0, and so wastes its first step on a rate of 0.
     expected = [0.5 * share(step if step <= 10 else step - 1) for step in range(1, 101)]
-    assert [ours.rate(step) for step in range(1, 101)] == pytest.approx(expected)
+    assert [ours.learning_rate(step) for step in range(1, 101)] == pytest.approx(expected)
 
 
 def test_schedule_is_the_papers():
     for step in (1, 10_000, 40_000, 500_000):
-        assert InverseSqrt(0.01).rate(step) == pytest.approx(0.01 * 100 / max(step, 10_000) ** 0.5)
-    assert InverseSqrt(1.0, warmup=10).rate(5) == 0.5
+        assert InverseSqrtSchedule(0.01).learning_rate(step) == pytest.approx(0.01 * 100 / max(step, 10_000) ** 0.5)
+    assert InverseSqrtSchedule(1.0, warmup=10).learning_rate(5) == 0.5
 
 
 @given(st.integers(1, 5), st.integers(1, 5), st.integers(1, 40), st.data())

@@ -8,24 +8,24 @@ from tiny import losses
 from torch import nn
 from transformers import Adafactor
 
-from gapsum.model.batches.packing import TensorFields
-from gapsum.model.memory import Footprint
+from gapsum.model.batches.packing import TensorDataclass
+from gapsum.model.memory import MemoryFootprint
 from gapsum.training.job import TrainingJob
-from gapsum.training.optim.schedules import InverseSqrt
+from gapsum.training.optim.schedules import InverseSqrtSchedule
 from gapsum.training.settings import TrainingSettings
-from gapsum.training.task import Group, Task, Term, Validation, Work
+from gapsum.training.task import LossTerm, ParameterGroup, RankBatch, Task, ValidationResult
 
 STEPS = 5
 
 
 @dataclasses.dataclass(frozen=True)
-class Batch(TensorFields):
+class Batch(TensorDataclass):
     rows: torch.Tensor
 
 
 @dataclasses.dataclass(frozen=True)
 class Halving:
-    def rate(self, step):
+    def learning_rate(self, step):
         return 0.1 / 2**step
 
 
@@ -49,25 +49,28 @@ def divisors_of(rows):
 
 
 class OwnTask(Task):
-    tokenizer_fingerprint, validate_every, footprint = "", 100, Footprint(51, 6, 1, 6, 6, 0)
-    terms = Term("fit"), Term("size", weight=0.25)
+    tokenizer_fingerprint, validate_every, footprint = "", 100, MemoryFootprint(51, 6, 1, 6, 6, 0)
+    terms = LossTerm("fit"), LossTerm("size", weight=0.25)
 
     def build_model(self, resuming):
         return TwoTerms()
 
-    def groups(self, model):
+    def parameter_groups(self, model):
         body, head = (dict(part.named_parameters(name)) for name, part in model.named_children())
-        return [Group(body, InverseSqrt(0.05)), Group(head, Halving(), "head", optimizer="adamw")]
+        return [
+            ParameterGroup(body, InverseSqrtSchedule(0.05)),
+            ParameterGroup(head, Halving(), "head", optimizer="adamw"),
+        ]
 
-    def work(self, step, world, budget):
+    def load_batch(self, step, world, budget):
         rows = rows_of(step)
-        return Work([Batch(part) for part in rows.split(3)], divisors_of(rows), {"tokens": len(rows)}, flops=1)
+        return RankBatch([Batch(part) for part in rows.split(3)], divisors_of(rows), {"tokens": len(rows)}, flops=1)
 
     def filler(self):
         return Batch(torch.empty(0, 4))
 
     def validate(self, model, world, budget):
-        return Validation({})
+        return ValidationResult({})
 
     def export(self, weights, folder):
         pass
@@ -80,7 +83,7 @@ def judged():
     for step in range(1, STEPS + 1):
         fit, size = model(Batch(rows_of(step))) / torch.tensor(divisors_of(rows_of(step)))
         (loss := fit + 0.25 * size).backward()
-        head.param_groups[0]["lr"] = Halving().rate(step)
+        head.param_groups[0]["lr"] = Halving().learning_rate(step)
         for optimizer in (body, head):
             optimizer.step()
             optimizer.zero_grad()

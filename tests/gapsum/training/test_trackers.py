@@ -15,7 +15,7 @@ def train(small_shards, tmp_path, monkeypatch):
     variables |= {f"WANDB_{name}_DIR": str(tmp_path / "home") for name in ("CACHE", "CONFIG", "DATA")}
     for name, value in (variables | {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/mlflow.db"}).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr("gapsum.training.trackers._LAST_WAIT_SECONDS", 200)
+    monkeypatch.setattr("gapsum.training.reporting.trackers._LAST_WAIT_SECONDS", 200)
     monkeypatch.chdir(tmp_path)
     settings = flags(**TINY, out=tmp_path / "run", processes=1, validation_examples=2)
     return lambda *more: main(["pretrain", str(small_shards), *settings, *more])
@@ -44,8 +44,8 @@ def test_wandb_has_one_id_for_all_starts_and_no_text(train, tmp_path):
 @pytest.mark.parametrize("fault", ["fails", "hangs"])
 def test_a_tracker_never_stops_training(train, tmp_path, monkeypatch, capsys, fault):
     if fault == "hangs":
-        monkeypatch.setattr("gapsum.training.trackers._Mlflow.__init__", lambda *_: threading.Event().wait())
-        monkeypatch.setattr("gapsum.training.trackers._LAST_WAIT_SECONDS", 0.1)
+        monkeypatch.setattr("gapsum.training.reporting.trackers._Mlflow.__init__", lambda *_: threading.Event().wait())
+        monkeypatch.setattr("gapsum.training.reporting.trackers._LAST_WAIT_SECONDS", 0.1)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "unknown-scheme://store")
     assert train("--tracker=mlflow", "--steps=3") == 0
     assert len(losses(tmp_path / "run")) == 3

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pretrain.gaps.example import Example
-from pretrain.gaps.masking import Masker, Objective
+from pretrain.gaps.masking import Masker, MaskingObjective
 
 WORD_STARTS = np.arange(2000) % 2 == 0
 
@@ -19,7 +19,7 @@ def example_of(lengths, priorities=None):
 
 
 def masked(example, seed=0, windowed=True, **objective):
-    objective = Objective(**{"strategy": "ind-orig", "ratios": (0.3,)} | objective)
+    objective = MaskingObjective(**{"strategy": "ind-orig", "ratios": (0.3,)} | objective)
     return Masker(objective, WORD_STARTS)(example, windowed, np.random.default_rng(seed))
 
 

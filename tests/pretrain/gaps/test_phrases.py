@@ -9,7 +9,7 @@ from tiny import TINY, flags, losses
 
 from gapsum.cli import main
 from pretrain.gaps.example import Example
-from pretrain.gaps.masking import Masker, Objective
+from pretrain.gaps.masking import Masker, MaskingObjective
 from tokenizer.ids import MASK_SENTENCE, UNKNOWN
 
 RANKS = {"▁the": 1, ",": 2, "s": 3, "<n>": 4, "▁of": 5, "▁plan": 400, "▁gas": 900, "▁pipe": 2000, "▁713": 2500}
@@ -21,7 +21,9 @@ for piece, rank in RANKS.items():
 def masked(sentences, **objective):
     tokens = np.array([UNKNOWN + RANKS[piece] for sentence in sentences for piece in sentence], np.int32)
     example = Example(tokens, np.array([len(sentence) for sentence in sentences], np.int32), {})
-    masker = Masker(Objective(strategy="key-phrase", ratios=(1.0,), **objective), np.ones(len(PIECES), bool), PIECES)
+    masker = Masker(
+        MaskingObjective(strategy="key-phrase", ratios=(1.0,), **objective), np.ones(len(PIECES), bool), PIECES
+    )
     pair = masker(example, True, np.random.default_rng(0)).pair
     gaps = masker.gaps([example], [True], [np.random.default_rng(0)])
     assert masker.sizes(gaps).tolist() == [[len(pair.source), len(pair.target)]]

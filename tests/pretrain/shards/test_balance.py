@@ -8,7 +8,7 @@ from prose import write_corpus
 from shards import make_shards
 
 from pretrain import ShardFolder
-from pretrain.gaps.masking import Masker, Objective
+from pretrain.gaps.masking import Masker, MaskingObjective
 from pretrain.shards.balance import TEAM_EXAMPLES, balanced_share, expected_lengths, mean_lengths, team_of
 from pretrain.shards.stream import Stream
 from tokenizer import Tokenizer, TokenizerSettings, train_tokenizer
@@ -36,7 +36,9 @@ def short_and_long(tmp_path_factory, small_tokenizer):
     corpus = write_corpus(folder / "prose.jsonl", 300, seed=1)
     for window in (48, 0):
         make_shards(corpus, small_tokenizer, folder / str(window), window=window, tar_text_mb=0.05)
-    masker = Masker(Objective(strategy="lead", ratios=(0.3,)), Tokenizer.load(str(small_tokenizer)).word_starts())
+    masker = Masker(
+        MaskingObjective(strategy="lead", ratios=(0.3,)), Tokenizer.load(str(small_tokenizer)).word_starts()
+    )
     return Stream([ShardFolder(folder / "48"), ShardFolder(folder / "0")], (1, 1), masker, 256, seed=0)
 
 
@@ -77,7 +79,7 @@ def test_each_rank_is_in_one_team_and_teams_are_about_as_large_as_is_needed(rank
     ],
 )
 def test_the_sizes_by_which_examples_are_dealt_are_the_masked_ones(small_shards, small_tokenizer, objective, windowed):
-    masker = Masker(Objective(**objective), Tokenizer.load(str(small_tokenizer)).word_starts())
+    masker = Masker(MaskingObjective(**objective), Tokenizer.load(str(small_tokenizer)).word_starts())
     examples = ShardFolder(small_shards).read("train", 0, 100)
     gaps = masker.gaps(examples, [windowed] * 100, map(np.random.default_rng, range(100)))
     pairs = [masker(example, windowed, np.random.default_rng(seed)).pair for seed, example in enumerate(examples)]
@@ -89,7 +91,7 @@ def test_on_c4_the_busiest_rank_has_at_most_5_percent_more_than_the_mean(tmp_pat
     pages = real_data / "unlabelled" / "c4_en_train.jsonl.gz"
     train_tokenizer(TokenizerSettings(corpus=pages, out=tmp_path / "tokenizer", vocab_size=16_000))
     folder = make_shards(pages, tmp_path / "tokenizer", tmp_path / "shards", window=0, strategies=("ind-orig",))
-    objective = Objective(strategy="ind-orig", ratios=(0.45,), kept_share=0.2)
+    objective = MaskingObjective(strategy="ind-orig", ratios=(0.45,), kept_share=0.2)
     stream = Stream([folder], (), Masker(objective, Tokenizer.load(folder.tokenizer_folder).word_starts()), 8192, 0)
     for step, ranks in enumerate((8, 64, 256, 256, 256), 1):
         hands = [

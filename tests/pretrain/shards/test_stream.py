@@ -9,19 +9,21 @@ from shards import make_shards
 
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.seeds import Permutation
-from pretrain.gaps.masking import Masker, Objective
+from pretrain.gaps.masking import Masker, MaskingObjective
 from pretrain.shards.data_order import DataOrder
 from pretrain.shards.stream import Stream
 from tokenizer import Tokenizer
 
 OBJECTIVES = {
-    "base": Objective(strategy="ind-orig", ratios=(0.3,)),
-    "large": Objective(strategy="ind-orig", ratios=(0.45,), kept_share=0.2, input_tokens=90, target_tokens=24),
-    "mixed": Objective(strategy="ind-orig", ratios=(0.15, 0.45), kept_share=0.1, score_noise=0.04),
-    "sequential": Objective(strategy="seq-uniq", ratios=(1.0,), target_tokens=2),
-    "lead": Objective(strategy="lead", ratios=(0.3,), kept_share=1.0),
-    "random": Objective(strategy="random", ratios=(0.2, 0.6), kept_share=0.3, word_mask_ratio=0.2, input_tokens=70),
-    "words": Objective(strategy="none", ratios=(0.3,), kept_share=0.2, word_mask_ratio=0.15, input_tokens=60),
+    "base": MaskingObjective(strategy="ind-orig", ratios=(0.3,)),
+    "large": MaskingObjective(strategy="ind-orig", ratios=(0.45,), kept_share=0.2, input_tokens=90, target_tokens=24),
+    "mixed": MaskingObjective(strategy="ind-orig", ratios=(0.15, 0.45), kept_share=0.1, score_noise=0.04),
+    "sequential": MaskingObjective(strategy="seq-uniq", ratios=(1.0,), target_tokens=2),
+    "lead": MaskingObjective(strategy="lead", ratios=(0.3,), kept_share=1.0),
+    "random": MaskingObjective(
+        strategy="random", ratios=(0.2, 0.6), kept_share=0.3, word_mask_ratio=0.2, input_tokens=70
+    ),
+    "words": MaskingObjective(strategy="none", ratios=(0.3,), kept_share=0.2, word_mask_ratio=0.15, input_tokens=60),
 }
 WEIGHTS, SEED = (2, 1.5), 7
 

@@ -16,7 +16,7 @@ from gapsum.model.losses.cross_entropy import summed_loss
 from gapsum.training.checkpoint.folder import Checkpoint, finished_steps, write_manifest
 from gapsum.training.divergence import LossMonitor
 from gapsum.training.look_ahead import RankStatus
-from gapsum.training.optim.schedules import InverseSqrt
+from gapsum.training.optim.schedules import InverseSqrtSchedule
 from tokenizer.files import schema
 
 RUN = TINY | {"target_tokens": 12, "validation_examples": 0, "processes": 1}
@@ -43,12 +43,18 @@ def test_a_huge_loss_is_reported_as_it_is(smoothing):
 
 
 def test_a_blow_up_stops_the_run_and_it_goes_on_from_before(small_shards, tmp_path, monkeypatch, capsys):
-    run, settings, rate = tmp_path / "run", {"steps": 70, "save_every": 10, "keep_checkpoints": 1}, InverseSqrt.rate
+    run, settings, rate = (
+        tmp_path / "run",
+        {"steps": 70, "save_every": 10, "keep_checkpoints": 1},
+        InverseSqrtSchedule.learning_rate,
+    )
     with monkeypatch.context() as patch:
         # Three steps wreck the model, which then hardly moves. With many more, attention's gradient would overflow.
         wrecking = {22: 2.0, 23: 2.0, 24: 2.0}
         patch.setattr(
-            InverseSqrt, "rate", lambda self, step: rate(self, step) if step < 22 else wrecking.get(step, 1e-3)
+            InverseSqrtSchedule,
+            "learning_rate",
+            lambda self, step: rate(self, step) if step < 22 else wrecking.get(step, 1e-3),
         )
         assert train(small_shards, run, **settings) == 1
     assert "The loss has blown up" in (said := capsys.readouterr().err)
@@ -68,7 +74,7 @@ def test_a_run_that_was_never_sound_begins_again(small_shards, tmp_path, capsys)
 
 
 def test_nothing_is_removed_if_the_sound_checkpoint_is_damaged(small_shards, tmp_path, monkeypatch):
-    monkeypatch.setattr(InverseSqrt, "rate", lambda self, step: 1.0 if step > 12 else 0.01)
+    monkeypatch.setattr(InverseSqrtSchedule, "learning_rate", lambda self, step: 1.0 if step > 12 else 0.01)
     settings = {"save_every": 10, "keep_checkpoints": 9}
     assert train(small_shards, tmp_path, steps=20, no_stop_on_blow_up=True, **settings) == 0
     (tmp_path / "checkpoints/step-10/part-0.safetensors").write_bytes(b"")

@@ -12,7 +12,7 @@ from tiny import TINY, assert_same_weights, flags, losses, metrics, weights
 from transformers import Adafactor, AutoModelForSeq2SeqLM
 
 from gapsum.cli import main
-from pretrain.gaps.masking import Masker, Objective
+from pretrain.gaps.masking import Masker, MaskingObjective
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.stream import Stream
 from tokenizer.tokenizer import Tokenizer
@@ -45,7 +45,7 @@ def runs(tmp_path_factory, small_shards):
     commands = {1: [], 2: [], 3: []}
     # The modern family's own first weights saturate one attention, and Muon would magnify its gradient's rounding.
     random_modern = folder / "random modern"
-    with mock.patch("gapsum.model.modern.network.start_copying"):
+    with mock.patch("gapsum.model.modern.network.initialize_for_copying"):
         assert main(["pretrain", str(small_shards), *flags(**TINY | MUON, steps=0, out=random_modern)]) == 0
 
     def add(ranks, name, **settings):
@@ -85,7 +85,7 @@ def judged(runs, small_shards, small_tokenizer):
     trained = [p for name, p in model.named_parameters() if "embed_positions" not in name and "k_proj.bias" not in name]
     optimizer = Adafactor(trained, lr=0.01, relative_step=False, scale_parameter=True)
     masker = Masker(
-        Objective(strategy="ind-orig", ratios=(0.3,), kept_share=0.5),
+        MaskingObjective(strategy="ind-orig", ratios=(0.3,), kept_share=0.5),
         Tokenizer.load(str(small_tokenizer)).word_starts(),
     )
     stream = Stream([ShardFolder(small_shards)], (), masker, TINY["batch_size"], seed=0)

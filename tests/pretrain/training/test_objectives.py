@@ -14,7 +14,7 @@ from transformers import AutoModelForSeq2SeqLM
 from gapsum import GapsumError
 from gapsum.cli import main
 from pretrain import PretrainSettings, ShardFolder, pretrain
-from pretrain.gaps.masking import Masker, Objective
+from pretrain.gaps.masking import Masker, MaskingObjective
 from pretrain.shards.stream import Stream
 from tokenizer import Tokenizer
 from tokenizer.ids import MASK_SENTENCE
@@ -25,7 +25,7 @@ CROSS = "model.decoder.layers.0.encoder_attn.q_proj.weight"
 
 def first_batch(shards, size, **objective):
     folder = ShardFolder(str(shards))
-    masker = Masker(Objective(**objective), Tokenizer.load(folder.tokenizer_folder).word_starts())
+    masker = Masker(MaskingObjective(**objective), Tokenizer.load(folder.tokenizer_folder).word_starts())
     return [example.pair for example in Stream([folder], (), masker, size, 0).training(1, range(size))]
 
 

@@ -24,7 +24,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from gapsum import GapsumError
 from gapsum.io.folder import owned
 from gapsum.model.batches.packing import PackedBatch
-from gapsum.model.pegasus.network import Pegasus
+from gapsum.model.pegasus.network import PegasusNetwork
 from gapsum.training import loop
 from gapsum.training import rank as training_rank
 from gapsum.training.distributed import async_all_reduce
@@ -154,9 +154,9 @@ def test_a_finished_run_returns_without_loading_torch(train, small_shards):
 @pytest.mark.parametrize("stage", [0, 2])
 @pytest.mark.parametrize("spoil", [lambda loss: loss * torch.nan, lambda loss: loss + (loss - loss.detach()).sqrt()])
 def test_a_loss_or_gradient_that_is_not_finite_is_never_saved(train, tmp_path, monkeypatch, stage, spoil):
-    calls, original = iter(range(1, 100)), Pegasus.forward
+    calls, original = iter(range(1, 100)), PegasusNetwork.forward
     with monkeypatch.context() as patch:
-        patch.setattr(Pegasus, "forward", lambda *a: spoil(original(*a)) if next(calls) == 4 else original(*a))
+        patch.setattr(PegasusNetwork, "forward", lambda *a: spoil(original(*a)) if next(calls) == 4 else original(*a))
         with pytest.raises(GapsumError, match="not finite"):
             train(steps=6, save_every=2, log_every=100, zero_stage=stage)
     assert [path.parent.name for path in tmp_path.glob("run/checkpoints/*/checkpoint.json")] == ["step-2"]
@@ -168,13 +168,13 @@ def test_a_loss_or_gradient_that_is_not_finite_is_never_saved(train, tmp_path, m
 
 @pytest.mark.parametrize("optimizer", ["adafactor", "adamw"])
 def test_a_gradient_that_is_not_finite_is_named_with_its_step(train, monkeypatch, optimizer):
-    calls, original = iter(range(1, 100)), Pegasus.forward
+    calls, original = iter(range(1, 100)), PegasusNetwork.forward
 
     def forward(*given):
         loss = original(*given)
         return loss + (loss - loss.detach()).sqrt() if next(calls) == 3 else loss
 
-    monkeypatch.setattr(Pegasus, "forward", forward)
+    monkeypatch.setattr(PegasusNetwork, "forward", forward)
     with pytest.raises(GapsumError, match="The gradient is not finite at step 3"):
         train(steps=9, log_every=100, optimizer=optimizer)
 
@@ -211,8 +211,8 @@ def test_the_steps_before_an_unreadable_shard_are_saved(train, tmp_path, monkeyp
             raise GapsumError("a shard is damaged")
         return original(task, step, *rest)
 
-    original = PretrainTask.work
-    monkeypatch.setattr(PretrainTask, "work", work)
+    original = PretrainTask.load_batch
+    monkeypatch.setattr(PretrainTask, "load_batch", work)
     with pytest.raises(GapsumError, match="a shard is damaged"):
         train()
     assert (tmp_path / "run" / "checkpoints" / "step-3" / "checkpoint.json").exists()

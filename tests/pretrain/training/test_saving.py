@@ -11,7 +11,7 @@ import torch
 from tiny import TINY
 
 from gapsum.model.pegasus.architecture import SIZES, PegasusArchitecture
-from gapsum.model.pegasus.network import Pegasus
+from gapsum.model.pegasus.network import PegasusNetwork
 from gapsum.training import loop as training_loop
 from gapsum.training.checkpoint import saving
 from pretrain.training.command import PretrainSettings, pretrain
@@ -88,7 +88,9 @@ def test_a_save_holds_no_copy_of_the_model(train, tmp_path, monkeypatch):
 def test_the_writers_of_a_checkpoint_write_at_the_same_time():
     """Between two exchanges all wait for the one that has most to write, so those amounts add up to the time."""
     with torch.device("meta"):
-        sizes = sorted(p.numel() for p in Pegasus(PegasusArchitecture.symmetric(96_103, *SIZES["large"])).parameters())
+        sizes = sorted(
+            p.numel() for p in PegasusNetwork(PegasusArchitecture.symmetric(96_103, *SIZES["large"])).parameters()
+        )
     writers = saving._assign_to_ranks(sizes, 256)
     turns = saving._split_into_rounds(sizes, writers)
     assert sorted(index for turn in turns for index in turn) == list(range(len(sizes)))

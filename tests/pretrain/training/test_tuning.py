@@ -79,7 +79,7 @@ def test_where_smaller_micro_batches_do_not_help_the_run_ends_and_keeps_no_limit
 def test_the_default_stage_is_the_lowest_that_fits(gigabytes, ranks, stage):
     footprint = PegasusArchitecture.symmetric(96_103, *SIZES["large"]).footprint()
     layout = HardwareLayout("cuda", gigabytes << 30, ranks, min(ranks - 1, 1), True, False, False, "adafactor")
-    assert footprint.fitting_stage(layout) == stage
+    assert footprint.lowest_fitting_stage(layout) == stage
 
 
 def test_the_peak_of_memory_is_the_process_own():

@@ -20,7 +20,7 @@ from finetune.training.splits import Splits
 from finetune.training.task import FinetuneTask
 from gapsum import GapsumError
 from gapsum.cli import main
-from gapsum.model.batches.static_shape import Budget
+from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.runtime.seeds import derived_seed
 from gapsum.training.run import RunFolder
 
@@ -222,7 +222,7 @@ def test_the_two_groups_equal_two_adams_with_the_papers_schedules(tune, tmp_path
     before, encoder = copy.deepcopy(model), set(model.encoder.parameters())
     adams = [torch.optim.Adam(group) for group in (list(encoder), list(set(model.parameters()) - encoder))]
     for step in range(1, 7):
-        work = system.work(splits.batch(step, range(4)), Budget(10**6))
+        work = system.work(splits.batch(step, range(4)), MicroBatchBudget(10**6))
         (loss := sum(map(model, work.micro_batches)) / work.divisors[0]).backward()
         assert loss.item() == pytest.approx(losses(run)[step - 1], abs=1e-4)
         for adam, rate, warmup in zip(adams, rates, warmups, strict=True):

@@ -1,7 +1,7 @@
 import pytest
 
 from finetune import FinetuneSettings
-from finetune.models.bertsum.presets import decoder_rate
+from finetune.models.bertsum.presets import default_decoder_learning_rate
 from finetune.training.start import plan_start
 from gapsum import GapsumError
 
@@ -36,4 +36,4 @@ def test_the_data_sets_decoding_and_the_untrained_sizes_are_the_papers(encoders,
         assert tuple(start["decoding"][name] for name in names) == (*expected, 5, 3, "paper")
         assert (start["encoder"]["hidden_size"], start["encoder"]["num_hidden_layers"]) == (hidden, 6)
         assert (start["design"]["layers"], start["design"]["feed_forward"]) == (layers, 2048)
-    assert decoder_rate(adafactor=False) == pytest.approx(0.1 / 10_000**0.5)
+    assert default_decoder_learning_rate(adafactor=False) == pytest.approx(0.1 / 10_000**0.5)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 
-class Runs:
+class Segments:
     """Divides the items of an array into consecutive runs, such as all sentences into those of each example."""
 
     def __init__(self, counts: ArrayLike) -> None:

@@ -9,7 +9,7 @@ from gapsum.text.rouge import KINDS
 from gapsum.training.run import RunFolder
 
 
-def data_and_scores(run: RunFolder) -> dict[str, str]:
+def data_and_score_sections(run: RunFolder) -> dict[str, str]:
     """Return the model card's sections "Data" and "Scores", as Markdown."""
     dataset = run.dataset
     assert dataset is not None, "A fine-tuning run records its data set before it trains."

@@ -1,4 +1,4 @@
-"""A `Budget` limits the size of micro-batches, and a `StaticShape` gives them all the same size.
+"""A `MicroBatchBudget` limits the size of micro-batches, and a `StaticShape` gives them all the same size.
 
 Compiled kernels and CUDA graphs work for one set of tensor shapes. So a run that uses them chooses a static shape
 before its first step, fills each micro-batch with examples as far as they fit, and pads the rest with dummy examples.
@@ -16,7 +16,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from gapsum.model.batches.pair import Pair
+from gapsum.model.batches.pair import TokenizedPair
 
 # The token counts of a shape are multiples of this.
 _ALIGNMENT = 64
@@ -51,7 +51,7 @@ class StaticShape:
     longest_target: int
 
     @classmethod
-    def for_shares(
+    def for_rank_loads(
         cls, max_tokens: int, sampled_loads: Sequence[Sequence[int]], ranks: int, longest: tuple[int, int]
     ) -> Self | None:
         """Return the shape with which a step is fastest, or None if `max_tokens` has no room for the longest example.
@@ -101,13 +101,13 @@ class StaticShape:
                 return cls(source, target, masked, examples, longest_source, longest_target), micro_batches
         return None
 
-    def group(self, pairs: Sequence[Pair]) -> Iterator[tuple[list[Pair], bool]]:
+    def group(self, pairs: Sequence[TokenizedPair]) -> Iterator[tuple[list[TokenizedPair], bool]]:
         """Split examples into micro-batches, and yield each with whether it fits this shape.
 
         One that does not fit is a single example, which has more masked tokens than the shape has room for.
         """
-        source_heavy: collections.deque[Pair] = collections.deque()
-        target_heavy: collections.deque[Pair] = collections.deque()
+        source_heavy: collections.deque[TokenizedPair] = collections.deque()
+        target_heavy: collections.deque[TokenizedPair] = collections.deque()
         for pair in pairs:
             if self._is_target_heavy(len(pair.source), len(pair.target)):
                 target_heavy.append(pair)
@@ -126,12 +126,14 @@ class StaticShape:
         """Return whether there are more target tokens per source token than in this shape."""
         return target_tokens * self.source > source_tokens * self.target
 
-    def _take_group(self, source_heavy: collections.deque[Pair], target_heavy: collections.deque[Pair]) -> list[Pair]:
+    def _take_group(
+        self, source_heavy: collections.deque[TokenizedPair], target_heavy: collections.deque[TokenizedPair]
+    ) -> list[TokenizedPair]:
         """Remove the examples of one micro-batch from the two queues, and return them."""
         # Each padding example needs a token on both sides.
         reserved = _examples_to_hold(self.source, self.target, self.longest_source, self.longest_target)
         free_source, free_target, free_masked = self.source - reserved, self.target - reserved, self.masked
-        group: list[Pair] = []
+        group: list[TokenizedPair] = []
         while len(group) < self.examples - reserved:
             # Preferring examples that are heavy on the emptier side makes both sides fill up together.
             if self._is_target_heavy(free_source, free_target):
@@ -147,7 +149,7 @@ class StaticShape:
             free_masked -= len(pair.masked_labels)
         return group
 
-    def padding_examples(self, pairs: Sequence[Pair]) -> list[Pair]:
+    def padding_examples(self, pairs: Sequence[TokenizedPair]) -> list[TokenizedPair]:
         """Return dummy examples that take up the tokens that `pairs` leave free.
 
         The padding must form examples, since attention is undefined for a token that belongs to none.
@@ -157,23 +159,23 @@ class StaticShape:
         count = _examples_to_hold(free_source, free_target, self.longest_source, self.longest_target)
         sources = np.array_split(np.zeros(free_source, np.int64), count)
         targets = np.array_split(np.zeros(free_target, np.int64), count)
-        return [Pair(source, target) for source, target in zip(sources, targets, strict=True)]
+        return [TokenizedPair(source, target) for source, target in zip(sources, targets, strict=True)]
 
 
 @dataclass(frozen=True)
-class Budget:
+class MicroBatchBudget:
     """A micro-batch may have this many source and target `tokens`. With a `shape`, packed ones are all padded to it."""
 
     tokens: int
     shape: StaticShape | None = None
 
 
-UNLIMITED = Budget(10**12)
+UNLIMITED = MicroBatchBudget(10**12)
 
 
 def _pop_first_that_fits(
-    queues: Sequence[collections.deque[Pair]], max_source: int, max_target: int, max_masked: int
-) -> Pair | None:
+    queues: Sequence[collections.deque[TokenizedPair]], max_source: int, max_target: int, max_masked: int
+) -> TokenizedPair | None:
     """Remove and return the first example near the front of a queue that keeps to these numbers of tokens."""
     for queue in queues:
         for index, pair in enumerate(itertools.islice(queue, _LOOK_AHEAD)):

@@ -13,8 +13,8 @@ from gapsum.io import storage
 from gapsum.io.mirror import Mirror
 from gapsum.runtime.errors import GapsumError, StoppedError
 from gapsum.runtime.progress import warn
+from gapsum.training.reporting.trackers import RunOutcome, Tracker
 from gapsum.training.run import RunFolder, read_metrics
-from gapsum.training.trackers import RunOutcome, Tracker
 
 
 class MetricsWriter:
