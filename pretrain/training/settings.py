@@ -41,7 +41,7 @@ class PretrainSettings(TrainingSettings):
     strategy: Literal[Strategy, "custom", "key-phrase", "none"] = setting(
         "how gaps are chosen; custom is the shards' --scorer, key-phrase a few words, and none word masking alone",
         FROM_PRESET,
-        topic="MaskingObjective",
+        topic="Objective",
     )
     ratio: tuple[float, ...] = setting(
         "share of sentences that become gaps, or a range to draw it from",

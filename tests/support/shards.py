@@ -35,4 +35,6 @@ def small_tokenizer(folder):
 def contents(folder, *, job=True):
     """The bytes of every file in a shard folder, by name; without the journal if `job` is false."""
     paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
-    return {name: path.read_bytes() for name, path in paths.items() if job or not name.startswith("job/")}
+    # A scheduler may still be writing and removing its own files in .jobs/.
+    left_out = (".jobs/",) if job else (".jobs/", "job/")
+    return {name: path.read_bytes() for name, path in paths.items() if not name.startswith(left_out)}
