@@ -243,8 +243,7 @@ def _costs(settings: TokenizerSettings, planned: Planned) -> list[Cost]:
 def _progress(folder: str) -> JobProgress:
     """Return the progress in a tokenizer's folder. The model is written last, and nothing before it can be resumed."""
     names = storage.list_names(folder)
-    is_finished = MODEL_FILE in names
-    return JobProgress(has_begun=is_finished or RECORD_FILE in names, finish_mark=0 if is_finished else None)
+    return JobProgress(has_begun=RECORD_FILE in names, finish_mark=0 if MODEL_FILE in names else None)
 
 
 COMMAND = Command(

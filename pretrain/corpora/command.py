@@ -119,7 +119,7 @@ def _progress(folder: str) -> JobProgress:
     names = storage.list_names(folder)
     work_files = storage.list_names(storage.join(folder, UNFINISHED_FOLDER))
     return JobProgress(
-        has_begun=CorpusJob.RECORD_FILE in names or MANIFEST_FILE in names,
+        has_begun=CorpusJob.RECORD_FILE in names,
         finish_mark=0 if MANIFEST_FILE in names else None,
         saved_work=[name for name in work_files if name.endswith(".json")],
     )

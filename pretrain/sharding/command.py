@@ -19,7 +19,7 @@ from pretrain.gaps.example import SCORED_STRATEGIES, ScoredStrategy
 from pretrain.gaps.scorer import SCORER_HELP, Scorer, canonical_scorer_name
 from pretrain.sharding.job import ShardJob
 from pretrain.shards.folder import ShardFolder
-from pretrain.shards.manifest import JOB_FOLDER, MANIFEST_FILE, read_manifest
+from pretrain.shards.manifest import JOB_FOLDER, MANIFEST_FILE, TOKENIZER_FOLDER, read_manifest
 from tokenizer.stock import load_tokenizer
 
 _LEAST_WINDOW = 16
@@ -109,7 +109,7 @@ def _progress(folder: str) -> JobProgress:
     """Return the progress in a shard folder, whose saved work is its tars. The manifest is written last."""
     names = storage.list_names(folder)
     return JobProgress(
-        has_begun=JOB_FOLDER in names or MANIFEST_FILE in names,
+        has_begun=JOB_FOLDER in names or (MANIFEST_FILE in names and TOKENIZER_FOLDER in names),
         finish_mark=0 if MANIFEST_FILE in names else None,
         saved_work=[name for name in names if name.endswith(".tar")],
     )

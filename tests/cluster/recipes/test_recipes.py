@@ -15,6 +15,7 @@ from cluster.recipes.recipe import recipe_stages, shipped_recipes
 from gapsum import GapsumError
 from gapsum.cli import main
 from gapsum.commands.command import read_toml
+from gapsum.runtime.credentials import has_credentials
 
 SIZES = " ".join(flags(**TINY))
 CHAIN = f"""
@@ -117,6 +118,7 @@ SCALED = [(name, scale) for name, path in shipped_recipes().items() for scale in
 def test_every_shipped_recipe_holds_together(name, scale, tmp_path, dataset, capsys):
     assert main(["recipes", name]) == 0
     (copy := tmp_path / "copy.toml").write_text(text := capsys.readouterr().out)
+    assert not has_credentials(text)  # A folder continues with a copy from which they would be taken out.
     corpus = write_corpus(tmp_path / "corpus.jsonl", 3)
     own = {"corpus = [": f"corpus={corpus}", "\ndataset = ": f"dataset={dataset}", "\nnews = ": f"news={corpus}"}
     own["\nteacher = "] = "teacher=some/model"

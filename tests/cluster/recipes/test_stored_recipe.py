@@ -32,7 +32,7 @@ def shipped(tmp_path, monkeypatch):
     """The file of a shipped recipe `demo`, which a test changes as a new release would."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    write_corpus(tmp_path / "text.jsonl", 20)
+    write_corpus(tmp_path / "text.jsonl", 300)
     (tmp_path / "shipped").mkdir()
     monkeypatch.setattr(recipe, "_SHIPPED_FOLDER", tmp_path / "shipped")
     (path := tmp_path / "shipped/demo.toml").write_text(FIRST)
@@ -83,7 +83,7 @@ def test_a_folder_continues_with_its_stored_recipe_and_says_if_the_shipped_one_d
     assert run() == 0
 
 
-def test_the_users_own_file_counts_and_none_of_his_files_is_written(capsys):
+def test_the_users_own_file_counts_and_no_file_of_the_user_is_written(capsys):
     Path("out").mkdir()
     mine = Path("out/demo.toml")
     for name in ("demo.toml", "recipe.toml"):
