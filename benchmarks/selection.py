@@ -14,8 +14,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from gapsum.records import Document, find_files, read_documents
 from gapsum.text.sentences import split_sentences
 from pretrain.gaps.command import select_gaps
-from pretrain.gaps.counting import gap_count
-from pretrain.gaps.example import SCORED_STRATEGIES
+from pretrain.gaps.example import SCORED_STRATEGIES, gap_count
 from pretrain.sharding.examples.maker import ExampleMaker
 from tokenizer.tokenizer import Tokenizer
 

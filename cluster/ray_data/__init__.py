@@ -1,1 +1,1 @@
-"""Resumable work on Ray actors."""
+"""Runs batches of work on Ray actors, and continues a job where it stopped."""

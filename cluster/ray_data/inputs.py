@@ -15,9 +15,9 @@ T = TypeVar("T")
 _MIB = 1 << 20
 # Each batch becomes a file. A small corpus needs small batches to keep the workers busy, and a large one few files.
 _WANTED_BATCHES = 256
-_LEAST_BATCH_BYTES, _MOST_BATCH_BYTES = 2 * _MIB, 32 * _MIB
+_MIN_BATCH_BYTES, _MAX_BATCH_BYTES = 2 * _MIB, 32 * _MIB
 # Opening a file costs about as much as reading this many bytes.
-_LEAST_FILE_WEIGHT = 4096
+_MIN_FILE_WEIGHT = 4096
 # Common Crawl advises this number, and throttles clients that open many more.
 _COMMON_CRAWL_CONNECTIONS = 10
 
@@ -35,6 +35,7 @@ class InputPlan:
 
     @property
     def files(self) -> list[CorpusFile]:
+        """Return the files of all groups, in order."""
         return [file for group in self.groups for file in group]
 
     @property
@@ -61,15 +62,15 @@ def plan_input(files: Sequence[CorpusFile], batch_bytes: int | None, held_out_by
     # The total is rounded up to a power of two, so that replacing a damaged file seldom changes how others are cut.
     total = 1 << sum(file.size for file in files).bit_length()
     if batch_bytes is None:
-        batch_bytes = min(max(total // _WANTED_BATCHES, _LEAST_BATCH_BYTES), _MOST_BATCH_BYTES)
+        batch_bytes = min(max(total // _WANTED_BATCHES, _MIN_BATCH_BYTES), _MAX_BATCH_BYTES)
     groups: list[list[CorpusFile]] = []
-    room = 0
+    bytes_left_in_group = 0
     for file in files:
-        if room <= 0:
+        if bytes_left_in_group <= 0:
             groups.append([])
-            room = 2 * batch_bytes
+            bytes_left_in_group = 2 * batch_bytes
         groups[-1].append(file)
-        room -= max(file.size, _LEAST_FILE_WEIGHT)
+        bytes_left_in_group -= max(file.size, _MIN_FILE_WEIGHT)
     held_out_interval = max(100, total // held_out_bytes) if held_out_bytes else None
     return InputPlan(groups, batch_bytes, held_out_interval)
 
@@ -78,8 +79,9 @@ def require_rereadable(files: Sequence[CorpusFile]) -> None:
     """Raise if a file is standard input or a pipe."""
     for file in files:
         if file.path == STDIN or not (storage.is_remote(file.path) or os.path.isfile(file.path)):
+            name = "Standard input" if file.path == STDIN else file.path
             raise GapsumError(
-                f"{'Standard input' if file.path == STDIN else file.path} can be read only once, and by this process, "
+                f"{name} can be read only once, and by this process, "
                 "so it cannot be divided among workers. Save it to a file first."
             )
 

@@ -11,14 +11,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, TypeVar
 
-from cluster.ray_data.file_kinds import DECODED_KINDS, FileKind, mail_kind, match_kind
 from cluster.ray_data.inputs import InputPlan
 from cluster.ray_data.job_record import JobRecord, Stamp, choose_sample_bytes, input_differences, stamp_files
 from cluster.ray_data.workers import Workers
 from gapsum.io import formats, storage
 from gapsum.io.folder import owned, require_same
-from gapsum.records import UTF_8, CorpusFile, announce_text_columns
-from gapsum.runtime.credentials import redacted, redacted_values
+from gapsum.records import CorpusFile, announce_text_columns
+from gapsum.runtime.credentials import redacted_values
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, warn
 
@@ -31,7 +30,7 @@ _DIFFERENCES_SHOWN = 8
 
 @dataclass(frozen=True)
 class JobStart:
-    """Says how a job starts in its folder. It is the result of comparing the two."""
+    """Holds the result of comparing a job with its folder: how its input is cut, and which work is kept."""
 
     plan: InputPlan
     # The record of this job, and the record that the folder holds, if any.
@@ -42,7 +41,6 @@ class JobStart:
     input_has_changed: bool = False
     # The groups of files whose work is still valid. None means that all work is, including what follows the groups.
     kept_groups: set[int] | None = None
-    kinds_to_read_again: frozenset[FileKind] = frozenset()
 
 
 class ResumableJob(ABC, Generic[Result]):
@@ -77,9 +75,8 @@ class ResumableJob(ABC, Generic[Result]):
         """Own the folder, discard the work that is out of date, do what is missing, and write the manifest."""
         with owned(self.folder):
             start = self.check()  # Another job may have owned the folder since the caller's check.
-            with self._noting_bad_input():
-                start = self._exclude_groups_to_read_again(start)
-            self._name_text_columns(start)
+            start = self._exclude_groups_to_read_again(start)
+            self._announce_text_columns(start)
 
             # The record is written after the old work is gone. After a kill in between, the next start discards again.
             self._prepare(start)
@@ -95,32 +92,31 @@ class ResumableJob(ABC, Generic[Result]):
         stored = self._read_record()
         if stored is None:
             self._require_unused()
-            return self._describe(self.files, None)
+            return self._plan_start(self.files, None)
         stopped_at_bad_input = storage.exists(self.path(self.BAD_INPUT_FILE))
-        if stopped_at_bad_input and self._may_begin_anew():
-            return replace(self._describe(self.files, stored), kept_groups=set())
+        if stopped_at_bad_input and self._may_start_over():
+            return replace(self._plan_start(self.files, stored), kept_groups=set())
 
         is_repair = self.has_manifest()
-        self._require_same_settings(stored, encoding_may_change=stopped_at_bad_input and not is_repair)
-        kinds = frozenset(map(FileKind, stored.read_again))
-        # A record that names no encoding accepts any, and its valid work was read as UTF-8.
-        if stored.settings.get("encoding", UTF_8) != self.settings["encoding"]:
-            kinds |= DECODED_KINDS
+        may_be_mended = stopped_at_bad_input and not is_repair
+        # A job under other rules had no `--encoding`, so the flag may be added to continue it.
+        self._require_same_settings(stored, encoding_may_change=may_be_mended or stored.has_other_rules)
 
-        # Files that the job passed over when it began are no other input. Only an unfinished job takes them in.
-        passed_over = self._passed_over_paths(stored)
-        files = [file for file in self.files if file.path not in passed_over] if is_repair else self.files
-        start = replace(self._describe(files, stored), is_repair=is_repair, kinds_to_read_again=kinds)
+        # Files that the job skipped when it began do not count as other input. Only an unfinished job adds them.
+        skipped_paths = stored.skipped_paths(self.files)
+        files = [file for file in self.files if file.path not in skipped_paths] if is_repair else self.files
+        start = replace(self._plan_start(files, stored), is_repair=is_repair)
         stamps = start.record.stamps
         if not input_differences(stored.stamps, stamps):
             return start
-        differences = input_differences(stored.stamps, [stamp for stamp in stamps if stamp.path not in passed_over])
-        input_may_change = stopped_at_bad_input and not is_repair and self._may_change_input(start)
+        differences = input_differences(stored.stamps, [stamp for stamp in stamps if stamp.path not in skipped_paths])
+        input_may_change = may_be_mended and self._may_change_input(start)
         if differences and not input_may_change:
             raise self._other_input_error(differences)
         return replace(start, input_has_changed=True, kept_groups=stored.unchanged_groups(start.record))
 
     def _read_record(self) -> JobRecord | None:
+        """Return the record that the folder holds, or None if no job has begun there."""
         path = self.path(self.RECORD_FILE)
         if not storage.exists(path):
             return None
@@ -134,8 +130,8 @@ class ResumableJob(ABC, Generic[Result]):
             record = replace(start.stored, stamps=record.stamps)
         storage.write_json(self.path(self.RECORD_FILE), self.FORMAT.header | self.KEYS.dump(record), indent=None)
 
-    def _describe(self, files: Sequence[CorpusFile], stored: JobRecord | None) -> JobStart:
-        """Plan and stamp the files, in the same way as in the `stored` record if there is one."""
+    def _plan_start(self, files: Sequence[CorpusFile], stored: JobRecord | None) -> JobStart:
+        """Cut the files into work and stamp them, in the same way as the `stored` record did if there is one."""
         if stored:
             files = stored.restore_guessed_sizes(files)
             sample_bytes, stored_stamps = stored.sample_bytes, stored.stamps
@@ -155,18 +151,11 @@ class ResumableJob(ABC, Generic[Result]):
         return JobStart(plan, record, stored)
 
     def _require_same_settings(self, stored: JobRecord, *, encoding_may_change: bool) -> None:
+        """Raise if a setting differs from the one that the folder was begun with."""
         settings = dict(self.settings)
         if encoding_may_change:
             del settings["encoding"]
         require_same(self.folder, stored.settings, settings)
-
-    def _passed_over_paths(self, stored: JobRecord) -> set[str]:
-        """Return the files that the record lacks because folders were not searched for their kind."""
-        if not stored.passed_over or len(self.files) <= len(stored.stamps):
-            return set()
-        recorded_paths = {stamp.path for stamp in stored.stamps}
-        new_paths = (file.path for file in self.files if redacted(file.path) not in recorded_paths)
-        return {path for path in new_paths if mail_kind(path) in stored.passed_over}
 
     def _other_input_error(self, differences: list[str]) -> GapsumError:
         lines = differences[:_DIFFERENCES_SHOWN]
@@ -179,34 +168,34 @@ class ResumableJob(ABC, Generic[Result]):
         )
 
     def _exclude_groups_to_read_again(self, start: JobStart) -> JobStart:
-        """Take out of the kept groups those that have a file of a kind that must be read again, and say so."""
-        if not start.kinds_to_read_again:
-            return start
-        all_groups = set(range(len(start.plan.groups)))
-        # A repair leaves complete groups as they are, so that the folder changes as little as possible.
-        groups = all_groups - self._complete_groups() if start.is_repair else all_groups
-        paths_to_read, groups_to_read = [], set()
-        for group in sorted(groups):
-            for path in start.plan.paths(group):
-                kind = match_kind(path, start.kinds_to_read_again, self.settings["text_field"])
-                if kind is FileKind.NOT_UTF8 and self.settings["encoding"] == UTF_8:
-                    raise GapsumError(  # Going on would skip its lines that are not ASCII as bad records.
-                        f"{redacted(path)} is not UTF-8, and must be read again to continue {self.folder}. "
-                        "Name its encoding, as in --encoding windows-1252, or convert the file to UTF-8."
-                    )
-                if kind is not None:
-                    paths_to_read.append(path)
-                    groups_to_read.add(group)
-        if not groups_to_read:
-            return start
-        say(
-            f"Input that may give other documents than when {self.folder} was begun is read again: "
-            f"{len(paths_to_read):,} of {len(start.plan.files):,} files, such as {redacted(paths_to_read[0])}."
-        )
-        kept_groups = all_groups if start.kept_groups is None else start.kept_groups
-        return replace(start, kept_groups=kept_groups - groups_to_read)
+        """If the rules for reading or the encoding have changed, keep only the work that is still valid, and say so.
 
-    def _name_text_columns(self, start: JobStart) -> None:
+        A half-finished group is never kept. Batches are cut by size, so if even one record is read differently, the
+        finished batches do not end where the missing ones begin, and documents would be lost or doubled.
+        """
+        stored, plan, encoding = start.stored, start.plan, self.settings["encoding"]
+        if stored is None or (not stored.has_other_rules and stored.settings["encoding"] == encoding):
+            return start
+        all_groups = set(range(len(plan.groups)))
+        kept_groups = all_groups & self._complete_groups()
+        if start.kept_groups is not None:
+            kept_groups &= start.kept_groups
+        if not start.is_repair:  # A repair keeps every complete group, so that the folder changes as little as it can.
+            for group in sorted(kept_groups):
+                if not all(stored.is_read_the_same(path, encoding) for path in plan.paths(group)):
+                    kept_groups.remove(group)
+        if kept_groups == all_groups:
+            return start
+
+        kept_files = sum(len(plan.groups[group]) for group in kept_groups)
+        cause = "under other rules for reading files" if stored.has_other_rules else "with another --encoding"
+        say(
+            f"{self.folder} was begun {cause}. The work on {kept_files:,} of {len(plan.files):,} input files is kept, "
+            f"and the others are read again, with --encoding {encoding}."
+        )
+        return replace(start, kept_groups=kept_groups)
+
+    def _announce_text_columns(self, start: JobStart) -> None:
         """Say which columns are read, since the readers' own messages do not reach the user."""
         paths = [file.path for file in start.plan.files]
         if start.stored is None:  # The command has tried a new job's first file already.
@@ -243,6 +232,10 @@ class ResumableJob(ABC, Generic[Result]):
         """Decide how the files are cut into work."""
 
     @abstractmethod
+    def _complete_groups(self) -> set[int]:
+        """Return the groups of files that were read to their end, and have no unfinished batch."""
+
+    @abstractmethod
     def _prepare(self, start: JobStart) -> None:
         """Discard the work that is damaged or not among the kept groups. This must be safe to repeat after a kill."""
 
@@ -254,17 +247,13 @@ class ResumableJob(ABC, Generic[Result]):
     def _finish(self, plan: InputPlan, result: Result) -> None:
         """Write the manifest. If nothing has come of the input, free the folder and raise instead."""
 
-    def _may_begin_anew(self) -> bool:
+    def _may_start_over(self) -> bool:
         """Return whether, after a stop at bad input, even other settings may take over the folder."""
         return False
 
     def _may_change_input(self, start: JobStart) -> bool:
         """Return whether, after a stop at bad input, this job's files may take the place of the stored ones."""
         return True
-
-    def _complete_groups(self) -> set[int]:
-        """Return the groups of files that a repair need not read."""
-        return set()
 
 
 def require_visible(folder: str, name: str) -> None:

@@ -3,8 +3,9 @@
 import hashlib
 import itertools
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from gapsum.io import storage
@@ -13,6 +14,8 @@ from gapsum.runtime.credentials import redacted
 
 _MIB = 1 << 20
 _TOTAL_SAMPLE_BYTES, _MIN_SAMPLE_BYTES = 128 * _MIB, 32 << 10
+# `--encoding` has no effect on Parquet and web archives.
+_FILES_WITHOUT_ENCODING = r"\.(parquet|warc|wet)(\.(gz|gzip|zst|zstd|bz2|xz))?($|\?)"
 
 
 class Stamp(NamedTuple):
@@ -37,16 +40,35 @@ class JobRecord:
 
     settings: Mapping[str, Any]
     stamps: list[Stamp]
-    # How much of each end of a file its stamp hashes.
+    # A stamp hashes this many bytes at each end of its file.
     sample_bytes: int
-    # These three are those of the `InputPlan`.
+    # These three say how the `InputPlan` cut the input.
     group_lengths: list[int]
     batch_bytes: int
     held_out_interval: int | None = None
-    # Only a migration fills these two lists, with values of `FileKind`. The work that was done on files of the kinds
-    # in `read_again` is not valid, and folders were not searched for files of the kinds in `passed_over`.
-    read_again: list[str] = field(default_factory=list)
-    passed_over: list[str] = field(default_factory=list)
+    # A migration sets these two regular expressions if the job was begun under other rules for reading files. Work is
+    # valid only for files whose paths match the first. The search of folders skipped files that match the second.
+    valid_files_pattern: str | None = None
+    skipped_files_pattern: str | None = None
+
+    @property
+    def has_other_rules(self) -> bool:
+        """Return whether the job was begun under other rules for reading files than today's."""
+        return self.valid_files_pattern is not None
+
+    def is_read_the_same(self, path: str, encoding: str) -> bool:
+        """Return whether a file gives the same documents with `encoding` as it gave this job, judging by its name."""
+        if encoding != self.settings["encoding"] and not _matches(_FILES_WITHOUT_ENCODING, path):
+            return False
+        return self.valid_files_pattern is None or _matches(self.valid_files_pattern, path)
+
+    def skipped_paths(self, files: Sequence[CorpusFile]) -> set[str]:
+        """Return the paths of the files that this record lacks because the search of their folder skipped them."""
+        if self.skipped_files_pattern is None or len(files) <= len(self.stamps):
+            return set()
+        recorded_paths = {stamp.path for stamp in self.stamps}
+        new_paths = [file.path for file in files if redacted(file.path) not in recorded_paths]
+        return {path for path in new_paths if _matches(self.skipped_files_pattern, path)}
 
     def groups(self) -> list[list[Stamp]]:
         """Return the stamps of each group of files."""
@@ -67,6 +89,10 @@ class JobRecord:
             replace(file, size=sizes.get(redacted(file.path), file.size)) if file.size_is_guessed else file
             for file in files
         ]
+
+
+def _matches(pattern: str, path: str) -> bool:
+    return re.search(pattern, path, re.IGNORECASE) is not None
 
 
 def choose_sample_bytes(file_count: int) -> int:
@@ -115,4 +141,6 @@ def input_differences(stored: Sequence[Stamp], given: Sequence[Stamp]) -> list[s
             lines.append(f"{path} had {before[path].size:,} bytes, and has {stamp.size:,} now")
         elif not before[path].same_content(stamp):
             lines.append(f"{path} has other content")
-    return lines or ["the files come in another order, or another number of times"]
+    if not lines:
+        lines.append("the files come in another order, or another number of times")
+    return lines

@@ -1,4 +1,4 @@
-"""Sources are read into batches by a few actors, and the batches are worked on by many.
+"""Reads sources into batches on a few Ray actors, and works on the batches on many.
 
 The batches go from reader to worker through Ray's object store, never through this process, and only a bounded number
 exist at a time. Readers reserve no CPU: they mostly wait for room, and so cannot keep a worker from starting.
@@ -22,7 +22,7 @@ from gapsum.runtime.machine import usable_cpus
 Batch = TypeVar("Batch")
 Result = TypeVar("Result")
 
-_WORKERS_FOR_A_READER = 4
+_WORKERS_PER_READER = 4
 _END = object()
 
 
@@ -34,12 +34,12 @@ def ray_pipeline(
     address: str | None,
     batch_bytes: int,
     expected_batches: int = 1,
-    most_readers: int | None = None,
+    max_readers: int | None = None,
     stall_minutes: float | None = None,
     gpus: int | None = None,
     read_here: bool = False,
 ) -> Iterator[Callable[[Sequence[Iterable[Batch]]], Iterator[Result]]]:
-    """Gives a function that runs all batches of some sources through the workers, and yields results as they come.
+    """Yield a function that runs all batches of some sources through the workers, and yields results as they come.
 
     A source is iterated inside a reader, and must give the same batches each time: after a death it is read again up
     to the place reached. A worker may get a batch twice. `batch_bytes` sizes a private Ray's object store.
@@ -48,79 +48,97 @@ def ray_pipeline(
     With `gpus`, which a private Ray is given, each worker takes a GPU if Ray has any. With `read_here`, sources are
     read once, in this process: for work that takes far longer than the reading.
     """
-    cpus = workers or gpus or usable_cpus()
-    with ray_session(address, cpus=cpus, gpus=gpus or 0, store_bytes=2 * _most_batches(cpus) * batch_bytes) as all_cpus:
-        all_gpus = 0 if gpus is None else cluster_gpus()
-        workers = workers or all_gpus or all_cpus
-        readers = 0 if read_here else min(_reader_count(workers), most_readers or workers)
-        watch = StallWatch(stall_minutes)
-        pipeline = _Pipeline(make_worker, workers, min(all_gpus, 1), readers, expected_batches, watch)
+    private_cpus = workers or gpus or usable_cpus()
+    store_bytes = 2 * _max_batches_in_flight(private_cpus) * batch_bytes
+    with ray_session(address, cpus=private_cpus, gpus=gpus or 0, store_bytes=store_bytes) as cpu_count:
+        gpu_count = 0 if gpus is None else cluster_gpus()
+        if not workers:
+            workers = gpu_count if gpu_count else cpu_count
+        readers = 0 if read_here else _reader_count(workers)
+        if max_readers:
+            readers = min(readers, max_readers)
+        pipeline = _Pipeline(
+            make_worker,
+            workers=workers,
+            gpus_per_worker=1 if gpu_count else 0,
+            readers=readers,
+            initial_workers=expected_batches,
+            watch=StallWatch(stall_minutes),
+        )
         with contextlib.closing(pipeline):
             yield pipeline.run
 
 
 def _reader_count(workers: int) -> int:
-    return math.ceil(workers / _WORKERS_FOR_A_READER)
+    return math.ceil(workers / _WORKERS_PER_READER)
 
 
-def _most_batches(workers: int) -> int:
+def _max_batches_in_flight(workers: int) -> int:
+    """Return how many batches may exist at once: one for each worker, and two for each reader."""
     return workers + 2 * _reader_count(workers)
 
 
 class SourceReader:
-    """Gives batch number `position` of a source. Asked in order, it reads the source once."""
+    """Returns the batches of a source by their position. If they are asked for in order, the source is read once."""
 
     def __init__(self) -> None:
-        self._next: tuple[int, int] | None = None
+        self._next_position: tuple[int, int] | None = None
         self._batches: Iterator[Any] = iter(())
 
-    def __call__(self, key: int, source: Iterable[Any], position: int) -> tuple[bool, Any]:
-        if self._next != (key, position):
+    def __call__(self, source_id: int, source: Iterable[Any], position: int) -> tuple[bool, Any]:
+        """Return whether the source has a batch at `position`, and that batch."""
+        if self._next_position != (source_id, position):
             self._batches = itertools.islice(source, position, None)
-        self._next = None  # In case the source raises.
+        self._next_position = None  # If the source raises, the next call must start it again.
         batch = next(self._batches, _END)
-        self._next = (key, position + 1)
+        self._next_position = (source_id, position + 1)
         return (False, None) if batch is _END else (True, batch)
 
 
-class _ReaderHere:
-    """Stands in for a pool of one reader. It never dies, so it is asked for each batch once."""
+class _LocalReader:
+    """Reads in this process, in place of a pool of one reader. It never dies, so each batch is read once."""
 
     def __init__(self) -> None:
         self._read = SourceReader()
 
     async def call(self, *arguments: Any, returns: int) -> tuple[bool, Any]:
+        """Return whether the source has the batch that the arguments name, and that batch."""
         return await asyncio.to_thread(self._read, *arguments)
 
     def close(self) -> None:
-        pass
+        """Do nothing, since there is no actor to kill."""
 
 
 class _Pipeline:
-    """The event loop has a thread of its own, so that the caller may have a loop too, and signals reach the caller."""
+    """Moves batches from the readers to the workers, in an event loop.
+
+    The loop has a thread of its own, so that the caller may have a loop too, and signals reach the caller.
+    """
 
     def __init__(
         self,
         make_worker: Callable[[], Callable[[Any], Any]],
         workers: int,
-        gpus_each: int,
+        gpus_per_worker: int,
         readers: int,
-        first_workers: int,
+        initial_workers: int,
         watch: StallWatch,
     ) -> None:
         from cluster.ray_data.pool import ActorPool
 
-        self._first_workers = max(first_workers, 1)
-        self._workers = ActorPool("worker", make_worker, watch, size=workers, cpus=1, gpus=gpus_each)
+        self._initial_workers = max(initial_workers, 1)
+        self._workers = ActorPool("worker", make_worker, watch, size=workers, cpus=1, gpus=gpus_per_worker)
         self._readers: list[Any] = [ActorPool("reader", SourceReader, watch, size=1, cpus=0) for _ in range(readers)]
-        self._readers = self._readers or [_ReaderHere()]
-        self._room = asyncio.Semaphore(_most_batches(workers))
-        self._keys = itertools.count()
+        if not self._readers:
+            self._readers = [_LocalReader()]
+        self._free_slots = asyncio.Semaphore(_max_batches_in_flight(workers))
+        self._source_ids = itertools.count()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 
     def run(self, sources: Sequence[Iterable[Any]]) -> Iterator[Any]:
+        """Yield the result of each batch of the sources, in the order in which they finish."""
         results: queue.SimpleQueue[Any] = queue.SimpleQueue()
         running = asyncio.run_coroutine_threadsafe(self._run(iter(sources), results.put), self._loop)
         running.add_done_callback(lambda _: results.put(_END))
@@ -134,6 +152,7 @@ class _Pipeline:
         running.result()
 
     def close(self) -> None:
+        """Cancel all calls, kill the actors, and end the loop's thread."""
         asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
@@ -148,24 +167,28 @@ class _Pipeline:
             pool.close()
 
     async def _run(self, sources: Iterator[Iterable[Any]], deliver: Callable[[Any], None]) -> None:
+        """Read and work on all batches, and pass each result to `deliver`. Raise the first error."""
+
         async def feed(reader: Any) -> None:
+            """Have one reader read source after source, and start the work on each batch."""
             for source in sources:
-                key = next(self._keys)
+                source_id = next(self._source_ids)
                 for position in itertools.count():
-                    await self._room.acquire()
-                    read = functools.partial(reader.call, key, source, position, returns=2)
-                    found, batch = await read()
-                    if not found:
-                        self._room.release()
+                    await self._free_slots.acquire()
+                    read = functools.partial(reader.call, source_id, source, position, returns=2)
+                    has_batch, batch = await read()
+                    if not has_batch:
+                        self._free_slots.release()
                         break
                     tasks.create_task(work(batch, read))
-                    del batch  # Or it would stay in the store while this waits for room.
+                    del batch  # Otherwise it would stay in the object store while this waits for a free slot.
 
         async def work(batch: Any, read: Callable[[], Any]) -> None:
+            """Deliver a batch's result, and free its slot."""
             deliver(await self._work(batch, read))
-            self._room.release()
+            self._free_slots.release()
 
-        self._workers.grow_to(self._first_workers)  # They start while the first batch is read.
+        self._workers.grow_to(self._initial_workers)  # They start while the first batch is read.
         try:
             async with asyncio.TaskGroup() as tasks:
                 for reader in self._readers:
@@ -174,13 +197,15 @@ class _Pipeline:
             raise errors.exceptions[0] from None
 
     async def _work(self, batch: Any, read_again: Callable[[], Any]) -> Any:
+        """Return a worker's result for a batch. If Ray has lost the batch, read it again."""
         from ray.exceptions import ObjectLostError
 
-        from cluster.ray_data.pool import ATTEMPTS
+        from cluster.ray_data.pool import MAX_ATTEMPTS
 
-        for _ in range(ATTEMPTS):
+        for _ in range(MAX_ATTEMPTS):
             try:
-                return (await self._workers.call(batch))[0]
+                (result,) = await self._workers.call(batch)
+                return result
             except ObjectLostError:  # The reader's machine is gone.
                 _, batch = await read_again()
-        raise JobFailedError(f"Ray lost the same batch {ATTEMPTS} times. The same command continues the work.")
+        raise JobFailedError(f"Ray lost the same batch {MAX_ATTEMPTS} times. The same command continues the work.")

@@ -1,4 +1,4 @@
-"""A pool of Ray actors that replaces the dead and the stalled, and repeats their calls. Use it in one event loop."""
+"""Keeps a pool of Ray actors, replaces those that die or stall, and repeats their calls. Use it in one event loop."""
 
 import asyncio
 import contextlib
@@ -13,24 +13,27 @@ from cluster.ray_data.stalls import ActorLocation, StalledError, StallWatch, loc
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import say, warn
 
-ATTEMPTS = 4
-_PATIENCE_SECONDS = 60
-_LOSSES = (exceptions.RayActorError, exceptions.OutOfMemoryError, exceptions.NodeDiedError, StalledError)
+MAX_ATTEMPTS = 4
+_SLOW_START_SECONDS = 60
+_ACTOR_FAILURES = (exceptions.RayActorError, exceptions.OutOfMemoryError, exceptions.NodeDiedError, StalledError)
 
 
 class Host:
-    """The actor. It holds the function that `make` returns."""
+    """Runs in a Ray actor, and holds the function that does the work."""
 
     def __init__(self) -> None:
         restore_home()
 
-    def start(self, make: Callable[[], Callable[..., Any]]) -> None:
-        self._function = make()
+    def start(self, make_function: Callable[[], Callable[..., Any]]) -> None:
+        """Build the function, which may load a tokenizer or a model."""
+        self._function = make_function()
 
     def call(self, *arguments: Any) -> Any:
+        """Call the function."""
         return self._function(*arguments)
 
-    def place(self) -> ActorLocation:
+    def location(self) -> ActorLocation:
+        """Return this actor's node and process."""
         return locate_this_actor()
 
 
@@ -38,7 +41,7 @@ _RemoteHost = ray.remote(Host)
 
 
 class ActorPool:
-    """Up to `size` actors, started as the calls need them. A call must be safe to repeat.
+    """Runs calls on up to `size` actors, which start as the calls need them. A call must be safe to repeat.
 
     An actor gets work only once it runs, so one that waits for a CPU holds nothing up. Ray's own restarts would leave
     the calls of a lost machine queued until the cluster has room again.
@@ -47,42 +50,50 @@ class ActorPool:
     def __init__(
         self,
         role: str,
-        make: Callable[[], Callable[..., Any]],
+        make_function: Callable[[], Callable[..., Any]],
         watch: StallWatch,
         *,
         size: int,
         cpus: int,
         gpus: int = 0,
     ) -> None:
-        self._role, self._make, self._watch, self._size, self._cpus = role, make, watch, size, cpus
+        self._role = role
+        self._make_function = make_function
+        self._watch = watch
+        self._size = size
+        self._cpus = cpus
         self._gpus = gpus
         self._actors: set[Any] = set()
-        self._places: dict[Any, ActorLocation] = {}
+        self._locations: dict[Any, ActorLocation] = {}
         self._starting: set[asyncio.Task[None]] = set()
-        # Actors that wait for a call, or the error that kept one from starting.
+        # This holds the actors that wait for a call, or the error that kept one from starting.
         self._idle: asyncio.Queue[Any] = asyncio.Queue()
-        self._calls = self._wanted = 0
+        self._open_calls = self._actor_count = 0
 
     def grow_to(self, count: int) -> None:
-        while self._wanted < min(count, self._size):
-            self._wanted += 1
+        """Start actors until there are `count` of them, or the pool is full."""
+        while self._actor_count < min(count, self._size):
+            self._actor_count += 1
             self._start_one()
 
     async def call(self, *arguments: Any, returns: int = 1) -> tuple[Any, ...]:
-        """The function's first result, then references to its others, which stay where they were made."""
-        self._calls += 1
-        self.grow_to(self._calls)
+        """Call the function on an idle actor, and again on another if that one dies or stalls.
+
+        Return the function's first result, and then references to its others, which stay on the actor's node.
+        """
+        self._open_calls += 1
+        self.grow_to(self._open_calls)
         try:
-            for attempt in range(1, ATTEMPTS + 1):
-                actor = await self._take(proven=attempt > 1)
+            for attempt in range(1, MAX_ATTEMPTS + 1):
+                actor = await self._take_idle_actor(must_answer=attempt > 1)
                 results = actor.call.options(num_returns=returns).remote(*arguments)
                 first, *others = results if returns > 1 else [results]
                 try:
-                    with _plain_errors():
-                        value = await self._answer(actor, first, attempt)
-                except _LOSSES as error:
+                    with _unwrapping_errors():
+                        value = await self._await_result(actor, first, attempt)
+                except _ACTOR_FAILURES as error:
                     self._replace(actor)
-                    self._after_loss(attempt, error)
+                    self._warn_or_give_up(attempt, error)
                 except Exception:
                     self._idle.put_nowait(actor)
                     raise
@@ -91,29 +102,35 @@ class ActorPool:
                     break
             return value, *others
         finally:
-            self._calls -= 1
+            self._open_calls -= 1
 
     def close(self) -> None:
+        """Kill all actors."""
         for task in self._starting:
             task.cancel()
         while self._actors:
             ray.kill(self._actors.pop())
 
-    async def _take(self, *, proven: bool) -> Any:
-        """`proven` keeps a call from using up its attempts on idle actors that died with the same machine."""
+    async def _take_idle_actor(self, *, must_answer: bool) -> Any:
+        """Wait for an idle actor.
+
+        With `must_answer` the actor is asked first whether it is alive. That keeps a call from using up its attempts on
+        idle actors that died with the same machine.
+        """
         while True:
             actor = await self._idle.get()
             if isinstance(actor, Exception):
                 raise actor
             try:
-                if proven:
-                    await self._answer(actor, actor.place.remote())
+                if must_answer:
+                    await self._await_result(actor, actor.location.remote())
                 return actor
-            except _LOSSES:
+            except _ACTOR_FAILURES:
                 self._replace(actor)
 
-    async def _answer(self, actor: Any, result: Any, attempt: int = 1) -> Any:
-        return await self._watch.result(result, self._role, self._places[actor], attempt)
+    async def _await_result(self, actor: Any, result: Any, attempt: int = 1) -> Any:
+        """Return the result of an actor's call, or raise StalledError."""
+        return await self._watch.result(result, self._role, self._locations[actor], attempt)
 
     def _replace(self, actor: Any) -> None:
         self._discard(actor)
@@ -121,8 +138,8 @@ class ActorPool:
 
     def _discard(self, actor: Any) -> None:
         self._actors.discard(actor)
-        self._places.pop(actor, None)
-        ray.kill(actor)  # One that is only out of reach must not work on beside its successor.
+        self._locations.pop(actor, None)
+        ray.kill(actor)  # An actor that is only out of reach must not keep working beside its replacement.
 
     def _start_one(self) -> None:
         task = asyncio.create_task(self._start())
@@ -130,58 +147,64 @@ class ActorPool:
         task.add_done_callback(self._starting.discard)
 
     async def _start(self) -> None:
+        """Start one actor and put it into the idle queue. If it cannot start, put the error there instead."""
         try:
-            for attempt in range(1, ATTEMPTS + 1):
-                nodes = None if self._cpus else _where_work_may_run()
+            for attempt in range(1, MAX_ATTEMPTS + 1):
+                nodes = None if self._cpus else _nodes_with_cpus_selector()
                 actor = _RemoteHost.options(num_cpus=self._cpus, num_gpus=self._gpus, label_selector=nodes).remote()
                 self._actors.add(actor)
                 try:
-                    placed = asyncio.ensure_future(actor.place.remote())
+                    located = asyncio.ensure_future(actor.location.remote())
                     if len(self._actors) == 1:
-                        await self._report_if_slow(placed)
-                    self._places[actor] = await placed
-                    with _plain_errors():
-                        await self._answer(actor, actor.start.remote(self._make), attempt)
+                        await self._report_if_slow(located)
+                    self._locations[actor] = await located
+                    with _unwrapping_errors():
+                        await self._await_result(actor, actor.start.remote(self._make_function), attempt)
                     self._idle.put_nowait(actor)
                     return
-                except _LOSSES as error:
+                except _ACTOR_FAILURES as error:
                     self._discard(actor)
-                    self._after_loss(attempt, error)
+                    self._warn_or_give_up(attempt, error)
         except Exception as error:
             self._idle.put_nowait(error)
 
-    async def _report_if_slow(self, placed: "asyncio.Future[Any]") -> None:
-        done, _ = await asyncio.wait([placed], timeout=_PATIENCE_SECONDS)
+    async def _report_if_slow(self, located: "asyncio.Future[Any]") -> None:
+        """Tell the user if Ray takes long to find a place for the first actor."""
+        done, _ = await asyncio.wait([located], timeout=_SLOW_START_SECONDS)
         if not done:
             needed = "GPU" if self._gpus else "CPU"
             say(f"Waiting for Ray to start a {self._role}. Does the cluster have a free {needed}?")
 
-    def _after_loss(self, attempt: int, error: Exception) -> None:
+    def _warn_or_give_up(self, attempt: int, error: Exception) -> None:
+        """Warn that an actor died or stalled, or raise if that was the last attempt."""
         if isinstance(error, StalledError):
-            if attempt == ATTEMPTS:
+            if attempt == MAX_ATTEMPTS:
                 raise JobFailedError(
-                    f"{error} That work was tried {ATTEMPTS} times. If it only waits for something slow, "
+                    f"{error} That work was tried {MAX_ATTEMPTS} times. If it only waits for something slow, "
                     "raise --stall-minutes; the same command continues the work."
                 ) from error
             warn(f"{error} Another takes over its work.")
             return
-        if attempt == ATTEMPTS:
+        if attempt == MAX_ATTEMPTS:
             reason = " ".join(str(error).split())[-400:]
             raise JobFailedError(
-                f"A {self._role} died {ATTEMPTS} times at the same work. If memory ran out, use fewer --workers; "
+                f"A {self._role} died {MAX_ATTEMPTS} times at the same work. If memory ran out, use fewer --workers; "
                 f"the same command continues the work. Ray says: {reason}"
             ) from error
         warn(f"A {self._role} died. Another takes over its work.")
 
 
-def _where_work_may_run() -> dict[str, str] | None:
-    """A node is given no CPUs to keep work off it, as KubeRay's head is. An actor that needs none would go there."""
-    spared = [node["NodeID"] for node in ray.nodes() if node["Alive"] and not node["Resources"].get("CPU")]
-    return {"ray.io/node-id": f"!in({','.join(spared)})"} if spared else None
+def _nodes_with_cpus_selector() -> dict[str, str] | None:
+    """Return the label selector that keeps an actor off the nodes without CPUs, or None if there are none.
+
+    A node is given no CPUs to keep work off it, as KubeRay's head is. An actor that needs no CPU would go there.
+    """
+    nodes_without_cpus = [node["NodeID"] for node in ray.nodes() if node["Alive"] and not node["Resources"].get("CPU")]
+    return {"ray.io/node-id": f"!in({','.join(nodes_without_cpus)})"} if nodes_without_cpus else None
 
 
 @contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
+def _unwrapping_errors() -> Iterator[None]:
     """Raise an actor's message for the user as it was raised there, without Ray's traceback around it."""
     try:
         yield

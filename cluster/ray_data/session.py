@@ -1,4 +1,4 @@
-"""A Ray to work on: a private one on this machine that contacts no other address, or a running cluster."""
+"""Starts a private Ray on this machine, which contacts no other address, or connects to a running cluster."""
 
 import contextlib
 import logging
@@ -22,7 +22,7 @@ from gapsum.runtime.signals import on_signals
 
 _REAL_HOME = "GAPSUM_REAL_HOME"
 # Ray puts some 70 characters behind its folder, and a socket's path may have 107.
-_LONGEST_TEMPORARY_ROOT = 20
+_MAX_TEMPORARY_ROOT_LENGTH = 20
 LEAST_STORE_BYTES = 80 << 20
 _CONNECT_SECONDS = 10
 # Ray speaks HTTP/2, where a server answers the client's preface with a settings frame.
@@ -32,14 +32,14 @@ _ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DISABLE_FAILURE_SIGNAL_HAND
 
 
 def restore_home() -> None:
-    """For a new worker of a private Ray, whose HOME is not the user's. Credentials and caches lie in the real one."""
+    """Give a new worker of a private Ray the user's real HOME, where credentials and caches lie."""
     if _REAL_HOME in os.environ:
         os.environ["HOME"] = os.environ.pop(_REAL_HOME)
 
 
 @contextlib.contextmanager
 def ray_session(address: str | None, *, cpus: int | None = None, gpus: int = 0, store_bytes: int = 0) -> Iterator[int]:
-    """Be connected for the block, whose value is the number of CPUs. The keywords size a private Ray.
+    """Stay connected to Ray for the block, and yield its number of CPUs. The keywords size a private Ray.
 
     Without an address, a Ray that the calling program has already connected to is used, and left running.
     """
@@ -50,22 +50,22 @@ def ray_session(address: str | None, *, cpus: int | None = None, gpus: int = 0, 
         return
     if address is not None:
         _require_listener(address)
-    others = set(psutil.Process().children())
+    earlier_children = set(psutil.Process().children())
     started: set[psutil.Process] = set()
     folder = temporary_folder()
     try:
-        with on_signals(_stop, signal.SIGTERM):
+        with on_signals(_raise_stopped, signal.SIGTERM):
             try:
                 with starting_from(folder):
                     if address is None:
-                        _start(folder, cpus or usable_cpus(), gpus, store_bytes)
+                        _start_private_ray(folder, cpus or usable_cpus(), gpus, store_bytes)
                     else:
                         _connect(address)
-            except SystemExit:  # From Ray's own handler of SIGTERM.
-                _stop()
+            except SystemExit:  # Ray's own handler of SIGTERM raises this.
+                _raise_stopped()
             finally:
-                started = set(psutil.Process().children()) - others
-            with on_signals(_stop, signal.SIGTERM):  # Again, since ray.init has replaced it.
+                started = set(psutil.Process().children()) - earlier_children
+            with on_signals(_raise_stopped, signal.SIGTERM):  # ray.init has replaced the handler.
                 yield _cluster_cpus()
     finally:
         with on_signals(signal.SIG_IGN, signal.SIGINT, signal.SIGTERM):
@@ -74,27 +74,33 @@ def ray_session(address: str | None, *, cpus: int | None = None, gpus: int = 0, 
 
 
 def temporary_folder() -> str:
-    """A new folder for one Ray's files, which the caller removes."""
+    """Create a folder for one Ray's files, and return its path. The caller removes it."""
     root = tempfile.gettempdir()
-    return tempfile.mkdtemp(prefix="gapsum-", dir=root if len(root) <= _LONGEST_TEMPORARY_ROOT else "/tmp")
+    return tempfile.mkdtemp(prefix="gapsum-", dir=root if len(root) <= _MAX_TEMPORARY_ROOT_LENGTH else "/tmp")
 
 
 @contextlib.contextmanager
 def starting_from(folder: str) -> Iterator[None]:
-    """Ray puts the working folder on its workers' sys.path, where a user's tokenizer.py would hide ours."""
+    """Set the working folder and the environment in which the block starts Ray.
+
+    Ray puts the working folder on its workers' sys.path, where a user's tokenizer.py would hide gapsum's package.
+    """
     with _environment(_ENVIRONMENT | _python_environment()), contextlib.chdir(folder):
         yield
 
 
 def private_home(folder: str) -> contextlib.AbstractContextManager[None]:
-    """Without this file in its HOME, Ray asks the metadata addresses of three clouds where it runs."""
+    """Return a context in which HOME is `folder`, with a file that says that Ray runs on no cloud.
+
+    Without that file in its HOME, Ray asks the metadata addresses of three clouds where it runs.
+    """
     Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     return _environment({"HOME": folder, _REAL_HOME: os.path.expanduser("~")})
 
 
 @contextlib.contextmanager
 def shielded_from_sigterm() -> Iterator[None]:
-    """Make the processes that start in the block deaf to SIGTERM.
+    """Make the processes that start in the block ignore SIGTERM.
 
     Slurm and systemd send it to every process of a job, and the command needs Ray until it has stopped.
     """
@@ -105,23 +111,26 @@ def shielded_from_sigterm() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _start(folder: str, cpus: int, gpus: int, store_bytes: int) -> None:
+def _start_private_ray(folder: str, cpus: int, gpus: int, store_bytes: int) -> None:
+    """Start a Ray for this process alone, with its files in `folder`."""
     with private_home(folder), _environment(_private_environment()):
         import ray
         from ray._private import ray_constants
 
         _reload_authentication()
-        # One machine only: otherwise Ray finds its address by way of a public DNS server. It reads this on import.
-        before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+        # Limit Ray to one machine, or it finds its address through a public DNS server. It reads the flag on import.
+        clusters_were_enabled = ray_constants.ENABLE_RAY_CLUSTER
+        ray_constants.ENABLE_RAY_CLUSTER = False
+        max_store_bytes = psutil.virtual_memory().total // 4
         try:
             with _environment({ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}):
                 ray.init(
-                    address="local",  # Whatever RAY_ADDRESS says.
+                    address="local",  # This overrules RAY_ADDRESS.
                     num_cpus=cpus,
                     num_gpus=gpus,
-                    object_store_memory=max(min(store_bytes, psutil.virtual_memory().total // 4), LEAST_STORE_BYTES),
+                    object_store_memory=max(min(store_bytes, max_store_bytes), LEAST_STORE_BYTES),
                     include_dashboard=False,
-                    _temp_dir=os.path.join(folder, "r"),  # Ray lets every user write to this one.
+                    _temp_dir=os.path.join(folder, "r"),  # Ray lets every user write to this folder.
                     **_QUIET,
                 )
         except GapsumError:
@@ -129,7 +138,7 @@ def _start(folder: str, cpus: int, gpus: int, store_bytes: int) -> None:
         except Exception as error:  # Ray raises plain exceptions of many classes.
             raise JobFailedError(f"Ray could not start on this machine: {error}") from error
         finally:
-            ray_constants.ENABLE_RAY_CLUSTER = before
+            ray_constants.ENABLE_RAY_CLUSTER = clusters_were_enabled
 
 
 def _private_environment() -> dict[str, str | None]:
@@ -151,6 +160,7 @@ def _reload_authentication() -> None:
 
 
 def _connect(address: str) -> None:
+    """Connect to a running cluster."""
     import ray
 
     _reload_authentication()
@@ -159,11 +169,11 @@ def _connect(address: str) -> None:
     except GapsumError:
         raise
     except Exception as error:
-        raise _unreachable(address, str(error).strip().partition("\n")[0]) from error
+        raise _unreachable_error(address, str(error).strip().partition("\n")[0]) from error
 
 
 def _require_listener(address: str) -> None:
-    """Ray itself would try for minutes."""
+    """Raise if no Ray answers at the address. Ray itself would keep trying for minutes."""
     if address == "auto":
         return
     try:
@@ -179,12 +189,12 @@ def _require_listener(address: str) -> None:
             if os.environ.get("RAY_USE_TLS", "0").lower() in ("0", "false"):
                 connection.sendall(_GRPC_GREETING)
                 if connection.recv(4, socket.MSG_WAITALL)[3:] != _SETTINGS_FRAME:
-                    raise _unreachable(address, "something else listens there, perhaps the dashboard")
+                    raise _unreachable_error(address, "something else listens there, perhaps the dashboard")
     except OSError as error:
-        raise _unreachable(address, error.strerror or str(error)) from error
+        raise _unreachable_error(address, error.strerror or str(error)) from error
 
 
-def _unreachable(address: str, reason: str) -> GapsumError:
+def _unreachable_error(address: str, reason: str) -> GapsumError:
     return GapsumError(
         f"Cannot connect to Ray at {address} ({reason}). "
         "Check the address and run this on a machine of the cluster, or leave out --ray-address to work locally."
@@ -198,13 +208,17 @@ def _cluster_cpus() -> int:
 
 
 def cluster_gpus() -> int:
+    """Return the number of GPUs of the connected Ray."""
     import ray
 
     return int(ray.cluster_resources().get("GPU", 0))
 
 
 def _shut_down(started: set[psutil.Process]) -> None:
-    """Ray forgets its processes if it is interrupted while it starts, and does not wait for its workers."""
+    """Disconnect from Ray, and kill the processes that it started together with their descendants.
+
+    Ray forgets its processes if it is interrupted while it starts, and does not wait for its workers.
+    """
     processes = set(started)
     for process in started:
         with contextlib.suppress(psutil.Error):
@@ -218,7 +232,7 @@ def _shut_down(started: set[psutil.Process]) -> None:
 
 
 def kill(processes: Iterable[psutil.Process], children: Iterable[psutil.Process]) -> None:
-    """Waits for those that are this process's own `children`."""
+    """Kill the processes, and wait for those that are this process's `children`."""
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()
@@ -226,7 +240,7 @@ def kill(processes: Iterable[psutil.Process], children: Iterable[psutil.Process]
 
 
 def _python_environment() -> dict[str, str]:
-    """Lets Ray's processes find the same packages from another folder and with another HOME."""
+    """Return the variables that let Ray's processes find the same packages from another folder and HOME."""
     paths = [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     return {"PYTHONSAFEPATH": "1", "PYTHONUSERBASE": site.getuserbase(), "PYTHONPATH": os.pathsep.join(paths)}
 
@@ -250,5 +264,5 @@ def _set_variables(values: Mapping[str, str | None]) -> None:
             os.environ[name] = value
 
 
-def _stop(*_: object) -> None:
+def _raise_stopped(*_: object) -> None:
     raise StoppedError("Stopped by SIGTERM. The same command continues the work.")

@@ -1,7 +1,8 @@
 """Tells a stalled actor from a slow one.
 
 Time alone cannot: the last merge of a crawl takes hours, and a throttled reader waits for minutes. So when a call is
-late, a task on the actor's node looks at the thread that does the work. If that never runs, the actor has stalled.
+late, a task on the actor's node probes the thread that does the work. If that thread never runs, the actor has
+stalled.
 """
 
 import asyncio
@@ -16,25 +17,28 @@ import psutil
 
 from gapsum.runtime.progress import duration, warn
 
-_USUAL_SECONDS, _TIMES_THE_LONGEST = 300.0, 3
-_LOOKS_IN_A_LIMIT = 4
-# A look may have to wait for a new process on a busy node.
-_LOOK_SECONDS = 60.0
-# A call that lasts this many limits is named, though its actor stirs: it may be going round in circles.
-_NAMED_AFTER_LIMITS = 6
+_DEFAULT_LIMIT_SECONDS, _LIMIT_PER_LONGEST_CALL = 300.0, 3
+_PROBES_PER_LIMIT = 4
+# A probe may have to wait for a new process on a busy node.
+_PROBE_TIMEOUT_SECONDS = 60.0
+# A call that lasts this many limits gets a warning even if its actor is active, since it may be in an endless loop.
+_WARN_AFTER_LIMITS = 6
 
 
 class ActorLocation(NamedTuple):
+    """Names the node and the process of an actor."""
+
     node_id: str
     node: str
     pid: int
 
 
 class StalledError(Exception):
-    pass
+    """Says that an actor has done nothing for longer than the limit."""
 
 
 def locate_this_actor() -> ActorLocation:
+    """Return the location of the actor that calls this."""
     import ray
 
     node = f"{socket.gethostname()} ({ray.util.get_node_ip_address()})"
@@ -42,58 +46,75 @@ def locate_this_actor() -> ActorLocation:
 
 
 class StallWatch:
-    """For the calls of one job, inside one event loop."""
+    """Waits for the calls of one job, inside one event loop, and notices when an actor has stalled."""
 
     def __init__(self, minutes: float | None) -> None:
-        self._minutes, self._longest = minutes, 0.0
-        self._one_look_on_node: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._minutes, self._longest_call_seconds = minutes, 0.0
+        self._probe_locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def result(self, reference: Any, role: str, place: ActorLocation, attempt: int) -> Any:
-        """The call's result, or StalledError. Each further attempt at the same work is given twice the time."""
+    async def result(self, reference: Any, role: str, location: ActorLocation, attempt: int) -> Any:
+        """Return a call's result, or raise StalledError. Each further attempt at the same work gets twice the time."""
         if self._minutes == 0:
             return await reference
-        call, who = asyncio.ensure_future(reference), f"The {role} with process {place.pid} on {place.node}"
-        seconds, still_seconds, last_seen, named = 0.0, 0.0, None, False
+        call = asyncio.ensure_future(reference)
+        actor_name = f"The {role} with process {location.pid} on {location.node}"
+        call_seconds = idle_seconds = 0.0
+        last_activity = None
+        has_warned = False
         try:
             while True:
-                limit = self._limit() * 2 ** (attempt - 1)
-                waited = await _wait_awake(call, limit / _LOOKS_IN_A_LIMIT)
-                seconds += waited
-                seen = None if call.done() else await self._look(place, call)
+                limit = self._limit_seconds() * 2 ** (attempt - 1)
+                waited = await _wait_awake(call, limit / _PROBES_PER_LIMIT)
+                call_seconds += waited
+                activity = None if call.done() else await self._probe(location, call)
                 if call.done():
-                    self._longest = max(self._longest, seconds)
+                    self._longest_call_seconds = max(self._longest_call_seconds, call_seconds)
                     return call.result()
-                still_seconds = still_seconds + waited if seen in (last_seen, None) else 0
-                last_seen = seen or last_seen
-                if still_seconds >= limit:
-                    raise StalledError(f"{who} has stalled: it did nothing for {duration(still_seconds)}.")
-                if not named and seconds >= _NAMED_AFTER_LIMITS * limit:
-                    warn(f"{who} has been busy with one task for {duration(seconds)}.")
-                    named = True
+
+                if activity is None or activity == last_activity:
+                    idle_seconds += waited
+                else:
+                    idle_seconds = 0
+                    last_activity = activity
+                if idle_seconds >= limit:
+                    raise StalledError(f"{actor_name} has stalled: it did nothing for {duration(idle_seconds)}.")
+                if not has_warned and call_seconds >= _WARN_AFTER_LIMITS * limit:
+                    warn(f"{actor_name} has been busy with one task for {duration(call_seconds)}.")
+                    has_warned = True
         finally:
             call.cancel()
 
-    def _limit(self) -> float:
-        return 60 * self._minutes if self._minutes else max(_USUAL_SECONDS, _TIMES_THE_LONGEST * self._longest)
+    def _limit_seconds(self) -> float:
+        """Return how long an actor may do nothing."""
+        if self._minutes:
+            return 60 * self._minutes
+        return max(_DEFAULT_LIMIT_SECONDS, _LIMIT_PER_LONGEST_CALL * self._longest_call_seconds)
 
-    async def _look(self, place: ActorLocation, call: "asyncio.Future[Any]") -> tuple[float, ...] | None:
-        """None if the node does not answer. A look that fails is no sign of a stall, and so counts as a change."""
+    async def _probe(self, location: ActorLocation, call: "asyncio.Future[Any]") -> tuple[float, ...] | None:
+        """Return the actor's activity counters, or None if its node does not answer.
+
+        A probe that fails is no sign of a stall, so it returns a value that counts as a change.
+        """
         import ray
 
-        async with self._one_look_on_node[place.node_id]:  # Or Ray would start a process for each.
-            task = ray.remote(num_cpus=0, max_retries=0, label_selector={"ray.io/node-id": place.node_id})(_activity)
-            look = asyncio.ensure_future(task.remote(place.pid))
+        async with self._probe_locks[location.node_id]:  # Otherwise Ray would start a process for each probe.
+            on_actors_node = {"ray.io/node-id": location.node_id}
+            task = ray.remote(num_cpus=0, max_retries=0, label_selector=on_actors_node)(_read_activity)
+            probe = asyncio.ensure_future(task.remote(location.pid))
             try:
-                await _wait_awake(look, _LOOK_SECONDS, call)
-                if not look.done():
+                await _wait_awake(probe, _PROBE_TIMEOUT_SECONDS, call)
+                if not probe.done():
                     return None
-                return (time.monotonic(),) if look.exception() else look.result()
+                return (time.monotonic(),) if probe.exception() else probe.result()
             finally:
-                look.cancel()
+                probe.cancel()
 
 
 async def _wait_awake(future: "asyncio.Future[Any]", seconds: float, *others: "asyncio.Future[Any]") -> float:
-    """Until one is done or the time has passed, which is returned. A suspension of this process counts as one tick."""
+    """Wait until any of the futures is done or the time is over, and return the seconds waited.
+
+    The time is counted in short ticks, so a suspension of this process counts as only one tick.
+    """
     tick, waited = min(seconds, 1.0), 0.0
     while waited < seconds:
         done, _ = await asyncio.wait([future, *others], timeout=tick, return_when=asyncio.FIRST_COMPLETED)
@@ -103,12 +124,15 @@ async def _wait_awake(future: "asyncio.Future[Any]", seconds: float, *others: "a
     return waited
 
 
-def _activity(pid: int) -> tuple[float, ...]:
-    """Numbers that change whenever the main thread runs. Ray's own threads go on in a process that hangs."""
+def _read_activity(pid: int) -> tuple[float, ...]:
+    """Return counters that change whenever a process's main thread or one of its child processes runs.
+
+    The other threads do not count, since Ray's own threads keep running in a process that hangs.
+    """
     process = psutil.Process(pid)
-    main = min(process.threads(), key=lambda thread: thread.id != pid)
-    children = 0.0
+    main_thread = min(process.threads(), key=lambda thread: thread.id != pid)
+    child_seconds = 0.0
     for child in process.children(recursive=True):  # A user's scorer may leave its work to other programs.
         with contextlib.suppress(psutil.Error):
-            children += sum(child.cpu_times()[:2])
-    return main.user_time + main.system_time, sum(process.num_ctx_switches()), children
+            child_seconds += sum(child.cpu_times()[:2])
+    return main_thread.user_time + main_thread.system_time, sum(process.num_ctx_switches()), child_seconds

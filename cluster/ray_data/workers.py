@@ -52,7 +52,7 @@ class RayWorkers:
                 stall_minutes=self._settings.stall_minutes,
                 batch_bytes=spec.batch_bytes,
                 expected_batches=spec.expected_batches,
-                most_readers=spec.max_readers,
+                max_readers=spec.max_readers,
             )
             self._run_on_ray = self._exit_stack.enter_context(pipeline)
         return self._run_on_ray(sources)

@@ -73,10 +73,11 @@ class Keys:
 REJECTED = Keys("file line reason")
 
 # Raise the versions of CORPUS and SHARD_JOB whenever a readable file would give other documents, and let the migration
-# list the kinds of file in `read_again`.
+# say in `valid_files_pattern` which files are still read the same.
 CORPUS = Format("gapsum-corpus", 3, migrations.migrate_corpus)
 CORPUS_JOB = Keys(
-    "settings inputs=stamps part_bytes=batch_bytes groups=group_lengths sample_bytes read_again passed_over"
+    "settings inputs=stamps part_bytes=batch_bytes groups=group_lengths sample_bytes "
+    "valid_files_pattern skipped_files_pattern"
 )
 
 TOKENIZER = Format("gapsum-tokenizer", 1, migrations.migrate_tokenizer)
@@ -89,7 +90,7 @@ SHARDS = Format("gapsum-shards", 1, migrations.migrate_shards)
 SHARD_JOB = Format("gapsum-shard-job", 3, migrations.migrate_shard_job)
 SHARD_JOB_RECORD = Keys(
     "settings tar_text_bytes=batch_bytes held_out_interval group_lengths sample_bytes files=stamps "
-    "read_again passed_over"
+    "valid_files_pattern skipped_files_pattern"
 )
 SHARD_GROUP = Keys("tars rejected held_out")
 

@@ -24,16 +24,27 @@ def _fill_in(stored: Stored, defaults: Mapping[str, Any]) -> None:
 # Preparing text
 
 
+_COMPRESSED = r"\.(gz|gzip|zst|zstd|bz2|xz)"
+# These are the names of JSON Lines, Parquet and web archives, which 309393c read by today's rules. A `.json` file
+# counts only if it is compressed, as C4's files are, since a plain one may well be a table in one object.
+_FILES_READ_AS_TODAY = rf"\.((jsonl|ndjson|parquet|warc|wet)({_COMPRESSED})?|json{_COMPRESSED})($|\?)"
+_NO_FILES = "^$"
+# A message in a Maildir has a name such as "1717401600.M1P2.host", which seems to have a suffix.
+_MAILDIR_FILES = r"/(new|cur)/\d+\.[^/]*\.[a-z]+$"
+# Other mail has a suffix of its own, no suffix, or a suffix that is not all letters.
+_MAIL_FILES = rf"{_MAILDIR_FILES}|\.(eml|mbox|mbx)({_COMPRESSED})?$|/[^/.]+$|\.(?![a-z]+$)[^/.]*$"
+
+
 def migrate_corpus(job: Stored) -> None:
     """Update the record of a `corpus` job."""
     if job["format_version"] >= 3 or "inputs" not in job:  # The corpus's manifest has the same header, but no input.
         return
-    _list_outdated_input(job)
+    _mark_other_reading_rules(job)
     _fill_in(job, {"sample_bytes": max((128 << 20) // (2 * len(job["inputs"])), 32 << 10)})
     if job["settings"].pop("text_rules", 1) == 1:
         # Other rules for sentences and words decided which pages were kept, and made the keys of duplicates and the
         # overlap index. So every page is cleaned again. The hash of the bad words cannot be compared either.
-        job["read_again"] += ["web archive", "parquet", "json records", "plain text"]
+        job["valid_files_pattern"] = _NO_FILES
         if job["settings"]["bad_words"]:
             del job["settings"]["bad_words"]
 
@@ -44,22 +55,21 @@ def migrate_shard_job(job: Stored) -> None:
     Tars that were made with other rules for sentences and words hold the same documents, so they are kept.
     """
     if job["format_version"] < 3:
-        _list_outdated_input(job)
+        _mark_other_reading_rules(job)
         job["settings"].pop("text_rules", None)
 
 
-def _list_outdated_input(job: Stored) -> None:
-    """Replace the edition of the reader that began a job by the kinds of file that it read differently or not at all.
+def _mark_other_reading_rules(job: Stored) -> None:
+    """Replace the edition of the reader that began a job by the two patterns of file names that `JobRecord` explains.
 
-    The kinds are the values of `cluster.ray_data.file_kinds.FileKind`.
+    Every edition guessed encodings, and had other rules for tables and mail. The first also knew no mail, and chose
+    the column of text by its name alone, so its work is valid only if `--text-field` named the column.
     """
-    edition = job.pop("reading", 1)
-    # Every edition guessed encodings, and had other rules for tables and mail.
-    job["read_again"] = ["not utf-8", "table", "mail", "unreadable"]
-    job["passed_over"] = ["maildir"]
-    if edition == 1:  # It knew no mail, took some prose for tables, and chose the column of text by its name alone.
-        job["read_again"] += ["plain text", "unusual column"]
-        job["passed_over"].append("mail")
+    is_first_edition = job.pop("reading", 1) == 1
+    column_may_differ = is_first_edition and job["settings"]["text_field"] is None
+    job["valid_files_pattern"] = _NO_FILES if column_may_differ else _FILES_READ_AS_TODAY
+    job["skipped_files_pattern"] = _MAIL_FILES if is_first_edition else _MAILDIR_FILES
+    _fill_in(job["settings"], {"encoding": "utf-8"})
 
 
 def migrate_shards(manifest: Stored) -> None:

@@ -22,7 +22,7 @@ from gapsum.records.columns import (
     with_text_column,
 )
 from gapsum.records.compression import COMPRESSED_SUFFIXES, format_suffix, is_pipe, open_stored
-from gapsum.records.find import find_files, has_maildir_name, is_corpus_file, is_mail_file, list_files
+from gapsum.records.find import find_files, is_corpus_file, list_files
 from gapsum.records.formats.mail import topic_of
 from gapsum.records.input_file import UTF_8, encoding_setting
 from gapsum.records.read import (
@@ -72,10 +72,8 @@ __all__ = [
     "format_columns",
     "format_location",
     "format_suffix",
-    "has_maildir_name",
     "is_corpus_file",
     "is_http",
-    "is_mail_file",
     "is_pipe",
     "list_files",
     "open_stored",

@@ -78,20 +78,20 @@ def is_corpus_file(path: str) -> bool:
     suffix = format_suffix(path)
     if name.endswith(COMPRESSED_SUFFIXES) and not suffix[1:].isalpha():  # As in data000.gz and part.0001.zst.
         return True
-    return is_mail_file(path) or (suffix in READERS_BY_SUFFIX and not _METADATA_NAME.fullmatch(name))
+    return _is_mail_file(path) or (suffix in READERS_BY_SUFFIX and not _METADATA_NAME.fullmatch(name))
 
 
-def is_mail_file(path: str) -> bool:
+def _is_mail_file(path: str) -> bool:
     """Tell whether a file holds mail: by its suffix or, for a local file without one, by its first bytes."""
     suffix = format_suffix(path)
-    lacks_suffix = not suffix[1:].isalpha() or has_maildir_name(path)
+    lacks_suffix = not suffix[1:].isalpha() or _has_maildir_name(path)
     if lacks_suffix and os.path.isabs(path) and os.path.isfile(path):
         with contextlib.suppress(OSError), open(path, "rb") as file:
             return looks_like_mail(file.read(_MAIL_HEADER_BYTES).replace(b"\r", b""))
     return READERS_BY_SUFFIX.get(suffix) is read_mail
 
 
-def has_maildir_name(path: str) -> bool:
+def _has_maildir_name(path: str) -> bool:
     """Tell whether the file has a Maildir's name such as "1717401600.M1P2.host", which seems to have a suffix."""
     return _MAILDIR_NAME.search(path) is not None and format_suffix(path) not in READERS_BY_SUFFIX
 

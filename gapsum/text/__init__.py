@@ -1,1 +1,1 @@
-"""Sentences, words and ROUGE."""
+"""Splits text into sentences and words, hashes it, and computes ROUGE."""

@@ -1,8 +1,9 @@
-"""ROUGE-1, -2, -L and -Lsum, with the counts of rouge-score."""
+"""Computes ROUGE-1, -2, -L and -Lsum, with the same counts as the package rouge-score."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, pairwise
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 from gapsum.text.rouge_words import choose_word_splitter
@@ -14,7 +15,7 @@ KINDS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 
 
 class Score(NamedTuple):
-    """Each from 0 to 1."""
+    """Holds precision, recall and F1, each from 0 to 1."""
 
     precision: float
     recall: float
@@ -22,35 +23,43 @@ class Score(NamedTuple):
 
 
 def with_line_breaks(summary: str) -> str:
-    """PreSumm writes `<q>` between sentences, and PEGASUS `<n>`."""
+    """Replace by line breaks the marks that PreSumm (`<q>`) and PEGASUS (`<n>`) write between sentences."""
     return summary.replace("<q>", "\n").replace("<n>", "\n")
 
 
 def sentences_of(text: str, language: str = "en") -> list[str]:
-    """The lines of a text that has several, and otherwise its sentences."""
+    """Return the lines of a text that has several, and otherwise its sentences."""
     text = with_line_breaks(text).strip()
-    return [line for line in text.split("\n") if line.strip()] if "\n" in text else split_sentences(text, language)
+    if "\n" in text:
+        return [line for line in text.split("\n") if line.strip()]
+    return split_sentences(text, language)
 
 
 def rouge(
     prediction: Sequence[str], references: Sequence[Sequence[str]], language: str = "en", *, limited: bool = False
 ) -> list[Score]:
-    """A score for each of KINDS, against the reference with the highest F1 of that kind. Texts are lists of sentences.
+    """Return a score for each of `KINDS`, against the reference with the highest F1 of that kind.
 
-    With `limited`, the prediction is cut to each reference's number of words, and the highest recall decides.
+    Each text is a list of sentences. With `limited`, the prediction is cut to each reference's number of words, and the
+    highest recall decides.
     """
     tokenize = choose_word_splitter(chain(prediction, *references), language)
-    predicted = [tokenize(sentence) for sentence in prediction]
+    prediction_words = [tokenize(sentence) for sentence in prediction]
     by_reference = []
     for reference in references:
-        wanted = [tokenize(sentence) for sentence in reference]
-        by_reference.append(_scores(_cut(predicted, sum(map(len, wanted))) if limited else predicted, wanted))
+        reference_words = [tokenize(sentence) for sentence in reference]
+        scored_words = prediction_words
+        if limited:
+            scored_words = _truncate(prediction_words, sum(map(len, reference_words)))
+        by_reference.append(_score_all_kinds(scored_words, reference_words))
     if len(by_reference) == 1:
         return by_reference[0]
-    return [max(scores, key=lambda s: s.recall if limited else s.f1) for scores in zip(*by_reference, strict=True)]
+    deciding_measure = attrgetter("recall" if limited else "f1")
+    return [max(scores, key=deciding_measure) for scores in zip(*by_reference, strict=True)]
 
 
-def _cut(sentences: list[list[str]], length: int) -> list[list[str]]:
+def _truncate(sentences: list[list[str]], length: int) -> list[list[str]]:
+    """Return the sentences, cut to `length` words in all."""
     kept = []
     for sentence in sentences:
         kept.append(sentence[:length])
@@ -58,90 +67,101 @@ def _cut(sentences: list[list[str]], length: int) -> list[list[str]]:
     return kept
 
 
-def _scores(prediction: list[list[str]], reference: list[list[str]]) -> list[Score]:
-    predicted, wanted = list(chain(*prediction)), list(chain(*reference))
-    counts = Counter(predicted)
-    unigrams = _overlap(counts, wanted)
-    bigrams = _overlap(Counter(pairwise(predicted)), pairwise(wanted)) if unigrams > 1 else 0
-    common = _lcs_length(predicted, wanted) if unigrams > 1 else unigrams
-    one_each = len(prediction) == len(reference) == 1
-    united = common if one_each else _overlap(counts, _union_lcs(prediction, reference))
+def _score_all_kinds(prediction: list[list[str]], reference: list[list[str]]) -> list[Score]:
+    """Return a score for each of `KINDS`. Both texts are given as the words of each sentence."""
+    prediction_words, reference_words = list(chain(*prediction)), list(chain(*reference))
+    prediction_counts = Counter(prediction_words)
+    unigram_hits = _overlap(prediction_counts, reference_words)
+    if unigram_hits > 1:
+        bigram_hits = _overlap(Counter(pairwise(prediction_words)), pairwise(reference_words))
+        lcs_hits = _lcs_length(prediction_words, reference_words)
+    else:
+        bigram_hits, lcs_hits = 0, unigram_hits
+    if len(prediction) == len(reference) == 1:
+        union_lcs_hits = lcs_hits
+    else:
+        union_lcs_hits = _overlap(prediction_counts, _union_lcs(prediction, reference))
+    prediction_length, reference_length = len(prediction_words), len(reference_words)
     return [
-        _score(unigrams, len(predicted), len(wanted)),
-        _score(bigrams, len(predicted) - 1, len(wanted) - 1),
-        _score(common, len(predicted), len(wanted)),
-        _score(united, len(predicted), len(wanted)),
+        _score(unigram_hits, prediction_length, reference_length),
+        _score(bigram_hits, prediction_length - 1, reference_length - 1),
+        _score(lcs_hits, prediction_length, reference_length),
+        _score(union_lcs_hits, prediction_length, reference_length),
     ]
 
 
-def _score(hits: int, predicted: int, wanted: int) -> Score:
-    """P = hits / predicted, R = hits / wanted, F1 = 2PR / (P + R)."""
+def _score(hits: int, prediction_length: int, reference_length: int) -> Score:
+    """Return precision, recall and F1 from the number of hits and the lengths of both texts."""
     if not hits:
         return Score(0.0, 0.0, 0.0)
-    precision, recall = hits / predicted, hits / wanted
+    precision, recall = hits / prediction_length, hits / reference_length
     return Score(precision, recall, 2 * precision * recall / (precision + recall))
 
 
 def _overlap(counts: Mapping[T, int], items: Iterable[T]) -> int:
-    """The sum over all items of the lesser of their two counts."""
-    left, hits = dict(counts), 0
+    """Return the size of the multiset intersection of `counts` and `items`."""
+    remaining, hits = dict(counts), 0
     for item in items:
-        if left.get(item):
-            left[item] -= 1
+        if remaining.get(item):
+            remaining[item] -= 1
             hits += 1
     return hits
 
 
-def _places(words: list[str]) -> dict[str, int]:
-    """For each word, a number whose bit j is set where words[j] is that word."""
-    places: dict[str, int] = {}
+def _position_masks(words: list[str]) -> dict[str, int]:
+    """Return for each word a number whose bit j is set if words[j] is that word."""
+    position_masks: dict[str, int] = {}
     for position, word in enumerate(words):
-        places[word] = places.get(word, 0) | 1 << position
-    return places
+        position_masks[word] = position_masks.get(word, 0) | 1 << position
+    return position_masks
 
 
 def _lcs_length(first: list[str], second: list[str]) -> int:
-    """The length of the longest common subsequence, with a row of the usual table in one integer.
+    """Return the length of the longest common subsequence (LCS), by a bit-parallel algorithm.
 
-    Bit j of a row is clear where the table rises from column j to j + 1. With M the places of the next word and
-    U = row & M, the next row is (row + U) | (row - U).
+    One integer holds a row of the usual table. Its bit j is clear where the table rises from column j to j + 1. With M
+    the position mask of the next word and U = row & M, the next row is (row + U) | (row - U).
     """
     shorter, longer = sorted((first, second), key=len)
     row = full = (1 << len(shorter)) - 1
-    for matches in filter(None, map(_places(shorter).get, longer)):
+    for matches in filter(None, map(_position_masks(shorter).get, longer)):
         taken = row & matches
         row = ((row + taken) | (row - taken)) & full
     return len(shorter) - row.bit_count()
 
 
 def _union_lcs(prediction: list[list[str]], reference: list[list[str]]) -> list[str]:
-    """The words of the reference that are in their sentence's longest common subsequence with a predicted sentence."""
-    predicted = [(_places(sentence), len(sentence)) for sentence in prediction]
-    united = []
+    """Return the reference's words that are in the LCS of their sentence with any predicted sentence."""
+    predicted = [(_position_masks(sentence), len(sentence)) for sentence in prediction]
+    union_words = []
     for sentence in reference:
         positions: set[int] = set()
-        for places, length in predicted:
-            positions.update(_lcs_positions(sentence, places, length))
-        united += [sentence[position] for position in positions]
-    return united
+        for position_masks, length in predicted:
+            positions.update(_lcs_positions(sentence, position_masks, length))
+        union_words += [sentence[position] for position in positions]
+    return union_words
 
 
-def _lcs_positions(wanted: list[str], places: dict[str, int], length: int) -> list[int]:
-    """Of equally long subsequences, the one that rouge-score finds; the union depends on that choice.
+def _lcs_positions(reference_words: list[str], position_masks: dict[str, int], length: int) -> list[int]:
+    """Return the positions in a reference's sentence of its LCS with a predicted sentence of `length` words.
 
-    It walks back from the ends, takes every match that it meets, and on a tie passes over the reference's word.
+    Of equally long subsequences this finds the same as rouge-score, since the union depends on that choice. It walks
+    back from the ends, takes every match that it meets, and on a tie skips the reference's word.
     """
     row = columns = (1 << length) - 1
+    # The forward pass keeps the table's rows for the words that match anywhere.
     steps = []
-    for position, word in enumerate(wanted):
-        if matches := places.get(word):
-            taken, above = row & matches, row
+    for position, word in enumerate(reference_words):
+        matches = position_masks.get(word)
+        if matches:
+            taken, row_above = row & matches, row
             row = ((row + taken) | (row - taken)) & columns
-            steps.append((position, matches, above, row))
+            steps.append((position, matches, row_above, row))
     positions = []
-    for position, matches, above, row in reversed(steps):
-        matches &= columns  # The columns that the walk has not yet passed.
-        if matches and (matches > columns >> 1 or (row & columns).bit_count() < (above & columns).bit_count()):
+    for position, matches, row_above, row in reversed(steps):
+        matches &= columns  # These are the columns that the walk has not yet passed.
+        # The word is taken if it matches in the walk's column, or if the subsequence would be shorter without it.
+        if matches and (matches > columns >> 1 or (row & columns).bit_count() < (row_above & columns).bit_count()):
             positions.append(position)
             columns = (1 << (matches.bit_length() - 1)) - 1
     return positions

@@ -1,4 +1,4 @@
-"""Hashes of a document's words and n-grams. They are the same on every machine."""
+"""Hashes a document's words and n-grams, for finding duplicates. The hashes are the same on every machine."""
 
 import functools
 import hashlib
@@ -13,7 +13,7 @@ Hashes = NDArray[np.uint64]
 
 # Documents whose 4-grams have a Jaccard similarity of s share a band with probability 1 - (1 - s^ROWS)^BANDS.
 GRAM_WORDS, BANDS, ROWS = 4, 24, 6
-_GRAMS_AT_ONCE = 4096
+_NGRAMS_AT_ONCE = 4096
 _MULTIPLIERS = random_numbers(BANDS * ROWS, 0)[:, None] | np.uint64(1)
 
 
@@ -23,25 +23,32 @@ def _word_hash(word: str) -> bytes:
 
 
 def word_hashes(words: Sequence[str]) -> Hashes:
+    """Return a 64-bit hash of each word."""
     return np.frombuffer(b"".join(map(_word_hash, words)), "<u8")
 
 
 def ngram_hashes(hashes: Hashes, size: int) -> Hashes:
-    """One for each run of `size` words. A shorter text is one run."""
+    """Return a hash of each run of `size` words, from the words' hashes. A shorter text counts as one run."""
     count = max(len(hashes) - size + 1, 1)
-    grams = np.zeros(count, np.uint64)
+    ngrams = np.zeros(count, np.uint64)
     for offset in range(min(size, len(hashes))):
-        grams = grams * INCREMENT + hashes[offset : offset + count]
-    return mixed(grams)
+        ngrams = ngrams * INCREMENT + hashes[offset : offset + count]
+    return mixed(ngrams)
 
 
 def duplicate_keys(hashes: Hashes, gram_words: int = GRAM_WORDS) -> Hashes:
-    """[1 + BANDS]: a hash of all words, then one of each band of the MinHash signature."""
-    grams = ngram_hashes(hashes, gram_words)
-    parts = (grams[start : start + _GRAMS_AT_ONCE] for start in range(0, len(grams), _GRAMS_AT_ONCE))
-    least = functools.reduce(np.minimum, ((_MULTIPLIERS * part).min(axis=1) for part in parts))
-    bands = np.arange(BANDS, dtype=np.uint64)
-    for row in least.reshape(ROWS, BANDS):
-        bands = mixed(bands * INCREMENT + row)
-    whole = np.frombuffer(hashlib.blake2b(hashes.tobytes(), digest_size=8).digest(), "<u8")
-    return np.concatenate([whole, bands])
+    """Return 1 + BANDS keys: a hash of all words, and then a hash of each band of the text's MinHash signature.
+
+    Exact copies share the first key, and near copies are likely to share one of the others.
+    """
+    ngrams = ngram_hashes(hashes, gram_words)
+    # Each multiplier permutes the hashes. The signature holds the lowest hash under each permutation.
+    blocks = (ngrams[start : start + _NGRAMS_AT_ONCE] for start in range(0, len(ngrams), _NGRAMS_AT_ONCE))
+    block_minima = ((_MULTIPLIERS * block).min(axis=1) for block in blocks)
+    signature = functools.reduce(np.minimum, block_minima)
+
+    band_keys = np.arange(BANDS, dtype=np.uint64)
+    for row in signature.reshape(ROWS, BANDS):
+        band_keys = mixed(band_keys * INCREMENT + row)
+    exact_key = np.frombuffer(hashlib.blake2b(hashes.tobytes(), digest_size=8).digest(), "<u8")
+    return np.concatenate([exact_key, band_keys])

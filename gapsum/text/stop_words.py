@@ -1,4 +1,4 @@
-"""English function words, in the form that `gapsum.text.words.words` gives them: "didn't" is "didn" and "t"."""
+"""Lists English function words, in the form that `gapsum.text.words.words` gives: "didn't" is "didn" and "t"."""
 
 _ARTICLES_AND_QUANTIFIERS = """
 a an the this that these those all any both each either every few many more most much neither no other own same

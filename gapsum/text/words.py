@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import regex
 
-# Lowers ASCII letters, turns ASCII that is in no word into spaces, and leaves the bytes of other characters alone.
+# This table lowers ASCII letters, turns ASCII that is in no word into spaces, and leaves all other bytes alone.
 _FOLD_ASCII = bytes(byte if byte > 127 or chr(byte).isalnum() else 32 for byte in range(256)).lower()
 TEXT_END = "A"  # It cannot be mistaken for a word, since words have no capitals.
 _FOLD_TEXTS = _FOLD_ASCII[:255] + TEXT_END.encode()  # UTF-8 never uses the last byte.

@@ -1,1 +1,1 @@
-"""`gapsum corpus`, from crawls to a clean corpus without duplicates."""
+"""Implements `gapsum corpus`, which turns crawls into a clean corpus without duplicates."""

@@ -16,7 +16,7 @@ from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say
 from pretrain.corpora.job import CorpusJob
-from pretrain.corpora.pages import Page, crawl_library, input_files, read_pages
+from pretrain.corpora.pages import Page, import_crawl_library, input_files, read_pages
 from pretrain.corpora.rules import PageRules
 from pretrain.corpora.settings import CorpusSettings
 
@@ -28,7 +28,7 @@ def corpus(settings: CorpusSettings) -> dict[str, Any]:
 
 def corpus_with(settings: CorpusSettings, workers: Workers) -> dict[str, Any]:
     """Do the same as `corpus` with the given workers."""
-    job = _checked_job(settings)
+    job = _create_job(settings)
     if job.has_manifest():
         say(f"{settings.out} is already finished.")
         storage.remove(job.work.path)  # A kill may have come just after the manifest was written.
@@ -37,7 +37,7 @@ def corpus_with(settings: CorpusSettings, workers: Workers) -> dict[str, Any]:
     return storage.read_json(job.path(MANIFEST_FILE))
 
 
-def _checked_job(settings: CorpusSettings) -> CorpusJob:
+def _create_job(settings: CorpusSettings) -> CorpusJob:
     """Return the job, after checking that it can read its input and may run in its folder."""
     folder = storage.absolute(settings.out)
     rules = PageRules.from_settings(settings)
@@ -47,14 +47,14 @@ def _checked_job(settings: CorpusSettings) -> CorpusJob:
         raise GapsumError(f"The input lies in --out, {settings.out}. Choose another --out.")
     require_rereadable(files)
     values = deciding_values(settings) | {
-        "exclude": sorted(map(_lasting_dataset, settings.exclude)),
+        "exclude": sorted(map(_canonical_dataset, settings.exclude)),
         "domains": _hash_of_list(rules.domains),
         "bad_words": _hash_of_list(rules.bad_words),
     }
     job = CorpusJob(folder, values, files, rules, settings.exclude)
     job.check()
     if not job.has_manifest():
-        _try_out(settings, files[0].path)
+        _check_first_page(settings, files[0].path)
     return job
 
 
@@ -63,31 +63,42 @@ def _hash_of_list(entries: tuple[str, ...] | None) -> str | None:
     return hashlib.sha256(repr(entries).encode()).hexdigest()[:12] if entries else None
 
 
-def _lasting_dataset(dataset: str) -> str:
-    """Return the data set's argument in a form that means the same in any working folder."""
-    name, equals, path = ("", "", dataset) if storage.exists(dataset) else dataset.rpartition("=")
+def _canonical_dataset(dataset: str) -> str:
+    """Return a data set's argument, PATH or NAME=PATH, in a form that means the same in any working folder."""
+    if storage.exists(dataset):  # A path may have "=" in it.
+        return canonical_path(dataset)
+    name, equals, path = dataset.rpartition("=")
     return name + equals + canonical_path(path)
 
 
-def _try_out(settings: CorpusSettings, path: str) -> None:
+def _check_first_page(settings: CorpusSettings, path: str) -> None:
     """Read the first page, so that a wrong format, column or name shows before Ray has taken its time to start."""
     pages = read_pages(path, settings.text_field, settings.encoding)
     first = next((page for page in pages if isinstance(page, Page)), None)
     if first and isinstance(first.content, bytes):
-        crawl_library("trafilatura")
-        crawl_library("w3lib")
+        import_crawl_library("trafilatura")
+        import_crawl_library("w3lib")
     if first and settings.domains and not first.url:
         raise GapsumError(f"--domains needs each document's address, and {path} has no column `url`.")
-    if settings.language != "any" and settings.language not in dict(crawl_library("py3langid").rank("")):
-        raise GapsumError(f"The language filter does not know '{settings.language}'. Give --language any.")
-    _for_excluded("check", settings)
+    if settings.language != "any":
+        known_languages = dict(import_crawl_library("py3langid").rank(""))
+        if settings.language not in known_languages:
+            raise GapsumError(f"The language filter does not know '{settings.language}'. Give --language any.")
+    for command, examples_settings in _examples_commands(settings):
+        assert command.check is not None
+        command.check(examples_settings)
 
 
-def _for_excluded(hook: str, settings: CorpusSettings) -> None:
-    """Call the `check` or `fetch` of `gapsum examples`, which reads the excluded data sets, for each of them."""
-    for dataset in settings.exclude:
-        command, examples = parse(["examples", f"--encoding={settings.encoding}", "--", dataset])
-        getattr(command, hook)(examples)
+def _examples_commands(settings: CorpusSettings) -> list[tuple[Command[Any], Any]]:
+    """Return for each excluded data set the command `gapsum examples`, which reads it, and that command's settings."""
+    return [parse(["examples", f"--encoding={settings.encoding}", "--", dataset]) for dataset in settings.exclude]
+
+
+def _fetch(settings: CorpusSettings) -> None:
+    """Download the excluded data sets."""
+    for command, examples_settings in _examples_commands(settings):
+        assert command.fetch is not None
+        command.fetch(examples_settings)
 
 
 def _run(settings: CorpusSettings) -> None:
@@ -101,7 +112,7 @@ def _run(settings: CorpusSettings) -> None:
             print(" " * 16 + "".join(filter(str.isprintable, shown)))
     print(
         f"{redacted(settings.out)}: {manifest['documents']:,} documents of {manifest['pages']:,}, in "
-        f"{len(manifest['files']):,} files. {MANIFEST_FILE} has more of what was removed."
+        f"{len(manifest['files']):,} files. {MANIFEST_FILE} has more examples of what was removed."
     )
 
 
@@ -110,7 +121,7 @@ def _is_finished(settings: CorpusSettings) -> bool:
     has_manifest = storage.exists(storage.join(settings.out, MANIFEST_FILE))
     if not has_manifest or storage.exists(storage.join(settings.out, UNFINISHED_FOLDER)):
         return False
-    _checked_job(settings)
+    _create_job(settings)
     return True
 
 
@@ -128,10 +139,10 @@ def _progress(folder: str) -> JobProgress:
 COMMAND = Command(
     CorpusSettings,
     _run,
-    check=_checked_job,
+    check=_create_job,
     kind="ray",
     owns_folder=True,
     finished=_is_finished,
     progress=_progress,
-    fetch=lambda settings: _for_excluded("fetch", settings),
+    fetch=_fetch,
 )

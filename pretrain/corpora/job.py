@@ -16,10 +16,10 @@ from gapsum.records.find import UNFINISHED_FOLDER
 from gapsum.runtime.batching import grouped
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress
-from pretrain.corpora.overlap import held_out_texts, overlap_index
+from pretrain.corpora.overlap import build_overlap_index, held_out_texts
 from pretrain.corpora.rules import PageRules
 from pretrain.corpora.steps import (
-    EXAMPLES,
+    EXAMPLES_PER_RULE,
     CorpusWorker,
     MergeStep,
     PageSource,
@@ -30,9 +30,9 @@ from pretrain.corpora.steps import (
 from pretrain.corpora.work_folder import WorkFolder, first_part_of, group_name, part_name
 
 RUNS_MERGED_AT_ONCE = 64
-_STEPS_IN_A_SOURCE = 64
+_STEPS_PER_SOURCE = 64
 
-# The manifest's counts of pages, documents, bad records, removals and files.
+# This holds the manifest's counts of pages, documents, bad records, removals and files.
 Counts = dict[str, Any]
 
 
@@ -59,6 +59,9 @@ class CorpusJob(ResumableJob[Counts]):
     def _plan(self, files: Sequence[CorpusFile], stored: JobRecord | None) -> InputPlan:
         return plan_input(files, stored.batch_bytes if stored else None)
 
+    def _complete_groups(self) -> set[int]:
+        return self.work.cleaned_groups()
+
     def _prepare(self, start: JobStart) -> None:
         self.work.records.remove_partial_files()
         if start.kept_groups is not None:
@@ -69,7 +72,7 @@ class CorpusJob(ResumableJob[Counts]):
         # All parts must be cleaned against the same index, so it is made anew only when no part is kept.
         keeps_no_part = start.stored is None or start.kept_groups == set()
         if keeps_no_part or not storage.exists(self.work.overlap_index_path):
-            index = overlap_index(held_out_texts(self._exclude, self.folder, self.settings["encoding"]))
+            index = build_overlap_index(held_out_texts(self._exclude, self.folder, self.settings["encoding"]))
             storage.write_bytes(self.work.overlap_index_path, index)
 
     def _work(self, plan: InputPlan, workers: Workers) -> Counts:
@@ -108,7 +111,7 @@ class CorpusJob(ResumableJob[Counts]):
             for rule, entry in record["removed"].items():
                 total = removed.setdefault(rule, {"count": 0, "examples": []})
                 total["count"] += entry["count"]
-                total["examples"] = [*total["examples"], *entry["examples"]][:EXAMPLES]
+                total["examples"] = [*total["examples"], *entry["examples"]][:EXAMPLES_PER_RULE]
         for total in removed.values():
             for example in total["examples"]:
                 if "original" in example:
@@ -121,7 +124,9 @@ class CorpusJob(ResumableJob[Counts]):
                 storage.remove(self.path(name))
             by_rule = ", ".join(f"{rule}: {entry['count']:,}" for rule, entry in result["removed"].items())
             reasons = f" ({by_rule})" if by_rule else ""
-            raise GapsumError(f"No document is left of {result['pages']:,} pages{reasons}.")
+            raise GapsumError(
+                f"No document is left of {result['pages']:,} pages{reasons}. Check the input and the filters."
+            )
         storage.write_json(self.path(MANIFEST_FILE), self.FORMAT.header | {"settings": self.settings} | result)
         storage.remove(self.work.path)
 
@@ -137,9 +142,10 @@ class _StepRunner:
         """Clean the parts of all groups of files, and return each group's record."""
         finished_by_prefix = grouped(self._finished_earlier, _group_prefix)
         groups = range(len(plan.groups))
+        cleaned_groups = self._work.cleaned_groups()
         sources = []
         for group in groups:
-            if not self._is_cleaned(group):
+            if group not in cleaned_groups:
                 prefix = _group_prefix(part_name(first_part_of(group)))
                 finished_parts = frozenset(finished_by_prefix.get(prefix, ()))
                 source = PageSource(
@@ -160,34 +166,28 @@ class _StepRunner:
                     progress.advance(record["pages"], f"input {len(begun_groups):,} of {len(sources):,}")
         return [self._work.records.read(group_name(group)) for group in groups]
 
-    def _is_cleaned(self, group: int) -> bool:
-        """Return whether the group was read to its end, and all its parts are cleaned."""
-        if group_name(group) not in self._finished_earlier:
-            return False
-        parts = self._work.records.read(group_name(group))["parts"]
-        return all(part_name(part) in self._finished_earlier for part in parts)
-
     def merge(self, kind: Literal["keys", "copies"], runs: list[str]) -> tuple[str | None, list[str]]:
         """Merge runs in rounds, down to one. Return that run, if any, and the runs of the copies that were found."""
         copy_runs = []
         level = 0
         while len(runs) > 1:
             level += 1
-            steps = [
-                MergeStep(f"{kind}-{level}-{start}", tuple(runs[start : start + RUNS_MERGED_AT_ONCE]), kind == "keys")
-                for start in range(0, len(runs), RUNS_MERGED_AT_ONCE)
-            ]
+            steps = []
+            for start in range(0, len(runs), RUNS_MERGED_AT_ONCE):
+                run_names = tuple(runs[start : start + RUNS_MERGED_AT_ONCE])
+                steps.append(MergeStep(f"{kind}-{level}-{start}", run_names, finds_copies=kind == "keys"))
             for record in self.run_missing(f"Merging {kind}", steps):
                 copy_runs += record["copies"]
             runs = [step.name for step in steps]
-        return (runs[0] if runs else None), copy_runs
+        merged_run = runs[0] if runs else None
+        return merged_run, copy_runs
 
     def run_missing(self, title: str, steps: Sequence[MergeStep | WriteStep]) -> list[StepRecord]:
         """Run the steps that are not finished, and return the records of all."""
         missing = [step for step in steps if step.name not in self._finished_earlier]
         if missing:
-            starts = range(0, len(missing), _STEPS_IN_A_SOURCE)
-            sources = [missing[start : start + _STEPS_IN_A_SOURCE] for start in starts]
+            starts = range(0, len(missing), _STEPS_PER_SOURCE)
+            sources = [missing[start : start + _STEPS_PER_SOURCE] for start in starts]
             with Progress(title, len(steps), "files", done=len(steps) - len(missing)) as progress:
                 for _ in self._workers.run(self._spec, sources):
                     progress.advance()

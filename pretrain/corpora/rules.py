@@ -10,7 +10,7 @@ from gapsum.records import read_lines
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.sentences import split_sentences
 from gapsum.text.words import words
-from pretrain.corpora.pages import Page, crawl_library
+from pretrain.corpora.pages import Page, import_crawl_library
 from pretrain.corpora.settings import CorpusSettings
 
 _LANGUAGE_SAMPLE_CHARACTERS = 3000
@@ -82,7 +82,7 @@ class PageFilter:
         self._phrases = frozenset(tuple(phrase.split()) for phrase in rules.bad_words)
         self._phrase_starts = {phrase[0] for phrase in self._phrases}
         self._phrase_lengths = {len(phrase) for phrase in self._phrases}
-        self._classify = None if rules.language == "any" else crawl_library("py3langid").classify
+        self._classify = None if rules.language == "any" else import_crawl_library("py3langid").classify
 
     def __call__(self, page: Page) -> Verdict:
         """Judge a page. The cheapest rules come first, and a page counts for the first rule that removes it."""
@@ -107,7 +107,9 @@ class PageFilter:
         text_words = words(text)
         if len(text_words) < rules.min_words:
             return Verdict(text, removed_by="too short")
-        return Verdict(text, text_words, "bad words" if self._has_bad_words(text_words) else None)
+        if self._has_bad_words(text_words):
+            return Verdict(text, text_words, removed_by="bad words")
+        return Verdict(text, text_words)
 
     def _is_allowed(self, url: str) -> bool:
         """Return whether the URL's host is one of the domains, or a subdomain of one."""
@@ -115,6 +117,7 @@ class PageFilter:
         return any(".".join(labels[start:]) in self._domains for start in range(len(labels)))
 
     def _has_bad_words(self, text_words: Sequence[str]) -> bool:
+        """Return whether any of the bad words or phrases occurs in the text."""
         if not self._phrases:
             return False
         starts = (index for index, word in enumerate(text_words) if word in self._phrase_starts)
@@ -124,7 +127,7 @@ class PageFilter:
 
 def _main_text(html: str) -> str:
     """Return a page's text without its navigation, comments and tables."""
-    extract = crawl_library("trafilatura").extract
+    extract = import_crawl_library("trafilatura").extract
     logging.getLogger("trafilatura").setLevel(logging.CRITICAL)
     try:
         return extract(html, include_comments=False, include_tables=False, fast=True) or ""

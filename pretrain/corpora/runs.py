@@ -27,7 +27,10 @@ def as_bytes(pairs: Hashes) -> bytes:
 
 
 def lowest_values(pairs: Hashes) -> tuple[Hashes, Hashes]:
-    """Return a run that has each key with its lowest value, and for each other pair (its value, that lowest value)."""
+    """Return a run that has each key with its lowest value, and the pairs that were left out.
+
+    Each pair that was left out is returned as (its value, the lowest value of its key).
+    """
     pairs = pairs[np.lexsort((pairs[:, 1], pairs[:, 0]))]
     is_first = np.ones(len(pairs), bool)
     is_first[1:] = pairs[1:, 0] != pairs[:-1, 0]
@@ -70,6 +73,7 @@ class _RunReader:
 
     @property
     def has_unread_pairs(self) -> bool:
+        """Return whether the file has pairs that have not yet been in the buffer."""
         return self._position < self._pair_count
 
     def refill(self) -> None:
@@ -87,4 +91,5 @@ class _RunReader:
 
 
 def _read_pairs(path: str, start: int, end: int) -> Hashes:
+    """Return the pairs of a run from number `start` up to `end`."""
     return np.frombuffer(storage.read_bytes(path, start * _PAIR_BYTES, end * _PAIR_BYTES), "<u8").reshape(-1, 2)

@@ -1,4 +1,4 @@
-"""The settings of `gapsum corpus`."""
+"""Defines the settings of `gapsum corpus`."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from gapsum.text.sentences import check_language
 
 @dataclass(frozen=True, kw_only=True)
 class CorpusSettings(RayWorkerSettings):
-    """The settings of `gapsum corpus`."""
+    """Holds the settings of `gapsum corpus`."""
 
     # Files are compared by their content, so their names may change.
     inputs: tuple[str, ...] = setting(
@@ -19,15 +19,23 @@ class CorpusSettings(RayWorkerSettings):
         may_change=True,
         metavar="INPUT",
     )
-    out: str = setting("the corpus's folder, local or a URL", metavar="DIR", may_change=True)
-    language: str = setting("keep documents in this language; any keeps all", "en", metavar="CODE", topic="Filters")
-    min_words: int = setting("remove shorter documents", 50, minimum=1)
-    c4_rules: bool = setting("apply C4's rules for lines and pages", False)
+    out: str = setting("folder to write the corpus to, local or a URL", metavar="DIR", may_change=True)
+    language: str = setting(
+        "keep only documents in this language; 'any' keeps all", "en", metavar="CODE", topic="Filters"
+    )
+    min_words: int = setting("remove documents with fewer words than this", 50, minimum=1)
+    c4_rules: bool = setting("also remove the lines and pages that the C4 corpus leaves out", False)
     bad_words: str | None = setting(
-        "remove documents that have a word or phrase of this list, one a line", None, metavar="FILE", may_change=True
+        "remove documents that have any word or phrase in this file, one per line",
+        None,
+        metavar="FILE",
+        may_change=True,
     )
     domains: str | None = setting(
-        "keep only these domains and their subdomains, one a line", None, metavar="FILE", may_change=True
+        "keep only pages from the domains in this file, one per line, and from their subdomains",
+        None,
+        metavar="FILE",
+        may_change=True,
     )
     keep_duplicates: bool = setting("do not remove exact and near duplicates", False)
     exclude: tuple[str, ...] = setting(

@@ -22,21 +22,21 @@ from gapsum.runtime.batching import batched
 from gapsum.runtime.output import json_line
 from gapsum.text.sketches import Hashes, duplicate_keys, word_hashes
 from pretrain.corpora import runs
-from pretrain.corpora.overlap import Overlap
+from pretrain.corpora.overlap import OverlapIndex
 from pretrain.corpora.pages import Page, read_pages
 from pretrain.corpora.rules import PageFilter, PageRules
 from pretrain.corpora.work_folder import OVERLAP_INDEX, WorkFolder, first_part_of, group_name, part_name
 
 # The manifest shows this many of the documents that each rule removed.
-EXAMPLES = 3
+EXAMPLES_PER_RULE = 3
 _EXAMPLE_CHARACTERS = 200
-# A document's number is its part's * 2^_ROW_BITS + its row, so the numbers follow the order of the input.
+# A document's number is its part's number * 2^_ROW_BITS + its row, so the numbers follow the order of the input.
 _ROW_BITS = 18
 # This bit is set in a document's number beside the key of a MinHash band, so that exact copies sort before near ones.
-_NEAR = np.uint64(1 << 63)
+_NEAR_COPY_BIT = np.uint64(1 << 63)
 _COPIES_AT_ONCE = 4_000_000
 
-# What a finished step has counted and written, as JSON.
+# A record says in JSON what a finished step has counted and written.
 StepRecord = dict[str, Any]
 
 
@@ -51,11 +51,13 @@ class CorpusWorker:
 
     @functools.cached_property
     def page_filter(self) -> PageFilter:
+        """Return the filter, which loads the language model on its first use."""
         return PageFilter(self._rules)
 
     @functools.cached_property
-    def overlaps(self) -> Overlap:
-        return Overlap(storage.read_bytes(self.work.overlap_index_path))
+    def overlaps(self) -> OverlapIndex:
+        """Return the function that tells whether a document overlaps an excluded data set."""
+        return OverlapIndex(storage.read_bytes(self.work.overlap_index_path))
 
     def __call__(self, step: "CleanStep | MergeStep | WriteStep") -> tuple[str, StepRecord]:
         """Run a step, mark it as finished, and return its name and record."""
@@ -98,6 +100,7 @@ class CleanStep:
 
     @property
     def name(self) -> str:
+        """Return the name of this step's record."""
         return part_name(self.part)
 
     def run(self, worker: CorpusWorker) -> StepRecord:
@@ -129,7 +132,7 @@ class MergeStep:
 
     name: str
     run_names: tuple[str, ...]
-    of_keys: bool
+    finds_copies: bool
 
     def run(self, worker: CorpusWorker) -> StepRecord:
         """Write the merged run, and return the runs of the copies that were found."""
@@ -139,7 +142,7 @@ class MergeStep:
         with work.runs.writing(self.name) as file:
             for pairs, copies in runs.merge([work.runs.path(name) for name in self.run_names]):
                 file.write(runs.as_bytes(pairs))
-                if self.of_keys and len(copies):
+                if self.finds_copies and len(copies):
                     pending_copies.append(copies)
                 if sum(map(len, pending_copies)) > _COPIES_AT_ONCE:
                     copy_runs += _write_copies(work, f"{self.name}-copies-{len(copy_runs)}", pending_copies)
@@ -153,12 +156,13 @@ class WriteStep:
     """Writes a part into the corpus, without its copies."""
 
     part: int
-    # The one run of all copies in the corpus, if there are any.
+    # This names the one run of all copies in the corpus, if there are any.
     copy_run: str | None
     output: PartStore
 
     @property
     def name(self) -> str:
+        """Return the name of this step's record."""
         return f"{part_name(self.part)}-written"
 
     def run(self, worker: CorpusWorker) -> StepRecord:
@@ -168,8 +172,8 @@ class WriteStep:
         removed: dict[str, Any] = {}
         for row, original in originals.items():
             copy = orjson.loads(lines[row])
-            rule = "near duplicate" if original & int(_NEAR) else "exact duplicate"
-            _note_removal(removed, rule, copy["url"], copy["text"], original=original & ~int(_NEAR))
+            rule = "near duplicate" if original & int(_NEAR_COPY_BIT) else "exact duplicate"
+            _note_removal(removed, rule, copy["url"], copy["text"], original=original & ~int(_NEAR_COPY_BIT))
         kept = [line for row, line in enumerate(lines) if row not in originals]
         file = None
         if kept:
@@ -197,7 +201,7 @@ def _key_pairs(hashes: Hashes, document_number: int) -> Hashes:
     """Pair each of a document's duplicate keys with its number. The first key is of the exact text."""
     keys = duplicate_keys(hashes)
     numbers = np.full_like(keys, document_number)
-    numbers[1:] |= _NEAR
+    numbers[1:] |= _NEAR_COPY_BIT
     return np.column_stack([keys, numbers])
 
 
@@ -206,7 +210,7 @@ def _write_copies(work: WorkFolder, name: str, copies: Sequence[Hashes]) -> list
     pairs = np.concatenate([runs.no_pairs(), *copies])
     if not len(pairs):
         return []
-    pairs[:, 0] &= ~_NEAR
+    pairs[:, 0] &= ~_NEAR_COPY_BIT
     run, _ = runs.lowest_values(pairs)
     work.runs.write_bytes(name, runs.as_bytes(run))
     return [name]
@@ -216,5 +220,5 @@ def _note_removal(removed: dict[str, Any], rule: str, url: str, text: str, **det
     """Count a document that `rule` removed, and keep it as an example if the rule has too few."""
     entry = removed.setdefault(rule, {"count": 0, "examples": []})
     entry["count"] += 1
-    if len(entry["examples"]) < EXAMPLES:
+    if len(entry["examples"]) < EXAMPLES_PER_RULE:
         entry["examples"].append({"url": url, "text": text[:_EXAMPLE_CHARACTERS], **details})

@@ -18,7 +18,7 @@ from gapsum.io.parts import PartStore
 from gapsum.runtime.errors import JobFailedError
 
 OVERLAP_INDEX = "overlap.index"
-# A part's number is its group * 2^_PARTS_IN_GROUP_BITS + its place in the group.
+# A part's number is its group * 2^_PARTS_IN_GROUP_BITS + its index in the group.
 _PARTS_IN_GROUP_BITS = 22
 # These are the names that depend on one group alone. All others depend on the whole input.
 _NAME_OF_ONE_GROUP = re.compile(r"group-(\d+)|part-(\d+)-\d+(?:-copies)?")
@@ -62,6 +62,17 @@ class WorkFolder:
         except (OSError, EOFError, zlib.error) as error:
             message = f"{self._documents.path(name)} is damaged. Remove {self.path} to begin again."
             raise JobFailedError(message) from error
+
+    def cleaned_groups(self) -> set[int]:
+        """Return the groups that were read to their end, and all of whose parts are cleaned."""
+        finished_steps = self.records.names()
+        groups = set()
+        for name in finished_steps:
+            if name.startswith("group-"):
+                parts = self.records.read(name)["parts"]
+                if all(part_name(part) in finished_steps for part in parts):
+                    groups.add(int(name.removeprefix("group-")))
+        return groups
 
     def keep_only(self, groups: Collection[int]) -> None:
         """Remove the other groups' parts, and all that was merged or written.

@@ -1,1 +1,1 @@
-"""Choosing gap sentences, and masking them."""
+"""Scores sentences, chooses the gap sentences of an example, and masks them."""

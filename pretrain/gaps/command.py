@@ -1,4 +1,4 @@
-"""`gapsum select`: the gap sentences of each document."""
+"""Defines `gapsum select`, which prints the gap sentences of each document."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -25,8 +25,7 @@ from gapsum.records.columns import as_text
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json_lines
 from gapsum.text.sentences import check_language, split_sentences
-from pretrain.gaps.counting import gap_count, rank_order
-from pretrain.gaps.example import Strategy
+from pretrain.gaps.example import Strategy, gap_count, rank_order
 from pretrain.gaps.scorer import SCORER_HELP, Scorer
 
 _MASK = "<mask_1>"
@@ -34,16 +33,18 @@ _MASK = "<mask_1>"
 
 @dataclass(frozen=True, kw_only=True)
 class SelectSettings(Settings):
-    """The settings of `gapsum select`."""
+    """Holds the settings of `gapsum select`."""
 
-    file: str = setting("records with `text`, or with `sentences` already split; - is standard input", positional=True)
+    file: str = setting(
+        "a file of records with `text`, or with a list of `sentences`; - is standard input", positional=True
+    )
     strategy: Strategy = setting("how the gap sentences are chosen", "ind-orig")
-    scorer: str | None = setting(f"{SCORER_HELP}; in place of --strategy", None, metavar="NAME")
+    scorer: str | None = setting(f"{SCORER_HELP}; replaces --strategy", None, metavar="NAME")
     ratio: float = setting("the share of sentences that become gaps; at least one always does", 0.3, above=0, maximum=1)
-    language: str = setting("the ISO 639-1 code of the rules for splitting sentences", "en", metavar="CODE")
+    language: str = setting("language of the text, for splitting it into sentences", "en", metavar="CODE")
     drop_stop_words: bool = setting("leave English stop words out of the scores", False)
-    seed: int = setting("the seed of the random strategy", 0, minimum=0)
-    text_field: str | None = setting("the column that holds the text, if it has no usual name", None, metavar="NAME")
+    seed: int = setting("random seed for --strategy random", 0, minimum=0)
+    text_field: str | None = setting("the column with the text (default: text or a usual name)", None, metavar="NAME")
     encoding: str = encoding_setting()
 
     def _check_together(self) -> None:
@@ -51,23 +52,25 @@ class SelectSettings(Settings):
 
 
 class Selection(TypedDict):
+    """Holds a document's sentences, the indexes of its gaps, and the input and target that they give."""
+
     sentences: list[str]
-    selected: list[int]  # Ascending, from 0.
+    selected: list[int]  # The indexes count from 0, and ascend.
     input: str
     target: str
 
 
 def select(settings: SelectSettings) -> Iterator[Selection]:
-    """One selection for each record, in order, made as the records are read."""
+    """Yield one selection for each record, in order, as the records are read."""
     records = itertools.chain.from_iterable(
         scan_texts(file.path, settings.text_field, first=("sentences",), encoding=settings.encoding)
-        for file in _check(settings)
+        for file in _find_input_files(settings)
     )
     scorer = Scorer(settings.scorer) if settings.scorer else None
     for number, (record, column) in enumerate(records):
         if isinstance(record, Rejected):
             raise record.error()
-        sentences = _sentences_of(record, column, settings)
+        sentences = _read_sentences(record, column, settings)
         selected = select_gaps(
             sentences,
             scorer or settings.strategy,
@@ -90,7 +93,7 @@ def select_gaps(
     drop_stop_words: bool = False,
     seed: int | Sequence[int] = 0,
 ) -> list[int]:
-    """The numbers of one document's gap sentences, ascending."""
+    """Return the indexes of one document's gap sentences, in ascending order."""
     if isinstance(strategy, Scorer):
         order = rank_order(strategy(sentences))
     elif strategy == "lead":
@@ -98,27 +101,29 @@ def select_gaps(
     elif strategy == "random":
         order = np.random.default_rng(seed).permutation(len(sentences))
     else:
-        from pretrain.gaps.scoring import score_sentences
+        from pretrain.gaps.scoring import score_sentences  # It imports numba.
 
         order = rank_order(score_sentences(sentences, strategy, drop_stop_words))
     return sorted(order[: gap_count(len(sentences), ratio)].tolist())
 
 
-def _sentences_of(record: Record, column: TextColumn, settings: SelectSettings) -> list[str]:
-    given = record.fields.get("sentences") if settings.text_field is None else None
-    if given is None:
+def _read_sentences(record: Record, column: TextColumn, settings: SelectSettings) -> list[str]:
+    """Return the record's column `sentences` if it has one, and otherwise split its text."""
+    stored_sentences = record.fields.get("sentences") if settings.text_field is None else None
+    if stored_sentences is None:
         name = column.of(record.fields)
-        text = record_text(record, name if name in record.fields and name != "sentences" else settings.text_field)
+        has_text_column = name in record.fields and name != "sentences"
+        text = record_text(record, name if has_text_column else settings.text_field)
         return split_sentences(text, settings.language)
-    if not isinstance(given, list) or not all(isinstance(sentence, str) for sentence in given):
+    if not isinstance(stored_sentences, list) or not all(isinstance(sentence, str) for sentence in stored_sentences):
         raise GapsumError(
             f"{format_location(record.file, record.line)}: `sentences` must be a list of strings. "
             "To have a column of text split, name it with --text-field."
         )
-    return [as_text(sentence, "sentences") for sentence in given]
+    return [as_text(sentence, "sentences") for sentence in stored_sentences]
 
 
-def _check(settings: SelectSettings) -> list[CorpusFile]:
+def _find_input_files(settings: SelectSettings) -> list[CorpusFile]:
     return find_files([settings.file])
 
 
@@ -127,4 +132,4 @@ def _print_selections(settings: SelectSettings) -> None:
     print_json_lines(select(settings), flush=settings.file == STDIN)
 
 
-COMMAND = Command(settings=SelectSettings, run=_print_selections, check=_check)
+COMMAND = Command(settings=SelectSettings, run=_print_selections, check=_find_input_files)

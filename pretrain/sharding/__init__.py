@@ -1,1 +1,1 @@
-"""`gapsum shard`, the Ray job that writes shards."""
+"""Implements `gapsum shard`, the Ray job that writes shards, and `gapsum verify`."""

@@ -1,4 +1,4 @@
-"""`gapsum shard`: tokenize and score a corpus into webdataset tars."""
+"""Defines `gapsum shard`, which tokenizes and scores a corpus into webdataset tars."""
 
 from dataclasses import dataclass
 
@@ -22,38 +22,43 @@ from pretrain.shards.folder import ShardFolder
 from pretrain.shards.manifest import JOB_FOLDER, MANIFEST_FILE, TOKENIZER_FOLDER, read_manifest
 from tokenizer.stock import load_tokenizer
 
-_LEAST_WINDOW = 16
+_MIN_WINDOW = 16
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShardSettings(RayWorkerSettings):
-    """The settings of `gapsum shard`."""
+    """Holds the settings of `gapsum shard`."""
 
     # The corpus and the tokenizer are compared by their content, so their names may change.
     corpus: tuple[str, ...] = setting(
         "files, folders, globs, URLs, c4 or c4-realnewslike", positional=True, may_change=True
     )
     tokenizer: str = setting("a tokenizer folder, a model or a hub name", metavar="DIR", may_change=True)
-    out: str = setting("the shard folder, local or a URL", metavar="DIR", may_change=True)
-    window: int = setting("most tokens in an example; 0 keeps documents whole", 512, minimum=0, topic="Main options")
-    strategies: tuple[ScoredStrategy, ...] = setting(
-        f"the scores to store, of {', '.join(SCORED_STRATEGIES)}", ("ind-orig", "seq-uniq"), metavar="NAME,..."
+    out: str = setting("folder to write the shards to, local or a URL", metavar="DIR", may_change=True)
+    window: int = setting(
+        "maximum number of tokens in an example; 0 keeps documents whole", 512, minimum=0, topic="Main options"
     )
-    scorer: str | None = setting(f"{SCORER_HELP}; stored as the strategy custom", None, metavar="NAME")
-    language: str = setting("the language, for finding the ends of sentences", "en", metavar="CODE")
+    strategies: tuple[ScoredStrategy, ...] = setting(
+        f"the strategies whose sentence scores are stored, out of {', '.join(SCORED_STRATEGIES)}",
+        ("ind-orig", "seq-uniq"),
+        metavar="NAME,...",
+    )
+    scorer: str | None = setting(f"{SCORER_HELP}; its scores are stored as the strategy 'custom'", None, metavar="NAME")
+    language: str = setting("language of the text, for splitting it into sentences", "en", metavar="CODE")
     drop_stop_words: bool = setting("leave English stop words out of the scores", False)
     text_field: str | None = setting("the column with the text (default: text or a usual name)", None, metavar="NAME")
     encoding: str = encoding_setting()
     max_files: int | None = setting("take only the first N files of each CORPUS", None, minimum=1, may_change=True)
-    seed: int = setting("for the order of the examples in a tar", 0, minimum=0)
+    seed: int = setting("random seed for the order of the examples in a tar", 0, minimum=0)
     tar_text_mb: float | None = setting(
         "megabytes of text in a tar (default: 2 to 34, by the size of the corpus)", None, above=0, maximum=1000
     )
 
     def _check_together(self) -> None:
-        if 0 < self.window < _LEAST_WINDOW:
-            raise GapsumError(f"--window must be 0 or at least {_LEAST_WINDOW}, not {self.window}.")
-        object.__setattr__(self, "strategies", tuple(name for name in SCORED_STRATEGIES if name in self.strategies))
+        if 0 < self.window < _MIN_WINDOW:
+            raise GapsumError(f"--window must be 0 or at least {_MIN_WINDOW}, not {self.window}.")
+        in_standard_order = tuple(name for name in SCORED_STRATEGIES if name in self.strategies)
+        object.__setattr__(self, "strategies", in_standard_order)
 
 
 def shard(settings: ShardSettings) -> ShardFolder:
@@ -63,7 +68,7 @@ def shard(settings: ShardSettings) -> ShardFolder:
 
 def shard_with(settings: ShardSettings, workers: Workers) -> ShardFolder:
     """Do the same as `shard` with the given workers."""
-    job = _checked_job(settings)
+    job = _create_job(settings)
     if job.is_finished():
         say(f"{settings.out} is already finished.")
     else:
@@ -71,7 +76,7 @@ def shard_with(settings: ShardSettings, workers: Workers) -> ShardFolder:
     return ShardFolder(job.folder)
 
 
-def _checked_job(settings: ShardSettings) -> ShardJob:
+def _create_job(settings: ShardSettings) -> ShardJob:
     """Return the job, after checking that it can read its input and may run in its folder."""
     check_language(settings.language)
     files = find_files(settings.corpus, settings.max_files)
@@ -86,11 +91,14 @@ def _checked_job(settings: ShardSettings) -> ShardJob:
     if job.check().stored is None:
         # A wrong format or column shows in the first records, before Ray has taken its time to start.
         items = read_documents(files[0].path, settings.text_field, encoding=settings.encoding)
-        any(isinstance(item, Document) for item in items)
+        for item in items:
+            if isinstance(item, Document):
+                break
     return job
 
 
 def _run(settings: ShardSettings) -> None:
+    """Make the shards, and print their counts."""
     shards = shard(settings)
     warn_of_rejected(read_manifest(shards.path)["input"]["rejected_records"], settings.out)
     total = {key: sum(counts[key] for counts in shards.counts.values()) for key in ("documents", "tokens", "tars")}
@@ -102,7 +110,8 @@ def _run(settings: ShardSettings) -> None:
 
 
 def _is_finished(settings: ShardSettings) -> bool:
-    return storage.exists(settings.out) and _checked_job(settings).is_finished()
+    """Return whether the folder is finished. Raise if it was made with other settings or from other input."""
+    return storage.exists(settings.out) and _create_job(settings).is_finished()
 
 
 def _progress(folder: str) -> JobProgress:
@@ -118,7 +127,7 @@ def _progress(folder: str) -> JobProgress:
 COMMAND = Command(
     ShardSettings,
     _run,
-    check=_checked_job,
+    check=_create_job,
     fetch=lambda settings: fetch_model(settings.tokenizer, weights=False),
     kind="ray",
     owns_folder=True,

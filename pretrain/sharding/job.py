@@ -32,8 +32,8 @@ from tokenizer.stock import AnyTokenizer
 
 VALIDATION_BYTES = 8 << 20
 # These two serve only the progress bar, which counts the input as stored while the workers count text.
-_COMPRESSED_ENDINGS = (".gz", ".zst", ".zstd", ".bz2", ".xz", ".zip", ".parquet")
-_USUAL_COMPRESSION = 2.6
+_COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz", ".zip", ".parquet")
+_USUAL_COMPRESSION_RATIO = 2.6
 
 TarsByName = dict[str, Tar]
 
@@ -69,7 +69,7 @@ class ShardJob(ResumableJob[TarsByName]):
             not self._journal.has_new_tars()
             and not self._journal.damaged_files()
             and all(storage.exists(self.path(name)) for name in manifest["files"])
-            and len(self._journal.intact(tars)) == len(tars)
+            and len(self._journal.intact_tars(tars)) == len(tars)
         )
 
     def _require_unused(self) -> None:
@@ -82,14 +82,12 @@ class ShardJob(ResumableJob[TarsByName]):
         visible_names = [name for name in storage.list_names(self.folder) if not name.startswith(".")]
         require_unused(self._journal.folder if visible_names == [JOB_FOLDER] else self.folder, "a shard folder")
 
-    def _may_begin_anew(self) -> bool:
+    def _may_start_over(self) -> bool:
         return not self._journal.has_tar_files()
 
     def _may_change_input(self, start: JobStart) -> bool:
         """Allow no change to files that were read to their end, since these cannot have been at fault."""
         assert start.stored is not None
-        if start.stored.read_again:  # The fault may lie in a file that has to be read once more.
-            return True
         current = {stamp.path: stamp for stamp in start.record.stamps}
         groups_read = self._journal.groups_read()
         return all(
@@ -229,6 +227,7 @@ class ShardJob(ResumableJob[TarsByName]):
         }
 
     def _manifest_fingerprint(self) -> str | None:
+        """Return the fingerprint in the folder's manifest, or None if there is no manifest."""
         return read_manifest(self.folder)["fingerprint"] if self.has_manifest() else None
 
 
@@ -242,10 +241,11 @@ def _collect_with_progress(
         text_bytes[group_of(tar.name)] += tar.text_bytes
 
     def megabytes_done(group: int) -> float:
+        """Estimate how much of a group's stored input is done."""
         if group not in open_groups:
             return group_bytes[group] / 1e6
-        is_compressed = plan.groups[group][0].path.endswith(_COMPRESSED_ENDINGS)
-        compression = _USUAL_COMPRESSION if is_compressed else 1
+        is_compressed = plan.groups[group][0].path.endswith(_COMPRESSED_SUFFIXES)
+        compression = _USUAL_COMPRESSION_RATIO if is_compressed else 1
         return min(text_bytes[group] / compression, group_bytes[group]) / 1e6
 
     collected = {}

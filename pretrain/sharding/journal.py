@@ -85,9 +85,9 @@ class Journal:
 
     def finished_tars(self) -> dict[str, Tar]:
         """Return by name the tars that were written and are still intact."""
-        return {tar.name: tar for tar in self.intact(self._noted_tars())}
+        return {tar.name: tar for tar in self.intact_tars(self._noted_tars())}
 
-    def intact(self, tars: Iterable[Tar]) -> list[Tar]:
+    def intact_tars(self, tars: Iterable[Tar]) -> list[Tar]:
         """Return the tars whose files are there, have the right size, and are not noted as damaged.
 
         On an object store the sizes are left to `verify`, since a request for each would take long.

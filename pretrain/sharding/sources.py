@@ -32,6 +32,7 @@ class GroupProgress:
 
     @property
     def is_complete(self) -> bool:
+        """Return whether the group was read to its end, and has all its tars."""
         return self.missing_tar_count == 0
 
 
@@ -81,7 +82,8 @@ class FileSource(TarSource):
                 if not document.text or document.text.isspace():
                     continue
                 text = document.text.encode()
-                if _hash(text) * self.held_out_interval < 1 << 64:
+                is_candidate = _hash(text) * self.held_out_interval < 1 << 64
+                if is_candidate:
                     record.held_out.append(document.text)
                 else:
                     yield text

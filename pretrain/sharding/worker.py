@@ -22,7 +22,7 @@ from tokenizer.stock import load_tokenizer
 
 # Text is scored in portions, so that a worker's memory does not grow with the size of a tar.
 _PORTION_BYTES = 2 << 20
-_GOLDEN = 0x9E3779B97F4A7C15
+_GOLDEN_RATIO_64 = 0x9E3779B97F4A7C15
 # Up to this many bytes are added to each length, so that length alone does not decide which examples are neighbours.
 _LENGTH_BLUR = 32
 
@@ -43,13 +43,15 @@ class TarMaker:
             drop_stop_words=settings["drop_stop_words"],
             scorer=Scorer(scorer) if scorer else None,
         )
+        # This compiles or loads numba's kernels while the first batch is still being read.
         self._maker.make(["The kernels load now. So the first batch is not late."])
 
     def __call__(self, batch: TextBatch) -> Tar:
-        with _collector_paused():
+        with _garbage_collector_paused():
             return self._make_tar(batch)
 
     def _make_tar(self, batch: TextBatch) -> Tar:
+        """Write the batch's tar and index, note them in the journal, and return their description."""
         members, lengths = [], []
         documents = sentences = 0
         for texts in batched(batch.texts, len, _PORTION_BYTES):
@@ -77,29 +79,35 @@ class TarMaker:
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def _garbage_collector_paused() -> Iterator[None]:
     """Pause the garbage collector, which would take a tenth of the time.
 
     Each new word makes a short-lived list, and none of them is in a cycle.
     """
-    was_running = gc.isenabled()
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if was_running:
+        if was_enabled:
             gc.enable()
 
 
 def _shuffle_evenly(members: Sequence[bytes], seed: str) -> list[bytes]:
     """Shuffle so that any run of neighbours has about the mean length, which gives all ranks equal work.
 
-    Multiples of the golden ratio, modulo 1, spread evenly in every run. They give each place its rank by length.
-    The chance comes from a hash stream, which unlike a library's generator is the same in every version.
+    Multiples of the golden ratio, modulo 1, spread evenly in every run. Position i gets the i-th multiple, and then the
+    member whose rank by length is that multiple's rank. The random numbers come from a hash stream, which unlike a
+    library's generator is the same in every version.
     """
-    stream = hashlib.shake_128(seed.encode()).digest(8 * len(members) + 8)
-    numbers, lengths = np.frombuffer(stream, ">u8").astype(np.uint64), np.array([*map(len, members)], np.uint64)
-    start, draws = numbers[0], numbers[1:]
-    by_length = np.lexsort((draws, lengths + draws % np.uint64(_LENGTH_BLUR)))
-    places = np.argsort(start + np.arange(len(members), dtype=np.uint64) * np.uint64(_GOLDEN))  # Modulo 2^64.
-    return [members[index] for index in by_length[np.argsort(places)].tolist()]
+    random_bytes = hashlib.shake_128(seed.encode()).digest(8 * len(members) + 8)
+    random_numbers = np.frombuffer(random_bytes, ">u8").astype(np.uint64)
+    offset, draws = random_numbers[0], random_numbers[1:]
+
+    lengths = np.array([len(member) for member in members], np.uint64)
+    blurred_lengths = lengths + draws % np.uint64(_LENGTH_BLUR)
+    shortest_first = np.lexsort((draws, blurred_lengths))
+
+    multiples = offset + np.arange(len(members), dtype=np.uint64) * np.uint64(_GOLDEN_RATIO_64)  # Modulo 2^64.
+    rank_at_position = np.argsort(np.argsort(multiples))
+    return [members[index] for index in shortest_first[rank_at_position].tolist()]

@@ -1,1 +1,1 @@
-"""The shards' format, and reading them."""
+"""Defines the format of shards, and reads training batches from them."""

@@ -1,4 +1,7 @@
-"""Which example stands at each place of the training stream. Any place is found at once, so nothing is replayed."""
+"""Decides which example stands at each position of the training stream.
+
+Any position is computed directly, so a run that continues replays nothing. A source is one shard folder.
+"""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -16,7 +19,7 @@ BLOCK = 16
 
 @dataclass(frozen=True)
 class Stretch:
-    """Neighbouring examples of one source."""
+    """Names neighbouring examples of one source, which one read can fetch."""
 
     source: int
     start: int
@@ -25,27 +28,29 @@ class Stretch:
 
 @dataclass(frozen=True)
 class StepExamples:
-    """The examples of a step. Each array has one value for each place."""
+    """Holds the examples of one step. Each array has one value for each position in the batch."""
 
     sources: NDArray[np.int64]
-    # An example's number in its source.
+    # This is each example's number in its source.
     numbers: NDArray[np.int64]
-    opens_stretch: NDArray[np.bool_]
+    starts_stretch: NDArray[np.bool_]
 
     def bounds(self, share: range) -> NDArray[np.int64]:
-        """Gives the place at which each stretch of `share` begins, and then the share's end."""
-        opens = np.append(self.opens_stretch[share.start : share.stop], True)
-        opens[0] = True
-        return share.start + opens.nonzero()[0]
+        """Return the position at which each stretch of `share` begins, and then the share's end."""
+        is_bound = np.append(self.starts_stretch[share.start : share.stop], True)
+        is_bound[0] = True
+        return share.start + is_bound.nonzero()[0]
 
     def stretches(self, share: range) -> list[Stretch]:
+        """Return the stretches that make up the positions `share`."""
         bounds = self.bounds(share)
-        firsts, counts = bounds[:-1], np.diff(bounds)
-        return list(map(Stretch, self.sources[firsts].tolist(), self.numbers[firsts].tolist(), counts.tolist()))
+        sources = self.sources[bounds[:-1]].tolist()
+        starts = self.numbers[bounds[:-1]].tolist()
+        return list(map(Stretch, sources, starts, np.diff(bounds).tolist()))
 
 
 class DataOrder:
-    """Each source is passed through in epochs, each example once in each. `weights` are the sources' shares."""
+    """Mixes the sources by their `weights`, and passes through each in epochs that have every example once."""
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[float], batch_size: int, seed: int) -> None:
         self._sizes, self._batch_size, self._seed = sizes, batch_size, seed
@@ -54,53 +59,63 @@ class DataOrder:
         self._shuffle = functools.lru_cache(2 * len(sizes))(self._new_shuffle)
 
     def batch(self, step: int) -> StepExamples:
-        """Steps are counted from 1."""
-        before, after = self._taken((step - 1) * self._batch_size), self._taken(step * self._batch_size)
+        """Return the examples of a step. Steps count from 1."""
+        before = self._counts_by_source((step - 1) * self._batch_size)
+        after = self._counts_by_source(step * self._batch_size)
         sources = np.arange(len(self._sizes)).repeat(np.subtract(after, before))
         parts = [
-            self._of_epoch(source, epoch, places)
+            self._examples_in_epoch(source, epoch, positions)
             for source, size in enumerate(self._sizes)
-            for epoch, places in _by_epoch(range(before[source], after[source]), size)
+            for epoch, positions in _split_by_epoch(range(before[source], after[source]), size)
         ]
-        numbers, opens_stretch = map(np.concatenate, zip(*parts, strict=True))
-        return StepExamples(sources, numbers, opens_stretch)
+        numbers, starts_stretch = map(np.concatenate, zip(*parts, strict=True))
+        return StepExamples(sources, numbers, starts_stretch)
 
     def stretches(self, step: int, share: range) -> list[Stretch]:
-        """Gives the places `share` in the batch of `step`."""
+        """Return the stretches at the positions `share` in the batch of `step`."""
         return self.batch(step).stretches(share)
 
-    def _taken(self, total: int) -> list[int]:
-        """How many of the first `total` examples come from each source. No count ever falls as `total` grows."""
+    def _counts_by_source(self, total: int) -> list[int]:
+        """Return how many of the first `total` examples come from each source. No count falls as `total` grows."""
         counts = []
         for index, weight in enumerate(self._weights):
             counts.append(int(total * weight / sum(self._weights[index:])))
             total -= counts[-1]
         return counts
 
-    def _of_epoch(self, source: int, epoch: int, places: range) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-        """Gives the example's number for each of these places in an epoch, and whether a stretch begins there."""
-        size, (block_order, rotation) = self._sizes[source], self._shuffle(source, epoch)
-        first_block, skipped = divmod(places.start, BLOCK)
-        blocks = np.arange(first_block, -(-places.stop // BLOCK))
-        whole = slice(size // BLOCK - first_block)  # The short last block stays last.
-        blocks[whole] = block_order(blocks[whole])
+    def _examples_in_epoch(
+        self, source: int, epoch: int, positions: range
+    ) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        """Return the example's number at each of these positions in an epoch, and whether a stretch begins there.
+
+        An epoch takes the blocks of `BLOCK` neighbours in a shuffled order.
+        """
+        size = self._sizes[source]
+        block_order, rotation = self._shuffle(source, epoch)
+        first_block, skipped = divmod(positions.start, BLOCK)
+        end_block = (positions.stop + BLOCK - 1) // BLOCK
+        blocks = np.arange(first_block, end_block)
+        full_blocks = slice(size // BLOCK - first_block)  # The short last block stays last.
+        blocks[full_blocks] = block_order(blocks[full_blocks])
         in_blocks = np.add.outer(blocks * BLOCK + rotation, np.arange(BLOCK)).ravel()
-        numbers = in_blocks[skipped : skipped + len(places)] % size
-        opens_stretch = numbers == 0
-        opens_stretch[-skipped % BLOCK :: BLOCK] = opens_stretch[0] = True
-        return numbers, opens_stretch
+        numbers = in_blocks[skipped : skipped + len(positions)] % size
+        # A stretch starts at the first position, at each block, and where the rotation wraps around.
+        starts_stretch = numbers == 0
+        starts_stretch[0] = True
+        starts_stretch[-skipped % BLOCK :: BLOCK] = True
+        return numbers, starts_stretch
 
     def _new_shuffle(self, source: int, epoch: int) -> tuple[Permutation, int]:
-        """Gives the order of an epoch's blocks, and a rotation, by which each epoch has other blocks."""
+        """Return the order of an epoch's blocks, and a rotation, which gives each epoch other blocks."""
         size, key = self._sizes[source], derived_seed(self._seed, "order", source, epoch)
         return Permutation(size // BLOCK, key), key % size
 
 
-def _by_epoch(positions: range, size: int) -> Iterator[tuple[int, range]]:
-    """Divides positions in an endless series of passes through `size` items into each epoch and its places."""
+def _split_by_epoch(positions: range, size: int) -> Iterator[tuple[int, range]]:
+    """Divide positions in an endless series of epochs of `size` items, and yield each epoch with its positions."""
     position = positions.start
     while position < positions.stop:
-        epoch, place = divmod(position, size)
-        count = min(positions.stop - position, size - place)
-        yield epoch, range(place, place + count)
+        epoch, offset = divmod(position, size)
+        count = min(positions.stop - position, size - offset)
+        yield epoch, range(offset, offset + count)
         position += count

@@ -1,4 +1,4 @@
-"""`gapsum inspect`: the statistics of a shard folder, and examples with their gaps."""
+"""Defines `gapsum inspect`, which shows the statistics of a shard folder, and examples with their gaps."""
 
 import random
 import re
@@ -11,8 +11,7 @@ from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import table_text
-from pretrain.gaps.counting import gap_count, rank_order
-from pretrain.gaps.example import Example, Strategy
+from pretrain.gaps.example import Example, Strategy, gap_count, rank_order
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.manifest import SPLITS, Split, read_manifest
 from tokenizer.ids import UNKNOWN
@@ -23,74 +22,82 @@ if TYPE_CHECKING:
 
 _SAMPLE_BLOCKS, _BLOCK_EXAMPLES = 40, 50
 _PERCENTILES = (5, 50, 95)
-# A terminal would obey these.
+# A terminal would obey these characters, so they are not printed.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True, kw_only=True)
 class InspectSettings(Settings):
-    """The settings of `gapsum inspect`."""
+    """Holds the settings of `gapsum inspect`."""
 
     shards: str = setting("a folder that `gapsum shard` made", positional=True)
     examples: int = setting("how many examples to show", 3, minimum=0)
-    split: Split = setting("the part to sample", "train")
+    split: Split = setting("the split to sample", "train")
     strategy: Literal[Strategy, "custom"] | None = setting(
-        "how to choose the gaps (default: the first that is stored)", None
+        "how to choose the gaps (default: the first strategy that the shards store)", None
     )
     ratio: float = setting("the share of sentences that become gaps", 0.3, above=0, maximum=1)
-    seed: int = setting("for the choice of examples", 0, minimum=0)
+    seed: int = setting("random seed for the choice of examples", 0, minimum=0)
 
 
 @dataclass(frozen=True)
 class ShownExample:
+    """Holds one example as text, with its number in the split."""
+
     number: int
     sentences: list[str]
-    gaps: list[int]  # Ascending, from 0.
+    gaps: list[int]  # These are indexes of sentences. They count from 0, and ascend.
 
 
 @dataclass(frozen=True)
 class Inspection:
-    # The manifest without its list of tars.
+    """Holds what `gapsum inspect` shows."""
+
+    # This is the manifest without its list of tars.
     manifest: dict[str, Any]
     strategy: str
     sampled: int
-    # For each measure of an example, its mean and its 5th, 50th and 95th percentile in the sample.
+    # Each measure of an example has its mean and its 5th, 50th and 95th percentile in the sample.
     statistics: dict[str, tuple[float, ...]]
     unknown_rate: float
     examples: list[ShownExample]
 
 
 def inspect(settings: InspectSettings) -> Inspection:
-    """A shard folder's counts, the statistics of a sample, and a few examples with their gaps."""
-    shards, split, rng = ShardFolder(settings.shards), settings.split, random.Random(settings.seed)
-    strategy = settings.strategy or (*shards.strategies, "lead")[0]
-    if strategy not in (*shards.strategies, "lead", "random"):
-        raise GapsumError(
-            f"{settings.shards} has no scores for {strategy}. Choose from "
-            f"{', '.join((*shards.strategies, 'lead', 'random'))}, or shard again with --strategies {strategy}."
-        )
-    count = shards.count(split)
+    """Return a shard folder's counts, the statistics of a sample, and a few examples with their gaps."""
+    shards = ShardFolder(settings.shards)
+    strategy = _resolve_strategy(settings, shards)
+    count = shards.count(settings.split)
     if not count:
-        raise GapsumError(f"{settings.shards} has no {split} examples: its corpus is too small to set any aside.")
+        raise GapsumError(
+            f"{settings.shards} has no {settings.split} examples: its corpus is too small to set any aside."
+        )
+    rng = random.Random(settings.seed)
 
-    def gaps_of(example: Example) -> list[int]:
-        sentences = len(example.sentence_lengths)
-        order = rank_order(example.priorities[strategy]) if strategy in example.priorities else range(sentences)
-        wanted = gap_count(sentences, settings.ratio)
-        return sorted(map(int, rng.sample(range(sentences), wanted) if strategy == "random" else order[:wanted]))
+    def choose_gaps(example: Example) -> list[int]:
+        """Return the indexes of the example's gap sentences, in ascending order."""
+        sentence_count = len(example.sentence_lengths)
+        wanted = gap_count(sentence_count, settings.ratio)
+        if strategy == "random":
+            return sorted(rng.sample(range(sentence_count), wanted))
+        if strategy == "lead":
+            return list(range(wanted))
+        return sorted(rank_order(example.priorities[strategy])[:wanted].tolist())
 
-    blocks = range(0, count, _BLOCK_EXAMPLES)
-    starts = rng.sample(blocks, min(len(blocks), _SAMPLE_BLOCKS))
-    sample = [e for start in starts for e in shards.read(split, start, min(_BLOCK_EXAMPLES, count - start))]
+    sample = _read_sample(shards, settings.split, rng)
     measures = {
         "tokens": [len(example.tokens) for example in sample],
         "sentences": [len(example.sentence_lengths) for example in sample],
-        "tokens in gaps": [int(example.sentence_lengths[gaps_of(example)].sum()) for example in sample],
+        "tokens in gaps": [int(example.sentence_lengths[choose_gaps(example)].sum()) for example in sample],
     }
-    tokenizer, shown = load_tokenizer(shards.tokenizer_folder), []
+    tokenizer = load_tokenizer(shards.tokenizer_folder)
+    unknown_token = getattr(tokenizer, "unknown", UNKNOWN)
+    unknown_count = sum(int((example.tokens == unknown_token).sum()) for example in sample)
+
+    shown = []
     for number in rng.sample(range(count), min(count, settings.examples)):
-        (example,) = shards.read(split, number, 1)
-        shown.append(ShownExample(number, list(map(tokenizer.decode, example.sentences())), gaps_of(example)))
+        (example,) = shards.read(settings.split, number, 1)
+        shown.append(ShownExample(number, list(map(tokenizer.decode, example.sentences())), choose_gaps(example)))
     return Inspection(
         manifest={key: value for key, value in read_manifest(shards.path).items() if key != "tars"},
         strategy=strategy,
@@ -99,33 +106,71 @@ def inspect(settings: InspectSettings) -> Inspection:
             name: (float(np.mean(values)), *np.percentile(values, _PERCENTILES).tolist())
             for name, values in measures.items()
         },
-        unknown_rate=sum(int((example.tokens == getattr(tokenizer, "unknown", UNKNOWN)).sum()) for example in sample)
-        / sum(measures["tokens"]),
+        unknown_rate=unknown_count / sum(measures["tokens"]),
         examples=shown,
     )
 
 
+def _resolve_strategy(settings: InspectSettings, shards: ShardFolder) -> str:
+    """Return the strategy that was asked for, or else the first that the shards allow."""
+    choices = (*shards.strategies, "lead", "random")
+    if settings.strategy is None:
+        return choices[0]
+    if settings.strategy not in choices:
+        raise GapsumError(
+            f"{settings.shards} has no scores for {settings.strategy}. Choose from {', '.join(choices)}, "
+            f"or shard again with --strategies {settings.strategy}."
+        )
+    return settings.strategy
+
+
+def _read_sample(shards: ShardFolder, split: Split, rng: random.Random) -> list[Example]:
+    """Return the examples of some random blocks of neighbours, each of which takes one read."""
+    count = shards.count(split)
+    block_starts = range(0, count, _BLOCK_EXAMPLES)
+    sample = []
+    for start in rng.sample(block_starts, min(len(block_starts), _SAMPLE_BLOCKS)):
+        sample += shards.read(split, start, min(_BLOCK_EXAMPLES, count - start))
+    return sample
+
+
+def _describe_manifest(manifest: dict[str, Any]) -> str:
+    """Return three lines on the shards' input, tokenizer and settings."""
+    stored, source, tokenizer = manifest["settings"], manifest["input"], manifest["tokenizer"]
+    files = "file" if source["files"] == 1 else "files"
+    window = stored["window"] if stored["window"] else "whole documents"
+    score_names = list(stored["strategies"])
+    if stored["scorer"]:
+        score_names.append(stored["scorer"])
+    scores = ", ".join(score_names) if score_names else "none"
+    if stored["drop_stop_words"]:
+        scores += " without stop words"
+    return (
+        f"Input: {source['files']:,} {files}, {source['bytes'] / 1e6:,.1f} MB as stored; "
+        f"bad records skipped: {source['rejected_records']:,}\n"
+        f"Tokenizer: {tokenizer['size']:,} ids, fingerprint {tokenizer['fingerprint'][:16]}\n"
+        f"Window: {window}; language: {stored['language']}; scores: {scores}\n"
+    )
+
+
+def _counts_table(counts: dict[Split, dict[str, int]]) -> str:
+    """Return a table of each split's counts and sizes."""
+    rows = []
+    for key in ("documents", "examples", "tokens", "tars"):
+        rows.append([key, *(f"{counts[split][key]:,}" for split in SPLITS)])
+    for label, key in (("MB of text", "text_bytes"), ("MB of tars", "tar_bytes")):
+        rows.append([label, *(f"{counts[split][key] / 1e6:,.1f}" for split in SPLITS)])
+    return table_text([("", *SPLITS), *rows], right_from=1)
+
+
 def _run(settings: InspectSettings) -> None:
+    """Print the shards' description, their counts, the statistics of a sample, and the examples."""
     from rich.console import Console
 
     result = inspect(settings)
-    stored, source = result.manifest["settings"], result.manifest["input"]
-    scores = ", ".join(filter(None, [*stored["strategies"], stored.get("scorer")]))
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    console.print(
-        f"{settings.shards}\n"
-        f"Input: {source['files']:,} file{'s' * (source['files'] != 1)}, {source['bytes'] / 1e6:,.1f} MB as stored; "
-        f"bad records skipped: {source['rejected_records']:,}\n"
-        f"Tokenizer: {result.manifest['tokenizer']['size']:,} ids, "
-        f"fingerprint {result.manifest['tokenizer']['fingerprint'][:16]}\n"
-        f"Window: {stored['window'] or 'whole documents'}; language: {stored['language']}; "
-        f"scores: {scores or 'none'}{' without stop words' * stored['drop_stop_words']}\n",
-    )
-    counts = result.manifest["counts"]
-    rows = [[key, *(f"{counts[it][key]:,}" for it in SPLITS)] for key in ("documents", "examples", "tokens", "tars")]
-    for label, key in (("MB of text", "text_bytes"), ("MB of tars", "tar_bytes")):
-        rows.append([label, *(f"{counts[split][key] / 1e6:,.1f}" for split in SPLITS)])
-    console.print(table_text([("", *SPLITS), *rows], right_from=1))
+    console.print(f"{settings.shards}\n{_describe_manifest(result.manifest)}")
+    console.print(_counts_table(result.manifest["counts"]))
     console.print(
         f"\nIn {result.sampled:,} {settings.split} examples, gaps by {result.strategy} at ratio {settings.ratio:g} "
         f"({result.unknown_rate:.3%} unknown tokens):",
@@ -134,16 +179,20 @@ def _run(settings: InspectSettings) -> None:
     console.print(table_text([("", "mean", "5%", "median", "95%"), *rows], right_from=1))
     for example in result.examples:
         console.print(f"\nExample {example.number:,}, with its gaps in [[brackets]]:", style="bold")
-        console.print(_marked(example))
+        console.print(_highlight_gaps(example))
 
 
-def _marked(example: ShownExample) -> "Text":
+def _highlight_gaps(example: ShownExample) -> "Text":
+    """Return the example's text with each gap sentence in colour and in double brackets."""
     from rich.text import Text
 
     text = Text()
     for number, sentence in enumerate(example.sentences):
         words = _CONTROL_CHARACTERS.sub("\ufffd", sentence.strip())
-        text.append(*((f"[[{words}]]", "bold yellow") if number in example.gaps else (words,)))
+        if number in example.gaps:
+            text.append(f"[[{words}]]", "bold yellow")
+        else:
+            text.append(words)
         text.append("\n" if sentence.endswith("\n") else " ")
     text.rstrip()
     return text

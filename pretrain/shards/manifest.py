@@ -30,7 +30,7 @@ class Tar(NamedTuple):
     tar_bytes: int
     tar_sha256: str
     index_sha256: str
-    # The examples' mean length under each of `LENGTH_LIMITS`, by which the ranks are balanced.
+    # This is the examples' mean length under each of `LENGTH_LIMITS`, by which the ranks are balanced.
     mean_lengths: list[int]
 
 
@@ -43,6 +43,7 @@ def write_manifest(folder: str, description: Mapping[str, Any], tars: Mapping[Sp
     }
     head = {**formats.SHARDS.header, **description, "counts": counts}
     manifest = head | {"fingerprint": _fingerprint(description["tokenizer"], columns), "tars": columns}
+    # Each top-level key gets one line, so that the file's beginning can be read by eye.
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in manifest.items()]
     storage.write_bytes(storage.join(folder, MANIFEST_FILE), ("{\n" + ",\n".join(lines) + "\n}\n").encode())
 
@@ -92,6 +93,7 @@ def sha256_of(path: str) -> str:
 
 
 def _fingerprint(tokenizer: Mapping[str, Any], columns: Mapping[Split, Mapping[str, Sequence[Any]]]) -> str:
+    """Return a hash of the tokenizer and of all tars, by which a run recognizes its shards."""
     digest = hashlib.sha256(tokenizer["fingerprint"].encode())
     for split in SPLITS:
         for key in ("name", "tar_sha256", "index_sha256"):

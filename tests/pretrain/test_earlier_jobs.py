@@ -5,20 +5,19 @@ which the job's record is put into that release's form. tests/compat has folders
 """
 
 import contextlib
+import gzip
 import itertools
 import json
 import shutil
 
-import pyarrow
-import pyarrow.parquet
 import pytest
 from prose import documents, write_corpus, write_jsonl
 from shards import contents, in_this_process, make_shards
 
-from cluster.ray_data.file_kinds import FileKind, match_kind
+from cluster.ray_data.job_record import JobRecord
 from gapsum import GapsumError
 from gapsum.cli import main
-from gapsum.io import storage
+from gapsum.io import migrations, storage
 from gapsum.records import read_documents
 from pretrain import CorpusSettings
 from pretrain.corpora import pages
@@ -56,8 +55,8 @@ class Job:
         self.files_read.clear()
         out = out or self.out
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("cluster.ray_data.inputs._LEAST_BATCH_BYTES", 5000)
-            patch.setattr("pretrain.corpora.command._try_out", lambda *_: None)
+            patch.setattr("cluster.ray_data.inputs._MIN_BATCH_BYTES", 5000)
+            patch.setattr("pretrain.corpora.command._check_first_page", lambda *_: None)
             patch.setattr(pages if self.is_corpus else sources, "read_documents", read)
             if self.is_corpus:
                 settings = {"language": "any", "min_words": 1} | settings
@@ -72,7 +71,7 @@ class Job:
             self.run(misread=misread, **settings)
         path = self.out / self.kind.RECORD_FILE
         record = json.loads(path.read_text())
-        del record["read_again"], record["passed_over"]
+        del record["valid_files_pattern"], record["skipped_files_pattern"]
         record["settings"].pop("encoding", None)
         if release == "309393c":
             record |= {"format_version": 2, "reading": 2}
@@ -82,6 +81,13 @@ class Job:
             if self.is_corpus:
                 del record["sample_bytes"]
         path.write_text(json.dumps(record))
+
+    def forget_last_batch(self, group):
+        """Leaves the group half finished."""
+        if self.is_corpus:
+            sorted(self.out.glob(f".unfinished-corpus/part-{group:05d}-?????.json"))[-1].unlink()
+        else:
+            sorted(self.out.glob(f"job/tars/train-{group:05d}-*.json"))[-1].unlink()
 
     def assert_as_fresh(self, **settings):
         if not (self.root / "fresh").exists():
@@ -110,19 +116,50 @@ def test_tables_are_read_again_and_valid_work_is_kept(job, release, capsys):
     job.begin_as(release)
     capsys.readouterr()
     job.run()
-    # The first release cleaned pages by other rules for words and sentences.
-    assert job.files_read == (["a.jsonl", "b.csv"] if job.is_corpus and release == "98635b6" else ["b.csv"])
+    # The first release may have chosen another column, and cleaned pages by other rules for words and sentences.
+    assert job.files_read == (["a.jsonl", "b.csv"] if release == "98635b6" else ["b.csv"])
     assert capsys.readouterr().err.count("read again") == 1
     job.assert_as_fresh()
 
 
-def test_json_lines_and_plain_text_are_not_read_again(job, capsys):
+def test_finished_files_like_those_of_c4_keep_their_work(job, capsys):
     (job.inputs / "b.csv").unlink()
-    (job.inputs / "c.txt").write_text("Łódź. " + " ".join(lines(60, seed=3)))
+    for seed, name in enumerate(["b.json.gz", "c.json.gz"], 2):
+        plain = write_corpus(job.root / "plain.jsonl", 200, seed=seed)
+        (job.inputs / name).write_bytes(gzip.compress(plain.read_bytes()))
     job.begin_as("309393c")
+    begun = shutil.copytree(job.out, job.root / "begun")
     job.run()
     assert job.files_read == [] and "read again" not in capsys.readouterr().err
     job.assert_as_fresh()
+
+    shutil.rmtree(job.out)
+    shutil.copytree(begun, job.out)
+    job.forget_last_batch(group=2)
+    job.run()
+    assert job.files_read == ["c.json.gz"] and "2 of 3 input files is kept" in capsys.readouterr().err
+    job.assert_as_fresh()
+
+
+def test_a_half_finished_file_whose_encoding_was_guessed_loses_and_doubles_nothing(job):
+    """Without its first record, which is not UTF-8, the file's batches end at other documents."""
+    (job.inputs / "b.csv").unlink()
+    texts = ["They met at the café by the harbour. " * 40, *lines(199, seed=2)]
+    records = [json.dumps({"text": text}, ensure_ascii=False) for text in texts]
+    (job.inputs / "b.jsonl").write_text("\n".join(records), encoding="cp1252")
+    job.begin_as("309393c", encoding="windows-1252")
+    job.forget_last_batch(group=1)
+    job.run()
+    assert job.files_read == ["b.jsonl"]
+    job.assert_as_fresh()
+
+
+@only_shards
+def test_the_first_releases_tars_are_kept_if_the_column_was_named(job):
+    job.begin_as("98635b6", text_field="text")
+    job.run(text_field="text")
+    assert job.files_read == ["b.csv"]
+    job.assert_as_fresh(text_field="text")
 
 
 @only_shards
@@ -131,12 +168,14 @@ def test_a_column_that_was_chosen_by_its_name_alone_is_chosen_again(job, release
     write_jsonl(job.inputs / "c.jsonl", ({"description": "Blurb.", "story": text} for text in lines(60, seed=3)))
     job.begin_as(release, misread)
     job.run()
-    assert job.files_read == misread
+    assert job.files_read == (["a.jsonl", *misread] if release == "98635b6" else misread)
     job.assert_as_fresh()
 
 
 @pytest.mark.parametrize("finished", [False, True])
-@pytest.mark.parametrize(("release", "name"), [("98635b6", "c.eml"), ("309393c", "cur/1717401600.M1P2.host")])
+@pytest.mark.parametrize(
+    ("release", "name"), [("98635b6", "c.eml"), ("98635b6", "cur/1."), ("309393c", "cur/1717401600.M1P2.host")]
+)
 def test_mail_that_was_passed_over_joins_only_an_unfinished_job(job, release, name, finished):
     job.begin_as(release, finished=finished)
     before = contents(job.out)
@@ -157,21 +196,24 @@ def test_mail_that_the_release_would_have_found_is_other_input(job):
         job.run()
 
 
-@pytest.mark.parametrize("remedy", ["flag", "conversion"])
-def test_a_guessed_encoding_must_be_named_or_converted(job, remedy):
-    """One row in 200 would be skipped as a bad record, without an error."""
+@pytest.mark.parametrize("settings", [{"encoding": "windows-1252"}, {}])
+def test_a_guessed_encoding_is_named_or_costs_the_records_that_it_costs_a_fresh_job(job, settings):
     table = "\n".join(["text", *lines(199, seed=2), "They met at the café by the harbour."])
     (job.inputs / "b.csv").write_text(table, encoding="cp1252")
     job.begin_as("309393c", encoding="windows-1252")
-    for _ in range(2):
-        with pytest.raises(GapsumError, match=r"b\.csv is not UTF-8.*--encoding"):
-            job.run()
-    settings = {"encoding": "windows-1252"} if remedy == "flag" else {}
-    if remedy == "conversion":
-        (job.inputs / "b.csv").write_text(table)
     job.run(**settings)
-    assert job.files_read == (["a.jsonl", "b.csv"] if remedy == "flag" else ["b.csv"])
+    assert job.files_read == (["a.jsonl", "b.csv"] if settings else ["b.csv"])
+    assert (job.out / "rejected.jsonl").read_text().count("--encoding") == (0 if settings else 1)
     job.assert_as_fresh(**settings)
+
+
+def test_the_encoding_may_still_be_named_after_a_guessed_file_has_stopped_the_job(job):
+    (job.inputs / "b.csv").write_text("\n".join(["text", *lines(60, seed=2), "A café."]), encoding="cp1252")
+    job.begin_as("309393c", encoding="windows-1252")
+    with pytest.raises(GapsumError, match=r"b\.csv.*--encoding"):
+        job.run()
+    job.run(encoding="windows-1252")
+    job.assert_as_fresh(encoding="windows-1252")
 
 
 def test_the_encoding_of_todays_job_may_change_only_after_bad_input(job, monkeypatch):
@@ -251,31 +293,22 @@ def test_a_repair_reads_only_the_damaged_groups_and_a_table_as_a_whole(job, rele
 
 
 @pytest.mark.parametrize(
-    ("name", "data", "kind"),
+    ("path", "with_utf_8", "with_another_encoding"),
     [
-        ("a.warc.gz", b"never opened", "web archive"),
-        ("crawl", b"WARC/1.0\r\n", "web archive"),
-        ("a.txt", b'{"text": "a"}\n{"text": "b"}\n', "json records"),
-        ("a.json", b'[{"text": "a"}]', "json records"),
-        ("a.json", b'{"text": ["a", "b"]}', "table"),
-        ("a.txt", b"id\ttext\n1\tOne.\n2\tTwo.\n", "table"),
-        ("a.txt", MAIL.encode() + b" caf\xe9", "mail"),
-        ("a.txt", "Łódź\n".encode() + b"\xe9", "plain text"),
-        ("a.txt", "Łódź is a city.".encode("utf-16"), "plain text"),
-        ("a.txt", "Łódź is a city.".encode("utf-16-le"), "not utf-8"),
-        ("a.txt", b"Plain.\n" * 200_000 + "Łódź".encode("cp1250"), "not utf-8"),
-        ("a.jsonl.gz", b"\x1f\x8b", "unreadable"),
+        ("/data/a.warc.wet.gz", True, True),
+        ("https://host/a.parquet?signature=1", True, True),
+        ("/data/c4-train.00000-of-01024.json.gz", True, False),
+        ("/data/A.JSONL", True, False),
+        ("/data/a.json", False, False),
+        ("/data/a.jsonl/b.csv.gz", False, False),
+        ("/data/a.txt", False, False),
+        ("/data/crawl", False, False),
     ],
-    ids=lambda value: "" if isinstance(value, bytes) else value,
 )
-def test_the_kind_of_a_file(tmp_path, name, data, kind):
-    (tmp_path / name).write_bytes(data)
-    assert match_kind(str(tmp_path / name), set(FileKind), None) == kind
-
-
-def test_parquet_is_a_kind_of_its_own_and_a_missing_file_is_an_error(tmp_path):
-    pyarrow.parquet.write_table(pyarrow.table({"text": ["One."]}), tmp_path / "a.parquet")
-    assert match_kind(str(tmp_path / "a.parquet"), set(FileKind), None) == "parquet"
-    assert match_kind(str(tmp_path / "a.parquet"), {FileKind.UNUSUAL_COLUMN}, None) is None
-    with pytest.raises(GapsumError, match="does not exist"):
-        match_kind(str(tmp_path / "gone.jsonl"), set(FileKind), None)
+def test_a_files_name_says_whether_its_work_is_valid(path, with_utf_8, with_another_encoding):
+    stored = {"format_version": 2, "reading": 2, "settings": {"text_field": None}}
+    migrations.migrate_shard_job(stored)
+    del stored["format_version"]
+    record = JobRecord(stamps=[], sample_bytes=1, group_lengths=[], batch_bytes=1, **stored)
+    assert record.is_read_the_same(path, "utf-8") == with_utf_8
+    assert record.is_read_the_same(path, "windows-1252") == with_another_encoding

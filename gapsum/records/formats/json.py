@@ -262,7 +262,7 @@ def _split_values(file: InputFile, in_array: bool) -> Iterator[_RawValue]:
 # A whole table in one object, as pandas, Hugging Face and web services write it
 
 
-def peek_single_object(file: InputFile) -> dict[str, Any]:
+def _peek_single_object(file: InputFile) -> dict[str, Any]:
     """Return the object that is the whole file, or {} if the file is anything else. The file is not used up."""
     size = HEAD_BYTES
     while True:
@@ -290,7 +290,7 @@ def peek_single_object(file: InputFile) -> dict[str, Any]:
 
 def _table_rows(file: InputFile, wanted: Sequence[str]) -> Rows | None:
     """Return the rows if the file is one object that holds a table, and otherwise None."""
-    value = peek_single_object(file)
+    value = _peek_single_object(file)
     known = {*USUAL_FIELDS, *wanted}
     where = format_location(file.path)
 

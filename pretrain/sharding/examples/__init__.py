@@ -1,1 +1,1 @@
-"""From text to scored windows of tokens."""
+"""Turns text into scored windows of tokens."""

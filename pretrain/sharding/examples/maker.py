@@ -27,18 +27,22 @@ class Windows:
     """Holds the windows of several documents, joined into one example."""
 
     joined: Example
+    # These two hold the windows' bounds among the sentences and among the tokens.
     sentence_bounds: list[int]
     token_bounds: list[int]
-    document_bounds: list[int]  # The documents' bounds among the windows.
+    # This holds the documents' bounds among the windows.
+    document_bounds: list[int]
 
     def examples(self) -> list[Example]:
         """Return each window as an example whose arrays are views into `joined`."""
-        tokens, lengths, priorities = self.joined.tokens, self.joined.sentence_lengths, self.joined.priorities.items()
-        edges = zip(self.sentence_bounds, self.token_bounds, strict=True)
-        return [
-            Example(tokens[start:end], lengths[first:last], {name: row[first:last] for name, row in priorities})
-            for (first, start), (last, end) in itertools.pairwise(edges)
-        ]
+        joined = self.joined
+        sentence_slices = itertools.starmap(slice, itertools.pairwise(self.sentence_bounds))
+        token_slices = itertools.starmap(slice, itertools.pairwise(self.token_bounds))
+        examples = []
+        for sentences, tokens in zip(sentence_slices, token_slices, strict=True):
+            priorities = {strategy: values[sentences] for strategy, values in joined.priorities.items()}
+            examples.append(Example(joined.tokens[tokens], joined.sentence_lengths[sentences], priorities))
+        return examples
 
 
 class ExampleMaker:
@@ -60,8 +64,9 @@ class ExampleMaker:
         check_language(language)
         if window < 0 or window == 1:
             raise GapsumError(f"--window must be 0 or at least 2, not {window}.")
-        if unknown := [strategy for strategy in strategies if strategy not in SCORED_STRATEGIES]:
-            raise GapsumError(f"'{unknown[0]}' has no scores to store. Choose from {', '.join(SCORED_STRATEGIES)}.")
+        for strategy in strategies:
+            if strategy not in SCORED_STRATEGIES:
+                raise GapsumError(f"'{strategy}' has no scores to store. Choose from {', '.join(SCORED_STRATEGIES)}.")
         self._limit = min(window - 1, _NO_LIMIT) if window else _NO_LIMIT
         self._language = language
         self._strategies = tuple(strategies)
@@ -82,6 +87,7 @@ class ExampleMaker:
         return map(self._make_windows, batched(texts, len, _BATCH_CHARACTERS))
 
     def _make_windows(self, texts: Sequence[str]) -> Windows:
+        """Tokenize the documents, divide them into windows, and score the sentences of each window."""
         encoded = self._cache.encode([spaced_sentences(text, self._language) for text in texts])
         # Sentence bounds count tokens. Document and window bounds count sentences.
         sentences = divide_long_sentences(encoded.sentences, encoded.tokens, self._word_starts, self._limit)
@@ -112,7 +118,7 @@ class ExampleMaker:
             return encoded.words, word_bounds
         parts = np.flatnonzero(is_inside_key[:-1] | is_inside_key[1:])
         part_tokens = [encoded.tokens[sentences[part] : sentences[part + 1]].tolist() for part in parts]
-        part_words, part_bounds = encoded.word_numbers.of(map(self._tokenizer.decode, part_tokens))
+        part_words, part_bounds = encoded.word_numbers.number_words(map(self._tokenizer.decode, part_tokens))
 
         # Each sentence takes a range from the cached words, or from the decoded words behind them.
         all_words = np.concatenate([encoded.words, part_words])
@@ -120,7 +126,8 @@ class ExampleMaker:
         starts[parts] = len(encoded.words) + part_bounds[:-1]
         counts[parts] = np.diff(part_bounds)
         ranges = Segments(counts)
-        return all_words[ranges.spread(starts) + ranges.places()], np.append(0, counts.cumsum())
+        word_indexes = ranges.repeat(starts) + ranges.positions()
+        return all_words[word_indexes], np.append(0, counts.cumsum())
 
     def _add_custom_scores(self, windows: Windows, scorer: Scorer) -> None:
         """Have the user's scorer score the sentences of each window."""

@@ -7,23 +7,28 @@ from pretrain.gaps.compiled import compiled
 from pretrain.gaps.scoring import Bounds, Int32s
 
 # A window of one sentence teaches nothing, so a sentence that is too long becomes parts of which several fit.
-_PARTS_IN_A_WINDOW = 4
+_PARTS_PER_WINDOW = 4
 
 
 @compiled
 def divide_long_sentences(sentences: Bounds, tokens: Int32s, word_starts: NDArray[np.bool_], limit: int) -> Bounds:
-    """New sentence bounds, none more than `limit` apart. Cuts fall before a word, unless the word is very long."""
-    longest_part = max(1, limit // _PARTS_IN_A_WINDOW)
+    """Return new sentence bounds, of which none are more than `limit` tokens apart.
+
+    A longer sentence is cut into parts of about equal length. A cut falls before a word, unless the word is very long.
+    """
+    longest_part = max(1, limit // _PARTS_PER_WINDOW)
     bounds = np.zeros(len(tokens) + 1, np.int64)
     count = 1
     for sentence in range(len(sentences) - 1):
         start, end = sentences[sentence], sentences[sentence + 1]
         too_long = end - start > limit
         while too_long and end - start > longest_part:
-            parts = -((start - end) // longest_part)
-            step = -((start - end) // parts)
-            cut = start + step
-            for earlier in range(cut, start + step // 2, -1):
+            # Both divisions round up.
+            parts_left = -((start - end) // longest_part)
+            part_length = -((start - end) // parts_left)
+            cut = start + part_length
+            # Move the cut back to the start of a word, by at most half a part.
+            for earlier in range(cut, start + part_length // 2, -1):
                 if word_starts[tokens[earlier]]:
                     cut = earlier
                     break
@@ -36,16 +41,17 @@ def divide_long_sentences(sentences: Bounds, tokens: Int32s, word_starts: NDArra
 
 @compiled
 def divide_documents(sentences: Bounds, documents: Bounds, limit: int) -> Bounds:
-    """Window bounds: for each document the fewest windows of at most `limit` tokens, of about equal length.
+    """Return the bounds of the fewest windows of at most `limit` tokens, of about equal length in each document.
 
     `documents` and the result count sentences. No sentence may be empty, or longer than `limit`.
     """
     bounds = np.zeros(len(sentences), np.int64)
-    # earliest[k]: the first sentence from which k windows reach the document's end.
+    # earliest[k] is the first sentence from which k windows reach the document's end.
     earliest = np.empty(len(sentences), np.int64)
     count = 1
     for document in range(len(documents) - 1):
         start, end = documents[document], documents[document + 1]
+        # Filling windows from the document's end backwards gives the number of windows that it needs.
         windows = 0
         earliest[0] = sentence = end
         while sentence > start:
@@ -53,13 +59,14 @@ def divide_documents(sentences: Bounds, documents: Bounds, limit: int) -> Bounds
                 sentence -= 1
             windows += 1
             earliest[windows] = sentence
-        for left in range(windows, 0, -1):
-            even = sentences[start] + (sentences[end] - sentences[start]) / left
-            cut = max(earliest[left - 1], start + 1)
+        # Going forwards, each window ends as near to an even share of the rest as `earliest` and the limit allow.
+        for windows_left in range(windows, 0, -1):
+            even_end = sentences[start] + (sentences[end] - sentences[start]) / windows_left
+            cut = max(earliest[windows_left - 1], start + 1)
             while (
                 cut < end
                 and sentences[cut + 1] - sentences[start] <= limit
-                and sentences[cut + 1] - even < even - sentences[cut]
+                and sentences[cut + 1] - even_end < even_end - sentences[cut]
             ):
                 cut += 1
             bounds[count] = start = cut

@@ -1,6 +1,8 @@
-"""Piece ids and ROUGE words of sentences, through a compiled cache of the words met before.
+"""Looks up the token ids and the ROUGE words of sentences in a compiled cache of the words that were met before.
 
-No piece spans white space, so a text's pieces are those of its words, and nearly every word has been seen already.
+No piece spans white space, so a text's pieces are those of its words, and nearly every word has been seen already. The
+text is cut into keys, which are mostly single words (see `word_keys`). Each distinct key has an entry with its pieces
+and its ROUGE words. Only new keys go to the tokenizer, and the result is gathered from the entries.
 """
 
 import itertools
@@ -15,12 +17,12 @@ from pretrain.sharding.examples.word_keys import KEY_END, SENTENCE_END, cut_keys
 from tokenizer.ids import WORD_START
 from tokenizer.stock import AnyTokenizer
 
-# What `surrogateescape` decodes the two marks to.
+# `surrogateescape` decodes the two marker bytes to these characters.
 _SENTENCE_END_TEXT, _KEY_END_TEXT = chr(0xDC00 + SENTENCE_END), chr(0xDC00 + KEY_END)
-# Columns of the table of entries. An entry's items run from its own row's offset to the next row's.
+# These are the columns of the table of entries. An entry's items run from its row's offset to the next row's.
 _PIECES, _WORDS = range(2)
 _KEY_BYTES_PER_ENTRY = 16
-_MISSES_AT_ONCE = 16384  # Bounds the Python lists that are alive at one time.
+_NEW_ENTRIES_AT_ONCE = 16384  # This bounds the Python lists that are alive at one time.
 # A key may hold several words, as in Chinese, and the cache does not know at which of its tokens each one starts.
 INSIDE_KEY = -1
 
@@ -42,94 +44,103 @@ class EncodedDocuments:
 
 
 class WordCache:
-    """Holds `capacity` keys, a power of two, and starts afresh when full. What it holds never changes a result."""
+    """Caches up to `capacity` keys, a power of two, and is emptied when full. Its contents never change a result."""
 
     def __init__(self, tokenizer: AnyTokenizer, drop_stop_words: bool, capacity: int = 1 << 20) -> None:
-        self._tokenizer, self._drop_stop_words, self._usual_capacity = tokenizer, drop_stop_words, capacity
+        self._tokenizer = tokenizer
+        self._drop_stop_words = drop_stop_words
+        self._usual_capacity = capacity
         # Where a vocabulary has pieces of several words, a key is a whole sentence.
         self._by_word = _encodes_word_by_word(tokenizer)
         self._clear(capacity)
 
     def _clear(self, capacity: int) -> None:
+        """Empty the cache, and give it room for `capacity` keys."""
         self._capacity, self._count = capacity, 0
-        self._slots = np.zeros(2 * capacity, np.int32)  # A hash table of 1 + entry.
+        self._slots = np.zeros(2 * capacity, np.int32)  # This is the hash table. A slot holds 1 + entry.
         self._entries = np.zeros((capacity + 1, 2), np.int32)
         self._key_bounds = np.zeros(capacity + 1, np.int32)
-        self._codes = np.zeros(capacity + 1, np.uint64)  # By 1 + entry.
+        self._codes = np.zeros(capacity + 1, np.uint64)  # This is indexed by 1 + entry.
         self._keys = np.empty(capacity * _KEY_BYTES_PER_ENTRY, np.uint8)
         self._pieces, self._words = np.empty(0, np.int32), np.empty(0, np.int32)
-        self._numbers = WordNumbers(self._drop_stop_words)
+        self._word_numbers = WordNumbers(self._drop_stop_words)
 
     def encode(self, documents: Sequence[Sequence[str]]) -> EncodedDocuments:
         """Return the tokens and ROUGE words of documents whose sentences are as `spaced_sentences` gives them."""
-        sentences = itertools.chain(map(str.encode, itertools.chain.from_iterable(documents)), [b""])
-        text = np.frombuffer(bytes([SENTENCE_END]).join(sentences), np.uint8)
-        bounds = bounds_of(map(len, documents))
-        spans, codes, sentence_bounds = cut_keys(text, bounds, self._by_word)
+        sentences = map(str.encode, itertools.chain.from_iterable(documents))
+        # The empty item puts a SENTENCE_END after the last sentence too.
+        text = np.frombuffer(bytes([SENTENCE_END]).join([*sentences, b""]), np.uint8)
+        document_bounds = bounds_of(map(len, documents))
+        spans, codes, key_bounds = cut_keys(text, document_bounds, self._by_word)
         while True:
-            found, count = find_keys(
+            key_entries, count = find_keys(
                 text, spans, codes, self._slots, self._codes, self._key_bounds, self._keys, self._count
             )
             if count >= 0:
                 break
-            # If even an empty cache is too small, it grows for as long as this text needs it.
+            # The cache is full. If even an empty cache is too small, it grows for as long as this text needs it.
             self._clear(self._capacity if self._count else 2 * self._capacity)
         try:
             while self._count < count:
-                self._fill(min(count, self._count + _MISSES_AT_ONCE))
+                self._tokenize_new_entries(min(count, self._count + _NEW_ENTRIES_AT_ONCE))
         except BaseException:
             self._clear(self._usual_capacity)  # Keys without values would give wrong ids from here on.
             raise
-        line_break = self._tokenizer.line_break or -1
-        arrays = _gather(found, sentence_bounds, bounds, line_break, self._entries, self._pieces, self._words)
-        encoded = EncodedDocuments(*arrays, word_numbers=self._numbers)
+        line_break = self._tokenizer.line_break or -1  # No token is -1.
+        arrays = _gather(key_entries, key_bounds, document_bounds, line_break, self._entries, self._pieces, self._words)
+        encoded = EncodedDocuments(*arrays, word_numbers=self._word_numbers)
         if self._capacity > self._usual_capacity:
             self._clear(self._usual_capacity)
         return encoded
 
-    def _fill(self, count: int) -> None:
-        """Give values to the new entries up to `count`."""
+    def _tokenize_new_entries(self, count: int) -> None:
+        """Store the pieces and the ROUGE words of the new entries up to `count`."""
         rows = self._entries[self._count : count + 1]
         stored = self._keys[self._key_bounds[self._count] : self._key_bounds[count] - 1].tobytes()
         texts = stored.decode(errors="surrogateescape").split(_KEY_END_TEXT)
-        before = {}
+        contexts = {}
         for index in [index for index, text in enumerate(texts) if _SENTENCE_END_TEXT in text]:
-            before[index], texts[index] = texts[index].split(_SENTENCE_END_TEXT)
-        pieces = self._encode_keys(texts, before)
-        if not all(pieces):
+            contexts[index], texts[index] = texts[index].split(_SENTENCE_END_TEXT)
+        pieces = self._encode_keys(texts, contexts)
+        if not all(pieces):  # A key without tokens has no ROUGE words either.
             texts = [text if ids else "" for text, ids in zip(texts, pieces, strict=True)]
-        words, word_bounds = self._numbers.of(texts)
+        words, word_bounds = self._word_numbers.number_words(texts)
 
-        flat = np.fromiter(itertools.chain.from_iterable(pieces), np.int32)
-        self._pieces = _stored_at(self._pieces, rows[0, _PIECES], flat)
-        self._words = _stored_at(self._words, rows[0, _WORDS], words)
+        all_pieces = np.fromiter(itertools.chain.from_iterable(pieces), np.int32)
+        self._pieces = _write_growing(self._pieces, rows[0, _PIECES], all_pieces)
+        self._words = _write_growing(self._words, rows[0, _WORDS], words)
         rows[:, _PIECES] = rows[0, _PIECES] + bounds_of(map(len, pieces))
         rows[:, _WORDS] = rows[0, _WORDS] + word_bounds
         self._count = count
 
-    def _encode_keys(self, texts: list[str], before: dict[int, str]) -> list[list[int]]:
-        """Encoded alone, a text would start a word. So it is encoded after the characters `before` it, if any."""
-        in_context = [*texts, *before.values()]
-        for index, characters in before.items():
-            in_context[index] = characters + texts[index]
+    def _encode_keys(self, texts: list[str], contexts: dict[int, str]) -> list[list[int]]:
+        """Return the pieces of each text.
+
+        A text that is encoded alone starts a word. So a text that has an entry in `contexts` is encoded after those
+        characters, and their pieces are then taken off.
+        """
+        in_context = [*texts, *contexts.values()]
+        for index, context in contexts.items():
+            in_context[index] = context + texts[index]
         pieces = self._tokenizer.encode_batch(in_context)
-        for index, head in zip(before, pieces[len(texts) :], strict=True):
-            if pieces[index][: len(head)] == head:
-                del pieces[index][: len(head)]
+        for index, context_pieces in zip(contexts, pieces[len(texts) :], strict=True):
+            if pieces[index][: len(context_pieces)] == context_pieces:
+                del pieces[index][: len(context_pieces)]
             else:
                 pieces[index] = self._encode_within_word(texts[index])
         return pieces[: len(texts)]
 
     def _encode_within_word(self, text: str) -> list[int]:
-        """For the rare sentence whose first piece would reach back into the sentence before."""
+        """Return the pieces of the rare text whose first piece would reach back into the sentence before it."""
         for character in "a0.":
-            head, pieces = self._tokenizer.encode_batch([character, character + text])
-            if pieces[: len(head)] == head:
-                return pieces[len(head) :]
+            context_pieces, pieces = self._tokenizer.encode_batch([character, character + text])
+            if pieces[: len(context_pieces)] == context_pieces:
+                return pieces[len(context_pieces) :]
         return self._tokenizer.encode(text)
 
 
 def _encodes_word_by_word(tokenizer: AnyTokenizer) -> bool:
+    """Return whether the tokenizer gives a text the same pieces as it gives the text's words one by one."""
     if any(WORD_START in piece[1:] for piece in tokenizer.pieces(range(tokenizer.size))):
         return False
     # SentencePiece can also be told to keep runs of spaces, or to start a text without one.
@@ -137,7 +148,8 @@ def _encodes_word_by_word(tokenizer: AnyTokenizer) -> bool:
     return whole == list(itertools.chain.from_iterable(parts))
 
 
-def _stored_at(array: Int32s, start: int, values: Int32s) -> Int32s:
+def _write_growing(array: Int32s, start: int, values: Int32s) -> Int32s:
+    """Write `values` into `array` from `start`, and return the array, or a larger copy if they do not fit."""
     if start + len(values) > len(array):
         larger = np.empty(2 * (int(start) + len(values)), np.int32)
         larger[:start] = array[:start]
@@ -148,35 +160,35 @@ def _stored_at(array: Int32s, start: int, values: Int32s) -> Int32s:
 
 @compiled
 def _gather(
-    found: Int32s,
-    found_bounds: Bounds,
-    sentence_bounds: Bounds,
+    key_entries: Int32s,
+    key_bounds: Bounds,
+    document_bounds: Bounds,
     line_break: int,
     entries: Int32s,
     stored_pieces: Int32s,
     stored_words: Int32s,
 ) -> tuple[Int32s, Bounds, Bounds, Int32s, Int32s]:
-    """Join the cached tokens and words of the entries `found` into the arrays of `EncodedDocuments`.
+    """Join the cached tokens and words of the entries `key_entries` into the arrays of `EncodedDocuments`.
 
-    `found_bounds` divides the entries into sentences, and `sentence_bounds` divides the sentences into documents.
+    `key_bounds` divides the entries into sentences, and `document_bounds` divides the sentences into documents.
     """
     token_count = word_count = sentence_count = 0
     # With unsigned numbers, numba need not test for a negative index.
-    for entry in found.view(np.uint32):
+    for entry in key_entries.view(np.uint32):  # The first pass only finds the sizes of the results.
         token_count += entries[np.uint32(entry + 1), _PIECES] - entries[entry, _PIECES]
         word_count += entries[np.uint32(entry + 1), _WORDS] - entries[entry, _WORDS]
     tokens, words = np.empty(token_count, np.int32), np.empty(word_count, np.int32)
     words_before = np.empty(token_count + 1, np.int32)
-    sentences, documents = np.zeros(len(found_bounds), np.int64), np.zeros(len(sentence_bounds), np.int64)
+    sentences, documents = np.zeros(len(key_bounds), np.int64), np.zeros(len(document_bounds), np.int64)
     token_count = word_count = 0
     for document in range(len(documents) - 1):
-        for sentence in range(sentence_bounds[document], sentence_bounds[document + 1]):
-            first_token, words_so_far = token_count, word_count
-            for entry in found[found_bounds[sentence] : found_bounds[sentence + 1]].view(np.uint32):
+        for sentence in range(document_bounds[document], document_bounds[document + 1]):
+            first_token, first_word = token_count, word_count
+            for entry in key_entries[key_bounds[sentence] : key_bounds[sentence + 1]].view(np.uint32):
                 piece, word = entries[entry, _PIECES], entries[entry, _WORDS]
                 entry_pieces = entries[np.uint32(entry + 1), _PIECES] - piece
                 entry_words = entries[np.uint32(entry + 1), _WORDS] - word
-                if entry_pieces == entry_words == 1:  # As most are.
+                if entry_pieces == entry_words == 1:  # Most entries take this fast path.
                     tokens[np.uint64(token_count)] = stored_pieces[np.uint32(piece)]
                     words_before[np.uint64(token_count)] = word_count
                     words[np.uint64(word_count)] = stored_words[np.uint32(word)]
@@ -187,10 +199,11 @@ def _gather(
                     for index in range(entry_words):
                         words[np.uint64(word_count + index)] = stored_words[np.uint32(word + index)]
                 token_count, word_count = token_count + entry_pieces, word_count + entry_words
+            # A sentence that is empty or starts with a line break does not count. Its tokens go to the one before.
             if token_count > first_token and tokens[first_token] != line_break:
                 sentence_count += 1
             elif first_token == documents[document]:  # No sentence stands before these line breaks.
-                token_count, word_count = first_token, words_so_far
+                token_count, word_count = first_token, first_word
             sentences[sentence_count] = token_count
         documents[document + 1] = token_count
     words_before[token_count] = word_count

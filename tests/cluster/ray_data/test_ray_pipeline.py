@@ -156,7 +156,7 @@ def test_no_more_sources_are_read_at_once_than_their_server_allows(run):
         def __iter__(self):
             yield os.getpid()
 
-    assert len(set(run([Source() for _ in range(20)], int, workers=9, most_readers=1))) == 1
+    assert len(set(run([Source() for _ in range(20)], int, workers=9, max_readers=1))) == 1
 
 
 @pytest.mark.cluster

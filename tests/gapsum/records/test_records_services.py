@@ -254,8 +254,8 @@ def test_a_403_of_common_crawl_that_lasts_is_a_passing_fault(server, crawl, tmp_
 
 
 def test_a_job_that_was_begun_with_every_size_continues_from_a_list(server, crawl, tmp_path, monkeypatch):
-    monkeypatch.setattr("cluster.ray_data.inputs._LEAST_BATCH_BYTES", 3000)
-    monkeypatch.setattr("cluster.ray_data.inputs._LEAST_FILE_WEIGHT", 1)
+    monkeypatch.setattr("cluster.ray_data.inputs._MIN_BATCH_BYTES", 3000)
+    monkeypatch.setattr("cluster.ray_data.inputs._MIN_FILE_WEIGHT", 1)
     each = [server.url + path for path in server.files if "paths" not in path]
     build(each, tmp_path / "whole")
     server.interfere = lambda request: request.method == "GET" and "/11." in request.path and (500, {})

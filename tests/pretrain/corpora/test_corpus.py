@@ -18,7 +18,7 @@ from gapsum.text.words import words
 from pretrain import CorpusSettings
 from pretrain.corpora import job, runs, steps
 from pretrain.corpora.command import corpus_with
-from pretrain.corpora.overlap import Overlap, overlap_index
+from pretrain.corpora.overlap import OverlapIndex, build_overlap_index
 from pretrain.corpora.rules import apply_c4_rules
 
 ENGLISH = (
@@ -139,7 +139,7 @@ def test_c4s_rules():
 
 @pytest.fixture
 def many_parts(monkeypatch):
-    monkeypatch.setattr(job_inputs, "_LEAST_BATCH_BYTES", 8000)
+    monkeypatch.setattr(job_inputs, "_MIN_BATCH_BYTES", 8000)
     monkeypatch.setattr(job, "RUNS_MERGED_AT_ONCE", 3)
     monkeypatch.setattr(runs, "BLOCK_PAIRS", 32)
     monkeypatch.setattr(steps, "_COPIES_AT_ONCE", 50)
@@ -220,7 +220,7 @@ def test_on_ray_held_out_documents_and_bad_words_are_removed(planted, tmp_path):
 
 def test_a_short_held_out_text_removes_only_the_documents_that_are_the_same():
     held_out = ["Call me today.", "Please send the signed contract back to our office by Friday noon."]
-    overlaps = Overlap(overlap_index(held_out))
+    overlaps = OverlapIndex(build_overlap_index(held_out))
     found = [overlaps(word_hashes(words(text))) for text in held_out for text in (text.upper(), f"{text} {ENGLISH}")]
     assert found == [True, False, True, False]
 

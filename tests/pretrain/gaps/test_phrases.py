@@ -25,7 +25,7 @@ def masked(sentences, **objective):
         MaskingObjective(strategy="key-phrase", ratios=(1.0,), **objective), np.ones(len(PIECES), bool), PIECES
     )
     pair = masker(example, True, np.random.default_rng(0)).pair
-    gaps = masker.gaps([example], [True], [np.random.default_rng(0)])
+    gaps = masker.choose_gaps([example], [True], [np.random.default_rng(0)])
     assert masker.sizes(gaps).tolist() == [[len(pair.source), len(pair.target)]]
     return [
         ["<mask>" if it == MASK_SENTENCE else PIECES[it] for it in side[:-1]] for side in (pair.source, pair.target)

@@ -14,8 +14,7 @@ from gapsum.text.stop_words import STOP_WORDS
 from gapsum.text.words import words
 from pretrain.gaps.command import select_gaps
 from pretrain.gaps.compiled import compiled
-from pretrain.gaps.counting import gap_count, rank_order
-from pretrain.gaps.example import SCORED_STRATEGIES
+from pretrain.gaps.example import SCORED_STRATEGIES, gap_count, rank_order
 from pretrain.gaps.scoring import score_sentences
 
 

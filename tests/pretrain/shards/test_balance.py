@@ -81,7 +81,7 @@ def test_each_rank_is_in_one_team_and_teams_are_about_as_large_as_is_needed(rank
 def test_the_sizes_by_which_examples_are_dealt_are_the_masked_ones(small_shards, small_tokenizer, objective, windowed):
     masker = Masker(MaskingObjective(**objective), Tokenizer.load(str(small_tokenizer)).word_starts())
     examples = ShardFolder(small_shards).read("train", 0, 100)
-    gaps = masker.gaps(examples, [windowed] * 100, map(np.random.default_rng, range(100)))
+    gaps = masker.choose_gaps(examples, [windowed] * 100, map(np.random.default_rng, range(100)))
     pairs = [masker(example, windowed, np.random.default_rng(seed)).pair for seed, example in enumerate(examples)]
     assert masker.sizes(gaps).tolist() == [[len(pair.source), len(pair.target)] for pair in pairs]
 

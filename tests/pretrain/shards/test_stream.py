@@ -76,7 +76,7 @@ def test_each_rank_gets_what_the_plain_loader_gives(folders, word_starts, name, 
         folder, seed = folders[source], plain_loader.seed_of(SEED, "mask", step, place)
         [example] = folder.read("train", number, 1)
         examples.append(plain_loader.masked(example, folder.window > 0, objective, word_starts, seed))
-        lengths.append(int(folder._expected_lengths([first], masker.most_tokens)[0]))
+        lengths.append(int(folder._expected_lengths([first], masker.max_tokens)[0]))
     assert plain(stream.training(step, range(2, 5))) == examples[2:5]
     for ranks in rank_counts:
         expected = plain_loader.hands(examples, lengths, ranks)
