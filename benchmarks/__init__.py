@@ -1,1 +1,1 @@
-"""Speed and memory, measured beside peers. `make benchmark` runs them all."""
+"""Measures gapsum's speed, memory and quality. Each module prints a table, and `make benchmark` runs most of them."""

@@ -1,4 +1,9 @@
-"""The whole chain on a real corpus, through the command line: time and peak memory of each stage."""
+"""Measures the time and the peak memory of each stage from a real corpus to a pretrained model.
+
+    python -m benchmarks.chain CORPUS... --out DIR
+
+Every stage runs through the command line.
+"""
 
 import argparse
 import contextlib
@@ -11,14 +16,19 @@ import psutil
 from gapsum.training.reporting.metrics import read_metrics
 
 
-def measured(title: str, *arguments: str) -> str:
-    """A table row. Memory is the largest sum over all the command's processes, shared pages counted once."""
-    start, peak = time.monotonic(), 0
+def measure_stage(title: str, *arguments: str) -> str:
+    """Run a gapsum command, and return its row of the table.
+
+    Its memory is the largest sum over all its processes, with shared pages counted once.
+    """
+    start = time.monotonic()
+    peak = 0
     with subprocess.Popen([sys.executable, "-P", "-m", "gapsum", *arguments], stdout=sys.stderr) as command:
         while command.poll() is None:
             with contextlib.suppress(psutil.Error):
-                family = [psutil.Process(command.pid), *psutil.Process(command.pid).children(recursive=True)]
-                peak = max(peak, sum(process.memory_full_info().pss for process in family))
+                parent = psutil.Process(command.pid)
+                processes = [parent, *parent.children(recursive=True)]
+                peak = max(peak, sum(process.memory_full_info().pss for process in processes))
             time.sleep(1)
     if command.returncode:
         sys.exit(f"{title} failed.")
@@ -26,10 +36,10 @@ def measured(title: str, *arguments: str) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", nargs="+")
     parser.add_argument("--out", required=True, help="a new folder, with room for 10 GB")
-    parser.add_argument("--steps", default="60", help="for the tiny model")
+    parser.add_argument("--steps", default="60", help="the number of steps for the tiny model")
     arguments = parser.parse_args()
     tokenizer, shards, tiny, large = (f"{arguments.out}/{name}" for name in ("tokenizer", "shards", "tiny", "large"))
     on_two_ranks = ["pretrain", shards, "--processes=2", "--zero-stage=2"]
@@ -44,13 +54,13 @@ def main() -> None:
     ]
     validation = f"--validate-every={max(int(arguments.steps) // 4, 1)}", "--validation-examples=32"
     rows = [
-        measured("96k vocabulary", "tokenizer", "train", *arguments.corpus, "--out", tokenizer),
-        measured("Sharding", "shard", *arguments.corpus, "--tokenizer", tokenizer, "--out", shards),
-        measured(
+        measure_stage("96k vocabulary", "tokenizer", "train", *arguments.corpus, "--out", tokenizer),
+        measure_stage("Sharding", "shard", *arguments.corpus, "--tokenizer", tokenizer, "--out", shards),
+        measure_stage(
             f"`tiny`, {arguments.steps} steps", *on_two_ranks, "--out", tiny, "--steps", arguments.steps, *validation
         ),
-        measured("`large`, two steps of two examples, saved", *as_large, "--steps=2"),
-        measured("`large`, resumed for a third", *as_large, "--steps=3"),
+        measure_stage("`large`, two steps of two examples, saved", *as_large, "--steps=2"),
+        measure_stage("`large`, resumed for a third", *as_large, "--steps=3"),
     ]
     print("| Stage | Time | Peak memory |\n|---|---|---|", *rows, "", sep="\n")
     for run, key in ((tiny, "validation_loss"), (large, "loss")):

@@ -1,10 +1,10 @@
-"""How well `support` tells faithful summaries from others, beside word overlap.
+"""Measures how well `support` tells faithful summaries from others, compared with word overlap.
 
     gapsum factcheck labelled.jsonl --model CHECKER > checked.jsonl
     python -m benchmarks.factcheck checked.jsonl ...
 
 The rows need `faithful` and `source`. The two baselines are the share of a summary's words, and of its pairs of words,
-that stand in its document. The ROC AUC is taken within each source and then averaged, so that a score gains nothing by
+that occur in its document. The ROC AUC is taken within each source and then averaged, so that a score gains nothing by
 telling the sources apart. Its gain over the better baseline has a paired bootstrap interval, which draws whole
 documents, since several summaries may share one.
 """
@@ -25,13 +25,18 @@ _BASELINES = {"Share of words": False, "Share of word pairs": True}
 
 
 def overlap(row: dict[str, Any], pairs: bool) -> float:
-    summary, document = (whole_words(row[name]) for name in ("summary", "document"))
-    units, known = (list(itertools.pairwise(words)) if pairs else words for words in (summary, document))
-    return float(np.mean([*map(set(known).__contains__, units)]))
+    """Return the share of the summary's words, or of its pairs of words, that occur in the document."""
+
+    def units_of(text: str) -> list[Any]:
+        words = whole_words(text)
+        return list(itertools.pairwise(words) if pairs else words)
+
+    document_units = set(units_of(row["document"]))
+    return float(np.mean([unit in document_units for unit in units_of(row["summary"])]))
 
 
 def auc(scores: FloatArray, faithful: Any) -> float:
-    """How often a faithful summary scores above an unfaithful one."""
+    """Return how often a faithful summary scores above an unfaithful one, with a tie counted as half."""
     return float(np.sign(scores[faithful][:, None] - scores[~faithful]).mean() + 1) / 2
 
 
@@ -44,30 +49,34 @@ def resamples(documents: Any) -> list[Any]:
 
 
 def print_table(systems: dict[str, FloatArray], faithful: Any, sources: Any, documents: Any) -> None:
-    names, every_row, samples = np.unique(sources), np.arange(len(sources)), resamples(documents)
+    """Print a row for each system. `faithful`, `sources`, `documents` and each system have an entry per summary."""
+    source_names = np.unique(sources)
+    every_row = np.arange(len(sources))
+    samples = resamples(documents)
 
     def by_source(rows: Any) -> list[Any]:
-        return [rows[sources[rows] == name] for name in names]
+        return [rows[sources[rows] == name] for name in source_names]
 
     def mean_auc(scores: FloatArray, rows: Any) -> float:
-        return float(np.mean([auc(scores[own], faithful[own]) for own in by_source(rows)]))
+        return float(np.mean([auc(scores[source_rows], faithful[source_rows]) for source_rows in by_source(rows)]))
 
     baseline = max((systems[name] for name in _BASELINES), key=lambda scores: mean_auc(scores, every_row))
     print(
-        f"| Score | ROC AUC: {'; '.join(names)} | Mean | Its gain on the better baseline, 95% interval | Pooled "
+        f"| Score | ROC AUC: {'; '.join(source_names)} | Mean | Its gain on the better baseline, 95% interval | Pooled "
         f"| Faithful ones doubted at {SUPPORT_THRESHOLD} | Others passed |\n" + "|---" * 7 + "|"
     )
     for name, scores in systems.items():
-        low, high = np.percentile([mean_auc(scores, rows) - mean_auc(baseline, rows) for rows in samples], [2.5, 97.5])
-        each = [(scores[own], faithful[own]) for own in by_source(every_row)]
+        gains = [mean_auc(scores, rows) - mean_auc(baseline, rows) for rows in samples]
+        low, high = np.percentile(gains, [2.5, 97.5])
+        source_results = [(scores[rows], faithful[rows]) for rows in by_source(every_row)]
         cells = [
             name,
-            "; ".join(f"{auc(own, labels):.3f}" for own, labels in each),
+            "; ".join(f"{auc(values, labels):.3f}" for values, labels in source_results),
             f"{mean_auc(scores, every_row):.3f}",
             f"{low:+.3f} to {high:+.3f}",
             f"{auc(scores, faithful):.3f}",
-            "; ".join(f"{(own[labels] < SUPPORT_THRESHOLD).mean():.0%}" for own, labels in each),
-            "; ".join(f"{(own[~labels] >= SUPPORT_THRESHOLD).mean():.0%}" for own, labels in each),
+            "; ".join(f"{(values[labels] < SUPPORT_THRESHOLD).mean():.0%}" for values, labels in source_results),
+            "; ".join(f"{(values[~labels] >= SUPPORT_THRESHOLD).mean():.0%}" for values, labels in source_results),
         ]
         print(f"| {' | '.join(cells)} |")
 

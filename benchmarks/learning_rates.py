@@ -1,8 +1,8 @@
-"""The validation loss after a few steps from trained weights, by optimizer and learning rate.
+"""Measures the validation loss after a few steps from trained weights, by optimizer and learning rate.
 
     python -m benchmarks.learning_rates MODEL SHARDS_OR_DATASET --command pretrain adafactor=default,0.03 adamw=default
 
-`default` is the rate that the command chooses by itself. The first row is the model before any training.
+`default` is the learning rate that the command chooses by itself. The first row is the model before any training.
 """
 
 import argparse
@@ -42,15 +42,16 @@ def main() -> None:
     parser.add_argument("--command", choices=("pretrain", "finetune", "calibrate"), default="pretrain")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--lora", type=int)
-    given = parser.parse_intermixed_args()
+    arguments = parser.parse_intermixed_args()
     trials: list[dict[str, Any]] = [{"optimizer": "adafactor", "learning_rate": 0.0, "steps": 1}]
-    for optimizer, _, rates in (trial.partition("=") for trial in given.trials):
+    for text in arguments.trials:
+        optimizer, _, rates = text.partition("=")
         for rate in rates.split(","):
-            chosen = {} if rate == "default" else {"learning_rate": float(rate)}
-            trials.append({"optimizer": optimizer, "steps": given.steps, "lora": given.lora, **chosen})
+            rate_setting = {} if rate == "default" else {"learning_rate": float(rate)}
+            trials.append({"optimizer": optimizer, "steps": arguments.steps, "lora": arguments.lora, **rate_setting})
     print("| Optimizer | Learning rate | Validation loss | ROUGE-1 |\n|---|---|---|---|")
     for trial in trials:
-        rate_used, metrics = short_run(given.command, given.model, given.data, **trial)
+        rate_used, metrics = short_run(arguments.command, arguments.model, arguments.data, **trial)
         rouge = f"{metrics['validation_rouge1']:.1f}" if "validation_rouge1" in metrics else ""
         name = trial["optimizer"] if rate_used else "None"
         print(f"| {name} | {rate_used:g} | {metrics['validation_loss']:.3f} | {rouge} |", flush=True)

@@ -1,4 +1,10 @@
-"""How fast one thread reads, masks and packs examples, how even the ranks' shares are, and how long a model waits."""
+"""Measures how fast one thread prepares examples, how even the ranks' shares are, and how long a model waits.
+
+    python -m benchmarks.loader SHARDS [--against COMMIT]
+
+With --against, this file is run with that commit's packages too. So the commit must have the names that are imported
+here.
+"""
 
 import argparse
 import contextlib
@@ -20,54 +26,71 @@ from pretrain.shards.stream import Stream
 from pretrain.training.settings import objective_of
 from tokenizer import Tokenizer
 
-_BATCH, _SHARE, _STEPS, _BUDGET = 8192, 1024, 20, 32768
-_RANKS, _TURNS = (8, 64, 256, 512), 9
+_BATCH_SIZE = 8192
+# How many examples of each batch are read when the examples per second are measured.
+_EXAMPLES_READ = 1024
+_MICRO_BATCH_TOKENS = 32768
+_STEPS = 20
+_RANKS = (8, 64, 256, 512)
+_TURNS = 9
 _CHECKOUT = Path(__file__).resolve().parent.parent
 
 
 def stream_of(shards: str, preset: str) -> Stream:
+    """Return the stream of training examples that a preset would draw from the shards."""
     folder = ShardFolder(shards)
     objective = objective_of(PretrainSettings._from_values({"shards": shards, "out": "", "preset": preset}))
-    return Stream([folder], (), Masker(objective, Tokenizer.load(folder.tokenizer_folder).word_starts()), _BATCH, 0)
+    masker = Masker(objective, Tokenizer.load(folder.tokenizer_folder).word_starts())
+    return Stream([folder], (), masker, _BATCH_SIZE, 0)
 
 
-def examples_by_second(stream: Stream, steps: range) -> float:
+def examples_per_second(stream: Stream, steps: range) -> float:
+    """Return how many examples this thread reads, masks and packs in a CPU second."""
     start = time.thread_time()
     for step in steps:
-        packed_batches([example.pair for example in stream.training(step, range(_SHARE))], MicroBatchBudget(_BUDGET), 0)
-    return len(steps) * _SHARE / (time.thread_time() - start)
+        pairs = [example.pair for example in stream.training(step, range(_EXAMPLES_READ))]
+        packed_batches(pairs, MicroBatchBudget(_MICRO_BATCH_TOKENS), 0)
+    return len(steps) * _EXAMPLES_READ / (time.thread_time() - start)
 
 
 def excesses_of_the_busiest(stream: Stream, ranks: int, steps: int) -> Iterator[tuple[float, float]]:
-    """For each step, how far the rank with the most tokens is above the mean, and that mean."""
+    """Yield for each step by what share the busiest rank's tokens exceed the ranks' mean, and that mean."""
     for step in range(1, steps + 1):
-        hands = stream.of_all_ranks(step, ranks)
-        tokens = [sum(len(it.pair.source) + len(it.pair.target) for it in hand) for hand in hands]
+        tokens = [
+            sum(len(example.pair.source) + len(example.pair.target) for example in rank_examples)
+            for rank_examples in stream.of_all_ranks(step, ranks)
+        ]
         yield max(tokens) / statistics.mean(tokens) - 1, statistics.mean(tokens)
 
 
-def seconds_for_a_share(stream: Stream, ranks: int, steps: range) -> float:
+def seconds_per_share(stream: Stream, ranks: int, steps: range) -> float:
+    """Return the CPU seconds in which the first rank prepares its share of one step."""
     start = time.thread_time()
     for step in steps:
         stream.of_rank(step, 0, ranks)
     return (time.thread_time() - start) / len(steps)
 
 
-def answer(shards: str) -> None:
-    """Prints the figure that each line of the input asks for. No step is taken twice."""
-    streams, first = {preset: stream_of(shards, preset) for preset in ("large", "mixed")}, 1
+def answer_questions(shards: str) -> None:
+    """Print a measurement for each line of standard input. No step is read twice.
+
+    "PRESET" asks for the examples per second, and "PRESET RANKS" for the milliseconds of one rank's share.
+    """
+    streams = {preset: stream_of(shards, preset) for preset in ("large", "mixed")}
+    first_step = 1
     for line in sys.stdin:
-        (preset, *ranks), steps = line.split(), range(first, first + _STEPS)
+        preset, *ranks = line.split()
+        steps = range(first_step, first_step + _STEPS)
         if ranks:
-            print(1000 * seconds_for_a_share(streams[preset], int(ranks[0]), steps), flush=True)
+            print(1000 * seconds_per_share(streams[preset], int(ranks[0]), steps), flush=True)
         else:
-            print(examples_by_second(streams[preset], steps), flush=True)
-        first = steps.stop
+            print(examples_per_second(streams[preset], steps), flush=True)
+        first_step = steps.stop
 
 
 @contextlib.contextmanager
-def measuring(shards: str, commit: str | None) -> Iterator[Callable[[str], float]]:
-    """Gives a function that asks `answer`, in a process that has gapsum from `commit`, or from the working tree."""
+def measuring_process(shards: str, commit: str | None) -> Iterator[Callable[[str], float]]:
+    """Start `answer_questions` with gapsum from `commit` or the working tree, and yield a function that asks it."""
     with tempfile.TemporaryDirectory() as folder:
         if commit:
             archive = subprocess.run(["git", "-C", _CHECKOUT, "archive", commit], stdout=subprocess.PIPE)
@@ -81,7 +104,8 @@ def measuring(shards: str, commit: str | None) -> Iterator[Callable[[str], float
             def ask(question: str) -> float:
                 assert side.stdin and side.stdout
                 print(question, file=side.stdin, flush=True)
-                if not (figure := side.stdout.readline()):
+                figure = side.stdout.readline()
+                if not figure:
                     sys.exit(f"{commit or 'The working tree'} could not be measured.")
                 return float(figure)
 
@@ -89,31 +113,41 @@ def measuring(shards: str, commit: str | None) -> Iterator[Callable[[str], float
 
 
 def print_speeds(shards: str, against: str | None) -> None:
-    """The sides take turns, so that both meet the same load on the machine. Each figure is the median of the turns."""
-    rows = {f"Examples/s that one thread reads, masks and packs, `{it}`": it for it in ("large", "mixed")}
-    rows |= {f"ms in which one of {it} ranks finds, reads, deals and masks its share": f"large {it}" for it in _RANKS}
-    commits, columns = ([None, against], ["Working tree", against, "Ratio"]) if against else ([None], ["Working tree"])
+    """Print the table of speeds, each the median of several turns.
+
+    The working tree and the commit take turns, so that both meet the same load on the machine.
+    """
+    questions = {}
+    for preset in ("large", "mixed"):
+        questions[f"Examples/s that one thread reads, masks and packs, `{preset}`"] = preset
+    for ranks in _RANKS:
+        questions[f"ms in which one of {ranks} ranks finds, reads, deals and masks its share"] = f"large {ranks}"
+    commits: list[str | None] = [None]
+    columns = ["Working tree"]
+    if against:
+        commits.append(against)
+        columns += [against, "Ratio"]
     print(f"| In CPU time | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
     with contextlib.ExitStack() as stack:
-        sides = [stack.enter_context(measuring(shards, commit)) for commit in commits]
-        for title, question in rows.items():
+        sides = [stack.enter_context(measuring_process(shards, commit)) for commit in commits]
+        for title, question in questions.items():
             turns = [[ask(question) for ask in sides] for _ in range(_TURNS)]
             medians = [statistics.median(figures) for figures in zip(*turns, strict=True)]
-            cells = [f"{median:,.{0 if median >= 1000 else 1}f}" for median in medians]
+            cells = [f"{median:,.0f}" if median >= 1000 else f"{median:,.1f}" for median in medians]
             if against:
                 cells.append(f"{statistics.median(ours / theirs for ours, theirs in turns):.2f}")
             print(f"| {title} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shards")
     parser.add_argument("--against", metavar="COMMIT", help="time this commit too, beside the working tree")
     parser.add_argument("--answer", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     shards = arguments.shards
     if arguments.answer:
-        answer(shards)
+        answer_questions(shards)
         return
     print_speeds(shards, arguments.against)
     print("\n| The working tree | Result |\n|---|---|")

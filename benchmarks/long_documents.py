@@ -1,9 +1,9 @@
-"""ROUGE and time of each way to read a document that overflows a model's window.
+"""Measures the ROUGE and the time of each way to read a document that is too long for a model's window.
 
     python -m benchmarks.long_documents MODEL FILE... --documents 100
 
-Only documents that overflow are scored. Differences are from cutting, with paired 95% intervals. Times are
-CPU-seconds for a document. "Ind-Orig" fills the window with the sentences that pretraining would rank highest.
+Only documents that are too long are scored. Differences are from cutting, with paired 95% intervals. Times are CPU
+seconds per document. "Ind-Orig" fills the window with the sentences that pretraining would rank highest.
 """
 
 import argparse
@@ -24,7 +24,8 @@ from gapsum.text.sentences import split_sentences
 from pretrain.gaps.scoring import score_sentences
 
 
-def filled_by_ind_orig(document: str, fits: Callable[[str], bool]) -> str:
+def fill_by_ind_orig(document: str, fits: Callable[[str], bool]) -> str:
+    """Return as many of the document's best sentences by Ind-Orig as fit, in their original order."""
     sentences = split_sentences(document)
     scores = score_sentences(sentences, "ind-orig")
     chosen: list[int] = []
@@ -40,10 +41,11 @@ def main() -> None:
     parser.add_argument("files", nargs="+")
     parser.add_argument("--documents", type=int, default=100)
     parser.add_argument("--beams", type=int)
-    given = parser.parse_args()
-    model = resolve_model(given.model)
-    codec, decoding = load_codec(model), read_decoding(model)
-    summarizer = Summarizer(given.model, beams=given.beams)
+    arguments = parser.parse_args()
+    model = resolve_model(arguments.model)
+    codec = load_codec(model)
+    decoding = read_decoding(model)
+    summarizer = Summarizer(arguments.model, beams=arguments.beams)
 
     def fits(text: str) -> bool:
         return not codec.source(text, decoding.input_tokens, decoding.prefix).cut
@@ -51,22 +53,23 @@ def main() -> None:
     ways: dict[str, Callable[[Sequence[str]], list[str]]] = {
         "Cut": lambda documents: summarizer(documents, cut=True),
         "Chosen sentences": lambda documents: summarizer(documents),
-        "Ind-Orig": lambda documents: summarizer([filled_by_ind_orig(text, fits) for text in documents], cut=True),
+        "Ind-Orig": lambda documents: summarizer([fill_by_ind_orig(text, fits) for text in documents], cut=True),
         "Two stages": lambda documents: summarizer(documents, two_stage=True),
     }
     print("| File | Documents | Way | ROUGE-1 | Difference | ROUGE-2 | Seconds |\n" + "|---" * 7 + "|")
-    for file in given.files:
+    for file in arguments.files:
         overflowing = (example for example in read_labelled(file, InputSettings()) if not fits(example.document))
-        examples = list(itertools.islice(overflowing, given.documents))
-        of_cutting = None
+        examples = list(itertools.islice(overflowing, arguments.documents))
+        rouge_of_cutting = None
         for name, summarize in ways.items():
             started = time.process_time()
             summaries = summarize([example.document for example in examples])
             seconds = (time.process_time() - started) / len(examples)
-            rows = (parse_prediction_row(build_output_row(*pair), "") for pair in zip(examples, summaries, strict=True))
+            rows = (parse_prediction_row(row, "") for row in map(build_output_row, examples, summaries))
             rouge = Scores(rows, ScoringRules(), analysed=False).by_row()
-            of_cutting = rouge if of_cutting is None else of_cutting
-            low, high = bootstrap_intervals(rouge - of_cutting, 0)[0]
+            if rouge_of_cutting is None:
+                rouge_of_cutting = rouge
+            low, high = bootstrap_intervals(rouge - rouge_of_cutting, 0)[0]
             print(
                 f"| {file} | {len(examples)} | {name} | {rouge[:, 0].mean():.1f} | {low:+.1f} to {high:+.1f} "
                 f"| {rouge[:, 1].mean():.1f} | {seconds:.2f} |",

@@ -1,4 +1,7 @@
-"""`gapsum plan`'s memory figure beside the peak of real runs, on this machine's GPU or CPU."""
+"""Compares the memory that `gapsum plan` estimates with the peak of real runs, on this machine's GPU or CPU.
+
+python -m benchmarks.memory SHARDS
+"""
 
 import argparse
 import subprocess
@@ -21,9 +24,10 @@ RUNS = (
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shards")
-    shards, gpus = parser.parse_args().shards, torch.cuda.device_count()
+    shards = parser.parse_args().shards
+    gpus = torch.cuda.device_count()
     memory = f"{torch.cuda.get_device_properties(0).total_memory >> 20}M" if gpus else None
     print("| Run | Planned for each rank | Measured |\n|---|---|---|")
     for flags in RUNS:
@@ -31,15 +35,12 @@ def main() -> None:
             continue
         with tempfile.TemporaryDirectory() as out:
             command = ("pretrain", shards, "--out", out, "--steps=2", "--validation-examples=0", *flags.split())
-            (row,) = plan(PlanSettings(command=command, device="h100" if gpus else "cpu", device_memory=memory))[
-                "stages"
-            ]
+            settings = PlanSettings(command=command, device="h100" if gpus else "cpu", device_memory=memory)
+            (stage,) = plan(settings)["stages"]
             subprocess.run([sys.executable, "-P", "-m", "gapsum", *command], check=True)
-            measured = read_metrics(f"{out}/metrics.jsonl")[-1]["memory_gb"]
-        print(
-            f"| `{flags}` | {row['memory'][row['zero_stage']]['memory_bytes'] / 1e9:.2f} GB | {measured:.2f} GB |",
-            flush=True,
-        )
+            measured_gb = read_metrics(f"{out}/metrics.jsonl")[-1]["memory_gb"]
+        planned_gb = stage["memory"][stage["zero_stage"]]["memory_bytes"] / 1e9
+        print(f"| `{flags}` | {planned_gb:.2f} GB | {measured_gb:.2f} GB |", flush=True)
 
 
 if __name__ == "__main__":

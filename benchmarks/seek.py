@@ -1,4 +1,7 @@
-"""One of 1,024 ranks finds and reads its batch of step 400,000 in a corpus of HugeNews size."""
+"""Measures how fast one of 1,024 ranks finds and reads its share of step 400,000 in a corpus of HugeNews size.
+
+python -m benchmarks.seek
+"""
 
 import argparse
 import hashlib
@@ -8,12 +11,19 @@ import sys
 import tempfile
 import time
 
-EXAMPLES, TARS, RANKS, BATCH_SIZE, STEP, RANK = 1_500_000_000, 100_000, 1024, 8192, 400_000, 777
-_VOCABULARY, _SENTENCES, _SENTENCE_TOKENS = 96_103, 16, 30
+EXAMPLES = 1_500_000_000
+TARS = 100_000
+RANKS = 1024
+BATCH_SIZE = 8192
+STEP = 400_000
+RANK = 777
+_VOCABULARY = 96_103
+_SENTENCES = 16
+_SENTENCE_TOKENS = 30
 
 
 def build(folder: str) -> None:
-    """The whole manifest, and at full size those tars that hold the batch. The others would take 3 TB."""
+    """Write the whole manifest, and at full size the tars that hold the rank's share. All tars would take 3 TB."""
     import numpy as np
 
     from pretrain.gaps.example import Example
@@ -23,32 +33,43 @@ def build(folder: str) -> None:
     from pretrain.shards.member import encode_example
     from pretrain.shards.tar import write_tar
 
-    rng, each, tokens = np.random.default_rng(0), EXAMPLES // TARS, _SENTENCES * _SENTENCE_TOKENS
+    rng = np.random.default_rng(0)
+    examples_per_tar = EXAMPLES // TARS
+    tokens = _SENTENCES * _SENTENCE_TOKENS
     lengths = np.full(_SENTENCES, _SENTENCE_TOKENS, np.int32)
     members = [
         encode_example(
             Example(rng.integers(200, _VOCABULARY, tokens, np.int32), lengths, {"ind-orig": rng.random(_SENTENCES)})
         )
-        for _ in range(each)
+        for _ in range(examples_per_tar)
     ]
     names = [f"train-{number // 100:05d}-{number % 100:05d}" for number in range(TARS)]
     team = team_of(RANK, RANKS, BATCH_SIZE)
     share = range(BATCH_SIZE * team.start // RANKS, BATCH_SIZE * team.stop // RANKS)
     for stretch in DataOrder([EXAMPLES], [1], BATCH_SIZE, seed=0).stretches(STEP, share):
-        for number in {stretch.start // each, (stretch.start + stretch.count - 1) // each}:
-            size = write_tar(folder, names[number], members)[0]
-    counts = (each // 2, each, each * _SENTENCES, each * tokens, each * tokens * 4, size)
-    checksums = ([hashlib.sha256(name.encode() + end).hexdigest() for name in names] for end in (b"t", b"i"))
+        for number in {stretch.start // examples_per_tar, (stretch.start + stretch.count - 1) // examples_per_tar}:
+            tar_bytes = write_tar(folder, names[number], members)[0]
     tars = [
-        Tar(name, *counts, of_tar, of_index, mean_lengths([tokens]))
-        for name, of_tar, of_index in zip(names, *checksums, strict=True)
+        Tar(
+            name=name,
+            documents=examples_per_tar // 2,
+            examples=examples_per_tar,
+            sentences=examples_per_tar * _SENTENCES,
+            tokens=examples_per_tar * tokens,
+            text_bytes=examples_per_tar * tokens * 4,
+            tar_bytes=tar_bytes,
+            tar_sha256=hashlib.sha256(f"{name}t".encode()).hexdigest(),
+            index_sha256=hashlib.sha256(f"{name}i".encode()).hexdigest(),
+            mean_lengths=mean_lengths([tokens]),
+        )
+        for name in names
     ]
     description = {"settings": {"window": 512, "strategies": ["ind-orig"]}, "input": {}, "files": {}}
     write_manifest(folder, description | {"tokenizer": {"fingerprint": "stand-in"}}, {"train": tars, "validation": []})
 
 
 def seek(folder: str) -> None:
-    """What a rank does with the data when it resumes. Prints the table's rows."""
+    """Do what a rank does with the data when it resumes, and print the time of each part. The imports are timed too."""
     marks = [time.monotonic()]
     import numpy as np
 
@@ -69,7 +90,7 @@ def seek(folder: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", nargs="?", choices=["build", "seek"], help=argparse.SUPPRESS)
     parser.add_argument("folder", nargs="?", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -78,13 +99,14 @@ def main() -> None:
         return
     command = [sys.executable, "-P", os.path.abspath(__file__)]
     with tempfile.TemporaryDirectory() as folder:
-        # In a process of its own, since a child's peak memory starts from that of its parent.
+        # The shards are built in a process of their own, since a child's peak memory starts from that of its parent.
         subprocess.run([*command, "build", folder], check=True)
         megabytes = os.path.getsize(f"{folder}/manifest.json") / 1e6
         print(f"{EXAMPLES:,} examples in {TARS:,} tars; the manifest has {megabytes:.0f} MB.\n")
         print(f"| Rank {RANK} of {RANKS:,}, step {STEP:,} | Time | Peak memory |\n|---|---|---|", flush=True)
         start = time.monotonic()
-        _, status, usage = os.wait4(os.posix_spawn(command[0], [*command, "seek", folder], os.environ), 0)
+        pid = os.posix_spawn(sys.executable, [*command, "seek", folder], os.environ)
+        _, status, usage = os.wait4(pid, 0)
         if status:
             sys.exit("The batch could not be read.")
         peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,4 +1,9 @@
-"""`gapsum serve` with 1 and 32 clients, each of which sends one document at a time and waits for its answer."""
+"""Measures the throughput and the latency of `gapsum serve` with 1 and with 32 clients.
+
+    python -m benchmarks.serving MODEL FILE [flags of gapsum serve]
+
+Each client sends one document at a time, and waits for its answer.
+"""
 
 import argparse
 import contextlib
@@ -18,7 +23,8 @@ from finetune.data.documents import read_labelled
 from finetune.data.rows import InputSettings
 
 
-def seconds_for(port: int, document: str) -> float:
+def time_request(port: int, document: str) -> float:
+    """Send one document to the local server, and return the seconds until its summary has arrived."""
     start = time.perf_counter()
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         connection.request("POST", "/summarize", json.dumps({"documents": [document]}))
@@ -27,16 +33,23 @@ def seconds_for(port: int, document: str) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `gapsum serve`.")
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        epilog="Other flags go to `gapsum serve`.",
+    )
     parser.add_argument("model")
     parser.add_argument("file")
-    parser.add_argument("--documents", type=int, default=128, help="the first so many of the file")
+    parser.add_argument(
+        "--documents", type=int, default=128, help="how many documents to take from the start of the file"
+    )
     arguments, flags = parser.parse_known_args()
     examples = itertools.islice(read_labelled(arguments.file, InputSettings()), arguments.documents)
     documents = [example.document for example in examples]
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    ask, rates = functools.partial(seconds_for, port), []
+    ask = functools.partial(time_request, port)
+    speeds = []
     command = [sys.executable, "-P", "-m", "gapsum", "serve", arguments.model, f"--port={port}", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
@@ -49,9 +62,11 @@ def main() -> None:
             for clients in (1, 32):
                 start = time.perf_counter()
                 with ThreadPoolExecutor(clients) as pool:
-                    waits = np.quantile(list(pool.map(ask, documents)), [0.5, 0.95])
-                rates.append(rate := len(documents) / (time.perf_counter() - start))
-                print(f"| {clients} | {rate:.1f} | {rate / rates[0]:.2f} | {waits[0]:.2f} s | {waits[1]:.2f} s |")
+                    waits = list(pool.map(ask, documents))
+                speed = len(documents) / (time.perf_counter() - start)
+                speeds.append(speed)
+                median, slow = np.quantile(waits, [0.5, 0.95])
+                print(f"| {clients} | {speed:.1f} | {speed / speeds[0]:.2f} | {median:.2f} s | {slow:.2f} s |")
         finally:
             server.terminate()
 

@@ -1,9 +1,10 @@
-"""The whole of `gapsum shard` beside bare SentencePiece, its memory as the input grows, and long documents.
+"""Compares the speed of `gapsum shard` with bare SentencePiece, and measures its memory and long documents.
 
     python -m benchmarks.sharding CORPUS... --tokenizer DIR
 
-The text is first written to one gzip file. A run with N workers is held to N cores, which the reader and Ray share
-with the workers. "Start-up aside" is the text of the later tars over the time from the Nth tar to the last.
+The text is first written to one gzip file. A run with N workers is held to N cores, which the reader and Ray share with
+the workers. "Start-up aside" is the text of the later tars over the time from the Nth tar to the last.
+
 A long document is the corpus's first texts joined, and is compared with the same text in ten parts. Its time is a
 worker's CPU time, the best of three, with all its words in the cache.
 """
@@ -39,14 +40,19 @@ _C4_MB = 750_000
 
 @dataclass(frozen=True)
 class Measurement:
+    """The figures of one run of `gapsum shard`."""
+
     text_mb: float
     seconds: float
-    steady_mb_a_second: float
+    # The speed without the start-up.
+    steady_mb_per_second: float
     peak_mb: float
 
 
 def first_texts(corpus: Sequence[str], megabytes: float) -> list[str]:
-    texts, size = [], 0
+    """Return the corpus's first texts, up to that many megabytes."""
+    texts = []
+    size = 0
     for file in find_files(corpus):
         for item in read_documents(file.path):
             if isinstance(item, Document):
@@ -59,7 +65,7 @@ def first_texts(corpus: Sequence[str], megabytes: float) -> list[str]:
 
 
 def bare_sentencepiece(texts: list[str], tokenizer: str) -> float:
-    """Megabytes a second of one thread that does nothing but encode text which is already in memory."""
+    """Return the MB/s of one thread that does nothing but encode text which is already in memory."""
     model = sentencepiece.SentencePieceProcessor(model_file=f"{local_folder(tokenizer, weights=False)}/spiece.model")
     started = time.perf_counter()
     for first in range(0, len(texts), 256):
@@ -69,13 +75,15 @@ def bare_sentencepiece(texts: list[str], tokenizer: str) -> float:
 
 
 def measure(texts: Sequence[str], tokenizer: str, workers: int) -> Measurement:
+    """Run `gapsum shard` on the texts, with as many cores as workers."""
     cores = sorted(os.sched_getaffinity(0))[:workers]
     with tempfile.TemporaryDirectory() as folder:
         corpus, out = Path(folder, "corpus.jsonl.gz"), Path(folder, "shards")
         with gzip.open(corpus, "wt", encoding="utf-8", compresslevel=1) as file:
             file.writelines(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts)
         command = [sys.executable, "-P", "-m", "gapsum", "shard", str(corpus), "--tokenizer", tokenizer]
-        started, peak = time.perf_counter(), 0
+        started = time.perf_counter()
+        peak = 0
         job = psutil.Popen(
             [*command, "--out", str(out), "--workers", str(workers)],
             stdout=subprocess.DEVNULL,
@@ -89,15 +97,17 @@ def measure(texts: Sequence[str], tokenizer: str, workers: int) -> Measurement:
         if job.returncode:
             sys.exit(job.returncode)
         tars = tars_of(read_manifest(str(out)))
-        ends, sizes = zip(*sorted(((out / tar_file(t.name)).stat().st_mtime, t.text_bytes) for t in tars), strict=True)
-    if len(ends) <= workers:
+        finished_tars = sorted(((out / tar_file(tar.name)).stat().st_mtime, tar.text_bytes) for tar in tars)
+    finish_times = [finish_time for finish_time, _ in finished_tars]
+    sizes = [text_bytes for _, text_bytes in finished_tars]
+    if len(finish_times) <= workers:
         sys.exit("The corpus is too small to measure.")
-    steady = sum(sizes[workers:]) / 1e6 / (ends[-1] - ends[workers - 1])
+    steady = sum(sizes[workers:]) / 1e6 / (finish_times[-1] - finish_times[workers - 1])
     return Measurement(sum(sizes) / 1e6, seconds, steady, peak / 1e6)
 
 
 def _memory(job: psutil.Process) -> int:
-    """Of all the job's processes, Ray's included, with shared pages counted once."""
+    """Return the bytes of memory of all the job's processes, Ray's included, with shared pages counted once."""
     total = 0
     with contextlib.suppress(psutil.Error):
         for process in (job, *job.children(recursive=True)):
@@ -107,6 +117,7 @@ def _memory(job: psutil.Process) -> int:
 
 
 def print_long_documents(texts: Sequence[str], tokenizer: Tokenizer) -> None:
+    """Print the time for one document of 10 MB, beside that for the same text in ten documents."""
     lines = "\n".join(texts).encode()
     if len(lines) < 10_000_000:
         print("The corpus is too small for a document of 10 MB.", file=sys.stderr)
@@ -127,6 +138,12 @@ def _cpu_seconds(maker: ExampleMaker, documents: Sequence[str]) -> float:
     return min(timeit.repeat(lambda: maker.make(documents), timer=time.process_time, repeat=3, number=1))
 
 
+def _speed_ratio(one_round: tuple[float, Measurement]) -> float:
+    """Return a round's speed of `gapsum shard` divided by that of bare SentencePiece."""
+    bare_speed, measurement = one_round
+    return measurement.steady_mb_per_second / bare_speed
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", nargs="+", metavar="CORPUS")
@@ -143,23 +160,24 @@ def main() -> None:
         (bare_sentencepiece(large, arguments.tokenizer), measure(large, arguments.tokenizer, 1))
         for _ in range(arguments.rounds)
     ]
-    rounds.sort(key=lambda it: it[1].steady_mb_a_second / it[0])
-    bare, alone = rounds[len(rounds) // 2]
-    print("\nOne worker's ratios:", *(f"{it.steady_mb_a_second / rate:.2f}" for rate, it in rounds))
+    rounds.sort(key=_speed_ratio)
+    bare_speed, one_worker = rounds[len(rounds) // 2]
+    print("\nOne worker's ratios:", *(f"{_speed_ratio(one_round):.2f}" for one_round in rounds))
+    large_mb = sum(len(text.encode()) for text in large) / 1e6
     print(
         "\n| Work | Text, MB | MB/s, start-up aside | Against SentencePiece | Core-hours for C4's 750 GB, projected "
         "| Whole command, s | Peak memory, MB |\n|---|---|---|---|---|---|---|"
     )
     print(
-        f"| Bare SentencePiece, one thread | {sum(len(t.encode()) for t in large) / 1e6:.0f} | {bare:.1f} | 1.00 "
-        f"| {_C4_MB / bare / 3600:.0f} | | |"
+        f"| Bare SentencePiece, one thread | {large_mb:.0f} | {bare_speed:.1f} | 1.00 "
+        f"| {_C4_MB / bare_speed / 3600:.0f} | | |"
     )
     for texts, workers in ((small, 1), (large, 1), (large, 2)):
-        result = alone if texts is large and workers == 1 else measure(texts, arguments.tokenizer, workers)
-        rate = result.steady_mb_a_second
+        result = one_worker if texts is large and workers == 1 else measure(texts, arguments.tokenizer, workers)
+        speed = result.steady_mb_per_second
         print(
-            f"| `shard --workers {workers}` | {result.text_mb:.0f} | {rate:.1f} | {rate / bare:.2f} "
-            f"| {workers * _C4_MB / rate / 3600:.0f} | {result.seconds:.0f} | {result.peak_mb:.0f} |",
+            f"| `shard --workers {workers}` | {result.text_mb:.0f} | {speed:.1f} | {speed / bare_speed:.2f} "
+            f"| {workers * _C4_MB / speed / 3600:.0f} | {result.seconds:.0f} | {result.peak_mb:.0f} |",
             flush=True,
         )
 

@@ -1,4 +1,7 @@
-"""How long the command line takes to answer."""
+"""Measures how long the command line takes to print its help.
+
+python -m benchmarks.start_up
+"""
 
 import statistics
 import subprocess
@@ -6,7 +9,8 @@ import sys
 import time
 
 
-def seconds_of(*arguments: str) -> float:
+def time_command(*arguments: str) -> float:
+    """Return the seconds that a gapsum command takes in a new process."""
     start = time.perf_counter()
     subprocess.run([sys.executable, "-P", "-m", "gapsum", *arguments], check=True, stdout=subprocess.DEVNULL)
     return time.perf_counter() - start
@@ -15,7 +19,8 @@ def seconds_of(*arguments: str) -> float:
 def main() -> None:
     print("| Command | Median of 5, s |\n|---|---|")
     for command in ("--help", "pretrain --help", "finetune --help"):
-        print(f"| `gapsum {command}` | {statistics.median(seconds_of(*command.split()) for _ in range(5)):.2f} |")
+        median = statistics.median(time_command(*command.split()) for _ in range(5))
+        print(f"| `gapsum {command}` | {median:.2f} |")
 
 
 if __name__ == "__main__":

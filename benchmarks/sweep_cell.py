@@ -1,4 +1,7 @@
-"""The share of a few-shot cell's time that is not training, validating or testing."""
+"""Measures the share of a sweep's few-shot run that is spent outside training, validation and testing.
+
+python -m benchmarks.sweep_cell DATASET
+"""
 
 import argparse
 import collections
@@ -15,32 +18,34 @@ from finetune import SweepSettings, sweep
 from finetune.training.testing import Tester
 from gapsum.training.loop import Loop
 
+# The seconds of each timed call, by the title that it counts toward.
 _SECONDS: collections.defaultdict[str, list[float]] = collections.defaultdict(list)
 
 
-def _timed(owner: Any, name: str, title: str) -> None:
-    original: Callable[..., Any] = getattr(owner, name)
+def _time_calls(owner: object, function: Callable[..., Any], title: str) -> None:
+    """Replace a function of a module or class by one that also adds its time to `_SECONDS[title]`."""
 
-    @functools.wraps(original)
-    def timed(*arguments: Any) -> Any:
+    @functools.wraps(function)
+    def timed(*arguments: Any, **keywords: Any) -> Any:
         start = time.perf_counter()
-        result = original(*arguments)
+        result = function(*arguments, **keywords)
         _SECONDS[title].append(time.perf_counter() - start)
         return result
 
-    setattr(owner, name, timed)
+    setattr(owner, function.__name__, timed)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("dataset")
     parser.add_argument("--init", default="google-t5/t5-small")
     parser.add_argument("--steps", type=int, default=30)
     arguments = parser.parse_args()
-    _timed(executor, "_attempt", "cell")
-    for owner, name in ((Loop, "train_step"), (Loop, "validate"), (Tester, "_predict")):
-        _timed(owner, name, "work")
-    _timed(Loop, "save_checkpoint", "saving")
+    _time_calls(executor, executor._attempt, "cell")
+    _time_calls(Loop, Loop.train_step, "work")
+    _time_calls(Loop, Loop.validate, "work")
+    _time_calls(Tester, Tester._summaries, "work")
+    _time_calls(Loop, Loop.save_checkpoint, "saving")
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(sys.stderr):
         values = {
             "datasets": arguments.dataset,

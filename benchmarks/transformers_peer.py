@@ -1,4 +1,4 @@
-"""transformers' models in training, as the peer of `benchmarks.training`."""
+"""Trains a model with transformers alone. `benchmarks.training` runs this to compare gapsum with it."""
 
 import contextlib
 import importlib.util
@@ -19,47 +19,69 @@ HAS_TRAINER = importlib.util.find_spec("accelerate") is not None
 
 
 def train(
-    start: Architecture | str,
+    name_or_shape: Architecture | str,
     micro_batches: Sequence[Sequence[TokenizedPair]],
-    passes: int,
+    accumulation_steps: int,
     compiled: bool,
-    stepped: Callable[[], None],
+    on_step_end: Callable[[], None],
 ) -> None:
-    """Takes the micro-batches in order, `passes` in each step, and calls `stepped` after each step."""
+    """Train a model with random weights on the micro-batches in order, and call `on_step_end` after each step."""
     on_gpu = torch.cuda.is_available()
-    if isinstance(start, str):
-        config = transformers.AutoConfig.from_pretrained(start, use_cache=False)
+    if isinstance(name_or_shape, str):
+        config = transformers.AutoConfig.from_pretrained(name_or_shape, use_cache=False)
     else:
-        config = transformers.PegasusConfig.from_dict(start.to_config(0.1) | {"use_cache": False})
+        config = transformers.PegasusConfig.from_dict(name_or_shape.to_config(0.1) | {"use_cache": False})
     with torch.device("cuda" if on_gpu else "cpu"):
         model = transformers.AutoModelForSeq2SeqLM.from_config(config).train()
-    for layer in (*model.model.encoder.layers, *model.model.decoder.layers) if compiled else ():
-        layer.compile(dynamic=True)  # Compiling the whole model would take longer than the benchmark.
-    inputs = [
-        {"input_ids": it.source.padded(it.source.tokens), "attention_mask": it.source.attention_mask().long()}
-        | {"labels": it.target.padded(it.labels, IGNORE_INDEX)}
-        for it in map(PackedBatch.of, micro_batches)
-    ]
+    if compiled:
+        for layer in (*model.model.encoder.layers, *model.model.decoder.layers):
+            layer.compile(dynamic=True)  # Compiling the whole model would take longer than the benchmark.
+    inputs = [_padded_inputs(pairs) for pairs in micro_batches]
     if HAS_TRAINER:
-        return _with_trainer(model, inputs, passes, on_gpu, stepped)
-    optimizer = transformers.Adafactor([p for p in model.parameters() if p.requires_grad], lr=1e-3, relative_step=False)
-    for number, given in enumerate(inputs, 1):
-        with torch.autocast("cuda", torch.bfloat16) if on_gpu else contextlib.nullcontext():
-            loss = model(**{name: tensor.to(model.device) for name, tensor in given.items()}).loss
+        _train_with_trainer(model, inputs, accumulation_steps, on_gpu, on_step_end)
+    else:
+        _train_in_bare_loop(model, inputs, accumulation_steps, on_gpu, on_step_end)
+
+
+def _padded_inputs(pairs: Sequence[TokenizedPair]) -> dict[str, torch.Tensor]:
+    """Return a micro-batch as the padded tensors that transformers takes."""
+    packed = PackedBatch.of(pairs)
+    return {
+        "input_ids": packed.source.padded(packed.source.tokens),
+        "attention_mask": packed.source.attention_mask().long(),
+        "labels": packed.target.padded(packed.labels, IGNORE_INDEX),
+    }
+
+
+def _train_in_bare_loop(
+    model: Any,
+    inputs: list[dict[str, torch.Tensor]],
+    accumulation_steps: int,
+    bf16: bool,
+    on_step_end: Callable[[], None],
+) -> None:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = transformers.Adafactor(parameters, lr=1e-3, relative_step=False)
+    for number, batch in enumerate(inputs, 1):
+        with torch.autocast("cuda", torch.bfloat16) if bf16 else contextlib.nullcontext():
+            loss = model(**{name: tensor.to(model.device) for name, tensor in batch.items()}).loss
         loss.backward()
-        if number % passes == 0:
+        if number % accumulation_steps == 0:
             optimizer.step()
             optimizer.zero_grad()
-            stepped()
-    return None
+            on_step_end()
 
 
-def _with_trainer(
-    model: Any, inputs: list[dict[str, torch.Tensor]], passes: int, bf16: bool, stepped: Callable[[], None]
+def _train_with_trainer(
+    model: Any,
+    inputs: list[dict[str, torch.Tensor]],
+    accumulation_steps: int,
+    bf16: bool,
+    on_step_end: Callable[[], None],
 ) -> None:
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            stepped()
+            on_step_end()
 
     class InOrder(transformers.Seq2SeqTrainer):
         def get_train_dataloader(self) -> Any:
@@ -68,8 +90,8 @@ def _with_trainer(
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         arguments = transformers.Seq2SeqTrainingArguments(
             output_dir=folder,
-            max_steps=len(inputs) // passes,
-            gradient_accumulation_steps=passes,
+            max_steps=len(inputs) // accumulation_steps,
+            gradient_accumulation_steps=accumulation_steps,
             bf16=bf16,
             optim="adafactor",
             max_grad_norm=0,

@@ -1,4 +1,4 @@
-"""What every gapsum package stands on. Only the names in `__all__` are public."""
+"""Holds what the other four packages share, and the command line. Only the names in `__all__` are public."""
 
 from gapsum.runtime.errors import GapsumError
 

@@ -1,4 +1,4 @@
-"""`python -m gapsum`."""
+"""Runs the command line as `python -m gapsum`."""
 
 import sys
 from pathlib import Path

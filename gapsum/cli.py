@@ -1,4 +1,4 @@
-"""The `gapsum` command: it runs one command line, and turns errors into messages and exit codes."""
+"""Runs one `gapsum` command line, and turns errors into messages and exit codes."""
 
 import contextlib
 import os
@@ -9,18 +9,22 @@ from collections.abc import Sequence
 from gapsum.commands.table import command_name, overview, parse
 from gapsum.runtime.credentials import has_credentials
 from gapsum.runtime.errors import AlreadyReportedError, GapsumError
-from gapsum.runtime.progress import forget_said, say
+from gapsum.runtime.progress import reset_say_once, say
 
 __all__ = ["main"]
+
+# The exit codes that a shell reports for a process that SIGINT or SIGPIPE has ended.
+_EXIT_INTERRUPTED = 130
+_EXIT_BROKEN_PIPE = 141
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command line and return its exit code."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    continues = False
-    forget_said()
+    is_resumable = False
+    reset_say_once()
     try:
-        if not arguments or (arguments[-1] in ("-h", "--help") and command_name(arguments) is None):
+        if _asks_for_overview(arguments):
             print(overview(*arguments[:1]))
         elif arguments == ["--version"]:
             from importlib.metadata import version
@@ -31,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 command, settings = parse(arguments)
             except SystemExit:  # argparse has printed the help.
                 return 0
-            continues = command.kind != "plain" and command.folder_for(settings) is not None
+            is_resumable = command.kind != "plain" and command.folder_for(settings) is not None
             command.run(settings)
         sys.stdout.flush()
     except AlreadyReportedError as error:
@@ -43,16 +47,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # The reader has gone, as with `| head`. Python would complain once more when it flushes at exit.
         with contextlib.suppress(OSError):  # A `StringIO` has no descriptor.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _EXIT_BROKEN_PIPE
     except OSError as error:
         say(f"gapsum: {error}")
         return 1
     except KeyboardInterrupt:
-        say("gapsum: interrupted." + (" The same command continues the work." if continues else ""))
-        return 130
+        say("gapsum: interrupted. The same command continues the work." if is_resumable else "gapsum: interrupted.")
+        return _EXIT_INTERRUPTED
     except Exception:
-        if not has_credentials(report := traceback.format_exc()):
+        report = traceback.format_exc()
+        if not has_credentials(report):
             raise
-        say(report)  # Python's own report would show them.
+        say(report)  # `say` takes out the credentials, which Python's own traceback would show.
         return 1
     return 0
+
+
+def _asks_for_overview(arguments: Sequence[str]) -> bool:
+    """Return whether a command line is empty, or asks for help without naming a whole command."""
+    if not arguments:
+        return True
+    return arguments[-1] in ("-h", "--help") and command_name(arguments) is None

@@ -14,7 +14,7 @@ from cluster.jobs.stage import Stage
 from cluster.jobs.submission import Submission
 from gapsum.io import storage
 from gapsum.io.folder import log_path
-from gapsum.io.log import logging_to
+from gapsum.io.mirror import logging_to
 from gapsum.runtime.credentials import redacted
 from gapsum.runtime.errors import GapsumError, StoppedError
 from gapsum.runtime.progress import say

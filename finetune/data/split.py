@@ -19,8 +19,7 @@ from finetune.data.rows import LabelledExample
 from gapsum.records import topic_of
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress
-from gapsum.runtime.seeds import derived_seed
-from gapsum.runtime.split_mix import random_numbers
+from gapsum.runtime.seeds import derived_seed, random_numbers
 from gapsum.text.sketches import BANDS, duplicate_keys, word_hashes
 from gapsum.text.words import words
 

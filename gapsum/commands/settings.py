@@ -1,4 +1,4 @@
-"""Settings: frozen dataclasses that check themselves, whether made from flags, a TOML file or Python."""
+"""Defines settings: frozen dataclasses that check themselves, whether made from flags, a TOML file or Python."""
 
 import dataclasses
 import difflib
@@ -12,12 +12,15 @@ from typing import Any, Literal, Self
 
 from gapsum.runtime.errors import GapsumError
 
+_TYPE_DESCRIPTIONS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
 
 class _FromPreset:
     def __repr__(self) -> str:
         return "FROM_PRESET"
 
 
+# As a setting's default, this says that the value comes from `Settings._preset_values`.
 FROM_PRESET: Any = _FromPreset()
 
 
@@ -30,6 +33,7 @@ class SettingRules:
     positional: bool = False
     # A list is given by repeating the flag, since its items may hold commas.
     repeated: bool = False
+    # `minimum` and `maximum` are allowed values themselves, and `above` and `below` are not.
     minimum: float | None = None
     maximum: float | None = None
     above: float | None = None
@@ -38,7 +42,7 @@ class SettingRules:
     may_change: bool = False
     # The heading in the help, from `help.TOPICS`, of this setting and of those after it in its class.
     topic: str | None = None
-    # Gives a value of the declared type for what else Python may pass, such as a path for rows in memory.
+    # Turns other values that Python may pass into the declared type, such as rows in memory into a file's path.
     convert: Callable[[Any], Any] | None = None
 
 
@@ -48,48 +52,55 @@ def setting(help: str, default: Any = MISSING, **rules: Any) -> Any:
 
 
 def flag_of(name: str) -> str:
-    """`--batch-size` for `batch_size`."""
+    """Return a setting's flag, such as `--batch-size` for `batch_size`."""
     return "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True)
 class Spec:
-    """One setting, with its annotation taken apart."""
+    """Describes one setting: its declaration, and its type annotation taken apart."""
 
     name: str
     default: Any
     rules: SettingRules
+    # The type of the value, or of each item of a tuple.
     kind: type
+    # The values of a `Literal`, or none.
     choices: tuple[Any, ...]
+    # Whether the value may be None.
     optional: bool
+    # Whether the value is a tuple.
     many: bool
 
     @property
     def label(self) -> str:
-        """Its name on the command line."""
-        return (self.rules.metavar or self.name.upper()) if self.rules.positional else flag_of(self.name)
+        """The setting's name on the command line: its flag, or the placeholder of a positional argument."""
+        if self.rules.positional:
+            return self.rules.metavar or self.name.upper()
+        return flag_of(self.name)
 
     def checked(self, value: Any) -> Any:
-        """The value in its declared type. One of another type, or out of range, is refused."""
+        """Return the value converted to the declared type. Raise if it is of another type, or out of range."""
         if value is None and self.optional:
             return None
         if self.rules.convert:
             value = self.rules.convert(value)
         if not self.many:
-            return self._checked_item(value)
+            return self._validate_item(value)
         items = value if isinstance(value, list | tuple) else [value]
         if not items and self.default is MISSING:
             raise GapsumError(f"{self.label} needs at least one value.")
-        return tuple(self._checked_item(item) for item in items)
+        return tuple(self._validate_item(item) for item in items)
 
-    def _checked_item(self, value: Any) -> Any:
+    def _validate_item(self, value: Any) -> Any:
+        """Convert and check a single value, or one item of a tuple."""
         if self.kind is str and isinstance(value, os.PathLike):
             value = os.fspath(value)
         if self.kind is float and type(value) is int:
             value = float(value)
-        if not isinstance(value, self.kind) or (isinstance(value, bool) and self.kind is not bool):
-            wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}[self.kind]
-            raise GapsumError(f"{self.label} must be {wanted}, not {value!r}.")
+        is_misplaced_bool = isinstance(value, bool) and self.kind is not bool  # To Python, a bool is also an int.
+        if not isinstance(value, self.kind) or is_misplaced_bool:
+            raise GapsumError(f"{self.label} must be {_TYPE_DESCRIPTIONS[self.kind]}, not {value!r}.")
         if self.choices and value not in self.choices:
             raise GapsumError(f"{self.label} must be one of {', '.join(map(str, self.choices))}, not {value!r}.")
         if isinstance(value, int | float):
@@ -97,20 +108,26 @@ class Spec:
         return value
 
     def _check_range(self, value: float) -> None:
+        """Raise if a number is outside the setting's bounds, or is not finite."""
         rules = self.rules
-        for wanted, bound, holds in (
-            ("at least", rules.minimum, rules.minimum is None or value >= rules.minimum),
-            ("at most", rules.maximum, rules.maximum is None or value <= rules.maximum),
-            ("above", rules.above, rules.above is None or value > rules.above),
-            ("below", rules.below, rules.below is None or value < rules.below),
-            ("a finite", "number", math.isfinite(value)),
-        ):
-            if not holds:
-                raise GapsumError(f"{self.label} must be {wanted} {bound}, not {value}.")
+        # The comparisons are negated so that NaN fails them.
+        if rules.minimum is not None and not value >= rules.minimum:
+            requirement = f"at least {rules.minimum}"
+        elif rules.maximum is not None and not value <= rules.maximum:
+            requirement = f"at most {rules.maximum}"
+        elif rules.above is not None and not value > rules.above:
+            requirement = f"above {rules.above}"
+        elif rules.below is not None and not value < rules.below:
+            requirement = f"below {rules.below}"
+        elif not math.isfinite(value):
+            requirement = "a finite number"
+        else:
+            return
+        raise GapsumError(f"{self.label} must be {requirement}, not {value}.")
 
 
 def specs_of(settings: type) -> tuple[Spec, ...]:
-    """All settings of a class, inherited ones first."""
+    """Return the descriptions of all settings of a class, with the inherited ones first."""
     hints = typing.get_type_hints(settings)
     specs = []
     for field in dataclasses.fields(settings):
@@ -128,14 +145,22 @@ def specs_of(settings: type) -> tuple[Spec, ...]:
 
 
 def closest_name(name: str, names: Collection[str]) -> str | None:
-    """The name that was probably meant: by its initials, as in `lr`, by its beginning, or by its spelling."""
-    by_initials = [it for it in names if len(name) > 1 and name == "".join(word[0] for word in it.split("_"))]
-    by_beginning = [it for it in names if len(name) > 2 and it.startswith(name)]
-    return next(iter(by_initials or by_beginning or difflib.get_close_matches(name, names, n=1, cutoff=0.65)), None)
+    """Return the name that was probably meant: by its initials, as in `lr`, by its beginning, or by its spelling."""
+    if len(name) > 1:
+        for candidate in names:
+            initials = "".join(word[0] for word in candidate.split("_"))
+            if name == initials:
+                return candidate
+    if len(name) > 2:
+        for candidate in names:
+            if candidate.startswith(name):
+                return candidate
+    similar = difflib.get_close_matches(name, names, n=1, cutoff=0.65)
+    return similar[0] if similar else None
 
 
 def spec_named(settings: type, name: str) -> Spec:
-    """One setting. An unknown name is refused, with the closest known one."""
+    """Return the description of one setting. For an unknown name, raise an error that suggests the closest one."""
     specs = {spec.name: spec for spec in specs_of(settings)}
     if name not in specs:
         close = closest_name(name, specs)
@@ -146,46 +171,55 @@ def spec_named(settings: type, name: str) -> Spec:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Fields may be int, float, bool, str, a Literal, `tuple[X, ...]` of those, or any of them `| None`."""
+    """The base class of every command's settings. Each field is declared with `setting`, and checked on creation.
+
+    A field may be an int, a float, a bool, a str, a Literal, a `tuple[X, ...]` of those, or any of them `| None`.
+    """
 
     def __post_init__(self) -> None:
         specs = specs_of(type(self))
         for spec in specs:
-            if (value := getattr(self, spec.name)) is not FROM_PRESET:
+            value = getattr(self, spec.name)
+            if value is not FROM_PRESET:
                 object.__setattr__(self, spec.name, spec.checked(value))
-        if unset := [spec for spec in specs if getattr(self, spec.name) is FROM_PRESET]:
+        # The preset is looked up only now, since it depends on values that had to be checked first.
+        unset = [spec for spec in specs if getattr(self, spec.name) is FROM_PRESET]
+        if unset:
             preset = self._preset_values()
             for spec in unset:
                 object.__setattr__(self, spec.name, spec.checked(preset[spec.name]))
         self._check_together()
 
     def _preset_values(self) -> Mapping[str, Any]:
-        """Values for the fields that were left at `FROM_PRESET`."""
+        """Return the values for the fields that were left at `FROM_PRESET`."""
         return {}
 
     @classmethod
     def _defaults_by_case(cls) -> Mapping[str, Mapping[str, Any]]:
-        """For the help: the defaults that depend on a preset or another case. The case "" is the usual one."""
+        """Return, for the help, the defaults that depend on a preset or another case. The case "" is the usual one."""
         return {}
 
     def _check_together(self) -> None:
-        """Refuse combinations of values that are each valid alone."""
+        """Raise if values that are each valid alone do not fit together."""
 
     @classmethod
     def _from_values(cls, values: Mapping[str, Any]) -> Self:
+        """Return settings with these values. An unknown or missing name is a `GapsumError`, not a `TypeError`."""
         for name in values:
-            spec_named(cls, name)
-        if missing := [spec.label for spec in specs_of(cls) if spec.default is MISSING and spec.name not in values]:
+            spec_named(cls, name)  # This raises for an unknown name.
+        missing = [spec.label for spec in specs_of(cls) if spec.default is MISSING and spec.name not in values]
+        if missing:
             raise GapsumError(f"{' and '.join(missing)} must be given. See --help.")
         return cls(**values)
 
 
 def values_of(settings: Settings) -> dict[str, Any]:
-    """All values, as JSON would give them back."""
-    return {name: list(v) if isinstance(v, tuple) else v for name, v in dataclasses.asdict(settings).items()}
+    """Return all values by name, with lists for tuples, as they would come back from JSON."""
+    values = dataclasses.asdict(settings)
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
 def deciding_values(settings: Settings) -> dict[str, Any]:
-    """The values that decide a job's result, and so must stay the same when it is continued."""
+    """Return the values that decide a job's result, and so must stay the same when the job is continued."""
     values = values_of(settings)
     return {spec.name: values[spec.name] for spec in specs_of(type(settings)) if not spec.rules.may_change}

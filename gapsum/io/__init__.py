@@ -1,1 +1,1 @@
-"""Files and folders, on a disk or an object store."""
+"""Reads and writes files and folders, on a disk or an object store, and declares every stored format."""

@@ -1,4 +1,4 @@
-"""Hashes of a model's files, by which a job notices that the model has changed since the job began."""
+"""Hashes a model's files, so that a job notices when the model has changed since the job began."""
 
 import fnmatch
 import functools
@@ -35,9 +35,9 @@ def fingerprint_of(folders: Sequence[str]) -> Fingerprint:
     for folder in folders:
         names = storage.list_names(folder)
         weights += [(name, _content_hash(storage.join(folder, name))) for name in weight_files(names)]
-        for name in _matching(names, _TOKENIZER_FILES):
+        for name in _names_matching(names, _TOKENIZER_FILES):
             settings[name] = _content_hash(storage.join(folder, name))
-        for name in _matching(names, _CONFIG_FILES):
+        for name in _names_matching(names, _CONFIG_FILES):
             settings[name] = _config_hash(storage.join(folder, name))
     return Fingerprint(_digest(weights) if weights else None, _digest(settings))
 
@@ -45,16 +45,16 @@ def fingerprint_of(folders: Sequence[str]) -> Fingerprint:
 def weight_files(names: Sequence[str]) -> list[str]:
     """Return the names of the files that hold weights. As in transformers, safetensors hide a `.bin` beside them."""
     model_names = [name for name in names if not name.startswith((".", "adapter"))]
-    model_weights = _matching(model_names, ["*model*.safetensors"])
+    model_weights = _names_matching(model_names, ["*model*.safetensors"])
     if not model_weights:
-        model_weights = _matching(model_names, ["pytorch_model*.bin", "model.bin"])
-    adapter_weights = _matching(names, ["adapter_model.safetensors"])
+        model_weights = _names_matching(model_names, ["pytorch_model*.bin", "model.bin"])
+    adapter_weights = _names_matching(names, ["adapter_model.safetensors"])
     if not adapter_weights:
-        adapter_weights = _matching(names, ["adapter_model.bin"])
+        adapter_weights = _names_matching(names, ["adapter_model.bin"])
     return model_weights + adapter_weights
 
 
-def _matching(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
+def _names_matching(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
     return [name for name in names if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)]
 
 
@@ -81,4 +81,5 @@ def _checksum_of_version(path: str, version: str) -> int:
 
 
 def _digest(value: Any) -> str:
+    """Return a short hash of a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:_DIGITS]

@@ -1,4 +1,8 @@
-"""Rules for a job's output folder: one owner at a time, and never overwritten by other settings."""
+"""Guards a job's output folder, so that it has one owner at a time and is never continued with other settings.
+
+The owner writes a claim, `.owner.json`, which names its process, and renews it every few seconds. A job that finds a
+claim takes the folder over only if that owner is dead.
+"""
 
 import contextlib
 import json
@@ -19,13 +23,39 @@ from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import say
 
 OWNER_FILE = ".owner.json"
-# What was submitted, its scripts and its logs. Hidden, since it is there before the job that it describes.
+# Holds what was submitted, with its scripts and logs. It is hidden, since it exists before the job that it describes.
 JOBS_FOLDER = ".jobs"
-# In the folder of a job whose result is a file.
+# The record of a job whose result is a single file. It lies in that job's `folder_of_file_job`.
 FILE_JOB_RECORD = "file-job.json"
+
+# How often the owner writes the time into its claim.
 _HEARTBEAT_SECONDS = 5.0
+# An owner whose heartbeat has stood still for this long is taken for dead or frozen.
 _SILENCE_SECONDS = 45.0
+# The shortest wait between writing a claim to a store and reading it back.
 _CLAIM_SECONDS = 0.3
+_MAX_SHOWN_CHARACTERS = 200
+
+
+# Where a job keeps its own files
+
+
+def folder_of_file_job(out: str) -> str:
+    """Return the folder that a job owns while it works on the single file `out`."""
+    return f"{storage.absolute(out)}.job"
+
+
+def stacks_folder(folder: str) -> str:
+    """Return the folder into which stalled ranks write their stack traces."""
+    return storage.join(storage.absolute(folder), JOBS_FOLDER, "stacks")
+
+
+def log_path(folder: str) -> str:
+    """Return the path of the file with the job's messages."""
+    return storage.join(storage.absolute(folder), JOBS_FOLDER, "messages.log")
+
+
+# Whether a job may begin or continue in a folder
 
 
 def require_same(
@@ -34,30 +64,40 @@ def require_same(
     given: Mapping[str, Any],
     remedy: str = "Give the same settings to continue it, or choose another --out.",
 ) -> None:
-    """Refuse to continue `folder` with other settings. A setting that it does not record is newer than it."""
-    stored, given = redacted_values(stored), redacted_values(given)  # A fresh signature is no other setting.
+    """Raise if the `given` settings differ from those that `folder` has `stored`. Others are not compared."""
+    # A URL with a fresh signature is the same setting.
+    stored = redacted_values(stored)
+    given = redacted_values(given)
     differences = [
-        f"  {name}: {_brief(stored[name])} there, {_brief(value)} now"
+        f"  {name}: {_describe_value(stored[name])} there, {_describe_value(value)} now"
         for name, value in given.items()
         if name in stored and stored[name] != value
     ]
     if differences:
-        raise GapsumError(f"{folder} was made with other settings:\n" + "\n".join(differences) + f"\n{remedy}")
+        raise GapsumError("\n".join([f"{folder} was made with other settings:", *differences, remedy]))
 
 
-def _brief(value: Any) -> str:
+def _describe_value(value: Any) -> str:
+    """Return a setting's value for a message, shortened if it is long."""
     text = "not set" if value is None else str(value)
-    return text if len(text) <= 200 else text[:200] + "..."
+    if len(text) > _MAX_SHOWN_CHARACTERS:
+        return text[:_MAX_SHOWN_CHARACTERS] + "..."
+    return text
 
 
-def require_unused(folder: str, kind: str, own: Collection[str] = ()) -> None:
-    """Refuse to start a new job among someone's files."""
-    names = [n for n in storage.list_names(folder) if not n.startswith(".") and not storage.is_partial(n)]
-    if names := [name for name in names if name not in own]:
-        raise GapsumError(f"{folder} holds other files (such as {names[0]}) and is not {kind}. Choose another --out.")
+def require_unused(folder: str, kind: str, allowed_names: Collection[str] = ()) -> None:
+    """Raise if a new job would start among other files. `kind` is what the folder should be, such as "a run"."""
+    for name in storage.list_names(folder):
+        is_harmless = name.startswith(".") or storage.is_partial(name) or name in allowed_names
+        if not is_harmless:
+            raise GapsumError(f"{folder} holds other files (such as {name}) and is not {kind}. Choose another --out.")
+
+
+# Asking about a folder's owner
 
 
 def read_owner(folder: str) -> dict[str, Any] | None:
+    """Return the claim of the folder's last owner, who may be dead, or None if there is no readable claim."""
     try:
         return storage.read_json(storage.join(folder, OWNER_FILE))
     except JobFailedError:  # A store that is down does not say that the folder is free.
@@ -67,102 +107,113 @@ def read_owner(folder: str) -> dict[str, Any] | None:
 
 
 def is_owned(folder: str) -> bool:
-    """Whether a job seems to be at work there. For an owner elsewhere this trusts the clocks."""
-    if (owner := read_owner(folder)) is None:
+    """Return whether a job seems to be working in the folder. For one on another machine, this trusts the clocks."""
+    owner = read_owner(folder)
+    if owner is None:
         return False
-    alive = lives_here(owner)
-    return time.time() - owner["heartbeat"] < _SILENCE_SECONDS if alive is None else alive
+    is_alive = lives_here(owner)
+    if is_alive is None:
+        return not _is_silent(owner)
+    return is_alive
 
 
 def is_stalled(folder: str) -> bool:
-    """Whether a rank has long waited for progress, or the owner lives and has long been silent."""
+    """Return whether the owner is alive but frozen, or a rank has reported that it makes no progress."""
     owner = read_owner(folder)
-    is_frozen = owner is not None and lives_here(owner) and time.time() - owner["heartbeat"] > _SILENCE_SECONDS
-    return bool(is_frozen or storage.list_names(stacks_folder(folder)))
+    if owner is not None and lives_here(owner) and _is_silent(owner):
+        return True
+    return bool(storage.list_names(stacks_folder(folder)))
 
 
-def folder_of_file_job(out: str) -> str:
-    return f"{storage.absolute(out)}.job"
-
-
-def stacks_folder(folder: str) -> str:
-    return storage.join(storage.absolute(folder), JOBS_FOLDER, "stacks")
-
-
-def log_path(folder: str) -> str:
-    return storage.join(storage.absolute(folder), JOBS_FOLDER, "messages.log")
+def _is_silent(owner: Mapping[str, Any]) -> bool:
+    """Return whether the owner's last heartbeat is too old."""
+    return time.time() - owner["heartbeat"] >= _SILENCE_SECONDS
 
 
 def lives_here(owner: Mapping[str, Any]) -> bool | None:
-    """Whether the owner's process is alive; None if it is on another machine."""
+    """Return whether a process that `this_process` described is alive, or None if it is on another machine."""
     if owner["machine"] != _machine():
         return None
     try:
         process = psutil.Process(owner["pid"])
-        return abs(process.create_time() - owner["started"]) < 2 and process.status() != psutil.STATUS_ZOMBIE
+        is_same_process = abs(process.create_time() - owner["started"]) < 2  # A process id may be used again.
+        return is_same_process and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
 
 
 def _machine() -> str:
-    # Containers may share a host name and still not see each other's processes.
+    """Return the host name and the namespace of process ids, since containers may share a host name."""
     namespace = os.stat("/proc/self/ns/pid").st_ino if os.path.exists("/proc/self/ns/pid") else 0
     return f"{socket.gethostname()}/{namespace}"
 
 
 def this_process() -> dict[str, Any]:
+    """Return a description of this process, from which `lives_here` can later tell whether it is alive."""
     return {"machine": _machine(), "pid": os.getpid(), "started": psutil.Process().create_time()}
+
+
+# Owning a folder
 
 
 @contextlib.contextmanager
 def owned(folder: str) -> Iterator[None]:
-    """Own `folder` for the block. A heartbeat shows other machines that the owner lives."""
-    storage.list_names(folder)
+    """Own `folder` for the block, or raise if another job does."""
+    storage.list_names(folder)  # This raises a clear error if the path is a file, or may not be read.
     storage.make_folder(folder)
-    me = this_process() | {"token": uuid.uuid4().hex}
-    _claim(folder, me)
-    finished = threading.Event()
-
-    def beat() -> None:
-        while not finished.wait(_HEARTBEAT_SECONDS):
-            with contextlib.suppress(GapsumError, OSError):  # The job's own writes report a full disk.
-                seen = _read_claim(folder)
-                if (_owner_in(seen) or me)["token"] != me["token"]:
-                    say(f"gapsum: another job has taken over {folder}, so this one stops.")
-                    os._exit(GapsumError.exit_code)
-                _write_claim(folder, me, seen, contested=False)
-
+    identity = this_process() | {"token": uuid.uuid4().hex}
+    _claim(folder, identity)
     storage.remove_partial_files(folder)
-    heart = threading.Thread(target=beat, daemon=True)
-    heart.start()
+
+    finished = threading.Event()
+    heartbeat = threading.Thread(target=_send_heartbeats, args=(folder, identity, finished), daemon=True)
+    heartbeat.start()
     try:
         yield
     finally:
         finished.set()
-        heart.join()
+        heartbeat.join()
         with contextlib.suppress(JobFailedError, OSError):  # The next job will find this owner dead.
-            if (read_owner(folder) or me)["token"] == me["token"]:
+            if not _is_other_job(read_owner(folder), identity):
                 storage.remove(storage.join(folder, OWNER_FILE))
 
 
-def _claim(folder: str, me: Mapping[str, Any]) -> None:
-    """Replace the claim that was found dead, or absent, unless another job has done so first."""
+def _send_heartbeats(folder: str, identity: Mapping[str, Any], finished: threading.Event) -> None:
+    """Renew the claim until `finished` is set. End the process if another job has taken the folder over."""
+    while not finished.wait(_HEARTBEAT_SECONDS):
+        with contextlib.suppress(GapsumError, OSError):  # The job's own writes report a full disk.
+            claim = _read_claim(folder)
+            if _is_other_job(_owner_in(claim), identity):
+                say(f"gapsum: another job has taken over {folder}, so this one stops.")
+                os._exit(GapsumError.exit_code)
+            _write_claim(folder, identity, claim, contested=False)
+
+
+def _is_other_job(owner: Mapping[str, Any] | None, identity: Mapping[str, Any]) -> bool:
+    """Return whether there is an owner, and it is not the job with this identity."""
+    if not owner:
+        return False
+    return owner["token"] != identity["token"]
+
+
+def _claim(folder: str, identity: Mapping[str, Any]) -> None:
+    """Make this job the owner in place of a dead or absent one. Raise if another job gets there first."""
     while True:
         dead_claim = _wait_until_free(folder)
         began = time.monotonic()
-        _write_claim(folder, me, dead_claim)
-        if storage.is_remote(folder):  # On a server that ignores conditions, a rival's write may be under way.
+        _write_claim(folder, identity, dead_claim)
+        if storage.is_remote(folder):  # On a server that ignores conditions, another job's write may be under way.
             time.sleep(min(_CLAIM_SECONDS + 3 * (time.monotonic() - began), _HEARTBEAT_SECONDS))
         latest = _read_claim(folder)
-        if latest is None:  # A rival has come and gone.
+        if latest is None:  # Another job has claimed the folder and left it again.
             continue
         if latest == dead_claim:
             raise GapsumError(
                 f"{folder} is in use by a job that is taking it over. If none is, remove its files {OWNER_FILE}*."
             )
         if owner := _owner_in(latest):
-            if owner["token"] != me["token"]:
-                raise _in_use(folder, owner)
+            if _is_other_job(owner, identity):
+                raise _in_use_error(folder, owner)
             return
 
 
@@ -172,13 +223,14 @@ def _read_claim(folder: str) -> Version | None:
         return read_version(path)
 
 
-def _write_claim(folder: str, me: Mapping[str, Any], seen: Version | None, *, contested: bool = True) -> None:
-    claim = json.dumps({**me, "heartbeat": time.time()}).encode()
-    write_if_unchanged(storage.join(folder, OWNER_FILE), claim, seen, contested=contested)
+def _write_claim(folder: str, identity: Mapping[str, Any], replaced: Version | None, *, contested: bool = True) -> None:
+    """Write this job's claim with the present time, unless the file is no longer the version `replaced`."""
+    claim = json.dumps({**identity, "heartbeat": time.time()}).encode()
+    write_if_unchanged(storage.join(folder, OWNER_FILE), claim, replaced, contested=contested)
 
 
 def _owner_in(claim: Version | None) -> dict[str, Any] | None:
-    """A damaged claim names no owner."""
+    """Return the owner that a claim names, or None if the claim is missing or damaged."""
     try:
         return json.loads(claim.data) if claim else None
     except ValueError:
@@ -186,27 +238,39 @@ def _owner_in(claim: Version | None) -> dict[str, Any] | None:
 
 
 def _wait_until_free(folder: str) -> Version | None:
-    """Return the claim of a dead owner, or None if there is none. A living owner is an error."""
+    """Return the claim of a dead owner, or None if there is no claim. Raise if the owner is alive."""
     claim = _read_claim(folder)
-    if (owner := _owner_in(claim)) is None:
+    owner = _owner_in(claim)
+    if owner is None:
         return claim
-    alive = lives_here(owner)
-    if alive is None:
-        # Watching for a change needs no agreement between the machines' clocks.
-        say(f"Waiting up to {_SILENCE_SECONDS:.0f} s to see if the last owner of {folder} lives")
-        deadline = time.monotonic() + _SILENCE_SECONDS
-        while (latest := _read_claim(folder)) == claim and time.monotonic() < deadline:
-            time.sleep(_HEARTBEAT_SECONDS / 5)
+    is_alive = lives_here(owner)
+    if is_alive is None:
+        latest = _wait_for_heartbeat(folder, claim)
         if latest is None:
             return None
-        alive, owner = latest != claim, _owner_in(latest) or owner
-    if alive:
-        raise _in_use(folder, owner)
+        is_alive = latest != claim
+        owner = _owner_in(latest) or owner
+    if is_alive:
+        raise _in_use_error(folder, owner)
     return claim
 
 
-def _in_use(folder: str, owner: Mapping[str, Any]) -> GapsumError:
+def _wait_for_heartbeat(folder: str, claim: Version | None) -> Version | None:
+    """Return the claim as soon as it changes, or unchanged once its owner has been silent for too long.
+
+    Watching for a change needs no agreement between the machines' clocks.
+    """
+    say(f"Waiting up to {_SILENCE_SECONDS:.0f} s to see whether the last job in {folder} is still running")
+    deadline = time.monotonic() + _SILENCE_SECONDS
+    while True:
+        latest = _read_claim(folder)
+        if latest != claim or time.monotonic() >= deadline:
+            return latest
+        time.sleep(_HEARTBEAT_SECONDS / 5)
+
+
+def _in_use_error(folder: str, owner: Mapping[str, Any]) -> GapsumError:
+    host = owner["machine"].split("/")[0]
     return GapsumError(
-        f"{folder} is in use by process {owner['pid']} on {owner['machine'].split('/')[0]}. "
-        "Wait for that job, stop it, or choose another --out."
+        f"{folder} is in use by process {owner['pid']} on {host}. Wait for that job, stop it, or choose another --out."
     )

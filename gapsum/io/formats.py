@@ -1,13 +1,13 @@
-"""Every format that gapsum stores: its name, its version and its keys.
+"""Declares every format that gapsum stores: its name, its version and its keys.
 
-Users' folders depend on what stands here, and not on the classes in memory, which may be renamed freely. Whatever an
-earlier release stored differently is handled in `migrations.py`. A change that an earlier release would misread raises
-the version. Each format has a fixture in `tests/compat`.
+A `Format` is a whole JSON file, and `Keys` are the keys of one object inside such a file. Users' folders depend on what
+stands here, and not on the classes in memory, which may be renamed freely. Whatever an earlier release stored
+differently is handled in `migrations.py`. A change that an earlier release would misread raises the version. Each
+format has a fixture in `tests/compat`.
 """
 
-import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from gapsum.io import migrations, storage
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Format:
-    """A JSON object that names its `format` and `format_version`."""
+    """A kind of JSON file, which names its `format` and its `format_version`."""
 
     name: str
     version: int = 1
@@ -27,13 +27,15 @@ class Format:
 
     @property
     def header(self) -> dict[str, Any]:
+        """The two keys that a writer adds to the file's contents."""
         return {"format": self.name, "format_version": self.version}
 
     def check(self, path: str, stored: Any) -> None:
-        """Refuse another format and a later version. An earlier one is brought up to date, in place."""
+        """Raise if `stored` is in another format or of a later version. Otherwise bring it up to date, in place."""
         if not isinstance(stored, dict) or stored.get("format") != self.name:
             raise GapsumError(f"{path} is not in the format '{self.name}'.")
-        if (version := stored.get("format_version")) not in range(1, self.version + 1):
+        version = stored.get("format_version")
+        if version not in range(1, self.version + 1):
             raise GapsumError(
                 f"{path} has format version {version}, and this gapsum reads version {self.version}. Upgrade gapsum."
             )
@@ -42,34 +44,50 @@ class Format:
         stored.update(self.header)
 
     def read(self, path: str) -> dict[str, Any]:
-        """The JSON file's contents, checked and up to date."""
+        """Return the contents of a file in this format, brought up to date."""
         stored = storage.read_json(path)
         self.check(path, stored)
         return stored
 
+    def peek(self, path: str) -> dict[str, Any]:
+        """Return the file's contents as they are stored, or an empty dict if it is missing or in another format.
+
+        This tells what a folder is. It accepts every version, and migrates nothing.
+        """
+        stored = storage.read_json(path) if storage.exists(path) else None
+        if isinstance(stored, dict) and stored.get("format") == self.name:
+            return stored
+        return {}
+
 
 @dataclass(frozen=True)
 class Keys:
-    """The stored form of an object within a format."""
+    """Converts between an object in memory and the JSON object that is stored for it."""
 
-    # Separated by spaces. `key=attribute` is a key whose attribute has another name.
+    # The stored keys, separated by spaces. Each is also the name of an attribute, unless it is written `key=attribute`.
     names: str
-    # Keys that older files lack, with the values that those files mean.
-    later: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def attributes(self) -> dict[str, str]:
-        return {name.partition("=")[0]: name.rpartition("=")[2] for name in self.names.split()}
+        """The name of the attribute for each stored key."""
+        attributes = {}
+        for name in self.names.split():
+            key, _, attribute = name.partition("=")
+            attributes[key] = attribute or key
+        return attributes
 
     def dump(self, value: object) -> dict[str, Any]:
+        """Return the JSON object to store for `value`."""
         return {key: getattr(value, attribute) for key, attribute in self.attributes.items()}
 
     def load(self, kind: Callable[..., T], stored: Mapping[str, Any]) -> T:
-        """Raises KeyError or TypeError where `stored` is damaged."""
-        values = {**copy.deepcopy(dict(self.later)), **stored}
-        return kind(**{attribute: values[key] for key, attribute in self.attributes.items()})
+        """Return an object of the class `kind` with the stored values. Damage raises KeyError or TypeError."""
+        return kind(**{attribute: stored[key] for key, attribute in self.attributes.items()})
 
 
+# Preparing text
+
+# An input record that could not be read.
 REJECTED = Keys("file line reason")
 
 # Raise the versions of CORPUS and SHARD_JOB whenever a readable file would give other documents, and let the migration
@@ -80,6 +98,7 @@ CORPUS_JOB = Keys(
     "valid_files_pattern skipped_files_pattern"
 )
 
+# The record of `tokenizer train`, and the figures that it reports.
 TOKENIZER = Format("gapsum-tokenizer", 1, migrations.migrate_tokenizer)
 TOKENIZER_REPORT = Keys(
     "size fingerprint files rejected_records trained_bytes measured_bytes measured_on_held_out tokens_per_word "
@@ -94,6 +113,9 @@ SHARD_JOB_RECORD = Keys(
 )
 SHARD_GROUP = Keys("tars rejected held_out")
 
+
+# Training
+
 # The versions of the rules that divide a data set, which runs and submissions record. The first drew single rows, and
 # found splits in parts of file names.
 FIRST_SPLIT_RULES, SPLIT_RULES = 1, 2
@@ -101,11 +123,11 @@ FIRST_SPLIT_RULES, SPLIT_RULES = 1, 2
 RUN = Format("gapsum-run", 2, migrations.migrate_run)
 # In a run's `derived`: its labelled data set.
 RUN_DATASET = Keys("name known=catalog_name train_examples lead_sentences")
-# In a model's folder: the `optimizer` that trained it last.
+# This file in a model's folder names the `optimizer` that trained it last.
 TRAINED_WITH = Format("gapsum-trained-with")
-# In an adapter's folder: the fingerprint of the `weights` that it was trained on.
+# This file in an adapter's folder has the fingerprint of the `weights` that the adapter was trained on.
 ADAPTER_BASE = Format("gapsum-adapter-base")
-# By tracker, the id of the run there.
+# Has the id that each experiment tracker has given to the run.
 TRACKER = Format("gapsum-tracker")
 ARCHITECTURE = Keys(
     "rows=vocab_size hidden encoder_layers decoder_layers encoder_heads decoder_heads encoder_feed_forward "
@@ -114,43 +136,59 @@ ARCHITECTURE = Keys(
 HARDWARE_LAYOUT = Keys("device memory_bytes ranks zero_stage bf16 offload activation_checkpointing optimizer")
 TEST_SUMMARY = Keys("text details")
 
+# A checkpoint's manifest. Its `state` has the best checkpoints so far, and what the loop watches for a rising loss.
 CHECKPOINT = Format("gapsum-checkpoint", 1, migrations.migrate_checkpoint)
 RANKING = Keys("best validations_since_best")
 LOSS_WATCH = Keys("calm_step high_steps seen=averaged_steps mean=mean_loss lowest=lowest_loss validation_loss")
 
+
+# Models and summaries
+
 # A model's decoding.json. Its keys, like those of a run's `derived.start.decoding`, are the fields of `Decoding`.
 DECODING = Format("gapsum-decoding", 1, migrations.migrate_decoding)
 
-# In the folder of `export`: its `settings`, its `files`, and the `positions` that it has, if they are limited.
+# The record of `export` has its `settings`, its `files`, and the model's number of `positions` if that is limited.
 EXPORT = Format("gapsum-export", 1, migrations.migrate_export)
-# Beside the file of `summarize --out`: its `settings`, the model's `weight_bytes`, and the `rows` made in `seconds`.
+# The record of `summarize --out` has its `settings`, the model's `weight_bytes`, and the `rows` made in `seconds`.
 SUMMARIES_JOB = Format("gapsum-summaries-job", 2, migrations.migrate_summaries_job)
 
+# The key `bertsum` in the config.json of a BERTSUM model.
 BERTSUM = Format("gapsum-bertsum")
 BERTSUM_DESIGN = Keys("extracts layers feed_forward interval_segments positions")
 
-# Its version is part of the cache's key: raise it whenever the same files would give other rows. If only users'
-# files would, raise `SplitRules.files_cache_key` instead.
+
+# Data sets, sweeps and human studies
+
+# The record of a prepared data set. Its version is part of the cache's key: raise it whenever the same files would give
+# other rows. If only users' files would, raise `SplitRules.files_cache_key` instead.
 DATASET = Format("gapsum-dataset", 1, migrations.migrate_dataset)
 
+# A sweep's sweep.json, which lists its cells.
 SWEEP = Format("gapsum-sweep", 1, migrations.migrate_sweep)
 SWEEP_FOLDER = Keys("datasets models cells failures complete")
 SWEEP_CELL = Keys("dataset model examples seed grid shared")
 
+# The key of a human study, which says which system is behind each item of the blinded sheets.
 HUMAN_STUDY = Format("gapsum-human")
 HUMAN_KEY = Keys("task systems items")
 HUMAN_ITEM = Keys("rater document systems question answer")
 
-# A TOML file that users write, and of which a recipe's folder keeps a copy in `.jobs/recipes/`. It gives only its
-# version, and may leave that out.
+
+# Cluster jobs
+
+# A recipe is a TOML file that users write, and of which its folder keeps a copy in `.jobs/recipes/`. It has no
+# `format` key, and may leave out its version.
 RECIPE = Format("gapsum-recipe")
 
+# A submission.json, which lists the stages that were handed to a scheduler.
 SUBMISSION = Format("gapsum-submission", 1, migrations.migrate_submission)
 SUBMITTED_STAGE = Keys("name folder handle finish_mark")
 
+# What a Slurm job remembers between its restarts.
 SLURM_JOB = Format("gapsum-slurm-job")
 SLURM_RECORD = Keys("state failures fruitless=restarts_without_progress")
 
+# The plan that the driver of a Ray job carries out.
 RAY_JOB = Format("gapsum-ray-job")
 RAY_PLAN = Keys("working_folder at_once max_restarts variables stages")
 RAY_STAGE = Keys(
@@ -158,6 +196,7 @@ RAY_STAGE = Keys(
     "resources=reserved seconds=time_limit_seconds"
 )
 
+# The report of `doctor`.
 DOCTOR_REPORT = Format("gapsum-doctor")
 DOCTOR_FINDINGS = Keys("preset parameters folder ranks folder_is_shared bus_bytes_per_second problems")
 DOCTOR_RANK = Keys("rank host torch cuda driver gpu gpu_memory_bytes cpus memory_bytes speed")

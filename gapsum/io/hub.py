@@ -1,4 +1,4 @@
-"""Requests through the Hugging Face hub's client, for models, data sets and corpora alike."""
+"""Makes requests through the Hugging Face hub's client, with retries, for models, data sets and corpora alike."""
 
 import socket
 import threading
@@ -11,11 +11,15 @@ from gapsum.runtime.errors import GapsumError, JobFailedError
 
 T = TypeVar("T")
 
+# Is set once the hub has answered any request of this process.
 _has_answered = threading.Event()
 
 
 def ask_hub(action: Callable[[], T], repository: str, failure: str, remedy: str) -> T:
-    """Run `action` with retries. Its error is told between `failure` and `remedy`."""
+    """Return the result of `action`, which asks the hub about `repository`, and retry faults that may pass.
+
+    The message of an error consists of `failure`, the cause in parentheses, and `remedy`.
+    """
 
     def attempt() -> T:
         hub_session()  # Each time, since the client drops its session after a failed connection.
@@ -38,5 +42,10 @@ def ask_hub(action: Callable[[], T], repository: str, failure: str, remedy: str)
 
 
 def _is_without_internet(cause: BaseException) -> bool:
-    """That does not pass, and a mistyped folder, which is taken for a model's name, must be refused at once."""
-    return not _has_answered.is_set() and any(isinstance(it, socket.gaierror) for it in (cause, *cause.args))
+    """Return whether the hub's address cannot be looked up, and the hub has never answered this process.
+
+    Such a fault is not retried: a mistyped folder is taken for the name of a model, and must be refused at once.
+    """
+    if _has_answered.is_set():
+        return False
+    return any(isinstance(error, socket.gaierror) for error in (cause, *cause.args))

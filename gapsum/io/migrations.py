@@ -6,8 +6,11 @@ value under which the older file behaves as it did.
 """
 
 import copy
+import hashlib
 from collections.abc import Mapping
 from typing import Any
+
+from gapsum.io import storage
 
 Stored = dict[str, Any]
 
@@ -173,8 +176,6 @@ def migrate_checkpoint(manifest: Stored) -> None:
 
 # Models and summaries
 
-# The hashes of weights that the first releases stored cannot be migrated. `old_weight_hashes.py` checks them.
-
 _LATER_ARCHITECTURE_KEYS = {"shared": False, "family": "pegasus"}
 # The problems under which a job that names no server may have stored a passing fault of its server.
 _PROBLEMS_THAT_MAY_PASS = (
@@ -244,6 +245,33 @@ def migrate_summaries_job(job: Stored) -> None:
         settings["choose"] = settings["choose"] or "likelihood"
     if settings.get("choose") == "support":
         settings["checker"] = settings["checker"] or UNRECORDED_CHECKER
+
+
+# The releases up to 309393c stored a hash of four pieces of one file in runs, adapters, exports and summary jobs. To
+# turn such a hash into a fingerprint would need the weights, so it stays as it is and is checked in the old way.
+_OLD_HASH_DIGITS = 12  # A fingerprint has more digits, which tells the two apart.
+_OLD_HASH_PIECES = 4
+_OLD_HASH_PIECE_BYTES = 65536
+_OLD_HASH_FILES = ("model.safetensors", "model/model.safetensors", "model.bin")
+
+
+def matches_old_hash(source: str, stored_hash: str) -> bool:
+    """Return whether `stored_hash` is of the old kind, and the weights in the folder or run `source` still have it."""
+    if len(stored_hash) != _OLD_HASH_DIGITS:
+        return False
+    for name in _OLD_HASH_FILES:
+        path = storage.join(source, name)
+        if storage.exists(path):
+            return _hash_of_pieces(path) == stored_hash
+    return False
+
+
+def _hash_of_pieces(path: str) -> str:
+    """Return the hash of evenly spaced pieces of a file."""
+    size = storage.size(path)
+    starts = [size * piece // _OLD_HASH_PIECES for piece in range(_OLD_HASH_PIECES)]
+    pieces = [storage.read_bytes(path, start, min(start + _OLD_HASH_PIECE_BYTES, size)) for start in starts]
+    return hashlib.sha256(b"".join(pieces)).hexdigest()[:_OLD_HASH_DIGITS]
 
 
 # Cluster jobs

@@ -1,4 +1,4 @@
-"""The README.md of a model's folder, in the form of the hub's model cards."""
+"""Writes the README.md of a model's folder as a model card for the hub, and keeps what a user has added to it."""
 
 import difflib
 import json
@@ -9,96 +9,125 @@ from gapsum.io import storage
 
 CARD_FILE = "README.md"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-# A block of code or else a line, with the blank lines after it.
-_UNIT = re.compile(r"(?ms:^```.*?^```|[^\n]+)(?:\s*\n)?")
-_FIGURE = re.compile(r"\d(?:[\d.,]*\d)?(?:e-\d+)?")
+# Cards are compared block by block. A block is a fenced block of code or else one line, with the blank lines after it.
+_BLOCK = re.compile(r"(?ms:^```.*?^```|[^\n]+)(?:\s*\n)?")
+_NUMBER = re.compile(r"\d(?:[\d.,]*\d)?(?:e-\d+)?")
 
 
 def card_text(sections: Mapping[str, str], library: str = "transformers", base: str | None = None) -> str:
-    """`base` is the `lasting_name` of the model that it was made from."""
-    front = {"library_name": library, "pipeline_tag": "summarization", "tags": ["gapsum"]}
-    front |= {"base_model": base} if base and _HUB_NAME.fullmatch(base) else {}
-    head = "".join(f"{key}: {json.dumps(value)}\n" for key, value in front.items())
+    """Return a card with the sections that have text. `base` is the `canonical_path` of the model it was made from."""
+    metadata = {"library_name": library, "pipeline_tag": "summarization", "tags": ["gapsum"]}
+    if base and _HUB_NAME.fullmatch(base):
+        metadata["base_model"] = base
+    front_matter = "".join(f"{key}: {json.dumps(value)}\n" for key, value in metadata.items())
     body = "".join(f"\n## {title}\n\n{text.strip()}\n" for title, text in sections.items() if text)
-    return f"---\n{head}---\n\n# A summarizer made with gapsum\n{body}"
-
-
-def save_card(folder: str, card: str) -> None:
-    """Writes the card. Whatever a user has added to an earlier one in the folder stays where it is."""
-    path = storage.join(folder, CARD_FILE)
-    card = card.encode(errors="replace").decode()
-    if storage.exists(path):
-        card = _updated(storage.read_bytes(path).decode(errors="surrogateescape"), card)
-    storage.write_bytes(path, card.encode(errors="surrogateescape"))
-
-
-def _updated(earlier: str, card: str) -> str:
-    """`earlier` with the figures of `card`, and with any lines of `card` that it lacks.
-
-    A line is taken for gapsum's own if `card` has it too, but for its figures. The front matter and the title have
-    no figures, and stay as they are.
-    """
-    (head, old), (usual_head, new) = _head_and_units(earlier), _head_and_units(card)
-    matcher = difflib.SequenceMatcher(None, list(map(_wording, old)), list(map(_wording, new)), autojunk=False)
-    units = []
-    for change, old_start, old_end, new_start, new_end in matcher.get_opcodes():
-        theirs, ours = old[old_start:old_end], new[new_start:new_end]
-        if change == "equal":
-            units += [own.rstrip() + _ending(other) for own, other in zip(ours, theirs, strict=True)]
-        else:
-            units += _joined(theirs, ours)
-    parts = [head if head.strip() else usual_head, *units]
-    return "".join(part if part.endswith("\n") else f"{part}\n" for part in parts)
-
-
-def _head_and_units(card: str) -> tuple[str, list[str]]:
-    """What comes before the first section, and the lines and blocks of code from there on."""
-    head, *sections = re.split(r"(?m)^(?=## )", card, maxsplit=1)
-    return head, _UNIT.findall("".join(sections))
-
-
-def _wording(unit: str) -> str:
-    """A unit without its figures, and without the padding that a table gives them."""
-    return re.sub(r"[\s-]+", "", _FIGURE.sub("0", unit))
-
-
-def _ending(unit: str) -> str:
-    return unit[len(unit.rstrip()) :]
-
-
-def _joined(theirs: Sequence[str], ours: Sequence[str]) -> list[str]:
-    """Both sides of a difference. Where the user has written on in a line of ours, that line gets the new figures."""
-    kept, lacking = list(theirs), []
-    for own in ours:
-        pattern = re.compile(_FIGURE.pattern.join(map(re.escape, _FIGURE.split(own.rstrip()))))
-        for number, other in enumerate(kept):
-            if found := pattern.search(other):
-                kept[number] = other[: found.start()] + own.rstrip() + other[found.end() :]
-                break
-            if _is_extended_in(own, other):
-                kept[number] = own.rstrip() + _ending(other)
-                break
-        else:
-            lacking.append(own)
-    return kept + lacking
-
-
-def _is_extended_in(own: str, other: str) -> bool:
-    """Tell whether a unit of ours says all that an earlier one does, as when a release adds to a sentence."""
-    wording, lines = _wording(own), [_wording(line) for line in other.splitlines()]
-    return bool(lines[0]) and wording.startswith(lines[0]) and all(line in wording for line in lines)
-
-
-def sections_in(folder: str) -> dict[str, str]:
-    """Of a card that gapsum wrote."""
-    path = storage.join(folder, CARD_FILE)
-    text = storage.read_bytes(path).decode(errors="replace") if storage.exists(path) else ""
-    parts = re.split(r"(?m)^## (.*)\n", text)[1:] if 'tags: ["gapsum"]' in text else []
-    return dict(zip(parts[::2], parts[1::2], strict=True))
+    return f"---\n{front_matter}---\n\n# A summarizer made with gapsum\n{body}"
 
 
 def shown_name(name: str) -> str:
-    """As code, so that it stays text. Of a path it shows only the end, since a card is for publishing."""
+    """Return a name as inline code, so that Markdown leaves it alone.
+
+    Only the last part of a path is shown, since a card is meant to be published.
+    """
     if name.startswith("/") or storage.is_remote(name):
-        name = name.partition("?")[0].removesuffix("/model").rpartition("/")[2]
-    return "`{}`".format(" ".join(name.replace("`", "'").split()))
+        path = name.partition("?")[0].removesuffix("/model")
+        name = path.rpartition("/")[2]
+    one_line = " ".join(name.replace("`", "'").split())
+    return f"`{one_line}`"
+
+
+def sections_in(folder: str) -> dict[str, str]:
+    """Return the text under each heading of the folder's card, or an empty dict if gapsum wrote no card there."""
+    path = storage.join(folder, CARD_FILE)
+    if not storage.exists(path):
+        return {}
+    text = storage.read_bytes(path).decode(errors="replace")
+    if 'tags: ["gapsum"]' not in text:
+        return {}
+    _, *titles_and_texts = re.split(r"(?m)^## (.*)\n", text)
+    return dict(zip(titles_and_texts[::2], titles_and_texts[1::2], strict=True))
+
+
+def save_card(folder: str, card: str) -> None:
+    """Write the card into the folder. Whatever a user has added to an existing card stays where it is."""
+    path = storage.join(folder, CARD_FILE)
+    card = card.encode(errors="replace").decode()  # A file's name may hold bytes that are not text.
+    if storage.exists(path):
+        old_card = storage.read_bytes(path).decode(errors="surrogateescape")
+        card = _merge_cards(old_card, card)
+    storage.write_bytes(path, card.encode(errors="surrogateescape"))
+
+
+def _merge_cards(old_card: str, new_card: str) -> str:
+    """Return the old card with the numbers of the new one, and with any blocks of the new one that it lacks.
+
+    A block counts as gapsum's own if both cards have it, apart from its numbers. The front matter and the title have
+    no numbers, and stay as they are.
+    """
+    old_head, old_blocks = _split_card(old_card)
+    new_head, new_blocks = _split_card(new_card)
+    old_wording = [_wording(block) for block in old_blocks]
+    new_wording = [_wording(block) for block in new_blocks]
+    matcher = difflib.SequenceMatcher(None, old_wording, new_wording, autojunk=False)
+
+    parts = [old_head if old_head.strip() else new_head]
+    for change, old_start, old_end, new_start, new_end in matcher.get_opcodes():
+        old_span = old_blocks[old_start:old_end]
+        new_span = new_blocks[new_start:new_end]
+        if change == "equal":
+            parts += [_replace_text(old, new) for old, new in zip(old_span, new_span, strict=True)]
+        else:
+            parts += _merge_differing_blocks(old_span, new_span)
+    return "".join(part if part.endswith("\n") else f"{part}\n" for part in parts)
+
+
+def _split_card(card: str) -> tuple[str, list[str]]:
+    """Return the text before the first section, and the blocks from there on."""
+    head, *sections = re.split(r"(?m)^(?=## )", card, maxsplit=1)
+    return head, _BLOCK.findall("".join(sections))
+
+
+def _wording(block: str) -> str:
+    """Return a block without its numbers, and without the padding that a table gives them."""
+    return re.sub(r"[\s-]+", "", _NUMBER.sub("0", block))
+
+
+def _replace_text(old_block: str, new_block: str) -> str:
+    """Return the text of the new block, followed by the blank lines of the old one."""
+    trailing_space = old_block[len(old_block.rstrip()) :]
+    return new_block.rstrip() + trailing_space
+
+
+def _merge_differing_blocks(old_blocks: Sequence[str], new_blocks: Sequence[str]) -> list[str]:
+    """Return the old blocks, updated where a new block corresponds to one, and then the other new blocks."""
+    merged = list(old_blocks)
+    added = []
+    for new_block in new_blocks:
+        for index, old_block in enumerate(merged):
+            updated = _update_block(old_block, new_block)
+            if updated is not None:
+                merged[index] = updated
+                break
+        else:
+            added.append(new_block)
+    return merged + added
+
+
+def _update_block(old_block: str, new_block: str) -> str | None:
+    """Return the old block brought up to date, or None if the new block does not correspond to it."""
+    # The user may have added words to one of gapsum's lines. Those stay, and the line gets the new numbers.
+    new_text = new_block.rstrip()
+    texts_between_numbers = [re.escape(text) for text in _NUMBER.split(new_text)]
+    if match := re.search(_NUMBER.pattern.join(texts_between_numbers), old_block):
+        return old_block[: match.start()] + new_text + old_block[match.end() :]
+    if _extends(new_block, old_block):
+        return _replace_text(old_block, new_block)
+    return None
+
+
+def _extends(new_block: str, old_block: str) -> bool:
+    """Return whether the new block says all that the old one does, as when a release adds to a sentence."""
+    new_wording = _wording(new_block)
+    old_lines = [_wording(line) for line in old_block.splitlines()]
+    begins_alike = bool(old_lines[0]) and new_wording.startswith(old_lines[0])
+    return begins_alike and all(line in new_wording for line in old_lines)

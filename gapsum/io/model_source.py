@@ -1,7 +1,7 @@
 """Finds and fetches the files of a model that is named by a run, a folder, a remote folder or a hub name.
 
-Commands do not call this module, but `gapsum.model.resolve.resolve_model`, which adds what kind of model the files
-hold. The code below that, which only loads or saves weights, uses it directly.
+To learn what a model is, commands call `gapsum.model.resolve.resolve_model`, which builds on this module. Code that
+only loads, saves or downloads weights uses this module directly.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ from typing import Any
 from gapsum.io import formats, storage
 from gapsum.io.fingerprint import Fingerprint, fingerprint_of, weight_files
 from gapsum.io.hub import ask_hub
-from gapsum.io.old_weight_hashes import matches_old_hash
+from gapsum.io.migrations import matches_old_hash
 from gapsum.io.scratch import temporary_folder
 from gapsum.runtime.errors import GapsumError, MissingInputError
 
@@ -122,9 +122,7 @@ def require_newest(source: str) -> None:
 
 def _run_config(source: str) -> dict[str, Any]:
     """Return the config.json of a run, and an empty dict for any other source."""
-    path = storage.join(source, "config.json")
-    config = storage.read_json(path) if storage.exists(path) else {}
-    return config if isinstance(config, dict) and config.get("format") == formats.RUN.name else {}
+    return formats.RUN.peek(storage.join(source, "config.json"))
 
 
 # Adapters
@@ -147,7 +145,9 @@ def _link_adapter_and_base(adapter: str, weights: bool) -> str:
             base_folder = local_folder(base_name, weights=weights)
         if weights or storage.exists(base_name):  # A check of settings must not download weights from the hub.
             _require_same_base(adapter, base_name)
-    files = {name: os.path.join(folder, name) for folder in (base_folder, adapter) for name in os.listdir(folder)}
+    files: dict[str, str] = {}
+    for folder in (base_folder, adapter):
+        files |= {name: os.path.join(folder, name) for name in os.listdir(folder)}
     linked_folder = temporary_folder()
     for name, path in files.items():
         if not name.startswith(ADAPTER_FOLDER):
@@ -159,7 +159,7 @@ def _link_adapter_and_base(adapter: str, weights: bool) -> str:
 
 def _base_and_adapter_folders(source: str) -> list[str]:
     """Return the folder of the base model, and then those of any adapters on it."""
-    folder = _stored_folder(source, True)
+    folder = _stored_folder(source, weights=True)
     with _explaining_missing_base(folder):
         base_name = _base_of(folder)
         return [*_base_and_adapter_folders(base_name), folder] if base_name else [folder]

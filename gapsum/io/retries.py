@@ -1,4 +1,4 @@
-"""The one policy for remote faults: which may pass, how long to wait for them, and when to give up."""
+"""Retries remote requests. This is the one place that decides which faults may pass, and how long to wait."""
 
 import contextlib
 import email.utils
@@ -18,39 +18,49 @@ from gapsum.runtime.pulse import PULSE
 T = TypeVar("T")
 
 LASTING_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError)
+# The seconds to wait after each fault of a request, which is given up after the last.
 _RETRY_WAITS = (0.5, 1, 2, 4, 8, 16)
-# A public service that throttles is waited for much longer: the hub counts requests over five minutes, and
-# Common Crawl may refuse most of them for as long as anyone overloads it.
-_THROTTLED_WAITS, _THROTTLED_SECONDS = (1, 2, 4), 15 * 60.0
-# From this try on, or before a wait this long, the user hears of the fault: it may be a wrong address.
-_TOLD_TRY, _TOLD_SECONDS = 3, 10
-# When each store last outlasted all retries. A job that is ending for that must not wait them out for every file.
+# The seconds to wait after each time that a request is throttled. The last wait is repeated.
+_THROTTLED_WAITS = (1, 2, 4)
+# The longest wait in all. The hub counts requests over five minutes, and Common Crawl may refuse most requests for as
+# long as anyone overloads it.
+_THROTTLED_SECONDS = 15 * 60.0
+# The user is warned at this try, or before a wait of this length, since the fault may be a wrong address.
+_WARN_AT_TRY = 3
+_WARN_AT_WAIT_SECONDS = 10
+# The time at which a request to each store was last given up. For a while after that, requests to it are not retried,
+# so that a job which is ending for that reason does not wait again for every file.
 _given_up: dict[str, float] = {}
 _GIVEN_UP_SECONDS = 60.0
 
 
-class _Answer(NamedTuple):
-    """What the server said, as far as an error tells."""
+class _Reply(NamedTuple):
+    """What a server replied, as far as the client's error tells."""
 
     status: int | None = None
-    asked_wait: float | None = None
+    # The seconds that the server asked the client to wait.
+    retry_after: float | None = None
 
 
 def retrying(action: Callable[[], T], path: str) -> T:
-    """Run `action`; on a remote store, try again after faults that may pass, and then raise JobFailedError."""
+    """Return the result of `action`. If `path` is remote, retry faults that may pass, then raise JobFailedError."""
     if not services.is_remote(path):
         return action()
     try:
-        return _with_retries(action, path)
+        return _retry_loop(action, path)
     except (GapsumError, OSError) as error:
         if has_credentials(path):  # A traceback would print the client's errors, which name the whole URL.
-            error.__suppress_context__, error.__cause__ = True, None
+            error.__cause__ = None
+            error.__suppress_context__ = True
         raise
 
 
-def _with_retries(action: Callable[[], T], path: str) -> T:
-    store = "/".join(path.split("/")[:3])
-    schedule, tries, told = _Schedule(), 0, False
+def _retry_loop(action: Callable[[], T], path: str) -> T:
+    """Call `action` until it succeeds, fails for good, or has used up its waits."""
+    store = "/".join(path.split("/")[:3])  # The scheme, with the host or the bucket.
+    backoff = _Backoff()
+    tries = 0
+    has_warned = False
     while True:
         tries += 1
         try:
@@ -58,93 +68,115 @@ def _with_retries(action: Callable[[], T], path: str) -> T:
         except GapsumError:
             raise
         except Exception as error:  # Each store's client has its own exception classes.
-            answer = _answer(error)
-            throttled = _is_throttled(answer, path)
-            if not throttled:
-                _raise_if_lasting(error, answer.status, path)
-            reason = _reason(error, answer, path)
-            is_down = store in _given_up and time.monotonic() - _given_up[store] < _GIVEN_UP_SECONDS
-            if is_down or (wait := schedule.next_wait(throttled, answer.asked_wait)) is None:
-                if not is_down:
-                    _given_up[store] = time.monotonic()
-                count = f"{tries} times" if tries > 1 else "again" if is_down else "once"
-                raise JobFailedError(f"{path} failed {count}, last with: {reason}") from error
-            if not told and (tries >= _TOLD_TRY or wait >= _TOLD_SECONDS):
-                warn(f"{path} is {'throttled' if throttled else 'failing'}, and is tried again: {reason}")
-                told = True
+            reply = _reply_in(error)
+            is_throttled = _is_throttled(reply, path)
+            if not is_throttled:
+                _raise_if_permanent(error, reply.status, path)
+            reason = _describe_fault(error, reply, path)
+
+            if _was_given_up_lately(store):
+                how_often = f"{tries} times" if tries > 1 else "again"
+                raise JobFailedError(f"{path} failed {how_often}, last with: {reason}") from error
+            wait = backoff.next_wait(is_throttled, reply.retry_after)
+            if wait is None:
+                _given_up[store] = time.monotonic()
+                how_often = f"{tries} times" if tries > 1 else "once"
+                raise JobFailedError(f"{path} failed {how_often}, last with: {reason}") from error
+
+            if not has_warned and (tries >= _WARN_AT_TRY or wait >= _WARN_AT_WAIT_SECONDS):
+                state = "throttled" if is_throttled else "failing"
+                warn(f"{path} is {state}, and is tried again: {reason}")
+                has_warned = True
             _sleep(wait)
         else:
             _given_up.pop(store, None)
             return result
 
 
-class _Schedule:
-    """The waits between the tries of one request."""
+def _was_given_up_lately(store: str) -> bool:
+    return store in _given_up and time.monotonic() - _given_up[store] < _GIVEN_UP_SECONDS
+
+
+class _Backoff:
+    """Chooses the waits between the tries of one request."""
 
     def __init__(self) -> None:
         self._after_faults = iter(_RETRY_WAITS)
         self._when_throttled = itertools.chain(_THROTTLED_WAITS, itertools.repeat(_THROTTLED_WAITS[-1]))
-        self._patience = _THROTTLED_SECONDS
+        self._seconds_left = _THROTTLED_SECONDS
 
-    def next_wait(self, throttled: bool, asked: float | None) -> float | None:
-        """None when it is time to give up."""
-        if (own := next(self._when_throttled if throttled else self._after_faults, None)) is None:
+    def next_wait(self, is_throttled: bool, retry_after: float | None) -> float | None:
+        """Return the seconds to wait before the next try, or None if it is time to give up."""
+        waits = self._when_throttled if is_throttled else self._after_faults
+        base_wait = next(waits, None)
+        if base_wait is None:
             return None
-        # Ranks that were throttled together must not return together.
-        wait = (asked or 0) + own * random.SystemRandom().uniform(1, 1.5)
-        self._patience -= wait
-        return wait if self._patience > 0 else None
+        jitter = random.SystemRandom().uniform(1, 1.5)  # Ranks that were throttled together must not return together.
+        wait = (retry_after or 0) + base_wait * jitter
+        self._seconds_left -= wait
+        return wait if self._seconds_left > 0 else None
 
 
 def _sleep(seconds: float) -> None:
-    """In short naps, since a process that does not stir for minutes is taken for stalled."""
+    """Sleep, and signal progress every second, so that the watchdog does not take a long wait for a stall."""
     end = time.monotonic() + seconds
     while (left := end - time.monotonic()) > 0:
         time.sleep(min(left, 1))
         PULSE.beat()
 
 
-def _is_throttled(answer: _Answer, path: str) -> bool:
-    if answer.asked_wait is not None:
-        return answer.status in (403, 429, 503)
-    if answer.status == 403:  # On S3 itself, it does mean credentials.
+def _is_throttled(reply: _Reply, path: str) -> bool:
+    """Return whether the server refused the request only because it gets too many."""
+    if reply.retry_after is not None:
+        return reply.status in (403, 429, 503)
+    if reply.status == 403:  # Common Crawl's web server throttles with 403. On S3, that status means bad credentials.
         return services.is_http(path) and services.is_common_crawl(path)
-    return answer.status in (429, 503) and (_is_web(path) or services.is_common_crawl(path))
+    return reply.status in (429, 503) and (_is_web(path) or services.is_common_crawl(path))
 
 
 def _is_web(path: str) -> bool:
+    """Return whether the bytes come from a web server or the hub, and not from an object store."""
     stored_at = path.rpartition("::")[2]  # As in zip://*.jsonl::https://...
     return services.is_http(stored_at) or services.is_hub(stored_at)
 
 
-def _raise_if_lasting(error: Exception, status: int | None, path: str) -> None:
-    """The web's clients report any failure as a missing file, a refused connection included. The cause tells."""
+def _raise_if_permanent(error: Exception, status: int | None, path: str) -> None:
+    """Raise the error that the caller should see, if trying again cannot help."""
     if not _is_web(path):
         if isinstance(error, LASTING_ERRORS):
             raise error
-    elif status is None:
-        root = root_cause(error)
-        if isinstance(root, LASTING_ERRORS):
-            raise root
-        if isinstance(root, ValueError | NotImplementedError):  # A malformed address, or a false certificate.
-            raise GapsumError(f"Cannot read {path}: {_first_line(root)}.") from error
+        return
+    # The web's clients report any failure as a missing file, even a refused connection. So the cause decides.
+    if status is None:
+        cause = root_cause(error)
+        if isinstance(cause, LASTING_ERRORS):
+            raise cause
+        if isinstance(cause, ValueError | NotImplementedError):  # A malformed address, or a false certificate.
+            raise GapsumError(f"Cannot read {path}: {_first_line(cause)}.") from error
         if services.is_hub(path) and services.hub_is_offline():
             raise GapsumError(f"Cannot read {path} while HF_HUB_OFFLINE is set.") from error
     elif status in (404, 410):
         raise FileNotFoundError(f"HTTP status {status}") from error
     elif status == 401 and services.is_hub(path):  # The hub does not tell a missing repository from a private one.
-        kind = FileNotFoundError if isinstance(error, FileNotFoundError) else PermissionError
-        raise kind("HTTP status 401: it does not exist, or needs an HF_TOKEN") from error
+        error_type = FileNotFoundError if isinstance(error, FileNotFoundError) else PermissionError
+        raise error_type("HTTP status 401: it does not exist, or needs an HF_TOKEN") from error
     elif status in (401, 403, 407):
         raise PermissionError(f"HTTP status {status}") from error
-    elif status < 500 and status not in (408, 425):
+    elif status < 500 and status not in (408, 425):  # "Request Timeout" and "Too Early" may pass.
         raise GapsumError(f"Cannot read {path}: HTTP status {status}. Check the address.") from error
 
 
-def _reason(error: Exception, answer: _Answer, path: str) -> str:
-    reason = f"HTTP status {answer.status}" if answer.status else _first_line(root_cause(error))
-    asked = f", with a request to wait {duration(answer.asked_wait)}" if answer.asked_wait else ""
-    return (reason if _is_web(path) else str(error)) + asked
+def _describe_fault(error: Exception, reply: _Reply, path: str) -> str:
+    """Return a few words about a fault, for a message."""
+    if not _is_web(path):
+        reason = str(error)
+    elif reply.status:
+        reason = f"HTTP status {reply.status}"
+    else:
+        reason = _first_line(root_cause(error))
+    if reply.retry_after:
+        reason += f", with a request to wait {duration(reply.retry_after)}"
+    return reason
 
 
 def _first_line(error: BaseException) -> str:
@@ -153,20 +185,23 @@ def _first_line(error: BaseException) -> str:
 
 def http_status(error: Exception) -> int | None:
     """Return the status of the server's reply that led to the error, if there was one."""
-    return _answer(error).status
+    return _reply_in(error).status
 
 
 def root_cause(error: BaseException) -> BaseException:
+    """Return the last error in the chain of an error's causes."""
     return list(_causes(error))[-1]
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error, its cause, the cause of that, and so on."""
     while error is not None:
         yield error
         error = error.__cause__
 
 
-def _answer(error: Exception) -> _Answer:
+def _reply_in(error: Exception) -> _Reply:
+    """Return the server's reply from an error of botocore, aiohttp or httpx, or from one of its causes."""
     for cause in _causes(error):
         response = getattr(cause, "response", cause)  # In aiohttp, the error itself has the status.
         if isinstance(response, dict):  # botocore
@@ -177,12 +212,16 @@ def _answer(error: Exception) -> _Answer:
             headers = getattr(response, "headers", None)
         if isinstance(status, int):
             headers = headers or {}
-            return _Answer(status, _asked_wait(headers.get("retry-after", ""), headers.get("ratelimit", "")))
-    return _Answer()
+            return _Reply(status, _parse_retry_after(headers.get("retry-after", ""), headers.get("ratelimit", "")))
+    return _Reply()
 
 
-def _asked_wait(retry_after: str, rate_limit: str) -> float | None:
-    """Retry-After has seconds or a date. The hub's RateLimit has the requests left, and the seconds until more."""
+def _parse_retry_after(retry_after: str, rate_limit: str) -> float | None:
+    """Return the seconds that a reply's headers ask the client to wait, or None if they ask for no wait.
+
+    Retry-After has seconds or a date. The hub's RateLimit has the requests left (r), and the seconds until there are
+    more (t).
+    """
     if retry_after.isdecimal():
         return float(retry_after)
     with contextlib.suppress(ValueError):

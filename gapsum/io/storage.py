@@ -1,8 +1,7 @@
-"""Files on a local disk or any fsspec store. A written file appears whole or not at all."""
+"""Reads and writes files on a local disk or any fsspec store. A written file appears whole or not at all."""
 
 import contextlib
 import errno
-import itertools
 import json
 import os
 import re
@@ -22,20 +21,28 @@ T = TypeVar("T")
 
 _PARTIAL_SUFFIX = ".partial"
 _GROUP_AND_OTHERS = 0o077
+_COPY_PIECE_BYTES = 16 << 20
+# The folders that `keep_private` was called for.
 _private_folders: set[str] = set()
 
 
+# Paths
+
+
 def absolute(path: str) -> str:
-    """A form of `path` that means the same in any working folder."""
-    return path.rstrip("/") if is_remote(path) else os.path.abspath(_local(path))
+    """Return a form of `path` that means the same in any working folder."""
+    if is_remote(path):
+        return path.rstrip("/")
+    return os.path.abspath(_local_path(path))
 
 
 def join(folder: str, *names: str) -> str:
+    """Return the path of `names` within a local or remote folder."""
     return "/".join([folder.rstrip("/"), *names])
 
 
 def filesystem(path: str) -> tuple[Any, str]:
-    """The fsspec file system of `path`, and the path inside it."""
+    """Return the fsspec file system of `path`, and the path inside that file system."""
     import fsspec
 
     if is_hub(path):
@@ -53,46 +60,60 @@ def on_store(path: str, action: Callable[[Any, str], T]) -> T:
     return retrying(lambda: action(store, inner), path)
 
 
-def _local(path: str) -> str:
+def _local_path(path: str) -> str:
+    """Return a local path without `file://`, and with `~` expanded."""
     return os.path.expanduser(path.removeprefix("file://"))
 
 
+# Looking, listing and removing
+
+
 def exists(path: str) -> bool:
-    """False only where the store says so. A fault in looking is an error, or a job could take a run for empty."""
+    """Return whether a file or folder exists.
+
+    A failure to look is an error. Otherwise a job could take an existing run for an empty folder.
+    """
     try:
-        on_store(path, lambda store, inner: store.info(inner)) if is_remote(path) else os.stat(_local(path))
+        if is_remote(path):
+            on_store(path, lambda store, inner: store.info(inner))
+        else:
+            os.stat(_local_path(path))
     except (FileNotFoundError, NotADirectoryError):
         return False
     except PermissionError as error:
-        raise _forbidden(path, error) from error
+        raise _permission_error(path, error) from error
     return True
 
 
 def size(path: str) -> int:
+    """Return the size of a file in bytes."""
     with reading_errors(path):
-        return (
-            on_store(path, lambda store, inner: store.size(inner)) if is_remote(path) else os.path.getsize(_local(path))
-        )
+        if is_remote(path):
+            return on_store(path, lambda store, inner: store.size(inner))
+        return os.path.getsize(_local_path(path))
 
 
 def list_names(folder: str) -> list[str]:
-    """The sorted names in a folder; none if it does not exist."""
+    """Return the sorted names in a folder, or an empty list if it does not exist."""
     try:
         if is_remote(folder):
-            return on_store(folder, _remote_names)
-        return sorted(os.listdir(_local(folder)))
+            return on_store(folder, _list_remote_names)
+        return sorted(os.listdir(_local_path(folder)))
     except FileNotFoundError:
         return []
     except NotADirectoryError as error:
         raise GapsumError(f"{folder} is a file, where a folder is needed.") from error
     except PermissionError as error:
-        raise _forbidden(folder, error) from error
+        raise _permission_error(folder, error) from error
 
 
-def _remote_names(store: Any, inner: str) -> list[str]:
-    """A folder that was made in a store's console is an empty object, which is listed inside itself."""
+def _list_remote_names(store: Any, inner: str) -> list[str]:
+    """Return the sorted names in a folder on a store."""
     sizes = {entry["name"].rstrip("/"): entry["size"] for entry in store.ls(inner, detail=True)}
-    return sorted(path.rsplit("/", 1)[-1] for path, size in sizes.items() if size or path != inner.rstrip("/"))
+    # A folder that was made in a store's console is an empty object, which is listed inside itself.
+    folder = inner.rstrip("/")
+    paths = [path for path, size in sizes.items() if size or path != folder]
+    return sorted(path.rpartition("/")[2] for path in paths)
 
 
 def remove(path: str) -> None:
@@ -100,14 +121,18 @@ def remove(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         if is_remote(path):
             on_store(path, lambda store, inner: store.rm(inner, recursive=True))
-        elif os.path.isdir(local := _local(path)) and not os.path.islink(local):
-            shutil.rmtree(local)
+        elif os.path.isdir(_local_path(path)) and not os.path.islink(_local_path(path)):
+            shutil.rmtree(_local_path(path))
         else:
-            os.remove(local)
+            os.remove(_local_path(path))
+
+
+# Reading
 
 
 @contextlib.contextmanager
 def reading_errors(path: str) -> Iterator[None]:
+    """Turn the block's failure to find or read `path` into a `GapsumError` that names it."""
     try:
         yield
     except (FileNotFoundError, NotADirectoryError) as error:
@@ -115,29 +140,31 @@ def reading_errors(path: str) -> Iterator[None]:
     except IsADirectoryError as error:
         raise GapsumError(f"{path} is a folder, where a file is needed.") from error
     except PermissionError as error:
-        raise _forbidden(path, error) from error
+        raise _permission_error(path, error) from error
 
 
-def _forbidden(path: str, error: PermissionError) -> GapsumError:
+def _permission_error(path: str, error: PermissionError) -> GapsumError:
+    """Return the error for a path that may not be read, with the remedy for its kind of place."""
     remedy = " Check the store's credentials." if is_remote(path) else ""
     if is_http(path):
         remedy = " If it needs a signature, a token or a password, give the whole URL with one that is valid."
-    return GapsumError(f"{path} may not be read: {str(error.strerror or error).rstrip('.')}.{remedy}")
+    cause = str(error.strerror or error).rstrip(".")
+    return GapsumError(f"{path} may not be read: {cause}.{remedy}")
 
 
 def read_bytes(path: str, start: int = 0, end: int | None = None) -> bytes:
-    """The file, or its bytes from `start` up to `end`."""
+    """Return the bytes of a file, from `start` up to `end` or else to the end of the file."""
     with reading_errors(path):
         if is_remote(path):
             return on_store(path, lambda store, inner: _read_range(store, inner, start, end))
-        with open(_local(path), "rb") as file:
+        with open(_local_path(path), "rb") as file:
             if start:
                 file.seek(start)
             return file.read(-1 if end is None else end - start)
 
 
 def _read_range(store: Any, inner: str, start: int, end: int | None) -> bytes:
-    """As on a disk, a range that is empty or lies past the end has no bytes."""
+    """Return a range of a remote file. As on a disk, a range that is empty or lies past the end has no bytes."""
     if end is not None and end <= start:
         return b""
     try:
@@ -149,15 +176,19 @@ def _read_range(store: Any, inner: str, start: int, end: int | None) -> bytes:
 
 
 def read_json(path: str) -> Any:
+    """Return the value in a JSON file."""
     try:
         return json.loads(read_bytes(path))
     except ValueError as error:
         raise GapsumError(f"{path} is damaged: it is not valid JSON ({error}).") from error
 
 
+# Writing
+
+
 @contextlib.contextmanager
 def writing_errors(path: str) -> Iterator[None]:
-    """Turn a failure to write `path` into a message."""
+    """Turn the block's failure to write `path`, such as a full disk, into a `GapsumError` that names it."""
     try:
         yield
     except OSError as error:
@@ -171,54 +202,37 @@ def writing_errors(path: str) -> Iterator[None]:
 
 
 def make_folder(folder: str) -> None:
-    if not is_remote(folder):
-        with writing_errors(folder):
-            is_private = _is_in_private_folder(f"{absolute(folder)}/")
-            if is_private and not os.path.isdir(parent := os.path.dirname(absolute(folder))):
-                make_folder(parent)  # `makedirs` gives its mode to the last folder only.
-            os.makedirs(_local(folder), 0o700 if is_private else 0o777, exist_ok=True)
-
-
-def keep_private(folder: str) -> None:
-    """Close a local folder and all that it holds to other users, and likewise what this process writes there.
-
-    What cannot be changed stays as it is: another user's files, or a file system that is read-only.
-    """
-    _private_folders.add(folder := absolute(folder))
-    with contextlib.suppress(OSError):
-        if os.stat(folder).st_mode & _GROUP_AND_OTHERS:
-            # The folder itself comes last, so that it is done again after an interruption.
-            for inside, _, names in os.walk(folder, topdown=False):
-                files = [os.path.join(inside, name) for name in names]
-                for path in [*itertools.filterfalse(os.path.islink, files), inside]:
-                    with contextlib.suppress(OSError):
-                        os.chmod(path, os.stat(path).st_mode & ~_GROUP_AND_OTHERS)
-
-
-def _is_in_private_folder(path: str) -> bool:
-    return path.startswith(tuple(f"{folder}/" for folder in list(_private_folders)))
-
-
-def _is_private_file(path: str) -> bool:
-    return os.path.isfile(path) and not os.stat(path).st_mode & _GROUP_AND_OTHERS
+    """Create a local folder and its parents, if they are missing. An object store needs no folders."""
+    if is_remote(folder):
+        return
+    with writing_errors(folder):
+        is_private = _is_in_private_folder(f"{absolute(folder)}/")
+        parent = os.path.dirname(absolute(folder))
+        if is_private and not os.path.isdir(parent):
+            make_folder(parent)  # `makedirs` gives its mode to the last folder only.
+        os.makedirs(_local_path(folder), 0o700 if is_private else 0o777, exist_ok=True)
 
 
 @contextlib.contextmanager
 def scratch_file(purpose: str) -> Iterator[tuple[IO[bytes], str]]:
-    """A temporary file and a path that opens it in this process. On Linux even a killed process leaves none behind."""
-    nameless = os.path.isdir("/proc/self/fd")
-    with (
-        writing_errors(f"{purpose} by way of {tempfile.gettempdir()}, which TMPDIR chooses"),
-        tempfile.TemporaryFile() if nameless else tempfile.NamedTemporaryFile(suffix=_PARTIAL_SUFFIX) as file,
-    ):
-        yield file, f"/proc/self/fd/{file.fileno()}" if nameless else file.name
+    """Yield a temporary file, and a path under which this process can open it. `purpose` names it in messages.
+
+    On Linux the file has no name on the disk, so even a killed process leaves nothing behind.
+    """
+    with writing_errors(f"{purpose} by way of {tempfile.gettempdir()}, which TMPDIR chooses"):
+        if os.path.isdir("/proc/self/fd"):
+            with tempfile.TemporaryFile() as file:
+                yield file, f"/proc/self/fd/{file.fileno()}"
+        else:
+            with tempfile.NamedTemporaryFile(suffix=_PARTIAL_SUFFIX) as named_file:
+                yield named_file, named_file.name
 
 
 @contextlib.contextmanager
 def writing(path: str, *, private: bool = False) -> Iterator[IO[bytes]]:
-    """A seekable file that becomes `path` when the block ends without an error.
+    """Yield a seekable file that becomes `path` when the block ends without an error.
 
-    On a disk, only its owner may read it if it is `private`, is in a private folder, or replaces a private file.
+    On a disk, only the file's owner may read it if it is `private`, is in a private folder, or replaces a private file.
     """
     if is_remote(path):
         with scratch_file(path) as (staged, staged_path):
@@ -227,12 +241,13 @@ def writing(path: str, *, private: bool = False) -> Iterator[IO[bytes]]:
             with writing_errors(path):
                 on_store(path, lambda store, inner: store.put_file(staged_path, inner))
         return
-    target = os.path.abspath(_local(path))
+    target = os.path.abspath(_local_path(path))
     partial = f"{target}.{uuid.uuid4().hex[:8]}{_PARTIAL_SUFFIX}"
     make_folder(os.path.dirname(target))
     try:
         with writing_errors(path):
-            mode = 0o600 if private or _is_in_private_folder(target) or _is_private_file(target) else 0o666
+            is_private = private or _is_in_private_folder(target) or _is_private_file(target)
+            mode = 0o600 if is_private else 0o666
             with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
                 yield file
                 file.flush()
@@ -243,26 +258,28 @@ def writing(path: str, *, private: bool = False) -> Iterator[IO[bytes]]:
 
 
 def write_bytes(path: str, data: bytes, *, private: bool = False) -> None:
+    """Write a whole file, as `writing` does."""
     with writing(path, private=private) as file:
         file.write(data)
 
 
 def write_json(path: str, value: Any, *, indent: int | None = 2) -> None:
-    """A record in one of gapsum's formats describes a job, and is stored without the credentials of its URLs."""
+    """Write a JSON file. A record in one of gapsum's formats is stored without the credentials of its URLs."""
     if isinstance(value, dict) and "format_version" in value:
         value = redacted_values(value)
     write_bytes(path, (json.dumps(value, indent=indent) + "\n").encode())
 
 
 def copy_file(source: str, target: str) -> None:
+    """Copy a file piece by piece, between any disks or stores."""
     with writing(target) as file, reading_errors(source):
         store, inner = filesystem(source)
 
         def copy() -> None:
             file.seek(0)
             with store.open(inner, "rb") as original:
-                while piece := original.read(16 << 20):
-                    with writing_errors(target):  # A full disk is no fault of the source, to be tried again.
+                while piece := original.read(_COPY_PIECE_BYTES):
+                    with writing_errors(target):  # A full disk must not be retried as a fault of the source.
                         file.write(piece)
                     PULSE.beat()
 
@@ -270,14 +287,56 @@ def copy_file(source: str, target: str) -> None:
 
 
 def is_partial(name: str) -> bool:
-    """Whether `writing` made this name. Users' own files may end in .partial too."""
+    """Return whether this is the name of an unfinished file of `writing`. Users' files may end in .partial too."""
     return bool(re.fullmatch(r"(?s).+\.[0-9a-f]{8}\.partial", name))
 
 
 def remove_partial_files(folder: str, *, deep: bool = False) -> None:
-    """Clear what a killed writer left, which it does only on a disk. Only the folder's owner may call this."""
-    for inside, _, names in () if is_remote(folder) else os.walk(_local(folder)):
+    """Remove the unfinished files that a killed writer left, and with `deep` also those in subfolders.
+
+    They arise only on a disk. Only the job that owns the folder may call this.
+    """
+    if is_remote(folder):
+        return
+    for subfolder, _, names in os.walk(_local_path(folder)):
         for name in filter(is_partial, names):
-            remove(join(inside, name))
+            remove(join(subfolder, name))
         if not deep:
             break
+
+
+# Private folders
+
+
+def keep_private(folder: str) -> None:
+    """Close a local folder and all that it holds to other users, and likewise what this process later writes there.
+
+    What cannot be changed stays as it is: another user's files, or a file system that is read-only.
+    """
+    folder = absolute(folder)
+    _private_folders.add(folder)
+    with contextlib.suppress(OSError):
+        if not os.stat(folder).st_mode & _GROUP_AND_OTHERS:
+            return
+        # The folder itself comes last, so that an interrupted walk is repeated the next time.
+        for subfolder, _, names in os.walk(folder, topdown=False):
+            for name in names:
+                path = os.path.join(subfolder, name)
+                if not os.path.islink(path):
+                    _close_to_others(path)
+            _close_to_others(subfolder)
+
+
+def _close_to_others(path: str) -> None:
+    """Take all permissions away from the group and from others, if this user may."""
+    with contextlib.suppress(OSError):
+        os.chmod(path, os.stat(path).st_mode & ~_GROUP_AND_OTHERS)
+
+
+def _is_in_private_folder(path: str) -> bool:
+    folders = list(_private_folders)  # Another thread may add to the set.
+    return any(path.startswith(f"{folder}/") for folder in folders)
+
+
+def _is_private_file(path: str) -> bool:
+    return os.path.isfile(path) and not os.stat(path).st_mode & _GROUP_AND_OTHERS

@@ -15,7 +15,7 @@ from typing import Any
 from gapsum.io import formats, model_source, storage
 from gapsum.io.fingerprint import Fingerprint, weight_files
 from gapsum.io.folder import require_same
-from gapsum.io.old_weight_hashes import matches_old_hash
+from gapsum.io.migrations import matches_old_hash
 from gapsum.model.architecture import Architecture
 from gapsum.model.family import Family, family_of
 from gapsum.runtime.errors import GapsumError

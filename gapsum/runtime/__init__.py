@@ -1,1 +1,1 @@
-"""Errors, progress, signals, seeds and the machine: what any part may use."""
+"""Provides what any other part may use: errors, messages and progress, signals, seeds, and the machine's limits."""

@@ -9,14 +9,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-_USER = re.compile(
+# The user name and the password before a URL's host.
+_USER_INFO = re.compile(
     r"""(?P<scheme>\b[a-z][a-z0-9+]*://)
     (?P<user> [^\s/?]*(?=@)                          # Up to the last @ before the path,
       | [^\s/?:@\[]*:(?!:|\d*(?:[/?\s]|$))[^\s@]*    # or a password with a / or ? that was not escaped.
     )@""",
     re.IGNORECASE | re.VERBOSE,
 )
-# It need not follow a scheme, since messages also name a file by the end of its URL. Punctuation may come after it.
+# A URL's query, without any punctuation after it. No scheme is needed, since messages also name files by a URL's end.
 _QUERY = re.compile(r"""(?<=\S)\?([^\s<>]*[^\s"<>'`.,:;)\]])""")
 # Parameters that grant access, and those that a signer adds and so change with every signature.
 _CREDENTIAL_NAME = re.compile(
@@ -28,9 +29,11 @@ _CREDENTIAL_NAME = re.compile(
 )
 # The other fields of Azure's shared access signatures, whose names are too short to mean that without `sig`.
 _AZURE_NAME = re.compile(r"s(v|s|r|rt|p|pr|t|e|es|i|ip|dd|cid|[au]?[uk]oid|duoid|k[tesv]|ktid|kdutid)|rsc[cdelt]")
+# Parameters that say which object is meant.
 _OBJECT_NAME = re.compile(r"(version_?|file_?)?id|file(name)?|path|name|ref|revision|version|generation", re.IGNORECASE)
-# These two names may also mean an object's key and a language.
-_NO_SECRET = re.compile(r"key=[\w%/.-]+\.(csv|tsv|jsonl?|txt|parquet|xlsx|gz|zst|bz2|xz)|code=[a-z]{2,3}")
+# `key` and `code` are no credentials where they name a data file or a language.
+_HARMLESS_PARAMETER = re.compile(r"key=[\w%/.-]+\.(csv|tsv|jsonl?|txt|parquet|xlsx|gz|zst|bz2|xz)|code=[a-z]{2,3}")
+# A long value with a digit, which may be a token or an id.
 _OPAQUE_VALUE = re.compile(r"(?=.*\d)[\w%+=/.~-]{20,}")
 # A string that is a URL and nothing else, perhaps as NAME=URL or --flag=URL.
 _WHOLE_URL = re.compile(r"\S*://[^\n]*")
@@ -41,7 +44,8 @@ def redacted(text: str) -> str:
 
     It is not for a document's own text, whose links must stay as they are.
     """
-    return _QUERY.sub(_redacted_query, _USER.sub(_redacted_user, text))
+    without_user_info = _USER_INFO.sub(_redact_user_info, text)
+    return _QUERY.sub(_redact_query, without_user_info)
 
 
 def redacted_values(value: Any) -> Any:
@@ -61,23 +65,27 @@ def has_credentials(text: str) -> bool:
     return redacted(text) != text
 
 
-def _redacted_user(match: re.Match[str]) -> str:
-    """On the web a lone user name is often a token. Elsewhere it is part of the place, as in abfs://container@host."""
+def _redact_user_info(match: re.Match[str]) -> str:
+    """Return the beginning of a URL without its user name and password, if they are secret.
+
+    On the web, a user name alone is often a token. Elsewhere it is part of the address, as in abfs://container@host.
+    """
     is_secret = ":" in match["user"] or match["scheme"].lower() in ("http://", "https://")
     return match["scheme"] if is_secret else match[0]
 
 
-def _redacted_query(match: re.Match[str]) -> str:
-    """Keep the parameters that say which object is meant, such as `?part=2`."""
+def _redact_query(match: re.Match[str]) -> str:
+    """Return a query without its credentials. Parameters that say which object is meant, such as `?part=2`, stay."""
     parameters = [parameter.partition("=") for parameter in match[1].split("&")]
     has_azure_signature = any(name == "sig" for name, _, _ in parameters)
     kept = []
     for name, equals, value in parameters:
+        is_part_of_azure_signature = has_azure_signature and _AZURE_NAME.fullmatch(name)
         if not equals:
             kept.append(_digest_if_opaque(name))
-        elif _OBJECT_NAME.fullmatch(name) or _NO_SECRET.fullmatch(f"{name}={value}"):
+        elif _OBJECT_NAME.fullmatch(name) or _HARMLESS_PARAMETER.fullmatch(f"{name}={value}"):
             kept.append(f"{name}={value}")
-        elif not (_CREDENTIAL_NAME.fullmatch(name) or (has_azure_signature and _AZURE_NAME.fullmatch(name))):
+        elif not _CREDENTIAL_NAME.fullmatch(name) and not is_part_of_azure_signature:
             kept.append(f"{name}={_digest_if_opaque(value)}")
     return "?" + "&".join(kept) if kept else ""
 

@@ -1,4 +1,4 @@
-"""Errors that reach the user as one message, without a traceback."""
+"""Defines the errors that reach the user as one message and an exit code, without a traceback."""
 
 import importlib.util
 
@@ -6,7 +6,10 @@ from gapsum.runtime.credentials import redacted
 
 
 class GapsumError(Exception):
-    """Bad input. The message names the file, line or setting, and the remedy."""
+    """The input is bad. The message names the file, line or setting, and the remedy.
+
+    The other errors derive from this one. No message keeps the credentials of a URL.
+    """
 
     exit_code = 2
 
@@ -15,7 +18,7 @@ class GapsumError(Exception):
 
 
 class MissingInputError(GapsumError):
-    """An input that is not there, or not finished. In a recipe, an earlier stage may have yet to make it."""
+    """An input does not exist, or is not finished. In a recipe, an earlier stage may have yet to make it."""
 
     def __init__(self, message: str, path: str = "") -> None:  # With the default, it can be unpickled.
         super().__init__(message)
@@ -47,5 +50,6 @@ class DivergedError(JobFailedError):
 
 
 def require_extra(module: str, extra: str, needed_by: str) -> None:
+    """Raise if an optional module is not installed, and name the extra that installs it."""
     if not importlib.util.find_spec(module):
         raise GapsumError(f"{needed_by} needs {module}. In gapsum's folder, run: pip install '.[{extra}]'")

@@ -1,4 +1,7 @@
-"""Randomness that is the same on every machine and in every release."""
+"""Derives seeds, permutations and random numbers that are the same on every machine and in every release.
+
+NumPy's generators make no such promise.
+"""
 
 import hashlib
 from collections.abc import Iterable
@@ -6,53 +9,78 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-_ROUNDS = 6
+_FEISTEL_ROUNDS = 6
+# What SplitMix64 adds to its state for each number.
+INCREMENT = np.uint64(0x9E3779B97F4A7C15)
 
 
 def derived_seed(*parts: int | str) -> int:
-    """A 63-bit seed that depends on every part."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
+    """Return a 63-bit seed that depends on every part."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
 
 
 def derived_seeds(*parts: int | str, last: Iterable[int]) -> list[int]:
-    """Gives `derived_seed(*parts, number)` for each number of `last`, in less time."""
-    beginning = repr((*parts, 0)).removesuffix("0)")
-    return (_hashes(beginning.encode(), (b"%d)" % number for number in last)) >> 1).tolist()
+    """Return `derived_seed(*parts, number)` for each number of `last`. The shared parts are hashed only once."""
+    prefix = repr((*parts, 0)).removesuffix("0)").encode()
+    suffixes = (b"%d)" % number for number in last)
+    return (_hash_with_prefix(prefix, suffixes) >> 1).tolist()
 
 
 class Permutation:
-    """A permutation of range(size), chosen by `key`: a Feistel network, walked until it lands in range.
+    """A random permutation of `range(size)` that is chosen by `key`, and is computed only for the indices asked for.
 
-    A round's function has only about √size arguments, so all of its values are computed at the start.
+    It is a Feistel network with cycle walking: the network permutes a range of a power of four, and is applied again to
+    any result that is too large. A round's function has only about √size arguments, so it is kept as a table.
     """
 
     def __init__(self, size: int, key: int) -> None:
-        self._size, self._half_bits = size, max(1, ((size - 1).bit_length() + 1) // 2)
+        self._size = size
+        index_bits = (size - 1).bit_length()
+        self._half_bits = max(1, (index_bits + 1) // 2)
         self._half_mask = (1 << self._half_bits) - 1
         halves = [b"%d" % half for half in range(1 << self._half_bits)]
-        hashes = (_hashes(b"%d %d " % (key, number), halves) for number in range(_ROUNDS))
-        self._rounds = [(values & self._half_mask).astype(np.int64) for values in hashes]
+        self._round_tables = []
+        for round_number in range(_FEISTEL_ROUNDS):
+            hashes = _hash_with_prefix(b"%d %d " % (key, round_number), halves)
+            self._round_tables.append((hashes & self._half_mask).astype(np.int64))
 
     def __call__(self, indices: ArrayLike) -> NDArray[np.int64]:
-        results = self._through_network(np.asarray(indices, np.int64))
-        outside = (results >= self._size).nonzero()[0]
-        while len(outside):
-            results[outside] = walked = self._through_network(results[outside])
-            outside = outside[walked >= self._size]
+        """Return the permutation's value at each index."""
+        results = self._apply_network(np.asarray(indices, np.int64))
+        too_large = (results >= self._size).nonzero()[0]
+        while len(too_large):
+            walked = self._apply_network(results[too_large])
+            results[too_large] = walked
+            too_large = too_large[walked >= self._size]
         return results
 
-    def _through_network(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
+    def _apply_network(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
         left, right = indices >> self._half_bits, indices & self._half_mask
-        for values in self._rounds:
-            left, right = right, left ^ values[right]
+        for table in self._round_tables:
+            left, right = right, left ^ table[right]
         return left << self._half_bits | right
 
 
-def _hashes(beginning: bytes, endings: Iterable[bytes]) -> NDArray[np.uint64]:
-    """Gives the hash of `beginning + ending` for each ending."""
-    begun, digests = hashlib.blake2b(beginning, digest_size=8), []
-    for ending in endings:
-        whole = begun.copy()
-        whole.update(ending)
-        digests.append(whole.digest())
+def _hash_with_prefix(prefix: bytes, suffixes: Iterable[bytes]) -> NDArray[np.uint64]:
+    """Return the 64-bit hash of `prefix + suffix` for each suffix."""
+    prefix_hasher = hashlib.blake2b(prefix, digest_size=8)
+    digests = []
+    for suffix in suffixes:
+        hasher = prefix_hasher.copy()
+        hasher.update(suffix)
+        digests.append(hasher.digest())
     return np.frombuffer(b"".join(digests), "<u8")
+
+
+def random_numbers(count: int, seed: int) -> NDArray[np.uint64]:
+    """Return the first `count` numbers of the generator SplitMix64. No two of them are equal."""
+    states = np.arange(1, count + 1, dtype=np.uint64) * INCREMENT + np.uint64(seed)
+    return mixed(states)
+
+
+def mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Return the values with their bits scrambled by SplitMix64's output function, which is one to one."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))

@@ -1,4 +1,4 @@
-"""Signals that ask a job to save and stop."""
+"""Handles the signals that ask a job to save and stop."""
 
 import contextlib
 import signal
@@ -8,34 +8,40 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+# One Ctrl-C reaches a rank twice, from the terminal and from the launcher. Interrupts this close together count as one.
+_SAME_INTERRUPT_SECONDS = 0.5
 
 
 @contextlib.contextmanager
 def handling_stop_signals(handle: Callable[[int], object]) -> Iterator[None]:
-    """Call `handle` with each such signal. A second Ctrl-C interrupts at once."""
+    """Call `handle` with the number of each stop signal during the block. A second Ctrl-C interrupts at once."""
     first_interrupt = float("inf")
 
     def handler(number: int, _: FrameType | None) -> None:
         nonlocal first_interrupt
         if number == signal.SIGINT:
-            # One Ctrl-C reaches a rank twice: from the terminal and from the launcher.
-            if time.monotonic() - first_interrupt > 0.5:
+            if time.monotonic() - first_interrupt > _SAME_INTERRUPT_SECONDS:
                 raise KeyboardInterrupt
             first_interrupt = min(first_interrupt, time.monotonic())
         handle(number)
 
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    with on_signals(handler, *(number for number in STOP_SIGNALS if not (under_nohup and number == signal.SIGHUP))):
+    numbers = list(STOP_SIGNALS)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup, a closed terminal must not stop the job.
+        numbers.remove(signal.SIGHUP)
+    with on_signals(handler, *numbers):
         yield
 
 
 @contextlib.contextmanager
 def on_signals(handler: Callable[..., object] | signal.Handlers, *numbers: signal.Signals) -> Iterator[None]:
-    """For the block. Only the main thread can handle signals, so in another this does nothing."""
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, handler) for number in numbers if in_main_thread}
+    """Install a signal handler for the block. Outside the main thread this does nothing, since Python forbids it."""
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in numbers:
+            previous_handlers[number] = signal.signal(number, handler)
     try:
         yield
     finally:
-        for number, earlier in before.items():
-            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+        for number, previous in previous_handlers.items():
+            # None stands for a handler that was not installed from Python, and cannot be restored.
+            signal.signal(number, signal.SIG_DFL if previous is None else previous)

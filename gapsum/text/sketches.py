@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gapsum.runtime.split_mix import INCREMENT, mixed, random_numbers
+from gapsum.runtime.seeds import INCREMENT, mixed, random_numbers
 
 Hashes = NDArray[np.uint64]
 

@@ -16,11 +16,7 @@ _TIMED_LINES = 5
 
 def is_run(folder: str) -> bool:
     """Return whether the folder holds a run. Models and exports have a `config.json` too."""
-    path = storage.join(folder, "config.json")
-    if not storage.exists(path):
-        return False
-    config = storage.read_json(path)
-    return isinstance(config, dict) and config.get("format") == formats.RUN.name
+    return bool(formats.RUN.peek(storage.join(folder, "config.json")))
 
 
 def run_progress(folder: str) -> JobProgress:

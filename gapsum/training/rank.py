@@ -13,8 +13,7 @@ from torch import nn
 from gapsum.commands.settings import values_of
 from gapsum.io import storage
 from gapsum.io.folder import log_path, owned, stacks_folder
-from gapsum.io.log import logging_to
-from gapsum.io.mirror import Mirror
+from gapsum.io.mirror import Mirror, logging_to
 from gapsum.io.model_source import ADAPTER_FOLDER
 from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.model.ops import attention

@@ -1,3 +1,4 @@
+import json
 from dataclasses import dataclass
 
 import pytest
@@ -25,14 +26,25 @@ def test_an_earlier_version_is_migrated_and_a_later_one_refused():
         Format("other").check("notes.json", stored)
 
 
-def test_stored_keys_outlive_a_renamed_attribute_and_older_files_get_the_later_keys():
+def test_stored_keys_outlive_a_renamed_attribute_and_a_missing_key_is_damage():
     @dataclass
     class Renamed:
         width: int
         tags: list
         scratch: int = 0
 
-    keys = Keys("hidden=width tags", later={"tags": []})
+    keys = Keys("hidden=width tags")
     assert keys.dump(Renamed(3, ["a"], scratch=9)) == {"hidden": 3, "tags": ["a"]}
-    keys.load(Renamed, {"hidden": 1}).tags.append("not shared")
-    assert keys.load(Renamed, {"hidden": 3}) == Renamed(3, [])
+    assert keys.load(Renamed, {"hidden": 3, "tags": ["a"]}) == Renamed(3, ["a"])
+    with pytest.raises(KeyError, match="tags"):
+        keys.load(Renamed, {"hidden": 3})
+
+
+@pytest.mark.parametrize("other", [None, [], {"model_type": "t5"}, {"format": "other"}])
+def test_peeking_accepts_every_version_of_the_format_and_nothing_else(tmp_path, other):
+    path = tmp_path / "config.json"
+    if other is not None:
+        path.write_text(json.dumps(other))
+    assert Format("notes").peek(str(path)) == {}
+    path.write_text(json.dumps(Format("notes", 9).header))
+    assert Format("notes").peek(str(path)) == {"format": "notes", "format_version": 9}
