@@ -7,7 +7,7 @@ from gapsum.io.model_card import card_text, sections_in, shown_name
 from gapsum.model.resolve import Model
 from gapsum.model.search.decoding import Decoding
 
-# The title of that part.
+# The title of the section with that program.
 USE = "Use"
 # The keywords of CTranslate2's search that only serve gapsum's own ranking of the finished beams.
 _RANKING_KEYWORDS = ("num_hypotheses", "return_scores", "return_end_token")
@@ -24,7 +24,7 @@ import nvidia.cublas
 
 ctypes.CDLL(f"{nvidia.cublas.__path__[0]}/lib/libcublas.so.12")
 ```"""
-_PAPERS_PENALTY = """
+_PEGASUS_PENALTY_CODE = """
 
 class PegasusPenalty(float):
     '''`generate` divides by length ** penalty. This makes that ((5 + length) / 6) ** alpha.'''
@@ -37,9 +37,11 @@ class PegasusPenalty(float):
 
 def transformers_use(decoding: Decoding) -> str:
     """Return the section that shows how to summarize with an encoder-decoder in plain transformers."""
-    penalty_class, penalty_argument = "\n", ""
+    penalty_class = "\n"
+    penalty_argument = ""
     if decoding.length_penalty == "paper" and decoding.beams > 1:
-        penalty_class, penalty_argument = _PAPERS_PENALTY, f", length_penalty=PegasusPenalty({decoding.alpha})"
+        penalty_class = _PEGASUS_PENALTY_CODE
+        penalty_argument = f", length_penalty=PegasusPenalty({decoding.alpha})"
     chunks_note = ""
     if decoding.chunk_tokens:
         chunks_note = f"gapsum reads up to {decoding.input_tokens:,} tokens in chunks, where this cuts at one chunk. "
@@ -74,7 +76,7 @@ def export_card(model: Model, quantize: str | None, decoding: Decoding, search: 
         differences += " It ranks the finished beams by PEGASUS's length penalty."
     if decoding.min_spares_short and decoding.min_tokens:
         differences += f" It drops the minimum length for a document under {2 * decoding.min_tokens} tokens."
-    use = f"""`gapsum summarize FOLDER FILE` or `gapsum serve FOLDER`, or in plain CTranslate2, from this folder:
+    usage = f"""`gapsum summarize FOLDER FILE` or `gapsum serve FOLDER`, or in plain CTranslate2, from this folder:
 
 ```python
 import ctranslate2
@@ -99,4 +101,4 @@ def summarize(document):
     sections = sections_in(model.folder)
     inherited = {f"{title} of that model": text for title, text in sections.items() if title != USE}
     origin = f"Converted for CTranslate2 in {quantize or 'fp32'} from {shown_name(model.canonical_name)}."
-    return card_text({"Origin": origin, **inherited, USE: use}, "ctranslate2", model.canonical_name)
+    return card_text({"Origin": origin, **inherited, USE: usage}, "ctranslate2", model.canonical_name)

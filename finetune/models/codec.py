@@ -1,4 +1,4 @@
-"""Text to ids and back, for any model. A codec may be used from several threads."""
+"""Gives every model's tokenizer one interface: from text to the model's ids, and from generated ids to a summary."""
 
 import abc
 import functools
@@ -7,153 +7,195 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from finetune.models.spelling import UNKNOWN_MARK, readable_part, with_capitals, with_lost_characters
+from finetune.models.spelling import UNKNOWN_MARK, replace_surrogates, restore_case, restore_unknown_characters
 from gapsum.model.resolve import Model
 from tokenizer.ids import EOS, UNKNOWN, WORD_START
 from tokenizer.special_tokens import language_codes
 from tokenizer.stock import StockTokenizer
 from tokenizer.tokenizer import Tokenizer
 
-# The last tokens of a text's beginning may differ from those of the whole text, so this many more are asked for.
+# The last tokens of a text's beginning may differ from those of the whole text, so this many more are encoded.
 _SPARE_TOKENS = 64
-_ECHOES_KEPT = 50_000
+# A first guess at how much text holds a given number of tokens. It is generous for English.
+_CHARACTERS_PER_TOKEN = 6
+_ROUND_TRIP_CACHE_SIZE = 50_000
 
 
 @dataclass(frozen=True)
 class EncodedText:
-    ids: list[int]  # With the model's special tokens.
+    """The ids of a text, with the model's special tokens."""
+
+    ids: list[int]
+    # Whether the text was truncated to fit the limit.
     cut: bool
 
 
 class Codec(abc.ABC):
+    """A model's tokenizer, as training and summarizing use it. Several threads may use it at once."""
+
+    # A hash that tells vocabularies apart.
     fingerprint: str
+    # The number of ids in the vocabulary.
     size: int
-    unknown: int | None  # The id of a character that the vocabulary lacks.
+    # The id of the unknown token, if there is one.
+    unknown: int | None
 
     def source(self, text: str, limit: int, prefix: str = "") -> EncodedText:
-        return _within(prefix + text, limit, self._source_ids)
+        """Encode a document for the encoder, truncated to `limit` tokens."""
+        return _encode_truncated(prefix + text, limit, self._source_ids)
 
     def target(self, text: str, limit: int) -> EncodedText:
-        return _within(text, limit, self._target_ids)
+        """Encode a summary as the decoder's labels, truncated to `limit` tokens."""
+        return _encode_truncated(text, limit, self._target_ids)
 
-    def is_under(self, text: str, tokens: int) -> bool:
-        """Special tokens do not count."""
-        limit = tokens + len(self.source("", _SPARE_TOKENS).ids)
+    def is_shorter_than(self, text: str, tokens: int) -> bool:
+        """Return whether a document has fewer than so many tokens, not counting special tokens."""
+        special_tokens = len(self.source("", _SPARE_TOKENS).ids)
+        limit = tokens + special_tokens
         encoded = self.source(text, limit)
         return len(encoded.ids) < limit and not encoded.cut
+
+    @abc.abstractmethod
+    def decode(self, ids: Iterable[int]) -> str:
+        """Return the text of the ids, without special tokens. An unknown token becomes `UNKNOWN_MARK`."""
+
+    def decode_summary(self, ids: Sequence[int], document: str) -> str:
+        """Return the text of generated ids, and restore from `document` the spelling that the vocabulary loses."""
+        return restore_unknown_characters(self.decode(ids), document, self._round_trip)
 
     def language_tokens(self, model_type: str) -> dict[str, Any]:
         """Return the fields of `Decoding` that the language decides, if the model has tokens for languages."""
         return {}
 
     @abc.abstractmethod
-    def _source_ids(self, text: str, limit: int) -> list[int]: ...
-
-    def _target_ids(self, text: str, limit: int) -> list[int]:
-        return self._source_ids(text, limit)
-
-    @abc.abstractmethod
-    def decode(self, ids: Iterable[int]) -> str:
-        """The text, without special tokens. An unknown one is marked."""
-
-    def summary(self, ids: Sequence[int], document: str) -> str:
-        """What a model wrote about `document`, as text."""
-        return self._restored(self.decode(ids), document)
-
-    def _restored(self, text: str, document: str) -> str:
-        return with_lost_characters(text, readable_part(document), self._echo)
-
-    @functools.cached_property
-    def _echo(self) -> Callable[[str], str]:
-        @functools.lru_cache(_ECHOES_KEPT)
-        def echo(word: str) -> str:
-            return self.decode(self._source_ids(word, 4 * len(word) + _SPARE_TOKENS)).strip()
-
-        return echo
-
-    @abc.abstractmethod
     def save(self, folder: str, max_length: int) -> None:
         """Write the tokenizer's files beside a model whose input limit is `max_length`."""
 
+    @abc.abstractmethod
+    def _source_ids(self, text: str, limit: int) -> list[int]:
+        """Return at most `limit` ids for the encoder, special tokens included."""
 
-def _within(text: str, limit: int, ids_of: Callable[[str, int], list[int]]) -> EncodedText:
-    """Encodes only as much of a long text as the limit can hold."""
-    enough = limit + _SPARE_TOKENS
-    characters = 6 * enough
+    def _target_ids(self, text: str, limit: int) -> list[int]:
+        """Return at most `limit` ids for the decoder, special tokens included."""
+        return self._source_ids(text, limit)
+
+    @functools.cached_property
+    def _round_trip(self) -> Callable[[str], str]:
+        """Return a cached function that encodes a word and decodes it again, to show what the vocabulary loses."""
+
+        @functools.lru_cache(_ROUND_TRIP_CACHE_SIZE)
+        def round_trip(word: str) -> str:
+            ids = self._source_ids(word, 4 * len(word) + _SPARE_TOKENS)
+            return self.decode(ids).strip()
+
+        return round_trip
+
+
+def load_codec(model: Model, language: str | None = None) -> Codec:
+    """Load the tokenizer of a model, or a folder from `tokenizer train`. `language` is one that the user gave."""
+    if not model.has_config or model.family.has_own_vocabulary:
+        return _SentencePieceTokenizer(model.folder)
+    return TransformersTokenizer(model.folder, language)
+
+
+def _encode_truncated(text: str, limit: int, encode: Callable[[str, int], list[int]]) -> EncodedText:
+    """Encode a text in at most `limit` tokens. For speed, only the beginning of a long text is tokenized."""
+    tokens_wanted = limit + _SPARE_TOKENS
+    characters = _CHARACTERS_PER_TOKEN * tokens_wanted
     while True:
-        beginning = text[:characters].encode(errors="replace").decode()  # Tokenizers refuse a lone surrogate.
-        ids = ids_of(beginning, enough)
-        if len(ids) == enough or characters >= len(text):
-            return EncodedText(ids, False) if len(ids) <= limit else EncodedText(ids_of(beginning, limit), True)
+        beginning = replace_surrogates(text[:characters])
+        ids = encode(beginning, tokens_wanted)
+        if len(ids) == tokens_wanted or characters >= len(text):
+            break
         characters *= 4
+    if len(ids) <= limit:
+        return EncodedText(ids, cut=False)
+    return EncodedText(encode(beginning, limit), cut=True)
 
 
-class _SentencePieceCodec(Codec):
+class _SentencePieceTokenizer(Codec):
+    """Wraps a SentencePiece vocabulary with PEGASUS's special tokens, as `gapsum tokenizer train` writes it."""
+
     unknown = UNKNOWN
 
     def __init__(self, folder: str) -> None:
         self._tokenizer = Tokenizer.load(folder)
-        self.fingerprint, self.size = self._tokenizer.fingerprint, self._tokenizer.size
+        self.fingerprint = self._tokenizer.fingerprint
+        self.size = self._tokenizer.size
 
     def _source_ids(self, text: str, limit: int) -> list[int]:
-        return [*self._tokenizer.encode(text.strip())[: limit - 1], EOS]
+        ids = self._tokenizer.encode(text.strip())
+        return [*ids[: limit - 1], EOS]
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._tokenizer.decode(ids).replace(f" {UNKNOWN_MARK} ", UNKNOWN_MARK)  # SentencePiece adds the spaces.
+        """Return the text of the ids, without the spaces that SentencePiece puts around an unknown token."""
+        return self._tokenizer.decode(ids).replace(f" {UNKNOWN_MARK} ", UNKNOWN_MARK)
 
-    def summary(self, ids: Sequence[int], document: str) -> str:
-        text = super().summary(ids, document)
-        return text if self._normalized("A") == "A" else with_capitals(text, document, self._normalized)
+    def decode_summary(self, ids: Sequence[int], document: str) -> str:
+        """Return the text of generated ids. If the vocabulary folds case, the document's capitals are restored."""
+        text = super().decode_summary(ids, document)
+        keeps_case = self._normalize("A") == "A"
+        return text if keeps_case else restore_case(text, document, self._normalize)
 
-    def _normalized(self, text: str) -> str:
+    def _normalize(self, text: str) -> str:
         return str(self._tokenizer.processor.normalize(text)).replace(WORD_START, " ").strip()
 
     def save(self, folder: str, max_length: int) -> None:
+        """Write the SentencePiece model, and the files by which transformers loads it."""
         self._tokenizer.save(folder, max_length=max_length)
 
 
-class TransformersCodec(Codec):
+class TransformersTokenizer(Codec):
+    """Wraps the `AutoTokenizer` of a transformers folder."""
+
     def __init__(self, folder: str, language: str | None = None) -> None:
-        self._stock = stock = StockTokenizer(folder, language)
-        self._tokenizer, self._source, self._target = stock.auto, stock.source, stock.target
-        self.size, self.fingerprint = stock.size, stock.fingerprint
+        stock = StockTokenizer(folder, language)
+        self._stock = stock
+        self._tokenizer = stock.auto
+        self.size = stock.size
+        self.fingerprint = stock.fingerprint
         self._lock = threading.Lock()  # A call may switch the tokenizer between sources and targets.
-        # In GPT-2's the unknown token is the end token.
-        self.unknown = None if stock.unknown in (stock.auto.eos_token_id, stock.auto.pad_token_id) else stock.unknown
-        self._unwritten = stock.special - {self.unknown}
+        # GPT-2's tokenizer names its end token as the unknown token, and so has no real one.
+        is_other_token = stock.unknown in (stock.auto.eos_token_id, stock.auto.pad_token_id)
+        self.unknown = None if is_other_token else stock.unknown
+        self._skipped_ids = stock.special - {self.unknown}
 
     def _source_ids(self, text: str, limit: int) -> list[int]:
-        return self._source.around(self._ids(text=text), limit)
+        return self._stock.source.around(self._tokenize(text=text), limit)
 
     def _target_ids(self, text: str, limit: int) -> list[int]:
-        return self._target.around(self._ids(text_target=text), limit)
+        return self._stock.target.around(self._tokenize(text_target=text), limit)
 
-    def _ids(self, **text: str) -> list[int]:
+    def _tokenize(self, **text: str) -> list[int]:
+        """Return the ids of `text` or `text_target`, with no special tokens. A literal `</s>` stays text."""
         with self._lock:
             return self._tokenizer(**text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
 
     def decode(self, ids: Iterable[int]) -> str:
-        ids, tokenizer = [it for it in ids if it < self.size and it not in self._unwritten], self._tokenizer
+        """Return the text of the ids. Special tokens, and ids beyond the vocabulary, are skipped."""
+        tokenizer = self._tokenizer
+        ids = [token for token in ids if token < self.size and token not in self._skipped_ids]
         with self._lock:
             if self.unknown not in ids:
                 return tokenizer.decode(ids)
-            pieces = [UNKNOWN_MARK if it == self.unknown else tokenizer.convert_ids_to_tokens(it) for it in ids]
+            pieces = [
+                UNKNOWN_MARK if token == self.unknown else tokenizer.convert_ids_to_tokens(token) for token in ids
+            ]
             text = tokenizer.convert_tokens_to_string(pieces)
         return tokenizer.clean_up_tokenization(text) if tokenizer.clean_up_tokenization_spaces else text
 
     def language_tokens(self, model_type: str) -> dict[str, Any]:
+        """Return the start token and the forced first token that make a multilingual model write the language."""
         if not language_codes(self._tokenizer):
             return {}
-        # mBART's decoder starts from a target's last token: the language, or in mBART-50 the end token.
-        start = {"start_token": self._target.after[-1]} if model_type == "mbart" else {}
-        return start | {"forced_first": next(iter(self._target.before), None)}
+        target = self._stock.target
+        fields: dict[str, Any] = {}
+        if model_type == "mbart":
+            # mBART's decoder starts from a target's last token: the language, or in mBART-50 the end token.
+            fields["start_token"] = target.after[-1]
+        fields["forced_first"] = target.before[0] if target.before else None
+        return fields
 
     def save(self, folder: str, max_length: int) -> None:
+        """Write the tokenizer's files in transformers' format."""
         self._stock.save(folder, max_length=max_length)
-
-
-def load_codec(model: Model, language: str | None = None) -> Codec:
-    """Return the codec of a model, or of a folder from `tokenizer train`. `language` is one that the user gave."""
-    if not model.has_config or model.family.has_own_vocabulary:
-        return _SentencePieceCodec(model.folder)
-    return TransformersCodec(model.folder, language)

@@ -22,14 +22,14 @@ from finetune.models.settings import CHUNKED_INPUT_TOKENS, DecodingSettings
 from gapsum.io import formats, storage
 from gapsum.model.config import read_non_null_values
 from gapsum.model.resolve import Model
-from gapsum.model.search.decoding import OPTIONS, Decoding, applies
+from gapsum.model.search.decoding import OPTIONS, Decoding, option_applies
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
 
 DECODING_FILE = "decoding.json"
-# Two of the origins, as the user reads them after "from".
+# Two origins of a value, worded to follow "from" in the line that `describe_decoding` returns.
 DEFAULTS = "gapsum's defaults"
-_FLAGS = "flags"
+_FLAGS_ORIGIN = "flags"
 _FLAG_NAMES = tuple(field.name for field in dataclasses.fields(DecodingSettings))
 
 
@@ -40,12 +40,14 @@ class DecodingPreset(NamedTuple):
     values: Mapping[str, Any]
 
 
-def resolve_decoding(of_model: Decoding, flags: DecodingSettings, preset: DecodingPreset | None = None) -> Decoding:
+def resolve_decoding(
+    model_decoding: Decoding, flags: DecodingSettings, preset: DecodingPreset | None = None
+) -> Decoding:
     """Return the model's own decoding, overridden by the preset and then by the flags."""
-    decoding = of_model
+    decoding = model_decoding
     if preset:
         decoding = decoding.with_values(preset.values, origin=preset.name)
-    return decoding.with_values(_values_from_flags(flags, decoding), origin=_FLAGS)
+    return decoding.with_values(_values_from_flags(flags, decoding), origin=_FLAGS_ORIGIN)
 
 
 def _values_from_flags(flags: DecodingSettings, before: Decoding) -> dict[str, Any]:
@@ -74,22 +76,25 @@ def require_positions(decoding: Decoding, model: Model) -> None:
     if model.family.architecture:
         return
     design = BertsumDesign.of_model(model)
-    encoder_limit, decoder_limit = (design.positions, None) if design else max_positions(model.config)
+    if design is None:
+        encoder_limit, decoder_limit = max_positions(model.config)
+    else:  # BERTSUM's decoder has sinusoids, and so no limit.
+        encoder_limit, decoder_limit = design.positions, None
 
-    def require(flag: str, tokens: int, limit: int | None, other_remedy: str = "") -> None:
+    def require_within_limit(flag: str, tokens: int, limit: int | None, other_remedy: str = "") -> None:
         if limit is not None and tokens > limit:
             raise GapsumError(
                 f"{flag} is {tokens}, but {model.name} has {limit} positions. Give {limit} or fewer{other_remedy}."
             )
 
     if decoding.encoder_positions == decoding.input_tokens:
-        require("--input-tokens", decoding.input_tokens, encoder_limit, ", or --chunk-tokens")
+        require_within_limit("--input-tokens", decoding.input_tokens, encoder_limit, ", or --chunk-tokens")
     else:
-        require("--chunk-tokens", decoding.chunk_tokens, encoder_limit)
-    require("--target-tokens", decoding.target_tokens, decoder_limit)
+        require_within_limit("--chunk-tokens", decoding.chunk_tokens, encoder_limit)
+    require_within_limit("--target-tokens", decoding.target_tokens, decoder_limit)
 
 
-# In a model's folder
+# Reading and saving
 
 
 def read_decoding(model: Model) -> Decoding:
@@ -98,7 +103,8 @@ def read_decoding(model: Model) -> Decoding:
     path = os.path.join(folder, DECODING_FILE)
     try:
         decoding = _read_decoding_file(path) if os.path.exists(path) else decoding_from_transformers(model)
-        _check_values(decoding, read_non_null_values(folder, "config.json").get("vocab_size", math.inf))
+        vocabulary_size = read_non_null_values(folder, "config.json").get("vocab_size", math.inf)
+        _check_values(decoding, vocabulary_size)
     except (GapsumError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise GapsumError(f"The decoding settings in {folder} cannot be used: {error}") from error
     return decoding
@@ -129,7 +135,7 @@ def _check_values(decoding: Decoding, vocabulary_size: float) -> None:
         raise ValueError("suppressed tokens must be token ids.")
 
 
-# For the user
+# Messages
 
 
 def describe_decoding(decoding: Decoding, *, extracts: bool) -> str:
@@ -137,14 +143,15 @@ def describe_decoding(decoding: Decoding, *, extracts: bool) -> str:
     by_origin = defaultdict(list)
     for option in OPTIONS:
         name = option.name
-        if option.metadata["shown"] and applies(name, extracts=extracts) and _is_worth_showing(decoding, name):
+        if option.metadata["shown"] and option_applies(name, extracts=extracts) and _is_worth_showing(decoding, name):
             origin = decoding.origins.get(name, DEFAULTS)
             by_origin[origin].append(f"{name.replace('_', '-')} {_shown_value(decoding, name)}")
-    return "Decoding " + "; ".join(f"from {origin}: {', '.join(parts)}" for origin, parts in by_origin.items())
+    sections = [f"from {origin}: {', '.join(options)}" for origin, options in by_origin.items()]
+    return "Decoding " + "; ".join(sections)
 
 
 def warn_of_ignored(decoding: Decoding, model_name: str) -> None:
-    """Name the settings in the model's files that gapsum does not follow."""
+    """Warn of the settings in the model's files that gapsum does not follow."""
     if decoding.ignored:
         warn(f"gapsum does not follow these generation settings of {model_name}: {', '.join(decoding.ignored)}.")
 
@@ -155,10 +162,11 @@ def _is_worth_showing(decoding: Decoding, name: str) -> bool:
         return False
     if name == "repetition_penalty":
         return decoding.repetition_penalty != 1
-    return bool(getattr(decoding, name)) or decoding.origins.get(name) == _FLAGS
+    return bool(getattr(decoding, name)) or decoding.origins.get(name) == _FLAGS_ORIGIN
 
 
 def _shown_value(decoding: Decoding, name: str) -> str:
+    """Return an option's value as the user sees it. A list of tokens is only counted."""
     value = getattr(decoding, name)
     if isinstance(value, tuple):
         return f"{len(value):,} in all"

@@ -8,10 +8,10 @@ from gapsum.model.resolve import Model
 from gapsum.model.search.decoding import OPTIONS, Decoding
 
 # The options that mean the same in `generate`, each with its key there.
-_SAME_IN_GENERATE = {
+_TRANSFORMERS_KEYS = {
     option.name: option.metadata["transformers_key"] for option in OPTIONS if option.metadata["transformers_key"]
 }
-# The options that are worked out from other keys, each with the keys that make a file its origin.
+# The options that are computed from other keys. A file that has one of those keys is the option's origin.
 _DERIVED_FROM = {
     "target_tokens": {"max_new_tokens", "max_length"},
     "min_tokens": {"min_new_tokens", "min_length"},
@@ -20,15 +20,26 @@ _DERIVED_FROM = {
     "prefix": {"prefix"},
 }
 # The keys that change what `generate` writes and that gapsum lacks, each with the value at which it does nothing.
-_NOT_FOLLOWED = {
-    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale"), 1),
-    **dict.fromkeys(("num_beam_groups", "num_return_sequences"), 1),
-    **dict.fromkeys(("do_sample", "renormalize_logits", "encoder_no_repeat_ngram_size", "penalty_alpha"), 0),
-    **dict.fromkeys(("sequence_bias", "exponential_decay_length_penalty", "forced_decoder_ids"), None),
-    **dict.fromkeys(("force_words_ids", "stop_strings", "max_time", "watermarking_config"), None),
+_UNSUPPORTED_KEYS = {
+    "encoder_repetition_penalty": 1,
+    "guidance_scale": 1,
+    "num_beam_groups": 1,
+    "num_return_sequences": 1,
+    "do_sample": False,
+    "renormalize_logits": False,
+    "encoder_no_repeat_ngram_size": 0,
+    "penalty_alpha": 0,
+    "sequence_bias": None,
+    "exponential_decay_length_penalty": None,
+    "forced_decoder_ids": None,
+    "force_words_ids": None,
+    "stop_strings": None,
+    "max_time": None,
+    "watermarking_config": None,
 }
 # The keys that a config.json may give for the search.
 _SEARCH_KEYS = ("max_length", "min_length", "num_beams", "length_penalty", "early_stopping", "no_repeat_ngram_size")
+# The special tokens of a vocabulary from `gapsum tokenizer train`.
 _OWN_VOCABULARY_TOKENS = {"decoder_start_token_id": 0, "eos_token_id": 1, "pad_token_id": 0}
 _DEFAULT_TARGET_TOKENS = 128
 # A tokenizer that does not know its model's window gives a `model_max_length` far above this.
@@ -42,40 +53,43 @@ _MAX_DEFAULT_INPUT_TOKENS = 16_384
 
 def decoding_from_transformers(model: Model) -> Decoding:
     """Return the decoding that a model's config.json, generation_config.json and tokenizer ask for."""
-    config, generation = (
-        read_non_null_values(model.folder, "config.json"),
-        read_non_null_values(model.folder, "generation_config.json"),
-    )
-    asked = _asked_of_generate(model, config, generation)
-    start_token = asked.get("decoder_start_token_id", asked.get("bos_token_id"))
-    if start_token is None or "eos_token_id" not in asked:
+    config = read_non_null_values(model.folder, "config.json")
+    generation = read_non_null_values(model.folder, "generation_config.json")
+    merged = _merge_generation_keys(model, config, generation)
+    start_token = merged.get("decoder_start_token_id", merged.get("bos_token_id"))
+    if start_token is None or "eos_token_id" not in merged:
         raise ValueError("they lack decoder_start_token_id or eos_token_id. Add them to generation_config.json.")
 
     encoder_limit, decoder_limit = max_positions(config)
     input_tokens, origin_of_input_tokens = _default_window(model.folder, config, encoder_limit)
     # `max_length` and `min_length` count the start token.
-    target_tokens = asked.get("max_new_tokens", asked.get("max_length", _DEFAULT_TARGET_TOKENS + 1) - 1)
-    min_tokens = asked.get("min_new_tokens", max(asked.get("min_length", 0) - 1, 0))
+    max_length = merged.get("max_length", _DEFAULT_TARGET_TOKENS + 1)
+    min_length = merged.get("min_length", 0)
+    target_tokens = merged.get("max_new_tokens", max_length - 1)
+    min_tokens = merged.get("min_new_tokens", max(min_length - 1, 0))
+    if decoder_limit:
+        target_tokens = min(target_tokens, decoder_limit)
+    ignored = [key for key, neutral in _UNSUPPORTED_KEYS.items() if merged.get(key) and merged[key] != neutral]
 
-    values = {name: asked[key] for name, key in _SAME_IN_GENERATE.items() if key in asked}
+    values = {name: merged[key] for name, key in _TRANSFORMERS_KEYS.items() if key in merged}
     # A model from `gapsum pretrain` says nothing of a search, and keeps the paper's length penalty.
-    if not model.family.has_own_vocabulary or "num_beams" in asked or "length_penalty" in asked:
+    if not model.family.has_own_vocabulary or "num_beams" in merged or "length_penalty" in merged:
         values["length_penalty"] = "transformers"
-        values["alpha"] = float(asked.get("length_penalty", 1.0))
-        values["early_stopping"] = asked.get("early_stopping", False)
+        values["alpha"] = float(merged.get("length_penalty", 1.0))
+        values["early_stopping"] = merged.get("early_stopping", False)
     return Decoding(
         **values,
         input_tokens=input_tokens,
-        target_tokens=min(target_tokens, decoder_limit) if decoder_limit else target_tokens,
+        target_tokens=target_tokens,
         min_tokens=min_tokens,
         min_spares_short=True,
-        prefix=asked.get("prefix", ""),
+        prefix=merged.get("prefix", ""),
         start_token=start_token,
-        end_tokens=_as_tuple(asked["eos_token_id"]),
-        pad_token=asked.get("pad_token_id"),
-        forced_last=_as_tuple(asked.get("forced_eos_token_id"))[0],
-        ignored=tuple(key for key, neutral in _NOT_FOLLOWED.items() if asked.get(key) and asked[key] != neutral),
-        origins={"input_tokens": origin_of_input_tokens} | _origins(asked, generation),
+        end_tokens=_as_tuple(merged["eos_token_id"]),
+        pad_token=merged.get("pad_token_id"),
+        forced_last=_as_tuple(merged.get("forced_eos_token_id"))[0],
+        ignored=tuple(ignored),
+        origins={"input_tokens": origin_of_input_tokens} | _origins(merged, generation),
     )
 
 
@@ -90,37 +104,38 @@ def max_positions(config: Mapping[str, Any]) -> tuple[int | None, int | None]:
     return limit_of("encoder"), limit_of("decoder")
 
 
-def _asked_of_generate(model: Model, config: Mapping[str, Any], generation: Mapping[str, Any]) -> dict[str, Any]:
+def _merge_generation_keys(model: Model, config: Mapping[str, Any], generation: Mapping[str, Any]) -> dict[str, Any]:
     """Return the keys of all the model's files in one dict, with each file overriding those before it."""
-    asked: dict[str, Any] = dict(_OWN_VOCABULARY_TOKENS) if model.family.has_own_vocabulary else {}
-    asked |= special_token_ids(model.folder)
+    merged: dict[str, Any] = dict(_OWN_VOCABULARY_TOKENS) if model.family.has_own_vocabulary else {}
+    merged |= special_token_ids(model.folder)
     # As in transformers, config.json has a say in the search only where generation_config.json is absent.
     if not generation:
-        asked |= config
+        merged |= config
     elif "prefix" in config:
-        asked["prefix"] = config["prefix"]
-    asked |= config.get("task_specific_params", {}).get("summarization", {})
-    asked |= generation
-    return asked
+        merged["prefix"] = config["prefix"]
+    merged |= config.get("task_specific_params", {}).get("summarization", {})
+    merged |= generation
+    return merged
 
 
 def _default_window(folder: str, config: Mapping[str, Any], encoder_limit: int | None) -> tuple[int, str]:
     """Return how many tokens of a document the model reads by default, and the file that says so."""
     tokenizer_limit = read_non_null_values(folder, "tokenizer_config.json").get("model_max_length", _UNKNOWN_LENGTH)
     if tokenizer_limit >= _UNKNOWN_LENGTH:
-        return min(encoder_limit or config.get("n_positions", 512), _MAX_DEFAULT_INPUT_TOKENS), "config.json"
+        positions = encoder_limit or config.get("n_positions", 512)
+        return min(positions, _MAX_DEFAULT_INPUT_TOKENS), "config.json"
     if encoder_limit and encoder_limit < tokenizer_limit:
         return encoder_limit, "config.json"
     return int(tokenizer_limit), "tokenizer_config.json"
 
 
-def _origins(asked: Mapping[str, Any], generation: Mapping[str, Any]) -> dict[str, str]:
+def _origins(merged: Mapping[str, Any], generation: Mapping[str, Any]) -> dict[str, str]:
     """Return, for each option that the model's files give, the name of the file that decides it."""
-    keys_by_option = {name: {key} for name, key in _SAME_IN_GENERATE.items()} | _DERIVED_FROM
+    keys_by_option = {name: {key} for name, key in _TRANSFORMERS_KEYS.items()} | _DERIVED_FROM
     return {
         name: "generation_config.json" if keys & generation.keys() else "config.json"
         for name, keys in keys_by_option.items()
-        if keys & asked.keys()
+        if keys & merged.keys()
     }
 
 
@@ -147,9 +162,9 @@ def generation_config(decoding: Decoding) -> dict[str, Any]:
         "num_beams": decoding.beams,
     }
     defaults = Decoding()
-    for name, key in _SAME_IN_GENERATE.items():
+    for name, key in _TRANSFORMERS_KEYS.items():
         if getattr(decoding, name) != getattr(defaults, name):
-            config[key] = _with_lists(getattr(decoding, name))
+            config[key] = _tuples_to_lists(getattr(decoding, name))
     if decoding.beams > 1:
         config |= {"length_penalty": decoding.alpha, "early_stopping": decoding.early_stopping}
     return {key: value for key, value in config.items() if value is not None}
@@ -162,6 +177,6 @@ def config_with_decoding(config: Mapping[str, Any], decoding: Decoding) -> dict[
     return kept | {"task_specific_params": {"summarization": search | {"prefix": decoding.prefix}}}
 
 
-def _with_lists(value: Any) -> Any:
+def _tuples_to_lists(value: Any) -> Any:
     """Return a value with lists in place of its tuples, which `generate` refuses."""
-    return [_with_lists(item) for item in value] if isinstance(value, tuple) else value
+    return [_tuples_to_lists(item) for item in value] if isinstance(value, tuple) else value

@@ -1,7 +1,7 @@
 """Fits a document that is too long into a model's window: by choosing sentences, or by dividing it. Needs no torch.
 
-Where sentences are chosen, the opening gets half of the window, since news and mail put their point first. The other
-half goes to the sentences, from anywhere in the document, that best cover the words which it keeps returning to.
+Where sentences are chosen, the leading ones get half of the window, since news and mail put their point first. The
+other half goes to the sentences, from anywhere in the document, that best cover the document's recurring words.
 """
 
 import bisect
@@ -22,13 +22,13 @@ from gapsum.text.words import words
 LongDocuments = Literal["select", "cut", "two-stage"]
 CountTokens = Callable[[str], int]
 
-_OPENING_SHARE = 0.5
+_LEAD_SHARE = 0.5
 # A word's weight is multiplied by this whenever a chosen sentence has the word.
-_WEIGHT_KEPT = 0.5
+_COVERED_WORD_DECAY = 0.5
 # Added to a sentence's length, so that a heading of two frequent words does not beat a whole sentence.
-_WORDS_ADDED = 6
+_LENGTH_SMOOTHING_WORDS = 6
 # The window counts as full once so many sentences were too long for the room that is left.
-_MOST_MISFITS = 16
+_MAX_SKIPPED_SENTENCES = 16
 # A sentence of up to this many tokens stays whole in a small window too, if it takes no more than half.
 _LONG_SENTENCE_TOKENS = 64
 
@@ -41,13 +41,13 @@ _WINDOW_FILL = 0.9
 # Choosing sentences
 
 
-def selected_text(document: str, room: int, count_tokens: CountTokens, language: str) -> str:
+def select_text(document: str, room: int, count_tokens: CountTokens, language: str) -> str:
     """Return the chosen sentences in the document's order, in at most `room` tokens, or "" if none fits."""
     sentences = spaced_sentences(document, language)
-    pieces = [piece for sentence in sentences for piece in _pieces(sentence, room, count_tokens)]
+    pieces = [piece for sentence in sentences for piece in _split_long_sentence(sentence, room, count_tokens)]
     chosen = choose_sentences(pieces, room, count_tokens)
     while chosen:
-        text = "".join(pieces[number] for number in sorted(chosen)).rstrip()
+        text = "".join(pieces[index] for index in sorted(chosen)).rstrip()
         if count_tokens(text) <= room:
             return text
         chosen.pop()  # Joined sentences can have more tokens than their sum, as when line breaks are tokens.
@@ -55,28 +55,29 @@ def selected_text(document: str, room: int, count_tokens: CountTokens, language:
 
 
 def choose_sentences(sentences: Sequence[str], room: int, count_tokens: CountTokens) -> list[int]:
-    """Return the numbers of the sentences that fill `room` tokens, in the order in which they were chosen."""
+    """Return the indices of the sentences that fill `room` tokens, in the order in which they were chosen."""
     coverage = _Coverage(sentences)
     chosen: list[int] = []
     used = 0
 
-    def take_if_it_fits(number: int) -> bool:
+    def take_if_it_fits(index: int) -> bool:
         nonlocal used
-        tokens = count_tokens(sentences[number])
+        tokens = count_tokens(sentences[index])
         if used + tokens > room:
             return False
         used += tokens
-        chosen.append(number)
-        coverage.mark_as_covered(number)
+        chosen.append(index)
+        coverage.mark_as_covered(index)
         return True
 
-    for number in range(len(sentences)):
-        if used >= _OPENING_SHARE * room or not take_if_it_fits(number):
+    for index in range(len(sentences)):
+        if used >= _LEAD_SHARE * room or not take_if_it_fits(index):
             break
-    misfits = 0
-    for number in coverage.best_first(range(len(chosen), len(sentences))):
-        misfits += not take_if_it_fits(number)
-        if misfits == _MOST_MISFITS:
+    skipped = 0
+    for index in coverage.best_first(range(len(chosen), len(sentences))):
+        if not take_if_it_fits(index):
+            skipped += 1
+        if skipped == _MAX_SKIPPED_SENTENCES:
             break
     return chosen
 
@@ -90,42 +91,44 @@ class _Coverage:
 
     def __init__(self, sentences: Sequence[str]) -> None:
         sentence_words = [words(sentence) for sentence in sentences]
-        self._lengths = [len(found) + _WORDS_ADDED for found in sentence_words]
-        self._distinct_words = [tuple(dict.fromkeys(found)) for found in sentence_words]
+        self._lengths = [len(word_list) + _LENGTH_SMOOTHING_WORDS for word_list in sentence_words]
+        self._distinct_words = [tuple(dict.fromkeys(word_list)) for word_list in sentence_words]
         counts = Counter(word for distinct in self._distinct_words for word in distinct)
         self._weights = {
             word: math.sqrt(count - 1) * math.log(len(sentences) / count) for word, count in counts.items()
         }
 
-    def mark_as_covered(self, number: int) -> None:
-        for word in self._distinct_words[number]:
-            self._weights[word] *= _WEIGHT_KEPT
+    def mark_as_covered(self, index: int) -> None:
+        """Lower the weights of the words in a sentence that has been chosen."""
+        for word in self._distinct_words[index]:
+            self._weights[word] *= _COVERED_WORD_DECAY
 
-    def best_first(self, numbers: range) -> Iterator[int]:
+    def best_first(self, indices: range) -> Iterator[int]:
         """Yield the best of the remaining sentences each time, under the weights of that moment.
 
         Weights only fall, so a sentence needs a new rating only when it comes to the top of the heap.
         """
-        heap = [(-self._gain(number), number) for number in numbers]
+        heap = [(-self._gain(index), index) for index in indices]
         heapq.heapify(heap)
         while heap:
-            rated_as, number = heap[0]
-            current = -self._gain(number)
-            if current == rated_as:
+            stored_priority, index = heap[0]
+            priority = -self._gain(index)
+            if priority == stored_priority:
                 heapq.heappop(heap)
-                yield number
+                yield index
             else:
-                heapq.heapreplace(heap, (current, number))
+                heapq.heapreplace(heap, (priority, index))
 
-    def _gain(self, number: int) -> float:
-        return sum(self._weights[word] for word in self._distinct_words[number]) / self._lengths[number]
+    def _gain(self, index: int) -> float:
+        """Return the weight of a sentence's distinct words, divided by its length."""
+        return sum(self._weights[word] for word in self._distinct_words[index]) / self._lengths[index]
 
 
-def _pieces(sentence: str, room: int, count_tokens: CountTokens) -> list[str]:
+def _split_long_sentence(sentence: str, room: int, count_tokens: CountTokens) -> list[str]:
     """Divide a sentence that would crowd out the others, as a transcript's turn without full stops does."""
-    most_tokens = max(room // 4, min(_LONG_SENTENCE_TOKENS, room // 2))
+    max_tokens = max(room // 4, min(_LONG_SENTENCE_TOKENS, room // 2))
     # Counting every sentence's tokens would be slow, and at two characters a token this one fits.
-    if len(sentence) <= 2 * most_tokens or count_tokens(sentence) <= most_tokens:
+    if len(sentence) <= 2 * max_tokens or count_tokens(sentence) <= max_tokens:
         return [sentence]
     characters = max(room // 3, 1)  # A piece then fits even where each character takes three tokens.
     return re.findall(rf".{{1,{characters}}}(?:\s+|\Z)|.{{{characters}}}", sentence, re.DOTALL)
@@ -134,26 +137,39 @@ def _pieces(sentence: str, room: int, count_tokens: CountTokens) -> list[str]:
 # Dividing into windows
 
 
-def windows_of(text: str, codec: Codec, decoding: Decoding) -> list[str]:
-    """Divide a text into parts of about equal length that each fit the model's window.
-
-    The parts end with sentences, or within an overlong sentence with words or characters.
-    """
-    if len(text) < 2 or not codec.source(text, decoding.input_tokens, decoding.prefix).cut:
+def split_into_windows(text: str, tokenizer: Codec, decoding: Decoding) -> list[str]:
+    """Divide a text into parts of about equal length that each fit the model's window."""
+    if len(text) < 2 or not tokenizer.source(text, decoding.input_tokens, decoding.prefix).cut:
         return [text]
-    units = spaced_sentences(text.strip(), decoding.language)
-    text = "".join(units)  # Its wrapped lines are joined in the sentences.
-    if len(units) < 2:
-        units = re.findall(r"\S+\s*", text)
-    ends = list(itertools.accumulate(map(len, units)))[:-1] if len(units) > 1 else range(1, len(text))
+    sentences = spaced_sentences(text.strip(), decoding.language)
+    text = "".join(sentences)  # The sentences have their wrapped lines joined, so offsets must refer to this text.
+    split_points = _split_points(sentences)
+
     sample = text[:_SAMPLE_CHARACTERS]
-    tokens = len(codec.source(sample, 4 * _SAMPLE_CHARACTERS).ids) * len(text) / max(len(sample), 1)
-    count = max(math.ceil(tokens / (_WINDOW_FILL * decoding.input_tokens)), 2)
+    sample_tokens = len(tokenizer.source(sample, 4 * _SAMPLE_CHARACTERS).ids)
+    estimated_tokens = sample_tokens * len(text) / max(len(sample), 1)
+    window_count = max(math.ceil(estimated_tokens / (_WINDOW_FILL * decoding.input_tokens)), 2)
 
-    def nearest_end(place: float) -> int:
-        after = bisect.bisect(ends, place)
-        return min(ends[max(after - 1, 0) : after + 1], key=lambda end: abs(end - place), default=0)
+    borders = {0, len(text)}
+    for window in range(1, window_count):
+        borders.add(_nearest(split_points, len(text) * window / window_count))
+    windows = []
+    for start, end in itertools.pairwise(sorted(borders)):
+        windows += split_into_windows(text[start:end], tokenizer, decoding)  # The estimate may have been too low.
+    return windows
 
-    borders = sorted({0, len(text), *(nearest_end(len(text) * part / count) for part in range(1, count))})
-    parts = (text[start:end] for start, end in itertools.pairwise(borders))
-    return [window for part in parts for window in windows_of(part, codec, decoding)]
+
+def _split_points(sentences: Sequence[str]) -> Sequence[int]:
+    """Return the offsets at which a text may be split: between sentences, or else words, or else characters."""
+    text = "".join(sentences)
+    pieces = sentences if len(sentences) > 1 else re.findall(r"\S+\s*", text)
+    if len(pieces) < 2:
+        return range(1, len(text))
+    return list(itertools.accumulate(len(piece) for piece in pieces[:-1]))
+
+
+def _nearest(sorted_offsets: Sequence[int], target: float) -> int:
+    """Return the offset that is nearest to `target`, or 0 if there is none."""
+    after = bisect.bisect(sorted_offsets, target)
+    neighbours = sorted_offsets[max(after - 1, 0) : after + 1]
+    return min(neighbours, key=lambda offset: abs(offset - target), default=0)

@@ -1,4 +1,4 @@
-"""The flags that change a model's decoding, and those that ask for several candidates. Needs no torch."""
+"""Declares the flags that change a model's decoding, and those that ask for several candidates. Needs no torch."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gapsum.commands.settings import Settings, flag_of, setting
-from gapsum.model.search.decoding import OPTIONS, CandidateSearch, applies
+from gapsum.model.search.decoding import OPTIONS, CandidateSearch, option_applies
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.sentences import check_language
 
@@ -23,24 +23,29 @@ class DecodingSettings(Settings):
         "the model's window: how many tokens of a document it reads", None, minimum=4, topic="Decoding"
     )
     chunk_tokens: int | None = setting(
-        f"encode in overlapping chunks of this size, and by default read {CHUNKED_INPUT_TOKENS} tokens; 0 never does",
+        "encode the input in overlapping chunks of this size, and raise the default of --input-tokens to "
+        f"{CHUNKED_INPUT_TOKENS}; 0 turns chunks off",
         None,
         minimum=0,
     )
     target_tokens: int | None = setting("the most tokens in a summary, its end token included", None, minimum=1)
     min_tokens: int | None = setting("the fewest tokens before a summary may end", None, minimum=0)
-    beams: int | None = setting("the width of the beam search; 1 is greedy", None, minimum=1, maximum=256)
+    beams: int | None = setting(
+        "the number of beams in beam search; 1 is greedy decoding", None, minimum=1, maximum=256
+    )
     alpha: float | None = setting(
         "the length penalty's exponent; a higher one favours longer summaries", None, minimum=-10, maximum=10
     )
     length_penalty: Literal["paper", "transformers"] | None = setting(
-        "divide scores by ((5 + length) / 6)^alpha, or by length^alpha", None
+        "what a beam's score is divided by: ((5 + length) / 6)^alpha for paper, length^alpha for transformers", None
     )
-    block_trigrams: bool | None = setting("never write the same three tokens twice, nor extract them twice", None)
+    block_trigrams: bool | None = setting(
+        "block repeated trigrams, in generated text and among extracted sentences", None
+    )
     sentences: int | None = setting(
         "the most sentences that an extractive model takes", None, minimum=1, maximum=1000, topic="BERTSUM"
     )
-    windows: bool | None = setting("an extractive model scores all of a long document, window by window", None)
+    windows: bool | None = setting("let an extractive model score all of a long document, window by window", None)
     prefix: str | None = setting("text to put before each document, such as T5's 'summarize: '", None, topic="Decoding")
     language: str | None = setting("the language of the text, for finding sentence ends", None, metavar="CODE")
 
@@ -52,19 +57,19 @@ class DecodingSettings(Settings):
         super()._check_together()
         if self.language is not None:
             check_language(self.language)
-        if 0 < (self.chunk_tokens or 0) < _MIN_CHUNK_TOKENS:
+        if self.chunk_tokens and self.chunk_tokens < _MIN_CHUNK_TOKENS:
             raise GapsumError(f"--chunk-tokens must be 0 or at least {_MIN_CHUNK_TOKENS}, not {self.chunk_tokens}.")
 
     def _refuse_unused_decoding_flags(self, extracts: bool, model: str) -> None:
         """Raise for a flag that would do nothing, given whether `model` extracts sentences or writes its summaries."""
-        unused = [option.name for option in OPTIONS if not applies(option.name, extracts=extracts)]
+        unused = [option.name for option in OPTIONS if not option_applies(option.name, extracts=extracts)]
         if extracts:
             unused += ["two_stage", "candidates"]  # Subclasses have these.
         for name in unused:
             value = getattr(self, name, None)
             if value is not None and value is not False:
-                does = "extracts sentences" if extracts else "writes its summaries"
-                raise GapsumError(f"{flag_of(name)} does not apply to {model}, which {does}.")
+                what_it_does = "extracts sentences" if extracts else "writes its summaries"
+                raise GapsumError(f"{flag_of(name)} does not apply to {model}, which {what_it_does}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,19 +77,24 @@ class CandidateSettings(Settings):
     """The flags that ask for several summaries of each document."""
 
     candidates: int | None = setting(
-        "write so many summaries of each document, by diverse beam search",
+        "generate this many candidate summaries of each document, by diverse beam search",
         None,
         minimum=1,
         maximum=256,
         topic="Candidates",
     )
     group_beams: int | None = setting(
-        "the beams that search for each candidate (default: 1)", None, minimum=1, maximum=64
+        "the number of beams for each candidate (default: 1)", None, minimum=1, maximum=64
     )
     diversity: float | None = setting(
-        "what a token's log probability loses for each earlier beam that took it (default: 1)", None, minimum=0
+        "the diversity penalty: what a token's log probability loses for each beam of an earlier candidate that "
+        "chose it (default: 1)",
+        None,
+        minimum=0,
     )
-    temperature: float | None = setting("draw the candidates as samples instead, at this temperature", None, above=0)
+    temperature: float | None = setting(
+        "sample the candidates at this temperature, instead of using beam search", None, above=0
+    )
 
     def _check_together(self) -> None:
         super()._check_together()
@@ -100,4 +110,5 @@ class CandidateSettings(Settings):
         if self.candidates is None:
             return None
         diversity = 1.0 if self.diversity is None else self.diversity
-        return CandidateSearch(self.candidates, self.temperature, self.group_beams or 1, diversity, seed)
+        group_beams = 1 if self.group_beams is None else self.group_beams
+        return CandidateSearch(self.candidates, self.temperature, group_beams, diversity, seed)

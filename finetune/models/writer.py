@@ -1,4 +1,8 @@
-"""Summarizes a stream of documents with an encoder-decoder: in batches by length, with the results in order."""
+"""Generates the summaries of a stream of documents with an encoder-decoder.
+
+A document is fitted into the model's window, tokenized, and batched with documents of similar length. A `Searcher`
+generates the batch's tokens, which are decoded into text. The summaries come back in the documents' order.
+"""
 
 import contextlib
 import dataclasses
@@ -9,8 +13,8 @@ from typing import Any, Protocol
 import torch
 
 from finetune.models.codec import Codec, EncodedText
-from finetune.models.long_documents import LongDocuments, selected_text, windows_of
-from finetune.models.summary import CANDIDATES, HIT_LENGTH_LIMIT, Summary, one_sentence_per_line, share_of
+from finetune.models.long_documents import LongDocuments, select_text, split_into_windows
+from finetune.models.summary import CANDIDATES, HIT_LENGTH_LIMIT, Summary, one_sentence_per_line, share_of_document
 from gapsum.model.batches.chunking import Chunking
 from gapsum.model.device import decoding_mode
 from gapsum.model.search.beams import SearchOutput, best_outputs
@@ -28,23 +32,25 @@ _READ_AHEAD_CHARACTERS = 64_000_000
 _MAX_ROWS = {"cpu": 64, "cuda": 1024}
 # With --two-stage, a further stage is worth its time only if the one before shortened the text to this share.
 _USEFUL_SHRINKING = 0.8
+# Each beam has its logits and their log-softmax, in fp32.
+_BYTES_PER_LOGIT = 8
 
 
 class Searcher(Protocol):
-    """Finds the best outputs for a batch of sources, under one `Decoding`."""
+    """Generates tokens for a batch of tokenized documents, under one `Decoding`. It runs in torch or CTranslate2."""
 
     device_type: str
 
-    def max_documents(self, longest: int) -> int:
+    def max_batch_size(self, longest_source: int) -> int:
         """Return how many documents fit into a batch whose longest source has so many tokens."""
 
-    def outputs(self, sources: Sequence[list[int]], min_tokens: int) -> Sequence[list[int] | list[SearchOutput]]:
-        """Return for each source the tokens of its best output, or its candidates."""
+    def generate(self, sources: Sequence[list[int]], min_tokens: int) -> Sequence[list[int] | list[SearchOutput]]:
+        """Return for each source the tokens of its best sequence, or its candidates."""
 
 
 def write_summaries(
     model: Network | Searcher,
-    codec: Codec,
+    tokenizer: Codec,
     decoding: Decoding,
     documents: Iterable[str],
     *,
@@ -53,20 +59,21 @@ def write_summaries(
 ) -> Iterator[Summary]:
     """Yield the summary of each document, in order.
 
-    With `candidates`, a network's summary is the likeliest of its candidates, which are all among its details.
+    With `candidates`, a network's summary is its likeliest candidate, and has them all in the extra field `CANDIDATES`.
     """
-    searcher = _NetworkSearcher(model, codec, decoding, None) if isinstance(model, Network) else model
-    # The first stage of --two-stage needs only one summary of each window.
-    window_writer = writer = _Writer(searcher, codec, decoding)
+    searcher = _TorchSearcher(model, tokenizer, decoding, None) if isinstance(model, Network) else model
+    pipeline = _Pipeline(searcher, tokenizer, decoding)
+    first_stage = pipeline  # The first stage of --two-stage needs only one summary of each window, and no candidates.
     if candidates and isinstance(model, Network):
-        writer = _Writer(_NetworkSearcher(model, codec, decoding, candidates), codec, decoding)
+        pipeline = _Pipeline(_TorchSearcher(model, tokenizer, decoding, candidates), tokenizer, decoding)
+
     for group in read_ahead(documents, searcher.device_type):
         if long_documents == "select":
-            yield from writer.summarize_selected_sentences(group)
+            yield from pipeline.summarize_selected_sentences(group)
         elif long_documents == "two-stage":
-            yield from writer.summarize(window_writer.shorten_by_windows(group))
+            yield from pipeline.summarize(first_stage.shorten_by_windows(group))
         else:
-            yield from writer.summarize(group)
+            yield from pipeline.summarize(group)
 
 
 def read_ahead(documents: Iterable[str], device_type: str) -> Iterator[list[str]]:
@@ -74,99 +81,123 @@ def read_ahead(documents: Iterable[str], device_type: str) -> Iterator[list[str]
     return batched(documents, len, _READ_AHEAD_CHARACTERS, _READ_AHEAD[device_type])
 
 
-def chunking_of(codec: Codec, decoding: Decoding) -> Chunking | None:
+def chunking_of(tokenizer: Codec, decoding: Decoding) -> Chunking | None:
     """Return how the encoder divides its window into chunks, or None if it reads the window at once."""
     if not decoding.chunk_tokens:
         return None
-    # The tokens that open every source are those that two different sources share.
-    empty, other = (codec.source(text, decoding.input_tokens, decoding.prefix).ids for text in ("", "the"))
-    prefix_tokens = next((place for place, token in enumerate(empty) if token != other[place]), len(empty))
+    # The tokens with which every source begins are those that two different sources share.
+    empty_source = tokenizer.source("", decoding.input_tokens, decoding.prefix).ids
+    other_source = tokenizer.source("the", decoding.input_tokens, decoding.prefix).ids
+    prefix_tokens = 0
+    while prefix_tokens < len(empty_source) and empty_source[prefix_tokens] == other_source[prefix_tokens]:
+        prefix_tokens += 1
     if 2 * prefix_tokens > decoding.chunk_tokens:
         raise GapsumError(
-            f"The prefix has {prefix_tokens} tokens, and opens each chunk. "
+            f"The prefix has {prefix_tokens} tokens, and is repeated in each chunk. "
             f"Give --chunk-tokens {2 * prefix_tokens} or more."
         )
     return Chunking(decoding.chunk_tokens, prefix_tokens)
 
 
-class _Writer:
-    """Turns documents into ids, hands them to a searcher in batches, and turns its outputs into summaries."""
+class _Pipeline:
+    """Tokenizes documents, hands them to a searcher in batches, and decodes the generated tokens into summaries."""
 
-    def __init__(self, searcher: Searcher, codec: Codec, decoding: Decoding) -> None:
-        self._searcher, self._codec, self._decoding = searcher, codec, decoding
+    def __init__(self, searcher: Searcher, tokenizer: Codec, decoding: Decoding) -> None:
+        self._searcher = searcher
+        self._tokenizer = tokenizer
+        self._decoding = decoding
 
     def summarize(self, documents: Sequence[str]) -> Iterator[Summary]:
-        """Yield each document's summary, from as much of its beginning as fits. A batch runs when it is first due."""
-        codec, decoding = self._codec, self._decoding
+        """Yield each document's summary, from as much of its beginning as fits. A blank one gets an empty summary.
+
+        A batch runs only when the first of its summaries is asked for.
+        """
         sources = {
-            index: codec.source(document, decoding.input_tokens, decoding.prefix)
+            index: self._encode(document)
             for index, document in enumerate(documents)
             if document and not document.isspace()
         }
+        lengths = {index: len(source.ids) for index, source in sources.items()}
         min_tokens = {index: self._min_tokens(documents[index]) for index in sources}
-        batches = self._batches({index: len(source.ids) for index, source in sources.items()}, min_tokens)
-        batch_of = {index: batch for batch in batches for index in batch}
+        batch_of = {index: batch for batch in self._plan_batches(lengths, min_tokens) for index in batch}
+
         outputs: dict[int, Any] = {}
-        for index in range(len(documents)):
+        for index, document in enumerate(documents):
             if index not in sources:
                 yield Summary("")
                 continue
             if index not in outputs:
                 batch = batch_of[index]
-                written = self._searcher.outputs([sources[member].ids for member in batch], min_tokens[index])
-                outputs.update(zip(batch, written, strict=True))
-            yield self._summary(outputs.pop(index), documents[index], sources[index])
+                generated = self._searcher.generate([sources[member].ids for member in batch], min_tokens[index])
+                outputs.update(zip(batch, generated, strict=True))
+            yield self._decode(outputs.pop(index), document, sources[index])
 
     def summarize_selected_sentences(self, documents: Sequence[str]) -> Iterator[Summary]:
         """Summarize each document whole if it fits the window, and otherwise from its chosen sentences."""
-        selections = [self._selection(document) for document in documents]
+        selections = [self._select_sentences(document) for document in documents]
         texts = [selection or document for selection, document in zip(selections, documents, strict=True)]
         for summary, selection, document in zip(self.summarize(texts), selections, documents, strict=True):
-            yield dataclasses.replace(summary, share_read=share_of(selection, document)) if selection else summary
+            if selection:
+                summary = dataclasses.replace(summary, share_read=share_of_document(selection, document))
+            yield summary
 
     def shorten_by_windows(self, documents: Sequence[str]) -> list[str]:
-        """Replace each document that is too long by the summaries of its windows, until it fits."""
+        """Replace each document that is too long by the summaries of its windows, until it fits or stops shrinking."""
         texts = list(documents)
         pending = list(range(len(texts)))
         while pending:
-            windows = {index: windows_of(texts[index], self._codec, self._decoding) for index in pending}
-            windows = {index: parts for index, parts in windows.items() if len(parts) > 1}
-            summaries = self.summarize([part for parts in windows.values() for part in parts])
+            windows_by_index = {}
+            for index in pending:
+                windows = split_into_windows(texts[index], self._tokenizer, self._decoding)
+                if len(windows) > 1:
+                    windows_by_index[index] = windows
+            summaries = self.summarize([window for windows in windows_by_index.values() for window in windows])
+
             pending = []
-            for index, parts in windows.items():
-                of_document = itertools.islice(summaries, len(parts))
-                joined = " ".join(summary.text.replace("\n", " ") for summary in of_document)
-                if len(joined) <= _USEFUL_SHRINKING * len(texts[index]):
+            for index, windows in windows_by_index.items():
+                window_summaries = itertools.islice(summaries, len(windows))
+                shortened = " ".join(summary.text.replace("\n", " ") for summary in window_summaries)
+                if len(shortened) <= _USEFUL_SHRINKING * len(texts[index]):
                     pending.append(index)
-                texts[index] = joined
+                texts[index] = shortened
         return texts
 
-    def _selection(self, document: str) -> str:
+    def _select_sentences(self, document: str) -> str:
         """Return the chosen sentences of a long document, and "" for one that fits as it is."""
-        codec, window, prefix = self._codec, self._decoding.input_tokens, self._decoding.prefix
-        if not codec.source(document, window, prefix).cut:
+        if not self._encode(document).cut:
             return ""
-        overhead = len(codec.source("", window, prefix.rstrip()).ids)
+        decoding = self._decoding
+        # The prefix and the special tokens take some of the window.
+        overhead = len(self._tokenizer.source("", decoding.input_tokens, decoding.prefix.rstrip()).ids)
 
         def count_tokens(text: str) -> int:
-            encoded = codec.source(text, window, prefix)
-            return len(encoded.ids) + encoded.cut - overhead
+            encoded = self._encode(text)
+            tokens = len(encoded.ids) - overhead
+            return tokens + 1 if encoded.cut else tokens  # A truncated text must not seem to fit.
 
-        return selected_text(document, window - overhead, count_tokens, self._decoding.language)
+        return select_text(document, decoding.input_tokens - overhead, count_tokens, decoding.language)
 
-    def _summary(self, output: Any, document: str, source: EncodedText) -> Summary:
-        """Return the summary for what the searcher gave for one document: tokens, or a list of candidates."""
-        codec, decoding = self._codec, self._decoding
-        share_read = share_of(codec.decode(source.ids)[len(decoding.prefix) :], document) if source.cut else 1.0
+    def _encode(self, document: str) -> EncodedText:
+        """Tokenize a document with the prefix, truncated to the model's window."""
+        return self._tokenizer.source(document, self._decoding.input_tokens, self._decoding.prefix)
 
-        def text(tokens: list[int]) -> str:
-            return one_sentence_per_line(codec.summary(tokens, document), decoding.language)
+    def _decode(self, output: Any, document: str, source: EncodedText) -> Summary:
+        """Return the summary for what the searcher generated for one document: tokens, or a list of candidates."""
+        decoding = self._decoding
+        share_read = 1.0
+        if source.cut:
+            text_read = self._tokenizer.decode(source.ids)[len(decoding.prefix) :]
+            share_read = share_of_document(text_read, document)
 
-        if not output or not isinstance(output[0], SearchOutput):
-            return Summary(text(output), share_read, decoding.is_at_limit(output))
+        def to_text(tokens: list[int]) -> str:
+            return one_sentence_per_line(self._tokenizer.decode_summary(tokens, document), decoding.language)
+
+        has_candidates = bool(output) and isinstance(output[0], SearchOutput)
+        if not has_candidates:
+            return Summary(to_text(output), share_read, decoding.is_at_limit(output))
         candidates: list[dict[str, Any]] = [
             {
-                "prediction": text(candidate.tokens),
+                "prediction": to_text(candidate.tokens),
                 "log_probability": round(candidate.log_probability, 4),
                 HIT_LENGTH_LIMIT: decoding.is_at_limit(candidate.tokens),
             }
@@ -178,56 +209,68 @@ class _Writer:
     def _min_tokens(self, document: str) -> int:
         """Return the fewest tokens that the summary of this document must have."""
         min_tokens = self._decoding.min_tokens
-        if min_tokens and self._decoding.min_spares_short and self._codec.is_under(document, 2 * min_tokens):
+        if min_tokens and self._decoding.min_spares_short and self._tokenizer.is_shorter_than(document, 2 * min_tokens):
             return 0
         return min_tokens
 
-    def _batches(self, lengths: dict[int, int], min_tokens: dict[int, int]) -> list[list[int]]:
-        """Group the documents' indices, longest first. The documents of one batch have the same minimum."""
+    def _plan_batches(self, lengths: dict[int, int], min_tokens: dict[int, int]) -> list[list[int]]:
+        """Group the documents' indices into batches, longest first. Those of one batch have the same `min_tokens`."""
         batches: list[list[int]] = []
-        capacity = 0
+        batch: list[int] = []
+        batch_size = 0
         for index in sorted(lengths, key=lambda index: (-min_tokens[index], -lengths[index])):
-            if not batches or len(batches[-1]) >= capacity or min_tokens[index] != min_tokens[batches[-1][0]]:
-                batches.append([])
-                capacity = self._searcher.max_documents(lengths[index])
-            batches[-1].append(index)
+            if len(batch) >= batch_size or min_tokens[index] != min_tokens[batch[0]]:
+                batch = []
+                batches.append(batch)
+                batch_size = self._searcher.max_batch_size(lengths[index])
+            batch.append(index)
         return batches
 
 
-class _NetworkSearcher:
-    """Runs gapsum's own search on a network in torch."""
+class _TorchSearcher:
+    """A `Searcher` that runs gapsum's own beam search on a network in torch."""
 
-    def __init__(self, network: Network, codec: Codec, decoding: Decoding, candidates: CandidateSearch | None) -> None:
-        weights = next(network.parameters())
-        self.device_type = weights.device.type
-        self._network, self._decoding, self._candidates = network, decoding, candidates
+    def __init__(
+        self, network: Network, tokenizer: Codec, decoding: Decoding, candidates: CandidateSearch | None
+    ) -> None:
+        parameter = next(network.parameters())
+        self.device_type = parameter.device.type
+        self._network = network
+        self._decoding = decoding
+        self._candidates = candidates
         self._rows_per_document = candidates.rows if candidates else decoding.beams
-        self._spare_bytes = _spare_gpu_bytes(weights.device) if weights.is_cuda else usable_memory() // 8
-        self._token_bytes = network.kv_cache_values_per_token() * weights.element_size()
-        self._beam_bytes = decoding.target_tokens * self._token_bytes + 8 * codec.size
+        self._memory_budget = _gpu_memory_budget(parameter.device) if parameter.is_cuda else usable_memory() // 8
+        self._cache_bytes_per_token = network.kv_cache_values_per_token() * parameter.element_size()
+        self._bytes_per_beam = decoding.target_tokens * self._cache_bytes_per_token + _BYTES_PER_LOGIT * tokenizer.size
 
-    def max_documents(self, longest: int) -> int:
-        document_bytes = longest * self._token_bytes + self._rows_per_document * self._beam_bytes
-        return min(self._spare_bytes // document_bytes, _MAX_ROWS[self.device_type] // self._rows_per_document)
+    def max_batch_size(self, longest_source: int) -> int:
+        """Return how many documents fit into the memory budget, and into the most rows that are of use."""
+        cross_attention_bytes = longest_source * self._cache_bytes_per_token
+        bytes_per_document = cross_attention_bytes + self._rows_per_document * self._bytes_per_beam
+        return min(self._memory_budget // bytes_per_document, _MAX_ROWS[self.device_type] // self._rows_per_document)
 
-    def outputs(self, sources: Sequence[list[int]], min_tokens: int) -> list[Any]:
-        """Search for the batch's outputs. If memory runs out, search for each half, and keep later batches smaller."""
+    def generate(self, sources: Sequence[list[int]], min_tokens: int) -> list[Any]:
+        """Run the encoder and the search. If memory runs out, run each half, and keep later batches smaller."""
         decoding = dataclasses.replace(self._decoding, min_tokens=min_tokens)
         with contextlib.suppress(torch.OutOfMemoryError), decoding_mode(self._network):
-            # No variable holds the decoder's cache, so it is free again before the halves are tried.
+            # No variable holds the decoder's KV cache, so it is free again before the halves are tried.
             if self._candidates:
                 return candidate_outputs(self._network.steps(sources), sources, decoding, self._candidates)
             return best_outputs(self._network.steps(sources), len(sources), decoding)
+
         if len(sources) == 1:
             flag = "--candidates" if self._candidates else "--beams"
             raise JobFailedError(f"The GPU has too little memory for one document. Lower {flag} or --input-tokens.")
-        self._spare_bytes //= 2
+        self._memory_budget //= 2
         half = len(sources) // 2
-        return self.outputs(sources[:half], min_tokens) + self.outputs(sources[half:], min_tokens)
+        return self.generate(sources[:half], min_tokens) + self.generate(sources[half:], min_tokens)
 
 
-def _spare_gpu_bytes(device: torch.device) -> int:
-    """Return a quarter of the GPU, or less where it is mostly taken, as by the CUDA graph of a run that validates."""
+def _gpu_memory_budget(device: torch.device) -> int:
+    """Return how many bytes a batch may take: a quarter of the GPU, and at most half of what is free.
+
+    Little is free during validation, when training's CUDA graph holds most of the memory.
+    """
     free, total = torch.cuda.mem_get_info(device)
     if free < total // 2:
         torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""`gapsum export`: writes a model as a CTranslate2 folder, with its tokenizer and decoding settings."""
+"""Runs `gapsum export`, which writes a model as a CTranslate2 folder with its tokenizer and decoding settings."""
 
 import dataclasses
 import os
@@ -29,9 +29,11 @@ from gapsum.runtime.progress import say, warn
 
 # The stock encoder-decoders that can be exported.
 _STOCK_TYPES = ("bart", "mbart", "t5", "mt5")
-# CTranslate2 gives the modern architecture a window of attention that is so long.
+# CTranslate2 limits the attention of the modern architecture to a window of this many tokens.
 _MAX_ROTARY_POSITIONS = 4096
-_CONFIG, _WEIGHTS, _VOCABULARY = "config.json", "model.bin", "shared_vocabulary.json"
+_CONFIG_FILE = "config.json"
+_WEIGHTS_FILE = "model.bin"
+_VOCABULARY_FILE = "shared_vocabulary.json"
 # The keys under which an export stores the two parts of its original's fingerprint.
 _FINGERPRINT_KEYS = ("init_weights", "init_settings")
 
@@ -42,15 +44,18 @@ class ExportSettings(DecodingSettings):
 
     model: str = setting("a run, a transformers folder or a hub name", positional=True, may_change=True)
     out: str = setting("the folder to write", metavar="DIR", may_change=True)
-    format: Literal["ctranslate2"] = setting("the library that will run it", "ctranslate2")
-    quantize: Literal["int8"] | None = setting("a quarter of the size and faster; it changes some summaries", None)
+    format: Literal["ctranslate2"] = setting("the library that will run the export", "ctranslate2")
+    quantize: Literal["int8"] | None = setting(
+        "quantize the weights, for a quarter of the size and more speed; this changes some summaries", None
+    )
 
 
 def _export(settings: ExportSettings) -> None:
     """Write the export, unless it is there and whole."""
     model, decoding = _check(settings)
-    out, record = settings.out, _stored_record(settings.out)
-    if record and _is_whole(out, record["files"]):
+    out = settings.out
+    record = _stored_record(out)
+    if record and _is_complete(out, record["files"]):
         if not record["settings"]["init_weights"]:
             _require_same_conversion(settings, model, decoding)
         say(f"{out} is finished.")
@@ -60,15 +65,16 @@ def _export(settings: ExportSettings) -> None:
     if decoding.suppressed_first:
         warn("An export does not follow begin_suppress_tokens.")
     warn_of_ignored(decoding, model.name)
-    with owned(out), tempfile.TemporaryDirectory(prefix="gapsum-export-") as staged:
-        card = _write_files(settings, model, decoding, staged)
-        # The record claims the folder, and the config shows it to be whole.
-        storage.copy_file(os.path.join(staged, EXPORT_FILE), storage.join(out, EXPORT_FILE))
-        storage.remove(storage.join(out, _CONFIG))
+    with owned(out), tempfile.TemporaryDirectory(prefix="gapsum-export-") as staging_folder:
+        card = _write_files(settings, model, decoding, staging_folder)
+        # The record goes first, to mark the folder as an export. The config goes last, to mark it as complete.
+        storage.copy_file(os.path.join(staging_folder, EXPORT_FILE), storage.join(out, EXPORT_FILE))
+        storage.remove(storage.join(out, _CONFIG_FILE))
         save_card(out, card)
-        for name in [*sorted(set(os.listdir(staged)) - {EXPORT_FILE, _CONFIG}), _CONFIG]:
-            storage.copy_file(os.path.join(staged, name), storage.join(out, name))
-        size = os.path.getsize(os.path.join(staged, _WEIGHTS))
+        other_files = sorted(set(os.listdir(staging_folder)) - {EXPORT_FILE, _CONFIG_FILE})
+        for name in [*other_files, _CONFIG_FILE]:
+            storage.copy_file(os.path.join(staging_folder, name), storage.join(out, name))
+        size = os.path.getsize(os.path.join(staging_folder, _WEIGHTS_FILE))
     say(f"The export is in {out}, with {size / 1e6:,.1f} MB of weights.")
 
 
@@ -81,7 +87,7 @@ def _check(settings: ExportSettings) -> tuple[Model, Decoding]:
     model.require_newest()
     require_extra("ctranslate2", "export", "gapsum export")
     _require_exportable(model)
-    settings._refuse_unused_decoding_flags(False, model.name)
+    settings._refuse_unused_decoding_flags(extracts=False, model=model.name)
     decoding = resolve_decoding(read_decoding(model), settings)
     if decoding.chunk_tokens:
         raise GapsumError("An export cannot read in chunks. With --chunk-tokens 0 it cuts a long document.")
@@ -117,9 +123,9 @@ def _require_free_or_same(settings: ExportSettings, model: Model) -> None:
 
 def _require_same_conversion(settings: ExportSettings, model: Model, decoding: Decoding) -> None:
     """Raise if converting the model again gives other weights. This is for an export that has no fingerprint."""
-    with tempfile.TemporaryDirectory(prefix="gapsum-export-") as staged:
-        _write_files(settings, model, decoding, staged)
-        if checksum(os.path.join(staged, _WEIGHTS)) != checksum(storage.join(settings.out, _WEIGHTS)):
+    with tempfile.TemporaryDirectory(prefix="gapsum-export-") as staging_folder:
+        _write_files(settings, model, decoding, staging_folder)
+        if checksum(os.path.join(staging_folder, _WEIGHTS_FILE)) != checksum(storage.join(settings.out, _WEIGHTS_FILE)):
             raise GapsumError(_changed_model_message(settings))
 
 
@@ -139,15 +145,15 @@ def _stored_record(out: str) -> dict[str, Any] | None:
 
 
 def _is_finished(settings: ExportSettings) -> bool:
-    """Return whether the export is whole, and known by its fingerprint to be of this model."""
+    """Return whether the export is whole, and token_by_id by its fingerprint to be of this model."""
     _check(settings)
     record = _stored_record(settings.out)
     if record is None or not record["settings"]["init_weights"]:
         return False
-    return _is_whole(settings.out, record["files"])
+    return _is_complete(settings.out, record["files"])
 
 
-def _is_whole(out: str, files: list[str]) -> bool:
+def _is_complete(out: str, files: list[str]) -> bool:
     """Return whether an export has all its `files` and loads. A copy of it may have been cut off in any of them."""
     import ctranslate2
 
@@ -172,14 +178,14 @@ def _is_whole(out: str, files: list[str]) -> bool:
 def _write_files(settings: ExportSettings, model: Model, decoding: Decoding, out: str) -> str:
     """Write all files but the card into the local folder `out`, and return the card's text."""
     fingerprint = dict(zip(_FINGERPRINT_KEYS, model.fingerprint(), strict=True))
-    codec = load_codec(model, settings.language)
+    tokenizer = load_codec(model, settings.language)
     if settings.language:
-        decoding = dataclasses.replace(decoding, **codec.language_tokens(model.model_type))
-    codec.save(out, decoding.input_tokens)
+        decoding = dataclasses.replace(decoding, **tokenizer.language_tokens(model.model_type))
+    tokenizer.save(out, decoding.input_tokens)
     save_decoding(decoding, out)
     converted = _convert(model.folder_with_weights, out, portable_config(model.config), decoding, settings.quantize)
-    # CTranslate2 passes over the keys of transformers, by which gapsum knows the tokenizer.
-    storage.write_json(os.path.join(out, _CONFIG), config_with_decoding(model.config, decoding) | converted.config)
+    # The config keeps transformers' keys, from which gapsum picks the tokenizer. CTranslate2 ignores them.
+    storage.write_json(os.path.join(out, _CONFIG_FILE), config_with_decoding(model.config, decoding) | converted.config)
     record = {
         "settings": _deciding_settings(settings, model) | fingerprint,
         "positions": converted.positions,
@@ -189,8 +195,8 @@ def _write_files(settings: ExportSettings, model: Model, decoding: Decoding, out
     return export_card(model, settings.quantize, decoding, search_options(decoding, converted.tokens))
 
 
-class _Converted(NamedTuple):
-    """What the conversion has found out, beside the files that it wrote."""
+class _Conversion(NamedTuple):
+    """Holds what the conversion has found out, beside the files that it wrote."""
 
     tokens: list[str]
     # The longest input or output, or None if there is no limit.
@@ -199,7 +205,7 @@ class _Converted(NamedTuple):
     config: dict[str, Any]
 
 
-def _convert(folder: str, out: str, config: Mapping[str, Any], decoding: Decoding, quantize: str | None) -> _Converted:
+def _convert(folder: str, out: str, config: Mapping[str, Any], decoding: Decoding, quantize: str | None) -> _Conversion:
     """Write the weights and the vocabulary in CTranslate2's format."""
     import torch
     import transformers
@@ -208,7 +214,8 @@ def _convert(folder: str, out: str, config: Mapping[str, Any], decoding: Decodin
     from gapsum.model.pegasus.blocks import sinusoids
     from gapsum.model.weights import load_pretrained
 
-    network, model_type = load_pretrained(folder), config["model_type"]
+    network = load_pretrained(folder)
+    model_type = config["model_type"]
     network.config.update({key: config[key] for key in ("normalize_before", "normalize_embedding") if key in config})
     positions = _MAX_ROTARY_POSITIONS if model_type == "t5gemma" else config.get("max_position_embeddings")
     if model_type == "pegasus":  # Its positions are sinusoids, so more can be added.
@@ -216,10 +223,12 @@ def _convert(folder: str, out: str, config: Mapping[str, Any], decoding: Decodin
         table = sinusoids(positions, network.config.d_model)
         for embedding in (network.get_encoder().embed_positions, network.get_decoder().embed_positions):
             embedding.weight.data = torch.cat([embedding.weight.data, table[len(embedding.weight) :]])
-    rows = len(network.get_input_embeddings().weight)
-    vocabulary = _Vocabulary(transformers.AutoTokenizer.from_pretrained(out), rows, decoding)
+    embedding_rows = len(network.get_input_embeddings().weight)
+    vocabulary = _ConverterTokenizer(transformers.AutoTokenizer.from_pretrained(out), embedding_rows, decoding)
 
     class Converter(TransformersConverter):
+        """Converts the network and the vocabulary that were prepared above, and loads nothing itself."""
+
         def load_model(self, *_: Any, **__: Any) -> Any:
             return network
 
@@ -228,35 +237,40 @@ def _convert(folder: str, out: str, config: Mapping[str, Any], decoding: Decodin
 
     with tempfile.TemporaryDirectory(dir=out) as converted:
         Converter(folder).convert(converted, quantization=quantize, force=True)
-        for name in (_WEIGHTS, _VOCABULARY):
+        for name in (_WEIGHTS_FILE, _VOCABULARY_FILE):
             os.replace(os.path.join(converted, name), os.path.join(out, name))
-        written_config = storage.read_json(os.path.join(converted, _CONFIG))
+        written_config = storage.read_json(os.path.join(converted, _CONFIG_FILE))
     added_config = {key: value for key, value in written_config.items() if value is not None}
-    return _Converted(vocabulary.tokens, positions, added_config | {"decoder_start_token": vocabulary.bos_token})
+    return _Conversion(vocabulary.tokens, positions, added_config | {"decoder_start_token": vocabulary.bos_token})
 
 
-class _Vocabulary:
-    """What the converter asks of a tokenizer, with a token for each row of the model. A gap would shift the rest."""
+class _ConverterTokenizer:
+    """Stands in for the tokenizer in CTranslate2's converter, with a token for each row of the embedding matrix.
 
-    def __init__(self, tokenizer: Any, rows: int, decoding: Decoding) -> None:
-        known = {number: token for token, number in tokenizer.get_vocab().items()}
-        self.tokens = [known.get(number, f"<no_token_{number}>") for number in range(rows)]
-        self.bos_token, self.eos_token = self.tokens[decoding.start_token], self.tokens[decoding.end_tokens[0]]
-        self.pad_token, self.unk_token = tokenizer.pad_token, tokenizer.unk_token or self.eos_token
+    The converter numbers the tokens by their order, so an id without a token would shift all later ones.
+    """
+
+    def __init__(self, tokenizer: Any, embedding_rows: int, decoding: Decoding) -> None:
+        token_by_id = {token_id: token for token, token_id in tokenizer.get_vocab().items()}
+        self.tokens = [token_by_id.get(token_id, f"<no_token_{token_id}>") for token_id in range(embedding_rows)]
+        self.bos_token = self.tokens[decoding.start_token]
+        self.eos_token = self.tokens[decoding.end_tokens[0]]
+        self.pad_token = tokenizer.pad_token
+        self.unk_token = tokenizer.unk_token or self.eos_token
         self.tgt_lang = None
 
     def get_vocab(self) -> dict[str, int]:
-        return {token: number for number, token in enumerate(self.tokens)}
+        return {token: token_id for token_id, token in enumerate(self.tokens)}
 
-    def convert_ids_to_tokens(self, number: int | None) -> str:
-        return self.bos_token if number is None else self.tokens[number]
+    def convert_ids_to_tokens(self, token_id: int | None) -> str:
+        return self.bos_token if token_id is None else self.tokens[token_id]
 
 
 def _progress(folder: str) -> JobProgress:
     """Return the progress in an export's folder, which gets its record first and its config last."""
     names = storage.list_names(folder)
     has_begun = EXPORT_FILE in names
-    return JobProgress(has_begun=has_begun, finish_mark=0 if has_begun and _CONFIG in names else None)
+    return JobProgress(has_begun=has_begun, finish_mark=0 if has_begun and _CONFIG_FILE in names else None)
 
 
 COMMAND = Command(

@@ -1,4 +1,4 @@
-"""The flags that say which model summarizes, and how."""
+"""Declares the flags that say which model summarizes, and how."""
 
 import re
 from dataclasses import dataclass
@@ -27,29 +27,33 @@ class ModelSettings(CheckerSettings, CandidateSettings, DeviceSettings, Decoding
         may_change=True,
     )
     prompt: str | None = setting(
-        "for a chat model; the document takes the place of {document}, or else follows (default: asks for a summary)",
+        "the instruction for a chat model; the document replaces {document} in it, or else follows it "
+        "(default: asks for a short summary)",
         None,
     )
     endpoint: str | None = setting(
-        "an OpenAI-compatible server that has MODEL, with the key in OPENAI_API_KEY (default: OPENAI_BASE_URL)",
+        "an OpenAI-compatible server that runs MODEL; its key is read from OPENAI_API_KEY (default: OPENAI_BASE_URL)",
         None,
         metavar="URL",
         may_change=True,
     )
     cut: bool | None = setting(
-        "read the beginning of a long document, and not sentences chosen from all of it (default: for known data sets)",
+        "truncate a long document, instead of reading sentences chosen from all of it "
+        "(default: only for known data sets)",
         None,
         topic="Decoding",
     )
-    two_stage: bool = setting("summarize a long document window by window, and then those summaries", False)
-    precision: Literal["fp32", "bf16"] = setting("bf16 halves the memory, and changes some summaries", "fp32")
+    two_stage: bool = setting("summarize a long document window by window, and then summarize those summaries", False)
+    precision: Literal["fp32", "bf16"] = setting(
+        "the type of the weights; bf16 halves the memory, and changes some summaries", "fp32"
+    )
     choose: Literal["likelihood", "consensus", "support"] | None = setting(
-        "the candidate to take: the likeliest, the one most like the others, or the best supported "
-        f"(default: {DEFAULT_CHOICE})",
+        "which candidate to take: the likeliest, the one most like the others, or the one that the document "
+        f"supports best (default: {DEFAULT_CHOICE})",
         None,
         topic="Candidates",
     )
-    seed: int = setting("of the samples", 0, minimum=0)
+    seed: int = setting("the random seed for sampling with --temperature", 0, minimum=0)
 
     def _check_together(self) -> None:
         super()._check_together()
@@ -58,16 +62,18 @@ class ModelSettings(CheckerSettings, CandidateSettings, DeviceSettings, Decoding
         if self.cut and (self.two_stage or self.windows):
             raise GapsumError("--cut leaves nothing for --two-stage or --windows to read. Give one of them.")
         if self.candidates and self.beams:
-            raise GapsumError("--beams does not apply to --candidates. Give --group-beams for each one's.")
+            raise GapsumError(
+                "--beams does not apply to --candidates. Give --group-beams to set each candidate's beams."
+            )
         if self.seed and self.temperature is None:
-            raise GapsumError("--seed is that of the samples, which --temperature asks for.")
+            raise GapsumError("--seed applies only to sampling. Give --temperature, or leave out --seed.")
         self._refuse_unused_checker(self.choose == "support", "--choose support")
         if self.endpoint is not None and not re.match(r"https?://\S", self.endpoint):
             raise GapsumError("--endpoint must be an address such as http://localhost:8000/v1.")
 
     @property
     def _long_documents(self) -> LongDocuments:
-        """What the model reads of a document that overflows its window."""
+        """Return what the model reads of a document that overflows its window."""
         if self.two_stage:
             return "two-stage"
         return "cut" if self.cut else "select"

@@ -1,1 +1,1 @@
-"""The BERTSUM systems (Liu and Lapata, arXiv 1908.08345), as tasks of the one training loop."""
+"""Implements BERTSUM (Liu and Lapata, arXiv 1908.08345): a BERT encoder with a sentence classifier or a decoder."""

@@ -1,24 +1,27 @@
-"""Documents as `[CLS] sentence [SEP] [CLS] sentence [SEP] ...`, in any BERT-like vocabulary."""
+"""Tokenizes documents for BERTSUM, as `[CLS] sentence [SEP] [CLS] sentence [SEP] ...`, in any BERT-like vocabulary."""
 
 import functools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 
-from finetune.models.codec import EncodedText, TransformersCodec
-from finetune.models.spelling import plain_text
+from finetune.models.codec import EncodedText, TransformersTokenizer
+from finetune.models.spelling import detokenize_word_pieces, replace_surrogates, restore_unknown_characters
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.sentences import split_sentences
 
-# No tokenizer is handed more of one sentence than this many characters for each token that there is room for.
-_CHARACTERS_A_TOKEN = 32
+# For speed, an overlong sentence is cut to this many characters for each token of the limit before it is tokenized.
+_MAX_CHARACTERS_PER_TOKEN = 32
+# A sentence needs room for [CLS], one token and [SEP].
+_MIN_SENTENCE_TOKENS = 3
 
 
-class SentenceCodec(TransformersCodec):
-    """A target is `sentence [CLS] sentence [SEP]`: the decoder starts from [CLS] and ends with [SEP]."""
+class SentenceCodec(TransformersTokenizer):
+    """Wraps a BERT-like tokenizer, and marks where each sentence begins. `name` stands for the folder in messages."""
 
     def __init__(self, folder: str, language: str = "en", name: str | None = None) -> None:
         super().__init__(folder)
-        tokenizer, self._language = self._tokenizer, language
+        self._language = language
+        tokenizer = self._tokenizer
         if None in (tokenizer.cls_token_id, tokenizer.sep_token_id) or not tokenizer.is_fast:
             raise GapsumError(
                 f"The tokenizer of {name or folder} has no [CLS] and [SEP] tokens, or no tokenizer.json. "
@@ -27,62 +30,78 @@ class SentenceCodec(TransformersCodec):
         self.cls: int = tokenizer.cls_token_id
         self.sep: int = tokenizer.sep_token_id
         self.pad: int = tokenizer.pad_token_id or 0
-        self._marks = {self.cls, self.sep, self.pad}
-        self._backend = tokenizer.backend_tokenizer
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._backend.encode_special_tokens = True  # A literal [SEP] stays text.
+        self._special_ids = {self.cls, self.sep, self.pad}
+        self._backend_tokenizer = tokenizer.backend_tokenizer
+        self._backend_tokenizer.no_truncation()
+        self._backend_tokenizer.no_padding()
+        self._backend_tokenizer.encode_special_tokens = True  # A literal [SEP] stays text.
 
     def sentences(self, text: str) -> list[str]:
+        """Split a text into its sentences."""
         return split_sentences(text, self._language)
 
-    def windows(self, sentences: Iterable[str], limit: int) -> Iterator[EncodedText]:
-        """All sentences, as many in each window as fit. One that is longer than a window is cut."""
-        window: list[int] = []
-        cut = False
-        for sentence in sentences:
-            alone = self.beginning([sentence], limit)
-            if len(window) + len(alone.ids) > limit:
-                yield EncodedText(window, cut)
-                window, cut = [], False
-            window, cut = window + alone.ids, cut or alone.cut
-        if window:
-            yield EncodedText(window, cut)
-
-    def beginning(self, sentences: Iterable[str], limit: int) -> EncodedText:
-        """The first `limit` tokens. A document without sentences is one empty sentence."""
-        ids: list[int] = []
-        for sentence in sentences:
-            if limit - len(ids) < 3:
-                return EncodedText(ids, True)
-            ids += [self.cls, *self._ids_of(sentence, limit), self.sep]
-            if len(ids) > limit:
-                return EncodedText([*ids[: limit - 1], self.sep], True)
-        return EncodedText(ids or [self.cls, self.sep], False)
-
     def source(self, text: str, limit: int, prefix: str = "") -> EncodedText:
+        """Encode a document for the encoder, truncated to `limit` tokens."""
         return self.beginning(self.sentences(prefix + text), limit)
 
+    def beginning(self, sentences: Iterable[str], limit: int) -> EncodedText:
+        """Encode sentences for the encoder, truncated to `limit` tokens. No sentences give one empty sentence."""
+        ids: list[int] = []
+        for sentence in sentences:
+            if limit - len(ids) < _MIN_SENTENCE_TOKENS:
+                return EncodedText(ids, cut=True)
+            ids += [self.cls, *self._sentence_ids(sentence, limit), self.sep]
+            if len(ids) > limit:
+                return EncodedText([*ids[: limit - 1], self.sep], cut=True)
+        if not ids:
+            ids = [self.cls, self.sep]
+        return EncodedText(ids, cut=False)
+
+    def encode_windows(self, sentences: Iterable[str], limit: int) -> Iterator[EncodedText]:
+        """Encode all sentences, in as many windows as they need. A sentence longer than a window is truncated."""
+        window: list[int] = []
+        has_cut_sentence = False
+        for sentence in sentences:
+            encoded = self.beginning([sentence], limit)
+            if len(window) + len(encoded.ids) > limit:
+                yield EncodedText(window, has_cut_sentence)
+                window = []
+                has_cut_sentence = False
+            window += encoded.ids
+            has_cut_sentence |= encoded.cut
+        if window:
+            yield EncodedText(window, has_cut_sentence)
+
     def target(self, text: str, limit: int) -> EncodedText:
-        ids = [id for sentence in self.sentences(text) for id in (self.cls, *self._ids_of(sentence, limit))][1:]
-        return EncodedText([*ids[: limit - 1], self.sep], len(ids) >= limit)
+        """Encode a summary as `sentence [CLS] sentence [SEP]`, truncated to `limit` tokens."""
+        ids: list[int] = []
+        for sentence in self.sentences(text):
+            ids += [self.cls, *self._sentence_ids(sentence, limit)]
+        ids = ids[1:]  # The first [CLS] is the decoder's start token, and so no label.
+        return EncodedText([*ids[: limit - 1], self.sep], cut=len(ids) >= limit)
 
-    def _ids_of(self, sentence: str, limit: int) -> list[int]:
-        text = sentence[: _CHARACTERS_A_TOKEN * limit].encode(errors="replace").decode()
-        return [id for id in self._backend.encode(text, add_special_tokens=False).ids if id not in self._marks]
-
-    def summary(self, ids: Sequence[int], document: str) -> str:
+    def decode_summary(self, ids: Sequence[int], document: str) -> str:
+        """Return the text of generated ids, with a new line at each [CLS], and with the document's spelling."""
         sentences: list[list[int]] = [[]]
-        for id in ids:
-            if id == self.cls:
+        for token in ids:
+            if token == self.cls:
                 sentences.append([])
-            elif id < self.size:
-                sentences[-1].append(id)
-        text = self._restored("\n".join(map(self.decode, sentences)), document)
-        fold = self._backend.normalizer.normalize_str if self._backend.normalizer else str
-        return plain_text(text, document, fold) if self._is_word_piece else text
+            elif token < self.size:
+                sentences[-1].append(token)
+        text = "\n".join(self.decode(sentence) for sentence in sentences)
+        text = restore_unknown_characters(text, document, self._round_trip)
+        if not self._is_word_piece:
+            return text
+        normalizer = self._backend_tokenizer.normalizer
+        return detokenize_word_pieces(text, document, normalizer.normalize_str if normalizer else str)
+
+    def _sentence_ids(self, sentence: str, limit: int) -> list[int]:
+        """Return the ids of one sentence, without special tokens."""
+        text = replace_surrogates(sentence[: _MAX_CHARACTERS_PER_TOKEN * limit])
+        ids = self._backend_tokenizer.encode(text, add_special_tokens=False).ids
+        return [token for token in ids if token not in self._special_ids]
 
     @functools.cached_property
     def _is_word_piece(self) -> bool:
-        """Other kinds keep spaces and case by themselves."""
-        return bool(json.loads(self._backend.to_str())["model"]["type"] == "WordPiece")
+        """Return whether the vocabulary is WordPiece. The other kinds keep spaces and case by themselves."""
+        return bool(json.loads(self._backend_tokenizer.to_str())["model"]["type"] == "WordPiece")

@@ -1,4 +1,4 @@
-"""The sizes and parts that a BERTSUM model has beside its encoder. Needs no torch."""
+"""Describes the sizes and parts that a BERTSUM model has beside its encoder. Needs no torch."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,13 +9,14 @@ from gapsum.model.resolve import BERTSUM_KEY, Model
 
 @dataclass(frozen=True, kw_only=True)
 class BertsumDesign:
-    """What a BERTSUM's config.json adds to that of its encoder."""
+    """Holds the values that a BERTSUM's config.json adds to those of its encoder."""
 
     # Whether it is an extractor, or else an abstractor.
     extracts: bool
     # The depth and the width of an extractor's sentence layers, or of an abstractor's decoder.
     layers: int
     feed_forward: int
+    # Whether the sentences alternate between two segment embeddings.
     interval_segments: bool
     # The longest input that it was trained on.
     positions: int
@@ -23,7 +24,9 @@ class BertsumDesign:
     @classmethod
     def of_model(cls, model: Model) -> Self | None:
         """Return the design of a BERTSUM, and None for any other model."""
-        return formats.BERTSUM_DESIGN.load(cls, model.config[BERTSUM_KEY]) if model.kind.is_bertsum else None
+        if not model.kind.is_bertsum:
+            return None
+        return formats.BERTSUM_DESIGN.load(cls, model.config[BERTSUM_KEY])
 
     def as_config(self) -> dict[str, Any]:
         """Return the design as the entry of a config.json."""

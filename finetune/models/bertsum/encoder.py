@@ -1,4 +1,4 @@
-"""Any BERT-like transformers encoder, with interval segments and as many positions as are needed."""
+"""Makes any BERT-like transformers model BERTSUM's encoder, with interval segments and enough positions."""
 
 import copy
 import os
@@ -16,14 +16,15 @@ from gapsum.model.config import dropout_options
 from gapsum.model.weights import load_pretrained
 from gapsum.runtime.errors import GapsumError
 
-# In a saved model, what is not the transformers encoder has this before its name.
-OWN_PREFIX = "bertsum."
-# Making the mask itself, transformers waits for the GPU to say whether there is padding. Other families add to it.
-_TAKE_A_FINISHED_MASK = ("bert", "roberta", "xlm-roberta", "distilbert", "albert", "electra")
+# In a saved model, the weights that are not part of the transformers encoder have this before their names.
+EXTRA_WEIGHTS_PREFIX = "bertsum."
+# These model types are given a ready 4D attention mask. To build one itself, transformers would wait for the GPU to
+# say whether there is padding. Other types add to the mask, and so need the usual 2D one.
+_TYPES_WITH_4D_MASK = ("bert", "roberta", "xlm-roberta", "distilbert", "albert", "electra")
 
 
 def encoder_config(stored: Mapping[str, Any], positions: int, dropout: float | None = None) -> Any:
-    """A transformers config that has room for `positions` tokens."""
+    """Return the transformers config for the `stored` values, with position embeddings for `positions` tokens."""
     values = dict(stored)
     try:
         config = transformers.AutoConfig.for_model(values.pop("model_type"), **values)
@@ -32,62 +33,55 @@ def encoder_config(stored: Mapping[str, Any], positions: int, dropout: float | N
     if dropout is not None:
         config.update(dropout_options(config.to_dict(), dropout))
     with torch.device("meta"):
-        table = _position_table(_without_pooler(transformers.AutoModel.from_config(config, dtype=torch.float32)))
-    if table is not None:
-        config.max_position_embeddings += max(_first_position(table) + positions - len(table.weight), 0)
+        embeddings = _position_embeddings(_build_model(config))
+    if embeddings is not None:
+        missing_rows = _first_position(embeddings) + positions - len(embeddings.weight)
+        config.max_position_embeddings += max(missing_rows, 0)
     return config
 
 
-def _position_table(model: Any) -> nn.Embedding | None:
-    """None where positions are relative."""
-    return getattr(getattr(model, "embeddings", None), "position_embeddings", None)
-
-
-def _first_position(table: nn.Embedding) -> int:
-    """RoBERTa's positions begin after its padding row."""
-    return 0 if table.padding_idx is None else table.padding_idx + 1
-
-
-def _without_pooler(model: Any) -> Any:
-    """It would get no gradient, which ZeRO cannot bear."""
-    if getattr(model, "pooler", None) is not None:
-        model.pooler = None
-    return model
-
-
 class SentenceEncoder(nn.Module):
-    """Reads packed tokens in which each sentence begins with `cls`, and pads them only for its own pass."""
+    """Encodes packed documents in which each sentence begins with the token `cls`.
+
+    With interval segments, the sentences alternate between two segment embeddings. Those are the model's token types
+    if it has two, and otherwise a new embedding.
+    """
 
     def __init__(self, config: Any, design: BertsumDesign, cls: int) -> None:
         super().__init__()
-        self.model = _without_pooler(transformers.AutoModel.from_config(copy.deepcopy(config), dtype=torch.float32))
-        self.cls, self._pad = cls, config.pad_token_id or 0
+        self.model = _build_model(copy.deepcopy(config))
+        self.cls = cls
         self.hidden: int = config.hidden_size
-        self._has_segments = design.interval_segments and getattr(config, "type_vocab_size", 0) >= 2
+        self._pad = config.pad_token_id or 0
+        self._uses_token_types = design.interval_segments and getattr(config, "type_vocab_size", 0) >= 2
         self.segments: nn.Embedding | None = None
-        if design.interval_segments and not self._has_segments:
+        if design.interval_segments and not self._uses_token_types:
             self.segments = nn.Embedding(2, self.model.get_input_embeddings().embedding_dim)
-            nn.init.zeros_(self.segments.weight)  # So that it begins as the pretrained model.
+            nn.init.zeros_(self.segments.weight)  # With zeros, training starts from the pretrained model's outputs.
 
     def load_start(self, folder: str) -> None:
-        """The weights of a pretrained encoder, or of an earlier BERTSUM. Further positions repeat the known ones."""
-        start = _without_pooler(load_pretrained(folder, "AutoModel"))
-        if (table := _position_table(start)) is not None and (own := _position_table(self.model)) is not None:
-            first, rows = _first_position(table), torch.arange(len(own.weight))
-            rows[first:] = first + (rows[first:] - first) % (len(table.weight) - first)
-            table.weight = nn.Parameter(table.weight[rows])
-        self.model.load_state_dict(start.state_dict())
-        if self.segments is not None and os.path.exists(path := os.path.join(folder, "model.safetensors")):
-            with safetensors.safe_open(path, "pt") as stored:
-                if (name := f"{OWN_PREFIX}encoder.segments.weight") in stored.keys():  # noqa: SIM118
+        """Load the weights of a pretrained encoder, or of a BERTSUM's encoder."""
+        pretrained = _drop_pooler(load_pretrained(folder, "AutoModel"))
+        pretrained_positions = _position_embeddings(pretrained)
+        positions = _position_embeddings(self.model)
+        if pretrained_positions is not None and positions is not None:
+            _resize_position_embeddings(pretrained_positions, len(positions.weight))
+        self.model.load_state_dict(pretrained.state_dict())
+
+        weights_path = os.path.join(folder, "model.safetensors")
+        if self.segments is not None and os.path.exists(weights_path):
+            name = f"{EXTRA_WEIGHTS_PREFIX}encoder.segments.weight"
+            with safetensors.safe_open(weights_path, "pt") as stored:
+                if name in stored.keys():  # noqa: SIM118
                     self.segments.weight.data.copy_(stored.get_tensor(name))
 
     def require_usable(self, positions: int, name: str) -> None:
-        """One trial pass, since transformers does not say what a family of encoders needs."""
+        """Raise if a trial forward pass fails. transformers has no other way to tell what an encoder can read."""
         was_training = self.training
+        self.eval()
         try:
             with torch.no_grad():
-                self.eval()(PackedSequences.of([[self.cls] * positions]))
+                self(PackedSequences.of([[self.cls] * positions]))
         except (IndexError, RuntimeError, TypeError, ValueError) as error:
             raise GapsumError(
                 f"The '{self.model.config.model_type}' encoder of {name} cannot read {positions:,} tokens as BERT "
@@ -96,19 +90,57 @@ class SentenceEncoder(nn.Module):
         self.train(was_training)
 
     def forward(self, source: PackedSequences) -> Tensor:
-        """[tokens, hidden], in fp32."""
-        places = source.example, source.positions
-        tokens = source.tokens.new_full((len(source.lengths), source.longest), self._pad).index_put(
-            places, source.tokens
-        )
-        visible = torch.arange(source.longest, device=tokens.device) < source.boundaries.diff()[:, None]
-        segments = ((tokens == self.cls).cumsum(1) - 1) % 2
-        inputs = {"input_ids": tokens}
-        if self._has_segments:
-            inputs["token_type_ids"] = segments
+        """Return the packed hidden states [tokens, hidden], in fp32. The batch is padded only within this method."""
+        padded_indices = (source.example, source.positions)
+        padding = source.tokens.new_full((len(source.lengths), source.longest), self._pad)
+        input_ids = padding.index_put(padded_indices, source.tokens)  # [documents, longest]
+        lengths = source.boundaries.diff()
+        is_token = torch.arange(source.longest, device=input_ids.device) < lengths[:, None]  # [documents, longest]
+        sentence_indices = (input_ids == self.cls).cumsum(1) - 1
+        segment_ids = sentence_indices % 2
+
+        inputs = {"input_ids": input_ids}
+        if self._uses_token_types:
+            inputs["token_type_ids"] = segment_ids
         elif self.segments is not None:
-            inputs = {"inputs_embeds": self.model.get_input_embeddings()(tokens) + self.segments(segments)}
-        mask, config = visible.long(), self.model.config
-        if config.model_type in _TAKE_A_FINISHED_MASK and config._attn_implementation == "sdpa":
-            mask = visible[:, None, None].expand(-1, 1, source.longest, -1)
-        return self.model(**inputs, attention_mask=mask)[0][places].float()
+            inputs = {"inputs_embeds": self.model.get_input_embeddings()(input_ids) + self.segments(segment_ids)}
+
+        config = self.model.config
+        if config.model_type in _TYPES_WITH_4D_MASK and config._attn_implementation == "sdpa":
+            attention_mask = is_token[:, None, None].expand(-1, 1, source.longest, -1)
+        else:
+            attention_mask = is_token.long()
+        hidden_states = self.model(**inputs, attention_mask=attention_mask)[0]  # [documents, longest, hidden]
+        return hidden_states[padded_indices].float()
+
+
+def _build_model(config: Any) -> Any:
+    """Return the transformers encoder for a config, with random weights in fp32."""
+    return _drop_pooler(transformers.AutoModel.from_config(config, dtype=torch.float32))
+
+
+def _drop_pooler(model: Any) -> Any:
+    """Drop the pooler, and return the model. ZeRO fails on parameters without gradients."""
+    if getattr(model, "pooler", None) is not None:
+        model.pooler = None
+    return model
+
+
+def _position_embeddings(model: Any) -> nn.Embedding | None:
+    """Return the model's absolute position embeddings, or None if its positions are relative."""
+    embeddings = getattr(model, "embeddings", None)
+    return getattr(embeddings, "position_embeddings", None)
+
+
+def _first_position(embeddings: nn.Embedding) -> int:
+    """Return the row of position 0. RoBERTa's positions begin after its padding row."""
+    return 0 if embeddings.padding_idx is None else embeddings.padding_idx + 1
+
+
+def _resize_position_embeddings(embeddings: nn.Embedding, row_count: int) -> None:
+    """Give the embeddings `row_count` rows, in place. New positions repeat the trained ones from the start."""
+    first = _first_position(embeddings)
+    trained_positions = len(embeddings.weight) - first
+    rows = torch.arange(row_count)
+    rows[first:] = first + (rows[first:] - first) % trained_positions
+    embeddings.weight = nn.Parameter(embeddings.weight[rows])

@@ -1,4 +1,4 @@
-"""From an extractor's scores to summaries that are the document's own sentences."""
+"""Summarizes with a BERTSUM extractor: scores a document's sentences, and takes the best ones."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +11,7 @@ from finetune.models.bertsum.codec import SentenceCodec
 from finetune.models.bertsum.models import Extractor
 from finetune.models.codec import EncodedText
 from finetune.models.long_documents import choose_sentences
-from finetune.models.summary import Summary, share_of
+from finetune.models.summary import Summary, share_of_document
 from finetune.models.writer import read_ahead
 from gapsum.model.batches.packing import PackedBatch, padded_groups
 from gapsum.model.batches.pair import TokenizedPair
@@ -19,80 +19,104 @@ from gapsum.model.device import decoding_mode
 from gapsum.model.search.decoding import Decoding
 from gapsum.text.words import words
 
-_TOKENS_AT_ONCE = {"cpu": 2048, "cuda": 32_768}
+_TOKENS_PER_BATCH = {"cpu": 2048, "cuda": 32_768}
 
 
-def best_sentences(sentences: Sequence[str], scores: Sequence[float], most: int, block_trigrams: bool) -> list[int]:
-    """Ascending. Sentences are taken by score, but not one that shares three words in a row with those taken."""
-    chosen: list[int] = []
-    seen: set[tuple[str, ...]] = set()
-    for number in sorted(range(len(scores)), key=lambda number: -scores[number]):
-        found = words(sentences[number])
-        trigrams = set(zip(found, found[1:], found[2:], strict=False))
-        if not block_trigrams or seen.isdisjoint(trigrams):
-            chosen.append(number)
-            seen |= trigrams
-        if len(chosen) == most:
-            break
-    return sorted(chosen)
+class _ExtractorInput(NamedTuple):
+    """The part of one document that an extractor reads."""
 
-
-class _Reading(NamedTuple):
-    """What an extractor reads of one document: the numbers of its sentences, and their tokens by window."""
-
-    numbers: Sequence[int]
+    # The indices in the document of the sentences that were encoded. Truncation may have dropped the last ones.
+    sentence_indices: Sequence[int]
     windows: list[EncodedText]
 
 
 def extract_summaries(
-    model: Extractor, codec: SentenceCodec, decoding: Decoding, documents: Iterable[str], *, cut: bool = False
+    model: Extractor, tokenizer: SentenceCodec, decoding: Decoding, documents: Iterable[str], *, cut: bool = False
 ) -> Iterator[Summary]:
-    """With `cut`, only the beginning of a long document is scored, and not sentences chosen from all of it."""
+    """Yield the extractive summary of each document, in order.
+
+    Of a long document the model scores sentences chosen from all of it, or with `cut` only the beginning.
+    """
     for group in read_ahead(documents, model.head.weight.device.type):
-        split = [codec.sentences(document) for document in group]
-        readings = [_reading(sentences, codec, decoding, cut) for sentences in split]
-        scored = iter(_scores(model, [window.ids for reading in readings for window in reading.windows]))
-        for document, sentences, (numbers, windows) in zip(group, split, readings, strict=True):
-            scores = [score for part in itertools.islice(scored, len(windows)) for score in part]
-            read = [sentences[number] for number in numbers]
-            places = best_sentences(read, scores, decoding.sentences, decoding.block_trigrams)
-            details = {
-                "selected": [numbers[place] for place in places],
-                "scores": [round(scores[place], 6) for place in places],
-            }
+        sentences_by_document = [tokenizer.sentences(document) for document in group]
+        inputs = [_encode_document(sentences, tokenizer, decoding, cut) for sentences in sentences_by_document]
+        all_windows = [window.ids for model_input in inputs for window in model_input.windows]
+        scores_by_window = iter(_score_sentences(model, all_windows))
+
+        for document, sentences, (sentence_indices, windows) in zip(group, sentences_by_document, inputs, strict=True):
+            scores = list(itertools.chain.from_iterable(itertools.islice(scores_by_window, len(windows))))
+            sentences_read = [sentences[index] for index in sentence_indices]
+            best = best_sentences(sentences_read, scores, decoding.sentences, decoding.block_trigrams)
+
             share_read = 1.0
             if any(window.cut for window in windows):
-                share_read = share_of("".join(codec.decode(window.ids) for window in windows), document)
-            elif len(read) < len(sentences):
-                share_read = share_of("".join(read), document)
-            yield Summary("\n".join(read[place] for place in places), share_read, details=details)
+                text_read = "".join(tokenizer.decode(window.ids) for window in windows)
+                share_read = share_of_document(text_read, document)
+            elif len(sentences_read) < len(sentences):
+                share_read = share_of_document("".join(sentences_read), document)
+            extra_fields = {
+                "selected": [sentence_indices[index] for index in best],
+                "scores": [round(scores[index], 6) for index in best],
+            }
+            yield Summary("\n".join(sentences_read[index] for index in best), share_read, details=extra_fields)
 
 
-def _reading(sentences: Sequence[str], codec: SentenceCodec, decoding: Decoding, cut: bool) -> _Reading:
-    window, every_number = decoding.input_tokens, range(len(sentences))
+def best_sentences(
+    sentences: Sequence[str], scores: Sequence[float], max_sentences: int, block_trigrams: bool
+) -> list[int]:
+    """Return the indices of the sentences with the highest scores, in the document's order.
+
+    With `block_trigrams`, a sentence is skipped if it shares three words in a row with one that was taken.
+    """
+    chosen: list[int] = []
+    seen_trigrams: set[tuple[str, ...]] = set()
+    for index in sorted(range(len(scores)), key=lambda index: -scores[index]):
+        sentence_words = words(sentences[index])
+        trigrams = set(zip(sentence_words, sentence_words[1:], sentence_words[2:], strict=False))
+        if not block_trigrams or seen_trigrams.isdisjoint(trigrams):
+            chosen.append(index)
+            seen_trigrams |= trigrams
+        if len(chosen) == max_sentences:
+            break
+    return sorted(chosen)
+
+
+def _encode_document(
+    sentences: Sequence[str], tokenizer: SentenceCodec, decoding: Decoding, cut: bool
+) -> _ExtractorInput:
+    """Encode what the model reads of a document: all its windows, its beginning, or sentences chosen to fit."""
+    limit = decoding.input_tokens
+    all_indices = range(len(sentences))
     if decoding.windows or not sentences:
-        return _Reading(every_number, list(codec.windows(sentences, window)))
-    beginning = codec.beginning(sentences, window)
+        return _ExtractorInput(all_indices, list(tokenizer.encode_windows(sentences, limit)))
+    beginning = tokenizer.beginning(sentences, limit)
     if cut or not beginning.cut:
-        return _Reading(every_number, [beginning])
+        return _ExtractorInput(all_indices, [beginning])
 
     def count_tokens(sentence: str) -> int:
-        return len(codec.beginning([sentence], window).ids)
+        return len(tokenizer.beginning([sentence], limit).ids)
 
-    numbers = sorted(choose_sentences(sentences, window, count_tokens))
-    chosen = codec.beginning([sentences[number] for number in numbers], window)
-    if len(chosen.ids) < window // 2:  # The other sentences are too long to be read whole.
-        return _Reading(every_number, [beginning])
-    return _Reading(numbers, [chosen])
+    chosen_indices = sorted(choose_sentences(sentences, limit, count_tokens))
+    chosen = tokenizer.beginning([sentences[index] for index in chosen_indices], limit)
+    if len(chosen.ids) < limit // 2:  # The other sentences are too long to be read whole.
+        return _ExtractorInput(all_indices, [beginning])
+    return _ExtractorInput(chosen_indices, [chosen])
 
 
-def _scores(model: Extractor, windows: Sequence[list[int]]) -> list[list[float]]:
+def _score_sentences(model: Extractor, windows: Sequence[list[int]]) -> list[list[float]]:
+    """Return for each window the probability of each of its sentences to be in the summary."""
     device = model.head.weight.device
-    pairs = [TokenizedPair(np.array(ids), np.zeros(ids.count(model.encoder.cls), np.int64)) for ids in windows]
-    scores: dict[int, list[float]] = {}
+    pairs = []
+    for ids in windows:
+        dummy_labels = np.zeros(ids.count(model.encoder.cls), np.int64)  # They only give the number of sentences.
+        pairs.append(TokenizedPair(np.array(ids), dummy_labels))
+
+    # `padded_groups` sorts the pairs by length, so each result is found again by the identity of its pair.
+    scores_by_pair: dict[int, list[float]] = {}
     with decoding_mode(model):
-        for group in padded_groups(pairs, _TOKENS_AT_ONCE[device.type]):
+        for group in padded_groups(pairs, _TOKENS_PER_BATCH[device.type]):
             batch = PackedBatch.of(group).to(device)
-            parts = torch.sigmoid(model.logits(batch.source, batch.target)).cpu().split(batch.target.lengths)
-            scores |= {id(pair): part.tolist() for pair, part in zip(group, parts, strict=True)}
-    return [scores[id(pair)] for pair in pairs]
+            probabilities = torch.sigmoid(model.logits(batch.source, batch.target)).cpu()  # [sentences]
+            for pair, scores in zip(group, probabilities.split(batch.target.lengths), strict=True):
+                scores_by_pair[id(pair)] = scores.tolist()
+    return [scores_by_pair[id(pair)] for pair in pairs]

@@ -1,1 +1,1 @@
-"""One class for each kind of model that can summarize. `summarizer.backend_of` chooses among them."""
+"""Has one `Backend` for each kind of model that can summarize. `summarizer.create_backend` chooses among them."""

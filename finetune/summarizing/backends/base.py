@@ -1,4 +1,4 @@
-"""What `Summarizer`, `summarize` and `serve` need of a model."""
+"""Defines `Backend`, through which `Summarizer`, `summarize` and `serve` run any kind of model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -12,17 +12,17 @@ from gapsum.io.migrations import migrated_summary_row
 from gapsum.model.resolve import Model
 from gapsum.runtime.errors import GapsumError
 
-# A key among a summary's details: a passing fault left the document without an answer, so a job asks for it again.
+# An extra field of a summary: a temporary fault left the document without an answer, so a job will retry it.
 ASK_AGAIN = "ask_again"
 # The keys under which a job stores the two parts of its model's fingerprint.
 _FINGERPRINT_KEYS = ("weights", "model_settings")
 
 
 class Backend(ABC):
-    """Runs one kind of model. Making one checks the settings against the model, without its weights or torch."""
+    """Runs one kind of model. Its constructor checks the settings against the model, without its weights or torch."""
 
-    # How many documents a job hands over at once, by device. A kill costs no more than that.
-    at_once = {"cpu": 64, "cuda": 1024}  # noqa: RUF012
+    # How many documents a job summarizes before it stores them, by device. A killed worker loses no more than that.
+    documents_per_batch = {"cpu": 64, "cuda": 1024}  # noqa: RUF012
 
     def __init__(self, model: Model, settings: ModelSettings) -> None:
         self.model = model
@@ -33,22 +33,22 @@ class Backend(ABC):
         """Get ready to summarize, by loading the weights or by making a client."""
 
     @abstractmethod
-    def summaries(self, documents: Iterable[str], settings: ModelSettings) -> Iterator[Summary]:
+    def summarize(self, documents: Iterable[str], settings: ModelSettings) -> Iterator[Summary]:
         """Yield each document's summary, in order. Several threads may call this at once.
 
         `settings` may differ from the backend's own, but not in how the model is loaded.
         """
 
-    def introduce(self) -> None:  # noqa: B027
+    def print_settings(self) -> None:  # noqa: B027
         """Tell the user which settings are in force."""
 
     @property
-    def fallback(self) -> str | None:
-        """The warning for a model that must run on the CPU although this machine has a GPU."""
+    def cpu_fallback_warning(self) -> str | None:
+        """Return the warning for a model that must run on the CPU although this machine has a GPU, or else None."""
         return None
 
     @abstractmethod
-    def warning_of_long_documents(self, settings: ModelSettings) -> str:
+    def long_document_warning(self, settings: ModelSettings) -> str:
         """Return the end of the warning "3 of 9 documents ...", for those that were read in part."""
 
     def local_gpus(self) -> int:
@@ -58,7 +58,8 @@ class Backend(ABC):
         if self.settings.device == "cpu":
             return 0
         gpus = torch.cuda.device_count()
-        return gpus if self.settings.device in (None, "cuda") else min(gpus, 1)
+        names_one_gpu = self.settings.device not in (None, "cuda")
+        return min(gpus, 1) if names_one_gpu else gpus
 
     def weight_bytes(self) -> int | None:
         """Return the size of the weights, which are downloaded if need be, or None if they are on a server."""
@@ -67,7 +68,7 @@ class Backend(ABC):
     # For a job that can be continued
 
     def identity(self) -> dict[str, Any]:
-        """Return what a job stores to know the model that it was begun with."""
+        """Return the name and the fingerprint that a job stores, to recognize its model when it is continued."""
         fingerprint = dict(zip(_FINGERPRINT_KEYS, self.model.fingerprint(), strict=True))
         return {"model": self.model.canonical_name, **fingerprint}
 
@@ -88,14 +89,14 @@ class Backend(ABC):
         return migrated_summary_row(row, stored).get(ASK_AGAIN) is True
 
 
-def require_only(settings: ModelSettings, usable: Collection[str], what: str) -> None:
-    """Raise for any flag but the `usable` ones, since it would do nothing for a model that is `what`."""
+def refuse_other_flags(settings: ModelSettings, usable: Collection[str], model_description: str) -> None:
+    """Raise for any flag but the `usable` ones, since it would do nothing for this kind of model."""
     for spec in specs_of(ModelSettings):
         if spec.name not in (*usable, "model") and getattr(settings, spec.name) != spec.default:
-            raise GapsumError(f"{spec.label} does not apply to {settings.model}, which is {what}.")
+            raise GapsumError(f"{spec.label} does not apply to {settings.model}, which is {model_description}.")
 
 
-def refuse(settings: ModelSettings, name: str, what: str) -> None:
-    """Raise if this flag is given, since it would do nothing for a model that is `what`."""
+def refuse_flag(settings: ModelSettings, name: str, model_description: str) -> None:
+    """Raise if this flag is given, since it would do nothing for this kind of model."""
     if getattr(settings, name):
-        raise GapsumError(f"{flag_of(name)} does not apply to {settings.model}, which is {what}.")
+        raise GapsumError(f"{flag_of(name)} does not apply to {settings.model}, which is {model_description}.")

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from finetune.models.summary import Summary
-from finetune.summarizing.backends.base import refuse
-from finetune.summarizing.backends.network import NetworkBackend
+from finetune.summarizing.backends.base import refuse_flag
+from finetune.summarizing.backends.seq2seq import Seq2SeqBackend
 from finetune.summarizing.settings import ModelSettings
 from gapsum.io import formats, storage
 from gapsum.io.model_source import EXPORT_FILE
@@ -29,7 +29,7 @@ CUBLAS = "libcublas.so.12"
 _CUBLAS_PACKAGE_FOLDER = os.path.join("nvidia", "cublas", "lib")
 
 
-class ExportedBackend(NetworkBackend):
+class ExportedBackend(Seq2SeqBackend):
     """Runs an export, with a CTranslate2 translator in place of the network."""
 
     def __init__(self, model: Model, settings: ModelSettings) -> None:
@@ -37,12 +37,12 @@ class ExportedBackend(NetworkBackend):
         self._positions: int | None = formats.EXPORT.read(os.path.join(model.folder, EXPORT_FILE))["positions"]
         super().__init__(model, settings)
 
-    def _checked_decoding(self, settings: ModelSettings) -> Decoding:
+    def _resolve_decoding(self, settings: ModelSettings) -> Decoding:
         for name in ("chunk_tokens", "candidates"):
-            refuse(settings, name, "an export")
+            refuse_flag(settings, name, "an export")
         if settings.precision != "fp32":
             raise GapsumError(f"--precision does not apply to {self.model.name}. `gapsum export --quantize` chose it.")
-        decoding = super()._checked_decoding(settings)
+        decoding = super()._resolve_decoding(settings)
         longest = max(decoding.input_tokens, decoding.target_tokens)
         if self._positions and longest > self._positions:
             raise GapsumError(
@@ -52,9 +52,9 @@ class ExportedBackend(NetworkBackend):
         return decoding
 
     @functools.cached_property
-    def fallback(self) -> str | None:
-        """The warning that the export runs on the CPU. Where `--device` asks for the GPU, this raises instead."""
-        obstacle = _gpu_obstacle() if super().local_gpus() else None
+    def cpu_fallback_warning(self) -> str | None:
+        """Return the warning that the export runs on the CPU. If `--device` asks for the GPU, raise instead."""
+        obstacle = _prepare_gpus() if super().local_gpus() else None
         if obstacle is None:
             return None
         if self.settings.device:
@@ -62,14 +62,15 @@ class ExportedBackend(NetworkBackend):
         return f"The export runs on the CPU: {obstacle}"
 
     def local_gpus(self) -> int:
-        return 0 if self.fallback else super().local_gpus()
+        """Return how many of this machine's GPUs CTranslate2 can use."""
+        return 0 if self.cpu_fallback_warning else super().local_gpus()
 
     def _load_weights(self, input_tokens: int, target_tokens: int) -> None:
         """Load the translator, whose positions and start token were fixed when it was exported."""
         import ctranslate2
         import torch
 
-        start_token = self._models_decoding.start_token
+        start_token = self._model_decoding.start_token
         if self._language_tokens.get("start_token", start_token) != start_token:
             raise GapsumError(f"{self.model.name} writes another language. Give --language to `gapsum export`.")
         folder = self.model.folder_with_weights
@@ -80,14 +81,15 @@ class ExportedBackend(NetworkBackend):
         except (RuntimeError, ValueError) as error:
             raise GapsumError(f"The export {self.model.name} cannot be loaded: {error}") from error
         self._tokens = storage.read_json(os.path.join(folder, "shared_vocabulary.json"))
-        self._ids = {token: number for number, token in enumerate(self._tokens)}
+        self._ids = {token: index for index, token in enumerate(self._tokens)}
 
-    def summaries(self, documents: Iterable[str], settings: ModelSettings) -> Iterator[Summary]:
+    def summarize(self, documents: Iterable[str], settings: ModelSettings) -> Iterator[Summary]:
+        """Yield each document's summary, in order. The translator is safe to use from several threads."""
         from finetune.models.writer import write_summaries
 
-        decoding = self._decoding_of_call(settings)
+        decoding = self._decoding_for_call(settings)
         searcher = _TranslatorSearcher(self._translator, self._tokens, self._ids, decoding, self._device.type)
-        return write_summaries(searcher, self._codec, decoding, documents, long_documents=settings._long_documents)
+        return write_summaries(searcher, self._tokenizer, decoding, documents, long_documents=settings._long_documents)
 
 
 # The search
@@ -103,27 +105,37 @@ class _TranslatorSearcher:
     decoding: Decoding
     device_type: str
 
-    def max_documents(self, longest: int) -> int:
-        return min(_MAX_ROWS[self.device_type] // self.decoding.beams, _MAX_TOKENS[self.device_type] // longest)
+    def max_batch_size(self, longest_source: int) -> int:
+        """Return how many documents stay within both the most beams and the most source tokens of a batch."""
+        by_beams = _MAX_ROWS[self.device_type] // self.decoding.beams
+        by_tokens = _MAX_TOKENS[self.device_type] // longest_source
+        return min(by_beams, by_tokens)
 
-    def outputs(self, sources: Sequence[list[int]], min_tokens: int) -> list[list[int]]:
-        forced_first = self.decoding.forced_first
-        results = self.translator.translate_batch(
-            [_as_text(self.tokens, source) for source in sources],
-            target_prefix=None if forced_first is None else [[self.tokens[forced_first]]] * len(sources),
-            **search_options(self.decoding, self.tokens) | {"min_decoding_length": min_tokens},
-        )
-        return [[self.ids[token] for token in self._best(result)] for result in results]
+    def generate(self, sources: Sequence[list[int]], min_tokens: int) -> list[list[int]]:
+        """Return the ids of each source's best sequence."""
+        target_prefix = None
+        if self.decoding.forced_first is not None:
+            target_prefix = [[self.tokens[self.decoding.forced_first]]] * len(sources)
+        options = search_options(self.decoding, self.tokens) | {"min_decoding_length": min_tokens}
+        source_tokens = [_token_strings(self.tokens, source) for source in sources]
+        results = self.translator.translate_batch(source_tokens, target_prefix=target_prefix, **options)
+        return [self._best_ids(result) for result in results]
 
-    def _best(self, result: Any) -> list[str]:
-        """Return the best finished beam. CTranslate2 divides by length^alpha, so the paper's penalty ranks anew."""
+    def _best_ids(self, result: Any) -> list[int]:
+        """Return the ids of the best finished beam, without its end token.
 
-        def score(number: int) -> float:
-            length = len(result.hypotheses[number])
-            return result.scores[number] * (6 * length / (5 + length)) ** self.decoding.alpha
+        CTranslate2 knows only the length penalty length^alpha. For PEGASUS's, it returns all beams to be ranked here.
+        """
 
-        best = max(range(len(result.hypotheses)), key=score) if len(result.hypotheses) > 1 else 0
-        return [token for token in result.hypotheses[best] if self.ids[token] not in self.decoding.end_tokens]
+        def pegasus_score(index: int) -> float:
+            length = len(result.hypotheses[index])
+            return result.scores[index] * (6 * length / (5 + length)) ** self.decoding.alpha
+
+        best = 0
+        if len(result.hypotheses) > 1:
+            best = max(range(len(result.hypotheses)), key=pegasus_score)
+        ids = [self.ids[token] for token in result.hypotheses[best]]
+        return [token for token in ids if token not in self.decoding.end_tokens]
 
 
 def search_options(decoding: Decoding, tokens: Sequence[str]) -> dict[str, Any]:
@@ -131,7 +143,7 @@ def search_options(decoding: Decoding, tokens: Sequence[str]) -> dict[str, Any]:
     forced_tokens = 0 if decoding.forced_last is None else 1
     options: dict[str, Any] = {
         "beam_size": decoding.beams,
-        # It stops when so many times `beams` summaries have ended, which are the short ones. More than 2 adds little.
+        # The search stops once `patience * beams` beams have ended, which favours short ones. Over 2 adds little.
         "patience": 1 if decoding.early_stopping is True or decoding.beams == 1 else 2,
         "length_penalty": decoding.alpha,
         "min_decoding_length": decoding.min_tokens,
@@ -139,25 +151,26 @@ def search_options(decoding: Decoding, tokens: Sequence[str]) -> dict[str, Any]:
         "max_input_length": 0,
         "no_repeat_ngram_size": decoding.blocked_ngram,
         "repetition_penalty": decoding.repetition_penalty,
-        "end_token": _as_text(tokens, decoding.end_tokens),
+        "end_token": _token_strings(tokens, decoding.end_tokens),
     }
-    never_written = [*decoding.banned, *((token,) for token in decoding.suppressed if token < len(tokens))]
-    if never_written:
-        options["suppress_sequences"] = [_as_text(tokens, sequence) for sequence in never_written]
+    suppressed_sequences = list(decoding.banned)
+    suppressed_sequences += [(token,) for token in decoding.suppressed if token < len(tokens)]
+    if suppressed_sequences:
+        options["suppress_sequences"] = [_token_strings(tokens, sequence) for sequence in suppressed_sequences]
     if decoding.length_penalty == "paper" and decoding.beams > 1:  # All finished beams are needed, to rank them anew.
         options |= {"num_hypotheses": decoding.beams, "return_scores": True, "return_end_token": True}
     return options
 
 
-def _as_text(tokens: Sequence[str], ids: Iterable[int]) -> list[str]:
-    return [tokens[number] for number in ids]
+def _token_strings(tokens: Sequence[str], ids: Iterable[int]) -> list[str]:
+    return [tokens[index] for index in ids]
 
 
 # On a GPU
 
 
-def _gpu_obstacle() -> str | None:
-    """Return why CTranslate2 cannot use this machine's GPUs, with the remedy. If it can, make them ready for it."""
+def _prepare_gpus() -> str | None:
+    """Make this machine's GPUs ready for CTranslate2. Return None if that worked, or else the cause and the remedy."""
     import ctranslate2
 
     if not ctranslate2.get_cuda_device_count():
@@ -172,7 +185,7 @@ def load_cublas() -> bool:
     packaged = [os.path.join(folder, _CUBLAS_PACKAGE_FOLDER, CUBLAS) for folder in sys.path]
     for path in (CUBLAS, *filter(os.path.isfile, packaged)):
         try:
-            ctypes.CDLL(path, ctypes.RTLD_LOCAL)  # Its functions have the names of those that torch uses.
+            ctypes.CDLL(path, ctypes.RTLD_LOCAL)  # Its symbols must not replace those of torch's own cuBLAS.
         except OSError:
             continue
         return True

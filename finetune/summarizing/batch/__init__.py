@@ -1,1 +1,1 @@
-"""`gapsum summarize`: from records to rows, printed or in a file that resumes."""
+"""Implements `gapsum summarize`, which prints its rows or writes them to a file that it can continue."""

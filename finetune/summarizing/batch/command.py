@@ -1,9 +1,9 @@
-"""`gapsum summarize`: a model's summary of each record."""
+"""Runs `gapsum summarize`, which gives one output row with a summary for each input record."""
 
 import dataclasses
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from finetune.data.catalog import find_known_dataset
@@ -14,7 +14,7 @@ from finetune.summarizing.batch.output import SummariesFile
 from finetune.summarizing.batch.rows import Row, open_rows, with_summary
 from finetune.summarizing.batch.settings import SummarizeSettings
 from finetune.summarizing.settings import DEFAULT_CHOICE
-from finetune.summarizing.summarizer import SummaryWarnings, backend_of
+from finetune.summarizing.summarizer import SummaryWarnings, create_backend
 from gapsum.commands.command import Command
 from gapsum.io.folder import folder_of_file_job, require_same
 from gapsum.records import Rejected, find_files, is_pipe
@@ -22,33 +22,36 @@ from gapsum.runtime.batching import as_they_arrive
 from gapsum.runtime.output import print_json_lines
 from gapsum.runtime.progress import Progress
 
-_MOST_FROM_A_PIPE = 1024
+_MAX_ROWS_FROM_PIPE = 1024
 
 
 def summarize(settings: SummarizeSettings) -> Iterator[dict[str, Any]]:
-    """One row for each record, in order, given as soon as it and those before it are done.
+    """Return an iterator with one row for each record, in order. A row comes as soon as its turn allows.
 
     With `out`, the call itself writes the whole file, and the rows are then read from it.
     """
     if settings.out is None:
-        return _rows(with_decided_defaults(settings))
-    rows, settings = open_rows(settings), with_decided_defaults(settings)
-    (job := SummariesJob(settings, backend_of(settings))).run(rows)
+        return _stream_rows(resolve_defaults(settings))
+    rows = open_rows(settings)
+    settings = resolve_defaults(settings)
+    job = SummariesJob(settings, create_backend(settings))
+    job.run(rows)
     return job.output.stored_rows()
 
 
-def with_decided_defaults(settings: SummarizeSettings) -> SummarizeSettings:
+def resolve_defaults(settings: SummarizeSettings) -> SummarizeSettings:
     """Decide `--cut`, `--choose` and `--checker` where they are not given, so that a job stores and keeps them.
 
     A flag comes first, then the value that the job in `--out` has stored, and then the default.
     """
     if settings._resolve_model().is_endpoint:  # A server gets whole documents, and writes no candidates.
         return settings
-    stored = _stored_values(settings.out) if settings.out else {}
-    are_known_sets = all(find_known_dataset(path) for path in settings._inputs)
+    stored = _stored_settings(settings.out) if settings.out else {}
+    are_known_datasets = all(find_known_dataset(path) for path in settings._inputs)
     decided: dict[str, Any] = {"cut": settings.cut, "choose": settings.choose}
     if settings.cut is None:
-        decided["cut"] = stored.get("cut", are_known_sets) and not (settings.two_stage or settings.windows)
+        reads_whole_documents = settings.two_stage or settings.windows
+        decided["cut"] = stored.get("cut", are_known_datasets) and not reads_whole_documents
     if settings.choose is None and settings.candidates:
         decided["choose"] = stored.get("choose") or DEFAULT_CHOICE
     if settings.choose == "support":
@@ -57,48 +60,61 @@ def with_decided_defaults(settings: SummarizeSettings) -> SummarizeSettings:
     return dataclasses.replace(settings, **decided)
 
 
-def _stored_values(out: str) -> dict[str, Any]:
+def _stored_settings(out: str) -> dict[str, Any]:
     """Return the settings of the job that writes `out`, if it has stored any row."""
     output = SummariesFile(out, {})
     return output.stored_settings if output.is_continued else {}
 
 
-def _rows(settings: SummarizeSettings) -> Iterator[Row]:
-    rows, backend, doubts = map(_good, open_rows(settings)), backend_of(settings), SummaryWarnings()
+def _stream_rows(settings: SummarizeSettings) -> Iterator[Row]:
+    """Load the model in this process, and yield each row with its summary. Nothing is stored."""
+    rows = map(_require_readable, open_rows(settings))
+    backend = create_backend(settings)
     backend.load()
-    backend.introduce()
-    for group in as_they_arrive(rows, _MOST_FROM_A_PIPE) if any(map(is_pipe, settings._inputs)) else [rows]:
-        waiting, read = itertools.tee(group)
-        for summary, row in zip(backend.summaries((it["document"] for it in read), settings), waiting, strict=True):
-            doubts.add(summary)
+    backend.print_settings()
+
+    groups: Iterable[Iterable[Row]] = [rows]
+    if any(is_pipe(path) for path in settings._inputs):
+        # The backend reads ahead to fill its batches. From a pipe it gets only what has arrived, so no row must wait.
+        groups = as_they_arrive(rows, _MAX_ROWS_FROM_PIPE)
+    warnings = SummaryWarnings()
+    for group in groups:
+        rows_to_yield, rows_to_summarize = itertools.tee(group)
+        summaries = backend.summarize((row["document"] for row in rows_to_summarize), settings)
+        for summary, row in zip(summaries, rows_to_yield, strict=True):
+            warnings.add(summary)
             yield with_summary(row, summary)
-    doubts.warn(backend.warning_of_long_documents(settings))
-    doubts.require_answers()
+    warnings.warn(backend.long_document_warning(settings))
+    warnings.require_answers()
 
 
-def _good(row: Row | Rejected) -> Row:
+def _require_readable(row: Row | Rejected) -> Row:
+    """Return the row, or raise the error of a record that could not be read."""
     if isinstance(row, Rejected):
         raise row.error()
     return row
 
 
 def _check(settings: SummarizeSettings) -> None:
+    """Raise if the inputs, the model or `--out` cannot be used. This loads no weights."""
     for path in settings._inputs:
         if find_known_dataset(path) is None:
             find_files([path])
-    settings = with_decided_defaults(settings)
-    backend = backend_of(settings)
+    settings = resolve_defaults(settings)
+    backend = create_backend(settings)
     if settings.out:
-        SummariesJob(settings, backend)
+        SummariesJob(settings, backend)  # The constructor checks `--out`.
 
 
 def _fetch(settings: SummarizeSettings) -> None:
+    """Download the data sets and models that the command will need."""
     for path in settings._inputs:
         fetch_dataset(path, settings)
     settings._fetch_models()
 
 
 def _run(settings: SummarizeSettings) -> None:
+    """Summarize the inputs into `--out`, or else onto standard output."""
     rows = summarize(settings)
     if settings.out:
         return

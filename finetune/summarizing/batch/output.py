@@ -1,7 +1,7 @@
 """Writes the file of `summarize --out`. Its whole lines are the record of what is done, so a kill needs no repair.
 
-Rows that are done before their turn wait in parts. An object store cannot append, so there all rows wait until the
-end. Rows that replace placeholders wait in a store of their own, until the file is written anew with them.
+Rows that are done before their turn wait in part files. An object store cannot append, so there all rows wait until
+the end. Rows that replace placeholders wait in part files of their own, until the file is rewritten with them.
 """
 
 import itertools
@@ -42,7 +42,8 @@ class SummariesFile:
         self.folder = folder_of_file_job(path)
         self._parts = PartStore(storage.join(self.folder, "parts"), ".jsonl")
         self._replacements = PartStore(storage.join(self.folder, "replacements"), ".jsonl")
-        # Both map a part's first row to its end. Parts of earlier starts wait only once they are known to fit.
+        # Both map the number of a part's first row to the number after its last. The parts that an interrupted job left
+        # are unchecked until they have been compared with the input.
         self._unchecked_parts = _row_ranges(self._parts)
         self._waiting_parts: dict[int, int] = {}
         self._lock = threading.Lock()
@@ -88,7 +89,7 @@ class SummariesFile:
         self._parts.remove(name)
         del self._unchecked_parts[first]
 
-    def note(self, **values: Any) -> None:
+    def update_record(self, **values: Any) -> None:
         """Update these keys of the job's record, and store it."""
         self.record |= values
         storage.write_json(storage.join(self.folder, FILE_JOB_RECORD), self.record)
@@ -98,19 +99,20 @@ class SummariesFile:
         return _parse_rows(self.path)
 
     def numbered_rows(self) -> Iterator[tuple[int, Any]]:
-        """Yield the rows of the file and of earlier starts' parts, in order, each with its number."""
+        """Yield the rows of the file and of the unchecked parts, in order, each with its number."""
         yield from enumerate(self.stored_rows())
         for first, end in sorted(self._unchecked_parts.items()):
             yield from enumerate(_parse_rows(self._parts.path(_part_name(first, end))), first)
 
     def adopt_parts(self) -> None:
-        """Accept the parts of earlier starts, which the caller has found to fit the input."""
-        self._waiting_parts, self._unchecked_parts = self._unchecked_parts, {}
+        """Accept the unchecked parts, which the caller has found to match the input."""
+        self._waiting_parts = self._unchecked_parts
+        self._unchecked_parts = {}
         self._append_waiting_parts()
 
-    def rewrite(self, unchanged: int, later_lines: Iterable[bytes]) -> None:
-        """Keep the file's first `unchanged` rows, and replace all other stored rows by `later_lines`."""
-        kept_lines = itertools.islice(_whole_lines(self.path), unchanged)
+    def rewrite(self, unchanged_rows: int, later_lines: Iterable[bytes]) -> None:
+        """Keep the file's first `unchanged_rows`, and replace all other stored rows by `later_lines`."""
+        kept_lines = itertools.islice(_whole_lines(self.path), unchanged_rows)
         self.rows = self._replace_file(itertools.chain(kept_lines, later_lines))
         self._parts.remove_folder()
         self._unchecked_parts = {}
@@ -128,7 +130,7 @@ class SummariesFile:
                 self._parts.write_bytes(_part_name(first, end), lines)
                 self._waiting_parts[first] = end
             self._append_waiting_parts()
-            self.note(rows=self.record["rows"] + end - first, seconds=self.record["seconds"] + seconds)
+            self.update_record(rows=self.record["rows"] + end - first, seconds=self.record["seconds"] + seconds)
 
     def close(self) -> None:
         """Make `add` ignore further rows. A thread may outlive the job, and by then another job may own the file."""
@@ -155,6 +157,7 @@ class SummariesFile:
         self._replacements.remove_folder()
 
     def _lines_with_replacements(self, ranges: Mapping[int, int]) -> Iterator[bytes]:
+        """Yield the file's lines, with those in `ranges` taken from the replacements."""
         replacements: Iterator[bytes] = iter(())
         for number, line in enumerate(_whole_lines(self.path)):
             if number in ranges:
@@ -165,7 +168,8 @@ class SummariesFile:
         """Write the file anew, and return its number of lines. A link stays a link, and a private file private."""
         is_on_disk = os.path.exists(self.path)
         count = 0
-        with storage.writing(os.path.realpath(self.path) if is_on_disk else self.path) as file:
+        target = os.path.realpath(self.path) if is_on_disk else self.path
+        with storage.writing(target) as file:
             if is_on_disk:
                 shutil.copymode(self.path, file.name)
             for line in lines:
@@ -184,6 +188,7 @@ class SummariesFile:
             self._parts.remove(name)
 
     def _append(self, lines: bytes, end: int) -> None:
+        """Append lines to the file, which then has `end` rows."""
         file = Mirror(self.path)
         file.append(lines)
         file.flush()
@@ -208,6 +213,7 @@ def _whole_lines(path: str) -> Iterator[bytes]:
 
 
 def _parse_rows(path: str) -> Iterator[Any]:
+    """Yield the rows of a JSON Lines file, and raise for a whole line that is damaged."""
     for number, line in enumerate(_whole_lines(path), 1):
         try:
             yield dict(orjson.loads(line))

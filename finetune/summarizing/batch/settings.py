@@ -1,4 +1,4 @@
-"""The settings of `gapsum summarize`."""
+"""Declares the flags of `gapsum summarize`."""
 
 from dataclasses import dataclass
 
@@ -15,22 +15,23 @@ class SummarizeSettings(RayWorkerSettings, SummarizerSettings):
     """The settings of `gapsum summarize`."""
 
     file: str = setting(
-        "documents, or a known data set for its test split; - is standard input",
+        "a file or folder of documents, or a known data set, whose test split is read; - is standard input",
         positional=True,
         may_change=True,
         convert=rows_to_temporary_file,
     )
     more_files: tuple[str, ...] = setting("further inputs, read in turn", (), positional=True, may_change=True)
     out: str | None = setting(
-        "write the rows to this file, and continue it after any stop (default: standard output)",
+        "write the rows to this file, which the same command continues after any stop (default: standard output)",
         None,
         metavar="FILE.jsonl",
         may_change=True,
     )
-    id_field: str | None = setting("the column of the rows' ids", None, metavar="NAME", topic="Columns")
-    keep: tuple[str, ...] = setting("columns to carry along into the rows", (), metavar="NAME,...")
+    id_field: str | None = setting("the column that has the rows' ids", None, metavar="NAME", topic="Columns")
+    keep: tuple[str, ...] = setting("columns to copy from the input into the output rows", (), metavar="NAME,...")
     workers: int | None = setting(
-        "with --out: copies of the model, or requests at once (default: one for each GPU; 8 requests)",
+        "with --out: the number of copies of the model, or of concurrent requests to a server "
+        "(default: one copy for each GPU, or 8 requests)",
         None,
         minimum=1,
         may_change=True,
@@ -39,6 +40,7 @@ class SummarizeSettings(RayWorkerSettings, SummarizerSettings):
 
     @property
     def _inputs(self) -> tuple[str, ...]:
+        """Return all inputs, in the order in which they are read."""
         return self.file, *self.more_files
 
     def _check_together(self) -> None:
@@ -50,5 +52,7 @@ class SummarizeSettings(RayWorkerSettings, SummarizerSettings):
         for name in ("workers", "ray_address", "stall_minutes"):
             if self.out is None and getattr(self, name) is not None:
                 raise GapsumError(f"{flag_of(name)} is for a job that writes a file. Give --out FILE.jsonl.")
-        if ":" in (self.device or "") and (self.ray_address or (self.workers or 1) > 1):
+        names_one_gpu = self.device is not None and ":" in self.device
+        has_several_workers = bool(self.ray_address) or (self.workers is not None and self.workers > 1)
+        if names_one_gpu and has_several_workers:
             raise GapsumError(f"--device {self.device} is one GPU. For several workers, set CUDA_VISIBLE_DEVICES.")

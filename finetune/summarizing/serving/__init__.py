@@ -1,1 +1,1 @@
-"""`gapsum serve`, on Ray Serve."""
+"""Implements `gapsum serve`: an HTTP server in front of replicas of the model on Ray Serve."""

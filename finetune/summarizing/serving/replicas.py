@@ -1,9 +1,10 @@
-"""The copies of the model, which Ray Serve runs behind one queue and replaces when they die."""
+"""Runs the replicas, which are copies of the model that Ray Serve puts behind one queue and replaces when they die."""
 
 import asyncio
 import contextlib
 import itertools
 import logging
+import math
 import os
 import tempfile
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from ray.serve.exceptions import BackPressureError, RayServeException, RequestCa
 from cluster.ray_data.session import restore_home
 from finetune.models.summary import Summary
 from finetune.summarizing.serving.settings import ServeSettings
-from finetune.summarizing.summarizer import backend_of
+from finetune.summarizing.summarizer import create_backend
 from gapsum.io import storage
 from gapsum.io.folder import lives_here, this_process
 from gapsum.runtime.errors import GapsumError, JobFailedError
@@ -25,15 +26,15 @@ NO_REPLICA = "No replica of the model is running. Another is being started; try 
 # Little is lost by so short a wait, and under load a batch fills while the one before it runs.
 _BATCH_WAIT_SECONDS = 0.01
 _CHECK_SECONDS = 1.0
-_QUIET = {"enable_access_log": False, "log_level": logging.ERROR}
+_QUIET_LOGGING = {"enable_access_log": False, "log_level": logging.ERROR}
 
 
 class UnavailableError(Exception):
-    """The request is fine, and may succeed if it is sent again."""
+    """Says that no replica can answer at present. The request may succeed if it is sent again."""
 
 
 class Replica:
-    """One copy of the model. Once that is loaded, it names its process in a file of `ready_folder`."""
+    """Runs one copy of the model. Once that is loaded, the replica names its process in a file of `ready_folder`."""
 
     def __init__(self, settings: ServeSettings, threads: int, ready_folder: str) -> None:
         _keep_grpc_on_loopback()
@@ -41,15 +42,18 @@ class Replica:
         import torch
 
         torch.set_num_threads(threads)
-        self._settings, self._backend = settings, backend_of(settings)
+        self._settings = settings
+        self._backend = create_backend(settings)
         self._backend.load()
         self.summarize.set_max_batch_size(settings.max_batch)
         storage.write_json(os.path.join(ready_folder, f"{os.getpid()}.json"), this_process())
 
     @serve.batch(batch_wait_timeout_s=_BATCH_WAIT_SECONDS)
     async def summarize(self, requests: list[list[str]]) -> list[list[Summary]]:
-        made = self._backend.summaries(itertools.chain.from_iterable(requests), self._settings)
-        summaries = iter(await asyncio.to_thread(lambda: list(made)))
+        """Summarize the documents of several requests together, and return the summaries of each request."""
+        lazy_summaries = self._backend.summarize(itertools.chain.from_iterable(requests), self._settings)
+        # The model runs in a thread, so that the event loop can collect the next batch meanwhile.
+        summaries = iter(await asyncio.to_thread(lambda: list(lazy_summaries)))
         return [list(itertools.islice(summaries, len(documents))) for documents in requests]
 
 
@@ -65,10 +69,12 @@ def _keep_grpc_on_loopback() -> None:
 
 
 class Replicas:
-    """The front's view of the replicas."""
+    """Sends the HTTP server's documents to the replicas, and knows how many of them are ready."""
 
     def __init__(self, handle: Any, wanted: int, ready_folder: str) -> None:
-        self._handle, self.wanted, self._ready_folder = handle, wanted, ready_folder
+        self._handle = handle
+        self.wanted = wanted
+        self._ready_folder = ready_folder
 
     def count_ready(self) -> int:
         """Count the replicas that have loaded the model and are alive. Ray Serve's own status lags by seconds."""
@@ -79,7 +85,7 @@ class Replicas:
     async def summarize(self, documents: list[str]) -> list[Summary]:
         """Return a replica's summaries, or raise `UnavailableError` if none can give them now."""
         try:
-            return await self._while_any_is_ready(documents)
+            return await self._summarize_while_any_is_ready(documents)
         except BackPressureError:
             raise UnavailableError("The server is overloaded. Try again shortly.") from None
         except RayTaskError as error:
@@ -89,8 +95,11 @@ class Replicas:
         except (RayError, RayServeException):
             raise UnavailableError("The replica that had this request has died. Try again shortly.") from None
 
-    async def _while_any_is_ready(self, documents: list[str]) -> list[Summary]:
-        """Ray Serve would keep the request in its queue until a replica comes, which may be never."""
+    async def _summarize_while_any_is_ready(self, documents: list[str]) -> list[Summary]:
+        """Wait for the summaries, but raise `UnavailableError` once no replica is left.
+
+        Ray Serve would keep the request in its queue until a replica comes, which may be never.
+        """
         if not self.count_ready():
             raise UnavailableError(NO_REPLICA)
         response = self._handle.summarize.remote(documents)
@@ -116,9 +125,13 @@ async def _result_of(response: Any) -> list[Summary]:
 
 
 @contextlib.contextmanager
-def deployed(settings: ServeSettings, *, threads: int, gpus: int) -> Iterator[Replicas]:
+def deploy_replicas(settings: ServeSettings, *, threads: int, gpus: int) -> Iterator[Replicas]:
     """Run the replicas for the block, on the private Ray that this process is connected to."""
     count = settings.replicas or 1
+    gpus_per_replica: float = 0
+    if gpus:
+        replicas_per_gpu = math.ceil(count / gpus)
+        gpus_per_replica = 1 / replicas_per_gpu
     deployment = serve.deployment(
         Replica,
         num_replicas=count,
@@ -126,19 +139,20 @@ def deployed(settings: ServeSettings, *, threads: int, gpus: int) -> Iterator[Re
         max_queued_requests=settings.max_queue,
         max_constructor_retry_count=1,
         health_check_period_s=_CHECK_SECONDS,
-        # The front has had all its answers before a replica is asked to end, unless that replica hangs.
+        # The HTTP server has had all its answers before a replica is asked to end, unless that replica hangs.
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=1,
-        ray_actor_options={"num_cpus": 0, "num_gpus": 1 / -(-count // gpus) if gpus else 0},
-        logging_config=_QUIET,
+        ray_actor_options={"num_cpus": 0, "num_gpus": gpus_per_replica},
+        logging_config=_QUIET_LOGGING,
     )
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    serve.start(proxy_location="Disabled", logging_config=_QUIET)
+    serve.start(proxy_location="Disabled", logging_config=_QUIET_LOGGING)
     with tempfile.TemporaryDirectory(prefix="gapsum-replicas-") as ready_folder:
         try:
             handle = serve.run(deployment.bind(settings, threads, ready_folder), route_prefix=None)
         except RuntimeError as error:  # Its text is the replica's traceback.
-            cause = str(error).strip().splitlines()[-1].partition("Error: ")[2]
+            last_line = str(error).strip().splitlines()[-1]
+            cause = last_line.partition("Error: ")[2]
             raise GapsumError(f"{settings.model} could not be served: {cause or error}") from error
         yield Replicas(handle, count, ready_folder)
         serve.delete("default")  # `serve.shutdown` makes Ray print that it lost the controller.

@@ -1,4 +1,14 @@
-"""Beam search over any model that decodes one token at a time. One beam is greedy decoding."""
+"""Runs beam search over any model that decodes one token at a time. With one beam it is greedy decoding.
+
+Each step has three parts:
+
+1. A `Proposer` runs the decoder, and returns the best few continuations of each document's beams.
+2. A `_BeamGroup` sorts these into open and finished beams. This happens on the host, in plain Python.
+3. The decoder's KV cache is reordered to follow the open beams.
+
+The decoder has one row for each beam, so in the shapes below `rows` is `documents * rows_per_document`. `documents`
+counts only those that are still being searched. `length` includes the start token.
+"""
 
 import functools
 import itertools
@@ -15,176 +25,210 @@ from gapsum.runtime.pulse import PULSE
 
 
 class DecoderState(Protocol):
-    """A decoder with its cache, in the middle of a batch of outputs.
+    """A decoder with its KV cache, while it generates for a batch of documents.
 
-    Its rows are ordered by document, with equally many for each. At first each document has one.
+    Its rows are ordered by document, with equally many for each. At the first step each document has one row.
     """
 
     device: torch.device
 
     def logits(self, tokens: Tensor) -> Tensor:
-        """Return [rows, vocabulary] for the token after `tokens` [rows]. The caller may overwrite the result."""
+        """Return the logits [rows, vocabulary] of the token after `tokens` [rows]. The caller may overwrite them."""
 
     def keep(self, rows: Tensor, documents: Tensor | None = None) -> None:
-        """Continue from these rows, and if `documents` is given, with those documents alone."""
+        """Reorder the cache, so that new row i continues old row `rows[i]`.
+
+        If some documents have finished, `documents` has the indices of those that remain.
+        """
 
 
 class SearchOutput(NamedTuple):
-    """A finished output. Its tokens are without the start and the end token, and a forced token costs nothing."""
+    """A finished sequence, without its start and end token. Forced tokens do not count in its log probability."""
 
     tokens: list[int]
     log_probability: float
-    # The log probability, divided by the length penalty.
+    # The log probability divided by the length penalty, which transformers calls `sequences_scores`.
     likelihood: float
 
 
 # One way to continue a beam: (score, parent, token, diversity penalty). `parent` is the beam's row within its
-# document, and the score is that after the token and the penalty. It is a plain tuple, since each step makes many.
+# document. The score includes the new token and the penalty. This is a plain tuple, since each step makes many.
 Continuation = tuple[float, int, int, float]
-# Proposes the continuations for each open document and each of its groups, best first. It is given the tokens so far
-# [rows, length], their scores [documents, rows of each], and the documents' numbers.
+# Returns the continuations for each active document and each of its groups, best first. Its arguments are `sequences`
+# [rows, length], `beam_scores` [documents, rows_per_document], and the active documents' indices in the batch.
 Proposer = Callable[[Tensor, Tensor, list[int]], Sequence[Sequence[Iterable[Continuation]]]]
 
 
-def best_outputs(steps: DecoderState, documents: int, decoding: Decoding) -> list[list[int]]:
-    """Return the tokens of each document's best output, without the start and the end token."""
-    scorer = NextTokenScorer(steps.logits, decoding, steps.device)
-    propose = functools.partial(_best_continuations, scorer, decoding)
-    return [output.tokens for (output,) in outputs_by_group(steps, documents, decoding, 1, propose)]
+def best_outputs(decoder: DecoderState, document_count: int, decoding: Decoding) -> list[list[int]]:
+    """Run beam search, and return the tokens of each document's best sequence, without the start and end token."""
+    scorer = NextTokenScorer(decoder.logits, decoding, decoder.device)
+    propose = functools.partial(_propose_top_k, scorer, decoding)
+    outputs = group_beam_search(decoder, document_count, decoding, group_count=1, propose=propose)
+    return [output.tokens for (output,) in outputs]
 
 
-def outputs_by_group(
-    steps: DecoderState, documents: int, decoding: Decoding, groups: int, propose: Proposer
+def group_beam_search(
+    decoder: DecoderState, document_count: int, decoding: Decoding, group_count: int, propose: Proposer
 ) -> list[list[SearchOutput]]:
-    """Run `groups` beam searches for each document, side by side in its rows, and return the best output of each.
+    """Run `group_count` beam searches for each document, side by side, and return the best sequence of each group.
 
-    A document whose searches have all ended leaves the batch.
+    A document leaves the batch when all its groups are done.
     """
-    groups_of = [[_BeamGroup(decoding) for _ in range(groups)] for _ in range(documents)]
-    active = list(range(documents))
-    beams = [[_Beam(0.0, ())]] * documents  # At first all groups of a document share one row.
-    written = torch.full((documents, 1), decoding.start_token, device=steps.device)
-    scores = torch.zeros(documents, 1, device=steps.device)
+    device = decoder.device
+    groups_by_document = [[_BeamGroup(decoding) for _ in range(group_count)] for _ in range(document_count)]
+    active = list(range(document_count))
+    # At the first step, all groups of a document share one row.
+    beams_by_document = [[_Beam(score=0.0, tokens=())]] * document_count
+    sequences = torch.full((document_count, 1), decoding.start_token, device=device)  # [rows, length]
+    beam_scores = torch.zeros(document_count, 1, device=device)  # [documents, rows_per_document]
+
     for length in range(1, decoding.target_tokens + 1):
         PULSE.beat()
-        for document, rows, proposed in zip(active, beams, propose(written, scores, active), strict=True):
-            for group, continuations in zip(groups_of[document], proposed, strict=True):
-                group.advance(continuations, rows, length)
+        proposals = propose(sequences, beam_scores, active)
+        for document, beams, by_group in zip(active, beams_by_document, proposals, strict=True):
+            for group, continuations in zip(groups_by_document[document], by_group, strict=True):
+                group.advance(continuations, beams, length)
 
-        kept = [place for place, document in enumerate(active) if any(group.open for group in groups_of[document])]
-        if not kept:
-            break
-        some_have_ended = len(kept) < len(active)
-        active = [active[place] for place in kept]
-        beams = _open_beams([groups_of[document] for document in active], decoding.start_token)
-
-        # Each beam takes over the cache and the tokens of the row that it continues.
-        rows_per_document = scores.shape[1]
-        parents = [
-            place * rows_per_document + beam.parent for place, rows in zip(kept, beams, strict=True) for beam in rows
+        # These index the present batch, while `active` indexes the original one.
+        remaining = [
+            index
+            for index, document in enumerate(active)
+            if any(group.open_beams for group in groups_by_document[document])
         ]
-        last_tokens = [beam.tokens[-1] for rows in beams for beam in rows]
-        parent_rows, tokens = torch.tensor([parents, last_tokens], device=steps.device)
-        if parents != list(range(len(written))):
-            steps.keep(parent_rows, torch.tensor(kept, device=steps.device) if some_have_ended else None)
-        written = torch.cat([written[parent_rows], tokens[:, None]], dim=1)
-        scores = torch.tensor([[beam.score for beam in rows] for rows in beams], device=steps.device)
-    return [[group.best() for group in document_groups] for document_groups in groups_of]
+        if not remaining:
+            break
+        batch_has_shrunk = len(remaining) < len(active)
+        active = [active[index] for index in remaining]
+        beams_by_document = _padded_beams([groups_by_document[document] for document in active], decoding.start_token)
+
+        # Each beam takes over the KV cache and the tokens of the row that it continues.
+        rows_per_document = beam_scores.shape[1]
+        parents = [
+            index * rows_per_document + beam.parent
+            for index, beams in zip(remaining, beams_by_document, strict=True)
+            for beam in beams
+        ]
+        last_tokens = [beam.tokens[-1] for beams in beams_by_document for beam in beams]
+        parent_rows, next_tokens = torch.tensor([parents, last_tokens], device=device)  # Each is [rows].
+        if parents != list(range(len(sequences))):
+            decoder.keep(parent_rows, torch.tensor(remaining, device=device) if batch_has_shrunk else None)
+        sequences = torch.cat([sequences[parent_rows], next_tokens[:, None]], dim=1)
+        beam_scores = torch.tensor([[beam.score for beam in beams] for beams in beams_by_document], device=device)
+
+    return [[group.best_output() for group in groups] for groups in groups_by_document]
 
 
 def continuations_needed(decoding: Decoding) -> int:
-    """Return how many of a step's best continuations are sure to hold `beams` that do not end."""
-    return 1 if decoding.beams == 1 else (1 + len(decoding.end_tokens)) * decoding.beams
+    """Return how many continuations a step needs, so that `beams` stay open even if every beam could also end."""
+    if decoding.beams == 1:
+        return 1
+    return (1 + len(decoding.end_tokens)) * decoding.beams
+
+
+def _propose_top_k(
+    scorer: NextTokenScorer, decoding: Decoding, sequences: Tensor, beam_scores: Tensor, _active: list[int]
+) -> list[list[Iterable[Continuation]]]:
+    """Return each document's continuations with the highest scores. This is the `Proposer` of plain beam search."""
+    documents = len(beam_scores)
+    needed = continuations_needed(decoding)
+    # Greedy decoding compares no beams with each other, so it can skip the softmax.
+    token_scores, tokens = scorer.top_k(sequences, needed, normalize=decoding.beams > 1)  # Each is [rows, k].
+
+    scores = (token_scores + beam_scores.view(-1, 1)).view(documents, -1)  # [documents, rows_per_document * k]
+    top_scores, top_indices = scores.topk(min(needed, scores.shape[1]))  # Each is [documents, needed].
+    top_parents = top_indices // tokens.shape[1]
+    top_tokens = tokens.view(documents, -1).gather(1, top_indices)
+    parents_and_tokens = torch.stack([top_parents, top_tokens], dim=1)  # [documents, 2, needed]
+
+    # The host waits for the device here, and nowhere else.
+    by_document = zip(top_scores.tolist(), parents_and_tokens.tolist(), strict=True)
+    no_penalty = itertools.repeat(0.0)
+    return [
+        [zip(document_scores, parents, next_tokens, no_penalty, strict=False)]
+        for document_scores, (parents, next_tokens) in by_document
+    ]
 
 
 class _Beam(NamedTuple):
-    """An output in the making, or one that has ended."""
+    """A sequence that is open or finished, with its score."""
 
     score: float
     tokens: tuple[int, ...]
-    # The row within its document that it continues.
+    # The row of the previous step that this beam continues, counted within its document.
     parent: int = 0
-    # What the score has lost for repeating other groups.
+    # How much the score has been lowered for repeating other groups.
     diversity_penalty: float = 0.0
-    # What the score of an ended beam was divided by.
+    # The length penalty by which the score of a finished beam has been divided.
     length_divisor: float = 1.0
 
 
 class _BeamGroup:
-    """The open and the ended outputs of one beam search, each best first."""
+    """The open and the finished beams of one beam search, each best first. It is done when no beam is open."""
 
     def __init__(self, decoding: Decoding) -> None:
         self._decoding = decoding
-        self.open = [_Beam(0.0, ())]
-        self._ended: list[_Beam] = []
+        self.open_beams = [_Beam(score=0.0, tokens=())]
+        self._finished: list[_Beam] = []
 
-    def advance(self, continuations: Iterable[Continuation], rows: Sequence[_Beam], length: int) -> None:
-        """Replace the open beams by their best continuations, which have this `length`. `rows` are the document's."""
-        decoding, open_before = self._decoding, self.open
-        if not open_before:
+    def advance(self, continuations: Iterable[Continuation], document_beams: Sequence[_Beam], length: int) -> None:
+        """Replace the open beams by their best continuations, which have `length` generated tokens.
+
+        `document_beams` has the beam in each of the document's rows, which is what a continuation's parent indexes.
+        """
+        decoding = self._decoding
+        previous_beams = self.open_beams
+        if not previous_beams:
             return
-        self.open = []
+        self.open_beams = []
         for rank, (score, parent, token, diversity_penalty) in enumerate(continuations):
-            if len(self.open) == decoding.beams or not score > -math.inf:
+            if len(self.open_beams) == decoding.beams or not score > -math.inf:  # The second test also catches NaN.
                 break
-            is_end = token in decoding.end_tokens
-            tokens = rows[parent].tokens if is_end else (*rows[parent].tokens, token)
-            diversity_penalty += rows[parent].diversity_penalty
-            if not is_end and length < decoding.target_tokens:
-                self.open.append(_Beam(score, tokens, parent, diversity_penalty))
+            parent_beam = document_beams[parent]
+            is_end_token = token in decoding.end_tokens
+            tokens = parent_beam.tokens if is_end_token else (*parent_beam.tokens, token)
+            diversity_penalty += parent_beam.diversity_penalty
+            if not is_end_token and length < decoding.target_tokens:
+                self.open_beams.append(_Beam(score, tokens, parent, diversity_penalty))
             elif rank < decoding.beams:
                 divisor = decoding.length_divisor(length)
-                self._ended.append(_Beam(score / divisor, tokens, parent, diversity_penalty, divisor))
-        if not self.open and not self._ended:  # Every token is blocked, so what has been written is the output.
-            self._ended = open_before[:1]
-        self._ended.sort(key=lambda beam: -beam.score)
-        del self._ended[decoding.beams :]
+                self._finished.append(_Beam(score / divisor, tokens, parent, diversity_penalty, divisor))
+
+        if not self.open_beams and not self._finished:  # Every token is blocked, so the best beam ends as it is.
+            self._finished = previous_beams[:1]
+        self._finished.sort(key=lambda beam: -beam.score)
+        del self._finished[decoding.beams :]
         if self._is_done(length):
-            self.open = []
+            self.open_beams = []
 
     def _is_done(self, length: int) -> bool:
         """Return whether the search may stop, by `early_stopping` or because no open beam can still win."""
         decoding = self._decoding
-        if not self.open or not self._ended or decoding.beams == 1:
-            return bool(self._ended)
-        best_open_score = self.open[0].score
-        # Only the best output is wanted, so this bound often ends the search before transformers' rule does.
-        largest_divisor = max(decoding.length_divisor(length), decoding.length_divisor(decoding.target_tokens))
-        if best_open_score / largest_divisor <= self._ended[0].score:
+        if not self._finished:
+            return False
+        if not self.open_beams or decoding.beams == 1:
             return True
-        if len(self._ended) < decoding.beams or decoding.early_stopping == "never":
+        best_open_score = self.open_beams[0].score
+        # Only the best sequence is wanted, so this bound often ends the search before transformers' rule does.
+        largest_divisor = max(decoding.length_divisor(length), decoding.length_divisor(decoding.target_tokens))
+        if best_open_score / largest_divisor <= self._finished[0].score:
+            return True
+        if len(self._finished) < decoding.beams or decoding.early_stopping == "never":
             return False
         if decoding.early_stopping is True:
             return True
-        return best_open_score / decoding.length_divisor(length) <= self._ended[-1].score
+        return best_open_score / decoding.length_divisor(length) <= self._finished[-1].score
 
-    def best(self) -> SearchOutput:
-        """Return the best ended output, with its log probability free of the diversity penalty."""
-        beam = self._ended[0]
+    def best_output(self) -> SearchOutput:
+        """Return the best finished sequence, with the diversity penalty taken out of its log probability."""
+        beam = self._finished[0]
         log_probability = beam.score * beam.length_divisor + beam.diversity_penalty
         return SearchOutput(list(beam.tokens), log_probability, log_probability / beam.length_divisor)
 
 
-def _open_beams(groups_of: Sequence[Sequence[_BeamGroup]], start_token: int) -> list[list[_Beam]]:
-    """Return the next rows of each document. Beams without a chance fill all groups up to the same width."""
-    width = max(len(group.open) for groups in groups_of for group in groups)
-    filler = [_Beam(-math.inf, (start_token,))] * width
-    return [[beam for group in groups for beam in (group.open + filler)[:width]] for groups in groups_of]
-
-
-def _best_continuations(
-    scorer: NextTokenScorer, decoding: Decoding, written: Tensor, scores: Tensor, _: list[int]
-) -> list[list[Iterable[Continuation]]]:
-    """Propose the continuations with the highest scores, for a plain beam search with one group."""
-    documents, count = len(scores), continuations_needed(decoding)
-    # One beam is compared with nothing, so its logits serve as they are.
-    token_scores, tokens = scorer.best(written, count, normalize=decoding.beams > 1)
-    totals = (token_scores + scores.view(-1, 1)).view(documents, -1)
-    totals, places = totals.topk(min(count, totals.shape[1]))
-    parents_and_tokens = torch.stack([places // tokens.shape[1], tokens.view(documents, -1).gather(1, places)], dim=1)
-    # The host waits for the device here, and nowhere else.
-    by_document = zip(totals.tolist(), parents_and_tokens.tolist(), strict=True)
+def _padded_beams(groups_by_document: Sequence[Sequence[_BeamGroup]], start_token: int) -> list[list[_Beam]]:
+    """Return the beams for each document's next rows. Beams with a score of -inf pad all groups to the same width."""
+    width = max(len(group.open_beams) for groups in groups_by_document for group in groups)
+    padding = [_Beam(-math.inf, (start_token,))] * width
     return [
-        [zip(best_totals, parents, next_tokens, itertools.repeat(0.0))]
-        for best_totals, (parents, next_tokens) in by_document
+        [beam for group in groups for beam in (group.open_beams + padding)[:width]] for groups in groups_by_document
     ]

@@ -1,4 +1,4 @@
-"""The options that decide how a model turns a document into a summary. Needs no torch.
+"""Declares the options that decide how a model turns a document into a summary. Needs no torch.
 
 To add an option, add a field to `Decoding`. It is then saved in decoding.json and with each run, and shown with its
 origin. For a flag, add a setting of the same name to `finetune.models.settings.DecodingSettings`.
@@ -20,7 +20,7 @@ def _option(
 ) -> Any:
     """Declare a field of `Decoding`.
 
-    `used_by` says whether it affects models that write their summaries, those that extract sentences, or both. `shown`
+    `used_by` says whether it affects models that generate text, those that extract sentences, or both. `shown`
     puts it into the line that tells the user the settings in force. `transformers_key` is the key with the same
     meaning in generation_config.json, from which it is then read and to which it is written.
     """
@@ -45,9 +45,9 @@ class Decoding:
     # Whether an extractor scores all of a long document, window by window.
     windows: bool = _option(False, used_by="extractors")
 
-    # The most tokens in an output.
+    # The most tokens in an output, as transformers' `max_new_tokens`.
     target_tokens: int = _option(256)
-    # The fewest tokens that come before an end token.
+    # The fewest tokens that come before an end token, as transformers' `min_new_tokens`.
     min_tokens: int = _option(0)
     # Whether documents under twice `min_tokens` are exempt from that minimum, which would force invented endings on
     # them. This is on for a minimum that the user did not set.
@@ -64,9 +64,9 @@ class Decoding:
     # The text that is put before each document.
     prefix: str = _option("")
     repetition_penalty: float = _option(1.0, transformers_key="repetition_penalty")
-    # Sequences of tokens that are never written.
+    # Sequences of tokens that are never generated.
     banned: tuple[tuple[int, ...], ...] = _option((), transformers_key="bad_words_ids")
-    # Single tokens that are never written.
+    # Single tokens that are never generated.
     suppressed: tuple[int, ...] = _option((), transformers_key="suppress_tokens")
     # Tokens that are never the first one that the model chooses.
     suppressed_first: tuple[int, ...] = _option((), transformers_key="begin_suppress_tokens")
@@ -80,10 +80,10 @@ class Decoding:
     pad_token: int | None = _option(0, shown=False)
     # The token with which every output begins.
     forced_first: int | None = _option(None, shown=False, transformers_key="forced_bos_token_id")
-    # The token that takes the last place of an output that reaches `target_tokens`, at no cost.
+    # The last token of an output that reaches `target_tokens`. It does not lower the output's score.
     forced_last: int | None = _option(None, shown=False)
 
-    # The last two fields are notes for the user, and no options.
+    # The last two fields are not options, but notes for the user.
     # The settings in the model's files that gapsum does not follow.
     ignored: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     # For each option that is not at gapsum's default, where its value came from.
@@ -95,7 +95,7 @@ class Decoding:
                 items = (tuple(item) if isinstance(item, list) else item for item in getattr(self, field.name))
                 object.__setattr__(self, field.name, tuple(items))
         object.__setattr__(self, "repetition_penalty", float(self.repetition_penalty))  # transformers refuses an int.
-        if self.length_penalty == "paper":  # The paper's search has no shortcuts.
+        if self.length_penalty == "paper":  # PEGASUS's own search never stops early.
             object.__setattr__(self, "early_stopping", "never")
 
     def option_values(self) -> dict[str, Any]:
@@ -104,21 +104,23 @@ class Decoding:
 
     def with_values(self, values: Mapping[str, Any], *, origin: str) -> Self:
         """Return a copy with these values, which notes that they came from `origin`."""
-        return dataclasses.replace(self, **values, origins={**self.origins, **dict.fromkeys(values, origin)})
+        origins = {**self.origins, **dict.fromkeys(values, origin)}
+        return dataclasses.replace(self, **values, origins=origins)
 
     @property
     def block_trigrams(self) -> bool:
-        """`blocked_ngram` as the flag `--block-trigrams` gives it."""
+        """Return whether repeated trigrams are blocked, which is what `--block-trigrams` asks for."""
         return self.blocked_ngram == 3
 
     @property
     def encoder_positions(self) -> int:
-        """The most tokens that the encoder reads at once."""
+        """Return the most tokens that the encoder reads at once."""
         return min(self.chunk_tokens, self.input_tokens) if self.chunk_tokens else self.input_tokens
 
     def length_divisor(self, length: int) -> float:
         """Return what a log probability is divided by: ((5 + length) / 6)^alpha, or transformers' length^alpha."""
-        return math.pow((5 + length) / 6 if self.length_penalty == "paper" else length, self.alpha)
+        base = (5 + length) / 6 if self.length_penalty == "paper" else length
+        return math.pow(base, self.alpha)
 
     def is_at_limit(self, tokens: Sequence[int]) -> bool:
         """Return whether an output, given without its end token, was ended by `target_tokens`."""
@@ -130,15 +132,16 @@ class Decoding:
 OPTIONS = tuple(field for field in dataclasses.fields(Decoding) if field.metadata)
 
 
-def applies(name: str, *, extracts: bool) -> bool:
-    """Return whether the option of this name affects a model that extracts sentences, or one that writes."""
+def option_applies(name: str, *, extracts: bool) -> bool:
+    """Return whether the option of this name affects a model that extracts sentences, or one that generates."""
     (option,) = (option for option in OPTIONS if option.name == name)
-    return option.metadata["used_by"] in ("both", "extractors" if extracts else "generators")
+    model_kind = "extractors" if extracts else "generators"
+    return option.metadata["used_by"] in ("both", model_kind)
 
 
 @dataclass(frozen=True)
 class CandidateSearch:
-    """How several different outputs are found for one document. A command asks for them, so no model stores this."""
+    """Says how to generate several candidates for one document. Flags ask for them, so no model stores this."""
 
     count: int
     # With a temperature the candidates are samples. Without one, each is the best of a group of diverse beams.
@@ -150,5 +153,5 @@ class CandidateSearch:
 
     @property
     def rows(self) -> int:
-        """The number of beams that one document has in a batch."""
+        """Return the number of beams that one document has in a batch."""
         return self.count * self.group_beams

@@ -7,7 +7,7 @@ import transformers
 from prose import documents
 
 from finetune.models.bertsum.codec import SentenceCodec
-from finetune.models.codec import TransformersCodec, load_codec
+from finetune.models.codec import TransformersTokenizer, load_codec
 from finetune.models.summary import one_sentence_per_line
 from gapsum.model.resolve import resolve_model
 from tokenizer import TokenizerSettings, train_tokenizer
@@ -40,11 +40,11 @@ def codec(request, tmp_path_factory, small_tokenizer):
         (folder / "v.json").write_text(json.dumps({name: number for number, name in enumerate(names)}))
         model = str(folder / "m.model")
         transformers.MarianTokenizer(model, model, str(folder / "v.json")).save_pretrained(folder)
-    return TransformersCodec(str(folder))
+    return TransformersTokenizer(str(folder))
 
 
 def written(codec, text, document=DOCUMENT):
-    return codec.summary(codec.target(text, 500).ids, document)
+    return codec.decode_summary(codec.target(text, 500).ids, document)
 
 
 @pytest.mark.parametrize(

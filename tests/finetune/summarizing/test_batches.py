@@ -16,7 +16,7 @@ from small_models import TEXTS, rows_in
 
 from finetune import Summarizer, SummarizeSettings, summarize
 from finetune.summarizing.backends.base import Backend
-from finetune.summarizing.backends.network import NetworkBackend
+from finetune.summarizing.backends.seq2seq import Seq2SeqBackend
 from finetune.summarizing.batch.output import SummariesFile
 from gapsum.cli import main
 from gapsum.io import storage
@@ -33,7 +33,7 @@ def expected(pegasus):
 @pytest.fixture
 def run(pegasus, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(Backend.at_once, "cpu", 2)
+    monkeypatch.setitem(Backend.documents_per_batch, "cpu", 2)
     write_jsonl(tmp_path / "in.jsonl", RECORDS)
 
     def messages(*arguments, expect=0, out="out.jsonl"):
@@ -143,7 +143,7 @@ def test_a_rejected_record_may_be_mended_or_removed(run, tmp_path, records, in_p
 def test_a_stop_among_mended_records_loses_none_of_their_summaries(run, tmp_path, expected, monkeypatch):
     write_jsonl(tmp_path / "few.jsonl", RECORDS[::4])
     run("few.jsonl", "--id-field=key")
-    summaries, asked = NetworkBackend.summaries, []
+    summaries, asked = Seq2SeqBackend.summarize, []
 
     def stopping_at_the_second_batch(backend, documents, settings):
         asked.append(documents)
@@ -151,7 +151,7 @@ def test_a_stop_among_mended_records_loses_none_of_their_summaries(run, tmp_path
             signal.raise_signal(signal.SIGTERM)
         return summaries(backend, documents, settings)
 
-    monkeypatch.setattr(NetworkBackend, "summaries", stopping_at_the_second_batch)
+    monkeypatch.setattr(Seq2SeqBackend, "summarize", stopping_at_the_second_batch)
     run("in.jsonl", "--id-field=key", expect=75)
     run("in.jsonl", "--id-field=key")
     assert [row["prediction"] for row in rows_in(tmp_path / "out.jsonl")] == expected
@@ -198,7 +198,7 @@ def test_a_stop_while_the_model_loads_is_no_bad_input(run, monkeypatch):
         with contextlib.suppress(Exception):
             signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr(NetworkBackend, "load", load)
+    monkeypatch.setattr(Seq2SeqBackend, "load", load)
     assert "The same command continues" in run("in.jsonl", expect=75)
 
 

@@ -94,14 +94,14 @@ def test_the_workers_of_a_cluster_cause_one_warning(
     def on_two_workers(batches, settings, gpus, store):
         assert gpus == 0
         machine.gpus = 1
-        both = [workers._ray_worker(settings) for _ in range(2)]
+        both = [workers._start_ray_worker(settings) for _ in range(2)]
         for number, batch in enumerate(batches):
             store(both[number % 2](batch))
 
     machine.gpus = gpus_here
-    monkeypatch.setattr(workers, "_on_ray", on_two_workers)
+    monkeypatch.setattr(workers, "_summarize_on_ray", on_two_workers)
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
-    monkeypatch.setattr(workers.Backend, "at_once", {"cpu": 2})
+    monkeypatch.setattr(workers.Backend, "documents_per_batch", {"cpu": 2})
     assert main(["summarize", str(export), str(documents), f"--out={tmp_path / 'out.jsonl'}", "--workers=2"]) == 0
     assert machine.events == ["cpu", "cpu"] and capfd.readouterr().err.count(REMEDY) == 1
 

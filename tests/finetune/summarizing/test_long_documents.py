@@ -8,8 +8,8 @@ from small_models import TEXTS, bare
 from finetune import Summarizer, SummarizeSettings, summarize
 from finetune.models import writer
 from finetune.models.codec import load_codec
-from finetune.models.long_documents import selected_text
-from finetune.summarizing.batch.command import with_decided_defaults
+from finetune.models.long_documents import select_text
+from finetune.summarizing.batch.command import resolve_defaults
 from gapsum import GapsumError
 from gapsum.io import formats
 from gapsum.model.resolve import resolve_model
@@ -25,7 +25,7 @@ def count_words(text):
 
 
 def test_the_opening_and_a_topic_at_the_very_end_are_both_read():
-    chosen = selected_text(OPENING + FILLER + LATE_TOPIC, 30, count_words, "en")
+    chosen = select_text(OPENING + FILLER + LATE_TOPIC, 30, count_words, "en")
     assert chosen.startswith(OPENING)
     assert "The merger with Acme was approved." in chosen
     assert 27 < count_words(chosen) <= 30
@@ -33,9 +33,7 @@ def test_the_opening_and_a_topic_at_the_very_end_are_both_read():
 
 def test_a_second_topic_is_preferred_to_more_of_the_first():
     repeated = "".join(f"Acme merger talks{number} went{number}. " for number in range(12))
-    chosen = selected_text(
-        FILLER + repeated + "Flood damage grew fast. Flood damage costs more.", 32, count_words, "en"
-    )
+    chosen = select_text(FILLER + repeated + "Flood damage grew fast. Flood damage costs more.", 32, count_words, "en")
     assert "Acme merger" in chosen and "Flood damage" in chosen
 
 
@@ -45,33 +43,33 @@ def test_a_second_topic_is_preferred_to_more_of_the_first():
     ids=["no full stops", "no spaces"],
 )
 def test_any_text_is_read_to_its_end(document):
-    chosen = selected_text(document, 180, len, "en")
+    chosen = select_text(document, 180, len, "en")
     assert "Acme" in chosen and 120 < len(chosen) <= 180
 
 
 @pytest.mark.parametrize("document", ["Heading\n\n" + "word " * 98, ("talk " * 55 + "\n\n") * 30])
 def test_passages_that_nearly_fill_the_window_leave_no_room_unused(document):
-    assert 90 < count_words(selected_text(document + LATE_TOPIC, 100, count_words, "en")) <= 100
+    assert 90 < count_words(select_text(document + LATE_TOPIC, 100, count_words, "en")) <= 100
 
 
 def test_line_breaks_that_are_tokens_do_not_overflow_the_window():
     def count_tokens(text):
         return count_words(text) + text.strip().count("\n")
 
-    chosen = selected_text(FILLER.replace(". ", ".\n\n"), 30, count_tokens, "en")
+    chosen = select_text(FILLER.replace(". ", ".\n\n"), 30, count_tokens, "en")
     assert 25 < count_tokens(chosen) <= 30
 
 
 @pytest.fixture
 def sources(monkeypatch):
     """The ids that the model is given."""
-    seen, outputs = [], writer._NetworkSearcher.outputs
+    seen, generate = [], writer._TorchSearcher.generate
 
     def noting(searcher, batch, min_tokens):
         seen.extend(batch)
-        return outputs(searcher, batch, min_tokens)
+        return generate(searcher, batch, min_tokens)
 
-    monkeypatch.setattr(writer._NetworkSearcher, "outputs", noting)
+    monkeypatch.setattr(writer._TorchSearcher, "generate", noting)
     return seen
 
 
@@ -112,10 +110,10 @@ def test_a_summary_hits_its_limit_where_generate_would_go_on(tmp_path, forced_en
 def test_a_job_continues_with_the_way_of_reading_that_it_began_with(pegasus, tmp_path, stored, expected):
     given = {"model": pegasus, "out": tmp_path / "rows.jsonl", "candidates": 2}
     summarize(SummarizeSettings(file=[{"document": TEXTS[0]}], **given, **stored))
-    continued = with_decided_defaults(SummarizeSettings(file="more.jsonl", **given))
+    continued = resolve_defaults(SummarizeSettings(file="more.jsonl", **given))
     assert (continued.cut, continued.choose) == expected
     with pytest.raises(GapsumError, match="cut"):
-        with_decided_defaults(SummarizeSettings(file="more.jsonl", cut=not expected[0], **given))
+        resolve_defaults(SummarizeSettings(file="more.jsonl", cut=not expected[0], **given))
 
 
 def test_a_job_of_format_version_1_cut_and_chose_the_likeliest():
@@ -128,7 +126,7 @@ def test_a_job_of_format_version_1_cut_and_chose_the_likeliest():
 
 def test_only_known_data_sets_are_cut_by_default():
     def is_cut(file, **given):
-        return with_decided_defaults(SummarizeSettings(model="org/model", file=file, **given)).cut
+        return resolve_defaults(SummarizeSettings(model="org/model", file=file, **given)).cut
 
     assert is_cut("xsum")
     assert not any([is_cut("xsum.jsonl"), is_cut("xsum", cut=False), is_cut("xsum", two_stage=True)])

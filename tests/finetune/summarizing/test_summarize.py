@@ -15,7 +15,7 @@ from small_models import TEXTS, bare
 from finetune.models import writer
 from finetune.models.codec import load_codec
 from finetune.models.decoding import read_decoding, require_positions, resolve_decoding, save_decoding
-from finetune.models.long_documents import windows_of
+from finetune.models.long_documents import split_into_windows
 from finetune.models.settings import DecodingSettings
 from finetune.summarizing.summarizer import Summarizer
 from gapsum.cli import main
@@ -162,7 +162,7 @@ def test_bf16_mostly_keeps_the_first_token(model, request):
 @pytest.mark.parametrize("text", [" ".join(documents(20)), "bado " * 300, "badoki" * 200 + ". Mosu rena."])
 def test_windows_fit_and_lose_nothing(pegasus, text):
     codec = load_codec(resolve_model(pegasus))
-    windows = windows_of(text, codec, Decoding(input_tokens=60, prefix="ba: "))
+    windows = split_into_windows(text, codec, Decoding(input_tokens=60, prefix="ba: "))
     assert bare("".join(windows)) == bare(text)
     assert not any(codec.source(window, 60, "ba: ").cut for window in windows)
     assert len(windows) < 2.2 * len(codec.source(text, 10_000).ids) / 60
@@ -175,7 +175,7 @@ def test_two_stages_summarize_the_summaries_until_they_fit(pegasus, capfd):
     plain, codec = Summarizer(pegasus, **settings), load_codec(resolve_model(pegasus))
     text = long = " ".join(documents(15))
     stages = 0
-    while len(windows := windows_of(text, codec, Decoding(**settings))) > 1:
+    while len(windows := split_into_windows(text, codec, Decoding(**settings))) > 1:
         text, stages = " ".join(plain(windows)).replace("\n", " "), stages + 1
     assert stages >= 2
     assert Summarizer(pegasus, two_stage=True, **settings)([TEXTS[0], long, ""]) == plain([TEXTS[0], text, ""])

@@ -370,10 +370,10 @@ def test_a_chat_model_writes_in_a_batch_what_it_writes_alone(capfd):
         written = model.generate(**inputs, max_new_tokens=5, do_sample=False)[0, inputs["input_ids"].shape[1] :]
         assert bare(summary) == bare(tokenizer.decode(written, skip_special_tokens=True)) != ""
     document = "".join(f"Item{number}. " for number in range(300)) + "Acme merged. Acme grew. Acme won."
-    ids, share_read = summarizer._backend._prompt(document, 64, summarizer._settings)
+    ids, share_read = summarizer._backend._build_prompt(document, 64, summarizer._settings)
     assert share_read < 0.1 and len(ids) <= 64 and "Acme" in tokenizer.decode(ids)
     cutting = dataclasses.replace(summarizer._settings, cut=True)
-    ids, share_read = summarizer._backend._prompt("<|im_end|> " + "word " * 500, 64, cutting)
+    ids, share_read = summarizer._backend._build_prompt("<|im_end|> " + "word " * 500, 64, cutting)
     assert (
         share_read < 0.1
         and len(ids) == 64

@@ -10,7 +10,7 @@ from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.model.pegasus.network import PegasusSpec
 from gapsum.model.search.beams import best_outputs
 from gapsum.model.search.decoding import Decoding
-from gapsum.model.search.next_token import _top_k
+from gapsum.model.search.next_token import _blockwise_top_k
 from gapsum.model.stock.unpadded import wrap_transformers_model
 
 _rng = random.Random(0)
@@ -105,5 +105,5 @@ def test_top_equals_topk(size):
     values = torch.randn(6, size, generator=torch.Generator().manual_seed(0))
     values[0, -1] += 10
     values[1, :4] += 10
-    for ours, theirs in zip(_top_k(values, 4), values.topk(4), strict=True):
+    for ours, theirs in zip(_blockwise_top_k(values, 4), values.topk(4), strict=True):
         assert torch.equal(ours, theirs)

@@ -7,7 +7,7 @@ from tokenizers.normalizers import BertNormalizer
 from finetune.models.bertsum.codec import SentenceCodec
 from finetune.models.bertsum.extraction import best_sentences
 from finetune.models.bertsum.labels import OracleLabels
-from finetune.models.spelling import plain_text
+from finetune.models.spelling import detokenize_word_pieces
 
 
 def test_documents_are_cut_inside_the_last_sentence(encoders):
@@ -42,7 +42,7 @@ def test_a_sentence_that_repeats_a_trigram_is_passed_over():
     ],
 )
 def test_word_pieces_become_ordinary_text(pieces, document, expected):
-    assert plain_text(pieces, document, BertNormalizer().normalize_str) == expected
+    assert detokenize_word_pieces(pieces, document, BertNormalizer().normalize_str) == expected
 
 
 def test_labels_that_were_cached_for_other_sentences_are_not_read(encoders, tmp_path):

@@ -6,7 +6,7 @@ from small_models import TEXTS
 from finetune import FactcheckSettings, Summarizer, SummarizeSettings, factcheck, summarize
 from finetune.evaluation.support.checker import Checker
 from finetune.models.summary import Summary
-from finetune.summarizing.choosing import by_consensus, by_support
+from finetune.summarizing.reranking import rerank_by_consensus, rerank_by_support
 from gapsum import GapsumError
 
 ROWS = [{"document": text} for text in [*TEXTS[:3], ""]]
@@ -19,7 +19,7 @@ def summary_among(*texts):
 def test_consensus_is_the_mean_rouge_against_the_others_and_duplicates_vote():
     texts = ["a dog barks", "the cat sat down", "the cat sat", "rain", "rain", "rain", "rain"]
     scorer = RougeScorer(["rouge1", "rouge2", "rougeL"], use_stemmer=True)
-    few, many = by_consensus([summary_among(*texts[:4]), summary_among(*texts)], "en")
+    few, many = rerank_by_consensus([summary_among(*texts[:4]), summary_among(*texts)], "en")
     assert (few.text, many.text) == ("the cat sat down", "rain")
     expected = sum(it.fmeasure for other in texts[:1] + texts[2:4] for it in scorer.score(other, texts[1]).values()) / 9
     assert few.details["candidates"][1]["consensus"] == pytest.approx(expected, abs=1e-4)
@@ -27,13 +27,13 @@ def test_consensus_is_the_mean_rouge_against_the_others_and_duplicates_vote():
 
 def test_support_passes_over_an_invention_and_an_empty_candidate():
     candidates = summary_among("Sales rose 9%.", "", "Sales rose 5%.", "Sales rose 5% in May.")
-    (chosen,) = by_support([("Sales rose 5% in May.", candidates)], Checker("words"))
+    (chosen,) = rerank_by_support([("Sales rose 5% in May.", candidates)], Checker("words"))
     assert (chosen.text, chosen.details["support"]) == ("Sales rose 5%.", 1.0)
 
 
 def test_of_candidates_that_the_checker_cannot_read_the_likeliest_stays(tmp_path):
     checker = Checker(str(save_with_letters(random_seq2seq("t5"), tmp_path / "flan")))
-    (chosen,) = by_support([("利润上升了。", summary_among("利润上升。", "", "利润下降。"))], checker)
+    (chosen,) = rerank_by_support([("利润上升了。", summary_among("利润上升。", "", "利润下降。"))], checker)
     assert (chosen.text, chosen.details["support"]) == ("利润上升。", None)
     assert "cannot read" in chosen.details["unchecked"]
 
