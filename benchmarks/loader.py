@@ -23,7 +23,8 @@ from gapsum.training.reporting.metrics import read_metrics
 from pretrain import PretrainSettings, ShardFolder
 from pretrain.gaps.masking import Masker
 from pretrain.shards.stream import Stream
-from pretrain.training.settings import objective_of
+from pretrain.training.objective import objective_of
+from pretrain.training.plan import resolve
 from tokenizer import Tokenizer
 
 _BATCH_SIZE = 8192
@@ -39,7 +40,8 @@ _CHECKOUT = Path(__file__).resolve().parent.parent
 def stream_of(shards: str, preset: str) -> Stream:
     """Return the stream of training examples that a preset would draw from the shards."""
     folder = ShardFolder(shards)
-    objective = objective_of(PretrainSettings._from_values({"shards": shards, "out": "", "preset": preset}))
+    settings = PretrainSettings._from_values({"shards": shards, "out": "", "preset": preset})
+    objective = objective_of(resolve(settings, is_estimate=True).settings)
     masker = Masker(objective, Tokenizer.load(folder.tokenizer_folder).word_starts())
     return Stream([folder], (), masker, _BATCH_SIZE, 0)
 

@@ -44,7 +44,7 @@ def main() -> None:
     _time_calls(executor, executor._attempt, "cell")
     _time_calls(Loop, Loop.train_step, "work")
     _time_calls(Loop, Loop.validate, "work")
-    _time_calls(Tester, Tester._summaries, "work")
+    _time_calls(Tester, Tester._predict, "work")
     _time_calls(Loop, Loop.save_checkpoint, "saving")
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(sys.stderr):
         values = {

@@ -1,7 +1,5 @@
 """Fine-tuning, summarizing and scoring. Only the names in `__all__` are public."""
 
-from finetune.calibration.command import calibrate
-from finetune.calibration.settings import CalibrateSettings
 from finetune.evaluation.baseline import BaselineSettings, baseline
 from finetune.evaluation.command import EvaluateSettings, evaluate
 from finetune.evaluation.factcheck import FactcheckSettings, factcheck
@@ -12,7 +10,8 @@ from finetune.summarizing.batch.command import summarize
 from finetune.summarizing.batch.settings import SummarizeSettings
 from finetune.summarizing.summarizer import Summarizer
 from finetune.sweeps.command import SweepSettings, sweep
-from finetune.training.command import FinetuneSettings, finetune
+from finetune.training.command import calibrate, finetune
+from finetune.training.settings import CalibrateSettings, FinetuneSettings
 
 __all__ = [
     "BaselineSettings",

@@ -6,14 +6,13 @@ from gapsum.io import storage
 from gapsum.model.architecture import Architecture
 from gapsum.model.resolve import resolve_model
 from gapsum.records import find_files
-from gapsum.runtime.progress import warn
 from gapsum.training.costs import C4_LENGTHS, Cost, Planned, ShardingCost, TrainingCost
 from gapsum.training.run import snapshot_folder
 from pretrain.sharding.command import ShardSettings
 from pretrain.shards.folder import ShardFolder
-from pretrain.training.doubts import doubts
-from pretrain.training.like_summaries import with_gaps_like_summaries
-from pretrain.training.settings import PretrainSettings, masker_of, new_architecture
+from pretrain.training.objective import masker_of, warn_of_waste
+from pretrain.training.plan import new_architecture, resolve
+from pretrain.training.settings import PretrainSettings
 from tokenizer.stock import load_tokenizer
 
 _C4_TEXT_BYTES = 750e9
@@ -62,8 +61,7 @@ def _text_bytes(corpus: str, max_files: int | None) -> float:
 
 def pretraining_costs(settings: PretrainSettings, planned: Planned) -> list[Cost]:
     """Describe a pretraining run's model and examples. Shards that exist already are sampled for their lengths."""
-    if settings.gaps_like and storage.exists(settings.gaps_like):
-        settings = with_gaps_like_summaries(settings)
+    settings = resolve(settings, is_estimate=True).settings
     paths = [storage.absolute(path) for path in settings.shards]
     if all(storage.exists(storage.join(path, "manifest.json")) for path in paths):
         embedding_rows, source_tokens, target_tokens = _measure_shards(settings, [ShardFolder(path) for path in paths])
@@ -108,8 +106,7 @@ def _measure_shards(settings: PretrainSettings, folders: list[ShardFolder]) -> t
     tokenizer = load_tokenizer(folders[0].tokenizer_folder)
     stream = Stream(folders, settings.weights, masker_of(settings, tokenizer), _SAMPLED_EXAMPLES, 0)
     sample = stream.training(1, range(_SAMPLED_EXAMPLES))
-    for doubt in doubts(settings, folders, sample):
-        warn(doubt)
+    warn_of_waste(settings, folders, sample)
     source_tokens = sum(len(example.pair.source) for example in sample) / _SAMPLED_EXAMPLES
     target_tokens = sum(len(example.pair.target) for example in sample) / _SAMPLED_EXAMPLES
     return tokenizer.size, source_tokens, target_tokens

@@ -20,6 +20,7 @@ from gapsum.io import storage
 from gapsum.io.formats import FIRST_SPLIT_RULES, SPLIT_RULES
 from gapsum.runtime.credentials import redacted
 from gapsum.runtime.progress import say_once
+from gapsum.training.cool_down import origin_run
 from gapsum.training.progress import is_run
 from gapsum.training.run import FOLDS_FOLDER, RunFolder
 
@@ -86,7 +87,10 @@ def resolve_split_rules(settings: InputSettings) -> int:
     if not values.get("out"):
         return SPLIT_RULES
     out = storage.absolute(values["out"])
-    for run in filter(None, (out, storage.join(out, FOLDS_FOLDER, "1"), values.get("cool_down_from"))):
+    runs = [out, storage.join(out, FOLDS_FOLDER, "1")]
+    if checkpoint := values.get("cool_down_from"):
+        runs.append(origin_run(checkpoint).path)
+    for run in runs:
         if rules := _rules_of_run(run):
             return rules
     datasets = _as_sequence(values.get("dataset") or values.get("datasets"))  # A sweep has several, and several models.

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from finetune.models.bertsum.design import BertsumDesign
 from finetune.models.generation_config import decoding_from_transformers, generation_config, max_positions
-from finetune.models.settings import CHUNKED_INPUT_TOKENS, DecodingSettings
+from finetune.models.settings import CHUNKED_INPUT_TOKENS, DecodingSettings, GenerationSettings
 from gapsum.io import formats, storage
 from gapsum.model.config import read_non_null_values
 from gapsum.model.resolve import Model
@@ -41,7 +41,7 @@ class DecodingPreset(NamedTuple):
 
 
 def resolve_decoding(
-    model_decoding: Decoding, flags: DecodingSettings, preset: DecodingPreset | None = None
+    model_decoding: Decoding, flags: GenerationSettings, preset: DecodingPreset | None = None
 ) -> Decoding:
     """Return the model's own decoding, overridden by the preset and then by the flags."""
     decoding = model_decoding
@@ -50,9 +50,9 @@ def resolve_decoding(
     return decoding.with_values(_values_from_flags(flags, decoding), origin=_FLAGS_ORIGIN)
 
 
-def _values_from_flags(flags: DecodingSettings, before: Decoding) -> dict[str, Any]:
+def _values_from_flags(flags: GenerationSettings, before: Decoding) -> dict[str, Any]:
     """Return the values that the flags give, and those that must change with them."""
-    values = {name: getattr(flags, name) for name in _FLAG_NAMES if getattr(flags, name) is not None}
+    values = {name: getattr(flags, name) for name in _FLAG_NAMES if getattr(flags, name, None) is not None}
     if "block_trigrams" in values:
         values["blocked_ngram"] = 3 if values.pop("block_trigrams") else 0
 

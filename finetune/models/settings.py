@@ -16,8 +16,8 @@ _MIN_CHUNK_TOKENS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecodingSettings(Settings):
-    """Each flag sets the field of `Decoding` that has its name. A flag that is None leaves that field as it is."""
+class GenerationSettings(Settings):
+    """The flags of `DecodingSettings` that apply to a model which writes its summaries."""
 
     input_tokens: int | None = setting(
         "the model's window: how many tokens of a document it reads", None, minimum=4, topic="Decoding"
@@ -42,16 +42,12 @@ class DecodingSettings(Settings):
     block_trigrams: bool | None = setting(
         "block repeated trigrams, in generated text and among extracted sentences", None
     )
-    sentences: int | None = setting(
-        "the most sentences that an extractive model takes", None, minimum=1, maximum=1000, topic="BERTSUM"
-    )
-    windows: bool | None = setting("let an extractive model score all of a long document, window by window", None)
     prefix: str | None = setting("text to put before each document, such as T5's 'summarize: '", None, topic="Decoding")
     language: str | None = setting("the language of the text, for finding sentence ends", None, metavar="CODE")
 
     @classmethod
-    def _defaults_by_case(cls) -> Mapping[str, Mapping[str, Any]]:
-        return {"": {field.name: "the model's own" for field in dataclasses.fields(DecodingSettings)}}
+    def _usual_defaults(cls) -> Mapping[str, Any]:
+        return {field.name: "the model's own" for field in dataclasses.fields(DecodingSettings)}
 
     def _check_together(self) -> None:
         super()._check_together()
@@ -70,6 +66,16 @@ class DecodingSettings(Settings):
             if value is not None and value is not False:
                 what_it_does = "extracts sentences" if extracts else "writes its summaries"
                 raise GapsumError(f"{flag_of(name)} does not apply to {model}, which {what_it_does}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodingSettings(GenerationSettings):
+    """Each flag sets the field of `Decoding` that has its name. A flag that is None leaves that field as it is."""
+
+    sentences: int | None = setting(
+        "the most sentences that an extractive model takes", None, minimum=1, maximum=1000, topic="BERTSUM"
+    )
+    windows: bool | None = setting("let an extractive model score all of a long document, window by window", None)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,1 +1,1 @@
-"""`gapsum sweep`: many runs of `gapsum finetune`, planned as cells and gathered into one report."""
+"""`gapsum sweep`: many runs of `gapsum finetune`, called cells, whose scores are gathered into one report."""

@@ -1,4 +1,7 @@
-"""The settings of `gapsum sweep`: those of `gapsum finetune`, and the lists to cross."""
+"""The flags of `gapsum sweep`: those of `gapsum finetune`, and the lists whose combinations are its cells.
+
+A sweep decides no default itself. Each cell is a `gapsum finetune` command line, which resolves its own plan.
+"""
 
 import itertools
 from dataclasses import dataclass
@@ -6,19 +9,21 @@ from typing import Any, Literal
 
 from cluster.jobs.placement import Placement
 from finetune.data.in_memory import rows_to_cached_datasets
-from finetune.models.bertsum.presets import is_pretrained
+from finetune.models.bertsum.presets import has_pretrained_encoder
 from finetune.reports.results import PREDICTIONS_HELP
 from finetune.training.presets import FEW_SHOT
 from finetune.training.settings import FinetuneOptions
 from gapsum.commands.command import read_value
-from gapsum.commands.settings import FROM_PRESET, flag_of, setting, spec_named, specs_of
+from gapsum.commands.settings import flag_of, setting, spec_named, specs_of
 from gapsum.runtime.errors import GapsumError
-from gapsum.training.settings import USUAL_TRAINING
+from gapsum.training.defaults import USUAL_TRAINING
 
+# In --init, this word stands for a model with random weights.
 SCRATCH = "scratch"
-# Settings that only its cells get.
-FROM_NOTHING = ("tokenizer", "decoder_layers")
-_USUAL = USUAL_TRAINING | {"preset": "base"}
+# Only the cells that start from scratch get these settings.
+SCRATCH_ONLY_SETTINGS = ("tokenizer", "decoder_layers")
+_SAME_DOCUMENTS = "All cells are tested on the same documents."
+# The settings that --grid refuses, each with the reason or the remedy.
 _NOT_IN_A_GRID = {
     "seed": "Use --seeds.",
     "examples": "Use --examples.",
@@ -27,55 +32,62 @@ _NOT_IN_A_GRID = {
     "limited_recall": "All cells are scored in the same way.",
     "cut": "All cells are tested in the same way.",
     "out": "Each cell gets a folder in --out.",
-    **dict.fromkeys(("folds", "test_size", "validation_size"), "All cells are tested on the same documents."),
-    **dict.fromkeys(("test_examples", "split_rules", "encoding"), "All cells are tested on the same documents."),
+    **dict.fromkeys(("folds", "test_size", "validation_size"), _SAME_DOCUMENTS),
+    **dict.fromkeys(("test_examples", "split_rules", "encoding"), _SAME_DOCUMENTS),
 }
+
+
+def _sizes_as_text(sizes: Any) -> list[str]:
+    """Return `--examples` as texts, since Python and TOML may give numbers."""
+    if not isinstance(sizes, list | tuple):
+        sizes = [sizes]
+    return [str(size) for size in sizes]
 
 
 @dataclass(frozen=True, kw_only=True)
 class SweepSettings(Placement, FinetuneOptions):
     """The settings of `gapsum sweep`."""
 
-    out: str = setting("the sweep's folder; the same command continues it", metavar="DIR", may_change=True)
-    seed: int | None = setting("one seed, in place of --seeds", None, minimum=0)  # type: ignore[assignment]
+    out: str = setting("the sweep's folder; the same command continues the sweep", metavar="DIR", may_change=True)
+    seed: int | None = setting("a single seed, in place of --seeds", None, minimum=0)  # type: ignore[assignment]
     keep_weights: Literal["all", "model", "none"] = setting(
-        "what each finished cell keeps: checkpoints and model, the model, or neither",
+        "what each finished cell keeps: its checkpoints and its model, the model alone, or neither",
         "none",
         may_change=True,
         topic="Checkpoints and metrics",
     )
     datasets: tuple[str, ...] = setting(
-        "known names, NAME=PATH, files or folders", positional=True, metavar="DATASET", convert=rows_to_cached_datasets
+        "the data sets: known names, NAME=PATH, files or folders",
+        positional=True,
+        metavar="DATASET",
+        convert=rows_to_cached_datasets,
     )
     init: tuple[str, ...] = setting(
-        f"starting models: runs, transformers folders, hub names, or {SCRATCH} for none",
+        f"the models to start from: runs, transformers folders, hub names, or {SCRATCH} for random weights",
         metavar="MODEL,...",
         topic="Main options",
     )
     examples: tuple[str, ...] = setting(
-        "sizes of the training set: numbers, or all",
+        "the numbers of training examples to try; all takes the whole training split",
         ("0", "10", "100", "1000", "10000"),
         metavar="N,N,...",
-        convert=lambda sizes: [str(size) for size in (sizes if isinstance(sizes, list | tuple) else [sizes])],
+        convert=_sizes_as_text,
     )
-    seeds: tuple[int, ...] = setting("each draws its own examples", (0, 1, 2), minimum=0, metavar="N,N,...")
+    seeds: tuple[int, ...] = setting(
+        "the seeds to try; each draws its own training examples", (0, 1, 2), minimum=0, metavar="N,N,..."
+    )
     grid: tuple[str, ...] = setting(
-        "values to try for another setting, chosen among by validation; may be repeated",
+        "values to try for another flag, of which validation chooses the best; may be repeated",
         (),
         repeated=True,
         metavar="NAME=V1,V2",
     )
     predictions: tuple[str, ...] = setting(PREDICTIONS_HELP, (), repeated=True, metavar="NAME=FILE")
-    gather: bool = setting("run no cell, and write the tables and the report from those that are finished", False)
+    gather: bool = setting("run no cell, and write the tables and the report from the cells that are finished", False)
     dry_run: bool = setting("print the cells that would run, or with --on what would be submitted", False)
 
-    def __post_init__(self) -> None:
-        # What is left to the preset stays open: each cell has its own, by data set and size.
-        for spec in specs_of(type(self)):
-            if (value := getattr(self, spec.name)) is not FROM_PRESET:
-                object.__setattr__(self, spec.name, spec.checked(value))
-            elif spec.name in _USUAL and not self._is_few_shot():
-                object.__setattr__(self, spec.name, _USUAL[spec.name])
+    def _check_together(self) -> None:
+        """Check the sweep's own flags. Those of `gapsum finetune` are checked in each cell, with its grid's values."""
         if self.seed is not None:
             if self.seeds not in (spec_named(SweepSettings, "seeds").default, (self.seed,)):
                 raise GapsumError("--seed is one seed in place of --seeds. Give one of them.")
@@ -83,57 +95,68 @@ class SweepSettings(Placement, FinetuneOptions):
         for name in ("examples", "seeds"):
             if not getattr(self, name):
                 raise GapsumError(f"{flag_of(name)} needs at least one value.")
-        self._sizes()
-        varied = self._grid_points()[0]
-        given = self._options()
-        if twice := [name for name in varied if name in given and name != "keep_weights"]:
-            raise GapsumError(f"{flag_of(twice[0])} is given, and is also in --grid. Leave one out.")
-        if SCRATCH not in self.init and (name := next(filter((given | varied).__contains__, FROM_NOTHING), "")):
-            raise GapsumError(f"{flag_of(name)} is for a model from nothing. Add {SCRATCH} to --init, or leave it out.")
-        if SCRATCH in self.init and is_pretrained(self.system):
+        for size in self.examples:
+            if size != "all" and not size.isdecimal():
+                raise GapsumError(f"--examples takes whole numbers and `all`, not '{size}'.")
+
+        varied, given = self._grid_points()[0], self._options_for_cells()
+        for name in varied:
+            if name in given and name != "keep_weights":  # Its default differs from that of `gapsum finetune`.
+                raise GapsumError(f"{flag_of(name)} is given, and is also in --grid. Leave one out.")
+        for name in SCRATCH_ONLY_SETTINGS:
+            if name in given | varied and SCRATCH not in self.init:
+                raise GapsumError(
+                    f"{flag_of(name)} is for a model from scratch. Add {SCRATCH} to --init, or leave the flag out."
+                )
+        if SCRATCH in self.init and has_pretrained_encoder(self.system):
             raise GapsumError(f"{self.system} starts from an encoder. From {SCRATCH}, it is transformer-ext or -abs.")
         if "cool_down_from" in given | varied:
             raise GapsumError("--cool-down-from continues one run, so it is for `gapsum finetune`.")
         if self.test_examples == 0:
             raise GapsumError("--test-examples must be at least 1, since a sweep compares test scores.")
 
-    def _is_few_shot(self) -> bool:
-        """That preset has a schedule of its own."""
-        return self.preset == FEW_SHOT or self.folds is not None or any(FEW_SHOT in axis for axis in self.grid)
+    def _options_for_cells(self) -> dict[str, Any]:
+        """Return the flags to pass on to the cells: those whose values differ from `gapsum finetune`'s defaults.
 
-    def _options(self) -> dict[str, Any]:
-        """The values that differ from the defaults of `gapsum finetune`."""
-        specs = (spec for spec in specs_of(FinetuneOptions) if spec.name not in ("out", "seed"))
-        usual = {} if self._is_few_shot() else _USUAL
-        defaults = {spec.name: usual.get(spec.name, spec.default) for spec in specs}
-        return {name: value for name, default in defaults.items() if (value := getattr(self, name)) != default}
+        `sweep.json` records these, so a flag that is given its usual value must count as left out. With few-shot there
+        are no usual values, since that preset has a schedule of its own.
+        """
+        may_be_few_shot = self.preset == FEW_SHOT or self.folds or any(FEW_SHOT in axis for axis in self.grid)
+        usual = {} if may_be_few_shot else USUAL_TRAINING | {"preset": "base"}
+        options = {}
+        for spec in specs_of(FinetuneOptions):
+            value = getattr(self, spec.name)
+            if spec.name not in ("out", "seed") and value not in (spec.default, usual.get(spec.name, spec.default)):
+                options[spec.name] = value
+        return options
 
     def _sizes(self) -> list[int | None]:
-        if wrong := [text for text in self.examples if text != "all" and not text.isdecimal()]:
-            raise GapsumError(f"--examples takes whole numbers and `all`, not '{wrong[0]}'.")
-        return [None if text == "all" else int(text) for text in self.examples]
+        """Return the numbers in `--examples`, with None for `all`."""
+        return [None if size == "all" else int(size) for size in self.examples]
 
     def _grid_points(self) -> list[dict[str, Any]]:
-        """Without a grid, one point that sets nothing."""
+        """Return every combination of the values in `--grid`. Without a grid, there is one that sets nothing."""
         axes: dict[str, list[Any]] = {}
         for text in self.grid:
             try:
-                name, values = _axis(text)
+                name, values = _parse_axis(text)
             except GapsumError as error:
                 raise GapsumError(f"--grid {text}: {error}") from error
             axes.setdefault(name, []).extend(values)
         return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
-def _axis(text: str) -> tuple[str, list[Any]]:
+def _parse_axis(text: str) -> tuple[str, list[Any]]:
+    """Return the setting's name and the checked values of one `--grid NAME=V1,V2`."""
     name, _, listed = text.partition("=")
     name = name.strip(" -").replace("-", "_")
     if not listed:
         raise GapsumError("It needs the form NAME=V1,V2, such as learning-rate=1e-4,5e-4.")
     if name in _NOT_IN_A_GRID:
         raise GapsumError(f"This setting cannot be in a grid. {_NOT_IN_A_GRID[name]}")
-    spec = spec_named(FinetuneOptions, name)
-    parts = listed.split(",")
+    spec, words = spec_named(FinetuneOptions, name), listed.split(",")
     if spec.kind is bool:
-        return name, [spec.checked({"true": True, "false": False}.get(part.strip().lower(), part)) for part in parts]
-    return name, [spec.checked(read_value(spec, part)) for part in parts]
+        values = [{"true": True, "false": False}.get(word.strip().lower(), word) for word in words]
+    else:
+        values = [read_value(spec, word) for word in words]
+    return name, [spec.checked(value) for value in values]

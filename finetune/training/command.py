@@ -1,9 +1,10 @@
-"""`gapsum finetune`: the checks and the preparation that need no torch."""
+"""`gapsum finetune` and `gapsum calibrate`: check the settings, resolve the plan, and start the job.
+
+torch is imported only in `FinetuneJob.make_task`, on each rank.
+"""
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from cluster.jobs.submit import submit_command
@@ -11,135 +12,187 @@ from finetune.data.dataset import check_dataset, fetch_dataset, load_dataset
 from finetune.data.split_rules import resolve_split_rules
 from finetune.evaluation.support.kinds import checker_kind
 from finetune.evaluation.support.settings import fetch_checker
-from finetune.models.bertsum.presets import is_pretrained
-from finetune.training.bertsum_start import vocabulary_source
-from finetune.training.cross_validation import fold_settings, fold_stages, like_first_fold, require_tested_folds
-from finetune.training.few_shot import settled
+from finetune.models.bertsum.presets import has_pretrained_encoder
+from finetune.training.costs import calibration_costs, finetuning_costs
+from finetune.training.cross_validation import fold_settings, fold_stages, require_tested_folds
+from finetune.training.plan import RunPlan, refuse_unused_flags, resolve, run_identity, store_plan
 from finetune.training.score_text import format_test_scores
-from finetune.training.settings import FinetuneOptions, FinetuneSettings
-from finetune.training.splits import Splits, dataset_of
-from finetune.training.start import keep_start, plan_start
-from gapsum.commands.command import Command, arguments_for, imported_later
+from finetune.training.settings import CalibrateSettings, FinetuneSettings, RunSettings
+from finetune.training.splits import Splits
+from finetune.training.start import ModelStart, bertsum_vocabulary_source, plan_start, store_start
+from gapsum.commands.command import Command, as_arguments
 from gapsum.commands.fetch import fetch_model
-from gapsum.commands.settings import deciding_values
 from gapsum.io.formats import FIRST_SPLIT_RULES
-from gapsum.io.model_source import canonical_path
+from gapsum.model.resolve import ModelKind
 from gapsum.runtime.errors import GapsumError, MissingInputError
-from gapsum.runtime.progress import say
+from gapsum.runtime.progress import say, warn
+from gapsum.training.defaults import is_given
 from gapsum.training.distributed.launch import rank_from_environment, started_by_gapsum
 from gapsum.training.job import TrainingJob
 from gapsum.training.progress import run_progress
-from gapsum.training.resume import is_up_to_date, require_continuable, start_identity
+from gapsum.training.resume import is_up_to_date, require_continuable
 from gapsum.training.run import RunFolder
-from gapsum.training.stored_settings import with_stored_values
+from gapsum.training.runner import run_job
 
 if TYPE_CHECKING:
     from gapsum.training.task import Task
 
-__all__ = ["COMMAND", "FinetuneOptions", "FinetuneSettings", "finetune"]
+# A check must not prepare the data set, which can take hours, and nothing that it checks depends on the data's size.
+_ASSUMED_EXAMPLES = 100
 
 
 def finetune(settings: FinetuneSettings) -> dict[str, Any]:
     """Fine-tune, or continue the run in `settings.out`.
 
-    Returns the test scores as `gapsum evaluate --json` prints them; nothing if there is no test split, or if the
+    Return the test scores as `gapsum evaluate --json` prints them. They are empty if there is no test split, or if the
     run was only submitted.
     """
-    return train(settings, imported_later("finetune.training.task", "FinetuneTask"))
+    return _train(settings)
 
 
-def train(settings: FinetuneSettings, task: Callable[[Any, Splits, RunFolder], "Task"]) -> dict[str, Any]:
-    """As `finetune`, for any command whose settings extend its own."""
+def calibrate(settings: CalibrateSettings) -> dict[str, Any]:
+    """Calibrate, or continue the run in `settings.out`. Return the test scores, as `finetune` does."""
+    return _train(settings)
+
+
+def _train(settings: RunSettings) -> dict[str, Any]:
     if settings.on != "local":
-        line = arguments_for(type(settings), settings._given() | {"on": "local", "profile": None})
-        submit_command(settings.on, [settings._command, *line], settings.profile)
+        on_the_cluster = dataclasses.replace(settings, on="local", profile=None)
+        submit_command(settings.on, [settings._command, *as_arguments(on_the_cluster)], settings.profile)
         return {}
     check(settings)
+    _train_folds(settings)
+
+    plan = resolve(settings)
+    if settings.epochs and is_given(settings.steps) and settings.steps != plan.settings.steps:
+        warn(f"--epochs {settings.epochs:g} takes the place of --steps {settings.steps:,}.")
+    job = FinetuneJob(plan)
+    if plan.fold == 0:
+        require_tested_folds(plan, job.identity)
+    return run_job(job).test_scores
+
+
+def _train_folds(settings: RunSettings) -> None:
+    """Train and test each fold of `--folds` that is not finished."""
     for fold in fold_settings(settings):
-        if not is_finished(fold):
-            if (place := rank_from_environment()) and place.size > 1:
-                raise GapsumError("--folds starts each fold's ranks itself. Run it as one process, with --processes.")
-            say(f"Fold {fold.fold} of {fold.folds}")
-            finetune(fold)
-    settings = settled(like_first_fold(settings)._with(fold=settings.fold or 0) if settings.folds else settings)
-    splits = Splits(dataset_of(settings), settings)
-
-    def prepare(run: RunFolder) -> None:
-        keep_start(settings, splits, run)
-        splits.describe(run)
-
-    identity = _identity(settings) | {"dataset_fingerprint": splits.dataset.fingerprint}
-    if settings.fold == 0:
-        require_tested_folds(settings, identity)
-    make_task = functools.partial(task, settings, splits)
-    job = TrainingJob(
-        settings._command, settings, identity, make_task, prepare, settings.keep_weights, settings.patience
-    )
-    return job.run().test_scores
+        if is_finished(fold):
+            continue
+        rank_info = rank_from_environment()
+        if rank_info and rank_info.size > 1:
+            raise GapsumError("--folds starts each fold's ranks itself. Run it as one process, with --processes.")
+        say(f"Fold {fold.fold} of {fold.folds}")
+        _train(fold)
 
 
-def _identity(settings: FinetuneSettings) -> dict[str, Any]:
-    values = dataclasses.asdict(settings)
-    # Here validation chooses the result.
-    deciding = ("validate_every", "validation_examples")
-    start = start_identity(settings.init) | {"tokenizer": settings.tokenizer and canonical_path(settings.tokenizer)}
-    start["split_rules"] = resolve_split_rules(settings)
-    if settings.folds:  # The folds' scores would not hold for a longer run.
-        start |= {"fold": settings.fold or None, "steps": settings.steps}
-    return deciding_values(settings) | {name: values[name] for name in deciding} | start
+class FinetuneJob(TrainingJob):
+    """A fine-tuning or calibration run, with its plan and its examples."""
+
+    def __init__(self, plan: RunPlan) -> None:
+        self.plan, self.splits = plan, Splits(plan)
+        settings = plan.settings
+        identity = run_identity(plan) | {"dataset_fingerprint": self.splits.dataset.fingerprint}
+        super().__init__(settings._command, settings, identity, settings.keep_weights, settings.patience)
+
+    def store_plan(self, run: RunFolder) -> None:
+        store_plan(self.plan, run)
+        store_start(self.plan, self.splits, run)
+        self.splits.announce_and_record(run)
+
+    def make_task(self, run: RunFolder) -> "Task":
+        """Return the task for the run's kind of model. Each is imported only if needed, since that is slow."""
+        start = ModelStart.of_run(run)
+        if isinstance(self.plan.settings, CalibrateSettings):
+            from finetune.training.tasks.calibration import CalibrationTask
+
+            return CalibrationTask(self.plan, start, self.splits, run)
+        if start.kind.is_bertsum:
+            from finetune.training.tasks.bertsum import AbstractiveBertsumTask, ExtractiveBertsumTask
+
+            if start.kind is ModelKind.BERTSUM_EXTRACTOR:
+                return ExtractiveBertsumTask(self.plan, start, self.splits, run)
+            return AbstractiveBertsumTask(self.plan, start, self.splits, run)
+        from finetune.training.tasks.seq2seq import Seq2SeqTask
+
+        return Seq2SeqTask(self.plan, start, self.splits, run)
 
 
-def check(settings: FinetuneSettings) -> None:
+# What schedulers ask before they queue a job
+
+
+def check(settings: RunSettings) -> None:
+    """Raise if the run cannot work or cannot continue. This changes nothing."""
     settings._require_extras()
-    run = RunFolder(settings.out)
+    run, estimate = RunFolder(settings.out), _estimate(settings)
     try:
         check_dataset(settings.dataset, settings)
-    except MissingInputError:  # An earlier stage may have hours of work before it makes the data.
+    except MissingInputError:  # An earlier stage may have hours of work before it makes the data, so check the model.
         with contextlib.suppress(MissingInputError):
             if not run.has_begun:
-                plan_start(settings)
+                plan_start(estimate)
         raise
-    require_continuable(run, settings._command, _identity(settled(settings) if run.has_begun else settings))
-    if not run.has_begun:
-        if (
-            not settings.cool_down_from and resolve_split_rules(settings) != FIRST_SPLIT_RULES
-        ):  # Or it joins earlier work.
-            settings._refuse_unused()
-        plan_start(with_stored_values(settings)._following_start())
-    if settings._needs_checker and not run.is_finished:
-        checker_kind(settings.checker)
+
+    if run.has_begun:
+        plan = resolve(settings)
+        require_continuable(run, settings._command, run_identity(plan))
+    else:
+        require_continuable(run, settings._command, run_identity(estimate))
+        # A run that joins earlier work must be able to repeat that work's flags.
+        joins_earlier_work = settings.cool_down_from or resolve_split_rules(settings) == FIRST_SPLIT_RULES
+        if not joins_earlier_work:
+            refuse_unused_flags(settings)
+        plan_start(estimate)
+        plan = resolve(settings, train_examples=_ASSUMED_EXAMPLES)
+    if plan.checker and not run.is_finished:
+        checker_kind(plan.checker)
 
 
-def fetch(settings: FinetuneSettings) -> None:
+def _estimate(settings: RunSettings) -> RunPlan:
+    """Return a plan for which no file is read."""
+    return resolve(settings, train_examples=_ASSUMED_EXAMPLES, is_estimate=True)
+
+
+def fetch(settings: RunSettings) -> None:
+    """Download the data set, the fact checker and the starting model, as far as the run needs them."""
     fetch_dataset(settings.dataset, settings)
     if settings._needs_checker:
         fetch_checker(settings.checker)
-    if RunFolder(settings.out).has_begun:  # Its start may be gone.
+    # A run that has begun no longer needs its starting model, unless it is extended and writes more candidates.
+    if RunFolder(settings.out).has_begun and not isinstance(settings, CalibrateSettings):
         return
-    if settings.system == "seq2seq":
-        fetch_model(settings.init or settings.tokenizer, weights=settings.init is not None)
+    plan = _estimate(settings)
+    if plan.model.system == "seq2seq":
+        fetch_model(settings.init or plan.model.tokenizer, weights=settings.init is not None)
     else:
-        fetch_model(vocabulary_source(settings), weights=is_pretrained(settings.system))
+        fetch_model(bertsum_vocabulary_source(plan), weights=has_pretrained_encoder(plan.model.system))
 
 
-def is_finished(settings: FinetuneSettings) -> bool:
+def is_finished(settings: RunSettings) -> bool:
+    """Return whether the command would find nothing to do. Raise if the finished run had other settings or data."""
     run = RunFolder(settings.out)
-    if not run.has_begun or not is_up_to_date(run, (settings := settled(settings)).steps, settings.patience):
+    if not run.has_begun:
+        return False
+    plan = resolve(settings)
+    if not is_up_to_date(run, plan.settings.steps, settings.patience):
         return False
     fingerprint = load_dataset(settings.dataset, settings).fingerprint
-    require_continuable(run, settings._command, _identity(settings) | {"dataset_fingerprint": fingerprint})
+    require_continuable(run, settings._command, run_identity(plan) | {"dataset_fingerprint": fingerprint})
     return True
 
 
-def print_scores(settings: FinetuneSettings, scores: Mapping[str, Any]) -> None:
-    place = rank_from_environment()
-    if scores and (place is None or place.rank == 0) and not started_by_gapsum():
+# The command line
+
+
+def _train_and_print(settings: RunSettings) -> None:
+    """Train, and print the test scores in one process only: the launcher, or else the first rank."""
+    scores = _train(settings)
+    rank_info = rank_from_environment()
+    if scores and (rank_info is None or rank_info.rank == 0) and not started_by_gapsum():
         print(format_test_scores(RunFolder(settings.out)), end="")
 
 
 COMMAND = Command(
     FinetuneSettings,
-    lambda settings: print_scores(settings, finetune(settings)),
+    _train_and_print,
     check=check,
     fetch=fetch,
     kind="ranks",
@@ -148,5 +201,17 @@ COMMAND = Command(
     stages=fold_stages,
     progress=run_progress,
     stored=lambda out: RunFolder(out).stored_settings("finetune"),
-    costs=imported_later("finetune.costs", "finetuning_costs"),
+    costs=finetuning_costs,
+)
+CALIBRATE = Command(
+    CalibrateSettings,
+    _train_and_print,
+    check=check,
+    fetch=fetch,
+    kind="ranks",
+    owns_folder=True,
+    finished=is_finished,
+    progress=run_progress,
+    stored=lambda out: RunFolder(out).stored_settings("calibrate"),
+    costs=calibration_costs,
 )

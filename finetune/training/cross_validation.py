@@ -1,59 +1,48 @@
-"""`--folds`: a run for each fold in RUN/folds/N, and then RUN itself, which trains on all rows."""
+"""Implements `--folds`: a run for each fold in RUN/folds/N, and then RUN itself, which trains on all rows."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from cluster.jobs.stage import Stage
 from finetune.data.split_rules import resolve_split_rules
-from finetune.training.settings import FinetuneSettings
-from gapsum.commands.command import arguments_for
-from gapsum.io import storage
+from finetune.training.plan import PER_FOLD_SETTINGS, RunPlan, with_values_of_first_fold
+from finetune.training.settings import FinetuneSettings, RunSettings
+from gapsum.commands.command import as_arguments
 from gapsum.io.folder import require_same
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.resume import require_same_start_model
-from gapsum.training.run import FOLDS_FOLDER, RunFolder
-from gapsum.training.stored_settings import with_values_of
-
-# All but the first may follow from the number of examples.
-_OWN_TO_EACH = ("fold", "steps", "batch_size", "learning_rate")
+from gapsum.training.run import RunFolder, fold_folder
 
 
-def fold_folder(run: str, fold: int) -> str:
-    return storage.join(run, FOLDS_FOLDER, str(fold))
-
-
-def like_first_fold(settings: FinetuneSettings) -> FinetuneSettings:
-    """Fill what is left to the defaults from the first fold, so that all folds agree even if the defaults change."""
-    if not settings.folds or settings.fold:
-        return settings
-    return with_values_of(RunFolder(fold_folder(settings.out, 1)), settings, excepted=_OWN_TO_EACH)
-
-
-def fold_settings(settings: FinetuneSettings) -> list[FinetuneSettings]:
-    """Of the runs that the whole command makes before its own."""
-    if not settings.folds or settings.fold is not None:
+def fold_settings(settings: RunSettings) -> list[FinetuneSettings]:
+    """Return the settings of each fold's run. There are none without `--folds`, or if `--fold` names a single run."""
+    if not isinstance(settings, FinetuneSettings) or not settings.folds or settings.fold is not None:
         return []
-    shared = {"keep_weights": "none", "split_rules": resolve_split_rules(settings)}
-    folds, settings = range(1, settings.folds + 1), like_first_fold(settings)
-    return [settings._with(out=fold_folder(settings.out, fold), fold=fold, **shared) for fold in folds]
+    shared = dataclasses.replace(
+        with_values_of_first_fold(settings), keep_weights="none", split_rules=resolve_split_rules(settings)
+    )
+    folds = range(1, settings.folds + 1)
+    return [dataclasses.replace(shared, out=fold_folder(settings.out, fold), fold=fold) for fold in folds]
 
 
 def fold_stages(settings: FinetuneSettings, record: bool) -> list[Stage]:
-    """For a scheduler, which may run the folds side by side."""
-
-    def line(run: FinetuneSettings) -> tuple[str, ...]:
-        return ("finetune", *arguments_for(FinetuneSettings, run._given()))
-
-    if not (folds := [Stage(f"fold-{run.fold}", line(run), family="folds") for run in fold_settings(settings)]):
+    """Return the stages for a scheduler: the folds, which may run side by side, and then the run on all rows."""
+    folds = [
+        Stage(f"fold-{fold.fold}", ("finetune", *as_arguments(fold)), family="folds")
+        for fold in fold_settings(settings)
+    ]
+    if not folds:
         return []
-    return [*folds, Stage("all-rows", line(settings._with(fold=0)), tuple(stage.name for stage in folds))]
+    all_rows = dataclasses.replace(settings, fold=0)
+    return [*folds, Stage("all-rows", ("finetune", *as_arguments(all_rows)), tuple(fold.name for fold in folds))]
 
 
-def require_tested_folds(settings: FinetuneSettings, identity: Mapping[str, Any]) -> None:
-    """The data or the start may have changed while the jobs were queued."""
-    shared = {name: value for name, value in identity.items() if name not in _OWN_TO_EACH}
-    for fold in range(1, (settings.folds or 0) + 1):
-        run = RunFolder(fold_folder(settings.out, fold))
+def require_tested_folds(plan: RunPlan, identity: Mapping[str, Any]) -> None:
+    """Raise unless all folds have finished with this identity. The data or --init may change while jobs are queued."""
+    shared = {name: value for name, value in identity.items() if name not in PER_FOLD_SETTINGS}
+    for fold in range(1, (plan.folds or 0) + 1):
+        run = RunFolder(fold_folder(plan.settings.out, fold))
         if not run.is_finished:
             raise GapsumError(f"{run.path} is not finished. Give the whole command, without --fold.")
         require_same(run.path, run.identity, shared)

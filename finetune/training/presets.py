@@ -1,73 +1,177 @@
-"""Fine-tuning's default batch, rate and steps."""
+"""The table of the defaults of fine-tuning and calibration. `plan.py` applies it, and `--help` prints it."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 from finetune.data.catalog import KNOWN_DATASETS, KnownDataset
-from finetune.models.bertsum.presets import decoding_values, preset_of, training_values
-from gapsum.training.settings import LORA_TRAINING, USUAL_TRAINING
+from finetune.models.bertsum.presets import decoding_values
+from gapsum.commands.settings import HelpTable
+from gapsum.training.defaults import (
+    USUAL_TRAINING,
+    Preset,
+    combine_presets,
+    describe_defaults,
+    max_learning_rate_table,
+    preset_tables,
+)
 
-# The paper's low-resource protocol, which also suits a user's own set of unknown size.
-_FEW_EXAMPLES = {"batch_size": 256, "learning_rate": 5e-4, "steps": 2000}
-# Adafactor's rate is relative to each tensor's size. The paper's rates would barely move a small or an untrained model.
-_TINY = {"batch_size": 32, "learning_rate": 5e-3, "steps": 1000}
 FEW_SHOT = "few-shot"
-# For 100 examples. `few_shot.py` suits these and the lengths to the data.
-_FEW_SHOT = {"batch_size": 8, "steps": 40, "learning_rate": 3e-3, "schedule": "linear"}
-_FROM_NOTHING_RATE = 0.01
-_ADAMW_RATE = 1e-4
 
+
+def _bertsum_learning_rates(for_adam: float) -> dict[str, float]:
+    """Return a learning rate for each optimizer. Adafactor's is relative to the weights, which are about 0.05."""
+    return {"adafactor": 20 * for_adam, "adamw": for_adam, "muon": for_adam}
+
+
+# Each row holds what it changes, and overrides the rows above it. `plan._preset_rows` chooses the rows of a run.
+PRESETS = {
+    # PEGASUS's low-resource protocol, which also suits a user's own data set of unknown size.
+    "usual": Preset(
+        {"optimizer": "adafactor", "batch_size": 256, "steps": 2000, "best_checkpoints": 1, **USUAL_TRAINING},
+        {"adafactor": 5e-4, "adamw": 1e-4, "muon": 1e-4},
+    ),
+    # `known_dataset_preset` comes here. The paper's learning rates would barely move a small or an untrained model.
+    "tiny, modern-tiny": Preset(
+        {"batch_size": 32, "steps": 1000},
+        {"adafactor": 5e-3, "adamw": 1e-3, "muon": 1e-3},
+    ),
+    # These values suit 100 examples. `plan._fit_few_shot` scales them to the data.
+    "few-shot": Preset(
+        {"batch_size": 8, "steps": 40, "schedule": "linear"},
+        {"adafactor": 3e-3, "adamw": 3e-4, "muon": 3e-4},
+    ),
+    "from scratch": Preset(learning_rates={"adafactor": 0.01}),
+    "modern, from scratch": Preset({"optimizer": "muon"}),
+    # An adapter starts at zero, and Adafactor's steps are relative to a tensor's size, so that one needs a high rate.
+    "with --lora": Preset(
+        {"optimizer": "adamw"},
+        {"adafactor": 0.03, "adamw": 1e-3, "muon": 1e-3},
+    ),
+    # BERTSUM's learning rate is 2e-3 * min(step^-0.5, step * warmup^-1.5), which peaks at 2e-3 / √warmup.
+    "extractive BERTSUM": Preset(
+        {"optimizer": "adamw", "batch_size": 36, "steps": 50_000, "best_checkpoints": 3},
+        _bertsum_learning_rates(2e-3 / math.sqrt(10_000)),
+    ),
+    "abstractive BERTSUM": Preset(
+        {"optimizer": "adamw", "batch_size": 36, "steps": 200_000, "best_checkpoints": 3},
+        _bertsum_learning_rates(2e-3 / math.sqrt(20_000)),
+    ),
+    "BERTSUM with --examples": Preset({"steps": 2000}),
+    "tiny bertsum-*": Preset({"batch_size": 16, "steps": 1000}, _bertsum_learning_rates(1e-4)),
+    "tiny transformer-*": Preset({"batch_size": 16, "steps": 1000}, _bertsum_learning_rates(5e-4)),
+    # These were best on validation data; see docs/reference/scores.md. The batch is BRIO's.
+    "calibrate": Preset(
+        {"batch_size": 32, "steps": 1000, "schedule": "linear", "dropout": 0.0, "rank_alpha": 0.0, "rank_weight": 4.0},
+        {"adafactor": 2e-3, "adamw": 2e-4, "muon": 2e-4},
+    ),
+    # A model that already does its task is moved more gently: these are a fifth of fine-tuning's learning rates.
+    "calibrate with --lora": Preset(
+        {"optimizer": "adamw"},
+        {"adafactor": 6e-3, "adamw": 2e-4, "muon": 2e-4},
+    ),
+}
+# For the same reason, calibration takes only this share of the highest learning rate that --init can bear.
+CALIBRATION_SHARE_OF_MAX_RATE = 2 / 3
+# The peak of the paper's 0.1 * min(step^-0.5, step * 10000^-1.5), for an abstractive BERTSUM's decoder.
+DECODER_LEARNING_RATES = _bertsum_learning_rates(1e-3)
+
+# The lengths of an encoder-decoder's inputs and targets, on a data set that is not in the catalog.
 INPUT_TOKENS, TARGET_TOKENS = 512, 128
+VALIDATION_EXAMPLES = 1000
 
 
-def preset_values(
-    known: KnownDataset | None, preset: str, *, few: bool, pretrained: bool, optimizer: str
-) -> dict[str, Any]:
-    values = USUAL_TRAINING | _FEW_EXAMPLES | {"best_checkpoints": 1, "optimizer": optimizer}
-    tiny = preset.endswith("tiny")
-    if known and not few:
-        values |= {"learning_rate": known.learning_rate, "steps": known.steps}
-    if tiny:
-        values |= _TINY
-    if preset == FEW_SHOT:
-        values |= _FEW_SHOT
-    if not pretrained:
-        values["learning_rate"] = _FROM_NOTHING_RATE
-    if optimizer != "adafactor":
-        values["learning_rate"] = _ADAMW_RATE * (10 if tiny else 3 if preset == FEW_SHOT else 1)
-    return values
+def known_dataset_preset(known: KnownDataset) -> Preset:
+    """Return PEGASUS's values for training on the whole of a known data set."""
+    return Preset({"steps": known.steps}, {"adafactor": known.learning_rate})
 
 
-def defaults_by_case() -> dict[str, dict[str, Any]]:
-    """What the help shows: the usual defaults, and each case that has others."""
-    usual = preset_values(None, "base", few=False, pretrained=True, optimizer="adafactor")
-    usual |= {"input_tokens": INPUT_TOKENS, "target_tokens": TARGET_TOKENS, "min_tokens": 0, "limited_recall": False}
-    usual |= dict.fromkeys(("beams", "alpha", "length_penalty", "block_trigrams", "prefix"), "the model's own")
-    usual |= {"validation_examples": 1000, "validate_every": "a twentieth of the steps, from 20 to 1000"}
-    usual |= {"warmup_steps": "a tenth of the steps, at most 10000", "sentences": "as many as LEAD", "windows": False}
-    usual |= {"preset": "base", "cut": False}
-    known: dict[str, Any] = {"beams": 8, "length_penalty": "paper", "cut": True}
-    known |= {name: _range_in_catalog(name) for name in ("input_tokens", "target_tokens", "alpha")}
-    bertsum = {kind: training_values(kind, tiny=False, few=False, adafactor=False) for kind in ("-ext", "-abs")}
-    for kind, values in bertsum.items():
-        values |= {"warmup_steps": preset_of(kind).warmup, "block_trigrams": True}
+class Intervals(NamedTuple):
+    """The default warm-up and validation interval, which grow with the steps up to the papers' values."""
+
+    # The warm-up is the steps divided by this.
+    warmup_divisor: int
+    max_warmup_steps: int
+    max_validate_every: int
+
+
+INTERVALS = {
+    "usual": Intervals(warmup_divisor=10, max_warmup_steps=10_000, max_validate_every=1000),
+    "extractive BERTSUM": Intervals(warmup_divisor=5, max_warmup_steps=10_000, max_validate_every=1000),
+    "abstractive BERTSUM": Intervals(warmup_divisor=10, max_warmup_steps=20_000, max_validate_every=2500),
+}
+
+
+# The same values, for `--help`
+
+_FINETUNING_ROWS = {case: row for case, row in PRESETS.items() if not case.startswith("calibrate")}
+_CALIBRATION_ROWS = {
+    "usual": combine_presets([PRESETS["usual"], PRESETS["calibrate"]]),
+    "with --lora": PRESETS["calibrate with --lora"],
+}
+_SHARED_DEFAULTS = {
+    "warmup_steps": f"usually a tenth of the steps, at most {INTERVALS['usual'].max_warmup_steps}",
+    "validate_every": f"usually a twentieth of the steps, from 20 to {INTERVALS['usual'].max_validate_every}",
+    "validation_examples": VALIDATION_EXAMPLES,
+    "limited_recall": "on for nyt",
+    "cut": "on for a known data set",
+}
+
+
+def finetuning_defaults() -> dict[str, Any]:
+    """Return what the help of `finetune` and `sweep` gives as each flag's default."""
     return {
-        "": usual | {"optimizer": "that which trained --init, or adafactor", "language": "the model's own, or en"},
-        "--folds with --init": {"preset": FEW_SHOT},
-        "a known data set": known,
-        "a known data set without --examples": {name: _range_in_catalog(name) for name in ("steps", "learning_rate")},
-        "nyt": {"limited_recall": True},
-        "--preset tiny": _TINY,
-        "--preset few-shot": _FEW_SHOT
-        | dict.fromkeys(("batch_size", "steps", "input_tokens", "target_tokens"), "fitted"),
-        "a model from nothing": {"learning_rate": _FROM_NOTHING_RATE},
-        "adamw or muon": {"learning_rate": _ADAMW_RATE},
-        "--init": {"learning_rate": "at most what suits that model"},
-        "--lora": LORA_TRAINING,
-        "extractive BERTSUM": bertsum["-ext"],
-        "abstractive BERTSUM": bertsum["-abs"] | decoding_values(None) | {"length_penalty": "paper"},
+        **describe_defaults(PRESETS["usual"], _FINETUNING_ROWS.values()),
+        **_SHARED_DEFAULTS,
+        "preset": f"base, or {FEW_SHOT} for --folds with --init",
+        "input_tokens": f"usually {INPUT_TOKENS}; see Known data sets below",
+        "target_tokens": f"usually {TARGET_TOKENS}; see Known data sets below",
+        "min_tokens": "usually 0",
+        **dict.fromkeys(("beams", "alpha", "length_penalty", "block_trigrams"), "usually the model's own"),
+        "sentences": "as many as LEAD takes",
+        "windows": False,
+        "language": "the model's own, or en",
     }
 
 
-def _range_in_catalog(name: str) -> str:
-    values = [getattr(known, name) for known in KNOWN_DATASETS.values()]
-    return f"{min(values)} to {max(values)}"
+def calibration_defaults() -> dict[str, Any]:
+    """Return what the help of `calibrate` gives as each flag's default."""
+    return describe_defaults(_CALIBRATION_ROWS["usual"], _CALIBRATION_ROWS.values()) | _SHARED_DEFAULTS
+
+
+def finetuning_tables() -> list[HelpTable]:
+    """Return the tables with which the help of `finetune` and `sweep` ends."""
+    note = (
+        "Without --lora, an encoder-decoder that gapsum trained keeps the optimizer that trained it last. "
+        f"--preset {FEW_SHOT} fits the batch, the steps and the lengths to the data, "
+        "and lowers the learning rate for fewer than 100 examples."
+    )
+    intervals = [
+        [case, f"steps / {row.warmup_divisor}", row.max_warmup_steps, row.max_validate_every]
+        for case, row in INTERVALS.items()
+    ]
+    interval_headings = ["Case", "Warm-up", "Longest warm-up", "Most steps between validations"]
+    return [
+        *preset_tables(_FINETUNING_ROWS, note),
+        max_learning_rate_table(),
+        HelpTable("Warm-up and validation", "", interval_headings, intervals),
+        _known_datasets_table(),
+    ]
+
+
+def calibration_tables() -> list[HelpTable]:
+    """Return the tables with which the help of `calibrate` ends."""
+    return [*preset_tables(_CALIBRATION_ROWS, ""), max_learning_rate_table("two thirds of ")]
+
+
+def _known_datasets_table() -> HelpTable:
+    bertsum = decoding_values(None)
+    text = (
+        "An encoder-decoder takes these lengths and this alpha, with 8 beams and --length-penalty paper. "
+        "Without --examples, the steps and Adafactor's learning rate replace those of the usual preset. "
+        f"BERTSUM decodes as in its own paper, with {bertsum['beams']} beams and no repeated trigram."
+    )
+    rows = [
+        [known.name, known.input_tokens, known.target_tokens, known.alpha, known.steps, known.learning_rate]
+        for known in KNOWN_DATASETS.values()
+    ]
+    return HelpTable("Known data sets", text, ["Name", "Input", "Target", "Alpha", "Steps", "adafactor"], rows)

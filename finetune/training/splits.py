@@ -1,4 +1,4 @@
-"""Which examples a run trains, validates and tests on. Needs no torch."""
+"""Chooses the examples that a run trains, validates and tests on, and their order. Needs no torch."""
 
 import functools
 import itertools
@@ -7,27 +7,27 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from finetune.data.catalog import find_known_dataset
-from finetune.data.dataset import Dataset, LabelledExample, fold_dataset, load_dataset, sample_indices
+from finetune.data.dataset import LabelledExample, sample_indices
+from finetune.training.plan import RunPlan, load_run_dataset
 from finetune.training.settings import FinetuneSettings
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, warn
 from gapsum.runtime.seeds import Permutation, derived_seed
 from gapsum.text.sentences import split_sentences
-from gapsum.training.run import RunFolder
+from gapsum.training.run import DatasetInfo, RunFolder
 
-_VALIDATION_EXAMPLES = 1000
 _MANY_EPOCHS = 200
-
-
-def dataset_of(settings: FinetuneSettings) -> Dataset:
-    dataset = load_dataset(settings.dataset, settings)
-    return fold_dataset(dataset, settings.folds, settings.fold) if settings.folds else dataset
+_SAMPLED_EXAMPLES = 200
 
 
 class Splits:
-    def __init__(self, dataset: Dataset, settings: FinetuneSettings) -> None:
-        self.dataset, self._settings = dataset, settings
+    """The examples of one run. An index counts within the run's part of a split, and a row within the whole split."""
+
+    def __init__(self, plan: RunPlan) -> None:
+        self._plan, self._settings = plan, plan.settings
+        settings = plan.settings
+        self.dataset = dataset = load_run_dataset(settings)
         sizes = {name: len(split) for name, split in dataset.splits.items()}
         if (settings.examples or 0) > sizes["train"] + dataset.drawn:
             raise GapsumError(
@@ -37,87 +37,115 @@ class Splits:
             raise GapsumError(
                 f"{dataset.name} has no training examples. To score its test split alone, give --examples 0."
             )
-        train = sample_indices(sizes["train"], settings.examples, settings.seed)
-        most = _VALIDATION_EXAMPLES if settings.validation_examples is None else settings.validation_examples
+
+        self._sampled_train_rows = sample_indices(sizes["train"], settings.examples, settings.seed)
+        validation_examples = plan.validation_examples
         if settings.cap_validation or settings.examples == 0:
-            most = min(most, len(train))
+            validation_examples = min(validation_examples, len(self._sampled_train_rows))
         # Test documents are the same under every seed. So are validation's, unless they count among the few examples.
-        self.numbers = {
-            "train": train,
-            "validation": _sample(sizes["validation"], most, settings.seed if settings.cap_validation else 0),
-            "test": _sample(sizes["test"], settings.test_examples, 0),
+        validation_seed = settings.seed if settings.cap_validation else 0
+        self._rows: dict[str, Sequence[int]] = {
+            "train": self._sampled_train_rows,
+            "validation": _sample_rows(sizes["validation"], validation_examples, validation_seed),
+            "test": _sample_rows(sizes["test"], settings.test_examples, 0),
         }
-        self.drawn = train  # Before any is left out.
 
     def size(self, split: str) -> int:
-        return len(self.numbers[split])
+        """Return how many examples the run takes from a split."""
+        return len(self._rows[split])
 
-    def examples(self, split: str, places: Sequence[int]) -> list[LabelledExample]:
-        return [self.dataset.splits[split][self.numbers[split][place]] for place in places]
+    def examples(self, split: str, indexes: Iterable[int]) -> list[LabelledExample]:
+        """Return the run's examples of a split that have these indexes."""
+        return [self.dataset.splits[split][self._rows[split][index]] for index in indexes]
+
+    def sample(self) -> list[LabelledExample]:
+        """Return a sample of the whole training split, which is the same under any `--examples`."""
+        split = self.dataset.splits["train"] or self.dataset.splits["test"]
+        return [split[row] for row in _sample_rows(len(split), _SAMPLED_EXAMPLES, 0)]
+
+    def summary_sentences(self) -> int:
+        """Return how many sentences LEAD and an extractor take: as given, as published, or the references' median."""
+        settings, known = self._settings, find_known_dataset(self._settings.dataset)
+        if isinstance(settings, FinetuneSettings) and settings.sentences:
+            return settings.sentences
+        if known:
+            return known.lead_sentences
+        language = settings.language or "en"
+        counts = sorted(len(split_sentences(example.references[0], language)) for example in self.sample())
+        return max(counts[len(counts) // 2], 1) if counts else 1
+
+    # The training examples
 
     @property
     def batch_size(self) -> int:
-        """A batch larger than the training set would repeat examples for the same gradient, so it has each once."""
+        """Return `--batch-size`, or the number of training examples, since repeating them gives the same gradient."""
         return min(self._settings.batch_size, self.size("train"))
 
     def batch(self, step: int, share: range) -> list[LabelledExample]:
-        return self.examples("train", self.places_in_turn((step - 1) * self.batch_size + place for place in share))
+        """Return one rank's `share` of the examples of a step's batch."""
+        return self.examples("train", self.batch_indexes(step, share))
 
-    def places_in_turn(self, turns: Iterable[int]) -> list[int]:
-        """Of the training examples that come at these turns, counted from the first of the first step."""
+    def batch_indexes(self, step: int, share: range) -> list[int]:
+        """Return the indexes of the examples that `batch` returns."""
+        return self.indexes_in_training_order((step - 1) * self.batch_size + offset for offset in share)
+
+    def indexes_in_training_order(self, positions: Iterable[int]) -> list[int]:
+        """Return the indexes of the examples at these positions in the stream of all epochs, each of them shuffled."""
         size, seed = self.size("train"), self._settings.seed
-        places: list[int] = []
-        for epoch, own in itertools.groupby(turns, lambda turn: turn // size):
-            places += _order_of_epoch(size, seed, epoch)([turn % size for turn in own]).tolist()
-        return places
+        indexes: list[int] = []
+        for epoch, of_epoch in itertools.groupby(positions, lambda position: position // size):
+            order = _order_of_epoch(size, seed, epoch)
+            indexes += order([position % size for position in of_epoch]).tolist()
+        return indexes
 
-    def key_of_training(self, *deciding: Any) -> str:
-        """Names stored work on the training examples. Before its first step, a run may begin anew with other flags."""
-        parts = self.dataset.fingerprint, list(map(int, self.numbers["train"])), deciding
+    def keep_for_training(self, indexes: Iterable[int]) -> None:
+        """Leave out all training examples but those with these indexes."""
+        self._rows["train"] = [self._rows["train"][index] for index in indexes]
+
+    def restore_training_examples(self) -> None:
+        """Undo `keep_for_training`."""
+        self._rows["train"] = self._sampled_train_rows
+
+    def key_of_training(self, *deciding_values: Any) -> str:
+        """Return a name for stored work on the training examples, which also depends on the given values.
+
+        Before its first step a run may begin anew with other flags, and must not find the earlier work then.
+        """
+        parts = self.dataset.fingerprint, list(map(int, self._rows["train"])), deciding_values
         return f"{derived_seed(json.dumps(parts, sort_keys=True)):016x}"
 
-    def describe(self, run: RunFolder) -> None:
+    # For the user
+
+    def announce_and_record(self, run: RunFolder) -> None:
         """Tell the user about the data, and record it with the run."""
-        settings, known = self._settings, find_known_dataset(self._settings.dataset)
         for note in self.dataset.notes:
             say(note)
         self.dataset.announce_columns()
-        self._warn_of_a_small_set()
-        description = {
-            "name": self.dataset.name,
-            "known": known and known.name,
-            "lead_sentences": self.summary_sentences(),
-            "train_examples": self.size("train"),
-        }
-        run.derived("dataset", lambda: description)
-        if settings.examples is not None:
+        self._warn_of_few_examples()
+        if run.dataset is None:
+            known = find_known_dataset(self._settings.dataset)
+            info = DatasetInfo(
+                name=self.dataset.name,
+                catalog_name=known.name if known else None,
+                train_examples=self.size("train"),
+                lead_sentences=self.summary_sentences(),
+            )
+            run.record_dataset(info)
+        if self._settings.examples is not None:
             ids = [example.id for example in self.examples("train", range(self.size("train")))]
             storage.write_json(storage.join(run.path, "train_ids.json"), ids, indent=0)
 
-    def _warn_of_a_small_set(self) -> None:
+    def _warn_of_few_examples(self) -> None:
         settings, size = self._settings, self.size("train")
-        if (settings.examples or 0) > size and not settings.folds:
+        if (settings.examples or 0) > size and not self._plan.folds:
             warn(
                 f"--examples is {settings.examples:,}, but {size:,} rows are left to train on beside validation and "
                 "test. --folds 5 scores every row, and then trains on all."
             )
         epochs = settings.steps * self.batch_size // max(size, 1)
-        if epochs > _MANY_EPOCHS and settings.init and settings.examples is None and settings.system == "seq2seq":
+        could_be_few_shot = settings.init and settings.examples is None and self._plan.model.system == "seq2seq"
+        if epochs > _MANY_EPOCHS and could_be_few_shot:
             warn(f"{settings.steps:,} steps pass {epochs:,} times over the examples. --preset few-shot suits so few.")
-
-    def sample(self) -> list[LabelledExample]:
-        """Of the whole training set, so that it is the same under any --examples."""
-        split = self.dataset.splits["train"] or self.dataset.splits["test"]
-        return [split[number] for number in _sample(len(split), 200, 0)]
-
-    def summary_sentences(self) -> int:
-        """How many LEAD and an extractor take: unless given or known, as many as the references mostly have."""
-        known = find_known_dataset(self._settings.dataset)
-        if given := self._settings.sentences or (known and known.lead_sentences):
-            return given
-        language = self._settings.language or "en"
-        counts = sorted(len(split_sentences(example.references[0], language)) for example in self.sample())
-        return max(counts[len(counts) // 2], 1) if counts else 1
 
 
 @functools.lru_cache(maxsize=4)
@@ -125,5 +153,8 @@ def _order_of_epoch(size: int, seed: int, epoch: int) -> Permutation:
     return Permutation(size, derived_seed(seed, "order", epoch))
 
 
-def _sample(size: int, most: int | None, seed: int) -> Sequence[int]:
-    return range(size) if most is None or most >= size else sorted(sample_indices(size, most, seed))
+def _sample_rows(size: int, limit: int | None, seed: int) -> Sequence[int]:
+    """Return at most `limit` of the rows of a split, in their order."""
+    if limit is None or limit >= size:
+        return range(size)
+    return sorted(sample_indices(size, limit, seed))

@@ -1,6 +1,7 @@
-"""Decides what a run starts from: the kind of model, its sizes, its vocabulary and its decoding. Needs no torch.
+"""Decides the model that a run starts from: its kind, its sizes, its vocabulary and its decoding. Needs no torch.
 
-The result is a dict that the run stores as `derived.start`. Its `kind` is the name of a model family, or "bertsum".
+`plan_start` decides what the flags and --init give, so that a run can be checked before its data exists. `store_start`
+adds what depends on the data and the vocabulary, and stores the result with the run.
 """
 
 import dataclasses
@@ -8,13 +9,17 @@ import json
 import os
 import tempfile
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
 
 from finetune.data.catalog import find_known_dataset
 from finetune.data.dataset import Dataset, sample_indices
 from finetune.data.split_rules import resolve_split_rules
+from finetune.models.bertsum import presets as bertsum
 from finetune.models.bertsum.codec import SentenceCodec
-from finetune.models.bertsum.presets import decoding_values
+from finetune.models.bertsum.design import BertsumDesign
 from finetune.models.codec import load_codec
 from finetune.models.decoding import (
     DECODING_FILE,
@@ -25,107 +30,172 @@ from finetune.models.decoding import (
     resolve_decoding,
 )
 from finetune.models.generation_config import max_positions
-from finetune.training.bertsum_start import planned_design, planned_encoder, start_design, vocabulary_source
-from finetune.training.few_shot import suited_lengths
+from finetune.training.plan import RunPlan
 from finetune.training.presets import FEW_SHOT, INPUT_TOKENS, TARGET_TOKENS
-from finetune.training.settings import FinetuneSettings
+from finetune.training.settings import CalibrateSettings
 from finetune.training.splits import Splits
 from gapsum.io import formats
+from gapsum.model.architecture import Architecture
 from gapsum.model.family import FAMILIES, architecture_of_size, load_architecture
-from gapsum.model.resolve import Model, ModelKind, resolve_model
+from gapsum.model.resolve import BERTSUM_KEY, Model, ModelKind, resolve_model
 from gapsum.model.search.decoding import Decoding
 from gapsum.model.shrinking import decoder_depth
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.run import RunFolder
 from tokenizer import Tokenizer, TokenizerSettings, VocabularySizeError, train_tokenizer
 
+# The size of the vocabulary that is trained for a model from scratch, and the most text that it is trained on.
 OWN_VOCABULARY = 32_000
-_OWN_VOCABULARY_BYTES = 50_000_000
+_VOCABULARY_BYTES, _VOCABULARY_DOCUMENTS = 50_000_000, 500_000
+# With --preset few-shot, these shares of the documents and of the summaries fit into their lengths uncut.
+_WHOLE_DOCUMENTS, _WHOLE_SUMMARIES = 0.8, 0.98
 _BERTSUM = "bertsum"
 
 
-def trained_kind(start: Mapping[str, Any]) -> ModelKind:
-    """Return the kind of model that a run trains. The stored start tells it, since --init may be gone."""
-    if start["kind"] == _BERTSUM:
-        return ModelKind.BERTSUM_EXTRACTOR if start["design"]["extracts"] else ModelKind.BERTSUM_ABSTRACTOR
-    return ModelKind.OWN_FAMILY if FAMILIES[start["kind"]].architecture else ModelKind.STOCK_ENCODER_DECODER
+@dataclass(frozen=True, kw_only=True)
+class ModelStart:
+    """The model that a run trains. With this stored, a PEGASUS or a BERTSUM resumes even if --init is gone."""
+
+    # The name of a model family, or "bertsum".
+    family: str
+    # The decoding, with the window that training reads.
+    decoding: Decoding
+    # The windows of the test and of the saved model, in tokens. `store_start` decides them.
+    test_window: int = 0
+    saved_window: int = 0
+    # The language whose token a multilingual stock tokenizer puts into each text, if the user chose one.
+    language: str | None = None
+    # The sizes of a model of one of gapsum's own families.
+    architecture: Architecture | None = None
+    # A BERTSUM's own parts, and the transformers config of its encoder.
+    design: BertsumDesign | None = None
+    encoder: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def kind(self) -> ModelKind:
+        """Return the kind of model, which decides the task that trains it."""
+        if self.design:
+            return ModelKind.BERTSUM_EXTRACTOR if self.design.extracts else ModelKind.BERTSUM_ABSTRACTOR
+        return ModelKind.OWN_FAMILY if FAMILIES[self.family].architecture else ModelKind.STOCK_ENCODER_DECODER
+
+    def dump(self) -> dict[str, Any]:
+        """Return the form in which `config.json` has this, as `derived.start`."""
+        stored: dict[str, Any] = {
+            "kind": self.family,
+            "decoding": self.decoding.option_values() | {"ignored": self.decoding.ignored},
+            "origins": dict(self.decoding.origins),
+            "language": self.language,
+            "windows": {"test": self.test_window, "saved": self.saved_window},
+        }
+        if self.architecture:
+            stored["architecture"] = formats.ARCHITECTURE.dump(self.architecture)
+        if self.design:
+            stored |= {"design": formats.BERTSUM_DESIGN.dump(self.design), "encoder": dict(self.encoder)}
+        return stored
+
+    @classmethod
+    def of_run(cls, run: RunFolder) -> Self:
+        """Return the start that `store_start` has stored with the run."""
+        stored = run.derived_values["start"]
+        start = cls(
+            family=stored["kind"],
+            decoding=Decoding(**stored["decoding"], origins=stored["origins"]),
+            test_window=stored["windows"]["test"],
+            saved_window=stored["windows"]["saved"],
+            language=stored["language"],
+        )
+        if start.family == _BERTSUM:
+            design = formats.BERTSUM_DESIGN.load(BertsumDesign, stored["design"])
+            return dataclasses.replace(start, design=design, encoder=stored["encoder"])
+        if FAMILIES[start.family].architecture:
+            return dataclasses.replace(start, architecture=load_architecture(stored["architecture"]))
+        return start
 
 
-def training_decoding(start: Mapping[str, Any]) -> Decoding:
-    """Return the decoding in a start. Its window is that of training."""
-    return Decoding(**start["decoding"], origins=start["origins"])
-
-
-# What the settings and --init decide
-
-
-def plan_start(settings: FinetuneSettings) -> dict[str, Any]:
+def plan_start(plan: RunPlan) -> ModelStart:
     """Return the part of the start that does not depend on the data, or raise if the start cannot work."""
-    if settings.system != "seq2seq":
-        return _plan_bertsum(settings)
-    if settings.init is None:
-        return _plan_from_scratch(settings)
-    return _plan_from_model(settings, resolve_model(settings.init))
+    if plan.model.system != "seq2seq":
+        return _plan_bertsum(plan)
+    if plan.settings.init is None:
+        return _plan_from_scratch(plan)
+    return _plan_from_model(plan, resolve_model(plan.settings.init))
 
 
-def _plan_from_scratch(settings: FinetuneSettings) -> dict[str, Any]:
+def store_start(plan: RunPlan, splits: Splits, run: RunFolder) -> None:
+    """Complete the start and store it with the run, along with its tokenizer. A run that has one keeps it."""
+    if "start" in run.derived_values:
+        return
+    settings, start = plan.settings, plan_start(plan)
+    if plan.model.preset == FEW_SHOT:
+        start = _with_fitted_lengths(start, plan, splits)
+    start = _with_windows(start, plan)
+    if start.kind.is_bertsum:
+        start = _with_decoding(start, sentences=splits.summary_sentences())
+        start = _save_bertsum_tokenizer(start, resolve_model(bertsum_vocabulary_source(plan)), run)
+    elif FAMILIES[start.family].has_own_vocabulary:
+        start = _save_own_tokenizer(start, plan, splits.dataset, run)
+    elif settings.init:
+        init = resolve_model(settings.init)
+        language_tokens = load_codec(init, settings.language).language_tokens(init.model_type)
+        start = dataclasses.replace(_with_decoding(start, **language_tokens), language=settings.language)
+    run.record_derived(start=start.dump())
+
+
+def _with_decoding(start: ModelStart, **options: Any) -> ModelStart:
+    return dataclasses.replace(start, decoding=dataclasses.replace(start.decoding, **options))
+
+
+# Encoder-decoders
+
+
+def _plan_from_scratch(plan: RunPlan) -> ModelStart:
     """Plan an encoder-decoder with random weights. Its sizes are added once its vocabulary is known."""
-    if settings.tokenizer:
-        Tokenizer.load(settings.tokenizer)
-    architecture = architecture_of_size(settings.preset, OWN_VOCABULARY)
+    if plan.model.tokenizer:
+        Tokenizer.load(plan.model.tokenizer)
+    architecture = architecture_of_size(plan.model.preset, OWN_VOCABULARY)
     of_new_model = Decoding(start_token=architecture.start_token)
-    decoding = resolve_decoding(of_new_model, settings, _seq2seq_preset(settings, of_new_model))
-    return _start(architecture.family, decoding)
+    decoding = resolve_decoding(of_new_model, plan.settings, _decoding_preset(plan, of_new_model))
+    return ModelStart(family=architecture.family, decoding=decoding)
 
 
-def _plan_from_model(settings: FinetuneSettings, init: Model) -> dict[str, Any]:
+def _plan_from_model(plan: RunPlan, init: Model) -> ModelStart:
     """Plan an encoder-decoder that starts from the weights of --init."""
+    settings, decoder_layers = plan.settings, plan.model.decoder_layers
+    if isinstance(settings, CalibrateSettings) and init.kind.is_bertsum:
+        raise GapsumError(f"{init.name} is a BERTSUM. Calibration takes PEGASUS, T5, BART and their like.")
     init.require_trainable_encoder_decoder("For an encoder like BERT, give --system bertsum-ext or bertsum-abs.")
     if init.family.has_own_vocabulary:
         Tokenizer.load(init.folder)
     of_init = read_decoding(init)
+
     if architecture := init.architecture:
-        if settings.decoder_layers:
-            _require_decoder_layers(settings, architecture.decoder_layers)
-            architecture = dataclasses.replace(architecture, decoder_layers=settings.decoder_layers, shared=False)
-        decoding = resolve_decoding(of_init, settings, _seq2seq_preset(settings, of_init))
-        return _start(init.family.name, decoding, architecture=formats.ARCHITECTURE.dump(architecture))
-    if settings.decoder_layers:
+        if decoder_layers:
+            _require_decoder_layers(init, architecture.decoder_layers, decoder_layers)
+            architecture = dataclasses.replace(architecture, decoder_layers=decoder_layers, shared=False)
+        decoding = resolve_decoding(of_init, settings, _decoding_preset(plan, of_init))
+        return ModelStart(family=init.family.name, decoding=decoding, architecture=architecture)
+
+    if decoder_layers:
         _, depth = decoder_depth(init.config) or ("", 0)
-        _require_decoder_layers(settings, depth)
-    decoding = resolve_decoding(of_init, settings, _seq2seq_preset(settings, of_init, max_positions(init.config)))
+        _require_decoder_layers(init, depth, decoder_layers)
+    decoding = resolve_decoding(of_init, settings, _decoding_preset(plan, of_init, max_positions(init.config)))
     require_positions(decoding, init)
-    return _start(init.family.name, decoding)
+    return ModelStart(family=init.family.name, decoding=decoding)
 
 
-def _plan_bertsum(settings: FinetuneSettings) -> dict[str, Any]:
-    """Plan a BERTSUM. Of an earlier BERTSUM's decoding it keeps the language, and a window above the preset's."""
-    earlier_design = start_design(settings)
-    of_init, preset_values = Decoding(min_spares_short=True), decoding_values(find_known_dataset(settings.dataset))
-    if earlier_design and settings.init:
-        earlier = read_decoding(resolve_model(settings.init))
-        kept = {"language": earlier.language, "input_tokens": earlier.input_tokens}
-        of_init = of_init.with_values(kept, origin=DECODING_FILE)
-        if earlier.input_tokens > preset_values["input_tokens"]:
-            del preset_values["input_tokens"]
-    decoding = resolve_decoding(of_init, settings, DecodingPreset("BERTSUM's preset", preset_values))
-    design = formats.BERTSUM_DESIGN.dump(planned_design(settings, decoding.input_tokens, earlier_design))
-    encoder = planned_encoder(settings)
-    return _start(_BERTSUM, decoding, design=design, encoder=encoder)
-
-
-def _seq2seq_preset(
-    settings: FinetuneSettings, of_model: Decoding, positions: tuple[int | None, int | None] = (None, None)
+def _decoding_preset(
+    plan: RunPlan, of_model: Decoding, positions: tuple[int | None, int | None] = (None, None)
 ) -> DecodingPreset | None:
     """Return the decoding that the data set asks for, within the `positions` of the encoder and the decoder.
 
     It replaces the lengths that the model has learnt on other data.
     """
-    if settings._command == "calibrate":  # The model goes on with the task that it has.
+    settings = plan.settings
+    if isinstance(settings, CalibrateSettings):  # The model goes on with the task that it has.
         return None
     known = find_known_dataset(settings.dataset)
     values: dict[str, Any] = {"min_tokens": 0, "min_spares_short": False}
-    if settings.init and settings.decoder_layers and not known:  # A student does its teacher's task.
+    if settings.init and plan.model.decoder_layers and not known:  # A student does its teacher's task.
         return DecodingPreset(DEFAULTS, values)
 
     values |= {"input_tokens": INPUT_TOKENS, "target_tokens": TARGET_TOKENS}
@@ -140,109 +210,85 @@ def _seq2seq_preset(
     return DecodingPreset(f"the preset of {known.name}" if known else DEFAULTS, values)
 
 
-def _require_decoder_layers(settings: FinetuneSettings, depth: int) -> None:
-    """Raise unless a decoder of this depth has the `--decoder-layers` that are to be kept. 0 is an unknown depth."""
+def _require_decoder_layers(init: Model, depth: int, kept_layers: int) -> None:
+    """Raise unless a decoder of this depth has the layers that are to be kept. 0 is an unknown depth."""
     if not depth:
-        raise GapsumError(f"--decoder-layers cannot shrink {settings.init}, whose config does not name that depth.")
-    if depth < (settings.decoder_layers or 0):
-        raise GapsumError(f"--decoder-layers is {settings.decoder_layers}, but {settings.init} has only {depth}.")
+        raise GapsumError(f"--decoder-layers cannot shrink {init.name}, whose config does not name that depth.")
+    if depth < kept_layers:
+        raise GapsumError(f"--decoder-layers is {kept_layers}, but {init.name} has only {depth}.")
 
 
-def _start(kind: str, decoding: Decoding, **parts: Any) -> dict[str, Any]:
-    """Return a start in its stored form. Its `language` is that of a stock tokenizer's language token, if chosen."""
-    values = decoding.option_values() | {"ignored": decoding.ignored}
-    return {"kind": kind, "decoding": values, "origins": dict(decoding.origins), "language": None, **parts}
+def _with_fitted_lengths(start: ModelStart, plan: RunPlan, splits: Splits) -> ModelStart:
+    """Shorten the lengths that no flag has given to what the examples need."""
+    settings, decoding = plan.settings, start.decoding
+    codec = load_codec(resolve_model(str(settings.init)), settings.language)
+    lengths = {}
+
+    documents = [example.document for example in splits.sample()]
+    if documents and settings.input_tokens is None and not decoding.chunk_tokens:
+        sources = [codec.source(document, decoding.input_tokens, decoding.prefix).ids for document in documents]
+        lengths["input_tokens"] = _covering_length(sources, _WHOLE_DOCUMENTS, decoding.input_tokens)
+
+    # A few-shot run may read no summaries but those that it trains on.
+    count = splits.size("train")
+    examples = splits.examples("train", range(0, count, count // 200 + 1))
+    if examples and settings.target_tokens is None:
+        targets = [codec.target(example.references[0], decoding.target_tokens).ids for example in examples]
+        target_tokens = _covering_length(targets, _WHOLE_SUMMARIES, decoding.target_tokens)
+        if target_tokens > (settings.min_tokens or 0):
+            lengths["target_tokens"] = target_tokens
+    return dataclasses.replace(start, decoding=decoding.with_values(lengths, origin="the data"))
 
 
-# What the data and the vocabulary add
+def _covering_length(sequences: list[list[int]], share: float, limit: int) -> int:
+    """Return the next multiple of 8 above the lengths of this share of the sequences, but at most `limit`."""
+    length = int(np.quantile([len(ids) for ids in sequences], share))
+    return min(8 * (length // 8 + 1), limit)
 
 
-def keep_start(settings: FinetuneSettings, splits: Splits, run: RunFolder) -> None:
-    """Store the start with the run, so that a PEGASUS or a BERTSUM resumes without the model that it began from."""
-
-    def derive() -> dict[str, Any]:
-        start = plan_start(settings)
-        if settings.preset == FEW_SHOT:
-            _suit_lengths(start, settings, splits)
-        start["windows"] = _windows(start, settings)
-        if trained_kind(start).is_bertsum:
-            start["decoding"]["sentences"] = splits.summary_sentences()
-            _keep_sentence_vocabulary(resolve_model(vocabulary_source(settings)), start, run)
-        elif FAMILIES[start["kind"]].has_own_vocabulary:
-            _keep_own_vocabulary(start, settings, splits.dataset, run)
-        elif settings.init:
-            init = resolve_model(settings.init)
-            start["decoding"] |= load_codec(init, settings.language).language_tokens(init.model_type)
-            start["language"] = settings.language
-        return start
-
-    run.derived("start", derive)
-
-
-def _windows(start: Mapping[str, Any], settings: FinetuneSettings) -> dict[str, int]:
-    """Return the input tokens of the test and of the saved model, which keeps the window that it came with.
+def _with_windows(start: ModelStart, plan: RunPlan) -> ModelStart:
+    """Decide the input tokens of the test and of the saved model, which keeps the window that it came with.
 
     Training may read less, to save time. A known data set is tested at no more than the paper's length.
     """
-    of_training = start["decoding"]["input_tokens"]
-    if settings.init is None or trained_kind(start).is_bertsum:
-        return {"test": of_training, "saved": of_training}
-    of_init = read_decoding(resolve_model(settings.init)).input_tokens
-    is_given = settings.input_tokens is not None or settings.chunk_tokens is not None
-    saved = of_training if is_given else max(of_init, of_training)
-    known = find_known_dataset(settings.dataset)
-    of_test = max(min(saved, known.input_tokens), of_training) if known else saved
+    settings, training_window = plan.settings, start.decoding.input_tokens
+    if settings.init is None or start.kind.is_bertsum:
+        return dataclasses.replace(start, test_window=training_window, saved_window=training_window)
+
+    saved_window = training_window
+    if settings.input_tokens is None and settings.chunk_tokens is None:
+        saved_window = max(read_decoding(resolve_model(settings.init)).input_tokens, training_window)
+
     if resolve_split_rules(settings) == formats.FIRST_SPLIT_RULES:  # Its scores join those of runs that tested so.
-        of_test = of_training
-    return {"test": of_test, "saved": saved}
-
-
-def _suit_lengths(start: dict[str, Any], settings: FinetuneSettings, splits: Splits) -> None:
-    """Shorten the lengths that no flag has given to what the examples need."""
-    codec = load_codec(resolve_model(str(settings.init)), settings.language)
-    lengths = suited_lengths(splits, codec, training_decoding(start))
-    if lengths.get("target_tokens", 0) <= (settings.min_tokens or 0):
-        lengths.pop("target_tokens", None)
-    for name, tokens in lengths.items():
-        if getattr(settings, name) is None:
-            start["decoding"][name] = tokens
-            start["origins"][name] = "the data"
-
-
-def _keep_sentence_vocabulary(source: Model, start: dict[str, Any], run: RunFolder) -> None:
-    """Save a BERTSUM's tokenizer with the run, and put its special tokens and its size into the start."""
-    codec = SentenceCodec(source.folder, name=source.name)
-    codec.save(run.tokenizer, start["decoding"]["input_tokens"])
-    start["decoding"] |= {"start_token": codec.cls, "end_tokens": [codec.sep], "pad_token": codec.pad}
-    start["encoder"] = {"vocab_size": codec.size, "pad_token_id": codec.pad} | start["encoder"]
-    rows = start["encoder"]["vocab_size"]
-    if codec.size > rows:
-        raise GapsumError(f"The tokenizer of {source.name} has {codec.size:,} ids, but its model only {rows:,}.")
-
-
-def _keep_own_vocabulary(start: dict[str, Any], settings: FinetuneSettings, dataset: Dataset, run: RunFolder) -> None:
-    """Save the tokenizer of one of gapsum's own families with the run, and put the model's sizes into the start."""
-    source = settings.init or settings.tokenizer
-    tokenizer = Tokenizer.load(source) if source else _own_tokenizer(dataset)
-    tokenizer.save(run.tokenizer)
-    if settings.init:
-        architecture = load_architecture(start["architecture"])
+        test_window = training_window
+    elif known := find_known_dataset(settings.dataset):
+        test_window = max(min(saved_window, known.input_tokens), training_window)
     else:
-        architecture = architecture_of_size(settings.preset, tokenizer.size, (), settings.decoder_layers)
-    decoding = training_decoding(start)
-    architecture = architecture.with_positions(decoding.encoder_positions, decoding.target_tokens)
-    start["architecture"] = formats.ARCHITECTURE.dump(architecture)
+        test_window = saved_window
+    return dataclasses.replace(start, test_window=test_window, saved_window=saved_window)
 
 
-def _own_tokenizer(dataset: Dataset) -> Tokenizer:
+def _save_own_tokenizer(start: ModelStart, plan: RunPlan, dataset: Dataset, run: RunFolder) -> ModelStart:
+    """Save the tokenizer of one of gapsum's own families with the run, and return the start with the model's sizes."""
+    source = plan.settings.init or plan.model.tokenizer
+    tokenizer = Tokenizer.load(source) if source else _train_own_tokenizer(dataset)
+    tokenizer.save(run.tokenizer)
+    architecture = start.architecture
+    if architecture is None:
+        architecture = architecture_of_size(plan.model.preset, tokenizer.size, (), plan.model.decoder_layers)
+    architecture = architecture.with_positions(start.decoding.encoder_positions, start.decoding.target_tokens)
+    return dataclasses.replace(start, architecture=architecture)
+
+
+def _train_own_tokenizer(dataset: Dataset) -> Tokenizer:
     """Train a vocabulary on a sample of the training documents."""
     split = dataset.splits["train"]
     with tempfile.TemporaryDirectory(prefix="gapsum-vocabulary-") as folder:
         corpus, out = os.path.join(folder, "documents.jsonl"), os.path.join(folder, "tokenizer")
         with open(corpus, "w") as file:
-            for number in sample_indices(len(split), min(len(split), 500_000), 0):
+            for number in sample_indices(len(split), min(len(split), _VOCABULARY_DOCUMENTS), 0):
                 file.write(json.dumps({"text": split[number].document}) + "\n")
-                if file.tell() > _OWN_VOCABULARY_BYTES:
+                if file.tell() > _VOCABULARY_BYTES:
                     break
         try:
             train_tokenizer(
@@ -253,3 +299,88 @@ def _own_tokenizer(dataset: Dataset) -> Tokenizer:
                 f"{dataset.name} has too little text to learn a vocabulary from. Give --init or --tokenizer."
             ) from error
         return Tokenizer.load(out)
+
+
+# BERTSUM
+
+
+def _plan_bertsum(plan: RunPlan) -> ModelStart:
+    """Plan a BERTSUM. Of an earlier BERTSUM's decoding it keeps the language, and a window above the preset's."""
+    settings = plan.settings
+    of_init = Decoding(min_spares_short=True)
+    preset_values = bertsum.decoding_values(find_known_dataset(settings.dataset))
+    earlier_design = None
+    if settings.init and bertsum.has_pretrained_encoder(plan.model.system):
+        init = resolve_model(settings.init)
+        earlier_design = BertsumDesign.of_model(init)
+        if earlier_design:
+            earlier = read_decoding(init)
+            kept = {"language": earlier.language, "input_tokens": earlier.input_tokens}
+            of_init = of_init.with_values(kept, origin=DECODING_FILE)
+            if earlier.input_tokens > preset_values["input_tokens"]:
+                del preset_values["input_tokens"]
+    decoding = resolve_decoding(of_init, settings, DecodingPreset("BERTSUM's preset", preset_values))
+    design = bertsum_design(plan, decoding.input_tokens, earlier_design)
+    return ModelStart(family=_BERTSUM, decoding=decoding, design=design, encoder=bertsum_encoder_config(plan))
+
+
+def bertsum_vocabulary_source(plan: RunPlan) -> str:
+    """Return the name of the model whose tokenizer a BERTSUM run uses."""
+    return plan.settings.init or plan.model.tokenizer or bertsum.DEFAULT_ENCODER
+
+
+def bertsum_design(plan: RunPlan, positions: int, earlier: BertsumDesign | None = None) -> BertsumDesign:
+    """Return the parts that a BERTSUM has beside its encoder. An `earlier` one of the same kind keeps its own."""
+    options = plan.model
+    is_tiny, extracts = options.preset == "tiny", bertsum.is_extractive(options.system)
+    interval_segments = options.interval_segments and (earlier is None or earlier.interval_segments)
+    if earlier and earlier.extracts == extracts:
+        if options.sentence_layers not in (None, earlier.layers):
+            raise GapsumError(f"--sentence-layers cannot change the {earlier.layers} that {plan.settings.init} has.")
+        return dataclasses.replace(earlier, interval_segments=interval_segments, positions=positions)
+
+    sentence_layers, decoder_layers = options.sentence_layers or 2, 2 if is_tiny else 6
+    return BertsumDesign(
+        extracts=extracts,
+        layers=sentence_layers if extracts else decoder_layers,
+        feed_forward=512 if is_tiny else bertsum.FEED_FORWARD,
+        interval_segments=interval_segments,
+        positions=positions,
+    )
+
+
+def bertsum_encoder_config(plan: RunPlan) -> dict[str, Any]:
+    """Return the config of a BERTSUM's encoder. That of an untrained encoder lacks its vocabulary's size."""
+    system, source = plan.model.system, resolve_model(bertsum_vocabulary_source(plan))
+    if not bertsum.has_pretrained_encoder(system):
+        if source.has_config and plan.settings.init and source.kind.is_bertsum:
+            raise GapsumError(
+                f"{system} starts from random weights, and would drop those of {source.name}. "
+                f"To train them on, give --system {system.replace('transformer', 'bertsum')}. "
+                "For the vocabulary alone, give --tokenizer in place of --init."
+            )
+        return {"model_type": "bert", **bertsum.untrained_encoder_sizes(system, plan.model.preset == "tiny")}
+    if source.kind is not ModelKind.ENCODER and not source.kind.is_bertsum:
+        raise GapsumError(
+            f"{source.name} is a '{source.model_type}' model, and {system} needs an encoder like BERT. "
+            f"Give one as --init, or leave --init out for {bertsum.DEFAULT_ENCODER}."
+        )
+    if system == "bertsum-ext-abs" and source.kind is not ModelKind.BERTSUM_EXTRACTOR:
+        raise GapsumError(
+            f"bertsum-ext-abs starts from a run of bertsum-ext, and {source.name} is not one. "
+            "Train that first, or give --system bertsum-abs."
+        )
+    return {name: value for name, value in source.config.items() if name not in (BERTSUM_KEY, "architectures")}
+
+
+def _save_bertsum_tokenizer(start: ModelStart, source: Model, run: RunFolder) -> ModelStart:
+    """Save a BERTSUM's tokenizer with the run, and return the start with its special tokens and its size."""
+    codec = SentenceCodec(source.folder, name=source.name)
+    codec.save(run.tokenizer, start.decoding.input_tokens)
+    encoder = {"vocab_size": codec.size, "pad_token_id": codec.pad, **start.encoder}
+    if codec.size > encoder["vocab_size"]:
+        raise GapsumError(
+            f"The tokenizer of {source.name} has {codec.size:,} ids, but its model only {encoder['vocab_size']:,}."
+        )
+    start = _with_decoding(start, start_token=codec.cls, end_tokens=(codec.sep,), pad_token=codec.pad)
+    return dataclasses.replace(start, encoder=encoder)

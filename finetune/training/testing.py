@@ -1,6 +1,7 @@
-"""The end of a run: the test split, decoded by its best checkpoints and scored."""
+"""Ends a run: decodes the test split with the best checkpoints, scores it, and writes RUN/eval/test."""
 
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,111 +16,137 @@ from finetune.evaluation.rows import build_output_row, parse_prediction_row
 from finetune.evaluation.scoring import Scores, ScoringRules
 from finetune.evaluation.support.checker import Checker
 from finetune.models.summary import Summary
-from finetune.training.cross_validation import fold_folder
 from finetune.training.parts import DistributedParts
+from finetune.training.plan import RunPlan
 from finetune.training.splits import Splits
-from finetune.training.systems.base import System
 from gapsum.io import formats, storage
 from gapsum.records import read_records
 from gapsum.runtime.output import json_line
 from gapsum.runtime.pulse import PULSE
 from gapsum.text.rouge import KINDS
 from gapsum.training.distributed.world import World
-from gapsum.training.run import RunFolder
+from gapsum.training.run import RunFolder, fold_folder
 
+# Any other key in a row of predictions.jsonl is one of the summary's details.
 _ROW_KEYS = ("id", "document", "prediction", "reference")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class Tester:
-    system: System
+    """Tests one run, beside the LEAD baseline and, for an extractor, the oracle."""
+
+    plan: RunPlan
     splits: Splits
     run: RunFolder
     rules: ScoringRules
+    # With --support, this checks the best checkpoint's summaries.
     checker: Checker | None
+    # These two are the task's methods.
+    predict: Callable[[nn.Module, Iterable[str]], Iterator[Summary]]
+    oracle: Callable[[LabelledExample], Summary | None]
 
     def test(self, models: Iterator[tuple[int, nn.Module]], world: World, stop_requested: Callable[[], bool]) -> None:
-        settings = self.system.settings
-        if settings.folds and not settings.fold:
-            world.run_on_first_rank(lambda: self._write({0: list(self._held_out(settings.folds or 0))}))
+        """Test the models, which come with their steps and from the best down. All ranks call this."""
+        folds = self.plan.folds
+        if folds and not self.plan.fold:
+            world.run_on_first_rank(lambda: self._write_results({0: list(self._summaries_of_folds(folds))}))
         elif self.splits.size("test"):
-            parts, by_step = DistributedParts(world, self.run.path, stop_requested), dict[int, list[Summary]]()
+            parts = DistributedParts(world, self.run.path, stop_requested)
+            summaries_by_step: dict[int, list[Summary]] = {}
             for step, model in models:
-                by_step[step] = self._summaries(step, model, parts, None if by_step else self.checker)
-            world.run_on_first_rank(lambda: self._write(by_step))
+                checker = None if summaries_by_step else self.checker
+                summaries_by_step[step] = self._predict(step, model, parts, checker)
+            world.run_on_first_rank(lambda: self._write_results(summaries_by_step))
 
-    def _held_out(self, folds: int) -> Iterator[Summary]:
-        """This model has seen every row, so each one's summary is that of the fold that was tested on it."""
-        tests = {it: storage.join(fold_folder(self.run.path, it), "eval", "test") for it in range(1, folds + 1)}
-        records = {it: iter([*read_records(storage.join(test, "predictions.jsonl"))]) for it, test in tests.items()}
+    def _summaries_of_folds(self, folds: int) -> Iterator[Summary]:
+        """Yield for each row the summary of the fold that was tested on it, since the final model has seen all rows."""
+        records_by_fold = {}
+        for fold in range(1, folds + 1):
+            predictions = storage.join(fold_folder(self.run.path, fold), "eval", "test", "predictions.jsonl")
+            records_by_fold[fold] = iter(list(read_records(predictions)))
         for fold in fold_numbers(self.splits.dataset, folds):
-            row = next(records[fold]).fields
+            row = next(records_by_fold[fold]).fields
             yield Summary(row["prediction"], details={name: row[name] for name in row if name not in _ROW_KEYS})
 
-    def _path(self, *names: str) -> str:
-        return storage.join(self.run.path, "eval", "test", *names)
-
-    def _summaries(
-        self, step: int, model: nn.Module, parts: DistributedParts, checker: Checker | None
-    ) -> list[Summary]:
-        def predict(places: Sequence[int]) -> Iterator[dict[str, Any]]:
-            documents = [example.document for example in self.splits.examples("test", places)]
-            summaries = self.system.predict(model, documents)
-            return map(formats.TEST_SUMMARY.dump, _checked(summaries, documents, checker) if checker else summaries)
-
+    def _predict(self, step: int, model: nn.Module, parts: DistributedParts, checker: Checker | None) -> list[Summary]:
+        """Return one checkpoint's summaries. They are stored in parts, so that a stopped test continues."""
         folder, count = self._path(".parts", f"step-{step}"), self.splits.size("test")
-        stored = parts.items(folder, count, predict, f"Testing step {step:,}", "test documents")
+        predict_part = functools.partial(self._predict_part, model, checker)
+        stored = parts.items(folder, count, predict_part, f"Testing step {step:,}", "test documents")
         return [formats.TEST_SUMMARY.load(Summary, summary) for summary in stored]
 
-    def _examples(self) -> Iterator[LabelledExample]:
-        for place in range(self.splits.size("test")):
-            PULSE.beat()
-            yield self.splits.examples("test", [place])[0]
+    def _predict_part(
+        self, model: nn.Module, checker: Checker | None, indexes: Sequence[int]
+    ) -> Iterator[dict[str, Any]]:
+        documents = [example.document for example in self.splits.examples("test", indexes)]
+        summaries = self.predict(model, documents)
+        if checker:
+            summaries = _with_support(list(summaries), documents, checker)
+        return map(formats.TEST_SUMMARY.dump, summaries)
 
-    def _rows(self, summaries: Iterable[Summary]) -> Iterator[dict[str, Any]]:
-        return (
-            build_output_row(it, made.text) | made.details for it, made in zip(self._examples(), summaries, strict=True)
-        )
-
-    def _baseline(self, summaries: Iterable[Summary]) -> dict[str, Any]:
-        return score_rows(self._rows(summaries), **dataclasses.asdict(self.rules))
-
-    def _scores(self, summaries: Iterable[Summary], analysed: bool) -> Scores:
-        rows = (parse_prediction_row(row, f"Test document {row['id']}") for row in self._rows(summaries))
-        return Scores(rows, self.rules, analysed=analysed)
-
-    def _write(self, by_step: Mapping[int, Sequence[Summary]]) -> None:
-        """The first step is the best, and its predictions are kept. Scores are each document's mean over all."""
-        best = next(iter(by_step.values()))
+    def _write_results(self, summaries_by_step: Mapping[int, Sequence[Summary]]) -> None:
+        """Write the predictions of the first step, which is the best, and each document's mean scores over all."""
+        best_summaries = next(iter(summaries_by_step.values()))
         with storage.writing(self._path("predictions.jsonl")) as file:
-            file.writelines(map(json_line, self._rows(best)))
-        sentences = self.run.config["derived"]["dataset"]["lead_sentences"]
-        leads = (Summary(lead(it.document, sentences, self.rules.language)) for it in self._examples())
-        storage.write_json(self._path("lead.json"), self._baseline(leads))
-        each = {step: self._scores(summaries, analysed=summaries is best) for step, summaries in by_step.items()}
-        mean = Scores.mean_of(list(each.values()))
-        result = mean.summary()
-        if len(each) > 1:
+            file.writelines(map(json_line, self._rows(best_summaries)))
+
+        dataset = self.run.dataset
+        assert dataset is not None, "A fine-tuning run records its data set before it trains."
+        leads = (lead(example.document, dataset.lead_sentences, self.rules.language) for example in self._examples())
+        storage.write_json(self._path("lead.json"), self._score_baseline(map(Summary, leads)))
+
+        scores_by_step = {
+            step: self._score(summaries, analysed=summaries is best_summaries)
+            for step, summaries in summaries_by_step.items()
+        }
+        mean_scores = Scores.mean_of(list(scores_by_step.values()))
+        result = mean_scores.summary()
+        if len(scores_by_step) > 1:
             result["checkpoints"] = [
                 {"step": step, **dict(zip(KINDS, scores.by_row().mean(0).tolist(), strict=True))}
-                for step, scores in each.items()
+                for step, scores in scores_by_step.items()
             ]
-        if oracles := list(filter(None, map(self.system.oracle, self._examples()))):
-            storage.write_json(self._path("oracle.json"), self._baseline(oracles) | _positions(oracles))
-            result |= _positions(best)
+
+        oracles = [oracle for oracle in map(self.oracle, self._examples()) if oracle]
+        if oracles:
+            storage.write_json(self._path("oracle.json"), self._score_baseline(oracles) | _count_positions(oracles))
+            result |= _count_positions(best_summaries)
+
         with storage.writing(self._path("rouge.npy")) as file:
-            np.save(file, mean.by_row().astype(np.float32), allow_pickle=False)
+            np.save(file, mean_scores.by_row().astype(np.float32), allow_pickle=False)
         storage.write_json(self._path("scores.json"), result)
         storage.remove(self._path(".parts"))
 
+    def _path(self, *names: str) -> str:
+        return storage.join(self.run.test_results, *names)
 
-def _checked(summaries: Iterable[Summary], documents: Sequence[str], checker: Checker) -> Iterator[Summary]:
-    written = list(summaries)
-    found = checker.check(zip(documents, (it.text for it in written), strict=True))
-    return (dataclasses.replace(it, details=it.details | its) for it, its in zip(written, found, strict=True))
+    def _examples(self) -> Iterator[LabelledExample]:
+        """Yield the test examples one at a time, and show the watchdog that the job is alive."""
+        for index in range(self.splits.size("test")):
+            PULSE.beat()
+            yield from self.splits.examples("test", [index])
+
+    def _rows(self, summaries: Iterable[Summary]) -> Iterator[dict[str, Any]]:
+        """Yield a row of predictions.jsonl for each test example."""
+        for example, summary in zip(self._examples(), summaries, strict=True):
+            yield build_output_row(example, summary.text) | summary.details
+
+    def _score_baseline(self, summaries: Iterable[Summary]) -> dict[str, Any]:
+        return score_rows(self._rows(summaries), **dataclasses.asdict(self.rules))
+
+    def _score(self, summaries: Iterable[Summary], analysed: bool) -> Scores:
+        rows = (parse_prediction_row(row, f"Test document {row['id']}") for row in self._rows(summaries))
+        return Scores(rows, self.rules, analysed=analysed)
 
 
-def _positions(summaries: Iterable[Summary]) -> dict[str, list[int]]:
-    """How often each sentence of a document was extracted, from the first on."""
+def _with_support(summaries: Sequence[Summary], documents: Sequence[str], checker: Checker) -> Iterator[Summary]:
+    """Yield each summary with the checker's findings among its details."""
+    checks = checker.check(zip(documents, (summary.text for summary in summaries), strict=True))
+    for summary, findings in zip(summaries, checks, strict=True):
+        yield dataclasses.replace(summary, details=summary.details | findings)
+
+
+def _count_positions(summaries: Iterable[Summary]) -> dict[str, list[int]]:
+    """Return how often the first sentence of a document was extracted, how often the second, and so on."""
     counts = Counter(number for summary in summaries for number in summary.details["selected"])
     return {"positions": [counts[number] for number in range(max(counts, default=-1) + 1)]}

@@ -11,7 +11,7 @@ from typing import Any, Generic, Literal, NoReturn, TypeVar
 
 import webencodings
 
-from gapsum.commands.help import MAIN, TOPICS, by_topic, metavar_of
+from gapsum.commands.help import MAIN, TOPICS, by_topic, closing_tables, metavar_of
 from gapsum.commands.settings import Settings, Spec, closest_name, flag_of, spec_named, specs_of
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
@@ -100,7 +100,7 @@ class _Parser(argparse.ArgumentParser):
         raise GapsumError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
 
-class _Formatter(argparse.HelpFormatter):
+class _Formatter(argparse.RawDescriptionHelpFormatter):
     """Wraps the help without breaking a flag at its hyphens."""
 
     def _split_lines(self, text: str, width: int) -> list[str]:
@@ -139,6 +139,7 @@ def _build_parser(settings: type[Settings], program: str, summary: str) -> _Pars
     """Return a parser that has an argument for each setting, grouped by topic."""
     parser = _Parser(program, description=summary, formatter_class=_Formatter, allow_abbrev=False, add_help=False)
     parser.usage = _usage_line(settings)
+    parser.epilog = closing_tables(settings)
     groups = {topic: parser.add_argument_group(topic) for topic in TOPICS}
     for topic, entries in by_topic(settings).items():
         for spec, help_text in entries:

@@ -6,7 +6,7 @@ import math
 import os
 import types
 import typing
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import MISSING, dataclass
 from typing import Any, Literal, Self
 
@@ -20,7 +20,7 @@ class _FromPreset:
         return "FROM_PRESET"
 
 
-# As a setting's default, this says that the value comes from `Settings._preset_values`.
+# As a setting's default, this says that the command's `resolve` decides the value.
 FROM_PRESET: Any = _FromPreset()
 
 
@@ -169,6 +169,16 @@ def spec_named(settings: type, name: str) -> Spec:
     return specs[name]
 
 
+@dataclass(frozen=True)
+class HelpTable:
+    """A table at the end of a command's help, with a title and a paragraph above it."""
+
+    title: str
+    text: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """The base class of every command's settings. Each field is declared with `setting`, and checked on creation.
@@ -177,27 +187,21 @@ class Settings:
     """
 
     def __post_init__(self) -> None:
-        specs = specs_of(type(self))
-        for spec in specs:
+        for spec in specs_of(type(self)):
             value = getattr(self, spec.name)
             if value is not FROM_PRESET:
                 object.__setattr__(self, spec.name, spec.checked(value))
-        # The preset is looked up only now, since it depends on values that had to be checked first.
-        unset = [spec for spec in specs if getattr(self, spec.name) is FROM_PRESET]
-        if unset:
-            preset = self._preset_values()
-            for spec in unset:
-                object.__setattr__(self, spec.name, spec.checked(preset[spec.name]))
         self._check_together()
 
-    def _preset_values(self) -> Mapping[str, Any]:
-        """Return the values for the fields that were left at `FROM_PRESET`."""
+    @classmethod
+    def _usual_defaults(cls) -> Mapping[str, Any]:
+        """Return what the help gives as the default of each setting that the command decides later."""
         return {}
 
     @classmethod
-    def _defaults_by_case(cls) -> Mapping[str, Mapping[str, Any]]:
-        """Return, for the help, the defaults that depend on a preset or another case. The case "" is the usual one."""
-        return {}
+    def _help_tables(cls) -> Sequence[HelpTable]:
+        """Return the tables with which the help ends, such as that of the presets."""
+        return ()
 
     def _check_together(self) -> None:
         """Raise if values that are each valid alone do not fit together."""

@@ -25,7 +25,7 @@ STAGES = {
         "pretrain": ("pretrain.training.command:COMMAND", "Pretrain PEGASUS on shards"),
         "finetune": ("finetune.training.command:COMMAND", "Fine-tune on labelled examples, and score the test split"),
         "calibrate": (
-            "finetune.calibration.command:COMMAND",
+            "finetune.training.command:CALIBRATE",
             "Teach a fine-tuned model to rank its summaries (BRIO)",
         ),
         "sweep": ("finetune.sweeps.command:COMMAND", "Fine-tune over data sets, numbers of examples, seeds and models"),

@@ -143,12 +143,30 @@ def migrate_run(run: Stored) -> None:
     """
     if "identity" in run:
         _fill_in(run["identity"], _LATER_SETTINGS | _LATER_RUN_SETTINGS)
+        if run.get("command") == "pretrain":
+            _fill_in(run["identity"], {"phrase_words": 4})
     if "starts" in run:  # Without a working folder, relative paths are taken from the current one.
         _fill_in(run, {"restarts": max(run["starts"] - 1, 0), "working_folder": ""})
     settings = run.get("settings", {})
     if run["format_version"] == 1 and "without" in settings:  # This fast path no longer exists.
         settings["without"] = [path for path in settings["without"] if path != "cudnn-attention"]
     _migrate_model_of_run(run)
+    _migrate_plan_of_run(run)
+
+
+def _migrate_plan_of_run(run: Stored) -> None:
+    """Add the defaults that a fine-tuning or calibration run worked with, but did not store."""
+    derived, settings = run.get("derived", {}), run.get("settings", {})
+    if "starts" not in run or "validate_every" not in derived:  # Pretraining does not store that interval.
+        return
+    plan: Stored = {"validation_examples": 1000}
+    if settings.get("system", "").endswith("-abs"):
+        plan |= {
+            "decoder_learning_rate": 0.02 if settings["optimizer"] == "adafactor" else 0.001,
+            "decoder_warmup_steps": derived["warmup_steps"] // 2,
+        }
+    for name, default in plan.items():
+        derived.setdefault(name, default if settings[name] is None else settings[name])
 
 
 def migrate_sweep(sweep: Stored) -> None:
@@ -159,11 +177,7 @@ def migrate_sweep(sweep: Stored) -> None:
 
 
 def migrate_checkpoint(manifest: Stored) -> None:
-    """Update a checkpoint's manifest.
-
-    A missing part of the loop's state starts afresh at the checkpoint's step. A cool-down's copy of a checkpoint relies
-    on that, since it drops `ranking` and `watch` on purpose.
-    """
+    """Update a checkpoint's manifest. A missing part of the loop's state starts afresh at the checkpoint's step."""
     _fill_in(manifest, {"crc32": None})  # The first manifests had no checksum of their own.
     state = manifest.get("state")
     if not isinstance(state, dict):  # The manifest is damaged, which its reader finds out next.

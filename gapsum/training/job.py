@@ -1,73 +1,57 @@
-"""From a training command to its ranks. Needs no torch until there is work to do."""
+"""Defines what a training command hands to `runner.run_job`, and through that to each rank. Needs no torch."""
 
-import gc
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
 
-from gapsum.commands.command import as_arguments
-from gapsum.runtime.errors import AlreadyReportedError, GapsumError
-from gapsum.runtime.progress import say, warn
-from gapsum.training.description import JobDescription
-from gapsum.training.distributed.launch import RankInfo, exit_when_launcher_dies, rank_from_environment, start_ranks
-from gapsum.training.resume import is_up_to_date
+from gapsum.io.model_card import card_text, save_card, shown_name
+from gapsum.training.cool_down import open_origin
+from gapsum.training.resume import require_continuable
 from gapsum.training.run import RunFolder
-from gapsum.training.tuning.micro_batch import read_memory_limit
+from gapsum.training.settings import TrainingSettings
+
+if TYPE_CHECKING:
+    from gapsum.training.task import Task
 
 
-class TrainingJob(JobDescription):
-    def run(self) -> RunFolder:
-        """Train, in this process or in ranks that it starts, unless the run is finished."""
-        exit_when_launcher_dies()
-        run, place = self.checked_folder(), rank_from_environment()
-        if is_up_to_date(run, self.settings.steps, self.patience):
-            if place is None or place.rank == 0:
-                self._say_finished(run)
-            return run
-        while True:
-            limit = read_memory_limit(run)
-            try:
-                self._train(place)
-                break
-            except GapsumError as error:
-                # One rank of several cannot start the others; their launcher or the scheduler does.
-                if (place and place.size > 1) or not _asks_for_restart(run, limit):
-                    raise
-                if not isinstance(error, AlreadyReportedError):
-                    warn(str(error))
-            gc.collect()  # The failed attempt's tensors are in cycles.
-        run.reload()
+@dataclass
+class TrainingJob(ABC):
+    """One run that is ready to train. A command subclasses this to say which task each rank makes."""
+
+    # The command's name, such as "finetune".
+    command: str
+    # The resolved settings, in which nothing is left to the presets.
+    settings: TrainingSettings
+    # Everything that decides the result: settings, and fingerprints of the data and the tokenizer.
+    identity: Mapping[str, Any]
+    keep_weights: Literal["all", "model", "none"] = "all"
+    patience: int = 0
+
+    def store_plan(self, run: RunFolder) -> None:  # noqa: B027
+        """Store with the run what the tasks will read from it. The first rank calls this before any task is made."""
+
+    @abstractmethod
+    def make_task(self, run: RunFolder) -> "Task":
+        """Return the task to train. Every rank calls this, and only here may a command import torch."""
+
+    def open_folder(self) -> RunFolder:
+        """Return the run's folder, or raise if this job may not begin or continue there."""
+        self.settings._require_extras()
+        run = RunFolder(self.settings.out)
+        require_continuable(run, self.command, self.identity)
+        if self.settings.cool_down_from and not run.has_begun:
+            open_origin(self.settings.cool_down_from, self.command, self.identity)
         return run
 
-    def _train(self, place: RankInfo | None) -> None:
-        if place is None and (processes := _process_count(self.settings.processes)) > 1:
-            start_ranks([self.command, *as_arguments(self.settings)], processes)
-        else:
-            from gapsum.training.rank import train_as_rank
-
-            train_as_rank(self, place or RankInfo())
-
-    def _say_finished(self, run: RunFolder) -> None:
-        step = run.config["finished_steps"]
-        early = " It stopped early; a higher --patience would take it on." if step < self.settings.steps else ""
-        say(f"{run.path} is finished, at step {step:,}.{early}")
-        if self.keep_weights != "none" and not run.has_exported_model:
-            warn("It kept no weights. To have them, run it again with another --out.")
-
-
-def _asks_for_restart(run: RunFolder, earlier_limit: Mapping[str, Any]) -> bool:
-    try:
-        limit = read_memory_limit(run)
-    except GapsumError:  # The store is down, which the ranks have said.
-        return False
-    return limit != earlier_limit and bool(limit.get("restart"))
-
-
-def _process_count(asked: int | None) -> int:
-    if asked == 1:
-        return 1
-    import torch
-
-    gpus = torch.cuda.device_count()
-    if asked and 0 < gpus < asked:
-        raise GapsumError(f"--processes is {asked}, but this machine has {gpus} GPUs, and each process needs its own.")
-    return asked or max(gpus, 1)
+    def write_model_card(self, folder: str, step: int, task_sections: Mapping[str, str]) -> None:
+        """Write the card of the model of this step: where the model came from, and then the task's sections."""
+        settings, base_model = self.settings, self.identity.get("init")
+        start = shown_name(base_model) if base_model else "random weights"
+        origin = (
+            f"`gapsum {self.command}` trained it from {start}, for {step:,} steps with {settings.optimizer}, "
+            f"batches of {settings.batch_size:,} and a rate of {settings.learning_rate:g}."
+        )
+        if settings.lora:
+            origin += f" Only LoRA adapters of rank {settings.lora} were trained."
+        save_card(folder, card_text({"Origin": origin, **task_sections}, base=base_model))

@@ -21,16 +21,15 @@ from gapsum.runtime.errors import DivergedError, GapsumError, JobFailedError
 from gapsum.runtime.progress import Progress, say, warn
 from gapsum.runtime.seeds import derived_seed
 from gapsum.runtime.signals import handling_stop_signals
-from gapsum.training.branch import checked_origin, copy_origin, schedule_of
-from gapsum.training.card import write_card
 from gapsum.training.checkpoint.folder import Checkpoint, remove_unfinished_checkpoints
 from gapsum.training.checkpoint.saving import CheckpointSaver, find_newest_intact, load_checkpoint, open_if_intact
-from gapsum.training.description import JobDescription
+from gapsum.training.cool_down import copy_origin, open_origin, schedule_of
 from gapsum.training.distributed.launch import RankInfo
 from gapsum.training.distributed.watchdog import watching_for_stalls
 from gapsum.training.distributed.world import World, connect_ranks
 from gapsum.training.engines.engine import Engine
 from gapsum.training.engines.zero import build_engine
+from gapsum.training.job import TrainingJob
 from gapsum.training.loop import Loop
 from gapsum.training.optim.guard import GradientGuard
 from gapsum.training.optim.schedules import InverseSqrtSchedule, build_schedule
@@ -43,7 +42,7 @@ from gapsum.training.tuning.micro_batch import MicroBatchSizer
 from gapsum.training.tuning.tuner import Tuner
 
 
-def train_as_rank(job: JobDescription, rank_info: RankInfo) -> None:
+def train_as_rank(job: TrainingJob, rank_info: RankInfo) -> None:
     """Take a run from its newest checkpoint, or from the start, to its exported model. Every rank calls this."""
     uses_deepspeed = job.settings._stage_on(rank_info.size) > 0
     with (
@@ -75,7 +74,7 @@ class _TrainingRank:
     # Set up
 
     def __init__(
-        self, job: JobDescription, world: World, stop_requested: Callable[[], bool], cleanup: contextlib.ExitStack
+        self, job: TrainingJob, world: World, stop_requested: Callable[[], bool], cleanup: contextlib.ExitStack
     ) -> None:
         """Set the run up. `cleanup` releases what this rank holds when the job ends."""
         self._job = job
@@ -313,7 +312,7 @@ class _TrainingRank:
 
     def _export(self, checkpoint: Checkpoint, folder: str) -> None:
         """Write a checkpoint's model into `folder`, with its card and the name of its optimizer."""
-        write_card(self._job, self._task, checkpoint.step, folder)
+        self._job.write_model_card(folder, checkpoint.step, self._task.card_sections())
         record_optimizer(folder, self._settings.optimizer)
         self._task.export(checkpoint.weights(), folder)
 
@@ -333,9 +332,9 @@ def _keeping_log(folder: str) -> Iterator[None]:
         yield
 
 
-def _prepare_folder(job: JobDescription) -> RunFolder:
+def _prepare_folder(job: TrainingJob) -> RunFolder:
     """Check that the job may use its folder, remove what killed jobs have left there, and begin a new run's files."""
-    run = job.checked_folder()
+    run = job.open_folder()
     remove_unfinished_checkpoints(run.checkpoints)
     for name in ("model", ADAPTER_FOLDER, "eval", "snapshots", "tokenizer"):
         storage.remove_partial_files(storage.join(run.path, name), deep=True)
@@ -343,10 +342,9 @@ def _prepare_folder(job: JobDescription) -> RunFolder:
         run.config = {}
         run.save(command=job.command, settings=values_of(job.settings), finished_steps=None)
         if job.settings.cool_down_from:
-            origin, checkpoint = checked_origin(job.settings.cool_down_from, job.command, job.identity)
+            origin, checkpoint = open_origin(job.settings.cool_down_from, job.command, job.identity)
             copy_origin(origin, checkpoint, run)
-    if job.prepare:
-        job.prepare(run)
+    job.store_plan(run)
     return run
 
 

@@ -100,15 +100,27 @@ class RunFolder:
     @property
     def dataset(self) -> DatasetInfo | None:
         """Return the labelled data set, or None if the run is pretraining or has not yet recorded one."""
-        stored = self.config.get("derived", {}).get("dataset")
+        stored = self.derived_values.get("dataset")
         return formats.RUN_DATASET.load(DatasetInfo, stored) if stored else None
 
+    def record_dataset(self, dataset: DatasetInfo) -> None:
+        """Note the labelled data set, which the next `save` stores."""
+        self.record_derived(dataset=formats.RUN_DATASET.dump(dataset))
+
+    @property
+    def derived_values(self) -> dict[str, Any]:
+        """Return what the run has decided or counted beyond its settings, such as the rest of its plan."""
+        return self.config.get("derived", {})
+
+    def record_derived(self, **values: Any) -> None:
+        """Add to `derived_values`, which the next `save` stores."""
+        self.config.setdefault("derived", {}).update(values)
+
     def derived(self, name: str, derive: Callable[[], T]) -> T:
-        """Return a value that is stored with the run, and call `derive` for it if this is the first start."""
-        stored = self.config.setdefault("derived", {})
-        if name not in stored:
-            stored[name] = derive()
-        return stored[name]
+        """Return one of `derived_values`, and call `derive` for it if this is the first start."""
+        if name not in self.derived_values:
+            self.record_derived(**{name: derive()})
+        return self.derived_values[name]
 
     def stored_settings(self, command: str) -> dict[str, Any]:
         """Return the settings that continue this run of `command` from any working folder, or {} for another run."""
@@ -264,6 +276,11 @@ def read_metrics(path: str, last_bytes: int | None = None) -> list[dict[str, Any
 def snapshot_folder(run: str, step: int) -> str:
     """Return the folder of the model that `--snapshots` keeps for this step."""
     return storage.join(run, "snapshots", f"step-{step}")
+
+
+def fold_folder(run: str, fold: int) -> str:
+    """Return the folder of the run that `--folds` makes for this fold."""
+    return storage.join(run, FOLDS_FOLDER, str(fold))
 
 
 def record_optimizer(model: str, optimizer: str) -> None:

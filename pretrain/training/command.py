@@ -1,139 +1,120 @@
-"""`gapsum pretrain`: the checks that need no torch."""
+"""`gapsum pretrain`: check the settings, resolve the plan, and start the job.
 
-import math
+torch is imported only in `PretrainJob.make_task`, on each rank.
+"""
+
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from gapsum.commands.command import Command, imported_later
 from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import deciding_values
 from gapsum.io import formats
-from gapsum.model.architecture import Architecture
 from gapsum.model.family import load_architecture
-from gapsum.model.resolve import resolve_model
-from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.training.job import TrainingJob
 from gapsum.training.progress import run_progress
 from gapsum.training.resume import is_up_to_date, require_reachable_snapshots, start_identity
 from gapsum.training.run import RunFolder
-from gapsum.training.stored_settings import with_stored_values
-from gapsum.training.trained_start import max_default_learning_rate
+from gapsum.training.runner import run_job
 from pretrain.gaps.example import CUSTOM, SCORED_STRATEGIES
 from pretrain.shards.folder import ShardFolder
-from pretrain.training.like_summaries import with_gaps_like_summaries
-from pretrain.training.settings import PretrainSettings, new_architecture
-from tokenizer.stock import StockTokenizer, load_tokenizer, require_intact_tokenizer
+from pretrain.training.plan import PretrainPlan, plan_architecture, refuse_unused_flags, resolve
+from pretrain.training.settings import PretrainSettings
+from tokenizer.stock import require_intact_tokenizer
 
 if TYPE_CHECKING:
     from gapsum.training.task import Task
 
 
 def pretrain(settings: PretrainSettings) -> str:
-    """Pretrain, or continue the run in `settings.out`. Returns the folder of the finished model."""
-    return _checked_job(settings).run().model
+    """Pretrain, or continue the run in `settings.out`. Return the folder of the finished model."""
+    return run_job(plan_job(settings)).model
 
 
-def _checked_job(settings: PretrainSettings) -> TrainingJob:
-    settings = with_stored_values(with_gaps_like_summaries(settings))
-    folders = [ShardFolder(path) for path in settings.shards]
-    _check_shards(settings, folders)
-    if settings.init and not settings.lora and "learning_rate" in settings._left_open:
-        suited_rate = min(settings.learning_rate, max_default_learning_rate(settings.init, settings.optimizer))
-        settings = settings._with(learning_rate=suited_rate)
-    identity = deciding_values(settings) | {
-        **start_identity(settings.init),
-        "shard_fingerprints": [folder.fingerprint for folder in folders],
-        "tokenizer_fingerprint": folders[0].tokenizer_fingerprint,
-    }
+class PretrainJob(TrainingJob):
+    """A pretraining run, with its plan and its shards."""
 
-    def make_task(run: RunFolder) -> "Task":
+    def __init__(self, plan: PretrainPlan, folders: Sequence[ShardFolder]) -> None:
+        self.plan, self.folders = plan, folders
+        identity = deciding_values(plan.settings) | start_identity(plan.settings.init)
+        identity["shard_fingerprints"] = [folder.fingerprint for folder in folders]
+        identity["tokenizer_fingerprint"] = folders[0].tokenizer_fingerprint
+        super().__init__("pretrain", plan.settings, identity)
+
+    def store_plan(self, run: RunFolder) -> None:
+        if "architecture" not in run.derived_values:  # Once that is stored, --init may be gone.
+            architecture = plan_architecture(self.plan.settings, self.folders[0])
+            run.record_derived(architecture=formats.ARCHITECTURE.dump(architecture) if architecture else None)
+        run.record_derived(warmup_steps=self.plan.warmup_steps)
+
+    def make_task(self, run: RunFolder) -> "Task":
         from pretrain.training.task import PretrainTask
 
-        def stored() -> dict[str, Any] | None:
-            shape = architecture(settings, folders[0])
-            return formats.ARCHITECTURE.dump(shape) if shape else None
+        stored = run.derived_values["architecture"]
+        return PretrainTask(self.plan, self.folders, load_architecture(stored) if stored else None)
 
-        shape = run.derived("architecture", stored)
-        return PretrainTask(settings, folders, load_architecture(shape) if shape else None, run)
 
-    job = TrainingJob("pretrain", settings, identity, make_task)
-    run = job.checked_folder()
-    require_reachable_snapshots(run, settings.snapshots, settings.steps)
+def plan_job(settings: PretrainSettings) -> PretrainJob:
+    """Return the job, or raise if it cannot work or cannot continue. This changes nothing, so it is also the check."""
+    # In a recipe, an earlier stage may have yet to make the shards or --init. All that can be checked without them is.
+    estimate = resolve(settings, is_estimate=True)
+    folders = [ShardFolder(path) for path in settings.shards]
+    try:
+        plan = resolve(settings)
+    except MissingInputError:
+        _check_shards(folders, estimate.settings.strategy)
+        raise
+    _check_shards(folders, plan.settings.strategy)
+
+    job = PretrainJob(plan, folders)
+    run = job.open_folder()
+    require_reachable_snapshots(run, plan.settings.snapshots, plan.settings.steps)
     if not run.has_begun:
-        if not settings.cool_down_from:
-            settings._refuse_unused()
-        architecture(settings, folders[0])
+        if not settings.cool_down_from:  # A cool-down must be able to repeat the flags of the run before it.
+            refuse_unused_flags(plan)
+        plan_architecture(plan.settings, folders[0])
     return job
 
 
-def _check_shards(settings: PretrainSettings, folders: Sequence[ShardFolder]) -> None:
+def _check_shards(folders: Sequence[ShardFolder], strategy: str) -> None:
+    """Raise unless the shard folders share one intact tokenizer, and have examples with the strategy's scores."""
     for folder in folders:
         if folder.tokenizer_fingerprint != folders[0].tokenizer_fingerprint:
             raise GapsumError(
                 f"{folders[0].path} and {folder.path} were made with different tokenizers. Shard both with one."
             )
-        if settings.strategy in SCORED_STRATEGIES and settings.strategy not in folder.strategies:
+        if strategy in SCORED_STRATEGIES and strategy not in folder.strategies:
             raise GapsumError(
-                f"{folder.path} has scores for {', '.join(folder.strategies)}, but not for {settings.strategy}. "
-                f"Shard into a new folder with --strategies {settings.strategy}, or choose another --strategy."
+                f"{folder.path} has scores for {', '.join(folder.strategies)}, but not for {strategy}. "
+                f"Shard into a new folder with --strategies {strategy}, or choose another --strategy."
             )
-        if settings.strategy == CUSTOM and CUSTOM not in folder.strategies:
+        if strategy == CUSTOM and CUSTOM not in folder.strategies:
             raise GapsumError(f"{folder.path} has no custom scores. Shard into a new folder with --scorer.")
         require_intact_tokenizer(folder.tokenizer_folder, folder.tokenizer_fingerprint)
         if not folder.count("train"):
             raise GapsumError(f"{folder.path} has no training examples.")
 
 
-def architecture(settings: PretrainSettings, shards: ShardFolder) -> Architecture | None:
-    """Return the sizes of the model to train, or None if transformers builds it. Raise if --init does not suit."""
-    tokenizer = load_tokenizer(shards.tokenizer_folder)
-    if settings.init is None:
-        if isinstance(tokenizer, StockTokenizer):
-            raise GapsumError(
-                f"{shards.path} is in the ids of a T5, a BART or the like. Give that model as --init, "
-                "or for a new model shard with a vocabulary from `gapsum tokenizer train`."
-            )
-        return new_architecture(settings, tokenizer.size)
-    init = resolve_model(settings.init)
-    init.require_trainable_encoder_decoder()
-    shape = init.architecture
-    if load_tokenizer(settings.init, shards.language).fingerprint != tokenizer.fingerprint:
-        raise GapsumError(
-            f"{shards.path} was made with another tokenizer than that of {settings.init}. "
-            f"Shard again with `--tokenizer {settings.init}`."
-        )
-    if shape is None:
-        if settings.word_mask_ratio:
-            raise GapsumError(f"Word masking needs a PEGASUS or a modern model, and {settings.init} is neither.")
-        limit = init.config.get("max_position_embeddings", math.inf)
-        if max(settings.input_tokens, settings.target_tokens) > limit:
-            raise GapsumError(f"{settings.init} has {limit} positions. Give no more --input-tokens or --target-tokens.")
-        return None
-    if settings.strategy == "none" and not shape.shared:
-        raise GapsumError(
-            f"--strategy none trains no decoder, so that of {settings.init} would no longer fit its encoder. "
-            "Give --word-mask-ratio beside a strategy, or leave out --init."
-        )
-    if shape.vocab_size < tokenizer.size:
-        raise GapsumError(
-            f"{settings.init} has {shape.vocab_size:,} embedding rows, but its tokenizer has {tokenizer.size:,} ids."
-        )
-    return shape.with_positions(settings.input_tokens, settings.target_tokens)
-
-
 def _fetch(settings: PretrainSettings) -> None:
-    if not RunFolder(settings.out).has_begun:  # Afterwards its start may be gone.
+    """Download --init, unless the run has begun and no longer needs it."""
+    if not RunFolder(settings.out).has_begun:
         fetch_model(settings.init, weights=True)
 
 
 def _is_finished(settings: PretrainSettings) -> bool:
-    return is_up_to_date(RunFolder(settings.out), settings.steps) and bool(_checked_job(settings))
+    """Return whether the command would find nothing to do. Raise if the finished run had other settings or shards."""
+    run = RunFolder(settings.out)
+    if not run.is_finished or not is_up_to_date(run, resolve(settings, is_estimate=True).settings.steps):
+        return False
+    plan_job(settings)
+    return True
 
 
 COMMAND = Command(
     PretrainSettings,
     pretrain,
-    check=_checked_job,
+    check=plan_job,
     fetch=_fetch,
     kind="ranks",
     owns_folder=True,

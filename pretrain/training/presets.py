@@ -1,49 +1,91 @@
-"""Pretraining presets. `base`, `large` and `mixed` are the paper's; `tiny` suits a laptop and `small` one GPU.
+"""The table of pretraining's defaults. `plan.py` applies it, and `--help` prints it.
 
-Each `modern-` preset has the data and about the FLOPs of its namesake, with another model and another way to train it.
+`base`, `large` and `mixed` are the paper's presets. `tiny` suits a laptop, and `small` one GPU. Each `modern-` preset
+has the data and about the FLOPs of its namesake, with another model and another way to train it.
 """
 
-from typing import Any
+from typing import Any, get_args
 
-_COMMON = {
-    "optimizer": "adafactor",
-    "learning_rate": 0.01,
+from gapsum.commands.settings import HelpTable
+from gapsum.model.family import ModelSize, architecture_class_of
+from gapsum.training.defaults import (
+    USUAL_TRAINING,
+    Preset,
+    combine_presets,
+    describe_defaults,
+    max_learning_rate_table,
+    preset_tables,
+)
+
+_USUAL_GAPS = {
+    "strategy": "ind-orig",
     "ratio": (0.3,),
     "kept_share": 0.0,
     "score_noise": 0.0,
-}
-_LARGE = _COMMON | {"size": "large", "batch_size": 8192, "steps": 500_000, "ratio": (0.45,), "kept_share": 0.2}
-
-PRESETS: dict[str, dict[str, Any]] = {
-    "tiny": _COMMON | {"size": "tiny", "batch_size": 16, "steps": 2000, "kept_share": 0.5, "learning_rate": 0.03},
-    "small": _COMMON | {"size": "small", "batch_size": 256, "steps": 100_000, "kept_share": 0.2},
-    "base": _COMMON | {"size": "base", "batch_size": 256, "steps": 500_000},
-    "large": _LARGE,
-    "mixed": _LARGE | {"steps": 1_500_000, "ratio": (0.15, 0.45), "kept_share": 0.1, "score_noise": 0.04},
+    "phrase_words": 4,
+    "word_mask_ratio": 0.0,
 }
 
-_MODERN = {
-    "optimizer": "muon",
-    "schedule": "wsd",
-    "dropout": 0.0,
-    "weight_decay": 0.1,
-    "clip_norm": 1.0,
-    "skip_spikes": True,
-}
-PRESETS |= {
-    f"modern-{name}": PRESETS[name] | _MODERN | {"size": f"modern-{name}"}
-    for name in ("tiny", "small", "base", "large")
+# Each row holds what it changes, and overrides the rows above it. `plan._preset_rows` chooses the rows of a run.
+# Adafactor's learning rate is relative to each tensor's size. The others' are absolute, so they fall as models grow.
+PRESETS = {
+    "all": Preset({"optimizer": "adafactor", **USUAL_TRAINING, **_USUAL_GAPS}),
+    "tiny": Preset(
+        {"batch_size": 16, "steps": 2000, "kept_share": 0.5},
+        {"adafactor": 0.03, "adamw": 2e-3, "muon": 8e-3},
+    ),
+    "small": Preset(
+        {"batch_size": 256, "steps": 100_000, "kept_share": 0.2},
+        {"adafactor": 0.01, "adamw": 5e-4, "muon": 2e-3},
+    ),
+    "base": Preset(
+        {"batch_size": 256, "steps": 500_000},
+        {"adafactor": 0.01, "adamw": 3e-4, "muon": 1e-3},
+    ),
+    "large": Preset(
+        {"batch_size": 8192, "steps": 500_000, "ratio": (0.45,), "kept_share": 0.2},
+        {"adafactor": 0.01, "adamw": 2e-4, "muon": 1e-3},
+    ),
+    "mixed": Preset(
+        {"batch_size": 8192, "steps": 1_500_000, "ratio": (0.15, 0.45), "kept_share": 0.1, "score_noise": 0.04},
+        {"adafactor": 0.01, "adamw": 2e-4, "muon": 1e-3},
+    ),
+    "modern-*": Preset(
+        {
+            "optimizer": "muon",
+            "schedule": "wsd",
+            "dropout": 0.0,
+            "weight_decay": 0.1,
+            "clip_norm": 1.0,
+            "skip_spikes": True,
+        }
+    ),
+    # An adapter starts at zero, and Adafactor's steps are relative to a tensor's size, so that one needs a high rate.
+    "with --lora": Preset(
+        {"optimizer": "adamw"},
+        {"adafactor": 0.03, "adamw": 1e-3, "muon": 1e-3},
+    ),
+    "with --strategy none": Preset({"word_mask_ratio": 0.15}),
 }
 
-# Adafactor's rates are relative to each tensor's size. The others' are absolute, and so fall with the model's size.
-_RATES = {
-    "adamw": {"tiny": 2e-3, "small": 5e-4, "base": 3e-4, "large": 2e-4},
-    "muon": {"tiny": 8e-3, "small": 2e-3, "base": 1e-3, "large": 1e-3},
-}
+
+def pretraining_defaults() -> dict[str, Any]:
+    """Return what the help gives as each flag's default."""
+    return {
+        **describe_defaults(combine_presets([PRESETS["all"], PRESETS["tiny"]]), PRESETS.values()),
+        **dict.fromkeys(("layers", "hidden", "feed_forward", "heads"), "see Model sizes below"),
+        "warmup_steps": "0, but with adamw, muon or --init a tenth of the steps, at most 2000",
+        "validate_every": "a fifth of the steps, from 50 to 2000",
+        "validation_examples": "8 batches, at most 8192",
+    }
 
 
-def preset_values(name: str, optimizer: str | None = None) -> dict[str, Any]:
-    """With the rate that suits the optimizer."""
-    values = PRESETS[name]
-    rates = _RATES.get(optimizer or values["optimizer"])
-    return values | {"learning_rate": rates[values["size"].removeprefix("modern-")]} if rates else dict(values)
+def pretraining_tables() -> list[HelpTable]:
+    """Return the tables with which the help ends."""
+    note = "modern-base, for example, takes the rows all, base and modern-*."
+    sizes = [[name, *architecture_class_of(name).sizes[name]] for name in get_args(ModelSize)]
+    return [
+        *preset_tables(PRESETS, note),
+        max_learning_rate_table(),
+        HelpTable("Model sizes", "", ["Preset", "Layers", "Hidden", "Feed-forward", "Heads"], sizes),
+    ]

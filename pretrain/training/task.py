@@ -1,4 +1,4 @@
-"""Gap-sentence generation as a task of the training loop."""
+"""The task of pretraining: the model learns to write the gap sentences that are masked in its input."""
 
 import dataclasses
 import itertools
@@ -21,57 +21,49 @@ from gapsum.model.resolve import resolve_model
 from gapsum.model.search.beams import best_outputs
 from gapsum.model.search.decoding import Decoding
 from gapsum.model.spec import Network
-from gapsum.runtime.progress import warn
 from gapsum.training.distributed.world import World
 from gapsum.training.optim.schedules import InverseSqrtSchedule
-from gapsum.training.run import RunFolder
 from gapsum.training.task import LossTerm, ParameterGroup, RankBatch, Task, ValidationResult, sum_losses_over_ranks
 from pretrain.gaps.masking import GAP_PARTS, Masked
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.stream import Stream
-from pretrain.training.doubts import doubts
-from pretrain.training.settings import PretrainSettings, masker_of
+from pretrain.training.objective import masker_of, warn_of_waste
+from pretrain.training.plan import PretrainPlan
 from tokenizer.ids import EOS, PAD
 from tokenizer.stock import load_tokenizer
 
+# Each validation logs this many of the model's outputs, of at most this many tokens.
 _SAMPLES, _SAMPLE_TOKENS = 2, 48
-_GENERATION = "generation_config.json"
+_GENERATION_CONFIG = "generation_config.json"
 
 
 class PretrainTask(Task):
-    def __init__(
-        self, settings: PretrainSettings, folders: Sequence[ShardFolder], shape: Architecture | None, run: RunFolder
-    ) -> None:
-        self._settings, self._folders, self._shape = settings, folders, shape
+    """Trains an encoder-decoder on masked examples from shards. `architecture` is None if transformers builds it."""
+
+    def __init__(self, plan: PretrainPlan, folders: Sequence[ShardFolder], architecture: Architecture | None) -> None:
+        settings = plan.settings
+        self._plan, self._settings, self._folders, self._architecture = plan, settings, folders, architecture
+        self._has_gaps = settings.strategy != "none"
+        self._has_checked_for_waste = False
+
         self._tokenizer = load_tokenizer(folders[0].tokenizer_folder, folders[0].language)
         masker = masker_of(settings, self._tokenizer)
         self._end_token = masker.marks.target.after[0]
         self._stream = Stream(folders, settings.weights, masker, settings.batch_size, settings.seed, settings.steps)
-        self._warmup = run.derived("warmup_steps", self._fitting_warmup)
-        asked = settings.validation_examples
-        self._validation_examples = min(8 * settings.batch_size, 8192) if asked is None else asked
-        self.validate_every = settings.validate_every or min(max(settings.steps // 5, 50), 2000)
+        self._example_count = sum(folder.count("train") for folder in folders)
+        self._corpus_names = _distinct_names(folders)
+
+        family = FAMILIES[architecture.family] if architecture else STOCK
+        self._spec = family.spec(architecture, settings.init, settings.dropout, lora=settings.lora)
+
         self.tokenizer_fingerprint = self._tokenizer.fingerprint
-        self.snapshots, self._has_gaps = settings.snapshots, settings.strategy != "none"
+        self.footprint = self._spec.footprint(settings.input_tokens)
         self.longest = settings.input_tokens, settings.target_tokens
-        family = FAMILIES[shape.family] if shape else STOCK
-        self._spec = family.spec(shape, settings.init, settings.dropout, lora=settings.lora)
-        if self._has_gaps and settings.kept_share:
+        self.validate_every, self.snapshots = plan.validate_every, settings.snapshots
+        if self._has_gaps and settings.kept_share:  # The loss of each kind of gap is logged too.
             self.terms += tuple(LossTerm(name, weight=0) for name in GAP_PARTS)
-        self._examples = sum(folder.count("train") for folder in folders)
-        names = [posixpath.basename(folder.path) for folder in folders]
-        self._corpora = [name if names.count(name) == 1 else f"{name}-{n}" for n, name in enumerate(names, 1)]
-        self.footprint, self._has_warned = self._spec.footprint(settings.input_tokens), False
 
-    def _fitting_warmup(self) -> int:
-        """The paper has none. AdamW and Muon need one, and so do trained weights that meet a fresh optimizer."""
-        settings = self._settings
-        if settings.warmup_steps is not None:
-            return settings.warmup_steps
-        return min(settings.steps // 10, 2000) if settings.optimizer != "adafactor" or settings.init else 0
-
-    def data_progress(self, step: int) -> dict[str, float]:
-        return {"epoch": round(step * self._settings.batch_size / self._examples, 6)}
+    # Restore
 
     def build_model(self, resuming: bool) -> nn.Module:
         model = self._spec.network_for_training(resuming=resuming, recompute=self._settings.activation_checkpointing)
@@ -82,28 +74,30 @@ class PretrainTask(Task):
         return model
 
     def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
-        return [
-            ParameterGroup(
-                dict(model.named_parameters()), InverseSqrtSchedule(self._settings.learning_rate, self._warmup)
-            )
-        ]
+        schedule = InverseSqrtSchedule(self._settings.learning_rate, self._plan.warmup_steps)
+        return [ParameterGroup(dict(model.named_parameters()), schedule)]
+
+    # Train
 
     def load_batch(self, step: int, world: World, budget: MicroBatchBudget) -> RankBatch:
         examples = self._stream.of_rank(step, world.rank, world.size)
-        if world.is_first_rank and examples and not self._has_warned:
-            self._has_warned = True
-            for doubt in doubts(self._settings, self._folders, examples):
-                warn(doubt)
-        return self._work_of(examples, budget)
+        if world.is_first_rank and examples and not self._has_checked_for_waste:
+            self._has_checked_for_waste = True
+            warn_of_waste(self._settings, self._folders, examples)
+        return self._make_batch(examples, budget)
 
-    def _work_of(self, examples: Sequence[Masked], budget: MicroBatchBudget) -> RankBatch:
+    def _make_batch(self, examples: Sequence[Masked], budget: MicroBatchBudget) -> RankBatch:
         pairs = [example.pair for example in examples]
-        predictions = sum(self._has_gaps * len(pair.target) + len(pair.masked_labels) for pair in pairs)
-        parts = np.concatenate([[0], *(pair.parts for pair in pairs)])
+        predictions = sum(len(pair.masked_labels) for pair in pairs)
+        if self._has_gaps:
+            predictions += sum(len(pair.target) for pair in pairs)
+        # Each target token has the number of the term that logs it. The 0 lets an empty batch be concatenated.
+        part_numbers = np.concatenate([[0], *(pair.parts for pair in pairs)])
+        tokens_by_part = [int((part_numbers == part).sum()) for part in range(1, len(self.terms))]
         return RankBatch(
             micro_batches=self._spec.micro_batches(pairs, budget),
-            flops=sum(map(self._flops, pairs)),
-            divisors=(predictions, *(int((parts == part).sum()) for part in range(1, len(self.terms)))),
+            flops=sum(map(self._training_flops, pairs)),
+            divisors=(predictions, *tokens_by_part),
             counts={
                 "tokens": sum(len(pair.source) + len(pair.target) for pair in pairs),
                 "gaps": sum(example.gaps for example in examples),
@@ -112,44 +106,61 @@ class PretrainTask(Task):
             },
         )
 
-    def _flops(self, pair: TokenizedPair) -> float:
-        masked_words = 6 * len(pair.masked_labels) * self.footprint.embedding_parameters
-        if self._has_gaps or not self._shape:
-            return self._spec.training_flops(len(pair.source), len(pair.target)) + masked_words
-        return dataclasses.replace(self._shape, decoder_layers=0).training_flops(len(pair.source), 0) + masked_words
+    def _training_flops(self, pair: TokenizedPair) -> float:
+        of_masked_words = 6 * len(pair.masked_labels) * self.footprint.embedding_parameters
+        if self._has_gaps or not self._architecture:
+            return self._spec.training_flops(len(pair.source), len(pair.target)) + of_masked_words
+        encoder = dataclasses.replace(self._architecture, decoder_layers=0)
+        return encoder.training_flops(len(pair.source), 0) + of_masked_words
+
+    def data_progress(self, step: int) -> dict[str, float]:
+        return {"epoch": round(step * self._settings.batch_size / self._example_count, 6)}
+
+    # Validate
 
     def validate(self, model: nn.Module, world: World, budget: MicroBatchBudget) -> ValidationResult:
-        most = self._validation_examples
-        ends = [0, *itertools.accumulate(self._stream.validation_sizes(most))]
-        by_corpus = [self._validated(model, world, budget, range(*own)) for own in itertools.pairwise(ends)]
-        sums, divisors = torch.stack(by_corpus).sum(0).tolist()
+        """Return the loss of each term, and with several shard folders also the loss on each of them."""
+        sizes = self._stream.validation_sizes(self._plan.validation_examples)
+        bounds = [0, *itertools.accumulate(sizes)]
+        by_corpus = [
+            self._sum_validation_losses(model, world, budget, range(start, stop))
+            for start, stop in itertools.pairwise(bounds)
+        ]
+        loss_sums, divisors = torch.stack(by_corpus).sum(0).tolist()
         names = ["validation_loss", *(f"validation_loss_{term.name}" for term in self.terms[1:])]
-        found = list(zip(names, sums, divisors, strict=True))
+        totals = list(zip(names, loss_sums, divisors, strict=True))
         if len(by_corpus) > 1:
-            for name, (own_sums, own_divisors) in zip(self._corpora, by_corpus, strict=True):
-                found.append((f"validation_loss/{name}", own_sums[0].item(), own_divisors[0].item()))
-        shown = world.is_first_rank and most and self._has_gaps
-        samples = world.run_on_all_ranks(lambda: self._samples(model, ends[-1]) if shown else [])
-        return ValidationResult({name: total / divisor for name, total, divisor in found if divisor}, samples)
+            for name, (corpus_sums, corpus_divisors) in zip(self._corpus_names, by_corpus, strict=True):
+                totals.append((f"validation_loss/{name}", corpus_sums[0].item(), corpus_divisors[0].item()))
+        scores = {name: loss_sum / divisor for name, loss_sum, divisor in totals if divisor}
 
-    def _validated(self, model: nn.Module, world: World, budget: MicroBatchBudget, places: range) -> torch.Tensor:
-        share = world.share(len(places))
-        own = places[share.start : share.stop]
-        examples = world.run_on_all_ranks(lambda: self._stream.validation(self._validation_examples, own))
-        return sum_losses_over_ranks(model, self._work_of(examples, budget), world)
+        shows_samples = world.is_first_rank and self._plan.validation_examples > 0 and self._has_gaps
+        samples = world.run_on_all_ranks(lambda: self._write_samples(model, bounds[-1]) if shows_samples else [])
+        return ValidationResult(scores, samples)
 
-    def _samples(self, model: nn.Module, validation_count: int) -> list[dict[str, str]]:
+    def _sum_validation_losses(
+        self, model: nn.Module, world: World, budget: MicroBatchBudget, indexes: range
+    ) -> torch.Tensor:
+        """Return the loss sums and their divisors over these validation examples, which the ranks share."""
+        share = world.share(len(indexes))
+        rank_indexes = indexes[share.start : share.stop]
+        examples = world.run_on_all_ranks(lambda: self._stream.validation(self._plan.validation_examples, rank_indexes))
+        return sum_losses_over_ranks(model, self._make_batch(examples, budget), world)
+
+    def _write_samples(self, model: nn.Module, validation_count: int) -> list[dict[str, str]]:
+        """Return a few inputs with their targets and the model's greedy outputs, for the log."""
         assert isinstance(model, Network)
         if validation_count:
-            examples = self._stream.validation(self._validation_examples, range(min(_SAMPLES, validation_count)))
+            examples = self._stream.validation(self._plan.validation_examples, range(min(_SAMPLES, validation_count)))
         else:
             examples = self._stream.training(1, range(min(_SAMPLES, self._settings.batch_size)))
         pairs = [example.pair for example in examples]
-        steps = model.steps([pair.source for pair in pairs])
-        most = min(_SAMPLE_TOKENS, self._settings.target_tokens)
-        start = int(self._spec.micro_batches(pairs, UNLIMITED)[0].target.tokens[0])
-        greedy = Decoding(start_token=start, end_tokens=(self._end_token,), target_tokens=most)
-        outputs = best_outputs(steps, len(pairs), greedy)
+        greedy = Decoding(
+            start_token=int(self._spec.micro_batches(pairs, UNLIMITED)[0].target.tokens[0]),
+            end_tokens=(self._end_token,),
+            target_tokens=min(_SAMPLE_TOKENS, self._settings.target_tokens),
+        )
+        outputs = best_outputs(model.steps([pair.source for pair in pairs]), len(pairs), greedy)
         decode = self._tokenizer.decode
         return [
             {
@@ -160,23 +171,36 @@ class PretrainTask(Task):
             for pair, output in zip(pairs, outputs, strict=True)
         ]
 
+    # Finish
+
     def card_sections(self) -> dict[str, str]:
-        settings, corpora = self._settings, ", ".join(map(shown_name, self._corpora))
-        objective = f"gaps chosen by `{settings.strategy}`" if self._has_gaps else "masked words"
+        corpora = ", ".join(map(shown_name, self._corpus_names))
+        objective = f"gaps chosen by `{self._settings.strategy}`" if self._has_gaps else "masked words"
         return {
-            "Data": f"{self._examples:,} unlabelled examples in the shards {corpora}, with {objective}.",
+            "Data": f"{self._example_count:,} unlabelled examples in the shards {corpora}, with {objective}.",
             "Use": "It has learnt to fill gaps, and was not scored. Give it to `gapsum finetune --init`, or open it "
             "with transformers' `AutoModelForSeq2SeqLM` and `AutoTokenizer`.",
         }
 
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
-        self._tokenizer.save(folder, max_length=self._shape.positions if self._shape else None)
-        if self._shape:
-            generation = {"decoder_start_token_id": self._shape.start_token, "pad_token_id": PAD, "eos_token_id": EOS}
-            generation["max_length"] = self._settings.target_tokens
-            storage.write_json(storage.join(folder, _GENERATION), generation)
+        architecture = self._architecture
+        self._tokenizer.save(folder, max_length=architecture.positions if architecture else None)
+        if architecture:
+            generation_config = {
+                "decoder_start_token_id": architecture.start_token,
+                "pad_token_id": PAD,
+                "eos_token_id": EOS,
+                "max_length": self._settings.target_tokens,
+            }
+            storage.write_json(storage.join(folder, _GENERATION_CONFIG), generation_config)
         else:
-            inherited = storage.join(resolve_model(str(self._settings.init)).folder, _GENERATION)
+            inherited = storage.join(resolve_model(str(self._settings.init)).folder, _GENERATION_CONFIG)
             if storage.exists(inherited):
-                storage.copy_file(inherited, storage.join(folder, _GENERATION))
+                storage.copy_file(inherited, storage.join(folder, _GENERATION_CONFIG))
         self._spec.save(folder, weights)
+
+
+def _distinct_names(folders: Sequence[ShardFolder]) -> list[str]:
+    """Return the folders' names. A name that several have gets the folder's number appended."""
+    names = [posixpath.basename(folder.path) for folder in folders]
+    return [name if names.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(names, 1)]

@@ -3,7 +3,7 @@
 from dataclasses import MISSING
 from pathlib import Path
 
-from gapsum.commands.help import by_topic, metavar_of
+from gapsum.commands.help import by_topic, format_value, metavar_of
 from gapsum.commands.table import STAGES, load
 
 PAGE = Path(__file__).parents[2] / "docs/reference/flags.md"
@@ -24,8 +24,19 @@ def _row(spec, text):
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
 
 
+def _tables(settings):
+    """Return the lines of the tables with which a command's help ends."""
+    lines = []
+    for table in settings._help_tables():
+        lines.append(f"**{table.title}.** {table.text}".rstrip() + "\n")
+        for row in (table.headings, ["---"] * len(table.headings), *table.rows):
+            lines.append("| " + " | ".join(format_value(cell).replace("*", r"\*") for cell in row) + " |")
+        lines.append("")
+    return tuple(lines)
+
+
 def page():
-    """A topic whose flags an earlier command has in the same words is a link to that command."""
+    """Return the page. Flags or tables that an earlier command has in the same words are a link to that command."""
     lines, first_with = [_INTRODUCTION], {}
     for stage, commands in STAGES.items():
         lines.append(f"## {stage}\n")
@@ -40,6 +51,9 @@ def page():
                 else:
                     lines += [f"| **{topic}** | |", *rows]
             lines.append("")
+            if tables := _tables(load(name).settings):
+                first = first_with.setdefault(tables, name)
+                lines += tables if first == name else [f"The presets are those of [`{first}`](#{first}).\n"]
     return "\n".join(lines)
 
 

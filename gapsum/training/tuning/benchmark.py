@@ -15,12 +15,13 @@ from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.model.batches.pair import TokenizedPair
 from gapsum.model.family import FAMILIES
 from gapsum.model.spec import ModelSpec
+from gapsum.training.defaults import USUAL_TRAINING
 from gapsum.training.distributed.async_all_reduce import DeviceTimestamp
 from gapsum.training.distributed.launch import RankInfo
 from gapsum.training.distributed.world import World
 from gapsum.training.engines.zero import build_engine
 from gapsum.training.optim.schedules import InverseSqrtSchedule
-from gapsum.training.settings import TrainingSettings
+from gapsum.training.settings import CompileSettings, TrainingSettings
 from gapsum.training.task import ParameterGroup, RankBatch, Task, ValidationResult
 from gapsum.training.tuning.hardware import detect_layout, peak_flops, peak_memory_bytes
 from gapsum.training.tuning.tuner import Tuner
@@ -62,8 +63,9 @@ def benchmark_step(
     This trains alone, even if the process is one of several ranks; `local_ranks` share the machine's memory. A ZeRO
     stage needs a process group of one. `spec` gives a model that is not of the shape's own family.
     """
-    settings = TrainingSettings._from_values(
+    settings = CompileSettings._from_values(
         {
+            **USUAL_TRAINING,
             "out": "",
             "optimizer": "adafactor",
             "learning_rate": 0.01,

@@ -169,11 +169,11 @@ import json
 from finetune.data.dataset import *
 from finetune.data.documents import read_labelled
 from gapsum.runtime.errors import GapsumError
-results = {"streamed": [row.document for row in read_labelled("gigaword", ColumnSettings())]}
+results = {"streamed": [row.document for row in read_labelled("gigaword", InputSettings())]}
 for name in ("billsum", "arxiv", "xsum"):
     try:
-        check_dataset(name, ColumnSettings())
-        results[name] = [len(rows) for rows in load_dataset(name, ColumnSettings()).splits.values()]
+        check_dataset(name, InputSettings())
+        results[name] = [len(rows) for rows in load_dataset(name, InputSettings()).splits.values()]
     except GapsumError as error:
         results[name] = str(error)
 print(json.dumps(results))

@@ -7,7 +7,6 @@ import pytest
 
 from finetune.models.decoding import DecodingPreset, describe_decoding, resolve_decoding, save_decoding
 from finetune.models.settings import DecodingSettings
-from finetune.training.start import training_decoding
 from gapsum.io import formats
 from gapsum.model.search.decoding import Decoding
 
@@ -54,7 +53,8 @@ def test_a_start_of_the_first_release_gets_the_later_keys():
     start = {"kind": "pegasus", "decoding": stored, "architecture": {}}
     run = formats.RUN.header | {"format_version": 1, "derived": {"start": start}}
     formats.RUN.check("config.json", run)
-    assert start["decoding"].keys() >= LATER_KEYS and training_decoding(start) == decoding
+    loaded = Decoding(**start["decoding"], origins=start["origins"])
+    assert start["decoding"].keys() >= LATER_KEYS and loaded == decoding
     assert (start["windows"], start["language"]) == ({"test": 48, "saved": 48}, None)
     assert start["architecture"] == {"shared": False, "family": "pegasus"}
-    assert describe_decoding(training_decoding(start), extracts=False).startswith("Decoding from the run's config.json")
+    assert describe_decoding(loaded, extracts=False).startswith("Decoding from the run's config.json")

@@ -9,7 +9,8 @@ from prose import documents, write_jsonl
 from tiny import TINY, flags
 
 from finetune.sweeps.command import COMMAND
-from finetune.training.task import FinetuneTask
+from finetune.training.plan import resolve
+from finetune.training.tasks.base import FinetuneTask
 from gapsum.cli import main
 from gapsum.commands.table import parse
 
@@ -94,7 +95,7 @@ def test_a_sweep_runs_and_a_rerun_adds_only_what_is_missing(sweep, out, data, pr
 def test_a_failed_cell_is_recorded_and_tried_again(sweep, out, monkeypatch, capsys):
     work = FinetuneTask.load_batch
     with monkeypatch.context() as patch:
-        patch.setattr(FinetuneTask, "load_batch", lambda task, *rest: 1 / task._settings.seed and work(task, *rest))
+        patch.setattr(FinetuneTask, "load_batch", lambda task, *rest: 1 / task.settings.seed and work(task, *rest))
         assert sweep("--examples=all", "--seeds=0,1") == 1
     assert "1 of 2" in capsys.readouterr().out
     assert [(cell["status"], cell["error"][:17]) for cell in cells(out)] == [
@@ -143,7 +144,7 @@ def test_a_dry_run_prints_the_cells_or_their_scripts_and_writes_nothing(sweep, o
 
 
 def test_the_default_is_the_papers_protocol(data, pretrained, out):
-    settings = [parse(line)[1] for line in planned(data, *flags(init=pretrained, out=out))]
+    settings = [resolve(parse(line)[1]).settings for line in planned(data, *flags(init=pretrained, out=out))]
     trained = {(size, seed, 2000, 256, 5e-4) for size in (10, 100, 1000, 10000) for seed in (0, 1, 2)}
     assert {(s.examples, s.seed, s.steps, s.batch_size, s.learning_rate) for s in settings[1:]} == trained
     assert (settings[0].examples, settings[0].steps) == (0, 0)

@@ -10,11 +10,12 @@ from transformers import AutoTokenizer
 
 from finetune import CalibrateSettings, FinetuneSettings, Summarizer, SweepSettings, finetune
 from finetune.reports.sweep_folder import SweepFolder
-from finetune.sweeps.plan import plan
+from finetune.sweeps.cells import plan_cells
 from finetune.training import presets
-from finetune.training.few_shot import settled
+from finetune.training.plan import resolve
 from gapsum import GapsumError
 from gapsum.commands.settings import FROM_PRESET
+from gapsum.io import formats
 from gapsum.training.run import record_optimizer
 
 CONFIGS = {
@@ -27,6 +28,14 @@ CONFIGS = {
 
 def read(run, name="config.json"):
     return json.loads((run / name).read_text())
+
+
+def resolved(settings, **options):
+    return resolve(settings, **options).settings
+
+
+def estimated(settings):
+    return resolved(settings, train_examples=100, is_estimate=True)
 
 
 def start_like(name, folder):
@@ -50,12 +59,12 @@ def start_like(name, folder):
 )
 def test_the_default_rate_suits_the_start(data, tmp_path, start, given, rate):
     settings = FinetuneSettings(dataset=data, init=start_like(start, tmp_path), out=tmp_path / "run", **given)
-    assert settled(settings).learning_rate == rate
+    assert resolved(settings).learning_rate == rate
 
 
 def test_calibration_has_the_measured_settings(data, tmp_path):
     def settings(start):
-        return settled(CalibrateSettings(dataset=data, init=start_like(start, tmp_path), out=tmp_path / "run"))
+        return resolved(CalibrateSettings(dataset=data, init=start_like(start, tmp_path), out=tmp_path / "run"))
 
     measured = {"optimizer": "adafactor", "learning_rate": 0.002, "schedule": "linear", "dropout": 0}
     measured |= {"candidates": 16, "rank_alpha": 0, "rank_weight": 4}
@@ -67,7 +76,7 @@ def test_a_given_rate_does_not_change_the_optimizer(data, tmp_path):
     record_optimizer(str(start_like("t5-small", tmp_path)), "adamw")
 
     def chosen(**given):
-        settings = settled(FinetuneSettings(dataset=data, init=tmp_path, out=tmp_path / "run", **given))
+        settings = resolved(FinetuneSettings(dataset=data, init=tmp_path, out=tmp_path / "run", **given))
         return settings.optimizer, settings.learning_rate
 
     assert chosen() == ("adamw", 1e-4)
@@ -80,9 +89,9 @@ def test_a_given_rate_does_not_change_the_optimizer(data, tmp_path):
 @pytest.mark.parametrize(("given", "preset"), [({}, "few-shot"), ({"preset": "base"}, "base")])
 def test_folds_keep_a_given_preset(tmp_path, given, preset):
     given = given | {"init": "org/model", "folds": 5, "out": tmp_path}
-    assert FinetuneSettings(dataset="rows.csv", **given).preset == preset
-    cells = plan(SweepSettings(datasets="rows.csv", **given), SweepFolder(str(tmp_path)), {})
-    assert {FinetuneSettings(**cell.values).preset for cell in cells} == {preset}
+    assert estimated(FinetuneSettings(dataset="rows.csv", **given)).preset == preset
+    cells = plan_cells(SweepSettings(datasets="rows.csv", **given), SweepFolder(str(tmp_path)), {})
+    assert {estimated(cell.settings).preset for cell in cells} == {preset}
 
 
 def test_a_sweep_refuses_a_seed_beside_its_seeds(tmp_path):
@@ -92,11 +101,30 @@ def test_a_sweep_refuses_a_seed_beside_its_seeds(tmp_path):
 
 def test_a_run_continues_with_its_stored_values_after_the_defaults_change(tune, monkeypatch):
     run = tune(steps=1, learning_rate=FROM_PRESET, validation_examples=0, test_examples=0)
-    monkeypatch.setitem(presets._FEW_EXAMPLES, "learning_rate", 1e-5)
+    monkeypatch.setitem(presets.PRESETS["usual"].learning_rates, "adafactor", 1e-5)
     tune(steps=2, learning_rate=FROM_PRESET, validation_examples=0, test_examples=0)
     assert (read(run)["finished_steps"], read(run)["settings"]["learning_rate"]) == (2, 5e-4)
     with pytest.raises(GapsumError, match="learning_rate"):
         tune(steps=3, learning_rate=1e-5, validation_examples=0, test_examples=0)
+
+
+def test_the_rest_of_the_plan_is_stored_and_outlasts_its_defaults(tune, monkeypatch):
+    run = tune(steps=1, test_examples=0)
+    monkeypatch.setattr(presets, "VALIDATION_EXAMPLES", 2)
+    plan = resolve(FinetuneSettings(**read(run)["settings"] | {"steps": 1000}))
+    assert (plan.warmup_steps, plan.validate_every, plan.validation_examples) == (0, 20, 1000)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "given", "rate"), [("adamw", None, 0.001), ("adafactor", None, 0.02), ("adamw", 0.5, 0.5)]
+)
+def test_a_run_of_an_earlier_release_gets_the_plan_that_it_worked_with(optimizer, given, rate):
+    settings = {"system": "bertsum-abs", "optimizer": optimizer, "decoder_learning_rate": given}
+    settings |= {"decoder_warmup_steps": None, "validation_examples": None}
+    derived = {"warmup_steps": 30, "validate_every": 20}
+    formats.RUN.check("config.json", formats.RUN.header | {"starts": 1, "settings": settings, "derived": derived})
+    names = ("decoder_learning_rate", "decoder_warmup_steps", "validation_examples")
+    assert [derived[name] for name in names] == [rate, 15, 1000]
 
 
 def test_few_shot_trains_on_short_inputs_and_saves_the_whole_window(starts, tmp_path):
@@ -119,8 +147,8 @@ def test_the_test_reads_long_documents_as_summarize_does(tune, cut):
 
 
 def test_only_a_known_data_set_is_cut_by_default():
-    assert FinetuneSettings(dataset="xsum", out="run").cut
-    assert not FinetuneSettings(dataset="xsum.csv", out="run").cut
+    assert estimated(FinetuneSettings(dataset="xsum", out="run")).cut
+    assert not estimated(FinetuneSettings(dataset="xsum.csv", out="run")).cut
 
 
 @pytest.mark.parametrize(("start", "zeros"), [("t5", {"dropout_rate": 0.0}), ("bart", {"dropout": 0.0})])

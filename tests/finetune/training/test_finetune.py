@@ -18,8 +18,9 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from finetune.summarizing.summarizer import Summarizer
 from finetune.training import parts
 from finetune.training.command import FinetuneSettings
-from finetune.training.systems.seq2seq import Seq2SeqSystem
-from finetune.training.task import FinetuneTask
+from finetune.training.plan import resolve
+from finetune.training.tasks.base import FinetuneTask
+from finetune.training.tasks.seq2seq import Seq2SeqTask
 from gapsum import GapsumError
 from gapsum.cli import main
 from gapsum.training.task import ValidationResult
@@ -100,7 +101,7 @@ def test_the_best_checkpoint_is_kept_and_patience_ends_the_run(tune, monkeypatch
 
 
 def test_a_stop_during_the_test_keeps_what_was_decoded(tune, monkeypatch):
-    decoded, original = [], Seq2SeqSystem.predict
+    decoded, original = [], Seq2SeqTask.predict
 
     def predict(system, model, documents):
         decoded.extend(documents)
@@ -109,7 +110,7 @@ def test_a_stop_during_the_test_keeps_what_was_decoded(tune, monkeypatch):
         return original(system, model, documents)
 
     monkeypatch.setitem(parts._ITEMS_PER_RANK, "cpu", 1)
-    monkeypatch.setattr(Seq2SeqSystem, "predict", predict)
+    monkeypatch.setattr(Seq2SeqTask, "predict", predict)
     with pytest.raises(GapsumError, match="Stopped after 2 test documents"):
         tune()
     resumed = tune()
@@ -195,7 +196,7 @@ def test_ranks_stages_and_resuming_give_the_lone_result(tune, data, starts, tmp_
 
 def test_known_sets_bring_their_presets():
     def values(dataset, **settings):
-        made = FinetuneSettings(dataset=dataset, out="o", **settings)
+        made = resolve(FinetuneSettings(dataset=dataset, out="o", **settings), is_estimate=True).settings
         return made.batch_size, made.learning_rate, made.steps
 
     assert values("cnn_dailymail", init="m") == (256, 1e-3, 210_000)
@@ -233,7 +234,7 @@ def test_a_modern_model_is_tuned_with_its_optimizer_and_summarizes_as_in_transfo
 
 def test_a_model_is_fine_tuned_with_the_optimizer_that_trained_it(tune, data):
     start = tune(optimizer="adamw", learning_rate=1e-4)
-    assert FinetuneSettings(dataset=data, init=start, out="unused")._following_start().optimizer == "adamw"
+    assert resolve(FinetuneSettings(dataset=data, init=start, out="unused")).settings.optimizer == "adamw"
 
 
 def test_a_modern_model_from_nothing_cools_down_in_a_branch(tune, small_tokenizer):
@@ -243,6 +244,13 @@ def test_a_modern_model_from_nothing_cools_down_in_a_branch(tune, small_tokenize
     branch = tune("branch", **settings, cool_down_from=stable / "checkpoints" / "step-2", cool_down_steps=2)
     assert metrics(branch) == metrics(tune("planned", **settings, steps=4, cool_down_steps=2))
     assert (branch / "eval" / "test" / "scores.json").exists()
+
+
+def test_a_cool_down_divides_the_data_as_the_run_that_it_branches_from(tune):
+    quick = {"validation_examples": 0, "test_examples": 0}
+    stable = tune("stable", steps=1, split_rules=1, **quick)
+    branch = tune("branch", cool_down_from=stable / "checkpoints" / "step-1", **quick)
+    assert config(branch)["identity"]["split_rules"] == 1
 
 
 @pytest.mark.parametrize("start", ["t5", "bart"])

@@ -50,9 +50,9 @@ def test_unreadable_references_stay_and_an_unreadable_set_is_refused(tune, tmp_p
 def test_a_run_keeps_the_default_checker_that_it_began_with(tune, monkeypatch, tmp_path):
     monkeypatch.setattr("finetune.training.command.checker_kind", lambda _: None)
     monkeypatch.setattr("finetune.training.command.fetch_checker", lambda _: None)
-    monkeypatch.setattr("finetune.training.task.DEFAULT_CHECKER", "words")
+    monkeypatch.setattr("finetune.training.plan.DEFAULT_CHECKER", "words")
     run = tune(support=True, steps=1)
-    monkeypatch.setattr("finetune.training.task.DEFAULT_CHECKER", str(tmp_path / "another"))
+    monkeypatch.setattr("finetune.training.plan.DEFAULT_CHECKER", str(tmp_path / "another"))
     tune(support=True, steps=2)
     config = json.loads((run / "config.json").read_text())
     assert config["derived"].pop("checker") == "words"

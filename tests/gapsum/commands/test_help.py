@@ -4,12 +4,16 @@ import re
 
 import pytest
 
-from finetune import FinetuneSettings
+from finetune import CalibrateSettings, FinetuneSettings
+from finetune.training.plan import resolve
 from gapsum.cli import main
 from gapsum.commands.help import by_topic
 from gapsum.commands.settings import FROM_PRESET, specs_of
 from gapsum.commands.table import COMMANDS, STAGES, load, parse
 from pretrain import PretrainSettings
+from pretrain.training.plan import resolve as resolve_pretraining
+
+OPTIMIZERS = ("adafactor", "adamw", "muon")
 
 
 def shown(*arguments):
@@ -65,26 +69,58 @@ def test_every_setting_is_shown_once_and_a_presets_default_has_a_value(command):
         assert spec.default is not FROM_PRESET or default_of(settings, spec.name)
 
 
+def printed_preset(command, case):
+    """Return the batch, the steps and the learning rates by optimizer in a row of the help's table of presets."""
+    table = shown(command, "--help").partition("\nPresets:\n")[2]
+    row = re.search(rf"^  {re.escape(case)}  (.*)", table, re.MULTILINE)[1]
+    batch_size, steps, *rates = row.split()[-5:]
+    return int(batch_size), int(steps), dict(zip(OPTIMIZERS, map(float, rates), strict=True))
+
+
+def assert_printed(command, case, plan):
+    batch_size, steps, rates = printed_preset(command, case)
+    assert (plan.settings.batch_size, plan.settings.steps) == (batch_size, steps)
+    assert plan.settings.learning_rate == pytest.approx(rates[plan.settings.optimizer], rel=1e-3)
+
+
 @pytest.mark.parametrize("preset", ["tiny", "small", "base", "large", "mixed"])
-@pytest.mark.parametrize("name", ["steps", "batch_size", "learning_rate", "kept_share", "score_noise"])
-def test_pretrainings_defaults_are_the_values_that_a_run_gets(preset, name):
-    cases = (case.split(" for ") for case in default_of(PretrainSettings, name).split("; "))
-    (value,) = (value for value, presets in cases if preset in presets.split(", "))
-    assert float(value) == getattr(PretrainSettings(shards=("s",), out="o", preset=preset), name)
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_pretrainings_table_has_the_values_that_a_run_gets(preset, optimizer):
+    settings = PretrainSettings(shards=("s",), out="o", preset=preset, optimizer=optimizer)
+    assert_printed("pretrain", preset, resolve_pretraining(settings, is_estimate=True))
+
+
+def test_pretrainings_other_values_are_printed_too():
+    text = shown("pretrain", "--help")
+    assert re.search(r"^  mixed +ratio=0.15,0.45, kept-share=0.1, score-noise=0.04$", text, re.MULTILINE)
+    assert re.search(r"^  large +16 +1024 +4096 +16$", text, re.MULTILINE)
 
 
 @pytest.mark.parametrize(
     ("case", "flags"),
     [
-        ("", {}),
-        (" for --preset tiny", {"preset": "tiny"}),
-        (" for extractive BERTSUM", {"system": "bertsum-ext"}),
+        ("usual", {}),
+        ("tiny, modern-tiny", {"preset": "tiny"}),
+        ("few-shot", {"preset": "few-shot"}),
+        ("extractive BERTSUM", {"system": "bertsum-ext"}),
+        ("abstractive BERTSUM", {"system": "bertsum-abs"}),
+        ("tiny transformer-*", {"system": "transformer-ext", "preset": "tiny"}),
     ],
 )
-@pytest.mark.parametrize("name", ["steps", "batch_size", "learning_rate"])
-def test_finetunings_defaults_are_the_values_that_a_run_gets(case, flags, name):
-    value = getattr(FinetuneSettings(dataset="pairs.csv", out="o", init="model", **flags), name)
-    assert f"{value:g}{case}" in re.split("[;,] ", default_of(FinetuneSettings, name))
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_finetunings_table_has_the_values_that_a_run_gets(case, flags, optimizer):
+    settings = FinetuneSettings(dataset="pairs.csv", out="o", init="model", optimizer=optimizer, **flags)
+    assert_printed("finetune", case, resolve(settings, train_examples=100, is_estimate=True))
+
+
+def test_calibrations_table_has_the_values_that_a_run_gets():
+    settings = CalibrateSettings(dataset="pairs.csv", out="o", init="model")
+    assert_printed("calibrate", "usual", resolve(settings, is_estimate=True))
+
+
+def test_a_flag_gives_its_usual_default_and_points_to_the_table():
+    assert default_of(FinetuneSettings, "learning_rate") == "usually 0.0005; see Presets below"
+    assert default_of(FinetuneSettings, "dropout") == "0.1"
 
 
 @pytest.mark.parametrize(

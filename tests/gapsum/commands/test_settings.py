@@ -7,6 +7,7 @@ from gapsum.cli import main
 from gapsum.commands.command import as_arguments
 from gapsum.commands.table import COMMANDS, parse
 from pretrain.training.command import PretrainSettings
+from pretrain.training.plan import resolve
 
 
 def test_flags_override_the_file_which_overrides_the_preset(tmp_path):
@@ -14,6 +15,7 @@ def test_flags_override_the_file_which_overrides_the_preset(tmp_path):
     _, settings = parse(
         ["pretrain", "a", "--config", str(tmp_path / "c.toml"), "--steps", "3", "b", "--out", "o", "--local_rank=1"]
     )
+    settings = resolve(settings, is_estimate=True).settings
     assert (settings.shards, settings.steps, settings.batch_size, settings.offload) == (("a", "b"), 3, 7, True)
     assert (settings.ratio, settings.kept_share, settings.score_noise) == ((0.15, 0.45), 0.1, 0.04)
 

@@ -10,8 +10,10 @@ from transformers import Adafactor
 
 from gapsum.model.batches.packing import TensorDataclass
 from gapsum.model.memory import MemoryFootprint
+from gapsum.training.defaults import USUAL_TRAINING
 from gapsum.training.job import TrainingJob
 from gapsum.training.optim.schedules import InverseSqrtSchedule
+from gapsum.training.runner import run_job
 from gapsum.training.settings import TrainingSettings
 from gapsum.training.task import LossTerm, ParameterGroup, RankBatch, Task, ValidationResult
 
@@ -76,6 +78,11 @@ class OwnTask(Task):
         pass
 
 
+class OwnJob(TrainingJob):
+    def make_task(self, run):
+        return OwnTask()
+
+
 def judged():
     model, history = TwoTerms(), []
     body = Adafactor(model.body.parameters(), lr=0.05, relative_step=False)
@@ -95,8 +102,8 @@ def judged():
 def test_terms_have_their_own_divisors_and_groups_their_own_optimizers_also_after_resuming(tmp_path, stage):
     shared = {"batch_size": 1, "optimizer": "adafactor", "learning_rate": 0, "log_every": 1, "processes": 1}
     for steps in (2, STEPS):
-        settings = TrainingSettings(out=tmp_path, steps=steps, zero_stage=stage, **shared)
-        TrainingJob("own", settings, {}, lambda run: OwnTask()).run()
+        settings = TrainingSettings(out=tmp_path, steps=steps, zero_stage=stage, **shared, **USUAL_TRAINING)
+        run_job(OwnJob("own", settings, {}))
     for key in ("loss", "loss_fit", "loss_size"):
         assert losses(tmp_path, key) == pytest.approx([line[key] for line in judged()], rel=1e-5)
     assert losses(tmp_path, "learning_rate") == [0.05] * STEPS

@@ -17,9 +17,9 @@ from gapsum import GapsumError
 from gapsum.commands.settings import FROM_PRESET
 from pretrain import PretrainSettings, ShardFolder, pretrain
 from pretrain.shards.stream import Stream
-from pretrain.training.command import _checked_job
-from pretrain.training.like_summaries import with_gaps_like_summaries
-from pretrain.training.settings import masker_of
+from pretrain.training.command import plan_job
+from pretrain.training.objective import masker_of
+from pretrain.training.plan import resolve
 from tokenizer.stock import load_tokenizer
 
 QUICK = {"steps": 2, "batch_size": 3, "log_every": 1, "dropout": 0, "warmup_steps": 0, "learning_rate": 0.01}
@@ -65,7 +65,7 @@ def settings_for(made, kind, out, **more):
 )
 def test_each_family_has_its_own_marks_and_the_loss_of_transformers(made, kind, opening, mask, ending, tmp_path):
     settings, shards = settings_for(made, kind, tmp_path), ShardFolder(made / f"{kind}-shards")
-    masker = masker_of(settings, load_tokenizer(shards.tokenizer_folder, "de"))
+    masker = masker_of(resolve(settings).settings, load_tokenizer(shards.tokenizer_folder, "de"))
     pairs = [it.pair for it in Stream([shards], (), masker, 3, 0, 2).training(1, range(3))]
     tokenizer = transformers.AutoTokenizer.from_pretrained(pretrain(settings))
     for source, target in ((tokenizer.decode(it.source), tokenizer.decode(it.target)) for it in pairs):
@@ -118,7 +118,7 @@ def test_trained_weights_get_a_rate_that_suits_them(made, kind, hidden, given, r
     (start / "config.json").write_text(json.dumps(config | {"d_model": hidden}))
     given = {"learning_rate": FROM_PRESET, "input_tokens": 60, "target_tokens": 40} | given
     settings = PretrainSettings(shards=[made / f"{kind}-shards"], init=start, out=tmp_path / "run", **given)
-    assert _checked_job(settings).settings.learning_rate == rate
+    assert plan_job(settings).settings.learning_rate == rate
 
 
 @pytest.mark.parametrize("given", [{"phrase_words": 6}, {"strategy": "key-phrase", "ratio": 0.4}])
@@ -142,5 +142,5 @@ def test_a_flag_of_another_kind_of_gap_is_refused(made, given, tmp_path):
 )
 def test_gaps_follow_the_summaries(words, given, expected, tmp_path):
     labels = write_jsonl(tmp_path / "labels.jsonl", [{"document": "ba " * 100, "summary": "do " * words}])
-    settings = with_gaps_like_summaries(PretrainSettings(shards=["s"], out="o", gaps_like=labels, **given))
+    settings = resolve(PretrainSettings(shards=["s"], out="o", gaps_like=labels, **given)).settings
     assert {name: getattr(settings, name) for name in expected} == expected

@@ -70,3 +70,10 @@ def test_each_corpus_has_its_validation_loss_and_the_epoch_counts_all(small_shar
     assert first == pytest.approx(losses(tmp_path / "one", "validation_loss")[0])
     assert min(first, second) <= losses(tmp_path / "two", "validation_loss")[0] <= max(first, second)
     assert losses(tmp_path / "one", "epoch")[0] == pytest.approx(2 * losses(tmp_path / "two", "epoch")[0], rel=1e-3)
+
+
+def test_the_copied_checkpoint_is_whole_without_a_migration(stable, small_shards, tmp_path):
+    assert pretrain([small_shards], tmp_path, cool_down_from=stable / "checkpoints" / "step-8", cool_down_steps=1) == 0
+    state = json.loads((tmp_path / "checkpoints/step-8/checkpoint.json").read_text())["state"]
+    assert state["ranking"] == {"best": [], "validations_since_best": 0}
+    assert (state["watch"]["calm_step"], state["watch"]["seen"]) == (8, 0)

@@ -16,8 +16,8 @@ from transformers import AutoModel
 from finetune import EvaluateSettings, FinetuneSettings, Summarizer, SummarizeSettings, evaluate, finetune, summarize
 from finetune.data.dataset import load_dataset
 from finetune.models.bertsum import labels
-from finetune.training.splits import Splits
-from finetune.training.task import FinetuneTask
+from finetune.training.command import FinetuneJob
+from finetune.training.plan import resolve
 from gapsum import GapsumError
 from gapsum.cli import main
 from gapsum.model.batches.budget import MicroBatchBudget
@@ -214,15 +214,13 @@ def test_the_two_groups_equal_two_adams_with_the_papers_schedules(tune, tmp_path
     settings = {"learning_rate": rates[0] / 2, "decoder_learning_rate": rates[1] / 2**0.5, "warmup_steps": 4}
     run = tune("bertsum-abs", steps=6, dropout=0, validation_examples=0, test_examples=0, **settings)
     folder = RunFolder(str(run))
-    settings = FinetuneSettings(**folder.config["settings"])
-    splits = Splits(load_dataset(str(data), settings), settings)
-    system = FinetuneTask(settings, splits, folder)._system
+    task = FinetuneJob(resolve(FinetuneSettings(**folder.settings))).make_task(folder)
     torch.manual_seed(derived_seed(0, "weights"))
-    model = system.build_model(resuming=False).train()
+    model = task.build_model(resuming=False).train()
     before, encoder = copy.deepcopy(model), set(model.encoder.parameters())
     adams = [torch.optim.Adam(group) for group in (list(encoder), list(set(model.parameters()) - encoder))]
     for step in range(1, 7):
-        work = system.work(splits.batch(step, range(4)), MicroBatchBudget(10**6))
+        work = task.make_batch(task.splits.batch(step, range(4)), MicroBatchBudget(10**6))
         (loss := sum(map(model, work.micro_batches)) / work.divisors[0]).backward()
         assert loss.item() == pytest.approx(losses(run)[step - 1], abs=1e-4)
         for adam, rate, warmup in zip(adams, rates, warmups, strict=True):

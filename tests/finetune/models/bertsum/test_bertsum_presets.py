@@ -1,13 +1,20 @@
 import pytest
 
 from finetune import FinetuneSettings
-from finetune.models.bertsum.presets import default_decoder_learning_rate
+from finetune.training.plan import resolve
 from finetune.training.start import plan_start
 from gapsum import GapsumError
 
 
+def planned(**settings):
+    return resolve(FinetuneSettings(out="o", **settings))
+
+
 def test_the_presets_are_the_papers():
-    ext, abstractive = (FinetuneSettings(dataset="nyt=x", out="o", system=f"bertsum-{it}") for it in ("ext", "abs"))
+    plans = [planned(dataset="nyt=x", system=system) for system in ("bertsum-ext", "bertsum-abs")]
+    assert [plan.warmup_steps for plan in plans] == [10_000, 20_000]
+    assert (plans[1].decoder_learning_rate, plans[1].decoder_warmup_steps) == (0.1 / 10_000**0.5, 10_000)
+    ext, abstractive = (plan.settings for plan in plans)
     assert (ext.init, ext.steps, ext.batch_size, ext.limited_recall) == (
         "google-bert/bert-base-uncased",
         50_000,
@@ -31,9 +38,8 @@ def test_the_presets_are_the_papers():
 )
 def test_the_data_sets_decoding_and_the_untrained_sizes_are_the_papers(encoders, dataset, expected):
     for system, hidden, layers in (("transformer-ext", 512, 2), ("transformer-abs", 768, 6)):
-        start = plan_start(FinetuneSettings(dataset=dataset, out="o", system=system, init=encoders / "bert"))
+        start = plan_start(planned(dataset=dataset, system=system, init=encoders / "bert"))
         names = ("input_tokens", "min_tokens", "target_tokens", "alpha", "beams", "blocked_ngram", "length_penalty")
-        assert tuple(start["decoding"][name] for name in names) == (*expected, 5, 3, "paper")
-        assert (start["encoder"]["hidden_size"], start["encoder"]["num_hidden_layers"]) == (hidden, 6)
-        assert (start["design"]["layers"], start["design"]["feed_forward"]) == (layers, 2048)
-    assert default_decoder_learning_rate(adafactor=False) == pytest.approx(0.1 / 10_000**0.5)
+        assert tuple(getattr(start.decoding, name) for name in names) == (*expected, 5, 3, "paper")
+        assert (start.encoder["hidden_size"], start.encoder["num_hidden_layers"]) == (hidden, 6)
+        assert (start.design.layers, start.design.feed_forward) == (layers, 2048)

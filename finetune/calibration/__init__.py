@@ -1,1 +1,0 @@
-"""`gapsum calibrate`: teaches a fine-tuned model to prefer the better of its own summaries."""

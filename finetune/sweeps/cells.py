@@ -1,0 +1,180 @@
+"""Turns a sweep's settings into its cells, and checks that their scores can be compared."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cluster.jobs.stage import Stage
+from finetune.data.catalog import find_known_dataset, short_name
+from finetune.data.dataset import Dataset, SplitSettings
+from finetune.data.split_rules import resolve_split_rules
+from finetune.models.settings import DecodingSettings
+from finetune.reports.sweep_folder import Cell, SweepFolder
+from finetune.sweeps.settings import SCRATCH, SCRATCH_ONLY_SETTINGS, SweepSettings
+from finetune.training.plan import resolve
+from finetune.training.settings import FinetuneOptions, FinetuneSettings
+from gapsum.commands.command import arguments_for
+from gapsum.commands.settings import specs_of
+from gapsum.io import storage
+from gapsum.io.folder import require_same
+from gapsum.io.formats import SPLIT_RULES
+from gapsum.io.model_source import canonical_path
+from gapsum.runtime.batching import grouped
+from gapsum.runtime.errors import GapsumError
+from gapsum.training.resume import is_up_to_date, require_same_start_model
+from gapsum.training.run import RunFolder
+
+# The settings that decide a cell's result, beside its seed.
+_DECIDING = [spec.name for spec in specs_of(FinetuneOptions) if not spec.rules.may_change and spec.name != "seed"]
+# A model's scores depend on these even if it is not trained.
+_DECIDING_WITHOUT_TRAINING = {
+    *(field.name for settings in (DecodingSettings, SplitSettings) for field in dataclasses.fields(settings)),
+    *SCRATCH_ONLY_SETTINGS,
+    *("preset", "folds", "test_examples", "limited_recall", "system", "sentence_layers", "interval_segments"),
+    *("support", "checker", "cut"),
+}
+_ONLY_FOR_TRAINING = {
+    *_DECIDING,
+    "steps",
+    "epochs",
+    "validate_every",
+    "validation_examples",
+} - _DECIDING_WITHOUT_TRAINING
+
+
+@dataclasses.dataclass(frozen=True)
+class PlannedCell:
+    """One cell of a sweep, with the flags of the `gapsum finetune` that runs it."""
+
+    cell: Cell
+    # The cell's own settings and those that the user gave. `gapsum finetune` resolves the rest.
+    values: Mapping[str, Any]
+
+    @property
+    def settings(self) -> FinetuneSettings:
+        """Return the checked settings of the cell's run."""
+        return FinetuneSettings(**self.values)
+
+    @property
+    def stage(self) -> Stage:
+        """Return the cell as a stage for an executor."""
+        return Stage(self.cell.name, ("finetune", *arguments_for(FinetuneSettings, self.values)), family="cells")
+
+    def is_done(self) -> bool:
+        """Return whether the cell's run has nothing left to do. Raise if it has, but cannot be extended."""
+        settings = self.settings
+        run = RunFolder(settings.out)
+        if not run.has_begun:
+            return False
+        if is_up_to_date(run, resolve(settings).settings.steps, settings.patience):
+            return True
+        if run.is_finished and not storage.exists(run.checkpoints):
+            raise GapsumError(
+                f"{run.path} finished with --steps {run.finished_steps} and has no checkpoint to go on from. "
+                "Give the same --steps, remove that folder, or choose another --out."
+            )
+        return False
+
+
+def plan_cells(settings: SweepSettings, folder: SweepFolder, loaded: Mapping[str, Dataset]) -> list[PlannedCell]:
+    """Return the cells in the order in which they run. For a `loaded` data set, no size exceeds its training split.
+
+    All sizes get their first seed before any gets its second, so that a sweep which is cut short has whole curves.
+    """
+    options = settings._options_for_cells()
+    split_rules = resolve_split_rules(settings)
+    if split_rules != SPLIT_RULES:  # All cells are tested on the same documents.
+        options["split_rules"] = split_rules
+    cut_by_dataset = _cut_by_dataset(folder)
+
+    cells: dict[str, PlannedCell] = {}
+    for seed, dataset, model, size, point in itertools.product(
+        settings.seeds, settings.datasets, settings.init, settings._sizes(), settings._grid_points()
+    ):
+        source = _canonical_dataset(dataset)
+        init = None if model == SCRATCH else canonical_path(model)
+        values, grid, shared = _values_of_cell(options, point, from_scratch=init is None, trains=size != 0)
+        if dataset in loaded:
+            shared["dataset_fingerprint"] = loaded[dataset].fingerprint
+            if size:
+                size = min(size, len(loaded[dataset].splits["train"]))
+        cell = Cell(
+            dataset=folder.label(folder.datasets, source, short_name(dataset)),
+            model=folder.label(folder.models, init or "", _model_name(init)),
+            examples=size,
+            seed=None if size == 0 else seed,
+            grid=grid,
+            shared=shared,
+        )
+        if cut_by_dataset.get(cell.dataset) and not find_known_dataset(dataset):
+            values.setdefault("cut", True)
+        values.update(dataset=source, init=init, examples=size, seed=cell.seed or 0, out=folder.folder_of(cell))
+        cells.setdefault(cell.name, PlannedCell(cell, values))
+    return list(cells.values())
+
+
+def _values_of_cell(
+    options: dict[str, Any], point: dict[str, Any], *, from_scratch: bool, trains: bool
+) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """Return a cell's flags, and for `sweep.json` those of its grid point and those that its whole curve shares."""
+    values = options | point
+    if not from_scratch:
+        values |= {name: None for name in SCRATCH_ONLY_SETTINGS if name in values}
+    if values.get("tokenizer"):
+        values["tokenizer"] = canonical_path(values["tokenizer"])
+    grid = {name: values[name] for name in point if values[name] is not None}
+    shared = {name: values.get(name) for name in _DECIDING if name not in point}
+
+    if not trains:  # So that one untrained cell serves all grid points that differ only in training.
+        grid = {name: value for name, value in grid.items() if name in _DECIDING_WITHOUT_TRAINING}
+        shared = {name: value for name, value in shared.items() if name in _DECIDING_WITHOUT_TRAINING}
+        unused = _ONLY_FOR_TRAINING | (point.keys() - _DECIDING_WITHOUT_TRAINING)
+        values = {name: value for name, value in values.items() if name not in unused}
+
+    # These two flags are given for the cells that clean their references, and the other cells would refuse them.
+    if ("clean_references" in point or options.get("clean_references")) and not values.get("clean_references"):
+        values.pop("min_support", None)
+        if not values.get("support"):
+            values.pop("checker", None)
+    return values, grid, shared
+
+
+def _cut_by_dataset(folder: SweepFolder) -> dict[str, bool]:
+    """Return the `--cut` of the first cell of each data set that has begun. Later cells are tested in the same way."""
+    cut_by_dataset: dict[str, bool] = {}
+    for cell in folder.cells.values():
+        if cell.dataset not in cut_by_dataset and (run := RunFolder(folder.folder_of(cell))).has_begun:
+            cut_by_dataset[cell.dataset] = run.identity["cut"]
+    return cut_by_dataset
+
+
+def _canonical_dataset(dataset: str) -> str:
+    """Return a name for a data set that means the same from any working folder."""
+    if find_known_dataset(dataset) is None:
+        return canonical_path(dataset)
+    name, _, path = dataset.partition("=")
+    return f"{name}={canonical_path(path)}" if path else name
+
+
+def _model_name(init: str | None) -> str:
+    return init.removesuffix("/model").rpartition("/")[2] if init else SCRATCH
+
+
+def require_same_models(cells: Sequence[PlannedCell], folder: SweepFolder) -> None:
+    """Raise if the starting model of any of these cells has changed since a cell of the sweep began from it."""
+    models = {planned.cell.model for planned in cells}
+    for cell in folder.cells.values():
+        if cell.model in models:
+            require_same_start_model(RunFolder(folder.folder_of(cell)))
+
+
+def require_comparable(cells: Sequence[PlannedCell], folder: SweepFolder) -> None:
+    """Raise if new cells would join a curve whose finished cells had other settings or another starting model."""
+    require_same_models(cells, folder)
+    curves = grouped((planned.cell for planned in cells), lambda cell: (cell.dataset, cell.model))
+    for earlier in folder.cells.values():
+        for cell in curves.get((earlier.dataset, earlier.model), ()):
+            differs = any(earlier.shared.get(name, value) != value for name, value in cell.shared.items())
+            if differs and RunFolder(folder.folder_of(earlier)).is_finished:
+                require_same(folder.folder_of(earlier), earlier.shared, cell.shared)

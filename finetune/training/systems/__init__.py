@@ -1,1 +1,0 @@
-"""The kinds of summarizer, as fine-tuning sees them."""

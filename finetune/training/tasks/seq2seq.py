@@ -1,0 +1,131 @@
+"""The task of an encoder-decoder of any family, and what it shares with other models that write their summaries."""
+
+import dataclasses
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from finetune.data.dataset import LabelledExample
+from finetune.models.card import transformers_use
+from finetune.models.codec import Codec, load_codec
+from finetune.models.decoding import save_decoding, warn_of_ignored
+from finetune.models.generation_config import config_with_decoding
+from finetune.models.long_documents import LongDocuments
+from finetune.models.summary import Summary
+from finetune.models.writer import chunking_of, write_summaries
+from finetune.training.plan import RunPlan
+from finetune.training.splits import Splits
+from finetune.training.start import ModelStart
+from finetune.training.tasks.base import FinetuneTask
+from gapsum.io import storage
+from gapsum.io.tensor_file import StoredTensor
+from gapsum.model.batches.budget import MicroBatchBudget
+from gapsum.model.batches.pair import TokenizedPair
+from gapsum.model.family import FAMILIES
+from gapsum.model.resolve import resolve_model
+from gapsum.model.search.decoding import Decoding
+from gapsum.model.spec import Network
+from gapsum.training.run import RunFolder
+from gapsum.training.task import RankBatch
+
+
+class GenerativeTask(FinetuneTask):
+    """Trains a model that writes its summaries token by token, with cross-entropy on the references."""
+
+    codec: Codec
+
+    @abstractmethod
+    def micro_batches(self, pairs: Sequence[TokenizedPair], budget: MicroBatchBudget) -> list[Any]:
+        """Group the pairs into micro-batches that fit the budget."""
+
+    @abstractmethod
+    def training_flops(self, source_tokens: int, target_tokens: int) -> float:
+        """Return the FLOPs of training on one example of these lengths."""
+
+    def make_batch(self, examples: Sequence[LabelledExample], budget: MicroBatchBudget) -> RankBatch:
+        codec, decoding = self.codec, self.decoding
+        sources = [codec.source(example.document, decoding.input_tokens, decoding.prefix) for example in examples]
+        targets = [codec.target(example.references[0], decoding.target_tokens) for example in examples]
+        pairs = [
+            TokenizedPair(np.array(source.ids), np.array(target.ids))
+            for source, target in zip(sources, targets, strict=True)
+        ]
+        return RankBatch(
+            micro_batches=self.micro_batches(pairs, budget),
+            divisors=(sum(len(target.ids) for target in targets),),
+            counts={
+                "tokens": sum(len(text.ids) for text in sources + targets),
+                "cut_inputs": sum(source.cut for source in sources),
+                "cut_targets": sum(target.cut for target in targets),
+            },
+            flops=sum(self.training_flops(len(pair.source), len(pair.target)) for pair in pairs),
+        )
+
+    def count_unknown(self, examples: Sequence[LabelledExample]) -> int:
+        codec, limit = self.codec, self.decoding.target_tokens
+        return sum(codec.unknown in codec.target(example.references[0], limit).ids for example in examples)
+
+    def predict(self, model: nn.Module, documents: Iterable[str]) -> Iterator[Summary]:
+        assert isinstance(model, Network)
+        decoding = dataclasses.replace(self.decoding, input_tokens=self.start.test_window)
+        long_documents: LongDocuments = "cut" if self.settings.cut else "select"
+        return write_summaries(model, self.codec, decoding, documents, long_documents=long_documents)
+
+
+class Seq2SeqTask(GenerativeTask):
+    """Fine-tunes an encoder-decoder, such as PEGASUS, T5 or BART, with or without LoRA."""
+
+    def __init__(self, plan: RunPlan, start: ModelStart, splits: Splits, run: RunFolder) -> None:
+        super().__init__(plan, start, splits, run)
+        settings = plan.settings
+        warn_of_ignored(self.decoding, str(settings.init))
+        self.family = FAMILIES[start.family]
+        vocabulary = run.tokenizer if self.family.has_own_vocabulary else str(settings.init)
+        self.codec = load_codec(resolve_model(vocabulary), start.language)
+        self.spec = self.family.spec(
+            start.architecture,
+            settings.init,
+            settings.dropout,
+            settings.label_smoothing,
+            settings.lora,
+            plan.model.decoder_layers,
+        )
+        self.chunking = chunking_of(self.codec, self.decoding)
+        self.tokenizer_fingerprint = self.codec.fingerprint
+        self.footprint = self.spec.footprint(self.decoding.encoder_positions)
+
+    def build_model(self, resuming: bool) -> nn.Module:
+        # Chunks overlap by half, so a long document would otherwise keep the activations of twice its tokens.
+        recompute = self.settings.activation_checkpointing or self.chunking is not None
+        model = self.spec.network_for_training(resuming=resuming, recompute=recompute)
+        model.chunking = self.chunking
+        return model
+
+    def micro_batches(self, pairs: Sequence[TokenizedPair], budget: MicroBatchBudget) -> list[Any]:
+        return self.spec.micro_batches(pairs, budget)
+
+    def training_flops(self, source_tokens: int, target_tokens: int) -> float:
+        chunking = self.chunking
+        if not chunking or source_tokens <= chunking.tokens:
+            return self.spec.training_flops(source_tokens, target_tokens)
+        further_chunks = sum(1 for _ in chunking.spans(source_tokens)) - 1
+        of_first_chunk = self.spec.training_flops(chunking.tokens, target_tokens)
+        return of_first_chunk + further_chunks * self.spec.training_flops(chunking.tokens, 0)
+
+    def usage_section(self) -> str:
+        return transformers_use(self._saved_decoding())
+
+    def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
+        decoding = self._saved_decoding()
+        self.codec.save(folder, decoding.encoder_positions)
+        save_decoding(decoding, folder)
+        self.spec.save(folder, weights)
+        config_path = storage.join(folder, "config.json")
+        if storage.exists(config_path):  # An adapter has none.
+            storage.write_json(config_path, config_with_decoding(storage.read_json(config_path), decoding))
+
+    def _saved_decoding(self) -> Decoding:
+        return dataclasses.replace(self.decoding, input_tokens=self.start.saved_window)

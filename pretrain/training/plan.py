@@ -1,0 +1,184 @@
+"""Decides every setting of a pretraining run, and the model that it trains. This module needs no torch.
+
+`resolve` is the only place where a default is chosen. Each setting takes the first value that exists:
+
+1. The flag that the user gave, or the value that `--gaps-like` stands for. A run that has begun refuses a flag that
+   contradicts what it has stored.
+2. The value that the run has stored, whatever the defaults have become since. `--steps` is not among these,
+   because a run may be extended.
+3. The default from the table in `presets.py`, with a learning rate that --init can bear.
+"""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from gapsum.commands.settings import flag_of
+from gapsum.io import storage
+from gapsum.model.architecture import Architecture
+from gapsum.model.family import architecture_of_size
+from gapsum.model.resolve import resolve_model
+from gapsum.runtime.errors import GapsumError
+from gapsum.training import cool_down
+from gapsum.training.defaults import (
+    Preset,
+    combine_presets,
+    find_stored_run,
+    is_given,
+    max_default_learning_rate,
+    with_defaults,
+    with_stored_values,
+)
+from pretrain.gaps.phrases import KEY_PHRASE
+from pretrain.shards.folder import ShardFolder
+from pretrain.training.gaps_like import with_gaps_like_summaries
+from pretrain.training.presets import PRESETS
+from pretrain.training.settings import PretrainSettings
+from tokenizer.stock import StockTokenizer, load_tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainPlan:
+    """Everything that was decided about how a run trains. Later code reads this, and derives no default again."""
+
+    # The settings, with a value in place of each `FROM_PRESET`. `config.json` stores them as `settings`.
+    settings: PretrainSettings
+    # The flags of these names stay None in `settings` if they are left out. Only the warm-up decides the result, so
+    # only that is stored, under `derived`.
+    warmup_steps: int
+    validate_every: int
+    validation_examples: int
+
+
+def resolve(settings: PretrainSettings, *, is_estimate: bool = False) -> PretrainPlan:
+    """Return the plan of the run that these settings begin or continue.
+
+    An estimate reads neither a stored run nor --init, which an earlier stage may have yet to make, and reads the file
+    of --gaps-like only if it exists.
+    """
+    if settings.gaps_like and (not is_estimate or storage.exists(settings.gaps_like)):
+        settings = with_gaps_like_summaries(settings)
+
+    # What the run has stored counts from here on as if the user had given it.
+    stored_run = None if is_estimate else find_stored_run(settings, "pretrain")
+    if stored_run:
+        settings = with_stored_values(settings, stored_run)
+
+    # The rows of the table that apply to this run give a default for everything else.
+    preset = combine_presets(_preset_rows(settings))
+    defaults = dict(preset.values)
+    if is_given(settings.strategy) and not settings.strategy.startswith("ind-"):
+        defaults["score_noise"] = 0.0
+
+    # Each optimizer has its own learning rate, which must not undo what the starting model has learnt.
+    optimizer = settings.optimizer if is_given(settings.optimizer) else defaults["optimizer"]
+    defaults["learning_rate"] = preset.learning_rates[optimizer]
+    if settings.init and not settings.lora and not is_given(settings.learning_rate) and not is_estimate:
+        defaults["learning_rate"] = min(defaults["learning_rate"], max_default_learning_rate(settings.init, optimizer))
+
+    settings = with_defaults(settings, defaults)
+    if settings.cool_down_from:
+        settings = _ending_after_cool_down(settings, settings.cool_down_from)
+
+    validation_examples = settings.validation_examples
+    if validation_examples is None:
+        validation_examples = min(8 * settings.batch_size, 8192)
+    return PretrainPlan(
+        settings=settings,
+        warmup_steps=stored_run.derived_values["warmup_steps"] if stored_run else _warmup_steps(settings),
+        validate_every=settings.validate_every or min(max(settings.steps // 5, 50), 2000),
+        validation_examples=validation_examples,
+    )
+
+
+def _preset_rows(settings: PretrainSettings) -> list[Preset]:
+    """Return the rows of `PRESETS` that apply to a run. Each overrides those before it."""
+    rows = [PRESETS["all"], PRESETS[settings.preset.removeprefix("modern-")]]
+    if settings.preset.startswith("modern-"):
+        rows.append(PRESETS["modern-*"])
+    if settings.lora:
+        rows.append(PRESETS["with --lora"])
+    if settings.strategy == "none":
+        rows.append(PRESETS["with --strategy none"])
+    return rows
+
+
+def _ending_after_cool_down(settings: PretrainSettings, cool_down_from: str) -> PretrainSettings:
+    """Return the settings with the cool-down's last step. Snapshots of other steps belong to the run before it."""
+    steps = cool_down.last_step(cool_down_from, settings.cool_down_steps)
+    snapshots = tuple(step for step in settings.snapshots if cool_down.origin_step(cool_down_from) < step <= steps)
+    return dataclasses.replace(settings, steps=steps, snapshots=snapshots)
+
+
+def _warmup_steps(settings: PretrainSettings) -> int:
+    """Return the warm-up. The paper has none, but AdamW, Muon and trained weights need one."""
+    if settings.warmup_steps is not None:
+        return settings.warmup_steps
+    if settings.optimizer == "adafactor" and not settings.init:
+        return 0
+    return min(settings.steps // 10, 2000)
+
+
+def refuse_unused_flags(plan: PretrainPlan) -> None:
+    """Raise for a flag whose value the objective would ignore. A flag that is given its default is accepted."""
+    settings = plan.settings
+    defaults = combine_presets(_preset_rows(settings)).values
+    is_used = {
+        "phrase_words": settings.strategy == KEY_PHRASE,
+        "ratio": settings.strategy not in (KEY_PHRASE, "none"),
+        "kept_share": settings.strategy != "none",
+    }
+    for name, used in is_used.items():
+        if not used and getattr(settings, name) != defaults[name]:
+            raise GapsumError(f"{flag_of(name)} does not apply to --strategy {settings.strategy}. Leave one out.")
+
+
+# The model
+
+
+def plan_architecture(settings: PretrainSettings, shards: ShardFolder) -> Architecture | None:
+    """Return the sizes of the model to train, or None if transformers builds it. Raise if --init does not suit."""
+    tokenizer = load_tokenizer(shards.tokenizer_folder)
+    if settings.init is None:
+        if isinstance(tokenizer, StockTokenizer):
+            raise GapsumError(
+                f"{shards.path} is in the ids of a T5, a BART or the like. Give that model as --init, "
+                "or for a new model shard with a vocabulary from `gapsum tokenizer train`."
+            )
+        return new_architecture(settings, tokenizer.size)
+
+    init = resolve_model(settings.init)
+    init.require_trainable_encoder_decoder()
+    architecture = init.architecture
+    if load_tokenizer(settings.init, shards.language).fingerprint != tokenizer.fingerprint:
+        raise GapsumError(
+            f"{shards.path} was made with another tokenizer than that of {settings.init}. "
+            f"Shard again with `--tokenizer {settings.init}`."
+        )
+    if architecture is None:
+        if settings.word_mask_ratio:
+            raise GapsumError(f"Word masking needs a PEGASUS or a modern model, and {settings.init} is neither.")
+        limit = init.config.get("max_position_embeddings", math.inf)
+        if max(settings.input_tokens, settings.target_tokens) > limit:
+            raise GapsumError(f"{settings.init} has {limit} positions. Give no more --input-tokens or --target-tokens.")
+        return None
+
+    if settings.strategy == "none" and not architecture.shared:
+        raise GapsumError(
+            f"--strategy none trains no decoder, so that of {settings.init} would no longer fit its encoder. "
+            "Give --word-mask-ratio beside a strategy, or leave out --init."
+        )
+    if architecture.vocab_size < tokenizer.size:
+        raise GapsumError(
+            f"{settings.init} has {architecture.vocab_size:,} embedding rows, "
+            f"but its tokenizer has {tokenizer.size:,} ids."
+        )
+    return architecture.with_positions(settings.input_tokens, settings.target_tokens)
+
+
+def new_architecture(settings: PretrainSettings, vocab_size: int) -> Architecture:
+    """Return the sizes of a model from scratch: the preset's, but for those that flags give."""
+    given_sizes = settings.layers, settings.hidden, settings.feed_forward, settings.heads
+    architecture = architecture_of_size(settings.preset, vocab_size, given_sizes, settings.decoder_layers)
+    positions = max(settings.input_tokens, settings.target_tokens)
+    return dataclasses.replace(architecture, positions=positions, shared=settings.strategy == "none")
