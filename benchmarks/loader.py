@@ -22,7 +22,7 @@ from gapsum.model.batches.packing import packed_batches
 from gapsum.training.reporting.metrics import read_metrics
 from pretrain import PretrainSettings, ShardFolder
 from pretrain.gaps.masking import Masker
-from pretrain.shards.stream import Stream
+from pretrain.shards.stream import ExampleStream
 from pretrain.training.objective import objective_of
 from pretrain.training.plan import resolve
 from tokenizer import Tokenizer
@@ -37,16 +37,16 @@ _TURNS = 9
 _CHECKOUT = Path(__file__).resolve().parent.parent
 
 
-def stream_of(shards: str, preset: str) -> Stream:
+def stream_of(shards: str, preset: str) -> ExampleStream:
     """Return the stream of training examples that a preset would draw from the shards."""
     folder = ShardFolder(shards)
     settings = PretrainSettings._from_values({"shards": shards, "out": "", "preset": preset})
     objective = objective_of(resolve(settings, is_estimate=True).settings)
     masker = Masker(objective, Tokenizer.load(folder.tokenizer_folder).word_starts())
-    return Stream([folder], (), masker, _BATCH_SIZE, 0)
+    return ExampleStream([folder], (), masker, _BATCH_SIZE, 0)
 
 
-def examples_per_second(stream: Stream, steps: range) -> float:
+def examples_per_second(stream: ExampleStream, steps: range) -> float:
     """Return how many examples this thread reads, masks and packs in a CPU second."""
     start = time.thread_time()
     for step in steps:
@@ -55,21 +55,21 @@ def examples_per_second(stream: Stream, steps: range) -> float:
     return len(steps) * _EXAMPLES_READ / (time.thread_time() - start)
 
 
-def excesses_of_the_busiest(stream: Stream, ranks: int, steps: int) -> Iterator[tuple[float, float]]:
+def excesses_of_the_busiest(stream: ExampleStream, ranks: int, steps: int) -> Iterator[tuple[float, float]]:
     """Yield for each step by what share the busiest rank's tokens exceed the ranks' mean, and that mean."""
     for step in range(1, steps + 1):
         tokens = [
             sum(len(example.pair.source) + len(example.pair.target) for example in rank_examples)
-            for rank_examples in stream.of_all_ranks(step, ranks)
+            for rank_examples in stream.all_rank_batches(step, ranks)
         ]
         yield max(tokens) / statistics.mean(tokens) - 1, statistics.mean(tokens)
 
 
-def seconds_per_share(stream: Stream, ranks: int, steps: range) -> float:
+def seconds_per_share(stream: ExampleStream, ranks: int, steps: range) -> float:
     """Return the CPU seconds in which the first rank prepares its share of one step."""
     start = time.thread_time()
     for step in steps:
-        stream.of_rank(step, 0, ranks)
+        stream.rank_batch(step, 0, ranks)
     return (time.thread_time() - start) / len(steps)
 
 

@@ -17,8 +17,8 @@ from finetune.data.documents import read_labelled
 from finetune.evaluation.rows import build_output_row, parse_prediction_row
 from finetune.evaluation.scoring import Scores, ScoringRules
 from finetune.evaluation.statistics import bootstrap_intervals
-from finetune.models.codec import load_codec
 from finetune.models.decoding import read_decoding
+from finetune.models.tokenization import load_model_tokenizer
 from gapsum.model.resolve import resolve_model
 from gapsum.text.sentences import split_sentences
 from pretrain.gaps.scoring import score_sentences
@@ -43,12 +43,12 @@ def main() -> None:
     parser.add_argument("--beams", type=int)
     arguments = parser.parse_args()
     model = resolve_model(arguments.model)
-    codec = load_codec(model)
+    tokenizer = load_model_tokenizer(model)
     decoding = read_decoding(model)
     summarizer = Summarizer(arguments.model, beams=arguments.beams)
 
     def fits(text: str) -> bool:
-        return not codec.source(text, decoding.input_tokens, decoding.prefix).cut
+        return not tokenizer.encode_source(text, decoding.input_tokens, decoding.prefix).cut
 
     ways: dict[str, Callable[[Sequence[str]], list[str]]] = {
         "Cut": lambda documents: summarizer(documents, cut=True),

@@ -25,7 +25,7 @@ from gapsum.model.batches.budget import UNLIMITED
 from gapsum.model.batches.chunking import Chunking
 from gapsum.model.batches.pair import TokenizedPair
 from gapsum.model.family import STOCK
-from gapsum.model.search.beams import best_outputs
+from gapsum.model.search.beams import beam_search
 from gapsum.model.search.decoding import Decoding
 from gapsum.training.tuning.hardware import peak_memory_bytes
 
@@ -77,7 +77,7 @@ def measure_cost(model: str, tokens: int, chunk_tokens: int) -> Cost:
     start = time.perf_counter()
     with torch.inference_mode():
         decoding = Decoding(target_tokens=64, min_tokens=63, beams=4, alpha=0.0)
-        best_outputs(network.eval().steps([pair.source]), 1, decoding)
+        beam_search(network.eval().steps([pair.source]), 1, decoding)
     summarizing_seconds = time.perf_counter() - start
     summarizing_gb = peak_memory_bytes(device) / 1e9
 

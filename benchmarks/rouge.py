@@ -23,7 +23,7 @@ from finetune.evaluation.baseline import BaselineSettings, baseline
 from finetune.evaluation.command import rouge_f1, score_rows
 from finetune.evaluation.oracle import oracle
 from gapsum.records import read_records
-from gapsum.text.rouge import KINDS, rouge, sentences_of
+from gapsum.text.rouge import ROUGE_TYPES, rouge, split_summary
 from gapsum.text.rouge_words import mixed_stems, porter_stem
 from gapsum.text.sentences import split_sentences
 
@@ -33,7 +33,7 @@ Rows = Sequence[Mapping[str, Any]]
 PEER_SCRIPT = f"""
 import json, sys
 from rouge_score.rouge_scorer import RougeScorer
-scorer = RougeScorer({KINDS}, use_stemmer=True)
+scorer = RougeScorer({ROUGE_TYPES}, use_stemmer=True)
 for prediction, *references in map(json.loads, sys.stdin):
     scorer.score_multi(references, prediction)
 """
@@ -78,7 +78,7 @@ def gapsum_scores(rows: Rows) -> list[list[float]]:
 def peer_scores(scorer: RougeScorer, texts: Iterable[list[str]]) -> list[list[float]]:
     """Return each row's F1 scores from rouge-score. A row is a prediction followed by its references."""
     scores = (scorer.score_multi(references, prediction) for prediction, *references in texts)
-    return [[100 * score[kind].fmeasure for kind in KINDS] for score in scores]
+    return [[100 * score[kind].fmeasure for kind in ROUGE_TYPES] for score in scores]
 
 
 def compare_scorers(systems: Mapping[str, Rows]) -> None:
@@ -86,8 +86,8 @@ def compare_scorers(systems: Mapping[str, Rows]) -> None:
     speeds = ["| Rows | rouge-score, rows/s | Times as fast: ROUGE | With intervals and analyses | Whole processes |"]
     distances = ["| Rows | Differ from rouge-score | Largest shift of a mean | With whole words: differ | Shift |"]
     for name, rows in systems.items():
-        texts = [["\n".join(sentences_of(text)) for text in (row["prediction"], *references_of(row))] for row in rows]
-        expected, peer_seconds = timed(partial(peer_scores, RougeScorer(KINDS, use_stemmer=True), texts))
+        texts = [["\n".join(split_summary(text)) for text in (row["prediction"], *references_of(row))] for row in rows]
+        expected, peer_seconds = timed(partial(peer_scores, RougeScorer(ROUGE_TYPES, use_stemmer=True), texts))
         scores, rouge_seconds = timed(partial(gapsum_scores, rows))
         _, analysed_seconds = timed(partial(score_rows, rows))
         peer_process_seconds = process_seconds(["-c", PEER_SCRIPT], texts)
@@ -99,7 +99,7 @@ def compare_scorers(systems: Mapping[str, Rows]) -> None:
         ]
         ratios = " | ".join(f"{speed_up:.1f}" for speed_up in speed_ups)
         speeds.append(f"| {name} ({len(rows):,}) | {len(rows) / peer_seconds:,.0f} | {ratios} |")
-        whole_word_scores = peer_scores(RougeScorer(KINDS, tokenizer=WholeWords()), texts)
+        whole_word_scores = peer_scores(RougeScorer(ROUGE_TYPES, tokenizer=WholeWords()), texts)
         shifts = (np.subtract(other_scores, expected) for other_scores in (scores, whole_word_scores))
         figures = " | ".join(f"{shift.any(axis=1).sum()} | {abs(shift.mean(axis=0)).max():.3f}" for shift in shifts)
         distances.append(f"| {name} ({len(rows):,}) | {figures} |")
@@ -147,7 +147,7 @@ def compare_with_perl(path: str) -> Rows:
     rows = [
         {"prediction": "\n".join(record["summary"]), "reference": "\n".join(record["reference"])} for record in records
     ]
-    scores = dict(zip(KINDS, np.transpose(gapsum_scores(rows)), strict=True))
+    scores = dict(zip(ROUGE_TYPES, np.transpose(gapsum_scores(rows)), strict=True))
     unsplit = np.array([100 * rouge(record["summary"], [record["reference"]])[-1].f1 for record in records])
     print(f"\n| {len(rows):,} summaries | Perl | gapsum | Difference | Mean distance of a row | Correlation |")
     print("|---|---|---|---|---|---|")

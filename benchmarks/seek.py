@@ -27,7 +27,7 @@ def build(folder: str) -> None:
     import numpy as np
 
     from pretrain.gaps.example import Example
-    from pretrain.shards.balance import mean_lengths, team_of
+    from pretrain.shards.balance import mean_lengths, team_ranks
     from pretrain.shards.data_order import DataOrder
     from pretrain.shards.manifest import Tar, write_manifest
     from pretrain.shards.member import encode_example
@@ -44,7 +44,7 @@ def build(folder: str) -> None:
         for _ in range(examples_per_tar)
     ]
     names = [f"train-{number // 100:05d}-{number % 100:05d}" for number in range(TARS)]
-    team = team_of(RANK, RANKS, BATCH_SIZE)
+    team = team_ranks(RANK, RANKS, BATCH_SIZE)
     share = range(BATCH_SIZE * team.start // RANKS, BATCH_SIZE * team.stop // RANKS)
     for stretch in DataOrder([EXAMPLES], [1], BATCH_SIZE, seed=0).stretches(STEP, share):
         for number in {stretch.start // examples_per_tar, (stretch.start + stretch.count - 1) // examples_per_tar}:
@@ -75,13 +75,13 @@ def seek(folder: str) -> None:
 
     from pretrain.gaps.masking import Masker, MaskingObjective
     from pretrain.shards.folder import ShardFolder
-    from pretrain.shards.stream import Stream
+    from pretrain.shards.stream import ExampleStream
 
     marks.append(time.monotonic())
     shards = ShardFolder(folder)
     marks.append(time.monotonic())
     masker = Masker(MaskingObjective(strategy="ind-orig", ratios=(0.3,)), np.ones(_VOCABULARY, bool))
-    batch = Stream([shards], (), masker, BATCH_SIZE, seed=0).of_rank(STEP, RANK, RANKS)
+    batch = ExampleStream([shards], (), masker, BATCH_SIZE, seed=0).rank_batch(STEP, RANK, RANKS)
     marks.append(time.monotonic())
     assert (shards.count("train"), len(batch)) == (EXAMPLES, BATCH_SIZE // RANKS)
     titles = ("Imports", "Reading and checking the manifest", f"Finding, reading and masking {len(batch)} examples")

@@ -26,10 +26,10 @@ from pathlib import Path
 import psutil
 import sentencepiece
 
-from gapsum.io.model_source import local_folder
+from gapsum.io.models.model_source import local_folder
 from gapsum.records import Document, find_files, read_documents
 from pretrain.sharding.examples.maker import ExampleMaker
-from pretrain.shards.manifest import read_manifest, tars_of
+from pretrain.shards.manifest import list_tars, read_manifest
 from pretrain.shards.tar import tar_file
 from tokenizer import Tokenizer
 
@@ -96,7 +96,7 @@ def measure(texts: Sequence[str], tokenizer: str, workers: int) -> Measurement:
         seconds = time.perf_counter() - started
         if job.returncode:
             sys.exit(job.returncode)
-        tars = tars_of(read_manifest(str(out)))
+        tars = list_tars(read_manifest(str(out)))
         finished_tars = sorted(((out / tar_file(tar.name)).stat().st_mtime, tar.text_bytes) for tar in tars)
     finish_times = [finish_time for finish_time, _ in finished_tars]
     sizes = [text_bytes for _, text_bytes in finished_tars]

@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("--init", default="google-t5/t5-small")
     parser.add_argument("--steps", type=int, default=30)
     arguments = parser.parse_args()
-    _time_calls(executor, executor._attempt, "cell")
+    _time_calls(executor, executor._run_stage, "cell")
     _time_calls(Loop, Loop.train_step, "work")
     _time_calls(Loop, Loop.validate, "work")
     _time_calls(Tester, Tester._predict, "work")

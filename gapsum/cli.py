@@ -6,7 +6,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from gapsum.commands.table import command_name, overview, parse
+from gapsum.commands.table import command_name, help_overview, parse
 from gapsum.runtime.credentials import has_credentials
 from gapsum.runtime.errors import AlreadyReportedError, GapsumError
 from gapsum.runtime.progress import reset_say_once, say
@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     reset_say_once()
     try:
         if _asks_for_overview(arguments):
-            print(overview(*arguments[:1]))
+            print(help_overview(*arguments[:1]))
         elif arguments == ["--version"]:
             from importlib.metadata import version
 

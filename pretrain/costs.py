@@ -6,7 +6,7 @@ from gapsum.io import storage
 from gapsum.model.architecture import Architecture
 from gapsum.model.resolve import resolve_model
 from gapsum.records import find_files
-from gapsum.training.costs import C4_LENGTHS, Cost, Planned, ShardingCost, TrainingCost
+from gapsum.training.costs import C4_LENGTHS, Cost, PlannedOutputs, ShardingCost, TrainingCost
 from gapsum.training.run import snapshot_folder
 from pretrain.sharding.command import ShardSettings
 from pretrain.shards.folder import ShardFolder
@@ -28,7 +28,7 @@ _PAPER_ROWS = 96_103
 _SAMPLED_EXAMPLES = 1000
 
 
-def sharding_costs(settings: ShardSettings, planned: Planned) -> list[Cost]:
+def sharding_costs(settings: ShardSettings, planned: PlannedOutputs) -> list[Cost]:
     """Estimate the text, the storage and the core-hours of sharding, from the sizes of the input files."""
     embedding_rows = planned.embedding_rows.get(storage.absolute(settings.tokenizer), _PAPER_ROWS)
     planned.embedding_rows[storage.absolute(settings.out)] = embedding_rows
@@ -59,7 +59,7 @@ def _text_bytes(corpus: str, max_files: int | None) -> float:
     return total
 
 
-def pretraining_costs(settings: PretrainSettings, planned: Planned) -> list[Cost]:
+def pretraining_costs(settings: PretrainSettings, planned: PlannedOutputs) -> list[Cost]:
     """Describe a pretraining run's model and examples. Shards that exist already are sampled for their lengths."""
     settings = resolve(settings, is_estimate=True).settings
     paths = [storage.absolute(path) for path in settings.shards]
@@ -90,7 +90,7 @@ def pretraining_costs(settings: PretrainSettings, planned: Planned) -> list[Cost
     return [cost]
 
 
-def _planned_architecture(settings: PretrainSettings, embedding_rows: int, planned: Planned) -> Architecture:
+def _planned_architecture(settings: PretrainSettings, embedding_rows: int, planned: PlannedOutputs) -> Architecture:
     """Return the architecture of a new model, of an earlier stage's model, or of a model that exists."""
     if settings.init is None:
         return new_architecture(settings, embedding_rows)
@@ -101,10 +101,10 @@ def _planned_architecture(settings: PretrainSettings, embedding_rows: int, plann
 
 def _measure_shards(settings: PretrainSettings, folders: list[ShardFolder]) -> tuple[int, float, float]:
     """Return the tokenizer's size and a sample's mean source and target lengths. Give the warnings of a real run."""
-    from pretrain.shards.stream import Stream
+    from pretrain.shards.stream import ExampleStream
 
     tokenizer = load_tokenizer(folders[0].tokenizer_folder)
-    stream = Stream(folders, settings.weights, masker_of(settings, tokenizer), _SAMPLED_EXAMPLES, 0)
+    stream = ExampleStream(folders, settings.weights, masker_of(settings, tokenizer), _SAMPLED_EXAMPLES, 0)
     sample = stream.training(1, range(_SAMPLED_EXAMPLES))
     warn_of_waste(settings, folders, sample)
     source_tokens = sum(len(example.pair.source) for example in sample) / _SAMPLED_EXAMPLES

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from gapsum.records import UTF_8, CorpusFile, Rejected, read_documents
-from gapsum.runtime.batching import batched
+from gapsum.runtime.batching import batches_of_at_least
 from gapsum.runtime.progress import Progress
 
 # A corpus of up to this many stored bytes is read from end to end.
@@ -127,7 +127,7 @@ class _PassageReader:
                 yield from pool.map(self._beginning, files, sizes)
 
     def _beginning(self, file: CorpusFile, size: float) -> list[bytes]:
-        return next(batched(self.passages(file), len, size), [])
+        return next(batches_of_at_least(self.passages(file), len, size), [])
 
     def _texts(self, file: CorpusFile) -> Iterator[str]:
         for document in read_documents(file.path, self._text_field, encoding=self._encoding):

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gapsum.commands.command import Command, JobProgress
-from gapsum.commands.settings import Settings, deciding_values, setting
+from gapsum.commands.settings import Settings, identity_values, setting
 from gapsum.io import formats, storage
-from gapsum.io.folder import owned, require_same, require_unused
+from gapsum.io.folder import own_folder, require_same_settings, require_unused_folder
 from gapsum.records import CorpusFile, encoding_setting, find_files
-from gapsum.runtime.credentials import has_credentials, redacted
+from gapsum.runtime.credentials import has_credentials, redact
 from gapsum.runtime.errors import GapsumError
-from gapsum.runtime.output import table_text
+from gapsum.runtime.output import format_table
 from gapsum.runtime.progress import say, warn
-from gapsum.training.costs import Cost, Planned
+from gapsum.training.costs import Cost, PlannedOutputs
 from tokenizer.files import MODEL_FILE, damaged_error
 from tokenizer.ids import OFFSET, UNKNOWN
 from tokenizer.normalization import NMT_NFC, Normalization
@@ -96,7 +96,7 @@ def train_tokenizer(settings: TokenizerSettings) -> TokenizerReport:
     if report is not None:
         say(f"{settings.out} is already trained.")
         return report
-    with owned(settings.out):
+    with own_folder(settings.out):
         report = _stored_report(settings, files)  # Another job may have trained it in the meantime.
         return report or _train(settings, files)
 
@@ -112,18 +112,18 @@ def _corpus_files(settings: TokenizerSettings) -> list[CorpusFile]:
 
 def _identity(settings: TokenizerSettings, files: Sequence[CorpusFile], default_normalization: str) -> dict[str, Any]:
     """Return all that decides the vocabulary. It is stored, and compared when the command is run again."""
-    listing = json.dumps([(redacted(file.path).rpartition("/")[2], file.size) for file in files])
+    listing = json.dumps([(redact(file.path).rpartition("/")[2], file.size) for file in files])
     digest = hashlib.sha256(listing.encode()).hexdigest()[:12]
     corpus = f"{len(files):,} file(s) of {sum(file.size for file in files):,} bytes (listing {digest})"
     normalization = settings.normalization or default_normalization
-    return {"corpus": corpus, **deciding_values(settings), "normalization": normalization}
+    return {"corpus": corpus, **identity_values(settings), "normalization": normalization}
 
 
 def _stored_report(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> TokenizerReport | None:
     """Return the report of a finished folder, or None if training may go ahead. Any other folder is refused."""
     names = storage.list_names(settings.out)
     if RECORD_FILE not in names:
-        require_unused(settings.out, "a tokenizer that this command trained")
+        require_unused_folder(settings.out, "a tokenizer that this command trained")
         return None
     record = formats.TOKENIZER.read(storage.join(settings.out, RECORD_FILE))
     try:
@@ -135,7 +135,7 @@ def _stored_report(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> 
     if any(has_credentials(file.path) for file in files):  # The stored digest may be that of another signature.
         for identity in (stored, given):
             identity["corpus"] = identity["corpus"].partition(" (listing")[0]
-    require_same(settings.out, stored, given)
+    require_same_settings(settings.out, stored, given)
     if MODEL_FILE not in names:
         return None
     if Tokenizer.load(settings.out).fingerprint != report.fingerprint:
@@ -221,7 +221,7 @@ def _run(settings: TokenizerSettings) -> None:
     }
     if report.rejected_records:
         rows["Skipped records"] = f"{report.rejected_records:,}, see {storage.join(settings.out, REJECTED_FILE)}"
-    print(table_text(rows.items()))
+    print(format_table(rows.items()))
     if report.unknown_rate > _HIGH_UNKNOWN_RATE:
         warn("Many tokens are unknown, and a model can neither read nor write those. Train on more text.")
 
@@ -234,7 +234,7 @@ def _is_finished(settings: TokenizerSettings) -> bool:
     return storage.exists(settings.out) and _stored_report(settings, _corpus_files(settings)) is not None
 
 
-def _costs(settings: TokenizerSettings, planned: Planned) -> list[Cost]:
+def _costs(settings: TokenizerSettings, planned: PlannedOutputs) -> list[Cost]:
     """Tell the later stages of a plan the vocabulary's size. Training it costs too little to count."""
     planned.embedding_rows[storage.absolute(settings.out)] = settings.vocab_size + OFFSET
     return []

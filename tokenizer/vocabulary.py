@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from gapsum.runtime.errors import GapsumError, JobFailedError
-from gapsum.runtime.progress import duration, say
+from gapsum.runtime.progress import format_duration, say
 from tokenizer.files import schema
 from tokenizer.ids import LINE_BREAK_PIECE
 from tokenizer.normalization import NMT_NFC, build_normalizer
@@ -195,7 +195,7 @@ def _run_trainer(command: list[str], lines: Iterable[bytes], **streams: Any) -> 
             try:
                 return process.wait(_REPORT_SECONDS)
             except subprocess.TimeoutExpired:
-                say(f"Still training, after {duration(time.monotonic() - started)}")
+                say(f"Still training, after {format_duration(time.monotonic() - started)}")
     finally:
         process.kill()
         process.wait()

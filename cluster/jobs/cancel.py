@@ -13,7 +13,7 @@ from cluster.jobs.status import job_folder
 from cluster.jobs.submission import Submission
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
-from gapsum.io.folder import is_owned, is_stalled, lives_here, read_owner
+from gapsum.io.folder import is_alive_here, is_owned, is_stalled, read_owner
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say
 
@@ -39,7 +39,7 @@ def cancel(settings: CancelSettings) -> None:
     owner = read_owner(folder)
     if owner is None or not is_owned(folder):
         say(f"Nothing is running in {folder}.")
-    elif not lives_here(owner):
+    elif not is_alive_here(owner):
         host = owner["machine"].split("/")[0]
         raise GapsumError(f"The job in {folder} runs on {host}. Cancel it from there.")
     else:

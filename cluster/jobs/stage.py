@@ -11,7 +11,7 @@ from cluster.jobs.resources import Resources
 from gapsum.commands.command import Command, JobProgress, Kind
 from gapsum.commands.table import command_name, load, parse
 from gapsum.io import storage
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError, MissingInputError
 
 
@@ -169,7 +169,7 @@ def print_stages(stages: Sequence[Stage]) -> None:
     """Print each stage's name and command line, for a dry run."""
     for stage in stages:
         after = f", after {', '.join(stage.after)}" if stage.after else ""
-        print(f"# {stage.name}{after}\ngapsum {shlex.join(map(redacted, stage.arguments))}")
+        print(f"# {stage.name}{after}\ngapsum {shlex.join(map(redact, stage.arguments))}")
 
 
 def unfinished_stages(stages: Sequence[Stage]) -> list[Stage]:
@@ -182,7 +182,7 @@ def unfinished_stages(stages: Sequence[Stage]) -> list[Stage]:
     return list(to_run.values())
 
 
-def expanded(stages: Sequence[Stage], *, record: bool) -> list[Stage]:
+def expand_stages(stages: Sequence[Stage], *, record: bool) -> list[Stage]:
     """Replace each sweep, recipe or cross-validation by its own stages. With `record`, it may write down its plan."""
     result: list[Stage] = []
     # For each of `stages`, the names of the stages in `result` whose end is its end.
@@ -196,7 +196,7 @@ def expanded(stages: Sequence[Stage], *, record: bool) -> list[Stage]:
             last_stages[stage.name] = (stage.name,)
             continue
         prefix = f"{stage.name}/" if len(stages) > 1 else ""
-        parts = [_nest_stage(part, prefix, after, stage.resources) for part in expanded(parts, record=record)]
+        parts = [_nest_stage(part, prefix, after, stage.resources) for part in expand_stages(parts, record=record)]
         result += parts
         awaited = {name for part in parts for name in part.after}
         last_stages[stage.name] = tuple(part.name for part in parts if part.name not in awaited)

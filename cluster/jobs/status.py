@@ -9,11 +9,11 @@ from gapsum.commands.command import Command, JobProgress
 from gapsum.commands.settings import Settings, setting
 from gapsum.commands.table import COMMANDS_WITH_PROGRESS, load
 from gapsum.io import storage
-from gapsum.io.folder import JOBS_FOLDER, OWNER_FILE, folder_of_file_job, is_owned, is_stalled
-from gapsum.runtime.credentials import redacted
+from gapsum.io.folder import JOBS_FOLDER, OWNER_FILE, file_job_folder, is_owned, is_stalled
+from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError
-from gapsum.runtime.output import print_json, table_text
-from gapsum.runtime.progress import duration
+from gapsum.runtime.output import format_table, print_json
+from gapsum.runtime.progress import format_duration
 
 _HEADINGS = ("stage", "on", "state", "step", "loss", "tokens/s", "MFU", "time left", "restarts")
 
@@ -57,13 +57,13 @@ def status(settings: StatusSettings) -> list[StageStatus]:
     progress = folder_progress(folder)
     if not progress.has_begun and not is_owned(folder):
         raise GapsumError(f"No gapsum job has worked in {folder}. Give the --out of a command, a sweep or a recipe.")
-    name = redacted(folder).rpartition("/")[2]
+    name = redact(folder).rpartition("/")[2]
     return [_stage_status(SubmittedStage(name, folder, handle=None), "local", "stopped", progress)]
 
 
 def job_folder(out: str) -> str:
     """Return the folder of the job with this --out. A job that writes a single file has a folder beside that file."""
-    beside_file = folder_of_file_job(out)
+    beside_file = file_job_folder(out)
     if storage.exists(beside_file):
         return beside_file
     folder = storage.absolute(out)
@@ -138,7 +138,7 @@ def _table_row(stage: StageStatus) -> tuple[str, ...]:
         "" if stage.loss is None else f"{stage.loss:.3f}",
         "" if stage.tokens_per_second is None else f"{stage.tokens_per_second:,.0f}",
         "" if stage.share_of_peak is None else f"{stage.share_of_peak:.1%}",
-        "" if stage.seconds_left is None else duration(stage.seconds_left),
+        "" if stage.seconds_left is None else format_duration(stage.seconds_left),
         "" if stage.restarts is None else str(stage.restarts),
     )
 
@@ -148,7 +148,7 @@ def _print_status(settings: StatusSettings) -> None:
     if settings.json:
         print_json([dataclasses.asdict(stage) for stage in stages])
     else:
-        print(table_text([_HEADINGS, *map(_table_row, stages)]))
+        print(format_table([_HEADINGS, *map(_table_row, stages)]))
 
 
 COMMAND = Command(StatusSettings, _print_status)

@@ -9,7 +9,7 @@ from cluster.jobs.executor import LIVE, Handle, State, any_live, executor_class
 from cluster.jobs.stage import Stage, is_within
 from gapsum.io import formats, storage
 from gapsum.io.folder import JOBS_FOLDER, is_owned
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError
 
 _FILE = "submission.json"
@@ -120,7 +120,7 @@ class Submission:
 
 def _restore_credentials(entry: SubmittedStage, folder: str) -> SubmittedStage:
     """Give a stage inside `folder` the credentials in that URL, since its own folder is stored without any."""
-    stored_folder = redacted(folder)
+    stored_folder = redact(folder)
     if entry.folder is None or not is_within(entry.folder, stored_folder):
         return entry
     return dataclasses.replace(entry, folder=folder + entry.folder.removeprefix(stored_folder))

@@ -9,12 +9,12 @@ from typing import Any
 
 from cluster.jobs.executor import EXECUTORS, SubmitSettings, any_live, executor_class
 from cluster.jobs.resources import Resources
-from cluster.jobs.stage import Stage, check_ranks, check_stages, expanded, resolve_resources, unfinished_stages
+from cluster.jobs.stage import Stage, check_ranks, check_stages, expand_stages, resolve_resources, unfinished_stages
 from cluster.jobs.submission import Submission
-from gapsum.commands.command import Command, checked_table, read_toml
+from gapsum.commands.command import Command, parse_settings_table, read_toml
 from gapsum.io import storage
 from gapsum.io.folder import JOBS_FOLDER, is_owned
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import say, warn
 
@@ -37,7 +37,7 @@ def submit_to(executor_name: str, settings: SubmitSettings) -> str:
     check_ranks(to_run)
     if settings.dry_run:
         description = executor.describe(to_run, jobs_folder) if to_run else f"# {folder} is finished."
-        print(redacted(description))
+        print(redact(description))
         return folder
     _require_idle(folder)
     if not to_run:
@@ -69,14 +69,14 @@ def make_submit_command(executor_name: str, settings_class: type[SubmitSettings]
     def run(settings: SubmitSettings) -> None:
         folder = submit_to(executor_name, settings)
         if not settings.dry_run:
-            print(redacted(folder))
+            print(redact(folder))
 
     return Command(settings_class, run)
 
 
 def _resolve_stages(job: Stage, defaults: Resources, *, record: bool) -> list[Stage]:
     """Return the stages that make up the job, each with the resources that it gets."""
-    return [resolve_resources(stage, defaults) for stage in expanded([job], record=record)]
+    return [resolve_resources(stage, defaults) for stage in expand_stages([job], record=record)]
 
 
 def _require_submittable(job: Stage, asked: Resources) -> None:
@@ -105,7 +105,7 @@ def _apply_profile(executor_name: str, settings: SubmitSettings) -> SubmitSettin
             raise GapsumError(f"{path}: '{key}' must stand under {headings}.")
 
     changes: dict[str, Any] = {}
-    for name, profile_value in checked_table(tables.get(executor_name, {}), type(settings), path).items():
+    for name, profile_value in parse_settings_table(tables.get(executor_name, {}), type(settings), path).items():
         if name in _NOT_IN_A_PROFILE:
             raise GapsumError(f"{path}: '{name}' does not belong in a site's profile.")
         flag_value = getattr(settings, name)

@@ -15,7 +15,7 @@ from cluster.jobs.submission import Submission
 from gapsum.io import storage
 from gapsum.io.folder import log_path
 from gapsum.io.mirror import logging_to
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError, StoppedError
 from gapsum.runtime.progress import say
 from gapsum.runtime.signals import STOP_SIGNALS, handling_stop_signals
@@ -54,7 +54,7 @@ def run_stages(
             if failed_before and not stage.despite_failures:
                 cause: str | None = f"It waits for {failed_before[0]}, which failed."
             else:
-                cause = _attempt(stage)
+                cause = _run_stage(stage)
             _free_memory()
 
             must_stop = got_stop_signal()
@@ -82,7 +82,7 @@ def _raise_stopped(*_: object) -> NoReturn:
     raise StoppedError("Stopped. The same command continues.")
 
 
-def _attempt(stage: Stage) -> str | None:
+def _run_stage(stage: Stage) -> str | None:
     """Run the stage, and return the cause if it fails.
 
     The cause is returned as text, since the exception's frames would keep a whole model alive.
@@ -97,7 +97,7 @@ def _attempt(stage: Stage) -> str | None:
     except (Exception, SystemExit) as error:
         if not isinstance(error, OSError | MemoryError):
             say(traceback.format_exc())
-        return redacted(f"{type(error).__name__}: {error}")
+        return redact(f"{type(error).__name__}: {error}")
     finally:
         # Training sets RANK and the like for DeepSpeed, which the next stage would take for a launcher's.
         for name in os.environ.keys() - environment_before.keys():

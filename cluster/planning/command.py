@@ -17,7 +17,7 @@ from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json
-from gapsum.training.costs import Planned, ShardingCost, TrainingCost
+from gapsum.training.costs import PlannedOutputs, ShardingCost, TrainingCost
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,7 @@ def plan(settings: PlanSettings) -> dict[str, Any]:
     else:
         hardware = assumed_hardware(settings.device, settings.device_memory, settings.device_tflops)
 
-    planned = Planned()
+    planned = PlannedOutputs()
     rows: list[dict[str, Any]] = []
     assumptions: list[str] = []
     for stage in _stages_to_plan(settings):

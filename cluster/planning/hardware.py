@@ -4,7 +4,13 @@ import dataclasses
 from dataclasses import dataclass
 
 from cluster.jobs.resources import memory_in_bytes
-from cluster.planning.pass_time import ATTENTION_EFFICIENCY, KERNEL_SECONDS, MATMUL_EFFICIENCY, DeviceRates, pass_work
+from cluster.planning.micro_batch_time import (
+    ATTENTION_EFFICIENCY,
+    KERNEL_SECONDS,
+    MATMUL_EFFICIENCY,
+    DeviceRates,
+    micro_batch_work,
+)
 from cluster.planning.step_time import RankRates
 from gapsum.doctor.diagnosis import timed_architecture
 from gapsum.doctor.report import DoctorReport
@@ -62,7 +68,9 @@ def measured_hardware(report_path: str, device_name: str, memory: str | None, tf
     slowest = min(speeds, key=lambda speed: speed.flops_per_second)
     assumed = assumed_hardware("cpu" if on_cpu else device_name, memory, tflops or slowest.peak_flops / 1e12)
 
-    timed_work = pass_work(timed_architecture(report.preset), *C4_LENGTHS, slowest.pass_tokens, compiled=not on_cpu)
+    timed_work = micro_batch_work(
+        timed_architecture(report.preset), *C4_LENGTHS, slowest.pass_tokens, compiled=not on_cpu
+    )
     assumed_seconds = timed_work.seconds(assumed.rates.device)
     assumed_flops_per_second = (timed_work.matmul_flops + timed_work.attention_flops) / assumed_seconds
     scale = slowest.flops_per_second / assumed_flops_per_second

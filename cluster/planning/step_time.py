@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from cluster.planning.exchange_time import BACKWARD_SHARE, HOP_SECONDS, Ring, exposed_seconds
-from cluster.planning.pass_time import DeviceRates, pass_work
+from cluster.planning.micro_batch_time import DeviceRates, micro_batch_work
 from gapsum.model.architecture import Architecture
 from gapsum.model.memory import HardwareLayout
 from gapsum.training.costs import TEAM_EXAMPLES
@@ -94,7 +94,7 @@ def step_time(work: Workload, layout: HardwareLayout, nodes: int, token_budget: 
     # A micro-batch holds at least one whole example, even if that is above the budget.
     micro_batches = min(math.ceil(tokens / token_budget), math.ceil(tokens / work.example_tokens))
 
-    micro_batch = pass_work(shape, work.source_tokens, work.target_tokens, tokens / micro_batches, compiled)
+    micro_batch = micro_batch_work(shape, work.source_tokens, work.target_tokens, tokens / micro_batches, compiled)
     device_seconds_each = micro_batch.seconds(rates.device)
     if layout.activation_checkpointing:  # The forward pass, a third of the work, is done twice.
         device_seconds_each *= 4 / 3

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gapsum.runtime.output import table_text
-from gapsum.runtime.progress import duration
+from gapsum.runtime.output import format_table
+from gapsum.runtime.progress import format_duration
 
 Row = Mapping[str, Any]
 
@@ -34,7 +34,7 @@ def _training_lines(row: Row) -> list[str]:
         f"{several_runs}{row['parameters']:,} parameters, {row['steps']:,} steps of "
         f"{row['examples_by_step']:,} examples ({row['source_tokens']:.0f} + {row['target_tokens']:.0f} tokens)",
         f"{row['tokens']:.3g} tokens, {row['flops']:.3g} FLOPs, {row['device_hours']:,.1f} device-hours: "
-        f"{duration(row['hours'] * 3600)} on {row['ranks']:,} rank(s), at {row['share_of_peak']:.0%} MFU",
+        f"{format_duration(row['hours'] * 3600)} on {row['ranks']:,} rank(s), at {row['share_of_peak']:.0%} MFU",
     ]
     if step := row["step"]:
         lines.append(
@@ -71,11 +71,11 @@ def _scaling_table(row: Row) -> str:
         (
             f"{option['ranks']:,}",
             str(option["zero_stage"]),
-            duration(option["hours"] * 3600),
+            format_duration(option["hours"] * 3600),
             f"{option['device_hours']:,.1f}",
             f"{option['share_of_peak']:.0%}",
         )
         for option in row["scaling"]
         if option["ranks"] <= max_ranks
     ]
-    return f"{subject} on other numbers of ranks\n{table_text(table, right_from=0)}"
+    return f"{subject} on other numbers of ranks\n{format_table(table, right_from=0)}"

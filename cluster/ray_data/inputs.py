@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from gapsum.io import formats, storage
-from gapsum.io.services import is_common_crawl, is_http
+from gapsum.io.remote.services import is_common_crawl, is_http
 from gapsum.records import STDIN, CorpusFile, Rejected
 from gapsum.runtime.errors import GapsumError
 

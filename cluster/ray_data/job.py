@@ -15,9 +15,9 @@ from cluster.ray_data.inputs import InputPlan
 from cluster.ray_data.job_record import JobRecord, Stamp, choose_sample_bytes, input_differences, stamp_files
 from cluster.ray_data.workers import Workers
 from gapsum.io import formats, storage
-from gapsum.io.folder import owned, require_same
+from gapsum.io.folder import own_folder, require_same_settings
 from gapsum.records import CorpusFile, announce_text_columns
-from gapsum.runtime.credentials import redacted_values
+from gapsum.runtime.credentials import redact_values
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, warn
 
@@ -73,7 +73,7 @@ class ResumableJob(ABC, Generic[Result]):
 
     def run(self, workers: Workers) -> None:
         """Own the folder, discard the work that is out of date, do what is missing, and write the manifest."""
-        with owned(self.folder):
+        with own_folder(self.folder):
             start = self.check()  # Another job may have owned the folder since the caller's check.
             start = self._exclude_groups_to_read_again(start)
             self._announce_text_columns(start)
@@ -121,7 +121,7 @@ class ResumableJob(ABC, Generic[Result]):
         if not storage.exists(path):
             return None
         values: dict[str, Any] = self.KEYS.load(dict, self.FORMAT.read(path))
-        values["stamps"] = [Stamp(*row) for row in redacted_values(values["stamps"])]
+        values["stamps"] = [Stamp(*row) for row in redact_values(values["stamps"])]
         return JobRecord(**values)
 
     def _write_record(self, start: JobStart) -> None:
@@ -155,7 +155,7 @@ class ResumableJob(ABC, Generic[Result]):
         settings = dict(self.settings)
         if encoding_may_change:
             del settings["encoding"]
-        require_same(self.folder, stored.settings, settings)
+        require_same_settings(self.folder, stored.settings, settings)
 
     def _other_input_error(self, differences: list[str]) -> GapsumError:
         lines = differences[:_DIFFERENCES_SHOWN]
@@ -217,7 +217,7 @@ class ResumableJob(ABC, Generic[Result]):
         count = 0
         with storage.writing(self.path(REJECTED_FILE)) as file:
             for entry in entries:
-                file.write(json.dumps(redacted_values(entry)).encode() + b"\n")
+                file.write(json.dumps(redact_values(entry)).encode() + b"\n")
                 count += 1
         return count
 

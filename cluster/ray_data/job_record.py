@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from gapsum.io import storage
 from gapsum.records import CorpusFile
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.credentials import redact
 
 _MIB = 1 << 20
 _TOTAL_SAMPLE_BYTES, _MIN_SAMPLE_BYTES = 128 * _MIB, 32 << 10
@@ -67,7 +67,7 @@ class JobRecord:
         if self.skipped_files_pattern is None or len(files) <= len(self.stamps):
             return set()
         recorded_paths = {stamp.path for stamp in self.stamps}
-        new_paths = [file.path for file in files if redacted(file.path) not in recorded_paths]
+        new_paths = [file.path for file in files if redact(file.path) not in recorded_paths]
         return {path for path in new_paths if _matches(self.skipped_files_pattern, path)}
 
     def groups(self) -> list[list[Stamp]]:
@@ -86,7 +86,7 @@ class JobRecord:
         """Replace each guessed size by the recorded one, so that the files are grouped as they were."""
         sizes = {stamp.path: stamp.size for stamp in self.stamps}
         return [
-            replace(file, size=sizes.get(redacted(file.path), file.size)) if file.size_is_guessed else file
+            replace(file, size=sizes.get(redact(file.path), file.size)) if file.size_is_guessed else file
             for file in files
         ]
 
@@ -106,7 +106,7 @@ def stamp_files(files: Sequence[CorpusFile], earlier: Iterable[Stamp], sample_by
     stamps = []
     for file in files:
         if not os.path.isfile(file.path):
-            stamps.append(Stamp(redacted(file.path), file.size, modified=None, sample=None))
+            stamps.append(Stamp(redact(file.path), file.size, modified=None, sample=None))
             continue
         modified = os.stat(file.path).st_mtime_ns
         sample = known_samples.get((file.path, file.size, modified))

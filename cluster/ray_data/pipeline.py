@@ -37,7 +37,7 @@ def ray_pipeline(
     max_readers: int | None = None,
     stall_minutes: float | None = None,
     gpus: int | None = None,
-    read_here: bool = False,
+    read_in_driver: bool = False,
 ) -> Iterator[Callable[[Sequence[Iterable[Batch]]], Iterator[Result]]]:
     """Yield a function that runs all batches of some sources through the workers, and yields results as they come.
 
@@ -45,8 +45,8 @@ def ray_pipeline(
     to the place reached. A worker may get a batch twice. `batch_bytes` sizes a private Ray's object store.
     Workers for `expected_batches` start at once, beside the readers; any others start when a batch finds none.
 
-    With `gpus`, which a private Ray is given, each worker takes a GPU if Ray has any. With `read_here`, sources are
-    read once, in this process: for work that takes far longer than the reading.
+    With `gpus`, which a private Ray is given, each worker takes a GPU if Ray has any. With `read_in_driver`, sources
+    are read once, in this process: for work that takes far longer than the reading.
     """
     private_cpus = workers or gpus or usable_cpus()
     store_bytes = 2 * _max_batches_in_flight(private_cpus) * batch_bytes
@@ -54,7 +54,7 @@ def ray_pipeline(
         gpu_count = 0 if gpus is None else cluster_gpus()
         if not workers:
             workers = gpu_count if gpu_count else cpu_count
-        readers = 0 if read_here else _reader_count(workers)
+        readers = 0 if read_in_driver else _reader_count(workers)
         if max_readers:
             readers = min(readers, max_readers)
         pipeline = _Pipeline(

@@ -18,12 +18,12 @@ import psutil
 
 from gapsum.runtime.errors import GapsumError, JobFailedError, StoppedError
 from gapsum.runtime.machine import usable_cpus
-from gapsum.runtime.signals import on_signals
+from gapsum.runtime.signals import handling_signals
 
 _REAL_HOME = "GAPSUM_REAL_HOME"
 # Ray puts some 70 characters behind its folder, and a socket's path may have 107.
 _MAX_TEMPORARY_ROOT_LENGTH = 20
-LEAST_STORE_BYTES = 80 << 20
+MIN_STORE_BYTES = 80 << 20
 _CONNECT_SECONDS = 10
 # Ray speaks HTTP/2, where a server answers the client's preface with a settings frame.
 _GRPC_GREETING, _SETTINGS_FRAME = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
@@ -52,11 +52,11 @@ def ray_session(address: str | None, *, cpus: int | None = None, gpus: int = 0, 
         _require_listener(address)
     earlier_children = set(psutil.Process().children())
     started: set[psutil.Process] = set()
-    folder = temporary_folder()
+    folder = create_temporary_folder()
     try:
-        with on_signals(_raise_stopped, signal.SIGTERM):
+        with handling_signals(_raise_stopped, signal.SIGTERM):
             try:
-                with starting_from(folder):
+                with ray_start_environment(folder):
                     if address is None:
                         _start_private_ray(folder, cpus or usable_cpus(), gpus, store_bytes)
                     else:
@@ -65,22 +65,22 @@ def ray_session(address: str | None, *, cpus: int | None = None, gpus: int = 0, 
                 _raise_stopped()
             finally:
                 started = set(psutil.Process().children()) - earlier_children
-            with on_signals(_raise_stopped, signal.SIGTERM):  # ray.init has replaced the handler.
+            with handling_signals(_raise_stopped, signal.SIGTERM):  # ray.init has replaced the handler.
                 yield _cluster_cpus()
     finally:
-        with on_signals(signal.SIG_IGN, signal.SIGINT, signal.SIGTERM):
+        with handling_signals(signal.SIG_IGN, signal.SIGINT, signal.SIGTERM):
             _shut_down(started)
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def temporary_folder() -> str:
+def create_temporary_folder() -> str:
     """Create a folder for one Ray's files, and return its path. The caller removes it."""
     root = tempfile.gettempdir()
     return tempfile.mkdtemp(prefix="gapsum-", dir=root if len(root) <= _MAX_TEMPORARY_ROOT_LENGTH else "/tmp")
 
 
 @contextlib.contextmanager
-def starting_from(folder: str) -> Iterator[None]:
+def ray_start_environment(folder: str) -> Iterator[None]:
     """Set the working folder and the environment in which the block starts Ray.
 
     Ray puts the working folder on its workers' sys.path, where a user's tokenizer.py would hide gapsum's package.
@@ -128,7 +128,7 @@ def _start_private_ray(folder: str, cpus: int, gpus: int, store_bytes: int) -> N
                     address="local",  # This overrules RAY_ADDRESS.
                     num_cpus=cpus,
                     num_gpus=gpus,
-                    object_store_memory=max(min(store_bytes, max_store_bytes), LEAST_STORE_BYTES),
+                    object_store_memory=max(min(store_bytes, max_store_bytes), MIN_STORE_BYTES),
                     include_dashboard=False,
                     _temp_dir=os.path.join(folder, "r"),  # Ray lets every user write to this folder.
                     **_QUIET,

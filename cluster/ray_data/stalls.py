@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from gapsum.runtime.progress import duration, warn
+from gapsum.runtime.progress import format_duration, warn
 
 _DEFAULT_LIMIT_SECONDS, _LIMIT_PER_LONGEST_CALL = 300.0, 3
 _PROBES_PER_LIMIT = 4
@@ -77,9 +77,9 @@ class StallWatch:
                     idle_seconds = 0
                     last_activity = activity
                 if idle_seconds >= limit:
-                    raise StalledError(f"{actor_name} has stalled: it did nothing for {duration(idle_seconds)}.")
+                    raise StalledError(f"{actor_name} has stalled: it did nothing for {format_duration(idle_seconds)}.")
                 if not has_warned and call_seconds >= _WARN_AFTER_LIMITS * limit:
-                    warn(f"{actor_name} has been busy with one task for {duration(call_seconds)}.")
+                    warn(f"{actor_name} has been busy with one task for {format_duration(call_seconds)}.")
                     has_warned = True
         finally:
             call.cancel()

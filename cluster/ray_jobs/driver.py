@@ -15,8 +15,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from cluster.ray_data.session import ray_session
 from cluster.ray_jobs.folder import AttemptFolder, AttemptResult, JobFolder, JobPlan, RayStage
 from cluster.ray_jobs.node import Launch, run_on_node
-from cluster.ray_jobs.schedule import Schedule
-from gapsum.io.folder import owned
+from cluster.ray_jobs.schedule import StageScheduler
+from gapsum.io.folder import own_folder
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say
 from gapsum.runtime.signals import handling_stop_signals
@@ -121,9 +121,9 @@ def _has_all(available: dict[str, float], needed: dict[str, float]) -> bool:
 def run_job(folder: JobFolder) -> int:
     """Run the plan in `folder` to its end. Return 0 if every stage has finished, and otherwise 1."""
     plan = folder.plan()
-    with owned(folder.path), ray_session("auto"):
+    with own_folder(folder.path), ray_session("auto"):
         runner = RayTaskRunner(plan)
-        schedule = Schedule(folder, plan, runner)
+        schedule = StageScheduler(folder, plan, runner)
         with handling_stop_signals(lambda _: schedule.cancel_all()):  # `ray job stop` sends such a signal.
             while schedule.advance():
                 time.sleep(_POLL_SECONDS)

@@ -19,7 +19,7 @@ from cluster.ray_jobs.folder import GPU_TYPE_PREFIX, SAVING_SECONDS, JobFolder, 
 from gapsum.commands.settings import setting
 from gapsum.io.folder import is_owned
 from gapsum.runtime.errors import GapsumError, JobFailedError
-from gapsum.runtime.progress import duration, warn
+from gapsum.runtime.progress import format_duration, warn
 
 # `submit` waits so long to see whether the driver can start.
 _DRIVER_START_SECONDS = 60
@@ -228,7 +228,7 @@ def _describe_stage(stage: RayStage) -> str:
     if stage.kind == "ranks":
         facts.append(f"{stage.nodes * stage.ranks_per_node} rank(s)")
     if stage.time_limit_seconds:
-        facts.append(f"at most {duration(stage.time_limit_seconds)} at a time")
+        facts.append(f"at most {format_duration(stage.time_limit_seconds)} at a time")
     if stage.after:
         facts.append(f"after {', '.join(stage.after)}")
     return f"# {stage.name}: {'; '.join(facts)}\ngapsum {shlex.join(stage.arguments)}"

@@ -19,7 +19,7 @@ from cluster.jobs.executor import State
 from cluster.jobs.stage import Stage
 from gapsum.commands.command import Kind
 from gapsum.io import formats, storage
-from gapsum.runtime.credentials import has_credentials, redacted
+from gapsum.runtime.credentials import has_credentials, redact
 
 # The marks in an `AttemptFolder`: a worker has begun the attempt, and the driver asks it to stop.
 BEGUN, STOP = "begun", "stop"
@@ -60,7 +60,7 @@ class RayStage(Stage):
     def write_to_log(self, message: str) -> None:
         """Append a line with the time to the stage's log. A full disk is ignored."""
         with contextlib.suppress(OSError), open(self.log_path, "a", encoding="utf-8", errors="replace") as log:
-            print(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {redacted(message)}", file=log)
+            print(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {redact(message)}", file=log)
 
 
 def _with_unit(amount: float, unit: str) -> str:

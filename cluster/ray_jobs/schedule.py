@@ -11,7 +11,7 @@ from cluster.jobs.restarts import FailedAttempt, RestartCounts, StopReason, deci
 from cluster.ray_jobs.folder import BEGUN, STOP, AttemptFolder, AttemptResult, JobFolder, JobPlan, RayStage
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError, StoppedError
-from gapsum.runtime.progress import duration, say
+from gapsum.runtime.progress import format_duration, say
 
 # Workers take up to this long to start even where there is room, so a shorter wait is not logged.
 _NORMAL_WAIT_SECONDS = 60
@@ -57,7 +57,7 @@ class _TrackedStage:
     restart_counts: RestartCounts = field(default_factory=RestartCounts)
 
 
-class Schedule:
+class StageScheduler:
     """Takes the stages of a plan to their ends, a little with each call of `advance`."""
 
     def __init__(self, folder: JobFolder, plan: JobPlan, cluster: StageRunner) -> None:
@@ -181,7 +181,7 @@ def _failed_attempt(tracked: _TrackedStage, attempt: _Attempt, result: AttemptRe
     cause = result.cause
     if result.out_of_time:
         stopped_by = "time limit"
-        cause = f"it reached its time limit of {duration(tracked.stage.time_limit_seconds or 0)}"
+        cause = f"it reached its time limit of {format_duration(tracked.stage.time_limit_seconds or 0)}"
     elif result.exit_code == StoppedError.exit_code:
         # Within its time limit, a command is stopped only by a node that is shutting down, or by a person.
         stopped_by = "preemption"

@@ -9,12 +9,12 @@ from cluster.jobs.submit import submit_command
 from cluster.local.executor import require_no_scheduler_job, run_stages
 from cluster.recipes.folder import choose_recipe, require_fitting_stages, store_recipe, submission_of_unknown_recipe
 from cluster.recipes.recipe import recipe_path, recipe_stages, shipped_recipes
-from gapsum.commands.command import Command, as_arguments, read_toml
+from gapsum.commands.command import Command, read_toml, settings_to_arguments
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
-from gapsum.io.folder import owned
+from gapsum.io.folder import own_folder
 from gapsum.runtime.errors import GapsumError, JobFailedError
-from gapsum.runtime.output import table_text
+from gapsum.runtime.output import format_table
 from gapsum.runtime.progress import say
 
 
@@ -34,7 +34,7 @@ class RunSettings(Placement):
 def run(settings: RunSettings) -> None:
     """Run the recipe's unfinished stages here, or hand them to the scheduler that `settings.on` names."""
     if settings.on != "local" and not settings.dry_run:
-        arguments = as_arguments(dataclasses.replace(settings, on="local"))
+        arguments = settings_to_arguments(dataclasses.replace(settings, on="local"))
         submit_command(settings.on, ["run", *arguments], settings.profile)
         return
     stages, to_run = _checked_stages(settings)
@@ -45,7 +45,7 @@ def run(settings: RunSettings) -> None:
         say(f"{len(stages) - len(to_run):,} of the {len(stages):,} stages are finished.")
 
     out = storage.absolute(settings.out)
-    with owned(out):
+    with own_folder(out):
         require_no_scheduler_job(out)  # A start that is refused must store no recipe.
         store_recipe(settings.recipe, out)
         failures = run_stages(out, stages, to_run)
@@ -113,7 +113,7 @@ class RecipesSettings(Settings):
 
 def _show_recipes(settings: RecipesSettings) -> None:
     if settings.name is None:
-        print(table_text((name, read_toml(path)["description"]) for name, path in shipped_recipes().items()))
+        print(format_table((name, read_toml(path)["description"]) for name, path in shipped_recipes().items()))
     else:
         print(storage.read_bytes(recipe_path(settings.name)).decode(), end="")
 

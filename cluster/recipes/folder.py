@@ -14,7 +14,7 @@ from cluster.jobs.submission import Submission
 from cluster.recipes.recipe import is_file_path, recipe_path, shipped_recipes
 from gapsum.io import storage
 from gapsum.io.folder import JOBS_FOLDER
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say_once
 
@@ -62,7 +62,7 @@ def _copy_path(recipe: str, out: str) -> str:
 def _text_to_store(path: str) -> str:
     """Return a recipe's text without the credentials of its URLs."""
     text, _ = webencodings.decode(storage.read_bytes(path), "utf-8")
-    return redacted(text)
+    return redact(text)
 
 
 def submission_of_unknown_recipe(out: str) -> Submission | None:

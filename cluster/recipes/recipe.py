@@ -10,7 +10,7 @@ from typing import Any
 from cluster.jobs.resources import Resources
 from cluster.jobs.stage import Stage
 from cluster.recipes.placeholders import Variables, as_list, as_text, fill_in
-from gapsum.commands.command import checked_table, read_toml
+from gapsum.commands.command import parse_settings_table, read_toml
 from gapsum.io import formats, storage
 from gapsum.runtime.errors import GapsumError
 
@@ -158,4 +158,4 @@ def _stage_resources(table: Mapping[str, Any], stage_name: str) -> Resources:
     for key in ("nodes", "gpus", "cpus"):
         if isinstance(values.get(key), str) and values[key].isdecimal():
             values[key] = int(values[key])
-    return Resources(**checked_table(values, Resources, f"The resources of {stage_name}"))
+    return Resources(**parse_settings_table(values, Resources, f"The resources of {stage_name}"))

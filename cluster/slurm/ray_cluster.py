@@ -90,11 +90,11 @@ def _local_address_towards(host: str) -> str:
 
 def _start_node(node_address: str, head_address: str | None, gpus: int, cleanup: contextlib.ExitStack) -> Any:
     """Start and return a Ray node that joins `head_address`, or else is the head."""
-    folder = session.temporary_folder()
+    folder = session.create_temporary_folder()
     cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
     cleanup.callback(_kill_descendants)
     is_head = head_address is None
-    with session.starting_from(folder), session.private_home(folder):
+    with session.ray_start_environment(folder), session.private_home(folder):
         # Ray's internals are used because `ray start` refuses to join under RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0.
         from ray._private.node import Node
         from ray._private.parameter import RayParams
@@ -132,7 +132,7 @@ def _object_store_bytes() -> int:
     memory = usable_memory()
     if given_mib := int(os.environ.get("SLURM_MEM_PER_NODE", 0)):
         memory = min(memory, given_mib << 20)
-    return max(min(task_cpus() * _STORE_BYTES_PER_CPU, memory // 4), session.LEAST_STORE_BYTES)
+    return max(min(task_cpus() * _STORE_BYTES_PER_CPU, memory // 4), session.MIN_STORE_BYTES)
 
 
 def _wait_until(condition: Callable[[], bool], problem: str) -> None:

@@ -16,7 +16,7 @@ from cluster.slurm.tools import cluster_option, run_tool
 from gapsum.doctor.diagnosis import MIN_CPUS_PER_RANK, min_host_memory_bytes, timed_architecture
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
-from gapsum.training.costs import Planned
+from gapsum.training.costs import PlannedOutputs
 from gapsum.training.settings import TrainingSettings
 
 # The multiples of a rank's minimum that are tried, the best first. 0 leaves the choice to the site.
@@ -214,7 +214,7 @@ def _min_node_bytes(stage: Stage, parameters: int | None) -> float:
 
 def _count_parameters(stages: Sequence[Stage]) -> dict[str, int]:
     """Return the parameters of each training stage's model by the stage's name, as `gapsum plan` counts them."""
-    planned = Planned()
+    planned = PlannedOutputs()
     counts = {}
     for stage in stages:
         command, settings = stage.parsed

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.credentials import redact
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def short_name(dataset: str) -> str:
     """Return a name for tables and folders: the known set's, or that of the file or folder without its suffixes."""
     if known := find_known_dataset(dataset):
         return known.name
-    path = redacted(dataset) if "://" in dataset else os.path.abspath(os.path.expanduser(dataset))
+    path = redact(dataset) if "://" in dataset else os.path.abspath(os.path.expanduser(dataset))
     before_wildcards = re.split(r"[*?]", path)[0]
     name = os.path.basename(before_wildcards.rstrip("/"))
     stem = re.sub(r"(\.[A-Za-z]\w{1,6}){1,2}$", "", name)

@@ -28,12 +28,12 @@ from finetune.data.split_files import SplitFiles
 from finetune.data.split_rules import RULES_BY_VERSION, SplitRules, resolve_split_rules
 from gapsum.commands.settings import setting
 from gapsum.io import formats, storage
-from gapsum.io.retries import retrying
+from gapsum.io.remote.retries import with_retries
 from gapsum.io.scratch import cache_folder
 from gapsum.records import UTF_8
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress, say, say_once, warn
-from gapsum.runtime.seeds import derived_seed
+from gapsum.runtime.seeds import derive_seed
 
 if TYPE_CHECKING:
     from finetune.data.store import WrittenSplits
@@ -170,7 +170,7 @@ def sample_indices(size: int, count: int | None, seed: int) -> Sequence[int]:
     """Return `count` of the indices below `size`, or all for None. With one seed, a larger subset holds a smaller."""
     if count is None:
         return range(size)
-    return permutation(size, derived_seed("subset", seed))[:count].tolist()
+    return permutation(size, derive_seed("subset", seed))[:count].tolist()
 
 
 # Cross-validation, in which each row is tested once, by a model that has not seen it
@@ -253,7 +253,7 @@ def _file_stamp(file: str) -> Any:
     with storage.reading_errors(file):
         if storage.is_remote(file):
             store, inner = storage.filesystem(file)
-            return retrying(lambda: store.ukey(inner), file)
+            return with_retries(lambda: store.ukey(inner), file)
         status = os.stat(file)
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns  # Copying can keep mtime, but not ctime.
 

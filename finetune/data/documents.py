@@ -15,9 +15,9 @@ from finetune.data.rows import InputSettings, LabelledExample, RawRow, RowReader
 from finetune.data.source import list_data_files
 from finetune.data.split_files import format_paths, group_files, holds_rows, read_group, relative_path
 from gapsum.io import storage
-from gapsum.io.folder import folder_of_file_job
+from gapsum.io.folder import file_job_folder
 from gapsum.records import STDIN, Rejected, fold_name, format_suffix, record_id
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say_once
 
@@ -82,7 +82,7 @@ def scan_documents(
     row_number = 0
     for position, (path, files) in enumerate(zip(paths, files_by_input, strict=True)):
         if files is None:
-            yield from (InputExample(example, redacted(path), None, {}) for example in read_test_split(path, settings))
+            yield from (InputExample(example, redact(path), None, {}) for example in read_test_split(path, settings))
             continue
         root = storage.absolute(path)
         is_only_file = len(paths) == 1 and files == [root]
@@ -110,7 +110,7 @@ def _input_files(path: str, out: str | None) -> list[str]:
     """Return the files of one input, without the job's own `out`, and tell the user which others are left out."""
     named, inside = ([STDIN], []) if path == STDIN else list_data_files(path)
     if out:
-        out_path, job_folder = storage.absolute(out), folder_of_file_job(out)
+        out_path, job_folder = storage.absolute(out), file_job_folder(out)
         direct_inputs = [path, *named] if len(named) == 1 else [path]
         if os.path.realpath(out_path) in map(os.path.realpath, direct_inputs):
             raise GapsumError(f"{out} is an input of this command. Choose another --out.")
@@ -131,7 +131,7 @@ def _input_files(path: str, out: str | None) -> list[str]:
 def _path_as_given(file: str, argument: str) -> str:
     """Return the path of a file as the user would write it: relative, if the argument that led to it was."""
     if argument == STDIN or storage.is_remote(argument) or os.path.isabs(argument):
-        return redacted(file)
+        return redact(file)
     return os.path.relpath(file)
 
 

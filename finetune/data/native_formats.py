@@ -14,7 +14,7 @@ from finetune.data.split_files import SplitFiles, split_of
 from gapsum.io import storage
 from gapsum.records import Rejected, as_text, read_lines, scan_records
 from gapsum.runtime.errors import GapsumError
-from gapsum.runtime.seeds import derived_seed
+from gapsum.runtime.seeds import derive_seed
 
 # A set's native layout is recognized by files with these paths.
 NATIVE_FILES = {
@@ -218,7 +218,7 @@ def _read_nyt(files: Sequence[str]) -> Iterator[RawRow | Rejected]:
     dated_files.sort()
     first_test = len(dated_files) - (len(dated_files) + 5) // 10
     validation_size = min(_NYT_VALIDATION_EXAMPLES, first_test // 10)
-    validation = set(permutation(first_test, derived_seed("nyt"))[:validation_size].tolist())
+    validation = set(permutation(first_test, derive_seed("nyt"))[:validation_size].tolist())
 
     for index, (_, file) in enumerate(dated_files):
         article = _parse_nitf(file)

@@ -24,7 +24,7 @@ from finetune.data.split_files import (
 )
 from finetune.data.split_rules import SplitRules
 from gapsum.io import storage
-from gapsum.io.hub import ask_hub
+from gapsum.io.remote.hub import ask_hub
 from gapsum.records import STDIN, TOO_LARGE, Rejected, as_text, format_location, format_suffix, is_http, list_files
 from gapsum.runtime.errors import GapsumError, MissingInputError
 

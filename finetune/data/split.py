@@ -19,7 +19,7 @@ from finetune.data.rows import LabelledExample
 from gapsum.records import topic_of
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress
-from gapsum.runtime.seeds import derived_seed, random_numbers
+from gapsum.runtime.seeds import derive_seed, split_mix_numbers
 from gapsum.text.sketches import BANDS, duplicate_keys, word_hashes
 from gapsum.text.words import words
 
@@ -46,7 +46,7 @@ _SMALL_GROUP_ROWS = 10
 
 def permutation(size: int, seed: int) -> np.ndarray:
     """Return a seeded order of `range(size)` that does not depend on NumPy's version."""
-    return np.argsort(random_numbers(size, seed))
+    return np.argsort(split_mix_numbers(size, seed))
 
 
 # Groups of related rows
@@ -219,7 +219,7 @@ def draw_missing_splits(
 
     splits = dict(given)
     drawn: list[str] = []
-    remaining = train[permutation(len(train), derived_seed("split"))]
+    remaining = train[permutation(len(train), derive_seed("split"))]
     groups_in_given_splits = group_of[np.concatenate([given["validation"], given["test"]])]
     for split, quota in quotas.items():
         # If validation or test was given, rows that are related to it are drawn only where the others are too few.
@@ -321,7 +321,7 @@ def assign_folds(rows: Sequence[LabelledExample], folds: int) -> FoldAssignment:
 
     # The largest groups come first, and each joins the fold that has the fewest rows.
     fold_of_group, fold_sizes = np.zeros(len(group_sizes), int), np.zeros(folds, int)
-    shuffled_groups = permutation(len(group_sizes), derived_seed("folds"))
+    shuffled_groups = permutation(len(group_sizes), derive_seed("folds"))
     for group in sorted(shuffled_groups, key=lambda group: -group_sizes[group]):
         emptiest = fold_sizes.argmin()
         fold_of_group[group] = emptiest

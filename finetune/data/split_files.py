@@ -14,8 +14,8 @@ import regex
 from finetune.data.catalog import KnownDataset
 from finetune.data.rows import SPLITS, FileGroup, RawRow, RowReader
 from gapsum.records import COMPRESSED_SUFFIXES, Rejected, is_corpus_file
-from gapsum.runtime.batching import grouped
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.batching import group_by
+from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError
 
 _SPLIT_WORDS = {
@@ -59,7 +59,7 @@ def holds_rows(path: str) -> bool:
 
 def relative_path(path: str, root: str) -> str:
     """Return the path below `root`, without credentials. For `root` itself, that is its name."""
-    path, root = redacted(path), redacted(root)
+    path, root = redact(path), redact(root)
     return path.removeprefix(root).lstrip("/") if path != root else os.path.basename(path)
 
 
@@ -168,7 +168,7 @@ def group_files(files: Sequence[str]) -> list[tuple[str, ...]]:
         name = _parallel_name(file)
         return (True, name["stem"]) if name else (False, file)
 
-    groups = grouped(files, group_key)
+    groups = group_by(files, group_key)
     return [_source_and_target(group) if is_parallel else tuple(group) for (is_parallel, _), group in groups.items()]
 
 

@@ -18,10 +18,10 @@ from finetune.data.split import FoldAssignment, Groups, assign_folds, find_group
 from finetune.data.split_files import split_of, splits_by_name
 from gapsum.io import storage
 from gapsum.io.formats import FIRST_SPLIT_RULES, SPLIT_RULES
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.credentials import redact
 from gapsum.runtime.progress import say_once
 from gapsum.training.cool_down import origin_run
-from gapsum.training.progress import is_run
+from gapsum.training.reporting.progress import is_run
 from gapsum.training.run import FOLDS_FOLDER, RunFolder
 
 
@@ -125,4 +125,4 @@ def _was_trained_on_first_split(model: str, datasets: Sequence[str]) -> bool:
 
 
 def _location(dataset: str) -> str:
-    return redacted(storage.absolute(dataset_path(dataset) or dataset))
+    return redact(storage.absolute(dataset_path(dataset) or dataset))

@@ -17,7 +17,7 @@ from finetune.data.rows import SPLITS, LabelledExample
 from finetune.data.split import draw_missing_splits
 from finetune.data.split_rules import SplitRules
 from gapsum.io import storage
-from gapsum.runtime.batching import batched
+from gapsum.runtime.batching import batches_of_at_least
 from gapsum.runtime.errors import GapsumError
 
 _ROWS_FILE = "rows.arrow"
@@ -152,7 +152,7 @@ class _RowIndex:
 
 def _write_rows(folder: str, examples: Iterable[LabelledExample]) -> None:
     with storage.writing(os.path.join(folder, _ROWS_FILE)) as file, pyarrow.ipc.new_file(file, _SCHEMA) as writer:
-        for batch in batched(examples, _count_characters, _BATCH_CHARACTERS, _BATCH_ROWS):
+        for batch in batches_of_at_least(examples, _count_characters, _BATCH_CHARACTERS, _BATCH_ROWS):
             columns = [[getattr(example, name) for example in batch] for name in _SCHEMA.names]
             writer.write_batch(pyarrow.record_batch(columns, schema=_SCHEMA))
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from finetune.display.tables import Table
-from gapsum.text.rouge import KINDS
+from gapsum.text.rouge import ROUGE_TYPES
 
-METRIC_TITLES = {kind: "ROUGE-" + kind.removeprefix("rouge") for kind in KINDS} | {"support": "Support"}
+METRIC_TITLES = {kind: "ROUGE-" + kind.removeprefix("rouge") for kind in ROUGE_TYPES} | {"support": "Support"}
 # The metrics that narrow tables show.
 MAIN_METRICS = ("rouge1", "rouge2", "rougeL")
 
@@ -56,7 +56,7 @@ class ScoreTable(Table):
         self,
         label_titles: Sequence[str],
         rows: Iterable[ScoreRow],
-        metrics: Sequence[str] = KINDS,
+        metrics: Sequence[str] = ROUGE_TYPES,
         extra_titles: Sequence[str] = (),
         right_aligned: range | None = None,
     ) -> None:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from gapsum.runtime.output import table_text
+from gapsum.runtime.output import format_table
 
 # A space as wide as a digit, which a browser does not collapse.
 _FIGURE_SPACE = "\u2007"
@@ -30,7 +30,7 @@ class Table:
     def as_text(self, gap: int = 2) -> str:
         """Return the table for the terminal, with `gap` spaces between the columns."""
         lines = [[without_control_characters(cell) for cell in row] for row in (self.header, *self.rows)]
-        text = table_text(lines, right_from=self.right_aligned.start, right_until=self.right_aligned.stop, gap=gap)
+        text = format_table(lines, right_from=self.right_aligned.start, right_until=self.right_aligned.stop, gap=gap)
         return text + "\n"
 
     def as_markdown(self) -> str:

@@ -21,7 +21,7 @@ from gapsum.records import STDIN, encoding_setting, fold_name, format_location
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json
 from gapsum.runtime.progress import Progress, warn
-from gapsum.text.rouge import KINDS, rouge, sentences_of
+from gapsum.text.rouge import ROUGE_TYPES, rouge, split_summary
 from gapsum.text.rouge_words import import_stemmer_without_scipy
 from gapsum.text.sentences import check_language
 
@@ -106,9 +106,9 @@ def rouge_f1(prediction: str, references: Sequence[str], language: str = "en") -
         references = [references]
     if not references:
         raise GapsumError("ROUGE needs at least one reference.")
-    reference_sentences = [sentences_of(reference, language) for reference in references]
-    scores = rouge(sentences_of(prediction, language), reference_sentences, language)
-    return {kind: 100 * score.f1 for kind, score in zip(KINDS, scores, strict=True)}
+    reference_sentences = [split_summary(reference, language) for reference in references]
+    scores = rouge(split_summary(prediction, language), reference_sentences, language)
+    return {kind: 100 * score.f1 for kind, score in zip(ROUGE_TYPES, scores, strict=True)}
 
 
 def _resolve_rules(settings: EvaluateSettings) -> ScoringRules:

@@ -28,7 +28,7 @@ from gapsum.records import (
     format_location,
     is_pipe,
 )
-from gapsum.runtime.batching import as_they_arrive
+from gapsum.runtime.batching import batches_on_arrival
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json_lines
 from gapsum.runtime.progress import Progress, say, say_once, warn
@@ -96,7 +96,7 @@ def _output_rows(settings: FactcheckSettings) -> Iterator[dict[str, Any]]:
     rows = itertools.chain(first_rows, rows)
     if is_pipe(settings.file):
         # Check whatever has arrived, since the writer may wait for an answer before it sends more.
-        for batch in as_they_arrive(rows, _MAX_PIPE_BATCH_ROWS):
+        for batch in batches_on_arrival(rows, _MAX_PIPE_BATCH_ROWS):
             yield from _check_rows(batch, checker)
     else:
         yield from _check_rows(rows, checker)

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from gapsum.text.rouge import with_line_breaks
+from gapsum.text.rouge import replace_sentence_marks
 from gapsum.text.rouge_words import choose_word_splitter
 
 _Counts = dict[Hashable, int]
@@ -66,7 +66,7 @@ def oracle(sentences: Sequence[str], reference: str, max_sentences: int, languag
     The summary is the chosen sentences in document order, so bigrams run across their ends. Scores are compared
     exactly, and on a tie the earlier sentence wins.
     """
-    reference = with_line_breaks(reference)
+    reference = replace_sentence_marks(reference)
     tokenize = choose_word_splitter([reference, *sentences], language)
     return _choose_greedily([tokenize(sentence) for sentence in sentences], tokenize(reference), max_sentences)
 

@@ -14,7 +14,7 @@ from finetune.evaluation.analyses import Analyses
 from finetune.evaluation.rows import PredictionRow
 from finetune.evaluation.statistics import PERMUTATIONS, RESAMPLES, FloatArray, bootstrap_intervals, paired_p_values
 from gapsum.runtime.errors import GapsumError
-from gapsum.text.rouge import KINDS, rouge, sentences_of, with_line_breaks
+from gapsum.text.rouge import ROUGE_TYPES, replace_sentence_marks, rouge, split_summary
 from gapsum.text.rouge_words import reads_as_english
 
 # Raise this whenever the same rows and settings would get different scores.
@@ -84,10 +84,10 @@ class Scores:
 
     def _add(self, row: PredictionRow) -> None:
         """Add a row's support and analyses, and its ROUGE if it has a reference."""
-        prediction = with_line_breaks(row.prediction)
-        references = [with_line_breaks(reference) for reference in row.references]
-        prediction_sentences = sentences_of(prediction, self.rules.language)
-        reference_sentences = [sentences_of(reference, self.rules.language) for reference in references]
+        prediction = replace_sentence_marks(row.prediction)
+        references = [replace_sentence_marks(reference) for reference in row.references]
+        prediction_sentences = split_summary(prediction, self.rules.language)
+        reference_sentences = [split_summary(reference, self.rules.language) for reference in references]
 
         support = None
         if row.checked:
@@ -121,7 +121,7 @@ class Scores:
             self._rouge.extend(score)
 
     def _rouge_arrays(self) -> _RougeArrays:
-        percentages = 100 * np.frombuffer(self._rouge).reshape(-1, len(KINDS), 3)
+        percentages = 100 * np.frombuffer(self._rouge).reshape(-1, len(ROUGE_TYPES), 3)
         precision, recall, f1 = percentages.transpose(2, 0, 1)
         reported = recall if self.rules.limited_recall else f1
         return _RougeArrays(precision, recall, np.ascontiguousarray(reported))
@@ -256,4 +256,4 @@ def _hash_references(references: Sequence[str]) -> bytes:
 
 def _by_kind(values: FloatArray) -> dict[str, Any]:
     """Label the entries of an array with "rouge1", "rouge2" and so on."""
-    return dict(zip(KINDS, values.tolist(), strict=True))
+    return dict(zip(ROUGE_TYPES, values.tolist(), strict=True))

@@ -28,7 +28,7 @@ from gapsum.runtime.progress import warn
 
 DECODING_FILE = "decoding.json"
 # Two origins of a value, worded to follow "from" in the line that `describe_decoding` returns.
-DEFAULTS = "gapsum's defaults"
+DEFAULTS_ORIGIN = "gapsum's defaults"
 _FLAGS_ORIGIN = "flags"
 _FLAG_NAMES = tuple(field.name for field in dataclasses.fields(DecodingSettings))
 
@@ -144,13 +144,13 @@ def describe_decoding(decoding: Decoding, *, extracts: bool) -> str:
     for option in OPTIONS:
         name = option.name
         if option.metadata["shown"] and option_applies(name, extracts=extracts) and _is_worth_showing(decoding, name):
-            origin = decoding.origins.get(name, DEFAULTS)
+            origin = decoding.origins.get(name, DEFAULTS_ORIGIN)
             by_origin[origin].append(f"{name.replace('_', '-')} {_shown_value(decoding, name)}")
     sections = [f"from {origin}: {', '.join(options)}" for origin, options in by_origin.items()]
     return "Decoding " + "; ".join(sections)
 
 
-def warn_of_ignored(decoding: Decoding, model_name: str) -> None:
+def warn_of_ignored_settings(decoding: Decoding, model_name: str) -> None:
     """Warn of the settings in the model's files that gapsum does not follow."""
     if decoding.ignored:
         warn(f"gapsum does not follow these generation settings of {model_name}: {', '.join(decoding.ignored)}.")

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
-from finetune.models.codec import Codec
+from finetune.models.tokenization import ModelTokenizer
 from gapsum.model.search.decoding import Decoding
 from gapsum.text.sentences import spaced_sentences
 from gapsum.text.words import words
@@ -137,16 +137,16 @@ def _split_long_sentence(sentence: str, room: int, count_tokens: CountTokens) ->
 # Dividing into windows
 
 
-def split_into_windows(text: str, tokenizer: Codec, decoding: Decoding) -> list[str]:
+def split_into_windows(text: str, tokenizer: ModelTokenizer, decoding: Decoding) -> list[str]:
     """Divide a text into parts of about equal length that each fit the model's window."""
-    if len(text) < 2 or not tokenizer.source(text, decoding.input_tokens, decoding.prefix).cut:
+    if len(text) < 2 or not tokenizer.encode_source(text, decoding.input_tokens, decoding.prefix).cut:
         return [text]
     sentences = spaced_sentences(text.strip(), decoding.language)
     text = "".join(sentences)  # The sentences have their wrapped lines joined, so offsets must refer to this text.
     split_points = _split_points(sentences)
 
     sample = text[:_SAMPLE_CHARACTERS]
-    sample_tokens = len(tokenizer.source(sample, 4 * _SAMPLE_CHARACTERS).ids)
+    sample_tokens = len(tokenizer.encode_source(sample, 4 * _SAMPLE_CHARACTERS).ids)
     estimated_tokens = sample_tokens * len(text) / max(len(sample), 1)
     window_count = max(math.ceil(estimated_tokens / (_WINDOW_FILL * decoding.input_tokens)), 2)
 

@@ -28,7 +28,7 @@ class Summary:
     # Whether the limit on its tokens ended the summary, and not the model.
     hit_length_limit: bool = False
     # Extra fields for the summary's output row, such as `candidates`, `problem`, or an extractor's `selected`.
-    details: dict[str, Any] = field(default_factory=dict)
+    extra_fields: dict[str, Any] = field(default_factory=dict)
 
 
 def share_of_document(part: str, document: str) -> float:

@@ -23,8 +23,8 @@ from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
 from gapsum.io.outputs import require_replaceable
 from gapsum.records import encoding_setting
-from gapsum.runtime.batching import grouped
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.batching import group_by
+from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.runtime.progress import warn
 from gapsum.training.run import RunFolder
@@ -131,7 +131,7 @@ def _open_run_or_sweep(path: str, predictions: Sequence[str], encoding: str) -> 
 def _samples_and_scores(runs: Mapping[str, RunFolder], documents: int) -> Iterator[str]:
     """Yield the paragraphs of `--show`: for each test set, its first documents and then a table of the scores."""
     tested = [name for name, run in runs.items() if run.test_scores]
-    for names in grouped(tested, lambda name: scoring_key(runs[name])).values():
+    for names in group_by(tested, lambda name: scoring_key(runs[name])).values():
         comparable = {name: runs[name] for name in names}
         for sample in sample_documents(comparable, documents):
             yield _format_sample(sample)
@@ -160,7 +160,7 @@ def _run(settings: ReportSettings) -> None:
         print(written.summary_files_table.as_text())
     if settings.show is not None:
         print("", *_samples_and_scores(written.runs, settings.show), sep="\n")
-    print(redacted(written.path))
+    print(redact(written.path))
 
 
 COMMAND = Command(ReportSettings, _run, check=_open_subjects)

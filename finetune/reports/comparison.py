@@ -8,8 +8,8 @@ import numpy as np
 from finetune.evaluation.statistics import RESAMPLES, FloatArray
 from finetune.reports.results import ResultRow, SweepScores
 from finetune.reports.runs import paper_metrics, read_scores_by_document, scoring_key
-from gapsum.runtime.batching import grouped
-from gapsum.text.rouge import KINDS
+from gapsum.runtime.batching import group_by
+from gapsum.text.rouge import ROUGE_TYPES
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ def comparison_bars(sweeps: Sequence[SweepScores]) -> list[Bar]:
     """Return bars for every data set and size at which several models were tested on the same documents."""
     tested_rows = [row for sweep in sweeps for row in sweep.rows if row.runs]
     bars = []
-    for dataset, dataset_rows in grouped(tested_rows, lambda row: row.cell.dataset).items():
-        groups = grouped(dataset_rows, lambda row: (row.size_label, scoring_key(row.runs[0])))
+    for dataset, dataset_rows in group_by(tested_rows, lambda row: row.cell.dataset).items():
+        groups = group_by(dataset_rows, lambda row: (row.size_label, scoring_key(row.runs[0])))
         for (size_label, _), rows in groups.items():
             has_each_model_once = len({row.cell.model for row in rows}) == len(rows)
             if len(rows) > 1 and has_each_model_once:
@@ -39,7 +39,7 @@ def comparison_bars(sweeps: Sequence[SweepScores]) -> list[Bar]:
 
 def _bars_of_group(group: str, rows: Sequence[ResultRow]) -> list[Bar]:
     """Return a bar for each row, or none if a run lacks its scores by document or the first model scores 0."""
-    columns = [KINDS.index(metric) for metric in paper_metrics(rows[0].runs[0])]
+    columns = [ROUGE_TYPES.index(metric) for metric in paper_metrics(rows[0].runs[0])]
     scores_by_model = []
     for row in rows:
         scores = read_scores_by_document(row.runs)

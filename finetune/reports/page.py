@@ -22,8 +22,8 @@ from finetune.reports.results import ResultRow, SweepScores
 from finetune.reports.results_table import sweep_table
 from finetune.reports.runs import sample_documents, scoring_key, shared_lead, with_recall_note
 from gapsum.io.outputs import write_output
-from gapsum.runtime.batching import grouped
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.batching import group_by
+from gapsum.runtime.credentials import redact
 from gapsum.training.run import RunFolder
 
 # A file that has this near its start is a report, and may be replaced by a newer one.
@@ -62,7 +62,7 @@ def write_report_page(
 
 def by_short_name(subjects: Sequence[RunFolder | SweepScores]) -> dict[str, RunFolder | SweepScores]:
     """Return the runs and sweeps by their names in a report: their paths without the folders that all share."""
-    paths = [redacted(subject.path).split("/") for subject in subjects]
+    paths = [redact(subject.path).split("/") for subject in subjects]
     while paths and all(len(path) > 1 and path[0] == paths[0][0] for path in paths):
         paths = [path[1:] for path in paths]
     return {"/".join(path): subject for path, subject in zip(paths, subjects, strict=True)}
@@ -183,7 +183,7 @@ def describe_failures(results: SweepScores) -> str:
 def smallest_and_largest_runs(rows: Sequence[ResultRow]) -> dict[str, RunFolder]:
     """Return each model's first tested run at its fewest and at its most examples, by a name for each."""
     runs = {}
-    for model, model_rows in grouped(rows, lambda row: row.cell.model).items():
+    for model, model_rows in group_by(rows, lambda row: row.cell.model).items():
         if tested := [row for row in model_rows if row.runs]:
             for row in (tested[0], tested[-1]):
                 runs[f"{model}, {row.size_label} examples"] = row.runs[0]
@@ -246,7 +246,7 @@ _TEMPLATE_FUNCTIONS = {
     "mark_absent_words": mark_absent_words,
     "overview_table": overview_table,
     "published_table": published_table,
-    "redacted": redacted,
+    "redacted": redact,
     "run_scores_table": run_scores_table,
     "sample_documents": sample_documents,
     "settings_table": settings_table,

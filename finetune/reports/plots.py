@@ -24,7 +24,7 @@ from finetune.reports.published import few_shot_scores, full_data_scores
 from finetune.reports.results import ResultRow, SweepScores
 from finetune.reports.runs import catalog_entry, paper_metrics
 from finetune.reports.sweep_folder import safe_file_name
-from gapsum.runtime.batching import grouped
+from gapsum.runtime.batching import group_by
 from gapsum.training.run import RunFolder
 
 # Okabe and Ito's palette, whose colours colour-blind readers can tell apart.
@@ -174,7 +174,7 @@ class _ExamplesScale:
 
 def _draw_model_curves(axes: Axes, rows: Sequence[ResultRow], metric: str, scale: _ExamplesScale) -> None:
     """Draw each model's mean score, inside a band of one standard deviation over the seeds."""
-    curves = grouped(rows, lambda row: row.cell.model)
+    curves = group_by(rows, lambda row: row.cell.model)
     for (model, curve), colour, marker in zip(curves.items(), itertools.cycle(_COLOURS), itertools.cycle(_MARKERS)):
         curve.sort(key=_examples_of)
         x = [scale.position(_examples_of(row)) for row in curve]
@@ -211,7 +211,7 @@ def loss_plot(title: str, groups: Mapping[str, Sequence[RunFolder]]) -> Plot | N
 def loss_plots_by_model(rows: Sequence[ResultRow]) -> dict[str, Plot]:
     """Return a loss plot for each model that trained on one data set, with a colour for each number of examples."""
     plots = {}
-    for model, model_rows in grouped(rows, lambda row: row.cell.model).items():
+    for model, model_rows in group_by(rows, lambda row: row.cell.model).items():
         trained = [row for row in model_rows if row.cell.examples != 0]
         groups = {f"{row.size_label} examples": [seed.run for seed in row.seeds] for row in trained}
         if plot := loss_plot(f"{rows[0].cell.dataset} from {model}", groups):
@@ -221,7 +221,7 @@ def loss_plots_by_model(rows: Sequence[ResultRow]) -> dict[str, Plot]:
 
 def loss_plots_by_command(runs: Mapping[str, RunFolder]) -> Iterator[Plot | None]:
     """Yield a loss plot for each command that made more than one of the runs, with a colour for each run."""
-    for command, names in grouped(runs, lambda name: runs[name].command).items():
+    for command, names in group_by(runs, lambda name: runs[name].command).items():
         if len(names) > 1:
             yield loss_plot(f"gapsum {command}", {name: [runs[name]] for name in names})
 
@@ -250,7 +250,7 @@ def comparison_plot(bars: Sequence[Bar]) -> Plot:
     """Return the chart of the models' relative scores, with a colour for each model and a line for each interval."""
     models = dict.fromkeys(bar.model for bar in bars)
     colours = dict(zip(models, itertools.cycle(_COLOURS)))
-    groups = grouped(bars, lambda bar: bar.group)
+    groups = group_by(bars, lambda bar: bar.group)
 
     def draw(figure: Figure) -> None:
         axes = figure.subplots()

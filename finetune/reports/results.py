@@ -15,10 +15,10 @@ from finetune.reports.runs import open_redacted, read_scores_by_document, shared
 from finetune.reports.sweep_folder import Cell, SweepFolder, grid_text
 from gapsum.io import storage
 from gapsum.records import UTF_8, find_files, format_columns, format_location, read_records, record_id
-from gapsum.runtime.batching import grouped
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.batching import group_by
+from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError
-from gapsum.text.rouge import KINDS
+from gapsum.text.rouge import ROUGE_TYPES
 from gapsum.training.run import RunFolder
 
 PREDICTIONS_HELP = (
@@ -93,11 +93,11 @@ class ResultRow:
         if by_document is None:
             return dict(self.runs[0].test_scores["intervals"])
         intervals = bootstrap_intervals(by_document.mean(axis=0), seed=0)
-        return dict(zip(KINDS, intervals.tolist(), strict=True))
+        return dict(zip(ROUGE_TYPES, intervals.tolist(), strict=True))
 
     def mean_scores(self) -> dict[str, Any]:
         """Return the mean of each kind of ROUGE, and under "intervals" their intervals."""
-        return {**{kind: self.mean(kind) for kind in KINDS}, "intervals": self.intervals()}
+        return {**{kind: self.mean(kind) for kind in ROUGE_TYPES}, "intervals": self.intervals()}
 
     def mean_measure(self, measure: str) -> float | None:
         """Return the mean of one of the predictions' analyses, such as "support", or None unless all runs have it."""
@@ -128,9 +128,9 @@ class SweepScores:
         ]
         self.runs = {result.cell.name: result.run for result in self.cells}
         # A row for each data set, model and size, with the grid point that validation chose.
-        grids = grouped(self.cells, lambda result: (result.cell.dataset, result.cell.model, result.cell.examples))
+        grids = group_by(self.cells, lambda result: (result.cell.dataset, result.cell.model, result.cell.examples))
         self.rows = [self._choose_grid_point(cells) for cells in grids.values()]
-        self.rows_by_dataset = grouped(self.rows, lambda row: row.cell.dataset)
+        self.rows_by_dataset = group_by(self.rows, lambda row: row.cell.dataset)
         # The scores of LEAD and of the outside systems, by data set and then by name.
         self.baselines = {dataset: shared_lead(self.tested_runs(dataset)) for dataset in self.rows_by_dataset}
         for argument in predictions:
@@ -142,7 +142,7 @@ class SweepScores:
 
     def _choose_grid_point(self, cells: Sequence[CellResult]) -> ResultRow:
         """Return the grid point that did best in validation, or with a note the first if validation cannot tell."""
-        points = [ResultRow(seeds) for seeds in grouped(cells, lambda result: grid_text(result.cell.grid)).values()]
+        points = [ResultRow(seeds) for seeds in group_by(cells, lambda result: grid_text(result.cell.grid)).values()]
         # A point with a seed missing must not win by the luck of its other seeds.
         most_runs = max(len(point.runs) for point in points)
         points = [point for point in points if len(point.runs) == most_runs]
@@ -176,7 +176,7 @@ class SweepScores:
         is_shown = any(system.name in baselines for baselines in self.baselines.values())
         if shortfalls and not is_shown:
             self.notes.append(
-                f"{redacted(system.path)} is not shown, since it lacks test documents: {'; '.join(shortfalls)}."
+                f"{redact(system.path)} is not shown, since it lacks test documents: {'; '.join(shortfalls)}."
             )
 
 

@@ -9,7 +9,7 @@ from finetune.evaluation.analyses import MEASURES
 from finetune.reports.results import CellResult, ResultRow, SweepScores
 from finetune.reports.runs import with_recall_note
 from finetune.reports.sweep_folder import grid_text
-from gapsum.text.rouge import KINDS
+from gapsum.text.rouge import ROUGE_TYPES
 
 # Shown if the runs checked their summaries. Copying raises the support, so the share of novel bigrams stands beside it.
 _SUPPORT_MEASURES = ("support", "novel_2grams")
@@ -17,7 +17,7 @@ _INTERVAL_TITLE = "95% interval of ROUGE-1"
 _GRID_TITLE = "Grid point"
 _CSV_COLUMNS = (
     *("dataset", "model", "examples", "seed", "grid", "status", "chosen"),
-    *KINDS,
+    *ROUGE_TYPES,
     *("test_examples", "steps", "best_step", "validation_criterion", "run", "error"),
 )
 
@@ -38,7 +38,9 @@ def sweep_table(results: SweepScores) -> ScoreTable:
     if any(row.cell.grid for row in results.rows):
         extra_titles.append(_GRID_TITLE)
     # The scores stay aligned to the left, since only some of them are followed by a standard deviation.
-    return ScoreTable(["Data set", "Model", "Examples", "Runs"], rows, KINDS, extra_titles, right_aligned=range(2, 4))
+    return ScoreTable(
+        ["Data set", "Model", "Examples", "Runs"], rows, ROUGE_TYPES, extra_titles, right_aligned=range(2, 4)
+    )
 
 
 def _baseline_row(dataset: str, name: str, scores: Mapping[str, Any]) -> ScoreRow:
@@ -52,7 +54,7 @@ def _model_row(dataset: str, row: ResultRow) -> ScoreRow:
     extras = _measure_cells({measure: row.mean_measure(measure) for measure in _SUPPORT_MEASURES})
     scores = {}
     if row.runs:
-        scores = row.mean_scores() | {"deviations": {kind: row.standard_deviation(kind) for kind in KINDS}}
+        scores = row.mean_scores() | {"deviations": {kind: row.standard_deviation(kind) for kind in ROUGE_TYPES}}
         extras |= {_INTERVAL_TITLE: format_interval(scores, "rouge1"), _GRID_TITLE: grid_text(row.cell.grid)}
     return ScoreRow([dataset, row.cell.model, row.size_label, runs], scores, _format_mean, extras)
 
@@ -79,7 +81,7 @@ def sweep_table_numbers(results: SweepScores) -> list[dict[str, Any]]:
     rows = []
     for dataset, result_rows in results.rows_by_dataset.items():
         for name, scores in results.baselines[dataset].items():
-            rouge = {key: scores[key] for key in (*KINDS, "intervals")}
+            rouge = {key: scores[key] for key in (*ROUGE_TYPES, "intervals")}
             rows.append({"dataset": dataset, "model": name, "examples": None, **rouge})
         for row in result_rows:
             if not row.runs:
@@ -116,7 +118,7 @@ def _csv_values(result: CellResult, is_chosen: bool) -> dict[str, object]:
         "grid": grid_text(cell.grid),
         "status": result.status,
         "chosen": int(is_chosen),
-        **{kind: run.test_scores.get(kind) for kind in KINDS},
+        **{kind: run.test_scores.get(kind) for kind in ROUGE_TYPES},
         "test_examples": run.test_scores.get("count"),
         "steps": run.finished_steps,
         "best_step": run.best_step,

@@ -10,7 +10,7 @@ import numpy as np
 from finetune.data.catalog import KNOWN_DATASETS, KnownDataset
 from finetune.evaluation.statistics import FloatArray
 from gapsum.io import storage
-from gapsum.runtime.credentials import redacted_values
+from gapsum.runtime.credentials import redact_values
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.run import RunFolder
 
@@ -21,7 +21,7 @@ def open_redacted(path: str) -> RunFolder:
     Reports open every run through this function. Do not continue or save the result.
     """
     run = RunFolder(path)
-    run.config = redacted_values(run.config)
+    run.config = redact_values(run.config)
     return run
 
 

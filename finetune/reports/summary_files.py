@@ -8,7 +8,7 @@ from finetune.display.score_table import MAIN_METRICS, ScoreRow, ScoreTable, met
 from finetune.evaluation.files import read_predictions
 from finetune.evaluation.scoring import Scores, ScoringRules
 from finetune.summarizing.batch.output import read_job_record
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError
 
 _EXTRA_TITLES = ("ROUGE-1 kept", "MB", "Documents/s", "Speed-up")
@@ -61,7 +61,7 @@ def _score_on_same_examples(files: Sequence[str]) -> list[dict[str, Any]]:
 
 def _row_names(files: Sequence[str]) -> list[str]:
     """Return each file's name without `.jsonl`, or its whole path if another file has the same name."""
-    paths = [redacted(path) for path in files]
+    paths = [redact(path) for path in files]
     names = [posixpath.basename(path).removesuffix(".jsonl") for path in paths]
     return [name if names.count(name) == 1 else path for name, path in zip(names, paths, strict=True)]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gapsum.io import formats, storage
-from gapsum.runtime.credentials import redacted, redacted_values
+from gapsum.runtime.credentials import redact, redact_values
 
 _MAX_NAME_LENGTH = 40
 
@@ -41,7 +41,7 @@ class Cell:
 
 def safe_file_name(text: str) -> str:
     """Return `text` if it is safe in a path. Otherwise return its safe part, with a hash that keeps texts apart."""
-    text = redacted(text)
+    text = redact(text)
     safe = re.sub(r"[^\w.-]+", "-", text)[:_MAX_NAME_LENGTH].strip(".-")
     if safe == text:
         return text
@@ -51,7 +51,7 @@ def safe_file_name(text: str) -> str:
 
 def grid_text(grid: Mapping[str, Any]) -> str:
     """Return a grid point as tables show it, such as "beams=4 learning-rate=0.001"."""
-    return redacted(" ".join(f"{name.replace('_', '-')}={value}" for name, value in sorted(grid.items())))
+    return redact(" ".join(f"{name.replace('_', '-')}={value}" for name, value in sorted(grid.items())))
 
 
 class SweepFolder:
@@ -61,13 +61,13 @@ class SweepFolder:
         self.path = storage.absolute(path)
         self._file = storage.join(self.path, "sweep.json")
         self.exists = storage.exists(self._file)
-        stored = redacted_values(formats.SWEEP.read(self._file)) if self.exists else {}
+        stored = redact_values(formats.SWEEP.read(self._file)) if self.exists else {}
         # The path or name behind each label.
         self.datasets: dict[str, str] = stored.get("datasets", {})
         self.models: dict[str, str] = stored.get("models", {})
         self.cells = {name: formats.SWEEP_CELL.load(Cell, cell) for name, cell in stored.get("cells", {}).items()}
         # The cause of each failed cell's last failure, by the cell's name.
-        self.failures: dict[str, str] = {name: redacted(cause) for name, cause in stored.get("failures", {}).items()}
+        self.failures: dict[str, str] = {name: redact(cause) for name, cause in stored.get("failures", {}).items()}
         # Whether the tables and the report were written with every cell finished.
         self.complete: bool = stored.get("complete", False)
 
@@ -84,7 +84,7 @@ class SweepFolder:
         # A stored URL has lost its credentials. It is matched only once, and then replaced by the full URL, since two
         # URLs that differ only in their tokens may be two files.
         for label, labelled_source in sources.items():
-            if labelled_source == redacted(source):
+            if labelled_source == redact(source):
                 sources[label] = source
                 return label
         taken = {label.casefold() for label in sources}  # Some file systems ignore case.

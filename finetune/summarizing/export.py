@@ -7,19 +7,24 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from finetune.models.card import export_card
-from finetune.models.codec import load_codec
-from finetune.models.decoding import read_decoding, require_positions, resolve_decoding, save_decoding, warn_of_ignored
+from finetune.models.decoding import (
+    read_decoding,
+    require_positions,
+    resolve_decoding,
+    save_decoding,
+    warn_of_ignored_settings,
+)
 from finetune.models.generation_config import config_with_decoding
+from finetune.models.model_card import export_card
 from finetune.models.settings import DecodingSettings
+from finetune.models.tokenization import load_model_tokenizer
 from finetune.summarizing.backends.exported import search_options
 from gapsum.commands.command import Command, JobProgress
-from gapsum.commands.fetch import fetch_model
-from gapsum.commands.settings import deciding_values, setting
+from gapsum.commands.settings import identity_values, setting
 from gapsum.io import formats, storage
-from gapsum.io.folder import owned, require_same, require_unused
-from gapsum.io.model_card import save_card, shown_name
-from gapsum.io.model_source import EXPORT_FILE
+from gapsum.io.folder import own_folder, require_same_settings, require_unused_folder
+from gapsum.io.models.model_card import name_for_card, save_card
+from gapsum.io.models.model_source import EXPORT_FILE, fetch_model
 from gapsum.io.tensor_file import checksum
 from gapsum.model.config import portable_config
 from gapsum.model.resolve import Model, ModelKind, resolve_model
@@ -64,8 +69,8 @@ def _export(settings: ExportSettings) -> None:
         say(f"{out} is not whole, so it is written again.")
     if decoding.suppressed_first:
         warn("An export does not follow begin_suppress_tokens.")
-    warn_of_ignored(decoding, model.name)
-    with owned(out), tempfile.TemporaryDirectory(prefix="gapsum-export-") as staging_folder:
+    warn_of_ignored_settings(decoding, model.name)
+    with own_folder(out), tempfile.TemporaryDirectory(prefix="gapsum-export-") as staging_folder:
         card = _write_files(settings, model, decoding, staging_folder)
         # The record goes first, to mark the folder as an export. The config goes last, to mark it as complete.
         storage.copy_file(os.path.join(staging_folder, EXPORT_FILE), storage.join(out, EXPORT_FILE))
@@ -113,10 +118,10 @@ def _require_free_or_same(settings: ExportSettings, model: Model) -> None:
     """Raise unless `--out` is unused, or is an export of this model with these settings."""
     record = _stored_record(settings.out)
     if record is None:
-        require_unused(settings.out, "an export")
+        require_unused_folder(settings.out, "an export")
         return
     stored = record["settings"]
-    require_same(settings.out, stored, _deciding_settings(settings, model), "Choose another --out.")
+    require_same_settings(settings.out, stored, _deciding_settings(settings, model), "Choose another --out.")
     if stored["init_weights"]:
         model.require_unchanged(settings.out, stored, _FINGERPRINT_KEYS, _changed_model_message(settings))
 
@@ -135,7 +140,7 @@ def _changed_model_message(settings: ExportSettings) -> str:
 
 def _deciding_settings(settings: ExportSettings, model: Model) -> dict[str, Any]:
     """Return the settings that an export stores. It may be published, so they hold no path."""
-    return deciding_values(settings) | {"init": shown_name(model.canonical_name).strip("`")}
+    return identity_values(settings) | {"init": name_for_card(model.canonical_name).strip("`")}
 
 
 def _stored_record(out: str) -> dict[str, Any] | None:
@@ -165,7 +170,7 @@ def _is_complete(out: str, files: list[str]) -> bool:
         for name in files:
             if name.endswith(".json"):
                 storage.read_json(os.path.join(local_copy.folder, name))
-        load_codec(local_copy)
+        load_model_tokenizer(local_copy)
         ctranslate2.Translator(local_copy.folder)
     except (GapsumError, RuntimeError, ValueError):
         return False
@@ -178,7 +183,7 @@ def _is_complete(out: str, files: list[str]) -> bool:
 def _write_files(settings: ExportSettings, model: Model, decoding: Decoding, out: str) -> str:
     """Write all files but the card into the local folder `out`, and return the card's text."""
     fingerprint = dict(zip(_FINGERPRINT_KEYS, model.fingerprint(), strict=True))
-    tokenizer = load_codec(model, settings.language)
+    tokenizer = load_model_tokenizer(model, settings.language)
     if settings.language:
         decoding = dataclasses.replace(decoding, **tokenizer.language_tokens(model.model_type))
     tokenizer.save(out, decoding.input_tokens)

@@ -40,7 +40,7 @@ def rerank_by_support(pairs: Iterable[tuple[str, Summary]], checker: Checker) ->
         checks = list(itertools.islice(all_checks, len(_candidate_texts(summary))))
         best = _with_best_candidate(summary, "support", [check["support"] for check in checks])
         best_check = max(checks, key=lambda check: check["support"] or 0.0)
-        yield dataclasses.replace(best, details=best.details | best_check)
+        yield dataclasses.replace(best, extra_fields=best.extra_fields | best_check)
 
 
 def _mean_rouge(language: str, one: str, other: str) -> float:
@@ -51,16 +51,16 @@ def _mean_rouge(language: str, one: str, other: str) -> float:
 
 def _candidate_texts(summary: Summary) -> list[str]:
     """Return the texts of a summary's candidates. An empty document has none, so its own summary stands in."""
-    candidates = summary.details.get(CANDIDATES)
+    candidates = summary.extra_fields.get(CANDIDATES)
     return [candidate["prediction"] for candidate in candidates] if candidates else [summary.text]
 
 
 def _with_best_candidate(summary: Summary, measure: str, values: Sequence[float | None]) -> Summary:
     """Return the summary with the text of the candidate that has the highest value, and note each one's value."""
-    if CANDIDATES not in summary.details:
+    if CANDIDATES not in summary.extra_fields:
         return summary
     scored: list[dict[str, Any]] = [
-        candidate | {measure: value} for candidate, value in zip(summary.details[CANDIDATES], values, strict=True)
+        candidate | {measure: value} for candidate, value in zip(summary.extra_fields[CANDIDATES], values, strict=True)
     ]
     best = max(scored, key=lambda candidate: candidate[measure] or 0.0)
     return Summary(best["prediction"], summary.share_read, best[HIT_LENGTH_LIMIT], {CANDIDATES: scored})

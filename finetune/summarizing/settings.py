@@ -7,8 +7,8 @@ from typing import Literal
 from finetune.evaluation.support.settings import CheckerSettings, fetch_checker
 from finetune.models.long_documents import LongDocuments
 from finetune.models.settings import CandidateSettings, DecodingSettings
-from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import setting
+from gapsum.io.models.model_source import fetch_model
 from gapsum.model.device import DeviceSettings
 from gapsum.model.resolve import ENDPOINT_PREFIX, Model, resolve_model
 from gapsum.runtime.errors import GapsumError

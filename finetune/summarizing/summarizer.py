@@ -113,13 +113,13 @@ class SummaryWarnings:
         self.total += 1
         if 0 < summary.share_read < 1:
             self.read_in_part += 1
-        if PROBLEM_FIELD in summary.details:
+        if PROBLEM_FIELD in summary.extra_fields:
             self.with_problem += 1
         elif summary.hit_length_limit:
             self.hit_length_limit += 1
         if UNKNOWN_MARK in summary.text:
             self.with_unknown_mark += 1
-        if ASK_AGAIN in summary.details:
+        if ASK_AGAIN in summary.extra_fields:
             self.unanswered += 1
 
     def merge(self, other: "SummaryWarnings") -> None:

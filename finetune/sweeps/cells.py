@@ -14,19 +14,19 @@ from finetune.reports.sweep_folder import Cell, SweepFolder
 from finetune.sweeps.settings import SCRATCH, SCRATCH_ONLY_SETTINGS, SweepSettings
 from finetune.training.plan import resolve
 from finetune.training.settings import FinetuneOptions, FinetuneSettings
-from gapsum.commands.command import arguments_for
-from gapsum.commands.settings import specs_of
+from gapsum.commands.command import values_to_arguments
+from gapsum.commands.settings import setting_specs
 from gapsum.io import storage
-from gapsum.io.folder import require_same
+from gapsum.io.folder import require_same_settings
 from gapsum.io.formats import SPLIT_RULES
-from gapsum.io.model_source import canonical_path
-from gapsum.runtime.batching import grouped
+from gapsum.io.models.model_source import canonical_path
+from gapsum.runtime.batching import group_by
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.resume import is_up_to_date, require_same_start_model
 from gapsum.training.run import RunFolder
 
 # The settings that decide a cell's result, beside its seed.
-_DECIDING = [spec.name for spec in specs_of(FinetuneOptions) if not spec.rules.may_change and spec.name != "seed"]
+_DECIDING = [spec.name for spec in setting_specs(FinetuneOptions) if not spec.rules.may_change and spec.name != "seed"]
 # A model's scores depend on these even if it is not trained.
 _DECIDING_WITHOUT_TRAINING = {
     *(field.name for settings in (DecodingSettings, SplitSettings) for field in dataclasses.fields(settings)),
@@ -59,7 +59,7 @@ class PlannedCell:
     @property
     def stage(self) -> Stage:
         """Return the cell as a stage for an executor."""
-        return Stage(self.cell.name, ("finetune", *arguments_for(FinetuneSettings, self.values)), family="cells")
+        return Stage(self.cell.name, ("finetune", *values_to_arguments(FinetuneSettings, self.values)), family="cells")
 
     def is_done(self) -> bool:
         """Return whether the cell's run has nothing left to do. Raise if it has, but cannot be extended."""
@@ -172,9 +172,9 @@ def require_same_models(cells: Sequence[PlannedCell], folder: SweepFolder) -> No
 def require_comparable(cells: Sequence[PlannedCell], folder: SweepFolder) -> None:
     """Raise if new cells would join a curve whose finished cells had other settings or another starting model."""
     require_same_models(cells, folder)
-    curves = grouped((planned.cell for planned in cells), lambda cell: (cell.dataset, cell.model))
+    curves = group_by((planned.cell for planned in cells), lambda cell: (cell.dataset, cell.model))
     for earlier in folder.cells.values():
         for cell in curves.get((earlier.dataset, earlier.model), ()):
             differs = any(earlier.shared.get(name, value) != value for name, value in cell.shared.items())
             if differs and RunFolder(folder.folder_of(earlier)).is_finished:
-                require_same(folder.folder_of(earlier), earlier.shared, cell.shared)
+                require_same_settings(folder.folder_of(earlier), earlier.shared, cell.shared)

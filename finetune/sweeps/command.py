@@ -19,13 +19,13 @@ from finetune.reports.sweep_folder import SweepFolder
 from finetune.sweeps.cells import PlannedCell, plan_cells, require_comparable, require_same_models
 from finetune.sweeps.settings import SweepSettings
 from finetune.training.costs import finetuning_costs
-from gapsum.commands.command import Command, as_arguments
-from gapsum.commands.settings import specs_of
+from gapsum.commands.command import Command, settings_to_arguments
+from gapsum.commands.settings import setting_specs
 from gapsum.io import storage
-from gapsum.io.folder import owned, require_unused
+from gapsum.io.folder import own_folder, require_unused_folder
 from gapsum.runtime.errors import GapsumError, JobFailedError, StoppedError
 from gapsum.runtime.progress import say, warn
-from gapsum.training.costs import Cost, Planned
+from gapsum.training.costs import Cost, PlannedOutputs
 from gapsum.training.distributed.launch import rank_from_environment
 from gapsum.training.run import RunFolder
 
@@ -68,7 +68,7 @@ def sweep(settings: SweepSettings) -> SweepResult | None:
         print_stages([planned.stage for planned in cells if not planned.is_done()])
         return None
 
-    with owned(settings.out):
+    with own_folder(settings.out):
         folder = SweepFolder(settings.out)
         cells = plan_cells(settings, folder, datasets)
         check_stages([planned.stage for planned in cells if planned.stage not in checked_stages])
@@ -105,7 +105,7 @@ def _check(settings: SweepSettings) -> list[PlannedCell]:
     """Raise if any cell cannot run or cannot join the sweep, and return the cells. No data set is prepared."""
     folder = SweepFolder(settings.out)
     if not folder.exists:
-        require_unused(folder.path, "a sweep")
+        require_unused_folder(folder.path, "a sweep")
     for predictions in settings.predictions:
         OutsideSystem(predictions, settings.encoding)
     cells = plan_cells(settings, folder, {})
@@ -141,7 +141,7 @@ def _warn_if_validation_cannot_choose(settings: SweepSettings) -> None:
     if settings.grid and (settings.folds or 0 in (settings.validation_size, settings.validation_examples)):
         warn("Nothing is validated, so no grid point can be chosen. results.csv will have the test scores of each.")
     elif settings.select_by == "loss":
-        unseen_by_loss = {spec.name for spec in specs_of(DecodingSettings)} - {"input_tokens", "prefix"}
+        unseen_by_loss = {spec.name for spec in setting_specs(DecodingSettings)} - {"input_tokens", "prefix"}
         if varied := sorted(unseen_by_loss.intersection(settings._grid_points()[0])):
             warn(f"The validation loss cannot choose among values of {varied[0]}. Give --select-by rouge.")
 
@@ -197,7 +197,7 @@ def _write_report(results: SweepScores) -> None:
 
 def _local_command_line(settings: SweepSettings) -> tuple[str, ...]:
     """Return the command line that runs this sweep on whichever machine it is given to."""
-    return ("sweep", *as_arguments(dataclasses.replace(settings, on="local", profile=None, dry_run=False)))
+    return ("sweep", *settings_to_arguments(dataclasses.replace(settings, on="local", profile=None, dry_run=False)))
 
 
 def _stages(settings: SweepSettings, record: bool) -> list[Stage]:
@@ -231,7 +231,7 @@ def _is_finished(settings: SweepSettings) -> bool:
     return all(planned.cell.name in folder.cells and planned.stage.is_finished() for planned in cells)
 
 
-def _costs(settings: SweepSettings, planned: Planned) -> list[Cost]:
+def _costs(settings: SweepSettings, planned: PlannedOutputs) -> list[Cost]:
     """Return the costs of all the runs of a sweep."""
     cells = plan_cells(settings, SweepFolder(settings.out), {})
     return [cost for cell in cells for cost in finetuning_costs(cell.settings, planned)]

@@ -13,8 +13,8 @@ from finetune.models.bertsum.presets import has_pretrained_encoder
 from finetune.reports.results import PREDICTIONS_HELP
 from finetune.training.presets import FEW_SHOT
 from finetune.training.settings import FinetuneOptions
-from gapsum.commands.command import read_value
-from gapsum.commands.settings import flag_of, setting, spec_named, specs_of
+from gapsum.commands.command import parse_flag_value
+from gapsum.commands.settings import find_setting, flag_of, setting, setting_specs
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.defaults import USUAL_TRAINING
 
@@ -89,7 +89,7 @@ class SweepSettings(Placement, FinetuneOptions):
     def _check_together(self) -> None:
         """Check the sweep's own flags. Those of `gapsum finetune` are checked in each cell, with its grid's values."""
         if self.seed is not None:
-            if self.seeds not in (spec_named(SweepSettings, "seeds").default, (self.seed,)):
+            if self.seeds not in (find_setting(SweepSettings, "seeds").default, (self.seed,)):
                 raise GapsumError("--seed is one seed in place of --seeds. Give one of them.")
             object.__setattr__(self, "seeds", (self.seed,))
         for name in ("examples", "seeds"):
@@ -124,7 +124,7 @@ class SweepSettings(Placement, FinetuneOptions):
         may_be_few_shot = self.preset == FEW_SHOT or self.folds or any(FEW_SHOT in axis for axis in self.grid)
         usual = {} if may_be_few_shot else USUAL_TRAINING | {"preset": "base"}
         options = {}
-        for spec in specs_of(FinetuneOptions):
+        for spec in setting_specs(FinetuneOptions):
             value = getattr(self, spec.name)
             if spec.name not in ("out", "seed") and value not in (spec.default, usual.get(spec.name, spec.default)):
                 options[spec.name] = value
@@ -154,9 +154,9 @@ def _parse_axis(text: str) -> tuple[str, list[Any]]:
         raise GapsumError("It needs the form NAME=V1,V2, such as learning-rate=1e-4,5e-4.")
     if name in _NOT_IN_A_GRID:
         raise GapsumError(f"This setting cannot be in a grid. {_NOT_IN_A_GRID[name]}")
-    spec, words = spec_named(FinetuneOptions, name), listed.split(",")
+    spec, words = find_setting(FinetuneOptions, name), listed.split(",")
     if spec.kind is bool:
         values = [{"true": True, "false": False}.get(word.strip().lower(), word) for word in words]
     else:
-        values = [read_value(spec, word) for word in words]
-    return name, [spec.checked(value) for value in values]
+        values = [parse_flag_value(spec, word) for word in words]
+    return name, [spec.validate(value) for value in values]

@@ -17,19 +17,19 @@ from finetune.training.costs import calibration_costs, finetuning_costs
 from finetune.training.cross_validation import fold_settings, fold_stages, require_tested_folds
 from finetune.training.plan import RunPlan, refuse_unused_flags, resolve, run_identity, store_plan
 from finetune.training.score_text import format_test_scores
-from finetune.training.settings import CalibrateSettings, FinetuneSettings, RunSettings
+from finetune.training.settings import CalibrateSettings, FinetuneSettings, SupervisedSettings
 from finetune.training.splits import Splits
 from finetune.training.start import ModelStart, bertsum_vocabulary_source, plan_start, store_start
-from gapsum.commands.command import Command, as_arguments
-from gapsum.commands.fetch import fetch_model
+from gapsum.commands.command import Command, settings_to_arguments
 from gapsum.io.formats import FIRST_SPLIT_RULES
+from gapsum.io.models.model_source import fetch_model
 from gapsum.model.resolve import ModelKind
 from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.runtime.progress import say, warn
 from gapsum.training.defaults import is_given
 from gapsum.training.distributed.launch import rank_from_environment, started_by_gapsum
 from gapsum.training.job import TrainingJob
-from gapsum.training.progress import run_progress
+from gapsum.training.reporting.progress import run_progress
 from gapsum.training.resume import is_up_to_date, require_continuable
 from gapsum.training.run import RunFolder
 from gapsum.training.runner import run_job
@@ -55,10 +55,10 @@ def calibrate(settings: CalibrateSettings) -> dict[str, Any]:
     return _train(settings)
 
 
-def _train(settings: RunSettings) -> dict[str, Any]:
+def _train(settings: SupervisedSettings) -> dict[str, Any]:
     if settings.on != "local":
         on_the_cluster = dataclasses.replace(settings, on="local", profile=None)
-        submit_command(settings.on, [settings._command, *as_arguments(on_the_cluster)], settings.profile)
+        submit_command(settings.on, [settings._command, *settings_to_arguments(on_the_cluster)], settings.profile)
         return {}
     check(settings)
     _train_folds(settings)
@@ -72,7 +72,7 @@ def _train(settings: RunSettings) -> dict[str, Any]:
     return run_job(job).test_scores
 
 
-def _train_folds(settings: RunSettings) -> None:
+def _train_folds(settings: SupervisedSettings) -> None:
     """Train and test each fold of `--folds` that is not finished."""
     for fold in fold_settings(settings):
         if is_finished(fold):
@@ -119,7 +119,7 @@ class FinetuneJob(TrainingJob):
 # What schedulers ask before they queue a job
 
 
-def check(settings: RunSettings) -> None:
+def check(settings: SupervisedSettings) -> None:
     """Raise if the run cannot work or cannot continue. This changes nothing."""
     settings._require_extras()
     run, estimate = RunFolder(settings.out), _estimate(settings)
@@ -146,12 +146,12 @@ def check(settings: RunSettings) -> None:
         checker_kind(plan.checker)
 
 
-def _estimate(settings: RunSettings) -> RunPlan:
+def _estimate(settings: SupervisedSettings) -> RunPlan:
     """Return a plan for which no file is read."""
     return resolve(settings, train_examples=_ASSUMED_EXAMPLES, is_estimate=True)
 
 
-def fetch(settings: RunSettings) -> None:
+def fetch(settings: SupervisedSettings) -> None:
     """Download the data set, the fact checker and the starting model, as far as the run needs them."""
     fetch_dataset(settings.dataset, settings)
     if settings._needs_checker:
@@ -166,7 +166,7 @@ def fetch(settings: RunSettings) -> None:
         fetch_model(bertsum_vocabulary_source(plan), weights=has_pretrained_encoder(plan.model.system))
 
 
-def is_finished(settings: RunSettings) -> bool:
+def is_finished(settings: SupervisedSettings) -> bool:
     """Return whether the command would find nothing to do. Raise if the finished run had other settings or data."""
     run = RunFolder(settings.out)
     if not run.has_begun:
@@ -182,7 +182,7 @@ def is_finished(settings: RunSettings) -> bool:
 # The command line
 
 
-def _train_and_print(settings: RunSettings) -> None:
+def _train_and_print(settings: SupervisedSettings) -> None:
     """Train, and print the test scores in one process only: the launcher, or else the first rank."""
     scores = _train(settings)
     rank_info = rank_from_environment()

@@ -12,7 +12,7 @@ from finetune.models.settings import CHUNKED_INPUT_TOKENS
 from finetune.training.cross_validation import fold_settings
 from finetune.training.plan import RunPlan, load_run_dataset, resolve
 from finetune.training.presets import INPUT_TOKENS, TARGET_TOKENS
-from finetune.training.settings import CalibrateSettings, FinetuneSettings, RunSettings
+from finetune.training.settings import CalibrateSettings, FinetuneSettings, SupervisedSettings
 from finetune.training.start import OWN_VOCABULARY, bertsum_design, bertsum_encoder_config
 from gapsum.io import storage
 from gapsum.model.architecture import Architecture
@@ -20,7 +20,7 @@ from gapsum.model.family import architecture_of_size
 from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError
-from gapsum.training.costs import Cost, Planned, TrainingCost
+from gapsum.training.costs import Cost, PlannedOutputs, TrainingCost
 from tokenizer.ids import OFFSET
 from tokenizer.tokenizer import Tokenizer
 
@@ -40,12 +40,12 @@ _ASSUMPTION = (
 _CALIBRATION_ASSUMPTION = "Calibration counts its candidates as targets. The time to write them is not included."
 
 
-def finetuning_costs(settings: FinetuneSettings, planned: Planned) -> list[Cost]:
+def finetuning_costs(settings: FinetuneSettings, planned: PlannedOutputs) -> list[Cost]:
     """Return the cost of each fold, and then that of the run itself."""
     return [_cost(run, planned) for run in (*fold_settings(settings), settings)]
 
 
-def calibration_costs(settings: CalibrateSettings, planned: Planned) -> list[Cost]:
+def calibration_costs(settings: CalibrateSettings, planned: PlannedOutputs) -> list[Cost]:
     """Return the cost of fine-tuning with each document's candidates as further targets."""
     cost = _cost(settings, planned)
     target_tokens = cost.target_tokens * (1 + settings.candidates)
@@ -53,7 +53,7 @@ def calibration_costs(settings: CalibrateSettings, planned: Planned) -> list[Cos
     return [dataclasses.replace(cost, target_tokens=target_tokens, assumption=assumption)]
 
 
-def _cost(settings: RunSettings, planned: Planned) -> TrainingCost:
+def _cost(settings: SupervisedSettings, planned: PlannedOutputs) -> TrainingCost:
     """Return the cost of one run, and note its model's sizes for later stages that start from it."""
     known, examples = find_known_dataset(settings.dataset), _count_few_examples(settings)
     train_examples = examples
@@ -79,7 +79,7 @@ def _cost(settings: RunSettings, planned: Planned) -> TrainingCost:
     )
 
 
-def _count_few_examples(settings: RunSettings) -> int | None:
+def _count_few_examples(settings: SupervisedSettings) -> int | None:
     """Return the number of training examples, or else `--examples`, which may be None.
 
     The rows are not counted where the data set is not at hand, or is so large that preparing it would take long and
@@ -114,7 +114,7 @@ def _lengths(plan: RunPlan, known: KnownDataset | None) -> tuple[int, int]:
     return settings.input_tokens or source_tokens, settings.target_tokens or target_tokens
 
 
-def _seq2seq_shape(plan: RunPlan, planned: Planned) -> Architecture:
+def _seq2seq_shape(plan: RunPlan, planned: PlannedOutputs) -> Architecture:
     """Return an encoder-decoder's sizes: from the preset, from the stage that will make --init, or from --init."""
     init, options = plan.settings.init, plan.model
     if init is None:
@@ -128,7 +128,7 @@ def _seq2seq_shape(plan: RunPlan, planned: Planned) -> Architecture:
     return dataclasses.replace(shape, decoder_layers=options.decoder_layers or shape.decoder_layers)
 
 
-def _bertsum_shape(plan: RunPlan, planned: Planned) -> Architecture:
+def _bertsum_shape(plan: RunPlan, planned: PlannedOutputs) -> Architecture:
     """Return a BERTSUM's sizes. An extractor's sentence layers see too few vectors to count."""
     init, design = plan.settings.init, bertsum_design(plan, 0)
     shape = planned.shapes.get(storage.absolute(init)) if init else None

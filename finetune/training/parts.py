@@ -7,7 +7,7 @@ from typing import Any
 
 from gapsum.io import storage
 from gapsum.io.parts import PartStore
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import StoppedError
 from gapsum.runtime.progress import Progress
 from gapsum.training.distributed.world import World
@@ -68,7 +68,7 @@ class DistributedParts:
     def _write_part(self, store: PartStore, first: int, part: list[Any]) -> None:
         """Store a part, and note it in the run's folder, where a scheduler looks for progress."""
         store.write(str(first), part)
-        storage.write_json(storage.join(self.run, LATEST_PART), redacted(store.path(str(first))))
+        storage.write_json(storage.join(self.run, LATEST_PART), redact(store.path(str(first))))
 
 
 def _read_part(store: PartStore, first: int) -> list[Any]:

@@ -22,9 +22,9 @@ from finetune.evaluation.support.settings import DEFAULT_CHECKER
 from finetune.models.bertsum.presets import DEFAULT_ENCODER, has_pretrained_encoder, is_extractive
 from finetune.training import presets
 from finetune.training.presets import FEW_SHOT, PRESETS
-from finetune.training.settings import CalibrateSettings, FinetuneSettings, ModelOptions, RunSettings
-from gapsum.commands.settings import deciding_values, flag_of, spec_named
-from gapsum.io.model_source import canonical_path
+from finetune.training.settings import CalibrateSettings, FinetuneSettings, ModelOptions, SupervisedSettings
+from gapsum.commands.settings import find_setting, flag_of, identity_values
+from gapsum.io.models.model_source import canonical_path
 from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError
 from gapsum.training import cool_down
@@ -40,7 +40,7 @@ from gapsum.training.defaults import (
 from gapsum.training.resume import start_identity
 from gapsum.training.run import RunFolder, fold_folder
 
-S = TypeVar("S", bound=RunSettings)
+S = TypeVar("S", bound=SupervisedSettings)
 
 # The settings in which the folds of one run may differ. All but the first follow from the number of examples.
 PER_FOLD_SETTINGS = ("fold", "steps", "batch_size", "learning_rate")
@@ -54,7 +54,7 @@ class RunPlan:
 
     # The settings, with a value in place of each `FROM_PRESET`: `optimizer`, `learning_rate`, `steps` and so on.
     # `config.json` stores them as `settings`.
-    settings: RunSettings
+    settings: SupervisedSettings
     # Those of the settings that say which model is built. Calibration, which lacks these flags, has their defaults.
     model: ModelOptions
     folds: int | None
@@ -83,7 +83,7 @@ _DERIVED_FIELDS = (
 )
 
 
-def resolve(settings: RunSettings, *, train_examples: int | None = None, is_estimate: bool = False) -> RunPlan:
+def resolve(settings: SupervisedSettings, *, train_examples: int | None = None, is_estimate: bool = False) -> RunPlan:
     """Return the plan of the run that these settings begin or continue.
 
     The data set is prepared only if the plan depends on its size, and the caller gives no `train_examples`.
@@ -137,7 +137,7 @@ def resolve(settings: RunSettings, *, train_examples: int | None = None, is_esti
     return RunPlan(settings=settings, model=model, folds=folds, fold=fold, **derived)
 
 
-def _with_implied_flags(settings: RunSettings) -> RunSettings:
+def _with_implied_flags(settings: SupervisedSettings) -> SupervisedSettings:
     """Fill in the flags that only depend on other flags: `--preset`, BERTSUM's `--init`, and `--fold`."""
     if not isinstance(settings, FinetuneSettings):
         return settings
@@ -153,7 +153,7 @@ def _with_implied_flags(settings: RunSettings) -> RunSettings:
     return dataclasses.replace(settings, **implied)
 
 
-def _preset_rows(settings: RunSettings, model: ModelOptions) -> list[Preset]:
+def _preset_rows(settings: SupervisedSettings, model: ModelOptions) -> list[Preset]:
     """Return the rows of `PRESETS` that apply to a run. Each overrides those before it."""
     rows = [PRESETS["usual"]]
     if isinstance(settings, CalibrateSettings):
@@ -190,7 +190,7 @@ def _case_of_system(system: str) -> str:
     return "extractive BERTSUM" if is_extractive(system) else "abstractive BERTSUM"
 
 
-def _test_defaults(settings: RunSettings) -> dict[str, bool]:
+def _test_defaults(settings: SupervisedSettings) -> dict[str, bool]:
     """Return how the test is made by default. A known data set is tested as its papers did."""
     known = find_known_dataset(settings.dataset)
     if known is None:
@@ -225,7 +225,7 @@ def _fit_few_shot(learning_rate: float, examples: int) -> dict[str, Any]:
     }
 
 
-def _max_learning_rate(settings: RunSettings, init: str, optimizer: str) -> float:
+def _max_learning_rate(settings: SupervisedSettings, init: str, optimizer: str) -> float:
     """Return the highest default learning rate for training all the weights of --init."""
     learning_rate = max_default_learning_rate(init, optimizer)
     if isinstance(settings, CalibrateSettings):
@@ -237,7 +237,7 @@ def _two_digits(learning_rate: float) -> float:
     return float(f"{learning_rate:.2g}")
 
 
-def _steps(settings: RunSettings, train_examples: int) -> int:
+def _steps(settings: SupervisedSettings, train_examples: int) -> int:
     """Return the run's last step. Three other flags take the place of `--steps`."""
     if settings.examples == 0:
         return 0
@@ -249,7 +249,7 @@ def _steps(settings: RunSettings, train_examples: int) -> int:
     return settings.steps
 
 
-def _derive(settings: RunSettings, model: ModelOptions) -> dict[str, Any]:
+def _derive(settings: SupervisedSettings, model: ModelOptions) -> dict[str, Any]:
     """Return those of `_DERIVED_FIELDS` that the run has: each flag's value, or else a default."""
     intervals = presets.INTERVALS[_case_of_system(model.system)]
     derived: dict[str, Any] = {
@@ -270,25 +270,25 @@ def _derive(settings: RunSettings, model: ModelOptions) -> dict[str, Any]:
 # What calibration lacks
 
 
-def _model_options(settings: RunSettings) -> ModelOptions:
+def _model_options(settings: SupervisedSettings) -> ModelOptions:
     return settings if isinstance(settings, FinetuneSettings) else ModelOptions(preset="base")
 
 
-def _folds_and_fold(settings: RunSettings) -> tuple[int | None, int | None]:
+def _folds_and_fold(settings: SupervisedSettings) -> tuple[int | None, int | None]:
     return (settings.folds, settings.fold) if isinstance(settings, FinetuneSettings) else (None, None)
 
 
 # The data and the folds
 
 
-def load_run_dataset(settings: RunSettings) -> Dataset:
+def load_run_dataset(settings: SupervisedSettings) -> Dataset:
     """Return the data set as the run sees it: with `--folds`, the rows are divided as its fold needs them."""
     dataset = load_dataset(settings.dataset, settings)
     folds, fold = _folds_and_fold(settings)
     return fold_dataset(dataset, folds, fold) if folds else dataset
 
 
-def _count_train_examples(settings: RunSettings) -> int:
+def _count_train_examples(settings: SupervisedSettings) -> int:
     available = len(load_run_dataset(settings).splits["train"])
     return available if settings.examples is None else min(available, settings.examples)
 
@@ -307,7 +307,7 @@ def with_values_of_first_fold(settings: S) -> S:
 # Checking and storing a plan
 
 
-def refuse_unused_flags(settings: RunSettings) -> None:
+def refuse_unused_flags(settings: SupervisedSettings) -> None:
     """Raise for a flag whose value the run would ignore. A flag that is given its default is accepted."""
     settings = _with_implied_flags(settings)
     if not isinstance(settings, FinetuneSettings):
@@ -323,7 +323,7 @@ def refuse_unused_flags(settings: RunSettings) -> None:
 
     defaults = {**combine_presets(_preset_rows(settings, settings)).values, **_test_defaults(settings)}
     for name, case in unused.items():
-        value, default = getattr(settings, name), defaults.get(name, spec_named(FinetuneSettings, name).default)
+        value, default = getattr(settings, name), defaults.get(name, find_setting(FinetuneSettings, name).default)
         if is_given(value) and value != default:
             raise GapsumError(f"{flag_of(name)} does not apply to {case}. Leave one out.")
 
@@ -331,7 +331,7 @@ def refuse_unused_flags(settings: RunSettings) -> None:
 def run_identity(plan: RunPlan) -> dict[str, Any]:
     """Return the values that must stay the same when the run is continued, but for the data's fingerprint."""
     settings, tokenizer = plan.settings, plan.model.tokenizer
-    identity = deciding_values(settings) | start_identity(settings.init)
+    identity = identity_values(settings) | start_identity(settings.init)
     identity["tokenizer"] = canonical_path(tokenizer) if tokenizer else tokenizer
     identity["split_rules"] = resolve_split_rules(settings)
     # Pretraining may change these two, but here validation chooses the result.

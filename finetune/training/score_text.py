@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from finetune.display.score_table import ScoreTable
-from gapsum.io.model_card import shown_name
-from gapsum.text.rouge import KINDS
+from gapsum.io.models.model_card import name_for_card
+from gapsum.text.rouge import ROUGE_TYPES
 from gapsum.training.run import RunFolder
 
 
@@ -13,7 +13,7 @@ def data_and_score_sections(run: RunFolder) -> dict[str, str]:
     """Return the model card's sections "Data" and "Scores", as Markdown."""
     dataset = run.dataset
     assert dataset is not None, "A fine-tuning run records its data set before it trains."
-    data = f"{dataset.train_examples:,} labelled examples of {shown_name(dataset.name)}."
+    data = f"{dataset.train_examples:,} labelled examples of {name_for_card(dataset.name)}."
     # The card is written before the run is marked as finished, so `run.test_scores` is still empty.
     scores, lead_scores = run.read_scores("scores"), run.read_scores("lead")
     if not scores:
@@ -21,7 +21,7 @@ def data_and_score_sections(run: RunFolder) -> dict[str, str]:
     systems = {"This model": scores}
     if lead_scores:
         systems[dataset.lead_name] = lead_scores
-    table = ScoreTable.of_systems("", systems, KINDS)
+    table = ScoreTable.of_systems("", systems, ROUGE_TYPES)
     return {"Data": data, "Scores": f"{_describe_scoring(run, scores)}\n\n{table.as_markdown()}"}
 
 

@@ -120,7 +120,7 @@ class FinetuneOptions(ModelOptions, DecodingSettings, SupervisedOptions, Compile
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings(Placement, SupervisedOptions):
+class SupervisedSettings(Placement, SupervisedOptions):
     """The flags of one run, of either `gapsum finetune` or `gapsum calibrate`."""
 
     _command: ClassVar[str]
@@ -153,7 +153,7 @@ class RunSettings(Placement, SupervisedOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneSettings(RunSettings, FinetuneOptions):
+class FinetuneSettings(SupervisedSettings, FinetuneOptions):
     """The settings of `gapsum finetune`."""
 
     _command = "finetune"
@@ -213,7 +213,7 @@ class FinetuneSettings(RunSettings, FinetuneOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CalibrateSettings(CandidateSettings, RunSettings):
+class CalibrateSettings(CandidateSettings, SupervisedSettings):
     """The settings of `gapsum calibrate`. It has no `--compile`, since batches of candidates have no fixed shape."""
 
     _command = "calibrate"

@@ -13,7 +13,7 @@ from finetune.training.settings import FinetuneSettings
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, warn
-from gapsum.runtime.seeds import Permutation, derived_seed
+from gapsum.runtime.seeds import Permutation, derive_seed
 from gapsum.text.sentences import split_sentences
 from gapsum.training.run import DatasetInfo, RunFolder
 
@@ -112,7 +112,7 @@ class Splits:
         Before its first step a run may begin anew with other flags, and must not find the earlier work then.
         """
         parts = self.dataset.fingerprint, list(map(int, self._rows["train"])), deciding_values
-        return f"{derived_seed(json.dumps(parts, sort_keys=True)):016x}"
+        return f"{derive_seed(json.dumps(parts, sort_keys=True)):016x}"
 
     # For the user
 
@@ -150,7 +150,7 @@ class Splits:
 
 @functools.lru_cache(maxsize=4)
 def _order_of_epoch(size: int, seed: int, epoch: int) -> Permutation:
-    return Permutation(size, derived_seed(seed, "order", epoch))
+    return Permutation(size, derive_seed(seed, "order", epoch))
 
 
 def _sample_rows(size: int, limit: int | None, seed: int) -> Sequence[int]:

@@ -18,18 +18,18 @@ from finetune.data.catalog import find_known_dataset
 from finetune.data.dataset import Dataset, sample_indices
 from finetune.data.split_rules import resolve_split_rules
 from finetune.models.bertsum import presets as bertsum
-from finetune.models.bertsum.codec import SentenceCodec
 from finetune.models.bertsum.design import BertsumDesign
-from finetune.models.codec import load_codec
+from finetune.models.bertsum.tokenization import BertsumTokenizer
 from finetune.models.decoding import (
     DECODING_FILE,
-    DEFAULTS,
+    DEFAULTS_ORIGIN,
     DecodingPreset,
     read_decoding,
     require_positions,
     resolve_decoding,
 )
 from finetune.models.generation_config import max_positions
+from finetune.models.tokenization import load_model_tokenizer
 from finetune.training.plan import RunPlan
 from finetune.training.presets import FEW_SHOT, INPUT_TOKENS, TARGET_TOKENS
 from finetune.training.settings import CalibrateSettings
@@ -136,7 +136,7 @@ def store_start(plan: RunPlan, splits: Splits, run: RunFolder) -> None:
         start = _save_own_tokenizer(start, plan, splits.dataset, run)
     elif settings.init:
         init = resolve_model(settings.init)
-        language_tokens = load_codec(init, settings.language).language_tokens(init.model_type)
+        language_tokens = load_model_tokenizer(init, settings.language).language_tokens(init.model_type)
         start = dataclasses.replace(_with_decoding(start, **language_tokens), language=settings.language)
     run.record_derived(start=start.dump())
 
@@ -196,7 +196,7 @@ def _decoding_preset(
     known = find_known_dataset(settings.dataset)
     values: dict[str, Any] = {"min_tokens": 0, "min_spares_short": False}
     if settings.init and plan.model.decoder_layers and not known:  # A student does its teacher's task.
-        return DecodingPreset(DEFAULTS, values)
+        return DecodingPreset(DEFAULTS_ORIGIN, values)
 
     values |= {"input_tokens": INPUT_TOKENS, "target_tokens": TARGET_TOKENS}
     if known:
@@ -207,7 +207,7 @@ def _decoding_preset(
             values[name] = min(values[name], limit)
     if of_model.chunk_tokens:  # The model has learnt to read long documents.
         del values["input_tokens"]
-    return DecodingPreset(f"the preset of {known.name}" if known else DEFAULTS, values)
+    return DecodingPreset(f"the preset of {known.name}" if known else DEFAULTS_ORIGIN, values)
 
 
 def _require_decoder_layers(init: Model, depth: int, kept_layers: int) -> None:
@@ -221,19 +221,21 @@ def _require_decoder_layers(init: Model, depth: int, kept_layers: int) -> None:
 def _with_fitted_lengths(start: ModelStart, plan: RunPlan, splits: Splits) -> ModelStart:
     """Shorten the lengths that no flag has given to what the examples need."""
     settings, decoding = plan.settings, start.decoding
-    codec = load_codec(resolve_model(str(settings.init)), settings.language)
+    tokenizer = load_model_tokenizer(resolve_model(str(settings.init)), settings.language)
     lengths = {}
 
     documents = [example.document for example in splits.sample()]
     if documents and settings.input_tokens is None and not decoding.chunk_tokens:
-        sources = [codec.source(document, decoding.input_tokens, decoding.prefix).ids for document in documents]
+        sources = [
+            tokenizer.encode_source(document, decoding.input_tokens, decoding.prefix).ids for document in documents
+        ]
         lengths["input_tokens"] = _covering_length(sources, _WHOLE_DOCUMENTS, decoding.input_tokens)
 
     # A few-shot run may read no summaries but those that it trains on.
     count = splits.size("train")
     examples = splits.examples("train", range(0, count, count // 200 + 1))
     if examples and settings.target_tokens is None:
-        targets = [codec.target(example.references[0], decoding.target_tokens).ids for example in examples]
+        targets = [tokenizer.encode_target(example.references[0], decoding.target_tokens).ids for example in examples]
         target_tokens = _covering_length(targets, _WHOLE_SUMMARIES, decoding.target_tokens)
         if target_tokens > (settings.min_tokens or 0):
             lengths["target_tokens"] = target_tokens
@@ -375,12 +377,12 @@ def bertsum_encoder_config(plan: RunPlan) -> dict[str, Any]:
 
 def _save_bertsum_tokenizer(start: ModelStart, source: Model, run: RunFolder) -> ModelStart:
     """Save a BERTSUM's tokenizer with the run, and return the start with its special tokens and its size."""
-    codec = SentenceCodec(source.folder, name=source.name)
-    codec.save(run.tokenizer, start.decoding.input_tokens)
-    encoder = {"vocab_size": codec.size, "pad_token_id": codec.pad, **start.encoder}
-    if codec.size > encoder["vocab_size"]:
+    tokenizer = BertsumTokenizer(source.folder, name=source.name)
+    tokenizer.save(run.tokenizer, start.decoding.input_tokens)
+    encoder = {"vocab_size": tokenizer.size, "pad_token_id": tokenizer.pad, **start.encoder}
+    if tokenizer.size > encoder["vocab_size"]:
         raise GapsumError(
-            f"The tokenizer of {source.name} has {codec.size:,} ids, but its model only {encoder['vocab_size']:,}."
+            f"The tokenizer of {source.name} has {tokenizer.size:,} ids, but its model only {encoder['vocab_size']:,}."
         )
-    start = _with_decoding(start, start_token=codec.cls, end_tokens=(codec.sep,), pad_token=codec.pad)
+    start = _with_decoding(start, start_token=tokenizer.cls, end_tokens=(tokenizer.sep,), pad_token=tokenizer.pad)
     return dataclasses.replace(start, encoder=encoder)

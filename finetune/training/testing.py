@@ -23,7 +23,7 @@ from gapsum.io import formats, storage
 from gapsum.records import read_records
 from gapsum.runtime.output import json_line
 from gapsum.runtime.pulse import PULSE
-from gapsum.text.rouge import KINDS
+from gapsum.text.rouge import ROUGE_TYPES
 from gapsum.training.distributed.world import World
 from gapsum.training.run import RunFolder, fold_folder
 
@@ -66,7 +66,7 @@ class Tester:
             records_by_fold[fold] = iter(list(read_records(predictions)))
         for fold in fold_numbers(self.splits.dataset, folds):
             row = next(records_by_fold[fold]).fields
-            yield Summary(row["prediction"], details={name: row[name] for name in row if name not in _ROW_KEYS})
+            yield Summary(row["prediction"], extra_fields={name: row[name] for name in row if name not in _ROW_KEYS})
 
     def _predict(self, step: int, model: nn.Module, parts: DistributedParts, checker: Checker | None) -> list[Summary]:
         """Return one checkpoint's summaries. They are stored in parts, so that a stopped test continues."""
@@ -103,7 +103,7 @@ class Tester:
         result = mean_scores.summary()
         if len(scores_by_step) > 1:
             result["checkpoints"] = [
-                {"step": step, **dict(zip(KINDS, scores.by_row().mean(0).tolist(), strict=True))}
+                {"step": step, **dict(zip(ROUGE_TYPES, scores.by_row().mean(0).tolist(), strict=True))}
                 for step, scores in scores_by_step.items()
             ]
 
@@ -129,7 +129,7 @@ class Tester:
     def _rows(self, summaries: Iterable[Summary]) -> Iterator[dict[str, Any]]:
         """Yield a row of predictions.jsonl for each test example."""
         for example, summary in zip(self._examples(), summaries, strict=True):
-            yield build_output_row(example, summary.text) | summary.details
+            yield build_output_row(example, summary.text) | summary.extra_fields
 
     def _score_baseline(self, summaries: Iterable[Summary]) -> dict[str, Any]:
         return score_rows(self._rows(summaries), **dataclasses.asdict(self.rules))
@@ -143,10 +143,10 @@ def _with_support(summaries: Sequence[Summary], documents: Sequence[str], checke
     """Yield each summary with the checker's findings among its details."""
     checks = checker.check(zip(documents, (summary.text for summary in summaries), strict=True))
     for summary, findings in zip(summaries, checks, strict=True):
-        yield dataclasses.replace(summary, details=summary.details | findings)
+        yield dataclasses.replace(summary, extra_fields=summary.extra_fields | findings)
 
 
 def _count_positions(summaries: Iterable[Summary]) -> dict[str, list[int]]:
     """Return how often the first sentence of a document was extracted, how often the second, and so on."""
-    counts = Counter(number for summary in summaries for number in summary.details["selected"])
+    counts = Counter(number for summary in summaries for number in summary.extra_fields["selected"])
     return {"positions": [counts[number] for number in range(max(counts, default=-1) + 1)]}

@@ -12,7 +12,7 @@ from typing import Any, Generic, Literal, NoReturn, TypeVar
 import webencodings
 
 from gapsum.commands.help import MAIN, TOPICS, by_topic, closing_tables, metavar_of
-from gapsum.commands.settings import Settings, Spec, closest_name, flag_of, spec_named, specs_of
+from gapsum.commands.settings import Settings, SettingSpec, closest_name, find_setting, flag_of, setting_specs
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
 
@@ -128,8 +128,8 @@ def parse_settings(
     values = {name: value for name, value in vars(parsed).items() if value not in (None, [])}
     values.pop("local_rank", None)
     if config_file := values.pop("config", None):
-        values = checked_table(read_toml(config_file), settings, config_file) | values
-    names_an_input = any(spec.rules.positional and spec.name in values for spec in specs_of(settings))
+        values = parse_settings_table(read_toml(config_file), settings, config_file) | values
+    names_an_input = any(spec.rules.positional and spec.name in values for spec in setting_specs(settings))
     if stored and "out" in values and not names_an_input:
         values = {**stored(values["out"]), **values}
     return settings._from_values(values)
@@ -153,7 +153,7 @@ def _build_parser(settings: type[Settings], program: str, summary: str) -> _Pars
 def _usage_line(settings: type[Settings]) -> str:
     """Return a usage line that names only the positional arguments and the required flags."""
     positionals, required_flags = [], []
-    for spec in specs_of(settings):
+    for spec in setting_specs(settings):
         if spec.rules.positional:
             positionals.append(f"{spec.label}..." if spec.many else spec.label)
         elif spec.default is MISSING:
@@ -161,7 +161,7 @@ def _usage_line(settings: type[Settings]) -> str:
     return " ".join(["%(prog)s", *positionals, *required_flags, "[options]"])
 
 
-def _add_argument(group: argparse._ArgumentGroup, spec: Spec, help_text: str) -> None:
+def _add_argument(group: argparse._ArgumentGroup, spec: SettingSpec, help_text: str) -> None:
     help_text = help_text.replace("%", "%%")
     if spec.rules.positional:
         group.add_argument(spec.name, metavar=spec.label, nargs="*" if spec.many else "?", help=help_text)
@@ -169,13 +169,13 @@ def _add_argument(group: argparse._ArgumentGroup, spec: Spec, help_text: str) ->
         group.add_argument(spec.label, action=argparse.BooleanOptionalAction, help=help_text)
     else:
         action = "append" if spec.rules.repeated else "store"
-        convert = functools.partial(read_value, spec)
+        convert = functools.partial(parse_flag_value, spec)
         group.add_argument(spec.label, metavar=metavar_of(spec), type=convert, action=action, help=help_text)
 
 
 def _refuse_misspelled_flag(settings: type[Settings], unknown_words: Sequence[str], program: str) -> None:
     """Raise if one of the words is close to a real flag, and name that flag."""
-    specs = specs_of(settings)
+    specs = setting_specs(settings)
     names = [spec.name for spec in specs if not spec.rules.positional]
     negations = [f"no_{spec.name}" for spec in specs if spec.kind is bool]
     for word in unknown_words:
@@ -186,15 +186,15 @@ def _refuse_misspelled_flag(settings: type[Settings], unknown_words: Sequence[st
             raise GapsumError(f"`{program}` has no flag {flag}. Did you mean {flag_of(meant)}?")
 
 
-def as_arguments(settings: Settings) -> list[str]:
+def settings_to_arguments(settings: Settings) -> list[str]:
     """Return a command line, without the command's name, that `parse_settings` turns back into `settings`."""
-    return arguments_for(type(settings), vars(settings))
+    return values_to_arguments(type(settings), vars(settings))
 
 
-def arguments_for(settings: type[Settings], values: Mapping[str, Any]) -> list[str]:
+def values_to_arguments(settings: type[Settings], values: Mapping[str, Any]) -> list[str]:
     """Return a command line that gives these values, and leaves all others to their defaults and presets."""
     flags, positionals = [], []
-    for spec in specs_of(settings):
+    for spec in setting_specs(settings):
         value = values.get(spec.name, spec.default)
         if value is None or value == spec.default:
             continue
@@ -212,7 +212,7 @@ def arguments_for(settings: type[Settings], values: Mapping[str, Any]) -> list[s
     return positionals + flags
 
 
-def read_value(spec: Spec, text: str) -> Any:
+def parse_flag_value(spec: SettingSpec, text: str) -> Any:
     """Convert a flag's text to its setting's type. The value is checked later, when the settings are made."""
 
     def convert(item: str) -> Any:
@@ -251,14 +251,14 @@ def _require_shallow(value: Any, levels: int = 32) -> None:
         _require_shallow(item, levels - 1)
 
 
-def checked_table(table: Mapping[str, Any], settings: type[Settings], place: str) -> dict[str, Any]:
+def parse_settings_table(table: Mapping[str, Any], settings: type[Settings], place: str) -> dict[str, Any]:
     """Check and return the values of a TOML table, whose keys are the names of settings or of their flags.
 
     An error begins with `place`, which says where the table is.
     """
     try:
         by_name = {key.replace("-", "_"): value for key, value in table.items()}
-        return {name: spec_named(settings, name).checked(value) for name, value in by_name.items()}
+        return {name: find_setting(settings, name).validate(value) for name, value in by_name.items()}
     except GapsumError as error:
         raise GapsumError(f"{place}: {error}") from error
 

@@ -5,7 +5,7 @@ import textwrap
 from dataclasses import MISSING
 from typing import Any
 
-from gapsum.commands.settings import HelpTable, Settings, Spec, specs_of
+from gapsum.commands.settings import HelpTable, Settings, SettingSpec, setting_specs
 
 # A class's flags stand under MAIN, until one of them names a topic.
 ARGUMENTS, MAIN = "Arguments", "Main options"
@@ -30,9 +30,9 @@ TOPICS = (
 _TABLE_WIDTH = 100
 
 
-def by_topic(settings: type[Settings]) -> dict[str, list[tuple[Spec, str]]]:
+def by_topic(settings: type[Settings]) -> dict[str, list[tuple[SettingSpec, str]]]:
     """Return each topic's settings with their help texts. A command's own flags come before those that it inherits."""
-    specs = {spec.name: spec for spec in specs_of(settings)}
+    specs = {spec.name: spec for spec in setting_specs(settings)}
     topic_by_name = {name: ARGUMENTS for name, spec in specs.items() if spec.rules.positional}
     for base in settings.__mro__:
         topic = MAIN
@@ -42,7 +42,7 @@ def by_topic(settings: type[Settings]) -> dict[str, list[tuple[Spec, str]]]:
                 topic_by_name.setdefault(name, topic)
 
     usual_defaults = settings._usual_defaults()
-    entries: dict[str, list[tuple[Spec, str]]] = {topic: [] for topic in TOPICS}
+    entries: dict[str, list[tuple[SettingSpec, str]]] = {topic: [] for topic in TOPICS}
     for name, topic in topic_by_name.items():
         spec = specs[name]
         default = format_value(usual_defaults[name]) if name in usual_defaults else _declared_default(spec)
@@ -51,7 +51,7 @@ def by_topic(settings: type[Settings]) -> dict[str, list[tuple[Spec, str]]]:
     return {topic: entries[topic] for topic in TOPICS if entries[topic]}
 
 
-def metavar_of(spec: Spec) -> str:
+def metavar_of(spec: SettingSpec) -> str:
     """Return the word that stands for a flag's value."""
     if spec.rules.metavar:
         return spec.rules.metavar
@@ -74,7 +74,7 @@ def closing_tables(settings: type[Settings]) -> str:
     return "\n\n".join(map(_format_table, settings._help_tables()))
 
 
-def _declared_default(spec: Spec) -> str:
+def _declared_default(spec: SettingSpec) -> str:
     """Return a setting's own default, or "" if it is required, unset or a switch that is off."""
     if spec.default is MISSING or spec.default is None or spec.default is False:
         return ""

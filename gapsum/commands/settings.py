@@ -57,7 +57,7 @@ def flag_of(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Spec:
+class SettingSpec:
     """Describes one setting: its declaration, and its type annotation taken apart."""
 
     name: str
@@ -79,7 +79,7 @@ class Spec:
             return self.rules.metavar or self.name.upper()
         return flag_of(self.name)
 
-    def checked(self, value: Any) -> Any:
+    def validate(self, value: Any) -> Any:
         """Return the value converted to the declared type. Raise if it is of another type, or out of range."""
         if value is None and self.optional:
             return None
@@ -126,7 +126,7 @@ class Spec:
         raise GapsumError(f"{self.label} must be {requirement}, not {value}.")
 
 
-def specs_of(settings: type) -> tuple[Spec, ...]:
+def setting_specs(settings: type) -> tuple[SettingSpec, ...]:
     """Return the descriptions of all settings of a class, with the inherited ones first."""
     hints = typing.get_type_hints(settings)
     specs = []
@@ -140,7 +140,7 @@ def specs_of(settings: type) -> tuple[Spec, ...]:
             hint = typing.get_args(hint)[0]
         choices = typing.get_args(hint) if typing.get_origin(hint) is Literal else ()
         kind = type(choices[0]) if choices else hint
-        specs.append(Spec(field.name, field.default, field.metadata["rules"], kind, choices, optional, many))
+        specs.append(SettingSpec(field.name, field.default, field.metadata["rules"], kind, choices, optional, many))
     return tuple(specs)
 
 
@@ -159,9 +159,9 @@ def closest_name(name: str, names: Collection[str]) -> str | None:
     return similar[0] if similar else None
 
 
-def spec_named(settings: type, name: str) -> Spec:
+def find_setting(settings: type, name: str) -> SettingSpec:
     """Return the description of one setting. For an unknown name, raise an error that suggests the closest one."""
-    specs = {spec.name: spec for spec in specs_of(settings)}
+    specs = {spec.name: spec for spec in setting_specs(settings)}
     if name not in specs:
         close = closest_name(name, specs)
         remedy = f"Did you mean '{close}'?" if close else f"The settings are: {', '.join(specs)}."
@@ -187,10 +187,10 @@ class Settings:
     """
 
     def __post_init__(self) -> None:
-        for spec in specs_of(type(self)):
+        for spec in setting_specs(type(self)):
             value = getattr(self, spec.name)
             if value is not FROM_PRESET:
-                object.__setattr__(self, spec.name, spec.checked(value))
+                object.__setattr__(self, spec.name, spec.validate(value))
         self._check_together()
 
     @classmethod
@@ -210,20 +210,20 @@ class Settings:
     def _from_values(cls, values: Mapping[str, Any]) -> Self:
         """Return settings with these values. An unknown or missing name is a `GapsumError`, not a `TypeError`."""
         for name in values:
-            spec_named(cls, name)  # This raises for an unknown name.
-        missing = [spec.label for spec in specs_of(cls) if spec.default is MISSING and spec.name not in values]
+            find_setting(cls, name)  # This raises for an unknown name.
+        missing = [spec.label for spec in setting_specs(cls) if spec.default is MISSING and spec.name not in values]
         if missing:
             raise GapsumError(f"{' and '.join(missing)} must be given. See --help.")
         return cls(**values)
 
 
-def values_of(settings: Settings) -> dict[str, Any]:
+def setting_values(settings: Settings) -> dict[str, Any]:
     """Return all values by name, with lists for tuples, as they would come back from JSON."""
     values = dataclasses.asdict(settings)
     return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
-def deciding_values(settings: Settings) -> dict[str, Any]:
+def identity_values(settings: Settings) -> dict[str, Any]:
     """Return the values that decide a job's result, and so must stay the same when the job is continued."""
-    values = values_of(settings)
-    return {spec.name: values[spec.name] for spec in specs_of(type(settings)) if not spec.rules.may_change}
+    values = setting_values(settings)
+    return {spec.name: values[spec.name] for spec in setting_specs(type(settings)) if not spec.rules.may_change}

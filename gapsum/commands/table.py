@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from gapsum.commands.command import Command
 
 # Under each heading of `gapsum --help`, each command's name has its "module:attribute" and its summary.
-STAGES = {
+COMMAND_GROUPS = {
     "Prepare the data": {
         "corpus": ("pretrain.corpora.command:COMMAND", "Build a clean corpus without duplicates from crawls, on Ray"),
         "tokenizer train": ("tokenizer.train:COMMAND", "Train a SentencePiece vocabulary on a corpus"),
@@ -64,7 +64,7 @@ STAGES = {
         "cancel": ("cluster.jobs.cancel:COMMAND", "Ask the job in a folder to save and stop"),
     },
 }
-COMMANDS = {name: entry for group in STAGES.values() for name, entry in group.items()}
+COMMANDS = {name: entry for group in COMMAND_GROUPS.values() for name, entry in group.items()}
 # `gapsum status` asks these commands in turn for the `progress` in a folder, until one finds its own files there.
 # `pretrain` answers for every kind of training run.
 COMMANDS_WITH_PROGRESS = ("pretrain", "shard", "corpus", "tokenizer train", "summarize", "export")
@@ -120,7 +120,7 @@ def _unknown_command_error(word: str) -> GapsumError:
     return GapsumError(f"There is no command '{word}'. Did you mean {suggestions}?")
 
 
-def overview(word: str = "") -> str:
+def help_overview(word: str = "") -> str:
     """Return the text of `gapsum --help`. If some commands start with `word`, as with `human`, list only those."""
     if subcommands := _commands_starting_with(word):
         program = f"gapsum {word} COMMAND"
@@ -128,7 +128,7 @@ def overview(word: str = "") -> str:
     else:
         program = "gapsum COMMAND"
         paragraphs = [f"usage: {program} [options]", _WHERE_TO_START]
-        paragraphs += [_command_list(heading, list(group)) for heading, group in STAGES.items()]
+        paragraphs += [_command_list(heading, list(group)) for heading, group in COMMAND_GROUPS.items()]
     paragraphs.append(f"`{program} --help` lists a command's options.")
     return "\n\n".join(paragraphs)
 

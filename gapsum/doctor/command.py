@@ -5,7 +5,7 @@ import json
 import os
 from dataclasses import dataclass
 
-from gapsum.commands.command import Command, as_arguments
+from gapsum.commands.command import Command, settings_to_arguments
 from gapsum.commands.settings import Settings, setting
 from gapsum.doctor.report import DoctorReport
 from gapsum.io import formats, storage
@@ -56,7 +56,7 @@ def _run(settings: DoctorSettings) -> None:
         # More processes than GPUs are not refused, since the report names that as a problem.
         processes = settings.processes or torch.cuda.device_count()
         if processes > 1:
-            start_ranks(["doctor", *as_arguments(settings)], processes)
+            start_ranks(["doctor", *settings_to_arguments(settings)], processes)
             return
         place = RankInfo()
 

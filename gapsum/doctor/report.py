@@ -11,7 +11,7 @@ from typing import Any, get_args
 from gapsum.io import formats, storage
 from gapsum.model.family import ModelSize
 from gapsum.runtime.errors import GapsumError
-from gapsum.runtime.output import table_text
+from gapsum.runtime.output import format_table
 
 _MAX_HOSTS_NAMED = 8
 
@@ -178,7 +178,7 @@ class DoctorReport:
             rows.append(
                 (str(rank.rank), rank.host, rank.gpu or "CPU", f"{rank.cpus:.3g}", memory, tokens_per_second, mfu)
             )
-        return table_text(rows)
+        return format_table(rows)
 
     def _describe_ranks(self, numbers: Sequence[int]) -> str:
         """Name these ranks and their hosts, as in "ranks 0-3, 8 on node1, node2"."""

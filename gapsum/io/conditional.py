@@ -11,8 +11,8 @@ from http import HTTPStatus
 from typing import Any
 
 from gapsum.io import storage
-from gapsum.io.retries import http_status
-from gapsum.io.services import is_s3
+from gapsum.io.remote.retries import http_status
+from gapsum.io.remote.services import is_s3
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def read_version(path: str) -> Version | None:
         # The ETag is read first. If the file changes in between, a write on this version then fails, as it must.
         etag = None
         if is_s3(path):
-            etag = storage.on_store(path, lambda store, inner: store.info(inner)["ETag"])
+            etag = storage.call_store(path, lambda store, inner: store.info(inner)["ETag"])
         return Version(_read(path), etag)
     except (FileNotFoundError, NotADirectoryError):
         return None
@@ -43,7 +43,7 @@ def write_if_unchanged(path: str, data: bytes, seen: Version | None, *, conteste
     """
     with storage.writing_errors(path):
         if is_s3(path):
-            storage.on_store(path, lambda store, key: _put_on_s3(store, key, data, seen))
+            storage.call_store(path, lambda store, key: _put_on_s3(store, key, data, seen))
         elif seen is None and storage.is_remote(path):
             _create_if_absent(path, data)
         else:
@@ -55,7 +55,7 @@ def write_if_unchanged(path: str, data: bytes, seen: Version | None, *, conteste
 
 def _read(path: str) -> bytes:
     if storage.is_remote(path):
-        return storage.on_store(path, lambda store, inner: store.cat_file(inner))
+        return storage.call_store(path, lambda store, inner: store.cat_file(inner))
     with open(storage.absolute(path), "rb") as file:
         return file.read()
 
@@ -80,7 +80,7 @@ def _create_if_absent(path: str, data: bytes) -> bool:
         store.pipe_file(inner, data, mode="create")
 
     try:
-        storage.on_store(path, create)
+        storage.call_store(path, create)
     except FileExistsError:
         return False
     return True

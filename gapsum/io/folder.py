@@ -18,14 +18,14 @@ import psutil
 
 from gapsum.io import storage
 from gapsum.io.conditional import Version, read_version, write_if_unchanged
-from gapsum.runtime.credentials import redacted_values
+from gapsum.runtime.credentials import redact_values
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import say
 
 OWNER_FILE = ".owner.json"
 # Holds what was submitted, with its scripts and logs. It is hidden, since it exists before the job that it describes.
 JOBS_FOLDER = ".jobs"
-# The record of a job whose result is a single file. It lies in that job's `folder_of_file_job`.
+# The record of a job whose result is a single file. It lies in that job's `file_job_folder`.
 FILE_JOB_RECORD = "file-job.json"
 
 # How often the owner writes the time into its claim.
@@ -40,7 +40,7 @@ _MAX_SHOWN_CHARACTERS = 200
 # Where a job keeps its own files
 
 
-def folder_of_file_job(out: str) -> str:
+def file_job_folder(out: str) -> str:
     """Return the folder that a job owns while it works on the single file `out`."""
     return f"{storage.absolute(out)}.job"
 
@@ -58,7 +58,7 @@ def log_path(folder: str) -> str:
 # Whether a job may begin or continue in a folder
 
 
-def require_same(
+def require_same_settings(
     folder: str,
     stored: Mapping[str, Any],
     given: Mapping[str, Any],
@@ -66,8 +66,8 @@ def require_same(
 ) -> None:
     """Raise if the `given` settings differ from those that `folder` has `stored`. Others are not compared."""
     # A URL with a fresh signature is the same setting.
-    stored = redacted_values(stored)
-    given = redacted_values(given)
+    stored = redact_values(stored)
+    given = redact_values(given)
     differences = [
         f"  {name}: {_describe_value(stored[name])} there, {_describe_value(value)} now"
         for name, value in given.items()
@@ -85,10 +85,10 @@ def _describe_value(value: Any) -> str:
     return text
 
 
-def require_unused(folder: str, kind: str, allowed_names: Collection[str] = ()) -> None:
+def require_unused_folder(folder: str, kind: str, allowed_names: Collection[str] = ()) -> None:
     """Raise if a new job would start among other files. `kind` is what the folder should be, such as "a run"."""
     for name in storage.list_names(folder):
-        is_harmless = name.startswith(".") or storage.is_partial(name) or name in allowed_names
+        is_harmless = name.startswith(".") or storage.is_partial_file(name) or name in allowed_names
         if not is_harmless:
             raise GapsumError(f"{folder} holds other files (such as {name}) and is not {kind}. Choose another --out.")
 
@@ -111,7 +111,7 @@ def is_owned(folder: str) -> bool:
     owner = read_owner(folder)
     if owner is None:
         return False
-    is_alive = lives_here(owner)
+    is_alive = is_alive_here(owner)
     if is_alive is None:
         return not _is_silent(owner)
     return is_alive
@@ -120,7 +120,7 @@ def is_owned(folder: str) -> bool:
 def is_stalled(folder: str) -> bool:
     """Return whether the owner is alive but frozen, or a rank has reported that it makes no progress."""
     owner = read_owner(folder)
-    if owner is not None and lives_here(owner) and _is_silent(owner):
+    if owner is not None and is_alive_here(owner) and _is_silent(owner):
         return True
     return bool(storage.list_names(stacks_folder(folder)))
 
@@ -130,8 +130,8 @@ def _is_silent(owner: Mapping[str, Any]) -> bool:
     return time.time() - owner["heartbeat"] >= _SILENCE_SECONDS
 
 
-def lives_here(owner: Mapping[str, Any]) -> bool | None:
-    """Return whether a process that `this_process` described is alive, or None if it is on another machine."""
+def is_alive_here(owner: Mapping[str, Any]) -> bool | None:
+    """Return whether a process that `describe_this_process` described is alive, or None if it is on another machine."""
     if owner["machine"] != _machine():
         return None
     try:
@@ -148,8 +148,8 @@ def _machine() -> str:
     return f"{socket.gethostname()}/{namespace}"
 
 
-def this_process() -> dict[str, Any]:
-    """Return a description of this process, from which `lives_here` can later tell whether it is alive."""
+def describe_this_process() -> dict[str, Any]:
+    """Return a description of this process, from which `is_alive_here` can later tell whether it is alive."""
     return {"machine": _machine(), "pid": os.getpid(), "started": psutil.Process().create_time()}
 
 
@@ -157,11 +157,11 @@ def this_process() -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def owned(folder: str) -> Iterator[None]:
+def own_folder(folder: str) -> Iterator[None]:
     """Own `folder` for the block, or raise if another job does."""
     storage.list_names(folder)  # This raises a clear error if the path is a file, or may not be read.
     storage.make_folder(folder)
-    identity = this_process() | {"token": uuid.uuid4().hex}
+    identity = describe_this_process() | {"token": uuid.uuid4().hex}
     _claim(folder, identity)
     storage.remove_partial_files(folder)
 
@@ -243,7 +243,7 @@ def _wait_until_free(folder: str) -> Version | None:
     owner = _owner_in(claim)
     if owner is None:
         return claim
-    is_alive = lives_here(owner)
+    is_alive = is_alive_here(owner)
     if is_alive is None:
         latest = _wait_for_heartbeat(folder, claim)
         if latest is None:

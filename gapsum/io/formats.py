@@ -134,7 +134,7 @@ ARCHITECTURE = Keys(
     "decoder_feed_forward positions activation scale_embedding start_token shared family"
 )
 HARDWARE_LAYOUT = Keys("device memory_bytes ranks zero_stage bf16 offload activation_checkpointing optimizer")
-TEST_SUMMARY = Keys("text details")
+TEST_SUMMARY = Keys("text details=extra_fields")
 
 # A checkpoint's manifest. Its `state` has the best checkpoints so far, and what the loop watches for a rising loss.
 CHECKPOINT = Format("gapsum-checkpoint", 1, migrations.migrate_checkpoint)

@@ -237,7 +237,7 @@ def migrate_export(record: Stored) -> None:
     _fill_in(record["settings"], {"init_weights": None})
 
 
-def migrated_summary_row(row: Mapping[str, Any], job_settings: Mapping[str, Any]) -> Mapping[str, Any]:
+def migrate_summary_row(row: Mapping[str, Any], job_settings: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return a row of `summarize --out`, with `ask_again` if its job did not yet mark a server's passing faults."""
     is_unmarked = job_settings.get("model", "").startswith("openai:") and "endpoint" not in job_settings
     if is_unmarked and str(row.get("problem")).startswith(_PROBLEMS_THAT_MAY_PASS):

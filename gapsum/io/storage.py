@@ -11,9 +11,9 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import IO, Any, TypeVar
 
-from gapsum.io.retries import LASTING_ERRORS, retrying
-from gapsum.io.services import client_options, hub_session, is_http, is_hub, is_remote
-from gapsum.runtime.credentials import redacted_values
+from gapsum.io.remote.retries import PERMANENT_ERRORS, with_retries
+from gapsum.io.remote.services import client_options, hub_session, is_http, is_hub, is_remote
+from gapsum.runtime.credentials import redact_values
 from gapsum.runtime.errors import GapsumError, JobFailedError, MissingInputError
 from gapsum.runtime.pulse import PULSE
 
@@ -53,11 +53,11 @@ def filesystem(path: str) -> tuple[Any, str]:
         raise GapsumError(f"Cannot open {path}: {error}") from error
 
 
-def on_store(path: str, action: Callable[[Any, str], T]) -> T:
+def call_store(path: str, action: Callable[[Any, str], T]) -> T:
     """Call `action` with a remote path's file system and the path inside it, and retry faults that may pass."""
     store, inner = filesystem(path)
     store.invalidate_cache()  # Other processes write to the same folders.
-    return retrying(lambda: action(store, inner), path)
+    return with_retries(lambda: action(store, inner), path)
 
 
 def _local_path(path: str) -> str:
@@ -75,7 +75,7 @@ def exists(path: str) -> bool:
     """
     try:
         if is_remote(path):
-            on_store(path, lambda store, inner: store.info(inner))
+            call_store(path, lambda store, inner: store.info(inner))
         else:
             os.stat(_local_path(path))
     except (FileNotFoundError, NotADirectoryError):
@@ -89,7 +89,7 @@ def size(path: str) -> int:
     """Return the size of a file in bytes."""
     with reading_errors(path):
         if is_remote(path):
-            return on_store(path, lambda store, inner: store.size(inner))
+            return call_store(path, lambda store, inner: store.size(inner))
         return os.path.getsize(_local_path(path))
 
 
@@ -97,7 +97,7 @@ def list_names(folder: str) -> list[str]:
     """Return the sorted names in a folder, or an empty list if it does not exist."""
     try:
         if is_remote(folder):
-            return on_store(folder, _list_remote_names)
+            return call_store(folder, _list_remote_names)
         return sorted(os.listdir(_local_path(folder)))
     except FileNotFoundError:
         return []
@@ -120,7 +120,7 @@ def remove(path: str) -> None:
     """Remove a file or a whole folder, if it exists."""
     with contextlib.suppress(FileNotFoundError):
         if is_remote(path):
-            on_store(path, lambda store, inner: store.rm(inner, recursive=True))
+            call_store(path, lambda store, inner: store.rm(inner, recursive=True))
         elif os.path.isdir(_local_path(path)) and not os.path.islink(_local_path(path)):
             shutil.rmtree(_local_path(path))
         else:
@@ -156,7 +156,7 @@ def read_bytes(path: str, start: int = 0, end: int | None = None) -> bytes:
     """Return the bytes of a file, from `start` up to `end` or else to the end of the file."""
     with reading_errors(path):
         if is_remote(path):
-            return on_store(path, lambda store, inner: _read_range(store, inner, start, end))
+            return call_store(path, lambda store, inner: _read_range(store, inner, start, end))
         with open(_local_path(path), "rb") as file:
             if start:
                 file.seek(start)
@@ -196,7 +196,7 @@ def writing_errors(path: str) -> Iterator[None]:
             raise JobFailedError(
                 f"There is no room to write {path} ({error.strerror}). Free some space and run the command again."
             ) from error
-        if isinstance(error, LASTING_ERRORS) or error.errno == errno.EROFS:
+        if isinstance(error, PERMANENT_ERRORS) or error.errno == errno.EROFS:
             raise GapsumError(f"Cannot write {path}: {error.strerror or error}.") from error
         raise
 
@@ -239,7 +239,7 @@ def writing(path: str, *, private: bool = False) -> Iterator[IO[bytes]]:
             yield staged
             staged.flush()
             with writing_errors(path):
-                on_store(path, lambda store, inner: store.put_file(staged_path, inner))
+                call_store(path, lambda store, inner: store.put_file(staged_path, inner))
         return
     target = os.path.abspath(_local_path(path))
     partial = f"{target}.{uuid.uuid4().hex[:8]}{_PARTIAL_SUFFIX}"
@@ -266,7 +266,7 @@ def write_bytes(path: str, data: bytes, *, private: bool = False) -> None:
 def write_json(path: str, value: Any, *, indent: int | None = 2) -> None:
     """Write a JSON file. A record in one of gapsum's formats is stored without the credentials of its URLs."""
     if isinstance(value, dict) and "format_version" in value:
-        value = redacted_values(value)
+        value = redact_values(value)
     write_bytes(path, (json.dumps(value, indent=indent) + "\n").encode())
 
 
@@ -283,10 +283,10 @@ def copy_file(source: str, target: str) -> None:
                         file.write(piece)
                     PULSE.beat()
 
-        retrying(copy, source)
+        with_retries(copy, source)
 
 
-def is_partial(name: str) -> bool:
+def is_partial_file(name: str) -> bool:
     """Return whether this is the name of an unfinished file of `writing`. Users' files may end in .partial too."""
     return bool(re.fullmatch(r"(?s).+\.[0-9a-f]{8}\.partial", name))
 
@@ -299,7 +299,7 @@ def remove_partial_files(folder: str, *, deep: bool = False) -> None:
     if is_remote(folder):
         return
     for subfolder, _, names in os.walk(_local_path(folder)):
-        for name in filter(is_partial, names):
+        for name in filter(is_partial_file, names):
             remove(join(subfolder, name))
         if not deep:
             break

@@ -48,7 +48,7 @@ class StoredTensor:
         return self.offset + self.size * _FP32_BYTES
 
 
-def neighbours(tensors: Mapping[str, StoredTensor]) -> list[dict[str, StoredTensor]]:
+def group_adjacent(tensors: Mapping[str, StoredTensor]) -> list[dict[str, StoredTensor]]:
     """Return groups of tensors that are adjacent in a file. A group fits in one request, or is one large tensor."""
     groups: list[dict[str, StoredTensor]] = []
     path, start, end = "", 0, 0  # The file and the bytes that the last group covers.
@@ -64,7 +64,7 @@ def neighbours(tensors: Mapping[str, StoredTensor]) -> list[dict[str, StoredTens
     return groups
 
 
-def joined(group: Mapping[str, StoredTensor]) -> StoredTensor:
+def join_adjacent(group: Mapping[str, StoredTensor]) -> StoredTensor:
     """Return a group of adjacent tensors as one flat tensor."""
     first = next(iter(group.values()))
     return StoredTensor(first.path, first.offset, (sum(tensor.size for tensor in group.values()),))
@@ -83,7 +83,7 @@ def read_flat(tensors: Sequence[StoredTensor]) -> Generator[NDArray[np.float32],
         yield numbers
 
 
-def header(shapes: Mapping[str, Sequence[int]]) -> bytes:
+def encode_header(shapes: Mapping[str, Sequence[int]]) -> bytes:
     """Return the beginning of a file with these tensors, whose bytes must follow in the same order."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
@@ -106,7 +106,7 @@ def stored_tensors(path: str) -> dict[str, StoredTensor]:
     return tensors
 
 
-def is_whole(path: str) -> bool:
+def is_complete_file(path: str) -> bool:
     """Return whether the file exists, and is as long as its header says. Its tensors may be of any type."""
     if not storage.exists(path):
         return False
@@ -136,16 +136,16 @@ def _read_header_entries(path: str, data_start: int) -> dict[str, Any]:
 
 def copy_tensors(tensors: Mapping[str, StoredTensor], path: str) -> None:
     """Write the tensors to a new file in the given order. They are read in their stored order, in fewer requests."""
-    header_bytes = header({name: tensor.shape for name, tensor in tensors.items()})
+    header_bytes = encode_header({name: tensor.shape for name, tensor in tensors.items()})
     offsets = {}
     offset = len(header_bytes)
     for name, tensor in tensors.items():
         offsets[name] = offset
         offset += tensor.size * _FP32_BYTES
-    groups = neighbours(tensors)
+    groups = group_adjacent(tensors)
     with storage.writing(path) as file:
         file.write(header_bytes)
-        for group, numbers in zip(groups, read_flat([joined(group) for group in groups]), strict=True):
+        for group, numbers in zip(groups, read_flat([join_adjacent(group) for group in groups]), strict=True):
             for name, tensor in group.items():
                 file.seek(offsets[name])
                 file.write(numbers[: tensor.size].data)

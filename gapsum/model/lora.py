@@ -11,8 +11,8 @@ import safetensors.torch
 import torch
 
 from gapsum.io import formats, storage
-from gapsum.io.model_source import (
-    ADAPTER_BASE,
+from gapsum.io.models.model_source import (
+    ADAPTER_BASE_FILE,
     ADAPTER_CONFIG_FILE,
     ADAPTER_FOLDER,
     canonical_path,
@@ -26,7 +26,7 @@ from gapsum.model.batches.pair import TokenizedPair
 from gapsum.model.memory import MemoryFootprint
 from gapsum.model.spec import ModelSpec, Network
 from gapsum.model.weights import hold_frozen_weights_as_buffers, persistent_buffers
-from gapsum.runtime.credentials import redacted_values
+from gapsum.runtime.credentials import redact_values
 from gapsum.runtime.errors import GapsumError
 
 # With this alpha the best learning rate hardly depends on the rank (Schulman and others, 2025).
@@ -86,13 +86,11 @@ class LoraSpec(ModelSpec):
         copy_tensors(tensors, storage.join(folder, "adapter_model.safetensors"))
 
         base_record = formats.ADAPTER_BASE.header | {"weights": self._base_fingerprint}
-        storage.write_json(storage.join(folder, ADAPTER_BASE), base_record)
+        storage.write_json(storage.join(folder, ADAPTER_BASE_FILE), base_record)
 
         config = self._peft_config(layer_names).to_dict()
         config |= {"target_modules": sorted(config["target_modules"]), "base_model_name_or_path": self._base_name}
-        storage.write_json(
-            storage.join(folder, ADAPTER_CONFIG_FILE), redacted_values(config) | {"inference_mode": True}
-        )
+        storage.write_json(storage.join(folder, ADAPTER_CONFIG_FILE), redact_values(config) | {"inference_mode": True})
 
     def _save_merged(self, folder: str, adapters: Mapping[str, StoredTensor]) -> None:
         """Add the adapters to the pretrained weights in fp32, and write the result as a transformers model."""

@@ -2,7 +2,7 @@
 
 Every command that takes MODEL, `--init`, `--tokenizer` or `--checker` calls `resolve_model`. A new kind of model is a
 member of `ModelKind` and a case in `Model.kind`. A new place where a model can lie is a case in
-`gapsum.io.model_source`, which finds and fetches the files.
+`gapsum.io.models.model_source`, which finds and fetches the files.
 """
 
 import enum
@@ -12,10 +12,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gapsum.io import formats, model_source, storage
-from gapsum.io.fingerprint import Fingerprint, weight_files
-from gapsum.io.folder import require_same
+from gapsum.io import formats, storage
+from gapsum.io.folder import require_same_settings
 from gapsum.io.migrations import matches_old_hash
+from gapsum.io.models import model_source
+from gapsum.io.models.fingerprint import Fingerprint, weight_files
 from gapsum.model.architecture import Architecture
 from gapsum.model.family import Family, family_of
 from gapsum.runtime.errors import GapsumError
@@ -194,7 +195,7 @@ class Model:
         present = {weights_key: fingerprint.weights, settings_key: fingerprint.settings}
         if matches_old_hash(self.name, stored[weights_key]):
             del present[weights_key]
-        require_same(out, stored, present, remedy)
+        require_same_settings(out, stored, present, remedy)
 
     def require_trainable_encoder_decoder(self, remedy: str = "") -> None:
         """Raise unless this is an encoder-decoder that can be trained. `remedy` is for other transformers models."""

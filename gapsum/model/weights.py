@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from gapsum.io import storage
-from gapsum.io.model_source import adapters_in, is_export
+from gapsum.io.models.model_source import is_export, linked_adapters
 from gapsum.io.tensor_file import StoredTensor, copy_tensors
 from gapsum.model.config import portable_config
 from gapsum.runtime.errors import GapsumError, require_extra
@@ -45,7 +45,7 @@ def load_pretrained(folder: str, auto_class: str = "AutoModelForSeq2SeqLM", **op
             f"The model in {folder} lacks {len(missing)} weights, such as {missing[0]}. "
             "Check that the folder is complete, and that it holds the kind of model that this command needs."
         )
-    for adapter_folder in adapters_in(folder):
+    for adapter_folder in linked_adapters(folder):
         model = _merge_adapter(model, adapter_folder)
     return model
 
@@ -72,7 +72,7 @@ def read_state_dict(folder: str, expected_shapes: Mapping[str, torch.Size]) -> d
     If `model.safetensors` has every expected tensor, it is read directly, which saves the seconds that transformers
     takes. An expected shape may leave out leading dimensions, which may then have any size.
     """
-    if not adapters_in(folder):
+    if not linked_adapters(folder):
         with contextlib.suppress(OSError, safetensors.SafetensorError):
             stored = safetensors.torch.load_file(os.path.join(folder, "model.safetensors"))
             is_complete = all(

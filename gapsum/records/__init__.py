@@ -4,7 +4,7 @@ A file passes through `find` (which files), `remote` and `compression` (its byte
 (the choice among the `formats`). `columns` then says which column of a record holds the text.
 """
 
-from gapsum.io.services import is_http
+from gapsum.io.remote.services import is_http
 from gapsum.records.columns import (
     MORE_TEXT_FIELDS,
     SUMMARY_FIELDS,

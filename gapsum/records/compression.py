@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from gapsum.io import storage
-from gapsum.io.services import is_http
+from gapsum.io.remote.services import is_http
 from gapsum.records.remote import BLOCK_BYTES, RemoteFile
 from gapsum.records.types import STDIN, format_location
 from gapsum.runtime.errors import GapsumError

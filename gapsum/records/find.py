@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gapsum.io import storage
-from gapsum.io.hub import ask_hub
-from gapsum.io.services import is_http, is_hub
+from gapsum.io.remote.hub import ask_hub
+from gapsum.io.remote.services import is_http, is_hub
 from gapsum.records.compression import COMPRESSED_SUFFIXES, format_suffix
 from gapsum.records.formats.mail import looks_like_mail, read_mail
 from gapsum.records.input_file import CORPUS_PART

@@ -18,8 +18,8 @@ import webencodings
 
 from gapsum.commands.settings import setting
 from gapsum.io import storage
-from gapsum.io.folder import FILE_JOB_RECORD, folder_of_file_job
-from gapsum.io.services import is_http
+from gapsum.io.folder import FILE_JOB_RECORD, file_job_folder
+from gapsum.io.remote.services import is_http
 from gapsum.records.compression import Chunks, decompress, is_pipe, open_stored, pipe_chunks, read_chunks
 from gapsum.records.types import MAX_RECORD_BYTES, Rejected, Undecodable, format_location
 from gapsum.runtime.errors import GapsumError
@@ -243,7 +243,7 @@ def _is_gapsum_output(path: str) -> bool:
     path = storage.absolute(path)
     if CORPUS_PART.fullmatch(path) or path.endswith("/eval/test/predictions.jsonl"):
         return True
-    return storage.exists(storage.join(folder_of_file_job(path), FILE_JOB_RECORD))
+    return storage.exists(storage.join(file_job_folder(path), FILE_JOB_RECORD))
 
 
 def decode_line(line: bytes) -> str | None:

@@ -8,8 +8,9 @@ import io
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from gapsum.io import services, storage
-from gapsum.io.retries import retrying
+from gapsum.io import storage
+from gapsum.io.remote import services
+from gapsum.io.remote.retries import with_retries
 from gapsum.runtime.errors import GapsumError
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class _Download(NamedTuple):
 def call_with_retries(path: str, action: Callable[[], T]) -> T:
     """Run `action` on the store of `path` with retries, and turn what no retry can mend into a GapsumError."""
     with storage.reading_errors(path):
-        return retrying(action, path)
+        return with_retries(action, path)
 
 
 class RemoteFile(io.RawIOBase):

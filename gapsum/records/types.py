@@ -6,7 +6,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError
 
 STDIN = "-"
@@ -55,7 +55,7 @@ class Rejected:
     reason: str
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "file", redacted(self.file))  # The name is stored in rejected.jsonl.
+        object.__setattr__(self, "file", redact(self.file))  # The name is stored in rejected.jsonl.
 
     def error(self) -> GapsumError:
         """Return the error for a caller that cannot skip the record."""
@@ -68,5 +68,5 @@ class Undecodable(Rejected):
 
 def format_location(file: str, line: int | None = None) -> str:
     """Return a file, or a line of it, as messages name it."""
-    name = "standard input" if file == STDIN else redacted(file)
+    name = "standard input" if file == STDIN else redact(file)
     return name if line is None else f"{name}, line {line}"

@@ -10,7 +10,7 @@ T = TypeVar("T")
 K = TypeVar("K")
 
 
-def batched(
+def batches_of_at_least(
     items: Iterable[T], size_of: Callable[[T], int], target_size: float, max_items: float = math.inf
 ) -> Iterator[list[T]]:
     """Yield batches that end with the item that brings them to at least `target_size`, or to `max_items` items.
@@ -29,7 +29,7 @@ def batched(
         yield batch
 
 
-def fitting(items: Iterable[T], size_of: Callable[[T], int], max_size: int) -> Iterator[list[T]]:
+def batches_of_at_most(items: Iterable[T], size_of: Callable[[T], int], max_size: int) -> Iterator[list[T]]:
     """Yield batches whose items' sizes add up to at most `max_size`. A larger item is a batch of its own."""
     batch: list[T] = []
     batch_size = 0
@@ -43,7 +43,7 @@ def fitting(items: Iterable[T], size_of: Callable[[T], int], max_size: int) -> I
         yield batch
 
 
-def as_they_arrive(items: Iterable[T], max_items: int) -> Iterator[list[T]]:
+def batches_on_arrival(items: Iterable[T], max_items: int) -> Iterator[list[T]]:
     """Yield batches of the items that have arrived since the last batch, so that no item waits for a later one.
 
     A thread reads the items. If it fails, its error is raised here after the items that came before it.
@@ -76,7 +76,7 @@ def as_they_arrive(items: Iterable[T], max_items: int) -> Iterator[list[T]]:
         raise entry
 
 
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+def group_by(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     """Return the items of each key, with the keys in the order of their first appearance."""
     groups: dict[K, list[T]] = {}
     for item in items:

@@ -1,7 +1,7 @@
 """Takes the credentials out of URLs: a password, a token in the query, or a presigned URL's signature.
 
 A URL stays whole in memory, where it is needed to open the file. Whatever is stored, shown, sent or compared goes
-through `redacted` first. All signatures of one object give the same result, so a job continues with a fresh one.
+through `redact` first. All signatures of one object give the same result, so a job continues with a fresh one.
 """
 
 import hashlib
@@ -39,7 +39,7 @@ _OPAQUE_VALUE = re.compile(r"(?=.*\d)[\w%+=/.~-]{20,}")
 _WHOLE_URL = re.compile(r"\S*://[^\n]*")
 
 
-def redacted(text: str) -> str:
+def redact(text: str) -> str:
     """Return a URL, or a message that names URLs, without their credentials.
 
     It is not for a document's own text, whose links must stay as they are.
@@ -48,21 +48,21 @@ def redacted(text: str) -> str:
     return _QUERY.sub(_redact_query, without_user_info)
 
 
-def redacted_values(value: Any) -> Any:
+def redact_values(value: Any) -> Any:
     """Return a copy of JSON-like data in which every string that is a URL is redacted."""
     if isinstance(value, str):
-        return redacted(value) if "://" in value and _WHOLE_URL.fullmatch(value) else value
+        return redact(value) if "://" in value and _WHOLE_URL.fullmatch(value) else value
     if isinstance(value, Mapping):
-        return {redacted_values(key): redacted_values(item) for key, item in value.items()}
+        return {redact_values(key): redact_values(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [redacted_values(item) for item in value]
+        items = [redact_values(item) for item in value]
         return items if isinstance(value, list) else tuple(items)
     return value
 
 
 def has_credentials(text: str) -> bool:
-    """Return whether `redacted` would take anything out of the text."""
-    return redacted(text) != text
+    """Return whether `redact` would take anything out of the text."""
+    return redact(text) != text
 
 
 def _redact_user_info(match: re.Match[str]) -> str:

@@ -34,7 +34,7 @@ DEVICES = {
 _VARIANT_TFLOPS = {"h100 pcie": 756.0, "h100 nvl": 835.0, "h200 nvl": 835.0}
 
 
-def tflops_of(name: str) -> float | None:
+def known_tflops(name: str) -> float | None:
     """Return the peak TFLOP/s of the GPU that a driver calls `name`, or None for an unknown GPU or a MIG slice."""
     words = f" {name.lower().replace('-', ' ')} "
     if " mig " in words:

@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.credentials import redact
 
 
 class GapsumError(Exception):
@@ -14,7 +14,7 @@ class GapsumError(Exception):
     exit_code = 2
 
     def __init__(self, message: str = "") -> None:
-        super().__init__(redacted(message))
+        super().__init__(redact(message))
 
 
 class MissingInputError(GapsumError):

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from gapsum.runtime.credentials import redacted_values
+from gapsum.runtime.credentials import redact_values
 
 
 def print_json(value: Any) -> None:
     """Print a value as indented JSON, without the credentials of its URLs."""
-    print(json.dumps(redacted_values(value), indent=2), flush=True)
+    print(json.dumps(redact_values(value), indent=2), flush=True)
 
 
 def json_line(row: Any) -> bytes:
@@ -33,7 +33,7 @@ def print_json_lines(rows: Iterable[Any], *, flush: bool = False) -> None:
             sys.stdout.flush()
 
 
-def table_text(
+def format_table(
     rows: Iterable[Sequence[object]], *, right_from: int | None = None, right_until: int | None = None, gap: int = 2
 ) -> str:
     """Return the rows as text in aligned columns, `gap` spaces apart. Cells are never cut or wrapped.
@@ -46,7 +46,7 @@ def table_text(
 
     table = Table.grid(padding=(0, gap, 0, 0))
     for row in rows:
-        table.add_row(*(Text(redacted_values(str(cell))) for cell in row))
+        table.add_row(*(Text(redact_values(str(cell))) for cell in row))
     if right_from is not None:
         for column in table.columns[right_from:right_until]:
             column.justify = "right"

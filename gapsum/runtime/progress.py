@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import IO, Any, Self
 
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.credentials import redact
 from gapsum.runtime.pulse import PULSE
 
 _LOG_INTERVAL_SECONDS = 10.0
@@ -21,7 +21,7 @@ _said_once: set[str] = set()
 def say(message: str) -> None:
     """Print a message on standard error and in the job's log, without the credentials of any URL in it."""
     try:
-        print(redacted(message), file=sys.stderr, flush=True)
+        print(redact(message), file=sys.stderr, flush=True)
     except OSError:  # A closed pipe or terminal is no reason to end a job.
         _discard_output()
     _write_to_logs(message)
@@ -54,7 +54,7 @@ def _discard_output() -> None:
 def _write_to_logs(message: str) -> None:
     for log in _open_logs:
         with contextlib.suppress(OSError):  # A log is no reason to end a job.
-            print(redacted(message), file=log, flush=True)
+            print(redact(message), file=log, flush=True)
 
 
 @contextlib.contextmanager
@@ -65,7 +65,7 @@ def copy_messages_to(log: IO[str]) -> Iterator[None]:
         yield
     except Exception as error:
         with contextlib.suppress(OSError):
-            print(redacted(f"gapsum: {error}"), file=log)
+            print(redact(f"gapsum: {error}"), file=log)
         raise
     finally:
         _open_logs.remove(log)
@@ -78,7 +78,7 @@ def warn(message: str) -> None:
     say(f"Warning: {message}")
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Return a length of time in the unit that suits it, such as "12 min"."""
     if seconds < 90:
         return f"{seconds:.0f} s"
@@ -155,7 +155,7 @@ class Progress:
         # One item says little about the speed, since the first of a batch arrives only when the whole batch is done.
         if self._total and newly_done > 1:
             seconds_left = max(self._total - self._done, 0) / speed
-            parts.append(f"{duration(seconds_left)} left")
+            parts.append(f"{format_duration(seconds_left)} left")
         if note:
             parts.append(note)
         return ", ".join(parts)

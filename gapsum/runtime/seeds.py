@@ -11,17 +11,17 @@ from numpy.typing import ArrayLike, NDArray
 
 _FEISTEL_ROUNDS = 6
 # What SplitMix64 adds to its state for each number.
-INCREMENT = np.uint64(0x9E3779B97F4A7C15)
+SPLIT_MIX_INCREMENT = np.uint64(0x9E3779B97F4A7C15)
 
 
-def derived_seed(*parts: int | str) -> int:
+def derive_seed(*parts: int | str) -> int:
     """Return a 63-bit seed that depends on every part."""
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
-def derived_seeds(*parts: int | str, last: Iterable[int]) -> list[int]:
-    """Return `derived_seed(*parts, number)` for each number of `last`. The shared parts are hashed only once."""
+def derive_seeds(*parts: int | str, last: Iterable[int]) -> list[int]:
+    """Return `derive_seed(*parts, number)` for each number of `last`. The shared parts are hashed only once."""
     prefix = repr((*parts, 0)).removesuffix("0)").encode()
     suffixes = (b"%d)" % number for number in last)
     return (_hash_with_prefix(prefix, suffixes) >> 1).tolist()
@@ -73,13 +73,13 @@ def _hash_with_prefix(prefix: bytes, suffixes: Iterable[bytes]) -> NDArray[np.ui
     return np.frombuffer(b"".join(digests), "<u8")
 
 
-def random_numbers(count: int, seed: int) -> NDArray[np.uint64]:
+def split_mix_numbers(count: int, seed: int) -> NDArray[np.uint64]:
     """Return the first `count` numbers of the generator SplitMix64. No two of them are equal."""
-    states = np.arange(1, count + 1, dtype=np.uint64) * INCREMENT + np.uint64(seed)
-    return mixed(states)
+    states = np.arange(1, count + 1, dtype=np.uint64) * SPLIT_MIX_INCREMENT + np.uint64(seed)
+    return mix_bits(states)
 
 
-def mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def mix_bits(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Return the values with their bits scrambled by SplitMix64's output function, which is one to one."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

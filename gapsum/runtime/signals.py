@@ -28,12 +28,12 @@ def handling_stop_signals(handle: Callable[[int], object]) -> Iterator[None]:
     numbers = list(STOP_SIGNALS)
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # Under nohup, a closed terminal must not stop the job.
         numbers.remove(signal.SIGHUP)
-    with on_signals(handler, *numbers):
+    with handling_signals(handler, *numbers):
         yield
 
 
 @contextlib.contextmanager
-def on_signals(handler: Callable[..., object] | signal.Handlers, *numbers: signal.Signals) -> Iterator[None]:
+def handling_signals(handler: Callable[..., object] | signal.Handlers, *numbers: signal.Signals) -> Iterator[None]:
     """Install a signal handler for the block. Outside the main thread this does nothing, since Python forbids it."""
     previous_handlers = {}
     if threading.current_thread() is threading.main_thread():

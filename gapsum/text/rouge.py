@@ -11,7 +11,7 @@ from gapsum.text.sentences import split_sentences
 
 T = TypeVar("T")
 
-KINDS = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+ROUGE_TYPES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 
 
 class Score(NamedTuple):
@@ -22,14 +22,14 @@ class Score(NamedTuple):
     f1: float
 
 
-def with_line_breaks(summary: str) -> str:
+def replace_sentence_marks(summary: str) -> str:
     """Replace by line breaks the marks that PreSumm (`<q>`) and PEGASUS (`<n>`) write between sentences."""
     return summary.replace("<q>", "\n").replace("<n>", "\n")
 
 
-def sentences_of(text: str, language: str = "en") -> list[str]:
+def split_summary(text: str, language: str = "en") -> list[str]:
     """Return the lines of a text that has several, and otherwise its sentences."""
-    text = with_line_breaks(text).strip()
+    text = replace_sentence_marks(text).strip()
     if "\n" in text:
         return [line for line in text.split("\n") if line.strip()]
     return split_sentences(text, language)
@@ -38,7 +38,7 @@ def sentences_of(text: str, language: str = "en") -> list[str]:
 def rouge(
     prediction: Sequence[str], references: Sequence[Sequence[str]], language: str = "en", *, limited: bool = False
 ) -> list[Score]:
-    """Return a score for each of `KINDS`, against the reference with the highest F1 of that kind.
+    """Return a score for each of `ROUGE_TYPES`, against the reference with the highest F1 of that kind.
 
     Each text is a list of sentences. With `limited`, the prediction is cut to each reference's number of words, and the
     highest recall decides.
@@ -68,7 +68,7 @@ def _truncate(sentences: list[list[str]], length: int) -> list[list[str]]:
 
 
 def _score_all_kinds(prediction: list[list[str]], reference: list[list[str]]) -> list[Score]:
-    """Return a score for each of `KINDS`. Both texts are given as the words of each sentence."""
+    """Return a score for each of `ROUGE_TYPES`. Both texts are given as the words of each sentence."""
     prediction_words, reference_words = list(chain(*prediction)), list(chain(*reference))
     prediction_counts = Counter(prediction_words)
     unigram_hits = _overlap(prediction_counts, reference_words)

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from gapsum.runtime.seeds import INCREMENT, mixed, random_numbers
+from gapsum.runtime.seeds import SPLIT_MIX_INCREMENT, mix_bits, split_mix_numbers
 
 Hashes = NDArray[np.uint64]
 
 # Documents whose 4-grams have a Jaccard similarity of s share a band with probability 1 - (1 - s^ROWS)^BANDS.
 GRAM_WORDS, BANDS, ROWS = 4, 24, 6
 _NGRAMS_AT_ONCE = 4096
-_MULTIPLIERS = random_numbers(BANDS * ROWS, 0)[:, None] | np.uint64(1)
+_MULTIPLIERS = split_mix_numbers(BANDS * ROWS, 0)[:, None] | np.uint64(1)
 
 
 @functools.lru_cache(maxsize=1 << 18)
@@ -32,8 +32,8 @@ def ngram_hashes(hashes: Hashes, size: int) -> Hashes:
     count = max(len(hashes) - size + 1, 1)
     ngrams = np.zeros(count, np.uint64)
     for offset in range(min(size, len(hashes))):
-        ngrams = ngrams * INCREMENT + hashes[offset : offset + count]
-    return mixed(ngrams)
+        ngrams = ngrams * SPLIT_MIX_INCREMENT + hashes[offset : offset + count]
+    return mix_bits(ngrams)
 
 
 def duplicate_keys(hashes: Hashes, gram_words: int = GRAM_WORDS) -> Hashes:
@@ -49,6 +49,6 @@ def duplicate_keys(hashes: Hashes, gram_words: int = GRAM_WORDS) -> Hashes:
 
     band_keys = np.arange(BANDS, dtype=np.uint64)
     for row in signature.reshape(ROWS, BANDS):
-        band_keys = mixed(band_keys * INCREMENT + row)
+        band_keys = mix_bits(band_keys * SPLIT_MIX_INCREMENT + row)
     exact_key = np.frombuffer(hashlib.blake2b(hashes.tobytes(), digest_size=8).digest(), "<u8")
     return np.concatenate([exact_key, band_keys])

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gapsum.io import formats, storage
-from gapsum.io.folder import require_same
+from gapsum.io.folder import require_same_settings
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.checkpoint.folder import Checkpoint, checkpoint_folder, finished_steps, write_manifest
 from gapsum.training.divergence import LossMonitor
@@ -53,7 +53,7 @@ def open_origin(cool_down_from: str, command: str, identity: Mapping[str, Any]) 
 
     shared = {name: value for name, value in identity.items() if name not in ("cool_down_from", "cool_down_steps")}
     remedy = "A cool-down needs the settings of the run that it branches from."
-    require_same(origin.path, origin.identity, shared, remedy)
+    require_same_settings(origin.path, origin.identity, shared, remedy)
     if identity.get("lora"):  # The checkpoint holds only the adapters.
         require_same_start_model(origin, weights_only=True)
     return origin, checkpoint

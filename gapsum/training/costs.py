@@ -58,7 +58,7 @@ Cost = ShardingCost | TrainingCost
 
 
 @dataclass
-class Planned:
+class PlannedOutputs:
     """Records what earlier stages will write, by absolute folder, since later stages cannot look at it yet."""
 
     # For tokenizers and shards, the rows of a model's embedding matrix.

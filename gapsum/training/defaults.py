@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from gapsum.commands.help import format_value
-from gapsum.commands.settings import FROM_PRESET, HelpTable, deciding_values
+from gapsum.commands.settings import FROM_PRESET, HelpTable, identity_values
 from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.cool_down import origin_run
@@ -78,7 +78,7 @@ def find_stored_run(settings: TrainingSettings, command: str) -> RunFolder | Non
 
 def with_stored_values(settings: S, run: RunFolder, excepted: Collection[str] = ()) -> S:
     """Return the settings with the run's stored value for each one that is left out and that decides the result."""
-    left_out = [name for name in deciding_values(settings) if not is_given(getattr(settings, name))]
+    left_out = [name for name in identity_values(settings) if not is_given(getattr(settings, name))]
     stored = {name: run.identity[name] for name in left_out if name not in excepted}
     try:
         return dataclasses.replace(settings, **stored)

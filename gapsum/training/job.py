@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from gapsum.io.model_card import card_text, save_card, shown_name
+from gapsum.io.models.model_card import name_for_card, render_card, save_card
 from gapsum.training.cool_down import open_origin
 from gapsum.training.resume import require_continuable
 from gapsum.training.run import RunFolder
@@ -47,11 +47,11 @@ class TrainingJob(ABC):
     def write_model_card(self, folder: str, step: int, task_sections: Mapping[str, str]) -> None:
         """Write the card of the model of this step: where the model came from, and then the task's sections."""
         settings, base_model = self.settings, self.identity.get("init")
-        start = shown_name(base_model) if base_model else "random weights"
+        start = name_for_card(base_model) if base_model else "random weights"
         origin = (
             f"`gapsum {self.command}` trained it from {start}, for {step:,} steps with {settings.optimizer}, "
             f"batches of {settings.batch_size:,} and a rate of {settings.learning_rate:g}."
         )
         if settings.lora:
             origin += f" Only LoRA adapters of rank {settings.lora} were trained."
-        save_card(folder, card_text({"Origin": origin, **task_sections}, base=base_model))
+        save_card(folder, render_card({"Origin": origin, **task_sections}, base=base_model))

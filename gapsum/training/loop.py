@@ -17,7 +17,7 @@ from gapsum.io import formats
 from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.runtime.errors import DivergedError, StoppedError
 from gapsum.runtime.pulse import PULSE
-from gapsum.runtime.seeds import derived_seed
+from gapsum.runtime.seeds import derive_seed
 from gapsum.training.checkpoint.folder import Checkpoint
 from gapsum.training.checkpoint.saving import CheckpointSaver
 from gapsum.training.divergence import LossMonitor
@@ -108,7 +108,7 @@ class Loop:
         batch = pending.batch.result()
         self.step += 1
         # Seeding dropout in every step leaves no generator state to save in a checkpoint.
-        torch.manual_seed(derived_seed(self.settings.seed, "dropout", self.step, self._world.rank))
+        torch.manual_seed(derive_seed(self.settings.seed, "dropout", self.step, self._world.rank))
 
         # The model returns a sum for each term of the loss. Scaling it by the term's count in the global batch, such
         # as the number of target tokens, makes the gradient the same however the batch is split.

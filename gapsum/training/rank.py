@@ -10,16 +10,16 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 import torch
 from torch import nn
 
-from gapsum.commands.settings import values_of
+from gapsum.commands.settings import setting_values
 from gapsum.io import storage
-from gapsum.io.folder import log_path, owned, stacks_folder
+from gapsum.io.folder import log_path, own_folder, stacks_folder
 from gapsum.io.mirror import Mirror, logging_to
-from gapsum.io.model_source import ADAPTER_FOLDER
+from gapsum.io.models.model_source import ADAPTER_FOLDER
 from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.model.ops import attention
 from gapsum.runtime.errors import DivergedError, GapsumError, JobFailedError
 from gapsum.runtime.progress import Progress, say, warn
-from gapsum.runtime.seeds import derived_seed
+from gapsum.runtime.seeds import derive_seed
 from gapsum.runtime.signals import handling_stop_signals
 from gapsum.training.checkpoint.folder import Checkpoint, remove_unfinished_checkpoints
 from gapsum.training.checkpoint.saving import CheckpointSaver, find_newest_intact, load_checkpoint, open_if_intact
@@ -105,7 +105,7 @@ class _TrainingRank:
     def _claim_folder(self) -> None:
         """Keep other jobs out of the run's folder, and copy the first rank's messages to its log."""
         world, folder = self._world, self._settings.out
-        world.run_on_first_rank(lambda: self._cleanup.enter_context(owned(folder)))
+        world.run_on_first_rank(lambda: self._cleanup.enter_context(own_folder(folder)))
         world.run_on_first_rank(lambda: self._cleanup.enter_context(_keeping_log(folder)))
 
     def _start_watchdog(self) -> None:
@@ -146,7 +146,7 @@ class _TrainingRank:
 
     def _build_engine(self) -> Engine:
         settings, task, world = self._settings, self._task, self._world
-        torch.manual_seed(derived_seed(settings.seed, "weights"))
+        torch.manual_seed(derive_seed(settings.seed, "weights"))
         model = world.run_on_all_ranks(lambda: task.build_model(resuming=self._checkpoint is not None))
         model.train()
         groups = [
@@ -162,7 +162,7 @@ class _TrainingRank:
         """Store this start's settings in `config.json`. From here on, the run is bound to its identity."""
         if self._world.is_first_rank:
             self._warn_if_schedule_changed()
-        job, settings = self._job, values_of(self._settings)
+        job, settings = self._job, setting_values(self._settings)
         self._world.run_on_first_rank(lambda: record_start(self._run, job.command, job.identity, settings))
 
     def _warn_if_schedule_changed(self) -> None:
@@ -340,7 +340,7 @@ def _prepare_folder(job: TrainingJob) -> RunFolder:
         storage.remove_partial_files(storage.join(run.path, name), deep=True)
     if not run.has_begun:
         run.config = {}
-        run.save(command=job.command, settings=values_of(job.settings), finished_steps=None)
+        run.save(command=job.command, settings=setting_values(job.settings), finished_steps=None)
         if job.settings.cool_down_from:
             origin, checkpoint = open_origin(job.settings.cool_down_from, job.command, job.identity)
             copy_origin(origin, checkpoint, run)

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gapsum.io import storage
-from gapsum.io.folder import require_same, require_unused
-from gapsum.io.tensor_file import is_whole
+from gapsum.io.folder import require_same_settings, require_unused_folder
+from gapsum.io.tensor_file import is_complete_file
 from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.training.checkpoint.folder import finished_steps
@@ -62,14 +62,14 @@ def require_continuable(run: RunFolder, command: str, identity: Mapping[str, Any
     """Raise unless the folder is unused, or holds a run that `command` may continue with this identity."""
     if not run.exists:
         own_folders = [FOLDS_FOLDER] if identity.get("folds") else []
-        require_unused(run.path, "a run", own_folders)
+        require_unused_folder(run.path, "a run", own_folders)
     elif run.command != command:
         raise GapsumError(f"{run.path} is a run of `gapsum {run.command}`. Choose another --out.")
     elif run.has_begun:
         compared = dict(identity)
         if run.has_diverged:  # With the same learning rate it would diverge at the same step again.
             compared.pop("learning_rate", None)
-        require_same(run.path, run.identity, compared)
+        require_same_settings(run.path, run.identity, compared)
         is_under_way = not run.is_finished and storage.exists(run.checkpoints)
         if not is_under_way:
             require_same_start_model(run)
@@ -138,4 +138,6 @@ def missing_snapshots(run: RunFolder, steps: Sequence[int]) -> list[int]:
 
 
 def _is_complete_model(folder: str) -> bool:
-    return storage.exists(storage.join(folder, "config.json")) and is_whole(storage.join(folder, "model.safetensors"))
+    return storage.exists(storage.join(folder, "config.json")) and is_complete_file(
+        storage.join(folder, "model.safetensors")
+    )

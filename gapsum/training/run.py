@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from gapsum.io import formats, storage
-from gapsum.io.model_source import ADAPTER_FOLDER, TRAINED_WITH_FILE
+from gapsum.io.models.model_source import ADAPTER_FOLDER, TRAINED_WITH_FILE
 from gapsum.runtime.errors import GapsumError
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Mapping
 from typing import Any
 
-from gapsum.commands.command import as_arguments
+from gapsum.commands.command import settings_to_arguments
 from gapsum.runtime.errors import AlreadyReportedError, GapsumError
 from gapsum.runtime.progress import say, warn
 from gapsum.training.distributed.launch import RankInfo, exit_when_launcher_dies, rank_from_environment, start_ranks
@@ -44,7 +44,7 @@ def _train(job: TrainingJob, rank_info: RankInfo | None) -> None:
     """Train as one rank, or start several ranks, which each run the same command with its resolved settings."""
     processes = _process_count(job.settings.processes) if rank_info is None else 1
     if processes > 1:
-        start_ranks([job.command, *as_arguments(job.settings)], processes)
+        start_ranks([job.command, *settings_to_arguments(job.settings)], processes)
     else:
         from gapsum.training.rank import train_as_rank
 

@@ -7,12 +7,12 @@ from cluster.ray_data.inputs import require_rereadable
 from cluster.ray_data.job import MANIFEST_FILE, warn_of_rejected
 from cluster.ray_data.workers import RayWorkers, Workers
 from gapsum.commands.command import Command, JobProgress
-from gapsum.commands.settings import deciding_values
+from gapsum.commands.settings import identity_values
 from gapsum.commands.table import parse
 from gapsum.io import storage
-from gapsum.io.model_source import canonical_path
+from gapsum.io.models.model_source import canonical_path
 from gapsum.records.find import UNFINISHED_FOLDER
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say
 from pretrain.corpora.job import CorpusJob
@@ -23,10 +23,10 @@ from pretrain.corpora.settings import CorpusSettings
 
 def corpus(settings: CorpusSettings) -> dict[str, Any]:
     """Build the corpus, or what is missing of it, and return its manifest."""
-    return corpus_with(settings, RayWorkers(settings))
+    return corpus_with_workers(settings, RayWorkers(settings))
 
 
-def corpus_with(settings: CorpusSettings, workers: Workers) -> dict[str, Any]:
+def corpus_with_workers(settings: CorpusSettings, workers: Workers) -> dict[str, Any]:
     """Do the same as `corpus` with the given workers."""
     job = _create_job(settings)
     if job.has_manifest():
@@ -46,7 +46,7 @@ def _create_job(settings: CorpusSettings) -> CorpusJob:
     if not files:
         raise GapsumError(f"The input lies in --out, {settings.out}. Choose another --out.")
     require_rereadable(files)
-    values = deciding_values(settings) | {
+    values = identity_values(settings) | {
         "exclude": sorted(map(_canonical_dataset, settings.exclude)),
         "domains": _hash_of_list(rules.domains),
         "bad_words": _hash_of_list(rules.bad_words),
@@ -111,7 +111,7 @@ def _run(settings: CorpusSettings) -> None:
             shown = " ".join(f"{example['url'][:60]} {example['text']}".split())[:100]
             print(" " * 16 + "".join(filter(str.isprintable, shown)))
     print(
-        f"{redacted(settings.out)}: {manifest['documents']:,} documents of {manifest['pages']:,}, in "
+        f"{redact(settings.out)}: {manifest['documents']:,} documents of {manifest['pages']:,}, in "
         f"{len(manifest['files']):,} files. {MANIFEST_FILE} has more examples of what was removed."
     )
 

@@ -9,11 +9,11 @@ from cluster.ray_data.job import MANIFEST_FILE, REJECTED_FILE, JobStart, Resumab
 from cluster.ray_data.job_record import JobRecord
 from cluster.ray_data.workers import Workers, WorkerSpec
 from gapsum.io import formats, storage
-from gapsum.io.folder import require_unused
+from gapsum.io.folder import require_unused_folder
 from gapsum.io.parts import PartStore
 from gapsum.records import CorpusFile
 from gapsum.records.find import UNFINISHED_FOLDER
-from gapsum.runtime.batching import grouped
+from gapsum.runtime.batching import group_by
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress
 from pretrain.corpora.overlap import build_overlap_index, held_out_texts
@@ -54,7 +54,7 @@ class CorpusJob(ResumableJob[Counts]):
         self._exclude = exclude
 
     def _require_unused(self) -> None:
-        require_unused(self.folder, "a corpus")
+        require_unused_folder(self.folder, "a corpus")
 
     def _plan(self, files: Sequence[CorpusFile], stored: JobRecord | None) -> InputPlan:
         return plan_input(files, stored.batch_bytes if stored else None)
@@ -140,7 +140,7 @@ class _StepRunner:
 
     def clean(self, plan: InputPlan, text_field: str | None, encoding: str) -> list[StepRecord]:
         """Clean the parts of all groups of files, and return each group's record."""
-        finished_by_prefix = grouped(self._finished_earlier, _group_prefix)
+        finished_by_prefix = group_by(self._finished_earlier, _group_prefix)
         groups = range(len(plan.groups))
         cleaned_groups = self._work.cleaned_groups()
         sources = []

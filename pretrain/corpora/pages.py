@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gapsum.io import storage
-from gapsum.io.services import is_common_crawl
+from gapsum.io.remote.services import is_common_crawl
 from gapsum.records import MAX_RECORD_BYTES, UTF_8, CorpusFile, Rejected, find_files, read_documents, read_lines
 from gapsum.records.compression import Chunks, decompress, open_stored, read_chunks
 from gapsum.runtime.errors import GapsumError

@@ -18,7 +18,7 @@ from cluster.ray_data.inputs import skip_rejected
 from cluster.ray_data.job import require_visible
 from gapsum.io import storage
 from gapsum.io.parts import PartStore
-from gapsum.runtime.batching import batched
+from gapsum.runtime.batching import batches_of_at_least
 from gapsum.runtime.output import json_line
 from gapsum.text.sketches import Hashes, duplicate_keys, word_hashes
 from pretrain.corpora import runs
@@ -83,7 +83,7 @@ class PageSource:
         rejected: list[dict[str, Any]] = []
         items = itertools.chain.from_iterable(read_pages(path, self.text_field, self.encoding) for path in self.paths)
         pages: Iterator[Page] = skip_rejected(items, rejected)
-        batches = batched(pages, lambda page: len(page.content), self.part_bytes, 1 << _ROW_BITS)
+        batches = batches_of_at_least(pages, lambda page: len(page.content), self.part_bytes, 1 << _ROW_BITS)
         for part, batch in enumerate(batches, first_part_of(self.group)):
             parts.append(part)
             if part_name(part) not in self.finished_parts:

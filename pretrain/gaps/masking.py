@@ -34,7 +34,7 @@ class MaskingObjective:
 
 
 @dataclass(frozen=True)
-class Masked:
+class MaskedExample:
     """Holds the source and the target of one example, with counts for the run's metrics."""
 
     pair: TokenizedPair
@@ -146,7 +146,7 @@ class Masker:
         if self._has_gaps:
             self.max_tokens += objective.target_tokens
 
-    def __call__(self, example: Scored, windowed: bool, rng: np.random.Generator) -> Masked:
+    def __call__(self, example: Scored, windowed: bool, rng: np.random.Generator) -> MaskedExample:
         """Mask a single example. For many examples, one call of each stage is faster."""
         return self.apply_gaps(self.choose_gaps([example], [windowed], [rng]))[0]
 
@@ -185,7 +185,7 @@ class Masker:
         sources, targets = gaps.uncut_lengths()
         return np.column_stack([self._source.final_lengths(sources), self._target.final_lengths(targets)])
 
-    def apply_gaps(self, gaps: Gaps) -> list[Masked]:
+    def apply_gaps(self, gaps: Gaps) -> list[MaskedExample]:
         """Build the source and the target of each example."""
         lengths, in_target, removed = gaps.lengths, gaps.in_target, gaps.removed
         tokens = _concatenate([example.tokens for example in gaps.examples], np.int32)
@@ -218,7 +218,7 @@ class Masker:
         chosen_counts = gaps.sentences.sums(in_target)
         left_out_counts = gaps.wanted_counts - chosen_counts
         cut_counts = self._source.cut_counts(source_segments.counts) + self._target.cut_counts(target_segments.counts)
-        return list(map(Masked, pairs, chosen_counts.tolist(), left_out_counts.tolist(), cut_counts.tolist()))
+        return list(map(MaskedExample, pairs, chosen_counts.tolist(), left_out_counts.tolist(), cut_counts.tolist()))
 
     def _draw(self, sentence_counts: Sequence[int], generators: Iterable[np.random.Generator]) -> _RandomDraws:
         """Draw each example's random numbers. Stored runs depend on the order of an example's draws."""

@@ -7,11 +7,11 @@ from cluster.ray_data.job import warn_of_rejected
 from cluster.ray_data.settings import RayWorkerSettings
 from cluster.ray_data.workers import RayWorkers, Workers
 from gapsum.commands.command import Command, JobProgress, imported_later
-from gapsum.commands.fetch import fetch_model
-from gapsum.commands.settings import deciding_values, setting
+from gapsum.commands.settings import identity_values, setting
 from gapsum.io import storage
+from gapsum.io.models.model_source import fetch_model
 from gapsum.records import Document, encoding_setting, find_files, read_documents
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say
 from gapsum.text.sentences import check_language
@@ -63,10 +63,10 @@ class ShardSettings(RayWorkerSettings):
 
 def shard(settings: ShardSettings) -> ShardFolder:
     """Make the shards, or what is missing of them."""
-    return shard_with(settings, RayWorkers(settings))
+    return shard_with_workers(settings, RayWorkers(settings))
 
 
-def shard_with(settings: ShardSettings, workers: Workers) -> ShardFolder:
+def shard_with_workers(settings: ShardSettings, workers: Workers) -> ShardFolder:
     """Do the same as `shard` with the given workers."""
     job = _create_job(settings)
     if job.is_finished():
@@ -82,7 +82,7 @@ def _create_job(settings: ShardSettings) -> ShardJob:
     files = find_files(settings.corpus, settings.max_files)
     require_rereadable(files)
     tokenizer = load_tokenizer(settings.tokenizer)
-    values = deciding_values(settings) | {"tokenizer": tokenizer.fingerprint}
+    values = identity_values(settings) | {"tokenizer": tokenizer.fingerprint}
     scorer = None
     if settings.scorer:
         values["scorer"] = Scorer(settings.scorer).identity
@@ -103,7 +103,7 @@ def _run(settings: ShardSettings) -> None:
     warn_of_rejected(read_manifest(shards.path)["input"]["rejected_records"], settings.out)
     total = {key: sum(counts[key] for counts in shards.counts.values()) for key in ("documents", "tokens", "tars")}
     print(
-        f"{redacted(settings.out)}: "
+        f"{redact(settings.out)}: "
         f"{shards.count('train'):,} training and {shards.count('validation'):,} validation examples "
         f"({total['documents']:,} documents, {total['tokens']:,} tokens, {total['tars']:,} tars)"
     )

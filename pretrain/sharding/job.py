@@ -10,9 +10,9 @@ from cluster.ray_data.job import REJECTED_FILE, JobStart, ResumableJob
 from cluster.ray_data.job_record import JobRecord
 from cluster.ray_data.workers import Workers, WorkerSpec
 from gapsum.io import formats, storage
-from gapsum.io.folder import require_unused
+from gapsum.io.folder import require_unused_folder
 from gapsum.records import CorpusFile
-from gapsum.runtime.batching import grouped
+from gapsum.runtime.batching import group_by
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress, say, warn
 from pretrain.sharding.journal import Journal, group_of, split_of
@@ -23,9 +23,9 @@ from pretrain.shards.manifest import (
     SPLITS,
     TOKENIZER_FOLDER,
     Tar,
+    list_tars,
     read_manifest,
     sha256_of,
-    tars_of,
     write_manifest,
 )
 from tokenizer.stock import AnyTokenizer
@@ -64,7 +64,7 @@ class ShardJob(ResumableJob[TarsByName]):
         if not self.has_manifest():
             return False
         manifest = read_manifest(self.folder)
-        tars = list(tars_of(manifest))
+        tars = list(list_tars(manifest))
         return (
             not self._journal.has_new_tars()
             and not self._journal.damaged_files()
@@ -80,7 +80,7 @@ class ShardJob(ResumableJob[TarsByName]):
             )
         # A job that was killed while it wrote its record leaves a journal folder and nothing else.
         visible_names = [name for name in storage.list_names(self.folder) if not name.startswith(".")]
-        require_unused(self._journal.folder if visible_names == [JOB_FOLDER] else self.folder, "a shard folder")
+        require_unused_folder(self._journal.folder if visible_names == [JOB_FOLDER] else self.folder, "a shard folder")
 
     def _may_start_over(self) -> bool:
         return not self._journal.has_tar_files()
@@ -167,7 +167,7 @@ class ShardJob(ResumableJob[TarsByName]):
 
     def _progress_of(self, groups: Iterable[int], tars: TarsByName) -> Iterator[GroupProgress]:
         """Yield how far each of the groups has come, given the finished tars."""
-        tars_by_group = grouped(tars, group_of)
+        tars_by_group = group_by(tars, group_of)
         groups_read = self._journal.groups_read()
         for group in groups:
             finished = frozenset(tars_by_group.get(group, ()))

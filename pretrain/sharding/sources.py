@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from cluster.ray_data.inputs import skip_rejected
 from gapsum.records import read_documents
-from gapsum.runtime.batching import batched
+from gapsum.runtime.batching import batches_of_at_least
 from pretrain.sharding.journal import GroupRecord, Journal, tar_name
 from pretrain.shards.manifest import Split
 
@@ -54,7 +54,7 @@ class TarSource(ABC):
 
     def _cut(self, split: Split, texts: Iterable[bytes], record: GroupRecord) -> Iterator[TextBatch]:
         """Cut the texts into batches, and list their tars in `record`."""
-        for part, batch in enumerate(batched(texts, len, self.tar_text_bytes)):
+        for part, batch in enumerate(batches_of_at_least(texts, len, self.tar_text_bytes)):
             name = tar_name(split, self.progress.group, part)
             record.tars.append(name)
             yield TextBatch(name, batch)

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress, warn
 from pretrain.sharding.journal import Journal
-from pretrain.shards.manifest import read_manifest, sha256_of, tars_of
+from pretrain.shards.manifest import list_tars, read_manifest, sha256_of
 from pretrain.shards.tar import INDEX_ENTRY, index_file, tar_file
 
 _THREADS = 8
@@ -42,7 +42,7 @@ def verify(settings: VerifySettings) -> Verification:
     """Check sizes and checksums, and note damaged files in the folder so that `gapsum shard` rebuilds them."""
     folder = settings.shards
     manifest = read_manifest(folder)
-    tars = list(tars_of(manifest))
+    tars = list(list_tars(manifest))
     files = [_ExpectedFile(name, None, sha256) for name, sha256 in manifest["files"].items()]
     for tar in tars:
         files.append(_ExpectedFile(tar_file(tar.name), tar.tar_bytes, tar.tar_sha256))
@@ -108,7 +108,7 @@ def _run(settings: VerifySettings) -> None:
     """Verify the shards, and raise with a list of the damaged files if there are any."""
     result = verify(settings)
     if not result.problems:
-        print(f"{redacted(settings.shards)} is intact: {result.examples:,} examples in {result.tars:,} tars.")
+        print(f"{redact(settings.shards)} is intact: {result.examples:,} examples in {result.tars:,} tars.")
         return
     lines = [f"{name} {problem}" for name, problem in result.problems.items()]
     if result.noted and len(lines) > _PROBLEMS_SHOWN:

@@ -10,7 +10,7 @@ import numpy as np
 
 from cluster.ray_data.job import require_visible
 from gapsum.io import storage
-from gapsum.runtime.batching import batched
+from gapsum.runtime.batching import batches_of_at_least
 from pretrain.gaps.scorer import Scorer
 from pretrain.sharding.journal import Journal
 from pretrain.sharding.sources import TextBatch
@@ -54,7 +54,7 @@ class TarMaker:
         """Write the batch's tar and index, note them in the journal, and return their description."""
         members, lengths = [], []
         documents = sentences = 0
-        for texts in batched(batch.texts, len, _PORTION_BYTES):
+        for texts in batches_of_at_least(batch.texts, len, _PORTION_BYTES):
             for windows in self._maker.windows([text.decode() for text in texts]):
                 members += encode_examples(windows.joined, windows.sentence_bounds, windows.token_bounds)
                 lengths += np.diff(windows.token_bounds).tolist()

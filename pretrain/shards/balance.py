@@ -54,7 +54,7 @@ def balanced_share(lengths: ArrayLike, counts: ArrayLike, team: range, ranks: in
     return range(start, stop)
 
 
-def team_of(rank: int, ranks: int, batch_size: int) -> range:
+def team_ranks(rank: int, ranks: int, batch_size: int) -> range:
     """Return the ranks in this rank's team. There are as many teams as can have `TEAM_EXAMPLES` examples each."""
     team_count = min(max(batch_size // TEAM_EXAMPLES, 1), ranks)
     team = rank * team_count // ranks

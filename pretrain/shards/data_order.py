@@ -11,7 +11,7 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from gapsum.runtime.seeds import Permutation, derived_seed
+from gapsum.runtime.seeds import Permutation, derive_seed
 
 # Neighbours in a shard are read together. They are unrelated, since a shard is shuffled when it is written.
 BLOCK = 16
@@ -107,7 +107,7 @@ class DataOrder:
 
     def _new_shuffle(self, source: int, epoch: int) -> tuple[Permutation, int]:
         """Return the order of an epoch's blocks, and a rotation, which gives each epoch other blocks."""
-        size, key = self._sizes[source], derived_seed(self._seed, "order", source, epoch)
+        size, key = self._sizes[source], derive_seed(self._seed, "order", source, epoch)
         return Permutation(size // BLOCK, key), key % size
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.runtime.errors import GapsumError
-from gapsum.runtime.output import table_text
+from gapsum.runtime.output import format_table
 from pretrain.gaps.example import Example, Strategy, gap_count, rank_order
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.manifest import SPLITS, Split, read_manifest
@@ -160,7 +160,7 @@ def _counts_table(counts: dict[Split, dict[str, int]]) -> str:
         rows.append([key, *(f"{counts[split][key]:,}" for split in SPLITS)])
     for label, key in (("MB of text", "text_bytes"), ("MB of tars", "tar_bytes")):
         rows.append([label, *(f"{counts[split][key] / 1e6:,.1f}" for split in SPLITS)])
-    return table_text([("", *SPLITS), *rows], right_from=1)
+    return format_table([("", *SPLITS), *rows], right_from=1)
 
 
 def _run(settings: InspectSettings) -> None:
@@ -176,7 +176,7 @@ def _run(settings: InspectSettings) -> None:
         f"({result.unknown_rate:.3%} unknown tokens):",
     )
     rows = [[name, *(f"{value:,.1f}" for value in values)] for name, values in result.statistics.items()]
-    console.print(table_text([("", "mean", "5%", "median", "95%"), *rows], right_from=1))
+    console.print(format_table([("", "mean", "5%", "median", "95%"), *rows], right_from=1))
     for example in result.examples:
         console.print(f"\nExample {example.number:,}, with its gaps in [[brackets]]:", style="bold")
         console.print(_highlight_gaps(example))

@@ -76,7 +76,7 @@ def read_manifest(folder: str) -> dict[str, Any]:
     return manifest
 
 
-def tars_of(manifest: Mapping[str, Any]) -> Iterator[Tar]:
+def list_tars(manifest: Mapping[str, Any]) -> Iterator[Tar]:
     """Yield the manifest's tars, the training tars first."""
     for split in SPLITS:
         columns = manifest["tars"][split]

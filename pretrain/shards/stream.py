@@ -10,9 +10,9 @@ import numpy as np
 
 from gapsum.io import storage
 from gapsum.runtime.errors import JobFailedError
-from gapsum.runtime.seeds import derived_seeds
-from pretrain.gaps.masking import Gaps, Masked, Masker
-from pretrain.shards.balance import assign_to_ranks, balanced_share, team_of
+from gapsum.runtime.seeds import derive_seeds
+from pretrain.gaps.masking import Gaps, MaskedExample, Masker
+from pretrain.shards.balance import assign_to_ranks, balanced_share, team_ranks
 from pretrain.shards.data_order import DataOrder, StepExamples, Stretch
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.manifest import Split
@@ -34,7 +34,7 @@ class _TeamBatch(NamedTuple):
     reads: list[_PendingRead]
 
 
-class Stream:
+class ExampleStream:
     """Reads and masks the examples of any step. The seed and the step decide them, and the number of ranks does not.
 
     `DataOrder` says which examples a step has. A team of ranks reads its share of them and chooses their gaps, and each
@@ -75,9 +75,9 @@ class Stream:
         """
         if self._read_threads:
             return range(rank, rank + 1)
-        return team_of(rank, ranks, self._batch_size)
+        return team_ranks(rank, ranks, self._batch_size)
 
-    def of_rank(self, step: int, rank: int, ranks: int) -> list[Masked]:
+    def rank_batch(self, step: int, rank: int, ranks: int) -> list[MaskedExample]:
         """Return one rank's masked examples for a step."""
         with self._lock:
             team_batch = self._start_team_batch(step, rank, ranks)
@@ -89,8 +89,8 @@ class Stream:
         indexes = self._divide_in_team(gaps, team)[team.index(rank)]
         return self._masker.apply_gaps(gaps.select(indexes))
 
-    def of_all_ranks(self, step: int, ranks: int) -> list[list[Masked]]:
-        """Return the `of_rank` of every rank, and read each team's examples only once."""
+    def all_rank_batches(self, step: int, ranks: int) -> list[list[MaskedExample]]:
+        """Return the `rank_batch` of every rank, and read each team's examples only once."""
         batches = []
         for team in dict.fromkeys(self.team(rank, ranks) for rank in range(ranks)):
             team_batch = self._start_team_batch(step, team[0], ranks)
@@ -98,7 +98,7 @@ class Stream:
             batches += [self._masker.apply_gaps(gaps.select(indexes)) for indexes in self._divide_in_team(gaps, team)]
         return batches
 
-    def training(self, step: int, positions: range) -> list[Masked]:
+    def training(self, step: int, positions: range) -> list[MaskedExample]:
         """Return the examples at any positions of a step's batch, with the same masks as the ranks get."""
         reads = self._start_reads("train", self._order.stretches(step, positions))
         return self._masker.apply_gaps(self._choose_gaps(reads, self._mask_seeds(step, positions)))
@@ -110,7 +110,7 @@ class Stream:
             for folder, weight in zip(self._folders, self._weights, strict=True)
         ]
 
-    def validation(self, max_examples: int, positions: range) -> list[Masked]:
+    def validation(self, max_examples: int, positions: range) -> list[MaskedExample]:
         """Return the validation examples at these positions.
 
         They and their masks are the same at every step and under every seed, so that losses can be compared.
@@ -124,7 +124,7 @@ class Stream:
                 stretches.append(Stretch(source, start, stop - start))
             folder_start += size
         reads = self._start_reads("validation", stretches)
-        return self._masker.apply_gaps(self._choose_gaps(reads, derived_seeds("validation", last=positions)))
+        return self._masker.apply_gaps(self._choose_gaps(reads, derive_seeds("validation", last=positions)))
 
     def _prefetch_after(self, step: int, rank: int, ranks: int) -> None:
         """Start the reads of the steps after `step`, and forget those of all other steps."""
@@ -160,7 +160,7 @@ class Stream:
 
     def _mask_seeds(self, step: int, positions: range) -> list[int]:
         """Return the seed of the masks of the example at each of these positions in a step's batch."""
-        return derived_seeds(self._seed, "mask", step, last=positions)
+        return derive_seeds(self._seed, "mask", step, last=positions)
 
     def _start_reads(self, split: Split, stretches: Iterable[Stretch]) -> list[_PendingRead]:
         """Return a read for each stretch. A remote read starts at once in a thread, and a local one when called."""

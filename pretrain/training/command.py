@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gapsum.commands.command import Command, imported_later
-from gapsum.commands.fetch import fetch_model
-from gapsum.commands.settings import deciding_values
+from gapsum.commands.settings import identity_values
 from gapsum.io import formats
+from gapsum.io.models.model_source import fetch_model
 from gapsum.model.family import load_architecture
 from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.training.job import TrainingJob
-from gapsum.training.progress import run_progress
+from gapsum.training.reporting.progress import run_progress
 from gapsum.training.resume import is_up_to_date, require_reachable_snapshots, start_identity
 from gapsum.training.run import RunFolder
 from gapsum.training.runner import run_job
@@ -37,7 +37,7 @@ class PretrainJob(TrainingJob):
 
     def __init__(self, plan: PretrainPlan, folders: Sequence[ShardFolder]) -> None:
         self.plan, self.folders = plan, folders
-        identity = deciding_values(plan.settings) | start_identity(plan.settings.init)
+        identity = identity_values(plan.settings) | start_identity(plan.settings.init)
         identity["shard_fingerprints"] = [folder.fingerprint for folder in folders]
         identity["tokenizer_fingerprint"] = folders[0].tokenizer_fingerprint
         super().__init__("pretrain", plan.settings, identity)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gapsum.model.resolve import resolve_model
 from gapsum.runtime.progress import warn
-from pretrain.gaps.masking import Masked, Masker, MaskingObjective
+from pretrain.gaps.masking import MaskedExample, Masker, MaskingObjective
 from pretrain.gaps.phrases import KEY_PHRASE
 from pretrain.shards.folder import ShardFolder
 from pretrain.training.settings import PretrainSettings
@@ -41,7 +41,7 @@ def masker_of(settings: PretrainSettings, tokenizer: AnyTokenizer) -> Masker:
     return Masker(objective_of(settings), tokenizer.word_starts(), pieces, marks)
 
 
-def warn_of_waste(settings: PretrainSettings, folders: Sequence[ShardFolder], sample: Sequence[Masked]) -> None:
+def warn_of_waste(settings: PretrainSettings, folders: Sequence[ShardFolder], sample: Sequence[MaskedExample]) -> None:
     """Warn if the lengths cut off much of a sample of examples, or if the run repeats its examples very often."""
     cut_tokens = sum(example.cut_tokens for example in sample)
     kept_tokens = sum(len(example.pair.source) + len(example.pair.target) for example in sample)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from gapsum.io import storage
-from gapsum.io.model_card import shown_name
+from gapsum.io.models.model_card import name_for_card
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.architecture import Architecture
 from gapsum.model.batches.budget import UNLIMITED, MicroBatchBudget
@@ -18,15 +18,15 @@ from gapsum.model.batches.pair import TokenizedPair
 from gapsum.model.family import FAMILIES, STOCK
 from gapsum.model.packed.network import PackedNetwork
 from gapsum.model.resolve import resolve_model
-from gapsum.model.search.beams import best_outputs
+from gapsum.model.search.beams import beam_search
 from gapsum.model.search.decoding import Decoding
 from gapsum.model.spec import Network
 from gapsum.training.distributed.world import World
 from gapsum.training.optim.schedules import InverseSqrtSchedule
 from gapsum.training.task import LossTerm, ParameterGroup, RankBatch, Task, ValidationResult, sum_losses_over_ranks
-from pretrain.gaps.masking import GAP_PARTS, Masked
+from pretrain.gaps.masking import GAP_PARTS, MaskedExample
 from pretrain.shards.folder import ShardFolder
-from pretrain.shards.stream import Stream
+from pretrain.shards.stream import ExampleStream
 from pretrain.training.objective import masker_of, warn_of_waste
 from pretrain.training.plan import PretrainPlan
 from tokenizer.ids import EOS, PAD
@@ -49,7 +49,9 @@ class PretrainTask(Task):
         self._tokenizer = load_tokenizer(folders[0].tokenizer_folder, folders[0].language)
         masker = masker_of(settings, self._tokenizer)
         self._end_token = masker.marks.target.after[0]
-        self._stream = Stream(folders, settings.weights, masker, settings.batch_size, settings.seed, settings.steps)
+        self._stream = ExampleStream(
+            folders, settings.weights, masker, settings.batch_size, settings.seed, settings.steps
+        )
         self._example_count = sum(folder.count("train") for folder in folders)
         self._corpus_names = _distinct_names(folders)
 
@@ -80,13 +82,13 @@ class PretrainTask(Task):
     # Train
 
     def load_batch(self, step: int, world: World, budget: MicroBatchBudget) -> RankBatch:
-        examples = self._stream.of_rank(step, world.rank, world.size)
+        examples = self._stream.rank_batch(step, world.rank, world.size)
         if world.is_first_rank and examples and not self._has_checked_for_waste:
             self._has_checked_for_waste = True
             warn_of_waste(self._settings, self._folders, examples)
         return self._make_batch(examples, budget)
 
-    def _make_batch(self, examples: Sequence[Masked], budget: MicroBatchBudget) -> RankBatch:
+    def _make_batch(self, examples: Sequence[MaskedExample], budget: MicroBatchBudget) -> RankBatch:
         pairs = [example.pair for example in examples]
         predictions = sum(len(pair.masked_labels) for pair in pairs)
         if self._has_gaps:
@@ -160,7 +162,7 @@ class PretrainTask(Task):
             end_tokens=(self._end_token,),
             target_tokens=min(_SAMPLE_TOKENS, self._settings.target_tokens),
         )
-        outputs = best_outputs(model.steps([pair.source for pair in pairs]), len(pairs), greedy)
+        outputs = beam_search(model.steps([pair.source for pair in pairs]), len(pairs), greedy)
         decode = self._tokenizer.decode
         return [
             {
@@ -174,7 +176,7 @@ class PretrainTask(Task):
     # Finish
 
     def card_sections(self) -> dict[str, str]:
-        corpora = ", ".join(map(shown_name, self._corpus_names))
+        corpora = ", ".join(map(name_for_card, self._corpus_names))
         objective = f"gaps chosen by `{self._settings.strategy}`" if self._has_gaps else "masked words"
         return {
             "Data": f"{self._example_count:,} unlabelled examples in the shards {corpora}, with {objective}.",

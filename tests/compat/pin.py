@@ -28,7 +28,7 @@ from prose import documents, write_corpus, write_jsonl
 from tiny import losses
 
 from cluster.ray_jobs.folder import JobFolder
-from cluster.ray_jobs.schedule import Schedule
+from cluster.ray_jobs.schedule import StageScheduler
 from gapsum.io import formats
 from pretrain import ShardFolder
 from tokenizer import Tokenizer
@@ -165,7 +165,7 @@ class Dashboard(http.server.BaseHTTPRequestHandler):
         job = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         folder = JobFolder(shlex.split(job["entrypoint"])[-1])
         folder.ask_to_cancel([0])
-        Schedule(folder, folder.plan(), cluster=None).advance()
+        StageScheduler(folder, folder.plan(), cluster=None).advance()
         self.send_response(200)
         self.end_headers()
         self.wfile.write(b"{}")

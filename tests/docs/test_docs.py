@@ -8,7 +8,7 @@ import flag_reference
 import pytest
 
 from gapsum import GapsumError
-from gapsum.commands.settings import flag_of, specs_of
+from gapsum.commands.settings import flag_of, setting_specs
 from gapsum.commands.table import COMMANDS, command_name, load, parse
 
 ROOT = Path(__file__).parents[2]
@@ -57,7 +57,7 @@ def check_fragment(arguments):
         arguments, inner = arguments[:end], arguments[end + 1 :]
         if inner not in ([], ["..."]):
             check_whole(inner)
-    flags = {flag_of(prefix + spec.name) for spec in specs_of(load(name).settings) for prefix in ("", "no_")}
+    flags = {flag_of(prefix + spec.name) for spec in setting_specs(load(name).settings) for prefix in ("", "no_")}
     assert {word.partition("=")[0] for word in arguments if word.startswith("--")} <= {*flags, "--help", "--config"}
 
 

@@ -21,7 +21,7 @@ from gapsum.io import migrations, storage
 from gapsum.records import read_documents
 from pretrain import CorpusSettings
 from pretrain.corpora import pages
-from pretrain.corpora.command import corpus_with
+from pretrain.corpora.command import corpus_with_workers
 from pretrain.corpora.job import CorpusJob
 from pretrain.sharding import sources
 from pretrain.sharding.job import ShardJob
@@ -60,7 +60,7 @@ class Job:
             patch.setattr(pages if self.is_corpus else sources, "read_documents", read)
             if self.is_corpus:
                 settings = {"language": "any", "min_words": 1} | settings
-                corpus_with(CorpusSettings(inputs=self.inputs, out=out, **settings), in_this_process)
+                corpus_with_workers(CorpusSettings(inputs=self.inputs, out=out, **settings), in_this_process)
             else:
                 make_shards(self.inputs, self.tokenizer, out, **settings)
 
@@ -255,7 +255,7 @@ def test_a_kill_at_any_point_of_the_upgrade_loses_nothing(job, monkeypatch):
         removals = itertools.count()
 
         def remove_until_killed(path, removals=removals, limit=limit):
-            if not path.endswith(".owner.json") and not storage.is_partial(path) and next(removals) >= limit:
+            if not path.endswith(".owner.json") and not storage.is_partial_file(path) and next(removals) >= limit:
                 raise KeyboardInterrupt
             remove(path)
 

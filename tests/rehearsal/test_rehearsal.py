@@ -8,7 +8,7 @@ import pytest
 import runtime
 from prose import documents, write_jsonl
 
-from cluster.planning.pass_time import pass_work
+from cluster.planning.micro_batch_time import micro_batch_work
 from gapsum.model.family import architecture_of_size
 
 pytestmark = pytest.mark.rehearsal
@@ -53,7 +53,7 @@ def assert_like_large(figures):
 
 def assert_planned_as_counted(figures, compiled):
     tokens, (source, target) = sum(figures["micro_batch"]), figures["micro_batch"]
-    planned = pass_work(architecture_of_size("large", 96_103), source, target, tokens, compiled)
+    planned = micro_batch_work(architecture_of_size("large", 96_103), source, target, tokens, compiled)
     assert planned.element_wise_bytes / tokens / 1e3 == pytest.approx(figures["element_wise_kb_by_token"], rel=0.05)
     if compiled:
         assert planned.kernels == pytest.approx(figures["graph_nodes"], rel=0.05)

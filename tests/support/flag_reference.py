@@ -4,7 +4,7 @@ from dataclasses import MISSING
 from pathlib import Path
 
 from gapsum.commands.help import by_topic, format_value, metavar_of
-from gapsum.commands.table import STAGES, load
+from gapsum.commands.table import COMMAND_GROUPS, load
 
 PAGE = Path(__file__).parents[2] / "docs/reference/flags.md"
 
@@ -38,7 +38,7 @@ def _tables(settings):
 def page():
     """Return the page. Flags or tables that an earlier command has in the same words are a link to that command."""
     lines, first_with = [_INTRODUCTION], {}
-    for stage, commands in STAGES.items():
+    for stage, commands in COMMAND_GROUPS.items():
         lines.append(f"## {stage}\n")
         for name, (_, summary) in commands.items():
             lines += [f"### `{name}`\n\n{summary}.\n\n| Flag | Meaning |\n|---|---|"]

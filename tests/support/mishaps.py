@@ -13,7 +13,7 @@ import time
 import traceback
 from pathlib import Path
 
-from gapsum.io import retries
+from gapsum.io.remote import retries
 
 PHASES = {
     "step": "gapsum.training.loop:Loop.train_step",

@@ -3,7 +3,7 @@
 from prose import write_corpus
 
 from gapsum.cli import main
-from pretrain.sharding.command import ShardSettings, shard_with
+from pretrain.sharding.command import ShardSettings, shard_with_workers
 
 
 class WorkersInThisProcess:
@@ -21,7 +21,7 @@ in_this_process = WorkersInThisProcess()
 def make_shards(corpus_path, tokenizer_folder, out, **settings):
     """Returns the ShardFolder. `tar_text_mb=0.02` makes several tars of a small corpus."""
     settings = ShardSettings(corpus=corpus_path, tokenizer=tokenizer_folder, out=out, **settings)
-    return shard_with(settings, in_this_process)
+    return shard_with_workers(settings, in_this_process)
 
 
 def small_tokenizer(folder):

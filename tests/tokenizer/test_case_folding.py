@@ -6,7 +6,7 @@ import pytest
 from shards import make_shards
 from transformers import AutoTokenizer
 
-from finetune.models.codec import load_codec
+from finetune.models.tokenization import load_model_tokenizer
 from gapsum.cli import main
 from gapsum.model.resolve import resolve_model
 from tokenizer import Tokenizer
@@ -35,7 +35,7 @@ def test_capitals_do_not_change_the_ids_here_in_transformers_or_in_shards(folded
 
 def test_a_summary_gets_the_documents_capitals(folded, small_tokenizer):
     def summary(folder, text):
-        return load_codec(resolve_model(folder)).decode_summary(Tokenizer.load(folder).encode(text), TEXT)
+        return load_model_tokenizer(resolve_model(folder)).decode_summary(Tokenizer.load(folder).encode(text), TEXT)
 
     assert summary(folded, "THE chief of nato's  iphone (paris)\nwho") == "The chief of NATO's iPhone (Paris)\nWho"
     assert summary(small_tokenizer, "the nato") == "the nato"

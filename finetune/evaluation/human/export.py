@@ -22,10 +22,10 @@ from finetune.evaluation.rows import PredictionRow
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
-from gapsum.io.folder import require_unused
+from gapsum.io.folder import require_unused_folder
 from gapsum.records import encoding_setting, format_location, read_records
-from gapsum.runtime.batching import grouped
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.batching import group_by
+from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
 
@@ -65,7 +65,7 @@ class HumanExportSettings(Settings):
 
 def human_export(settings: HumanExportSettings) -> str:
     """Write the study, and return the folder of the sheets, which is all that raters may see."""
-    require_unused(settings.out, "empty")
+    require_unused_folder(settings.out, "empty")
     rows = _read_systems(settings.systems, settings.encoding)
     questions = _read_questions(settings.questions, settings.encoding)
     first_system = next(iter(rows.values()))
@@ -219,7 +219,7 @@ def _html_form(key: StudyKey, rater: int, lines: Sequence[Mapping[str, str]]) ->
     from finetune.display.pages import render
 
     text_column = "summary" if key.task == "questions" else "document"
-    texts = grouped(lines, lambda line: line[text_column])
+    texts = group_by(lines, lambda line: line[text_column])
     letters = LETTERS[: len(key.systems)]
     page = render("finetune.evaluation.human", "form.html", task=key.task, rater=rater, texts=texts, letters=letters)
     return page.encode()
@@ -228,7 +228,7 @@ def _html_form(key: StudyKey, rater: int, lines: Sequence[Mapping[str, str]]) ->
 def _run(settings: HumanExportSettings) -> None:
     sheets_folder = human_export(settings)
     key_file = storage.join(settings.out, KEY_FILE)
-    print(redacted(f"Give each rater one file from {sheets_folder}, and keep {key_file} from them."))
+    print(redact(f"Give each rater one file from {sheets_folder}, and keep {key_file} from them."))
 
 
 COMMAND = Command(HumanExportSettings, _run)

@@ -18,7 +18,7 @@ from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
 from gapsum.records import encoding_setting
-from gapsum.runtime.batching import grouped
+from gapsum.runtime.batching import group_by
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json
 from gapsum.runtime.progress import warn
@@ -122,7 +122,7 @@ def _judgements(key: StudyKey, filled: FilledItems) -> Iterator[_Judgement]:
 
 def _system_results(systems: Sequence[str], judgements: Sequence[_Judgement]) -> dict[str, dict[str, Any]]:
     """Return each judged system's mean with its interval, and its paired test against the references."""
-    by_system = grouped(judgements, lambda judgement: judgement.system)
+    by_system = group_by(judgements, lambda judgement: judgement.system)
     document_means = {system: _document_means(by_system[system]) for system in systems if system in by_system}
     results = {}
     for system, means in document_means.items():
@@ -135,7 +135,7 @@ def _system_results(systems: Sequence[str], judgements: Sequence[_Judgement]) ->
 def _document_means(judgements: Iterable[_Judgement]) -> dict[str, float]:
     """Average over raters and questions within each document, since documents are the independent observations."""
     means = {}
-    for document, group in grouped(judgements, lambda judgement: judgement.document).items():
+    for document, group in group_by(judgements, lambda judgement: judgement.document).items():
         means[document] = statistics.fmean(judgement.value for judgement in group)
     return means
 
@@ -172,7 +172,7 @@ def _paired_t_test(scores: Mapping[str, float], other_scores: Mapping[str, float
 
 def _agreement(judgements: Iterable[_Judgement]) -> float | None:
     """Return how well raters agree when they judge the same summary, or answer the same question from it."""
-    groups = grouped(judgements, lambda judgement: (judgement.system, judgement.document, judgement.question))
+    groups = group_by(judgements, lambda judgement: (judgement.system, judgement.document, judgement.question))
     units = [[judgement.value for judgement in group] for group in groups.values()]
     return krippendorff_alpha(units)
 

@@ -23,10 +23,10 @@ from finetune.evaluation.support.passages import Passages, Wording, split_to_fit
 from finetune.evaluation.support.settings import DEFAULT_CHECKER, SUPPORT_THRESHOLD, UNCHECKED_KEY, WORDS_CHECKER
 from finetune.evaluation.support.stance import changed_stance
 from gapsum.model.device import resolve_device
-from gapsum.runtime.batching import batched
+from gapsum.runtime.batching import batches_of_at_least
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
-from gapsum.text.rouge import with_line_breaks
+from gapsum.text.rouge import replace_sentence_marks
 from gapsum.text.rouge_words import whole_words
 from gapsum.text.sentences import split_sentences
 
@@ -126,7 +126,7 @@ class Checker:
             return len(document)
 
         max_summaries = _BATCH_SUMMARIES[self._model.device.type] if self._model else 1
-        for batch in batched(pairs, document_length, _BATCH_CHARACTERS, max_summaries):
+        for batch in batches_of_at_least(pairs, document_length, _BATCH_CHARACTERS, max_summaries):
             yield from self._check_batch(batch)
 
     def _check_batch(self, pairs: Sequence[tuple[str, str]]) -> Iterator[dict[str, Any]]:
@@ -174,7 +174,7 @@ class Checker:
 
         summaries = []
         for document, summary in pairs:
-            texts = split_sentences(with_line_breaks(summary), self.language)
+            texts = split_sentences(replace_sentence_marks(summary), self.language)
             summaries.append([build_sentence(document, text) for text in texts if any(map(str.isalnum, text))])
         return summaries
 
@@ -213,7 +213,7 @@ def _set_entailments(model: "EntailmentModel", claims: Sequence[_Claim]) -> None
     retries = [
         (claim, chunk) for claim in reworded_failures for chunk in claim.passages.chunks if chunk != claim.evidence
     ]
-    for batch in batched(retries, chunk_length, _BATCH_CHARACTERS):
+    for batch in batches_of_at_least(retries, chunk_length, _BATCH_CHARACTERS):
         probabilities = model.probabilities([(chunk, claim.text) for claim, chunk in batch])
         for (claim, chunk), probability in zip(batch, probabilities, strict=True):
             if probability > max(claim.entailment, _CHUNK_THRESHOLD):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from finetune.evaluation.support.mentions import Mentions
-from gapsum.runtime.batching import fitting
+from gapsum.runtime.batching import batches_of_at_most
 from gapsum.text.rouge_words import mixed_stems, whole_words
 from gapsum.text.sentences import split_sentences
 from gapsum.text.stop_words import STOP_WORDS
@@ -63,7 +63,7 @@ class Passages:
     @functools.cached_property
     def chunks(self) -> list[str]:
         """Return the whole document as consecutive passages."""
-        groups = fitting(range(len(self._sentences)), self._token_counts.__getitem__, self._max_tokens)
+        groups = batches_of_at_most(range(len(self._sentences)), self._token_counts.__getitem__, self._max_tokens)
         return [self._join(indices, " ") for indices in groups]
 
     def find_evidence(self, claim: Wording) -> Evidence:

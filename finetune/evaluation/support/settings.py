@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from gapsum.commands.fetch import fetch_model
 from gapsum.commands.settings import Settings, setting
+from gapsum.io.models.model_source import fetch_model
 from gapsum.runtime.errors import GapsumError
 
 DEFAULT_CHECKER = "MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli"

@@ -23,7 +23,7 @@ EXTRA_WEIGHTS_PREFIX = "bertsum."
 _TYPES_WITH_4D_MASK = ("bert", "roberta", "xlm-roberta", "distilbert", "albert", "electra")
 
 
-def encoder_config(stored: Mapping[str, Any], positions: int, dropout: float | None = None) -> Any:
+def build_encoder_config(stored: Mapping[str, Any], positions: int, dropout: float | None = None) -> Any:
     """Return the transformers config for the `stored` values, with position embeddings for `positions` tokens."""
     values = dict(stored)
     try:
@@ -59,7 +59,7 @@ class SentenceEncoder(nn.Module):
             self.segments = nn.Embedding(2, self.model.get_input_embeddings().embedding_dim)
             nn.init.zeros_(self.segments.weight)  # With zeros, training starts from the pretrained model's outputs.
 
-    def load_start(self, folder: str) -> None:
+    def load_pretrained_weights(self, folder: str) -> None:
         """Load the weights of a pretrained encoder, or of a BERTSUM's encoder."""
         pretrained = _drop_pooler(load_pretrained(folder, "AutoModel"))
         pretrained_positions = _position_embeddings(pretrained)

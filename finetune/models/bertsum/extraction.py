@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from finetune.models.bertsum.codec import SentenceCodec
-from finetune.models.bertsum.models import Extractor
-from finetune.models.codec import EncodedText
+from finetune.models.bertsum.networks import Extractor
+from finetune.models.bertsum.tokenization import BertsumTokenizer
+from finetune.models.generation import read_ahead
 from finetune.models.long_documents import choose_sentences
 from finetune.models.summary import Summary, share_of_document
-from finetune.models.writer import read_ahead
+from finetune.models.tokenization import EncodedText
 from gapsum.model.batches.packing import PackedBatch, padded_groups
 from gapsum.model.batches.pair import TokenizedPair
 from gapsum.model.device import decoding_mode
@@ -31,7 +31,7 @@ class _ExtractorInput(NamedTuple):
 
 
 def extract_summaries(
-    model: Extractor, tokenizer: SentenceCodec, decoding: Decoding, documents: Iterable[str], *, cut: bool = False
+    model: Extractor, tokenizer: BertsumTokenizer, decoding: Decoding, documents: Iterable[str], *, cut: bool = False
 ) -> Iterator[Summary]:
     """Yield the extractive summary of each document, in order.
 
@@ -58,7 +58,7 @@ def extract_summaries(
                 "selected": [sentence_indices[index] for index in best],
                 "scores": [round(scores[index], 6) for index in best],
             }
-            yield Summary("\n".join(sentences_read[index] for index in best), share_read, details=extra_fields)
+            yield Summary("\n".join(sentences_read[index] for index in best), share_read, extra_fields=extra_fields)
 
 
 def best_sentences(
@@ -82,22 +82,22 @@ def best_sentences(
 
 
 def _encode_document(
-    sentences: Sequence[str], tokenizer: SentenceCodec, decoding: Decoding, cut: bool
+    sentences: Sequence[str], tokenizer: BertsumTokenizer, decoding: Decoding, cut: bool
 ) -> _ExtractorInput:
     """Encode what the model reads of a document: all its windows, its beginning, or sentences chosen to fit."""
     limit = decoding.input_tokens
     all_indices = range(len(sentences))
     if decoding.windows or not sentences:
         return _ExtractorInput(all_indices, list(tokenizer.encode_windows(sentences, limit)))
-    beginning = tokenizer.beginning(sentences, limit)
+    beginning = tokenizer.encode_sentences(sentences, limit)
     if cut or not beginning.cut:
         return _ExtractorInput(all_indices, [beginning])
 
     def count_tokens(sentence: str) -> int:
-        return len(tokenizer.beginning([sentence], limit).ids)
+        return len(tokenizer.encode_sentences([sentence], limit).ids)
 
     chosen_indices = sorted(choose_sentences(sentences, limit, count_tokens))
-    chosen = tokenizer.beginning([sentences[index] for index in chosen_indices], limit)
+    chosen = tokenizer.encode_sentences([sentences[index] for index in chosen_indices], limit)
     if len(chosen.ids) < limit // 2:  # The other sentences are too long to be read whole.
         return _ExtractorInput(all_indices, [beginning])
     return _ExtractorInput(chosen_indices, [chosen])

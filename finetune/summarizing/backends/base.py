@@ -6,9 +6,9 @@ from typing import Any
 
 from finetune.models.summary import Summary
 from finetune.summarizing.settings import ModelSettings
-from gapsum.commands.settings import flag_of, specs_of
-from gapsum.io.folder import require_same
-from gapsum.io.migrations import migrated_summary_row
+from gapsum.commands.settings import flag_of, setting_specs
+from gapsum.io.folder import require_same_settings
+from gapsum.io.migrations import migrate_summary_row
 from gapsum.model.resolve import Model
 from gapsum.runtime.errors import GapsumError
 
@@ -76,7 +76,7 @@ class Backend(ABC):
         """Raise if the job that writes `out` would continue with another model than its `stored` settings describe."""
         name = self.model.canonical_name
         if name.removesuffix("/model") != stored["model"].removesuffix("/model"):  # RUN and RUN/model are the same.
-            require_same(out, stored, {"model": name})
+            require_same_settings(out, stored, {"model": name})
         if stored.get("weights"):
             remedy = f"{self.model.name} has changed since that job began. Restore it, or choose another --out."
             self.model.require_unchanged(out, stored, _FINGERPRINT_KEYS, remedy)
@@ -86,12 +86,12 @@ class Backend(ABC):
 
     def needs_retry(self, row: Mapping[str, Any], stored: Mapping[str, Any]) -> bool:
         """Return whether a row of a job with these `stored` settings still lacks its answer."""
-        return migrated_summary_row(row, stored).get(ASK_AGAIN) is True
+        return migrate_summary_row(row, stored).get(ASK_AGAIN) is True
 
 
 def refuse_other_flags(settings: ModelSettings, usable: Collection[str], model_description: str) -> None:
     """Raise for any flag but the `usable` ones, since it would do nothing for this kind of model."""
-    for spec in specs_of(ModelSettings):
+    for spec in setting_specs(ModelSettings):
         if spec.name not in (*usable, "model") and getattr(settings, spec.name) != spec.default:
             raise GapsumError(f"{spec.label} does not apply to {settings.model}, which is {model_description}.")
 

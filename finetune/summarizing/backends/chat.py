@@ -12,7 +12,7 @@ from finetune.summarizing.backends.prompting import chat_messages, summary_from_
 from finetune.summarizing.settings import ModelSettings
 from gapsum.model.device import resolve_device
 from gapsum.model.resolve import Model
-from gapsum.runtime.batching import batched
+from gapsum.runtime.batching import batches_of_at_least
 from gapsum.runtime.errors import GapsumError
 
 _DEFAULT_PROMPT_TOKENS = 4096
@@ -105,7 +105,7 @@ class ChatBackend(Backend):
         """Yield each document's summary, in order. Several threads take turns on the one network."""
         limits = self._resolve_limits(settings)
         group_size = self.documents_per_batch[self._network.device.type]
-        for group in batched(documents, lambda _: 1, group_size):
+        for group in batches_of_at_least(documents, lambda _: 1, group_size):
             with self._lock:
                 summaries = self._summarize_group(group, limits, settings)
             yield from summaries
@@ -129,7 +129,7 @@ class ChatBackend(Backend):
 
         summaries = [Summary("")] * len(documents)
         shortest_first = sorted(prompts, key=total_tokens)
-        for batch in batched(shortest_first, total_tokens, _TOKENS_PER_BATCH[self._network.device.type]):
+        for batch in batches_of_at_least(shortest_first, total_tokens, _TOKENS_PER_BATCH[self._network.device.type]):
             answers = self._generate([prompts[index].ids for index in batch], limits.answer)
             for index, (answer, has_ended) in zip(batch, answers, strict=True):
                 if not has_ended:  # A model that always reasons may have kept on, although the prompt closed that.

@@ -16,9 +16,9 @@ from finetune.summarizing.backends.completions import Completion, correct_status
 from finetune.summarizing.backends.prompting import CUT_OFF_PROBLEM, chat_messages, summary_from_answer
 from finetune.summarizing.settings import ModelSettings
 from gapsum.io import storage
-from gapsum.io.folder import FILE_JOB_RECORD, folder_of_file_job, require_same
+from gapsum.io.folder import FILE_JOB_RECORD, file_job_folder, require_same_settings
 from gapsum.model.resolve import ENDPOINT_PREFIX, Model
-from gapsum.runtime.batching import batched
+from gapsum.runtime.batching import batches_of_at_least
 from gapsum.runtime.errors import GapsumError, JobFailedError, require_extra
 
 CONCURRENT_REQUESTS = 8
@@ -62,10 +62,10 @@ class EndpointBackend(Backend):
 
     def require_same_model(self, out: str, stored: Mapping[str, Any]) -> None:
         """Raise if the job that writes `out` was begun with another model, or on another server."""
-        require_same(out, stored, {"model": self.model.canonical_name})
-        record = storage.join(folder_of_file_job(out), FILE_JOB_RECORD)
+        require_same_settings(out, stored, {"model": self.model.canonical_name})
+        record = storage.join(file_job_folder(out), FILE_JOB_RECORD)
         remedy = f"Give that server as --endpoint. If the same model has moved, put its new address into {record}."
-        require_same(out, stored, self.identity(), remedy)
+        require_same_settings(out, stored, self.identity(), remedy)
 
     def require_intended_server(self, out: str, stored: Mapping[str, Any]) -> None:
         """Raise if a job that was begun on another server would send its documents to OpenAI, only by default."""
@@ -109,7 +109,7 @@ class EndpointBackend(Backend):
         """Yield each document's summary, in order, with several requests under way at a time."""
         self._refuse_unused_flags(settings)
         with ThreadPoolExecutor(CONCURRENT_REQUESTS) as pool:
-            for group in batched(documents, lambda _: 1, 8 * CONCURRENT_REQUESTS):
+            for group in batches_of_at_least(documents, lambda _: 1, 8 * CONCURRENT_REQUESTS):
                 yield from pool.map(lambda document: self._summarize_document(document, settings), group)
 
     def _summarize_document(self, document: str, settings: ModelSettings) -> Summary:
@@ -140,10 +140,12 @@ class EndpointBackend(Backend):
                 fault = error
         if _status_code(fault) in _REFUSAL_STATUSES:
             return Summary(
-                "", share_read=0.0, details={PROBLEM_FIELD: f"the server refused it: {self._describe_error(fault)}"}
+                "",
+                share_read=0.0,
+                extra_fields={PROBLEM_FIELD: f"the server refused it: {self._describe_error(fault)}"},
             )
         problem = f"the server gave no answer: {self._describe_error(fault)}"
-        return Summary("", share_read=0.0, details={PROBLEM_FIELD: problem, ASK_AGAIN: True})
+        return Summary("", share_read=0.0, extra_fields={PROBLEM_FIELD: problem, ASK_AGAIN: True})
 
     def _request_options(self, settings: ModelSettings) -> dict[str, Any]:
         """Return the sampling options of a request, without those that the server has refused.
@@ -194,7 +196,7 @@ class EndpointBackend(Backend):
         elif completion.is_finished:
             summary = summary_from_answer(completion.text, settings, share_read=share_read)
             truncation = {PROBLEM_FIELD: "the server cut the prompt"} if share_read < 1 else {}
-            return dataclasses.replace(summary, details=truncation | summary.details)
+            return dataclasses.replace(summary, extra_fields=truncation | summary.extra_fields)
         elif completion.hit_length_limit:
             problem = CUT_OFF_PROBLEM
         else:

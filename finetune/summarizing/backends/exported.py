@@ -13,7 +13,7 @@ from finetune.summarizing.backends.base import refuse_flag
 from finetune.summarizing.backends.seq2seq import Seq2SeqBackend
 from finetune.summarizing.settings import ModelSettings
 from gapsum.io import formats, storage
-from gapsum.io.model_source import EXPORT_FILE
+from gapsum.io.models.model_source import EXPORT_FILE
 from gapsum.model.resolve import Model
 from gapsum.model.search.decoding import Decoding
 from gapsum.runtime.errors import GapsumError, require_extra
@@ -85,11 +85,13 @@ class ExportedBackend(Seq2SeqBackend):
 
     def summarize(self, documents: Iterable[str], settings: ModelSettings) -> Iterator[Summary]:
         """Yield each document's summary, in order. The translator is safe to use from several threads."""
-        from finetune.models.writer import write_summaries
+        from finetune.models.generation import generate_summaries
 
         decoding = self._decoding_for_call(settings)
         searcher = _TranslatorSearcher(self._translator, self._tokens, self._ids, decoding, self._device.type)
-        return write_summaries(searcher, self._tokenizer, decoding, documents, long_documents=settings._long_documents)
+        return generate_summaries(
+            searcher, self._tokenizer, decoding, documents, long_documents=settings._long_documents
+        )
 
 
 # The search

@@ -9,16 +9,16 @@ from typing import Any
 
 from finetune.evaluation.support.checker import Checker
 from finetune.evaluation.support.kinds import checker_kind
-from finetune.models.bertsum.codec import SentenceCodec
-from finetune.models.codec import Codec, load_codec
+from finetune.models.bertsum.tokenization import BertsumTokenizer
 from finetune.models.decoding import (
     describe_decoding,
     read_decoding,
     require_positions,
     resolve_decoding,
-    warn_of_ignored,
+    warn_of_ignored_settings,
 )
 from finetune.models.summary import Summary
+from finetune.models.tokenization import ModelTokenizer, load_model_tokenizer
 from finetune.summarizing.backends.base import Backend, refuse_flag
 from finetune.summarizing.reranking import rerank_by_consensus, rerank_by_support
 from finetune.summarizing.settings import DEFAULT_CHOICE, ModelSettings
@@ -62,7 +62,7 @@ class Seq2SeqBackend(Backend):
         if self.cpu_fallback_warning:
             warn(self.cpu_fallback_warning)
         say(describe_decoding(self._decoding, extracts=self.extracts))
-        warn_of_ignored(self._decoding, self.model.name)
+        warn_of_ignored_settings(self._decoding, self.model.name)
 
     def load(self) -> None:
         """Load the tokenizer and the weights, and the fact checker if one is asked for."""
@@ -84,8 +84,8 @@ class Seq2SeqBackend(Backend):
                 "Restore the tokenizer that the model was trained with."
             )
 
-    def _load_tokenizer(self) -> Codec:
-        return load_codec(self.model, self.settings.language)
+    def _load_tokenizer(self) -> ModelTokenizer:
+        return load_model_tokenizer(self.model, self.settings.language)
 
     def _load_weights(self, input_tokens: int, target_tokens: int) -> None:
         """Put the network on its device, with positions for inputs and targets of these lengths."""
@@ -114,12 +114,12 @@ class Seq2SeqBackend(Backend):
 
     def summarize(self, documents: Iterable[str], settings: ModelSettings) -> Iterator[Summary]:
         """Yield each document's summary, in order. Several threads take turns on the one network."""
-        from finetune.models.writer import chunking_of
+        from finetune.models.generation import resolve_chunking
 
         decoding = self._decoding_for_call(settings)
         self._grow_positions(decoding)
         network = self._network
-        chunking = chunking_of(self._tokenizer, decoding)
+        chunking = resolve_chunking(self._tokenizer, decoding)
         summaries = self._run_network(network, decoding, documents, settings)
         while True:
             with self._lock:  # Decoding puts hooks on the network, so threads take turns.
@@ -141,11 +141,11 @@ class Seq2SeqBackend(Backend):
         self, network: Any, decoding: Decoding, documents: Iterable[str], settings: ModelSettings
     ) -> Iterator[Summary]:
         """Return an iterator that runs the network as it is advanced, and chooses among any candidates."""
-        from finetune.models.writer import write_summaries
+        from finetune.models.generation import generate_summaries
 
         if settings.choose == "support":
             documents, documents_to_check = itertools.tee(documents)
-        summaries = write_summaries(
+        summaries = generate_summaries(
             network,
             self._tokenizer,
             decoding,
@@ -180,17 +180,17 @@ class Seq2SeqBackend(Backend):
 class BertsumAbstractorBackend(Seq2SeqBackend):
     """Runs a BERTSUM abstractor, which is searched like any encoder-decoder."""
 
-    _tokenizer: SentenceCodec
+    _tokenizer: BertsumTokenizer
 
     def _resolve_decoding(self, settings: ModelSettings) -> Decoding:
         refuse_flag(settings, "chunk_tokens", "a BERTSUM")
         return super()._resolve_decoding(settings)
 
-    def _load_tokenizer(self) -> SentenceCodec:
-        return SentenceCodec(self.model.folder, self._decoding.language)
+    def _load_tokenizer(self) -> BertsumTokenizer:
+        return BertsumTokenizer(self.model.folder, self._decoding.language)
 
     def _build_network(self, positions: int, target_tokens: int) -> Any:
-        from finetune.models.bertsum.models import load_bertsum
+        from finetune.models.bertsum.networks import load_bertsum
 
         return load_bertsum(self.model, self._tokenizer.cls, target_tokens)
 

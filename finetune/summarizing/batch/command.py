@@ -16,9 +16,9 @@ from finetune.summarizing.batch.settings import SummarizeSettings
 from finetune.summarizing.settings import DEFAULT_CHOICE
 from finetune.summarizing.summarizer import SummaryWarnings, create_backend
 from gapsum.commands.command import Command
-from gapsum.io.folder import folder_of_file_job, require_same
+from gapsum.io.folder import file_job_folder, require_same_settings
 from gapsum.records import Rejected, find_files, is_pipe
-from gapsum.runtime.batching import as_they_arrive
+from gapsum.runtime.batching import batches_on_arrival
 from gapsum.runtime.output import print_json_lines
 from gapsum.runtime.progress import Progress
 
@@ -56,7 +56,7 @@ def resolve_defaults(settings: SummarizeSettings) -> SummarizeSettings:
         decided["choose"] = stored.get("choose") or DEFAULT_CHOICE
     if settings.choose == "support":
         decided["checker"] = settings.checker or stored.get("checker") or DEFAULT_CHECKER
-    require_same(str(settings.out), stored, decided)
+    require_same_settings(str(settings.out), stored, decided)
     return dataclasses.replace(settings, **decided)
 
 
@@ -76,7 +76,7 @@ def _stream_rows(settings: SummarizeSettings) -> Iterator[Row]:
     groups: Iterable[Iterable[Row]] = [rows]
     if any(is_pipe(path) for path in settings._inputs):
         # The backend reads ahead to fill its batches. From a pipe it gets only what has arrived, so no row must wait.
-        groups = as_they_arrive(rows, _MAX_ROWS_FROM_PIPE)
+        groups = batches_on_arrival(rows, _MAX_ROWS_FROM_PIPE)
     warnings = SummaryWarnings()
     for group in groups:
         rows_to_yield, rows_to_summarize = itertools.tee(group)
@@ -132,5 +132,5 @@ COMMAND = Command(
     kind=lambda settings: "ray" if settings.out else "model",
     workers_take_gpus=True,
     progress=summaries_progress,
-    owns_folder=lambda settings: settings.out and folder_of_file_job(settings.out),
+    owns_folder=lambda settings: settings.out and file_job_folder(settings.out),
 )

@@ -15,11 +15,11 @@ from finetune.summarizing.batch.settings import SummarizeSettings
 from finetune.summarizing.batch.workers import BATCH_CHARACTERS, FinishedBatch, RowBatch, summarize_batches
 from finetune.summarizing.summarizer import SummaryWarnings
 from gapsum.commands.command import JobProgress
-from gapsum.commands.settings import deciding_values
+from gapsum.commands.settings import identity_values
 from gapsum.io import formats, storage
-from gapsum.io.folder import FILE_JOB_RECORD, owned
+from gapsum.io.folder import FILE_JOB_RECORD, own_folder
 from gapsum.records import Rejected
-from gapsum.runtime.batching import batched
+from gapsum.runtime.batching import batches_of_at_least
 from gapsum.runtime.errors import StoppedError
 from gapsum.runtime.output import json_line
 from gapsum.runtime.progress import Progress, say, warn
@@ -42,7 +42,7 @@ class SummariesJob:
     def _open_output(self) -> SummariesFile:
         """Return the output, after checking that its stored rows came from the same settings and model."""
         out = str(self._settings.out)
-        output = SummariesFile(out, deciding_values(self._settings))
+        output = SummariesFile(out, identity_values(self._settings))
         if output.is_continued:
             self._backend.require_same_model(out, output.stored_settings)
         return output
@@ -50,7 +50,7 @@ class SummariesJob:
     def run(self, rows: Iterable[Row | Rejected]) -> None:
         """Own the job's folder, and summarize the rows that the file lacks."""
         try:
-            with handling_stop_signals(_raise_stop_signal), owned(self.output.folder):
+            with handling_stop_signals(_raise_stop_signal), own_folder(self.output.folder):
                 self.output = self._open_output()  # Another job may have owned the folder in between.
                 self._write(rows)
         except _StopSignal:
@@ -164,7 +164,7 @@ def _consecutive_batches(numbered_rows: Iterable[tuple[int, Row]], batch_size: i
         return len(row["document"])
 
     for _, consecutive in itertools.groupby(numbered_rows, rows_skipped):
-        for batch in batched(consecutive, characters, BATCH_CHARACTERS, batch_size):
+        for batch in batches_of_at_least(consecutive, characters, BATCH_CHARACTERS, batch_size):
             numbers, rows = zip(*batch, strict=True)
             yield RowBatch(numbers[0], list(rows))
 

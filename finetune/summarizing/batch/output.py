@@ -15,7 +15,7 @@ from typing import Any
 import orjson
 
 from gapsum.io import formats, storage
-from gapsum.io.folder import FILE_JOB_RECORD, folder_of_file_job, require_same
+from gapsum.io.folder import FILE_JOB_RECORD, file_job_folder, require_same_settings
 from gapsum.io.mirror import Mirror
 from gapsum.io.parts import PartStore
 from gapsum.records import open_stored
@@ -26,7 +26,7 @@ _PART_NAME = re.compile(r"(\d+)-(\d+)")
 
 def read_job_record(out: str) -> dict[str, Any] | None:
     """Return the record of the job that wrote the file `out`, or None if there is none."""
-    path = storage.join(folder_of_file_job(out), FILE_JOB_RECORD)
+    path = storage.join(file_job_folder(out), FILE_JOB_RECORD)
     return formats.SUMMARIES_JOB.read(path) if storage.exists(path) else None
 
 
@@ -39,7 +39,7 @@ class SummariesFile:
 
     def __init__(self, path: str, settings: Mapping[str, Any]) -> None:
         self.path = storage.absolute(path)
-        self.folder = folder_of_file_job(path)
+        self.folder = file_job_folder(path)
         self._parts = PartStore(storage.join(self.folder, "parts"), ".jsonl")
         self._replacements = PartStore(storage.join(self.folder, "replacements"), ".jsonl")
         # Both map the number of a part's first row to the number after its last. The parts that an interrupted job left
@@ -62,7 +62,7 @@ class SummariesFile:
         self.stored_settings: dict[str, Any] = stored["settings"] if stored else {}
         self.record: dict[str, Any] = formats.SUMMARIES_JOB.header | {"settings": settings, "rows": 0, "seconds": 0.0}
         if stored and self.is_continued:
-            require_same(path, stored["settings"], settings)
+            require_same_settings(path, stored["settings"], settings)
             self.record = stored
 
     def begin(self) -> None:

@@ -13,7 +13,7 @@ from finetune.data.rows import PROBLEM_FIELD
 from finetune.summarizing.backends.base import ASK_AGAIN
 from finetune.summarizing.batch.output import SummariesFile
 from finetune.summarizing.batch.rows import Row
-from gapsum.runtime.credentials import has_credentials, redacted
+from gapsum.runtime.credentials import has_credentials, redact
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import json_line
 
@@ -73,7 +73,7 @@ class ResumePlan:
         """Find a stored row's record in the input, and leave the row as it is or write it to the scratch file."""
         stored_file = stored.get("file") or ""
         if has_credentials(stored_file):  # An id may hold the URL of the row's file.
-            stored["id"] = stored["id"].replace(stored_file, redacted(stored_file))
+            stored["id"] = stored["id"].replace(stored_file, redact(stored_file))
         row = self._read_up_to(stored, position)
         if position != self.rows_read or row["id"] != stored.get("id") or row["line"] != stored.get("line"):
             self.needs_rewriting = True

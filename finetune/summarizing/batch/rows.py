@@ -95,4 +95,4 @@ def _build_row(record: InputExample, settings: SummarizeSettings) -> Row:
 def with_summary(row: Row, summary: Summary) -> Row:
     """Return a copy of the row with the summary as its `prediction`, and with the summary's other fields."""
     fields = {"prediction": summary.text, SHARE_READ: summary.share_read, HIT_LENGTH_LIMIT: summary.hit_length_limit}
-    return row | fields | summary.details
+    return row | fields | summary.extra_fields

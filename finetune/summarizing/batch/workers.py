@@ -117,7 +117,7 @@ def _summarize_on_ray(
         batch_bytes=2 * BATCH_CHARACTERS,
         stall_minutes=settings.stall_minutes,
         gpus=None if settings.device == "cpu" else gpus,
-        read_here=True,
+        read_in_driver=True,
     ) as run:
         for finished in run([batches]):
             store(finished)

@@ -12,7 +12,7 @@ from gapsum.commands.command import Command
 from gapsum.runtime.errors import GapsumError, require_extra
 from gapsum.runtime.machine import usable_cpus
 from gapsum.runtime.progress import say
-from gapsum.runtime.signals import on_signals
+from gapsum.runtime.signals import handling_signals
 
 
 def _serve(settings: ServeSettings) -> None:
@@ -39,7 +39,7 @@ def _serve(settings: ServeSettings) -> None:
         replicas = stack.enter_context(deploy_replicas(settings, threads=threads, gpus=gpus))
         server = http_server(settings, replicas)
         # uvicorn handles both signals while it runs, and raises them again when it has answered all requests.
-        with on_signals(server.handle_exit, signal.SIGINT, signal.SIGTERM), _listen(settings) as listener:
+        with handling_signals(server.handle_exit, signal.SIGINT, signal.SIGTERM), _listen(settings) as listener:
             host = f"[{settings.host}]" if ":" in settings.host else settings.host
             say(f"Serving at http://{host}:{settings.port}/summarize. Ctrl-C stops it.")
             server.run([listener])

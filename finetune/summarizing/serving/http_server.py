@@ -149,7 +149,7 @@ def _reply_body(summaries: list[Summary]) -> dict[str, Any]:
         SHARE_READ: [summary.share_read for summary in summaries],
         HIT_LENGTH_LIMIT: [summary.hit_length_limit for summary in summaries],
     }
-    problems = [summary.details.get(PROBLEM_FIELD) for summary in summaries]
+    problems = [summary.extra_fields.get(PROBLEM_FIELD) for summary in summaries]
     if any(problems):
         reply["problems"] = problems
     return reply

@@ -19,7 +19,7 @@ from finetune.models.summary import Summary
 from finetune.summarizing.serving.settings import ServeSettings
 from finetune.summarizing.summarizer import create_backend
 from gapsum.io import storage
-from gapsum.io.folder import lives_here, this_process
+from gapsum.io.folder import describe_this_process, is_alive_here
 from gapsum.runtime.errors import GapsumError, JobFailedError
 
 NO_REPLICA = "No replica of the model is running. Another is being started; try again shortly."
@@ -46,7 +46,7 @@ class Replica:
         self._backend = create_backend(settings)
         self._backend.load()
         self.summarize.set_max_batch_size(settings.max_batch)
-        storage.write_json(os.path.join(ready_folder, f"{os.getpid()}.json"), this_process())
+        storage.write_json(os.path.join(ready_folder, f"{os.getpid()}.json"), describe_this_process())
 
     @serve.batch(batch_wait_timeout_s=_BATCH_WAIT_SECONDS)
     async def summarize(self, requests: list[list[str]]) -> list[list[Summary]]:
@@ -78,9 +78,9 @@ class Replicas:
 
     def count_ready(self) -> int:
         """Count the replicas that have loaded the model and are alive. Ray Serve's own status lags by seconds."""
-        names = [name for name in storage.list_names(self._ready_folder) if not storage.is_partial(name)]
+        names = [name for name in storage.list_names(self._ready_folder) if not storage.is_partial_file(name)]
         processes = [storage.read_json(os.path.join(self._ready_folder, name)) for name in names]
-        return sum(bool(lives_here(process)) for process in processes)
+        return sum(bool(is_alive_here(process)) for process in processes)
 
     async def summarize(self, documents: list[str]) -> list[Summary]:
         """Return a replica's summaries, or raise `UnavailableError` if none can give them now."""

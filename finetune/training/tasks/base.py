@@ -12,8 +12,8 @@ from finetune.data.dataset import LabelledExample
 from finetune.evaluation.command import rouge_f1
 from finetune.evaluation.scoring import ScoringRules
 from finetune.evaluation.support.checker import Checker
-from finetune.models.card import USE
 from finetune.models.decoding import describe_decoding
+from finetune.models.model_card import USAGE_TITLE
 from finetune.models.spelling import UNKNOWN_MARK
 from finetune.models.summary import Summary
 from finetune.training.parts import DistributedParts
@@ -220,4 +220,4 @@ class FinetuneTask(Task):
         tester.test(models, world, stop_requested)
 
     def card_sections(self) -> dict[str, str]:
-        return data_and_score_sections(self.run) | {USE: self.usage_section()}
+        return data_and_score_sections(self.run) | {USAGE_TITLE: self.usage_section()}

@@ -9,13 +9,13 @@ import torch
 from torch import nn
 
 from finetune.data.dataset import LabelledExample
-from finetune.models.bertsum.codec import SentenceCodec
 from finetune.models.bertsum.design import BertsumDesign
-from finetune.models.bertsum.encoder import SentenceEncoder, encoder_config
+from finetune.models.bertsum.encoder import SentenceEncoder, build_encoder_config
 from finetune.models.bertsum.extraction import extract_summaries
 from finetune.models.bertsum.labels import OracleLabels
-from finetune.models.bertsum.models import Abstractor, Extractor, fill_from, save_bertsum
+from finetune.models.bertsum.networks import Abstractor, Extractor, load_bertsum_weights, save_bertsum
 from finetune.models.bertsum.presets import has_pretrained_encoder
+from finetune.models.bertsum.tokenization import BertsumTokenizer
 from finetune.models.decoding import save_decoding
 from finetune.models.summary import Summary
 from finetune.training.plan import RunPlan
@@ -44,12 +44,12 @@ class _BertsumTask(FinetuneTask):
         super().__init__(plan, start, splits, run)
         assert start.design is not None
         self.design = start.design
-        self.sentence_codec = SentenceCodec(resolve_model(run.tokenizer).folder, self.decoding.language)
-        self.tokenizer_fingerprint = self.sentence_codec.fingerprint
-        self._encoder_config = encoder_config(start.encoder, self.design.positions, self.settings.dropout)
+        self.bertsum_tokenizer = BertsumTokenizer(resolve_model(run.tokenizer).folder, self.decoding.language)
+        self.tokenizer_fingerprint = self.bertsum_tokenizer.fingerprint
+        self._encoder_config = build_encoder_config(start.encoder, self.design.positions, self.settings.dropout)
         # The saved config keeps its own dropout rates. Otherwise a model that was trained without dropout would seem
         # to have none to set.
-        self._saved_encoder_config = encoder_config(start.encoder, self.design.positions)
+        self._saved_encoder_config = build_encoder_config(start.encoder, self.design.positions)
 
         with torch.device("meta"):
             model = self._network(self._new_encoder())
@@ -64,7 +64,7 @@ class _BertsumTask(FinetuneTask):
         """Return the whole model around the encoder, with random weights for its own parts."""
 
     def _new_encoder(self) -> SentenceEncoder:
-        return SentenceEncoder(self._encoder_config, self.design, self.sentence_codec.cls)
+        return SentenceEncoder(self._encoder_config, self.design, self.bertsum_tokenizer.cls)
 
     def _footprint(self, model: nn.Module) -> MemoryFootprint:
         config = self._encoder_config
@@ -93,29 +93,29 @@ class _BertsumTask(FinetuneTask):
     def _load_init(self, model: Extractor | Abstractor) -> None:
         """Load the encoder from --init, and the other parts too if that is a BERTSUM of the same kind."""
         init = resolve_model(str(self.settings.init))
-        model.encoder.load_start(init.folder_with_weights)
+        model.encoder.load_pretrained_weights(init.folder_with_weights)
         model.encoder.require_usable(self.design.positions, init.name)
         earlier_design = BertsumDesign.of_model(init)
         if earlier_design and earlier_design.extracts == self.design.extracts:
-            fill_from(init.folder_with_weights, model, with_encoder=False)
+            load_bertsum_weights(init.folder_with_weights, model, with_encoder=False)
         elif isinstance(model, Abstractor):
-            model.copy_word_vectors()
+            model.copy_encoder_embedding()
 
     def micro_batches(self, pairs: Sequence[TokenizedPair], budget: MicroBatchBudget) -> list[PackedBatch]:
         """Group the pairs by length, since the encoder pads them."""
-        return [PackedBatch.of(group, self.sentence_codec.cls) for group in padded_groups(pairs, budget.tokens)]
+        return [PackedBatch.of(group, self.bertsum_tokenizer.cls) for group in padded_groups(pairs, budget.tokens)]
 
     def training_flops(self, source_tokens: int, target_tokens: int) -> float:
         """Return the FLOPs of training on one example of these lengths."""
         return self._flops_per_source_token * source_tokens + self._flops_per_target_token * target_tokens
 
     def filler(self) -> PackedBatch:
-        empty_sentence = np.array([self.sentence_codec.cls, self.sentence_codec.sep])
+        empty_sentence = np.array([self.bertsum_tokenizer.cls, self.bertsum_tokenizer.sep])
         batch = PackedBatch.of([TokenizedPair(empty_sentence, empty_sentence[:1])])
         return dataclasses.replace(batch, labels=torch.tensor([IGNORE_INDEX]))
 
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
-        self.sentence_codec.save(folder, self.decoding.input_tokens)
+        self.bertsum_tokenizer.save(folder, self.decoding.input_tokens)
         save_decoding(self.decoding, folder)
         save_bertsum(folder, weights, self._saved_encoder_config, self.design)
 
@@ -136,12 +136,12 @@ class ExtractiveBertsumTask(_BertsumTask):
 
     def make_batch(self, examples: Sequence[LabelledExample], budget: MicroBatchBudget) -> RankBatch:
         """Return a batch whose targets have a label for each sentence that fits: 1 if the oracle chooses it."""
-        codec = self.sentence_codec
+        tokenizer = self.bertsum_tokenizer
         pairs, cut_inputs = [], 0
         for example in examples:
-            sentences = codec.sentences(example.document)
-            source = codec.beginning(sentences, self.decoding.input_tokens)
-            sentence_numbers = np.arange(source.ids.count(codec.cls))
+            sentences = tokenizer.sentences(example.document)
+            source = tokenizer.encode_sentences(sentences, self.decoding.input_tokens)
+            sentence_numbers = np.arange(source.ids.count(tokenizer.cls))
             labels = np.isin(sentence_numbers, self._labels.of(example, sentences)).astype(int)
             pairs.append(TokenizedPair(np.array(source.ids), labels))
             cut_inputs += source.cut
@@ -154,17 +154,19 @@ class ExtractiveBertsumTask(_BertsumTask):
 
     def count_cut(self, examples: Sequence[LabelledExample]) -> tuple[int, int]:
         """Count without making a batch, which would search for the oracle's sentences."""
-        sources = (self.sentence_codec.source(example.document, self.decoding.input_tokens) for example in examples)
+        sources = (
+            self.bertsum_tokenizer.encode_source(example.document, self.decoding.input_tokens) for example in examples
+        )
         return sum(source.cut for source in sources), 0
 
     def predict(self, model: nn.Module, documents: Iterable[str]) -> Iterator[Summary]:
         assert isinstance(model, Extractor)
-        return extract_summaries(model, self.sentence_codec, self.decoding, documents, cut=self.settings.cut)
+        return extract_summaries(model, self.bertsum_tokenizer, self.decoding, documents, cut=self.settings.cut)
 
     def oracle(self, example: LabelledExample) -> Summary:
-        sentences = self.sentence_codec.sentences(example.document)
+        sentences = self.bertsum_tokenizer.sentences(example.document)
         chosen = self._labels.of(example, sentences)
-        return Summary("\n".join(sentences[number] for number in chosen), details={"selected": chosen})
+        return Summary("\n".join(sentences[number] for number in chosen), extra_fields={"selected": chosen})
 
 
 class AbstractiveBertsumTask(_BertsumTask, GenerativeTask):
@@ -172,7 +174,7 @@ class AbstractiveBertsumTask(_BertsumTask, GenerativeTask):
 
     def __init__(self, plan: RunPlan, start: ModelStart, splits: Splits, run: RunFolder) -> None:
         super().__init__(plan, start, splits, run)
-        self.codec = self.sentence_codec
+        self.tokenizer = self.bertsum_tokenizer
 
     def _network(self, encoder: SentenceEncoder) -> Abstractor:
         settings = self.settings

@@ -18,8 +18,8 @@ import torch
 from finetune.data.dataset import LabelledExample
 from finetune.evaluation.command import rouge_f1
 from finetune.evaluation.support.checker import Checker
+from finetune.models.generation import generate_summaries
 from finetune.models.summary import CANDIDATES
-from finetune.models.writer import write_summaries
 from finetune.training.parts import DistributedParts
 from finetune.training.plan import RunPlan
 from finetune.training.settings import CalibrateSettings
@@ -68,7 +68,9 @@ class CalibrationTask(Seq2SeqTask):
         scale = settings.rank_scale
         if scale is None:
             references = (example.references[0] for example in self.splits.sample())
-            lengths = [len(self.codec.target(reference, decoding.target_tokens).ids) for reference in references]
+            lengths = [
+                len(self.tokenizer.encode_target(reference, decoding.target_tokens).ids) for reference in references
+            ]
             mean_length = round(statistics.fmean(lengths or [1]))
             scale = _SCALE_PER_TOKEN * decoding.length_divisor(mean_length) / mean_length
         return BrioLoss(decoding.length_divisor, scale, settings.rank_margin)
@@ -123,12 +125,12 @@ class CalibrationTask(Seq2SeqTask):
             self._writing_model = self.family.spec(self.start.architecture, self.settings.init).network().to(device)
             self._writing_model.chunking = self.chunking
         documents = (example.document for example in examples)
-        summaries = write_summaries(
-            self._writing_model, self.codec, self.decoding, documents, long_documents="cut", candidates=self._search
+        summaries = generate_summaries(
+            self._writing_model, self.tokenizer, self.decoding, documents, long_documents="cut", candidates=self._search
         )
         texts_by_example = []
         for summary in summaries:
-            texts = (candidate["prediction"] for candidate in summary.details.get(CANDIDATES, ()))
+            texts = (candidate["prediction"] for candidate in summary.extra_fields.get(CANDIDATES, ()))
             texts_by_example.append(list(dict.fromkeys(texts)))
         return texts_by_example
 
@@ -166,18 +168,18 @@ class CalibrationTask(Seq2SeqTask):
     # Train
 
     def load_batch(self, step: int, world: World, budget: MicroBatchBudget) -> RankBatch:
-        codec, decoding = self.codec, self.decoding
+        tokenizer, decoding = self.tokenizer, self.decoding
         indexes = self.splits.batch_indexes(step, world.share(self.splits.batch_size))
         ranked_examples = []
         counts = {"tokens": 0, "cut_inputs": 0, "cut_targets": 0}
         for index, example in zip(indexes, self.splits.examples("train", indexes), strict=True):
             candidates: RankedCandidates = orjson.loads(zlib.decompress(self._compressed_candidates[index]))
-            source = codec.source(example.document, decoding.input_tokens, decoding.prefix)
-            reference = codec.target(example.references[0], decoding.target_tokens)
+            source = tokenizer.encode_source(example.document, decoding.input_tokens, decoding.prefix)
+            reference = tokenizer.encode_target(example.references[0], decoding.target_tokens)
             # The model has learnt to separate sentences as the references do.
             separator = "\n" if "\n" in example.references[0].strip() else " "
             texts = [text.replace("\n", separator) for text, _ in candidates]
-            targets = [np.array(codec.target(text, decoding.target_tokens).ids) for text in texts]
+            targets = [np.array(tokenizer.encode_target(text, decoding.target_tokens).ids) for text in texts]
             qualities = [quality for _, quality in candidates]
 
             ranked = RankedExample(np.array(source.ids), np.array(reference.ids), targets, qualities)

@@ -9,13 +9,13 @@ import numpy as np
 from torch import nn
 
 from finetune.data.dataset import LabelledExample
-from finetune.models.card import transformers_use
-from finetune.models.codec import Codec, load_codec
-from finetune.models.decoding import save_decoding, warn_of_ignored
+from finetune.models.decoding import save_decoding, warn_of_ignored_settings
+from finetune.models.generation import generate_summaries, resolve_chunking
 from finetune.models.generation_config import config_with_decoding
 from finetune.models.long_documents import LongDocuments
+from finetune.models.model_card import transformers_usage_section
 from finetune.models.summary import Summary
-from finetune.models.writer import chunking_of, write_summaries
+from finetune.models.tokenization import ModelTokenizer, load_model_tokenizer
 from finetune.training.plan import RunPlan
 from finetune.training.splits import Splits
 from finetune.training.start import ModelStart
@@ -35,7 +35,7 @@ from gapsum.training.task import RankBatch
 class GenerativeTask(FinetuneTask):
     """Trains a model that writes its summaries token by token, with cross-entropy on the references."""
 
-    codec: Codec
+    tokenizer: ModelTokenizer
 
     @abstractmethod
     def micro_batches(self, pairs: Sequence[TokenizedPair], budget: MicroBatchBudget) -> list[Any]:
@@ -46,9 +46,11 @@ class GenerativeTask(FinetuneTask):
         """Return the FLOPs of training on one example of these lengths."""
 
     def make_batch(self, examples: Sequence[LabelledExample], budget: MicroBatchBudget) -> RankBatch:
-        codec, decoding = self.codec, self.decoding
-        sources = [codec.source(example.document, decoding.input_tokens, decoding.prefix) for example in examples]
-        targets = [codec.target(example.references[0], decoding.target_tokens) for example in examples]
+        tokenizer, decoding = self.tokenizer, self.decoding
+        sources = [
+            tokenizer.encode_source(example.document, decoding.input_tokens, decoding.prefix) for example in examples
+        ]
+        targets = [tokenizer.encode_target(example.references[0], decoding.target_tokens) for example in examples]
         pairs = [
             TokenizedPair(np.array(source.ids), np.array(target.ids))
             for source, target in zip(sources, targets, strict=True)
@@ -65,14 +67,16 @@ class GenerativeTask(FinetuneTask):
         )
 
     def count_unknown(self, examples: Sequence[LabelledExample]) -> int:
-        codec, limit = self.codec, self.decoding.target_tokens
-        return sum(codec.unknown in codec.target(example.references[0], limit).ids for example in examples)
+        tokenizer, limit = self.tokenizer, self.decoding.target_tokens
+        return sum(
+            tokenizer.unknown in tokenizer.encode_target(example.references[0], limit).ids for example in examples
+        )
 
     def predict(self, model: nn.Module, documents: Iterable[str]) -> Iterator[Summary]:
         assert isinstance(model, Network)
         decoding = dataclasses.replace(self.decoding, input_tokens=self.start.test_window)
         long_documents: LongDocuments = "cut" if self.settings.cut else "select"
-        return write_summaries(model, self.codec, decoding, documents, long_documents=long_documents)
+        return generate_summaries(model, self.tokenizer, decoding, documents, long_documents=long_documents)
 
 
 class Seq2SeqTask(GenerativeTask):
@@ -81,10 +85,10 @@ class Seq2SeqTask(GenerativeTask):
     def __init__(self, plan: RunPlan, start: ModelStart, splits: Splits, run: RunFolder) -> None:
         super().__init__(plan, start, splits, run)
         settings = plan.settings
-        warn_of_ignored(self.decoding, str(settings.init))
+        warn_of_ignored_settings(self.decoding, str(settings.init))
         self.family = FAMILIES[start.family]
         vocabulary = run.tokenizer if self.family.has_own_vocabulary else str(settings.init)
-        self.codec = load_codec(resolve_model(vocabulary), start.language)
+        self.tokenizer = load_model_tokenizer(resolve_model(vocabulary), start.language)
         self.spec = self.family.spec(
             start.architecture,
             settings.init,
@@ -93,8 +97,8 @@ class Seq2SeqTask(GenerativeTask):
             settings.lora,
             plan.model.decoder_layers,
         )
-        self.chunking = chunking_of(self.codec, self.decoding)
-        self.tokenizer_fingerprint = self.codec.fingerprint
+        self.chunking = resolve_chunking(self.tokenizer, self.decoding)
+        self.tokenizer_fingerprint = self.tokenizer.fingerprint
         self.footprint = self.spec.footprint(self.decoding.encoder_positions)
 
     def build_model(self, resuming: bool) -> nn.Module:
@@ -116,11 +120,11 @@ class Seq2SeqTask(GenerativeTask):
         return of_first_chunk + further_chunks * self.spec.training_flops(chunking.tokens, 0)
 
     def usage_section(self) -> str:
-        return transformers_use(self._saved_decoding())
+        return transformers_usage_section(self._saved_decoding())
 
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
         decoding = self._saved_decoding()
-        self.codec.save(folder, decoding.encoder_positions)
+        self.tokenizer.save(folder, decoding.encoder_positions)
         save_decoding(decoding, folder)
         self.spec.save(folder, weights)
         config_path = storage.join(folder, "config.json")

@@ -21,7 +21,7 @@ from torch.nn import functional
 
 from gapsum.model.batches.budget import MicroBatchBudget, StaticShape
 from gapsum.model.batches.pair import TokenizedPair, Tokens
-from gapsum.runtime.batching import fitting
+from gapsum.runtime.batching import batches_of_at_most
 
 # A token with this label adds nothing to the loss, as in torch and transformers.
 IGNORE_INDEX = -100
@@ -232,7 +232,7 @@ def packed_batches(pairs: Sequence[TokenizedPair], budget: MicroBatchBudget, sta
 
 def packed_groups(pairs: Sequence[TokenizedPair], max_tokens: int) -> Iterable[list[TokenizedPair]]:
     """Split examples, in their order, into groups of at most `max_tokens`. A larger example is a group alone."""
-    return fitting(pairs, lambda pair: len(pair.source) + len(pair.target), max_tokens)
+    return batches_of_at_most(pairs, lambda pair: len(pair.source) + len(pair.target), max_tokens)
 
 
 def padded_groups(pairs: Sequence[TokenizedPair], max_tokens: int) -> Iterator[list[TokenizedPair]]:

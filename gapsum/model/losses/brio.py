@@ -23,7 +23,7 @@ from gapsum.model.batches.packing import CustomLoss, PackedBatch, PackedSequence
 from gapsum.model.batches.pair import TokenizedPair, Tokens
 from gapsum.model.losses.cross_entropy import token_losses
 from gapsum.model.spec import ModelSpec
-from gapsum.runtime.batching import fitting
+from gapsum.runtime.batching import batches_of_at_most
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class BrioLoss:
         For such a batch, a network returns two sums: the ranking loss, and the references' cross-entropy.
         """
         longest_first = sorted(examples, key=lambda example: -len(example.source))
-        groups = fitting(longest_first, lambda example: example.size, max_tokens)
+        groups = batches_of_at_most(longest_first, lambda example: example.size, max_tokens)
         return (self._micro_batch(spec, group) for group in groups)
 
     def _micro_batch(self, spec: ModelSpec, examples: Sequence[RankedExample]) -> PackedBatch:

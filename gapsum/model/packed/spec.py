@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from gapsum.io.model_source import local_folder, read_config
+from gapsum.io.models.model_source import local_folder, read_config
 from gapsum.model.architecture import Architecture
 from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.model.batches.packing import PackedBatch, packed_batches

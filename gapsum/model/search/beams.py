@@ -59,7 +59,7 @@ Continuation = tuple[float, int, int, float]
 Proposer = Callable[[Tensor, Tensor, list[int]], Sequence[Sequence[Iterable[Continuation]]]]
 
 
-def best_outputs(decoder: DecoderState, document_count: int, decoding: Decoding) -> list[list[int]]:
+def beam_search(decoder: DecoderState, document_count: int, decoding: Decoding) -> list[list[int]]:
     """Run beam search, and return the tokens of each document's best sequence, without the start and end token."""
     scorer = NextTokenScorer(decoder.logits, decoding, decoder.device)
     propose = functools.partial(_propose_top_k, scorer, decoding)

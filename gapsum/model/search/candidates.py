@@ -20,7 +20,7 @@ from gapsum.model.search.next_token import NextTokenScorer
 _Proposals = list[list[list[Continuation]]]
 
 
-def candidate_outputs(
+def generate_candidates(
     decoder: DecoderState, sources: Sequence[Sequence[int]], decoding: Decoding, search: CandidateSearch
 ) -> list[list[SearchOutput]]:
     """Return each source's candidates, in the order of their groups.

@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch import nn
 
-from gapsum.io.model_source import read_config
+from gapsum.io.models.model_source import read_config
 from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.model.stock.network import count_linear_weights, text_encoder_of
 from gapsum.runtime.errors import GapsumError

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from gapsum.io.model_source import local_folder, read_config
+from gapsum.io.models.model_source import local_folder, read_config
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.model.batches.packing import IGNORE_INDEX, PackedBatch, packed_groups, padded_groups

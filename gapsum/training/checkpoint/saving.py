@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from gapsum.io import formats, storage
-from gapsum.io.tensor_file import StoredTensor, header, joined, neighbours, read_flat
+from gapsum.io.tensor_file import StoredTensor, encode_header, group_adjacent, join_adjacent, read_flat
 from gapsum.model.weights import persistent_buffers
 from gapsum.runtime.errors import DivergedError, GapsumError, JobFailedError
 from gapsum.runtime.progress import warn
@@ -197,7 +197,7 @@ class _PartWriter:
         self._open_file = contextlib.ExitStack()
         with self._recording_failure():
             self._file: IO[bytes] = self._open_file.enter_context(storage.writing(path))
-        self._write(header(shapes))
+        self._write(encode_header(shapes))
 
     def add(self, name: str, tensor: Tensor) -> None:
         """Append a whole tensor in fp32. One that is not finite makes the part fail."""
@@ -292,8 +292,8 @@ def load_checkpoint(engine: Engine, checkpoint: Checkpoint) -> None:
     tensors = {tensor.name: tensor for tensor in _state_tensors(engine)}
     stored = world.run_on_all_ranks(lambda: _select_stored(tensors, all_stored, checkpoint.folder))
 
-    tensors_by_chunk = neighbours(stored)
-    chunks = [joined(chunk_tensors) for chunk_tensors in tensors_by_chunk]
+    tensors_by_chunk = group_adjacent(stored)
+    chunks = [join_adjacent(chunk_tensors) for chunk_tensors in tensors_by_chunk]
     readers = _assign_to_ranks([chunk.size for chunk in chunks], world.size)
     own_chunks = [chunk for chunk, reader in zip(chunks, readers, strict=True) if reader == world.rank]
 

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from gapsum.io import storage
 from gapsum.io.folder import stacks_folder
 from gapsum.runtime.errors import GapsumError, JobFailedError
-from gapsum.runtime.progress import duration, say
+from gapsum.runtime.progress import format_duration, say
 from gapsum.runtime.pulse import PULSE
 
 # Starting, compiling, saving, validating and testing may take this many times --stall-minutes.
@@ -99,8 +99,8 @@ class _Watchdog:
         else:
             cause = f"Every rank answers; {self._describe_ranks(self._suspect_ranks())} may be the cause."
         say(
-            f"gapsum: No progress for {duration(idle_seconds)}. {cause} The ranks' stacks are in {self._folder}. "
-            "The same command continues from the last checkpoint; --stall-minutes sets the limit."
+            f"gapsum: No progress for {format_duration(idle_seconds)}. {cause} The ranks' stacks are in "
+            f"{self._folder}. The same command continues from the last checkpoint; --stall-minutes sets the limit."
         )
 
     def _suspect_ranks(self) -> list[int]:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, Protocol
 
 from gapsum.io import formats, storage
-from gapsum.runtime.credentials import has_credentials, redacted_values
+from gapsum.runtime.credentials import has_credentials, redact_values
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
 from gapsum.training.run import RunFolder
@@ -163,4 +163,4 @@ _CLIENTS: dict[str, Callable[[RunFolder, str | None], _TrackerClient]] = {"wandb
 
 
 def _settings_without_credentials(run: RunFolder) -> dict[str, Any]:
-    return redacted_values(run.settings)
+    return redact_values(run.settings)

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from gapsum.model.memory import HardwareLayout, MemoryFootprint
-from gapsum.runtime.devices import tflops_of
+from gapsum.runtime.devices import known_tflops
 from gapsum.runtime.machine import usable_memory
 from gapsum.training.distributed.async_all_reduce import DeviceTimestamp
 from gapsum.training.distributed.world import World
@@ -59,7 +59,7 @@ def peak_flops(device: torch.device, bf16: bool = True) -> float:
     """
     on_gpu = device.type == "cuda"
     uses_bf16 = on_gpu and bf16
-    if uses_bf16 and (tflops := tflops_of(torch.cuda.get_device_name(device))):
+    if uses_bf16 and (tflops := known_tflops(torch.cuda.get_device_name(device))):
         return tflops * 1e12
 
     size = 8192 if on_gpu else 1024

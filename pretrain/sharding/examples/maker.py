@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gapsum.runtime.batching import batched
+from gapsum.runtime.batching import batches_of_at_least
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.sentences import check_language, spaced_sentences
 from pretrain.gaps.example import CUSTOM, SCORED_STRATEGIES, Example
@@ -84,7 +84,7 @@ class ExampleMaker:
 
     def windows(self, texts: Sequence[str]) -> Iterator[Windows]:
         """Yield the windows of a batch of documents at a time."""
-        return map(self._make_windows, batched(texts, len, _BATCH_CHARACTERS))
+        return map(self._make_windows, batches_of_at_least(texts, len, _BATCH_CHARACTERS))
 
     def _make_windows(self, texts: Sequence[str]) -> Windows:
         """Tokenize the documents, divide them into windows, and score the sentences of each window."""

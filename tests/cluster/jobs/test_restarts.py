@@ -7,7 +7,7 @@ import pytest
 
 from cluster.jobs.restarts import FailedAttempt, RestartCounts, decide_restart, saved_work
 from cluster.jobs.stage import Stage
-from gapsum.io.folder import owned
+from gapsum.io.folder import own_folder
 
 TIME, PREEMPTION = "time limit", "preemption"
 
@@ -56,7 +56,7 @@ def test_what_follows_a_failed_attempt(tmp_path, facts, code, stopped_by, before
         (tmp_path / "config.json").write_text(
             json.dumps({"format": "gapsum-run", "format_version": 1, "diverged": True})
         )
-    with owned(folder) if "owned" in facts else contextlib.nullcontext():
+    with own_folder(folder) if "owned" in facts else contextlib.nullcontext():
         decided, message = decide_restart(stage, attempt, counts, max_restarts=2)
     assert (decided, counts) == (state, RestartCounts(*after)) and words in message
 

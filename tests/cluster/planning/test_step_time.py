@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from cluster import PlanSettings, plan
 from cluster.planning import exchange_time
 from cluster.planning import step_time as planning_step_time
-from cluster.planning.pass_time import DeviceRates, pass_work
+from cluster.planning.micro_batch_time import DeviceRates, micro_batch_work
 from cluster.planning.step_time import RankRates, Workload, step_time
 from gapsum import GapsumError
 from gapsum.cli import main
@@ -52,7 +52,7 @@ def step(ranks, stage, work=EVEN, nodes=1, rates=RATES, optimizer="adafactor"):
 
 def pass_seconds(examples):
     """The rehearsal's test holds the counted bytes and kernels to what a real pass launches."""
-    counted = pass_work(LARGE, 214, 126, examples * 340, compiled=True)
+    counted = micro_batch_work(LARGE, 214, 126, examples * 340, compiled=True)
     attention = 6 * 16 * 1024 * (2 * 214**2 + 126**2 + 2 * 126 * 214)
     arithmetic = examples * ((EXAMPLE_FLOPS - attention) / 6e14 + attention / 1e14)
     return arithmetic + counted.element_wise_bytes / 2e12 + counted.kernels * 2e-6

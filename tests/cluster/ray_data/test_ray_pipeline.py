@@ -16,7 +16,7 @@ from sockets import listeners
 
 from cluster.ray_data.pipeline import ray_pipeline
 from cluster.ray_data.session import ray_session
-from gapsum.io import retries
+from gapsum.io.remote import retries
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.machine import usable_cpus
 

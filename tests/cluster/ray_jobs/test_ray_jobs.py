@@ -21,10 +21,10 @@ from cluster.ray_jobs.api import dashboard_address, job_details
 from cluster.ray_jobs.executor import RayExecutor
 from cluster.ray_jobs.folder import BEGUN, STOP, AttemptFolder, AttemptResult, JobFolder, JobPlan, RayStage
 from cluster.ray_jobs.node import Launch, run_on_node
-from cluster.ray_jobs.schedule import Schedule
+from cluster.ray_jobs.schedule import StageScheduler
 from gapsum import GapsumError
 from gapsum.cli import main
-from gapsum.io.folder import owned
+from gapsum.io.folder import own_folder
 from gapsum.runtime.errors import JobFailedError
 
 
@@ -183,7 +183,7 @@ class Bench:
     def __init__(self, *stages, at_once=16, max_restarts=3):
         self.folder, self.launched, self.results, self.lacking = JobFolder(os.path.abspath("job")), {}, {}, None
         self.folder.save_plan(JobPlan(working_folder=".", at_once=at_once, max_restarts=max_restarts, stages=stages))
-        self.schedule = Schedule(self.folder, self.folder.plan(), self)
+        self.schedule = StageScheduler(self.folder, self.folder.plan(), self)
         self.schedule.advance()
 
     def launch(self, work, start):
@@ -241,7 +241,7 @@ def test_what_would_fail_again_is_not_restarted(tmp_path):
 def test_a_folder_that_a_lost_start_still_holds_is_tried_again(tmp_path):
     bench = Bench(work("a", folder=str(tmp_path)))
     bench.end("a", None)
-    with owned(str(tmp_path)):
+    with own_folder(str(tmp_path)):
         assert bench.end("a", 2) == ["waiting"]
     assert bench.end("a", 2) == ["failed"]
 
@@ -284,7 +284,7 @@ def test_states_when_the_driver_has_gone(dashboard, closed_address):
 
     assert states("PENDING") == ["waiting"] * 2
     folder.save_states(["finished", "running"])
-    with owned(folder.path):
+    with own_folder(folder.path):
         assert states(None, closed_address) == ["finished", "running"]
     assert [states(status)[1] for status in ("FAILED", "STOPPED", None)] == ["failed", "cancelled", "unknown"]
     assert states(None, closed_address) == ["finished", "unknown"]

@@ -10,7 +10,7 @@ from prose import documents, write_corpus, write_jsonl
 from tiny import TINY, flags, losses
 
 from cluster.jobs.resources import Resources, time_in_seconds
-from cluster.jobs.stage import check_stages, expanded, resolve_resources
+from cluster.jobs.stage import check_stages, expand_stages, resolve_resources
 from cluster.recipes.recipe import recipe_stages, shipped_recipes
 from gapsum import GapsumError
 from gapsum.cli import main
@@ -243,7 +243,7 @@ def test_for_a_scheduler_a_sweep_becomes_its_cells(tmp_path, dataset):
     after = ["curve"]
     """
     stages = [
-        resolve_resources(s, Resources(nodes=3, gpus=8)) for s in expanded(stages_of(tmp_path, text), record=False)
+        resolve_resources(s, Resources(nodes=3, gpus=8)) for s in expand_stages(stages_of(tmp_path, text), record=False)
     ]
     _, one, other, gather, last = stages
     assert (one.after, other.after, gather.after, last.after) == (

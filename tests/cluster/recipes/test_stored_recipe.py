@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from prose import write_corpus
 
-from cluster.jobs.stage import expanded
+from cluster.jobs.stage import expand_stages
 from cluster.jobs.submission import Submission
 from cluster.recipes import recipe
 from cluster.recipes.recipe import recipe_stages
@@ -177,6 +177,6 @@ def test_the_cells_of_a_submitted_sweep_count_as_its_stage(shipped, capsys):
     sweep = stage("curve", "sweep pairs.jsonl --init scratch --examples 2 --out {out}/curve", "vocabulary")
     shipped.write_text(vocabulary() + sweep + vocabulary("last", "last", after=["curve"]))
     out = os.path.abspath("out")
-    Submission.of(out, "local", expanded(recipe_stages("demo", out, []), record=True), {}).save()
+    Submission.of(out, "local", expand_stages(recipe_stages("demo", out, []), record=True), {}).save()
     assert main(["tokenizer", "train", "text.jsonl", "--out=out/last", "--vocab-size=1000", "--fit-vocab-size"]) == 0
     assert run("demo", "--dry-run") == 0, capsys.readouterr().err

@@ -10,7 +10,7 @@ from prose import write_jsonl
 
 from finetune.data import source
 from gapsum.cli import main
-from gapsum.io import model_source
+from gapsum.io.models import model_source
 
 ROWS = [{"document": f"Bill {number}. It passes.", "summary": "It passes."} for number in range(12)]
 

@@ -18,9 +18,9 @@ from finetune.evaluation.statistics import bootstrap_intervals, paired_p_values
 from gapsum.cli import main
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
-from gapsum.text.rouge import KINDS
+from gapsum.text.rouge import ROUGE_TYPES
 
-JUDGE = RougeScorer(KINDS, use_stemmer=True)
+JUDGE = RougeScorer(ROUGE_TYPES, use_stemmer=True)
 
 
 def system(seed, count=12):
@@ -35,7 +35,7 @@ def test_means_equal_rouge_scores_and_an_empty_prediction_counts_as_zero():
     result = score_rows(rows, split_sentences=False)
     assert (result["count"], result["empty_predictions"]) == (14, 2)
     scores = [JUDGE.score(row["reference"], row["prediction"]) for row in rows[:12]]
-    for kind in KINDS:
+    for kind in ROUGE_TYPES:
         for part, name in ((result, "fmeasure"), (result["precision"], "precision"), (result["recall"], "recall")):
             assert part[kind] == pytest.approx(100 * sum(getattr(score[kind], name) for score in scores) / 14)
     assert "|sentences:lines|references:1-2|" in result["signature"]
@@ -45,7 +45,7 @@ def test_sentences_are_split_for_lsum():
     row = {"prediction": "Dogs bark. Cats sleep.", "reference": "Cats sleep. Dogs bark."}
     assert (score_rows([row])["rougeL"], score_rows([row])["rougeLsum"]) == (50, 100)
     assert score_rows([row], split_sentences=False)["rougeLsum"] == 50
-    assert rouge_f1(row["prediction"], ["Birds.", row["reference"]]) == {k: score_rows([row])[k] for k in KINDS}
+    assert rouge_f1(row["prediction"], ["Birds.", row["reference"]]) == {k: score_rows([row])[k] for k in ROUGE_TYPES}
 
 
 def test_limited_recall():

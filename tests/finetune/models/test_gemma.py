@@ -11,9 +11,9 @@ from stock_types import gemma_tokenizer, random_model
 from tiny import losses
 
 from finetune import FinetuneSettings, Summarizer, finetune
-from finetune.models.codec import load_codec
 from finetune.models.decoding import read_decoding
-from finetune.models.writer import chunking_of
+from finetune.models.generation import resolve_chunking
+from finetune.models.tokenization import load_model_tokenizer
 from gapsum.cli import main
 from gapsum.model.resolve import resolve_model
 from gapsum.model.search.decoding import Decoding
@@ -85,9 +85,9 @@ def test_gap_sentences_keep_their_spaces_and_their_targets_end(tmp_path):
 )
 def test_a_target_is_framed_as_the_models_search_expects(generation, expected, tmp_path):
     edit(save_gemma(tmp_path) / "generation_config.json", **generation)
-    codec = load_codec(resolve_model(tmp_path))
-    assert codec.target("", 9).ids == expected
-    assert codec.target(TEXTS[2], 9).ids[8:] == expected[-1:]
+    codec = load_model_tokenizer(resolve_model(tmp_path))
+    assert codec.encode_target("", 9).ids == expected
+    assert codec.encode_target(TEXTS[2], 9).ids[8:] == expected[-1:]
 
 
 def test_the_decoders_own_section_may_name_the_start_token(tmp_path):
@@ -104,7 +104,10 @@ def test_the_input_limit_of_t5gemma_2_is_that_of_its_text_encoder(positions, exp
 
 
 def test_the_start_token_opens_each_chunk(tmp_path):
-    assert chunking_of(load_codec(resolve_model(save_gemma(tmp_path))), Decoding(chunk_tokens=16)).prefix == 1
+    assert (
+        resolve_chunking(load_model_tokenizer(resolve_model(save_gemma(tmp_path))), Decoding(chunk_tokens=16)).prefix
+        == 1
+    )
 
 
 def test_an_export_is_refused(tmp_path, capsys):

@@ -6,9 +6,9 @@ import sentencepiece
 import transformers
 from prose import documents
 
-from finetune.models.bertsum.codec import SentenceCodec
-from finetune.models.codec import TransformersTokenizer, load_codec
+from finetune.models.bertsum.tokenization import BertsumTokenizer
 from finetune.models.summary import one_sentence_per_line
+from finetune.models.tokenization import TransformersTokenizer, load_model_tokenizer
 from gapsum.model.resolve import resolve_model
 from tokenizer import TokenizerSettings, train_tokenizer
 
@@ -24,12 +24,12 @@ def codec(request, tmp_path_factory, small_tokenizer):
     """Unigram, a tokenizer written in Python, WordPiece, which loses whole words, and gapsum's."""
     folder = tmp_path_factory.mktemp(request.param)
     if request.param == "own":
-        return load_codec(resolve_model(small_tokenizer))
+        return load_model_tokenizer(resolve_model(small_tokenizer))
     if request.param == "bert":
         names = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *LETTERS, *(f"##{it}" for it in LETTERS)]
         vocabulary = {name: number for number, name in enumerate(names)}
         transformers.BertTokenizer(vocab=vocabulary, do_lower_case=False).save_pretrained(folder)
-        return SentenceCodec(str(folder))
+        return BertsumTokenizer(str(folder))
     names = ["<pad>", "</s>", "<unk>", "▁", *LETTERS]
     if request.param == "t5":
         transformers.T5Tokenizer(vocab=[(name, -1.0) for name in names], extra_ids=0).save_pretrained(folder)
@@ -44,7 +44,7 @@ def codec(request, tmp_path_factory, small_tokenizer):
 
 
 def written(codec, text, document=DOCUMENT):
-    return codec.decode_summary(codec.target(text, 500).ids, document)
+    return codec.decode_summary(codec.encode_target(text, 500).ids, document)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def written(codec, text, document=DOCUMENT):
     ],
 )
 def test_a_copy_is_spelt_as_in_the_document(codec, text):
-    assert codec.unknown in codec.target(text, 500).ids
+    assert codec.unknown in codec.encode_target(text, 500).ids
     assert written(codec, text) == text
 
 
@@ -80,4 +80,4 @@ def test_numbers_that_sentencepieces_rule_rewrites_come_back(tmp_path):
     settings = {"vocab_size": 1000, "kind": "bpe", "normalization": "nmt_nfkc"}
     train_tokenizer(TokenizerSettings(corpus=tmp_path / "a.txt", out=tmp_path / "out", **settings))
     text = "It holds 10³ litres and is 1½ inches wide."
-    assert written(load_codec(resolve_model(tmp_path / "out")), text, text) == text
+    assert written(load_model_tokenizer(resolve_model(tmp_path / "out")), text, text) == text

@@ -20,7 +20,7 @@ from finetune.summarizing.backends.seq2seq import Seq2SeqBackend
 from finetune.summarizing.batch.output import SummariesFile
 from gapsum.cli import main
 from gapsum.io import storage
-from gapsum.runtime.batching import as_they_arrive
+from gapsum.runtime.batching import batches_on_arrival
 
 RECORDS = [{"key": f"k{number}", "text": text, "tags": [number]} for number, text in enumerate(TEXTS)]
 
@@ -252,7 +252,7 @@ def test_what_arrived_before_an_error_is_given_first():
 
     seen = []
     with pytest.raises(KeyError):
-        for batch in as_they_arrive(items(), 2):
+        for batch in batches_on_arrival(items(), 2):
             assert len(batch) <= 2
             seen += batch
     assert seen == [0, 1, 2, 3, 4]

@@ -6,9 +6,9 @@ from seq2seq_folders import END, generated, random_seq2seq, save_with_letters
 from small_models import TEXTS, bare
 
 from finetune import Summarizer, SummarizeSettings, summarize
-from finetune.models import writer
-from finetune.models.codec import load_codec
+from finetune.models import generation
 from finetune.models.long_documents import select_text
+from finetune.models.tokenization import load_model_tokenizer
 from finetune.summarizing.batch.command import resolve_defaults
 from gapsum import GapsumError
 from gapsum.io import formats
@@ -63,19 +63,19 @@ def test_line_breaks_that_are_tokens_do_not_overflow_the_window():
 @pytest.fixture
 def sources(monkeypatch):
     """The ids that the model is given."""
-    seen, generate = [], writer._TorchSearcher.generate
+    seen, generate = [], generation._TorchSearcher.generate
 
     def noting(searcher, batch, min_tokens):
         seen.extend(batch)
         return generate(searcher, batch, min_tokens)
 
-    monkeypatch.setattr(writer._TorchSearcher, "generate", noting)
+    monkeypatch.setattr(generation._TorchSearcher, "generate", noting)
     return seen
 
 
 @pytest.mark.parametrize("cut", [None, True])
 def test_a_row_says_how_much_the_model_was_given(pegasus, sources, cut):
-    document, codec = " ".join(documents(30)), load_codec(resolve_model(pegasus))
+    document, codec = " ".join(documents(30)), load_model_tokenizer(resolve_model(pegasus))
     settings = SummarizeSettings(model=pegasus, file=[{"document": document}], input_tokens=100, cut=cut)
     (row,), (source,) = list(summarize(settings)), sources
     read = bare(codec.decode(source))
@@ -97,7 +97,7 @@ def test_documents_that_fit_and_two_stages_are_read_whole(pegasus):
 def test_a_summary_hits_its_limit_where_generate_would_go_on(tmp_path, forced_end, candidates):
     model, limit = random_seq2seq("bart", eagerness=2.0), 4
     save_with_letters(model, tmp_path, forced_eos_token_id=forced_end)
-    sources = [load_codec(resolve_model(tmp_path)).source(text, 64).ids for text in TEXTS]
+    sources = [load_model_tokenizer(resolve_model(tmp_path)).encode_source(text, 64).ids for text in TEXTS]
     lengths = list(map(len, generated(model, sources, max_length=30, forced_eos_token_id=None)))
     given = {"target_tokens": limit, "candidates": candidates, "cut": True}
     rows = summarize(SummarizeSettings(model=tmp_path, file=[{"document": text} for text in TEXTS], **given))

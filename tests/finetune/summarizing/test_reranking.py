@@ -13,7 +13,9 @@ ROWS = [{"document": text} for text in [*TEXTS[:3], ""]]
 
 
 def summary_among(*texts):
-    return Summary(texts[0], details={"candidates": [{"prediction": it, "hit_length_limit": False} for it in texts]})
+    return Summary(
+        texts[0], extra_fields={"candidates": [{"prediction": it, "hit_length_limit": False} for it in texts]}
+    )
 
 
 def test_consensus_is_the_mean_rouge_against_the_others_and_duplicates_vote():
@@ -22,20 +24,20 @@ def test_consensus_is_the_mean_rouge_against_the_others_and_duplicates_vote():
     few, many = rerank_by_consensus([summary_among(*texts[:4]), summary_among(*texts)], "en")
     assert (few.text, many.text) == ("the cat sat down", "rain")
     expected = sum(it.fmeasure for other in texts[:1] + texts[2:4] for it in scorer.score(other, texts[1]).values()) / 9
-    assert few.details["candidates"][1]["consensus"] == pytest.approx(expected, abs=1e-4)
+    assert few.extra_fields["candidates"][1]["consensus"] == pytest.approx(expected, abs=1e-4)
 
 
 def test_support_passes_over_an_invention_and_an_empty_candidate():
     candidates = summary_among("Sales rose 9%.", "", "Sales rose 5%.", "Sales rose 5% in May.")
     (chosen,) = rerank_by_support([("Sales rose 5% in May.", candidates)], Checker("words"))
-    assert (chosen.text, chosen.details["support"]) == ("Sales rose 5%.", 1.0)
+    assert (chosen.text, chosen.extra_fields["support"]) == ("Sales rose 5%.", 1.0)
 
 
 def test_of_candidates_that_the_checker_cannot_read_the_likeliest_stays(tmp_path):
     checker = Checker(str(save_with_letters(random_seq2seq("t5"), tmp_path / "flan")))
     (chosen,) = rerank_by_support([("利润上升了。", summary_among("利润上升。", "", "利润下降。"))], checker)
-    assert (chosen.text, chosen.details["support"]) == ("利润上升。", None)
-    assert "cannot read" in chosen.details["unchecked"]
+    assert (chosen.text, chosen.extra_fields["support"]) == ("利润上升。", None)
+    assert "cannot read" in chosen.extra_fields["unchecked"]
 
 
 @pytest.mark.parametrize("search", [{"group_beams": 2}, {"temperature": 1.0, "two_stage": True, "input_tokens": 8}])

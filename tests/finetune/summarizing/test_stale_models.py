@@ -16,8 +16,8 @@ from transformers import AutoModelForSeq2SeqLM
 from cluster.jobs.status import folder_progress
 from finetune import Summarizer
 from gapsum.cli import main
-from gapsum.io import model_source
-from gapsum.io.model_source import model_fingerprint
+from gapsum.io.models import model_source
+from gapsum.io.models.model_source import model_fingerprint
 
 TRAINING = ["--batch-size=4", "--target-tokens=8", "--learning-rate=0.01", "--validation-size=0", "--test-size=2"]
 

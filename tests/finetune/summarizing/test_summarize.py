@@ -12,11 +12,11 @@ from prose import documents, write_jsonl
 from seq2seq_folders import BEGIN, END, generated, random_seq2seq, save_with_letters
 from small_models import TEXTS, bare
 
-from finetune.models import writer
-from finetune.models.codec import load_codec
+from finetune.models import generation
 from finetune.models.decoding import read_decoding, require_positions, resolve_decoding, save_decoding
 from finetune.models.long_documents import split_into_windows
 from finetune.models.settings import DecodingSettings
+from finetune.models.tokenization import load_model_tokenizer
 from finetune.summarizing.summarizer import Summarizer
 from gapsum.cli import main
 from gapsum.model.resolve import resolve_model
@@ -62,8 +62,8 @@ def test_foreign_model_writes_what_generate_does_in_any_batches(bart, monkeypatc
     assert bare(summarizer(TEXTS[3])) == expected[3]
     with ThreadPoolExecutor(3) as pool:
         assert list(map(bare, pool.map(summarizer, TEXTS[:3]))) == expected[:3]
-    monkeypatch.setitem(writer._READ_AHEAD, "cpu", 5)
-    monkeypatch.setitem(writer._MAX_ROWS, "cpu", 6)
+    monkeypatch.setitem(generation._READ_AHEAD, "cpu", 5)
+    monkeypatch.setitem(generation._MAX_ROWS, "cpu", 6)
     assert list(map(bare, summarizer(TEXTS))) == expected
 
 
@@ -118,14 +118,14 @@ def test_standard_input(pegasus, capfd, monkeypatch):
 
 
 def test_stream_reads_only_a_window_ahead(pegasus, monkeypatch):
-    monkeypatch.setitem(writer._READ_AHEAD, "cpu", 4)
+    monkeypatch.setitem(generation._READ_AHEAD, "cpu", 4)
     texts = iter(TEXTS)
     next(Summarizer(pegasus).stream(texts))
     assert len(list(texts)) == len(TEXTS) - 4
 
 
 def test_empty_documents_do_not_run_the_model(pegasus, monkeypatch):
-    monkeypatch.setattr(writer, "best_outputs", None)
+    monkeypatch.setattr(generation, "beam_search", None)
     summarizer = Summarizer(pegasus, prefix="ba: ", two_stage=True)
     assert (summarizer(["", " \n"]), summarizer([])) == (["", ""], [])
 
@@ -133,13 +133,13 @@ def test_empty_documents_do_not_run_the_model(pegasus, monkeypatch):
 def test_no_control_id_reaches_the_text(pegasus, monkeypatch):
     tokenizer = Tokenizer.load(pegasus)
     ids = [0, *tokenizer.encode("Bado kila. Mosu"), 2, 3, *tokenizer.encode("rena.\n\nTiko"), 50, tokenizer.line_break]
-    monkeypatch.setattr(writer, "best_outputs", lambda *_: [ids])
+    monkeypatch.setattr(generation, "beam_search", lambda *_: [ids])
     assert Summarizer(pegasus)("Ba.") == "Bado kila.\nMosu rena.\nTiko"
-    assert writer.one_sentence_per_line("It rained .<n>It stopped .", "en") == "It rained .\nIt stopped ."
+    assert generation.one_sentence_per_line("It rained .<n>It stopped .", "en") == "It rained .\nIt stopped ."
 
 
 def test_a_batch_that_does_not_fit_is_halved(pegasus, monkeypatch):
-    summarizer, search = Summarizer(pegasus), writer.best_outputs
+    summarizer, search = Summarizer(pegasus), generation.beam_search
     expected = summarizer(TEXTS)
 
     def cramped(steps, count, settings):
@@ -147,7 +147,7 @@ def test_a_batch_that_does_not_fit_is_halved(pegasus, monkeypatch):
             raise torch.OutOfMemoryError
         return search(steps, count, settings)
 
-    monkeypatch.setattr(writer, "best_outputs", cramped)
+    monkeypatch.setattr(generation, "beam_search", cramped)
     assert summarizer(TEXTS) == expected
 
 
@@ -161,18 +161,18 @@ def test_bf16_mostly_keeps_the_first_token(model, request):
 
 @pytest.mark.parametrize("text", [" ".join(documents(20)), "bado " * 300, "badoki" * 200 + ". Mosu rena."])
 def test_windows_fit_and_lose_nothing(pegasus, text):
-    codec = load_codec(resolve_model(pegasus))
+    codec = load_model_tokenizer(resolve_model(pegasus))
     windows = split_into_windows(text, codec, Decoding(input_tokens=60, prefix="ba: "))
     assert bare("".join(windows)) == bare(text)
-    assert not any(codec.source(window, 60, "ba: ").cut for window in windows)
-    assert len(windows) < 2.2 * len(codec.source(text, 10_000).ids) / 60
+    assert not any(codec.encode_source(window, 60, "ba: ").cut for window in windows)
+    assert len(windows) < 2.2 * len(codec.encode_source(text, 10_000).ids) / 60
     if "\n" in text:
         assert [sentence for window in windows for sentence in split_sentences(window)] == split_sentences(text)
 
 
 def test_two_stages_summarize_the_summaries_until_they_fit(pegasus, capfd):
     settings = {"input_tokens": 60, "target_tokens": 8}
-    plain, codec = Summarizer(pegasus, **settings), load_codec(resolve_model(pegasus))
+    plain, codec = Summarizer(pegasus, **settings), load_model_tokenizer(resolve_model(pegasus))
     text = long = " ".join(documents(15))
     stages = 0
     while len(windows := split_into_windows(text, codec, Decoding(**settings))) > 1:
@@ -189,7 +189,7 @@ def test_stages_end_where_summaries_do_not_shrink(pegasus, capfd):
 
 def test_pegasus_gains_positions(pegasus, capfd):
     text = " ".join(documents(7))
-    assert 512 < len(load_codec(resolve_model(pegasus)).source(text, 9999).ids) < 1200
+    assert 512 < len(load_model_tokenizer(resolve_model(pegasus)).encode_source(text, 9999).ids) < 1200
     assert Summarizer(pegasus, input_tokens=1200)(text)
     err = capfd.readouterr().err
     assert "has 512 positions" in err and "cut" not in err
@@ -198,18 +198,18 @@ def test_pegasus_gains_positions(pegasus, capfd):
 @pytest.mark.parametrize("model", ["pegasus", "bart"])
 def test_codec_cuts_as_transformers_does_and_survives_saving(model, request, tmp_path):
     folder = request.getfixturevalue(model)
-    codec, theirs = load_codec(resolve_model(folder)), transformers.AutoTokenizer.from_pretrained(folder)
+    codec, theirs = load_model_tokenizer(resolve_model(folder)), transformers.AutoTokenizer.from_pretrained(folder)
     for text in (TEXTS[0], " ".join(documents(40)), "Ba" + " " * 5000 + "do ki."):
         whole = theirs(text)["input_ids"]
         for limit in (8, len(whole) - 1, len(whole)):
-            encoded = codec.source(text, limit)
+            encoded = codec.encode_source(text, limit)
             assert encoded.ids == theirs(text, truncation=True, max_length=limit)["input_ids"]
             assert encoded.cut == (limit < len(whole))
-            assert codec.target(text, limit) == encoded
-    assert codec.source("a </s> b \ud800", 50).ids.count(END) == 1
+            assert codec.encode_target(text, limit) == encoded
+    assert codec.encode_source("a </s> b \ud800", 50).ids.count(END) == 1
     codec.save(tmp_path, 33)
     shutil.copy(folder / "config.json", tmp_path)
-    assert load_codec(resolve_model(tmp_path)).fingerprint == codec.fingerprint
+    assert load_model_tokenizer(resolve_model(tmp_path)).fingerprint == codec.fingerprint
     assert read_decoding(resolve_model(tmp_path)).input_tokens == 33
 
 

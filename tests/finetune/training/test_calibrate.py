@@ -35,13 +35,13 @@ def run(data, starts, tmp_path):
 @pytest.fixture
 def written(monkeypatch):
     """The documents for which candidates were written."""
-    documents, original = [], calibration.write_summaries
+    documents, original = [], calibration.generate_summaries
 
     def write(model, codec, decoding, texts, **options):
         documents.extend(texts := list(texts))
         return original(model, codec, decoding, texts, **options)
 
-    monkeypatch.setattr(calibration, "write_summaries", write)
+    monkeypatch.setattr(calibration, "generate_summaries", write)
     return documents
 
 
@@ -71,9 +71,9 @@ def test_it_learns_the_order_and_ends_like_finetune(run, tune, capsys):
 def test_candidates_are_written_once_through_a_stop_an_extension_and_another_run(run, written, monkeypatch, tmp_path):
     monkeypatch.setitem(parts._ITEMS_PER_RANK, "cpu", 3)
     with monkeypatch.context() as patched:
-        write = calibration.write_summaries
+        write = calibration.generate_summaries
         patched.setattr(
-            calibration, "write_summaries", lambda *a, **k: signal.raise_signal(signal.SIGTERM) or write(*a, **k)
+            calibration, "generate_summaries", lambda *a, **k: signal.raise_signal(signal.SIGTERM) or write(*a, **k)
         )
         with pytest.raises(GapsumError, match="Stopped after 3 documents"):
             run(steps=2, warmup_steps=0, validation_examples=0)

@@ -9,7 +9,7 @@ from rouge_score.rouge_scorer import RougeScorer
 from tiny import flags, losses, metrics
 from transformers import AutoTokenizer
 
-from cluster.jobs.stage import Stage, expanded
+from cluster.jobs.stage import Stage, expand_stages
 from finetune import Summarizer, SweepSettings, sweep
 from finetune.training.splits import Splits
 from gapsum import GapsumError
@@ -61,7 +61,7 @@ def test_folds_score_each_row_once_by_a_model_that_never_saw_it(tune, tmp_path, 
 def test_folds_as_a_schedulers_jobs_give_the_same(tune, table, starts, tmp_path):
     same = QUICK | {"folds": 2, "dropout": 0, "steps": 2}
     line = ["finetune", str(table), f"--init={starts / 'pegasus'}", f"--out={tmp_path / 'jobs'}", *flags(**same)]
-    stages = expanded([Stage.of(line)], record=False)
+    stages = expand_stages([Stage.of(line)], record=False)
     assert [(it.name, it.after) for it in stages] == [
         ("fold-1", ()),
         ("fold-2", ()),

@@ -8,8 +8,8 @@ from finetune import CalibrateSettings, FinetuneSettings
 from finetune.training.plan import resolve
 from gapsum.cli import main
 from gapsum.commands.help import by_topic
-from gapsum.commands.settings import FROM_PRESET, specs_of
-from gapsum.commands.table import COMMANDS, STAGES, load, parse
+from gapsum.commands.settings import FROM_PRESET, setting_specs
+from gapsum.commands.table import COMMAND_GROUPS, COMMANDS, load, parse
 from pretrain import PretrainSettings
 from pretrain.training.plan import resolve as resolve_pretraining
 
@@ -33,13 +33,13 @@ def default_of(settings, name):
 
 
 def test_commands_are_listed_by_stage_and_a_group_by_itself():
-    assert re.findall(r"^(\w.*):$", shown("--help"), re.MULTILINE) == list(STAGES)
+    assert re.findall(r"^(\w.*):$", shown("--help"), re.MULTILINE) == list(COMMAND_GROUPS)
     for group, names in {"tokenizer": ["tokenizer train"], "human": ["human export", "human score"]}.items():
         assert re.findall(r"^  (\w+(?: \w+)?)  ", shown(group, "--help"), re.MULTILINE) == names
 
 
 def test_the_help_begins_with_where_to_start_and_those_command_lines_parse():
-    opening = shown("--help").partition(next(iter(STAGES)))[0]
+    opening = shown("--help").partition(next(iter(COMMAND_GROUPS)))[0]
     lines = [line.split() for line in re.findall(r"^ +gapsum (.*)", opening, re.MULTILINE)]
     assert [words[0] for words in lines] == ["run", "finetune", "tokenizer", "shard", "pretrain"]
     for words in lines:
@@ -64,7 +64,7 @@ def test_every_setting_is_shown_once_and_a_presets_default_has_a_value(command):
     settings, text = load(command).settings, shown(*command.split(), "--help")
     assert "preset's" not in text
     assert "FROM_PRESET" not in text
-    for spec in specs_of(settings):
+    for spec in setting_specs(settings):
         assert len(re.findall(rf"^  {re.escape(spec.label)}[ ,\n]", text, re.MULTILINE)) == 1
         assert spec.default is not FROM_PRESET or default_of(settings, spec.name)
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from gapsum.cli import main
-from gapsum.commands.command import as_arguments
+from gapsum.commands.command import settings_to_arguments
 from gapsum.commands.table import COMMANDS, parse
 from pretrain.training.command import PretrainSettings
 from pretrain.training.plan import resolve
@@ -25,7 +25,7 @@ def test_settings_survive_the_way_through_a_command_line(shards):
     settings = PretrainSettings(
         shards=shards, out="-x y", preset="mixed", offload=True, zero_stage=3, learning_rate=1e-7
     )
-    assert parse(["pretrain", *as_arguments(settings)])[1] == settings
+    assert parse(["pretrain", *settings_to_arguments(settings)])[1] == settings
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,10 @@ from gapsum.io import folder as io_folder
 
 
 def test_a_dead_owner_on_this_machine_is_replaced_at_once(tmp_path, capsys):
-    script = f"import os\nfrom gapsum.io.folder import owned\nwith owned({str(tmp_path)!r}): os._exit(0)"
+    script = f"import os\nfrom gapsum.io.folder import own_folder\nwith own_folder({str(tmp_path)!r}): os._exit(0)"
     subprocess.run([sys.executable, "-c", script], check=True)
     dead = io_folder.read_owner(str(tmp_path))
-    with io_folder.owned(str(tmp_path)):
+    with io_folder.own_folder(str(tmp_path)):
         assert io_folder.read_owner(str(tmp_path))["pid"] != dead["pid"]
     assert capsys.readouterr().err == ""
     assert not list(tmp_path.iterdir())
@@ -25,10 +25,10 @@ def test_an_owner_elsewhere_is_replaced_only_when_it_is_silent(tmp_path, monkeyp
     path, owner = str(tmp_path / io_folder.OWNER_FILE), {"machine": "node7/1", "pid": 5, "token": "t", "heartbeat": 1}
     storage.write_json(path, owner)
     threading.Timer(0.5, storage.write_json, [path, owner | {"heartbeat": 2}]).start()
-    with pytest.raises(GapsumError, match="process 5 on node7"), io_folder.owned(str(tmp_path)):
+    with pytest.raises(GapsumError, match="process 5 on node7"), io_folder.own_folder(str(tmp_path)):
         pass
     monkeypatch.setattr(io_folder, "_SILENCE_SECONDS", 0.2)
-    with io_folder.owned(str(tmp_path)):
+    with io_folder.own_folder(str(tmp_path)):
         assert json.loads(storage.read_bytes(path))["token"] != "t"
 
 

@@ -1,12 +1,12 @@
 import pytest
 
-from gapsum.io.model_card import card_text, save_card
+from gapsum.io.models.model_card import render_card, save_card
 
 
 def card(steps, score):
     table = f"| | ROUGE-1 |\n|-|{'-' * len(score)}:|\n| This model | {score} |"
     use = "Run this:\n\n```python\nimport gapsum\n\nprint(512)\n```\n\nThat is all."
-    return card_text({"Origin": f"It was trained for {steps} steps.", "Scores": table, "Use": use})
+    return render_card({"Origin": f"It was trained for {steps} steps.", "Scores": table, "Use": use})
 
 
 @pytest.mark.parametrize(

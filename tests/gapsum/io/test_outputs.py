@@ -8,10 +8,10 @@ from prose import documents, write_corpus, write_jsonl
 from sweeps import ROW, add_cell
 
 from gapsum.cli import main
-from gapsum.commands.settings import specs_of
+from gapsum.commands.settings import setting_specs
 from gapsum.commands.table import COMMANDS, load
 
-WITH_OUTPUT = [name for name in COMMANDS if any(spec.name == "out" for spec in specs_of(load(name).settings))]
+WITH_OUTPUT = [name for name in COMMANDS if any(spec.name == "out" for spec in setting_specs(load(name).settings))]
 # What users may keep, under names that the commands write or clear away.
 OWN = ["results.partial", "chapter.partial/1.txt", "report.html", "labelled/train.jsonl", "model/a.txt", "results.csv"]
 

@@ -20,7 +20,8 @@ from tiny import TINY, assert_same_weights, flags, losses, metrics
 from gapsum import GapsumError
 from gapsum.cli import main
 from gapsum.io import folder as io_folder
-from gapsum.io import mirror, retries, storage, tensor_file
+from gapsum.io import mirror, storage, tensor_file
+from gapsum.io.remote import retries
 from gapsum.runtime.errors import JobFailedError
 from gapsum.training.checkpoint.folder import Checkpoint
 from gapsum.training.loop import Loop
@@ -179,7 +180,7 @@ def stream_of(shards, tokenizer, **options):
 
 def test_examples_are_fetched_ahead_but_not_without_bound(s3, shards, small_shards, small_tokenizer, monkeypatch):
     def sources(stream, steps):
-        return [masked.pair.source.tolist() for step in steps for masked in stream.of_rank(step, 0, 1)]
+        return [masked.pair.source.tolist() for step in steps for masked in stream.rank_batch(step, 0, 1)]
 
     monkeypatch.setattr(shards_stream, "_EXAMPLES_AHEAD", 5 * 16)
     stream, local = stream_of(shards, small_tokenizer, last_step=1000), stream_of(small_shards, small_tokenizer)
@@ -268,7 +269,7 @@ def test_of_jobs_that_find_a_folder_free_at_once_one_owns_it(s3, bucket, monkeyp
     monkeypatch.setattr(io_folder, "_SILENCE_SECONDS", 0)
     if earlier != "nobody":
         changes = {"started": 0} if earlier == "dead here" else {"machine": "node7/1"}
-        dead = io_folder.this_process() | changes | {"token": "t", "heartbeat": 1}
+        dead = io_folder.describe_this_process() | changes | {"token": "t", "heartbeat": 1}
         storage.write_json(f"{bucket}/run/{io_folder.OWNER_FILE}", dead)
     together, arrivals, outcomes = threading.Barrier(3, timeout=60), iter(range(3)), []
 
@@ -279,7 +280,7 @@ def test_of_jobs_that_find_a_folder_free_at_once_one_owns_it(s3, bucket, monkeyp
 
     def claim(_):
         try:
-            with io_folder.owned(f"{bucket}/run"):
+            with io_folder.own_folder(f"{bucket}/run"):
                 outcomes.append("owner")
                 wait_until(lambda: len(outcomes) == 3)
         except GapsumError as error:
@@ -305,7 +306,7 @@ def test_a_late_heartbeat_does_not_take_a_folder_back(s3, bucket, monkeypatch):
             held.set()
             taken_over.wait(60)
 
-    with io_folder.owned(f"{bucket}/run"):
+    with io_folder.own_folder(f"{bucket}/run"):
         s3.interfere = hold_first_write
         assert held.wait(60)
         storage.write_json(path, {"token": "successor"})
@@ -329,6 +330,6 @@ def test_a_folder_is_claimed_though_the_first_write_seems_to_fail(s3, bucket, mo
     else:
         monkeypatch.setattr(retries, "_RETRY_WAITS", () if fault.startswith("501") else (0,))
         s3.interfere = lambda request: next(faults, None) if request.method == "PUT" else None
-    with io_folder.owned(f"{bucket}/run"):
+    with io_folder.own_folder(f"{bucket}/run"):
         assert io_folder.read_owner(f"{bucket}/run")["pid"] == os.getpid()
     assert next(faults, None) is None

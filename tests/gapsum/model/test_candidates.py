@@ -6,7 +6,7 @@ import torch
 from seq2seq_folders import BEGIN, END, PAD, random_seq2seq
 from table_steps import TableSteps
 
-from gapsum.model.search.candidates import candidate_outputs
+from gapsum.model.search.candidates import generate_candidates
 from gapsum.model.search.decoding import CandidateSearch, Decoding
 from gapsum.model.stock.unpadded import wrap_transformers_model
 
@@ -47,14 +47,14 @@ def diverse_by_hand(document, variety, most):
 )
 def test_diverse_beams_equal_a_search_by_hand(variety):
     search = Decoding(start_token=PAD, end_tokens=(END,), target_tokens=5, alpha=0.0)
-    found = candidate_outputs(TableSteps(20), [[]] * 20, search, variety)
+    found = generate_candidates(TableSteps(20), [[]] * 20, search, variety)
     assert [[it.tokens for it in each] for each in found] == [diverse_by_hand(it, variety, 5) for it in range(20)]
     assert (max(len({tuple(it.tokens) for it in each}) for each in found) > 1) == bool(variety.diversity)
 
 
 def test_samples_are_as_frequent_as_their_probabilities_at_the_temperature():
     search = Decoding(start_token=PAD, end_tokens=(END,), target_tokens=2, min_tokens=2)
-    (found,) = candidate_outputs(TableSteps(1), [[7]], search, CandidateSearch(4000, temperature=2.0))
+    (found,) = generate_candidates(TableSteps(1), [[7]], search, CandidateSearch(4000, temperature=2.0))
     counts = collections.Counter(tuple(it.tokens) for it in found)
 
     def chance(tokens, token):
@@ -76,7 +76,7 @@ def test_log_probabilities_are_the_models_whatever_the_batch(kind, variety):
     )
     with torch.inference_mode():
         together, alone = (
-            candidate_outputs(wrap_transformers_model(model).steps(it), it, search, variety)
+            generate_candidates(wrap_transformers_model(model).steps(it), it, search, variety)
             for it in (SOURCES, SOURCES[1:2])
         )
     assert [it.tokens for it in alone[0]] == [it.tokens for it in together[1]]

@@ -6,7 +6,7 @@ import transformers
 from specs import PAIRS, loss_of, saved, their_loss
 
 from gapsum.io import storage
-from gapsum.io.model_source import local_folder
+from gapsum.io.models.model_source import local_folder
 from gapsum.io.tensor_file import stored_tensors
 from gapsum.model.family import FAMILIES, architecture_of_size
 from gapsum.runtime.errors import GapsumError

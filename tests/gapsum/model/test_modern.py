@@ -9,13 +9,13 @@ from padded import padded_inputs
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSeq2SeqLM
 
-from gapsum.io.model_source import read_config
+from gapsum.io.models.model_source import read_config
 from gapsum.io.tensor_file import stored_tensors
 from gapsum.model.batches.packing import PackedBatch
 from gapsum.model.batches.pair import TokenizedPair
 from gapsum.model.family import FAMILIES, architecture_of_size, family_of
 from gapsum.model.modern.network import ModernSpec
-from gapsum.model.search.beams import best_outputs
+from gapsum.model.search.beams import beam_search
 from gapsum.model.search.decoding import Decoding
 from gapsum.runtime.errors import GapsumError
 
@@ -73,7 +73,7 @@ def test_generated_tokens_equal_transformers(folder, beams):
         blocked_ngram=2,
     )
     with torch.inference_mode():
-        assert best_outputs(loaded(folder).eval().steps([pair.source for pair in PAIRS]), 3, search) == expected
+        assert beam_search(loaded(folder).eval().steps([pair.source for pair in PAIRS]), 3, search) == expected
 
 
 @pytest.mark.parametrize("size", ["modern-tiny", "modern-small"])

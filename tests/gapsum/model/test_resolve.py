@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from gapsum.io import formats, model_source
+from gapsum.io import formats
+from gapsum.io.models import model_source
 from gapsum.model.resolve import ModelKind, resolve_model
 from gapsum.runtime.errors import GapsumError, MissingInputError
 

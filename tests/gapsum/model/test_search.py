@@ -8,7 +8,7 @@ from table_steps import TableSteps
 
 from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.model.pegasus.network import PegasusSpec
-from gapsum.model.search.beams import best_outputs
+from gapsum.model.search.beams import beam_search
 from gapsum.model.search.decoding import Decoding
 from gapsum.model.search.next_token import _blockwise_top_k
 from gapsum.model.stock.unpadded import wrap_transformers_model
@@ -58,7 +58,7 @@ def test_search_equals_generate(kind, tmp_path):
     for case in CASES if kind in ("pegasus", "bart", "t5") else CASES[1::3] + CASES[-1:]:
         with torch.inference_mode():
             steps = (ours if kind == "pegasus" else wrap_transformers_model(model)).steps(SOURCES)
-            outputs = best_outputs(steps, len(SOURCES), search_like(case, 14))
+            outputs = beam_search(steps, len(SOURCES), search_like(case, 14))
         assert outputs == generated(model, SOURCES, max_length=15, **case), case
         lengths |= set(map(len, outputs))
     assert len(lengths) >= 3  # So documents did leave the batch early.
@@ -79,7 +79,7 @@ def test_paper_penalty_finds_what_brute_force_finds():
     found = []
     for alpha in (0.0, 0.8, 3.0):
         search = Decoding(start_token=PAD, end_tokens=(END,), target_tokens=4, beams=108, alpha=alpha)
-        found.append(best_outputs(TableSteps(12), 12, search))
+        found.append(beam_search(TableSteps(12), 12, search))
         assert found[-1] == [brute_force(document, alpha, 4) for document in range(12)]
     assert found[0] != found[1] != found[2]
 
@@ -89,7 +89,7 @@ def test_finished_documents_cost_nothing_more(stopping):
     steps = TableSteps(20)
     unpenalized = {"alpha": 0.0, "length_penalty": "transformers", "early_stopping": stopping}
     search = Decoding(start_token=PAD, end_tokens=(END,), target_tokens=50, beams=2, **unpenalized)
-    best_outputs(steps, 20, search)
+    beam_search(steps, 20, search)
     assert steps.widths[0] == 20 and steps.widths[-1] <= 10 and len(steps.widths) < 20
 
 
@@ -97,7 +97,7 @@ def test_output_ends_where_every_token_is_blocked():
     search = Decoding(
         start_token=PAD, end_tokens=(END,), target_tokens=9, min_tokens=8, beams=3, alpha=0.0, blocked_ngram=1
     )
-    assert [sorted(output) for output in best_outputs(TableSteps(2), 2, search)] == [[2, 3], [2, 3]]
+    assert [sorted(output) for output in beam_search(TableSteps(2), 2, search)] == [[2, 3], [2, 3]]
 
 
 @pytest.mark.parametrize("size", [5, 1024, 5000])

@@ -7,7 +7,7 @@ from specs import PAIRS, loss_of, saved, their_loss
 from gapsum.model.batches.budget import UNLIMITED
 from gapsum.model.batches.chunking import Chunking
 from gapsum.model.batches.packing import PackedSequences
-from gapsum.model.search.beams import best_outputs
+from gapsum.model.search.beams import beam_search
 from gapsum.model.search.decoding import Decoding
 
 
@@ -66,4 +66,4 @@ def test_a_chunked_model_attends_to_the_middles_of_chunks_encoded_alone(kind, tm
     assert loss_of(spec, network).item() == pytest.approx(expected.item(), rel=1e-5)
     written = generated(model, [long.source], encoder_outputs=BaseModelOutput(memory), max_new_tokens=6, num_beams=1)
     search = Decoding(start_token=0, end_tokens=(1,), target_tokens=6)
-    assert best_outputs(network.steps([long.source, PAIRS[1].source]), 2, search)[:1] == written
+    assert beam_search(network.steps([long.source, PAIRS[1].source]), 2, search)[:1] == written

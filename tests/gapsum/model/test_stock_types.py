@@ -20,7 +20,7 @@ from gapsum.model.config import portable_config
 from gapsum.model.device import decoding_mode
 from gapsum.model.family import STOCK
 from gapsum.model.resolve import resolve_model
-from gapsum.model.search.beams import best_outputs
+from gapsum.model.search.beams import beam_search
 from gapsum.model.search.decoding import Decoding
 
 TESTED_ELSEWHERE = ("t5", "mt5", "bart", "mbart", "marian", "m2m_100")  # In test_stock.py and test_search.py.
@@ -52,7 +52,7 @@ def test_outputs_and_losses_are_those_of_transformers_on_each_example_alone(mode
     start = model.generation_config.decoder_start_token_id
     search = Decoding(start_token=2 if start is None else start, end_tokens=(1,), target_tokens=6, beams=2, alpha=0.0)
     with decoding_mode(network):
-        assert best_outputs(network.steps([pair.source for pair in PAIRS]), len(PAIRS), search) == outputs
+        assert beam_search(network.steps([pair.source for pair in PAIRS]), len(PAIRS), search) == outputs
         found = loss_of(spec, network, PAIRS).item()
     if model_type == "prophetnet":  # Its own loss also covers the streams that predict further tokens.
         (batch,) = spec.micro_batches(PAIRS[:1], UNLIMITED)

@@ -20,7 +20,7 @@ from finetune.data.documents import read_labelled
 from finetune.data.in_memory import rows_to_cached_dataset
 from gapsum.cli import main
 from gapsum.commands.command import read_toml
-from gapsum.commands.settings import specs_of
+from gapsum.commands.settings import setting_specs
 from gapsum.commands.table import load
 from gapsum.records import Document, Rejected, compression, read_documents, read_lines, read_records
 from gapsum.records.input_file import find_codec
@@ -259,7 +259,7 @@ def test_lines_and_toml(write):
 )
 def test_every_command_that_reads_text_has_the_flag(commands, may_change):
     for command in commands.split(","):
-        (spec,) = (spec for spec in specs_of(load(command).settings) if spec.name == "encoding")
+        (spec,) = (spec for spec in setting_specs(load(command).settings) if spec.name == "encoding")
         assert spec.rules.may_change == may_change, command
 
 

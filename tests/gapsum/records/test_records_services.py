@@ -19,7 +19,9 @@ from web_server import HUB_LIMITS, c4_files, in_turn, web_server
 
 from finetune.data.dataset import InputSettings
 from finetune.data.documents import read_labelled
-from gapsum.io import model_source, retries, services, storage
+from gapsum.io import storage
+from gapsum.io.models import model_source
+from gapsum.io.remote import retries, services
 from gapsum.records import CorpusFile, compression, find_files, read_documents, remote
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from pretrain import CorpusSettings
@@ -198,7 +200,7 @@ def test_a_name_server_is_waited_for_only_if_the_hub_was_reached_before(hub, has
     def no_address(*_):
         raise socket.gaierror(socket.EAI_AGAIN, "Temporary failure in name resolution")
 
-    monkeypatch.setattr("gapsum.io.hub._has_answered", threading.Event())
+    monkeypatch.setattr("gapsum.io.remote.hub._has_answered", threading.Event())
     assert not has_answered or find_files(["c4"])
     monkeypatch.setattr(socket, "getaddrinfo", no_address)
     with pytest.raises(GapsumError, match="runs/mistyped is not a folder here") as caught:

@@ -12,7 +12,7 @@ from cluster.ray_jobs.folder import JobFolder, JobPlan, RayStage
 from gapsum import GapsumError
 from gapsum.cli import main
 from gapsum.records import read_documents
-from gapsum.runtime.credentials import redacted
+from gapsum.runtime.credentials import redact
 
 SECRET = "SECRET"
 TRAINING = ["--steps=1", "--batch-size=2", "--target-tokens=4", "--test-examples=1", "--validation-examples=1"]
@@ -43,13 +43,13 @@ LINK = "https://example.com/a?token=of-the-document"
     ],
 )
 def test_credentials_go_and_what_names_the_object_stays(url, expected):
-    assert redacted(url) == expected == redacted(expected)
-    assert redacted(f"Cannot read {url}: no. Try '{url}'.") == f"Cannot read {expected}: no. Try '{expected}'."
+    assert redact(url) == expected == redact(expected)
+    assert redact(f"Cannot read {url}: no. Try '{url}'.") == f"Cannot read {expected}: no. Try '{expected}'."
 
 
 def test_a_long_value_under_an_unknown_name_is_hidden_but_told_apart():
-    first, second = (redacted(f"https://h/a?t={number}{SECRET * 4}") for number in (1, 2))
-    assert SECRET not in first and first != second and redacted(first) == first
+    first, second = (redact(f"https://h/a?t={number}{SECRET * 4}") for number in (1, 2))
+    assert SECRET not in first and first != second and redact(first) == first
 
 
 class Signer:
@@ -94,8 +94,8 @@ def holds_secret(path):
 
 def put_back(path, url):
     """Make the file as it was when URLs were stored whole."""
-    assert redacted(url) in path.read_text()
-    path.write_text(path.read_text().replace(redacted(url), url))
+    assert redact(url) in path.read_text()
+    path.write_text(path.read_text().replace(redact(url), url))
 
 
 def test_a_sweep_and_its_run_continue_and_wandb_gets_no_command_line(signer, pegasus, tmp_path, monkeypatch):
@@ -135,7 +135,7 @@ def test_summaries_continue_and_keep_their_documents_links(signer, pegasus, tmp_
     (tmp_path / "local.txt").write_text("Another text.")
     url = signer.fresh("a.txt")
     assert main(["summarize", str(pegasus), url, "local.txt", f"--out={named}"]) == 0
-    assert json.loads(named.read_text().splitlines()[0])["id"] == redacted(url)
+    assert json.loads(named.read_text().splitlines()[0])["id"] == redact(url)
     put_back(named, url)
     assert main(["summarize", str(pegasus), signer.fresh("a.txt"), "local.txt", f"--out={named}"]) == 0
     named.unlink()

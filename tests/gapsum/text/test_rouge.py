@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
-from gapsum.text.rouge import KINDS, rouge, sentences_of
+from gapsum.text.rouge import ROUGE_TYPES, rouge, split_summary
 
-JUDGE = RougeScorer(KINDS, use_stemmer=True)
+JUDGE = RougeScorer(ROUGE_TYPES, use_stemmer=True)
 ENGLISH = ["the", "The", "cats", "cat's", "running", "runs", "“dying”", "—", "U.S.", "3,000", "£5", "a_b", "\n", "\n"]
 
 
@@ -20,7 +20,7 @@ def ours(prediction, *references, **options):
 
 def judged(prediction, *references):
     scores = JUDGE.score_multi(references, prediction)
-    return [tuple(scores[kind]) for kind in KINDS]
+    return [tuple(scores[kind]) for kind in ROUGE_TYPES]
 
 
 texts = st.lists(st.sampled_from(ENGLISH), max_size=25).map(" ".join) | st.text(st.characters(max_codepoint=127))
@@ -82,16 +82,16 @@ def test_limited_scores_equal_those_of_a_prediction_cut_by_hand():
 
 
 def test_a_text_is_split_only_where_it_has_no_line_breaks():
-    assert sentences_of("Dr. Li came. She left.\n") == ["Dr. Li came.", "She left."]
-    assert sentences_of("One came. Two left.\n\nThree") == ["One came. Two left.", "Three"]
-    assert sentences_of(" \n") == []
+    assert split_summary("Dr. Li came. She left.\n") == ["Dr. Li came.", "She left."]
+    assert split_summary("One came. Two left.\n\nThree") == ["One came. Two left.", "Three"]
+    assert split_summary(" \n") == []
 
 
 @pytest.mark.realdata
 def test_real_news_equals_rouge_score(real_data):
     with gzip.open(real_data / "xsum/test.jsonl.gz") as file:
         records = [json.loads(line) for line in file]
-    pairs = [("\n".join(sentences_of(record["document"][:400])), record["summary"]) for record in records]
+    pairs = [("\n".join(split_summary(record["document"][:400])), record["summary"]) for record in records]
     # A few of the articles are Welsh.
     pairs = [pair for pair in pairs if not "".join(pair).isascii() and " the " in " ".join(pair)]
     assert len(pairs) > 50
@@ -104,8 +104,8 @@ def test_presumms_and_pegasuss_marks_end_sentences(mark):
     prediction = "trains resume on friday\nthe bridge was repaired overnight\nfares stay the same"
     reference = "the bridge has been repaired\nfares will not change\ntrains resume friday"
     wanted = JUDGE.score(reference, prediction)
-    predicted, referred = (sentences_of(text.replace("\n", mark)) for text in (prediction, reference))
-    assert rouge(predicted, [referred]) == [pytest.approx(tuple(wanted[kind])) for kind in KINDS]
+    predicted, referred = (split_summary(text.replace("\n", mark)) for text in (prediction, reference))
+    assert rouge(predicted, [referred]) == [pytest.approx(tuple(wanted[kind])) for kind in ROUGE_TYPES]
 
 
 @pytest.mark.parametrize("language", ["th", "en"])

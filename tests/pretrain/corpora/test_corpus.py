@@ -17,7 +17,7 @@ from gapsum.text.sketches import word_hashes
 from gapsum.text.words import words
 from pretrain import CorpusSettings
 from pretrain.corpora import job, runs, steps
-from pretrain.corpora.command import corpus_with
+from pretrain.corpora.command import corpus_with_workers
 from pretrain.corpora.overlap import OverlapIndex, build_overlap_index
 from pretrain.corpora.rules import apply_c4_rules
 
@@ -44,7 +44,7 @@ def html(text):
 
 
 def build(inputs, out, **settings):
-    return corpus_with(CorpusSettings(inputs=inputs, out=out, **settings), in_this_process)
+    return corpus_with_workers(CorpusSettings(inputs=inputs, out=out, **settings), in_this_process)
 
 
 def kept(folder):

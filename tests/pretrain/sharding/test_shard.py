@@ -22,10 +22,10 @@ from cluster.ray_data.inputs import plan_input
 from gapsum import GapsumError
 from gapsum.cli import main
 from gapsum.io import storage
-from gapsum.io.folder import owned
+from gapsum.io.folder import own_folder
 from gapsum.records import CorpusFile
 from pretrain.sharding import sources as shard_sources
-from pretrain.sharding.command import COMMAND, ShardSettings, shard_with
+from pretrain.sharding.command import COMMAND, ShardSettings, shard_with_workers
 from pretrain.sharding.examples.maker import ExampleMaker
 from pretrain.sharding.job import VALIDATION_BYTES
 from pretrain.sharding.verify import VerifySettings, verify
@@ -79,7 +79,9 @@ def watched(monkeypatch):
 
         with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
             patch.setattr(shard_sources, "read_documents", lambda p, **k: read.append(p) or read_documents(p, **k))
-            shard_with(ShardSettings(corpus=corpus, tokenizer=vocabulary, out=out, **SMALL | settings), Workers())
+            shard_with_workers(
+                ShardSettings(corpus=corpus, tokenizer=vocabulary, out=out, **SMALL | settings), Workers()
+            )
         return made, [os.path.basename(path) for path in read]
 
     return run
@@ -318,7 +320,7 @@ def test_check_refuses_bad_input_and_changes_nothing(corpus, vocabulary, tmp_pat
 
 
 def test_one_owner_at_a_time(corpus, vocabulary, tmp_path):
-    with owned(str(tmp_path)), pytest.raises(GapsumError, match="in use"):
+    with own_folder(str(tmp_path)), pytest.raises(GapsumError, match="in use"):
         make_shards(corpus, vocabulary, tmp_path)
 
 

@@ -9,8 +9,8 @@ from shards import make_shards
 
 from pretrain import ShardFolder
 from pretrain.gaps.masking import Masker, MaskingObjective
-from pretrain.shards.balance import TEAM_EXAMPLES, balanced_share, expected_lengths, mean_lengths, team_of
-from pretrain.shards.stream import Stream
+from pretrain.shards.balance import TEAM_EXAMPLES, balanced_share, expected_lengths, mean_lengths, team_ranks
+from pretrain.shards.stream import ExampleStream
 from tokenizer import Tokenizer, TokenizerSettings, train_tokenizer
 
 
@@ -39,7 +39,7 @@ def short_and_long(tmp_path_factory, small_tokenizer):
     masker = Masker(
         MaskingObjective(strategy="lead", ratios=(0.3,)), Tokenizer.load(str(small_tokenizer)).word_starts()
     )
-    return Stream([ShardFolder(folder / "48"), ShardFolder(folder / "0")], (1, 1), masker, 256, seed=0)
+    return ExampleStream([ShardFolder(folder / "48"), ShardFolder(folder / "0")], (1, 1), masker, 256, seed=0)
 
 
 def test_ranks_get_equal_tokens_from_unlike_corpora(short_and_long):
@@ -49,13 +49,13 @@ def test_ranks_get_equal_tokens_from_unlike_corpora(short_and_long):
 
     for step in (1, 2, 3):
         assert excess(short_and_long.training(step, range(first, first + 64)) for first in range(0, 256, 64)) > 0.3
-        assert excess(short_and_long.of_rank(step, rank, 4) for rank in range(4)) < 0.06
+        assert excess(short_and_long.rank_batch(step, rank, 4) for rank in range(4)) < 0.06
 
 
 @pytest.mark.parametrize("ranks", [2, 7, 40])
 def test_any_number_of_ranks_trains_on_the_same_examples_and_masks(short_and_long, ranks):
     def batch(ranks):
-        pairs = [masked.pair for rank in range(ranks) for masked in short_and_long.of_rank(5, rank, ranks)]
+        pairs = [masked.pair for rank in range(ranks) for masked in short_and_long.rank_batch(5, rank, ranks)]
         return sorted((pair.source.tolist(), pair.target.tolist()) for pair in pairs)
 
     assert batch(ranks) == batch(1)
@@ -63,7 +63,7 @@ def test_any_number_of_ranks_trains_on_the_same_examples_and_masks(short_and_lon
 
 @given(st.integers(1, 1100), st.integers(1, 20_000))
 def test_each_rank_is_in_one_team_and_teams_are_about_as_large_as_is_needed(ranks, batch_size):
-    teams = list(dict.fromkeys(team_of(rank, ranks, batch_size) for rank in range(ranks)))
+    teams = list(dict.fromkeys(team_ranks(rank, ranks, batch_size) for rank in range(ranks)))
     assert [rank for team in teams for rank in team] == list(range(ranks))
     assert all((len(team) - 1) * batch_size / ranks < 2 * TEAM_EXAMPLES for team in teams)
     assert len(teams) == 1 or batch_size / len(teams) >= TEAM_EXAMPLES
@@ -92,14 +92,16 @@ def test_on_c4_the_busiest_rank_has_at_most_5_percent_more_than_the_mean(tmp_pat
     train_tokenizer(TokenizerSettings(corpus=pages, out=tmp_path / "tokenizer", vocab_size=16_000))
     folder = make_shards(pages, tmp_path / "tokenizer", tmp_path / "shards", window=0, strategies=("ind-orig",))
     objective = MaskingObjective(strategy="ind-orig", ratios=(0.45,), kept_share=0.2)
-    stream = Stream([folder], (), Masker(objective, Tokenizer.load(folder.tokenizer_folder).word_starts()), 8192, 0)
+    stream = ExampleStream(
+        [folder], (), Masker(objective, Tokenizer.load(folder.tokenizer_folder).word_starts()), 8192, 0
+    )
     for step, ranks in enumerate((8, 64, 256, 256, 256), 1):
         hands = [
-            [len(it.pair.source) + len(it.pair.target) for it in hand] for hand in stream.of_all_ranks(step, ranks)
+            [len(it.pair.source) + len(it.pair.target) for it in hand] for hand in stream.all_rank_batches(step, ranks)
         ]
         assert sum(map(len, hands)) == 8192
         assert max(map(sum, hands)) <= 1.05 * sum(map(sum, hands)) / ranks
-        own = stream.of_rank(step, ranks - 3, ranks)
+        own = stream.rank_batch(step, ranks - 3, ranks)
         assert [len(it.pair.source) + len(it.pair.target) for it in own] == hands[-3]
 
 

@@ -11,7 +11,7 @@ from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.seeds import Permutation
 from pretrain.gaps.masking import Masker, MaskingObjective
 from pretrain.shards.data_order import DataOrder
-from pretrain.shards.stream import Stream
+from pretrain.shards.stream import ExampleStream
 from tokenizer import Tokenizer
 
 OBJECTIVES = {
@@ -70,7 +70,7 @@ def test_the_order_and_its_stretches_are_the_plain_ones(sources, batch_size, ste
 @pytest.mark.parametrize(("batch_size", "rank_counts"), [(5, (1, 8)), (800, (1, 2, 5, 26))])
 def test_each_rank_gets_what_the_plain_loader_gives(folders, word_starts, name, batch_size, rank_counts):
     objective, step = OBJECTIVES[name], 3
-    stream = Stream(folders, WEIGHTS, masker := Masker(objective, word_starts), batch_size, SEED)
+    stream = ExampleStream(folders, WEIGHTS, masker := Masker(objective, word_starts), batch_size, SEED)
     examples, lengths, sizes = [], [], [folder.count("train") for folder in folders]
     for place, (source, number, first) in enumerate(plain_loader.batch(sizes, WEIGHTS, batch_size, SEED, step)):
         folder, seed = folders[source], plain_loader.seed_of(SEED, "mask", step, place)
@@ -80,8 +80,8 @@ def test_each_rank_gets_what_the_plain_loader_gives(folders, word_starts, name, 
     assert plain(stream.training(step, range(2, 5))) == examples[2:5]
     for ranks in rank_counts:
         expected = plain_loader.hands(examples, lengths, ranks)
-        assert [plain(stream.of_rank(step, rank, ranks)) for rank in range(ranks)] == expected
-        assert list(map(plain, stream.of_all_ranks(step, ranks))) == expected
+        assert [plain(stream.rank_batch(step, rank, ranks)) for rank in range(ranks)] == expected
+        assert list(map(plain, stream.all_rank_batches(step, ranks))) == expected
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)
@@ -91,7 +91,7 @@ def test_validation_is_the_plain_one(folders, word_starts, name):
         plain_loader.masked(example, True, objective, word_starts, plain_loader.seed_of("validation", place))
         for place, example in enumerate(folder.read("validation", 0, 2))
     ]
-    stream = Stream([folder], (), Masker(objective, word_starts), 8, SEED)
+    stream = ExampleStream([folder], (), Masker(objective, word_starts), 8, SEED)
     assert plain(stream.validation(2, range(2))) == expected
     assert stream.validation(2, range(2, 2)) == []
 
@@ -102,7 +102,7 @@ def test_every_rank_of_a_team_reports_a_damaged_token(tmp_path, small_tokenizer,
     data = bytearray(tar.read_bytes())
     data[data.index(example.tokens.astype("<u2").tobytes())] ^= 1
     tar.write_bytes(data)
-    stream = Stream([folder], (), Masker(OBJECTIVES["base"], word_starts), folder.count("train"), SEED)
+    stream = ExampleStream([folder], (), Masker(OBJECTIVES["base"], word_starts), folder.count("train"), SEED)
     for rank in range(3):
         with pytest.raises(GapsumError, match="is damaged: example 0 does not have the checksum"):
-            stream.of_rank(1, rank, 3)
+            stream.rank_batch(1, rank, 3)

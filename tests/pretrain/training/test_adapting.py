@@ -16,7 +16,7 @@ from tokenizers import ByteLevelBPETokenizer, SentencePieceUnigramTokenizer
 from gapsum import GapsumError
 from gapsum.commands.settings import FROM_PRESET
 from pretrain import PretrainSettings, ShardFolder, pretrain
-from pretrain.shards.stream import Stream
+from pretrain.shards.stream import ExampleStream
 from pretrain.training.command import plan_job
 from pretrain.training.objective import masker_of
 from pretrain.training.plan import resolve
@@ -66,7 +66,7 @@ def settings_for(made, kind, out, **more):
 def test_each_family_has_its_own_marks_and_the_loss_of_transformers(made, kind, opening, mask, ending, tmp_path):
     settings, shards = settings_for(made, kind, tmp_path), ShardFolder(made / f"{kind}-shards")
     masker = masker_of(resolve(settings).settings, load_tokenizer(shards.tokenizer_folder, "de"))
-    pairs = [it.pair for it in Stream([shards], (), masker, 3, 0, 2).training(1, range(3))]
+    pairs = [it.pair for it in ExampleStream([shards], (), masker, 3, 0, 2).training(1, range(3))]
     tokenizer = transformers.AutoTokenizer.from_pretrained(pretrain(settings))
     for source, target in ((tokenizer.decode(it.source), tokenizer.decode(it.target)) for it in pairs):
         assert source.startswith(opening) and mask in source

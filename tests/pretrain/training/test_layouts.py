@@ -14,7 +14,7 @@ from transformers import Adafactor, AutoModelForSeq2SeqLM
 from gapsum.cli import main
 from pretrain.gaps.masking import Masker, MaskingObjective
 from pretrain.shards.folder import ShardFolder
-from pretrain.shards.stream import Stream
+from pretrain.shards.stream import ExampleStream
 from tokenizer.tokenizer import Tokenizer
 
 STEPS = 6
@@ -88,7 +88,7 @@ def judged(runs, small_shards, small_tokenizer):
         MaskingObjective(strategy="ind-orig", ratios=(0.3,), kept_share=0.5),
         Tokenizer.load(str(small_tokenizer)).word_starts(),
     )
-    stream = Stream([ShardFolder(small_shards)], (), masker, TINY["batch_size"], seed=0)
+    stream = ExampleStream([ShardFolder(small_shards)], (), masker, TINY["batch_size"], seed=0)
     history = []
     for step in range(1, STEPS + 1):
         loss = model(**padded_inputs([masked.pair for masked in stream.training(step, range(TINY["batch_size"]))])).loss

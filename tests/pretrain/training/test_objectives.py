@@ -15,7 +15,7 @@ from gapsum import GapsumError
 from gapsum.cli import main
 from pretrain import PretrainSettings, ShardFolder, pretrain
 from pretrain.gaps.masking import Masker, MaskingObjective
-from pretrain.shards.stream import Stream
+from pretrain.shards.stream import ExampleStream
 from tokenizer import Tokenizer
 from tokenizer.ids import MASK_SENTENCE
 
@@ -26,7 +26,7 @@ CROSS = "model.decoder.layers.0.encoder_attn.q_proj.weight"
 def first_batch(shards, size, **objective):
     folder = ShardFolder(str(shards))
     masker = Masker(MaskingObjective(**objective), Tokenizer.load(folder.tokenizer_folder).word_starts())
-    return [example.pair for example in Stream([folder], (), masker, size, 0).training(1, range(size))]
+    return [example.pair for example in ExampleStream([folder], (), masker, size, 0).training(1, range(size))]
 
 
 def train(shards, out, **settings):

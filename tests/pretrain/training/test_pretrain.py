@@ -22,7 +22,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 from gapsum import GapsumError
-from gapsum.io.folder import owned
+from gapsum.io.folder import own_folder
 from gapsum.model.batches.packing import PackedBatch
 from gapsum.model.pegasus.network import PegasusNetwork
 from gapsum.training import loop
@@ -125,7 +125,7 @@ def test_other_settings_and_other_files_are_never_overwritten(train, tmp_path):
     before = weights(run := train())
     with pytest.raises(GapsumError, match=r"(?s)batch_size: 5 there, 6 now.*seed: 0 there, 1 now"):
         train(batch_size=6, seed=1)
-    with owned(str(run)), pytest.raises(GapsumError, match="in use by process"):
+    with own_folder(str(run)), pytest.raises(GapsumError, match="in use by process"):
         train(steps=9)
     torch.testing.assert_close(weights(run), before)
     (tmp_path / "notes").mkdir()

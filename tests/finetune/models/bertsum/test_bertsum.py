@@ -21,7 +21,7 @@ from finetune.training.plan import resolve
 from gapsum import GapsumError
 from gapsum.cli import main
 from gapsum.model.batches.budget import MicroBatchBudget
-from gapsum.runtime.seeds import derived_seed
+from gapsum.runtime.seeds import derive_seed
 from gapsum.training.run import RunFolder
 
 QUICK = {"preset": "tiny", "batch_size": 4, "steps": 4, "log_every": 1, "input_tokens": 96, "learning_rate": 1e-3}
@@ -215,7 +215,7 @@ def test_the_two_groups_equal_two_adams_with_the_papers_schedules(tune, tmp_path
     run = tune("bertsum-abs", steps=6, dropout=0, validation_examples=0, test_examples=0, **settings)
     folder = RunFolder(str(run))
     task = FinetuneJob(resolve(FinetuneSettings(**folder.settings))).make_task(folder)
-    torch.manual_seed(derived_seed(0, "weights"))
+    torch.manual_seed(derive_seed(0, "weights"))
     model = task.build_model(resuming=False).train()
     before, encoder = copy.deepcopy(model), set(model.encoder.parameters())
     adams = [torch.optim.Adam(group) for group in (list(encoder), list(set(model.parameters()) - encoder))]

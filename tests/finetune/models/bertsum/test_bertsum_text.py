@@ -4,18 +4,18 @@ import pytest
 from encoders import CLS, PIECES, SEP
 from tokenizers.normalizers import BertNormalizer
 
-from finetune.models.bertsum.codec import SentenceCodec
 from finetune.models.bertsum.extraction import best_sentences
 from finetune.models.bertsum.labels import OracleLabels
+from finetune.models.bertsum.tokenization import BertsumTokenizer
 from finetune.models.spelling import detokenize_word_pieces
 
 
 def test_documents_are_cut_inside_the_last_sentence(encoders):
-    codec, (ba, be, stop) = SentenceCodec(str(encoders / "bert")), map(PIECES.index, ("ba", "be", "."))
-    assert codec.source("Ba be. Be ba be.", 9).ids == [CLS, ba, be, stop, SEP, CLS, be, ba, SEP]
-    assert [codec.source("Ba be. Be.", limit).cut for limit in (7, 8, 9)] == [True, True, False]
-    assert codec.target("Ba.\nBe", 9).ids == [ba, stop, CLS, be, SEP]
-    assert codec.source("Ba [SEP] [CLS] be", 99).ids.count(CLS) == 1
+    codec, (ba, be, stop) = BertsumTokenizer(str(encoders / "bert")), map(PIECES.index, ("ba", "be", "."))
+    assert codec.encode_source("Ba be. Be ba be.", 9).ids == [CLS, ba, be, stop, SEP, CLS, be, ba, SEP]
+    assert [codec.encode_source("Ba be. Be.", limit).cut for limit in (7, 8, 9)] == [True, True, False]
+    assert codec.encode_target("Ba.\nBe", 9).ids == [ba, stop, CLS, be, SEP]
+    assert codec.encode_source("Ba [SEP] [CLS] be", 99).ids.count(CLS) == 1
 
 
 def test_a_sentence_that_repeats_a_trigram_is_passed_over():
@@ -50,5 +50,5 @@ def test_labels_that_were_cached_for_other_sentences_are_not_read(encoders, tmp_
     assert OracleLabels(str(tmp_path), 1, "en").of(example, ["1.", "Ba be.", "Bo bu."]) == [1]
     (cache,) = tmp_path.iterdir()
     cache.rename(tmp_path / cache.name.replace("oracle-2-", "oracle-1-"))
-    sentences = SentenceCodec(str(encoders / "bert")).sentences("1. Ba be. Bo bu.")
+    sentences = BertsumTokenizer(str(encoders / "bert")).sentences("1. Ba be. Bo bu.")
     assert OracleLabels(str(tmp_path), 1, "en").of(example, sentences) == [0]

@@ -4,8 +4,8 @@ import functools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 
-from finetune.models.codec import EncodedText, TransformersTokenizer
 from finetune.models.spelling import detokenize_word_pieces, replace_surrogates, restore_unknown_characters
+from finetune.models.tokenization import EncodedText, TransformersTokenizer
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.sentences import split_sentences
 
@@ -15,7 +15,7 @@ _MAX_CHARACTERS_PER_TOKEN = 32
 _MIN_SENTENCE_TOKENS = 3
 
 
-class SentenceCodec(TransformersTokenizer):
+class BertsumTokenizer(TransformersTokenizer):
     """Wraps a BERT-like tokenizer, and marks where each sentence begins. `name` stands for the folder in messages."""
 
     def __init__(self, folder: str, language: str = "en", name: str | None = None) -> None:
@@ -40,11 +40,11 @@ class SentenceCodec(TransformersTokenizer):
         """Split a text into its sentences."""
         return split_sentences(text, self._language)
 
-    def source(self, text: str, limit: int, prefix: str = "") -> EncodedText:
+    def encode_source(self, text: str, limit: int, prefix: str = "") -> EncodedText:
         """Encode a document for the encoder, truncated to `limit` tokens."""
-        return self.beginning(self.sentences(prefix + text), limit)
+        return self.encode_sentences(self.sentences(prefix + text), limit)
 
-    def beginning(self, sentences: Iterable[str], limit: int) -> EncodedText:
+    def encode_sentences(self, sentences: Iterable[str], limit: int) -> EncodedText:
         """Encode sentences for the encoder, truncated to `limit` tokens. No sentences give one empty sentence."""
         ids: list[int] = []
         for sentence in sentences:
@@ -62,7 +62,7 @@ class SentenceCodec(TransformersTokenizer):
         window: list[int] = []
         has_cut_sentence = False
         for sentence in sentences:
-            encoded = self.beginning([sentence], limit)
+            encoded = self.encode_sentences([sentence], limit)
             if len(window) + len(encoded.ids) > limit:
                 yield EncodedText(window, has_cut_sentence)
                 window = []
@@ -72,7 +72,7 @@ class SentenceCodec(TransformersTokenizer):
         if window:
             yield EncodedText(window, has_cut_sentence)
 
-    def target(self, text: str, limit: int) -> EncodedText:
+    def encode_target(self, text: str, limit: int) -> EncodedText:
         """Encode a summary as `sentence [CLS] sentence [SEP]`, truncated to `limit` tokens."""
         ids: list[int] = []
         for sentence in self.sentences(text):

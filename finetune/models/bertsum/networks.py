@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from finetune.models.bertsum.design import BertsumDesign
-from finetune.models.bertsum.encoder import EXTRA_WEIGHTS_PREFIX, SentenceEncoder, encoder_config
+from finetune.models.bertsum.encoder import EXTRA_WEIGHTS_PREFIX, SentenceEncoder, build_encoder_config
 from finetune.models.bertsum.presets import HEADS
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.batches.packing import IGNORE_INDEX, PackedBatch, PackedSequences
@@ -83,7 +83,7 @@ class Abstractor(PegasusNetwork):
         super().__init__(architecture, dropout, smoothing)
         self.encoder = encoder
 
-    def copy_word_vectors(self) -> None:
+    def copy_encoder_embedding(self) -> None:
         """Initialize the decoder's embedding matrix from the encoder's, as the original code does."""
         encoder_embedding = self.encoder.model.get_input_embeddings().weight
         if encoder_embedding.shape == self.embedding.shape:  # ALBERT's is narrower than its hidden size.
@@ -127,13 +127,13 @@ def load_bertsum(model: Model, cls: int, target_tokens: int) -> Extractor | Abst
     design = BertsumDesign.of_model(model)
     assert design is not None
     stored_encoder = {name: value for name, value in model.config.items() if name != BERTSUM_KEY}
-    encoder = SentenceEncoder(encoder_config(stored_encoder, design.positions), design, cls)
+    encoder = SentenceEncoder(build_encoder_config(stored_encoder, design.positions), design, cls)
     network = Extractor(encoder, design) if design.extracts else Abstractor(encoder, design, target_tokens)
-    fill_from(model.folder_with_weights, network, with_encoder=True)
+    load_bertsum_weights(model.folder_with_weights, network, with_encoder=True)
     return network
 
 
-def fill_from(folder: str, model: Extractor | Abstractor, *, with_encoder: bool) -> None:
+def load_bertsum_weights(folder: str, model: Extractor | Abstractor, *, with_encoder: bool) -> None:
     """Copy a saved BERTSUM's weights into `model`: all of them, or only those outside the encoder."""
     try:
         stored = safetensors.torch.load_file(os.path.join(folder, "model.safetensors"))

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from gapsum.io.retries import retrying, root_cause
-from gapsum.io.services import hub_session
+from gapsum.io.remote.retries import root_cause, with_retries
+from gapsum.io.remote.services import hub_session
 from gapsum.runtime.errors import GapsumError, JobFailedError
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ def ask_hub(action: Callable[[], T], repository: str, failure: str, remedy: str)
         return result
 
     try:
-        return retrying(attempt, f"hf://{repository}")
+        return with_retries(attempt, f"hf://{repository}")
     except JobFailedError as error:
         raise JobFailedError(f"{failure} ({error}). Run the command again later. {remedy}") from error
     except (GapsumError, OSError) as error:

@@ -14,16 +14,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from gapsum.io import formats, storage
-from gapsum.io.fingerprint import Fingerprint, fingerprint_of, weight_files
-from gapsum.io.hub import ask_hub
 from gapsum.io.migrations import matches_old_hash
+from gapsum.io.models.fingerprint import Fingerprint, fingerprint_of, weight_files
+from gapsum.io.remote.hub import ask_hub
 from gapsum.io.scratch import temporary_folder
 from gapsum.runtime.errors import GapsumError, MissingInputError
 
 # The name of a run's folder for LoRA adapters, with which the names of an adapter's files also begin.
 ADAPTER_FOLDER = "adapter"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
-ADAPTER_BASE = "adapter_base.json"
+ADAPTER_BASE_FILE = "adapter_base.json"
 EXPORT_FILE = "gapsum_export.json"
 TRAINED_WITH_FILE = "trained_with.json"
 
@@ -128,14 +128,14 @@ def _run_config(source: str) -> dict[str, Any]:
 # Adapters
 
 
-def adapters_in(folder: str) -> list[str]:
+def linked_adapters(folder: str) -> list[str]:
     """Return the adapters that are to be merged, in turn, into the weights of a folder from `local_folder`."""
     paths = (os.path.join(folder, f"{ADAPTER_FOLDER}-{number}") for number in itertools.count())
     return list(itertools.takewhile(os.path.islink, paths))
 
 
 def _link_adapter_and_base(adapter: str, weights: bool) -> str:
-    """Return a temporary folder with links to the base model's files, and to the adapters for `adapters_in`.
+    """Return a temporary folder with links to the base model's files, and to the adapters for `linked_adapters`.
 
     Where the adapter's folder has a file of the same name as its base, such as the tokenizer, the adapter's wins.
     """
@@ -152,7 +152,7 @@ def _link_adapter_and_base(adapter: str, weights: bool) -> str:
     for name, path in files.items():
         if not name.startswith(ADAPTER_FOLDER):
             os.symlink(path, os.path.join(linked_folder, name))
-    for number, path in enumerate([*adapters_in(base_folder), adapter]):
+    for number, path in enumerate([*linked_adapters(base_folder), adapter]):
         os.symlink(path, os.path.join(linked_folder, f"{ADAPTER_FOLDER}-{number}"))
     return linked_folder
 
@@ -186,7 +186,7 @@ def _explaining_missing_base(adapter: str) -> Iterator[None]:
 
 def _require_same_base(adapter: str, base_name: str) -> None:
     """Raise if the base model's weights are not those that gapsum trained the adapter on."""
-    record = os.path.join(adapter, ADAPTER_BASE)
+    record = os.path.join(adapter, ADAPTER_BASE_FILE)
     trained_on = formats.ADAPTER_BASE.read(record)["weights"] if os.path.exists(record) else None
     if not trained_on or matches_old_hash(base_name, trained_on):
         return
@@ -195,6 +195,15 @@ def _require_same_base(adapter: str, base_name: str) -> None:
 
 
 # Downloads
+
+
+def fetch_model(source: str | None, *, weights: bool) -> None:
+    """Download a hub model into the hub's cache, ahead of a job whose nodes may have no internet.
+
+    Any other source is left alone, since an earlier stage may have yet to make it.
+    """
+    if source and is_hub_name(source):
+        local_folder(source, weights=weights)
 
 
 def _download_from_store(remote_folder: str, weights: bool) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from gapsum.io import storage
-from gapsum.io.retries import retrying
+from gapsum.io.remote.retries import with_retries
 from gapsum.io.tensor_file import checksum
 
 # Users edit these by hand, so their values count and their layout does not.
@@ -70,7 +70,7 @@ def _content_hash(path: str) -> str:
     """Return a hash of a whole file, which a process reads only once for as long as the file stays as it is."""
     size = storage.size(path)
     store, inner = storage.filesystem(path)
-    version = retrying(lambda: store.ukey(inner), path)
+    version = with_retries(lambda: store.ukey(inner), path)
     return f"{size}-{_checksum_of_version(path, version)}"
 
 

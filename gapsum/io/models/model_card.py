@@ -14,7 +14,7 @@ _BLOCK = re.compile(r"(?ms:^```.*?^```|[^\n]+)(?:\s*\n)?")
 _NUMBER = re.compile(r"\d(?:[\d.,]*\d)?(?:e-\d+)?")
 
 
-def card_text(sections: Mapping[str, str], library: str = "transformers", base: str | None = None) -> str:
+def render_card(sections: Mapping[str, str], library: str = "transformers", base: str | None = None) -> str:
     """Return a card with the sections that have text. `base` is the `canonical_path` of the model it was made from."""
     metadata = {"library_name": library, "pipeline_tag": "summarization", "tags": ["gapsum"]}
     if base and _HUB_NAME.fullmatch(base):
@@ -24,7 +24,7 @@ def card_text(sections: Mapping[str, str], library: str = "transformers", base: 
     return f"---\n{front_matter}---\n\n# A summarizer made with gapsum\n{body}"
 
 
-def shown_name(name: str) -> str:
+def name_for_card(name: str) -> str:
     """Return a name as inline code, so that Markdown leaves it alone.
 
     Only the last part of a path is shown, since a card is meant to be published.
@@ -36,7 +36,7 @@ def shown_name(name: str) -> str:
     return f"`{one_line}`"
 
 
-def sections_in(folder: str) -> dict[str, str]:
+def read_card_sections(folder: str) -> dict[str, str]:
     """Return the text under each heading of the folder's card, or an empty dict if gapsum wrote no card there."""
     path = storage.join(folder, CARD_FILE)
     if not storage.exists(path):

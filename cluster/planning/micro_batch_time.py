@@ -60,7 +60,9 @@ class MicroBatchWork:
         return arithmetic + self.element_wise_bytes / rates.memory_bytes + self.kernels / rates.kernels
 
 
-def pass_work(shape: Architecture, source: float, target: float, tokens: float, compiled: bool) -> MicroBatchWork:
+def micro_batch_work(
+    shape: Architecture, source: float, target: float, tokens: float, compiled: bool
+) -> MicroBatchWork:
     """Count the work in a micro-batch of `tokens` tokens, whose examples have mean lengths `source` and `target`."""
     examples = tokens / (source + target)
     attention_flops = shape.attention_flops(source, target)

@@ -12,16 +12,16 @@ from typing import Any, Protocol
 
 import torch
 
-from finetune.models.codec import Codec, EncodedText
 from finetune.models.long_documents import LongDocuments, select_text, split_into_windows
 from finetune.models.summary import CANDIDATES, HIT_LENGTH_LIMIT, Summary, one_sentence_per_line, share_of_document
+from finetune.models.tokenization import EncodedText, ModelTokenizer
 from gapsum.model.batches.chunking import Chunking
 from gapsum.model.device import decoding_mode
-from gapsum.model.search.beams import SearchOutput, best_outputs
-from gapsum.model.search.candidates import candidate_outputs
+from gapsum.model.search.beams import SearchOutput, beam_search
+from gapsum.model.search.candidates import generate_candidates
 from gapsum.model.search.decoding import CandidateSearch, Decoding
 from gapsum.model.spec import Network
-from gapsum.runtime.batching import batched
+from gapsum.runtime.batching import batches_of_at_least
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.machine import usable_memory
 
@@ -48,9 +48,9 @@ class Searcher(Protocol):
         """Return for each source the tokens of its best sequence, or its candidates."""
 
 
-def write_summaries(
+def generate_summaries(
     model: Network | Searcher,
-    tokenizer: Codec,
+    tokenizer: ModelTokenizer,
     decoding: Decoding,
     documents: Iterable[str],
     *,
@@ -62,10 +62,10 @@ def write_summaries(
     With `candidates`, a network's summary is its likeliest candidate, and has them all in the extra field `CANDIDATES`.
     """
     searcher = _TorchSearcher(model, tokenizer, decoding, None) if isinstance(model, Network) else model
-    pipeline = _Pipeline(searcher, tokenizer, decoding)
+    pipeline = _SummaryGenerator(searcher, tokenizer, decoding)
     first_stage = pipeline  # The first stage of --two-stage needs only one summary of each window, and no candidates.
     if candidates and isinstance(model, Network):
-        pipeline = _Pipeline(_TorchSearcher(model, tokenizer, decoding, candidates), tokenizer, decoding)
+        pipeline = _SummaryGenerator(_TorchSearcher(model, tokenizer, decoding, candidates), tokenizer, decoding)
 
     for group in read_ahead(documents, searcher.device_type):
         if long_documents == "select":
@@ -78,16 +78,16 @@ def write_summaries(
 
 def read_ahead(documents: Iterable[str], device_type: str) -> Iterator[list[str]]:
     """Yield the documents in groups that are large enough to be sorted into batches of similar lengths."""
-    return batched(documents, len, _READ_AHEAD_CHARACTERS, _READ_AHEAD[device_type])
+    return batches_of_at_least(documents, len, _READ_AHEAD_CHARACTERS, _READ_AHEAD[device_type])
 
 
-def chunking_of(tokenizer: Codec, decoding: Decoding) -> Chunking | None:
+def resolve_chunking(tokenizer: ModelTokenizer, decoding: Decoding) -> Chunking | None:
     """Return how the encoder divides its window into chunks, or None if it reads the window at once."""
     if not decoding.chunk_tokens:
         return None
     # The tokens with which every source begins are those that two different sources share.
-    empty_source = tokenizer.source("", decoding.input_tokens, decoding.prefix).ids
-    other_source = tokenizer.source("the", decoding.input_tokens, decoding.prefix).ids
+    empty_source = tokenizer.encode_source("", decoding.input_tokens, decoding.prefix).ids
+    other_source = tokenizer.encode_source("the", decoding.input_tokens, decoding.prefix).ids
     prefix_tokens = 0
     while prefix_tokens < len(empty_source) and empty_source[prefix_tokens] == other_source[prefix_tokens]:
         prefix_tokens += 1
@@ -99,10 +99,10 @@ def chunking_of(tokenizer: Codec, decoding: Decoding) -> Chunking | None:
     return Chunking(decoding.chunk_tokens, prefix_tokens)
 
 
-class _Pipeline:
+class _SummaryGenerator:
     """Tokenizes documents, hands them to a searcher in batches, and decodes the generated tokens into summaries."""
 
-    def __init__(self, searcher: Searcher, tokenizer: Codec, decoding: Decoding) -> None:
+    def __init__(self, searcher: Searcher, tokenizer: ModelTokenizer, decoding: Decoding) -> None:
         self._searcher = searcher
         self._tokenizer = tokenizer
         self._decoding = decoding
@@ -168,7 +168,7 @@ class _Pipeline:
             return ""
         decoding = self._decoding
         # The prefix and the special tokens take some of the window.
-        overhead = len(self._tokenizer.source("", decoding.input_tokens, decoding.prefix.rstrip()).ids)
+        overhead = len(self._tokenizer.encode_source("", decoding.input_tokens, decoding.prefix.rstrip()).ids)
 
         def count_tokens(text: str) -> int:
             encoded = self._encode(text)
@@ -179,7 +179,7 @@ class _Pipeline:
 
     def _encode(self, document: str) -> EncodedText:
         """Tokenize a document with the prefix, truncated to the model's window."""
-        return self._tokenizer.source(document, self._decoding.input_tokens, self._decoding.prefix)
+        return self._tokenizer.encode_source(document, self._decoding.input_tokens, self._decoding.prefix)
 
     def _decode(self, output: Any, document: str, source: EncodedText) -> Summary:
         """Return the summary for what the searcher generated for one document: tokens, or a list of candidates."""
@@ -231,7 +231,7 @@ class _TorchSearcher:
     """A `Searcher` that runs gapsum's own beam search on a network in torch."""
 
     def __init__(
-        self, network: Network, tokenizer: Codec, decoding: Decoding, candidates: CandidateSearch | None
+        self, network: Network, tokenizer: ModelTokenizer, decoding: Decoding, candidates: CandidateSearch | None
     ) -> None:
         parameter = next(network.parameters())
         self.device_type = parameter.device.type
@@ -255,8 +255,8 @@ class _TorchSearcher:
         with contextlib.suppress(torch.OutOfMemoryError), decoding_mode(self._network):
             # No variable holds the decoder's KV cache, so it is free again before the halves are tried.
             if self._candidates:
-                return candidate_outputs(self._network.steps(sources), sources, decoding, self._candidates)
-            return best_outputs(self._network.steps(sources), len(sources), decoding)
+                return generate_candidates(self._network.steps(sources), sources, decoding, self._candidates)
+            return beam_search(self._network.steps(sources), len(sources), decoding)
 
         if len(sources) == 1:
             flag = "--candidates" if self._candidates else "--beams"

@@ -30,7 +30,7 @@ class EncodedText:
     cut: bool
 
 
-class Codec(abc.ABC):
+class ModelTokenizer(abc.ABC):
     """A model's tokenizer, as training and summarizing use it. Several threads may use it at once."""
 
     # A hash that tells vocabularies apart.
@@ -40,19 +40,19 @@ class Codec(abc.ABC):
     # The id of the unknown token, if there is one.
     unknown: int | None
 
-    def source(self, text: str, limit: int, prefix: str = "") -> EncodedText:
+    def encode_source(self, text: str, limit: int, prefix: str = "") -> EncodedText:
         """Encode a document for the encoder, truncated to `limit` tokens."""
         return _encode_truncated(prefix + text, limit, self._source_ids)
 
-    def target(self, text: str, limit: int) -> EncodedText:
+    def encode_target(self, text: str, limit: int) -> EncodedText:
         """Encode a summary as the decoder's labels, truncated to `limit` tokens."""
         return _encode_truncated(text, limit, self._target_ids)
 
     def is_shorter_than(self, text: str, tokens: int) -> bool:
         """Return whether a document has fewer than so many tokens, not counting special tokens."""
-        special_tokens = len(self.source("", _SPARE_TOKENS).ids)
+        special_tokens = len(self.encode_source("", _SPARE_TOKENS).ids)
         limit = tokens + special_tokens
-        encoded = self.source(text, limit)
+        encoded = self.encode_source(text, limit)
         return len(encoded.ids) < limit and not encoded.cut
 
     @abc.abstractmethod
@@ -91,7 +91,7 @@ class Codec(abc.ABC):
         return round_trip
 
 
-def load_codec(model: Model, language: str | None = None) -> Codec:
+def load_model_tokenizer(model: Model, language: str | None = None) -> ModelTokenizer:
     """Load the tokenizer of a model, or a folder from `tokenizer train`. `language` is one that the user gave."""
     if not model.has_config or model.family.has_own_vocabulary:
         return _SentencePieceTokenizer(model.folder)
@@ -113,7 +113,7 @@ def _encode_truncated(text: str, limit: int, encode: Callable[[str, int], list[i
     return EncodedText(encode(beginning, limit), cut=True)
 
 
-class _SentencePieceTokenizer(Codec):
+class _SentencePieceTokenizer(ModelTokenizer):
     """Wraps a SentencePiece vocabulary with PEGASUS's special tokens, as `gapsum tokenizer train` writes it."""
 
     unknown = UNKNOWN
@@ -145,7 +145,7 @@ class _SentencePieceTokenizer(Codec):
         self._tokenizer.save(folder, max_length=max_length)
 
 
-class TransformersTokenizer(Codec):
+class TransformersTokenizer(ModelTokenizer):
     """Wraps the `AutoTokenizer` of a transformers folder."""
 
     def __init__(self, folder: str, language: str | None = None) -> None:

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gapsum.io.model_card import card_text, sections_in, shown_name
+from gapsum.io.models.model_card import name_for_card, read_card_sections, render_card
 from gapsum.model.resolve import Model
 from gapsum.model.search.decoding import Decoding
 
 # The title of the section with that program.
-USE = "Use"
+USAGE_TITLE = "Use"
 # The keywords of CTranslate2's search that only serve gapsum's own ranking of the finished beams.
 _RANKING_KEYWORDS = ("num_hypotheses", "return_scores", "return_end_token")
 _DIFFERENCES = (
@@ -35,7 +35,7 @@ class PegasusPenalty(float):
 """.replace("'''", '"""')
 
 
-def transformers_use(decoding: Decoding) -> str:
+def transformers_usage_section(decoding: Decoding) -> str:
     """Return the section that shows how to summarize with an encoder-decoder in plain transformers."""
     penalty_class = "\n"
     penalty_argument = ""
@@ -98,7 +98,7 @@ def summarize(document):
 {differences}
 
 {_EXPORT_ON_A_GPU}"""
-    sections = sections_in(model.folder)
-    inherited = {f"{title} of that model": text for title, text in sections.items() if title != USE}
-    origin = f"Converted for CTranslate2 in {quantize or 'fp32'} from {shown_name(model.canonical_name)}."
-    return card_text({"Origin": origin, **inherited, USE: usage}, "ctranslate2", model.canonical_name)
+    sections = read_card_sections(model.folder)
+    inherited = {f"{title} of that model": text for title, text in sections.items() if title != USAGE_TITLE}
+    origin = f"Converted for CTranslate2 in {quantize or 'fp32'} from {name_for_card(model.canonical_name)}."
+    return render_card({"Origin": origin, **inherited, USAGE_TITLE: usage}, "ctranslate2", model.canonical_name)

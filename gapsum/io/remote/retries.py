@@ -9,15 +9,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
-from gapsum.io import services
+from gapsum.io.remote import services
 from gapsum.runtime.credentials import has_credentials
 from gapsum.runtime.errors import GapsumError, JobFailedError
-from gapsum.runtime.progress import duration, warn
+from gapsum.runtime.progress import format_duration, warn
 from gapsum.runtime.pulse import PULSE
 
 T = TypeVar("T")
 
-LASTING_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError)
+PERMANENT_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError)
 # The seconds to wait after each fault of a request, which is given up after the last.
 _RETRY_WAITS = (0.5, 1, 2, 4, 8, 16)
 # The seconds to wait after each time that a request is throttled. The last wait is repeated.
@@ -42,7 +42,7 @@ class _Reply(NamedTuple):
     retry_after: float | None = None
 
 
-def retrying(action: Callable[[], T], path: str) -> T:
+def with_retries(action: Callable[[], T], path: str) -> T:
     """Return the result of `action`. If `path` is remote, retry faults that may pass, then raise JobFailedError."""
     if not services.is_remote(path):
         return action()
@@ -143,13 +143,13 @@ def _is_web(path: str) -> bool:
 def _raise_if_permanent(error: Exception, status: int | None, path: str) -> None:
     """Raise the error that the caller should see, if trying again cannot help."""
     if not _is_web(path):
-        if isinstance(error, LASTING_ERRORS):
+        if isinstance(error, PERMANENT_ERRORS):
             raise error
         return
     # The web's clients report any failure as a missing file, even a refused connection. So the cause decides.
     if status is None:
         cause = root_cause(error)
-        if isinstance(cause, LASTING_ERRORS):
+        if isinstance(cause, PERMANENT_ERRORS):
             raise cause
         if isinstance(cause, ValueError | NotImplementedError):  # A malformed address, or a false certificate.
             raise GapsumError(f"Cannot read {path}: {_first_line(cause)}.") from error
@@ -175,7 +175,7 @@ def _describe_fault(error: Exception, reply: _Reply, path: str) -> str:
     else:
         reason = _first_line(root_cause(error))
     if reply.retry_after:
-        reason += f", with a request to wait {duration(reply.retry_after)}"
+        reason += f", with a request to wait {format_duration(reply.retry_after)}"
     return reason
 
 
