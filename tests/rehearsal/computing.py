@@ -54,7 +54,7 @@ def on_null_gpus(plan, ranks, scratch, logits_at_once):
     def run_rank(rank):
         env = {"RANK": rank, "WORLD_SIZE": ranks, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1, "GLOO_SOCKET_IFNAME": "lo"}
         env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0, "DS_ACCELERATOR": "cuda"}
-        env |= {"NULL_CUDA_HOST_MEMORY": 1, "TRITON_INTERPRET": 1, "LOGITS_AT_ONCE": logits_at_once}
+        env |= {"NULL_CUDA_HOST_MEMORY": 1, "TRITON_INTERPRET": 1, "LOGITS_PER_CHUNK": logits_at_once}
         env |= {"TORCH_DISABLE_NATIVE_JIT": 1}  # torch 2.14 has operators in Triton that the interpreter cannot run.
         env |= {"TORCHINDUCTOR_CACHE_DIR": runtime.HOME / "inductor-interpreted"}
         arguments = runtime.HERE / "computing_rank.py", f"file://{scratch}/meeting", json.dumps(plan)
