@@ -6,8 +6,6 @@ user edits it, so the file counts, and the copy follows it.
 
 from collections.abc import Sequence
 
-import webencodings
-
 from cluster.jobs.stage import Stage, is_within
 from cluster.jobs.status import holds_work
 from cluster.jobs.submission import Submission
@@ -61,6 +59,8 @@ def _copy_path(recipe: str, out: str) -> str:
 
 def _text_to_store(path: str) -> str:
     """Return a recipe's text without the credentials of its URLs."""
+    import webencodings
+
     text, _ = webencodings.decode(storage.read_bytes(path), "utf-8")
     return redact(text)
 

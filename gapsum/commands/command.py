@@ -9,8 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass
 from typing import Any, Generic, Literal, NoReturn, TypeVar
 
-import webencodings
-
 from gapsum.commands.help import MAIN, TOPICS, by_topic, closing_tables, metavar_of
 from gapsum.commands.settings import Settings, SettingSpec, closest_name, find_setting, flag_of, setting_specs
 from gapsum.io import storage
@@ -228,6 +226,8 @@ def parse_flag_value(spec: SettingSpec, text: str) -> Any:
 
 def read_toml(path: str) -> dict[str, Any]:
     """Return the tables of a TOML file, which is UTF-8 unless a byte-order mark says UTF-16."""
+    import webencodings
+
     data = storage.read_bytes(path)
     try:
         text, _ = webencodings.decode(data, "utf-8", "strict")

@@ -14,8 +14,6 @@ import uuid
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-import psutil
-
 from gapsum.io import storage
 from gapsum.io.conditional import Version, read_version, write_if_unchanged
 from gapsum.runtime.credentials import redact_values
@@ -132,6 +130,8 @@ def _is_silent(owner: Mapping[str, Any]) -> bool:
 
 def is_alive_here(owner: Mapping[str, Any]) -> bool | None:
     """Return whether a process that `describe_this_process` described is alive, or None if it is on another machine."""
+    import psutil
+
     if owner["machine"] != _machine():
         return None
     try:
@@ -150,6 +150,8 @@ def _machine() -> str:
 
 def describe_this_process() -> dict[str, Any]:
     """Return a description of this process, from which `is_alive_here` can later tell whether it is alive."""
+    import psutil
+
     return {"machine": _machine(), "pid": os.getpid(), "started": psutil.Process().create_time()}
 
 

@@ -5,6 +5,9 @@ Windows-1250 and Windows-1252 cannot be told apart, and a wrong guess would go u
 
 The readers of the formats all get UTF-8 bytes, which they validate record by record. So a UTF-8 file needs no extra
 pass, and a bad byte costs only its record.
+
+The libraries for other encodings and for mail are imported where they are used, so that training on shards runs on a
+GPU machine that lacks them.
 """
 
 import codecs
@@ -13,8 +16,6 @@ import functools
 import re
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
-
-import webencodings
 
 from gapsum.commands.settings import setting
 from gapsum.io import storage
@@ -81,8 +82,8 @@ def encoding_setting(*, may_change: bool = False) -> Any:
 
 def _canonical_encoding(name: Any) -> Any:
     """Return one name for all spellings of an encoding, so that stored settings and cache keys compare equal."""
-    if not isinstance(name, str):
-        return name  # `Settings` refuses a value of the wrong type.
+    if name == UTF_8 or not isinstance(name, str):  # `Settings` refuses a value of the wrong type.
+        return name
     codec = find_codec(name)
     if codec is None:
         raise GapsumError(
@@ -98,6 +99,8 @@ def find_codec(name: str) -> str | None:
     A name means what it means to a browser: the superset that programs really write under that name. For example,
     latin-1 is Windows-1252, and shift_jis is cp932. ASCII is read as UTF-8.
     """
+    import webencodings
+
     try:
         web = webencodings.lookup(name) or webencodings.lookup(codecs.lookup(name).name)
         # Browsers block some encodings that mail uses, such as ISO-2022-KR, and take all UTF-16 as little-endian.
@@ -195,6 +198,8 @@ class InputFile:
         return Chunks(text.encode(errors="surrogatepass") for text in self._decode(content))
 
     def _decode(self, content: Chunks) -> Iterator[str]:
+        import webencodings
+
         named = webencodings.Encoding(self.encoding, codecs.lookup(self.encoding))
         try:
             if self.encoding.startswith("utf-32"):  # webencodings would take its byte-order mark for UTF-16's.

@@ -12,7 +12,7 @@ from gapsum.commands.settings import flag_of, setting_specs
 from gapsum.commands.table import COMMANDS, command_name, load, parse
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 PACKAGES = ("gapsum", "pretrain", "finetune", "tokenizer", "cluster")
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 

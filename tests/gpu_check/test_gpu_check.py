@@ -1,12 +1,16 @@
 """The check's own workings, with parts that take no time."""
 
 import json
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 import psutil
 import pytest
+from tiny import TINY, flags
 
+TESTS = Path(__file__).parents[1]
 SLEEPING_CHILD = "import subprocess; child = subprocess.Popen(['sleep', '600']); print(child.pid); child.wait()"
 
 
@@ -47,3 +51,18 @@ def test_the_report_has_the_figures_of_the_parts_that_worked_and_the_cause_of_th
     for expected in ("| MFU | 40.0% |", "| Peak memory | 41.0 GB |", "| 30.0 | 75.0% | 4 | `matmul` |", "| 1,234 |"):
         assert expected in text
     assert "## Failed: tests" in text and "no kernel image" in text and "Failed: benchmark" not in text
+
+
+def test_training_and_the_gpu_tests_need_neither_ray_nor_the_libraries_of_mail_and_encodings(small_shards, tmp_path):
+    absent = ["ray", "webencodings", "quotequail", "resiliparse"]
+    pretrain = ["pretrain", str(small_shards), "--out", str(tmp_path / "run"), *flags(**TINY | {"steps": 1})]
+    gpu_tests = [str(file) for file in TESTS.glob("**/test_*.py") if "pytest.mark." + "gpu" in file.read_text()]
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys({absent}))
+import pytest
+from gapsum.cli import main
+sys.exit(main({pretrain}) or pytest.main(["--collect-only", "-q", "-m", "gpu", *{gpu_tests}]))
+"""
+    result = subprocess.run([sys.executable, "-P", "-c", script], cwd=TESTS.parent, capture_output=True, text=True)
+    assert gpu_tests and result.returncode == 0, result.stdout + result.stderr

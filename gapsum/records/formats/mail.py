@@ -11,10 +11,6 @@ from collections.abc import Iterator, Sequence
 from email.message import Message
 from typing import Any, Literal
 
-import webencodings
-from resiliparse.extract.html2text import extract_plain_text
-from resiliparse.parse.html import HTMLTree
-
 from gapsum.records.columns import as_text
 from gapsum.records.formats.mail_history import remove_history, remove_markers
 from gapsum.records.input_file import HEAD_BYTES, UTF_8, InputFile, decode_line, find_codec
@@ -60,6 +56,8 @@ def looks_like_mail(head: bytes) -> bool:
 
 def holds_mail(file: InputFile) -> bool:
     """Tell whether an open file holds mail, judging by its content before `--encoding` is applied."""
+    import webencodings
+
     head, _ = webencodings.decode(file.content.peek(HEAD_BYTES), UTF_8)
     return looks_like_mail(head.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").encode())
 
@@ -252,6 +250,9 @@ def _count_letters(texts: list[str]) -> int:
 
 def _html_to_text(html: str, is_reply: bool) -> str:
     """Return the visible text of an HTML body. In a reply, quoted lines get ">" before them, as in plain text."""
+    from resiliparse.extract.html2text import extract_plain_text
+    from resiliparse.parse.html import HTMLTree
+
     tree: Any = HTMLTree.parse(html)
     if is_reply:
         for quotation in tree.document.query_selector_all("blockquote:not(blockquote *)"):

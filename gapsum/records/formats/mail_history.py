@@ -9,8 +9,6 @@ import functools
 import itertools
 import re
 
-import quotequail
-
 _FORWARDED = r"(?i:forwarded|weitergeleitet|transféré|réexpédié|reenviado|encaminhad|inoltrat|doorgest|vidare|videres)"
 _ADDRESS = r"<\s?[^\s@]+@\S+\s?>"
 _CLOCK = r"\d[:.]\d\d"
@@ -107,6 +105,8 @@ def _first_marker(body: str, subject: str, sender: str) -> re.Match[str] | None:
 
 def _is_marker(marker: re.Match[str], subject: str, sender: str) -> bool:
     """Tell whether a match of _MARKER really opens an earlier message."""
+    import quotequail
+
     if marker["headers"]:
         title = (marker["rule"] or "").strip("_ \n")
         has_title = bool(title and (quotequail.unwrap(title[:200]) or re.search(_FORWARDED, title)))
@@ -153,6 +153,8 @@ def _header_name(line: str) -> str | None:
 @functools.lru_cache(maxsize=1024)
 def _english_name(label: str) -> str | None:
     """Ask quotequail for the English name of a header."""
+    import quotequail
+
     known = quotequail.unwrap(f"{label}: -\nReply-To: -") or {}  # quotequail needs two headers, so one is added.
     return next((name for name in ("from", "date", "to", "cc", "subject") if name in known), None)
 

@@ -93,7 +93,7 @@ def test_two_ranks_are_measured_and_the_plan_takes_their_report(tmp_path):
 
 def test_one_rank_needs_no_more_than_torch_and_transformers(tmp_path):
     absent = "ray deepspeed webdataset numba sentencex sentencepiece rouge_score pyarrow orjson psutil tensorboard"
-    absent += " scipy matplotlib xopen zstandard openpyxl"
+    absent += " scipy matplotlib xopen zstandard openpyxl webencodings"
     script = f"import sys; sys.modules.update(dict.fromkeys({absent.split()})); from gapsum.cli import main\n"
     command = [sys.executable, "-P", "-c", script + "sys.exit(main(['doctor', '--steps=1']))"]
     result = subprocess.run(command, cwd=tmp_path, env=os.environ | NO_GPU, capture_output=True, text=True, timeout=300)
