@@ -1,4 +1,7 @@
-"""Runs one `gapsum` command line, and turns errors into messages and exit codes."""
+"""Runs one `gapsum` command line, and turns errors into messages and exit codes.
+
+To follow a command, look its name up in `commands/table.py`. That names a module's `Command`, whose `run` is called.
+"""
 
 import contextlib
 import os
@@ -35,6 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 command, settings = parse(arguments)
             except SystemExit:  # argparse has printed the help.
                 return 0
+            # A job that works in a folder of its own continues from there. A "plain" command starts afresh.
             is_resumable = command.kind != "plain" and command.folder_for(settings) is not None
             command.run(settings)
         sys.stdout.flush()

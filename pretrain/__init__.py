@@ -3,7 +3,8 @@
 from pretrain.corpora.command import corpus
 from pretrain.corpora.settings import CorpusSettings
 from pretrain.gaps.command import SelectSettings, select
-from pretrain.sharding.command import ShardSettings, shard
+from pretrain.sharding.command import shard
+from pretrain.sharding.settings import ShardSettings
 from pretrain.sharding.verify import VerifySettings, verify
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.inspect import InspectSettings, inspect

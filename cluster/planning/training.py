@@ -70,7 +70,7 @@ class TrainingEstimator:
             device="cpu" if on_cpu else "cuda",
             memory_bytes=self.hardware.memory_bytes or usable_memory() // ranks_per_node,
             ranks=ranks,
-            zero_stage=settings._stage_on(ranks),
+            zero_stage=settings._lowest_zero_stage(ranks),
             bf16=settings.precision == "bf16" or (settings.precision == "auto" and not on_cpu),
             offload=settings.offload,
             activation_checkpointing=settings.activation_checkpointing,

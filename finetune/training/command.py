@@ -1,6 +1,7 @@
 """`gapsum finetune` and `gapsum calibrate`: check the settings, resolve the plan, and start the job.
 
-torch is imported only in `FinetuneJob.make_task`, on each rank.
+The command line enters at `_train_and_print`, and Python callers at `finetune` and `calibrate`. All three call
+`_train_or_submit`. torch is imported only in `FinetuneJob.make_task`, on each rank.
 """
 
 import contextlib
@@ -47,21 +48,22 @@ def finetune(settings: FinetuneSettings) -> dict[str, Any]:
     Return the test scores as `gapsum evaluate --json` prints them. They are empty if there is no test split, or if the
     run was only submitted.
     """
-    return _train(settings)
+    return _train_or_submit(settings)
 
 
 def calibrate(settings: CalibrateSettings) -> dict[str, Any]:
     """Calibrate, or continue the run in `settings.out`. Return the test scores, as `finetune` does."""
-    return _train(settings)
+    return _train_or_submit(settings)
 
 
-def _train(settings: SupervisedSettings) -> dict[str, Any]:
+def _train_or_submit(settings: SupervisedSettings) -> dict[str, Any]:
+    """Train on this machine and return the test scores, or hand the command to the scheduler that `--on` names."""
     if settings.on != "local":
         on_the_cluster = dataclasses.replace(settings, on="local", profile=None)
         submit_command(settings.on, [settings._command, *settings_to_arguments(on_the_cluster)], settings.profile)
         return {}
     check(settings)
-    _train_folds(settings)
+    _train_folds(settings)  # Without --folds there are none.
 
     plan = resolve(settings)
     if settings.epochs and is_given(settings.steps) and settings.steps != plan.settings.steps:
@@ -81,7 +83,7 @@ def _train_folds(settings: SupervisedSettings) -> None:
         if rank_info and rank_info.size > 1:
             raise GapsumError("--folds starts each fold's ranks itself. Run it as one process, with --processes.")
         say(f"Fold {fold.fold} of {fold.folds}")
-        _train(fold)
+        _train_or_submit(fold)
 
 
 class FinetuneJob(TrainingJob):
@@ -94,6 +96,7 @@ class FinetuneJob(TrainingJob):
         super().__init__(settings._command, settings, identity, settings.keep_weights, settings.patience)
 
     def store_plan(self, run: RunFolder) -> None:
+        """Store the plan's derived values and the starting model's description, and record the data set's splits."""
         store_plan(self.plan, run)
         store_start(self.plan, self.splits, run)
         self.splits.announce_and_record(run)
@@ -184,15 +187,15 @@ def is_finished(settings: SupervisedSettings) -> bool:
 
 def _train_and_print(settings: SupervisedSettings) -> None:
     """Train, and print the test scores in one process only: the launcher, or else the first rank."""
-    scores = _train(settings)
+    scores = _train_or_submit(settings)
     rank_info = rank_from_environment()
     if scores and (rank_info is None or rank_info.rank == 0) and not started_by_gapsum():
         print(format_test_scores(RunFolder(settings.out)), end="")
 
 
 COMMAND = Command(
-    FinetuneSettings,
-    _train_and_print,
+    settings=FinetuneSettings,
+    run=_train_and_print,
     check=check,
     fetch=fetch,
     kind="ranks",
@@ -204,8 +207,8 @@ COMMAND = Command(
     costs=finetuning_costs,
 )
 CALIBRATE = Command(
-    CalibrateSettings,
-    _train_and_print,
+    settings=CalibrateSettings,
+    run=_train_and_print,
     check=check,
     fetch=fetch,
     kind="ranks",

@@ -7,7 +7,8 @@
    because a run may be extended.
 3. The default from the table in `presets.py`, adjusted to the starting model and to the number of examples.
 
-`start.py` then decides the model's sizes, vocabulary and decoding.
+`start.py` then decides the model's sizes, vocabulary and decoding. The learning rate that is decided here is the peak:
+the task's `parameter_groups` makes a schedule of it, which the engine reads at every step.
 """
 
 import dataclasses
@@ -102,15 +103,15 @@ def resolve(settings: SupervisedSettings, *, train_examples: int | None = None, 
     preset = combine_presets(_preset_rows(settings, model))
     defaults = {**preset.values, **_test_defaults(settings)}
 
-    # The starting model has a say only if all its weights are trained as they are: not with LoRA, and not in BERTSUM.
-    follows_init = model.system == "seq2seq" and not settings.lora and not is_estimate
-    init = settings.init if follows_init else None
+    # --init decides the optimizer and limits the learning rate only in full fine-tuning: not with LoRA or BERTSUM.
+    is_full_finetuning = model.system == "seq2seq" and not settings.lora
+    fully_trained_init = settings.init if is_full_finetuning and not is_estimate else None
 
     # The optimizer comes first, since each optimizer has its own learning rate.
     if is_given(settings.optimizer):
         defaults["optimizer"] = settings.optimizer
-    elif init and isinstance(settings, FinetuneSettings):
-        defaults["optimizer"] = _optimizer_of_init(settings, init) or defaults["optimizer"]
+    elif fully_trained_init and isinstance(settings, FinetuneSettings):
+        defaults["optimizer"] = _optimizer_of_init(settings, fully_trained_init) or defaults["optimizer"]
     defaults["learning_rate"] = preset.learning_rates[defaults["optimizer"]]
 
     # --preset few-shot scales the steps, the batch and the learning rate to the data, with or without LoRA.
@@ -122,14 +123,15 @@ def resolve(settings: SupervisedSettings, *, train_examples: int | None = None, 
         defaults |= _fit_few_shot(defaults["learning_rate"], train_examples)
 
     # A default learning rate must not undo what the starting model has learnt.
-    if init and not is_given(settings.learning_rate):
-        max_learning_rate = _max_learning_rate(settings, init, defaults["optimizer"])
+    if fully_trained_init and not is_given(settings.learning_rate):
+        max_learning_rate = _max_learning_rate(settings, fully_trained_init, defaults["optimizer"])
         defaults["learning_rate"] = min(defaults["learning_rate"], max_learning_rate)
 
+    # Only the flags that were left out take these defaults.
     settings = with_defaults(settings, defaults)
     settings = dataclasses.replace(settings, steps=_steps(settings, train_examples), epochs=None)
 
-    model = _model_options(settings)
+    model = _model_options(settings)  # This is taken again, so that it holds the resolved values.
     folds, fold = _folds_and_fold(settings)
     derived = _derive(settings, model)
     if stored_run:
@@ -199,7 +201,10 @@ def _test_defaults(settings: SupervisedSettings) -> dict[str, bool]:
 
 
 def _optimizer_of_init(settings: FinetuneSettings, init: str) -> str | None:
-    """Return the optimizer with which gapsum last trained --init, if any. A model fine-tunes best with that one."""
+    """Return the optimizer with which gapsum last trained --init, if any. A model fine-tunes best with that one.
+
+    Raise if that is AdamW, and `--learning-rate` is so high that it must have been meant for Adafactor.
+    """
     optimizer = resolve_model(init).last_optimizer
     if optimizer == "adamw" and is_given(settings.learning_rate):
         usual_rate = max_default_learning_rate(init, optimizer)
@@ -238,7 +243,7 @@ def _two_digits(learning_rate: float) -> float:
 
 
 def _steps(settings: SupervisedSettings, train_examples: int) -> int:
-    """Return the run's last step. Three other flags take the place of `--steps`."""
+    """Return the run's last step. `--examples 0`, `--cool-down-from` and `--epochs` take the place of `--steps`."""
     if settings.examples == 0:
         return 0
     if settings.cool_down_from:
@@ -267,10 +272,11 @@ def _derive(settings: SupervisedSettings, model: ModelOptions) -> dict[str, Any]
     return derived | given
 
 
-# What calibration lacks
+# Stand-ins for the flags that `gapsum calibrate` lacks
 
 
 def _model_options(settings: SupervisedSettings) -> ModelOptions:
+    """Return the flags that say which model is built: the settings themselves, or for calibration the defaults."""
     return settings if isinstance(settings, FinetuneSettings) else ModelOptions(preset="base")
 
 

@@ -30,7 +30,8 @@ PRESETS = {
         {"optimizer": "adafactor", "batch_size": 256, "steps": 2000, "best_checkpoints": 1, **USUAL_TRAINING},
         {"adafactor": 5e-4, "adamw": 1e-4, "muon": 1e-4},
     ),
-    # `known_dataset_preset` comes here. The paper's learning rates would barely move a small or an untrained model.
+    # A known data set's row, from `known_dataset_preset`, applies at this place in the order.
+    # The paper's learning rates would barely move a small or an untrained model.
     "tiny, modern-tiny": Preset(
         {"batch_size": 32, "steps": 1000},
         {"adafactor": 5e-3, "adamw": 1e-3, "muon": 1e-3},
@@ -42,7 +43,8 @@ PRESETS = {
     ),
     "from scratch": Preset(learning_rates={"adafactor": 0.01}),
     "modern, from scratch": Preset({"optimizer": "muon"}),
-    # An adapter starts at zero, and Adafactor's steps are relative to a tensor's size, so that one needs a high rate.
+    # Adafactor's updates are relative to the weights' magnitude, and an adapter starts at zero. So AdamW is the
+    # default, and Adafactor needs a high learning rate.
     "with --lora": Preset(
         {"optimizer": "adamw"},
         {"adafactor": 0.03, "adamw": 1e-3, "muon": 1e-3},
@@ -70,7 +72,7 @@ PRESETS = {
         {"adafactor": 6e-3, "adamw": 2e-4, "muon": 2e-4},
     ),
 }
-# For the same reason, calibration takes only this share of the highest learning rate that --init can bear.
+# Calibration also moves all weights more gently: it takes this share of `max_default_learning_rate` as its limit.
 CALIBRATION_SHARE_OF_MAX_RATE = 2 / 3
 # The peak of the paper's 0.1 * min(step^-0.5, step * 10000^-1.5), for an abstractive BERTSUM's decoder.
 DECODER_LEARNING_RATES = _bertsum_learning_rates(1e-3)
@@ -122,6 +124,8 @@ def finetuning_defaults() -> dict[str, Any]:
     return {
         **describe_defaults(PRESETS["usual"], _FINETUNING_ROWS.values()),
         **_SHARED_DEFAULTS,
+        "optimizer": "usually adamw with --lora, else the one with which gapsum trained --init, else adafactor; "
+        "see Presets below",
         "preset": f"base, or {FEW_SHOT} for --folds with --init",
         "input_tokens": f"usually {INPUT_TOKENS}; see Known data sets below",
         "target_tokens": f"usually {TARGET_TOKENS}; see Known data sets below",
@@ -141,7 +145,9 @@ def calibration_defaults() -> dict[str, Any]:
 def finetuning_tables() -> list[HelpTable]:
     """Return the tables with which the help of `finetune` and `sweep` ends."""
     note = (
-        "Without --lora, an encoder-decoder that gapsum trained keeps the optimizer that trained it last. "
+        "The cases tiny, modern-tiny and few-shot are values of --preset, and from scratch means without --init. "
+        "Without --lora, an encoder-decoder that gapsum trained keeps the optimizer that trained it last, and the "
+        "limits further below may lower the learning rate. "
         f"--preset {FEW_SHOT} fits the batch, the steps and the lengths to the data, "
         "and lowers the learning rate for fewer than 100 examples."
     )

@@ -40,11 +40,14 @@ class SupervisedOptions(CheckerSettings, GenerationSettings, SplitSettings, Trai
     select_by: Literal["loss", "rouge"] = setting(_SELECT_BY_HELP, "loss", topic="Validation and test")
     best_checkpoints: int = setting("test this many best checkpoints, and average their scores", FROM_PRESET, minimum=1)
     limited_recall: bool = setting("score the test by recall, with outputs cut to the reference's length", FROM_PRESET)
-    cut: bool = setting("test on the beginning of a long document, and not on sentences from all of it", FROM_PRESET)
+    cut: bool = setting(
+        "in the test, cut a long document off at --input-tokens, and do not select sentences from all of it",
+        FROM_PRESET,
+    )
     patience: int = setting(
         "stop after this many validations without a new best; 0 never stops early", 5, minimum=0, may_change=True
     )
-    cap_validation: bool = setting("validate on no more examples than are trained on, as true few-shot asks", False)
+    cap_validation: bool = setting("validate on no more examples than are trained on, for a fair few-shot score", False)
     test_examples: int | None = setting(
         "test on a fixed sample of this many examples (default: the whole test split)", None, minimum=0
     )
@@ -56,10 +59,15 @@ class SupervisedOptions(CheckerSettings, GenerationSettings, SplitSettings, Trai
         topic="Checkpoints and metrics",
     )
 
-    support: bool = setting("also check the test summaries against their documents", False, topic="Support")
+    support: bool = setting(
+        "also score the test summaries' support: how well their documents back them up", False, topic="Support"
+    )
     clean_references: bool = setting("leave out training examples whose document does not support the reference", False)
     min_support: float = setting(
-        "the support that a reference needs with --clean-references", SUPPORT_THRESHOLD, minimum=0, maximum=1
+        "the support, from 0 to 1, that a reference needs with --clean-references",
+        SUPPORT_THRESHOLD,
+        minimum=0,
+        maximum=1,
     )
 
 
@@ -159,7 +167,10 @@ class FinetuneSettings(SupervisedSettings, FinetuneOptions):
     _command = "finetune"
 
     fold: int | None = setting(
-        "run only fold N; 0 trains the final model on all rows", None, minimum=0, topic="Validation and test"
+        "with --folds, run only fold N; 0 trains the final model on all rows",
+        None,
+        minimum=0,
+        topic="Validation and test",
     )
 
     def _check_together(self) -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import importlib
 import textwrap
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
@@ -261,8 +260,3 @@ def parse_settings_table(table: Mapping[str, Any], settings: type[Settings], pla
         return {name: find_setting(settings, name).validate(value) for name, value in by_name.items()}
     except GapsumError as error:
         raise GapsumError(f"{place}: {error}") from error
-
-
-def imported_later(module: str, name: str) -> Callable[..., Any]:
-    """Return a function that imports `module` only when it is called, for a hook whose module imports the command's."""
-    return lambda *arguments: getattr(importlib.import_module(module), name)(*arguments)

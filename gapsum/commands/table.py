@@ -14,15 +14,21 @@ COMMAND_GROUPS = {
     "Prepare the data": {
         "corpus": ("pretrain.corpora.command:COMMAND", "Build a clean corpus without duplicates from crawls, on Ray"),
         "tokenizer train": ("tokenizer.train:COMMAND", "Train a SentencePiece vocabulary on a corpus"),
-        "select": ("pretrain.gaps.command:COMMAND", "Print the gap sentences of each document"),
+        "select": ("pretrain.gaps.command:COMMAND", "Print the sentences that pretraining would mask (gap sentences)"),
         "shard": ("pretrain.sharding.command:COMMAND", "Tokenize and score a corpus into webdataset shards, on Ray"),
         "inspect": ("pretrain.shards.inspect:COMMAND", "Show the statistics of shards, and examples with their gaps"),
         "verify": ("pretrain.sharding.verify:COMMAND", "Check shards against their manifest"),
         "examples": ("finetune.data.command:COMMAND", "Print the splits of a data set as JSON Lines"),
-        "docstrings": ("gapsum.docstrings:COMMAND", "Write a small corpus and data set from the libraries' docstrings"),
+        "docstrings": (
+            "gapsum.docstrings:COMMAND",
+            "Write a small corpus and data set from Python docstrings, for a trial",
+        ),
     },
     "Train": {
-        "pretrain": ("pretrain.training.command:COMMAND", "Pretrain PEGASUS on shards"),
+        "pretrain": (
+            "pretrain.training.command:COMMAND",
+            "Pretrain a model on shards, to write masked sentences (PEGASUS)",
+        ),
         "finetune": ("finetune.training.command:COMMAND", "Fine-tune on labelled examples, and score the test split"),
         "calibrate": (
             "finetune.training.command:CALIBRATE",

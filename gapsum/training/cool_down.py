@@ -15,10 +15,8 @@ from gapsum.io.folder import require_same_settings
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.checkpoint.folder import Checkpoint, checkpoint_folder, finished_steps, write_manifest
 from gapsum.training.divergence import LossMonitor
-from gapsum.training.optim.schedules import DecaySchedule, InverseSqrtSchedule, LearningRateSchedule, build_schedule
 from gapsum.training.resume import require_same_start_model
 from gapsum.training.run import RunFolder, read_metrics
-from gapsum.training.settings import TrainingSettings
 
 
 def origin_run(cool_down_from: str) -> RunFolder:
@@ -79,22 +77,3 @@ def copy_origin(origin: RunFolder, checkpoint: Checkpoint, run: RunFolder) -> No
     }
     # The manifest comes last, so that a copy which was cut short is made again.
     write_manifest(folder, checkpoint.manifest | {"state": checkpoint.manifest["state"] | fresh_state})
-
-
-def schedule_of(settings: TrainingSettings, run: RunFolder, of_task: LearningRateSchedule) -> LearningRateSchedule:
-    """Return the schedule that a parameter group follows, given the one that its task proposes.
-
-    `--schedule` replaces an inverse square root schedule, and leaves any other as it is. A cool-down follows its
-    origin's schedule up to the checkpoint, and decays from there.
-    """
-    branch = run.derived_values.get("branch")
-    steps, cool_down_steps = settings.steps, settings.cool_down_steps
-    if branch:
-        steps, cool_down_steps = branch["steps"], branch["cool_down_steps"]
-
-    schedule = of_task
-    if isinstance(of_task, InverseSqrtSchedule):
-        schedule = build_schedule(settings.schedule, of_task, steps, cool_down_steps)
-    if branch:
-        return DecaySchedule(schedule, "cool-down", branch["step"], settings.steps)
-    return schedule

@@ -10,6 +10,8 @@ from gapsum.training.settings import TrainingSettings
 
 # The mean source and target tokens of an example from C4.
 C4_LENGTHS = 214, 126
+# The rows of the paper's embedding matrix, which stand in for a tokenizer of unknown size.
+PAPER_EMBEDDING_ROWS = 96_103
 # Pretraining ranks form teams, each of which reads at least so many examples and divides them by their tokens.
 # With fewer, the teams' token counts would vary too much, and with more, loading would take too long.
 TEAM_EXAMPLES = 384

@@ -40,7 +40,7 @@ class Preset:
 
     # Defaults by the name of their setting.
     values: Mapping[str, Any] = field(default_factory=dict)
-    # The default learning rate by optimizer. Adafactor's is relative to each tensor's size; the others are absolute.
+    # The default learning rate by optimizer. Adafactor's is relative to the weights' RMS; the others are absolute.
     learning_rates: Mapping[str, float] = field(default_factory=dict)
 
 
@@ -142,7 +142,8 @@ def preset_tables(rows: Mapping[str, Preset], note: str) -> list[HelpTable]:
             pairs = (f"{name.replace('_', '-')}={format_value(value)}" for name, value in others.items())
             other_rows.append([case, ", ".join(pairs)])
     text = (
-        "A flag that is left out takes its value from the last row that applies and has one. A run that has begun "
+        "A flag that is left out takes its value from this table. The first row always applies, and each later row "
+        "that applies overrides the cells that it fills. A run that has begun "
         "keeps the values that it stored instead, except for --steps. "
         "The last three columns are the learning rate with each optimizer."
     )

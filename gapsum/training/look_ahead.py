@@ -17,7 +17,7 @@ from gapsum.training.distributed.async_all_reduce import AsyncAllReduce, DeviceT
 from gapsum.training.distributed.world import World
 from gapsum.training.task import RankBatch, Task
 
-# How many messages are under way between two steps.
+# How many steps early the ranks announce a step. So many all-reduces, called messages here, are under way at a time.
 STEPS_AHEAD = 2
 # How many batches the loader's thread prepares beyond those that the messages describe.
 _PREFETCHED_BATCHES = 2
@@ -27,7 +27,7 @@ _PREFETCHED_BATCHES = 2
 class RankStatus:
     """What a rank asks of all ranks before a step.
 
-    In a `PendingStep` it speaks for all of them: the first three hold if they do on any rank, the last if on every one.
+    In a `PendingStep` it combines all ranks: `has_flushed_checkpoint` must hold on every one, and the others on any.
     """
 
     # The rank could not load its batch or write the metrics.

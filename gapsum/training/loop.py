@@ -77,10 +77,12 @@ class Loop:
         PULSE.recent_steps.clear()
 
         with contextlib.closing(self._look_ahead):
+            # Load the first batches, and tell the other ranks their sizes.
             for _ in range(STEPS_AHEAD):
                 self._send_ahead()
 
             while not self._is_finished():
+                # While the pulse is steady, the watchdog allows the shortest time without progress.
                 with PULSE.steady(self.step >= first_steady_step):
                     pending = self._receive_next_step()
                     if pending.status.wants_to_stop:
@@ -105,6 +107,7 @@ class Loop:
     def train_step(self, pending: PendingStep) -> StepOutput:
         """Launch one optimizer step. The returned tensors stay on the device, so that the host need not wait."""
         engine = self.engine
+        # Load: a thread of `LookAhead` has already called `task.load_batch` for this step, so this does not wait.
         batch = pending.batch.result()
         self.step += 1
         # Seeding dropout in every step leaves no generator state to save in a checkpoint.
@@ -122,12 +125,14 @@ class Loop:
         loss_sums = torch.zeros(len(loss_scales), dtype=torch.float64, device=self._world.device)
         for number, micro_batch in enumerate(micro_batches, 1):
             loss_sums += engine.forward_backward(micro_batch, loss_scales, last=number == len(micro_batches))
-            PULSE.beat()
+            PULSE.beat()  # This tells the watchdog that the rank has not stalled.
 
-        # Reduce: sum the gradients over the ranks. Most were sent during the last backward pass.
+        # Reduce: sum the gradients over the ranks. Most were sent during the last backward pass. With ZeRO, a rank
+        # keeps only its shard of the sum.
         engine.reduce_gradients()
 
         # Update: clip the gradients, run the optimizers at this step's learning rate, and zero the gradients.
+        # With ZeRO, a rank updates its shard, and the engine gathers the new weights for the next forward pass.
         squared_gradient_norm = engine.step(self.step, loss_sums)
 
         skipped_steps = engine.guard.skipped_steps if engine.guard else loss_sums.new_zeros(())

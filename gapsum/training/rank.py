@@ -23,7 +23,7 @@ from gapsum.runtime.seeds import derive_seed
 from gapsum.runtime.signals import handling_stop_signals
 from gapsum.training.checkpoint.folder import Checkpoint, remove_unfinished_checkpoints
 from gapsum.training.checkpoint.saving import CheckpointSaver, find_newest_intact, load_checkpoint, open_if_intact
-from gapsum.training.cool_down import copy_origin, open_origin, schedule_of
+from gapsum.training.cool_down import copy_origin, open_origin
 from gapsum.training.distributed.launch import RankInfo
 from gapsum.training.distributed.watchdog import watching_for_stalls
 from gapsum.training.distributed.world import World, connect_ranks
@@ -32,7 +32,7 @@ from gapsum.training.engines.zero import build_engine
 from gapsum.training.job import TrainingJob
 from gapsum.training.loop import Loop
 from gapsum.training.optim.guard import GradientGuard
-from gapsum.training.optim.schedules import InverseSqrtSchedule, build_schedule
+from gapsum.training.optim.schedules import DecaySchedule, InverseSqrtSchedule, LearningRateSchedule, build_schedule
 from gapsum.training.reporting.metrics import MetricsWriter
 from gapsum.training.reporting.reporter import Reporter
 from gapsum.training.resume import missing_snapshots, record_start, require_untrained
@@ -44,7 +44,7 @@ from gapsum.training.tuning.tuner import Tuner
 
 def train_as_rank(job: TrainingJob, rank_info: RankInfo) -> None:
     """Take a run from its newest checkpoint, or from the start, to its exported model. Every rank calls this."""
-    uses_deepspeed = job.settings._stage_on(rank_info.size) > 0
+    uses_deepspeed = job.settings._lowest_zero_stage(rank_info.size) > 0
     with (
         _listening_for_stop_signals() as stop_requested,
         connect_ranks(rank_info, needs_group=uses_deepspeed) as world,
@@ -145,18 +145,39 @@ class _TrainingRank:
         return engine
 
     def _build_engine(self) -> Engine:
+        """Build the task's model and parameter groups, and return an engine with an optimizer for each group."""
         settings, task, world = self._settings, self._task, self._world
         torch.manual_seed(derive_seed(settings.seed, "weights"))
         model = world.run_on_all_ranks(lambda: task.build_model(resuming=self._checkpoint is not None))
         model.train()
         groups = [
-            dataclasses.replace(group, schedule=schedule_of(settings, self._run, group.schedule))
+            dataclasses.replace(group, schedule=self._resolve_schedule(group.schedule))
             for group in task.parameter_groups(model)
         ]
+        # The layout brings the ZeRO stage, the precision and the name of the optimizer.
         engine = build_engine(model, groups, world, self._layout, settings.weight_decay)
         if settings.clip_norm or settings.skip_spikes:
             engine.guard = GradientGuard(settings.clip_norm, settings.skip_spikes, world.device)
         return engine
+
+    def _resolve_schedule(self, task_schedule: LearningRateSchedule) -> LearningRateSchedule:
+        """Return the schedule that a parameter group follows, given the one that its task proposes.
+
+        `--schedule` replaces an inverse square root schedule, keeping its peak and warm-up, and leaves any other as it
+        is. A run with `--cool-down-from` follows its origin's schedule up to the checkpoint, and decays from there.
+        """
+        settings = self._settings
+        branch = self._run.derived_values.get("branch")  # `cool_down.copy_origin` stores this.
+        steps, cool_down_steps = settings.steps, settings.cool_down_steps
+        if branch:
+            steps, cool_down_steps = branch["steps"], branch["cool_down_steps"]
+
+        schedule = task_schedule
+        if isinstance(task_schedule, InverseSqrtSchedule):
+            schedule = build_schedule(settings.schedule, task_schedule, steps, cool_down_steps)
+        if branch:
+            return DecaySchedule(schedule, "cool-down", branch["step"], settings.steps)
+        return schedule
 
     def _record_start(self) -> None:
         """Store this start's settings in `config.json`. From here on, the run is bound to its identity."""
@@ -183,9 +204,8 @@ class _TrainingRank:
 
     def tune(self, engine: Engine) -> MicroBatchBudget:
         """Switch on the fast paths that work here, and return how large a micro-batch may be."""
-        self._cleanup.callback(
-            attention.deactivate_flash_attention_3
-        )  # The tuner may activate it for the whole process.
+        # The tuner may activate FlashAttention 3 for the whole process.
+        self._cleanup.callback(attention.deactivate_flash_attention_3)
         self._tuner = tuner = Tuner(engine, self._task, self._settings, self._micro_batch_tokens)
         if self._start_step < self._settings.steps:
             tuner.tune()

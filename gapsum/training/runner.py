@@ -28,7 +28,7 @@ def run_job(job: TrainingJob) -> RunFolder:
     while True:
         memory_limit = read_memory_limit(run)
         try:
-            _train(job, rank_info)
+            _run_attempt(job, rank_info)
             break
         except GapsumError as error:
             if not (can_restart and _asks_for_restart(run, memory_limit)):
@@ -40,7 +40,7 @@ def run_job(job: TrainingJob) -> RunFolder:
     return run
 
 
-def _train(job: TrainingJob, rank_info: RankInfo | None) -> None:
+def _run_attempt(job: TrainingJob, rank_info: RankInfo | None) -> None:
     """Train as one rank, or start several ranks, which each run the same command with its resolved settings."""
     processes = _process_count(job.settings.processes) if rank_info is None else 1
     if processes > 1:

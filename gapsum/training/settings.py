@@ -30,7 +30,9 @@ class TrainingSettings(Settings):
     batch_size: int = setting(
         "the examples in each step, summed over all processes", FROM_PRESET, minimum=1, metavar="EXAMPLES"
     )
-    seed: int = setting("the seed of the initial weights, the order of the examples and their masks", 0, minimum=0)
+    seed: int = setting(
+        "the seed of the initial weights, the order of the examples, dropout and any masking", 0, minimum=0
+    )
     dropout: float = setting("the dropout rate", FROM_PRESET, minimum=0, below=1, metavar="P")
     lora: int | None = setting(
         "freeze the weights of --init, and train LoRA adapters of this rank", None, minimum=1, metavar="RANK"
@@ -39,10 +41,12 @@ class TrainingSettings(Settings):
     optimizer: Literal["adafactor", "adamw", "muon"] = setting(
         "the optimizer; muon leaves embedding matrices, norms and biases to AdamW", FROM_PRESET, topic="Optimizer"
     )
-    learning_rate: float = setting("the peak learning rate", FROM_PRESET, minimum=0)
+    learning_rate: float = setting("the peak learning rate; each optimizer has its own default", FROM_PRESET, minimum=0)
     warmup_steps: int | None = setting("the steps over which the learning rate rises to its peak", None, minimum=0)
     schedule: ScheduleName = setting(
-        "how the learning rate changes after the warm-up; wsd keeps it constant, and then cools down", FROM_PRESET
+        "how the learning rate changes after the warm-up; inverse-sqrt usually holds the peak until step 10000, "
+        "and wsd holds it until the cool-down",
+        FROM_PRESET,
     )
     cool_down_steps: int | None = setting(
         "the length of the cool-down, with --schedule wsd or --cool-down-from (default: a fifth of all steps)",
@@ -64,7 +68,7 @@ class TrainingSettings(Settings):
     )
 
     processes: int | None = setting(
-        "the number of ranks to start on this machine (default: one for each GPU, or 1)",
+        "the number of training processes, or ranks, on this machine (default: one for each GPU, or 1)",
         None,
         minimum=1,
         may_change=True,
@@ -88,7 +92,7 @@ class TrainingSettings(Settings):
         "fast paths to switch off: fused-attention, flash-attention-3 or cuda-graphs",
         (),
         may_change=True,
-        metavar="PATH,...",
+        metavar="NAME,...",
     )
     micro_batch_tokens: int | None = setting(
         "the tokens in one micro-batch (default: as many as fit the memory)", None, minimum=1, may_change=True
@@ -106,7 +110,8 @@ class TrainingSettings(Settings):
     save_minutes: float = setting("also save a checkpoint after this many minutes", 30.0, above=0, may_change=True)
     keep_checkpoints: int = setting("how many of the newest checkpoints are kept", 3, minimum=1, may_change=True)
     stall_minutes: float = setting(
-        "end the job after this many minutes without progress, or 8 times as many outside the steps; 0 never ends it",
+        "end the job after this many minutes without progress; phases other than the training steps get 8 times "
+        "as long, and 0 never ends it",
         5.0,
         minimum=0,
         may_change=True,
@@ -138,7 +143,7 @@ class TrainingSettings(Settings):
         if self.lora:
             require_extra("peft", "lora", "--lora")
 
-    def _stage_on(self, ranks: int) -> int:
+    def _lowest_zero_stage(self, ranks: int) -> int:
         """Return `--zero-stage`, or else the lowest stage that `MemoryFootprint.lowest_fitting_stage` may choose."""
         if self.zero_stage is not None:
             return self.zero_stage

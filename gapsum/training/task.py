@@ -122,7 +122,10 @@ class Task(ABC):
 
     @abstractmethod
     def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
-        """Return the parameters to train, in groups with their learning rate schedules."""
+        """Return the parameters to train, in groups with their learning rate schedules.
+
+        An `InverseSqrtSchedule` is a proposal: `--schedule` may replace its shape, and keeps its peak and warm-up.
+        """
 
     # Train
 

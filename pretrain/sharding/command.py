@@ -1,64 +1,23 @@
 """Defines `gapsum shard`, which tokenizes and scores a corpus into webdataset tars."""
 
-from dataclasses import dataclass
-
 from cluster.ray_data.inputs import require_rereadable
 from cluster.ray_data.job import warn_of_rejected
-from cluster.ray_data.settings import RayWorkerSettings
 from cluster.ray_data.workers import RayWorkers, Workers
-from gapsum.commands.command import Command, JobProgress, imported_later
-from gapsum.commands.settings import identity_values, setting
+from gapsum.commands.command import Command, JobProgress
+from gapsum.commands.settings import identity_values
 from gapsum.io import storage
 from gapsum.io.models.model_source import fetch_model
-from gapsum.records import Document, encoding_setting, find_files, read_documents
+from gapsum.records import Document, find_files, read_documents
 from gapsum.runtime.credentials import redact
-from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say
 from gapsum.text.sentences import check_language
-from pretrain.gaps.example import SCORED_STRATEGIES, ScoredStrategy
-from pretrain.gaps.scorer import SCORER_HELP, Scorer, canonical_scorer_name
+from pretrain.gaps.scorer import Scorer, canonical_scorer_name
+from pretrain.sharding.costs import sharding_costs
 from pretrain.sharding.job import ShardJob
+from pretrain.sharding.settings import ShardSettings
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.manifest import JOB_FOLDER, MANIFEST_FILE, TOKENIZER_FOLDER, read_manifest
 from tokenizer.stock import load_tokenizer
-
-_MIN_WINDOW = 16
-
-
-@dataclass(frozen=True, kw_only=True)
-class ShardSettings(RayWorkerSettings):
-    """Holds the settings of `gapsum shard`."""
-
-    # The corpus and the tokenizer are compared by their content, so their names may change.
-    corpus: tuple[str, ...] = setting(
-        "files, folders, globs, URLs, c4 or c4-realnewslike", positional=True, may_change=True
-    )
-    tokenizer: str = setting("a tokenizer folder, a model or a hub name", metavar="DIR", may_change=True)
-    out: str = setting("folder to write the shards to, local or a URL", metavar="DIR", may_change=True)
-    window: int = setting(
-        "maximum number of tokens in an example; 0 keeps documents whole", 512, minimum=0, topic="Main options"
-    )
-    strategies: tuple[ScoredStrategy, ...] = setting(
-        f"the strategies whose sentence scores are stored, out of {', '.join(SCORED_STRATEGIES)}",
-        ("ind-orig", "seq-uniq"),
-        metavar="NAME,...",
-    )
-    scorer: str | None = setting(f"{SCORER_HELP}; its scores are stored as the strategy 'custom'", None, metavar="NAME")
-    language: str = setting("language of the text, for splitting it into sentences", "en", metavar="CODE")
-    drop_stop_words: bool = setting("leave English stop words out of the scores", False)
-    text_field: str | None = setting("the column with the text (default: text or a usual name)", None, metavar="NAME")
-    encoding: str = encoding_setting()
-    max_files: int | None = setting("take only the first N files of each CORPUS", None, minimum=1, may_change=True)
-    seed: int = setting("random seed for the order of the examples in a tar", 0, minimum=0)
-    tar_text_mb: float | None = setting(
-        "megabytes of text in a tar (default: 2 to 34, by the size of the corpus)", None, above=0, maximum=1000
-    )
-
-    def _check_together(self) -> None:
-        if 0 < self.window < _MIN_WINDOW:
-            raise GapsumError(f"--window must be 0 or at least {_MIN_WINDOW}, not {self.window}.")
-        in_standard_order = tuple(name for name in SCORED_STRATEGIES if name in self.strategies)
-        object.__setattr__(self, "strategies", in_standard_order)
 
 
 def shard(settings: ShardSettings) -> ShardFolder:
@@ -125,13 +84,13 @@ def _progress(folder: str) -> JobProgress:
 
 
 COMMAND = Command(
-    ShardSettings,
-    _run,
+    settings=ShardSettings,
+    run=_run,
     check=_create_job,
     fetch=lambda settings: fetch_model(settings.tokenizer, weights=False),
     kind="ray",
     owns_folder=True,
     finished=_is_finished,
     progress=_progress,
-    costs=imported_later("pretrain.costs", "sharding_costs"),
+    costs=sharding_costs,
 )

@@ -6,7 +6,7 @@ torch is imported only in `PretrainJob.make_task`, on each rank.
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from gapsum.commands.command import Command, imported_later
+from gapsum.commands.command import Command
 from gapsum.commands.settings import identity_values
 from gapsum.io import formats
 from gapsum.io.models.model_source import fetch_model
@@ -19,6 +19,7 @@ from gapsum.training.run import RunFolder
 from gapsum.training.runner import run_job
 from pretrain.gaps.example import CUSTOM, SCORED_STRATEGIES
 from pretrain.shards.folder import ShardFolder
+from pretrain.training.costs import pretraining_costs
 from pretrain.training.plan import PretrainPlan, plan_architecture, refuse_unused_flags, resolve
 from pretrain.training.settings import PretrainSettings
 from tokenizer.stock import require_intact_tokenizer
@@ -43,12 +44,14 @@ class PretrainJob(TrainingJob):
         super().__init__("pretrain", plan.settings, identity)
 
     def store_plan(self, run: RunFolder) -> None:
+        """Store the warm-up, and on the first start also the model's architecture."""
         if "architecture" not in run.derived_values:  # Once that is stored, --init may be gone.
             architecture = plan_architecture(self.plan.settings, self.folders[0])
             run.record_derived(architecture=formats.ARCHITECTURE.dump(architecture) if architecture else None)
         run.record_derived(warmup_steps=self.plan.warmup_steps)
 
     def make_task(self, run: RunFolder) -> "Task":
+        """Return the pretraining task, with the architecture that the run has stored."""
         from pretrain.training.task import PretrainTask
 
         stored = run.derived_values["architecture"]
@@ -112,8 +115,8 @@ def _is_finished(settings: PretrainSettings) -> bool:
 
 
 COMMAND = Command(
-    PretrainSettings,
-    pretrain,
+    settings=PretrainSettings,
+    run=pretrain,
     check=plan_job,
     fetch=_fetch,
     kind="ranks",
@@ -121,5 +124,5 @@ COMMAND = Command(
     finished=_is_finished,
     progress=run_progress,
     stored=lambda out: RunFolder(out).stored_settings("pretrain"),
-    costs=imported_later("pretrain.costs", "pretraining_costs"),
+    costs=pretraining_costs,
 )

@@ -68,6 +68,7 @@ class PretrainTask(Task):
     # Restore
 
     def build_model(self, resuming: bool) -> nn.Module:
+        """Return the network. Without gaps, only its encoder is trained, on the masked words."""
         model = self._spec.network_for_training(resuming=resuming, recompute=self._settings.activation_checkpointing)
         model.loss_parts = len(self.terms) - 1
         if not self._has_gaps:
@@ -76,12 +77,14 @@ class PretrainTask(Task):
         return model
 
     def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
+        """Return one group with all trained parameters, and with the plan's peak learning rate and warm-up."""
         schedule = InverseSqrtSchedule(self._settings.learning_rate, self._plan.warmup_steps)
         return [ParameterGroup(dict(model.named_parameters()), schedule)]
 
     # Train
 
     def load_batch(self, step: int, world: World, budget: MicroBatchBudget) -> RankBatch:
+        """Read and mask this rank's examples. The first batch also shows whether the settings waste the run."""
         examples = self._stream.rank_batch(step, world.rank, world.size)
         if world.is_first_rank and examples and not self._has_checked_for_waste:
             self._has_checked_for_waste = True
@@ -176,6 +179,7 @@ class PretrainTask(Task):
     # Finish
 
     def card_sections(self) -> dict[str, str]:
+        """Return the sections on the shards and the objective, and on the model's use."""
         corpora = ", ".join(map(name_for_card, self._corpus_names))
         objective = f"gaps chosen by `{self._settings.strategy}`" if self._has_gaps else "masked words"
         return {
@@ -185,6 +189,7 @@ class PretrainTask(Task):
         }
 
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
+        """Write the tokenizer, a generation config and the weights, as a folder that transformers loads."""
         architecture = self._architecture
         self._tokenizer.save(folder, max_length=architecture.positions if architecture else None)
         if architecture:

@@ -3,7 +3,8 @@
 from prose import write_corpus
 
 from gapsum.cli import main
-from pretrain.sharding.command import ShardSettings, shard_with_workers
+from pretrain.sharding.command import shard_with_workers
+from pretrain.sharding.settings import ShardSettings
 
 
 class WorkersInThisProcess:

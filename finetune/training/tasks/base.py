@@ -64,6 +64,10 @@ class FinetuneTask(Task):
         """Yield the model's summary of each document."""
 
     def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
+        """Return one group with all parameters, and with the plan's peak learning rate and warm-up.
+
+        With LoRA these are only the adapters, because the model holds its frozen weights as buffers.
+        """
         schedule = InverseSqrtSchedule(self.settings.learning_rate, self.plan.warmup_steps)
         return [ParameterGroup(dict(model.named_parameters()), schedule)]
 
@@ -87,6 +91,7 @@ class FinetuneTask(Task):
     # Set-up
 
     def prepare(self, world: World, stop_requested: Callable[[], bool]) -> None:
+        """Check that the fact checker can read the data, and apply `--clean-references`."""
         if self.plan.checker and not self.run.has_begun:  # Once it has begun, the run is bound to this checker.
             checker = Checker(self.plan.checker, "cpu", self.decoding.language)
             sample = ((example.document, example.references[0]) for example in self.splits.sample())
@@ -142,6 +147,7 @@ class FinetuneTask(Task):
             warn("That is most of them. The references may be very abstractive; a lower --min-support keeps more.")
 
     def introduce(self) -> None:
+        """Print each split's size and how much of it is cut, and the decoding settings."""
         for split, cut in self.run.derived("cut", self._count_cut_by_split).items():
             size = self.splits.size(split)
             sample = "" if cut["of"] == size else f", in a sample of {cut['of']:,}"
@@ -178,6 +184,7 @@ class FinetuneTask(Task):
     # Train
 
     def load_batch(self, step: int, world: World, budget: MicroBatchBudget) -> RankBatch:
+        """Read this rank's equal share of the step's examples, and tokenize them with `make_batch`."""
         examples = self.splits.batch(step, world.share(self.splits.batch_size))
         return self.make_batch(examples, budget)
 
@@ -185,6 +192,7 @@ class FinetuneTask(Task):
         return {"epoch": round(step * self.splits.batch_size / self.splits.size("train"), 6)}
 
     def validate(self, model: nn.Module, world: World, budget: MicroBatchBudget) -> ValidationResult:
+        """Return the validation loss, and with `--select-by rouge` also the ROUGE that then ranks the checkpoints."""
         count = self.splits.size("validation")
         if not count:
             return ValidationResult({})
@@ -208,6 +216,7 @@ class FinetuneTask(Task):
     # Test and finish
 
     def test(self, models: Iterator[tuple[int, nn.Module]], world: World, stop_requested: Callable[[], bool]) -> None:
+        """Summarize the test split with each of the best checkpoints, and store the scores."""
         tester = Tester(
             plan=self.plan,
             splits=self.splits,
@@ -220,4 +229,5 @@ class FinetuneTask(Task):
         tester.test(models, world, stop_requested)
 
     def card_sections(self) -> dict[str, str]:
+        """Return the sections on the data, the scores and the model's use."""
         return data_and_score_sections(self.run) | {USAGE_TITLE: self.usage_section()}

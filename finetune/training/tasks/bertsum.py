@@ -12,7 +12,6 @@ from finetune.data.dataset import LabelledExample
 from finetune.models.bertsum.design import BertsumDesign
 from finetune.models.bertsum.encoder import SentenceEncoder, build_encoder_config
 from finetune.models.bertsum.extraction import extract_summaries
-from finetune.models.bertsum.labels import OracleLabels
 from finetune.models.bertsum.networks import Abstractor, Extractor, load_bertsum_weights, save_bertsum
 from finetune.models.bertsum.presets import has_pretrained_encoder
 from finetune.models.bertsum.tokenization import BertsumTokenizer
@@ -22,6 +21,7 @@ from finetune.training.plan import RunPlan
 from finetune.training.splits import Splits
 from finetune.training.start import ModelStart
 from finetune.training.tasks.base import FinetuneTask
+from finetune.training.tasks.oracle_labels import OracleLabels
 from finetune.training.tasks.seq2seq import GenerativeTask
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.batches.budget import MicroBatchBudget
@@ -79,6 +79,7 @@ class _BertsumTask(FinetuneTask):
         )
 
     def build_model(self, resuming: bool) -> nn.Module:
+        """Return the network, with the weights of --init if its encoder is pretrained and the run is not resuming."""
         encoder = self._new_encoder()
         model = self._network(encoder)
         if has_pretrained_encoder(self.plan.model.system) and not resuming:
@@ -110,11 +111,13 @@ class _BertsumTask(FinetuneTask):
         return self._flops_per_source_token * source_tokens + self._flops_per_target_token * target_tokens
 
     def filler(self) -> PackedBatch:
+        """Return a micro-batch of one empty sentence, whose label the loss ignores."""
         empty_sentence = np.array([self.bertsum_tokenizer.cls, self.bertsum_tokenizer.sep])
         batch = PackedBatch.of([TokenizedPair(empty_sentence, empty_sentence[:1])])
         return dataclasses.replace(batch, labels=torch.tensor([IGNORE_INDEX]))
 
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
+        """Write the tokenizer, the decoding settings and the weights, in gapsum's layout for BERTSUM."""
         self.bertsum_tokenizer.save(folder, self.decoding.input_tokens)
         save_decoding(self.decoding, folder)
         save_bertsum(folder, weights, self._saved_encoder_config, self.design)
@@ -131,6 +134,7 @@ class ExtractiveBertsumTask(_BertsumTask):
         return Extractor(encoder, self.design, self.settings.dropout)
 
     def parameter_groups(self, model: nn.Module) -> list[ParameterGroup]:
+        """Return one group, with the paper's schedule, which decays from the end of the warm-up."""
         schedule = _papers_schedule(self.settings.learning_rate, self.plan.warmup_steps)
         return [ParameterGroup(dict(model.named_parameters()), schedule)]
 

@@ -78,6 +78,7 @@ class CalibrationTask(Seq2SeqTask):
     # Writing the candidates
 
     def prepare(self, world: World, stop_requested: Callable[[], bool]) -> None:
+        """Also read or write the candidates, and then free the model that wrote them."""
         super().prepare(world, stop_requested)
         self._gather_candidates(DistributedParts(world, self.run.path, stop_requested))
         self._writing_model = None
@@ -168,6 +169,10 @@ class CalibrationTask(Seq2SeqTask):
     # Train
 
     def load_batch(self, step: int, world: World, budget: MicroBatchBudget) -> RankBatch:
+        """Load this rank's examples with their ranked candidates.
+
+        The ranking loss is divided by the number of examples, and the reference's loss by its number of tokens.
+        """
         tokenizer, decoding = self.tokenizer, self.decoding
         indexes = self.splits.batch_indexes(step, world.share(self.splits.batch_size))
         ranked_examples = []

@@ -46,6 +46,7 @@ class GenerativeTask(FinetuneTask):
         """Return the FLOPs of training on one example of these lengths."""
 
     def make_batch(self, examples: Sequence[LabelledExample], budget: MicroBatchBudget) -> RankBatch:
+        """Tokenize each document and its first reference. The loss is divided by the number of target tokens."""
         tokenizer, decoding = self.tokenizer, self.decoding
         sources = [
             tokenizer.encode_source(example.document, decoding.input_tokens, decoding.prefix) for example in examples
@@ -73,6 +74,7 @@ class GenerativeTask(FinetuneTask):
         )
 
     def predict(self, model: nn.Module, documents: Iterable[str]) -> Iterator[Summary]:
+        """Generate the summaries. A document beyond the test's window is cut, or shortened to selected sentences."""
         assert isinstance(model, Network)
         decoding = dataclasses.replace(self.decoding, input_tokens=self.start.test_window)
         long_documents: LongDocuments = "cut" if self.settings.cut else "select"
@@ -102,6 +104,7 @@ class Seq2SeqTask(GenerativeTask):
         self.footprint = self.spec.footprint(self.decoding.encoder_positions)
 
     def build_model(self, resuming: bool) -> nn.Module:
+        """Return the network, which computes its own loss. With `--lora`, the spec adds the adapters."""
         # Chunks overlap by half, so a long document would otherwise keep the activations of twice its tokens.
         recompute = self.settings.activation_checkpointing or self.chunking is not None
         model = self.spec.network_for_training(resuming=resuming, recompute=recompute)
@@ -112,6 +115,7 @@ class Seq2SeqTask(GenerativeTask):
         return self.spec.micro_batches(pairs, budget)
 
     def training_flops(self, source_tokens: int, target_tokens: int) -> float:
+        """Return the FLOPs of one example, in which each further chunk of a long input costs one more encoder pass."""
         chunking = self.chunking
         if not chunking or source_tokens <= chunking.tokens:
             return self.spec.training_flops(source_tokens, target_tokens)
@@ -123,6 +127,7 @@ class Seq2SeqTask(GenerativeTask):
         return transformers_usage_section(self._saved_decoding())
 
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
+        """Write the tokenizer, the decoding settings and the weights, as a folder that transformers loads."""
         decoding = self._saved_decoding()
         self.tokenizer.save(folder, decoding.encoder_positions)
         save_decoding(decoding, folder)

@@ -7,6 +7,9 @@ An engine runs the forward and backward passes, sums the gradients over the rank
             PlainEngine       ZeRO stage 0
             LocalZeroEngine   stage 1 in bf16, in `zero.py`
         DeepSpeedEngine       stage 1 in fp32 or with offload, and stages 2 and 3, in `zero.py`
+
+`zero.build_engine` chooses among them. By default, one process has stage 0, and several have the lowest stage from 1 up
+that fits the memory. In every engine, `Engine._update_weights` hands the learning rate to the optimizers.
 """
 
 import contextlib
@@ -117,6 +120,7 @@ class Engine(ABC):
         return self.model
 
     def _build_optimizers(self, weight_decay: float) -> None:
+        """Give each partition its group's optimizer, or else the run's `--optimizer`, which the layout names."""
         self.optimizers = [
             OPTIMIZERS[group.optimizer or self.layout.optimizer](partition, self.world, weight_decay)
             for group, partition in zip(self.groups, self.partitions, strict=True)
@@ -145,12 +149,13 @@ class Engine(ABC):
         norms = torch.stack([torch.linalg.vector_norm(gradient) for gradient in gradients])
         squared_norm = (norms.square().sum() / copies).to(self.world.device)
 
-        # This has a learning rate of 1, or of 0 if the guard skips the step. Each group's schedule then scales it.
+        # The guard clips the gradients in place, and may skip the step. The `learning_rate` of `unit_step` is only a
+        # factor on the schedule's: 1, or 0 for a skipped step.
         unit_step = OptimizerStep(learning_rate=1.0, number=step)
         if self.guard:
             assert loss_sums is not None
-            own_values = torch.stack([self._scaled_loss(loss_sums).float(), squared_norm])
-            loss, total_squared_norm = self.world.all_reduce_(own_values)
+            rank_values = torch.stack([self._scaled_loss(loss_sums).float(), squared_norm])
+            loss, total_squared_norm = self.world.all_reduce_(rank_values)
             unit_step = self.guard.apply(gradients, loss, total_squared_norm.sqrt(), step)
 
         for group, optimizer, gradient in zip(self.groups, self.optimizers, gradients, strict=True):
@@ -162,6 +167,7 @@ class Engine(ABC):
 class LocalEngine(Engine):
     """Accumulates each rank's whole gradient in fp32, and sums the ranks' gradients once in a step.
 
+    "Local" says where the micro-batches' gradients are accumulated. The run may have any number of ranks.
     A forward and backward pass then needs no other rank, so it can be captured as a CUDA graph.
     """
 
@@ -181,6 +187,10 @@ class LocalEngine(Engine):
         self._accumulator = GradientAccumulator(self.buckets_by_group, self.gradients, on_ready)
 
     def forward_backward(self, micro_batch: Any, loss_scales: LossScales, last: bool) -> Tensor:
+        """Replay the CUDA graph if the micro-batch has its fixed shape, and otherwise run the model.
+
+        With several ranks, the last micro-batch also starts the collectives that sum the gradients.
+        """
         self._set_loss_scales(loss_scales)
         reducer = self._reducer if last else None
         if self.graph and micro_batch.static:
@@ -201,10 +211,12 @@ class LocalEngine(Engine):
         return loss_sums.detach()
 
     def reduce_gradients(self) -> None:
+        """Finish the collectives that the last backward pass began. One process without ZeRO has none."""
         if self._reducer:
             self._reducer.finish()
 
     def step(self, step: int, loss_sums: Tensor | None = None) -> Tensor:
+        """Run the optimizers on the summed gradients, and zero the buffers for the next step."""
         assert not (self._reducer and self._reducer.is_under_way), "reduce_gradients must come before step"
         squared_norm = self._update_weights(self.reduced_gradients, step, loss_sums)
         self.zero_gradients()

@@ -76,6 +76,7 @@ class _ShardedEngine(Engine):
         """Return this rank's partition of each group. `shapes` has the shapes of the whole tensors, by name."""
 
     def close(self) -> None:
+        """Free DeepSpeed's buffers and hooks, if this process is the only rank."""
         if self.world.size == 1:  # Several ranks exit when their run ends, and one may be stuck in a collective.
             self._deepspeed.destroy()
 
@@ -136,29 +137,35 @@ class LocalZeroEngine(_ShardedEngine, LocalEngine):
         return partitions
 
     def forward_backward(self, micro_batch: Any, loss_scales: LossScales, last: bool) -> Tensor:
+        """Start gathering the weights if the last step has changed them, and then run the micro-batch."""
         self._gatherer.before_forward()
         return super().forward_backward(micro_batch, loss_scales, last)
 
     def step(self, step: int, loss_sums: Tensor | None = None) -> Tensor:
+        """Update this rank's fp32 shards and round them to bf16. The next forward pass gathers them."""
         squared_norm = super().step(step, loss_sums)
         self._gatherer.masters_changed()
         return squared_norm
 
     def publish_weights(self) -> None:
+        """Round the fp32 shards to bf16, and gather them at once."""
         self._gatherer.masters_changed()
         self._gatherer.finish()
 
     def capture(self, micro_batch: PackedBatch) -> None:
+        """Record a CUDA graph in which each block waits for its gathered weights."""
         self._gatherer.before_capture()
         super().capture(micro_batch)
 
     def poison_weights(self) -> None:
+        """Fill the model's bf16 weights with NaN, which the next gather overwrites from the fp32 shards."""
         self._gatherer.finish()
         for weights in self._weights:
             weights.detach().fill_(torch.nan)
         self._gatherer.masters_changed()
 
     def _whole_model(self) -> nn.Module:
+        """Return the model, once all its weights are gathered."""
         self._gatherer.finish()
         return self.model
 
@@ -196,6 +203,7 @@ class DeepSpeedEngine(_ShardedEngine):
         return deepspeed_internals.find_partitions(self._zero_optimizer, self.groups, shapes, self.world)
 
     def forward_backward(self, micro_batch: Any, loss_scales: LossScales, last: bool) -> Tensor:
+        """Run the micro-batch through DeepSpeed, which also reduces the gradients as its ZeRO stage requires."""
         self._set_loss_scales(loss_scales)
         self._deepspeed.set_gradient_accumulation_boundary(last)
         loss_sums = self._deepspeed(micro_batch.to(self.world.device))
@@ -207,6 +215,7 @@ class DeepSpeedEngine(_ShardedEngine):
         """Do nothing, because DeepSpeed has summed the gradients at the end of the last backward pass."""
 
     def step(self, step: int, loss_sums: Tensor | None = None) -> Tensor:
+        """Run DeepSpeed's step, which calls `_on_group_ready` for the update and then publishes the new weights."""
         self._step_number, self._loss_sums = step, loss_sums
         # If DeepSpeed finds a gradient that is not finite, it makes no callback, and the norm stays infinite.
         self._squared_norm = self._infinity
@@ -228,6 +237,7 @@ class DeepSpeedEngine(_ShardedEngine):
         deepspeed_internals.publish_weights(self._zero_optimizer)
 
     def _whole_model(self) -> nn.Module:
+        """Return the model, or in stage 3 a copy with the weights of all ranks."""
         if self.layout.zero_stage < 3:
             return self.model
         # Make a plain copy, since the sharded model would need all ranks to make the same calls.
@@ -254,6 +264,7 @@ class _CallbackOptimizer(torch.optim.Optimizer):
         self._on_step = on_step
 
     def step(self, closure: Any = None) -> Any:
+        """Report each group that DeepSpeed shows, and update nothing."""
         for group in self.param_groups:
             if group["params"]:
                 self._on_step(group["index"])

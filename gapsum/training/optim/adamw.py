@@ -27,6 +27,7 @@ class AdamW:
         return {"first_moment": self._first_moment, "second_moment": self._second_moment}
 
     def update(self, gradients: Tensor, step: OptimizerStep) -> None:
+        """Decay the matrices, and take one Adam step at `step.learning_rate`."""
         # The decay is applied here, because torch's would cover the whole buffer.
         if self._weight_decay and self._matrices:
             torch._foreach_mul_(self._matrices, 1 - step.learning_rate * self._weight_decay)

@@ -35,7 +35,10 @@ class ConstantSchedule:
 
 @dataclass(frozen=True)
 class InverseSqrtSchedule(ConstantSchedule):
-    """Warms up and holds the peak, and after the step `decay_from` falls with the inverse square root of the step."""
+    """Warms up and holds the peak, and after the step `decay_from` falls with the inverse square root of the step.
+
+    A run that ends before `decay_from`, as most fine-tuning does, therefore has a constant learning rate after warm-up.
+    """
 
     decay_from: int = 10_000
 

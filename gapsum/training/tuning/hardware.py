@@ -40,7 +40,7 @@ def detect_layout(settings: TrainingSettings, world: World, footprint: MemoryFoo
         device=device.type,
         memory_bytes=int(least_memory_bytes) // _MEMORY_STEP_BYTES * _MEMORY_STEP_BYTES,
         ranks=world.size,
-        zero_stage=settings._stage_on(world.size),
+        zero_stage=settings._lowest_zero_stage(world.size),
         bf16=bool(all_have_bf16) if settings.precision == "auto" else settings.precision == "bf16",
         offload=settings.offload,
         activation_checkpointing=settings.activation_checkpointing,

@@ -25,9 +25,10 @@ from gapsum.io import storage
 from gapsum.io.folder import own_folder
 from gapsum.records import CorpusFile
 from pretrain.sharding import sources as shard_sources
-from pretrain.sharding.command import COMMAND, ShardSettings, shard_with_workers
+from pretrain.sharding.command import COMMAND, shard_with_workers
 from pretrain.sharding.examples.maker import ExampleMaker
 from pretrain.sharding.job import VALIDATION_BYTES
+from pretrain.sharding.settings import ShardSettings
 from pretrain.sharding.verify import VerifySettings, verify
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.inspect import InspectSettings, inspect

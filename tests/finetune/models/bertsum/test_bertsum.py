@@ -15,9 +15,9 @@ from transformers import AutoModel
 
 from finetune import EvaluateSettings, FinetuneSettings, Summarizer, SummarizeSettings, evaluate, finetune, summarize
 from finetune.data.dataset import load_dataset
-from finetune.models.bertsum import labels
 from finetune.training.command import FinetuneJob
 from finetune.training.plan import resolve
+from finetune.training.tasks import oracle_labels
 from gapsum import GapsumError
 from gapsum.cli import main
 from gapsum.model.batches.budget import MicroBatchBudget
@@ -251,8 +251,8 @@ def test_ranks_and_zero_stages_give_the_lone_result(tune, data, encoders, tmp_pa
 
 
 def test_labels_are_computed_once(tune, tmp_path, monkeypatch):
-    calls, oracle = [], labels.oracle
-    monkeypatch.setattr(labels, "oracle", lambda *given: calls.append(given) or oracle(*given))
+    calls, oracle = [], oracle_labels.oracle
+    monkeypatch.setattr(oracle_labels, "oracle", lambda *given: calls.append(given) or oracle(*given))
     own = labelled(tmp_path / "own", train=rows(4, 11), validation=rows(2, 12), test=rows(2, 13))
     first, second = (tune("bertsum-ext", name, dataset=own) for name in ("first", "second"))
     assert len(calls) == 8 and losses(first) == losses(second)

@@ -5,9 +5,9 @@ from encoders import CLS, PIECES, SEP
 from tokenizers.normalizers import BertNormalizer
 
 from finetune.models.bertsum.extraction import best_sentences
-from finetune.models.bertsum.labels import OracleLabels
 from finetune.models.bertsum.tokenization import BertsumTokenizer
 from finetune.models.spelling import detokenize_word_pieces
+from finetune.training.tasks.oracle_labels import OracleLabels
 
 
 def test_documents_are_cut_inside_the_last_sentence(encoders):

@@ -1,0 +1,48 @@
+"""Defines the flags of `gapsum shard`."""
+
+from dataclasses import dataclass
+
+from cluster.ray_data.settings import RayWorkerSettings
+from gapsum.commands.settings import setting
+from gapsum.records import encoding_setting
+from gapsum.runtime.errors import GapsumError
+from pretrain.gaps.example import SCORED_STRATEGIES, ScoredStrategy
+from pretrain.gaps.scorer import SCORER_HELP
+
+_MIN_WINDOW = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardSettings(RayWorkerSettings):
+    """Holds the settings of `gapsum shard`."""
+
+    # The corpus and the tokenizer are compared by their content, so their names may change.
+    corpus: tuple[str, ...] = setting(
+        "files, folders, globs, URLs, c4 or c4-realnewslike", positional=True, may_change=True
+    )
+    tokenizer: str = setting("a tokenizer folder, a model or a hub name", metavar="DIR", may_change=True)
+    out: str = setting("folder to write the shards to, local or a URL", metavar="DIR", may_change=True)
+    window: int = setting(
+        "maximum number of tokens in an example; 0 keeps documents whole", 512, minimum=0, topic="Main options"
+    )
+    strategies: tuple[ScoredStrategy, ...] = setting(
+        f"the strategies whose sentence scores are stored, out of {', '.join(SCORED_STRATEGIES)}",
+        ("ind-orig", "seq-uniq"),
+        metavar="NAME,...",
+    )
+    scorer: str | None = setting(f"{SCORER_HELP}; its scores are stored as the strategy 'custom'", None, metavar="NAME")
+    language: str = setting("language of the text, for splitting it into sentences", "en", metavar="CODE")
+    drop_stop_words: bool = setting("leave English stop words out of the scores", False)
+    text_field: str | None = setting("the column with the text (default: text or a usual name)", None, metavar="NAME")
+    encoding: str = encoding_setting()
+    max_files: int | None = setting("take only the first N files of each CORPUS", None, minimum=1, may_change=True)
+    seed: int = setting("random seed for the order of the examples in a tar", 0, minimum=0)
+    tar_text_mb: float | None = setting(
+        "megabytes of text in a tar (default: 2 to 34, by the size of the corpus)", None, above=0, maximum=1000
+    )
+
+    def _check_together(self) -> None:
+        if 0 < self.window < _MIN_WINDOW:
+            raise GapsumError(f"--window must be 0 or at least {_MIN_WINDOW}, not {self.window}.")
+        in_standard_order = tuple(name for name in SCORED_STRATEGIES if name in self.strategies)
+        object.__setattr__(self, "strategies", in_standard_order)
