@@ -10,7 +10,9 @@ from gapsum.commands.settings import Settings, setting
 class Placement(Settings):
     """Says where a command's stages run."""
 
-    on: Literal["local", "slurm", "ray"] = setting("where the stages run", "local", may_change=True)
+    on: Literal["local", "slurm", "ray"] = setting(
+        "run on this machine, or submit to Slurm or to a Ray cluster", "local", may_change=True
+    )
     profile: str | None = setting(
         "the site's profile for --on, as in `gapsum submit`", None, metavar="FILE.toml", may_change=True
     )
