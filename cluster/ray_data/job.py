@@ -16,7 +16,7 @@ from cluster.ray_data.job_record import JobRecord, Stamp, choose_sample_bytes, i
 from cluster.ray_data.workers import Workers
 from gapsum.io import formats, storage
 from gapsum.io.folder import own_folder, require_same_settings
-from gapsum.records import CorpusFile, announce_text_columns
+from gapsum.records import CorpusFile, Rejected, announce_text_columns, open_stored
 from gapsum.runtime.credentials import redact_values
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, warn
@@ -266,6 +266,10 @@ def require_visible(folder: str, name: str) -> None:
 
 
 def warn_of_rejected(count: int, out: str) -> None:
-    """Warn if the job in `out` has skipped any bad records."""
-    if count:
-        warn(f"Bad records skipped: {count:,}. They are listed in {storage.join(out, REJECTED_FILE)}.")
+    """Warn if the job in `out` has skipped any bad records, and quote the first, whose reason may name a remedy."""
+    if not count:
+        return
+    path = storage.join(out, REJECTED_FILE)
+    with open_stored(path) as file:
+        first = formats.REJECTED.load(Rejected, json.loads(file.readline()))
+    warn(f"Bad records skipped: {count:,}. They are listed in {path}. The first: {first.error()}")

@@ -19,6 +19,10 @@ class _FromPreset:
     def __repr__(self) -> str:
         return "FROM_PRESET"
 
+    def __reduce__(self) -> str:
+        """Have `pickle` and `copy` return this same object, since it is compared with `is`."""
+        return "FROM_PRESET"
+
 
 # As a setting's default, this says that the command's `resolve` decides the value.
 FROM_PRESET: Any = _FromPreset()

@@ -183,10 +183,14 @@ class InputFile:
                 f"{subject} is not valid {self._marked_encoding.upper()}, which the file's byte-order mark declares "
                 "whatever --encoding says; the file is cut off or damaged, so copy or export it again"
             )
+        elif self.encoding == UTF_8:
+            reason = (
+                f"{subject} is not valid UTF-8; name the file's encoding with --encoding, or save the file as UTF-8"
+            )
         else:
             reason = (
                 f"{subject} is not valid {self.encoding.upper()}; "
-                "name the file's encoding with --encoding, or save the file as UTF-8"
+                "correct --encoding, or leave it out for UTF-8, which is what gapsum itself writes"
             )
         return Undecodable(self.path, line, reason)
 

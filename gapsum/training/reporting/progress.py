@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gapsum.commands.command import JobProgress, TrainingProgress
 from gapsum.io import formats, storage
 from gapsum.training.checkpoint.folder import finished_steps
-from gapsum.training.run import LATEST_PART, RunFolder, read_metrics
+from gapsum.training.run import LATEST_PART, RunFolder, fold_folder, read_metrics
 
 # Only the end of the metrics is read, since a long run's file is large.
 _METRICS_TAIL_BYTES = 200_000
@@ -26,7 +26,8 @@ def run_progress(folder: str) -> JobProgress:
     latest_part = storage.read_json(latest_part_file) if storage.exists(latest_part_file) else None
     saved_work = (checkpoint_steps, latest_part)
     if not is_run(folder):
-        return JobProgress(saved_work=saved_work)
+        # A cross-validation writes its own config only after its folds have finished.
+        return JobProgress(has_begun=is_run(fold_folder(folder, 1)), saved_work=saved_work)
 
     run = RunFolder(folder)
     return JobProgress(

@@ -36,3 +36,10 @@ def test_a_folder_that_no_command_knows_is_refused_without_loading_torch_or_ray(
     program = "import sys, gapsum.cli as c; print(c.main(), {'ray', 'torch'} & sys.modules.keys())"
     result = subprocess.run([sys.executable, "-P", "-c", program, "status", tmp_path], capture_output=True, text=True)
     assert result.stdout == "2 set()\n" and "No gapsum job has worked" in result.stderr
+
+
+def test_a_cross_validation_that_stopped_in_its_folds_is_stopped(tmp_path, capsys):
+    (fold := tmp_path / "folds/1").mkdir(parents=True)
+    (fold / "config.json").write_text(json.dumps({"format": "gapsum-run", "format_version": 1, "finished_steps": None}))
+    assert main(["status", str(tmp_path), "--json"]) == 0
+    assert [stage["state"] for stage in json.loads(capsys.readouterr().out)] == ["stopped"]

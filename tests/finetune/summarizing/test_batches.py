@@ -110,6 +110,12 @@ def test_rows_in_any_order_end_in_order_on_a_disk_and_on_a_store(tmp_path):
             assert [row["id"] for row in output.stored_rows()] == [0, 2, 3, 4]
 
 
+def test_a_skipped_row_in_another_encoding_is_named_with_the_flag(run, tmp_path):
+    (tmp_path / "in.csv").write_bytes("text\nBado kila.\nŁódź kila.\n".encode("cp1250"))
+    warning = run("in.csv").partition("Bad records skipped: 1.")[2]
+    assert "in.csv, line 3" in warning and "--encoding" in warning
+
+
 def test_bad_records_are_set_aside_once_with_their_reasons(run, tmp_path, expected):
     lines = ['{"text": "cut', json.dumps({"text": TEXTS[0]}), '{"other": 1}', json.dumps({"text": TEXTS[1]})]
     (tmp_path / "in.jsonl").write_text("\n".join(lines))

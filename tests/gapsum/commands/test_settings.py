@@ -1,5 +1,8 @@
+import copy
+import pickle
 import subprocess
 import sys
+from dataclasses import asdict
 
 import pytest
 
@@ -64,3 +67,11 @@ assert not {{"torch", "deepspeed", "ray", "transformers"}} & set(sys.modules)
 """
     shown = subprocess.run([sys.executable, "-P", "-c", script], check=True, capture_output=True, text=True).stdout
     assert shown.count("usage: gapsum ") == len(COMMANDS)
+
+
+def test_a_copy_of_the_settings_still_leaves_the_same_values_to_the_preset():
+    settings = PretrainSettings(shards=("a",), out="o", preset="mixed")
+    copies = pickle.loads(pickle.dumps(settings)), copy.deepcopy(settings), PretrainSettings(**asdict(settings))
+    for duplicate in copies:
+        assert duplicate == settings
+        assert resolve(duplicate, is_estimate=True).settings.ratio == (0.15, 0.45)
