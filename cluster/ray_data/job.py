@@ -168,22 +168,20 @@ class ResumableJob(ABC, Generic[Result]):
         )
 
     def _exclude_groups_to_read_again(self, start: JobStart) -> JobStart:
-        """If the rules for reading or the encoding have changed, keep only the work that is still valid, and say so.
-
-        A half-finished group is never kept. Batches are cut by size, so if even one record is read differently, the
-        finished batches do not end where the missing ones begin, and documents would be lost or doubled.
-        """
+        """If the rules for reading or the encoding have changed, keep only the work that is still valid, and say so."""
         stored, plan, encoding = start.stored, start.plan, self.settings["encoding"]
         if stored is None or (not stored.has_other_rules and stored.settings["encoding"] == encoding):
             return start
-        all_groups = set(range(len(plan.groups)))
-        kept_groups = all_groups & self._complete_groups()
+        all_groups, complete_groups = set(range(len(plan.groups))), self._complete_groups()
+        kept_groups = all_groups & (complete_groups | self._begun_groups())
         if start.kept_groups is not None:
             kept_groups &= start.kept_groups
-        if not start.is_repair:  # A repair keeps every complete group, so that the folder changes as little as it can.
-            for group in sorted(kept_groups):
-                if not all(stored.is_read_the_same(path, encoding) for path in plan.paths(group)):
-                    kept_groups.remove(group)
+        for group in sorted(kept_groups):
+            is_complete = group in complete_groups
+            if is_complete and start.is_repair:  # A repair changes the folder as little as it can.
+                continue
+            if not all(stored.work_is_valid(path, encoding, is_complete=is_complete) for path in plan.paths(group)):
+                kept_groups.remove(group)
         if kept_groups == all_groups:
             return start
 
@@ -230,6 +228,10 @@ class ResumableJob(ABC, Generic[Result]):
     @abstractmethod
     def _plan(self, files: Sequence[CorpusFile], stored: JobRecord | None) -> InputPlan:
         """Decide how the files are cut into work."""
+
+    @abstractmethod
+    def _begun_groups(self) -> set[int]:
+        """Return the groups of files that have at least one finished batch."""
 
     @abstractmethod
     def _complete_groups(self) -> set[int]:

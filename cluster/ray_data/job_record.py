@@ -9,8 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from gapsum.io import storage
-from gapsum.records import CorpusFile
+from gapsum.records import CorpusFile, scan_texts
+from gapsum.records.types import Undecodable
 from gapsum.runtime.credentials import redact
+from gapsum.runtime.errors import GapsumError
 
 _MIB = 1 << 20
 _TOTAL_SAMPLE_BYTES, _MIN_SAMPLE_BYTES = 128 * _MIB, 32 << 10
@@ -50,6 +52,8 @@ class JobRecord:
     # valid only for files whose paths match the first. The search of folders skipped files that match the second.
     valid_files_pattern: str | None = None
     skipped_files_pattern: str | None = None
+    # If a migration sets this, work is valid only for files whose documents are in the column of this name.
+    valid_text_column: str | None = None
 
     @property
     def has_other_rules(self) -> bool:
@@ -61,6 +65,30 @@ class JobRecord:
         if encoding != self.settings["encoding"] and not _matches(_FILES_WITHOUT_ENCODING, path):
             return False
         return self.valid_files_pattern is None or _matches(self.valid_files_pattern, path)
+
+    def work_is_valid(self, path: str, encoding: str, *, is_complete: bool) -> bool:
+        """Return whether this job's work on a file may be kept. This reads as much of the file as it must.
+
+        Batches are cut by size. If even one record of a half-finished file is read differently, the finished batches
+        do not end where the missing ones begin, and documents would be lost or doubled. So such a file must have no
+        record that fails to decode, which the job may have read in another encoding.
+        """
+        if not self.is_read_the_same(path, encoding):
+            return False
+        checks_every_record = not is_complete and not _matches(_FILES_WITHOUT_ENCODING, path)
+        if not checks_every_record and self.valid_text_column is None:
+            return True
+        try:
+            for item, column in scan_texts(path, self.settings["text_field"], text_only=True, encoding=encoding):
+                if isinstance(item, Undecodable) or self.valid_text_column not in (None, column.name):
+                    return False
+                if not checks_every_record:
+                    break
+        except GapsumError as error:
+            if error.exit_code != GapsumError.exit_code:  # A passing fault says nothing about the file.
+                raise
+            return False
+        return True
 
     def skipped_paths(self, files: Sequence[CorpusFile]) -> set[str]:
         """Return the paths of the files that this record lacks because the search of their folder skipped them."""

@@ -109,7 +109,7 @@ SHARDS = Format("gapsum-shards", 1, migrations.migrate_shards)
 SHARD_JOB = Format("gapsum-shard-job", 3, migrations.migrate_shard_job)
 SHARD_JOB_RECORD = Keys(
     "settings tar_text_bytes=batch_bytes held_out_interval group_lengths sample_bytes files=stamps "
-    "valid_files_pattern skipped_files_pattern"
+    "valid_files_pattern skipped_files_pattern valid_text_column"
 )
 SHARD_GROUP = Keys("tars rejected held_out")
 

@@ -42,9 +42,10 @@ def migrate_corpus(job: Stored) -> None:
     """Update the record of a `corpus` job."""
     if job["format_version"] >= 3 or "inputs" not in job:  # The corpus's manifest has the same header, but no input.
         return
+    is_first_edition = job.get("reading", 1) == 1
     _mark_other_reading_rules(job)
     _fill_in(job, {"sample_bytes": max((128 << 20) // (2 * len(job["inputs"])), 32 << 10)})
-    if job["settings"].pop("text_rules", 1) == 1:
+    if job["settings"].pop("text_rules", 1) == 1 or is_first_edition:
         # Other rules for sentences and words decided which pages were kept, and made the keys of duplicates and the
         # overlap index. So every page is cleaned again. The hash of the bad words cannot be compared either.
         job["valid_files_pattern"] = _NO_FILES
@@ -58,6 +59,9 @@ def migrate_shard_job(job: Stored) -> None:
     Tars that were made with other rules for sentences and words hold the same documents, so they are kept.
     """
     if job["format_version"] < 3:
+        # The first edition of the reader chose the column by its name alone. Both choose alike if it is "text".
+        chose_by_name = job.get("reading", 1) == 1 and job["settings"]["text_field"] is None
+        job["valid_text_column"] = "text" if chose_by_name else None
         _mark_other_reading_rules(job)
         job["settings"].pop("text_rules", None)
 
@@ -65,12 +69,10 @@ def migrate_shard_job(job: Stored) -> None:
 def _mark_other_reading_rules(job: Stored) -> None:
     """Replace the edition of the reader that began a job by the two patterns of file names that `JobRecord` explains.
 
-    Every edition guessed encodings, and had other rules for tables and mail. The first also knew no mail, and chose
-    the column of text by its name alone, so its work is valid only if `--text-field` named the column.
+    Every edition guessed encodings, and had other rules for tables and mail. The first also knew no mail.
     """
     is_first_edition = job.pop("reading", 1) == 1
-    column_may_differ = is_first_edition and job["settings"]["text_field"] is None
-    job["valid_files_pattern"] = _NO_FILES if column_may_differ else _FILES_READ_AS_TODAY
+    job["valid_files_pattern"] = _FILES_READ_AS_TODAY
     job["skipped_files_pattern"] = _MAIL_FILES if is_first_edition else _MAILDIR_FILES
     _fill_in(job["settings"], {"encoding": "utf-8"})
 

@@ -59,6 +59,9 @@ class CorpusJob(ResumableJob[Counts]):
     def _plan(self, files: Sequence[CorpusFile], stored: JobRecord | None) -> InputPlan:
         return plan_input(files, stored.batch_bytes if stored else None)
 
+    def _begun_groups(self) -> set[int]:
+        return self.work.begun_groups()
+
     def _complete_groups(self) -> set[int]:
         return self.work.cleaned_groups()
 

@@ -63,6 +63,10 @@ class WorkFolder:
             message = f"{self._documents.path(name)} is damaged. Remove {self.path} to begin again."
             raise JobFailedError(message) from error
 
+    def begun_groups(self) -> set[int]:
+        """Return the groups of which at least one part is cleaned."""
+        return {int(name.split("-")[1]) for name in self.records.names() if name.startswith("part-")}
+
     def cleaned_groups(self) -> set[int]:
         """Return the groups that were read to their end, and all of whose parts are cleaned."""
         finished_steps = self.records.names()

@@ -97,6 +97,9 @@ class ShardJob(ResumableJob[TarsByName]):
             for stamp in stamps
         )
 
+    def _begun_groups(self) -> set[int]:
+        return {group_of(name) for name in self._journal.finished_tars() if name.startswith("train-")}
+
     def _complete_groups(self) -> set[int]:
         groups = self._progress_of(self._journal.groups_read(), self._journal.finished_tars())
         return {progress.group for progress in groups if progress.is_complete}

@@ -72,6 +72,7 @@ class Job:
         path = self.out / self.kind.RECORD_FILE
         record = json.loads(path.read_text())
         del record["valid_files_pattern"], record["skipped_files_pattern"]
+        record.pop("valid_text_column", None)
         record["settings"].pop("encoding", None)
         if release == "309393c":
             record |= {"format_version": 2, "reading": 2}
@@ -116,8 +117,8 @@ def test_tables_are_read_again_and_valid_work_is_kept(job, release, capsys):
     job.begin_as(release)
     capsys.readouterr()
     job.run()
-    # The first release may have chosen another column, and cleaned pages by other rules for words and sentences.
-    assert job.files_read == (["a.jsonl", "b.csv"] if release == "98635b6" else ["b.csv"])
+    # The first release cleaned pages by other rules for words and sentences.
+    assert job.files_read == (["a.jsonl", "b.csv"] if release == "98635b6" and job.is_corpus else ["b.csv"])
     assert capsys.readouterr().err.count("read again") == 1
     job.assert_as_fresh()
 
@@ -137,7 +138,7 @@ def test_finished_files_like_those_of_c4_keep_their_work(job, capsys):
     shutil.copytree(begun, job.out)
     job.forget_last_batch(group=2)
     job.run()
-    assert job.files_read == ["c.json.gz"] and "2 of 3 input files is kept" in capsys.readouterr().err
+    assert job.files_read == ["c.json.gz"] and "read again" not in capsys.readouterr().err
     job.assert_as_fresh()
 
 
@@ -168,7 +169,7 @@ def test_a_column_that_was_chosen_by_its_name_alone_is_chosen_again(job, release
     write_jsonl(job.inputs / "c.jsonl", ({"description": "Blurb.", "story": text} for text in lines(60, seed=3)))
     job.begin_as(release, misread)
     job.run()
-    assert job.files_read == (["a.jsonl", *misread] if release == "98635b6" else misread)
+    assert job.files_read == misread
     job.assert_as_fresh()
 
 

@@ -175,7 +175,7 @@ def test_a_shard_that_was_cut_off_is_called_damaged(shards):
 
 def stream_of(shards, tokenizer, **options):
     masker = Masker(MaskingObjective(strategy="lead", ratios=(0.3,)), Tokenizer.load(str(tokenizer)).word_starts())
-    return shards_stream.Stream([ShardFolder(shards)], (), masker, 16, seed=0, **options)
+    return shards_stream.ExampleStream([ShardFolder(shards)], (), masker, 16, seed=0, **options)
 
 
 def test_examples_are_fetched_ahead_but_not_without_bound(s3, shards, small_shards, small_tokenizer, monkeypatch):
@@ -186,7 +186,7 @@ def test_examples_are_fetched_ahead_but_not_without_bound(s3, shards, small_shar
     stream, local = stream_of(shards, small_tokenizer, last_step=1000), stream_of(small_shards, small_tokenizer)
     assert sources(stream, (1, 2)) == sources(local, (1, 2))
     wait_until(lambda: sum(request.sent_bytes > 0 for request in s3.fetches(r"\.tar")) >= 7)
-    for _, reads in stream._ahead.values():
+    for _, reads in stream._prefetched.values():
         for read in reads:
             read()
     assert len(s3.fetches(r"\.tar")) <= 8  # A block may wrap round the end.
@@ -197,7 +197,7 @@ def test_examples_are_fetched_ahead_but_not_without_bound(s3, shards, small_shar
     finally:
         release.set()
         stream._readers.shutdown()
-    assert len(stream._ahead) == 5
+    assert len(stream._prefetched) == 5
 
 
 def test_the_cache_of_index_pages_is_used_and_bounded(s3, shards, monkeypatch):

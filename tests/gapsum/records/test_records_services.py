@@ -233,7 +233,9 @@ def crawl(server):
 
 
 def build(inputs, out, pipeline=in_this_process):
-    return corpus_command.corpus_with(CorpusSettings(inputs=inputs, out=out, language="any", min_words=1), pipeline)
+    return corpus_command.corpus_with_workers(
+        CorpusSettings(inputs=inputs, out=out, language="any", min_words=1), pipeline
+    )
 
 
 def test_common_crawl_is_asked_politely_and_waited_for(server, crawl, tmp_path):
