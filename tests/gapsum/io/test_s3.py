@@ -196,7 +196,7 @@ def test_examples_are_fetched_ahead_but_not_without_bound(s3, shards, small_shar
         assert sources(stream, range(3, 8)) == sources(local, range(3, 8))
     finally:
         release.set()
-        stream._readers.shutdown()
+        stream._read_threads.shutdown()
     assert len(stream._prefetched) == 5
 
 
