@@ -131,7 +131,7 @@ ADAPTER_BASE = Format("gapsum-adapter-base")
 TRACKER = Format("gapsum-tracker")
 ARCHITECTURE = Keys(
     "rows=vocab_size hidden encoder_layers decoder_layers encoder_heads decoder_heads encoder_feed_forward "
-    "decoder_feed_forward positions activation scale_embedding start_token shared family"
+    "decoder_feed_forward positions activation scale_embedding start_token shared copy_init family"
 )
 HARDWARE_LAYOUT = Keys("device memory_bytes ranks zero_stage bf16 offload activation_checkpointing optimizer")
 TEST_SUMMARY = Keys("text details=extra_fields")

@@ -146,7 +146,7 @@ def migrate_run(run: Stored) -> None:
     if "identity" in run:
         _fill_in(run["identity"], _LATER_SETTINGS | _LATER_RUN_SETTINGS)
         if run.get("command") == "pretrain":
-            _fill_in(run["identity"], {"phrase_words": 4})
+            _fill_in(run["identity"], {"phrase_words": 4, "width": None, "copy_init": None})
     if "starts" in run:  # Without a working folder, relative paths are taken from the current one.
         _fill_in(run, {"restarts": max(run["starts"] - 1, 0), "working_folder": ""})
     settings = run.get("settings", {})
@@ -192,7 +192,6 @@ def migrate_checkpoint(manifest: Stored) -> None:
 
 # Models and summaries
 
-_LATER_ARCHITECTURE_KEYS = {"shared": False, "family": "pegasus"}
 # The problems under which a job that names no server may have stored a passing fault of its server.
 _PROBLEMS_THAT_MAY_PASS = (
     "the answer is empty",
@@ -208,16 +207,22 @@ def migrate_decoding(decoding: Stored) -> None:
     _fill_in(decoding, {"banned": [], "suppressed": [], "suppressed_first": []})
 
 
+def _migrate_architecture(architecture: Stored) -> None:
+    """Update a run's architecture. A modern model of any size was initialized to copy."""
+    _fill_in(architecture, {"shared": False, "family": "pegasus"})
+    _fill_in(architecture, {"copy_init": architecture["family"] == "modern"})
+
+
 def _migrate_model_of_run(run: Stored) -> None:
     """Update what a run has derived about its model, its decoding and its fact checker."""
     derived, settings = run.get("derived", {}), run.get("settings", {})
     if derived.get("architecture"):  # Pretraining stores None for a model that transformers builds.
-        _fill_in(derived["architecture"], _LATER_ARCHITECTURE_KEYS)
+        _migrate_architecture(derived["architecture"])
     if "start" not in derived:
         return
     start = derived["start"]
     if "architecture" in start:
-        _fill_in(start["architecture"], _LATER_ARCHITECTURE_KEYS)
+        _migrate_architecture(start["architecture"])
     migrate_decoding(start["decoding"])
     window = start["decoding"]["input_tokens"]
     _fill_in(start, {"windows": {"test": window, "saved": window}})

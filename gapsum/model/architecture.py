@@ -6,11 +6,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
+
 from gapsum.model.memory import MemoryFootprint
 from gapsum.runtime.errors import GapsumError
 
 # A multiply-add is 2 FLOPs in the forward pass, and the backward pass takes twice as many again.
 TRAINING_FLOPS_PER_MULTIPLY_ADD = 6
+# A model that is sized by its width has small attention heads below this width, as the tiny presets have.
+_SMALL_HEADS_BELOW_WIDTH = 256
+
+
+def head_size_at(width: int) -> int:
+    """Return the size of an attention head at this width, which the width must be a multiple of."""
+    return 32 if width < _SMALL_HEADS_BELOW_WIDTH else 64
 
 
 class Dimensions(NamedTuple):
@@ -31,6 +40,8 @@ class Architecture(ABC):
     sizes: ClassVar[Mapping[str, Dimensions]]
     # A plain feed-forward network has two matrices, and a gated one has three.
     feed_forward_matmuls: ClassVar[int] = 2
+    # The usual proportion of the two stacks' depths.
+    encoder_layers_per_decoder_layer: ClassVar[int] = 1
 
     # The embedding matrix has this many rows, which may be more than the tokenizer has ids.
     vocab_size: int
@@ -51,6 +62,8 @@ class Architecture(ABC):
     start_token: int = 0
     # If set, the decoder uses the encoder's weights, and only its cross-attention has weights of its own.
     shared: bool = False
+    # If set, a new network is initialized to copy from its source. Trained weights do not depend on this.
+    copy_init: bool = dataclasses.field(default=False, compare=False)
 
     @classmethod
     def symmetric(
@@ -76,6 +89,27 @@ class Architecture(ABC):
         """Return an architecture with the family's usual proportions of encoder and decoder."""
         return cls.symmetric(vocab_size, *dimensions)
 
+    @classmethod
+    def dimensions_at(cls, width: int) -> Dimensions:
+        """Return the dimensions that follow from a hidden size alone. At the width of a named size, they are its own.
+
+        The depth is interpolated between the named sizes, and beyond the largest it grows with the width.
+        """
+        named = sorted(set(cls.sizes.values()), key=lambda dimensions: dimensions.hidden)
+        for dimensions in named:
+            if dimensions.hidden == width:
+                return dimensions
+        head_size = head_size_at(width)
+        if width % head_size:
+            raise GapsumError(f"--width ({width}) must be a multiple of {head_size}, the size of an attention head.")
+
+        largest = named[-1]
+        depth = np.interp(width, [size.hidden for size in named], [size.layers for size in named])
+        depth *= max(width / largest.hidden, 1)
+        layers = _round_to_multiple(depth, cls.encoder_layers_per_decoder_layer)
+        feed_forward = _round_to_multiple(width * largest.feed_forward / largest.hidden, head_size)
+        return Dimensions(layers, width, feed_forward, width // head_size)
+
     def with_positions(self, *lengths: int) -> Self:
         """Return a copy that has enough positions for sequences of these lengths too."""
         return dataclasses.replace(self, positions=max(self.positions, *lengths))
@@ -98,6 +132,11 @@ class Architecture(ABC):
     @abstractmethod
     def parameters(self) -> int:
         """Return the number of parameters."""
+
+    @property
+    def non_embedding_parameters(self) -> int:
+        """Return the number of parameters outside the embedding matrix, which is a model's size in scaling laws."""
+        return self.parameters - self.vocab_size * self.hidden
 
     @property
     @abstractmethod
@@ -153,3 +192,7 @@ class Architecture(ABC):
             activations_per_block=self.activations_per_block,
             attention_weights=int(2.5 * self.encoder_heads * (source_length or self.positions)),
         )
+
+
+def _round_to_multiple(value: float, step: int) -> int:
+    return step * round(value / step)

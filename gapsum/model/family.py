@@ -114,16 +114,22 @@ def architecture_class_of(size: str) -> type[Architecture]:
 
 
 def architecture_of_size(
-    size: str, vocab_size: int, overrides: Sequence[int | None] = (), decoder_layers: int | None = None
+    size: str,
+    vocab_size: int,
+    overrides: Sequence[int | None] = (),
+    decoder_layers: int | None = None,
+    *,
+    width: int | None = None,
 ) -> Architecture:
     """Return the architecture of a named size, for a model that is trained from scratch.
 
-    `overrides` replaces the size's numbers, in the order of the fields of `Dimensions`. None keeps a number.
+    With `width`, the size names only the family. `overrides` then replaces single numbers, in the order of the fields
+    of `Dimensions`. None keeps a number.
     """
     architecture_class = architecture_class_of(size)
     changes = {name: value for name, value in zip(Dimensions._fields, overrides, strict=False) if value}
-    dimensions = architecture_class.sizes[size]._replace(**changes)
-    architecture = architecture_class.from_dimensions(vocab_size, dimensions)
+    dimensions = architecture_class.dimensions_at(width) if width else architecture_class.sizes[size]
+    architecture = architecture_class.from_dimensions(vocab_size, dimensions._replace(**changes))
     if decoder_layers:
         return dataclasses.replace(architecture, decoder_layers=decoder_layers)
     return architecture

@@ -179,6 +179,10 @@ def plan_architecture(settings: PretrainSettings, shards: ShardFolder) -> Archit
 def new_architecture(settings: PretrainSettings, vocab_size: int) -> Architecture:
     """Return the sizes of a model from scratch: the preset's, but for those that flags give."""
     given_sizes = settings.layers, settings.hidden, settings.feed_forward, settings.heads
-    architecture = architecture_of_size(settings.preset, vocab_size, given_sizes, settings.decoder_layers)
+    architecture = architecture_of_size(
+        settings.preset, vocab_size, given_sizes, settings.decoder_layers, width=settings.width
+    )
+    if settings.copy_init is not None:
+        architecture = dataclasses.replace(architecture, copy_init=settings.copy_init)
     positions = max(settings.input_tokens, settings.target_tokens)
     return dataclasses.replace(architecture, positions=positions, shared=settings.strategy == "none")

@@ -72,7 +72,14 @@ class PretrainSettings(CompileSettings):
         topic="Checkpoints and metrics",
     )
 
-    layers: int | None = setting("the number of encoder layers", None, minimum=1, topic="Model size")
+    width: int | None = setting(
+        "a size between or beyond the presets: the hidden size, from which the layers, the feed-forward size and the "
+        "heads follow",
+        None,
+        minimum=32,
+        topic="Model size",
+    )
+    layers: int | None = setting("the number of encoder layers", None, minimum=1)
     decoder_layers: int | None = setting(
         "the number of decoder layers (default: as many as the encoder's, or in a modern model a third)",
         None,
@@ -81,6 +88,7 @@ class PretrainSettings(CompileSettings):
     hidden: int | None = setting("the hidden size", None, minimum=2)
     feed_forward: int | None = setting("the size of the feed-forward layers", None, minimum=1)
     heads: int | None = setting("the number of attention heads", None, minimum=1)
+    copy_init: bool | None = setting("initialize a new modern model so that it copies from its input", None)
 
     @classmethod
     def _usual_defaults(cls) -> Mapping[str, Any]:
@@ -101,9 +109,13 @@ class PretrainSettings(CompileSettings):
         # A cool-down drops the snapshots that are not among its steps.
         if is_given(self.steps) and not self.cool_down_from and max(self.snapshots, default=0) > self.steps:
             raise GapsumError(f"--snapshots has step {max(self.snapshots):,}, and the run has {self.steps:,} --steps.")
-        for name in ("layers", "hidden", "feed_forward", "heads", "decoder_layers"):
+        for name in ("width", "layers", "hidden", "feed_forward", "heads", "decoder_layers", "copy_init"):
             if self.init and getattr(self, name):
                 raise GapsumError(f"{flag_of(name)} cannot be given with --init, which brings its own architecture.")
+        if self.width and self.hidden:
+            raise GapsumError("--width and --hidden both give the hidden size. Leave one out.")
+        if self.copy_init and not self.preset.startswith("modern-"):
+            raise GapsumError(f"--copy-init needs a modern preset, and --preset is {self.preset}.")
 
     def _check_objective(self) -> None:
         if is_given(self.ratio) and (len(self.ratio) not in (1, 2) or self.ratio[0] > self.ratio[-1]):

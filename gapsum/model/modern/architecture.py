@@ -13,7 +13,6 @@ NORM_EPSILON = 1e-6
 ROTARY_BASE = 10_000.0
 # This is the first reserved id. If the start token were the padding token, transformers would hide it from the decoder.
 _START_TOKEN = 4
-_ENCODER_LAYERS_PER_DECODER_LAYER = 3
 
 # A gated feed-forward of about 8/3 times the hidden size has as many weights as a plain one of 4 times.
 SIZES = {
@@ -30,6 +29,7 @@ class ModernArchitecture(Architecture):
     family = "modern"
     sizes = SIZES
     feed_forward_matmuls = 3
+    encoder_layers_per_decoder_layer = 3
 
     @classmethod
     def from_dimensions(cls, vocab_size: int, dimensions: Dimensions) -> Self:
@@ -43,9 +43,10 @@ class ModernArchitecture(Architecture):
             )
         return dataclasses.replace(
             architecture,
-            decoder_layers=max(dimensions.layers // _ENCODER_LAYERS_PER_DECODER_LAYER, 1),
+            decoder_layers=max(dimensions.layers // cls.encoder_layers_per_decoder_layer, 1),
             activation="gelu_new",
             start_token=_START_TOKEN,
+            copy_init=True,
         )
 
     @classmethod

@@ -38,9 +38,9 @@ class ModernSpec(PackedSpec):
     network_class = ModernNetwork
 
     def network(self) -> PackedNetwork:
-        """Return the network with the pretrained weights, or else initialized to copy from its source."""
+        """Return the network with the pretrained weights, or else a new one, which may be initialized to copy."""
         network = super().network()
-        if not self.pretrained:
+        if self.architecture.copy_init and not self.pretrained:
             initialize_for_copying(network)
         return network
 
