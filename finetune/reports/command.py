@@ -1,4 +1,4 @@
-"""`gapsum report` writes one HTML page about runs, sweeps and files of summaries."""
+"""`gapsum report` writes one HTML page about runs, sweeps, ladders and files of summaries."""
 
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from finetune.display.score_table import MAIN_METRICS, ScoreTable
 from finetune.display.tables import without_control_characters
-from finetune.reports.page import REPORT_MARK, by_short_name, write_report_page
+from finetune.reports.ladder import ladder_paragraphs
+from finetune.reports.page import REPORT_MARK, Subject, by_short_name, write_report_page
 from finetune.reports.results import PREDICTIONS_HELP, SweepScores
 from finetune.reports.runs import (
     SampleDocument,
@@ -27,6 +28,7 @@ from gapsum.runtime.batching import group_by
 from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.runtime.progress import warn
+from gapsum.training.ladder.folder import Ladder, is_ladder, read_ladder
 from gapsum.training.run import RunFolder
 
 # The layout of `--show`, in characters.
@@ -40,7 +42,8 @@ class ReportSettings(Settings):
     """The settings of `gapsum report`."""
 
     folders: tuple[str, ...] = setting(
-        "folders of runs or sweeps, finished or not, or .jsonl files that `summarize` or `factcheck` wrote",
+        "folders of runs or sweeps, finished or not, that of a ladder, or .jsonl files that `summarize` or "
+        "`factcheck` wrote",
         positional=True,
         metavar="RUN_OR_SWEEP",
     )
@@ -58,6 +61,7 @@ class _WrittenReport:
 
     path: str
     runs: dict[str, RunFolder]
+    ladders: list[Ladder]
     summary_files_table: ScoreTable | None
 
 
@@ -82,18 +86,22 @@ def _write_report(settings: ReportSettings) -> _WrittenReport:
             for note in subject.notes:
                 warn(note)
     runs = {name: subject for name, subject in by_short_name(subjects).items() if isinstance(subject, RunFolder)}
-    return _WrittenReport(path, runs, summary_files_table)
+    ladders = [subject for subject in subjects if isinstance(subject, Ladder)]
+    for ladder in ladders:
+        for warning in ladder.warnings:
+            warn(warning)
+    return _WrittenReport(path, runs, ladders, summary_files_table)
 
 
-def _open_subjects(settings: ReportSettings) -> list[RunFolder | SweepScores]:
-    """Check the settings, and open the runs and sweeps that the report is about."""
+def _open_subjects(settings: ReportSettings) -> list[Subject]:
+    """Check the settings, and open the runs, sweeps and ladders that the report is about."""
     if settings.out is not None:
         if not settings.out.lower().endswith((".html", ".htm")):
             raise GapsumError(f"--out names the report's file, so it must end in .html. It is '{settings.out}'.")
         require_replaceable(settings.out, REPORT_MARK)
     folders = [path for path in settings.folders if not is_summary_file(path)]
     unique_paths = dict.fromkeys(path for folder in folders for path in _runs_and_sweeps_in(folder))
-    subjects = [_open_run_or_sweep(path, settings.predictions, settings.encoding) for path in unique_paths]
+    subjects = [_open_subject(path, settings.predictions, settings.encoding) for path in unique_paths]
     if settings.predictions and not any(isinstance(subject, SweepScores) for subject in subjects):
         raise GapsumError("--predictions is for a sweep. For a run: gapsum evaluate RUN --against FILE")
     return subjects
@@ -102,7 +110,7 @@ def _open_subjects(settings: ReportSettings) -> list[RunFolder | SweepScores]:
 def _runs_and_sweeps_in(folder: str) -> list[str]:
     """Return the runs and sweeps inside a folder that is neither, such as a recipe's, and otherwise the folder."""
     folder = storage.absolute(folder)
-    if _is_run_or_sweep(folder):
+    if _is_run_or_sweep(folder) or is_ladder(folder):
         return [folder]
     children = [storage.join(folder, name) for name in storage.list_names(folder)]
     inside = [child for child in children if _is_run_or_sweep(child)]
@@ -113,7 +121,9 @@ def _is_run_or_sweep(folder: str) -> bool:
     return any(storage.exists(storage.join(folder, name)) for name in ("sweep.json", "metrics.jsonl"))
 
 
-def _open_run_or_sweep(path: str, predictions: Sequence[str], encoding: str) -> RunFolder | SweepScores:
+def _open_subject(path: str, predictions: Sequence[str], encoding: str) -> Subject:
+    if is_ladder(path):
+        return read_ladder(path)
     sweep = SweepFolder(path)
     if sweep.exists:
         return SweepScores(sweep, predictions, encoding)
@@ -158,6 +168,8 @@ def _run(settings: ReportSettings) -> None:
     written = _write_report(settings)
     if written.summary_files_table:
         print(written.summary_files_table.as_text())
+    for ladder in written.ladders:
+        print(*ladder_paragraphs(ladder), sep="\n")
     if settings.show is not None:
         print("", *_samples_and_scores(written.runs, settings.show), sep="\n")
     print(redact(written.path))

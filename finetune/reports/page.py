@@ -16,6 +16,7 @@ from finetune.display.tables import Table
 from finetune.evaluation.analyses import measure_rows
 from finetune.evaluation.files import read_predictions
 from finetune.evaluation.rows import PredictionRow
+from finetune.reports import ladder as ladder_tables
 from finetune.reports.comparison import Bar, comparison_bars
 from finetune.reports.published import published_table
 from finetune.reports.results import ResultRow, SweepScores
@@ -24,7 +25,11 @@ from finetune.reports.runs import sample_documents, scoring_key, shared_lead, wi
 from gapsum.io.outputs import write_output
 from gapsum.runtime.batching import group_by
 from gapsum.runtime.credentials import redact
+from gapsum.training.ladder.folder import Ladder
 from gapsum.training.run import RunFolder
+
+# What one part of a report is about.
+Subject = RunFolder | SweepScores | Ladder
 
 # A file that has this near its start is a report, and may be replaced by a newer one.
 REPORT_MARK = b"<title>gapsum: "
@@ -36,14 +41,15 @@ _ABSENT_TEXT = rf"((?<!{_WORD_CHARACTER}|\d[.,])\L<absent>(?!{_WORD_CHARACTER}|[
 
 def write_report_page(
     path: str,
-    subjects: Sequence[RunFolder | SweepScores],
+    subjects: Sequence[Subject],
     summary_files_table: ScoreTable | None = None,
     summary_files: Sequence[str] = (),
 ) -> None:
-    """Write the report about these runs and sweeps, and about any files of summaries, to `path`."""
+    """Write the report about these runs, sweeps and ladders, and about any files of summaries, to `path`."""
     # Jinja and matplotlib are slow to import, and `--help` does not need them.
     from finetune.display.pages import render
     from finetune.reports import plots
+    from finetune.reports.ladder_plots import ladder_plots
 
     named = by_short_name(subjects)
     page = render(
@@ -51,6 +57,9 @@ def write_report_page(
         "report.html",
         subjects=named,
         runs={name: subject for name, subject in named.items() if isinstance(subject, RunFolder)},
+        ladders=[name for name, subject in named.items() if isinstance(subject, Ladder)],
+        ladder_tables=ladder_tables,
+        ladder_plots=ladder_plots,
         bars=comparison_bars([subject for subject in subjects if isinstance(subject, SweepScores)]),
         summary_files=summary_files,
         summary_files_table=summary_files_table,
@@ -60,8 +69,8 @@ def write_report_page(
     write_output(path, [page.encode(errors="replace")], REPORT_MARK)
 
 
-def by_short_name(subjects: Sequence[RunFolder | SweepScores]) -> dict[str, RunFolder | SweepScores]:
-    """Return the runs and sweeps by their names in a report: their paths without the folders that all share."""
+def by_short_name(subjects: Sequence[Subject]) -> dict[str, Subject]:
+    """Return the subjects by their names in a report: their paths without the folders that all share."""
     paths = [redact(subject.path).split("/") for subject in subjects]
     while paths and all(len(path) > 1 and path[0] == paths[0][0] for path in paths):
         paths = [path[1:] for path in paths]

@@ -15,7 +15,7 @@ from gapsum.model.architecture import Architecture
 from gapsum.model.family import load_architecture
 from gapsum.runtime.batching import group_by
 from gapsum.runtime.errors import GapsumError, MissingInputError
-from gapsum.training.ladder.laws import LossLaw, RateLaw, Rung
+from gapsum.training.ladder.laws import LossLaw, ProbeScores, RateLaw, Rung
 from gapsum.training.run import RunFolder
 
 _COOL_DOWNS = "cool-downs"
@@ -179,6 +179,7 @@ def _rung_of(runs: Sequence[RunFolder]) -> Rung:
         steps=steps,
         tokens=statistics.mean(_trained_tokens(run) for run in runs),
         losses={run.settings["learning_rate"]: _loss_on_removed_gaps(run) for run in runs},
+        probe=_probe_scores(min(runs, key=_loss_on_removed_gaps)),
     )
 
 
@@ -187,7 +188,7 @@ def _trained_tokens(run: RunFolder) -> int:
     return sum(line.get("tokens", 0) for line in run.logged_metrics)
 
 
-def final_scores(run: RunFolder) -> dict[str, Any]:
+def _final_scores(run: RunFolder) -> dict[str, Any]:
     """Return what a finished run logged at its last step, its validation included."""
     scores: dict[str, Any] = {}
     for line in run.logged_metrics:
@@ -196,10 +197,15 @@ def final_scores(run: RunFolder) -> dict[str, Any]:
     return scores
 
 
+def _probe_scores(run: RunFolder) -> ProbeScores | None:
+    scores = _final_scores(run)
+    return ProbeScores(scores["probe_rouge1"], scores["probe_bits_per_byte"]) if "probe_rouge1" in scores else None
+
+
 def _loss_on_removed_gaps(run: RunFolder) -> float:
     """Return the last validation's loss on the gaps that could not be copied. Without kept gaps, that is all gaps."""
     key = "validation_loss_removed_gaps" if run.settings["kept_share"] else "validation_loss"
-    scores = final_scores(run)
+    scores = _final_scores(run)
     if key not in scores:
         raise GapsumError(
             f"{run.path} has no validation loss on removed gaps. A ladder needs shards with validation examples, "

@@ -7,11 +7,19 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-# The exponents of the loss are searched on this grid. Published ones lie between 0.07 and 0.4.
-_LOSS_EXPONENTS = np.arange(5, 101) / 100
+# Published exponents of the loss lie between 0.07 and 0.4.
+_LOSS_EXPONENT_BOUNDS = 0.05, 1.0
+
+
+class ProbeScores(NamedTuple):
+    """How well a model summarized the rows of `--probe`."""
+
+    rouge1: float
+    bits_per_byte: float
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,8 @@ class Rung:
     tokens: float
     # The validation loss on removed gaps, by learning rate.
     losses: Mapping[float, float]
+    # These belong to the run with the lowest loss, if that had a probe.
+    probe: ProbeScores | None = None
 
     @property
     def best_tried_rate(self) -> float:
@@ -64,20 +74,29 @@ class LossLaw:
 
     @classmethod
     def fit(cls, rungs: Sequence[Rung]) -> "LossLaw":
-        """Return the law with the least squared error. For each pair of exponents, the rest is a linear problem."""
-        from scipy.optimize import nnls
+        """Return the law with the least squared error. Given the exponents, the coefficients are a linear problem."""
+        from scipy.optimize import minimize, nnls
 
         parameters = np.array([rung.parameters for rung in rungs], float)
         tokens = np.array([rung.tokens for rung in rungs])
         losses = np.array([rung.lowest_loss for rung in rungs])
-        laws_by_error = {}
-        for alpha, beta in itertools.product(_LOSS_EXPONENTS.tolist(), repeat=2):
+
+        def solve(exponents: Sequence[float]) -> tuple[list[float], float]:
+            alpha, beta = exponents
             terms = np.column_stack([np.ones_like(losses), parameters**-alpha, tokens**-beta])
             scales = terms.max(axis=0)  # The terms differ by many orders of magnitude.
             scaled_coefficients, error = nnls(terms / scales, losses)
-            floor, size_coefficient, token_coefficient = (scaled_coefficients / scales).tolist()
-            laws_by_error[error] = cls(floor, size_coefficient, alpha, token_coefficient, beta)
-        return laws_by_error[min(laws_by_error)]
+            return (scaled_coefficients / scales).tolist(), error
+
+        def error_of(exponents: Sequence[float]) -> float:
+            _, error = solve(exponents)
+            return error
+
+        grid = itertools.product(np.linspace(*_LOSS_EXPONENT_BOUNDS, 6), repeat=2)
+        search = minimize(error_of, min(grid, key=error_of), method="Powell", bounds=[_LOSS_EXPONENT_BOUNDS] * 2)
+        alpha, beta = search.x.tolist()
+        (floor, size_coefficient, token_coefficient), _ = solve((alpha, beta))
+        return cls(floor, size_coefficient, alpha, token_coefficient, beta)
 
     def __call__(self, parameters: float, tokens: float) -> float:
         """Return the predicted loss at the best learning rate."""
