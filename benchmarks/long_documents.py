@@ -18,10 +18,10 @@ from finetune.evaluation.rows import build_output_row, parse_prediction_row
 from finetune.evaluation.scoring import Scores, ScoringRules
 from finetune.evaluation.statistics import bootstrap_intervals
 from finetune.models.decoding import read_decoding
-from finetune.models.tokenization import load_model_tokenizer
 from gapsum.model.resolve import resolve_model
 from gapsum.text.sentences import split_sentences
 from pretrain.gaps.scoring import score_sentences
+from tokenizer.model_tokenizer import load_model_tokenizer
 
 
 def fill_by_ind_orig(document: str, fits: Callable[[str], bool]) -> str:
@@ -48,7 +48,7 @@ def main() -> None:
     summarizer = Summarizer(arguments.model, beams=arguments.beams)
 
     def fits(text: str) -> bool:
-        return not tokenizer.encode_source(text, decoding.input_tokens, decoding.prefix).cut
+        return not tokenizer.encode_document(text, decoding).cut
 
     ways: dict[str, Callable[[Sequence[str]], list[str]]] = {
         "Cut": lambda documents: summarizer(documents, cut=True),

@@ -20,10 +20,10 @@ import numpy as np
 from rouge_score.rouge_scorer import RougeScorer
 
 from finetune.evaluation.baseline import BaselineSettings, baseline
-from finetune.evaluation.command import rouge_f1, score_rows
+from finetune.evaluation.command import score_rows
 from finetune.evaluation.oracle import oracle
 from gapsum.records import read_records
-from gapsum.text.rouge import ROUGE_TYPES, rouge, split_summary
+from gapsum.text.rouge import ROUGE_TYPES, rouge, rouge_f1, split_summary
 from gapsum.text.rouge_words import mixed_stems, porter_stem
 from gapsum.text.sentences import split_sentences
 

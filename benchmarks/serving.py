@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from finetune.data.documents import read_labelled
-from finetune.data.rows import InputSettings
+from gapsum.labelled.rows import InputSettings
 
 
 def time_request(port: int, document: str) -> float:

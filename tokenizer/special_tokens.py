@@ -38,6 +38,11 @@ class PretrainingTokens:
     # The mask tokens of the first gap, the second and so on. The last one serves all further gaps.
     gaps: tuple[int, ...] = (MASK_SENTENCE,)
 
+    def source_with_gaps(self, count: int) -> SpecialTokens:
+        """Return the tokens around a source whose first `count` sentences were removed."""
+        marks = [self.gaps[min(number, len(self.gaps) - 1)] for number in range(count)]
+        return SpecialTokens(self.source.before + marks, self.source.after)
+
 
 def find_special_tokens(tokenizer: Any, language: str | None = None) -> tuple[SpecialTokens, SpecialTokens]:
     """Return the tokens that `tokenizer` adds around a source and around a target. `language` is set on it first."""

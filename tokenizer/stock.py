@@ -25,7 +25,7 @@ from tokenizer.files import (
     damaged_error,
     read_model,
 )
-from tokenizer.ids import WORD_START
+from tokenizer.ids import CONTROL_PIECES, MASK_SENTENCE, WORD_START
 from tokenizer.special_tokens import (
     PretrainingTokens,
     SpecialTokens,
@@ -84,7 +84,7 @@ class StockTokenizer:
         return _SPACE_AS_BYTE if self.auto.tokenize(" a")[0].startswith(_SPACE_AS_BYTE) else WORD_START
 
     @functools.cached_property
-    def _leading_space(self) -> str:
+    def leading_space(self) -> str:
         """This goes before a text. T5's tokenizer adds a space by itself, but BART's and Gemma's must be given one."""
         return "" if self.auto.tokenize("a")[0].startswith(WORD_START) else " "
 
@@ -102,11 +102,17 @@ class StockTokenizer:
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         """Encode each text. Each word gets one space before it, so a sentence has the same ids wherever it stands."""
-        spaced = [self._leading_space + " ".join(words) if words else "" for words in map(str.split, texts)]
+        spaced = [self.leading_space + " ".join(words) if words else "" for words in map(str.split, texts)]
         encoded = self.auto(spaced, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
-        # A Unigram vocabulary spells a literal </s> as one piece, which must not end the text.
+        return list(map(self.replace_special, encoded))
+
+    def replace_special(self, ids: Iterable[int]) -> list[int]:
+        """Return a text's ids with the unknown token in place of any special one.
+
+        A Unigram vocabulary spells a literal `</s>` or `<extra_id_0>` as one piece, which must not act as that token.
+        """
         unknown = self.unknown or 0
-        return [[unknown if id in self.special else id for id in ids] for ids in encoded]
+        return [unknown if id in self.special else id for id in ids]
 
     def decode(self, ids: Iterable[int], *, keep_masks: bool = False) -> str:
         """Return the text of `ids`. Special tokens other than the unknown one are left out, unless `keep_masks`."""
@@ -126,16 +132,20 @@ class StockTokenizer:
         return PretrainingTokens(source, self.target, gaps)
 
     def _gap_tokens(self, rows: int) -> tuple[int, ...]:
-        """Return T5's numbered sentinels, or else BART's mask token, or else the unknown token.
+        """Return T5's numbered sentinels, or else PEGASUS's or BART's mask token, or else the unknown token.
 
         Only tokens for which the model has an embedding count.
         """
         names = (f"<extra_id_{number}>" for number in itertools.count())
         sentinels = itertools.takewhile(bool, (self._ids.get(name, self._ids.get(WORD_START + name)) for name in names))
-        for candidates in (sentinels, [self.auto.mask_token_id], [self.unknown]):
+        sentence_mask = self._ids.get(CONTROL_PIECES[MASK_SENTENCE])  # PEGASUS's `mask_token` stands for a word.
+        for candidates in (sentinels, [sentence_mask], [self.auto.mask_token_id], [self.unknown]):
             if tokens := tuple(id for id in candidates if id is not None and id < rows):
                 return tokens
-        raise GapsumError(f"The tokenizer in {self._folder} has no token that could mark a gap.")
+        raise GapsumError(
+            f"The tokenizer in {self._folder} has no token that could mark a gap, which pretraining and --gap-marks "
+            "need. Name one as mask_token in the model's tokenizer_config.json."
+        )
 
 
 def _portable_config(saved: Mapping[str, Any], tokenizer: Any) -> dict[str, Any]:

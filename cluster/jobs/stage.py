@@ -11,6 +11,7 @@ from cluster.jobs.resources import Resources
 from gapsum.commands.command import Command, JobProgress, Kind
 from gapsum.commands.table import command_name, load, parse
 from gapsum.io import storage
+from gapsum.model.checkpoints.copies import keep_copy
 from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError, MissingInputError
 
@@ -163,6 +164,23 @@ def fetch_inputs(stages: Sequence[Stage]) -> None:
                 command.fetch(settings)
         except GapsumError as error:
             raise type(error)(f"{stage.name}: {error}") from error
+
+
+def copy_checkpoints(stages: Sequence[Stage], outputs: Sequence[str]) -> bool:
+    """Give each stage a copy of any checkpoint that it starts from, and return whether any stage has such a copy.
+
+    A model in one of the `outputs`, the folders that the job itself writes, is left for its stage to finish.
+    """
+    has_copies = False
+    for stage in stages:
+        command, settings = stage.parsed
+        if command.starting_models and (folder := stage.folder):
+            for model in command.starting_models(settings):
+                if not any(is_within(storage.absolute(model), output) for output in outputs):
+                    has_copies |= keep_copy(model, folder) != model
+        elif command.stages:
+            has_copies |= copy_checkpoints(command.stages(settings, False), outputs)
+    return has_copies
 
 
 def print_stages(stages: Sequence[Stage]) -> None:

@@ -14,8 +14,11 @@ from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import format_table, print_json
 from gapsum.runtime.progress import format_duration
+from gapsum.training.reporting.probe_scores import format_probe_score
 
 _HEADINGS = ("stage", "on", "state", "step", "loss", "tokens/s", "MFU", "time left", "restarts")
+# These columns are shown only if a stage has the scores of `pretrain --probe`.
+_PROBE_COLUMNS = {"probe ROUGE-1": "probe_rouge1", "LEAD": "probe_lead_rouge1", "bits/byte": "probe_bits_per_byte"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +45,12 @@ class StageStatus:
     restarts: int | None = None
     # The MFU: the share of the devices' peak FLOP/s that training reaches, from 0 to 1.
     share_of_peak: float | None = None
+    # The latest scores of `pretrain --probe`, named as in `metrics.jsonl`.
+    probe_rouge1: float | None = None
+    probe_rouge2: float | None = None
+    probe_rougeL: float | None = None
+    probe_lead_rouge1: float | None = None
+    probe_bits_per_byte: float | None = None
 
 
 def status(settings: StatusSettings) -> list[StageStatus]:
@@ -109,6 +118,7 @@ def _stage_status(entry: SubmittedStage, executor: str, reported_state: str, pro
         seconds_left=seconds_left,
         restarts=training.restarts,
         share_of_peak=training.mfu,
+        **training.probe_scores,
     )
 
 
@@ -143,10 +153,18 @@ def _table_row(stage: StageStatus) -> tuple[str, ...]:
     )
 
 
+def _probe_cells(stage: StageStatus) -> list[str]:
+    scores = {key: getattr(stage, key) for key in _PROBE_COLUMNS.values()}
+    return ["" if score is None else format_probe_score(key, score) for key, score in scores.items()]
+
+
 def _print_status(settings: StatusSettings) -> None:
     stages = status(settings)
     if settings.json:
         print_json([dataclasses.asdict(stage) for stage in stages])
+    elif any(stage.probe_rouge1 is not None for stage in stages):
+        rows = [(*_table_row(stage), *_probe_cells(stage)) for stage in stages]
+        print(format_table([(*_HEADINGS, *_PROBE_COLUMNS), *rows]))
     else:
         print(format_table([_HEADINGS, *map(_table_row, stages)]))
 

@@ -9,7 +9,15 @@ from typing import Any
 
 from cluster.jobs.executor import EXECUTORS, SubmitSettings, any_live, executor_class
 from cluster.jobs.resources import Resources
-from cluster.jobs.stage import Stage, check_ranks, check_stages, expand_stages, resolve_resources, unfinished_stages
+from cluster.jobs.stage import (
+    Stage,
+    check_ranks,
+    check_stages,
+    copy_checkpoints,
+    expand_stages,
+    resolve_resources,
+    unfinished_stages,
+)
 from cluster.jobs.submission import Submission
 from gapsum.commands.command import Command, parse_settings_table, read_toml
 from gapsum.io import storage
@@ -44,6 +52,8 @@ def submit_to(executor_name: str, settings: SubmitSettings) -> str:
         say(f"{folder} is finished, so nothing is submitted.")
         return folder
 
+    if copy_checkpoints([job], [folder, *(stage.folder for stage in to_run if stage.folder)]):
+        to_run = unfinished_stages(_resolve_stages(job, settings, record=False))  # A sweep's cells name the copies.
     all_stages = _resolve_stages(job, settings, record=True)
     storage.make_folder(jobs_folder)
     handles = executor.submit(to_run, jobs_folder)

@@ -32,7 +32,7 @@ class TrainingEstimator:
 
     def estimate(self, nodes: int) -> dict[str, Any]:
         """Return the run's size, its memory in each ZeRO stage, and its time on so many nodes."""
-        cost, steps = self.cost, self.cost.settings.steps
+        cost, steps = self.cost, self.cost.steps
         layout = self._layout(nodes * self.ranks_per_node, self.ranks_per_node)
         zero_stages = (1, 2, 3) if cost.settings.offload else (0, 1, 2, 3)
         return {
@@ -110,7 +110,7 @@ class TrainingEstimator:
             step = self._step_time(layout, nodes)
             step_seconds = step.seconds
             step_details = {"seconds": step.seconds} | dataclasses.asdict(step)
-        hours = self.cost.settings.steps * step_seconds / 3600
+        hours = self.cost.steps * step_seconds / 3600
         return {
             "ranks": layout.ranks,
             "zero_stage": layout.zero_stage,

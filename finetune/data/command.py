@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from finetune.data.catalog import dataset_path
 from finetune.data.dataset import SplitSettings, check_dataset, fetch_dataset, load_dataset, sample_indices
-from finetune.data.source import list_data_files
 from gapsum.commands.command import Command
 from gapsum.commands.settings import setting
 from gapsum.io.outputs import write_output
+from gapsum.labelled.catalog import dataset_path
+from gapsum.labelled.source import list_data_files
 from gapsum.runtime.output import json_line, print_json_lines
 
 

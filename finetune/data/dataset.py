@@ -13,7 +13,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from finetune.data.catalog import (
+from finetune.data.split import GROUPS_NOTE, FoldAssignment
+from finetune.data.split_rules import RULES_BY_VERSION, SplitRules, resolve_split_rules
+from gapsum.commands.settings import setting
+from gapsum.io import formats, storage
+from gapsum.io.remote.retries import with_retries
+from gapsum.io.scratch import cache_folder
+from gapsum.labelled.catalog import (
     KNOWN_DATASETS,
     PARTLY_DRAWN,
     KnownDataset,
@@ -21,19 +27,13 @@ from finetune.data.catalog import (
     find_known_dataset,
     short_name,
 )
-from finetune.data.rows import SPLITS, FileGroup, InputSettings, LabelledExample
-from finetune.data.source import ReadingNotes, find_split_files, read_examples
-from finetune.data.split import GROUPS_NOTE, FoldAssignment, permutation
-from finetune.data.split_files import SplitFiles
-from finetune.data.split_rules import RULES_BY_VERSION, SplitRules, resolve_split_rules
-from gapsum.commands.settings import setting
-from gapsum.io import formats, storage
-from gapsum.io.remote.retries import with_retries
-from gapsum.io.scratch import cache_folder
+from gapsum.labelled.rows import SPLITS, FileGroup, InputSettings, LabelledExample
+from gapsum.labelled.source import ReadingNotes, find_split_files, no_rows_error, read_examples
+from gapsum.labelled.split_files import SplitFiles
 from gapsum.records import UTF_8
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress, say, say_once, warn
-from gapsum.runtime.seeds import derive_seed
+from gapsum.runtime.seeds import derive_seed, permutation
 
 if TYPE_CHECKING:
     from finetune.data.store import WrittenSplits
@@ -96,13 +96,13 @@ def load_dataset(dataset: str, settings: InputSettings) -> Dataset:
 
     rules = RULES_BY_VERSION[resolve_split_rules(settings)]
     # The hub is asked for its files only if the set is not prepared.
-    split_files = None if dataset_path(dataset) is None else find_split_files(dataset, settings, rules)
+    split_files = None if dataset_path(dataset) is None else find_split_files(dataset, settings, rules.splits_by_name)
     folder = _cache_folder(dataset, settings, split_files, rules)
     if not _is_prepared(folder):
         with _lock(folder):
             if not _is_prepared(folder):
                 if split_files is None:
-                    split_files = find_split_files(dataset, settings, rules)
+                    split_files = find_split_files(dataset, settings, rules.splits_by_name)
                 _prepare(dataset, split_files, folder, _given_sizes(settings), rules)
     record = formats.DATASET.read(os.path.join(folder, _RECORD_FILE))
     return Dataset(
@@ -123,11 +123,12 @@ def check_dataset(dataset: str, settings: InputSettings) -> None:
     if is_on_hub and os.path.exists(dataset):
         warn(f"{dataset} means the set on the Hugging Face hub. For the one here, write {dataset}=./{dataset}")
     rules = RULES_BY_VERSION[resolve_split_rules(settings)]
-    split_files = None if is_on_hub else find_split_files(dataset, settings, rules)
+    split_files = None if is_on_hub else find_split_files(dataset, settings, rules.splits_by_name)
     if _is_prepared(_cache_folder(dataset, settings, split_files, rules)):
         return
     if split_files is None:
-        find_split_files(dataset, settings, rules)  # The hub's files are only listed, since reading downloads them.
+        # The hub's files are only listed, since reading downloads them.
+        find_split_files(dataset, settings, rules.splits_by_name)
         return
 
     def first_example(groups: Sequence[FileGroup], notes: ReadingNotes) -> object:
@@ -137,7 +138,7 @@ def check_dataset(dataset: str, settings: InputSettings) -> None:
     first_examples = [first_example([group], ReadingNotes()) for group in first_group_by_split.values()]
     notes = ReadingNotes()
     if not any(first_examples) and not first_example(split_files.groups, notes):
-        raise _no_rows_error(dataset, notes)
+        raise no_rows_error(dataset, notes)
 
 
 def fetch_dataset(dataset: str, settings: InputSettings) -> None:
@@ -150,7 +151,8 @@ def read_test_split(dataset: str, settings: InputSettings) -> Iterator[LabelledE
     """Yield the test examples of a known set, without downloading its training split where that can be avoided."""
     rules = RULES_BY_VERSION[resolve_split_rules(settings)]
     if dataset_path(dataset) is None and not _is_prepared(_cache_folder(dataset, settings, None, rules)):
-        test_files = [group for group in find_split_files(dataset, settings, rules).groups if group.split == "test"]
+        groups = find_split_files(dataset, settings, rules.splits_by_name).groups
+        test_files = [group for group in groups if group.split == "test"]
         if test_files:
             notes = ReadingNotes()
             yield from (example for _, example in read_examples(test_files, find_known_dataset(dataset), notes))
@@ -295,7 +297,7 @@ def _prepare(dataset: str, split_files: SplitFiles, folder: str, sizes: dict[str
                     progress.update(count)
                 yield example
         if not count:
-            raise _no_rows_error(dataset, reading_notes)
+            raise no_rows_error(dataset, reading_notes)
 
     storage.remove_partial_files(folder)
     written = write_splits(folder, examples(), sizes, rules)
@@ -314,10 +316,6 @@ def _prepare(dataset: str, split_files: SplitFiles, folder: str, sizes: dict[str
         ],
     }
     storage.write_json(os.path.join(folder, _RECORD_FILE), record)
-
-
-def _no_rows_error(dataset: str, notes: ReadingNotes) -> GapsumError:
-    return GapsumError(" ".join([f"{dataset} has no row with a document and a summary.", *notes.lines()]))
 
 
 def _describe_sizes(dataset: str, written: "WrittenSplits", has_given_sizes: bool) -> str:

@@ -8,14 +8,14 @@ from typing import Any
 
 import orjson
 
-from finetune.data.catalog import find_known_dataset
 from finetune.data.dataset import read_test_split
 from finetune.data.in_memory import to_json_type
-from finetune.data.rows import InputSettings, LabelledExample, RawRow, RowReader
-from finetune.data.source import list_data_files
-from finetune.data.split_files import format_paths, group_files, holds_rows, read_group, relative_path
 from gapsum.io import storage
 from gapsum.io.folder import file_job_folder
+from gapsum.labelled.catalog import find_known_dataset
+from gapsum.labelled.rows import InputSettings, LabelledExample, RawRow, RowReader
+from gapsum.labelled.source import list_data_files
+from gapsum.labelled.split_files import format_paths, group_files, holds_rows, read_group, relative_path
 from gapsum.records import STDIN, Rejected, fold_name, format_suffix, record_id
 from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError

@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from finetune.data.rows import DOCUMENT_FIELDS, SPLITS
 from gapsum.io import storage
 from gapsum.io.scratch import cache_folder, temporary_folder
+from gapsum.labelled.rows import DOCUMENT_FIELDS, SPLITS
 from gapsum.records import SUMMARY_FIELDS, NoTextError, as_text, fold_name
 from gapsum.runtime.errors import GapsumError
 

@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from finetune.data.rows import LabelledExample
+from gapsum.labelled.rows import LabelledExample
 from gapsum.records import topic_of
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress
-from gapsum.runtime.seeds import derive_seed, split_mix_numbers
+from gapsum.runtime.seeds import derive_seed, permutation
 from gapsum.text.sketches import BANDS, duplicate_keys, word_hashes
 from gapsum.text.words import words
 
@@ -42,11 +42,6 @@ _LONG_THREAD_ROWS = 100
 _NEARLY_ALL = 0.8
 # A group of more rows than this, and than a tenth of a split, is drawn only when the smaller groups run out.
 _SMALL_GROUP_ROWS = 10
-
-
-def permutation(size: int, seed: int) -> np.ndarray:
-    """Return a seeded order of `range(size)` that does not depend on NumPy's version."""
-    return np.argsort(split_mix_numbers(size, seed))
 
 
 # Groups of related rows

@@ -12,15 +12,15 @@ from typing import Any
 import regex
 
 from cluster.jobs.submission import Submission
-from finetune.data.catalog import KnownDataset, dataset_path
-from finetune.data.rows import InputSettings, LabelledExample
 from finetune.data.split import FoldAssignment, Groups, assign_folds, find_groups, require_enough_groups
-from finetune.data.split_files import split_of, splits_by_name
 from gapsum.io import storage
 from gapsum.io.formats import FIRST_SPLIT_RULES, SPLIT_RULES
+from gapsum.labelled.catalog import KnownDataset, dataset_path
+from gapsum.labelled.rows import InputSettings, LabelledExample
+from gapsum.labelled.split_files import split_of, splits_by_name
 from gapsum.runtime.credentials import redact
 from gapsum.runtime.progress import say_once
-from gapsum.training.cool_down import origin_run
+from gapsum.training.branching.origin import origin_run
 from gapsum.training.reporting.progress import is_run
 from gapsum.training.run import FOLDS_FOLDER, RunFolder
 

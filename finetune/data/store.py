@@ -13,10 +13,10 @@ from typing import Any, overload
 import numpy as np
 import pyarrow
 
-from finetune.data.rows import SPLITS, LabelledExample
 from finetune.data.split import draw_missing_splits
 from finetune.data.split_rules import SplitRules
 from gapsum.io import storage
+from gapsum.labelled.rows import SPLITS, LabelledExample
 from gapsum.runtime.batching import batches_of_at_least
 from gapsum.runtime.errors import GapsumError
 

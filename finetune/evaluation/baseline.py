@@ -5,7 +5,6 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from finetune.data.catalog import find_known_dataset
 from finetune.data.dataset import InputSettings, LabelledExample, fetch_dataset
 from finetune.data.documents import read_labelled
 from finetune.data.in_memory import rows_to_temporary_file
@@ -14,10 +13,12 @@ from finetune.evaluation.oracle import oracle
 from finetune.evaluation.rows import build_output_row
 from gapsum.commands.command import Command
 from gapsum.commands.settings import setting
+from gapsum.labelled.catalog import find_known_dataset
 from gapsum.records import STDIN, format_location
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json_lines
 from gapsum.runtime.progress import Progress
+from gapsum.text.lead import lead
 from gapsum.text.rouge_words import import_stemmer_without_scipy
 from gapsum.text.sentences import check_language, split_sentences
 
@@ -88,11 +89,6 @@ def _max_sentences(settings: BaselineSettings) -> int:
         return settings.sentences
     known_dataset = find_known_dataset(settings.file) if settings.system == "lead" else None
     return known_dataset.lead_sentences if known_dataset else _DEFAULT_SENTENCES
-
-
-def lead(document: str, sentences: int, language: str = "en") -> str:
-    """Return the document's first sentences, one on each line."""
-    return "\n".join(split_sentences(document, language)[:sentences])
 
 
 def _oracle_summary(example: LabelledExample, max_sentences: int, settings: BaselineSettings) -> str:

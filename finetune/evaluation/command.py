@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,6 @@ from gapsum.records import STDIN, encoding_setting, fold_name, format_location
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json
 from gapsum.runtime.progress import Progress, warn
-from gapsum.text.rouge import ROUGE_TYPES, rouge, split_summary
 from gapsum.text.rouge_words import import_stemmer_without_scipy
 from gapsum.text.sentences import check_language
 
@@ -98,17 +97,6 @@ def score_rows(
     if len(scores) == 0:
         raise GapsumError("There are no rows to score.")
     return scores.summary()
-
-
-def rouge_f1(prediction: str, references: Sequence[str], language: str = "en") -> dict[str, float]:
-    """Return one prediction's F1 for each kind of ROUGE, from 0 to 100, against the best of its references."""
-    if isinstance(references, str):
-        references = [references]
-    if not references:
-        raise GapsumError("ROUGE needs at least one reference.")
-    reference_sentences = [split_summary(reference, language) for reference in references]
-    scores = rouge(split_summary(prediction, language), reference_sentences, language)
-    return {kind: 100 * score.f1 for kind, score in zip(ROUGE_TYPES, scores, strict=True)}
 
 
 def _resolve_rules(settings: EvaluateSettings) -> ScoringRules:

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from finetune.data.rows import LabelledExample
 from finetune.evaluation.support.settings import UNCHECKED_KEY
+from gapsum.labelled.rows import LabelledExample
 from gapsum.records import SUMMARY_FIELDS, NoTextError, cell_items, cell_text, format_columns, record_id
 from gapsum.runtime.errors import GapsumError
 

@@ -2,7 +2,8 @@
 
 There are three sources, and each overrides those before it:
 
-1. The model's own values, from `read_decoding`: its decoding.json, or else its transformers files.
+1. The model's own values, from `read_decoding`: its decoding.json, or else its transformers files. A pretrained
+   model's decoding.json is partial, and adds only the gap marks to those files.
 2. A preset. Only fine-tuning has one, for its data set or for BERTSUM.
 3. The flags.
 
@@ -22,11 +23,10 @@ from finetune.models.settings import CHUNKED_INPUT_TOKENS, DecodingSettings, Gen
 from gapsum.io import formats, storage
 from gapsum.model.config import read_non_null_values
 from gapsum.model.resolve import Model
-from gapsum.model.search.decoding import OPTIONS, Decoding, option_applies
+from gapsum.model.search.decoding import DECODING_FILE, OPTIONS, PARTIAL_KEY, Decoding, option_applies
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
 
-DECODING_FILE = "decoding.json"
 # Two origins of a value, worded to follow "from" in the line that `describe_decoding` returns.
 DEFAULTS_ORIGIN = "gapsum's defaults"
 _FLAGS_ORIGIN = "flags"
@@ -47,7 +47,13 @@ def resolve_decoding(
     decoding = model_decoding
     if preset:
         decoding = decoding.with_values(preset.values, origin=preset.name)
-    return decoding.with_values(_values_from_flags(flags, decoding), origin=_FLAGS_ORIGIN)
+    decoding = decoding.with_values(_values_from_flags(flags, decoding), origin=_FLAGS_ORIGIN)
+    if 2 * decoding.gap_marks > decoding.encoder_positions:
+        raise GapsumError(
+            f"--gap-marks is {decoding.gap_marks}, which is over half of the {decoding.encoder_positions} tokens that "
+            f"the encoder reads at once. Give {decoding.encoder_positions // 2} or fewer."
+        )
+    return decoding
 
 
 def _values_from_flags(flags: GenerationSettings, before: Decoding) -> dict[str, Any]:
@@ -102,7 +108,7 @@ def read_decoding(model: Model) -> Decoding:
     folder = model.folder
     path = os.path.join(folder, DECODING_FILE)
     try:
-        decoding = _read_decoding_file(path) if os.path.exists(path) else decoding_from_transformers(model)
+        decoding = _read_decoding_file(path, model) if os.path.exists(path) else decoding_from_transformers(model)
         vocabulary_size = read_non_null_values(folder, "config.json").get("vocab_size", math.inf)
         _check_values(decoding, vocabulary_size)
     except (GapsumError, AttributeError, KeyError, TypeError, ValueError) as error:
@@ -116,11 +122,12 @@ def save_decoding(decoding: Decoding, folder: str) -> None:
     storage.write_json(storage.join(folder, "generation_config.json"), generation_config(decoding))
 
 
-def _read_decoding_file(path: str) -> Decoding:
-    """Read a decoding.json. Users may edit it, so a key that is left out has its default, and a misspelt one raises."""
+def _read_decoding_file(path: str, model: Model) -> Decoding:
+    """Read a decoding.json. Users may edit it, so a key may be left out, and a misspelt one raises."""
     stored = formats.DECODING.read(path)
     values = {key: value for key, value in stored.items() if key not in formats.DECODING.header}
-    return Decoding().with_values(values, origin=DECODING_FILE)
+    defaults = decoding_from_transformers(model) if values.pop(PARTIAL_KEY, False) else Decoding()
+    return defaults.with_values(values, origin=DECODING_FILE)
 
 
 def _check_values(decoding: Decoding, vocabulary_size: float) -> None:

@@ -4,36 +4,27 @@ A document is fitted into the model's window, tokenized, and batched with docume
 generates the batch's tokens, which are decoded into text. The summaries come back in the documents' order.
 """
 
-import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
-import torch
-
 from finetune.models.long_documents import LongDocuments, select_text, split_into_windows
 from finetune.models.summary import CANDIDATES, HIT_LENGTH_LIMIT, Summary, one_sentence_per_line, share_of_document
-from finetune.models.tokenization import EncodedText, ModelTokenizer
 from gapsum.model.batches.chunking import Chunking
-from gapsum.model.device import decoding_mode
-from gapsum.model.search.beams import SearchOutput, beam_search
-from gapsum.model.search.candidates import generate_candidates
+from gapsum.model.search.beams import SearchOutput
 from gapsum.model.search.decoding import CandidateSearch, Decoding
+from gapsum.model.searcher import TorchSearcher
 from gapsum.model.spec import Network
 from gapsum.runtime.batching import batches_of_at_least
-from gapsum.runtime.errors import GapsumError, JobFailedError
-from gapsum.runtime.machine import usable_memory
+from gapsum.runtime.errors import GapsumError
+from tokenizer.model_tokenizer import EncodedText, ModelTokenizer
 
 # How many documents are read ahead and sorted by length, and the most text that they may hold.
 _READ_AHEAD = {"cpu": 256, "cuda": 4096}
 _READ_AHEAD_CHARACTERS = 64_000_000
-# The most beams in a batch. More would not be faster.
-_MAX_ROWS = {"cpu": 64, "cuda": 1024}
 # With --two-stage, a further stage is worth its time only if the one before shortened the text to this share.
 _USEFUL_SHRINKING = 0.8
-# Each beam has its logits and their log-softmax, in fp32.
-_BYTES_PER_LOGIT = 8
 
 
 class Searcher(Protocol):
@@ -61,11 +52,11 @@ def generate_summaries(
 
     With `candidates`, a network's summary is its likeliest candidate, and has them all in the extra field `CANDIDATES`.
     """
-    searcher = _TorchSearcher(model, tokenizer, decoding, None) if isinstance(model, Network) else model
+    searcher = TorchSearcher(model, tokenizer.size, decoding) if isinstance(model, Network) else model
     pipeline = _SummaryGenerator(searcher, tokenizer, decoding)
     first_stage = pipeline  # The first stage of --two-stage needs only one summary of each window, and no candidates.
     if candidates and isinstance(model, Network):
-        pipeline = _SummaryGenerator(_TorchSearcher(model, tokenizer, decoding, candidates), tokenizer, decoding)
+        pipeline = _SummaryGenerator(TorchSearcher(model, tokenizer.size, decoding, candidates), tokenizer, decoding)
 
     for group in read_ahead(documents, searcher.device_type):
         if long_documents == "select":
@@ -86,14 +77,15 @@ def resolve_chunking(tokenizer: ModelTokenizer, decoding: Decoding) -> Chunking 
     if not decoding.chunk_tokens:
         return None
     # The tokens with which every source begins are those that two different sources share.
-    empty_source = tokenizer.encode_source("", decoding.input_tokens, decoding.prefix).ids
-    other_source = tokenizer.encode_source("the", decoding.input_tokens, decoding.prefix).ids
+    empty_source = tokenizer.encode_document("", decoding).ids
+    other_source = tokenizer.encode_document("the", decoding).ids
     prefix_tokens = 0
     while prefix_tokens < len(empty_source) and empty_source[prefix_tokens] == other_source[prefix_tokens]:
         prefix_tokens += 1
     if 2 * prefix_tokens > decoding.chunk_tokens:
+        opening = "The prefix with the gap marks" if decoding.gap_marks else "The prefix"
         raise GapsumError(
-            f"The prefix has {prefix_tokens} tokens, and is repeated in each chunk. "
+            f"{opening} has {prefix_tokens} tokens, and is repeated in each chunk. "
             f"Give --chunk-tokens {2 * prefix_tokens} or more."
         )
     return Chunking(decoding.chunk_tokens, prefix_tokens)
@@ -167,8 +159,9 @@ class _SummaryGenerator:
         if not self._encode(document).cut:
             return ""
         decoding = self._decoding
-        # The prefix and the special tokens take some of the window.
-        overhead = len(self._tokenizer.encode_source("", decoding.input_tokens, decoding.prefix.rstrip()).ids)
+        # The prefix, the gap marks and the special tokens take some of the window.
+        without_last_space = dataclasses.replace(decoding, prefix=decoding.prefix.rstrip())
+        overhead = len(self._tokenizer.encode_document("", without_last_space).ids)
 
         def count_tokens(text: str) -> int:
             encoded = self._encode(text)
@@ -178,8 +171,8 @@ class _SummaryGenerator:
         return select_text(document, decoding.input_tokens - overhead, count_tokens, decoding.language)
 
     def _encode(self, document: str) -> EncodedText:
-        """Tokenize a document with the prefix, truncated to the model's window."""
-        return self._tokenizer.encode_source(document, self._decoding.input_tokens, self._decoding.prefix)
+        """Tokenize a document with the prefix and the gap marks, truncated to the model's window."""
+        return self._tokenizer.encode_document(document, self._decoding)
 
     def _decode(self, output: Any, document: str, source: EncodedText) -> Summary:
         """Return the summary for what the searcher generated for one document: tokens, or a list of candidates."""
@@ -225,54 +218,3 @@ class _SummaryGenerator:
                 batch_size = self._searcher.max_batch_size(lengths[index])
             batch.append(index)
         return batches
-
-
-class _TorchSearcher:
-    """A `Searcher` that runs gapsum's own beam search on a network in torch."""
-
-    def __init__(
-        self, network: Network, tokenizer: ModelTokenizer, decoding: Decoding, candidates: CandidateSearch | None
-    ) -> None:
-        parameter = next(network.parameters())
-        self.device_type = parameter.device.type
-        self._network = network
-        self._decoding = decoding
-        self._candidates = candidates
-        self._rows_per_document = candidates.rows if candidates else decoding.beams
-        self._memory_budget = _gpu_memory_budget(parameter.device) if parameter.is_cuda else usable_memory() // 8
-        self._cache_bytes_per_token = network.kv_cache_values_per_token() * parameter.element_size()
-        self._bytes_per_beam = decoding.target_tokens * self._cache_bytes_per_token + _BYTES_PER_LOGIT * tokenizer.size
-
-    def max_batch_size(self, longest_source: int) -> int:
-        """Return how many documents fit into the memory budget, and into the most rows that are of use."""
-        cross_attention_bytes = longest_source * self._cache_bytes_per_token
-        bytes_per_document = cross_attention_bytes + self._rows_per_document * self._bytes_per_beam
-        return min(self._memory_budget // bytes_per_document, _MAX_ROWS[self.device_type] // self._rows_per_document)
-
-    def generate(self, sources: Sequence[list[int]], min_tokens: int) -> list[Any]:
-        """Run the encoder and the search. If memory runs out, run each half, and keep later batches smaller."""
-        decoding = dataclasses.replace(self._decoding, min_tokens=min_tokens)
-        with contextlib.suppress(torch.OutOfMemoryError), decoding_mode(self._network):
-            # No variable holds the decoder's KV cache, so it is free again before the halves are tried.
-            if self._candidates:
-                return generate_candidates(self._network.steps(sources), sources, decoding, self._candidates)
-            return beam_search(self._network.steps(sources), len(sources), decoding)
-
-        if len(sources) == 1:
-            flag = "--candidates" if self._candidates else "--beams"
-            raise JobFailedError(f"The GPU has too little memory for one document. Lower {flag} or --input-tokens.")
-        self._memory_budget //= 2
-        half = len(sources) // 2
-        return self.generate(sources[:half], min_tokens) + self.generate(sources[half:], min_tokens)
-
-
-def _gpu_memory_budget(device: torch.device) -> int:
-    """Return how many bytes a batch may take: a quarter of the GPU, and at most half of what is free.
-
-    Little is free during validation, when training's CUDA graph holds most of the memory.
-    """
-    free, total = torch.cuda.mem_get_info(device)
-    if free < total // 2:
-        torch.cuda.empty_cache()
-        free, _ = torch.cuda.mem_get_info(device)
-    return min(total // 4, free // 2)

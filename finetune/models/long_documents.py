@@ -13,10 +13,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
-from finetune.models.tokenization import ModelTokenizer
 from gapsum.model.search.decoding import Decoding
 from gapsum.text.sentences import spaced_sentences
 from gapsum.text.words import words
+from tokenizer.model_tokenizer import ModelTokenizer
 
 # What a model reads of a document that overflows its window: chosen sentences, the beginning, or windows' summaries.
 LongDocuments = Literal["select", "cut", "two-stage"]
@@ -139,7 +139,7 @@ def _split_long_sentence(sentence: str, room: int, count_tokens: CountTokens) ->
 
 def split_into_windows(text: str, tokenizer: ModelTokenizer, decoding: Decoding) -> list[str]:
     """Divide a text into parts of about equal length that each fit the model's window."""
-    if len(text) < 2 or not tokenizer.encode_source(text, decoding.input_tokens, decoding.prefix).cut:
+    if len(text) < 2 or not tokenizer.encode_document(text, decoding).cut:
         return [text]
     sentences = spaced_sentences(text.strip(), decoding.language)
     text = "".join(sentences)  # The sentences have their wrapped lines joined, so offsets must refer to this text.

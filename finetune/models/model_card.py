@@ -6,6 +6,7 @@ from typing import Any
 from gapsum.io.models.model_card import name_for_card, read_card_sections, render_card
 from gapsum.model.resolve import Model
 from gapsum.model.search.decoding import Decoding
+from tokenizer.model_tokenizer import ModelTokenizer, TransformersTokenizer
 
 # The title of the section with that program.
 USAGE_TITLE = "Use"
@@ -35,13 +36,19 @@ class PegasusPenalty(float):
 """.replace("'''", '"""')
 
 
-def transformers_usage_section(decoding: Decoding) -> str:
+def transformers_usage_section(decoding: Decoding, tokenizer: ModelTokenizer) -> str:
     """Return the section that shows how to summarize with an encoder-decoder in plain transformers."""
     penalty_class = "\n"
     penalty_argument = ""
     if decoding.length_penalty == "paper" and decoding.beams > 1:
         penalty_class = _PEGASUS_PENALTY_CODE
         penalty_argument = f", length_penalty=PegasusPenalty({decoding.alpha})"
+    if decoding.gap_marks:
+        tokenize = f"""{_marked_ids_code(decoding, tokenizer)}
+    inputs = tokenizer.pad({{"input_ids": [ids]}}, return_tensors="pt")"""
+    else:
+        tokenize = f"""text = {decoding.prefix!r} + document
+    inputs = tokenizer(text, truncation=True, max_length={decoding.encoder_positions}, return_tensors="pt")"""
     chunks_note = ""
     if decoding.chunk_tokens:
         chunks_note = f"gapsum reads up to {decoding.input_tokens:,} tokens in chunks, where this cuts at one chunk. "
@@ -56,8 +63,7 @@ model = AutoModelForSeq2SeqLM.from_pretrained(folder)
 model.generation_config = GenerationConfig.from_pretrained(folder)  # An adapter would get its base model's.
 {penalty_class}
 def summarize(document):
-    text = {decoding.prefix!r} + document
-    inputs = tokenizer(text, truncation=True, max_length={decoding.encoder_positions}, return_tensors="pt")
+    {tokenize}
     output = model.generate(**inputs{penalty_argument})
     return tokenizer.decode(output[0], skip_special_tokens=True)
 ```
@@ -65,12 +71,32 @@ def summarize(document):
 The other settings are in `generation_config.json`. {chunks_note}{_DIFFERENCES}"""
 
 
-def export_card(model: Model, quantize: str | None, decoding: Decoding, search: Mapping[str, Any]) -> str:
+def _marked_ids_code(decoding: Decoding, tokenizer: ModelTokenizer) -> str:
+    """Return the lines of `summarize` that make the `ids` of a document with gap marks before it."""
+    around = tokenizer.tokens_around_marked_document(decoding)
+    room = decoding.encoder_positions - len(around)
+    text = "document.strip()"
+    if isinstance(tokenizer, TransformersTokenizer):  # Pretraining gives each word one space before it.
+        text = '" " + " ".join(document.split())' if tokenizer.leading_space else '" ".join(document.split())'
+    marks = "a gap mark" if decoding.gap_marks == 1 else f"{decoding.gap_marks} gap marks"
+    return f"""text = {text}
+    ids = tokenizer(text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+    ids = {around.before} + ids[:{room}] + {around.after}  # The first list ends with {marks}."""
+
+
+def export_card(
+    model: Model, quantize: str | None, decoding: Decoding, tokenizer: ModelTokenizer, search: Mapping[str, Any]
+) -> str:
     """Return the whole card of an export of `model`. `search` has the keywords of CTranslate2's search."""
     keywords = "".join(f"    {key}={value!r},\n" for key, value in search.items() if key not in _RANKING_KEYWORDS)
     prefix = ""
     if decoding.forced_first is not None:
         prefix = f", target_prefix=[tokenizer.convert_ids_to_tokens([{decoding.forced_first}])]"
+    if decoding.gap_marks:
+        tokenize = _marked_ids_code(decoding, tokenizer)
+    else:
+        text = f"{decoding.prefix!r} + document"
+        tokenize = f'ids = tokenizer({text}, truncation=True, max_length={decoding.input_tokens})["input_ids"]'
     differences = _DIFFERENCES
     if "num_hypotheses" in search:
         differences += " It ranks the finished beams by PEGASUS's length penalty."
@@ -90,7 +116,7 @@ search = dict(
 
 
 def summarize(document):
-    ids = tokenizer({decoding.prefix!r} + document, truncation=True, max_length={decoding.input_tokens})["input_ids"]
+    {tokenize}
     (result,) = translator.translate_batch([tokenizer.convert_ids_to_tokens(ids)]{prefix}, **search)
     return tokenizer.decode(tokenizer.convert_tokens_to_ids(result.hypotheses[0]), skip_special_tokens=True)
 ```

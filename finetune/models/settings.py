@@ -43,6 +43,11 @@ class GenerationSettings(Settings):
         "block repeated trigrams, in generated text and among extracted sentences", None
     )
     prefix: str | None = setting("text to put before each document, such as T5's 'summarize: '", None, topic="Decoding")
+    gap_marks: int | None = setting(
+        "put this many of pretraining's gap marks before each document, which asks for a sentence that it lacks",
+        None,
+        minimum=0,
+    )
     language: str | None = setting("the language of the text, for finding sentence ends", None, metavar="CODE")
 
     @classmethod

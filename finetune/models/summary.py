@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from finetune.models.spelling import UNKNOWN_MARK
 from gapsum.text.sentences import split_sentences
 from tokenizer.ids import LINE_BREAK_PIECE
+from tokenizer.spelling import UNKNOWN_MARK
 
 # The keys under which output rows and HTTP replies give these two fields of a `Summary`.
 SHARE_READ = "share_read"

@@ -18,6 +18,7 @@ from finetune.evaluation.files import read_predictions
 from finetune.evaluation.rows import PredictionRow
 from finetune.reports import ladder as ladder_tables
 from finetune.reports.comparison import Bar, comparison_bars
+from finetune.reports.phases import phases_table
 from finetune.reports.published import published_table
 from finetune.reports.results import ResultRow, SweepScores
 from finetune.reports.results_table import sweep_table
@@ -26,6 +27,7 @@ from gapsum.io.outputs import write_output
 from gapsum.runtime.batching import group_by
 from gapsum.runtime.credentials import redact
 from gapsum.training.ladder.folder import Ladder
+from gapsum.training.reporting.probe_scores import PROBE_TITLES, format_probe_score, last_probe_line
 from gapsum.training.run import RunFolder
 
 # What one part of a report is about.
@@ -48,7 +50,7 @@ def write_report_page(
     """Write the report about these runs, sweeps and ladders, and about any files of summaries, to `path`."""
     # Jinja and matplotlib are slow to import, and `--help` does not need them.
     from finetune.display.pages import render
-    from finetune.reports import plots
+    from finetune.reports import plots, steps_plot
     from finetune.reports.ladder_plots import ladder_plots
 
     named = by_short_name(subjects)
@@ -64,6 +66,7 @@ def write_report_page(
         summary_files=summary_files,
         summary_files_table=summary_files_table,
         plots=plots,
+        steps_plots=steps_plot.steps_plots,
         **_TEMPLATE_FUNCTIONS,
     )
     write_output(path, [page.encode(errors="replace")], REPORT_MARK)
@@ -147,6 +150,17 @@ def overview_table(runs: Mapping[str, RunFolder]) -> ScoreTable:
         labels = [with_recall_note(name, run), describe_progress(run), lowest_loss]
         rows.append(ScoreRow(labels, run.test_scores, format_score))
     return ScoreTable(["Run", "State", "Lowest validation loss"], rows, right_aligned=range(2, 7))
+
+
+def probe_table(runs: Mapping[str, RunFolder]) -> Table | None:
+    """Return the latest scores of each run that was probed."""
+    rows = []
+    for name, run in runs.items():
+        if line := last_probe_line(run.logged_metrics):
+            scores = [format_probe_score(key, line[key]) if key in line else "-" for key in PROBE_TITLES]
+            rows.append([name, f"{line['step']:,}", *scores])
+    header = ["Probe of", "Step", *PROBE_TITLES.values()]
+    return Table(header, rows, range(1, len(header))) if rows else None
 
 
 def baselines_table(runs: Iterable[RunFolder]) -> ScoreTable | None:
@@ -254,6 +268,8 @@ _TEMPLATE_FUNCTIONS = {
     "least_supported": least_supported,
     "mark_absent_words": mark_absent_words,
     "overview_table": overview_table,
+    "phases_table": phases_table,
+    "probe_table": probe_table,
     "published_table": published_table,
     "redacted": redact,
     "run_scores_table": run_scores_table,

@@ -20,11 +20,13 @@ from matplotlib.ticker import MaxNLocator
 
 from finetune.display.score_table import METRIC_TITLES
 from finetune.reports.comparison import Bar, comparison_bars
+from finetune.reports.phases import phase_starts
 from finetune.reports.published import few_shot_scores, full_data_scores
 from finetune.reports.results import ResultRow, SweepScores
 from finetune.reports.runs import catalog_entry, paper_metrics
 from finetune.reports.sweep_folder import safe_file_name
 from gapsum.runtime.batching import group_by
+from gapsum.training.reporting.probe_scores import PROBE_TITLES
 from gapsum.training.run import RunFolder
 
 # Okabe and Ito's palette, whose colours colour-blind readers can tell apart.
@@ -40,8 +42,10 @@ _LEGEND_WIDTH = 130  # In characters.
 _CURVE_TITLES = {
     "loss": "Training loss",
     "validation_loss": "Validation loss",
+    "validation_loss_removed_gaps": "Validation loss on removed gaps",
     "validation_rouge2": "Validation ROUGE-2",
 }
+_LEAD_KEY = "probe_lead_rouge1"
 _STYLE = {
     "text.parse_math": False,  # A dollar sign in a name does not start a formula.
     "svg.fonttype": "none",  # The browser has fonts for more scripts than matplotlib.
@@ -190,8 +194,19 @@ def _draw_model_curves(axes: Axes, rows: Sequence[ResultRow], metric: str, scale
 
 def loss_plot(title: str, groups: Mapping[str, Sequence[RunFolder]]) -> Plot | None:
     """Return training and validation curves with a colour for each group of runs, or None if none was logged."""
+    return _curves_plot(title, groups, _CURVE_TITLES)
+
+
+def probe_plot(title: str, groups: Mapping[str, Sequence[RunFolder]]) -> Plot | None:
+    """Return the curves of `pretrain --probe`, with LEAD beside ROUGE-1, or None if no run was probed."""
+    panel_titles = {key: panel_title for key, panel_title in PROBE_TITLES.items() if key != _LEAD_KEY}
+    return _curves_plot(f"{title}: probe", groups, panel_titles)
+
+
+def _curves_plot(title: str, groups: Mapping[str, Sequence[RunFolder]], panel_titles: Mapping[str, str]) -> Plot | None:
+    """Return a panel for each key of `panel_titles` that any run has logged, or None if there is none."""
     logged_keys = {key for runs in groups.values() for run in runs for line in run.logged_metrics for key in line}
-    keys = [key for key in _CURVE_TITLES if key in logged_keys]
+    keys = [key for key in panel_titles if key in logged_keys]
     if not keys:
         return None
 
@@ -201,8 +216,10 @@ def loss_plot(title: str, groups: Mapping[str, Sequence[RunFolder]]) -> Plot | N
             for (name, runs), colour in zip(groups.items(), itertools.cycle(_COLOURS)):
                 for run in runs:
                     _draw_logged_curve(axes, run, key, name, colour)
-            axes.set(title=_CURVE_TITLES[key], xlabel="step")
-            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+                    if key == "probe_rouge1":
+                        _draw_lead(axes, run, _DARK_GREY if len(groups) == 1 else colour)
+            axes.set(title=panel_titles[key], xlabel="step")
+            axes.xaxis.set_major_locator(MaxNLocator(5 if len(keys) < 4 else 3, integer=True))
             axes.xaxis.set_major_formatter("{x:,.0f}")
 
     return Plot(title, draw)
@@ -220,10 +237,12 @@ def loss_plots_by_model(rows: Sequence[ResultRow]) -> dict[str, Plot]:
 
 
 def loss_plots_by_command(runs: Mapping[str, RunFolder]) -> Iterator[Plot | None]:
-    """Yield a loss plot for each command that made more than one of the runs, with a colour for each run."""
+    """Yield the curves of each command that made more than one of the runs, with a colour for each run."""
     for command, names in group_by(runs, lambda name: runs[name].command).items():
         if len(names) > 1:
-            yield loss_plot(f"gapsum {command}", {name: [runs[name]] for name in names})
+            groups = {name: [runs[name]] for name in names}
+            yield loss_plot(f"gapsum {command}", groups)
+            yield probe_plot(f"gapsum {command}", groups)
 
 
 def _draw_logged_curve(axes: Axes, run: RunFolder, key: str, name: str, colour: str) -> None:
@@ -236,11 +255,22 @@ def _draw_logged_curve(axes: Axes, run: RunFolder, key: str, name: str, colour: 
     steps, values = points.T
     marker = "." if len(points) <= _MAX_POINTS_WITH_MARKERS else ""
     axes.plot(steps, values, linewidth=1.2, marker=marker, color=colour, gid=name)
+    for step in phase_starts(run):
+        axes.axvline(step, color=_LIGHT_GREY, linestyle=":", linewidth=1, gid="start of a phase")
     if key != "loss" and run.best_step is not None:
         best = steps == run.best_step
         axes.plot(
             steps[best], values[best], "o", color=_DARK_GREY, fillstyle="none", markersize=9, gid="best checkpoint"
         )
+
+
+def _draw_lead(axes: Axes, run: RunFolder, colour: str) -> None:
+    """Draw LEAD's ROUGE-1 on the probe's rows. It is a level line, unless the rows changed when the run resumed."""
+    lines = [line for line in run.logged_metrics if _LEAD_KEY in line]
+    if lines:
+        steps, scores = [line["step"] for line in lines], [line[_LEAD_KEY] for line in lines]
+        marker = "_" if len(lines) == 1 else ""
+        axes.plot(steps, scores, "--", drawstyle="steps-post", linewidth=1.2, marker=marker, color=colour, gid="LEAD")
 
 
 # Bar charts

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from finetune.data.catalog import KnownDataset
 from finetune.display.score_table import ScoreRow, ScoreTable, format_score
 from finetune.reports.runs import catalog_entry, paper_metrics
+from gapsum.labelled.catalog import KnownDataset
 from gapsum.training.run import RunFolder
 
 # ROUGE-1, ROUGE-2 and the data set's third kind of ROUGE. None stands for a score that the paper does not give.

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from finetune.data.catalog import short_name
 from finetune.evaluation.command import score_rows
 from finetune.evaluation.rows import column_aliases
 from finetune.evaluation.scoring import ScoringRules
@@ -14,6 +13,7 @@ from finetune.evaluation.statistics import bootstrap_intervals
 from finetune.reports.runs import open_redacted, read_scores_by_document, shared_lead
 from finetune.reports.sweep_folder import Cell, SweepFolder, grid_text
 from gapsum.io import storage
+from gapsum.labelled.catalog import short_name
 from gapsum.records import UTF_8, find_files, format_columns, format_location, read_records, record_id
 from gapsum.runtime.batching import group_by
 from gapsum.runtime.credentials import redact

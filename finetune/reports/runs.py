@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from finetune.data.catalog import KNOWN_DATASETS, KnownDataset
 from finetune.evaluation.statistics import FloatArray
 from gapsum.io import storage
+from gapsum.labelled.catalog import KNOWN_DATASETS, KnownDataset
 from gapsum.runtime.credentials import redact_values
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.run import RunFolder

@@ -1,4 +1,4 @@
-"""Runs `gapsum export`, which writes a model as a CTranslate2 folder with its tokenizer and decoding settings."""
+"""Runs `gapsum export`, which writes a model for CTranslate2 or transformers, with its tokenizer and its decoding."""
 
 import dataclasses
 import os
@@ -17,12 +17,18 @@ from finetune.models.decoding import (
 from finetune.models.generation_config import config_with_decoding
 from finetune.models.model_card import export_card
 from finetune.models.settings import DecodingSettings
-from finetune.models.tokenization import load_model_tokenizer
 from finetune.summarizing.backends.exported import search_options
+from finetune.summarizing.transformers_export import (
+    TRANSFORMERS_RECORD,
+    require_transformers_weights,
+    write_transformers_folder,
+)
 from gapsum.commands.command import Command, JobProgress
-from gapsum.commands.settings import identity_values, setting
+from gapsum.commands.settings import identity_values, setting, setting_specs
 from gapsum.io import formats, storage
 from gapsum.io.folder import own_folder, require_same_settings, require_unused_folder
+from gapsum.io.models.checkpoint import checkpoint_folder
+from gapsum.io.models.fingerprint import fingerprint_of
 from gapsum.io.models.model_card import name_for_card, save_card
 from gapsum.io.models.model_source import EXPORT_FILE, fetch_model
 from gapsum.io.tensor_file import checksum
@@ -31,6 +37,7 @@ from gapsum.model.resolve import Model, ModelKind, resolve_model
 from gapsum.model.search.decoding import Decoding
 from gapsum.runtime.errors import GapsumError, require_extra
 from gapsum.runtime.progress import say, warn
+from tokenizer.model_tokenizer import load_model_tokenizer
 
 # The stock encoder-decoders that can be exported.
 _STOCK_TYPES = ("bart", "mbart", "t5", "mt5")
@@ -47,20 +54,56 @@ _FINGERPRINT_KEYS = ("init_weights", "init_settings")
 class ExportSettings(DecodingSettings):
     """The settings of `gapsum export`."""
 
-    model: str = setting("a run, a transformers folder or a hub name", positional=True, may_change=True)
+    model: str = setting("a run, a checkpoint, a transformers folder or a hub name", positional=True, may_change=True)
     out: str = setting("the folder to write", metavar="DIR", may_change=True)
-    format: Literal["ctranslate2"] = setting("the library that will run the export", "ctranslate2")
+    format: Literal["ctranslate2", "transformers"] = setting("the library that will run the export", "ctranslate2")
     quantize: Literal["int8"] | None = setting(
         "quantize the weights, for a quarter of the size and more speed; this changes some summaries", None
     )
+    average: int = setting(
+        "average the weights of the run's last N checkpoints, up to MODEL", 1, minimum=1, metavar="N"
+    )
+
+    def _check_together(self) -> None:
+        super()._check_together()
+        if self.format != "transformers":
+            return
+        if self.quantize:
+            raise GapsumError("--quantize needs --format ctranslate2.")
+        for spec in setting_specs(DecodingSettings):
+            if getattr(self, spec.name) != spec.default:
+                raise GapsumError(
+                    f"--format transformers keeps the model's own decoding, so {spec.label} does not apply. "
+                    "Give that flag to `gapsum summarize` or `gapsum serve`."
+                )
 
 
 def _export(settings: ExportSettings) -> None:
     """Write the export, unless it is there and whole."""
-    model, decoding = _check(settings)
+    model = _check(settings).fixed(settings.average)
+    if model.written_folder:  # The check has read no checkpoint's weights.
+        _require_free_or_same(settings, model)
+    if settings.format == "transformers":
+        _export_for_transformers(settings, model)
+    else:
+        _export_for_ctranslate2(settings, model, _checked_decoding(settings, model))
+
+
+def _export_for_transformers(settings: ExportSettings, model: Model) -> None:
+    """Write a plain transformers folder. Its record is a hidden file, so the folder is a model like any other."""
+    out, record = settings.out, _stored_record(settings.out)
+    if record and _is_complete(out, record):
+        say(f"{out} is finished.")
+        return
+    fingerprint = dict(zip(_FINGERPRINT_KEYS, model.fingerprint(), strict=True))
+    write_transformers_folder(model, out, _deciding_settings(settings, model) | fingerprint)
+    say(f"The model is in {out}, and loads in transformers.")
+
+
+def _export_for_ctranslate2(settings: ExportSettings, model: Model, decoding: Decoding) -> None:
     out = settings.out
     record = _stored_record(out)
-    if record and _is_complete(out, record["files"]):
+    if record and _is_complete(out, record):
         if not record["settings"]["init_weights"]:
             _require_same_conversion(settings, model, decoding)
         say(f"{out} is finished.")
@@ -86,10 +129,25 @@ def _export(settings: ExportSettings) -> None:
 # Checks
 
 
-def _check(settings: ExportSettings) -> tuple[Model, Decoding]:
-    """Return the model and how its export will decode, or raise if it cannot be exported into `--out`."""
+def _check(settings: ExportSettings) -> Model:
+    """Return the model, or raise if it cannot be exported into `--out`. This reads no checkpoint's weights."""
     model = resolve_model(settings.model)
-    model.require_newest()
+    source = model.checkpoint_source(settings.average)
+    if source:
+        source.steps(settings.average)
+    else:
+        model.require_newest()
+    if settings.format == "transformers":
+        require_transformers_weights(model)
+    else:
+        _checked_decoding(settings, model)
+    if source is None or _stored_record(settings.out) is None:
+        _require_free_or_same(settings, model)
+    return model
+
+
+def _checked_decoding(settings: ExportSettings, model: Model) -> Decoding:
+    """Return how the model will decode in CTranslate2, or raise if that cannot run it."""
     require_extra("ctranslate2", "export", "gapsum export")
     _require_exportable(model)
     settings._refuse_unused_decoding_flags(extracts=False, model=model.name)
@@ -99,8 +157,7 @@ def _check(settings: ExportSettings) -> tuple[Model, Decoding]:
     require_positions(decoding, model)
     if model.model_type == "t5gemma" and max(decoding.input_tokens, decoding.target_tokens) > _MAX_ROTARY_POSITIONS:
         raise GapsumError(f"An export of a modern model reads {_MAX_ROTARY_POSITIONS} tokens. Lower --input-tokens.")
-    _require_free_or_same(settings, model)
-    return model, decoding
+    return decoding
 
 
 def _require_exportable(model: Model) -> None:
@@ -145,25 +202,32 @@ def _deciding_settings(settings: ExportSettings, model: Model) -> dict[str, Any]
 
 def _stored_record(out: str) -> dict[str, Any] | None:
     """Return the record of the export in `out`, if there is one."""
-    path = storage.join(out, EXPORT_FILE)
-    return formats.EXPORT.read(path) if storage.exists(path) else None
+    paths = (storage.join(out, name) for name in (EXPORT_FILE, TRANSFORMERS_RECORD))
+    return next((formats.EXPORT.read(path) for path in paths if storage.exists(path)), None)
 
 
 def _is_finished(settings: ExportSettings) -> bool:
-    """Return whether the export is whole, and token_by_id by its fingerprint to be of this model."""
-    _check(settings)
+    """Return whether the export is whole, and is known to be of this model."""
+    model = _check(settings)
     record = _stored_record(settings.out)
     if record is None or not record["settings"]["init_weights"]:
         return False
-    return _is_complete(settings.out, record["files"])
+    if source := model.checkpoint_source(settings.average):  # Its step tells it apart without reading its weights.
+        last_checkpoint = resolve_model(checkpoint_folder(source.checkpoints, source.steps()[-1]))
+        require_same_settings(settings.out, record["settings"], _deciding_settings(settings, last_checkpoint))
+    return _is_complete(settings.out, record)
 
 
-def _is_complete(out: str, files: list[str]) -> bool:
-    """Return whether an export has all its `files` and loads. A copy of it may have been cut off in any of them."""
-    import ctranslate2
-
+def _is_complete(out: str, record: Mapping[str, Any]) -> bool:
+    """Return whether an export has all the files in its record, whole. A copy may have been cut off in any of them."""
+    files = record["files"]
     if not set(files) <= set(storage.list_names(out)):
         return False
+    if record["settings"].get("format") == "transformers":  # Users may edit its configs, as those of any model.
+        return fingerprint_of([out]).weights == record["weights"]
+
+    import ctranslate2
+
     # A fault in fetching the files is raised here, since it does not say that they are damaged.
     local_copy = resolve_model(resolve_model(out).folder_with_weights)
     try:
@@ -184,6 +248,7 @@ def _write_files(settings: ExportSettings, model: Model, decoding: Decoding, out
     """Write all files but the card into the local folder `out`, and return the card's text."""
     fingerprint = dict(zip(_FINGERPRINT_KEYS, model.fingerprint(), strict=True))
     tokenizer = load_model_tokenizer(model, settings.language)
+    tokenizer.require_usable_gap_marks(decoding)
     if settings.language:
         decoding = dataclasses.replace(decoding, **tokenizer.language_tokens(model.model_type))
     tokenizer.save(out, decoding.input_tokens)
@@ -197,7 +262,7 @@ def _write_files(settings: ExportSettings, model: Model, decoding: Decoding, out
         "files": sorted(os.listdir(out)),
     }
     storage.write_json(os.path.join(out, EXPORT_FILE), formats.EXPORT.header | record)
-    return export_card(model, settings.quantize, decoding, search_options(decoding, converted.tokens))
+    return export_card(model, settings.quantize, decoding, tokenizer, search_options(decoding, converted.tokens))
 
 
 class _Conversion(NamedTuple):
@@ -274,7 +339,7 @@ class _ConverterTokenizer:
 def _progress(folder: str) -> JobProgress:
     """Return the progress in an export's folder, which gets its record first and its config last."""
     names = storage.list_names(folder)
-    has_begun = EXPORT_FILE in names
+    has_begun = EXPORT_FILE in names or TRANSFORMERS_RECORD in names
     return JobProgress(has_begun=has_begun, finish_mark=0 if has_begun and _CONFIG_FILE in names else None)
 
 

@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from finetune.evaluation.command import rouge_f1
 from finetune.evaluation.support.checker import Checker
 from finetune.models.summary import CANDIDATES, HIT_LENGTH_LIMIT, Summary
+from gapsum.text.rouge import rouge_f1
 
 
 def rerank_by_consensus(summaries: Iterable[Summary], language: str) -> Iterator[Summary]:

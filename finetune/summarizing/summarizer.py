@@ -9,8 +9,6 @@ from typing import Any, overload
 
 from finetune.data.documents import read_labelled
 from finetune.data.in_memory import is_table, temporary_rows_file
-from finetune.data.rows import DOCUMENT_FIELDS, PROBLEM_FIELD, InputSettings
-from finetune.models.spelling import UNKNOWN_MARK
 from finetune.models.summary import Summary
 from finetune.summarizing.backends.base import ASK_AGAIN, Backend
 from finetune.summarizing.backends.chat import ChatBackend
@@ -18,9 +16,11 @@ from finetune.summarizing.backends.endpoint import EndpointBackend
 from finetune.summarizing.backends.exported import ExportedBackend
 from finetune.summarizing.backends.seq2seq import BertsumAbstractorBackend, BertsumExtractorBackend, Seq2SeqBackend
 from finetune.summarizing.settings import ModelSettings
-from gapsum.model.resolve import ModelKind
+from gapsum.labelled.rows import DOCUMENT_FIELDS, PROBLEM_FIELD, InputSettings
+from gapsum.model.resolve import Model, ModelKind
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import warn
+from tokenizer.spelling import UNKNOWN_MARK
 
 # The kinds of model that can summarize, each with the class that runs it.
 _BACKENDS: dict[ModelKind, type[Backend]] = {
@@ -37,8 +37,16 @@ _LOAD_TIME_SETTINGS = ("model", "endpoint", "device", "precision", "language")
 
 
 def create_backend(settings: ModelSettings) -> Backend:
-    """Return the backend for MODEL, which has checked the settings and has not yet loaded the model."""
-    model = settings._resolve_model()
+    """Return the backend for MODEL as it is at this moment. It has checked the settings, and has loaded no model."""
+    return _backend_of(settings._resolve_model().fixed(), settings)
+
+
+def backend_for_checks(settings: ModelSettings) -> Backend:
+    """Return a backend that has checked the settings, without reading a checkpoint's weights."""
+    return _backend_of(settings._resolve_model(), settings)
+
+
+def _backend_of(model: Model, settings: ModelSettings) -> Backend:
     model.require_newest()
     if model.kind not in _BACKENDS:
         raise GapsumError(

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cluster.jobs.stage import Stage
-from finetune.data.catalog import find_known_dataset, short_name
 from finetune.data.dataset import Dataset, SplitSettings
 from finetune.data.split_rules import resolve_split_rules
 from finetune.models.settings import DecodingSettings
@@ -20,8 +19,11 @@ from gapsum.io import storage
 from gapsum.io.folder import require_same_settings
 from gapsum.io.formats import SPLIT_RULES
 from gapsum.io.models.model_source import canonical_path
+from gapsum.labelled.catalog import find_known_dataset, short_name
+from gapsum.model.checkpoints.copies import copy_or_original
+from gapsum.model.checkpoints.source import find_checkpoint_source, run_and_step, step_name
 from gapsum.runtime.batching import group_by
-from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.training.resume import is_up_to_date, require_same_start_model
 from gapsum.training.run import RunFolder
 
@@ -88,12 +90,15 @@ def plan_cells(settings: SweepSettings, folder: SweepFolder, loaded: Mapping[str
         options["split_rules"] = split_rules
     cut_by_dataset = _cut_by_dataset(folder)
 
+    inits = [
+        None if model == SCRATCH else canonical_path(copy_or_original(model, folder.path)) for model in settings.init
+    ]
+
     cells: dict[str, PlannedCell] = {}
-    for seed, dataset, model, size, point in itertools.product(
-        settings.seeds, settings.datasets, settings.init, settings._sizes(), settings._grid_points()
+    for seed, dataset, init, size, point in itertools.product(
+        settings.seeds, settings.datasets, inits, settings._sizes(), settings._grid_points()
     ):
         source = _canonical_dataset(dataset)
-        init = None if model == SCRATCH else canonical_path(model)
         values, grid, shared = _values_of_cell(options, point, from_scratch=init is None, trains=size != 0)
         if dataset in loaded:
             shared["dataset_fingerprint"] = loaded[dataset].fingerprint
@@ -158,7 +163,43 @@ def _canonical_dataset(dataset: str) -> str:
 
 
 def _model_name(init: str | None) -> str:
-    return init.removesuffix("/model").rpartition("/")[2] if init else SCRATCH
+    """Return the name of a model in the sweep's tables. That of a checkpoint or a snapshot has its run and its step."""
+    if init is None:
+        return SCRATCH
+    if origin := run_and_step(init):
+        return step_name(*origin)
+    return init.removesuffix("/model").rpartition("/")[2]
+
+
+def starting_models(settings: SweepSettings) -> list[str]:
+    """Return the models from which no cell has begun. The sweep copies those of them that are checkpoints."""
+    if settings.gather:
+        return []
+    begun = _models_of_begun_cells(SweepFolder(settings.out))
+    return [model for model in settings.init if model != SCRATCH and canonical_path(model) not in begun]
+
+
+def _models_of_begun_cells(folder: SweepFolder) -> set[str]:
+    labels: set[str] = set()
+    for cell in folder.cells.values():
+        if cell.model not in labels and RunFolder(folder.folder_of(cell)).has_begun:
+            labels.add(cell.model)
+    return {folder.models[label] for label in labels}
+
+
+def _require_no_extended_model(cells: Sequence[PlannedCell], folder: SweepFolder) -> None:
+    """Raise if a new cell would take a checkpoint of a run whose finished model the earlier cells began from."""
+    for init in _models_of_begun_cells(folder):
+        source = find_checkpoint_source(init) if init else None
+        if source is None or source.step is not None:
+            continue
+        runs = (RunFolder(planned.values["out"]) for planned in cells if planned.values["init"] == init)
+        if not all(run.has_begun for run in runs):
+            raise MissingInputError(
+                f"{init} is being extended, and cells of this sweep began from its earlier model. "
+                "To add its newer weights, name one of its checkpoints.",
+                init,
+            )
 
 
 def require_same_models(cells: Sequence[PlannedCell], folder: SweepFolder) -> None:
@@ -172,6 +213,7 @@ def require_same_models(cells: Sequence[PlannedCell], folder: SweepFolder) -> No
 def require_comparable(cells: Sequence[PlannedCell], folder: SweepFolder) -> None:
     """Raise if new cells would join a curve whose finished cells had other settings or another starting model."""
     require_same_models(cells, folder)
+    _require_no_extended_model(cells, folder)
     curves = group_by((planned.cell for planned in cells), lambda cell: (cell.dataset, cell.model))
     for earlier in folder.cells.values():
         for cell in curves.get((earlier.dataset, earlier.model), ()):

@@ -16,13 +16,14 @@ from finetune.models.settings import DecodingSettings
 from finetune.reports.results import OutsideSystem, SweepScores
 from finetune.reports.results_table import cells_csv, sweep_table, sweep_table_numbers
 from finetune.reports.sweep_folder import SweepFolder
-from finetune.sweeps.cells import PlannedCell, plan_cells, require_comparable, require_same_models
+from finetune.sweeps.cells import PlannedCell, plan_cells, require_comparable, require_same_models, starting_models
 from finetune.sweeps.settings import SweepSettings
 from finetune.training.costs import finetuning_costs
 from gapsum.commands.command import Command, settings_to_arguments
 from gapsum.commands.settings import setting_specs
 from gapsum.io import storage
 from gapsum.io.folder import own_folder, require_unused_folder
+from gapsum.model.checkpoints.copies import keep_copy
 from gapsum.runtime.errors import GapsumError, JobFailedError, StoppedError
 from gapsum.runtime.progress import say, warn
 from gapsum.training.costs import Cost, PlannedOutputs
@@ -61,6 +62,9 @@ def sweep(settings: SweepSettings) -> SweepResult | None:
 
     # The cells are checked before the data sets are prepared, which may take long and may change the cells' sizes.
     checked_stages = {planned.stage for planned in _check(settings)}
+    if not settings.dry_run:
+        for model in starting_models(settings):
+            keep_copy(model, settings.out)
     datasets = _load_datasets(settings)
     _warn_if_validation_cannot_choose(settings)
     if settings.dry_run:
@@ -186,9 +190,10 @@ def _write_tables(results: SweepScores) -> None:
 def _write_report(results: SweepScores) -> None:
     from finetune.reports.page import write_report_page
     from finetune.reports.plots import sweep_plots
+    from finetune.reports.steps_plot import steps_plots_by_file
 
     write_report_page(storage.join(results.folder.path, "report.html"), [results])
-    for name, plot in sweep_plots(results).items():
+    for name, plot in (sweep_plots(results) | steps_plots_by_file(results)).items():
         storage.write_bytes(storage.join(results.folder.path, f"{name}.png"), plot.as_bytes("png"))
 
 
@@ -255,6 +260,7 @@ COMMAND = Command(
     SweepSettings,
     _sweep_and_print,
     check=_check,
+    starting_models=starting_models,
     kind="stages",
     owns_folder=True,
     finished=_is_finished,

@@ -63,7 +63,7 @@ class SweepSettings(Placement, FinetuneOptions):
         convert=rows_to_cached_datasets,
     )
     init: tuple[str, ...] = setting(
-        f"the models to start from: runs, transformers folders, hub names, or {SCRATCH} for random weights",
+        f"the models to start from: runs, checkpoints, models' folders, hub names, or {SCRATCH} for random weights",
         metavar="MODEL,...",
         topic="Main options",
     )

@@ -6,6 +6,7 @@ The command line enters at `_train_and_print`, and Python callers at `finetune` 
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from cluster.jobs.submit import submit_command
@@ -27,6 +28,8 @@ from gapsum.io.models.model_source import fetch_model
 from gapsum.model.resolve import ModelKind
 from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.runtime.progress import say, warn
+from gapsum.training.checkpoint.exporting import export_template
+from gapsum.training.checkpoint.starting import copy_init, models_to_start_from, with_copy_of_init
 from gapsum.training.defaults import is_given
 from gapsum.training.distributed.launch import rank_from_environment, started_by_gapsum
 from gapsum.training.job import TrainingJob
@@ -63,6 +66,7 @@ def _train_or_submit(settings: SupervisedSettings) -> dict[str, Any]:
         submit_command(settings.on, [settings._command, *settings_to_arguments(on_the_cluster)], settings.profile)
         return {}
     check(settings)
+    settings = copy_init(settings, settings._command)
     _train_folds(settings)  # Without --folds there are none.
 
     plan = resolve(settings)
@@ -119,12 +123,18 @@ class FinetuneJob(TrainingJob):
         return Seq2SeqTask(self.plan, start, self.splits, run)
 
 
+def _write_template(settings: SupervisedSettings, weight_names: Sequence[str], folder: str) -> None:
+    job = FinetuneJob(resolve(settings))
+    export_template(job, job.make_task(RunFolder(settings.out)), weight_names, folder)
+
+
 # What schedulers ask before they queue a job
 
 
 def check(settings: SupervisedSettings) -> None:
     """Raise if the run cannot work or cannot continue. This changes nothing."""
     settings._require_extras()
+    settings = with_copy_of_init(settings, settings._command)
     run, estimate = RunFolder(settings.out), _estimate(settings)
     try:
         check_dataset(settings.dataset, settings)
@@ -174,7 +184,7 @@ def is_finished(settings: SupervisedSettings) -> bool:
     run = RunFolder(settings.out)
     if not run.has_begun:
         return False
-    plan = resolve(settings)
+    plan = resolve(with_copy_of_init(settings, settings._command))
     if not is_up_to_date(run, plan.settings.steps, settings.patience):
         return False
     fingerprint = load_dataset(settings.dataset, settings).fingerprint
@@ -198,10 +208,12 @@ COMMAND = Command(
     run=_train_and_print,
     check=check,
     fetch=fetch,
+    starting_models=lambda settings: models_to_start_from(settings, settings._command),
+    write_template=_write_template,
     kind="ranks",
     owns_folder=True,
     finished=is_finished,
-    stages=fold_stages,
+    stages=lambda settings, record: fold_stages(with_copy_of_init(settings, "finetune"), record),
     progress=run_progress,
     stored=lambda out: RunFolder(out).stored_settings("finetune"),
     costs=finetuning_costs,
@@ -211,6 +223,8 @@ CALIBRATE = Command(
     run=_train_and_print,
     check=check,
     fetch=fetch,
+    starting_models=lambda settings: models_to_start_from(settings, settings._command),
+    write_template=_write_template,
     kind="ranks",
     owns_folder=True,
     finished=is_finished,

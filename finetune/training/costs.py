@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from finetune.data.catalog import KnownDataset, dataset_path, find_known_dataset
 from finetune.data.documents import read_labelled
 from finetune.models.bertsum.presets import decoding_values
 from finetune.models.settings import CHUNKED_INPUT_TOKENS
@@ -15,6 +14,7 @@ from finetune.training.presets import INPUT_TOKENS, TARGET_TOKENS
 from finetune.training.settings import CalibrateSettings, FinetuneSettings, SupervisedSettings
 from finetune.training.start import OWN_VOCABULARY, bertsum_design, bertsum_encoder_config
 from gapsum.io import storage
+from gapsum.labelled.catalog import KnownDataset, dataset_path, find_known_dataset
 from gapsum.model.architecture import Architecture
 from gapsum.model.family import architecture_of_size
 from gapsum.model.pegasus.architecture import PegasusArchitecture

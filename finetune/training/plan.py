@@ -16,7 +16,6 @@ import math
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from finetune.data.catalog import find_known_dataset
 from finetune.data.dataset import Dataset, fold_dataset, load_dataset
 from finetune.data.split_rules import resolve_split_rules
 from finetune.evaluation.support.settings import DEFAULT_CHECKER
@@ -26,9 +25,10 @@ from finetune.training.presets import FEW_SHOT, PRESETS
 from finetune.training.settings import CalibrateSettings, FinetuneSettings, ModelOptions, SupervisedSettings
 from gapsum.commands.settings import find_setting, flag_of, identity_values
 from gapsum.io.models.model_source import canonical_path
+from gapsum.labelled.catalog import find_known_dataset
 from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError
-from gapsum.training import cool_down
+from gapsum.training.branching.origin import cool_down_end
 from gapsum.training.defaults import (
     Preset,
     combine_presets,
@@ -247,7 +247,7 @@ def _steps(settings: SupervisedSettings, train_examples: int) -> int:
     if settings.examples == 0:
         return 0
     if settings.cool_down_from:
-        return cool_down.last_step(settings.cool_down_from, settings.cool_down_steps)
+        return cool_down_end(settings.cool_down_from, settings.cool_down_steps)
     if settings.epochs:
         batch_size = max(min(settings.batch_size, train_examples), 1)
         return math.ceil(round(settings.epochs * train_examples / batch_size, 6))

@@ -3,9 +3,9 @@
 import math
 from typing import Any, NamedTuple
 
-from finetune.data.catalog import KNOWN_DATASETS, KnownDataset
 from finetune.models.bertsum.presets import decoding_values
 from gapsum.commands.settings import HelpTable
+from gapsum.labelled.catalog import KNOWN_DATASETS, KnownDataset
 from gapsum.training.defaults import (
     USUAL_TRAINING,
     Preset,

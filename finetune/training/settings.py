@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from cluster.jobs.placement import Placement
-from finetune.data.catalog import find_known_dataset
 from finetune.data.dataset import SplitSettings
 from finetune.data.in_memory import rows_to_cached_dataset
 from finetune.evaluation.support.settings import SUPPORT_THRESHOLD, CheckerSettings
@@ -18,6 +17,7 @@ from finetune.models.settings import CandidateSettings, DecodingSettings, Genera
 from finetune.training import presets
 from finetune.training.presets import FEW_SHOT
 from gapsum.commands.settings import FROM_PRESET, HelpTable, Settings, flag_of, setting
+from gapsum.labelled.catalog import find_known_dataset
 from gapsum.model.family import ModelSize
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.defaults import is_given
@@ -195,6 +195,7 @@ class FinetuneSettings(SupervisedSettings, FinetuneOptions):
         else:
             unused["lora"] = self.lora is not None
             unused["chunk_tokens"] = bool(self.chunk_tokens)
+            unused["gap_marks"] = bool(self.gap_marks)
             unused["decoder_layers"] = self.decoder_layers is not None
             unused["preset"] = is_given(self.preset) and self.preset.startswith(("modern-", FEW_SHOT))
         if not is_extractive(self.system):

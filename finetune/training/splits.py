@@ -6,15 +6,15 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from finetune.data.catalog import find_known_dataset
 from finetune.data.dataset import LabelledExample, sample_indices
 from finetune.training.plan import RunPlan, load_run_dataset
 from finetune.training.settings import FinetuneSettings
 from gapsum.io import storage
+from gapsum.labelled.catalog import find_known_dataset
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, warn
 from gapsum.runtime.seeds import Permutation, derive_seed
-from gapsum.text.sentences import split_sentences
+from gapsum.text.lead import median_sentences
 from gapsum.training.run import DatasetInfo, RunFolder
 
 _MANY_EPOCHS = 200
@@ -70,9 +70,7 @@ class Splits:
             return settings.sentences
         if known:
             return known.lead_sentences
-        language = settings.language or "en"
-        counts = sorted(len(split_sentences(example.references[0], language)) for example in self.sample())
-        return max(counts[len(counts) // 2], 1) if counts else 1
+        return median_sentences((example.references[0] for example in self.sample()), settings.language or "en")
 
     # The training examples
 

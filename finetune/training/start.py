@@ -14,14 +14,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from finetune.data.catalog import find_known_dataset
 from finetune.data.dataset import Dataset, sample_indices
 from finetune.data.split_rules import resolve_split_rules
 from finetune.models.bertsum import presets as bertsum
 from finetune.models.bertsum.design import BertsumDesign
 from finetune.models.bertsum.tokenization import BertsumTokenizer
 from finetune.models.decoding import (
-    DECODING_FILE,
     DEFAULTS_ORIGIN,
     DecodingPreset,
     read_decoding,
@@ -29,20 +27,21 @@ from finetune.models.decoding import (
     resolve_decoding,
 )
 from finetune.models.generation_config import max_positions
-from finetune.models.tokenization import load_model_tokenizer
 from finetune.training.plan import RunPlan
 from finetune.training.presets import FEW_SHOT, INPUT_TOKENS, TARGET_TOKENS
 from finetune.training.settings import CalibrateSettings
 from finetune.training.splits import Splits
 from gapsum.io import formats
+from gapsum.labelled.catalog import find_known_dataset
 from gapsum.model.architecture import Architecture
 from gapsum.model.family import FAMILIES, architecture_of_size, load_architecture
 from gapsum.model.resolve import BERTSUM_KEY, Model, ModelKind, resolve_model
-from gapsum.model.search.decoding import Decoding
+from gapsum.model.search.decoding import DECODING_FILE, Decoding
 from gapsum.model.shrinking import decoder_depth
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.run import RunFolder
 from tokenizer import Tokenizer, TokenizerSettings, VocabularySizeError, train_tokenizer
+from tokenizer.model_tokenizer import load_model_tokenizer
 
 # The size of the vocabulary that is trained for a model from scratch, and the most text that it is trained on.
 OWN_VOCABULARY = 32_000
@@ -134,9 +133,12 @@ def store_start(plan: RunPlan, splits: Splits, run: RunFolder) -> None:
         start = _save_bertsum_tokenizer(start, resolve_model(bertsum_vocabulary_source(plan)), run)
     elif FAMILIES[start.family].has_own_vocabulary:
         start = _save_own_tokenizer(start, plan, splits.dataset, run)
+        load_model_tokenizer(resolve_model(run.tokenizer)).require_usable_gap_marks(start.decoding)
     elif settings.init:
         init = resolve_model(settings.init)
-        language_tokens = load_model_tokenizer(init, settings.language).language_tokens(init.model_type)
+        tokenizer = load_model_tokenizer(init, settings.language)
+        tokenizer.require_usable_gap_marks(start.decoding)
+        language_tokens = tokenizer.language_tokens(init.model_type)
         start = dataclasses.replace(_with_decoding(start, **language_tokens), language=settings.language)
     run.record_derived(start=start.dump())
 
@@ -226,9 +228,7 @@ def _with_fitted_lengths(start: ModelStart, plan: RunPlan, splits: Splits) -> Mo
 
     documents = [example.document for example in splits.sample()]
     if documents and settings.input_tokens is None and not decoding.chunk_tokens:
-        sources = [
-            tokenizer.encode_source(document, decoding.input_tokens, decoding.prefix).ids for document in documents
-        ]
+        sources = [tokenizer.encode_document(document, decoding).ids for document in documents]
         lengths["input_tokens"] = _covering_length(sources, _WHOLE_DOCUMENTS, decoding.input_tokens)
 
     # A few-shot run may read no summaries but those that it trains on.

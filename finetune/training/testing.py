@@ -10,7 +10,6 @@ import numpy as np
 from torch import nn
 
 from finetune.data.dataset import LabelledExample, fold_numbers
-from finetune.evaluation.baseline import lead
 from finetune.evaluation.command import score_rows
 from finetune.evaluation.rows import build_output_row, parse_prediction_row
 from finetune.evaluation.scoring import Scores, ScoringRules
@@ -23,6 +22,7 @@ from gapsum.io import formats, storage
 from gapsum.records import read_records
 from gapsum.runtime.output import json_line
 from gapsum.runtime.pulse import PULSE
+from gapsum.text.lead import lead
 from gapsum.text.rouge import ROUGE_TYPES
 from gapsum.training.distributed.world import World
 from gapsum.training.run import RunFolder, fold_folder

@@ -5,7 +5,7 @@ import functools
 import textwrap
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import MISSING, dataclass
+from dataclasses import MISSING, dataclass, field
 from typing import Any, Generic, Literal, NoReturn, TypeVar
 
 from gapsum.commands.help import MAIN, TOPICS, by_topic, closing_tables, metavar_of
@@ -34,6 +34,8 @@ class TrainingProgress:
     tokens_per_second: float | None = None
     seconds_per_step: float | None = None
     mfu: float | None = None
+    # The latest scores of `pretrain --probe`, by their keys in the metrics.
+    probe_scores: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +62,11 @@ class Command(Generic[S]):
     check: Callable[[S], object] | None = None
     # Downloads what the command would take from the hub, so that a job needs no internet.
     fetch: Callable[[S], object] | None = None
+    # Returns the models that the job has yet to begin from. `submit` gives it a copy of each checkpoint among them,
+    # which its run may remove while the job is queued.
+    starting_models: Callable[[S], Sequence[str]] | None = None
+    # For a training command: writes the model template of the run in --out, for these weights and into this folder.
+    write_template: Callable[[S, Sequence[str], str], None] | None = None
     kind: Kind | Callable[[S], Kind] = "plain"
     # Whether each of the command's Ray workers takes a GPU, if the job has any.
     workers_take_gpus: bool = False

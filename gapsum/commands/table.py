@@ -51,7 +51,7 @@ COMMAND_GROUPS = {
     "Ship a model": {
         "export": (
             "finetune.summarizing.export:COMMAND",
-            "Convert a model for CTranslate2, which is faster and smaller",
+            "Write a model or a checkpoint for transformers, or for CTranslate2",
         ),
         "serve": ("finetune.summarizing.serving.command:COMMAND", "Answer requests for summaries over HTTP"),
     },

@@ -120,9 +120,16 @@ SHARD_GROUP = Keys("tars rejected held_out")
 # found splits in parts of file names.
 FIRST_SPLIT_RULES, SPLIT_RULES = 1, 2
 
-RUN = Format("gapsum-run", 2, migrations.migrate_run)
+# The copy of a run that a queued branch keeps in `.jobs/origin/` also names the checkpoint that it is a `copy_of`.
+RUN = Format("gapsum-run", 3, migrations.migrate_run)
 # In a run's `derived`: its labelled data set.
 RUN_DATASET = Keys("name known=catalog_name train_examples lead_sentences")
+# In a branch's `derived`: its schedule, the phases before it, and for pretraining how far those have read each corpus.
+BRANCH = Keys("step schedule phases=earlier_phases data=data_position")
+SCHEDULE_SEGMENT = Keys("shape end cool_down_steps decay_from ramp_start ramp_steps ramp_from")
+PHASE = Keys("start end settings schedule shard_examples")
+DATA_POSITION = Keys("examples corpora")
+CORPUS_POSITION = Keys("fingerprint key position")
 # This file in a model's folder names the `optimizer` that trained it last.
 TRAINED_WITH = Format("gapsum-trained-with")
 # This file in an adapter's folder has the fingerprint of the `weights` that the adapter was trained on.
@@ -141,16 +148,25 @@ CHECKPOINT = Format("gapsum-checkpoint", 1, migrations.migrate_checkpoint)
 RANKING = Keys("best validations_since_best")
 LOSS_WATCH = Keys("calm_step high_steps seen=averaged_steps mean=mean_loss lowest=lowest_loss validation_loss")
 
+# The record of a run's model template, with which its checkpoints become models.
+MODEL_TEMPLATE = Format("gapsum-model-template")
+MODEL_TEMPLATE_RECORD = Keys("files weight_names tokenizer_fingerprint")
+# Lists the `copies` that a job has made of checkpoints' models.
+MODEL_COPIES = Format("gapsum-model-copies")
+MODEL_COPY = Keys("given checkpoint name")
+
 
 # Models and summaries
 
 # A model's decoding.json. Its keys, like those of a run's `derived.start.decoding`, are the fields of `Decoding`.
-DECODING = Format("gapsum-decoding", 1, migrations.migrate_decoding)
+# With `partial`, as `pretrain` writes it, the fields that it lacks come from the model's transformers files.
+DECODING = Format("gapsum-decoding", 2, migrations.migrate_decoding)
 
 # The record of `export` has its `settings`, its `files`, and the model's number of `positions` if that is limited.
+# That of an export for transformers has the fingerprint of its own `weights` instead.
 EXPORT = Format("gapsum-export", 1, migrations.migrate_export)
 # The record of `summarize --out` has its `settings`, the model's `weight_bytes`, and the `rows` made in `seconds`.
-SUMMARIES_JOB = Format("gapsum-summaries-job", 2, migrations.migrate_summaries_job)
+SUMMARIES_JOB = Format("gapsum-summaries-job", 3, migrations.migrate_summaries_job)
 
 # The key `bertsum` in the config.json of a BERTSUM model.
 BERTSUM = Format("gapsum-bertsum")

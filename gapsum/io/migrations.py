@@ -144,9 +144,11 @@ def migrate_run(run: Stored) -> None:
     takes what is not given from the identity, and would refuse flags that it does not have or does not use.
     """
     if "identity" in run:
+        _fill_in(run["identity"], {"gap_marks": 0 if run.get("command") == "pretrain" else None})
         _fill_in(run["identity"], _LATER_SETTINGS | _LATER_RUN_SETTINGS)
         if run.get("command") == "pretrain":
             _fill_in(run["identity"], {"phrase_words": 4, "width": None, "copy_init": None})
+            _fill_in(run["identity"], {"branch_from": None})
     if "starts" in run:  # Without a working folder, relative paths are taken from the current one.
         _fill_in(run, {"restarts": max(run["starts"] - 1, 0), "working_folder": ""})
     settings = run.get("settings", {})
@@ -154,6 +156,21 @@ def migrate_run(run: Stored) -> None:
         settings["without"] = [path for path in settings["without"] if path != "cudnn-attention"]
     _migrate_model_of_run(run)
     _migrate_plan_of_run(run)
+    _migrate_cool_down(run)
+
+
+def _migrate_cool_down(run: Stored) -> None:
+    """Turn the record of a cool-down into that of a branch. Its origin had the same settings, and was no branch."""
+    branch = run.get("derived", {}).get("branch")
+    if not branch or "schedule" in branch:
+        return
+    settings, step = run.get("identity", {}) | run["settings"], branch["step"]
+    segment = {"cool_down_steps": None, "decay_from": 0, "ramp_start": 0, "ramp_steps": 0, "ramp_from": 0.0}
+    before = segment | {"shape": settings["schedule"], "end": branch["steps"]}
+    before["cool_down_steps"] = branch["cool_down_steps"]
+    cool_down = segment | {"shape": "cool-down", "end": settings["steps"], "decay_from": step}
+    phase = {"start": 0, "end": step, "settings": settings, "schedule": before, "shard_examples": None}
+    run["derived"]["branch"] = {"step": step, "schedule": [before, cool_down], "phases": [phase], "data": None}
 
 
 def _migrate_plan_of_run(run: Stored) -> None:
@@ -174,6 +191,8 @@ def _migrate_plan_of_run(run: Stored) -> None:
 def migrate_sweep(sweep: Stored) -> None:
     """Update a `sweep.json`. A setting that a cell which trains does not record was not given, and so is None."""
     for cell in sweep["cells"].values():
+        if "gap_marks" not in cell["grid"]:
+            _fill_in(cell["shared"], {"gap_marks": None})
         if cell["examples"] != 0:
             _fill_in(cell["shared"], {name: None for name in _LATER_SETTINGS if name not in cell["grid"]})
 
@@ -203,8 +222,10 @@ _PROBLEMS_THAT_MAY_PASS = (
 
 def migrate_decoding(decoding: Stored) -> None:
     """Update a model's `decoding.json`, or the same keys in a run's start."""
+    if decoding.get("partial"):
+        return
     _fill_in(decoding, {"chunk_tokens": 0, "min_spares_short": False, "repetition_penalty": 1.0})
-    _fill_in(decoding, {"banned": [], "suppressed": [], "suppressed_first": []})
+    _fill_in(decoding, {"banned": [], "suppressed": [], "suppressed_first": [], "gap_marks": 0})
 
 
 def _migrate_architecture(architecture: Stored) -> None:
@@ -241,7 +262,7 @@ def migrate_export(record: Stored) -> None:
     weights_and_vocabulary = ["model.bin", "shared_vocabulary.json"]
     configs = ["decoding.json", "generation_config.json", "tokenizer_config.json", "config.json"]
     _fill_in(record, {"files": weights_and_vocabulary + configs})
-    _fill_in(record["settings"], {"init_weights": None})
+    _fill_in(record["settings"], {"init_weights": None, "average": 1, "gap_marks": None})
 
 
 def migrate_summary_row(row: Mapping[str, Any], job_settings: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -258,7 +279,10 @@ def migrate_summaries_job(job: Stored) -> None:
     Version 1 always cut long documents, and did not store the defaults of `--choose` and `--checker`.
     """
     settings = job.get("settings")
-    if job["format_version"] > 1 or settings is None:  # The job's manifest has the same header, but no settings.
+    if settings is None:  # The job's manifest has the same header, but no settings.
+        return
+    _fill_in(settings, {"gap_marks": None})
+    if job["format_version"] > 1:
         return
     if not settings["model"].startswith("openai:"):  # A server is sent whole documents.
         settings["cut"] = not (settings["two_stage"] or settings["windows"])

@@ -69,8 +69,13 @@ class LoraSpec(ModelSpec):
         return self._base_spec.transformers_name(name)
 
     def save(self, folder: str, weights: Mapping[str, StoredTensor]) -> None:
-        """Write the adapters alone into a run's `adapter` folder, and the merged model into any other folder."""
-        if posixpath.basename(folder) == ADAPTER_FOLDER:
+        """Write the adapters alone into a run's `adapter` folder, and the merged model into any other folder.
+
+        Without any weights, as for a run's model template, only the merged model's config is of use.
+        """
+        if not weights:
+            self._base_spec.save(folder, weights)
+        elif posixpath.basename(folder) == ADAPTER_FOLDER:
             self._save_adapters(folder, weights)
         else:
             self._save_merged(folder, weights)

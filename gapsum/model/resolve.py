@@ -2,7 +2,8 @@
 
 Every command that takes MODEL, `--init`, `--tokenizer` or `--checker` calls `resolve_model`. A new kind of model is a
 member of `ModelKind` and a case in `Model.kind`. A new place where a model can lie is a case in
-`gapsum.io.models.model_source`, which finds and fetches the files.
+`gapsum.io.models.model_source`, which finds and fetches the files. A checkpoint has no such files until
+`gapsum.model.checkpoints` writes them.
 """
 
 import enum
@@ -17,7 +18,10 @@ from gapsum.io.folder import require_same_settings
 from gapsum.io.migrations import matches_old_hash
 from gapsum.io.models import model_source
 from gapsum.io.models.fingerprint import Fingerprint, weight_files
+from gapsum.io.scratch import temporary_folder
 from gapsum.model.architecture import Architecture
+from gapsum.model.checkpoints.source import CheckpointSource, find_checkpoint_source, run_and_step
+from gapsum.model.checkpoints.writing import write_model, write_without_weights
 from gapsum.model.family import Family, family_of
 from gapsum.runtime.errors import GapsumError
 
@@ -60,7 +64,7 @@ class ModelKind(enum.Enum):
 
 
 def resolve_model(name: str | os.PathLike[str], *, on_server: bool = False) -> "Model":
-    """Return the model that a run, a snapshot, an adapter, an export, a folder, a URL or a hub name stands for.
+    """Return the model that a run, checkpoint, snapshot, adapter, export, folder, URL or hub name stands for.
 
     `openai:NAME` is a model on a server, and with `on_server` so is a bare name.
     """
@@ -82,6 +86,8 @@ class Model:
     # A name that means the same from any working folder, for storing and for other processes.
     canonical_name: str
     is_endpoint: bool
+    # The temporary folder into which `fixed` has written the model of a checkpoint.
+    written_folder: str | None = None
 
     # What it is
 
@@ -155,12 +161,17 @@ class Model:
     @functools.cached_property
     def folder(self) -> str:
         """A local transformers folder with the configs and the tokenizer. It may lack the weights."""
+        if source := self._unwritten_checkpoint:
+            source.steps()  # This raises if there is no such checkpoint.
+            folder = temporary_folder()
+            write_without_weights(source.run, folder)
+            return folder
         return model_source.local_folder(self._source, weights=False)
 
     @functools.cached_property
     def folder_with_weights(self) -> str:
         """A local transformers folder with all files. Asking for it downloads the weights of a remote model."""
-        return model_source.local_folder(self._source, weights=True)
+        return model_source.local_folder(self._source_of_weights, weights=True)
 
     def weight_bytes(self) -> int:
         """Return the size of the weights' files, which are downloaded if need be."""
@@ -169,19 +180,71 @@ class Model:
 
     def fingerprint(self) -> Fingerprint:
         """Return the hashes of the files as they are at this moment. A model on the hub is downloaded for them."""
-        return model_source.model_fingerprint(self._source)
+        return model_source.model_fingerprint(self._source_of_weights)
 
     @property
     def _source(self) -> str:
         """The name under which the files are found."""
         if self.is_endpoint:
             raise GapsumError(f"{self.name} is on a server, and its files are needed. Name a folder or a hub model.")
-        return self.name
+        return self.written_folder or self.name
+
+    @functools.cached_property
+    def _source_of_weights(self) -> str:
+        """The name under which the weights are found. For a checkpoint, they are first written to a folder."""
+        return self.fixed()._source if self._unwritten_checkpoint else self._source
+
+    # Checkpoints
+
+    def checkpoint_source(self, average: int = 1) -> CheckpointSource | None:
+        """Return where the weights come from, if this is a checkpoint or an unfinished run, and otherwise None.
+
+        For an `average` of several checkpoints, a finished run and a snapshot count too. Any other model is refused.
+        """
+        if self.is_endpoint or self.written_folder:
+            return None
+        source = find_checkpoint_source(self.name)
+        if source or average == 1:
+            return source
+        run, step = run_and_step(self.canonical_name) or (self.canonical_name, None)
+        if not formats.RUN.peek(storage.join(run, "config.json")):
+            _ = self.config  # This raises the error for a model that does not exist yet.
+            raise GapsumError(f"--average takes a run or one of its checkpoints, and {self.name} is neither.")
+        source = CheckpointSource(run, step)
+        if not storage.list_names(source.checkpoints):
+            raise GapsumError(f"{run} has kept no checkpoints to average. Train with --keep-weights all.")
+        return source
+
+    def fixed(self, average: int = 1) -> "Model":
+        """Return the model as it is at this moment, or the mean of its last `average` checkpoints.
+
+        A checkpoint is verified and written to a temporary folder, so that its run may remove it. An unfinished run
+        gives its newest checkpoint, and the user is told which. A command calls this once, when its work begins, and a
+        job that can be continued calls `checkpoints.copies.keep_copy` instead.
+        """
+        source = self.checkpoint_source(average)
+        if source is None:
+            return self
+        with source.opened(average) as checkpoints:
+            folder = temporary_folder()
+            write_model(source.run, checkpoints, folder)
+        last = checkpoints[-1].folder
+        return Model(last if source.step is None else self.name, last, is_endpoint=False, written_folder=folder)
+
+    @functools.cached_property
+    def _unwritten_checkpoint(self) -> CheckpointSource | None:
+        """The checkpoint that stands in for a folder of files, if there is no such folder.
+
+        A run that is being extended keeps its older model until `fixed` is called, since jobs that began from that
+        model go on with it.
+        """
+        source = self.checkpoint_source()
+        return None if source is None or source.has_older_model else source
 
     # Checks that several commands share
 
     def require_newest(self) -> None:
-        """Raise if this is a run that has trained on since it saved its model. Work that begins from one calls this."""
+        """Raise if this is a run that did not save the model of its last training. New work calls this."""
         if not self.is_endpoint:
             model_source.require_newest(self.name)
 

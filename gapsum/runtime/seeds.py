@@ -62,6 +62,11 @@ class Permutation:
         return left << self._half_bits | right
 
 
+def permutation(size: int, seed: int) -> NDArray[np.intp]:
+    """Return a seeded order of `range(size)` that does not depend on NumPy's version."""
+    return np.argsort(split_mix_numbers(size, seed))
+
+
 def _hash_with_prefix(prefix: bytes, suffixes: Iterable[bytes]) -> NDArray[np.uint64]:
     """Return the 64-bit hash of `prefix + suffix` for each suffix."""
     prefix_hasher = hashlib.blake2b(prefix, digest_size=8)

@@ -6,6 +6,7 @@ from itertools import chain, pairwise
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
+from gapsum.runtime.errors import GapsumError
 from gapsum.text.rouge_words import choose_word_splitter
 from gapsum.text.sentences import split_sentences
 
@@ -56,6 +57,17 @@ def rouge(
         return by_reference[0]
     deciding_measure = attrgetter("recall" if limited else "f1")
     return [max(scores, key=deciding_measure) for scores in zip(*by_reference, strict=True)]
+
+
+def rouge_f1(prediction: str, references: Sequence[str], language: str = "en") -> dict[str, float]:
+    """Return one prediction's F1 for each kind of ROUGE, from 0 to 100, against the best of its references."""
+    if isinstance(references, str):
+        references = [references]
+    if not references:
+        raise GapsumError("ROUGE needs at least one reference.")
+    reference_sentences = [split_summary(reference, language) for reference in references]
+    scores = rouge(split_summary(prediction, language), reference_sentences, language)
+    return {kind: 100 * score.f1 for kind, score in zip(ROUGE_TYPES, scores, strict=True)}
 
 
 def _truncate(sentences: list[list[str]], length: int) -> list[list[str]]:

@@ -4,6 +4,7 @@ This module needs no torch.
 """
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from gapsum.model.architecture import Architecture
 from gapsum.training.settings import TrainingSettings
@@ -54,6 +55,13 @@ class TrainingCost:
     # For a run that divides a batch among its ranks by tokens, the tokens of the longest possible example.
     # None for a run that divides a batch by examples.
     longest_example: int | None = None
+    # The steps that a branch copies from its origin, which cost it nothing.
+    start_step: int = 0
+
+    @property
+    def steps(self) -> int:
+        """Return the number of steps that the run takes itself."""
+        return max(self.settings.steps - self.start_step, 0)
 
 
 Cost = ShardingCost | TrainingCost
@@ -67,3 +75,5 @@ class PlannedOutputs:
     embedding_rows: dict[str, int] = field(default_factory=dict)
     # For runs and snapshots, the model's architecture.
     shapes: dict[str, Architecture] = field(default_factory=dict)
+    # For pretraining runs, the resolved settings, which their branches inherit.
+    runs: dict[str, Any] = field(default_factory=dict)

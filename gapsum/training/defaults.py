@@ -13,7 +13,7 @@ from gapsum.commands.help import format_value
 from gapsum.commands.settings import FROM_PRESET, HelpTable, identity_values
 from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError
-from gapsum.training.cool_down import origin_run
+from gapsum.training.branching.origin import origin_run
 from gapsum.training.run import RunFolder
 from gapsum.training.settings import TrainingSettings
 
@@ -71,8 +71,8 @@ def with_defaults(settings: S, defaults: Mapping[str, Any]) -> S:
 def find_stored_run(settings: TrainingSettings, command: str) -> RunFolder | None:
     """Return the run of `command` that these settings continue or branch from, or None if they begin a new one."""
     run = RunFolder(settings.out)
-    if not run.has_begun and settings.cool_down_from:
-        run = origin_run(settings.cool_down_from)
+    if not run.has_begun and settings._origin_checkpoint:
+        run = origin_run(settings._origin_checkpoint)
     return run if run.has_begun and run.command == command else None
 
 

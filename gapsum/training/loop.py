@@ -14,11 +14,11 @@ from typing import Any
 import torch
 
 from gapsum.io import formats
+from gapsum.io.models.checkpoint import Checkpoint
 from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.runtime.errors import DivergedError, StoppedError
 from gapsum.runtime.pulse import PULSE
 from gapsum.runtime.seeds import derive_seed
-from gapsum.training.checkpoint.folder import Checkpoint
 from gapsum.training.checkpoint.saving import CheckpointSaver
 from gapsum.training.divergence import LossMonitor
 from gapsum.training.engines.engine import Engine

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import socket
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -14,16 +13,25 @@ from gapsum.commands.settings import setting_values
 from gapsum.io import storage
 from gapsum.io.folder import log_path, own_folder, stacks_folder
 from gapsum.io.mirror import Mirror, logging_to
+from gapsum.io.models.checkpoint import Checkpoint, remove_unfinished_checkpoints
 from gapsum.io.models.model_source import ADAPTER_FOLDER
 from gapsum.model.batches.budget import MicroBatchBudget
+from gapsum.model.checkpoints.copies import remove_copied_weights
+from gapsum.model.checkpoints.template import template_folder
 from gapsum.model.ops import attention
 from gapsum.runtime.errors import DivergedError, GapsumError, JobFailedError
 from gapsum.runtime.progress import Progress, say, warn
 from gapsum.runtime.seeds import derive_seed
 from gapsum.runtime.signals import handling_stop_signals
-from gapsum.training.checkpoint.folder import Checkpoint, remove_unfinished_checkpoints
-from gapsum.training.checkpoint.saving import CheckpointSaver, find_newest_intact, load_checkpoint, open_if_intact
-from gapsum.training.cool_down import copy_origin, open_origin
+from gapsum.training.branching.record import schedule_of
+from gapsum.training.checkpoint.exporting import SnapshotWriter, export_model, export_template
+from gapsum.training.checkpoint.saving import (
+    CheckpointSaver,
+    find_newest_intact,
+    load_checkpoint,
+    open_if_intact,
+    weight_names,
+)
 from gapsum.training.distributed.launch import RankInfo
 from gapsum.training.distributed.watchdog import watching_for_stalls
 from gapsum.training.distributed.world import World, connect_ranks
@@ -32,11 +40,11 @@ from gapsum.training.engines.zero import build_engine
 from gapsum.training.job import TrainingJob
 from gapsum.training.loop import Loop
 from gapsum.training.optim.guard import GradientGuard
-from gapsum.training.optim.schedules import DecaySchedule, InverseSqrtSchedule, LearningRateSchedule, build_schedule
+from gapsum.training.optim.schedules import InverseSqrtSchedule, LearningRateSchedule, build_schedule, chain_segments
 from gapsum.training.reporting.metrics import MetricsWriter
 from gapsum.training.reporting.reporter import Reporter
-from gapsum.training.resume import missing_snapshots, record_start, require_untrained
-from gapsum.training.run import RunFolder, record_optimizer, snapshot_folder
+from gapsum.training.resume import record_start, require_untrained
+from gapsum.training.run import RunFolder
 from gapsum.training.tuning.hardware import detect_layout, peak_flops
 from gapsum.training.tuning.micro_batch import MicroBatchSizer
 from gapsum.training.tuning.tuner import Tuner
@@ -58,9 +66,8 @@ def train_as_rank(job: TrainingJob, rank_info: RankInfo) -> None:
             engine = rank.restore()
             # Tune: choose the fast paths and the size of a micro-batch.
             budget = rank.tune(engine)
-            # Train: run the loop, which also validates and saves.
+            # Train: run the loop, which also validates, saves, and writes the snapshots.
             loop = rank.train(engine, budget)
-            rank.export_snapshots()
             # Test: score the best checkpoints.
             best_checkpoint = rank.test(loop)
 
@@ -102,6 +109,12 @@ class _TrainingRank:
             world.run_on_first_rank(lambda: require_untrained(self._run))
         self._start_step = self._checkpoint.step if self._checkpoint else 0
 
+        # With --steps 0, a run that has begun finishes where it stands.
+        self._finishes_early = self._run.has_begun and self._settings.steps == 0
+        snapshot_steps = [step for step in self._task.snapshots if self._settings.steps or step <= self._start_step]
+        self._snapshots = SnapshotWriter(self._run, snapshot_steps, uses_lora=bool(self._settings.lora))
+        cleanup.callback(self._snapshots.wait)
+
     def _claim_folder(self) -> None:
         """Keep other jobs out of the run's folder, and copy the first rank's messages to its log."""
         world, folder = self._world, self._settings.out
@@ -123,6 +136,8 @@ class _TrainingRank:
         except DivergedError:  # Only one rank raises this class.
             self._run.reload()
             self._run.save(diverged=True)
+            self._snapshots.wait()
+            self._snapshots.remove_rolled_back()
             raise
         except torch.OutOfMemoryError as error:
             tokens = self._tuner.tokens_in_use if self._tuner else None
@@ -142,6 +157,9 @@ class _TrainingRank:
             load_checkpoint(engine, checkpoint)
         self._cleanup.callback(engine.close)
         self._record_start()
+        self._world.run_on_first_rank(
+            lambda: export_template(self._job, self._task, weight_names(engine), template_folder(self._run.path))
+        )
         return engine
 
     def _build_engine(self) -> Engine:
@@ -161,29 +179,18 @@ class _TrainingRank:
         return engine
 
     def _resolve_schedule(self, task_schedule: LearningRateSchedule) -> LearningRateSchedule:
-        """Return the schedule that a parameter group follows, given the one that its task proposes.
-
-        `--schedule` replaces an inverse square root schedule, keeping its peak and warm-up, and leaves any other as it
-        is. A run with `--cool-down-from` follows its origin's schedule up to the checkpoint, and decays from there.
-        """
-        settings = self._settings
-        branch = self._run.derived_values.get("branch")  # `cool_down.copy_origin` stores this.
-        steps, cool_down_steps = settings.steps, settings.cool_down_steps
-        if branch:
-            steps, cool_down_steps = branch["steps"], branch["cool_down_steps"]
-
-        schedule = task_schedule
-        if isinstance(task_schedule, InverseSqrtSchedule):
-            schedule = build_schedule(settings.schedule, task_schedule, steps, cool_down_steps)
-        if branch:
-            return DecaySchedule(schedule, "cool-down", branch["step"], settings.steps)
-        return schedule
+        """Return the schedule that a parameter group follows, given the one that its task proposes."""
+        return chain_segments(schedule_of(self._run, vars(self._settings)), task_schedule)
 
     def _record_start(self) -> None:
         """Store this start's settings in `config.json`. From here on, the run is bound to its identity."""
-        if self._world.is_first_rank:
-            self._warn_if_schedule_changed()
         job, settings = self._job, setting_values(self._settings)
+        if self._finishes_early:  # The run keeps its plan, so that `--out RUN` alone takes it on to the planned end.
+            settings |= {
+                name: self._run.settings[name] for name in ("steps", "snapshots") if name in self._run.settings
+            }
+        elif self._world.is_first_rank:
+            self._warn_if_schedule_changed()
         self._world.run_on_first_rank(lambda: record_start(self._run, job.command, job.identity, settings))
 
     def _warn_if_schedule_changed(self) -> None:
@@ -242,10 +249,17 @@ class _TrainingRank:
         with contextlib.ExitStack() as open_outputs:
             reporter = world.run_on_all_ranks(lambda: self._open_reporter(engine, total_peak_flops, open_outputs))
             saver = CheckpointSaver(
-                engine, self._run.checkpoints, task.tokenizer_fingerprint, settings.keep_checkpoints
+                engine,
+                self._run.checkpoints,
+                task.tokenizer_fingerprint,
+                settings.keep_checkpoints,
+                self._snapshots.start,
             )
+            world.run_on_first_rank(self._snapshots.start_missing)
             loop = Loop(settings, task, engine, budget, saver, reporter, self._stop_requested, self._checkpoint)
             loop.run()
+        world.run_on_first_rank(self._snapshots.wait)
+        world.run_on_first_rank(self._snapshots.write_missing)
         return loop
 
     def _open_reporter(
@@ -258,16 +272,6 @@ class _TrainingRank:
         metrics = open_outputs.enter_context(MetricsWriter(self._run, step))
         progress = open_outputs.enter_context(Progress(self._job.command, settings.steps, "steps", done=step))
         return Reporter(metrics, progress, settings, self._task, engine.groups, self._world.size, total_peak_flops)
-
-    def export_snapshots(self) -> None:
-        """Export the model of each step in `--snapshots` that has no snapshot yet."""
-        run, world = self._run, self._world
-        missing_steps = world.run_on_first_rank(lambda: missing_snapshots(run, self._task.snapshots))
-        for step in missing_steps:
-            if checkpoint := open_if_intact(run.checkpoints, step, world):
-                world.run_on_first_rank(functools.partial(self._export, checkpoint, snapshot_folder(run.path, step)))
-            elif world.is_first_rank:
-                warn(f"There is no snapshot of step {step:,}, since its checkpoint is damaged or gone.")
 
     # Test
 
@@ -306,10 +310,10 @@ class _TrainingRank:
         exports_model = keep_weights != "none"
         result_folder = None
         if self._settings.lora:
-            self._export(checkpoint, run.adapter)
+            export_model(self._job, self._task, checkpoint.weights(), checkpoint.step, run.adapter)
             result_folder = run.adapter
         if exports_model:
-            self._export(checkpoint, run.model)
+            export_model(self._job, self._task, checkpoint.weights(), checkpoint.step, run.model)
             result_folder = run.model
 
         criterion = loop.best_checkpoints.criterion_at(checkpoint.step)
@@ -322,6 +326,9 @@ class _TrainingRank:
         )
         if keep_weights != "all":
             storage.remove(run.checkpoints)
+            storage.remove(template_folder(run.path))
+            if not self._settings.lora:  # An adapter needs the model that it builds on.
+                remove_copied_weights(run.path)
 
         reason = ", since validation had stopped improving" if loop.step < self._settings.steps else ""
         message = f"Finished at step {loop.step:,}{reason}."
@@ -329,12 +336,6 @@ class _TrainingRank:
             model = f"The best model, of step {checkpoint.step:,}," if best else "The model"
             message += f" {model} is in {result_folder}"
         say(message)
-
-    def _export(self, checkpoint: Checkpoint, folder: str) -> None:
-        """Write a checkpoint's model into `folder`, with its card and the name of its optimizer."""
-        self._job.write_model_card(folder, checkpoint.step, self._task.card_sections())
-        record_optimizer(folder, self._settings.optimizer)
-        self._task.export(checkpoint.weights(), folder)
 
 
 @contextlib.contextmanager
@@ -359,11 +360,7 @@ def _prepare_folder(job: TrainingJob) -> RunFolder:
     for name in ("model", ADAPTER_FOLDER, "eval", "snapshots", "tokenizer"):
         storage.remove_partial_files(storage.join(run.path, name), deep=True)
     if not run.has_begun:
-        run.config = {}
-        run.save(command=job.command, settings=setting_values(job.settings), finished_steps=None)
-        if job.settings.cool_down_from:
-            origin, checkpoint = open_origin(job.settings.cool_down_from, job.command, job.identity)
-            copy_origin(origin, checkpoint, run)
+        job.create_run(run)
     job.store_plan(run)
     return run
 

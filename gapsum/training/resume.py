@@ -10,10 +10,11 @@ from typing import Any
 
 from gapsum.io import storage
 from gapsum.io.folder import require_same_settings, require_unused_folder
+from gapsum.io.models.checkpoint import finished_steps
 from gapsum.io.tensor_file import is_complete_file
 from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError, JobFailedError
-from gapsum.training.checkpoint.folder import finished_steps
+from gapsum.training.branching.origin import release_origin
 from gapsum.training.run import FOLDS_FOLDER, RunFolder, snapshot_folder
 
 _START_FINGERPRINT_KEYS = ("init_weights", "init_settings")
@@ -46,6 +47,8 @@ def record_start(run: RunFolder, command: str, identity: Mapping[str, Any], sett
         finished_steps=None,
         diverged=False,
     )
+    if run.is_branch:
+        release_origin(run.path)
 
 
 def is_up_to_date(run: RunFolder, steps: int, patience: int = 0) -> bool:
@@ -80,8 +83,9 @@ def require_continuable(run: RunFolder, command: str, identity: Mapping[str, Any
 
 
 def _model_to_start_from(run: RunFolder, identity: Mapping[str, Any]) -> str | None:
-    """Return the model that the run has yet to load. A cool-down loads a checkpoint instead, unless it uses LoRA."""
-    starts_from_full_checkpoint = identity.get("cool_down_from") and not identity.get("lora")
+    """Return the model that the run has yet to load. A branch loads a checkpoint instead, unless it uses LoRA."""
+    is_branch = identity.get("branch_from") or identity.get("cool_down_from")
+    starts_from_full_checkpoint = is_branch and not identity.get("lora")
     if run.has_begun or starts_from_full_checkpoint:
         return None
     return identity.get("init")
@@ -123,6 +127,10 @@ def require_untrained(run: RunFolder) -> None:
 
 def require_reachable_snapshots(run: RunFolder, snapshots: Sequence[int], steps: int) -> None:
     """Raise if `--snapshots` names a step that the run has passed without keeping a snapshot or a checkpoint."""
+    if steps == 0:  # A run that has begun finishes where it stands, and keeps its later snapshots in its plan.
+        if snapshots and not run.has_begun:
+            raise GapsumError(f"--snapshots has step {max(snapshots):,}, and the run has 0 --steps.")
+        return
     for step in missing_snapshots(run, snapshots):
         checkpoint_steps = finished_steps(run.checkpoints)
         is_passed = step not in checkpoint_steps and step < max(checkpoint_steps, default=0)

@@ -21,7 +21,7 @@ FOLDS_FOLDER = "folds"
 # Names the part of candidates, checks or test summaries that was stored last, so that a scheduler sees the progress.
 LATEST_PART = ".latest_part.json"
 # The settings that may name local files.
-_PATH_SETTINGS = ("shards", "dataset", "init", "tokenizer")
+_PATH_SETTINGS = ("shards", "dataset", "init", "tokenizer", "probe")
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,16 @@ class RunFolder:
     def identity(self) -> dict[str, Any]:
         """Return the settings and fingerprints that decide the result. They are recorded when the run begins."""
         return self.config.get("identity", {})
+
+    @property
+    def is_branch(self) -> bool:
+        """Return whether the run was asked to start from another run's checkpoint."""
+        return bool(self.settings.get("branch_from") or self.settings.get("cool_down_from"))
+
+    @property
+    def branch_step(self) -> int:
+        """Return the last step that the run has copied from another, or 0."""
+        return self.derived_values.get("branch", {}).get("step", 0)
 
     @property
     def dataset(self) -> DatasetInfo | None:

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal, cast
 
-from gapsum.commands.settings import FROM_PRESET, Settings, setting
+from gapsum.commands.settings import FROM_PRESET, Settings, flag_of, setting
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError, require_extra
 from gapsum.training.optim.schedules import ScheduleName
@@ -22,6 +22,8 @@ class TrainingSettings(Settings):
 
     # This is no flag here. Nothing is compiled unless a command adds `CompileSettings`.
     compile = cast(bool | None, False)
+    # Nor is this. Only pretraining has branches other than cool-downs.
+    branch_from = cast(str | None, None)
 
     out: str = setting("the run's folder; the same command continues the run", metavar="DIR", may_change=True)
     steps: int = setting(
@@ -126,15 +128,23 @@ class TrainingSettings(Settings):
 
     def _check_together(self) -> None:
         super()._check_together()
-        if self.cool_down_from:
-            checkpoint = storage.absolute(self.cool_down_from)
+        if self.branch_from and self.cool_down_from:
+            raise GapsumError("--cool-down-from is a --branch-from that ends in a cool-down. Give only one of them.")
+        if self._origin_checkpoint:
+            name = "branch_from" if self.branch_from else "cool_down_from"
+            checkpoint = storage.absolute(self._origin_checkpoint)
             if not re.search(r"/checkpoints/step-\d+$", checkpoint):
-                raise GapsumError(f"--cool-down-from takes a folder like RUN/checkpoints/step-1000, not {checkpoint}.")
-            object.__setattr__(self, "cool_down_from", checkpoint)
-        elif self.cool_down_steps and self.schedule not in ("wsd", FROM_PRESET):
+                raise GapsumError(f"{flag_of(name)} takes a folder like RUN/checkpoints/step-1000, not {checkpoint}.")
+            object.__setattr__(self, name, checkpoint)
+        if self.cool_down_steps and not self.cool_down_from and self.schedule not in ("wsd", FROM_PRESET):
             raise GapsumError("--cool-down-steps needs --schedule wsd or --cool-down-from.")
         if self.offload and self.zero_stage == 0:
             raise GapsumError("--offload needs --zero-stage 1, 2 or 3.")
+
+    @property
+    def _origin_checkpoint(self) -> str | None:
+        """Return the checkpoint that the run branches from, or None if it is no branch."""
+        return self.branch_from or self.cool_down_from
 
     def _require_extras(self) -> None:
         """Raise if a flag needs an optional package that is not installed."""

@@ -81,12 +81,12 @@ class Task(ABC):
     Every rank has its own task. Each time a run starts or resumes, the methods are called in this order:
 
         set-up    `prepare`, `introduce`
-        restore   `build_model`, `parameter_groups`
+        restore   `build_model`, `parameter_groups`; then `card_sections` and `export`, for the run's model template
         tune      `load_batch`, for the first few steps, to choose the size of a micro-batch
         train     `load_batch` for every step, `filler` where needed, `data_progress` for every logged step, and
                   `validate` every `validate_every` steps and after the last
         test      `test`
-        finish    `card_sections`, `export`; for `snapshots`, these two are also called before the test
+        finish    `card_sections`, `export`
     """
 
     # A checkpoint that was trained with another tokenizer is refused.
@@ -165,7 +165,11 @@ class Task(ABC):
 
     @abstractmethod
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
-        """Write a checkpoint's weights into `folder` as a usable model. Only the first rank calls this."""
+        """Write a checkpoint's weights into `folder` as a usable model. Only the first rank calls this.
+
+        For the model template, `weights` are placeholders of one number each, and with LoRA there are none. So this may
+        rename, repeat and leave out weights, and must not otherwise depend on their shapes or values.
+        """
 
 
 def sum_losses_over_ranks(model: nn.Module, batch: RankBatch, world: World) -> Tensor:

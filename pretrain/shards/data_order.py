@@ -49,19 +49,44 @@ class StepExamples:
         return list(map(Stretch, sources, starts, np.diff(bounds).tolist()))
 
 
+@dataclass(frozen=True)
+class OrderStart:
+    """Says where an order takes over from earlier ones, which may have had other sources, weights and batch sizes."""
+
+    # The steps that the earlier orders took, and the examples in them.
+    step: int
+    examples: int
+    # For each source, the number that seeds its shuffles, and how many examples it has given so far.
+    keys: Sequence[int]
+    positions: Sequence[int]
+
+
 class DataOrder:
     """Mixes the sources by their `weights`, and passes through each in epochs that have every example once."""
 
-    def __init__(self, sizes: Sequence[int], weights: Sequence[float], batch_size: int, seed: int) -> None:
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        weights: Sequence[float],
+        batch_size: int,
+        seed: int,
+        start: OrderStart | None = None,
+    ) -> None:
         self._sizes, self._batch_size, self._seed = sizes, batch_size, seed
         self._weights = [Fraction(weight) for weight in weights]
+        self._start = start or OrderStart(0, 0, keys=range(len(sizes)), positions=[0] * len(sizes))
+        # The mix counts on from the earlier examples, so that the same weights give the same batches as before.
+        counts = self._counts_by_source(self._start.examples)
+        self._offsets = [position - count for position, count in zip(self._start.positions, counts, strict=True)]
         # A step may end a source's epoch and begin the next.
         self._shuffle = functools.lru_cache(2 * len(sizes))(self._new_shuffle)
 
     def batch(self, step: int) -> StepExamples:
-        """Return the examples of a step. Steps count from 1."""
-        before = self._counts_by_source((step - 1) * self._batch_size)
-        after = self._counts_by_source(step * self._batch_size)
+        """Return the examples of a step. Steps count from 1.
+
+        A step up to the order's start gets a typical batch, which need not be the one that was trained on.
+        """
+        before, after = self.positions_after(step - 1), self.positions_after(step)
         sources = np.arange(len(self._sizes)).repeat(np.subtract(after, before))
         parts = [
             self._examples_in_epoch(source, epoch, positions)
@@ -74,6 +99,15 @@ class DataOrder:
     def stretches(self, step: int, share: range) -> list[Stretch]:
         """Return the stretches at the positions `share` in the batch of `step`."""
         return self.batch(step).stretches(share)
+
+    def examples_after(self, step: int) -> int:
+        """Return how many examples all steps up to this one have."""
+        return self._start.examples + (step - self._start.step) * self._batch_size
+
+    def positions_after(self, step: int) -> list[int]:
+        """Return how many examples each source has given up to this step, over all its epochs."""
+        counts = self._counts_by_source(self.examples_after(step))
+        return [offset + count for offset, count in zip(self._offsets, counts, strict=True)]
 
     def _counts_by_source(self, total: int) -> list[int]:
         """Return how many of the first `total` examples come from each source. No count falls as `total` grows."""
@@ -107,7 +141,7 @@ class DataOrder:
 
     def _new_shuffle(self, source: int, epoch: int) -> tuple[Permutation, int]:
         """Return the order of an epoch's blocks, and a rotation, which gives each epoch other blocks."""
-        size, key = self._sizes[source], derive_seed(self._seed, "order", source, epoch)
+        size, key = self._sizes[source], derive_seed(self._seed, "order", self._start.keys[source], epoch)
         return Permutation(size // BLOCK, key), key % size
 
 

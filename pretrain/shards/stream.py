@@ -13,7 +13,7 @@ from gapsum.runtime.errors import JobFailedError
 from gapsum.runtime.seeds import derive_seeds
 from pretrain.gaps.masking import Gaps, MaskedExample, Masker
 from pretrain.shards.balance import assign_to_ranks, balanced_share, team_ranks
-from pretrain.shards.data_order import DataOrder, StepExamples, Stretch
+from pretrain.shards.data_order import DataOrder, OrderStart, StepExamples, Stretch
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.manifest import Split
 from pretrain.shards.member import Member
@@ -49,6 +49,7 @@ class ExampleStream:
         batch_size: int,
         seed: int,
         last_step: int = 0,
+        start: OrderStart | None = None,
     ) -> None:
         """With no `weights`, the folders are mixed by their example counts. Reads run ahead up to `last_step`."""
         sizes = [folder.count("train") for folder in folders]
@@ -58,7 +59,7 @@ class ExampleStream:
         self._batch_size = batch_size
         self._seed = seed
         self._last_step = last_step
-        self._order = DataOrder(sizes, self._weights, batch_size, seed)
+        self._order = DataOrder(sizes, self._weights, batch_size, seed, start)
         is_remote = any(storage.is_remote(folder.path) for folder in folders)
         self._read_threads = ThreadPoolExecutor(_REMOTE_READ_THREADS) if is_remote else None
         self._lock = threading.Lock()
@@ -102,6 +103,10 @@ class ExampleStream:
         """Return the examples at any positions of a step's batch, with the same masks as the ranks get."""
         reads = self._start_reads("train", self._order.stretches(step, positions))
         return self._masker.apply_gaps(self._choose_gaps(reads, self._mask_seeds(step, positions)))
+
+    def epochs_after(self, step: int) -> float:
+        """Return the examples that these folders have given up to a step, as a multiple of all that they hold."""
+        return sum(self._order.positions_after(step)) / sum(folder.count("train") for folder in self._folders)
 
     def validation_sizes(self, max_examples: int) -> list[int]:
         """Return how many examples each folder gives to a validation: its share by weight, if it has that many."""

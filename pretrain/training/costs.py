@@ -5,6 +5,7 @@ import dataclasses
 from gapsum.io import storage
 from gapsum.model.architecture import Architecture
 from gapsum.model.resolve import resolve_model
+from gapsum.training.branching.origin import origin_run
 from gapsum.training.costs import C4_LENGTHS, PAPER_EMBEDDING_ROWS, Cost, PlannedOutputs, TrainingCost
 from gapsum.training.run import snapshot_folder
 from pretrain.shards.folder import ShardFolder
@@ -18,10 +19,12 @@ _SAMPLED_EXAMPLES = 1000
 
 def pretraining_costs(settings: PretrainSettings, planned: PlannedOutputs) -> list[Cost]:
     """Describe a pretraining run's model and examples. Shards that exist already are sampled for their lengths."""
-    settings = resolve(settings, is_estimate=True).settings
+    origin = origin_run(settings._origin_checkpoint).path if settings._origin_checkpoint else ""
+    plan = resolve(settings, is_estimate=True, planned_origin=planned.runs.get(origin))
+    settings = planned.runs[storage.absolute(settings.out)] = plan.settings
     paths = [storage.absolute(path) for path in settings.shards]
     if all(storage.exists(storage.join(path, "manifest.json")) for path in paths):
-        embedding_rows, source_tokens, target_tokens = _measure_shards(settings, [ShardFolder(path) for path in paths])
+        embedding_rows, source_tokens, target_tokens = _measure_shards(plan.own_share, list(map(ShardFolder, paths)))
         assumption = "Lengths are the means of a sample of the shards, masked as in training."
     else:
         embedding_rows = planned.embedding_rows.get(paths[0], PAPER_EMBEDDING_ROWS)
@@ -43,6 +46,7 @@ def pretraining_costs(settings: PretrainSettings, planned: PlannedOutputs) -> li
         target_tokens=target_tokens,
         assumption=assumption,
         longest_example=settings.input_tokens + settings.target_tokens,
+        start_step=plan.start_step,
     )
     return [cost]
 

@@ -5,21 +5,23 @@
 1. The flag that the user gave, or the value that `--gaps-like` stands for. A run that has begun refuses a flag that
    contradicts what it has stored.
 2. The value that the run has stored, whatever the defaults have become since. `--steps` is not among these,
-   because a run may be extended.
+   because a run may be extended. A branch that has not begun takes its origin's values; see `inheritance.py`.
 3. The default from the table in `presets.py`, with a learning rate that --init can bear.
 """
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from gapsum.commands.settings import flag_of
+from gapsum.commands.settings import flag_of, setting_values
 from gapsum.io import storage
 from gapsum.model.architecture import Architecture
-from gapsum.model.family import architecture_of_size
+from gapsum.model.family import architecture_of_size, load_architecture
 from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError
-from gapsum.training import cool_down
+from gapsum.training.branching.origin import find_origin_run, origin_step
 from gapsum.training.defaults import (
     Preset,
     combine_presets,
@@ -29,11 +31,14 @@ from gapsum.training.defaults import (
     with_defaults,
     with_stored_values,
 )
+from gapsum.training.run import RunFolder
 from pretrain.gaps.phrases import KEY_PHRASE
 from pretrain.shards.folder import ShardFolder
 from pretrain.training.gaps_like import with_gaps_like_summaries
+from pretrain.training.inheritance import inherit, values_of_run
+from pretrain.training.labelled_rows import with_probe_examples
 from pretrain.training.presets import PRESETS
-from pretrain.training.settings import PretrainSettings
+from pretrain.training.settings import PLAIN_DEFAULTS, PretrainSettings
 from tokenizer.stock import StockTokenizer, load_tokenizer
 
 
@@ -49,24 +54,47 @@ class PretrainPlan:
     validate_every: int
     validation_examples: int
 
+    @property
+    def start_step(self) -> int:
+        """Return the number of steps that a branch copies from its origin, or 0."""
+        checkpoint = self.settings._origin_checkpoint
+        return origin_step(checkpoint) if checkpoint else 0
 
-def resolve(settings: PretrainSettings, *, is_estimate: bool = False) -> PretrainPlan:
+    @property
+    def own_share(self) -> PretrainSettings:
+        """Return the settings with only the steps that the run takes itself, for estimates of its epochs."""
+        return dataclasses.replace(self.settings, steps=max(self.settings.steps - self.start_step, 0))
+
+
+def resolve(
+    settings: PretrainSettings, *, is_estimate: bool = False, planned_origin: PretrainSettings | None = None
+) -> PretrainPlan:
     """Return the plan of the run that these settings begin or continue.
 
     An estimate reads neither a stored run nor --init, which an earlier stage may have yet to make, and reads the file
-    of --gaps-like only if it exists.
+    of --gaps-like only if it exists. The estimate of a branch does read its origin, unless `planned_origin` has the
+    resolved settings of the earlier stage that will make it.
     """
+    stored_run, stored = None, setting_values(planned_origin) if planned_origin else {}
+    if not planned_origin and (stored_run := _find_source_run(settings, is_estimate)):
+        stored = values_of_run(stored_run)
+
     if settings.gaps_like and (not is_estimate or storage.exists(settings.gaps_like)):
+        if not is_given(settings.input_tokens):  # The ratio of the gaps depends on it.
+            settings = dataclasses.replace(settings, input_tokens=(PLAIN_DEFAULTS | stored)["input_tokens"])
         settings = with_gaps_like_summaries(settings)
 
-    # What the run has stored counts from here on as if the user had given it.
-    stored_run = None if is_estimate else find_stored_run(settings, "pretrain")
-    if stored_run:
+    # What the run or its origin has stored counts from here on as if the user had given it.
+    if settings._origin_checkpoint:
+        has_begun = stored_run is not None and stored_run.path == storage.absolute(settings.out)
+        settings = inherit(settings, stored, has_begun=has_begun)
+    elif stored_run:
         settings = with_stored_values(settings, stored_run)
 
     # The rows of the table that apply to this run give a default for everything else.
     preset = combine_presets(_preset_rows(settings))
-    defaults = dict(preset.values)
+    defaults: dict[str, Any] = PLAIN_DEFAULTS | dict(preset.values)
+    defaults["gap_marks"] = None  # `gap_marks_of` then follows the objective.
     if is_given(settings.strategy) and not settings.strategy.startswith("ind-"):
         defaults["score_noise"] = 0.0
 
@@ -77,37 +105,38 @@ def resolve(settings: PretrainSettings, *, is_estimate: bool = False) -> Pretrai
         defaults["learning_rate"] = min(defaults["learning_rate"], max_default_learning_rate(settings.init, optimizer))
 
     settings = with_defaults(settings, defaults)
-    if settings.cool_down_from:
-        settings = _ending_after_cool_down(settings, settings.cool_down_from)
 
     validation_examples = settings.validation_examples
     if validation_examples is None:
         validation_examples = min(8 * settings.batch_size, 8192)
+    validate_every = settings.validate_every or min(max(settings.steps // 5, 50), 2000)
     return PretrainPlan(
-        settings=settings,
+        settings=with_probe_examples(settings, validate_every, stored_run),
         warmup_steps=stored_run.derived_values["warmup_steps"] if stored_run else _warmup_steps(settings),
-        validate_every=settings.validate_every or min(max(settings.steps // 5, 50), 2000),
+        validate_every=validate_every,
         validation_examples=validation_examples,
     )
 
 
+def _find_source_run(settings: PretrainSettings, is_estimate: bool) -> RunFolder | None:
+    """Return the run whose stored values these settings take: their own once it has begun, or else their origin."""
+    if not settings._origin_checkpoint:
+        return None if is_estimate else find_stored_run(settings, "pretrain")
+    run = RunFolder(settings.out)
+    return run if run.has_begun and run.command == "pretrain" else find_origin_run(settings, "pretrain")
+
+
 def _preset_rows(settings: PretrainSettings) -> list[Preset]:
     """Return the rows of `PRESETS` that apply to a run. Each overrides those before it."""
-    rows = [PRESETS["all"], PRESETS[settings.preset.removeprefix("modern-")]]
-    if settings.preset.startswith("modern-"):
+    preset = settings.preset if is_given(settings.preset) else PLAIN_DEFAULTS["preset"]
+    rows = [PRESETS["all"], PRESETS[preset.removeprefix("modern-")]]
+    if preset.startswith("modern-"):
         rows.append(PRESETS["modern-*"])
     if settings.lora:
         rows.append(PRESETS["with --lora"])
     if settings.strategy == "none":
         rows.append(PRESETS["with --strategy none"])
     return rows
-
-
-def _ending_after_cool_down(settings: PretrainSettings, cool_down_from: str) -> PretrainSettings:
-    """Return the settings with the cool-down's last step. Snapshots of other steps belong to the run before it."""
-    steps = cool_down.last_step(cool_down_from, settings.cool_down_steps)
-    snapshots = tuple(step for step in settings.snapshots if cool_down.origin_step(cool_down_from) < step <= steps)
-    return dataclasses.replace(settings, steps=steps, snapshots=snapshots)
 
 
 def _warmup_steps(settings: PretrainSettings) -> int:
@@ -119,17 +148,19 @@ def _warmup_steps(settings: PretrainSettings) -> int:
     return min(settings.steps // 10, 2000)
 
 
-def refuse_unused_flags(plan: PretrainPlan) -> None:
-    """Raise for a flag whose value the objective would ignore. A flag that is given its default is accepted."""
+def refuse_unused_flags(plan: PretrainPlan, origin: Mapping[str, Any] | None = None) -> None:
+    """Raise for a flag whose value the objective would ignore, unless that is its default or the `origin` has it."""
     settings = plan.settings
     defaults = combine_presets(_preset_rows(settings)).values
+    values = setting_values(settings)
     is_used = {
         "phrase_words": settings.strategy == KEY_PHRASE,
         "ratio": settings.strategy not in (KEY_PHRASE, "none"),
         "kept_share": settings.strategy != "none",
     }
     for name, used in is_used.items():
-        if not used and getattr(settings, name) != defaults[name]:
+        is_inherited = origin is not None and values[name] == origin[name]
+        if not used and getattr(settings, name) != defaults[name] and not is_inherited:
             raise GapsumError(f"{flag_of(name)} does not apply to --strategy {settings.strategy}. Leave one out.")
 
 
@@ -174,6 +205,12 @@ def plan_architecture(settings: PretrainSettings, shards: ShardFolder) -> Archit
             f"but its tokenizer has {tokenizer.size:,} ids."
         )
     return architecture.with_positions(settings.input_tokens, settings.target_tokens)
+
+
+def stored_architecture(settings: PretrainSettings, run: RunFolder) -> Architecture | None:
+    """Return a run's architecture with positions for these lengths, or None if transformers builds the model."""
+    stored = run.derived_values["architecture"]
+    return load_architecture(stored).with_positions(settings.input_tokens, settings.target_tokens) if stored else None
 
 
 def new_architecture(settings: PretrainSettings, vocab_size: int) -> Architecture:

@@ -1,9 +1,10 @@
 """The task of pretraining: the model learns to write the gap sentences that are masked in its input."""
 
 import dataclasses
+import functools
 import itertools
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -13,24 +14,29 @@ from gapsum.io import storage
 from gapsum.io.models.model_card import name_for_card
 from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.architecture import Architecture
-from gapsum.model.batches.budget import UNLIMITED, MicroBatchBudget
+from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.model.batches.pair import TokenizedPair
 from gapsum.model.family import FAMILIES, STOCK
 from gapsum.model.packed.network import PackedNetwork
 from gapsum.model.resolve import resolve_model
 from gapsum.model.search.beams import beam_search
-from gapsum.model.search.decoding import Decoding
 from gapsum.model.spec import Network
+from gapsum.runtime.progress import say
 from gapsum.training.distributed.world import World
 from gapsum.training.optim.schedules import InverseSqrtSchedule
 from gapsum.training.task import LossTerm, ParameterGroup, RankBatch, Task, ValidationResult, sum_losses_over_ranks
 from pretrain.gaps.masking import GAP_PARTS, MaskedExample
+from pretrain.shards.data_order import OrderStart
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.stream import ExampleStream
+from pretrain.training.asking import describe_gap_marks, save_gap_marks
+from pretrain.training.labelled_rows import read_probe_rows
 from pretrain.training.objective import masker_of, warn_of_waste
 from pretrain.training.plan import PretrainPlan
+from pretrain.training.probe import Probe, greedy_decoding
 from tokenizer.ids import EOS, PAD
-from tokenizer.stock import load_tokenizer
+from tokenizer.model_tokenizer import ModelTokenizer, TransformersTokenizer, load_model_tokenizer
+from tokenizer.stock import StockTokenizer, load_tokenizer
 
 # Each validation logs this many of the model's outputs, of at most this many tokens.
 _SAMPLES, _SAMPLE_TOKENS = 2, 48
@@ -40,17 +46,25 @@ _GENERATION_CONFIG = "generation_config.json"
 class PretrainTask(Task):
     """Trains an encoder-decoder on masked examples from shards. `architecture` is None if transformers builds it."""
 
-    def __init__(self, plan: PretrainPlan, folders: Sequence[ShardFolder], architecture: Architecture | None) -> None:
+    def __init__(
+        self,
+        plan: PretrainPlan,
+        folders: Sequence[ShardFolder],
+        architecture: Architecture | None,
+        order_start: OrderStart | None = None,
+    ) -> None:
         settings = plan.settings
         self._plan, self._settings, self._folders, self._architecture = plan, settings, folders, architecture
         self._has_gaps = settings.strategy != "none"
         self._has_checked_for_waste = False
+        self._probe: Probe | None = None
 
         self._tokenizer = load_tokenizer(folders[0].tokenizer_folder, folders[0].language)
         masker = masker_of(settings, self._tokenizer)
-        self._end_token = masker.marks.target.after[0]
+        self._marks = masker.marks
+        self._gap_marks_note = describe_gap_marks(settings, masker.marks)
         self._stream = ExampleStream(
-            folders, settings.weights, masker, settings.batch_size, settings.seed, settings.steps
+            folders, settings.weights, masker, settings.batch_size, settings.seed, settings.steps, order_start
         )
         self._example_count = sum(folder.count("train") for folder in folders)
         self._corpus_names = _distinct_names(folders)
@@ -64,6 +78,30 @@ class PretrainTask(Task):
         self.validate_every, self.snapshots = plan.validate_every, settings.snapshots
         if self._has_gaps and settings.kept_share:  # The loss of each kind of gap is logged too.
             self.terms += tuple(LossTerm(name, weight=0) for name in GAP_PARTS)
+
+    # Set-up
+
+    def prepare(self, world: World, stop_requested: Callable[[], bool]) -> None:
+        """Read the rows of `--probe`, and tokenize this rank's share of them."""
+        if self._settings.probe is None:
+            return
+        rows = world.run_on_first_rank(lambda: read_probe_rows(self._settings))
+        tokenizer = world.run_on_all_ranks(self._load_model_tokenizer)
+        language = self._folders[0].language
+        self._probe = Probe(rows, self._settings, self._spec, tokenizer, self._marks, language, world)
+
+    def _load_model_tokenizer(self) -> ModelTokenizer:
+        """Return the shards' vocabulary as `summarize` uses it."""
+        shards = self._folders[0]
+        vocabulary = resolve_model(shards.tokenizer_folder)
+        if isinstance(self._tokenizer, StockTokenizer):
+            return TransformersTokenizer(vocabulary.folder, shards.language)
+        return load_model_tokenizer(vocabulary)
+
+    def introduce(self) -> None:
+        """Say what the probe scores."""
+        if self._probe:
+            say(self._probe.describe())
 
     # Restore
 
@@ -88,17 +126,17 @@ class PretrainTask(Task):
         examples = self._stream.rank_batch(step, world.rank, world.size)
         if world.is_first_rank and examples and not self._has_checked_for_waste:
             self._has_checked_for_waste = True
-            warn_of_waste(self._settings, self._folders, examples)
-        return self._make_batch(examples, budget)
+            warn_of_waste(self._plan.own_share, self._folders, examples)
+        return self._make_batch(examples, budget, loss_parts=len(self.terms) - 1)
 
-    def _make_batch(self, examples: Sequence[MaskedExample], budget: MicroBatchBudget) -> RankBatch:
+    def _make_batch(self, examples: Sequence[MaskedExample], budget: MicroBatchBudget, loss_parts: int) -> RankBatch:
         pairs = [example.pair for example in examples]
         predictions = sum(len(pair.masked_labels) for pair in pairs)
         if self._has_gaps:
             predictions += sum(len(pair.target) for pair in pairs)
         # Each target token has the number of the term that logs it. The 0 lets an empty batch be concatenated.
         part_numbers = np.concatenate([[0], *(pair.parts for pair in pairs)])
-        tokens_by_part = [int((part_numbers == part).sum()) for part in range(1, len(self.terms))]
+        tokens_by_part = [int((part_numbers == part).sum()) for part in range(1, loss_parts + 1)]
         return RankBatch(
             micro_batches=self._spec.micro_batches(pairs, budget),
             flops=sum(map(self._training_flops, pairs)),
@@ -119,12 +157,13 @@ class PretrainTask(Task):
         return encoder.training_flops(len(pair.source), 0) + of_masked_words
 
     def data_progress(self, step: int) -> dict[str, float]:
-        return {"epoch": round(step * self._settings.batch_size / self._example_count, 6)}
+        return {"epoch": round(self._stream.epochs_after(step), 6)}
 
     # Validate
 
     def validate(self, model: nn.Module, world: World, budget: MicroBatchBudget) -> ValidationResult:
-        """Return the loss of each term, and with several shard folders also the loss on each of them."""
+        """Return the loss in all, on each kind of gap and on each of several shard folders, and the probe's scores."""
+        assert isinstance(model, Network)
         sizes = self._stream.validation_sizes(self._plan.validation_examples)
         bounds = [0, *itertools.accumulate(sizes)]
         by_corpus = [
@@ -132,39 +171,54 @@ class PretrainTask(Task):
             for start, stop in itertools.pairwise(bounds)
         ]
         loss_sums, divisors = torch.stack(by_corpus).sum(0).tolist()
-        names = ["validation_loss", *(f"validation_loss_{term.name}" for term in self.terms[1:])]
+        names = ["validation_loss", *(f"validation_loss_{part}" for part in self._validated_parts)]
         totals = list(zip(names, loss_sums, divisors, strict=True))
         if len(by_corpus) > 1:
             for name, (corpus_sums, corpus_divisors) in zip(self._corpus_names, by_corpus, strict=True):
                 totals.append((f"validation_loss/{name}", corpus_sums[0].item(), corpus_divisors[0].item()))
         scores = {name: loss_sum / divisor for name, loss_sum, divisor in totals if divisor}
+        if self._probe:
+            scores |= self._probe.score(model, budget)
 
         shows_samples = world.is_first_rank and self._plan.validation_examples > 0 and self._has_gaps
         samples = world.run_on_all_ranks(lambda: self._write_samples(model, bounds[-1]) if shows_samples else [])
         return ValidationResult(scores, samples)
 
+    @property
+    def _validated_parts(self) -> Sequence[str]:
+        """Return the kinds of gap whose loss validation reports. It does so under any kept share, to compare runs."""
+        return GAP_PARTS if self._has_gaps else ()
+
     def _sum_validation_losses(
-        self, model: nn.Module, world: World, budget: MicroBatchBudget, indexes: range
+        self, model: Network, world: World, budget: MicroBatchBudget, indexes: range
     ) -> torch.Tensor:
         """Return the loss sums and their divisors over these validation examples, which the ranks share."""
         share = world.share(len(indexes))
         rank_indexes = indexes[share.start : share.stop]
         examples = world.run_on_all_ranks(lambda: self._stream.validation(self._plan.validation_examples, rank_indexes))
-        return sum_losses_over_ranks(model, self._make_batch(examples, budget), world)
+        training_parts, model.loss_parts = model.loss_parts, len(self._validated_parts)
+        sums = sum_losses_over_ranks(model, self._make_batch(examples, budget, model.loss_parts), world)
+        model.loss_parts = training_parts
+        return sums
 
-    def _write_samples(self, model: nn.Module, validation_count: int) -> list[dict[str, str]]:
-        """Return a few inputs with their targets and the model's greedy outputs, for the log."""
-        assert isinstance(model, Network)
+    @functools.cached_property
+    def _sample_stream(self) -> ExampleStream:
+        """Return a stream whose gaps all leave the input, since a kept gap shows only that the model can copy."""
+        settings = self._settings
+        if settings.kept_share in (0, 1):  # With 1 the model has never seen a removed gap.
+            return self._stream
+        masker = masker_of(dataclasses.replace(settings, kept_share=0.0), self._tokenizer)
+        return ExampleStream(self._folders, settings.weights, masker, settings.batch_size, settings.seed)
+
+    def _write_samples(self, model: Network, validation_count: int) -> list[dict[str, str]]:
+        """Return a few inputs with their removed gaps and the model's greedy outputs, for the log."""
+        stream = self._sample_stream
         if validation_count:
-            examples = self._stream.validation(self._plan.validation_examples, range(min(_SAMPLES, validation_count)))
+            examples = stream.validation(self._plan.validation_examples, range(min(_SAMPLES, validation_count)))
         else:
-            examples = self._stream.training(1, range(min(_SAMPLES, self._settings.batch_size)))
+            examples = stream.training(1, range(min(_SAMPLES, self._settings.batch_size)))
         pairs = [example.pair for example in examples]
-        greedy = Decoding(
-            start_token=int(self._spec.micro_batches(pairs, UNLIMITED)[0].target.tokens[0]),
-            end_tokens=(self._end_token,),
-            target_tokens=min(_SAMPLE_TOKENS, self._settings.target_tokens),
-        )
+        greedy = greedy_decoding(self._spec, self._marks, pairs[0], min(_SAMPLE_TOKENS, self._settings.target_tokens))
         outputs = beam_search(model.steps([pair.source for pair in pairs]), len(pairs), greedy)
         decode = self._tokenizer.decode
         return [
@@ -185,7 +239,7 @@ class PretrainTask(Task):
         return {
             "Data": f"{self._example_count:,} unlabelled examples in the shards {corpora}, with {objective}.",
             "Use": "It has learnt to fill gaps, and was not scored. Give it to `gapsum finetune --init`, or open it "
-            "with transformers' `AutoModelForSeq2SeqLM` and `AutoTokenizer`.",
+            "with transformers' `AutoModelForSeq2SeqLM` and `AutoTokenizer`." + self._gap_marks_note,
         }
 
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
@@ -204,6 +258,7 @@ class PretrainTask(Task):
             inherited = storage.join(resolve_model(str(self._settings.init)).folder, _GENERATION_CONFIG)
             if storage.exists(inherited):
                 storage.copy_file(inherited, storage.join(folder, _GENERATION_CONFIG))
+        save_gap_marks(self._settings, folder)
         self._spec.save(folder, weights)
 
 

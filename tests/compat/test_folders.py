@@ -15,11 +15,13 @@ from cluster import StatusSettings, status
 from cluster.jobs.stage import Stage
 from cluster.jobs.submission import Submission
 from cluster.ray_jobs.folder import JobFolder
-from finetune import HumanScoreSettings, human_score
+from finetune import HumanScoreSettings, Summarizer, human_score
+from finetune.models.decoding import read_decoding
 from gapsum.cli import main
 from gapsum.doctor.report import DoctorReport
 from gapsum.io import formats
 from gapsum.model.resolve import resolve_model
+from gapsum.runtime.errors import GapsumError
 from gapsum.training.run import RunFolder
 from pretrain import ShardFolder
 from pretrain.corpora.overlap import held_out_texts
@@ -418,3 +420,20 @@ def test_a_report_of_the_doctor_gives_its_rates_to_a_plan(expected, capsys):
     assert picked(now, then) == then
     succeed(["plan", "--doctor=doctor.json", "--", *expected["commands"]["queued"].split(), "--out=planned"])
     assert f"{then['speed']['flops_per_second'] / 1e12:.3g}" in capsys.readouterr().out
+
+
+def test_a_pretraining_run_from_before_gap_marks_saves_its_model_without_them(expected):
+    succeed(command(expected, "half-pretrained", "--processes=1"))
+    assert read_decoding(resolve_model("half-pretrained")).gap_marks == 0
+
+
+@pytest.mark.parametrize("folder", ["half-pretrained", "tuned", "half-sweep"])
+def test_gap_marks_cannot_join_work_that_began_without_them(expected, folder, capsys):
+    assert main(command(expected, folder, "--gap-marks=1")) == 2
+    assert "gap_marks" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("model", ["extractor", "abstractor"])
+def test_a_bertsum_takes_no_gap_marks(expected, model):
+    with pytest.raises(GapsumError, match="--gap-marks does not apply"):
+        Summarizer(model, gap_marks=1)

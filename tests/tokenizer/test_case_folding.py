@@ -6,10 +6,10 @@ import pytest
 from shards import make_shards
 from transformers import AutoTokenizer
 
-from finetune.models.tokenization import load_model_tokenizer
 from gapsum.cli import main
 from gapsum.model.resolve import resolve_model
 from tokenizer import Tokenizer
+from tokenizer.model_tokenizer import load_model_tokenizer
 
 TEXT = "Bako met NATO's chief.\nThe iPhone, he said, is in Paris."
 

@@ -5,7 +5,6 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from finetune.data.catalog import short_name
 from finetune.display.tables import format_csv
 from finetune.evaluation.files import read_predictions
 from finetune.evaluation.human.key import (
@@ -23,6 +22,7 @@ from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage
 from gapsum.io.folder import require_unused_folder
+from gapsum.labelled.catalog import short_name
 from gapsum.records import encoding_setting, format_location, read_records
 from gapsum.runtime.batching import group_by
 from gapsum.runtime.credentials import redact

@@ -12,12 +12,12 @@ from finetune.models.bertsum.tokenization import BertsumTokenizer
 from finetune.models.generation import read_ahead
 from finetune.models.long_documents import choose_sentences
 from finetune.models.summary import Summary, share_of_document
-from finetune.models.tokenization import EncodedText
 from gapsum.model.batches.packing import PackedBatch, padded_groups
 from gapsum.model.batches.pair import TokenizedPair
 from gapsum.model.device import decoding_mode
 from gapsum.model.search.decoding import Decoding
 from gapsum.text.words import words
+from tokenizer.model_tokenizer import EncodedText
 
 _TOKENS_PER_BATCH = {"cpu": 2048, "cuda": 32_768}
 

@@ -5,7 +5,7 @@ Their learning rates, batches and steps are in `finetune/training/presets.py`.
 
 from typing import Any, Literal
 
-from finetune.data.catalog import KnownDataset
+from gapsum.labelled.catalog import KnownDataset
 
 SystemName = Literal["seq2seq", "bertsum-ext", "bertsum-abs", "bertsum-ext-abs", "transformer-ext", "transformer-abs"]
 

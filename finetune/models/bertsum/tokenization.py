@@ -4,10 +4,11 @@ import functools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 
-from finetune.models.spelling import detokenize_word_pieces, replace_surrogates, restore_unknown_characters
-from finetune.models.tokenization import EncodedText, TransformersTokenizer
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.sentences import split_sentences
+from tokenizer.model_tokenizer import EncodedText, TransformersTokenizer
+from tokenizer.special_tokens import PretrainingTokens
+from tokenizer.spelling import detokenize_word_pieces, replace_surrogates, restore_unknown_characters
 
 # For speed, an overlong sentence is cut to this many characters for each token of the limit before it is tokenized.
 _MAX_CHARACTERS_PER_TOKEN = 32
@@ -43,6 +44,9 @@ class BertsumTokenizer(TransformersTokenizer):
     def encode_source(self, text: str, limit: int, prefix: str = "") -> EncodedText:
         """Encode a document for the encoder, truncated to `limit` tokens."""
         return self.encode_sentences(self.sentences(prefix + text), limit)
+
+    def _pretraining_tokens(self, prefix: str) -> PretrainingTokens:
+        raise GapsumError("A BERTSUM has no gap marks. Set gap_marks to 0 in its decoding.json.")
 
     def encode_sentences(self, sentences: Iterable[str], limit: int) -> EncodedText:
         """Encode sentences for the encoder, truncated to `limit` tokens. No sentences give one empty sentence."""

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from finetune.models.long_documents import select_text
-from finetune.models.spelling import replace_surrogates
 from finetune.models.summary import Summary, share_of_document
 from finetune.summarizing.backends.base import Backend, refuse_other_flags
 from finetune.summarizing.backends.prompting import chat_messages, summary_from_answer, unclosed_reasoning_marks
@@ -14,6 +13,7 @@ from gapsum.model.device import resolve_device
 from gapsum.model.resolve import Model
 from gapsum.runtime.batching import batches_of_at_least
 from gapsum.runtime.errors import GapsumError
+from tokenizer.spelling import replace_surrogates
 
 _DEFAULT_PROMPT_TOKENS = 4096
 _DEFAULT_ANSWER_TOKENS = 256

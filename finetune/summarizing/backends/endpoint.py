@@ -8,8 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from finetune.data.rows import PROBLEM_FIELD
-from finetune.models.spelling import replace_surrogates
 from finetune.models.summary import Summary
 from finetune.summarizing.backends.base import ASK_AGAIN, Backend, refuse_other_flags
 from finetune.summarizing.backends.completions import Completion, correct_status, error_message
@@ -17,9 +15,11 @@ from finetune.summarizing.backends.prompting import CUT_OFF_PROBLEM, chat_messag
 from finetune.summarizing.settings import ModelSettings
 from gapsum.io import storage
 from gapsum.io.folder import FILE_JOB_RECORD, file_job_folder, require_same_settings
+from gapsum.labelled.rows import PROBLEM_FIELD
 from gapsum.model.resolve import ENDPOINT_PREFIX, Model
 from gapsum.runtime.batching import batches_of_at_least
 from gapsum.runtime.errors import GapsumError, JobFailedError, require_extra
+from tokenizer.spelling import replace_surrogates
 
 CONCURRENT_REQUESTS = 8
 _RETRIES = 8

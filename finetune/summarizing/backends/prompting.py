@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable
 
-from finetune.data.rows import PROBLEM_FIELD
-from finetune.models.spelling import replace_surrogates
 from finetune.models.summary import Summary, one_sentence_per_line
 from finetune.summarizing.settings import DEFAULT_PROMPT, ModelSettings
+from gapsum.labelled.rows import PROBLEM_FIELD
+from tokenizer.spelling import replace_surrogates
 
 # These two are values of a row's `problem`.
 CUT_OFF_PROBLEM = "the answer was cut off"

@@ -18,7 +18,6 @@ from finetune.models.decoding import (
     warn_of_ignored_settings,
 )
 from finetune.models.summary import Summary
-from finetune.models.tokenization import ModelTokenizer, load_model_tokenizer
 from finetune.summarizing.backends.base import Backend, refuse_flag
 from finetune.summarizing.reranking import rerank_by_consensus, rerank_by_support
 from finetune.summarizing.settings import DEFAULT_CHOICE, ModelSettings
@@ -27,6 +26,7 @@ from gapsum.model.resolve import Model
 from gapsum.model.search.decoding import Decoding
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, warn
+from tokenizer.model_tokenizer import ModelTokenizer, load_model_tokenizer
 
 
 class Seq2SeqBackend(Backend):
@@ -70,6 +70,7 @@ class Seq2SeqBackend(Backend):
         model = self.model
         self._device = resolve_device("cpu" if self.cpu_fallback_warning else settings.device)
         self._tokenizer = self._load_tokenizer()
+        self._tokenizer.require_usable_gap_marks(self._decoding)
         self._language_tokens = self._tokenizer.language_tokens(model.model_type) if settings.language else {}
         self._load_weights(self._decoding.encoder_positions, self._decoding.target_tokens)
         if settings.choose == "support":
@@ -183,7 +184,8 @@ class BertsumAbstractorBackend(Seq2SeqBackend):
     _tokenizer: BertsumTokenizer
 
     def _resolve_decoding(self, settings: ModelSettings) -> Decoding:
-        refuse_flag(settings, "chunk_tokens", "a BERTSUM")
+        for name in ("chunk_tokens", "gap_marks"):
+            refuse_flag(settings, name, "a BERTSUM")
         return super()._resolve_decoding(settings)
 
     def _load_tokenizer(self) -> BertsumTokenizer:

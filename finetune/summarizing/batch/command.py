@@ -6,17 +6,18 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from finetune.data.catalog import find_known_dataset
 from finetune.data.dataset import fetch_dataset
 from finetune.evaluation.support.settings import DEFAULT_CHECKER
 from finetune.summarizing.batch.job import SummariesJob, summaries_progress
-from finetune.summarizing.batch.output import SummariesFile
+from finetune.summarizing.batch.output import SummariesFile, read_job_record
 from finetune.summarizing.batch.rows import Row, open_rows, with_summary
 from finetune.summarizing.batch.settings import SummarizeSettings
 from finetune.summarizing.settings import DEFAULT_CHOICE
-from finetune.summarizing.summarizer import SummaryWarnings, create_backend
+from finetune.summarizing.summarizer import SummaryWarnings, backend_for_checks, create_backend
 from gapsum.commands.command import Command
 from gapsum.io.folder import file_job_folder, require_same_settings
+from gapsum.labelled.catalog import find_known_dataset
+from gapsum.model.checkpoints.copies import copy_or_original, forget_copies, keep_copy, needs_copy
 from gapsum.records import Rejected, find_files, is_pipe
 from gapsum.runtime.batching import batches_on_arrival
 from gapsum.runtime.output import print_json_lines
@@ -34,6 +35,8 @@ def summarize(settings: SummarizeSettings) -> Iterator[dict[str, Any]]:
         return _stream_rows(resolve_defaults(settings))
     rows = open_rows(settings)
     settings = resolve_defaults(settings)
+    _copy_checkpoint(settings)
+    settings = _with_copy_of_model(settings)
     job = SummariesJob(settings, create_backend(settings))
     job.run(rows)
     return job.output.stored_rows()
@@ -64,6 +67,31 @@ def _stored_settings(out: str) -> dict[str, Any]:
     """Return the settings of the job that writes `out`, if it has stored any row."""
     output = SummariesFile(out, {})
     return output.stored_settings if output.is_continued else {}
+
+
+def _starting_models(settings: SummarizeSettings) -> list[str]:
+    """Return MODEL if it has files, and the job has stored no row of it yet."""
+    is_new_job = settings.out and not _stored_settings(settings.out)
+    return [settings.model] if is_new_job and not settings._resolve_model().is_endpoint else []
+
+
+def _copy_checkpoint(settings: SummarizeSettings) -> None:
+    """Give a new job its own copy of a checkpoint's model, so that all its rows come from the same step."""
+    out = str(settings.out)
+    for model in _starting_models(settings):
+        earlier_job = read_job_record(out)
+        if earlier_job and earlier_job["rows"]:  # The user has removed that job's output, to begin anew.
+            forget_copies(file_job_folder(out))
+        if needs_copy(model, file_job_folder(out)):
+            backend_for_checks(settings)  # Nothing is copied for a job that cannot work.
+        keep_copy(model, file_job_folder(out))
+
+
+def _with_copy_of_model(settings: SummarizeSettings) -> SummarizeSettings:
+    """Return the settings with the job's copy in place of MODEL, if it has one."""
+    if settings.out is None or settings._resolve_model().is_endpoint:
+        return settings
+    return dataclasses.replace(settings, model=copy_or_original(settings.model, file_job_folder(settings.out)))
 
 
 def _stream_rows(settings: SummarizeSettings) -> Iterator[Row]:
@@ -100,8 +128,8 @@ def _check(settings: SummarizeSettings) -> None:
     for path in settings._inputs:
         if find_known_dataset(path) is None:
             find_files([path])
-    settings = resolve_defaults(settings)
-    backend = create_backend(settings)
+    settings = _with_copy_of_model(resolve_defaults(settings))
+    backend = backend_for_checks(settings)
     if settings.out:
         SummariesJob(settings, backend)  # The constructor checks `--out`.
 
@@ -129,6 +157,7 @@ COMMAND = Command(
     _run,
     check=_check,
     fetch=_fetch,
+    starting_models=_starting_models,
     kind=lambda settings: "ray" if settings.out else "model",
     workers_take_gpus=True,
     progress=summaries_progress,

@@ -9,10 +9,10 @@ from typing import IO
 
 import orjson
 
-from finetune.data.rows import PROBLEM_FIELD
 from finetune.summarizing.backends.base import ASK_AGAIN
 from finetune.summarizing.batch.output import SummariesFile
 from finetune.summarizing.batch.rows import Row
+from gapsum.labelled.rows import PROBLEM_FIELD
 from gapsum.runtime.credentials import has_credentials, redact
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import json_line

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from finetune.data.documents import InputExample, scan_documents
-from finetune.data.rows import PROBLEM_FIELD
 from finetune.evaluation.rows import build_output_row
 from finetune.models.summary import CANDIDATES, HIT_LENGTH_LIMIT, SHARE_READ, Summary
 from finetune.summarizing.backends.base import ASK_AGAIN
 from finetune.summarizing.batch.settings import SummarizeSettings
+from gapsum.labelled.rows import PROBLEM_FIELD
 from gapsum.records import Rejected, fold_name, format_columns, is_pipe
 from gapsum.runtime.errors import GapsumError
 

@@ -7,7 +7,7 @@ import socket
 
 from cluster.ray_data.session import ray_session, shielded_from_sigterm
 from finetune.summarizing.serving.settings import ServeSettings
-from finetune.summarizing.summarizer import create_backend
+from finetune.summarizing.summarizer import backend_for_checks, create_backend
 from gapsum.commands.command import Command
 from gapsum.runtime.errors import GapsumError, require_extra
 from gapsum.runtime.machine import usable_cpus
@@ -27,7 +27,9 @@ def _serve(settings: ServeSettings) -> None:
     names_one_gpu = settings.device is not None and ":" in settings.device
     gpus = 0 if names_one_gpu else backend.local_gpus()
     replica_count = max(gpus, 1) if settings.replicas is None else settings.replicas
-    settings = dataclasses.replace(settings, model=backend.model.canonical_name, replicas=replica_count)
+    # A replica that starts later, or starts again, must not depend on a checkpoint that its run may have removed.
+    model = backend.model.written_folder or backend.model.canonical_name
+    settings = dataclasses.replace(settings, model=model, replicas=replica_count)
     # A core is left to Ray and HTTP. One thread that must share its core holds up all others at every matmul.
     threads = max((usable_cpus() - 1) // replica_count, 1)
     with contextlib.ExitStack() as stack:
@@ -60,7 +62,7 @@ def _listen(settings: ServeSettings) -> socket.socket:
 COMMAND = Command(
     ServeSettings,
     _serve,
-    check=create_backend,
+    check=backend_for_checks,
     fetch=ServeSettings._fetch_models,
     kind="model",
 )

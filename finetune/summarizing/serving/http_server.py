@@ -13,10 +13,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from finetune.data.rows import PROBLEM_FIELD
 from finetune.models.summary import HIT_LENGTH_LIMIT, SHARE_READ, Summary
 from finetune.summarizing.serving.replicas import NO_REPLICA, Replicas, UnavailableError
 from finetune.summarizing.serving.settings import ServeSettings
+from gapsum.labelled.rows import PROBLEM_FIELD
 from gapsum.runtime.errors import GapsumError
 
 _METHOD_BY_PATH = {"/summarize": "POST", "/health": "GET"}

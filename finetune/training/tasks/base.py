@@ -9,12 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from torch import nn
 
 from finetune.data.dataset import LabelledExample
-from finetune.evaluation.command import rouge_f1
 from finetune.evaluation.scoring import ScoringRules
 from finetune.evaluation.support.checker import Checker
 from finetune.models.decoding import describe_decoding
 from finetune.models.model_card import USAGE_TITLE
-from finetune.models.spelling import UNKNOWN_MARK
 from finetune.models.summary import Summary
 from finetune.training.parts import DistributedParts
 from finetune.training.plan import RunPlan
@@ -27,10 +25,12 @@ from gapsum.model.batches.budget import UNLIMITED, MicroBatchBudget
 from gapsum.model.resolve import ModelKind
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, warn
+from gapsum.text.rouge import rouge_f1
 from gapsum.training.distributed.world import World
 from gapsum.training.optim.schedules import InverseSqrtSchedule
 from gapsum.training.run import RunFolder
 from gapsum.training.task import ParameterGroup, RankBatch, Task, ValidationResult, sum_losses_over_ranks
+from tokenizer.spelling import UNKNOWN_MARK
 
 # --select-by rouge takes the mean of these.
 _SELECTING_SCORES = ("rouge1", "rouge2", "rougeL")

@@ -16,7 +16,6 @@ import orjson
 import torch
 
 from finetune.data.dataset import LabelledExample
-from finetune.evaluation.command import rouge_f1
 from finetune.evaluation.support.checker import Checker
 from finetune.models.generation import generate_summaries
 from finetune.models.summary import CANDIDATES
@@ -31,6 +30,7 @@ from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.model.losses.brio import BrioLoss, RankedExample
 from gapsum.model.spec import Network
 from gapsum.runtime.progress import say
+from gapsum.text.rouge import rouge_f1
 from gapsum.training.distributed.world import World
 from gapsum.training.resume import require_same_start_model, start_fingerprint
 from gapsum.training.run import RunFolder
@@ -107,7 +107,10 @@ class CalibrationTask(Seq2SeqTask):
         """Return the name of the candidates' folder, which is a hash of everything that decides them."""
         settings = self.settings
         assert self._search is not None
-        model = start_fingerprint(settings.init), self.start.dump()["decoding"]
+        decoding = self.start.dump()["decoding"]
+        if not self.decoding.gap_marks:  # Stored candidates are found by this hash, which names only marks in use.
+            del decoding["gap_marks"]
+        model = start_fingerprint(settings.init), decoding
         checker = None if settings.rank_by == "rouge" else self.plan.checker
         search = dataclasses.astuple(self._search)
         return self.splits.key_of_training(model, search, settings.rank_by, settings.rouge_mix, checker)
@@ -179,7 +182,7 @@ class CalibrationTask(Seq2SeqTask):
         counts = {"tokens": 0, "cut_inputs": 0, "cut_targets": 0}
         for index, example in zip(indexes, self.splits.examples("train", indexes), strict=True):
             candidates: RankedCandidates = orjson.loads(zlib.decompress(self._compressed_candidates[index]))
-            source = tokenizer.encode_source(example.document, decoding.input_tokens, decoding.prefix)
+            source = tokenizer.encode_document(example.document, decoding)
             reference = tokenizer.encode_target(example.references[0], decoding.target_tokens)
             # The model has learnt to separate sentences as the references do.
             separator = "\n" if "\n" in example.references[0].strip() else " "

@@ -15,7 +15,6 @@ from finetune.models.generation_config import config_with_decoding
 from finetune.models.long_documents import LongDocuments
 from finetune.models.model_card import transformers_usage_section
 from finetune.models.summary import Summary
-from finetune.models.tokenization import ModelTokenizer, load_model_tokenizer
 from finetune.training.plan import RunPlan
 from finetune.training.splits import Splits
 from finetune.training.start import ModelStart
@@ -30,6 +29,7 @@ from gapsum.model.search.decoding import Decoding
 from gapsum.model.spec import Network
 from gapsum.training.run import RunFolder
 from gapsum.training.task import RankBatch
+from tokenizer.model_tokenizer import ModelTokenizer, load_model_tokenizer
 
 
 class GenerativeTask(FinetuneTask):
@@ -48,9 +48,7 @@ class GenerativeTask(FinetuneTask):
     def make_batch(self, examples: Sequence[LabelledExample], budget: MicroBatchBudget) -> RankBatch:
         """Tokenize each document and its first reference. The loss is divided by the number of target tokens."""
         tokenizer, decoding = self.tokenizer, self.decoding
-        sources = [
-            tokenizer.encode_source(example.document, decoding.input_tokens, decoding.prefix) for example in examples
-        ]
+        sources = [tokenizer.encode_document(example.document, decoding) for example in examples]
         targets = [tokenizer.encode_target(example.references[0], decoding.target_tokens) for example in examples]
         pairs = [
             TokenizedPair(np.array(source.ids), np.array(target.ids))
@@ -124,7 +122,7 @@ class Seq2SeqTask(GenerativeTask):
         return of_first_chunk + further_chunks * self.spec.training_flops(chunking.tokens, 0)
 
     def usage_section(self) -> str:
-        return transformers_usage_section(self._saved_decoding())
+        return transformers_usage_section(self._saved_decoding(), self.tokenizer)
 
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
         """Write the tokenizer, the decoding settings and the weights, as a folder that transformers loads."""

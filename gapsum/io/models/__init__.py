@@ -1,1 +1,1 @@
-"""Handles the files of a model without torch: finds and fetches them, hashes them, and writes the model card."""
+"""Handles the files of a model without torch: finds, fetches and hashes them, reads checkpoints, writes the card."""

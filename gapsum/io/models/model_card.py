@@ -27,11 +27,11 @@ def render_card(sections: Mapping[str, str], library: str = "transformers", base
 def name_for_card(name: str) -> str:
     """Return a name as inline code, so that Markdown leaves it alone.
 
-    Only the last part of a path is shown, since a card is meant to be published.
+    Only the last part of a path is shown, and of a checkpoint also its run, since a card is meant to be published.
     """
     if name.startswith("/") or storage.is_remote(name):
         path = name.partition("?")[0].removesuffix("/model")
-        name = path.rpartition("/")[2]
+        name = path.replace("/checkpoints/step-", "-step-").rpartition("/")[2]
     one_line = " ".join(name.replace("`", "'").split())
     return f"`{one_line}`"
 

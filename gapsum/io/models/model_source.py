@@ -101,17 +101,10 @@ def saved_model_folder(source: str) -> str:
 
 
 def require_newest(source: str) -> None:
-    """Raise if `source` is a run that has trained on since it saved its model."""
+    """Raise if `source` is a finished run that did not save the model of its last training."""
     run = _run_config(source)
-    if not run:
+    if run.get("finished_steps") is None:  # Work that begins from an unfinished run takes its newest checkpoint.
         return
-    if run.get("finished_steps") is None:
-        raise MissingInputError(
-            f"The run {source} has not finished since it was extended, so {saved_model_folder(source)} is older than "
-            "its training. Run its command again to finish it, with --steps 0 to finish where it stopped. "
-            "Or name that folder to use the older weights.",
-            source,
-        )
     saved_last_weights = run.get("exported", True) or run["settings"].get("lora")  # An adapter is always saved.
     if not saved_last_weights:
         raise GapsumError(

@@ -65,5 +65,6 @@ class ModernSpec(PackedSpec):
     def save(self, folder: str, weights: Mapping[str, StoredTensor]) -> None:
         """Write a checkpoint's weights as a model that transformers loads."""
         renamed = {self.transformers_name(name): tensor for name, tensor in weights.items()}
-        renamed[_ENCODER_EMBEDDING] = renamed[_DECODER_EMBEDDING]
+        if renamed:
+            renamed[_ENCODER_EMBEDDING] = renamed[_DECODER_EMBEDDING]
         save_model(folder, renamed, self.architecture.to_config(self.dropout))

@@ -10,6 +10,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+# A model's folder has its options in this file.
+DECODING_FILE = "decoding.json"
+# If that file has this key set to true, the options that it leaves out come from the model's transformers files.
+PARTIAL_KEY = "partial"
+
 
 def _option(
     default: Any,
@@ -63,6 +68,8 @@ class Decoding:
 
     # The text that is put before each document.
     prefix: str = _option("")
+    # How many gap marks stand between the prefix and the document, as if its first sentences had been removed.
+    gap_marks: int = _option(0)
     repetition_penalty: float = _option(1.0, transformers_key="repetition_penalty")
     # Sequences of tokens that are never generated.
     banned: tuple[tuple[int, ...], ...] = _option((), transformers_key="bad_words_ids")

@@ -89,7 +89,7 @@ class StockSpec(ModelSpec):
     def save(self, folder: str, weights: Mapping[str, StoredTensor]) -> None:
         """Write a checkpoint's weights as a model that transformers loads."""
         renamed = {self.transformers_name(name): tensor for name, tensor in weights.items()}
-        if is_unscaled_t5(self._saved_config) and "lm_head.weight" not in renamed:
+        if renamed and is_unscaled_t5(self._saved_config) and "lm_head.weight" not in renamed:
             # Such a T5 is saved as untied, so transformers 4 would fill a missing head with random numbers.
             renamed["lm_head.weight"] = renamed["shared.weight"]
         save_model(folder, renamed, self._saved_config)

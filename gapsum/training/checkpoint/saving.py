@@ -18,12 +18,7 @@ import torch
 from torch import Tensor
 
 from gapsum.io import formats, storage
-from gapsum.io.tensor_file import StoredTensor, encode_header, group_adjacent, join_adjacent, read_flat
-from gapsum.model.weights import persistent_buffers
-from gapsum.runtime.errors import DivergedError, GapsumError, JobFailedError
-from gapsum.runtime.progress import warn
-from gapsum.runtime.pulse import PULSE
-from gapsum.training.checkpoint.folder import (
+from gapsum.io.models.checkpoint import (
     WEIGHTS,
     Checkpoint,
     checkpoint_folder,
@@ -32,6 +27,12 @@ from gapsum.training.checkpoint.folder import (
     started_steps,
     write_manifest,
 )
+from gapsum.io.models.checkpoint_readers import is_being_read
+from gapsum.io.tensor_file import StoredTensor, encode_header, group_adjacent, join_adjacent, read_flat
+from gapsum.model.weights import persistent_buffers
+from gapsum.runtime.errors import DivergedError, GapsumError, JobFailedError
+from gapsum.runtime.progress import warn
+from gapsum.runtime.pulse import PULSE
 from gapsum.training.distributed.world import World
 from gapsum.training.engines.engine import Engine
 from gapsum.training.optim.slices import Partition, TensorSlice
@@ -65,12 +66,21 @@ class CheckpointSaver:
     A thread then flushes or uploads the files while training continues. `finish_save` writes the manifest.
     """
 
-    def __init__(self, engine: Engine, folder: str, tokenizer_fingerprint: str, keep_newest: int) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        folder: str,
+        tokenizer_fingerprint: str,
+        keep_newest: int,
+        on_saved: Callable[[int], object] | None = None,
+    ) -> None:
+        """The first rank calls `on_saved` with the step of each checkpoint that it has completed."""
         self._engine = engine
         self._world = engine.world
         self._folder = folder
         self._tokenizer_fingerprint = tokenizer_fingerprint
         self._keep_newest = keep_newest
+        self._on_saved = on_saved
         self._flusher = ThreadPoolExecutor(1)
         self._pending: _PendingSave | None = None
 
@@ -81,7 +91,7 @@ class CheckpointSaver:
         """Write the engine's tensors, and start flushing them.
 
         When this save is finished, older checkpoints are removed, but not those of the `protected_steps`, nor the one
-        that `choose_rollback` would go back to.
+        that `choose_rollback` would go back to, nor one that another process is reading.
         """
         self.finish_save()
         world = self._world
@@ -167,9 +177,12 @@ class CheckpointSaver:
         for step in started_steps(self._folder):
             if step < new_step and step not in kept_steps:
                 try:
-                    remove_checkpoint(self._folder, step)
+                    if not is_being_read(checkpoint_folder(self._folder, step)):
+                        remove_checkpoint(self._folder, step)
                 except (GapsumError, OSError) as error:
                     warn(f"The checkpoint of step {step:,} stays until the next save: {error}")
+        if self._on_saved:
+            self._on_saved(new_step)
 
     def roll_back(self, choose_rollback: RollbackChoice) -> int | None:
         """Remove the checkpoints after the chosen one, or all if none is chosen. Return the step to continue from."""
@@ -363,6 +376,12 @@ def _state_tensors(engine: Engine) -> list[_StateTensor]:
         whole = TensorSlice(name, tuple(tensor.shape), start=0, length=tensor.numel(), offset=0)
         tensors.append(_StateTensor(name, whole, tensor.view(-1), partition=None))
     return tensors
+
+
+def weight_names(engine: Engine) -> list[str]:
+    """Return the names that `Checkpoint.weights` has in the engine's checkpoints. This needs no other rank."""
+    prefix = f"{WEIGHTS}/"
+    return [tensor.name.removeprefix(prefix) for tensor in _state_tensors(engine) if tensor.name.startswith(prefix)]
 
 
 def _assign_to_ranks(sizes: Sequence[int], world_size: int) -> list[int]:

@@ -1,15 +1,19 @@
 """Reads how far a training run has come. This is the `progress` hook of every training command, and needs no torch."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from gapsum.commands.command import JobProgress, TrainingProgress
 from gapsum.io import formats, storage
-from gapsum.training.checkpoint.folder import finished_steps
+from gapsum.io.models.checkpoint import finished_steps
+from gapsum.training.reporting.probe_scores import last_probe_line, probe_scores_in
 from gapsum.training.run import LATEST_PART, RunFolder, fold_folder, read_metrics
 
 # Only the end of the metrics is read, since a long run's file is large.
 _METRICS_TAIL_BYTES = 200_000
+# The last validation may lie further back, as in a run that logs every step.
+_PROBE_TAIL_BYTES = 10_000_000
 # The time of a step is the median of so many lines, so that one slow step does not change the time left.
 _TIMED_LINES = 5
 
@@ -40,9 +44,11 @@ def run_progress(folder: str) -> JobProgress:
 
 
 def _training_progress(run: RunFolder, checkpoint_steps: Sequence[int]) -> TrainingProgress:
-    training_lines = [line for line in read_metrics(run.metrics, _METRICS_TAIL_BYTES) if "loss" in line]
+    last_lines = read_metrics(run.metrics, _METRICS_TAIL_BYTES)
+    training_lines = [line for line in last_lines if "loss" in line]
     last_line = training_lines[-1] if training_lines else {}
-    step_times = [line["seconds_per_step"] for line in training_lines[-_TIMED_LINES:]]
+    own_lines = [line for line in training_lines if line["step"] > run.branch_step]  # Its origin had another speed.
+    step_times = [line["seconds_per_step"] for line in own_lines[-_TIMED_LINES:]]
     return TrainingProgress(
         # A run that is stopped saves at any step, whether or not that step is logged.
         step=max([last_line.get("step", 0), *checkpoint_steps]),
@@ -52,4 +58,13 @@ def _training_progress(run: RunFolder, checkpoint_steps: Sequence[int]) -> Train
         tokens_per_second=last_line.get("tokens_per_second"),
         seconds_per_step=statistics.median(step_times) if step_times else None,
         mfu=last_line.get("share_of_peak"),
+        probe_scores=_latest_probe_scores(run, last_lines),
     )
+
+
+def _latest_probe_scores(run: RunFolder, last_lines: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    """Return the scores of the last validation with a probe, unless the run has gone on without one."""
+    if not run.settings.get("probe"):
+        return {}
+    line = last_probe_line(last_lines) or last_probe_line(read_metrics(run.metrics, _PROBE_TAIL_BYTES))
+    return probe_scores_in(line)

@@ -3,13 +3,14 @@
 import collections
 import contextlib
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress, say
 from gapsum.training.look_ahead import StepResult
 from gapsum.training.reporting.metrics import MetricsWriter
+from gapsum.training.reporting.probe_scores import PROBE_TITLES, format_probe_score, probe_scores_in
 from gapsum.training.settings import TrainingSettings
 from gapsum.training.task import ParameterGroup, Task, ValidationResult
 
@@ -54,6 +55,7 @@ class Reporter:
         self._peak_flops = peak_flops
         self._totals = _Totals()
         self._speed_note = ""
+        self._probe_note = ""
         self.failure: Exception | None = None
 
     def add_data_wait(self, seconds: float) -> None:
@@ -69,7 +71,7 @@ class Reporter:
         self._totals.flops += result.flops
         self._totals.counts.update(result.counts)
         with self._recording_failure():
-            self._progress.update(result.step, f"loss {result.loss:.3f}{self._speed_note}")
+            self._progress.update(result.step, f"loss {result.loss:.3f}{self._probe_note}{self._speed_note}")
             if log:
                 self._log_step(result)
 
@@ -80,8 +82,7 @@ class Reporter:
         with self._recording_failure():
             if validation.scores:
                 self._metrics.add(step, validation.scores, validation.samples)
-                scores = (f"{name.replace('_', ' ')} {score:.3f}" for name, score in validation.scores.items())
-                say(f"Step {step:,}: {', '.join(scores)}")
+                self._show_scores(step, validation.scores)
             if validation.samples:
                 for name, text in validation.samples[0].items():
                     say(f"  {name + ':':<11}{textwrap.shorten(text, _SHOWN_SAMPLE_CHARACTERS, placeholder=' ...')}")
@@ -92,6 +93,16 @@ class Reporter:
             return
         with self._recording_failure():
             self._metrics.flush()
+
+    def _show_scores(self, step: int, scores: Mapping[str, float]) -> None:
+        """Print a validation's scores. The probe's get a line of their own, and its ROUGE-1 joins the progress line."""
+        probe = {key: format_probe_score(key, score) for key, score in probe_scores_in(scores).items()}
+        others = [f"{name.replace('_', ' ')} {score:.3f}" for name, score in scores.items() if name not in probe]
+        if others:
+            say(f"Step {step:,}: {', '.join(others)}")
+        if probe:
+            say(f"Step {step:,}, probe: {', '.join(f'{PROBE_TITLES[key]} {text}' for key, text in probe.items())}")
+            self._probe_note = f", probe ROUGE-1 {probe['probe_rouge1']}"
 
     def _log_step(self, result: StepResult) -> None:
         """Write a line of metrics. Its speeds and counts cover all steps since the line before."""

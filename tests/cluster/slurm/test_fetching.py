@@ -8,9 +8,9 @@ import huggingface_hub
 import pytest
 from prose import write_jsonl
 
-from finetune.data import source
 from gapsum.cli import main
 from gapsum.io.models import model_source
+from gapsum.labelled import source
 
 ROWS = [{"document": f"Bill {number}. It passes.", "summary": "It passes."} for number in range(12)]
 

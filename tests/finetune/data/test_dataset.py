@@ -14,12 +14,12 @@ import pyarrow.parquet
 import pytest
 
 from finetune.data import store
-from finetune.data.catalog import find_known_dataset, short_name
 from finetune.data.dataset import InputSettings, LabelledExample, check_dataset, load_dataset, sample_indices
 from finetune.data.documents import read_labelled
-from finetune.data.split import permutation
 from gapsum.io import storage
+from gapsum.labelled.catalog import find_known_dataset, short_name
 from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.seeds import permutation
 
 USUAL = InputSettings()
 

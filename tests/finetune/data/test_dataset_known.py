@@ -15,9 +15,9 @@ import pyarrow.parquet
 import pytest
 from real_sets import SAMPLES, UNLABELLED
 
-from finetune.data.catalog import KNOWN_DATASETS
 from finetune.data.dataset import InputSettings, check_dataset, load_dataset
 from finetune.data.documents import read_labelled
+from gapsum.labelled.catalog import KNOWN_DATASETS
 from gapsum.runtime.errors import GapsumError
 
 USUAL = InputSettings()

@@ -13,12 +13,12 @@ from rouge_score.rouge_scorer import RougeScorer
 from scipy import stats
 
 from finetune.evaluation.analyses import copied_lengths
-from finetune.evaluation.command import EvaluateSettings, evaluate, rouge_f1, score_rows
+from finetune.evaluation.command import EvaluateSettings, evaluate, score_rows
 from finetune.evaluation.statistics import bootstrap_intervals, paired_p_values
 from gapsum.cli import main
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
-from gapsum.text.rouge import ROUGE_TYPES
+from gapsum.text.rouge import ROUGE_TYPES, rouge_f1
 
 JUDGE = RougeScorer(ROUGE_TYPES, use_stemmer=True)
 

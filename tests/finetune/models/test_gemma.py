@@ -13,11 +13,11 @@ from tiny import losses
 from finetune import FinetuneSettings, Summarizer, finetune
 from finetune.models.decoding import read_decoding
 from finetune.models.generation import resolve_chunking
-from finetune.models.tokenization import load_model_tokenizer
 from gapsum.cli import main
 from gapsum.model.resolve import resolve_model
 from gapsum.model.search.decoding import Decoding
 from pretrain import PretrainSettings, pretrain
+from tokenizer.model_tokenizer import load_model_tokenizer
 from tokenizer.stock import load_tokenizer
 
 END, START = 1, 2
@@ -35,10 +35,11 @@ def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def assert_summaries_are_those_of_generate(folder):
+def assert_summaries_are_those_of_generate(folder, is_marked=False):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
-    outputs = [model.generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=8)[0] for text in TEXTS]
+    sources = [f"{tokenizer.mask_token} {text}" for text in TEXTS] if is_marked else TEXTS
+    outputs = [model.generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=8)[0] for text in sources]
     expected = ["".join(filter(str.isalpha, tokenizer.decode(ids, skip_special_tokens=True))) for ids in outputs]
     assert len(set(expected)) > 1
     assert ["".join(filter(str.isalpha, text)) for text in Summarizer(folder, target_tokens=8)(TEXTS)] == expected
@@ -72,7 +73,7 @@ def test_gap_sentences_keep_their_spaces_and_their_targets_end(tmp_path):
     assert (marks.source.around([9], 5), marks.target.around([9], 5)) == ([START, 9], [9, END])
     quick = {"steps": 1, "batch_size": 2, "input_tokens": 60, "target_tokens": 20, "validation_examples": 1}
     model = pretrain(PretrainSettings(shards=[tmp_path / "shards"], init=start, out=tmp_path / "run", **quick))
-    assert_summaries_are_those_of_generate(model)
+    assert_summaries_are_those_of_generate(model, is_marked=True)
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,13 @@ from seq2seq_folders import END, generated, random_seq2seq, save_with_letters
 from small_models import TEXTS, bare
 
 from finetune import Summarizer, SummarizeSettings, summarize
-from finetune.models import generation
 from finetune.models.long_documents import select_text
-from finetune.models.tokenization import load_model_tokenizer
 from finetune.summarizing.batch.command import resolve_defaults
 from gapsum import GapsumError
 from gapsum.io import formats
+from gapsum.model import searcher
 from gapsum.model.resolve import resolve_model
+from tokenizer.model_tokenizer import load_model_tokenizer
 
 OPENING = "The board met on Monday. All members came. "
 # No word of these occurs twice, so none is a topic.
@@ -63,13 +63,13 @@ def test_line_breaks_that_are_tokens_do_not_overflow_the_window():
 @pytest.fixture
 def sources(monkeypatch):
     """The ids that the model is given."""
-    seen, generate = [], generation._TorchSearcher.generate
+    seen, generate = [], searcher.TorchSearcher.generate
 
     def noting(searcher, batch, min_tokens):
         seen.extend(batch)
         return generate(searcher, batch, min_tokens)
 
-    monkeypatch.setattr(generation._TorchSearcher, "generate", noting)
+    monkeypatch.setattr(searcher.TorchSearcher, "generate", noting)
     return seen
 
 

@@ -52,7 +52,7 @@ def edit(path, **values):
     Path(path).write_text(json.dumps(json.loads(Path(path).read_text()) | values))
 
 
-def test_an_extended_run_is_refused_until_it_is_finished_and_keeps_the_notes_in_its_card(gapsum, small_shards):
+def test_an_extended_run_means_its_newest_checkpoint_and_keeps_the_notes_in_its_card(gapsum, small_shards):
     gapsum("finetune data.jsonl --init=base --out=run --steps=1")
     gapsum("finetune data.jsonl --init=run --out=child --steps=0")
     card = Path("run/model/README.md")
@@ -61,15 +61,13 @@ def test_an_extended_run_is_refused_until_it_is_finished_and_keeps_the_notes_in_
         gapsum("finetune data.jsonl --init=base --out=run --steps=4", expect=75)
     for line in (
         "summarize run in.jsonl",
-        "serve run",
-        "export run --out=new",
-        "finetune data.jsonl --init=run --out=new",
-        "calibrate data.jsonl --init=run --out=new",
-        "sweep data.jsonl --init=run --out=new",
-        f"pretrain {small_shards} --init=run --out=new",
+        "export run --out=exported",
+        "finetune data.jsonl --init=run --out=tuned --steps=0",
+        "calibrate data.jsonl --init=run --out=calibrated --steps=0 --validation-size=0 --test-size=2",
+        "sweep data.jsonl --init=run --out=swept --examples=0",
+        f"pretrain {small_shards} --init=run --out=pretrained --steps=0",
     ):
-        assert "run/model is older than its training" in gapsum(line, expect=2)
-    assert not Path("new").exists()
+        assert f"its newest checkpoint is used: {Path('run/checkpoints/step-3').resolve()}" in gapsum(line)
     gapsum("summarize run/model in.jsonl")
     assert "is finished" in gapsum("finetune data.jsonl --init=run --out=child --steps=0")
 

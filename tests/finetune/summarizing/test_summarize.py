@@ -16,14 +16,15 @@ from finetune.models import generation
 from finetune.models.decoding import read_decoding, require_positions, resolve_decoding, save_decoding
 from finetune.models.long_documents import split_into_windows
 from finetune.models.settings import DecodingSettings
-from finetune.models.tokenization import load_model_tokenizer
 from finetune.summarizing.summarizer import Summarizer
 from gapsum.cli import main
+from gapsum.model import searcher
 from gapsum.model.resolve import resolve_model
 from gapsum.model.search.decoding import Decoding
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.sentences import split_sentences
 from tokenizer import Tokenizer
+from tokenizer.model_tokenizer import load_model_tokenizer
 
 BART_SETTINGS = {"num_beams": 3, "length_penalty": 2.0, "early_stopping": True, "max_length": 14, "min_length": 5}
 BART_SETTINGS |= {"no_repeat_ngram_size": 3, "forced_bos_token_id": BEGIN, "forced_eos_token_id": END}
@@ -63,7 +64,7 @@ def test_foreign_model_writes_what_generate_does_in_any_batches(bart, monkeypatc
     with ThreadPoolExecutor(3) as pool:
         assert list(map(bare, pool.map(summarizer, TEXTS[:3]))) == expected[:3]
     monkeypatch.setitem(generation._READ_AHEAD, "cpu", 5)
-    monkeypatch.setitem(generation._MAX_ROWS, "cpu", 6)
+    monkeypatch.setitem(searcher._MAX_ROWS, "cpu", 6)
     assert list(map(bare, summarizer(TEXTS))) == expected
 
 
@@ -125,7 +126,7 @@ def test_stream_reads_only_a_window_ahead(pegasus, monkeypatch):
 
 
 def test_empty_documents_do_not_run_the_model(pegasus, monkeypatch):
-    monkeypatch.setattr(generation, "beam_search", None)
+    monkeypatch.setattr(searcher, "beam_search", None)
     summarizer = Summarizer(pegasus, prefix="ba: ", two_stage=True)
     assert (summarizer(["", " \n"]), summarizer([])) == (["", ""], [])
 
@@ -133,13 +134,13 @@ def test_empty_documents_do_not_run_the_model(pegasus, monkeypatch):
 def test_no_control_id_reaches_the_text(pegasus, monkeypatch):
     tokenizer = Tokenizer.load(pegasus)
     ids = [0, *tokenizer.encode("Bado kila. Mosu"), 2, 3, *tokenizer.encode("rena.\n\nTiko"), 50, tokenizer.line_break]
-    monkeypatch.setattr(generation, "beam_search", lambda *_: [ids])
+    monkeypatch.setattr(searcher, "beam_search", lambda *_: [ids])
     assert Summarizer(pegasus)("Ba.") == "Bado kila.\nMosu rena.\nTiko"
     assert generation.one_sentence_per_line("It rained .<n>It stopped .", "en") == "It rained .\nIt stopped ."
 
 
 def test_a_batch_that_does_not_fit_is_halved(pegasus, monkeypatch):
-    summarizer, search = Summarizer(pegasus), generation.beam_search
+    summarizer, search = Summarizer(pegasus), searcher.beam_search
     expected = summarizer(TEXTS)
 
     def cramped(steps, count, settings):
@@ -147,7 +148,7 @@ def test_a_batch_that_does_not_fit_is_halved(pegasus, monkeypatch):
             raise torch.OutOfMemoryError
         return search(steps, count, settings)
 
-    monkeypatch.setattr(generation, "beam_search", cramped)
+    monkeypatch.setattr(searcher, "beam_search", cramped)
     assert summarizer(TEXTS) == expected
 
 

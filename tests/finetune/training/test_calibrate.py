@@ -11,11 +11,11 @@ from tiny import assert_same_weights, flags, losses
 
 from cluster.jobs.status import folder_progress
 from finetune import CalibrateSettings, Summarizer, calibrate
-from finetune.evaluation.command import rouge_f1
 from finetune.training import parts
 from finetune.training.tasks import calibration
 from gapsum import GapsumError
 from gapsum.cli import main
+from gapsum.text.rouge import rouge_f1
 
 SMALL = QUICK | {"candidates": 4, "target_tokens": 8, "input_tokens": 64, "dropout": 0, "learning_rate": 1e-3}
 SMALL |= {"optimizer": "adamw", "schedule": "inverse-sqrt"}  # A run of another length then begins with the same steps.

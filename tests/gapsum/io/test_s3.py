@@ -21,9 +21,11 @@ from gapsum import GapsumError
 from gapsum.cli import main
 from gapsum.io import folder as io_folder
 from gapsum.io import mirror, storage, tensor_file
+from gapsum.io.models.checkpoint import Checkpoint
 from gapsum.io.remote import retries
+from gapsum.model.checkpoints.source import CheckpointSource
+from gapsum.model.checkpoints.writing import write_model
 from gapsum.runtime.errors import JobFailedError
-from gapsum.training.checkpoint.folder import Checkpoint
 from gapsum.training.loop import Loop
 from pretrain.gaps.masking import Masker, MaskingObjective
 from pretrain.shards import folder as shard_folder
@@ -333,3 +335,16 @@ def test_a_folder_is_claimed_though_the_first_write_seems_to_fail(s3, bucket, mo
     with io_folder.own_folder(f"{bucket}/run"):
         assert io_folder.read_owner(f"{bucket}/run")["pid"] == os.getpid()
     assert next(faults, None) is None
+
+
+def test_a_checkpoint_on_a_store_is_held_while_it_is_read_and_is_a_model(bucket, shards):
+    out = f"{bucket}/run"
+    run("pretrain", shards, out=out, steps=1, snapshots=1, **QUICK)
+    with CheckpointSource(out, 1).opened() as (held,):
+        run("pretrain", shards, out=out, steps=2, keep_checkpoints=1, **QUICK)
+        write_model(out, [held], f"{bucket}/first")
+    assert storage.list_names(held.folder) == ["checkpoint.json", "part-0.safetensors"]
+
+    run("pretrain", shards, init=held.folder, out=f"{bucket}/next", steps=0, input_tokens=64, target_tokens=12)
+    models = "first", "run/snapshots/step-1", "next/model"
+    assert len({storage.read_bytes(f"{bucket}/{name}/model.safetensors") for name in models}) == 1

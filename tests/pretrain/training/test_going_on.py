@@ -12,8 +12,8 @@ from torch.nn import functional
 from cluster import StatusSettings, status
 from gapsum import GapsumError
 from gapsum.cli import main
+from gapsum.io.models.checkpoint import Checkpoint, finished_steps, write_manifest
 from gapsum.model.losses.cross_entropy import summed_loss
-from gapsum.training.checkpoint.folder import Checkpoint, finished_steps, write_manifest
 from gapsum.training.divergence import LossMonitor
 from gapsum.training.look_ahead import RankStatus
 from gapsum.training.optim.schedules import InverseSqrtSchedule

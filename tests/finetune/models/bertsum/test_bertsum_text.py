@@ -6,8 +6,8 @@ from tokenizers.normalizers import BertNormalizer
 
 from finetune.models.bertsum.extraction import best_sentences
 from finetune.models.bertsum.tokenization import BertsumTokenizer
-from finetune.models.spelling import detokenize_word_pieces
 from finetune.training.tasks.oracle_labels import OracleLabels
+from tokenizer.spelling import detokenize_word_pieces
 
 
 def test_documents_are_cut_inside_the_last_sentence(encoders):

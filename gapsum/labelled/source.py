@@ -5,14 +5,23 @@ import functools
 import glob
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from finetune.data.catalog import AUTHORS_FILES, KNOWN_DATASETS, ON_HUB, KnownDataset, dataset_path, find_known_dataset
-from finetune.data.native_formats import NATIVE_FILES, native_split_files, restore_text
-from finetune.data.rows import FileGroup, InputSettings, LabelledExample, RawRow, RowReader
-from finetune.data.split_files import (
+from gapsum.io import storage
+from gapsum.io.remote.hub import ask_hub
+from gapsum.labelled.catalog import (
+    AUTHORS_FILES,
+    KNOWN_DATASETS,
+    ON_HUB,
+    KnownDataset,
+    dataset_path,
+    find_known_dataset,
+)
+from gapsum.labelled.native_formats import NATIVE_FILES, native_split_files, restore_text
+from gapsum.labelled.rows import FileGroup, InputSettings, LabelledExample, RawRow, RowReader
+from gapsum.labelled.split_files import (
     SplitFiles,
     add_parallel_partners,
     choose_split_files,
@@ -22,16 +31,15 @@ from finetune.data.split_files import (
     split_of,
     splits_by_name,
 )
-from finetune.data.split_rules import SplitRules
-from gapsum.io import storage
-from gapsum.io.remote.hub import ask_hub
 from gapsum.records import STDIN, TOO_LARGE, Rejected, as_text, format_location, format_suffix, is_http, list_files
 from gapsum.runtime.errors import GapsumError, MissingInputError
 
 T = TypeVar("T")
+# A rule of this type takes files, their folder and their known set, and returns the split that each one's name gives.
+SplitNaming = Callable[[Sequence[str], str, KnownDataset | None], dict[str, str | None]]
 
 
-def find_split_files(dataset: str, settings: InputSettings, rules: SplitRules) -> SplitFiles:
+def find_split_files(dataset: str, settings: InputSettings, name_splits: SplitNaming = splits_by_name) -> SplitFiles:
     """Return the files of each split of `dataset`, and how to read them. No row is read yet."""
     known, path = find_known_dataset(dataset), dataset_path(dataset)
     reader = RowReader(settings, is_known_set=known is not None)
@@ -58,7 +66,7 @@ def find_split_files(dataset: str, settings: InputSettings, rules: SplitRules) -
         )
     # A single file of the user's is divided whatever its name. One of a known set is the split that it is named as.
     names_count = known is not None or is_folder or _is_pattern(path)
-    splits = rules.splits_by_name(readable, root, known) if names_count else dict.fromkeys(readable)
+    splits = name_splits(readable, root, known) if names_count else dict.fromkeys(readable)
     return choose_split_files(splits, root, reader)
 
 
@@ -284,3 +292,8 @@ def _example(row: RawRow, id: str, known: KnownDataset | None) -> LabelledExampl
     subjects = (row.fields.get(name) for name in ("subject", "subject_line"))
     subject = next((as_text(value, "subject") for value in subjects if isinstance(value, str)), "")
     return LabelledExample(id, row.document, row.references, subject=subject)
+
+
+def no_rows_error(dataset: str, notes: ReadingNotes) -> GapsumError:
+    """Return the error for a data set without a usable row, which says what was left out."""
+    return GapsumError(" ".join([f"{dataset} has no row with a document and a summary.", *notes.lines()]))

@@ -8,13 +8,12 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from xml.etree import ElementTree
 
-from finetune.data.rows import SPLITS, FileGroup, RawRow
-from finetune.data.split import permutation
-from finetune.data.split_files import SplitFiles, split_of
 from gapsum.io import storage
+from gapsum.labelled.rows import SPLITS, FileGroup, RawRow
+from gapsum.labelled.split_files import SplitFiles, split_of
 from gapsum.records import Rejected, as_text, read_lines, scan_records
 from gapsum.runtime.errors import GapsumError
-from gapsum.runtime.seeds import derive_seed
+from gapsum.runtime.seeds import derive_seed, permutation
 
 # A set's native layout is recognized by files with these paths.
 NATIVE_FILES = {

@@ -51,18 +51,19 @@ class LabelledExample:
     subject: str = field(default="", compare=False)  # The subject of a message in a table, whatever its summary is.
 
 
+def column_setting(contents: str, **rules: Any) -> Any:
+    """Declare `--document-field` or `--summary-field` in a command's settings."""
+    return setting(f"the column of the {contents}, if it has no usual name", None, metavar="NAME", **rules)
+
+
 @dataclass(frozen=True, kw_only=True)
 class InputSettings(Settings):
-    """Every command that reads labelled rows has these settings."""
+    """These settings say how labelled rows are read."""
 
     # A run compares its data set's fingerprint when it is continued, and a `summarize` job compares its rows.
     encoding: str = encoding_setting(may_change=True)
-    document_field: str | None = setting(
-        "the column of the documents, if it has no usual name", None, metavar="NAME", topic="Columns"
-    )
-    summary_field: str | None = setting(
-        "the column of the reference summaries, if it has no usual name", None, metavar="NAME"
-    )
+    document_field: str | None = column_setting("documents", topic="Columns")
+    summary_field: str | None = column_setting("reference summaries")
 
 
 @dataclass(slots=True)

@@ -8,7 +8,8 @@ loop's state. It is written last: a checkpoint exists once its manifest does.
 import json
 import re
 import zlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from gapsum.io import formats, storage
@@ -59,6 +60,8 @@ class Checkpoint:
 
     folder: str
     manifest: dict[str, Any]
+    # The paths of the parts that this process holds open; see `checkpoint_readers.py`.
+    open_parts: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def at(cls, checkpoints: str, step: int) -> "Checkpoint | None":
@@ -78,16 +81,20 @@ class Checkpoint:
         """The names of the safetensors files."""
         return list(self.manifest["parts"])
 
+    def part_path(self, part: str) -> str:
+        """Return the path from which a part is read."""
+        return self.open_parts.get(part) or storage.join(self.folder, part)
+
     def is_intact(self, part: str) -> bool:
         """Return whether a part exists and matches its checksum. This reads the whole file."""
-        path = storage.join(self.folder, part)
+        path = self.part_path(part)
         return storage.exists(path) and checksum(path) == self.manifest["parts"][part]["crc32"]
 
     def tensors(self) -> dict[str, StoredTensor]:
         """Return where each tensor is stored, sorted by its KIND/NAME."""
         tensors: dict[str, StoredTensor] = {}
         for part in self.parts:
-            tensors |= stored_tensors(storage.join(self.folder, part))
+            tensors |= stored_tensors(self.part_path(part))
         return dict(sorted(tensors.items()))
 
     def weights(self) -> dict[str, StoredTensor]:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import regex
 
-from finetune.data.catalog import KnownDataset
-from finetune.data.rows import SPLITS, FileGroup, RawRow, RowReader
+from gapsum.labelled.catalog import KnownDataset
+from gapsum.labelled.rows import SPLITS, FileGroup, RawRow, RowReader
 from gapsum.records import COMPRESSED_SUFFIXES, Rejected, is_corpus_file
 from gapsum.runtime.batching import group_by
 from gapsum.runtime.credentials import redact

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from finetune.models.spelling import UNKNOWN_MARK, replace_surrogates, restore_case, restore_unknown_characters
 from gapsum.model.resolve import Model
+from gapsum.model.search.decoding import Decoding
+from gapsum.runtime.errors import GapsumError
 from tokenizer.ids import EOS, UNKNOWN, WORD_START
-from tokenizer.special_tokens import language_codes
+from tokenizer.special_tokens import PretrainingTokens, SpecialTokens, language_codes
+from tokenizer.spelling import UNKNOWN_MARK, replace_surrogates, restore_case, restore_unknown_characters
 from tokenizer.stock import StockTokenizer
 from tokenizer.tokenizer import Tokenizer
 
@@ -40,8 +42,34 @@ class ModelTokenizer(abc.ABC):
     # The id of the unknown token, if there is one.
     unknown: int | None
 
+    def encode_document(self, document: str, decoding: Decoding) -> EncodedText:
+        """Encode a document as the model reads it: after the prefix and the gap marks, and truncated to the window."""
+        if not decoding.gap_marks:
+            return self.encode_source(document, decoding.input_tokens, decoding.prefix)
+        around_document = self.tokens_around_marked_document(decoding)
+
+        def marked_ids(text: str, limit: int) -> list[int]:
+            return around_document.around(self._ids_after_gap(text), limit)
+
+        return _encode_truncated(document, decoding.input_tokens, marked_ids)
+
+    def tokens_around_marked_document(self, decoding: Decoding) -> SpecialTokens:
+        """Return the special tokens, the prefix and the gap marks, as pretraining has them around a text."""
+        tokens = self._pretraining_tokens(replace_surrogates(decoding.prefix)).source_with_gaps(decoding.gap_marks)
+        if len(tokens) >= decoding.input_tokens:
+            raise GapsumError(
+                f"The gap marks, the prefix and the special tokens take {len(tokens)} of the {decoding.input_tokens} "
+                "input tokens. Lower --gap-marks, or raise --input-tokens."
+            )
+        return tokens
+
+    def require_usable_gap_marks(self, decoding: Decoding) -> None:
+        """Raise if gap marks are asked for, and the vocabulary has none or they leave no room for a document."""
+        if decoding.gap_marks:
+            self.tokens_around_marked_document(decoding)
+
     def encode_source(self, text: str, limit: int, prefix: str = "") -> EncodedText:
-        """Encode a document for the encoder, truncated to `limit` tokens."""
+        """Encode a text for the encoder, without gap marks and truncated to `limit` tokens."""
         return _encode_truncated(prefix + text, limit, self._source_ids)
 
     def encode_target(self, text: str, limit: int) -> EncodedText:
@@ -75,6 +103,14 @@ class ModelTokenizer(abc.ABC):
     def _source_ids(self, text: str, limit: int) -> list[int]:
         """Return at most `limit` ids for the encoder, special tokens included."""
 
+    @abc.abstractmethod
+    def _pretraining_tokens(self, prefix: str) -> PretrainingTokens:
+        """Return the special tokens with which `gapsum pretrain` would train the model under this prefix."""
+
+    @abc.abstractmethod
+    def _ids_after_gap(self, text: str) -> list[int]:
+        """Return the ids that a text has in pretraining when it follows a gap, without special tokens."""
+
     def _target_ids(self, text: str, limit: int) -> list[int]:
         """Return at most `limit` ids for the decoder, special tokens included."""
         return self._source_ids(text, limit)
@@ -95,7 +131,7 @@ def load_model_tokenizer(model: Model, language: str | None = None) -> ModelToke
     """Load the tokenizer of a model, or a folder from `tokenizer train`. `language` is one that the user gave."""
     if not model.has_config or model.family.has_own_vocabulary:
         return _SentencePieceTokenizer(model.folder)
-    return TransformersTokenizer(model.folder, language)
+    return TransformersTokenizer(model.folder, language, model.config.get("vocab_size"))
 
 
 def _encode_truncated(text: str, limit: int, encode: Callable[[str, int], list[int]]) -> EncodedText:
@@ -127,6 +163,12 @@ class _SentencePieceTokenizer(ModelTokenizer):
         ids = self._tokenizer.encode(text.strip())
         return [*ids[: limit - 1], EOS]
 
+    def _pretraining_tokens(self, prefix: str) -> PretrainingTokens:
+        return PretrainingTokens(source=SpecialTokens(self._tokenizer.encode(prefix), [EOS]))
+
+    def _ids_after_gap(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text.strip())
+
     def decode(self, ids: Iterable[int]) -> str:
         """Return the text of the ids, without the spaces that SentencePiece puts around an unknown token."""
         return self._tokenizer.decode(ids).replace(f" {UNKNOWN_MARK} ", UNKNOWN_MARK)
@@ -146,9 +188,9 @@ class _SentencePieceTokenizer(ModelTokenizer):
 
 
 class TransformersTokenizer(ModelTokenizer):
-    """Wraps the `AutoTokenizer` of a transformers folder."""
+    """Wraps the `AutoTokenizer` of a transformers folder, whose model may have fewer `embedding_rows` than ids."""
 
-    def __init__(self, folder: str, language: str | None = None) -> None:
+    def __init__(self, folder: str, language: str | None = None, embedding_rows: int | None = None) -> None:
         stock = StockTokenizer(folder, language)
         self._stock = stock
         self._tokenizer = stock.auto
@@ -159,6 +201,24 @@ class TransformersTokenizer(ModelTokenizer):
         is_other_token = stock.unknown in (stock.auto.eos_token_id, stock.auto.pad_token_id)
         self.unknown = None if is_other_token else stock.unknown
         self._skipped_ids = stock.special - {self.unknown}
+        self._embedding_rows = embedding_rows or stock.size
+        self._tokens_by_prefix: dict[str, PretrainingTokens] = {}
+
+    @property
+    def leading_space(self) -> str:
+        """Return the space that a text needs before it, so that its first word is encoded like any other."""
+        with self._lock:
+            return self._stock.leading_space
+
+    def _pretraining_tokens(self, prefix: str) -> PretrainingTokens:
+        with self._lock:
+            if prefix not in self._tokens_by_prefix:
+                self._tokens_by_prefix[prefix] = self._stock.marks(prefix, self._embedding_rows)
+            return self._tokens_by_prefix[prefix]
+
+    def _ids_after_gap(self, text: str) -> list[int]:
+        with self._lock:
+            return self._stock.encode(text)
 
     def _source_ids(self, text: str, limit: int) -> list[int]:
         return self._stock.source.around(self._tokenize(text=text), limit)
@@ -169,7 +229,8 @@ class TransformersTokenizer(ModelTokenizer):
     def _tokenize(self, **text: str) -> list[int]:
         """Return the ids of `text` or `text_target`, with no special tokens. A literal `</s>` stays text."""
         with self._lock:
-            return self._tokenizer(**text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+            ids = self._tokenizer(**text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
+        return self._stock.replace_special(ids)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Return the text of the ids. Special tokens, and ids beyond the vocabulary, are skipped."""
