@@ -216,8 +216,8 @@ def _curves_plot(title: str, groups: Mapping[str, Sequence[RunFolder]], panel_ti
             for (name, runs), colour in zip(groups.items(), itertools.cycle(_COLOURS)):
                 for run in runs:
                     _draw_logged_curve(axes, run, key, name, colour)
-                    if key == "probe_rouge1":
-                        _draw_lead(axes, run, _DARK_GREY if len(groups) == 1 else colour)
+            if key == "probe_rouge1":
+                _draw_lead(axes, groups)
             axes.set(title=panel_titles[key], xlabel="step")
             axes.xaxis.set_major_locator(MaxNLocator(5 if len(keys) < 4 else 3, integer=True))
             axes.xaxis.set_major_formatter("{x:,.0f}")
@@ -264,13 +264,19 @@ def _draw_logged_curve(axes: Axes, run: RunFolder, key: str, name: str, colour: 
         )
 
 
-def _draw_lead(axes: Axes, run: RunFolder, colour: str) -> None:
-    """Draw LEAD's ROUGE-1 on the probe's rows. It is a level line, unless the rows changed when the run resumed."""
-    lines = [line for line in run.logged_metrics if _LEAD_KEY in line]
-    if lines:
-        steps, scores = [line["step"] for line in lines], [line[_LEAD_KEY] for line in lines]
-        marker = "_" if len(lines) == 1 else ""
-        axes.plot(steps, scores, "--", drawstyle="steps-post", linewidth=1.2, marker=marker, color=colour, gid="LEAD")
+def _draw_lead(axes: Axes, groups: Mapping[str, Sequence[RunFolder]]) -> None:
+    """Draw LEAD's ROUGE-1 on the probe's rows: one level line, or a curve for each group if their rows differ."""
+    points_by_group = {
+        name: [(line["step"], line[_LEAD_KEY]) for run in runs for line in run.logged_metrics if _LEAD_KEY in line]
+        for name, runs in groups.items()
+    }
+    scores = {round(score, 6) for points in points_by_group.values() for _, score in points}
+    if len(scores) == 1:
+        axes.axhline(scores.pop(), color=_DARK_GREY, linestyle="--", linewidth=1.2, gid="LEAD")
+        return
+    for (name, points), colour in zip(points_by_group.items(), itertools.cycle(_COLOURS)):
+        if points:
+            axes.plot(*np.transpose(points), "_--", linewidth=1.2, color=colour, gid=f"LEAD of {name}")
 
 
 # Bar charts

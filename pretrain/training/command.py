@@ -16,6 +16,7 @@ from gapsum.io.models.model_source import fetch_model
 from gapsum.model.checkpoints.copies import needs_copy
 from gapsum.model.family import load_architecture
 from gapsum.runtime.errors import GapsumError, MissingInputError
+from gapsum.text.rouge_words import import_stemmer_without_scipy
 from gapsum.training.branching.origin import Origin, open_origin, reserve_origin
 from gapsum.training.branching.record import Branch, phases_of
 from gapsum.training.branching.schedule import plan_schedule
@@ -163,6 +164,13 @@ def _check_shards(folders: Sequence[ShardFolder], strategy: str) -> None:
             raise GapsumError(f"{folder.path} has no training examples.")
 
 
+def _run(settings: PretrainSettings) -> None:
+    """Pretrain from the command line, where the probe's stemmer may be imported the quick way."""
+    if settings.probe:
+        import_stemmer_without_scipy()
+    pretrain(settings)
+
+
 def _fetch(settings: PretrainSettings) -> None:
     """Download --init, unless the run has begun and no longer needs it."""
     if not RunFolder(settings.out).has_begun:
@@ -191,7 +199,7 @@ def _write_template(settings: PretrainSettings, weight_names: Sequence[str], fol
 
 COMMAND = Command(
     settings=PretrainSettings,
-    run=pretrain,
+    run=_run,
     check=_check,
     fetch=_fetch,
     starting_models=lambda settings: models_to_start_from(settings, "pretrain"),

@@ -1,6 +1,7 @@
 """Reads the labelled rows of `--probe` and `--gaps-like`, and decides how many the probe takes. Needs no torch."""
 
 import dataclasses
+from typing import Any
 
 from gapsum.labelled.first_rows import read_first_rows
 from gapsum.labelled.rows import InputSettings, LabelledExample
@@ -8,9 +9,9 @@ from gapsum.runtime.progress import warn
 from gapsum.training.run import RunFolder
 from pretrain.training.settings import PretrainSettings
 
-# To probe a row takes the time of training on one to three examples. So by default the probe has one row for so many
+# To probe a row takes the time of training on up to four examples. So by default the probe has one row for so many
 # of the examples between two validations, which keeps it under 2% of the run.
-_TRAINING_EXAMPLES_PER_ROW = 200
+_TRAINING_EXAMPLES_PER_ROW = 400
 _MIN_DEFAULT_ROWS, _MAX_DEFAULT_ROWS = 8, 256
 
 
@@ -51,7 +52,7 @@ def with_probe_examples(
 
 def without_labelled_file(settings: PretrainSettings, **cleared: None) -> PretrainSettings:
     """Return the settings with these flags cleared, and the column flags too if no file is left for them."""
-    values = vars(settings) | cleared
+    values: dict[str, Any] = vars(settings) | cleared
     if values["probe"] is None and values["gaps_like"] is None:
         values |= {"document_field": None, "summary_field": None}
     return PretrainSettings._from_values(values)

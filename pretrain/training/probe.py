@@ -24,8 +24,8 @@ from pretrain.training.settings import PretrainSettings
 from tokenizer.model_tokenizer import ModelTokenizer
 from tokenizer.special_tokens import PretrainingTokens
 
-# However many GPUs share the rows, each token of the longest output is one more pass through the decoder. So many
-# passes take about 1% of the time between two validations of `large` on 256 GPUs.
+# However many GPUs share the rows, each token of the longest output is one more pass through the decoder. At 10 ms
+# each, so many passes take under 1% of the two minutes between validations of `large` on 256 GPUs.
 _MAX_OUTPUT_TOKENS = 96
 _ROUGE_KINDS = ("rouge1", "rouge2", "rougeL")
 _BITS_IN_A_BYTE = 8

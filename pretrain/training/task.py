@@ -40,6 +40,8 @@ from tokenizer.stock import StockTokenizer, load_tokenizer
 
 # Each validation logs this many of the model's outputs, of at most this many tokens.
 _SAMPLES, _SAMPLE_TOKENS = 2, 48
+# The samples are chosen among this many examples.
+_CANDIDATES = 16
 _GENERATION_CONFIG = "generation_config.json"
 
 
@@ -214,10 +216,12 @@ class PretrainTask(Task):
         """Return a few inputs with their removed gaps and the model's greedy outputs, for the log."""
         stream = self._sample_stream
         if validation_count:
-            examples = stream.validation(self._plan.validation_examples, range(min(_SAMPLES, validation_count)))
+            examples = stream.validation(self._plan.validation_examples, range(min(_CANDIDATES, validation_count)))
         else:
-            examples = stream.training(1, range(min(_SAMPLES, self._settings.batch_size)))
-        pairs = [example.pair for example in examples]
+            examples = stream.training(1, range(min(_CANDIDATES, self._settings.batch_size)))
+        # An input that is shorter than its gaps comes last, since it may be no more than a gap mark.
+        candidates = (example.pair for example in examples)
+        pairs = sorted(candidates, key=lambda pair: len(pair.source) < len(pair.target))[:_SAMPLES]
         greedy = greedy_decoding(self._spec, self._marks, pairs[0], min(_SAMPLE_TOKENS, self._settings.target_tokens))
         outputs = beam_search(model.steps([pair.source for pair in pairs]), len(pairs), greedy)
         decode = self._tokenizer.decode

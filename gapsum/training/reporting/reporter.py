@@ -10,7 +10,7 @@ from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress, say
 from gapsum.training.look_ahead import StepResult
 from gapsum.training.reporting.metrics import MetricsWriter
-from gapsum.training.reporting.probe_scores import PROBE_TITLES, format_probe_score, probe_scores_in
+from gapsum.training.reporting.probe_scores import format_probe_score, probe_scores_in
 from gapsum.training.settings import TrainingSettings
 from gapsum.training.task import ParameterGroup, Task, ValidationResult
 
@@ -101,7 +101,9 @@ class Reporter:
         if others:
             say(f"Step {step:,}: {', '.join(others)}")
         if probe:
-            say(f"Step {step:,}, probe: {', '.join(f'{PROBE_TITLES[key]} {text}' for key, text in probe.items())}")
+            rouge = " / ".join(probe[f"probe_rouge{kind}"] for kind in "12L")
+            bits = f", {probe['probe_bits_per_byte']} bits per byte" if "probe_bits_per_byte" in probe else ""
+            say(f"Step {step:,}, probe: ROUGE-1 / 2 / L {rouge}, LEAD's ROUGE-1 {probe['probe_lead_rouge1']}{bits}")
             self._probe_note = f", probe ROUGE-1 {probe['probe_rouge1']}"
 
     def _log_step(self, result: StepResult) -> None:

@@ -185,7 +185,13 @@ def resolved(**given):
 
 @pytest.mark.parametrize(
     ("given", "rows"),
-    [({}, 32), ({"steps": 600}, 9), ({"steps": 10}, 8), ({"preset": "large"}, 256), ({"probe_examples": 999}, 999)],
+    [
+        ({}, 16),
+        ({"batch_size": 64}, 64),
+        ({"steps": 10}, 8),
+        ({"preset": "large"}, 256),
+        ({"probe_examples": 999}, 999),
+    ],
 )
 def test_the_number_of_rows_follows_the_size_of_the_run(given, rows):
     assert resolved(probe="p", **given).probe_examples == rows
