@@ -21,7 +21,9 @@ from stopping import stopping_after
 from tiny import TINY, flags
 from transformers import AutoModelForSeq2SeqLM
 
-from cluster.jobs.stage import Stage, copy_checkpoints, expand_stages
+from cluster.jobs.executor import SubmitSettings
+from cluster.jobs.stage import Stage, copy_checkpoints
+from cluster.jobs.submit import submit_to
 from finetune.reports.results import SweepScores
 from finetune.reports.steps_plot import steps_plots
 from finetune.reports.sweep_folder import SweepFolder
@@ -194,8 +196,12 @@ def test_a_queued_job_has_its_copy_but_a_later_stage_waits_for_the_finished_mode
     line = "finetune data.jsonl --init=run/checkpoints/step-3 --out=new --steps=1"
     sweep = stage_of("sweep data.jsonl --init=run --out=sweep --examples=0,2 --seeds=0 --test-size=2")
     assert not copy_checkpoints([sweep], [str(Path("run").resolve())]) and not Path("sweep").exists()
-    assert copy_checkpoints([stage_of(line), sweep], [])
-    *cells, _ = expand_stages([sweep], record=False)
+    with mock.patch("cluster.jobs.submit.executor_class") as executor_class:
+        queue = executor_class.return_value.return_value.submit
+        queue.side_effect = lambda stages, _: {stage.name: {} for stage in stages}
+        for stage in (stage_of(line), sweep):
+            submit_to("slurm", SubmitSettings(command=stage.arguments))
+    *cells, _ = queue.call_args.args[0]
     assert {cell.settings.init for cell in cells} == {str(Path("sweep/.init/run-step-4").resolve())}
 
     shutil.rmtree("run")
