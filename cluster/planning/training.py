@@ -10,7 +10,7 @@ from cluster.planning.hardware import Hardware
 from cluster.planning.step_time import StepTime, Workload, step_time
 from gapsum.model.memory import HardwareLayout
 from gapsum.runtime.machine import usable_memory
-from gapsum.training.costs import TrainingCost
+from gapsum.training.costs import StepPrice, TrainingCost, worth_of_epochs
 from gapsum.training.settings import STEPS_THAT_COMPILE
 
 # Doubling the ranks pays if it makes a step at least this much faster.
@@ -44,10 +44,17 @@ class TrainingEstimator:
             "target_tokens": cost.target_tokens,
             "tokens": steps * cost.examples_by_step * (cost.source_tokens + cost.target_tokens),
             "flops": steps * self._step_flops(),
+            "corpora": self._corpora(),
         } | self._time(layout, nodes)
 
+    def step_price(self, nodes: int) -> StepPrice:
+        """Return what one step takes on so many nodes."""
+        layout = self._layout(nodes * self.ranks_per_node, self.ranks_per_node)
+        seconds = self._seconds_at_peak(layout) / self.mfu if self.mfu else self._step_time(layout, nodes).seconds
+        return StepPrice(layout.ranks * seconds / 3600, self._memory(layout)["fits"])
+
     def scaling(self) -> dict[str, Any]:
-        """Return the times on 1, 2, 4, ... ranks, and the number of ranks from which a doubling first does not pay."""
+        """Return the times on 1, 2, 4, ... ranks, and the number of ranks beyond which no doubling pays."""
         if self.mfu:
             return {"scaling": [], "pays_up_to": None}
         ranks_per_node = self.ranks_per_node if self.ranks_per_node > 1 else DEFAULT_RANKS_PER_NODE
@@ -58,10 +65,12 @@ class TrainingEstimator:
             if self._memory(layout)["fits"]:
                 rows.append(self._time(layout, nodes=math.ceil(ranks / ranks_per_node)))
             ranks *= 2
+        # A model that barely fits may lose by an early doubling, which changes its ZeRO stage, and gain by later ones.
+        pays_up_to = rows[0]["ranks"] if rows else None
         for fewer, more in itertools.pairwise(rows):
-            if fewer["step"]["seconds"] < MIN_SPEED_UP * more["step"]["seconds"]:
-                return {"scaling": rows, "pays_up_to": fewer["ranks"]}
-        return {"scaling": rows, "pays_up_to": rows[-1]["ranks"] if rows else None}
+            if fewer["step"]["seconds"] >= MIN_SPEED_UP * more["step"]["seconds"]:
+                pays_up_to = more["ranks"]
+        return {"scaling": rows, "pays_up_to": pays_up_to}
 
     def _layout(self, ranks: int, ranks_per_node: int) -> HardwareLayout:
         """Return the layout that the run would get. Without --zero-stage, that has a stage in which the model fits."""
@@ -97,12 +106,23 @@ class TrainingEstimator:
             "fits": peak_bytes <= layout.memory_bytes,
         }
 
+    def _corpora(self) -> list[dict[str, Any]]:
+        """Return each corpus with the run's epochs over it, and what those are worth as a share of new text."""
+        rows = []
+        for corpus in self.cost.corpora:
+            epochs = corpus.epochs(self.cost.steps * self.cost.examples_by_step)
+            rows.append(dataclasses.asdict(corpus) | {"epochs": epochs, "worth": worth_of_epochs(epochs)})
+        return rows
+
+    def _seconds_at_peak(self, layout: HardwareLayout) -> float:
+        return self._step_flops() / (layout.ranks * self.hardware.peak_flops)
+
     def _step_flops(self) -> float:
         cost = self.cost
         return cost.examples_by_step * cost.shape.training_flops(cost.source_tokens, cost.target_tokens)
 
     def _time(self, layout: HardwareLayout, nodes: int) -> dict[str, Any]:
-        seconds_at_peak = self._step_flops() / (layout.ranks * self.hardware.peak_flops)
+        seconds_at_peak = self._seconds_at_peak(layout)
         if self.mfu:
             step_seconds = seconds_at_peak / self.mfu
             step_details = None
@@ -135,6 +155,24 @@ class TrainingEstimator:
         if "cuda-graphs" in settings.without or "fused-attention" in settings.without:  # Graphs need that attention.
             rates = dataclasses.replace(rates, has_graphs=False)
         return step_time(workload, layout, nodes, self._micro_batch_tokens(layout), rates)
+
+
+@dataclass(frozen=True)
+class Machines:
+    """Describes the machines on which a stage trains."""
+
+    hardware: Hardware
+    nodes: int
+    gpus: int
+    mfu: float | None
+
+    def ranks_per_node(self, processes: int | None) -> int:
+        """Return the ranks that a run with this value of --processes has on each node."""
+        return processes or (1 if self.hardware.on_cpu else self.gpus)
+
+    def estimator(self, cost: TrainingCost) -> TrainingEstimator:
+        """Return the estimator of a run on these machines."""
+        return TrainingEstimator(cost, self.hardware, self.mfu, self.ranks_per_node(cost.settings.processes))
 
 
 def scaling_assumption() -> str:

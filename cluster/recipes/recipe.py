@@ -2,6 +2,7 @@
 
 import fnmatch
 import itertools
+import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -97,14 +98,18 @@ def _resolve_variables(declared: Variables, out: str, assignments: Sequence[str]
 
 
 def _parse_assignments(assignments: Sequence[str], declared: Variables) -> dict[str, Any]:
-    """Return the values of --set by name. That of a variable which is declared as a list is split at its commas."""
+    """Return the values of --set by name. That of a variable which is declared as a list is split at its commas.
+
+    A comma within an item has a backslash before it.
+    """
     values: dict[str, Any] = {}
     for assignment in assignments:
         name, equals, text = assignment.partition("=")
         name = name.replace("-", "_")
         if not equals or name not in declared:
             raise GapsumError(f"--set {assignment} needs the form NAME=VALUE, with one of: {', '.join(declared)}.")
-        values[name] = [item for item in text.split(",") if item] if isinstance(declared[name], list) else text
+        items = [item.replace("\\,", ",") for item in re.split(r"(?<!\\),", text) if item]
+        values[name] = items if isinstance(declared[name], list) else text
     return values
 
 

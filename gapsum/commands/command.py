@@ -85,6 +85,8 @@ class Command(Generic[S]):
     stored: Callable[[str], Mapping[str, Any]] | None = None
     # Returns estimates of the command's work; see `gapsum.training.costs`.
     costs: Callable[[S, Any], Sequence[Any]] | None = None
+    # Takes the values that a command line gives, by name, and a `Budget`. Returns a `Recommendation` for the others.
+    recommend: Callable[[Mapping[str, Any], Any], Any] | None = None
 
     def kind_for(self, settings: S) -> Kind:
         """Return what the command can use of a cluster with these settings."""
@@ -122,6 +124,17 @@ def parse_settings(
 
     Flags override the `--config` file. If neither names an input, both override the settings that --out has stored.
     """
+    values = parse_given_values(settings, arguments, program, summary)
+    names_an_input = any(spec.rules.positional and spec.name in values for spec in setting_specs(settings))
+    if stored and "out" in values and not names_an_input:
+        values = {**stored(values["out"]), **values}
+    return settings._from_values(values)
+
+
+def parse_given_values(
+    settings: type[Settings], arguments: Sequence[str], program: str, summary: str = ""
+) -> dict[str, Any]:
+    """Return the values that the flags and the `--config` file give, by name, without any default."""
     parser = _build_parser(settings, program, summary)
     parse = parser.parse_known_args if "--" in arguments else parser.parse_known_intermixed_args
     parsed, unknown = parse(arguments)
@@ -133,10 +146,7 @@ def parse_settings(
     values.pop("local_rank", None)
     if config_file := values.pop("config", None):
         values = parse_settings_table(read_toml(config_file), settings, config_file) | values
-    names_an_input = any(spec.rules.positional and spec.name in values for spec in setting_specs(settings))
-    if stored and "out" in values and not names_an_input:
-        values = {**stored(values["out"]), **values}
-    return settings._from_values(values)
+    return values
 
 
 def _build_parser(settings: type[Settings], program: str, summary: str) -> _Parser:

@@ -57,7 +57,7 @@ COMMAND_GROUPS = {
     },
     "Plan and run, here or on a cluster": {
         "doctor": ("gapsum.doctor.command:COMMAND", "Check that machines are ready to train, and measure their speed"),
-        "plan": ("cluster.planning.command:COMMAND", "Estimate the memory, storage and hours of a command or recipe"),
+        "plan": ("cluster.planning.command:COMMAND", "Estimate what a command or recipe costs, or fit one to a budget"),
         "recipes": ("cluster.recipes.command:RECIPES", "List the shipped recipes, or print one"),
         "run": ("cluster.recipes.command:COMMAND", "Run a recipe's stages here, on Slurm or on Ray"),
         "submit slurm": ("cluster.slurm.executor:COMMAND", "Queue a command on Slurm"),

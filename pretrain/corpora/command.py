@@ -15,6 +15,7 @@ from gapsum.records.find import UNFINISHED_FOLDER
 from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say
+from pretrain.corpora.costs import corpus_costs
 from pretrain.corpora.job import CorpusJob
 from pretrain.corpora.pages import Page, import_crawl_library, input_files, read_pages
 from pretrain.corpora.rules import PageRules
@@ -145,4 +146,5 @@ COMMAND = Command(
     finished=_is_finished,
     progress=_progress,
     fetch=_fetch,
+    costs=corpus_costs,
 )

@@ -53,6 +53,11 @@ def import_crawl_library(name: str) -> Any:
         ) from error
 
 
+def names_web_archives(path: str) -> bool:
+    """Return whether a path names a web archive, or a list of them."""
+    return bool(_ARCHIVE_NAME.fullmatch(path) or _LIST_NAME.fullmatch(path))
+
+
 def input_files(inputs: Sequence[str], max_files: int | None, encoding: str = UTF_8) -> list[CorpusFile]:
     """Return the files of all inputs in order, each only once. A `.paths` list stands for the files that it names."""
     files_by_path = {}

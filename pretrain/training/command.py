@@ -36,6 +36,7 @@ from pretrain.training.branch import (
     require_fitting_shards,
     require_same_course,
 )
+from pretrain.training.budget.recommend import recommend
 from pretrain.training.costs import pretraining_costs
 from pretrain.training.labelled_rows import read_probe_rows, warn_of_unscored_probe
 from pretrain.training.plan import PretrainPlan, plan_architecture, refuse_unused_flags, resolve, stored_architecture
@@ -211,4 +212,5 @@ COMMAND = Command(
     submitted=lambda settings: reserve_origin(settings, "pretrain"),
     stored=_stored_settings,
     costs=pretraining_costs,
+    recommend=recommend,
 )

@@ -1,15 +1,20 @@
 """Estimates the work of `gapsum pretrain`, for `gapsum plan`."""
 
 import dataclasses
+import statistics
+from collections.abc import Sequence
 
 from gapsum.io import storage
 from gapsum.model.architecture import Architecture
 from gapsum.model.resolve import resolve_model
+from gapsum.runtime.errors import GapsumError
 from gapsum.training.branching.origin import origin_run
-from gapsum.training.costs import C4_LENGTHS, PAPER_EMBEDDING_ROWS, Cost, PlannedOutputs, TrainingCost
+from gapsum.training.costs import C4_LENGTHS, PAPER_EMBEDDING_ROWS, Cost, PlannedOutputs, TrainingCorpus, TrainingCost
 from gapsum.training.run import snapshot_folder
+from pretrain.gaps.masking import MaskedExample
 from pretrain.shards.folder import ShardFolder
-from pretrain.training.objective import masker_of, warn_of_waste
+from pretrain.shards.manifest import MANIFEST_FILE
+from pretrain.training.objective import masker_of, training_corpora, warn_of_repeats, warn_of_waste
 from pretrain.training.plan import new_architecture, resolve
 from pretrain.training.settings import PretrainSettings
 from tokenizer.stock import load_tokenizer
@@ -18,27 +23,45 @@ _SAMPLED_EXAMPLES = 1000
 
 
 def pretraining_costs(settings: PretrainSettings, planned: PlannedOutputs) -> list[Cost]:
+    """Describe a pretraining run, and give the warnings that the real run would give."""
+    return [estimate_run(settings, planned, warns=True)]
+
+
+def estimate_run(settings: PretrainSettings, planned: PlannedOutputs, *, warns: bool) -> TrainingCost:
     """Describe a pretraining run's model and examples. Shards that exist already are sampled for their lengths."""
     origin = origin_run(settings._origin_checkpoint).path if settings._origin_checkpoint else ""
     plan = resolve(settings, is_estimate=True, planned_origin=planned.runs.get(origin))
     settings = planned.runs[storage.absolute(settings.out)] = plan.settings
     paths = [storage.absolute(path) for path in settings.shards]
-    if all(storage.exists(storage.join(path, "manifest.json")) for path in paths):
-        embedding_rows, source_tokens, target_tokens = _measure_shards(plan.own_share, list(map(ShardFolder, paths)))
+    folders = [ShardFolder(path) for path in paths if storage.exists(storage.join(path, MANIFEST_FILE))]
+    corpora = _known_corpora(paths, settings.weights, folders, planned)
+    if len(folders) == len(paths):
+        embedding_rows, sample = _sample_shards(settings, folders)
+        source_tokens = statistics.fmean(len(example.pair.source) for example in sample)
+        target_tokens = statistics.fmean(len(example.pair.target) for example in sample)
         assumption = "Lengths are the means of a sample of the shards, masked as in training."
+        if warns:
+            warn_of_waste(plan.own_share, folders, sample)
     else:
         embedding_rows = planned.embedding_rows.get(paths[0], PAPER_EMBEDDING_ROWS)
+        relative_length = planned.shards[paths[0]].relative_length if paths[0] in planned.shards else 1
         c4_source_tokens, c4_target_tokens = C4_LENGTHS
-        source_tokens = min(c4_source_tokens, settings.input_tokens)
-        target_tokens = min(c4_target_tokens, settings.target_tokens)
-        assumption = "Where the shards do not exist yet, examples have the mean lengths of C4."
+        source_tokens = min(relative_length * c4_source_tokens, settings.input_tokens)
+        target_tokens = min(relative_length * c4_target_tokens, settings.target_tokens)
+        assumption = (
+            "Where the shards do not exist yet, examples have the mean lengths of C4, or less in a small window."
+        )
+        if not corpora:
+            assumption += " The size of the text is not known, so epochs are not counted."
+        if warns:
+            warn_of_repeats(plan.own_share, corpora)
 
     shape = _planned_architecture(settings, embedding_rows, planned)
     out = storage.absolute(settings.out)
     planned.shapes[out] = shape
     for step in settings.snapshots:
         planned.shapes[snapshot_folder(out, step)] = shape
-    cost = TrainingCost(
+    return TrainingCost(
         settings=settings,
         shape=shape,
         examples_by_step=settings.batch_size,
@@ -46,9 +69,23 @@ def pretraining_costs(settings: PretrainSettings, planned: PlannedOutputs) -> li
         target_tokens=target_tokens,
         assumption=assumption,
         longest_example=settings.input_tokens + settings.target_tokens,
+        corpora=corpora,
         start_step=plan.start_step,
     )
-    return [cost]
+
+
+def _known_corpora(
+    paths: Sequence[str], weights: Sequence[float], folders: Sequence[ShardFolder], planned: PlannedOutputs
+) -> list[TrainingCorpus]:
+    """Return the corpora at `paths`, or none if one is neither among the `folders` nor planned by an earlier stage."""
+    counted = {folder.path: folder.count("train") for folder in folders}
+    if empty := [path for path, count in counted.items() if not count]:
+        raise GapsumError(f"{empty[0]} has no training examples. Shard more text.")
+    estimated = {path: shards.examples for path, shards in planned.shards.items() if path not in counted}
+    counts = counted | estimated
+    if any(path not in counts for path in paths):
+        return []
+    return training_corpora(paths, [counts[path] for path in paths], weights, estimated)
 
 
 def _planned_architecture(settings: PretrainSettings, embedding_rows: int, planned: PlannedOutputs) -> Architecture:
@@ -60,14 +97,10 @@ def _planned_architecture(settings: PretrainSettings, embedding_rows: int, plann
     return dataclasses.replace(resolve_model(settings.init).estimated_architecture(), positions=settings.input_tokens)
 
 
-def _measure_shards(settings: PretrainSettings, folders: list[ShardFolder]) -> tuple[int, float, float]:
-    """Return the tokenizer's size and a sample's mean source and target lengths. Give the warnings of a real run."""
+def _sample_shards(settings: PretrainSettings, folders: list[ShardFolder]) -> tuple[int, list[MaskedExample]]:
+    """Return the tokenizer's size, and a sample of the examples as training would mask them."""
     from pretrain.shards.stream import ExampleStream
 
     tokenizer = load_tokenizer(folders[0].tokenizer_folder)
     stream = ExampleStream(folders, settings.weights, masker_of(settings, tokenizer), _SAMPLED_EXAMPLES, 0)
-    sample = stream.training(1, range(_SAMPLED_EXAMPLES))
-    warn_of_waste(settings, folders, sample)
-    source_tokens = sum(len(example.pair.source) for example in sample) / _SAMPLED_EXAMPLES
-    target_tokens = sum(len(example.pair.target) for example in sample) / _SAMPLED_EXAMPLES
-    return tokenizer.size, source_tokens, target_tokens
+    return tokenizer.size, stream.training(1, range(_SAMPLED_EXAMPLES))

@@ -1,9 +1,10 @@
 """Turns a run's resolved settings into its masking, and warns of settings that waste the run. Needs no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from gapsum.model.resolve import resolve_model
 from gapsum.runtime.progress import warn
+from gapsum.training.costs import MAX_EPOCHS, REPEAT_DECAY, TrainingCorpus, discounted
 from pretrain.gaps.masking import MaskedExample, Masker, MaskingObjective
 from pretrain.gaps.phrases import KEY_PHRASE
 from pretrain.shards.folder import ShardFolder
@@ -11,8 +12,6 @@ from pretrain.training.settings import PretrainSettings
 from tokenizer.stock import AnyTokenizer, StockTokenizer
 
 _MAX_CUT_SHARE = 0.1
-# Further repeats teach next to nothing (Muennighoff and others, 2023).
-_MAX_EPOCHS = 40
 
 
 def objective_of(settings: PretrainSettings) -> MaskingObjective:
@@ -53,12 +52,29 @@ def warn_of_waste(settings: PretrainSettings, folders: Sequence[ShardFolder], sa
             f"{cut_share:.0%} of a sample's tokens. Raise them, or shard with --window {settings.input_tokens}."
         )
 
-    counts = [folder.count("train") for folder in folders]
-    weights = settings.weights or counts
-    for folder, count, weight in zip(folders, counts, weights, strict=True):
-        epochs = settings.steps * settings.batch_size * weight / sum(weights) / count
-        if epochs > _MAX_EPOCHS:
+    paths, counts = [folder.path for folder in folders], [folder.count("train") for folder in folders]
+    warn_of_repeats(settings, training_corpora(paths, counts, settings.weights))
+
+
+def training_corpora(
+    paths: Sequence[str], counts: Sequence[int], weights: Sequence[float], estimated: Collection[str] = ()
+) -> list[TrainingCorpus]:
+    """Return the shard folders with their shares of a run. The counts of the paths in `estimated` are not exact."""
+    weights = weights or counts
+    return [
+        TrainingCorpus(path, count, weight / sum(weights), is_estimate=path in estimated)
+        for path, count, weight in zip(paths, counts, weights, strict=True)
+    ]
+
+
+def warn_of_repeats(settings: PretrainSettings, corpora: Sequence[TrainingCorpus]) -> None:
+    """Warn of each corpus that the run repeats so often that further epochs teach nothing."""
+    for corpus in corpora:
+        epochs = corpus.epochs(settings.steps * settings.batch_size)
+        if epochs > MAX_EPOCHS:
+            about = "about " if corpus.is_estimate else ""
             warn(
-                f"The run makes {epochs:,.0f} epochs over the {count:,} examples of {folder.path}, and will learn them "
-                "by heart. Give more text, or fewer --steps."
+                f"The run makes {about}{epochs:,.0f} epochs over the {corpus.examples:,} examples of {corpus.path}, "
+                f"and will learn them by heart. They are worth {discounted(epochs, REPEAT_DECAY):.0f} epochs of new "
+                "text. Give more text, or fewer --steps; `gapsum plan --hours` finds a run that suits the text."
             )

@@ -37,7 +37,7 @@ from pretrain.shards.folder import ShardFolder
 from pretrain.training.gaps_like import with_gaps_like_summaries
 from pretrain.training.inheritance import inherit, values_of_run
 from pretrain.training.labelled_rows import with_probe_examples
-from pretrain.training.presets import PRESETS
+from pretrain.training.presets import PRESETS, learning_rate_at
 from pretrain.training.settings import PLAIN_DEFAULTS, PretrainSettings
 from tokenizer.stock import StockTokenizer, load_tokenizer
 
@@ -101,6 +101,8 @@ def resolve(
     # Each optimizer has its own learning rate, which must not undo what the starting model has learnt.
     optimizer = settings.optimizer if is_given(settings.optimizer) else defaults["optimizer"]
     defaults["learning_rate"] = preset.learning_rates[optimizer]
+    if settings.width:
+        defaults["learning_rate"] = learning_rate_at(settings.width, optimizer)
     if settings.init and not settings.lora and not is_given(settings.learning_rate) and not is_estimate:
         defaults["learning_rate"] = min(defaults["learning_rate"], max_default_learning_rate(settings.init, optimizer))
 

@@ -4,7 +4,10 @@
 has the data and about the FLOPs of its namesake, with another model and another way to train it.
 """
 
+import math
 from typing import Any, get_args
+
+import numpy as np
 
 from gapsum.commands.settings import HelpTable
 from gapsum.model.family import ModelSize, architecture_class_of
@@ -67,6 +70,26 @@ PRESETS = {
     ),
     "with --strategy none": Preset({"word_mask_ratio": 0.15}),
 }
+# The rows of these sizes span the widths, in rising order. A `modern-` preset has the width of its namesake.
+_WIDTHS = {name: architecture_class_of(name).sizes[name].hidden for name in ("tiny", "small", "base", "large")}
+
+
+def nearest_size(width: int) -> str:
+    """Return the one of tiny, small, base and large whose width differs by the smallest factor."""
+    return min(_WIDTHS, key=lambda name: abs(math.log(_WIDTHS[name] / width)))
+
+
+def learning_rate_at(width: int, optimizer: str) -> float:
+    """Return the default learning rate for `--width`, which follows a power law from each preset to the next.
+
+    Beyond the largest preset, an absolute learning rate falls with 1 / width, about as it does between the presets.
+    """
+    widths = list(_WIDTHS.values())
+    rates = [PRESETS[name].learning_rates[optimizer] for name in _WIDTHS]
+    rate = math.exp(np.interp(math.log(width), np.log(widths), np.log(rates)))
+    if optimizer != "adafactor":
+        rate *= min(widths[-1] / width, 1)
+    return float(f"{rate:.2g}")
 
 
 def pretraining_defaults() -> dict[str, Any]:
@@ -83,7 +106,10 @@ def pretraining_defaults() -> dict[str, Any]:
 
 def pretraining_tables() -> list[HelpTable]:
     """Return the tables with which the help ends."""
-    note = "modern-base, for example, takes the rows all, base and modern-*."
+    note = (
+        "modern-base, for example, takes the rows all, base and modern-*. "
+        "With --width, the learning rate is interpolated between the sizes."
+    )
     sizes = [[name, *architecture_class_of(name).sizes[name]] for name in get_args(ModelSize)]
     return [
         *preset_tables(PRESETS, note),
