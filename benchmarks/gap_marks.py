@@ -12,12 +12,12 @@ import os
 from typing import Any
 
 import numpy as np
-from finetune.data.rows import InputSettings
 
 from finetune import FinetuneSettings, finetune
 from finetune.data.documents import read_labelled
 from finetune.evaluation.statistics import FloatArray, bootstrap_intervals
 from gapsum.io import storage
+from gapsum.labelled.rows import InputSettings
 from gapsum.records import read_records
 from gapsum.text.rouge import ROUGE_TYPES
 
