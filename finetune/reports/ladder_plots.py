@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullLocator
 
-from finetune.reports.plots import _COLOURS, Plot
+from finetune.reports.plots import COLOURS, Plot
 from gapsum.runtime.batching import group_by
 from gapsum.training.ladder.folder import Ladder
 from gapsum.training.ladder.laws import Rung
@@ -30,7 +30,7 @@ def _draw_laws(figure: Figure, ladder: Ladder) -> None:
     loss_axes, rate_axes = figure.subplots(1, 2)
     sizes = sorted({rung.parameters for rung in ladder.rungs})
     drawn_sizes = np.geomspace(sizes[0] / _MARGIN, sizes[-1] * _MARGIN)
-    for rungs, colour in zip(_by_length(ladder), itertools.cycle(_COLOURS)):
+    for rungs, colour in zip(_by_length(ladder), itertools.cycle(COLOURS)):
         parameters, tokens = [rung.parameters for rung in rungs], rungs[0].tokens
         loss_axes.plot(parameters, [rung.lowest_loss for rung in rungs], "o", color=colour, gid=_length_name(rungs[0]))
         loss_axes.plot(drawn_sizes, [ladder.loss(size, tokens) for size in drawn_sizes], color=colour, linewidth=1)
@@ -52,7 +52,7 @@ def _draw_laws(figure: Figure, ladder: Ladder) -> None:
 def _draw_rates(figure: Figure, ladder: Ladder) -> None:
     """Draw a panel for each length of training, with a colour for each width."""
     by_length = _by_length(ladder)
-    colours = dict(zip(sorted({rung.width for rung in ladder.rungs}), itertools.cycle(_COLOURS)))
+    colours = dict(zip(sorted({rung.width for rung in ladder.rungs}), itertools.cycle(COLOURS)))
     (panels,) = figure.subplots(1, len(by_length), squeeze=False)
     for axes, rungs in zip(panels, by_length, strict=True):
         for rung in rungs:

@@ -30,11 +30,11 @@ from gapsum.training.reporting.probe_scores import PROBE_TITLES
 from gapsum.training.run import RunFolder
 
 # Okabe and Ito's palette, whose colours colour-blind readers can tell apart.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#f0e442", "#555555")
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#f0e442", "#555555")
 _DARK_GREY, _LIGHT_GREY = "#444444", "#888888"
 # LEAD is grey. Outside systems take the palette backwards, so that they differ from the models as long as possible.
-_BASELINE_COLOURS = (_DARK_GREY, *reversed(_COLOURS[:6]))
-_MARKERS = "osD^v"
+BASELINE_COLOURS = (_DARK_GREY, *reversed(COLOURS[:6]))
+MARKERS = "osD^v"
 _MAX_CURVE_POINTS = 600
 _MAX_POINTS_WITH_MARKERS = 30
 _MAX_SENTENCE_POSITIONS = 20
@@ -129,7 +129,7 @@ def rouge_plot(dataset: str, rows: Sequence[ResultRow], baselines: Mapping[str, 
     def draw(figure: Figure) -> None:
         for panel, (axes, metric) in enumerate(zip(figure.subplots(1, 3), paper_metrics(first_run), strict=True)):
             _draw_model_curves(axes, tested, metric, scale)
-            for (name, scores), colour in zip(baselines.items(), itertools.cycle(_BASELINE_COLOURS)):
+            for (name, scores), colour in zip(baselines.items(), itertools.cycle(BASELINE_COLOURS)):
                 axes.axhline(scores[metric], color=colour, linestyle="--", linewidth=1.2, gid=name)
             if full_data:
                 model, published = next(iter(full_data.items()))
@@ -179,7 +179,7 @@ class _ExamplesScale:
 def _draw_model_curves(axes: Axes, rows: Sequence[ResultRow], metric: str, scale: _ExamplesScale) -> None:
     """Draw each model's mean score, inside a band of one standard deviation over the seeds."""
     curves = group_by(rows, lambda row: row.cell.model)
-    for (model, curve), colour, marker in zip(curves.items(), itertools.cycle(_COLOURS), itertools.cycle(_MARKERS)):
+    for (model, curve), colour, marker in zip(curves.items(), itertools.cycle(COLOURS), itertools.cycle(MARKERS)):
         curve.sort(key=_examples_of)
         x = [scale.position(_examples_of(row)) for row in curve]
         mean = np.array([row.mean(metric) for row in curve])
@@ -213,7 +213,7 @@ def _curves_plot(title: str, groups: Mapping[str, Sequence[RunFolder]], panel_ti
     def draw(figure: Figure) -> None:
         (panels,) = figure.subplots(1, len(keys), squeeze=False, sharex=True)
         for axes, key in zip(panels, keys, strict=True):
-            for (name, runs), colour in zip(groups.items(), itertools.cycle(_COLOURS)):
+            for (name, runs), colour in zip(groups.items(), itertools.cycle(COLOURS)):
                 for run in runs:
                     _draw_logged_curve(axes, run, key, name, colour)
             if key == "probe_rouge1":
@@ -274,7 +274,7 @@ def _draw_lead(axes: Axes, groups: Mapping[str, Sequence[RunFolder]]) -> None:
     if len(scores) == 1:
         axes.axhline(scores.pop(), color=_DARK_GREY, linestyle="--", linewidth=1.2, gid="LEAD")
         return
-    for (name, points), colour in zip(points_by_group.items(), itertools.cycle(_COLOURS)):
+    for (name, points), colour in zip(points_by_group.items(), itertools.cycle(COLOURS)):
         if points:
             axes.plot(*np.transpose(points), "_--", linewidth=1.2, color=colour, gid=f"LEAD of {name}")
 
@@ -285,7 +285,7 @@ def _draw_lead(axes: Axes, groups: Mapping[str, Sequence[RunFolder]]) -> None:
 def comparison_plot(bars: Sequence[Bar]) -> Plot:
     """Return the chart of the models' relative scores, with a colour for each model and a line for each interval."""
     models = dict.fromkeys(bar.model for bar in bars)
-    colours = dict(zip(models, itertools.cycle(_COLOURS)))
+    colours = dict(zip(models, itertools.cycle(COLOURS)))
     groups = group_by(bars, lambda bar: bar.group)
 
     def draw(figure: Figure) -> None:
@@ -332,7 +332,7 @@ def _paired_bars(title: str, series: Mapping[str, Sequence[float]], x_label: str
 
     def draw(figure: Figure) -> None:
         axes = figure.subplots()
-        for (name, heights), colour, first_x in zip(series.items(), _COLOURS, (0.8, 1.2), strict=False):
+        for (name, heights), colour, first_x in zip(series.items(), COLOURS, (0.8, 1.2), strict=False):
             axes.bar(first_x + np.arange(len(heights)), heights, 0.4, color=colour, gid=name, zorder=2)
         longest = max(len(heights) for heights in series.values())
         axes.set(xlabel=x_label, ylabel=y_label, xticks=range(1, longest + 1))

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from finetune.display.score_table import METRIC_TITLES
-from finetune.reports.plots import _BASELINE_COLOURS, _COLOURS, _MARKERS, Plot
+from finetune.reports.plots import BASELINE_COLOURS, COLOURS, MARKERS, Plot
 from finetune.reports.results import ResultRow, SweepScores
 from finetune.reports.runs import paper_metrics
 from finetune.reports.sweep_folder import safe_file_name
@@ -74,7 +74,7 @@ def _draw(
     """Draw a panel for each kind of ROUGE."""
     for axes, metric in zip(figure.subplots(1, 3), paper_metrics(rows[0].runs[0]), strict=True):
         _draw_curves(axes, rows, step_of_model, metric)
-        for (name, scores), colour in zip(baselines.items(), itertools.cycle(_BASELINE_COLOURS)):
+        for (name, scores), colour in zip(baselines.items(), itertools.cycle(BASELINE_COLOURS)):
             axes.axhline(scores[metric], color=colour, linestyle="--", linewidth=1.2, gid=name)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -86,7 +86,7 @@ def _draw(
 def _draw_curves(axes: Axes, rows: Sequence[ResultRow], step_of_model: Mapping[str, int], metric: str) -> None:
     """Draw the mean score for each number of examples, inside a band of one standard deviation over the seeds."""
     curves = group_by(sorted(rows, key=lambda row: row.examples or 0), lambda row: row.size_label)
-    for (size, curve), colour, marker in zip(curves.items(), itertools.cycle(_COLOURS), itertools.cycle(_MARKERS)):
+    for (size, curve), colour, marker in zip(curves.items(), itertools.cycle(COLOURS), itertools.cycle(MARKERS)):
         curve.sort(key=lambda row: step_of_model[row.cell.model])
         steps = [step_of_model[row.cell.model] for row in curve]
         mean = np.array([row.mean(metric) for row in curve])

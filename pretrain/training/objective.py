@@ -1,6 +1,7 @@
 """Turns a run's resolved settings into its masking, and warns of settings that waste the run. Needs no torch."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from gapsum.model.resolve import resolve_model
 from gapsum.runtime.progress import warn
@@ -33,11 +34,15 @@ def masker_of(settings: PretrainSettings, tokenizer: AnyTokenizer) -> Masker:
     marks = None
     if isinstance(tokenizer, StockTokenizer) and settings.init:
         config = resolve_model(settings.init).config
-        # T5 learns the task under the prefix with which it will later be asked for summaries.
-        task = (config.get("task_specific_params") or {}).get("summarization", config)
-        marks = tokenizer.marks(task.get("prefix") or "", config.get("vocab_size", tokenizer.size))
+        marks = tokenizer.marks(prefix_of(config), config.get("vocab_size", tokenizer.size))
     pieces = tokenizer.pieces(range(tokenizer.size)) if settings.strategy == KEY_PHRASE else ()
     return Masker(objective_of(settings), tokenizer.word_starts(), pieces, marks)
+
+
+def prefix_of(config: Mapping[str, Any]) -> str:
+    """Return the prefix with which a model of this config is asked for summaries. T5 learns the gaps under it too."""
+    task = (config.get("task_specific_params") or {}).get("summarization", config)
+    return task.get("prefix") or ""
 
 
 def warn_of_waste(settings: PretrainSettings, folders: Sequence[ShardFolder], sample: Sequence[MaskedExample]) -> None:

@@ -58,12 +58,14 @@ class Probe:
         spec: ModelSpec,
         tokenizer: ModelTokenizer,
         marks: PretrainingTokens,
+        prefix: str,
         language: str,
         world: World,
     ) -> None:
         self._settings, self._spec, self._tokenizer, self._marks = settings, spec, tokenizer, marks
         self._language, self._world = language, world
         self._row_count = len(examples)
+        self._asking = Decoding(input_tokens=settings.input_tokens, prefix=prefix, gap_marks=gap_marks_of(settings))
 
         references = [example.references[0] for example in examples]
         known = find_known_dataset(str(settings.probe))
@@ -137,6 +139,7 @@ class Probe:
     # From rows to ids
 
     def _encode(self, example: LabelledExample) -> _EncodedRow:
+        source = self._tokenizer.encode_document(example.document, self._asking).ids
         reference = self._fitting_beginning(example.references[0])
         target = self._tokenizer.encode_target(reference, self._settings.target_tokens).ids
         special = self._marks.target
@@ -147,21 +150,11 @@ class Probe:
         PULSE.beat()
         return _EncodedRow(
             example=example,
-            pair=TokenizedPair(np.array(self._source_ids(example.document)), np.array(target), parts=is_text),
+            pair=TokenizedPair(np.array(source), np.array(target), parts=is_text),
             reference_bytes=len(reference.encode()),
             unknown_bytes=self._count_unknown_bytes(reference) if self._tokenizer.unknown in target else 0,
             lead_rouge1=rouge_f1(lead_summary, example.references, self._language)["rouge1"],
         )
-
-    def _source_ids(self, document: str) -> list[int]:
-        """Return the ids of the document's beginning, after the prefix that training has and the gap marks."""
-        marks, limit = self._marks, self._settings.input_tokens
-        gap_marks = np.take(marks.gaps, range(gap_marks_of(self._settings)), mode="clip").tolist()
-        ids = self._tokenizer.encode_source(document, limit).ids
-        special_tokens = len(self._tokenizer.encode_source("", limit).ids)
-        text_start = special_tokens - len(marks.source.after)
-        text_ids = ids[text_start : len(ids) - len(marks.source.after)]
-        return marks.source.around(gap_marks + text_ids, limit)
 
     def _fitting_beginning(self, reference: str) -> str:
         """Return the words of a reference that fit a target, so that the loss and the bytes are of the same text."""

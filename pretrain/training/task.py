@@ -13,6 +13,7 @@ from torch import nn
 from gapsum.io import storage
 from gapsum.io.models.model_card import name_for_card
 from gapsum.io.tensor_file import StoredTensor
+from gapsum.labelled.rows import LabelledExample
 from gapsum.model.architecture import Architecture
 from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.model.batches.pair import TokenizedPair
@@ -31,7 +32,7 @@ from pretrain.shards.folder import ShardFolder
 from pretrain.shards.stream import ExampleStream
 from pretrain.training.asking import describe_gap_marks, save_gap_marks
 from pretrain.training.labelled_rows import read_probe_rows
-from pretrain.training.objective import masker_of, warn_of_waste
+from pretrain.training.objective import masker_of, prefix_of, warn_of_waste
 from pretrain.training.plan import PretrainPlan
 from pretrain.training.probe import Probe, greedy_decoding
 from tokenizer.ids import EOS, PAD
@@ -88,17 +89,20 @@ class PretrainTask(Task):
         if self._settings.probe is None:
             return
         rows = world.run_on_first_rank(lambda: read_probe_rows(self._settings))
-        tokenizer = world.run_on_all_ranks(self._load_model_tokenizer)
-        language = self._folders[0].language
-        self._probe = Probe(rows, self._settings, self._spec, tokenizer, self._marks, language, world)
+        self._probe = world.run_on_all_ranks(lambda: self._make_probe(rows, world))
 
-    def _load_model_tokenizer(self) -> ModelTokenizer:
-        """Return the shards' vocabulary as `summarize` uses it."""
-        shards = self._folders[0]
+    def _make_probe(self, rows: Sequence[LabelledExample], world: World) -> Probe:
+        """Return a probe that reads with the shards' vocabulary, as `summarize` will."""
+        shards, prefix = self._folders[0], ""
         vocabulary = resolve_model(shards.tokenizer_folder)
+        tokenizer: ModelTokenizer
         if isinstance(self._tokenizer, StockTokenizer):
-            return TransformersTokenizer(vocabulary.folder, shards.language)
-        return load_model_tokenizer(vocabulary)
+            config = resolve_model(str(self._settings.init)).config
+            tokenizer = TransformersTokenizer(vocabulary.folder, shards.language, config.get("vocab_size"))
+            prefix = prefix_of(config)
+        else:
+            tokenizer = load_model_tokenizer(vocabulary)
+        return Probe(rows, self._settings, self._spec, tokenizer, self._marks, prefix, shards.language, world)
 
     def introduce(self) -> None:
         """Say what the probe scores."""

@@ -203,12 +203,11 @@ def _probe_scores(run: RunFolder) -> ProbeScores | None:
 
 
 def _loss_on_removed_gaps(run: RunFolder) -> float:
-    """Return the last validation's loss on the gaps that could not be copied. Without kept gaps, that is all gaps."""
-    key = "validation_loss_removed_gaps" if run.settings["kept_share"] else "validation_loss"
+    """Return the last validation's loss on the gaps that could not be copied."""
     scores = _final_scores(run)
-    if key not in scores:
+    if "validation_loss_removed_gaps" not in scores:
         raise GapsumError(
             f"{run.path} has no validation loss on removed gaps. A ladder needs shards with validation examples, "
             "and a --kept-share below 1."
         )
-    return float(scores[key])
+    return float(scores["validation_loss_removed_gaps"])

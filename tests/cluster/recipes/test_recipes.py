@@ -122,6 +122,7 @@ def test_every_shipped_recipe_holds_together(name, scale, tmp_path, dataset, cap
     corpus = write_corpus(tmp_path / "corpus.jsonl", 3)
     own = {"corpus = [": f"corpus={corpus}", "\ndataset = ": f"dataset={dataset}", "\nnews = ": f"news={corpus}"}
     own["\nteacher = "] = "teacher=some/model"
+    own["\nshards = "] = "shards=some/shards"
     given = [assignment for declared, assignment in own.items() if declared in text]
     stages = recipe_stages(str(copy), "/out", given, scale)
     assert stages == recipe_stages(name, "/out", given, scale)
