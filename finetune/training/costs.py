@@ -122,7 +122,7 @@ def _seq2seq_shape(plan: RunPlan, planned: PlannedOutputs) -> Architecture:
         if tokenizer := options.tokenizer:
             vocab_size = planned.embedding_rows.get(storage.absolute(tokenizer)) or Tokenizer.load(tokenizer).size
         return architecture_of_size(options.preset, vocab_size, (), options.decoder_layers)
-    shape = planned.shapes.get(storage.absolute(init))
+    shape = planned.shape_of(init)
     if shape is None:
         shape = resolve_model(init).estimated_architecture()
     return dataclasses.replace(shape, decoder_layers=options.decoder_layers or shape.decoder_layers)
@@ -131,7 +131,7 @@ def _seq2seq_shape(plan: RunPlan, planned: PlannedOutputs) -> Architecture:
 def _bertsum_shape(plan: RunPlan, planned: PlannedOutputs) -> Architecture:
     """Return a BERTSUM's sizes. An extractor's sentence layers see too few vectors to count."""
     init, design = plan.settings.init, bertsum_design(plan, 0)
-    shape = planned.shapes.get(storage.absolute(init)) if init else None
+    shape = planned.shape_of(init) if init else None
     if shape is None:
         config = {"vocab_size": _BERT_VOCAB_SIZE} | bertsum_encoder_config(plan)
         sizes = [_first_of(config, keys, str(init)) for keys in _ENCODER_SIZE_KEYS]

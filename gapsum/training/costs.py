@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from gapsum.io import storage
 from gapsum.model.architecture import Architecture
+from gapsum.model.checkpoints.source import run_and_step
 from gapsum.training.settings import TrainingSettings
 
 # The mean source and target tokens of an example from C4.
@@ -117,13 +119,19 @@ class PlannedOutputs:
 
     # For tokenizers and shards, the rows of a model's embedding matrix.
     embedding_rows: dict[str, int] = field(default_factory=dict)
-    # For runs and snapshots, the model's architecture.
+    # For runs, the model's architecture.
     shapes: dict[str, Architecture] = field(default_factory=dict)
     # For pretraining runs, the resolved settings, which their branches inherit.
     runs: dict[str, Any] = field(default_factory=dict)
     # For corpora, the bytes of their text.
     text_bytes: dict[str, float] = field(default_factory=dict)
     shards: dict[str, PlannedShards] = field(default_factory=dict)
+
+    def shape_of(self, model: str) -> Architecture | None:
+        """Return the architecture of a planned run, or of one of its checkpoints or snapshots. Else return None."""
+        path = storage.absolute(model)
+        run, _ = run_and_step(path) or (path, None)
+        return self.shapes.get(run)
 
 
 # What `gapsum plan --hours` and a command's `recommend` tell each other

@@ -10,7 +10,6 @@ from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.branching.origin import origin_run
 from gapsum.training.costs import C4_LENGTHS, PAPER_EMBEDDING_ROWS, Cost, PlannedOutputs, TrainingCorpus, TrainingCost
-from gapsum.training.run import snapshot_folder
 from pretrain.gaps.masking import MaskedExample
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.manifest import MANIFEST_FILE
@@ -57,10 +56,7 @@ def estimate_run(settings: PretrainSettings, planned: PlannedOutputs, *, warns: 
             warn_of_repeats(plan.own_share, corpora)
 
     shape = _planned_architecture(settings, embedding_rows, planned)
-    out = storage.absolute(settings.out)
-    planned.shapes[out] = shape
-    for step in settings.snapshots:
-        planned.shapes[snapshot_folder(out, step)] = shape
+    planned.shapes[storage.absolute(settings.out)] = shape
     return TrainingCost(
         settings=settings,
         shape=shape,
@@ -92,7 +88,7 @@ def _planned_architecture(settings: PretrainSettings, embedding_rows: int, plann
     """Return the architecture of a new model, of an earlier stage's model, or of a model that exists."""
     if settings.init is None:
         return new_architecture(settings, embedding_rows)
-    if earlier_shape := planned.shapes.get(storage.absolute(settings.init)):
+    if earlier_shape := planned.shape_of(settings.init):
         return earlier_shape
     return dataclasses.replace(resolve_model(settings.init).estimated_architecture(), positions=settings.input_tokens)
 
