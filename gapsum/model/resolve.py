@@ -131,6 +131,12 @@ class Model:
         return self.config.get("model_type") or ""
 
     @property
+    def hidden_size(self) -> int | None:
+        """The encoder's hidden size, if the config gives it."""
+        encoder = self.config.get("encoder") or self.config  # Some configs have a section for each side.
+        return encoder.get("d_model") or encoder.get("hidden_size")
+
+    @property
     def family(self) -> Family:
         """The entry in the table of families that builds this encoder-decoder, or the original of this export."""
         return family_of(self.config)

@@ -104,9 +104,7 @@ MAX_DEFAULT_LEARNING_RATES = {
 def max_default_learning_rate(init: str, optimizer: str) -> float:
     """Return the highest learning rate that is a default for training all the weights of this model."""
     model = resolve_model(init)
-    encoder = model.config.get("encoder") or model.config  # Some configs have a section for each side.
-    hidden_size = encoder.get("d_model") or encoder.get("hidden_size")
-    if hidden_size and hidden_size <= _SMALL_HIDDEN_SIZE:
+    if model.hidden_size and model.hidden_size <= _SMALL_HIDDEN_SIZE:
         row = _SMALL
     elif model.model_type in _T5_TYPES:
         row = _T5

@@ -1,32 +1,62 @@
 """Decides how a pretrained model is asked for a summary. This module needs no torch.
 
 Pretraining shows a gap mark wherever a sentence was removed, and a document to summarize has none. So marks may be put
-before the document, as in FactPEGASUS (Wan and Bansal, 2022).
+before the document, as in FactPEGASUS (Wan and Bansal, 2022). A marked model writes a new sentence, where an unmarked
+one copies. That pays only if the summaries are new sentences too, and if the model can write one; see
+docs/reference/scores.md.
 """
 
+import itertools
+import statistics
+from collections.abc import Sequence
+
 from gapsum.io import formats, storage
+from gapsum.labelled.rows import LabelledExample
 from gapsum.model.search.decoding import DECODING_FILE, PARTIAL_KEY
+from gapsum.text.sentences import split_sentences
+from gapsum.text.words import words
+from pretrain.gaps.phrases import KEY_PHRASE
 from pretrain.training.settings import PretrainSettings
 from tokenizer.special_tokens import PretrainingTokens
 
+# The hidden size of t5-small, which is the smallest model that gained from a mark.
+_MIN_HIDDEN_SIZE = 512
+# This share of a summary's bigrams lies between XSum's, where a mark gains, and CNN/DailyMail's, where it loses.
+_MIN_NOVEL_BIGRAMS = 0.7
 
-def gap_marks_of(settings: PretrainSettings) -> int:
-    """Return how many gap marks go before a document, for a model that is trained with these resolved settings."""
-    if settings.gap_marks is not None:
-        return settings.gap_marks
-    has_seen_marks = settings.strategy != "none" and settings.kept_share < 1
-    return 1 if has_seen_marks else 0
+
+def default_gap_marks(settings: PretrainSettings, rows: Sequence[LabelledExample], hidden_size: int) -> int:
+    """Return 1 if a large enough model learns from removed sentences, for summaries of one new sentence. Else return 0.
+
+    `rows` are those of `--gaps-like`. The objective in `settings` is resolved.
+    """
+    removes_sentences = settings.strategy not in (KEY_PHRASE, "none") and settings.kept_share < 1
+    is_large_enough = hidden_size >= _MIN_HIDDEN_SIZE
+    return 1 if removes_sentences and is_large_enough and _are_single_new_sentences(rows) else 0
+
+
+def _are_single_new_sentences(rows: Sequence[LabelledExample]) -> bool:
+    """Return whether the median summary is one sentence, and has mostly bigrams that its document lacks."""
+    sentences = statistics.median(len(split_sentences(row.references[0])) for row in rows)
+    novel_share = statistics.median(_novel_bigram_share(row.document, row.references[0]) for row in rows)
+    return sentences == 1 and novel_share >= _MIN_NOVEL_BIGRAMS
+
+
+def _novel_bigram_share(document: str, summary: str) -> float:
+    """Return the share of the summary's distinct bigrams that the document lacks."""
+    bigrams = set(itertools.pairwise(words(summary)))
+    return len(bigrams.difference(itertools.pairwise(words(document)))) / max(len(bigrams), 1)
 
 
 def save_gap_marks(settings: PretrainSettings, folder: str) -> None:
     """Write a decoding.json that has the gap marks, and leaves all other options to the model's transformers files."""
-    options = {PARTIAL_KEY: True, "gap_marks": gap_marks_of(settings)}
+    options = {PARTIAL_KEY: True, "gap_marks": settings.gap_marks}
     storage.write_json(storage.join(folder, DECODING_FILE), formats.DECODING.header | options)
 
 
 def describe_gap_marks(settings: PretrainSettings, tokens: PretrainingTokens) -> str:
     """Return the paragraph of the model's card on its gap marks, or "" if it is asked without any."""
-    count = gap_marks_of(settings)
+    count = settings.gap_marks
     if not count:
         return ""
     marks = "a gap mark" if count == 1 else f"{count} gap marks"

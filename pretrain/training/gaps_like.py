@@ -2,8 +2,10 @@
 
 import dataclasses
 import statistics
+from collections.abc import Sequence
 from typing import Any
 
+from gapsum.labelled.rows import LabelledExample
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.words import words
 from gapsum.training.defaults import is_given
@@ -18,13 +20,16 @@ _WORDS_PER_TOKEN = 0.75
 _MIN_RATIO, _MAX_RATIO = 0.05, 0.5
 
 
-def with_gaps_like_summaries(settings: PretrainSettings) -> PretrainSettings:
-    """Return the settings with `--gaps-like` replaced by the values that it stands for. Given flags are kept."""
-    if settings.gaps_like is None:
-        return settings
+def read_gaps_like_rows(settings: PretrainSettings) -> list[LabelledExample]:
+    """Return the first rows of the file that `--gaps-like` names."""
+    assert settings.gaps_like
     if settings.strategy == "none":
         raise GapsumError("--gaps-like shapes the gaps, and --strategy none has no gaps. Leave one out.")
-    rows = read_labelled_rows(settings.gaps_like, settings, _MAX_ROWS)
+    return read_labelled_rows(settings.gaps_like, settings, _MAX_ROWS)
+
+
+def with_gaps_like_summaries(settings: PretrainSettings, rows: Sequence[LabelledExample]) -> PretrainSettings:
+    """Return the settings with `--gaps-like` replaced by the values that its rows stand for. Given flags are kept."""
     word_counts = [(len(words(row.document)), len(words(row.references[0]))) for row in rows]
     lengths = [(document, summary) for document, summary in word_counts if document and summary]
     if not lengths:

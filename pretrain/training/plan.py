@@ -34,7 +34,8 @@ from gapsum.training.defaults import (
 from gapsum.training.run import RunFolder
 from pretrain.gaps.phrases import KEY_PHRASE
 from pretrain.shards.folder import ShardFolder
-from pretrain.training.gaps_like import with_gaps_like_summaries
+from pretrain.training.asking import default_gap_marks
+from pretrain.training.gaps_like import read_gaps_like_rows, with_gaps_like_summaries
 from pretrain.training.inheritance import inherit, values_of_run
 from pretrain.training.labelled_rows import with_probe_examples
 from pretrain.training.presets import PRESETS, learning_rate_at
@@ -79,10 +80,12 @@ def resolve(
     if not planned_origin and (stored_run := _find_source_run(settings, is_estimate)):
         stored = values_of_run(stored_run)
 
+    labelled_rows = []
     if settings.gaps_like and (not is_estimate or storage.exists(settings.gaps_like)):
         if not is_given(settings.input_tokens):  # The ratio of the gaps depends on it.
             settings = dataclasses.replace(settings, input_tokens=(PLAIN_DEFAULTS | stored)["input_tokens"])
-        settings = with_gaps_like_summaries(settings)
+        labelled_rows = read_gaps_like_rows(settings)
+        settings = with_gaps_like_summaries(settings, labelled_rows)
 
     # What the run or its origin has stored counts from here on as if the user had given it.
     if settings._origin_checkpoint:
@@ -94,7 +97,7 @@ def resolve(
     # The rows of the table that apply to this run give a default for everything else.
     preset = combine_presets(_preset_rows(settings))
     defaults: dict[str, Any] = PLAIN_DEFAULTS | dict(preset.values)
-    defaults["gap_marks"] = None  # `gap_marks_of` then follows the objective.
+    defaults["gap_marks"] = 0
     if is_given(settings.strategy) and not settings.strategy.startswith("ind-"):
         defaults["score_noise"] = 0.0
 
@@ -106,6 +109,10 @@ def resolve(
     if settings.init and not settings.lora and not is_given(settings.learning_rate) and not is_estimate:
         defaults["learning_rate"] = min(defaults["learning_rate"], max_default_learning_rate(settings.init, optimizer))
 
+    # Whether a gap mark pays depends on the summaries, and on the objective and the size that the defaults give.
+    if labelled_rows and not is_given(settings.gap_marks) and not is_estimate:
+        resolved = with_defaults(settings, defaults)
+        defaults["gap_marks"] = default_gap_marks(resolved, labelled_rows, _hidden_size(resolved))
     settings = with_defaults(settings, defaults)
 
     validation_examples = settings.validation_examples
@@ -207,6 +214,13 @@ def plan_architecture(settings: PretrainSettings, shards: ShardFolder) -> Archit
             f"but its tokenizer has {tokenizer.size:,} ids."
         )
     return architecture.with_positions(settings.input_tokens, settings.target_tokens)
+
+
+def _hidden_size(settings: PretrainSettings) -> int:
+    """Return the hidden size of the model that resolved settings train, or 0 if the config of --init gives none."""
+    if settings.init:
+        return resolve_model(settings.init).hidden_size or 0
+    return new_architecture(settings, vocab_size=1).hidden
 
 
 def stored_architecture(settings: PretrainSettings, run: RunFolder) -> Architecture | None:

@@ -97,7 +97,7 @@ def pretraining_defaults() -> dict[str, Any]:
     return {
         **describe_defaults(combine_presets([PRESETS["all"], PRESETS["tiny"]]), PRESETS.values()),
         **dict.fromkeys(("layers", "hidden", "feed_forward", "heads"), "see Model sizes below"),
-        "gap_marks": "as suits the objective",
+        "gap_marks": "0, but 1 from a hidden size of 512 if the summaries of --gaps-like are one new sentence",
         "warmup_steps": "0, but with adamw, muon or --init a tenth of the steps, at most 2000",
         "validate_every": "a fifth of the steps, from 50 to 2000",
         "validation_examples": "8 batches, at most 8192",

@@ -19,7 +19,6 @@ from gapsum.runtime.pulse import PULSE
 from gapsum.text.lead import lead, median_sentences
 from gapsum.text.rouge import rouge_f1
 from gapsum.training.distributed.world import World
-from pretrain.training.asking import gap_marks_of
 from pretrain.training.settings import PretrainSettings
 from tokenizer.model_tokenizer import ModelTokenizer
 from tokenizer.special_tokens import PretrainingTokens
@@ -65,7 +64,7 @@ class Probe:
         self._settings, self._spec, self._tokenizer, self._marks = settings, spec, tokenizer, marks
         self._language, self._world = language, world
         self._row_count = len(examples)
-        self._asking = Decoding(input_tokens=settings.input_tokens, prefix=prefix, gap_marks=gap_marks_of(settings))
+        self._asking = Decoding(input_tokens=settings.input_tokens, prefix=prefix, gap_marks=settings.gap_marks)
 
         references = [example.references[0] for example in examples]
         known = find_known_dataset(str(settings.probe))

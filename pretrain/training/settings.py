@@ -86,7 +86,7 @@ class PretrainSettings(CompileSettings):
     word_mask_ratio: float = setting(
         "the share of the remaining words to mask, as in a masked language model", FROM_PRESET, minimum=0, below=1
     )
-    gap_marks: int | None = setting(
+    gap_marks: int = setting(
         "how many gap marks the saved model gets before a document that it is to summarize", FROM_PRESET, minimum=0
     )
     input_tokens: int = setting("the most tokens in an input", FROM_PRESET, minimum=2)

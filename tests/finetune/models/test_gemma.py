@@ -72,7 +72,9 @@ def test_gap_sentences_keep_their_spaces_and_their_targets_end(tmp_path):
     marks = tokenizer.marks("", tokenizer.size)
     assert (marks.source.around([9], 5), marks.target.around([9], 5)) == ([START, 9], [9, END])
     quick = {"steps": 1, "batch_size": 2, "input_tokens": 60, "target_tokens": 20, "validation_examples": 1}
-    model = pretrain(PretrainSettings(shards=[tmp_path / "shards"], init=start, out=tmp_path / "run", **quick))
+    model = pretrain(
+        PretrainSettings(shards=[tmp_path / "shards"], init=start, out=tmp_path / "run", gap_marks=1, **quick)
+    )
     assert_summaries_are_those_of_generate(model, is_marked=True)
 
 
