@@ -56,5 +56,5 @@ def test_a_start_of_the_first_release_gets_the_later_keys():
     loaded = Decoding(**start["decoding"], origins=start["origins"])
     assert start["decoding"].keys() >= LATER_KEYS and loaded == decoding
     assert (start["windows"], start["language"]) == ({"test": 48, "saved": 48}, None)
-    assert start["architecture"] == {"shared": False, "family": "pegasus"}
+    assert start["architecture"] == {"shared": False, "family": "pegasus", "copy_init": False}
     assert describe_decoding(loaded, extracts=False).startswith("Decoding from the run's config.json")
