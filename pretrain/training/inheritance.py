@@ -12,6 +12,7 @@ from gapsum.training.branching.origin import cool_down_end, origin_step
 from gapsum.training.defaults import is_given
 from gapsum.training.resume import start_identity
 from gapsum.training.run import RunFolder
+from pretrain.gaps.phrases import KEY_PHRASE
 from pretrain.shards.folder import ShardFolder
 from pretrain.training.settings import PretrainSettings
 
@@ -43,10 +44,13 @@ def given_values(settings: PretrainSettings) -> dict[str, Any]:
     return {spec.name: values[spec.name] for spec in setting_specs(type(settings)) if values[spec.name] != spec.default}
 
 
-def inherit(settings: PretrainSettings, source: Mapping[str, Any], *, has_begun: bool) -> PretrainSettings:
+def inherit(
+    settings: PretrainSettings, source: Mapping[str, Any], *, has_begun: bool, has_gaps_like: bool
+) -> PretrainSettings:
     """Return a branch's settings with the values of `source` for those that are left out.
 
-    `source` has the origin's values, or the branch's own once it has begun.
+    `source` has the origin's values, or the branch's own once it has begun. With `has_gaps_like`, the settings have the
+    values that `--gaps-like` stands for.
     """
     given = given_values(settings)
     if not has_begun:
@@ -60,6 +64,10 @@ def inherit(settings: PretrainSettings, source: Mapping[str, Any], *, has_begun:
     values = {**source, **given}
     if "score_noise" in inherited and not values["strategy"].startswith(("ind-", "custom")):
         inherited["score_noise"] = 0.0
+    if has_gaps_like and not has_begun:  # Its summaries decide the marks, and whether the gaps are sentences.
+        inherited.pop("gap_marks", None)
+        if inherited.get("strategy") == KEY_PHRASE:
+            del inherited["strategy"]
     if settings.cool_down_from:
         keeps_cool_down_steps = has_begun
     else:

@@ -90,7 +90,7 @@ def resolve(
     # What the run or its origin has stored counts from here on as if the user had given it.
     if settings._origin_checkpoint:
         has_begun = stored_run is not None and stored_run.path == storage.absolute(settings.out)
-        settings = inherit(settings, stored, has_begun=has_begun)
+        settings = inherit(settings, stored, has_begun=has_begun, has_gaps_like=bool(labelled_rows))
     elif stored_run:
         settings = with_stored_values(settings, stored_run)
 

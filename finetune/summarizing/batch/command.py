@@ -15,9 +15,12 @@ from finetune.summarizing.batch.settings import SummarizeSettings
 from finetune.summarizing.settings import DEFAULT_CHOICE
 from finetune.summarizing.summarizer import SummaryWarnings, backend_for_checks, create_backend
 from gapsum.commands.command import Command
+from gapsum.io import storage
 from gapsum.io.folder import file_job_folder, require_same_settings
+from gapsum.io.models.model_source import saved_model_folder
 from gapsum.labelled.catalog import find_known_dataset
-from gapsum.model.checkpoints.copies import copy_or_original, forget_copies, keep_copy, needs_copy
+from gapsum.model.checkpoints.copies import copy_or_original, forget_copies, job_of_copy, keep_copy, needs_copy
+from gapsum.model.checkpoints.source import find_checkpoint_source
 from gapsum.records import Rejected, find_files, is_pipe
 from gapsum.runtime.batching import batches_on_arrival
 from gapsum.runtime.output import print_json_lines
@@ -36,7 +39,7 @@ def summarize(settings: SummarizeSettings) -> Iterator[dict[str, Any]]:
     rows = open_rows(settings)
     settings = resolve_defaults(settings)
     _copy_checkpoint(settings)
-    settings = _with_copy_of_model(settings)
+    settings = _with_model_of_job(settings)
     job = SummariesJob(settings, create_backend(settings))
     job.run(rows)
     return job.output.stored_rows()
@@ -78,20 +81,28 @@ def _starting_models(settings: SummarizeSettings) -> list[str]:
 def _copy_checkpoint(settings: SummarizeSettings) -> None:
     """Give a new job its own copy of a checkpoint's model, so that all its rows come from the same step."""
     out = str(settings.out)
+    folder = storage.absolute(file_job_folder(out))
     for model in _starting_models(settings):
         earlier_job = read_job_record(out)
-        if earlier_job and earlier_job["rows"]:  # The user has removed that job's output, to begin anew.
-            forget_copies(file_job_folder(out))
-        if needs_copy(model, file_job_folder(out)):
-            backend_for_checks(settings)  # Nothing is copied for a job that cannot work.
-        keep_copy(model, file_job_folder(out))
+        is_own_copy = job_of_copy(storage.absolute(model)) == folder
+        # The user has removed that job's output, to begin anew.
+        replaces_copies = bool(earlier_job and earlier_job["rows"]) and not is_own_copy
+        if replaces_copies or needs_copy(model, folder):
+            backend_for_checks(settings)  # Nothing is removed or copied for a job that cannot work.
+        if replaces_copies:
+            forget_copies(folder)
+        keep_copy(model, folder)
 
 
-def _with_copy_of_model(settings: SummarizeSettings) -> SummarizeSettings:
-    """Return the settings with the job's copy in place of MODEL, if it has one."""
+def _with_model_of_job(settings: SummarizeSettings) -> SummarizeSettings:
+    """Return the settings with the model that the job has taken for MODEL: its copy, or a run's earlier result."""
     if settings.out is None or settings._resolve_model().is_endpoint:
         return settings
-    return dataclasses.replace(settings, model=copy_or_original(settings.model, file_job_folder(settings.out)))
+    model = copy_or_original(settings.model, file_job_folder(settings.out))
+    source = find_checkpoint_source(model)
+    if source and source.has_older_model and _stored_settings(settings.out):
+        model = saved_model_folder(model)
+    return dataclasses.replace(settings, model=model)
 
 
 def _stream_rows(settings: SummarizeSettings) -> Iterator[Row]:
@@ -128,7 +139,7 @@ def _check(settings: SummarizeSettings) -> None:
     for path in settings._inputs:
         if find_known_dataset(path) is None:
             find_files([path])
-    settings = _with_copy_of_model(resolve_defaults(settings))
+    settings = _with_model_of_job(resolve_defaults(settings))
     backend = backend_for_checks(settings)
     if settings.out:
         SummariesJob(settings, backend)  # The constructor checks `--out`.

@@ -9,6 +9,7 @@ from cluster.ray_data.session import ray_session, shielded_from_sigterm
 from finetune.summarizing.serving.settings import ServeSettings
 from finetune.summarizing.summarizer import backend_for_checks, create_backend
 from gapsum.commands.command import Command
+from gapsum.io.models.model_source import saved_model_folder
 from gapsum.runtime.errors import GapsumError, require_extra
 from gapsum.runtime.machine import usable_cpus
 from gapsum.runtime.progress import say
@@ -27,8 +28,9 @@ def _serve(settings: ServeSettings) -> None:
     names_one_gpu = settings.device is not None and ":" in settings.device
     gpus = 0 if names_one_gpu else backend.local_gpus()
     replica_count = max(gpus, 1) if settings.replicas is None else settings.replicas
-    # A replica that starts later, or starts again, must not depend on a checkpoint that its run may have removed.
-    model = backend.model.written_folder or backend.model.canonical_name
+    # A replica that starts later, or starts again, must not depend on a checkpoint that its run may have removed,
+    # nor take a checkpoint of a finished run that is being extended by then.
+    model = backend.model.written_folder or saved_model_folder(backend.model.canonical_name)
     settings = dataclasses.replace(settings, model=model, replicas=replica_count)
     # A core is left to Ray and HTTP. One thread that must share its core holds up all others at every matmul.
     threads = max((usable_cpus() - 1) // replica_count, 1)

@@ -192,6 +192,15 @@ def test_a_job_keeps_its_step_when_the_run_has_moved_on(gapsum):
     assert not Path("out.jsonl.job/.init").exists()
 
 
+@pytest.mark.parametrize(("model", "code"), [("run/checkpoints/step-4", 2), ("out.jsonl.job/.init/run-step-4", 0)])
+def test_beginning_anew_does_not_remove_the_last_copy_of_a_checkpoint(gapsum, model, code):
+    gapsum("summarize run/checkpoints/step-4 in.jsonl --out=out.jsonl")
+    shutil.rmtree("run/checkpoints/step-4")
+    Path("out.jsonl").unlink()
+    gapsum(f"summarize {model} in.jsonl --out=out.jsonl", expect=code)
+    assert Path("out.jsonl.job/.init/run-step-4/model.safetensors").exists()
+
+
 def test_a_queued_job_has_its_copy_but_a_later_stage_waits_for_the_finished_model(gapsum):
     line = "finetune data.jsonl --init=run/checkpoints/step-3 --out=new --steps=1"
     sweep = stage_of("sweep data.jsonl --init=run --out=sweep --examples=0,2 --seeds=0 --test-size=2")

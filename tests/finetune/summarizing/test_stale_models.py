@@ -55,6 +55,7 @@ def edit(path, **values):
 def test_an_extended_run_means_its_newest_checkpoint_and_keeps_the_notes_in_its_card(gapsum, small_shards):
     gapsum("finetune data.jsonl --init=base --out=run --steps=1")
     gapsum("finetune data.jsonl --init=run --out=child --steps=0")
+    gapsum("summarize run in.jsonl --out=begun.jsonl")
     card = Path("run/model/README.md")
     card.write_text(card.read_text() + "My note.\n")
     with stopping_after(3):
@@ -69,6 +70,8 @@ def test_an_extended_run_means_its_newest_checkpoint_and_keeps_the_notes_in_its_
     ):
         assert f"its newest checkpoint is used: {Path('run/checkpoints/step-3').resolve()}" in gapsum(line)
     gapsum("summarize run/model in.jsonl")
+    write_jsonl(Path("more.jsonl"), [{"text": text} for text in TEXTS[:2]])
+    assert "2 rows are in" in gapsum("summarize run more.jsonl --out=begun.jsonl")
     assert "is finished" in gapsum("finetune data.jsonl --init=run --out=child --steps=0")
 
     gapsum("finetune data.jsonl --init=base --out=run --steps=4")

@@ -5,6 +5,7 @@ import json
 import pytest
 from prose import write_jsonl
 
+from gapsum.commands.settings import identity_values, setting_values
 from gapsum.training.run import RunFolder
 from pretrain import PretrainSettings
 from pretrain.training.plan import resolve
@@ -54,3 +55,25 @@ def test_a_run_that_began_without_the_setting_keeps_no_mark(marks, tmp_path):
     run = RunFolder(str(tmp_path / "run"))
     run.save(command="pretrain", identity=identity, settings={}, starts=1, derived={"warmup_steps": 0})
     assert marks() == 0
+
+
+def test_a_branch_takes_its_marks_and_its_kind_of_gap_from_its_own_gaps_like(tmp_path):
+    def resolved(name, summary=None, origin=None, **given):
+        """Resolve a run's settings, and store them as those of a run that has begun."""
+        values = {"shards": ("none",), "out": tmp_path / name, "preset": "base"} | given
+        if summary:
+            values["gaps_like"] = write_jsonl(tmp_path / "labels.jsonl", [{"document": DOCUMENT, "summary": summary}])
+        if origin:
+            values["branch_from"] = tmp_path / origin / "checkpoints/step-1"
+        settings = resolve(PretrainSettings(**values)).settings
+        stored = {"identity": identity_values(settings), "settings": setting_values(settings)}
+        run = RunFolder(str(tmp_path / name))
+        run.save(command="pretrain", **stored, starts=1, derived={"warmup_steps": 0})
+        return settings.strategy == "key-phrase", settings.gap_marks
+
+    assert resolved("plain") == (False, 0)
+    assert resolved("news", NEW, "plain") == resolved("unchanged", origin="news") == (False, 1)
+    assert resolved("mail", "Crossing shut for months", "news") == (True, 0)
+    assert resolved("news-again", NEW, "mail") == (False, 1)
+    assert resolved("given", NEW, "plain", gap_marks=2) == (False, 2)
+    assert resolved("given", NEW, "plain") == (False, 2)  # A branch that has begun keeps what it has stored.
