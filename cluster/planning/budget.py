@@ -30,7 +30,7 @@ def ask_for_recommendation(
     if command.recommend is None:
         raise GapsumError(
             f"--hours plans pretraining, and not `{job.name}`. "
-            "Write `gapsum plan --hours H -- pretrain SHARDS --out DIR`, or leave out --hours."
+            "Write `gapsum plan --hours H -- pretrain SHARDS`, or leave out --hours."
         )
     given = parse_given_values(command.settings, job.arguments[1:], f"gapsum {job.name}")
     given = {name: find_setting(command.settings, name).validate(value) for name, value in given.items()}

@@ -132,7 +132,8 @@ class TrainingSettings(Settings):
             raise GapsumError("--cool-down-from is a --branch-from that ends in a cool-down. Give only one of them.")
         if self._origin_checkpoint:
             name = "branch_from" if self.branch_from else "cool_down_from"
-            checkpoint = storage.absolute(self._origin_checkpoint)
+            # A snapshot has no optimizer state, but the run keeps the checkpoint of its step.
+            checkpoint = re.sub(r"/snapshots/(?=step-\d+$)", "/checkpoints/", storage.absolute(self._origin_checkpoint))
             if not re.search(r"/checkpoints/step-\d+$", checkpoint):
                 raise GapsumError(f"{flag_of(name)} takes a folder like RUN/checkpoints/step-1000, not {checkpoint}.")
             object.__setattr__(self, name, checkpoint)

@@ -28,8 +28,8 @@ def prepare_shards(given: Mapping[str, Any], vocab_size: int | None) -> tuple[Se
         raise GapsumError(f"{texts[0]} is not a finished shard folder, and other inputs are. Shard it as they were.")
     if not vocab_size and not init:
         raise GapsumError(
-            f"{texts[0]} is not a finished shard folder. To plan from text, give --vocab-size before the --, "
-            "such as 32000."
+            f"{texts[0]} is not a finished shard folder. Check the path, or to plan from text, give --vocab-size "
+            "before the --, such as 32000."
         )
     if given.get("strategy") == CUSTOM:
         raise GapsumError("--strategy custom needs the scores of `gapsum shard --scorer`. Shard first, and then plan.")

@@ -36,6 +36,8 @@ from pretrain.training.settings import PretrainSettings
 _SIZE_SETTINGS = ("preset", "width", "hidden", "init")
 # A run that reaches this share of the budget, or of the useful epochs, is limited by it.
 _NEARLY_ALL = 0.9
+# The recommended command gets this --out if none is given.
+_DEFAULT_OUT = "runs/pretrain"
 # A corpus of so many examples is never repeated.
 _ENDLESS_EXAMPLES = 10**15
 
@@ -63,6 +65,7 @@ class _Search:
 
 def recommend(given: Mapping[str, Any], budget: Budget) -> Recommendation:
     """Return the run with the lowest predicted loss that the budget buys, and that keeps all the `given` values."""
+    given = {"out": _DEFAULT_OUT, **given}
     _require_new_run(given, budget)
     shards, preparation = prepare_shards(given, budget.vocab_size)
     planned = planned_outputs(preparation)
@@ -123,11 +126,11 @@ def recommend(given: Mapping[str, Any], budget: Budget) -> Recommendation:
 
 def _require_new_run(given: Mapping[str, Any], budget: Budget) -> None:
     """Raise unless the command begins a run whose length is its own to choose."""
-    if "shards" not in given or "out" not in given:
-        raise GapsumError("SHARDS and --out must be given: `gapsum plan --hours H -- pretrain SHARDS --out DIR`.")
     for name in ("cool_down_from", "branch_from"):
         if name in given:
             raise GapsumError(f"--hours plans a new run, and {flag_of(name)} goes on from one. Leave out --hours.")
+    if "shards" not in given:
+        raise GapsumError("SHARDS must be given: `gapsum plan --hours H -- pretrain SHARDS`.")
     if RunFolder(given["out"]).has_begun:
         raise GapsumError(f"--hours plans a new run, and {given['out']} has begun. Give another --out.")
     if given.get("steps") == 0:

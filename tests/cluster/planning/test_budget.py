@@ -86,6 +86,12 @@ def test_the_printed_command_runs_and_planning_needs_no_torch(small_shards):
         plan(PlanSettings(command=("pretrain", str(small_shards), "--out=it's a run"), hours=1))
 
 
+def test_a_plan_needs_no_out_and_creates_nothing(small_shards, tmp_path):
+    row = plan(PlanSettings(command=("pretrain", str(small_shards)), hours=1))["recommendation"]
+    assert settings_of(row["command"]).out == "runs/pretrain"
+    assert not (tmp_path / "runs").exists()
+
+
 def test_a_small_corpus_is_the_limit_and_the_rest_of_the_budget_is_not_spent(small_shards, capsys):
     result = plan(PlanSettings(command=("pretrain", str(small_shards), "--out=o"), hours=2000))
     row = result["recommendation"]

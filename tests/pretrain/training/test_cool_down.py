@@ -38,6 +38,7 @@ def test_a_cool_down_equals_the_run_that_was_planned_to_end_there(stable, small_
     ("checkpoint", "settings", "message"),
     [
         ("checkpoints/step-5", {}, "has no checkpoint of step 5. It has: 4, 8, 12."),
+        ("snapshots/step-5", {}, "has no checkpoint of step 5. It has: 4, 8, 12."),
         ("model", {}, "takes a folder like"),
         ("checkpoints/step-8", {"seed": 6}, "--seed: 0 there, 6 now"),
         ("checkpoints/step-8", {"schedule": "linear"}, "Leave out --schedule"),
