@@ -29,13 +29,9 @@ from gapsum.training.run import RunFolder
 from gapsum.training.runner import run_job
 from pretrain.gaps.example import CUSTOM, SCORED_STRATEGIES
 from pretrain.shards.folder import ShardFolder
-from pretrain.training.branch import (
-    longer_position_tables,
-    order_start_of,
-    plan_data_position,
-    require_fitting_shards,
-    require_same_course,
-)
+from pretrain.training.branching.data_position import order_start_of, plan_data_position, require_fitting_shards
+from pretrain.training.branching.position_embeddings import longer_position_tables
+from pretrain.training.branching.suggestion import require_same_course
 from pretrain.training.budget.recommend import recommend
 from pretrain.training.costs import pretraining_costs
 from pretrain.training.labelled_rows import read_probe_rows, warn_of_unscored_probe

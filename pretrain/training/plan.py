@@ -5,7 +5,7 @@
 1. The flag that the user gave, or the value that `--gaps-like` stands for. A run that has begun refuses a flag that
    contradicts what it has stored.
 2. The value that the run has stored, whatever the defaults have become since. `--steps` is not among these,
-   because a run may be extended. A branch that has not begun takes its origin's values; see `inheritance.py`.
+   because a run may be extended. A branch that has not begun takes its origin's values; see `branching/inheritance.py`.
 3. The default from the table in `presets.py`, with a learning rate that --init can bear.
 """
 
@@ -35,8 +35,8 @@ from gapsum.training.run import RunFolder
 from pretrain.gaps.phrases import KEY_PHRASE
 from pretrain.shards.folder import ShardFolder
 from pretrain.training.asking import default_gap_marks
+from pretrain.training.branching.inheritance import inherit, values_of_run
 from pretrain.training.gaps_like import read_gaps_like_rows, with_gaps_like_summaries
-from pretrain.training.inheritance import inherit, values_of_run
 from pretrain.training.labelled_rows import with_probe_examples
 from pretrain.training.presets import PRESETS, learning_rate_at
 from pretrain.training.settings import PLAIN_DEFAULTS, PretrainSettings

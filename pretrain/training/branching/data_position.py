@@ -1,30 +1,17 @@
-"""Carries a pretraining run's data and model over into a branch, and suggests a branch where a run cannot continue."""
+"""Finds how far a run has read each corpus, so that its branch goes on from there. This module needs no torch."""
 
 import dataclasses
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from gapsum.commands.command import values_to_arguments
 from gapsum.io import formats, storage
-from gapsum.io.folder import require_same_settings
-from gapsum.io.models.checkpoint import WEIGHTS, Checkpoint, checkpoint_folder, finished_steps
-from gapsum.io.tensor_file import read_flat
-from gapsum.model.architecture import Architecture
 from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.training.branching.origin import Origin
 from gapsum.training.branching.record import Branch
-from gapsum.training.defaults import is_given
 from gapsum.training.run import RunFolder
 from pretrain.shards.data_order import DataOrder, OrderStart
 from pretrain.shards.folder import ShardFolder
-from pretrain.training.inheritance import CHANGEABLE, values_of_run
-from pretrain.training.settings import PretrainSettings
-
-# The data
+from pretrain.training.branching.inheritance import values_of_run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,92 +126,3 @@ def require_fitting_shards(origin: Origin, folders: Sequence[ShardFolder], *, ar
             f"A branch cannot change the tokenizer, and {folders[0].path} was made with another. "
             f"Shard again with `--tokenizer {storage.join(first_shards, 'tokenizer')}`."
         )
-
-
-# The model
-
-
-def longer_position_tables(checkpoint: Checkpoint, architecture: Architecture) -> dict[str, NDArray[np.float32]]:
-    """Return those of PEGASUS's position embeddings that are too short for the architecture, with sinusoids added."""
-    from gapsum.model.pegasus.blocks import sinusoids
-
-    stored, tables = checkpoint.weights(), {}
-    for name in ("encoder.embed_positions.weight", "decoder.embed_positions.weight"):
-        if name in stored and stored[name].shape[0] < architecture.positions:
-            (numbers,) = read_flat([stored[name]])
-            table = sinusoids(architecture.positions, architecture.hidden).numpy()
-            table[: stored[name].shape[0]] = numbers.reshape(stored[name].shape)
-            tables[f"{WEIGHTS}/{name}"] = table
-    return tables
-
-
-# A run that is asked to continue with other settings
-
-
-def require_same_course(
-    run: RunFolder, identity: Mapping[str, Any], given: PretrainSettings, folders: Sequence[ShardFolder]
-) -> None:
-    """Raise if a run that has begun had other shards or settings, and suggest a branch if one may change them all."""
-    hidden = {"shard_fingerprints", "tokenizer_fingerprint"}
-    if run.has_diverged:  # It may continue with another learning rate.
-        hidden.add("learning_rate")
-    compared = {name: value for name, value in identity.items() if name not in hidden}
-    changes = {name: value for name, value in compared.items() if run.identity.get(name, value) != value}
-    shard_changes = _describe_shard_changes(run, folders)
-    if not changes and not shard_changes:
-        return
-
-    remedy = "Give the same shards and settings to continue it, or choose another --out."
-    if identity["tokenizer_fingerprint"] != run.identity["tokenizer_fingerprint"]:
-        shard_changes.append(f"  {folders[0].path} was made with another tokenizer")
-    elif command := _branch_command(run, changes, given, folders, has_other_shards=bool(shard_changes)):
-        remedy = f"Give the same shards and settings to continue it. To change course, branch from it:\n  {command}"
-    details = "\n".join([*shard_changes, remedy])
-    require_same_settings(run.path, run.identity, compared, details)
-    raise GapsumError(f"{run.path} was made with other shards:\n{details}")
-
-
-def _describe_shard_changes(run: RunFolder, folders: Sequence[ShardFolder]) -> list[str]:
-    """Return a line for each shard folder that differs from those of the run."""
-    stored = values_of_run(run)
-    if [folder.fingerprint for folder in folders] == stored["shard_fingerprints"]:
-        return []
-    paths = [storage.absolute(path) for path in stored["shards"]]
-    missing = list(zip(stored["shard_fingerprints"], paths, strict=True))
-    added = []
-    for folder in folders:
-        if match := next((pair for pair in missing if pair[0] == folder.fingerprint), None):
-            missing.remove(match)
-        else:
-            added.append(folder.path)
-    missing_paths = [path for _, path in missing]
-    lines = [f"  {path} is left out" for path in missing_paths if path not in added]
-    lines += [f"  {path} {'has changed since' if path in missing_paths else 'is new'}" for path in added]
-    return lines or [f"  the folders were in this order: {', '.join(paths)}"]
-
-
-def _branch_command(
-    run: RunFolder,
-    changes: Mapping[str, Any],
-    given: PretrainSettings,
-    folders: Sequence[ShardFolder],
-    *,
-    has_other_shards: bool,
-) -> str | None:
-    """Return the command that makes these changes from the run's newest checkpoint, or None if no branch can."""
-    step = max(finished_steps(run.checkpoints), default=0)
-    # A flag that was merely left out is no wish for a change, and a branch would inherit it.
-    values = {name: value for name, value in changes.items() if value not in (None, [])}
-    switches_decoder = "strategy" in values and "none" in (values["strategy"], run.identity["strategy"])
-    can_branch = step > 0 and values.keys() <= set(CHANGEABLE) and not switches_decoder
-    if not can_branch or not (values or has_other_shards):
-        return None
-    if has_other_shards and len(folders) > 1 and (given.weights or run.identity["weights"]):
-        values["weights"] = given.weights or [folder.count("train") for folder in folders]
-
-    steps = given.steps if is_given(given.steps) else run.settings["steps"]
-    if steps <= step:
-        steps = step + max(step // 4, 1, values.get("cool_down_steps", 0), 2 * values.get("warmup_steps", 0))
-    values |= {"shards": given.shards, "steps": steps, "out": f"{run.path}-from-{step}"}
-    values["branch_from"] = checkpoint_folder(run.checkpoints, step)
-    return shlex.join(["gapsum", "pretrain", *values_to_arguments(PretrainSettings, values)])
