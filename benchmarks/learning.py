@@ -15,9 +15,7 @@ import sys
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
-from gapsum.model.modern import network
 from gapsum.training.reporting.metrics import read_metrics
 from pretrain import PretrainSettings, pretrain
 
@@ -62,11 +60,11 @@ def measure_run(arguments: argparse.Namespace, recipe: str, steps: int, rate: fl
     feed_forward_ratio = 21 / 8 if values["preset"] == "modern-tiny" else 4
     values["feed_forward"] = int(arguments.hidden * feed_forward_ratio)
     values |= {"validate_every": steps, "validation_examples": 256, "processes": 1}
+    if values["preset"] == "modern-tiny":
+        values["copy_init"] = recipe != "architecture"
     settings = PretrainSettings(shards=arguments.shards, out=str(run), **values)
     start = time.process_time()
-    with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as patches:
-        if recipe == "architecture":
-            patches.enter_context(mock.patch.object(network, "initialize_for_copying"))
+    with contextlib.redirect_stdout(sys.stderr):
         pretrain(settings)
     last_line = read_metrics(str(run / "metrics.jsonl"))[-1]
     result = {name: last_line[name] for name in _COLUMNS} | {"seconds": time.process_time() - start}

@@ -40,6 +40,7 @@ def ask_for_recommendation(
     budget = Budget(
         device_hours=hours - reserve_hours,
         ranks=ranks,
+        on_cpu=machines.hardware.on_cpu,
         price=lambda cost: machines.estimator(cost).step_price(machines.nodes),
         price_on_one_device=lambda cost: TrainingEstimator(cost, machines.hardware, machines.mfu, 1).step_price(1),
         ladder=ladder,

@@ -151,6 +151,7 @@ class Budget:
     # The reserve has been taken off these.
     device_hours: float
     ranks: int
+    on_cpu: bool
     price: Callable[[TrainingCost], StepPrice]
     price_on_one_device: Callable[[TrainingCost], StepPrice]
     # The values of `plan`'s flags of these names.

@@ -143,7 +143,9 @@ class PretrainSettings(CompileSettings):
     hidden: int | None = setting("the hidden size", None, minimum=2)
     feed_forward: int | None = setting("the size of the feed-forward layers", None, minimum=1)
     heads: int | None = setting("the number of attention heads", None, minimum=1)
-    copy_init: bool | None = setting("initialize a new modern model so that it copies from its input", None)
+    copy_init: bool | None = setting(
+        "initialize a new modern model so that it copies from its input (default: below a hidden size of 256)", None
+    )
 
     @classmethod
     def _usual_defaults(cls) -> Mapping[str, Any]:

@@ -15,6 +15,7 @@ from gapsum.io.folder import JOBS_FOLDER
 from gapsum.io.models.checkpoint import Checkpoint, checkpoint_folder, finished_steps, write_manifest
 from gapsum.io.models.checkpoint_readers import holding
 from gapsum.io.tensor_file import checksum
+from gapsum.model.checkpoints.source import run_and_step
 from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.runtime.progress import say, warn
 from gapsum.training.divergence import LossMonitor
@@ -28,12 +29,20 @@ _KEEP_IT = "--snapshots or a higher --keep-checkpoints keeps a checkpoint for lo
 
 def origin_run(checkpoint: str) -> RunFolder:
     """Return the run that holds the checkpoint RUN/checkpoints/step-N."""
-    return RunFolder(posixpath.dirname(posixpath.dirname(checkpoint)))
+    run, _ = _run_and_step(checkpoint)
+    return RunFolder(run)
 
 
 def origin_step(checkpoint: str) -> int:
     """Return the step of the checkpoint RUN/checkpoints/step-N."""
-    return int(checkpoint.rpartition("-")[2])
+    _, step = _run_and_step(checkpoint)
+    return step
+
+
+def _run_and_step(checkpoint: str) -> tuple[str, int]:
+    parts = run_and_step(checkpoint)
+    assert parts, "The settings have checked the path."
+    return parts
 
 
 def cool_down_end(checkpoint: str, cool_down_steps: int | None) -> int:

@@ -27,6 +27,8 @@ _SHARED_SETTINGS = (
     "preset",
     "optimizer",
     "batch_size",
+    "dropout",
+    "weight_decay",
     "weights",
     "strategy",
     "ratio",
@@ -158,6 +160,8 @@ def _require_comparable(run: RunFolder, first: RunFolder) -> None:
     differing = [flag_of(name) for name in _SHARED_SETTINGS if run.settings[name] != first.settings[name]]
     if run.identity["shard_fingerprints"] != first.identity["shard_fingerprints"]:
         differing.append("shards")
+    if _architecture(run).copy_init != _architecture(first).copy_init:
+        differing.append("--copy-init")
     if differing:
         raise GapsumError(
             f"{first.path} and {run.path} differ in {', '.join(differing)}, so one law cannot fit both. "

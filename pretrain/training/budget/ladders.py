@@ -16,7 +16,7 @@ from gapsum.training.ladder.folder import Ladder
 from pretrain.shards.folder import ShardFolder
 from pretrain.training.budget.published import HARMLESS_EPOCHS
 from pretrain.training.budget.sizing import Sizer, round_down
-from pretrain.training.plan import resolve
+from pretrain.training.plan import new_architecture, resolve
 from pretrain.training.presets import learning_rate_at
 from pretrain.training.settings import PretrainSettings
 from tokenizer.ids import OFFSET
@@ -24,6 +24,8 @@ from tokenizer.ids import OFFSET
 # A ladder predicts only for runs that agree with it in these settings.
 _MATCHED_SETTINGS = (
     "optimizer",
+    "dropout",
+    "weight_decay",
     "strategy",
     "ratio",
     "kept_share",
@@ -36,7 +38,8 @@ _MATCHED_SETTINGS = (
 # A new ladder takes over these too, where they are given.
 _COPIED_SETTINGS = (
     *_MATCHED_SETTINGS,
-    *("preset", "weights", "gaps_like", "encoding", "copy_init", "dropout", "weight_decay", "clip_norm", "precision"),
+    *("preset", "weights", "copy_init", "clip_norm", "precision"),
+    *("gaps_like", "encoding", "document_field", "summary_field"),
 )
 
 _BUDGET_SHARE = 0.03
@@ -88,6 +91,14 @@ def _differences(values: Mapping[str, Any], ladder: Ladder) -> dict[str, Any]:
 def _ladder_value(ladder: Ladder, name: str) -> Any:
     """Return one of the ladder's stored settings in its declared type, which is a tuple where JSON has a list."""
     return find_setting(PretrainSettings, name).validate(ladder.settings[name])
+
+
+def notes_on_start(ladder: Ladder, run: PretrainSettings) -> list[str]:
+    """Return a note if the run and the ladder's models differ in whether they are initialized to copy."""
+    if new_architecture(run, vocab_size=1).copy_init == ladder.architecture.copy_init:
+        return []
+    flag = "--copy-init" if ladder.architecture.copy_init else "--no-copy-init"
+    return [f"The ladder's models started with {flag}, and this run does not, so its loss will be off the prediction."]
 
 
 def require_ladder_vocabulary(ladder: Ladder, shards: Sequence[str], vocab_size: int | None) -> None:
@@ -172,10 +183,16 @@ def _design_with(shapes: Sequence[Architecture], sizer: Sizer, hours: float, is_
     return LadderDesign([shape.hidden for shape in shapes], batch_size, steps, device_hours)
 
 
-def ladder_command(design: LadderDesign, values: Mapping[str, Any], optimizer: str) -> list[str]:
-    """Return the command line of this ladder, with the family, the objective and the shards of a run's values."""
+def ladder_command(design: LadderDesign, values: Mapping[str, Any], run: PretrainSettings, on_cpu: bool) -> list[str]:
+    """Return the command line of this ladder for a run, of which `values` are given and `run` is resolved."""
+    values = dict(values)
+    shape = new_architecture(run, vocab_size=1)
+    if shape.family == "modern":  # The ladder's small models must start as the run does, whatever suits their size.
+        values["copy_init"] = shape.copy_init
+    if "gaps_like" not in values:  # The columns are then those of the probe, which the ladder leaves out.
+        values = {name: value for name, value in values.items() if name not in ("document_field", "summary_field")}
     flags = values_to_arguments(PretrainSettings, {name: values[name] for name in _COPIED_SETTINGS if name in values})
-    middle_rate = learning_rate_at(design.widths[1], optimizer)
+    middle_rate = learning_rate_at(design.widths[1], run.optimizer)
     variables: dict[str, Sequence[object]] = {
         "shards": values["shards"],
         "pretraining": flags,
@@ -187,6 +204,8 @@ def ladder_command(design: LadderDesign, values: Mapping[str, Any], optimizer: s
         # On a small budget, the recipe's own validations would take longer than the training.
         "validation_examples": [min(design.steps * design.batch_size // 20, _MAX_VALIDATION_EXAMPLES)],
     }
+    if on_cpu:
+        variables["gpus"] = [0]
     words = ["run", "ladder", "--out", f"{values['out'].rstrip('/')}-ladder"]
     for name, items in variables.items():
         escaped_items = (str(item).replace(",", "\\,") for item in items)

@@ -21,6 +21,7 @@ from pretrain.training.budget.choice import Comparison, compare_sizes, ladder_le
 from pretrain.training.budget.ladders import (
     design_ladder,
     ladder_command,
+    notes_on_start,
     require_ladder_vocabulary,
     with_ladder_values,
 )
@@ -103,6 +104,8 @@ def recommend(given: Mapping[str, Any], budget: Budget) -> Recommendation:
         assumptions.append(_DEFAULT_RATE)
     resolved = resolve(PretrainSettings._from_values(values)).settings
     values["learning_rate"] = resolved.learning_rate
+    if ladder:
+        notes += notes_on_start(ladder, resolved)
 
     design = None
     if not ladder and "init" not in given and len(search.shapes) > 1:
@@ -118,7 +121,7 @@ def recommend(given: Mapping[str, Any], budget: Budget) -> Recommendation:
         commands=[*preparation, ["pretrain", *values_to_arguments(PretrainSettings, values)]],
         notes=notes,
         assumptions=assumptions,
-        ladder_command=ladder_command(design, values, resolved.optimizer) if design else None,
+        ladder_command=ladder_command(design, values, resolved, budget.on_cpu) if design else None,
         ladder_device_hours=design.device_hours if design else None,
         extrapolation=extrapolation,
     )

@@ -215,6 +215,14 @@ def test_the_suggested_ladder_costs_a_few_percent_and_has_the_runs_objective():
     assert 0.02 < row["ladder_device_hours"] / 2000 < 0.04
 
 
+def test_the_suggested_ladder_starts_as_the_run_does_and_asks_for_gpus_only_on_them():
+    for device, hours, gpus in (("h100", 20, 1), ("cpu", 5000, 0)):
+        row = for_c4(hours, "--width=512", "--preset=modern-small", "--probe=x.csv", "--summary-field=y", device=device)
+        recipe = settings_of(row["ladder_command"])
+        first = recipe_stages(recipe.recipe, recipe.out, recipe.set)[0]
+        assert first.settings.width < 256 and first.settings.copy_init is False and first.resources.gpus == gpus
+
+
 # With a ladder
 
 
@@ -237,7 +245,7 @@ def ladder_with(monkeypatch):
                 rungs.append(Rung(width, size, steps, tokens, losses))
         settings = {"preset": "modern-small", "optimizer": "muon", "batch_size": 256, "strategy": "ind-orig"}
         settings |= {"ratio": [0.25], "kept_share": 0.2, "score_noise": 0.0, "phrase_words": 4, "word_mask_ratio": 0.0}
-        settings |= {"input_tokens": 512, "target_tokens": 256}
+        settings |= {"input_tokens": 512, "target_tokens": 256, "dropout": 0.0, "weight_decay": 0.1}
         ladder = Ladder("ladder", rungs, settings, shape, fingerprint, [], [])
         monkeypatch.setattr("pretrain.training.budget.recommend.read_ladder", lambda folder: ladder)
         return ladder

@@ -126,3 +126,13 @@ def test_a_new_model_goes_on_copying_and_does_not_stutter():
     chance = np.log(2000)
     assert loss(tokens[10:50]) < chance - 1
     assert loss(tokens[100:120].repeat(4)) > chance - 1
+
+
+@pytest.mark.parametrize(("width", "copies"), [(192, True), (256, False)])
+def test_only_a_tiny_model_starts_by_copying(width, copies):
+    torch.manual_seed(0)
+    shape = architecture_of_size("modern-large", 2000, width=width)
+    tokens = np.random.default_rng(0).permutation(np.arange(200, 2000))[:60]
+    model = FAMILIES["modern"].spec(shape).network()
+    loss = model(PackedBatch.of([TokenizedPair(tokens, tokens[10:50])], shape.start_token)).sum().item() / 40
+    assert (loss < np.log(2000) - 1) == copies

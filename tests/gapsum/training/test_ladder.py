@@ -12,7 +12,7 @@ from gapsum.training.ladder.laws import Rung
 
 TOKENS_PER_STEP = 100_000
 SETTINGS = {
-    **dict.fromkeys(("score_noise", "word_mask_ratio"), 0.0),
+    **dict.fromkeys(("score_noise", "word_mask_ratio", "dropout", "weight_decay"), 0.0),
     "preset": "modern-large",
     "optimizer": "muon",
     "batch_size": 256,
@@ -105,6 +105,11 @@ def test_a_folder_that_cannot_be_fitted_is_refused(tmp_path):
     write_cool_down(tmp_path, 512, 4000, 0.001, batch_size=64)
     with pytest.raises(GapsumError, match="differ in --batch-size"):
         read_ladder(str(tmp_path))
+
+
+def test_a_ladder_whose_small_models_alone_start_by_copying_is_refused(tmp_path):
+    with pytest.raises(GapsumError, match="differ in --copy-init"):
+        read_ladder(write_ladder(tmp_path, widths=(192, 256, 384)))
 
 
 def test_the_report_tests_the_laws_on_a_width_that_they_were_not_fitted_to(tmp_path, capsys):
