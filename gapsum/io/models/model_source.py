@@ -66,7 +66,10 @@ def read_config(folder: str, source: str) -> dict[str, Any]:
     path = os.path.join(folder, "config.json")
     if not os.path.exists(path):
         raise MissingInputError(f"{source} is not a model: it has no config.json.", source)
-    return storage.read_json(path)
+    config = storage.read_json(path)
+    if isinstance(config, dict) and config.get("format") == formats.RUN.name:  # The run has logged no step yet.
+        raise MissingInputError(f"The run {source} has no model yet. Wait for its first save.", source)
+    return config
 
 
 def is_export(folder: str) -> bool:

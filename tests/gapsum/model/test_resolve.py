@@ -56,6 +56,8 @@ def test_a_model_on_a_server_has_one_name_and_no_files():
 
 def test_a_run_stands_for_its_model_or_else_for_its_adapter_over_the_base(tmp_path):
     base, run = folder_with(tmp_path / "base", T5), folder_with(tmp_path / "run", formats.RUN.header)
+    with pytest.raises(MissingInputError, match="has no model yet"):
+        _ = resolve_model(run).kind
     (run / "metrics.jsonl").touch()
     with pytest.raises(MissingInputError, match="has no model yet"):
         _ = resolve_model(run).kind
