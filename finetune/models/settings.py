@@ -42,6 +42,9 @@ class GenerationSettings(Settings):
     block_trigrams: bool | None = setting(
         "block repeated trigrams, in generated text and among extracted sentences", None
     )
+    repetition_penalty: float | None = setting(
+        "make tokens that a summary already has less likely, as in transformers; 1 does not", None, above=0
+    )
     prefix: str | None = setting("text to put before each document, such as T5's 'summarize: '", None, topic="Decoding")
     gap_marks: int | None = setting(
         "put this many of pretraining's gap marks before each document, which asks for a sentence that it lacks",

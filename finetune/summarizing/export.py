@@ -32,11 +32,13 @@ from gapsum.io.models.fingerprint import fingerprint_of
 from gapsum.io.models.model_card import name_for_card, save_card
 from gapsum.io.models.model_source import EXPORT_FILE, fetch_model
 from gapsum.io.tensor_file import checksum
+from gapsum.model.checkpoints.source import run_and_step
 from gapsum.model.config import portable_config
 from gapsum.model.resolve import Model, ModelKind, resolve_model
 from gapsum.model.search.decoding import Decoding
 from gapsum.runtime.errors import GapsumError, require_extra
 from gapsum.runtime.progress import say, warn
+from gapsum.training.run import RunFolder
 from tokenizer.model_tokenizer import load_model_tokenizer
 
 # The stock encoder-decoders that can be exported.
@@ -175,6 +177,9 @@ def _require_free_or_same(settings: ExportSettings, model: Model) -> None:
     """Raise unless `--out` is unused, or is an export of this model with these settings."""
     record = _stored_record(settings.out)
     if record is None:
+        run, _ = run_and_step(storage.absolute(settings.out)) or ("", 0)
+        if run and RunFolder(run).exists:
+            raise GapsumError(f"{settings.out} is a folder that the run {run} may replace. Choose another --out.")
         require_unused_folder(settings.out, "an export")
         return
     stored = record["settings"]

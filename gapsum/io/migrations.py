@@ -135,6 +135,9 @@ _LATER_SETTINGS = {
 }
 # Likewise, but a sweep does not record these for its cells.
 _LATER_RUN_SETTINGS = {"fold": None, "gaps_like": None, "split_rules": 1}
+_LATER_PRETRAINING_SETTINGS = {"phrase_words": 4, "width": None, "copy_init": None, "branch_from": None, "gap_marks": 0}
+# Earlier runs, sweeps, exports and `summarize` jobs could not be given these.
+_LATER_DECODING_FLAGS = {"gap_marks": None, "repetition_penalty": None}
 
 
 def migrate_run(run: Stored) -> None:
@@ -144,11 +147,9 @@ def migrate_run(run: Stored) -> None:
     takes what is not given from the identity, and would refuse flags that it does not have or does not use.
     """
     if "identity" in run:
-        _fill_in(run["identity"], {"gap_marks": 0 if run.get("command") == "pretrain" else None})
-        _fill_in(run["identity"], _LATER_SETTINGS | _LATER_RUN_SETTINGS)
         if run.get("command") == "pretrain":
-            _fill_in(run["identity"], {"phrase_words": 4, "width": None, "copy_init": None})
-            _fill_in(run["identity"], {"branch_from": None})
+            _fill_in(run["identity"], _LATER_PRETRAINING_SETTINGS)
+        _fill_in(run["identity"], _LATER_SETTINGS | _LATER_RUN_SETTINGS | _LATER_DECODING_FLAGS)
     if "starts" in run:  # Without a working folder, relative paths are taken from the current one.
         _fill_in(run, {"restarts": max(run["starts"] - 1, 0), "working_folder": ""})
     settings = run.get("settings", {})
@@ -191,8 +192,7 @@ def _migrate_plan_of_run(run: Stored) -> None:
 def migrate_sweep(sweep: Stored) -> None:
     """Update a `sweep.json`. A setting that a cell which trains does not record was not given, and so is None."""
     for cell in sweep["cells"].values():
-        if "gap_marks" not in cell["grid"]:
-            _fill_in(cell["shared"], {"gap_marks": None})
+        _fill_in(cell["shared"], {name: None for name in _LATER_DECODING_FLAGS if name not in cell["grid"]})
         if cell["examples"] != 0:
             _fill_in(cell["shared"], {name: None for name in _LATER_SETTINGS if name not in cell["grid"]})
 
@@ -262,7 +262,7 @@ def migrate_export(record: Stored) -> None:
     weights_and_vocabulary = ["model.bin", "shared_vocabulary.json"]
     configs = ["decoding.json", "generation_config.json", "tokenizer_config.json", "config.json"]
     _fill_in(record, {"files": weights_and_vocabulary + configs})
-    _fill_in(record["settings"], {"init_weights": None, "average": 1, "gap_marks": None})
+    _fill_in(record["settings"], {"init_weights": None, "average": 1} | _LATER_DECODING_FLAGS)
 
 
 def migrate_summary_row(row: Mapping[str, Any], job_settings: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -281,7 +281,7 @@ def migrate_summaries_job(job: Stored) -> None:
     settings = job.get("settings")
     if settings is None:  # The job's manifest has the same header, but no settings.
         return
-    _fill_in(settings, {"gap_marks": None})
+    _fill_in(settings, _LATER_DECODING_FLAGS)
     if job["format_version"] > 1:
         return
     if not settings["model"].startswith("openai:"):  # A server is sent whole documents.

@@ -50,8 +50,8 @@ def estimate_run(settings: PretrainSettings, planned: PlannedOutputs, *, warns: 
         assumption = (
             "Where the shards do not exist yet, examples have the mean lengths of C4, or less in a small window."
         )
-        if not corpora:
-            assumption += " The size of the text is not known, so epochs are not counted."
+        if len(corpora) < len(paths):
+            assumption += " Where the size of the text is not known, epochs are not counted."
         if warns:
             warn_of_repeats(plan.own_share, corpora)
 
@@ -73,15 +73,16 @@ def estimate_run(settings: PretrainSettings, planned: PlannedOutputs, *, warns: 
 def _known_corpora(
     paths: Sequence[str], weights: Sequence[float], folders: Sequence[ShardFolder], planned: PlannedOutputs
 ) -> list[TrainingCorpus]:
-    """Return the corpora at `paths`, or none if one is neither among the `folders` nor planned by an earlier stage."""
+    """Return those of the corpora at `paths` whose size and share are known, from `folders` or an earlier stage."""
     counted = {folder.path: folder.count("train") for folder in folders}
     if empty := [path for path, count in counted.items() if not count]:
         raise GapsumError(f"{empty[0]} has no training examples. Shard more text.")
     estimated = {path: shards.examples for path, shards in planned.shards.items() if path not in counted}
     counts = counted | estimated
-    if any(path not in counts for path in paths):
+    if not weights and any(path not in counts for path in paths):  # The shares would follow from all the sizes.
         return []
-    return training_corpora(paths, [counts[path] for path in paths], weights, estimated)
+    corpora = training_corpora(paths, [counts.get(path, 0) for path in paths], weights, estimated)
+    return [corpus for corpus in corpora if corpus.path in counts]
 
 
 def _planned_architecture(settings: PretrainSettings, embedding_rows: int, planned: PlannedOutputs) -> Architecture:

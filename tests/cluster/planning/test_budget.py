@@ -203,6 +203,12 @@ def test_endless_epochs_are_caught_before_the_shards_exist(small_shards, capsys,
     assert "(too many epochs)" in plan_text(result)
 
 
+def test_a_weighted_corpus_has_its_epochs_counted_beside_one_of_unknown_size(small_shards):
+    result = plan_lines([f"pretrain later {small_shards} --weights 3,1 --steps 1000 --batch-size 64 --out run"])
+    (corpus,) = result["stages"][-1]["corpora"]
+    assert corpus["epochs"] == pytest.approx(16_000 / ShardFolder(small_shards).count("train"))
+
+
 def test_the_suggested_ladder_costs_a_few_percent_and_has_the_runs_objective():
     row = for_c4(2000, "--ratio=0.2,0.4")
     recipe = settings_of(row["ladder_command"])

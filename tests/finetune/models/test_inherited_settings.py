@@ -63,6 +63,7 @@ def test_penalties_and_bans_are_those_of_generate(tmp_path, beams, forced):
     }.items():
         folder = save_with_letters(random_seq2seq("bart", eagerness=-3.0), tmp_path / name, **usual, **{name: value})
         assert by_gapsum(folder) == by_generate(folder) != plain, name
+    assert by_gapsum(tmp_path / "plain", repetition_penalty=2.5) == by_generate(tmp_path / "repetition_penalty")
 
 
 @pytest.mark.parametrize("bad", [{"repetition_penalty": -1}, {"bad_words_ids": [[60]]}, {"bad_words_ids": [5]}])

@@ -141,6 +141,7 @@ def test_an_unfinished_run_means_its_newest_intact_checkpoint_and_a_named_one_mu
     assert "has: 2, 3, 4" in gapsum("finetune data.jsonl --init=run/checkpoints/step-1 --out=new", expect=2)
     shutil.copytree("run/checkpoints/step-3", "alone")
     assert "outside its run" in gapsum("summarize alone in.jsonl", expect=2)
+    assert "may replace" in gapsum("export run --out=run/checkpoints/step-9 --format=transformers", expect=2)
     assert not Path("new").exists()
 
 
