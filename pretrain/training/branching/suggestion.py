@@ -12,7 +12,7 @@ from gapsum.runtime.errors import GapsumError
 from gapsum.training.defaults import is_given
 from gapsum.training.run import RunFolder
 from pretrain.shards.folder import ShardFolder
-from pretrain.training.inheritance import CHANGEABLE, values_of_run
+from pretrain.training.branching.inheritance import CHANGEABLE, values_of_run
 from pretrain.training.settings import PretrainSettings
 
 
