@@ -13,8 +13,8 @@ NORM_EPSILON = 1e-6
 ROTARY_BASE = 10_000.0
 # This is the first reserved id. If the start token were the padding token, transformers would hide it from the decoder.
 _START_TOKEN = 4
-# A tiny model does not learn to copy in a run that a laptop can afford, so it starts with weights that do. That raises
-# its loss on removed gaps, so larger models, whose runs are long, start at random. See docs/reference/scores.md.
+# A tiny model's run may end before it has learnt to copy, so it starts with weights that do. That raises the loss on
+# removed gaps, so larger models, whose runs are long, start at random. See docs/reference/scores.md.
 _COPY_INIT_BELOW_HIDDEN = 256
 
 # A gated feed-forward of about 8/3 times the hidden size has as many weights as a plain one of 4 times.
