@@ -22,24 +22,13 @@ _COOL_DOWNS = "cool-downs"
 # Each term of the loss has a coefficient and an exponent, and they share a floor, so fewer would not decide them.
 _MIN_WIDTHS = _MIN_LENGTHS = 3
 _MIN_RATES = 2
-# Losses compare only between runs that agree in these settings, and in their shards.
-_SHARED_SETTINGS = (
-    "preset",
-    "optimizer",
-    "batch_size",
-    "dropout",
-    "weight_decay",
-    "weights",
-    "strategy",
-    "ratio",
-    "kept_share",
-    "score_noise",
-    "phrase_words",
-    "word_mask_ratio",
-    "input_tokens",
-    "target_tokens",
-    "validation_examples",
+# A ladder predicts only for runs that agree with it in these settings.
+MATCHED_SETTINGS = (
+    *("optimizer", "dropout", "weight_decay", "input_tokens", "target_tokens"),
+    *("strategy", "ratio", "kept_share", "score_noise", "phrase_words", "word_mask_ratio"),
 )
+# The losses of a ladder's own runs compare only if they also agree in these, and in their shards.
+_SHARED_SETTINGS = (*MATCHED_SETTINGS, "preset", "batch_size", "weights", "validation_examples")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from gapsum.model.architecture import Architecture
 from gapsum.model.family import architecture_class_of
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.costs import Budget, SizedRun
-from gapsum.training.ladder.folder import Ladder
+from gapsum.training.ladder.folder import MATCHED_SETTINGS, Ladder
 from pretrain.shards.folder import ShardFolder
 from pretrain.training.budget.published import HARMLESS_EPOCHS
 from pretrain.training.budget.sizing import Sizer, round_down
@@ -21,23 +21,9 @@ from pretrain.training.presets import learning_rate_at
 from pretrain.training.settings import PretrainSettings
 from tokenizer.ids import OFFSET
 
-# A ladder predicts only for runs that agree with it in these settings.
-_MATCHED_SETTINGS = (
-    "optimizer",
-    "dropout",
-    "weight_decay",
-    "strategy",
-    "ratio",
-    "kept_share",
-    "score_noise",
-    "phrase_words",
-    "word_mask_ratio",
-    "input_tokens",
-    "target_tokens",
-)
-# A new ladder takes over these too, where they are given.
+# A new ladder takes over these settings of the run, where they are given.
 _COPIED_SETTINGS = (
-    *_MATCHED_SETTINGS,
+    *MATCHED_SETTINGS,
     *("preset", "weights", "copy_init", "clip_norm", "precision"),
     *("gaps_like", "encoding", "document_field", "summary_field"),
 )
@@ -85,7 +71,7 @@ def with_ladder_values(given: Mapping[str, Any], ladder: Ladder) -> dict[str, An
 def _differences(values: Mapping[str, Any], ladder: Ladder) -> dict[str, Any]:
     """Return the settings in which a run with these values would differ from the ladder, with the run's values."""
     resolved = vars(resolve(PretrainSettings._from_values(values), is_estimate=True).settings)
-    return {name: resolved[name] for name in _MATCHED_SETTINGS if resolved[name] != _ladder_value(ladder, name)}
+    return {name: resolved[name] for name in MATCHED_SETTINGS if resolved[name] != _ladder_value(ladder, name)}
 
 
 def _ladder_value(ladder: Ladder, name: str) -> Any:
