@@ -80,7 +80,7 @@ def test_generated_tokens_equal_transformers(folder, beams):
 def test_a_new_model_often_predicts_the_token_that_follows_in_its_source(size):
     torch.manual_seed(0)
     model, text = (
-        FAMILIES["modern"].spec(architecture_of_size(size, 1000)).network(),
+        FAMILIES["modern"].spec(dataclasses.replace(architecture_of_size(size, 1000), copy_init=True)).network(),
         np.random.default_rng(1).permutation(np.arange(5, 1000))[:60],
     )
     with torch.inference_mode():

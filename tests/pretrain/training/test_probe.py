@@ -51,7 +51,7 @@ def run(tmp_path_factory, small_shards, labels):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(searcher._MAX_ROWS, "cpu", 4)
         given = SMALL | {"preset": "modern-tiny", "hidden": 32, "layers": 3, "steps": 30, "validate_every": 15}
-        pretrain(PretrainSettings(shards=small_shards, out=out, probe=labels, learning_rate=0.02, **given))
+        pretrain(PretrainSettings(shards=small_shards, out=out, probe=labels, learning_rate=0.02, gap_marks=1, **given))
     return out
 
 
@@ -112,7 +112,7 @@ def test_the_scores_are_those_of_transformers_and_rouge_score(run, labels):
 def test_t5_with_lora_is_asked_with_its_prefix_and_then_its_mark(t5, labels, tmp_path):
     given = {name: SMALL[name] for name in ("input_tokens", "target_tokens", "batch_size")}
     settings = {"shards": t5 / "shards", "init": t5 / "model", "lora": 2, "steps": 2, "kept_share": 0, **given}
-    pretrain(PretrainSettings(out=tmp_path, probe=labels, **settings))
+    pretrain(PretrainSettings(out=tmp_path, probe=labels, gap_marks=1, **settings))
     assert_scores_of_transformers(tmp_path, "Ba.<extra_id_0>", labels)
 
 
@@ -127,7 +127,7 @@ def test_bits_per_byte_cover_the_text_that_fits_and_charge_for_unknown_character
     probe = write_jsonl(tmp_path / "rows.jsonl", rows)
     out = tmp_path / "run"
     pretrain(PretrainSettings(shards=t5 / "shards", init=t5 / "model", out=out, steps=1, probe=probe, **given))
-    _, bits = by_transformers(out, "Ba.<extra_id_0>", [(TEXTS[0], fitting), (TEXTS[1], unknown)])
+    _, bits = by_transformers(out, "Ba.", [(TEXTS[0], fitting), (TEXTS[1], unknown)])
     expected = (bits + 8 * len("東京都".encode())) / len((fitting + unknown).encode())
     assert last_scores(out)["probe_bits_per_byte"] == pytest.approx(expected, rel=1e-4)
 
