@@ -66,11 +66,17 @@ def write_template(folder: str, export: Export, weight_names: Sequence[str], tok
             saved_numbers = safetensors.numpy.load_file(weights_path)
             saved_names = {name: names[int(saved_numbers[name][0])] for name in stored_tensors(weights_path)}
         for name in files:
-            storage.copy_file(os.path.join(exported, name), storage.join(folder, name))
+            _copy_if_changed(os.path.join(exported, name), storage.join(folder, name))
 
     template = ModelTemplate(folder, files, saved_names, tokenizer_fingerprint)
     record = formats.MODEL_TEMPLATE.header | formats.MODEL_TEMPLATE_RECORD.dump(template)
     storage.write_json(storage.join(folder, _RECORD), record)  # This comes last, and completes the template.
+
+
+def _copy_if_changed(source: str, destination: str) -> None:
+    """Copy a file unless it is there already, so that a run which resumes needs no room for a second tokenizer."""
+    if not storage.exists(destination) or storage.read_bytes(destination) != storage.read_bytes(source):
+        storage.copy_file(source, destination)
 
 
 def read_template(run: str) -> ModelTemplate:

@@ -167,7 +167,7 @@ def test_a_full_disk_during_a_save_loses_nothing(shards, undisturbed, tmp_path):
         run = disk.path / "run"
         train(shards, run, steps=4).wait(0)
         before = contents(run / "checkpoints")
-        # StaticShape for one rank's part and not for both.
+        # There is room for one rank's part and not for both.
         disk.fill(leaving=sum(part.stat().st_size for part in run.glob("checkpoints/step-4/part-*")) * 3 // 4)
         said = train(shards, run, "limit_files", disk.limit).wait(1).said
         assert said.count("gapsum: ") == 1
