@@ -19,6 +19,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from finetune.display.score_table import METRIC_TITLES
+from finetune.evaluation.statistics import FloatArray
 from finetune.reports.comparison import Bar, comparison_bars
 from finetune.reports.phases import phase_starts
 from finetune.reports.published import few_shot_scores, full_data_scores
@@ -33,7 +34,7 @@ from gapsum.training.run import RunFolder
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#f0e442", "#555555")
 _DARK_GREY, _LIGHT_GREY = "#444444", "#888888"
 # LEAD is grey. Outside systems take the palette backwards, so that they differ from the models as long as possible.
-BASELINE_COLOURS = (_DARK_GREY, *reversed(COLOURS[:6]))
+_BASELINE_COLOURS = (_DARK_GREY, *reversed(COLOURS[:6]))
 MARKERS = "osD^v"
 _MAX_CURVE_POINTS = 600
 _MAX_POINTS_WITH_MARKERS = 30
@@ -129,8 +130,7 @@ def rouge_plot(dataset: str, rows: Sequence[ResultRow], baselines: Mapping[str, 
     def draw(figure: Figure) -> None:
         for panel, (axes, metric) in enumerate(zip(figure.subplots(1, 3), paper_metrics(first_run), strict=True)):
             _draw_model_curves(axes, tested, metric, scale)
-            for (name, scores), colour in zip(baselines.items(), itertools.cycle(BASELINE_COLOURS)):
-                axes.axhline(scores[metric], color=colour, linestyle="--", linewidth=1.2, gid=name)
+            draw_baselines(axes, baselines, metric)
             if full_data:
                 model, published = next(iter(full_data.items()))
                 name = f"published: {model}, all examples"
@@ -182,11 +182,26 @@ def _draw_model_curves(axes: Axes, rows: Sequence[ResultRow], metric: str, scale
     for (model, curve), colour, marker in zip(curves.items(), itertools.cycle(COLOURS), itertools.cycle(MARKERS)):
         curve.sort(key=_examples_of)
         x = [scale.position(_examples_of(row)) for row in curve]
-        mean = np.array([row.mean(metric) for row in curve])
-        deviation = np.array([row.standard_deviation(metric) or 0 for row in curve])
-        axes.fill_between(x, mean - deviation, mean + deviation, color=colour, alpha=0.15, linewidth=0)
-        axes.vlines(x, mean - deviation, mean + deviation, color=colour, linewidth=1)
-        axes.plot(x, mean, color=colour, marker=marker, markersize=4.5, gid=model)
+        low, high = draw_score_curve(axes, x, curve, metric, model, colour, marker)
+        axes.vlines(x, low, high, color=colour, linewidth=1, zorder=1.5)  # Over the band, and under the curve.
+
+
+def draw_score_curve(
+    axes: Axes, x: Sequence[float], rows: Sequence[ResultRow], metric: str, name: str, colour: str, marker: str
+) -> tuple[FloatArray, FloatArray]:
+    """Draw the rows' mean scores inside a band of one standard deviation over the seeds, and return its two edges."""
+    mean = np.array([row.mean(metric) for row in rows])
+    deviation = np.array([row.standard_deviation(metric) or 0 for row in rows])
+    low, high = mean - deviation, mean + deviation
+    axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+    axes.plot(x, mean, color=colour, marker=marker, markersize=4.5, gid=name)
+    return low, high
+
+
+def draw_baselines(axes: Axes, baselines: Mapping[str, Any], metric: str) -> None:
+    """Draw a dashed line at the score of each baseline."""
+    for (name, scores), colour in zip(baselines.items(), itertools.cycle(_BASELINE_COLOURS)):
+        axes.axhline(scores[metric], color=colour, linestyle="--", linewidth=1.2, gid=name)
 
 
 # Training and validation curves

@@ -6,13 +6,12 @@ import posixpath
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from finetune.display.score_table import METRIC_TITLES
-from finetune.reports.plots import BASELINE_COLOURS, COLOURS, MARKERS, Plot
+from finetune.reports.plots import COLOURS, MARKERS, Plot, draw_baselines, draw_score_curve
 from finetune.reports.results import ResultRow, SweepScores
 from finetune.reports.runs import paper_metrics
 from finetune.reports.sweep_folder import safe_file_name
@@ -74,8 +73,7 @@ def _draw(
     """Draw a panel for each kind of ROUGE."""
     for axes, metric in zip(figure.subplots(1, 3), paper_metrics(rows[0].runs[0]), strict=True):
         _draw_curves(axes, rows, step_of_model, metric)
-        for (name, scores), colour in zip(baselines.items(), itertools.cycle(BASELINE_COLOURS)):
-            axes.axhline(scores[metric], color=colour, linestyle="--", linewidth=1.2, gid=name)
+        draw_baselines(axes, baselines, metric)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.set(title=METRIC_TITLES[metric], xlabel="pretraining steps")
@@ -89,7 +87,4 @@ def _draw_curves(axes: Axes, rows: Sequence[ResultRow], step_of_model: Mapping[s
     for (size, curve), colour, marker in zip(curves.items(), itertools.cycle(COLOURS), itertools.cycle(MARKERS)):
         curve.sort(key=lambda row: step_of_model[row.cell.model])
         steps = [step_of_model[row.cell.model] for row in curve]
-        mean = np.array([row.mean(metric) for row in curve])
-        deviation = np.array([row.standard_deviation(metric) or 0 for row in curve])
-        axes.fill_between(steps, mean - deviation, mean + deviation, color=colour, alpha=0.15, linewidth=0)
-        axes.plot(steps, mean, color=colour, marker=marker, markersize=4.5, gid=f"{size} examples")
+        draw_score_curve(axes, steps, curve, metric, f"{size} examples", colour, marker)
