@@ -10,14 +10,15 @@ from gapsum.commands.command import Command, JobProgress
 from gapsum.commands.settings import Settings, identity_values, setting
 from gapsum.io import formats, storage
 from gapsum.io.folder import own_folder, require_same_settings, require_unused_folder
-from gapsum.records import CorpusFile, encoding_setting, find_files
+from gapsum.records import CorpusFile, corpus_setting, encoding_setting, find_files
 from gapsum.runtime.credentials import has_credentials, redact
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import format_table
 from gapsum.runtime.progress import say, warn
 from gapsum.training.costs import Cost, PlannedOutputs
 from tokenizer.files import MODEL_FILE, damaged_error
-from tokenizer.ids import OFFSET, UNKNOWN
+from tokenizer.ids import OFFSET
+from tokenizer.measure import measure
 from tokenizer.normalization import NMT_NFC, Normalization
 from tokenizer.sample import Sample, sample_corpus
 from tokenizer.tokenizer import Tokenizer
@@ -35,13 +36,7 @@ _HIGH_UNKNOWN_RATE = 0.01
 class TokenizerSettings(Settings):
     """These are the settings of `gapsum tokenizer train`."""
 
-    # The files that `corpus` and `max_files` find are compared, not the way in which they are named.
-    corpus: tuple[str, ...] = setting(
-        "files, folders, globs, URLs, - for standard input, c4 or c4-realnewslike",
-        positional=True,
-        metavar="CORPUS",
-        may_change=True,
-    )
+    corpus: tuple[str, ...] = corpus_setting()
     out: str = setting("the folder to write", metavar="DIR", may_change=True)
     vocab_size: int = setting(
         "the number of pieces; a model's embedding matrix has 103 more rows",
@@ -72,7 +67,7 @@ class TokenizerSettings(Settings):
 
 @dataclass(frozen=True)
 class TokenizerReport:
-    """The report says what was trained, and how well it encodes. Words are separated by white space."""
+    """The report says what was trained, and how well it encodes. `tokenizer.measure` defines the figures."""
 
     size: int
     fingerprint: str
@@ -145,9 +140,6 @@ def _stored_report(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> 
 
 def _train(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> TokenizerReport:
     sample = sample_corpus(files, settings.sample_mb * 1_000_000, settings.seed, settings.text_field, settings.encoding)
-    if sample.rejected:
-        first = sample.rejected[0]
-        warn(f"Skipped {sample.rejected_count:,} bad record(s), such as {first.file} line {first.line}: {first.reason}")
     held_out = _count_held_out(sample)
     training = sample.passages[held_out:]
     measured = sample.passages[:held_out] if held_out else training
@@ -163,6 +155,7 @@ def _train(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> Tokenize
             fit=settings.fit_vocab_size,
         )
     )
+    measurement = measure(tokenizer, [passage.decode() for passage in measured])
     report = TokenizerReport(
         size=tokenizer.size,
         fingerprint=tokenizer.fingerprint,
@@ -171,7 +164,9 @@ def _train(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> Tokenize
         trained_bytes=_total_bytes(training),
         measured_bytes=_total_bytes(measured),
         measured_on_held_out=held_out > 0,
-        **_measure(tokenizer, [passage.decode() for passage in measured]),
+        tokens_per_word=measurement.tokens_per_word,
+        characters_per_token=measurement.characters_per_token,
+        unknown_rate=measurement.unknown_rate,
     )
     # The record claims the folder, and spiece.model, which is written last, marks it as finished.
     record = {**formats.TOKENIZER.header, "settings": _identity(settings, files, NMT_NFC)}
@@ -194,17 +189,6 @@ def _count_held_out(sample: Sample) -> int:
 
 def _total_bytes(passages: Sequence[bytes]) -> int:
     return sum(map(len, passages))
-
-
-def _measure(tokenizer: Tokenizer, texts: Sequence[str]) -> dict[str, float]:
-    """Return the measurements of a `TokenizerReport` on these texts."""
-    encoded = tokenizer.encode_batch(texts)
-    tokens = max(sum(map(len, encoded)), 1)
-    return {
-        "tokens_per_word": tokens / max(sum(len(text.split()) for text in texts), 1),
-        "characters_per_token": sum(map(len, texts)) / tokens,
-        "unknown_rate": sum(ids.count(UNKNOWN) for ids in encoded) / tokens,
-    }
 
 
 def _run(settings: TokenizerSettings) -> None:

@@ -20,7 +20,6 @@ from gapsum.io import formats, storage
 from gapsum.io.remote.retries import with_retries
 from gapsum.io.scratch import cache_folder
 from gapsum.labelled.catalog import (
-    KNOWN_DATASETS,
     PARTLY_DRAWN,
     KnownDataset,
     dataset_path,
@@ -143,7 +142,7 @@ def check_dataset(dataset: str, settings: InputSettings) -> None:
 
 def fetch_dataset(dataset: str, settings: InputSettings) -> None:
     """Download and prepare the data set now if it comes from the hub."""
-    if dataset in KNOWN_DATASETS:
+    if dataset_path(dataset) is None:
         load_dataset(dataset, settings)
 
 

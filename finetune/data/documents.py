@@ -9,7 +9,6 @@ from typing import Any
 import orjson
 
 from finetune.data.dataset import read_test_split
-from finetune.data.in_memory import to_json_type
 from gapsum.io import storage
 from gapsum.io.folder import file_job_folder
 from gapsum.labelled.catalog import find_known_dataset
@@ -17,6 +16,7 @@ from gapsum.labelled.rows import InputSettings, LabelledExample, RawRow, RowRead
 from gapsum.labelled.source import list_data_files
 from gapsum.labelled.split_files import format_paths, group_files, holds_rows, read_group, relative_path
 from gapsum.records import STDIN, Rejected, fold_name, format_suffix, record_id
+from gapsum.records.in_memory import to_json_type
 from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say_once

@@ -1,4 +1,7 @@
-"""The scores that the papers report, to show beside measured ones: PEGASUS (arXiv 1912.08777), BERTSUM (1908.08345)."""
+"""The scores that authors report, to show beside measured ones.
+
+They are those of PEGASUS (arXiv 1912.08777), BERTSUM (1908.08345) and XL-Sum (https://github.com/csebuetnlp/xl-sum).
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -62,6 +65,56 @@ _BERTSUM: dict[str, dict[str, _Triple]] = {
         "bertsum-ext-abs": (38.81, 16.50, 31.27),
     },
 }
+# The F1 of one mT5-base that was fine-tuned on all 45 sets of XL-Sum 2.0 together. The authors' ROUGE has a stemmer or
+# a word segmenter for many languages, so gapsum would give the same summaries other scores.
+_MT5_MODEL = "mT5-base (45 languages)"
+_MT5: dict[str, _Triple] = {
+    "xlsum:amharic": (20.05, 7.41, 18.08),
+    "xlsum:arabic": (34.91, 14.79, 29.16),
+    "xlsum:azerbaijani": (21.42, 9.52, 19.33),
+    "xlsum:bengali": (29.57, 12.11, 25.13),
+    "xlsum:burmese": (15.96, 5.15, 14.18),
+    "xlsum:chinese_simplified": (39.41, 17.79, 33.41),
+    "xlsum:chinese_traditional": (37.19, 17.14, 31.62),
+    "xlsum:english": (37.60, 15.15, 29.88),
+    "xlsum:french": (35.34, 16.17, 28.20),
+    "xlsum:gujarati": (21.96, 7.74, 19.86),
+    "xlsum:hausa": (39.44, 17.68, 31.67),
+    "xlsum:hindi": (38.59, 16.88, 32.01),
+    "xlsum:igbo": (31.61, 10.16, 24.53),
+    "xlsum:indonesian": (37.00, 17.02, 30.76),
+    "xlsum:japanese": (48.15, 23.85, 37.36),
+    "xlsum:kirundi": (31.99, 14.37, 25.83),
+    "xlsum:korean": (23.67, 11.45, 22.36),
+    "xlsum:kyrgyz": (18.38, 7.96, 16.50),
+    "xlsum:marathi": (22.01, 9.54, 19.92),
+    "xlsum:nepali": (26.65, 10.25, 24.28),
+    "xlsum:oromo": (18.70, 6.17, 16.19),
+    "xlsum:pashto": (38.47, 15.55, 31.91),
+    "xlsum:persian": (36.94, 16.19, 30.07),
+    "xlsum:pidgin": (37.96, 15.12, 29.87),
+    "xlsum:portuguese": (37.17, 15.90, 28.56),
+    "xlsum:punjabi": (30.70, 12.21, 25.52),
+    "xlsum:russian": (32.22, 13.64, 26.17),
+    "xlsum:scottish_gaelic": (29.02, 10.99, 22.88),
+    "xlsum:serbian_cyrillic": (23.78, 7.98, 20.14),
+    "xlsum:serbian_latin": (21.64, 6.66, 18.23),
+    "xlsum:sinhala": (27.29, 13.38, 23.47),
+    "xlsum:somali": (31.56, 11.58, 24.22),
+    "xlsum:spanish": (31.51, 11.88, 24.07),
+    "xlsum:swahili": (37.67, 17.85, 30.91),
+    "xlsum:tamil": (24.33, 11.06, 22.07),
+    "xlsum:telugu": (19.86, 7.03, 17.61),
+    "xlsum:thai": (37.40, 17.28, 28.88),
+    "xlsum:tigrinya": (25.32, 8.02, 21.17),
+    "xlsum:turkish": (32.93, 15.57, 29.26),
+    "xlsum:ukrainian": (23.99, 10.14, 20.92),
+    "xlsum:urdu": (39.56, 18.37, 32.84),
+    "xlsum:uzbek": (16.83, 6.34, 15.41),
+    "xlsum:vietnamese": (32.88, 16.22, 26.08),
+    "xlsum:welsh": (32.66, 11.60, 26.12),
+    "xlsum:yoruba": (31.66, 11.66, 25.09),
+}
 
 
 class PublishedTable(NamedTuple):
@@ -73,7 +126,7 @@ class PublishedTable(NamedTuple):
 
 
 def published_table(run: RunFolder) -> PublishedTable | None:
-    """Return the scores that the paper about the run's kind of system reports for its data set, or else PEGASUS's."""
+    """Return the scores that were published for the run's data set, if possible those of its kind of system."""
     known = catalog_entry(run)
     if known is None:
         return None
@@ -81,9 +134,13 @@ def published_table(run: RunFolder) -> PublishedTable | None:
     if is_bertsum and known.name in _BERTSUM:
         rows = [_row([system], _BERTSUM_METRICS, scores) for system, scores in _BERTSUM[known.name].items()]
         return PublishedTable("BERTSUM, from the Perl ROUGE,", ScoreTable(["Published system"], rows, _BERTSUM_METRICS))
+    metrics = paper_metrics(run)
+    if known.name in _MT5:
+        rows = [_row([_MT5_MODEL, "all"], metrics, _MT5[known.name])]
+        table = ScoreTable(["Published system", "Examples"], rows, metrics)
+        return PublishedTable("XL-Sum, with their own stemmers and word segmenters, which change ROUGE,", table)
     if known.name not in _PEGASUS:
         return None
-    metrics = paper_metrics(run)
     rows = [_row(["PEGASUS-large", f"{size:,}"], metrics, scores) for size, scores in few_shot_scores(known).items()]
     rows += [_row([model, "all"], metrics, scores) for model, scores in full_data_scores(known).items()]
     return PublishedTable("PEGASUS", ScoreTable(["Published system", "Examples"], rows, metrics))
@@ -100,9 +157,11 @@ def few_shot_scores(known: KnownDataset | None) -> dict[int, _Triple]:
 
 
 def full_data_scores(known: KnownDataset | None) -> dict[str, _Triple]:
-    """Return PEGASUS's published scores after fine-tuning on a whole data set, by model. Plots show the first."""
+    """Return the published scores after fine-tuning on a whole data set, by model. Plots show the first."""
     if known is None:
         return {}
+    if known.name in _MT5:
+        return {f"{_MT5_MODEL}, in the authors' ROUGE": _MT5[known.name]}
     scores = dict(zip(_PEGASUS_MODELS, _PEGASUS.get(known.name, ()), strict=False))
     if known.name != "big_patent":
         return scores

@@ -9,7 +9,7 @@ import numpy as np
 
 from finetune.evaluation.statistics import FloatArray
 from gapsum.io import storage
-from gapsum.labelled.catalog import KNOWN_DATASETS, KnownDataset
+from gapsum.labelled.catalog import KnownDataset, find_known_dataset
 from gapsum.runtime.credentials import redact_values
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.run import RunFolder
@@ -29,7 +29,7 @@ def catalog_entry(run: RunFolder) -> KnownDataset | None:
     """Return the catalog's entry for the run's data set, or None for a user's own files."""
     if run.dataset is None or run.dataset.catalog_name is None:
         return None
-    return KNOWN_DATASETS.get(run.dataset.catalog_name)
+    return find_known_dataset(run.dataset.catalog_name)
 
 
 def paper_metrics(run: RunFolder) -> tuple[str, str, str]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, overload
 
 from finetune.data.documents import read_labelled
-from finetune.data.in_memory import is_table, temporary_rows_file
+from finetune.data.in_memory import temporary_rows_file
 from finetune.models.summary import Summary
 from finetune.summarizing.backends.base import ASK_AGAIN, Backend
 from finetune.summarizing.backends.chat import ChatBackend
@@ -18,6 +18,7 @@ from finetune.summarizing.backends.seq2seq import BertsumAbstractorBackend, Bert
 from finetune.summarizing.settings import ModelSettings
 from gapsum.labelled.rows import DOCUMENT_FIELDS, PROBLEM_FIELD, InputSettings
 from gapsum.model.resolve import Model, ModelKind
+from gapsum.records.in_memory import is_table
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import warn
 from tokenizer.spelling import UNKNOWN_MARK

@@ -156,10 +156,10 @@ def _cut_by_dataset(folder: SweepFolder) -> dict[str, bool]:
 
 def _canonical_dataset(dataset: str) -> str:
     """Return a name for a data set that means the same from any working folder."""
-    if find_known_dataset(dataset) is None:
+    if (known := find_known_dataset(dataset)) is None:
         return canonical_path(dataset)
-    name, _, path = dataset.partition("=")
-    return f"{name}={canonical_path(path)}" if path else name
+    _, _, path = dataset.partition("=")
+    return f"{known.name}={canonical_path(path)}" if path else known.name
 
 
 def _model_name(init: str | None) -> str:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from finetune.models.bertsum.presets import decoding_values
 from gapsum.commands.settings import HelpTable
-from gapsum.labelled.catalog import KNOWN_DATASETS, KnownDataset
+from gapsum.labelled.catalog import KNOWN_DATASETS, XLSUM_DATASETS, KnownDataset
 from gapsum.training.defaults import (
     USUAL_TRAINING,
     Preset,
@@ -174,10 +174,11 @@ def _known_datasets_table() -> HelpTable:
     text = (
         "An encoder-decoder takes these lengths and this alpha, with 8 beams and --length-penalty paper. "
         "Without --examples, the steps and Adafactor's learning rate replace those of the usual preset. "
+        "XL-Sum's largest languages take more steps, for ten epochs. "
         f"BERTSUM decodes as in its own paper, with {bertsum['beams']} beams and no repeated trigram."
     )
     rows = [
-        [known.name, known.input_tokens, known.target_tokens, known.alpha, known.steps, known.learning_rate]
-        for known in KNOWN_DATASETS.values()
+        [name, known.input_tokens, known.target_tokens, known.alpha, known.steps, known.learning_rate]
+        for name, known in (KNOWN_DATASETS | {"xlsum:LANGUAGE": XLSUM_DATASETS["french"]}).items()
     ]
     return HelpTable("Known data sets", text, ["Name", "Input", "Target", "Alpha", "Steps", "adafactor"], rows)

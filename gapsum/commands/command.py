@@ -9,7 +9,15 @@ from dataclasses import MISSING, dataclass, field
 from typing import Any, Generic, Literal, NoReturn, TypeVar
 
 from gapsum.commands.help import MAIN, TOPICS, by_topic, closing_tables, metavar_of
-from gapsum.commands.settings import Settings, SettingSpec, closest_name, find_setting, flag_of, setting_specs
+from gapsum.commands.settings import (
+    CommandLineArguments,
+    Settings,
+    SettingSpec,
+    closest_name,
+    find_setting,
+    flag_of,
+    setting_specs,
+)
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
 
@@ -144,6 +152,7 @@ def parse_given_values(
 
     values = {name: value for name, value in vars(parsed).items() if value not in (None, [])}
     values.pop("local_rank", None)
+    values |= {name: CommandLineArguments(value) for name, value in values.items() if isinstance(value, list)}
     if config_file := values.pop("config", None):
         values = parse_settings_table(read_toml(config_file), settings, config_file) | values
     return values

@@ -28,6 +28,10 @@ class _FromPreset:
 FROM_PRESET: Any = _FromPreset()
 
 
+class CommandLineArguments(list[str]):
+    """A command line gave these values to a setting, so a `convert` must not take them for data."""
+
+
 @dataclass(frozen=True)
 class SettingRules:
     """What a setting declares beside its type and default."""

@@ -14,6 +14,7 @@ COMMAND_GROUPS = {
     "Prepare the data": {
         "corpus": ("pretrain.corpora.command:COMMAND", "Build a clean corpus without duplicates from crawls, on Ray"),
         "tokenizer train": ("tokenizer.train:COMMAND", "Train a SentencePiece vocabulary on a corpus"),
+        "tokenizer compare": ("tokenizer.compare:COMMAND", "Measure tokenizers on a corpus, and what each would cost"),
         "select": ("pretrain.gaps.command:COMMAND", "Print the sentences that pretraining would mask (gap sentences)"),
         "shard": ("pretrain.sharding.command:COMMAND", "Tokenize and score a corpus into webdataset shards, on Ray"),
         "inspect": ("pretrain.shards.inspect:COMMAND", "Show the statistics of shards, and examples with their gaps"),
@@ -144,7 +145,7 @@ def _command_list(heading: str, names: Sequence[str]) -> str:
     lines = [f"{heading}:"]
     for name in names:
         _, summary = COMMANDS[name]
-        lines.append(f"  {name:<18}{summary}")
+        lines.append(f"  {name:<19}{summary}")
     return "\n".join(lines)
 
 

@@ -1,10 +1,11 @@
-"""Lists the known data sets, which are the 12 of the PEGASUS paper and NYT: their presets, sizes and sources."""
+"""Lists the known data sets, the 12 of the PEGASUS paper, NYT and XL-Sum: their presets, sizes and sources."""
 
 import os
 import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from gapsum.labelled import xlsum
 from gapsum.runtime.credentials import redact
 
 
@@ -22,6 +23,7 @@ class KnownDataset:
     sizes: tuple[int, int, int] | None  # The rows in the published training, validation and test splits.
     third_score: Literal["rougeL", "rougeLsum"] = "rougeL"  # What papers report beside ROUGE-1 and ROUGE-2.
     limited_recall: bool = False  # Its scores are recall, with the output cut to the reference's length.
+    language: str = "en"
 
 
 _SETS = (
@@ -44,6 +46,20 @@ KNOWN_DATASETS = {known.name: known for known in _SETS}
 # The authors of these sets publish fewer than three splits, so gapsum draws the others.
 PARTLY_DRAWN = ("reddit_tifu", "billsum")
 
+
+def _xlsum_dataset(name: str, subset: xlsum.Subset) -> KnownDataset:
+    """Return a set with the lengths and the alpha of the published mT5.
+
+    That model was trained on all sets at once, so the rate and the steps are gapsum's choice: T5's usual rate, and ten
+    epochs in batches of 256, but no fewer steps than on a user's own data.
+    """
+    steps = max(round(10 * subset.training_rows / 256), 2000)
+    sizes = subset.training_rows, subset.held_out_rows, subset.held_out_rows
+    return KnownDataset(xlsum.PREFIX + name, 512, 84, 0.6, 1e-3, steps, 1, sizes, language=subset.language)
+
+
+XLSUM_DATASETS = {name: _xlsum_dataset(name, subset) for name, subset in xlsum.SUBSETS.items()}
+
 # Messages say what the authors of each set distribute, and where.
 AUTHORS_FILES = {
     "xsum": "bbc-summary-data/*.summary and the split's JSON file, by way of https://github.com/EdinburghNLP/XSum",
@@ -59,6 +75,10 @@ AUTHORS_FILES = {
     "aeslc": "the folder enron_subject_line/ from https://github.com/ryanzhumich/AESLC",
     "billsum": "us_{train,test}_data_final_OFFICIAL.jsonl, by way of https://github.com/FiscalNote/BillSum",
     "nyt": "the unpacked .xml files of LDC2008T19, under a licence from https://catalog.ldc.upenn.edu/LDC2008T19",
+    **{
+        known.name: f"{', '.join(xlsum.table_names(name))} from https://github.com/csebuetnlp/xl-sum"
+        for name, known in XLSUM_DATASETS.items()
+    },
 }
 
 
@@ -97,12 +117,19 @@ ON_HUB = {
     "pubmed": HubCopy("ccdv/pubmed-summarization", [_main("document"), _converted("document")]),
     "aeslc": HubCopy("Yale-LILY/aeslc", [_main("data"), _converted("default")]),
     "billsum": HubCopy("FiscalNote/billsum", [_main("data")]),
+    **{known.name: HubCopy(xlsum.REPOSITORY, [_main("data")]) for known in XLSUM_DATASETS.values()},
 }
 
 
 def find_known_dataset(dataset: str) -> KnownDataset | None:
-    """Return the known set that `NAME` or `NAME=PATH` names, or None for a user's own files."""
-    return KNOWN_DATASETS.get(dataset.partition("=")[0])
+    """Return the known set that `NAME` or `NAME=PATH` names, or None for a user's own files.
+
+    Raises GapsumError for a language that XL-Sum lacks.
+    """
+    name = dataset.partition("=")[0]
+    if name.startswith(xlsum.PREFIX):
+        return XLSUM_DATASETS[xlsum.subset_name(name.removeprefix(xlsum.PREFIX))]
+    return KNOWN_DATASETS.get(name)
 
 
 def dataset_path(dataset: str) -> str | None:
@@ -116,7 +143,7 @@ def dataset_path(dataset: str) -> str | None:
 def short_name(dataset: str) -> str:
     """Return a name for tables and folders: the known set's, or that of the file or folder without its suffixes."""
     if known := find_known_dataset(dataset):
-        return known.name
+        return known.name.replace(":", "-")
     path = redact(dataset) if "://" in dataset else os.path.abspath(os.path.expanduser(dataset))
     before_wildcards = re.split(r"[*?]", path)[0]
     name = os.path.basename(before_wildcards.rstrip("/"))

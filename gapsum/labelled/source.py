@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from gapsum.io import storage
 from gapsum.io.remote.hub import ask_hub
+from gapsum.labelled import xlsum
 from gapsum.labelled.catalog import (
     AUTHORS_FILES,
     KNOWN_DATASETS,
@@ -27,11 +28,22 @@ from gapsum.labelled.split_files import (
     choose_split_files,
     format_paths,
     holds_rows,
+    read_group,
     relative_path,
     split_of,
     splits_by_name,
 )
-from gapsum.records import STDIN, TOO_LARGE, Rejected, as_text, format_location, format_suffix, is_http, list_files
+from gapsum.records import (
+    STDIN,
+    TOO_LARGE,
+    Rejected,
+    as_text,
+    format_location,
+    format_suffix,
+    is_http,
+    list_files,
+    require_possible_path,
+)
 from gapsum.runtime.errors import GapsumError, MissingInputError
 
 T = TypeVar("T")
@@ -44,7 +56,8 @@ def find_split_files(dataset: str, settings: InputSettings, name_splits: SplitNa
     known, path = find_known_dataset(dataset), dataset_path(dataset)
     reader = RowReader(settings, is_known_set=known is not None)
     if path is None:
-        return _hub_split_files(KNOWN_DATASETS[dataset], reader)
+        assert known is not None
+        return _hub_split_files(known, reader)
     if path == STDIN or (os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)):
         raise GapsumError(f"A data set cannot be read from a pipe ({path}). Save it to a file first.")
 
@@ -52,6 +65,12 @@ def find_split_files(dataset: str, settings: InputSettings, name_splits: SplitNa
     files = [*named, *inside]
     is_folder = not named and not _is_pattern(path)
     root = storage.absolute(path) if is_folder else _common_folder(files)
+    if subset := _xlsum_subset(known):
+        files = xlsum.files_of_subset(subset, files, path)
+        root = _common_folder(files) if len(files) < len(named) + len(inside) else root
+        archives = [file for file in files if format_suffix(file) == ".tar"]
+        if archives and not any(map(holds_rows, files)):
+            return _archive_split_files(subset, archives[0], reader)
     if known:
         root, files = _narrow_to_papers_version(known, root, files)
     if native := _find_native_layout(known, path, root, files, is_folder):
@@ -74,11 +93,15 @@ def list_data_files(path: str) -> tuple[list[str], list[str]]:
     """Return the files that `path` names, with their line-parallel partners, and those inside the folders it names."""
     if not path:
         raise GapsumError("The path of the data is empty. Is a shell variable unset?")
+    require_possible_path(path)
     name = path.partition("=")[0]
     looks_like_name = "/" not in name and "." not in name and not glob.has_magic(name)
     if looks_like_name and not storage.exists(path):
-        close = difflib.get_close_matches(name.lower(), KNOWN_DATASETS, n=1, cutoff=0.5)
-        remedy = f"Did you mean {close[0]}?" if close else f"The known sets are {', '.join(KNOWN_DATASETS)}."
+        before_colon, _, language = name.lower().partition(":")
+        full_names = {known: known for known in KNOWN_DATASETS} | {"xlsum": xlsum.PREFIX + (language or "LANGUAGE")}
+        close = difflib.get_close_matches(before_colon, full_names, n=1, cutoff=0.5)
+        all_names = ", ".join(full_names.values())
+        remedy = f"Did you mean {full_names[close[0]]}?" if close else f"The known sets are {all_names}."
         raise GapsumError(f"{path} does not exist, and '{name}' is not a known data set. {remedy}")
     named, inside = list_files(path)
     if not named and not inside:
@@ -141,6 +164,20 @@ def _is_top_level_split_table(file: str, root: str) -> bool:
     return is_at_top and holds_rows(file) and format_suffix(file) != ".txt" and split_of(file, root) is not None
 
 
+def _xlsum_subset(known: KnownDataset | None) -> str | None:
+    return known.name.removeprefix(xlsum.PREFIX) if known and known.name.startswith(xlsum.PREFIX) else None
+
+
+def _archive_split_files(subset: str, archive: str, reader: RowReader, fetch: Callable[[str], str] = str) -> SplitFiles:
+    """Return how to read the splits in an archive of XL-Sum. It is fetched and unpacked when a row is first read."""
+    unpack = xlsum.table_unpacker(subset, lambda: fetch(archive))
+    groups = [
+        FileGroup(split, (archive,), functools.partial(read_group, [table], reader, unpack))
+        for table, split in xlsum.table_names(subset).items()
+    ]
+    return SplitFiles(groups)
+
+
 # Known sets on the Hugging Face hub. Only data files are fetched: a repository's script is never run.
 
 
@@ -151,13 +188,17 @@ def _hub_split_files(known: KnownDataset, reader: RowReader) -> SplitFiles:
     repository, folders = ON_HUB[known.name]
     for branch, folder in folders:
         names = _ask_hub_for(known, functools.partial(_list_branch, repository, branch))
+        download = functools.partial(_download, known, repository, branch)
+        if (subset := _xlsum_subset(known)) and (archive := f"{folder}/{xlsum.archive_name(subset)}") in names:
+            split_files = _archive_split_files(subset, archive, reader, download)
+            split_files.notes.append(f"From {repository} ({branch}, {archive}) on the hub, under CC BY-NC-SA 4.0.")
+            return split_files
         files = sorted(name for name in names if name.startswith(folder + "/") and holds_rows(name))
         # The hub's own copy of a large set stops after 5 GB, in a folder such as `partial-train`.
-        if not files or any("/partial" in file for file in files):
+        if subset or not files or any("/partial" in file for file in files):
             continue
         if parquet_files := [file for file in files if file.endswith(".parquet")]:
             files = parquet_files
-        download = functools.partial(_download, known, repository, branch)
         split_files = choose_split_files(splits_by_name(files, folder, known), folder, reader, fetch=download)
         split_files.notes.insert(0, f"From {repository} ({branch}, {folder}/) on the hub.")
         return split_files

@@ -1,7 +1,8 @@
 """The one reader behind every command. It finds files and streams their records, documents or lines.
 
 A file passes through `find` (which files), `remote` and `compression` (its bytes), `input_file` (its text) and `read`
-(the choice among the `formats`). `columns` then says which column of a record holds the text.
+(the choice among the `formats`). `columns` then says which column of a record holds the text. `named_corpora` lists
+the files of corpora on the hub, and `in_memory` makes a file of what a Python program holds.
 """
 
 from gapsum.io.remote.services import is_http
@@ -22,8 +23,9 @@ from gapsum.records.columns import (
     with_text_column,
 )
 from gapsum.records.compression import COMPRESSED_SUFFIXES, format_suffix, is_pipe, open_stored
-from gapsum.records.find import find_files, is_corpus_file, list_files
+from gapsum.records.find import find_files, is_corpus_file, list_files, require_possible_path
 from gapsum.records.formats.mail import topic_of
+from gapsum.records.in_memory import corpus_setting
 from gapsum.records.input_file import UTF_8, encoding_setting
 from gapsum.records.read import (
     announce_text_columns,
@@ -66,6 +68,7 @@ __all__ = [
     "cell_items",
     "cell_text",
     "column_choice_note",
+    "corpus_setting",
     "encoding_setting",
     "find_files",
     "fold_name",
@@ -82,6 +85,7 @@ __all__ = [
     "read_records",
     "record_id",
     "record_text",
+    "require_possible_path",
     "scan_records",
     "scan_texts",
     "topic_of",

@@ -8,19 +8,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gapsum.io import storage
-from gapsum.io.remote.hub import ask_hub
 from gapsum.io.remote.services import is_http, is_hub
 from gapsum.records.compression import COMPRESSED_SUFFIXES, format_suffix
 from gapsum.records.formats.mail import looks_like_mail, read_mail
 from gapsum.records.input_file import CORPUS_PART
+from gapsum.records.named_corpora import CORPUS_NAMES, closest_corpus_name, named_corpus_files
 from gapsum.records.read import READERS_BY_SUFFIX
 from gapsum.records.remote import call_with_retries
 from gapsum.records.types import STDIN, CorpusFile
 from gapsum.runtime.errors import GapsumError, MissingInputError
-from gapsum.runtime.progress import say, warn
+from gapsum.runtime.progress import say
 
 # `gapsum corpus` keeps its files between the steps in this folder.
 UNFINISHED_FOLDER = ".unfinished-corpus"
+HOW_TO_GIVE_TEXTS = "give texts in Python as {'text': [...]}"
+# File systems allow this many bytes in one name, and in a whole path.
+_MAX_NAME_BYTES, _MAX_PATH_BYTES = 255, 4095
 _MAILDIR_NAME = re.compile(r"/(?:new|cur)/\d+\.[^/]*\.[A-Za-z]+$")
 _MAIL_HEADER_BYTES = 1 << 14
 # Files with these names describe the data beside them.
@@ -29,17 +32,6 @@ _METADATA_NAME = re.compile(
     r"|rejected\.jsonl",
     re.IGNORECASE,
 )
-
-
-class _HubCorpus(NamedTuple):
-    """A corpus that is known by name streams from this folder of allenai/c4 on the Hugging Face hub."""
-
-    folder: str
-    training_files: int
-
-
-_C4_REPOSITORY = "datasets/allenai/c4"
-_HUB_CORPORA = {"c4": _HubCorpus("en", 1024), "c4-realnewslike": _HubCorpus("realnewslike", 512)}
 
 
 class _Listing(NamedTuple):
@@ -57,7 +49,7 @@ def find_files(
     `max_files` caps every argument. In folders, files that match `also` count as corpus files too.
     """
     if not corpus:
-        raise GapsumError("Name a corpus: files, folders, patterns, URLs, c4 or c4-realnewslike.")
+        raise GapsumError(f"Name a corpus: files, folders, patterns, URLs, {CORPUS_NAMES}.")
     if max_files is not None and max_files < 1:
         raise GapsumError(f"--max-files must be at least 1, not {max_files}.")
     _forget_hub_listings(corpus)
@@ -79,6 +71,19 @@ def is_corpus_file(path: str) -> bool:
     if name.endswith(COMPRESSED_SUFFIXES) and not suffix[1:].isalpha():  # As in data000.gz and part.0001.zst.
         return True
     return _is_mail_file(path) or (suffix in READERS_BY_SUFFIX and not _METADATA_NAME.fullmatch(name))
+
+
+def is_too_long_for_path(text: str) -> bool:
+    """Tell whether no local file can have this path, as is true of most documents."""
+    stored = text[: _MAX_PATH_BYTES + 1].encode(errors="replace")
+    return len(stored) > _MAX_PATH_BYTES or any(len(name) > _MAX_NAME_BYTES for name in stored.split(b"/"))
+
+
+def require_possible_path(argument: str) -> None:
+    """Raise if a local path is one that the system would refuse to look up, such as a document given in its place."""
+    is_url = re.match(r"\S*://", argument)
+    if not is_url and (is_too_long_for_path(argument) or "\0" in argument):
+        raise GapsumError(f"{argument[:40]!r}... cannot be a path. Name a file, or {HOW_TO_GIVE_TEXTS}.")
 
 
 def _is_mail_file(path: str) -> bool:
@@ -112,13 +117,16 @@ def _corpus_files(argument: str, also: re.Pattern[str] | None) -> list[CorpusFil
         raise GapsumError("A corpus argument is empty. Is a shell variable unset?")
     if argument == STDIN:
         return [CorpusFile(STDIN, 0)]
-    if argument in _HUB_CORPORA:
-        if os.path.exists(argument):
-            warn(f"{argument} means the corpus on the Hugging Face hub. For the one here, write ./{argument}")
-        return _hub_corpus_files(argument)
+    if (files := named_corpus_files(argument)) is not None:
+        return files
 
     path = storage.absolute(argument)
-    named, inside = _list(argument)
+    try:
+        named, inside = _list(argument)
+    except MissingInputError as error:
+        if hint := _hint_for_missing(argument):
+            raise MissingInputError(f"{error} {hint}", error.path) from error
+        raise
     sizes = named | {file: size for file, size in inside.items() if is_corpus_file(file)}
     if also:
         sizes |= {file: size or storage.size(file) for file, size in inside.items() if also.fullmatch(file)}
@@ -137,6 +145,15 @@ def _corpus_files(argument: str, also: re.Pattern[str] | None) -> list[CorpusFil
             f"({_first_names(skipped)})."
         )
     return [CorpusFile(file, sizes[file] or 0) for file in sorted(sizes)]
+
+
+def _hint_for_missing(argument: str) -> str | None:
+    """Return what else an argument that is no file may have been meant as: a named corpus, or a short text."""
+    if name := closest_corpus_name(argument):
+        return f"Did you mean {name}?"
+    if "/" not in argument and not format_suffix(argument)[1:] and (" " in argument or not argument.isascii()):
+        return f"If it is a document, {HOW_TO_GIVE_TEXTS}."
+    return None
 
 
 def _no_files_message(argument: str, skipped: Sequence[str]) -> str:
@@ -158,26 +175,8 @@ def _require_finished_corpus(folder: str) -> None:
         raise MissingInputError(f"The corpus {folder} is not finished. Run its `gapsum corpus` again.", folder)
 
 
-def _hub_corpus_files(name: str) -> list[CorpusFile]:
-    folder, count = _HUB_CORPORA[name]
-    paths = [f"{_C4_REPOSITORY}/{folder}/c4-train.{index:05}-of-{count:05}.json.gz" for index in range(count)]
-
-    def list_folder() -> list[CorpusFile]:
-        hub, _ = storage.filesystem("hf://")
-        sizes = {entry["name"]: entry["size"] for entry in hub.ls(f"{_C4_REPOSITORY}/{folder}", detail=True)}
-        if missing := [path for path in paths if path not in sizes]:
-            raise GapsumError(f"it does not list {missing[0]}")
-        return [CorpusFile(f"hf://{path}", sizes[path]) for path in paths]
-
-    return ask_hub(
-        list_folder,
-        _C4_REPOSITORY,
-        f"The corpus {name} could not be read from allenai/c4 on the Hugging Face hub",
-        f"Check the network and HF_ENDPOINT, or download {folder}/c4-train.*.json.gz and name their folder.",
-    )
-
-
 def _list(argument: str) -> _Listing:
+    require_possible_path(argument)
     path = storage.absolute(argument)
     if storage.is_remote(path):
         return call_with_retries(path, lambda: _list_remote(path))

@@ -21,6 +21,7 @@ class CorpusFile:
     path: str  # An absolute path, a URL, or STDIN.
     size: int  # In stored bytes; 0 where a pipe or a server does not tell.
     size_is_guessed: bool = False
+    is_unsorted: bool = False  # Its documents are known to be in no order of topic, so its beginning is a fair sample.
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from gapsum.commands.settings import identity_values
 from gapsum.commands.table import parse
 from gapsum.io import storage
 from gapsum.io.models.model_source import canonical_path
+from gapsum.labelled.catalog import dataset_path, find_known_dataset
 from gapsum.records.find import UNFINISHED_FOLDER
 from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError
@@ -68,6 +69,10 @@ def _canonical_dataset(dataset: str) -> str:
     """Return a data set's argument, PATH or NAME=PATH, in a form that means the same in any working folder."""
     if storage.exists(dataset):  # A path may have "=" in it.
         return canonical_path(dataset)
+    if known := find_known_dataset(dataset):
+        if dataset_path(dataset) is None:
+            return known.name
+        dataset = f"{known.name}={dataset_path(dataset)}"
     name, equals, path = dataset.rpartition("=")
     return name + equals + canonical_path(path)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from cluster.ray_data.settings import RayWorkerSettings
 from gapsum.commands.settings import setting
 from gapsum.records import encoding_setting
+from gapsum.records.in_memory import texts_to_cached_corpus
 from gapsum.text.sentences import check_language
 
 
@@ -18,6 +19,7 @@ class CorpusSettings(RayWorkerSettings):
         positional=True,
         may_change=True,
         metavar="INPUT",
+        convert=texts_to_cached_corpus,
     )
     out: str = setting("folder to write the corpus to, local or a URL", metavar="DIR", may_change=True)
     language: str = setting(

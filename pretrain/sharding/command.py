@@ -17,6 +17,7 @@ from pretrain.sharding.job import ShardJob
 from pretrain.sharding.settings import ShardSettings
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.manifest import JOB_FOLDER, MANIFEST_FILE, TOKENIZER_FOLDER, read_manifest
+from pretrain.shards.vocabulary import require_pretrainable_tokenizer
 from tokenizer.stock import load_tokenizer
 
 
@@ -48,6 +49,7 @@ def _create_job(settings: ShardSettings) -> ShardJob:
         scorer = canonical_scorer_name(settings.scorer)
     job = ShardJob(settings.out, values, files, tokenizer, scorer)
     if job.check().stored is None:
+        require_pretrainable_tokenizer(settings.tokenizer, values["language"])
         # A wrong format or column shows in the first records, before Ray has taken its time to start.
         items = read_documents(files[0].path, settings.text_field, encoding=settings.encoding)
         for item in items:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from cluster.ray_data.settings import RayWorkerSettings
 from gapsum.commands.settings import setting
-from gapsum.records import encoding_setting
+from gapsum.records import corpus_setting, encoding_setting
 from gapsum.runtime.errors import GapsumError
 from pretrain.gaps.example import SCORED_STRATEGIES, ScoredStrategy
 from pretrain.gaps.scorer import SCORER_HELP
@@ -17,9 +17,7 @@ class ShardSettings(RayWorkerSettings):
     """Holds the settings of `gapsum shard`."""
 
     # The corpus and the tokenizer are compared by their content, so their names may change.
-    corpus: tuple[str, ...] = setting(
-        "files, folders, globs, URLs, c4 or c4-realnewslike", positional=True, may_change=True
-    )
+    corpus: tuple[str, ...] = corpus_setting(takes_stdin=False)
     tokenizer: str = setting("a tokenizer folder, a model or a hub name", metavar="DIR", may_change=True)
     out: str = setting("folder to write the shards to, local or a URL", metavar="DIR", may_change=True)
     window: int = setting(

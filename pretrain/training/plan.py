@@ -34,6 +34,7 @@ from gapsum.training.defaults import (
 from gapsum.training.run import RunFolder
 from pretrain.gaps.phrases import KEY_PHRASE
 from pretrain.shards.folder import ShardFolder
+from pretrain.shards.vocabulary import require_tokenizer_fits_model
 from pretrain.training.asking import default_gap_marks
 from pretrain.training.branching.inheritance import inherit, values_of_run
 from pretrain.training.gaps_like import read_gaps_like_rows, with_gaps_like_summaries
@@ -195,6 +196,7 @@ def plan_architecture(settings: PretrainSettings, shards: ShardFolder) -> Archit
             f"{shards.path} was made with another tokenizer than that of {settings.init}. "
             f"Shard again with `--tokenizer {settings.init}`."
         )
+    require_tokenizer_fits_model(tokenizer, init)
     if architecture is None:
         if settings.word_mask_ratio:
             raise GapsumError(f"Word masking needs a PEGASUS or a modern model, and {settings.init} is neither.")
@@ -207,11 +209,6 @@ def plan_architecture(settings: PretrainSettings, shards: ShardFolder) -> Archit
         raise GapsumError(
             f"--strategy none trains no decoder, so that of {settings.init} would no longer fit its encoder. "
             "Give --word-mask-ratio beside a strategy, or leave out --init."
-        )
-    if architecture.vocab_size < tokenizer.size:
-        raise GapsumError(
-            f"{settings.init} has {architecture.vocab_size:,} embedding rows, "
-            f"but its tokenizer has {tokenizer.size:,} ids."
         )
     return architecture.with_positions(settings.input_tokens, settings.target_tokens)
 

@@ -86,11 +86,13 @@ class WebServer(http.server.ThreadingHTTPServer):
         return 200, {}, body
 
     def _page(self, request, files, folder, query):
-        paths = [path for path in files if path.startswith(folder)]
-        inner = {path.partition("/")[0] for path in paths if "/" in path and not folder}  # Repositories are one deep.
+        prefix = f"{folder}/" if folder else ""
+        below = [path.removeprefix(prefix) for path in files if path.startswith(prefix)]
+        inner = {prefix + path.partition("/")[0] for path in below if "/" in path}
         entries = [{"type": "directory", "path": path, "oid": "0"} for path in sorted(inner)]
-        if folder or query.get("recursive", "").lower() == "true" or not inner:
-            entries += [{"type": "file", "path": path, "size": len(files[path]), "oid": "0"} for path in paths]
+        is_recursive = query.get("recursive", "").lower() == "true"
+        paths = [prefix + path for path in below if is_recursive or "/" not in path]
+        entries += [{"type": "file", "path": path, "size": len(files[path]), "oid": "0"} for path in paths]
         end = (start := int(query.get("cursor", 0))) + _ENTRIES_ON_A_PAGE
         link = f"{self.url}{request.path}?{urllib.parse.urlencode(query | {'cursor': end})}"
         more = {"Link": f'<{link}>; rel="next"'} if end < len(entries) else {}

@@ -7,7 +7,6 @@ import json
 import socket
 import threading
 import time
-import types
 
 import fsspec
 import pyarrow
@@ -40,20 +39,6 @@ def texts(files):
 def parquet(row_group_size=None, **columns):
     pyarrow.parquet.write_table(pyarrow.table(columns), file := io.BytesIO(), row_group_size=row_group_size)
     return file.getvalue()
-
-
-@pytest.fixture
-def server(monkeypatch):
-    for name in ("NO_PROXY", "no_proxy"):
-        monkeypatch.setenv(name, "127.0.0.1")
-    monkeypatch.setattr(retries, "_given_up", {})
-    for module in (compression, remote):
-        monkeypatch.setattr(module, "BLOCK_BYTES", 4096)
-    monkeypatch.setattr(compression, "_CHUNK_BYTES", 4096)
-    with web_server() as server:
-        server.waits = []
-        monkeypatch.setattr(retries, "_sleep", lambda seconds: (server.waits.append(seconds), server.skip(seconds)))
-        yield server
 
 
 def test_a_file_takes_one_request(server):
@@ -123,24 +108,12 @@ def test_the_proxy_and_the_options_of_the_user_are_used(server, monkeypatch):
 
 
 @pytest.fixture
-def hub(server, monkeypatch, tmp_path):
-    from huggingface_hub import HfFileSystem, constants, hf_api
-    from huggingface_hub.utils import _http
-
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-    values = {"ENDPOINT": server.url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(tmp_path)}
-    values |= {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True, "HF_HUB_DISABLE_TELEMETRY": True}
-    for name, value in values.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setattr(hf_api.api, "endpoint", server.url)
-    monkeypatch.setattr(_http, "time", types.SimpleNamespace(sleep=server.skip))  # The client's own retries.
-    server.repositories = c4_files(lambda number: GZIP) | {
+def hub(empty_hub):
+    empty_hub.repositories = c4_files(lambda number: GZIP) | {
         "some/model": {"config.json": b"{}"},
         "datasets/Yale-LILY/aeslc": {"data/test-0.parquet": parquet(document=["Text."], summary=["Short."])},
     }
-    yield server
-    HfFileSystem.clear_instance_cache()
-    model_source._download_from_hub.cache_clear()
+    return empty_hub
 
 
 @pytest.mark.parametrize(("name", "folder", "count"), [("c4", "en", 1024), ("c4-realnewslike", "realnewslike", 512)])
