@@ -4,11 +4,13 @@ They describe a generic tokenizer. `PegasusTokenizer` would drop line breaks, an
 """
 
 import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
+from tokenizer.added_tokens import is_control_name
 from tokenizer.files import schema
 from tokenizer.ids import (
     CONTROL_PIECES,
@@ -44,8 +46,11 @@ def tokenizer_config(max_length: int | None) -> dict[str, Any]:
     return config if max_length is None else config | {"model_max_length": max_length}
 
 
-def tokenizer_json(model: Any) -> str:
-    """Return the content of tokenizer.json for a ModelProto that has SentencePiece's own ids."""
+def tokenizer_json(model: Any, added_tokens: Sequence[str] = (), *, encodes_lines_alone: bool = True) -> str:
+    """Return the content of tokenizer.json for a ModelProto that has SentencePiece's own ids.
+
+    The other arguments are the attributes of `Tokenizer` that have these names.
+    """
     scored_pieces = [(name, 0.0) for name in CONTROL_PIECES]
     scored_pieces += [(piece.piece, piece.score) for piece in model.pieces[2:]]
     ids = {name: id for id, (name, _) in enumerate(scored_pieces)}
@@ -74,8 +79,10 @@ def tokenizer_json(model: Any) -> str:
         ]
     )
     tokenizer.add_special_tokens([AddedToken(name, normalized=False) for name in (*CONTROL_PIECES, UNKNOWN_PIECE)])
-    if has_line_break:  # An added token cuts the text, so that each line is encoded alone, as Tokenizer does it.
+    if has_line_break and encodes_lines_alone:  # An added token cuts the text, and each part is encoded alone.
         tokenizer.add_tokens([AddedToken(LINE_BREAK_PIECE, normalized=True, lstrip=True, rstrip=True)])
+    # The owner's tokens are not marked as special, so that `skip_special_tokens` leaves them in a summary.
+    tokenizer.add_tokens([AddedToken(name, normalized=False, special=is_control_name(name)) for name in added_tokens])
     end = CONTROL_PIECES[EOS]
     tokenizer.post_processor = processors.TemplateProcessing(
         single=f"$A {end}", pair=f"$A $B {end}", special_tokens=[(end, EOS)]

@@ -1,20 +1,24 @@
 """Reads the SentencePiece model of a PEGASUS folder, from spiece.model or rebuilt from tokenizer.json."""
 
 import base64
+import math
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 
 from gapsum.io import storage
+from gapsum.model.config import read_non_null_values
 from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.runtime.progress import warn
+from tokenizer.added_tokens import is_control_name
 from tokenizer.ids import CONTROL_PIECES, LINE_BREAK_PIECE, OFFSET, UNKNOWN, UNKNOWN_PIECE
 
 MODEL_FILE = "spiece.model"
 JSON_FILE = "tokenizer.json"
 CONFIG_FILE = "tokenizer_config.json"
+_ADDED_TOKENS_FILE = "added_tokens.json"
 
 # Protobuf makes these classes at run time, so they have no static types.
 schema: Any = sentencepiece_model_pb2
@@ -49,6 +53,46 @@ def read_model(folder: str, source: str) -> Any:
             "Copy the folder again, or remove the file that does not belong."
         )
     return model
+
+
+class Additions(NamedTuple):
+    """Holds what transformers' files say about a vocabulary beyond its SentencePiece model."""
+
+    # These have the ids after the last piece, in this order.
+    tokens: list[str]
+    # This says whether `<n>` is declared so that the line after it begins with `▁`.
+    encodes_lines_alone: bool
+
+
+def read_additions(folder: str, source: str, first_id: int) -> Additions:
+    """Return the additions in the local `folder`, whose SentencePiece model has the ids below `first_id`."""
+    name = JSON_FILE if storage.exists(os.path.join(folder, JSON_FILE)) else CONFIG_FILE
+    try:
+        declared = _read_added_tokens(folder, name)
+        names = {id: token["content"] for id, token in declared.items()}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise damaged_error(source, name) from error
+
+    rows = read_non_null_values(folder, "config.json").get("vocab_size", math.inf)
+    added_ids = [id for id, token in names.items() if id >= first_id and not is_control_name(token)]
+    if without_row := [names[id] for id in added_ids if id >= rows]:
+        warn(
+            f"{source} has no embedding for added tokens such as {without_row[0]}, so they are read as ordinary text. "
+            "To use them, call resize_token_embeddings on the model and save it."
+        )
+    last_id = max((id for id in added_ids if id < rows), default=0)
+    tokens = [names.get(id, f"<unk_{id}>") for id in range(first_id, last_id + 1)]
+    strips_line_break = any(token["content"] == LINE_BREAK_PIECE and token.get("rstrip") for token in declared.values())
+    return Additions(tokens, strips_line_break)
+
+
+def _read_added_tokens(folder: str, name: str) -> dict[int, dict[str, Any]]:
+    """Return transformers' description of each added token by its id, from tokenizer.json or the older files."""
+    description = read_non_null_values(folder, name)
+    if name == JSON_FILE:
+        return {int(token["id"]): token for token in description.get("added_tokens", ())}
+    listed = {int(id): {"content": token} for token, id in read_non_null_values(folder, _ADDED_TOKENS_FILE).items()}
+    return listed | {int(id): token for id, token in description.get("added_tokens_decoder", {}).items()}
 
 
 def agrees_with_json(model: Any, folder: str, source: str) -> bool:
@@ -120,8 +164,6 @@ def _rebuild_model(description: dict[str, Any], source: str) -> Any:
     names = [piece for piece, _ in vocabulary]
     if names[:2] + names[UNKNOWN : UNKNOWN + 1] != _FIRST_PIECES:
         raise _not_pegasus_error(source, f"its ids 0, 1 and {UNKNOWN} are not {', '.join(_FIRST_PIECES)}")
-    if added := [token["content"] for token in description.get("added_tokens", ()) if token["id"] >= len(names)]:
-        warn(f"gapsum does not use the tokens that were added to {source}, such as {added[0]}.")
 
     model = schema.ModelProto()
     types = dict.fromkeys(CONTROL_PIECES[:2], Piece.CONTROL)

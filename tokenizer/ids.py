@@ -12,3 +12,5 @@ CONTROL_PIECES = ("<pad>", "</s>", "<mask_1>", "<mask_2>", *(f"<unk_{number}>" f
 UNKNOWN_PIECE = "<unk>"
 LINE_BREAK_PIECE = "<n>"
 WORD_START = "▁"
+# The scores of the pieces that gapsum trains are multiples of this.
+SCORE_STEP = 2**-7

@@ -12,7 +12,13 @@ from gapsum.model.search.decoding import Decoding
 from gapsum.runtime.errors import GapsumError
 from tokenizer.ids import EOS, UNKNOWN, WORD_START
 from tokenizer.special_tokens import PretrainingTokens, SpecialTokens, language_codes
-from tokenizer.spelling import UNKNOWN_MARK, replace_surrogates, restore_case, restore_unknown_characters
+from tokenizer.spelling import (
+    UNKNOWN_MARK,
+    attach_stops,
+    replace_surrogates,
+    restore_case,
+    restore_unknown_characters,
+)
 from tokenizer.stock import StockTokenizer
 from tokenizer.tokenizer import Tokenizer
 
@@ -221,29 +227,37 @@ class TransformersTokenizer(ModelTokenizer):
             return self._stock.encode(text)
 
     def _source_ids(self, text: str, limit: int) -> list[int]:
-        return self._stock.source.around(self._tokenize(text=text), limit)
+        return self._stock.source.around(self._tokenize(text), limit)
 
     def _target_ids(self, text: str, limit: int) -> list[int]:
-        return self._stock.target.around(self._tokenize(text_target=text), limit)
+        return self._stock.target.around(self._tokenize(text, as_target=True), limit)
 
-    def _tokenize(self, **text: str) -> list[int]:
-        """Return the ids of `text` or `text_target`, with no special tokens. A literal `</s>` stays text."""
+    def _tokenize(self, text: str, *, as_target: bool = False) -> list[int]:
+        """Return the ids of a text, with no control tokens. A literal `</s>` stays text."""
         with self._lock:
-            ids = self._tokenizer(**text, add_special_tokens=False, split_special_tokens=True)["input_ids"]
-        return self._stock.replace_special(ids)
+            return self._stock.encode_verbatim([text], as_target=as_target)[0]
 
     def decode(self, ids: Iterable[int]) -> str:
-        """Return the text of the ids. Special tokens, and ids beyond the vocabulary, are skipped."""
+        """Return the text of the ids. Control tokens, and ids beyond the vocabulary, are skipped."""
         tokenizer = self._tokenizer
         ids = [token for token in ids if token < self.size and token not in self._skipped_ids]
         with self._lock:
-            if self.unknown not in ids:
-                return tokenizer.decode(ids)
-            pieces = [
-                UNKNOWN_MARK if token == self.unknown else tokenizer.convert_ids_to_tokens(token) for token in ids
-            ]
-            text = tokenizer.convert_tokens_to_string(pieces)
-        return tokenizer.clean_up_tokenization(text) if tokenizer.clean_up_tokenization_spaces else text
+            if self.unknown in ids:
+                pieces = [UNKNOWN_MARK if id == self.unknown else tokenizer.convert_ids_to_tokens(id) for id in ids]
+                text = tokenizer.convert_tokens_to_string(pieces)
+            else:
+                text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+            return self._stock.restore_spaces(text, ids)
+
+    def decode_summary(self, ids: Sequence[int], document: str) -> str:
+        """Return the text of generated ids. A tokenizer that asks for a clean-up of spaces gets only a safe one."""
+        text = super().decode_summary(ids, document)
+        return attach_stops(text, document) if self._tokenizer.clean_up_tokenization_spaces else text
+
+    @property
+    def tag_ids(self) -> list[int]:
+        """Return the ids of the special tokens that the model's owner has added, which count as text."""
+        return sorted(self._stock.tags)
 
     def language_tokens(self, model_type: str) -> dict[str, Any]:
         """Return the start token and the forced first token that make a multilingual model write the language."""

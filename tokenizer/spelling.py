@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import regex
 
 from gapsum.text.stop_words import STOP_WORDS
+from gapsum.text.words import UNSPACED_SCRIPTS
 
 # What a summary shows for a character that the vocabulary lacks and that could not be restored.
 UNKNOWN_MARK = "⁇"
@@ -25,7 +26,11 @@ _NEIGHBOURS = 4
 
 # A unit is what BERT's pre-tokenizer splits off: a word, a punctuation mark or a Han character.
 _UNIT = regex.compile(r"[[\p{L}\p{M}\p{N}]--\p{Han}]+|\S", regex.VERSION1)
-_HAN = regex.compile(r"[\p{Han}\u3000-\u303f\uff00-\uffef]")
+# This matches a character of a script without spaces, or one of the punctuation marks of Chinese and Japanese.
+_UNSPACED = regex.compile(rf"[{UNSPACED_SCRIPTS}\u3000-\u303f\u30fb\uff00-\uffef]")
+# This matches a full stop or a comma that stands alone, and the word before it.
+_DETACHED_STOP = regex.compile(r"(?<!\S)(?P<word>\S+) (?P<stop>[.,])(?=[\"'”’)]*(?:\s|<n>|$))")
+_WORD_BEFORE_STOP = regex.compile(r"(?<!\S)(\S+) ([.,])(?!\w)")
 _WORD_PIECE_MARK = regex.compile(r"(?<!\S)##(?=\w)")
 _NO_SPACE_BEFORE = set(".,;:!?%)]}”")
 _NO_SPACE_AFTER = set("([{$£€“@")
@@ -123,6 +128,20 @@ def _count_common_start(first: Sequence[str], second: Sequence[str]) -> int:
 
 
 # Case, accents and spaces
+
+
+def attach_stops(summary: str, document: str) -> str:
+    """Remove the space before a lone full stop or comma, which models learn from tokenized summaries.
+
+    The space stays where the document has it too. transformers' own clean-up would also take it from "to .NET", from
+    "said 'so'" and from the French "Quoi ?".
+    """
+    in_document = set(_WORD_BEFORE_STOP.findall(_searched_part(document)))
+
+    def attach(match: regex.Match[str]) -> str:
+        return match[0] if match.groups() in in_document else match["word"] + match["stop"]
+
+    return _DETACHED_STOP.sub(attach, summary)
 
 
 def restore_case(summary: str, document: str, normalize: Callable[[str], str]) -> str:
@@ -226,6 +245,12 @@ def _join_units(units: list[str], spellings: _DocumentSpellings) -> str:
     return "".join(parts)
 
 
+def _is_attached_without_spaces(before: str, after: str) -> bool:
+    """Return whether two characters meet in a script without spaces, where numbers get none either."""
+    is_unspaced = [bool(_UNSPACED.match(character)) for character in (before, after)]
+    return all(is_unspaced) or (any(is_unspaced) and (before.isdigit() or after.isdigit()))
+
+
 def _is_attached_in_english(units: list[str], index: int) -> bool:
     """Return whether `units[index]` follows the unit before it without a space, by the habits of English."""
     second_previous = units[index - 2] if index >= 2 else ""
@@ -249,7 +274,7 @@ def _is_attached_in_english(units: list[str], index: int) -> bool:
         return previous != "," or bool(regex.match(r"\d{3}(?!\d)", unit))
     if previous == "." and following == "." and len(second_previous) == len(unit) == 1:  # As in U.S.
         return True
-    if _HAN.match(previous) and _HAN.match(unit):
+    if _is_attached_without_spaces(previous[-1], unit[0]):
         return True
     return (
         unit in _NO_SPACE_BEFORE

@@ -13,9 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gapsum.io import storage
-from gapsum.model.config import special_token_ids
+from gapsum.model.config import read_non_null_values, special_token_ids
 from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError, MissingInputError
+from tokenizer.added_tokens import is_control_name, pattern_of, restore_spaces_around
 from tokenizer.files import (
     CONFIG_FILE,
     JSON_FILE,
@@ -45,6 +46,7 @@ class StockTokenizer:
     """Gives a transformers tokenizer the methods of `Tokenizer`. The ids stay its own."""
 
     line_break = None
+    encodes_lines_alone = True
 
     def __init__(self, folder: str, language: str | None = None) -> None:
         """Load the tokenizer in the local `folder`. `language` chooses among a model's language tokens."""
@@ -59,8 +61,25 @@ class StockTokenizer:
         self.source, target = find_special_tokens(self.auto, language)
         self.target = with_end_token(target, self.auto, special_token_ids(folder))
         self.unknown: int | None = self.auto.unk_token_id
-        self.special = {id for id, token in self.auto.added_tokens_decoder.items() if token.special}
-        self.special.update(self.auto.all_special_ids, self.target.before, self.target.after)
+        self._added = dict(self.auto.added_tokens_decoder)
+        marked_special = {id for id, token in self._added.items() if token.special} | set(self.auto.all_special_ids)
+        # These are the names, by id, of the special tokens that the model's owner has added. They count as text.
+        self.tags = self._find_tags(marked_special)
+        self._any_tag = pattern_of(self.tags.values())
+        # These are the control tokens, to which no text encodes.
+        self.special = (marked_special - self.tags.keys()) | {*self.target.before, *self.target.after}
+
+    def _find_tags(self, special_ids: Iterable[int]) -> dict[int, str]:
+        """Return those special tokens that have no role in the model, but do have an embedding."""
+        auto = self.auto
+        with_role = {auto.bos_token_id, auto.eos_token_id, auto.pad_token_id, auto.mask_token_id, self.unknown}
+        with_role.update(self.source.before, self.source.after, self.target.before, self.target.after)
+        with_role.update(getattr(auto, "lang_code_to_id", {}).values())
+        # An owner may add a separator for use in texts. One that came with the vocabulary is a control token.
+        with_role.update(id for id in (auto.sep_token_id, auto.cls_token_id) if id is not None and id < auto.vocab_size)
+        rows = read_non_null_values(self._folder, "config.json").get("vocab_size", self.size)
+        names = {id: auto.convert_ids_to_tokens(id) for id in special_ids if id not in with_role and id < rows}
+        return {id: name for id, name in names.items() if not is_control_name(name)}
 
     def save(self, folder: str, *, max_length: int | None = None) -> None:
         """Write the files for AutoTokenizer. `max_length` is the input limit of the model beside them."""
@@ -103,11 +122,34 @@ class StockTokenizer:
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         """Encode each text. Each word gets one space before it, so a sentence has the same ids wherever it stands."""
         spaced = [self.leading_space + " ".join(words) if words else "" for words in map(str.split, texts)]
-        encoded = self.auto(spaced, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
-        return list(map(self.replace_special, encoded))
+        return self.encode_verbatim(spaced)
+
+    def encode_verbatim(self, texts: list[str], *, as_target: bool = False) -> list[list[int]]:
+        """Encode texts with their spaces as they are. The owner's tags are tokens, and a literal `</s>` stays text."""
+
+        def ids_of(texts: list[str], *, match_special: bool = False) -> list[list[int]]:
+            inputs = {"text_target" if as_target else "text": texts}
+            encoded = self.auto(
+                **inputs, add_special_tokens=False, split_special_tokens=not match_special, verbose=False
+            )
+            return encoded["input_ids"] if match_special else list(map(self.replace_special, encoded["input_ids"]))
+
+        def spelled_out(id: int) -> list[int]:
+            if id not in self.special or id == self.unknown:
+                return [id]
+            takes_space = id in self._added and self._added[id].lstrip
+            return ids_of([" " * takes_space + self.auto.convert_ids_to_tokens(id)])[0]
+
+        encoded = ids_of(texts)
+        # transformers matches all special tokens or none, so beside a tag the control tokens are turned back into text.
+        for index, text in enumerate(texts if self.tags else ()):
+            if self._any_tag.search(text):
+                (with_special,) = ids_of([text], match_special=True)
+                encoded[index] = [piece for id in with_special for piece in spelled_out(id)]
+        return encoded
 
     def replace_special(self, ids: Iterable[int]) -> list[int]:
-        """Return a text's ids with the unknown token in place of any special one.
+        """Return a text's ids with the unknown token in place of any control token.
 
         A Unigram vocabulary spells a literal `</s>` or `<extra_id_0>` as one piece, which must not act as that token.
         """
@@ -115,10 +157,20 @@ class StockTokenizer:
         return [unknown if id in self.special else id for id in ids]
 
     def decode(self, ids: Iterable[int], *, keep_masks: bool = False) -> str:
-        """Return the text of `ids`. Special tokens other than the unknown one are left out, unless `keep_masks`."""
+        """Return the text of `ids`. Control tokens other than the unknown one are left out, unless `keep_masks`."""
         hidden = () if keep_masks else self.special - {self.unknown}
         shown = [id for id in map(int, ids) if id < self.size and id not in hidden]
-        return str(self.auto.decode(shown)).strip()
+        text = self.auto.decode(shown, clean_up_tokenization_spaces=False)
+        return self.restore_spaces(text, shown).strip()
+
+    def restore_spaces(self, text: str, ids: Iterable[int]) -> str:
+        """Return the decoded `text` of `ids`, with the spacing around added tokens that this tokenizer loses."""
+        added = [self._added[id].content for id in sorted(self._added.keys() & ids) if id not in self.special]
+        return restore_spaces_around(filter(self._loses_spaces_around, added), text)
+
+    def _loses_spaces_around(self, token: str) -> bool:
+        spaced, unspaced = self.encode_verbatim([f"{token} a", f"{token}a"])
+        return spaced == unspaced
 
     def marks(self, prefix: str, rows: int) -> PretrainingTokens:
         """Return the special tokens to pretrain a model with `rows` embeddings, whose inputs begin with `prefix`."""

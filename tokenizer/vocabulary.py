@@ -19,7 +19,7 @@ import numpy as np
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import format_duration, say
 from tokenizer.files import schema
-from tokenizer.ids import LINE_BREAK_PIECE
+from tokenizer.ids import LINE_BREAK_PIECE, SCORE_STEP
 from tokenizer.normalization import NMT_NFC, build_normalizer
 
 SMALLEST_VOCABULARY = 1000
@@ -27,7 +27,6 @@ LARGEST_VOCABULARY = 256_000
 
 # The trainer's sums, and so its pieces, depend on the number of threads, which therefore must not follow the machine.
 _THREADS = 8
-_SCORE_STEP = 2**-7
 _REPORT_SECONDS = 30
 
 # These are always in the alphabet, so that markup such as </s> is spelled out even if the corpus never has it.
@@ -91,7 +90,7 @@ def learn_vocabulary(
     # Sums of these scores are exact in float32. Two equally good divisions of a word then tie exactly, and the same one
     # wins wherever in a line the word stands, in SentencePiece and in transformers (which sums in float64).
     for piece in model.pieces:
-        piece.score = round(piece.score / _SCORE_STEP) * _SCORE_STEP
+        piece.score = round(piece.score / SCORE_STEP) * SCORE_STEP
     rule = schema.NormalizerSpec.FromString(build_normalizer(normalization).serialized_normalizer_spec())
     model.normalizer_spec.name = normalization
     model.normalizer_spec.precompiled_charsmap = rule.precompiled_charsmap

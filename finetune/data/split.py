@@ -21,7 +21,7 @@ from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress
 from gapsum.runtime.seeds import derive_seed, permutation
 from gapsum.text.sketches import BANDS, duplicate_keys, word_hashes
-from gapsum.text.words import words
+from gapsum.text.words import DOTLESS_I, words
 
 GROUPS_NOTE = "Copies and threads stay on one side"
 _GIANT_GROUP_NOTE = (
@@ -123,7 +123,8 @@ def find_groups(rows: Sequence[LabelledExample]) -> Groups:
 
 def _words(text: str) -> list[str]:
     """Return the normalized words of a text. A text of symbols alone counts as one word."""
-    return words(unicodedata.normalize("NFKC", text)) or ["".join(text.split())]
+    text = unicodedata.normalize("NFKC", text).replace(DOTLESS_I, "i")  # In capitals, a Turkish copy has "I" for it.
+    return words(text) or ["".join(text.split())]
 
 
 def _opening_words(row: LabelledExample) -> list[str]:

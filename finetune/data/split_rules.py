@@ -30,7 +30,7 @@ class SplitRules:
 
     version = SPLIT_RULES
     # This goes into the cache key of a set that is read from files. Raise it when the same files give other rows.
-    files_cache_key = 3
+    files_cache_key = 4
     # This goes into the cache key of a set of which a split may be drawn.
     drawing_cache_key = b"2"
 

@@ -19,6 +19,7 @@ from gapsum.io import storage
 from gapsum.labelled.rows import SPLITS, LabelledExample
 from gapsum.runtime.batching import batches_of_at_least
 from gapsum.runtime.errors import GapsumError
+from gapsum.text.words import DOTLESS_I, fold
 
 _ROWS_FILE = "rows.arrow"
 _SCHEMA = pyarrow.schema(
@@ -31,7 +32,6 @@ _SCHEMA = pyarrow.schema(
 )
 _BATCH_ROWS = 16_384
 _BATCH_CHARACTERS = 16_000_000
-_TO_LOWER_CASE = bytes(range(256)).lower()
 _WHITE_SPACE = string.whitespace.encode()
 
 
@@ -128,7 +128,8 @@ class _RowIndex:
             id_and_references = "\0".join([example.id, *example.references, ""]).encode()  # No text holds NUL.
             self._given_splits.append(SPLITS.index(split or "train"))
             self._row_hashes += hashlib.sha256(id_and_references + document).digest()[:8]
-            self._document_hashes += hashlib.sha256(document.translate(_TO_LOWER_CASE, _WHITE_SPACE)).digest()[:8]
+            folded = fold(example.document).replace(DOTLESS_I, "i").encode().translate(None, _WHITE_SPACE)
+            self._document_hashes += hashlib.sha256(folded).digest()[:8]
             yield example
 
     def rows_by_split(self) -> dict[str, np.ndarray]:
@@ -137,7 +138,7 @@ class _RowIndex:
         return {split: np.flatnonzero(given_splits == number) for number, split in enumerate(SPLITS)}
 
     def rows_repeating(self, rows: np.ndarray, other_rows: np.ndarray) -> np.ndarray:
-        """Return those of `rows` whose document is also among `other_rows`, apart from case and white space."""
+        """Return those of `rows` whose document is also among `other_rows`, after `fold` and without white space."""
         hashes = np.frombuffer(self._document_hashes, "<u8")
         return rows[np.isin(hashes[rows], hashes[other_rows])]
 

@@ -48,7 +48,8 @@ def measure_rows(columns: Sequence[Mapping[str, float]]) -> list[list[str]]:
 class Analyses:
     """Accumulates the measures of predictions and of their first references. Words are whole and unstemmed."""
 
-    def __init__(self) -> None:
+    def __init__(self, language: str = "en") -> None:
+        self._language = language
         self._document_count = 0
         self._predictions = _RunningMeans()
         self._references = _RunningMeans()
@@ -57,8 +58,8 @@ class Analyses:
         self, prediction: Sequence[str], reference: Sequence[str] | None, document: str, support: float | None = None
     ) -> None:
         """Measure one row. The summaries are lists of sentences, and a document without words counts as missing."""
-        prediction_words = whole_words(" ".join(prediction))
-        reference_words = whole_words(" ".join(reference or ()))
+        prediction_words = whole_words(" ".join(prediction), self._language)
+        reference_words = whole_words(" ".join(reference or ()), self._language)
         _add_length_and_repetition(self._predictions, prediction, prediction_words)
         if reference is not None:
             _add_length_and_repetition(self._references, reference, reference_words)
@@ -66,7 +67,7 @@ class Analyses:
             self._predictions.add("support", support)
             self._predictions.add("unsupported", 100 if support < SUPPORT_THRESHOLD else 0)
 
-        mentions = Mentions(document)
+        mentions = Mentions(document, self._language)
         if not mentions.words:
             return
         self._document_count += 1
@@ -148,7 +149,7 @@ def _add_absences(means: _RunningMeans, sentences: Sequence[str], mentions: Ment
     numbers: dict[str, bool] = {}
     for sentence in sentences:
         for name in mentions.names(sentence):
-            for word in whole_words(name.text):
+            for word in whole_words(name.text, mentions.language):
                 name_words[word] = name.in_document
         for number in mentions.numbers(sentence):
             numbers[number.text] = number.in_document

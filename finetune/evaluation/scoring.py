@@ -18,7 +18,7 @@ from gapsum.text.rouge import ROUGE_TYPES, replace_sentence_marks, rouge, split_
 from gapsum.text.rouge_words import reads_as_english
 
 # Raise this whenever the same rows and settings would get different scores.
-_SIGNATURE_VERSION = 2
+_SIGNATURE_VERSION = 3
 _NEEDS_SAME_EXAMPLES = "A paired test needs both systems on the same examples."
 
 
@@ -62,7 +62,7 @@ class Scores:
         self.empty = 0
         self.unlabelled = 0
         self.unchecked = 0
-        self._analyses = Analyses() if analysed else None
+        self._analyses = Analyses(rules.language) if analysed else None
         self._supports = array.array("d")
         self._reference_counts: set[int] = set()
         # The rest have an entry for each row with a reference. `_rouge` is flat: [rows, kinds, (P, R, F1)].

@@ -65,10 +65,18 @@ model.generation_config = GenerationConfig.from_pretrained(folder)  # An adapter
 def summarize(document):
     {tokenize}
     output = model.generate(**inputs{penalty_argument})
-    return tokenizer.decode(output[0], skip_special_tokens=True)
+    {_decode_code("output[0]", tokenizer)}
 ```
 
 The other settings are in `generation_config.json`. {chunks_note}{_DIFFERENCES}"""
+
+
+def _decode_code(ids: str, tokenizer: ModelTokenizer) -> str:
+    """Return the last lines of `summarize`, which turn the expression `ids` into text."""
+    if not isinstance(tokenizer, TransformersTokenizer) or not tokenizer.tag_ids:
+        return f"return tokenizer.decode({ids}, skip_special_tokens=True)"
+    return f"""skipped = set(tokenizer.all_special_ids) - set({tokenizer.tag_ids})  # These added tokens are text.
+    return tokenizer.decode([id for id in map(int, {ids}) if id not in skipped])"""
 
 
 def _marked_ids_code(decoding: Decoding, tokenizer: ModelTokenizer) -> str:
@@ -118,7 +126,7 @@ search = dict(
 def summarize(document):
     {tokenize}
     (result,) = translator.translate_batch([tokenizer.convert_ids_to_tokens(ids)]{prefix}, **search)
-    return tokenizer.decode(tokenizer.convert_tokens_to_ids(result.hypotheses[0]), skip_special_tokens=True)
+    {_decode_code("tokenizer.convert_tokens_to_ids(result.hypotheses[0])", tokenizer)}
 ```
 
 {differences}

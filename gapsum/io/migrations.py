@@ -40,16 +40,19 @@ _MAIL_FILES = rf"{_MAILDIR_FILES}|\.(eml|mbox|mbx)({_COMPRESSED})?$|/[^/.]+$|\.(
 
 def migrate_corpus(job: Stored) -> None:
     """Update the record of a `corpus` job."""
-    if job["format_version"] >= 3 or "inputs" not in job:  # The corpus's manifest has the same header, but no input.
+    if job["format_version"] >= 4 or "inputs" not in job:  # The corpus's manifest has the same header, but no input.
         return
-    is_first_edition = job.get("reading", 1) == 1
-    _mark_other_reading_rules(job)
-    _fill_in(job, {"sample_bytes": max((128 << 20) // (2 * len(job["inputs"])), 32 << 10)})
-    if job["settings"].pop("text_rules", 1) == 1 or is_first_edition:
+    # Version 4 changed the rules for words, for C4's lines and for ruby. English pages are judged alike under both.
+    has_other_text_rules = job["settings"]["language"] != "en"
+    if job["format_version"] < 3:
+        has_other_text_rules |= job["settings"].pop("text_rules", 1) == 1 or job.get("reading", 1) == 1
+        _mark_other_reading_rules(job)
+        _fill_in(job, {"sample_bytes": max((128 << 20) // (2 * len(job["inputs"])), 32 << 10)})
+    if has_other_text_rules:
         # Other rules for sentences and words decided which pages were kept, and made the keys of duplicates and the
         # overlap index. So every page is cleaned again. The hash of the bad words cannot be compared either.
         job["valid_files_pattern"] = _NO_FILES
-        if job["settings"]["bad_words"]:
+        if job["settings"].get("bad_words"):
             del job["settings"]["bad_words"]
 
 

@@ -2,11 +2,10 @@
 
 import functools
 import sys
-import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from gapsum.text.words import words
+from gapsum.text.words import without_ignorable, words
 
 Tokenize = Callable[[str], list[str]]
 
@@ -21,7 +20,7 @@ _ENGLISH = frozenset(_ENGLISH_WORDS.split())
 def choose_word_splitter(texts: Iterable[str], language: str = "en") -> Tokenize:
     """Return the one function that splits all of these texts into words, so that they can be compared."""
     if language != "en":
-        return whole_words
+        return functools.partial(whole_words, language=language)
     return english_stems if reads_as_english(" ".join(texts)) else mixed_stems
 
 
@@ -29,7 +28,7 @@ def reads_as_english(text: str) -> bool:
     """Return whether the text has at least as many common English words as words with letters outside ASCII."""
     if text.isascii():
         return True
-    text_words = whole_words(text)
+    text_words = words(text)
     foreign = sum(_has_non_ascii_letter(word) for word in text_words if not word.isascii())
     return foreign == 0 or foreign <= sum(word in _ENGLISH for word in text_words)
 
@@ -39,20 +38,23 @@ def _has_non_ascii_letter(word: str) -> bool:
 
 
 def english_stems(text: str) -> list[str]:
-    """Return rouge-score's tokens. Whatever is not ASCII ends a word, so "Müller" is "m" and "ller"."""
+    """Return rouge-score's tokens. Whatever is not ASCII ends a word, so "Müller" is "m" and "ller".
+
+    Unlike in rouge-score, an invisible character such as a soft hyphen does not end a word.
+    """
     if not text.isascii():
-        text = text.lower().encode("ascii", "replace").decode()
+        text = without_ignorable(text).lower().encode("ascii", "replace").decode()
     return list(map(porter_stem, words(text)))
 
 
-def mixed_stems(text: str) -> list[str]:
+def mixed_stems(text: str, language: str = "en") -> list[str]:
     """Return the text's whole words, and stem those that are ASCII."""
-    return [porter_stem(word) if word.isascii() else word for word in whole_words(text)]
+    return [porter_stem(word) if word.isascii() else word for word in words(text, language)]
 
 
-def whole_words(text: str) -> list[str]:
-    """Return the text's words without stemming, with accents in their composed form."""
-    return words(unicodedata.normalize("NFC", text))
+def whole_words(text: str, language: str = "en") -> list[str]:
+    """Return the text's words without stemming."""
+    return words(text, language)
 
 
 def import_stemmer_without_scipy() -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gapsum.runtime.seeds import SPLIT_MIX_INCREMENT, mix_bits, split_mix_numbers
+from gapsum.text.words import DOTLESS_I
 
 Hashes = NDArray[np.uint64]
 
@@ -19,7 +20,8 @@ _MULTIPLIERS = split_mix_numbers(BANDS * ROWS, 0)[:, None] | np.uint64(1)
 
 @functools.lru_cache(maxsize=1 << 18)
 def _word_hash(word: str) -> bytes:
-    return hashlib.blake2b(word.encode(), digest_size=8).digest()
+    # Without the language, a capital "I" may stand for either letter, so copies may differ in the dot.
+    return hashlib.blake2b(word.replace(DOTLESS_I, "i").encode(), digest_size=8).digest()
 
 
 def word_hashes(words: Sequence[str]) -> Hashes:

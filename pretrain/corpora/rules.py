@@ -1,23 +1,19 @@
 """Decides what is kept of a page, by the rules that need no other page."""
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from gapsum.records import read_lines
 from gapsum.runtime.errors import GapsumError
-from gapsum.text.sentences import split_sentences
+from gapsum.text.ruby import without_ruby
 from gapsum.text.words import words
+from pretrain.corpora.c4 import apply_c4_rules
 from pretrain.corpora.pages import Page, import_crawl_library
 from pretrain.corpora.settings import CorpusSettings
 
 _LANGUAGE_SAMPLE_CHARACTERS = 3000
-_CITATION = re.compile(r"\[(\d*|edit|citation needed)\]")
-_LINE_ENDS = (".", "!", "?", '"', "”", "。", "！", "？", "।", "؟")
-_NOTICES = ("terms of use", "privacy policy", "cookie policy", "uses cookies", "use of cookies", "use cookies")
-_MIN_LINE_WORDS, _MIN_SENTENCES, _MAX_WORD_LENGTH = 5, 3, 1000
 
 
 @dataclass(frozen=True)
@@ -34,7 +30,8 @@ class PageRules:
     def from_settings(cls, settings: CorpusSettings) -> "PageRules":
         """Read the lists of domains and bad words, and normalize their entries."""
         domains = {_host(line).removeprefix("www.") for line in _read_list(settings.domains, settings.encoding)}
-        phrases = {" ".join(words(line)) for line in _read_list(settings.bad_words, settings.encoding)} - {""}
+        bad_lines = _read_list(settings.bad_words, settings.encoding)
+        phrases = {" ".join(words(line, settings.language)) for line in bad_lines} - {""}
         return cls(
             language=settings.language,
             min_words=settings.min_words,
@@ -104,7 +101,7 @@ class PageFilter:
             if rule:
                 return Verdict(text, removed_by=rule)
             text = kept_text
-        text_words = words(text)
+        text_words = words(text, rules.language)
         if len(text_words) < rules.min_words:
             return Verdict(text, removed_by="too short")
         if self._has_bad_words(text_words):
@@ -130,28 +127,6 @@ def _main_text(html: str) -> str:
     extract = import_crawl_library("trafilatura").extract
     logging.getLogger("trafilatura").setLevel(logging.CRITICAL)
     try:
-        return extract(html, include_comments=False, include_tables=False, fast=True) or ""
+        return extract(without_ruby(html), include_comments=False, include_tables=False, fast=True) or ""
     except Exception:  # One odd page must not end a job of days. It is counted as having no text.
         return ""
-
-
-def apply_c4_rules(text: str, language: str) -> tuple[str, str | None]:
-    """Return the lines that C4 keeps (Raffel et al., 2020), and the rule that removes the whole page, if one does."""
-    kept = []
-    for line in _CITATION.sub("", text).split("\n"):
-        line = line.strip()
-        if not line.endswith(_LINE_ENDS) or line.endswith("...") or len(words(line)) < _MIN_LINE_WORDS:
-            continue
-        lowered = line.lower()
-        if "lorem ipsum" in lowered:
-            return "", "C4: lorem ipsum"
-        if "javascript" in lowered or max(map(len, line.split())) > _MAX_WORD_LENGTH:
-            continue
-        if "{" in line:
-            return "", "C4: curly bracket"
-        if not any(notice in lowered for notice in _NOTICES):
-            kept.append(line)
-    text = "\n".join(kept)
-    if len(split_sentences(text, language)) < _MIN_SENTENCES:
-        return text, "C4: too few sentences"
-    return text, None

@@ -76,6 +76,7 @@ def select(settings: SelectSettings) -> Iterator[Selection]:
             scorer or settings.strategy,
             settings.ratio,
             drop_stop_words=settings.drop_stop_words,
+            language=settings.language,
             seed=(settings.seed, number),
         )
         masked = list(sentences)
@@ -92,6 +93,7 @@ def select_gaps(
     *,
     drop_stop_words: bool = False,
     seed: int | Sequence[int] = 0,
+    language: str = "en",
 ) -> list[int]:
     """Return the indexes of one document's gap sentences, in ascending order."""
     if isinstance(strategy, Scorer):
@@ -103,7 +105,7 @@ def select_gaps(
     else:
         from pretrain.gaps.scoring import score_sentences  # It imports numba.
 
-        order = rank_order(score_sentences(sentences, strategy, drop_stop_words))
+        order = rank_order(score_sentences(sentences, strategy, drop_stop_words, language))
     return sorted(order[: gap_count(len(sentences), ratio)].tolist())
 
 

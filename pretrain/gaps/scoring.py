@@ -35,7 +35,8 @@ def bounds_of(lengths: Iterable[int]) -> Bounds:
 class WordNumbers:
     """Numbers the ROUGE words from 0, in the order in which they are met."""
 
-    def __init__(self, drop_stop_words: bool) -> None:
+    def __init__(self, drop_stop_words: bool, language: str = "en") -> None:
+        self._language = language
         # A word that is not yet in the dictionary gets the next number when it is looked up.
         self._numbers: dict[str, int] = defaultdict(itertools.count().__next__, {TEXT_END: _END})
         if drop_stop_words:
@@ -47,15 +48,17 @@ class WordNumbers:
 
     def number_words(self, texts: Iterable[str]) -> tuple[Int32s, Bounds]:
         """Return the numbers of the words of all texts, and each text's bounds among them."""
-        numbers = np.fromiter(map(self._numbers.__getitem__, words_of_all(texts)), np.int32)
+        numbers = np.fromiter(map(self._numbers.__getitem__, words_of_all(texts, self._language)), np.int32)
         kept = numbers >= 0
         text_ends = np.cumsum(kept, dtype=np.int64)[numbers == _END]
         return numbers[kept], np.append(0, text_ends)
 
 
-def score_sentences(sentences: Sequence[str], strategy: str, drop_stop_words: bool = False) -> NDArray[np.float64]:
+def score_sentences(
+    sentences: Sequence[str], strategy: str, drop_stop_words: bool = False, language: str = "en"
+) -> NDArray[np.float64]:
     """Return the priorities of one document's sentences, which mean the same as `Example.priorities`."""
-    numbers = WordNumbers(drop_stop_words)
+    numbers = WordNumbers(drop_stop_words, language)
     word_ids, sentence_bounds = numbers.number_words(sentences)
     one_window = bounds_of([len(sentences)])
     return score_windows(word_ids, sentence_bounds, one_window, len(numbers), [strategy])[strategy]

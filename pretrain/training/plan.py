@@ -191,7 +191,9 @@ def plan_architecture(settings: PretrainSettings, shards: ShardFolder) -> Archit
     init = resolve_model(settings.init)
     init.require_trainable_encoder_decoder()
     architecture = init.architecture
-    if load_tokenizer(settings.init, shards.language).fingerprint != tokenizer.fingerprint:
+    own = load_tokenizer(settings.init, shards.language)
+    only_adds_tokens = not isinstance(own, StockTokenizer) and own.extends(tokenizer.fingerprint)
+    if own.fingerprint != tokenizer.fingerprint and not only_adds_tokens:
         raise GapsumError(
             f"{shards.path} was made with another tokenizer than that of {settings.init}. "
             f"Shard again with `--tokenizer {settings.init}`."

@@ -29,6 +29,7 @@ from gapsum.runtime.progress import warn
 from gapsum.text.rouge import replace_sentence_marks
 from gapsum.text.rouge_words import whole_words
 from gapsum.text.sentences import split_sentences
+from gapsum.text.words import without_ignorable
 
 if TYPE_CHECKING:
     from finetune.evaluation.support.entailment import EntailmentModel
@@ -53,7 +54,7 @@ class _Claim:
     def __init__(self, text: str, passages: Passages) -> None:
         self.text = text
         self.passages = passages
-        evidence = passages.find_evidence(Wording.from_text(text))
+        evidence = passages.find_evidence(Wording.from_text(text, passages.language))
         self.evidence = evidence.text
         # `_set_entailments` updates these two.
         self.entailment = 0.0
@@ -61,8 +62,8 @@ class _Claim:
 
     def is_reworded(self) -> bool:
         """Return whether the evidence has at most half of the claim's content words."""
-        words = Wording.from_text(self.text).content_words
-        evidence_ngrams = Wording.from_text(self.evidence).ngrams
+        words = Wording.from_text(self.text, self.passages.language).content_words
+        evidence_ngrams = Wording.from_text(self.evidence, self.passages.language).ngrams
         shared_count = sum(word in evidence_ngrams for word in words)
         return 2 * shared_count <= len(words)
 
@@ -226,13 +227,13 @@ def _score_sentence(sentence: _Sentence, model: "EntailmentModel | None", langua
     weakest_claim = min(sentence.claims, key=lambda claim: claim.entailment)
     document = weakest_claim.passages
     evidence = "\n".join(claim.evidence for claim in sentence.claims)
-    wording = Wording.from_text(sentence.text)
+    wording = Wording.from_text(sentence.text, language)
 
     numbers = list(document.mentions.numbers(sentence.text, evidence))
     absent_numbers = _absent_texts(numbers)
     absent_names = _absent_texts(document.mentions.names(sentence.text))
     absent_stems = _absent_stems(wording, numbers, document)
-    absent_words = _words_with_stems(sentence.text, absent_stems)
+    absent_words = _words_with_stems(sentence.text, absent_stems, language)
     stance_changes = changed_stance(sentence.text, evidence) if language == "en" else []
 
     overlap = _overlap(wording, absent_stems, document)
@@ -268,14 +269,14 @@ def _absent_stems(wording: Wording, numbers: Iterable[Mention], document: Passag
     # A number that the document has may be spelt differently there, so its words are not absent.
     for number in numbers:
         if number.in_document:
-            stems.difference_update(Wording.from_text(number.text).content_words)
+            stems.difference_update(Wording.from_text(number.text, document.language).content_words)
     return stems
 
 
-def _words_with_stems(text: str, stems: set[str]) -> list[str]:
+def _words_with_stems(text: str, stems: set[str], language: str) -> list[str]:
     """Return the words of `text` that have one of these stems, as they are written and without repeats."""
-    distinct_words = dict.fromkeys(_WORD.findall(text))
-    return [word for word in distinct_words if not stems.isdisjoint(Wording.from_text(word).content_words)]
+    distinct_words = dict.fromkeys(_WORD.findall(without_ignorable(text)))
+    return [word for word in distinct_words if not stems.isdisjoint(Wording.from_text(word, language).content_words)]
 
 
 def _overlap(wording: Wording, absent_stems: set[str], document: Passages) -> float:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 from decimal import Decimal
@@ -13,6 +12,7 @@ import regex
 from finetune.evaluation.support.qualifiers import Qualifiers, currencies_in
 from gapsum.text.rouge_words import whole_words
 from gapsum.text.stop_words import STOP_WORDS
+from gapsum.text.words import canonical, without_ignorable
 
 _WORD = regex.compile(r"[\p{L}\p{M}\p{N}]+")
 _CAPITALIZED = regex.compile(r"\p{Lu}[\p{L}\p{M}]+")
@@ -84,9 +84,10 @@ class Mentions:
     Case is ignored, and numbers are compared by value, so "5m" matches "five million".
     """
 
-    def __init__(self, document: str) -> None:
-        self._document = document
-        self.words = whole_words(document)
+    def __init__(self, document: str, language: str = "en") -> None:
+        self._document = without_ignorable(document)
+        self.language = language
+        self.words = whole_words(document, language)
 
     @functools.cached_property
     def _vocabulary(self) -> set[str]:
@@ -107,10 +108,10 @@ class Mentions:
 
     def names(self, sentence: str) -> list[Mention]:
         """Return the names in a sentence. A name that the document has only in part is split into those parts."""
-        sentence = unicodedata.normalize("NFC", sentence)
+        sentence = canonical(sentence)
         spans: list[_NameSpan] = []
         for word in _find_name_words(sentence):
-            span = _NameSpan(word.start(), word.end(), self._vocabulary.issuperset(whole_words(word[0])))
+            span = _NameSpan(word.start(), word.end(), self._vocabulary.issuperset(whole_words(word[0], self.language)))
             if spans and _continues_name(sentence, spans[-1], span):
                 spans[-1] = spans[-1]._replace(end=span.end)
             else:
@@ -122,6 +123,7 @@ class Mentions:
 
         `passage` is the part of the document that the sentence rests on. A value that it has is compared only there.
         """
+        sentence = without_ignorable(sentence)
         in_passage = Mentions(passage)
         for match, quantities in _find_numbers(sentence):
             text = match[0]

@@ -26,10 +26,10 @@ class Wording:
     bigrams: list[tuple[str, str]]
 
     @classmethod
-    def from_text(cls, text: str) -> Self:
+    def from_text(cls, text: str, language: str) -> Self:
         """Stem a text, and collect its content words and bigrams."""
-        stems = mixed_stems(text)
-        content_words = [stem for stem, word in zip(stems, whole_words(text), strict=True) if word not in STOP_WORDS]
+        stems, words = mixed_stems(text, language), whole_words(text, language)
+        content_words = [stem for stem, word in zip(stems, words, strict=True) if word not in STOP_WORDS]
         return cls(content_words, list(itertools.pairwise(stems)))
 
     @functools.cached_property
@@ -51,13 +51,14 @@ class Passages:
     """Holds a document's sentences, and joins them into passages of at most `max_tokens` tokens."""
 
     def __init__(self, document: str, language: str, count_tokens: Callable[[str], int], max_tokens: int) -> None:
-        self.mentions = Mentions(document)
+        self.language = language
+        self.mentions = Mentions(document, language)
         self._max_tokens = max_tokens
         self._sentences: list[str] = []
         for sentence in split_sentences(document, language):
             self._sentences.extend(split_to_fit(sentence, count_tokens, max_tokens))
         self._token_counts = [count_tokens(sentence) for sentence in self._sentences]
-        self._sentence_ngrams = [Wording.from_text(sentence).ngrams for sentence in self._sentences]
+        self._sentence_ngrams = [Wording.from_text(sentence, language).ngrams for sentence in self._sentences]
         self.ngrams = set[object]().union(*self._sentence_ngrams)
 
     @functools.cached_property

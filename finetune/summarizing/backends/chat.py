@@ -202,4 +202,4 @@ class ChatBackend(Backend):
         prompt_length = batch["input_ids"].shape[1]
         for ids in sequences[:, prompt_length:].tolist():
             end = next((index for index, token in enumerate(ids) if token in self._end_ids), len(ids))
-            yield self._tokenizer.decode(ids[:end]), end < len(ids)
+            yield self._tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False), end < len(ids)

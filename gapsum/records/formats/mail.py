@@ -16,6 +16,7 @@ from gapsum.records.formats.mail_history import remove_history, remove_markers
 from gapsum.records.input_file import HEAD_BYTES, UTF_8, InputFile, decode_line, find_codec
 from gapsum.records.types import MAX_RECORD_BYTES, TOO_LARGE, Mail, Record, Rejected, format_location
 from gapsum.runtime.progress import warn
+from gapsum.text.ruby import without_ruby
 
 _MAX_MESSAGE_BYTES = 10 * MAX_RECORD_BYTES  # This includes the attachments.
 _HEADER_NAME = re.compile(rb"[A-Za-z][\w.-]*:")
@@ -253,7 +254,7 @@ def _html_to_text(html: str, is_reply: bool) -> str:
     from resiliparse.extract.html2text import extract_plain_text
     from resiliparse.parse.html import HTMLTree
 
-    tree: Any = HTMLTree.parse(html)
+    tree: Any = HTMLTree.parse(without_ruby(html))
     if is_reply:
         for quotation in tree.document.query_selector_all("blockquote:not(blockquote *)"):
             is_introduced = quotation.prev_element and quotation.prev_element.text.rstrip().endswith((":", "："))

@@ -72,7 +72,7 @@ class ExampleMaker:
         self._strategies = tuple(strategies)
         self._tokenizer, self._scorer = tokenizer, scorer
         self._word_starts = tokenizer.word_starts()
-        self._cache = WordCache(tokenizer, drop_stop_words)
+        self._cache = WordCache(tokenizer, drop_stop_words, language=language)
 
     def make(self, texts: Sequence[str]) -> list[list[Example]]:
         """Return each document's windows, which depend on its text alone. A document without tokens has none."""

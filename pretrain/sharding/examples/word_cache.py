@@ -46,9 +46,12 @@ class EncodedDocuments:
 class WordCache:
     """Caches up to `capacity` keys, a power of two, and is emptied when full. Its contents never change a result."""
 
-    def __init__(self, tokenizer: AnyTokenizer, drop_stop_words: bool, capacity: int = 1 << 20) -> None:
+    def __init__(
+        self, tokenizer: AnyTokenizer, drop_stop_words: bool, capacity: int = 1 << 20, language: str = "en"
+    ) -> None:
         self._tokenizer = tokenizer
         self._drop_stop_words = drop_stop_words
+        self._language = language
         self._usual_capacity = capacity
         # Where a vocabulary has pieces of several words, a key is a whole sentence.
         self._by_word = _encodes_word_by_word(tokenizer)
@@ -63,7 +66,7 @@ class WordCache:
         self._codes = np.zeros(capacity + 1, np.uint64)  # This is indexed by 1 + entry.
         self._keys = np.empty(capacity * _KEY_BYTES_PER_ENTRY, np.uint8)
         self._pieces, self._words = np.empty(0, np.int32), np.empty(0, np.int32)
-        self._word_numbers = WordNumbers(self._drop_stop_words)
+        self._word_numbers = WordNumbers(self._drop_stop_words, self._language)
 
     def encode(self, documents: Sequence[Sequence[str]]) -> EncodedDocuments:
         """Return the tokens and ROUGE words of documents whose sentences are as `spaced_sentences` gives them."""
@@ -71,7 +74,8 @@ class WordCache:
         # The empty item puts a SENTENCE_END after the last sentence too.
         text = np.frombuffer(bytes([SENTENCE_END]).join([*sentences, b""]), np.uint8)
         document_bounds = bounds_of(map(len, documents))
-        spans, codes, key_bounds = cut_keys(text, document_bounds, self._by_word)
+        joins_lines = not self._tokenizer.encodes_lines_alone
+        spans, codes, key_bounds = cut_keys(text, document_bounds, self._by_word, joins_lines)
         while True:
             key_entries, count = find_keys(
                 text, spans, codes, self._slots, self._codes, self._key_bounds, self._keys, self._count
@@ -89,6 +93,8 @@ class WordCache:
         line_break = self._tokenizer.line_break or -1  # No token is -1.
         arrays = _gather(key_entries, key_bounds, document_bounds, line_break, self._entries, self._pieces, self._words)
         encoded = EncodedDocuments(*arrays, word_numbers=self._word_numbers)
+        if joins_lines:
+            _start_sentences_at_line_breaks(encoded, line_break)
         if self._capacity > self._usual_capacity:
             self._clear(self._usual_capacity)
         return encoded
@@ -139,12 +145,23 @@ class WordCache:
         return self._tokenizer.encode(text)
 
 
+def _start_sentences_at_line_breaks(encoded: EncodedDocuments, line_break: int) -> None:
+    """Move the line break before a sentence into that sentence.
+
+    In Google's vocabulary a line begins without `▁`. Without its `<n>`, it would run on from the gap before it.
+    """
+    starts = encoded.sentences[1:-1]
+    is_moved = (encoded.tokens[starts - 1] == line_break) & ~np.isin(starts, encoded.documents)
+    encoded.words_before[starts[is_moved] - 1] = encoded.words_before[starts[is_moved]]
+    starts[is_moved] -= 1
+
+
 def _encodes_word_by_word(tokenizer: AnyTokenizer) -> bool:
     """Return whether the tokenizer gives a text the same pieces as it gives the text's words one by one."""
-    if any(WORD_START in piece[1:] for piece in tokenizer.pieces(range(tokenizer.size))):
+    if any(WORD_START in piece[1:] or " " in piece for piece in tokenizer.pieces(range(tokenizer.size))):
         return False
     # SentencePiece can also be told to keep runs of spaces, or to start a text without one.
-    whole, *parts = tokenizer.encode_batch(["a  b\tc\rd \n e", "a", "b", "c", "d\n", "e"])
+    whole, *parts = tokenizer.encode_batch(["a  b\tc\rd \n e", "a", "b", "c", "d \n", "e"])
     return whole == list(itertools.chain.from_iterable(parts))
 
 

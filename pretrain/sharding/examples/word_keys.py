@@ -42,11 +42,14 @@ def _home_slot(code: np.uint64, slots: int) -> np.uint64:
 
 
 @compiled
-def _context_start(text: Bytes, sentence: int | np.int64) -> int | np.int64:
+def _context_start(text: Bytes, sentence: int | np.int64, joins_lines: bool) -> int | np.int64:
     """Return where the first key begins of the sentence that starts at position `sentence`.
 
     That is the sentence's own start after white space, and otherwise a few characters into the sentence before.
+    With `joins_lines`, a line feed starts no word, and so is context too.
     """
+    if joins_lines and sentence >= 2 and text[sentence - 2] == 10:
+        return sentence - 2
     start = sentence - 1
     while start > max(0, sentence - _CONTEXT_BYTES) and text[start - 1] != SENTENCE_END:
         if _is_space(text[start - 1]):
@@ -58,7 +61,9 @@ def _context_start(text: Bytes, sentence: int | np.int64) -> int | np.int64:
 
 
 @compiled
-def cut_keys(text: Bytes, documents: Bounds, by_word: bool) -> tuple[NDArray[np.int64], Codes, Bounds]:
+def cut_keys(
+    text: Bytes, documents: Bounds, by_word: bool, joins_lines: bool = False
+) -> tuple[NDArray[np.int64], Codes, Bounds]:
     """Return each key's start and end in `text`, each key's code, and each sentence's bounds among the keys.
 
     Every sentence of `text` ends in `SENTENCE_END`, and `documents` counts sentences.
@@ -69,7 +74,7 @@ def cut_keys(text: Bytes, documents: Bounds, by_word: bool) -> tuple[NDArray[np.
     position = count = np.int64(0)
     for document in range(len(documents) - 1):
         for sentence in range(documents[document], documents[document + 1]):
-            start = position if sentence == documents[document] else _context_start(text, position)
+            start = position if sentence == documents[document] else _context_start(text, position, joins_lines)
             byte = text[position]
             while byte != SENTENCE_END:
                 code = np.uint64(1)

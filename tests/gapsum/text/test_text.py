@@ -24,7 +24,7 @@ from gapsum.text.wrapping import join_wrapped_lines
         ("It's 3.5km, snake_case!", "it s 3 5km snake case"),
         ("Bär BÖR Straße “don’t”", "bär bör strasse don t"),
         ("Привет, МИР ΟΔΟΣ οδος", "привет мир οδοσ οδοσ"),
-        ("हिन्दी भाषा। cafe\u0301", "हिन्दी भाषा cafe\u0301"),
+        ("हिन्दी भाषा। cafe\u0301", "हिन्दी भाषा café"),
         ("我爱GPU。コーヒーabcです", "我 爱 gpu コ ー ヒ ー abc で す"),
         ("น้ำ๏ 한국어 ١٢٣", "น้ำ 한국어 ١٢٣"),
         ("ฝนตกที่เชียงใหม่ปี๒๕๖๐ซื้อGPUใหม่", "ฝน ตก ที่ เชียงใหม่ ปี ๒๕๖๐ ซื้อ gpu ใหม่"),
@@ -47,8 +47,11 @@ def test_ascii_words_are_those_of_rouge_score(text):
 @settings(deadline=None)
 @given(st.text(st.characters(max_codepoint=0x52F)))
 def test_words_are_runs_of_letters_marks_and_digits(text):
-    spaced = "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in text.casefold())
-    assert words(text) == spaced.split()
+    visible = unicodedata.normalize("NFC", text.replace("\xad", "").replace("\u034f", ""))
+    folded = unicodedata.normalize("NFC", visible.casefold().replace("i\u0307", "i"))
+    spaced = "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in folded)
+    runs = ("".join(itertools.dropwhile(lambda c: unicodedata.category(c)[0] == "M", run)) for run in spaced.split())
+    assert words(text) == list(filter(None, runs))
 
 
 @settings(deadline=None)

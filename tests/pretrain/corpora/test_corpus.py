@@ -17,9 +17,9 @@ from gapsum.text.sketches import word_hashes
 from gapsum.text.words import words
 from pretrain import CorpusSettings
 from pretrain.corpora import job, runs, steps
+from pretrain.corpora.c4 import apply_c4_rules
 from pretrain.corpora.command import corpus_with_workers
 from pretrain.corpora.overlap import OverlapIndex, build_overlap_index
-from pretrain.corpora.rules import apply_c4_rules
 
 ENGLISH = (
     "The council met on Tuesday to decide what should become of the old harbour, which has stood empty for years. "
