@@ -7,6 +7,19 @@ finds several times faster than one of a set.
 import itertools
 import re
 
+from gapsum.text.stops.context import NO_END
+from gapsum.text.stops.dots import mark_dots
+from gapsum.text.stops.quotations import mark_quotation_ends
+from gapsum.text.stops.scripts import SCRIPT_CHARACTERS, mark_script_stops
+
+# sentencex 1.0.32 can panic on white space of more than one byte, so it sees a plain character in its place.
+_PLAIN_SPACES = dict.fromkeys("\u2028\u2029", "\n") | dict.fromkeys(
+    [*"\x85\xa0\u1680\u202f\u205f\u3000", *map(chr, range(0x2000, 0x200B))], " "
+)
+
+_UNUSUAL_SPACE = re.compile(f"[{''.join(_PLAIN_SPACES)}]")
+_ASCII_BYTES = bytes(range(128))
+
 # Before a number, these words are abbreviations. Elsewhere they may end a sentence.
 _BEFORE_NUMBERS = """
 alg app appx art bk bull ch chap chaps chs cl col cols cor def defn div ed ep ex exh ext fn lem ln max min nos nr op par
@@ -45,6 +58,7 @@ _ABBREVIATION_STOP = re.compile(
     re.VERBOSE,
 )
 
+_CLOSER_AS_OPENER = re.compile(r"”(?<!\S”)(?=\w)")  # Finnish and Swedish have one mark for both ends of a quotation.
 _FROWN = re.compile(r":(?<= :)(-?)\(")
 
 # An apostrophe before one of these stands for something left out, as in '80s and 'til.
@@ -74,38 +88,38 @@ _STRAY_MARKS = {
     "‘": _stray_single_quote_pattern("‘", "’"),
 }
 
-# Thai ends a sentence with a space, and so does some Lao. The full stops of Thai are those of abbreviations.
-_THAI, _LAO = "\u0e01-\u0e3a\u0e40-\u0e4e", "\u0e81-\u0ece"
-_THAI_STOP = re.compile(rf"\.(?<=[{_THAI}]\.)(?!(?<=[{_THAI}]{{12}}\.)\s)")
-# The spaces around the sign for a repeated word end nothing.
-_SPACE_IN_SCRIPT = re.compile(rf"(?<=[{_THAI}{_LAO}”)])[ \u200b]* (?=[{_THAI}{_LAO}])(?![ๆໆ])(?<![ๆໆ] )")
-_LAO_STOP = re.compile(rf"[{_LAO}]\.(?:\s|$)")
-_MIN_PHRASE_LENGTH = 10  # Shorter ones are mostly names and the items of a list.
-# These mean "and", "or", "which", "that", "such as" and the like.
-_LINKING_WORDS = ("และ", "หรือ", "ซึ่ง", "เช่น", "ได้แก่", "คือ", "ແລະ", "ຫຼື", "ເຊິ່ງ", "ເຊັ່ນ")
-_NEVER_FIRST, _NEVER_LAST = (*_LINKING_WORDS, "เพื่อให้", "โดยเฉพาะ", "รวมถึง", "รวมทั้ง"), (*_LINKING_WORDS, "ว่า", "ວ່າ")
-# sentencex does not know Khmer's full stops, and takes Myanmar's comma and its "of" for ones.
-_KHMER_AND_MYANMAR_MARKS = (("។ល។", "___"), ("។", "。"), ("៕", "。"), ("၊", ","), ("၏", "_"))
-# A line in Thai, Lao, Khmer or Myanmar has one of these characters, which are found far faster than a range.
-_SCRIPT_INDICATORS = "\u0e32\u0e19\u0e2d\u0eb2\u0e99។៕၊၏"
+
+def non_ascii_characters(text: str) -> str:
+    """Return the text without its ASCII characters. In a Latin script, little is left to search for rare marks."""
+    if text.isascii():
+        return ""
+    return text.encode(errors="replace").translate(None, _ASCII_BYTES).decode()
 
 
-def normalize_marks(text: str) -> str:
-    """Return a text of the same length in which no punctuation misleads sentencex."""
-    text = _ABBREVIATION_STOP.sub("_", text)
+def normalize_marks(text: str, language: str, non_ascii: str) -> str:
+    """Return a text of the same length in which no punctuation misleads sentencex, and all white space is ASCII.
+
+    Each of its line breaks is a line feed. `non_ascii` holds the text's `non_ascii_characters`.
+    """
+    text = text.replace("\r", "\n")
+    for space in set(_UNUSUAL_SPACE.findall(non_ascii)):
+        text = text.replace(space, _PLAIN_SPACES[space])
+    if language in ("fi", "sv"):
+        text = _CLOSER_AS_OPENER.sub("“", text)
+    if language != "en":
+        text = mark_dots(text, language)
+    text = _ABBREVIATION_STOP.sub(NO_END, text)
+    text = mark_quotation_ends(text, language)
     if ":" in text and "(" in text:  # The bracket in the emoticon ":(" opens nothing.
         text = _FROWN.sub(r":\1*", text)
     for mark, pattern in _STRAY_MARKS.items():
         if mark not in text:
             continue
-        if mark == "“" and text.count("“") == text.count("”"):
+        if mark == "“" and non_ascii.count("“") == non_ascii.count("”"):
             continue
         text = pattern.sub(_replace_stray_mark, text)
-    if not text.isascii() and any(indicator in text for indicator in _SCRIPT_INDICATORS):
-        for mark, replacement in _KHMER_AND_MYANMAR_MARKS:
-            text = text.replace(mark, replacement)
-        text = _THAI_STOP.sub("_", text)
-        text = "\n".join(map(_break_at_spaces, text.split("\n")))
+    if SCRIPT_CHARACTERS.search(non_ascii):
+        text = mark_script_stops(text)
     return text
 
 
@@ -115,18 +129,3 @@ def _replace_stray_mark(match: re.Match[str]) -> str:
         return match[0]
     is_opening = match.string[match.end() : match.end() + 1].isalnum()
     return ("*" if is_opening else "”") * len(match[0])
-
-
-def _break_at_spaces(line: str) -> str:
-    """Turn into line breaks the spaces that end Thai or Lao sentences, unless the line has Lao full stops."""
-    if _LAO_STOP.search(line):
-        return line
-    cuts = [space.end() for space in _SPACE_IN_SCRIPT.finditer(line)]
-    phrases = [line[start:end] for start, end in itertools.pairwise([0, *cuts, len(line)])]
-    stripped_phrases = [phrase.strip() for phrase in phrases]
-    for number, (before, after) in enumerate(itertools.pairwise(stripped_phrases)):
-        abbreviation_follows = "_" in after[:2]  # An example is "พ.ศ.", whose full stops are already replaced.
-        is_linked = before.endswith(_NEVER_LAST) or after.startswith(_NEVER_FIRST) or abbreviation_follows
-        if min(len(before), len(after)) >= _MIN_PHRASE_LENGTH and not is_linked:
-            phrases[number] = phrases[number][:-1] + "\n"
-    return "".join(phrases)

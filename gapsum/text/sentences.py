@@ -7,7 +7,7 @@ from collections.abc import Callable
 import sentencex
 
 from gapsum.runtime.errors import GapsumError
-from gapsum.text.marks import normalize_marks
+from gapsum.text.marks import non_ascii_characters, normalize_marks
 from gapsum.text.numbering import attach_numbers
 from gapsum.text.wrapping import join_wrapped_lines
 
@@ -21,11 +21,9 @@ su sv sw ta te tg th ti tk tl tn to tr ts tt tw ty ug uk ur uz ve vi vo wa wo xh
 """
 _LANGUAGES = frozenset(_LANGUAGE_CODES.split())
 
-# sentencex 1.0.32 can panic on white space of more than one byte, so it sees a plain character in its place.
-_PLAIN_SPACES = dict.fromkeys("\r\u2028\u2029", "\n") | dict.fromkeys(
-    [*"\x85\xa0\u1680\u202f\u205f\u3000", *map(chr, range(0x2000, 0x200B))], " "
-)
-
+# Without such a character, only ".", "?" and "!" end an English sentence.
+_UNUSUAL_CHARACTER = re.compile(r"[^\w\s‘’“”–—£€]")
+_SPACED_LINE = re.compile(r"[^\n]+\s*")
 _CLOSERS_AND_SPACE = re.compile(r"""(?<=\S)["')\]}”’»」』）]+\s*|\s+""")
 _NEVER_STARTS_SENTENCE = ("@", "—")  # Straight after a full stop these continue the sentence, as in ".@name".
 
@@ -55,55 +53,43 @@ def spaced_sentences(text: str, language: str = "en") -> list[str]:
     """
     check_language(language)
     text = join_wrapped_lines(text)
-    simplified = normalize_marks(_with_plain_spaces(text))
-    return attach_numbers(_cut_like(text, simplified, language), text)
+    non_ascii = non_ascii_characters(text)
+    simplified = normalize_marks(text, language, non_ascii)
+    has_plain_stops = language == "en" and not _UNUSUAL_CHARACTER.search(non_ascii)
+    return attach_numbers(_cut_like(text, simplified, language, has_plain_stops), text)
 
 
-def _with_plain_spaces(text: str) -> str:
-    """Return a text of the same length in which all white space is ASCII, and each line break is a line feed."""
-    if text.isascii():
-        return text.replace("\r", "\n")
-    for unusual_space, plain_space in _PLAIN_SPACES.items():
-        if unusual_space in text:
-            text = text.replace(unusual_space, plain_space)
-    return text
-
-
-def _cut_like(text: str, simplified: str, language: str) -> list[str]:
+def _cut_like(text: str, simplified: str, language: str, has_plain_stops: bool) -> list[str]:
     """Cut `text` where the lines and sentences of `simplified` end. Both texts are equally long."""
     stripped = simplified.lstrip()
     try:
-        sentences = _split_lines(stripped, language, sentencex.segment)
+        sentences = _split_lines(stripped, language, has_plain_stops, sentencex.segment)
     except BaseException as error:
         _raise_unless_panic(error)
         sentences = []
     if sum(map(len, sentences)) != len(stripped):  # Checking every line would take a twentieth of the time.
-        sentences = _split_lines(stripped, language, _segment_safely)
+        sentences = _split_lines(stripped, language, has_plain_stops, _segment_safely)
     if simplified == text:
         return sentences
     ends = itertools.accumulate(map(len, sentences), initial=len(text) - len(text.lstrip()))
     return [text[first:last] for first, last in itertools.pairwise(ends)]
 
 
-def _split_lines(text: str, language: str, segment: Callable[[str, str], list[str]]) -> list[str]:
-    """Split each line into sentences with `segment`, and give each sentence the white space after it."""
+def _split_lines(
+    text: str, language: str, has_plain_stops: bool, segment: Callable[[str, str], list[str]]
+) -> list[str]:
+    """Split each line into sentences with `segment`, and give each sentence the white space after it.
+
+    `has_plain_stops` says that only ".", "?" and "!" can end a sentence in this text.
+    """
     sentences: list[str] = []
-    pending_space = ""  # This white space goes to the last sentence as soon as another line follows.
     is_english = language == "en"
-    for raw_line in text.split("\n"):  # This is several times faster than a pattern.
-        line = raw_line.lstrip()
-        if line is not raw_line:
-            pending_space += raw_line[: len(raw_line) - len(line)]
-        if not line:
-            pending_space += "\n"
-            continue
-        if sentences:
-            sentences[-1] += pending_space
-        pending_space = "\n"
-        if is_english and line.isascii():
-            inner = line[:-1]
+    for spaced_line in _SPACED_LINE.findall(text):
+        line = spaced_line.rstrip()
+        if has_plain_stops or (is_english and line.isascii()):
+            inner = line.rstrip('"”')[:-1]
             if "." not in inner and "?" not in inner and "!" not in inner:
-                sentences.append(line)  # Many lines are one sentence, and this test is far faster than sentencex.
+                sentences.append(spaced_line)  # Many lines are one sentence, and this is far faster than sentencex.
                 continue
         parts = segment(language, line) if len(line) <= _CHUNK_LENGTH else _split_long_line(line, language)
         if len(parts) > 1:
@@ -113,9 +99,8 @@ def _split_lines(text: str, language: str, segment: Callable[[str, str], list[st
                     parts = _repair_cuts(line, parts) if "".join(parts) == line else [line]
                     break
                 previous_character = part[-1]
-        sentences += parts
-    if sentences:
-        sentences[-1] += pending_space[:-1]
+        sentences += parts or [line]
+        sentences[-1] += spaced_line[len(line) :]
     return sentences
 
 

@@ -1,5 +1,6 @@
 """Splits text into words, in any script, in a form in which equal words compare equal."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 
@@ -27,6 +28,8 @@ UNSPACED_SCRIPTS = rf"{_BY_CHARACTER}{_SOUTHEAST_ASIAN}\p{{Tibetan}}"
 _WORD = regex.compile(
     rf"[\p{{L}}\p{{N}}--[{_BY_CHARACTER}]][\p{{L}}\p{{M}}\p{{N}}--[{_BY_CHARACTER}]]*|[\p{{L}}\p{{N}}]", regex.VERSION1
 )
+# Most words of Europe's languages have only these characters, which need nothing but case folding.
+_PLAIN_WORD = re.compile("[0-9a-zÀ-ÖØ-öø-įıĹ-ňŌ-žЁА-яё]+")
 _BY_DICTIONARY = regex.compile(rf"[[{_SOUTHEAST_ASIAN}]&&[\p{{L}}\p{{M}}]]+", regex.VERSION1)
 _HAN_AND_KANA = regex.compile(rf"[[{_BY_CHARACTER}]&&[\p{{L}}\p{{N}}]]+", regex.VERSION1)
 
@@ -88,6 +91,8 @@ def _split_non_ascii_runs(runs: list[str]) -> list[str]:
     for run in runs:
         if run.isascii():  # The patterns are several times slower than the translation table.
             all_words.append(run)
+        elif _PLAIN_WORD.fullmatch(run):
+            all_words.append(run.casefold())
         else:
             all_words += _WORD.findall(_BY_DICTIONARY.sub(_insert_word_spaces, fold(run)))
     return all_words

@@ -74,6 +74,7 @@ def score_windows(
     terms, counts, term_bounds, totals, window_sizes = _count_terms(
         word_ids, sentence_bounds, window_bounds, vocabulary_size
     )
+    _drop_unshared_terms(terms, counts, term_bounds, totals)
     priorities = {}
     for strategy in strategies:
         sequential, unique = strategy.startswith("seq"), strategy.endswith("uniq")
@@ -125,6 +126,18 @@ def _count_terms(
         window_sizes[window, 0] = sentence_bounds[window_bounds[window + 1]] - sentence_bounds[window_bounds[window]]
         window_sizes[window, 1] = term_count - earlier_terms
     return terms, counts, term_bounds, totals[: term_count + 1], window_sizes
+
+
+@compiled
+def _drop_unshared_terms(terms: _Unsigned, counts: Int32s, term_bounds: _Unsigned, totals: Int32s) -> None:
+    """Take out of the bags, in place, each term that only one sentence has. It is in no overlap."""
+    kept = start = np.uint32(0)
+    for sentence in range(1, len(term_bounds)):
+        for slot in range(start, term_bounds[sentence]):
+            term, count = terms[slot], counts[slot]
+            terms[kept], counts[kept] = term, count
+            kept = np.uint32(kept + (count < totals[term]))
+        start, term_bounds[sentence] = term_bounds[sentence], kept
 
 
 @compiled

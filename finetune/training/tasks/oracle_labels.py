@@ -21,7 +21,7 @@ class OracleLabels:
         self._max_sentences = max_sentences
         self._language = language
         # Raise the number in this name whenever sentences or words are split differently.
-        name = f"oracle-2-{max_sentences}-{language}-sentencex-{version('sentencex')}.bin"
+        name = f"oracle-3-{max_sentences}-{language}-sentencex-{version('sentencex')}.bin"
         self._path = os.path.join(dataset_folder, name)
         # The size is a power of two, so that no record lies across two pages and could be stored by half.
         self._integers_per_record = 1 << max_sentences.bit_length()

@@ -6,6 +6,8 @@ and its ROUGE words. Only new keys go to the tokenizer, and the result is gather
 """
 
 import itertools
+import re
+import string
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,15 +15,19 @@ import numpy as np
 
 from pretrain.gaps.compiled import compiled
 from pretrain.gaps.scoring import Bounds, Int32s, WordNumbers, bounds_of
-from pretrain.sharding.examples.word_keys import KEY_END, SENTENCE_END, cut_keys, find_keys
+from pretrain.sharding.examples.word_keys import KEY_END, MARKS, SENTENCE_END, cut_keys, find_keys
 from tokenizer.ids import WORD_START
-from tokenizer.stock import AnyTokenizer
+from tokenizer.stock import AnyTokenizer, StockTokenizer
 
 # `surrogateescape` decodes the two marker bytes to these characters.
 _SENTENCE_END_TEXT, _KEY_END_TEXT = chr(0xDC00 + SENTENCE_END), chr(0xDC00 + KEY_END)
 # These are the columns of the table of entries. An entry's items run from its row's offset to the next row's.
 _PIECES, _WORDS = range(2)
+_ANY_LETTER = "a"  # This is the context of a key that was cut off before a mark.
 _KEY_BYTES_PER_ENTRY = 16
+_COPIED_AT_ONCE = (
+    3  # `_gather` reads and writes up to this many items beyond the last, so its arrays have room for them.
+)
 _NEW_ENTRIES_AT_ONCE = 16384  # This bounds the Python lists that are alive at one time.
 # A key may hold several words, as in Chinese, and the cache does not know at which of its tokens each one starts.
 INSIDE_KEY = -1
@@ -55,6 +61,7 @@ class WordCache:
         self._usual_capacity = capacity
         # Where a vocabulary has pieces of several words, a key is a whole sentence.
         self._by_word = _encodes_word_by_word(tokenizer)
+        self._at_marks = self._by_word and _cuts_before_marks(tokenizer)
         self._clear(capacity)
 
     def _clear(self, capacity: int) -> None:
@@ -75,10 +82,12 @@ class WordCache:
         text = np.frombuffer(bytes([SENTENCE_END]).join([*sentences, b""]), np.uint8)
         document_bounds = bounds_of(map(len, documents))
         joins_lines = not self._tokenizer.encodes_lines_alone
-        spans, codes, key_bounds = cut_keys(text, document_bounds, self._by_word, joins_lines)
+        keys, byte_bounds, codes, key_bounds = cut_keys(
+            text, document_bounds, self._by_word, self._at_marks, joins_lines
+        )
         while True:
             key_entries, count = find_keys(
-                text, spans, codes, self._slots, self._codes, self._key_bounds, self._keys, self._count
+                keys, byte_bounds, codes, self._slots, self._codes, self._key_bounds, self._keys, self._count
             )
             if count >= 0:
                 break
@@ -106,7 +115,8 @@ class WordCache:
         texts = stored.decode(errors="surrogateescape").split(_KEY_END_TEXT)
         contexts = {}
         for index in [index for index, text in enumerate(texts) if _SENTENCE_END_TEXT in text]:
-            contexts[index], texts[index] = texts[index].split(_SENTENCE_END_TEXT)
+            context, texts[index] = texts[index].split(_SENTENCE_END_TEXT)
+            contexts[index] = context or _ANY_LETTER
         pieces = self._encode_keys(texts, contexts)
         if not all(pieces):  # A key without tokens has no ROUGE words either.
             texts = [text if ids else "" for text, ids in zip(texts, pieces, strict=True)]
@@ -125,11 +135,14 @@ class WordCache:
         A text that is encoded alone starts a word. So a text that has an entry in `contexts` is encoded after those
         characters, and their pieces are then taken off.
         """
-        in_context = [*texts, *contexts.values()]
+        distinct_contexts = list(set(contexts.values()))
+        in_context = [*texts, *distinct_contexts]
         for index, context in contexts.items():
             in_context[index] = context + texts[index]
         pieces = self._tokenizer.encode_batch(in_context)
-        for index, context_pieces in zip(contexts, pieces[len(texts) :], strict=True):
+        pieces_of_context = dict(zip(distinct_contexts, pieces[len(texts) :], strict=True))
+        for index, context in contexts.items():
+            context_pieces = pieces_of_context[context]
             if pieces[index][: len(context_pieces)] == context_pieces:
                 del pieces[index][: len(context_pieces)]
             else:
@@ -165,10 +178,29 @@ def _encodes_word_by_word(tokenizer: AnyTokenizer) -> bool:
     return whole == list(itertools.chain.from_iterable(parts))
 
 
+def _cuts_before_marks(tokenizer: AnyTokenizer) -> bool:
+    """Return whether a piece always ends between an ASCII letter and one of `MARKS`, whatever the letter is."""
+    if re.search(f"[a-zA-Z][{re.escape(MARKS)}]", "\n".join(tokenizer.pieces(range(tokenizer.size)))):
+        return False
+    # After an added token, a mark is encoded as the start of a word.
+    added_tokens = tokenizer.auto.get_added_vocab() if isinstance(tokenizer, StockTokenizer) else tokenizer.added_tokens
+    if any(token[-1] in string.ascii_letters for token in added_tokens):
+        return False
+    # An unknown letter and an unknown mark make one token.
+    letters = tokenizer.encode_batch(string.ascii_letters)
+    for mark in MARKS:
+        marked = tokenizer.encode_batch([letter + mark for letter in string.ascii_letters])
+        mark_pieces = marked[0][len(letters[0]) :]
+        if not mark_pieces or marked != [pieces + mark_pieces for pieces in letters]:
+            return False
+    return True
+
+
 def _write_growing(array: Int32s, start: int, values: Int32s) -> Int32s:
     """Write `values` into `array` from `start`, and return the array, or a larger copy if they do not fit."""
-    if start + len(values) > len(array):
-        larger = np.empty(2 * (int(start) + len(values)), np.int32)
+    needed = int(start) + len(values) + _COPIED_AT_ONCE
+    if needed > len(array):
+        larger = np.empty(2 * needed, np.int32)
         larger[:start] = array[:start]
         array = larger
     array[start : start + len(values)] = values
@@ -194,8 +226,8 @@ def _gather(
     for entry in key_entries.view(np.uint32):  # The first pass only finds the sizes of the results.
         token_count += entries[np.uint32(entry + 1), _PIECES] - entries[entry, _PIECES]
         word_count += entries[np.uint32(entry + 1), _WORDS] - entries[entry, _WORDS]
-    tokens, words = np.empty(token_count, np.int32), np.empty(word_count, np.int32)
-    words_before = np.empty(token_count + 1, np.int32)
+    tokens, words = np.empty(token_count + _COPIED_AT_ONCE, np.int32), np.empty(word_count + _COPIED_AT_ONCE, np.int32)
+    words_before = np.empty(len(tokens), np.int32)
     sentences, documents = np.zeros(len(key_bounds), np.int64), np.zeros(len(document_bounds), np.int64)
     token_count = word_count = 0
     for document in range(len(documents) - 1):
@@ -205,15 +237,16 @@ def _gather(
                 piece, word = entries[entry, _PIECES], entries[entry, _WORDS]
                 entry_pieces = entries[np.uint32(entry + 1), _PIECES] - piece
                 entry_words = entries[np.uint32(entry + 1), _WORDS] - word
-                if entry_pieces == entry_words == 1:  # Most entries take this fast path.
-                    tokens[np.uint64(token_count)] = stored_pieces[np.uint32(piece)]
-                    words_before[np.uint64(token_count)] = word_count
-                    words[np.uint64(word_count)] = stored_words[np.uint32(word)]
-                else:
-                    for index in range(entry_pieces):
+                # Copying a fixed number of items needs no branch. The next entry overwrites those that are too many.
+                for index in range(_COPIED_AT_ONCE):
+                    tokens[np.uint64(token_count + index)] = stored_pieces[np.uint32(piece + index)]
+                    words[np.uint64(word_count + index)] = stored_words[np.uint32(word + index)]
+                    words_before[np.uint64(token_count + index)] = INSIDE_KEY if index else word_count
+                if max(entry_pieces, entry_words) > _COPIED_AT_ONCE:
+                    for index in range(_COPIED_AT_ONCE, entry_pieces):
                         tokens[np.uint64(token_count + index)] = stored_pieces[np.uint32(piece + index)]
-                        words_before[np.uint64(token_count + index)] = INSIDE_KEY if index else word_count
-                    for index in range(entry_words):
+                        words_before[np.uint64(token_count + index)] = INSIDE_KEY
+                    for index in range(_COPIED_AT_ONCE, entry_words):
                         words[np.uint64(word_count + index)] = stored_words[np.uint32(word + index)]
                 token_count, word_count = token_count + entry_pieces, word_count + entry_words
             # A sentence that is empty or starts with a line break does not count. Its tokens go to the one before.
@@ -224,4 +257,10 @@ def _gather(
             sentences[sentence_count] = token_count
         documents[document + 1] = token_count
     words_before[token_count] = word_count
-    return tokens[:token_count], sentences[: sentence_count + 1], documents, words[:word_count], words_before
+    return (
+        tokens[:token_count],
+        sentences[: sentence_count + 1],
+        documents,
+        words[:word_count],
+        words_before[: token_count + 1],
+    )

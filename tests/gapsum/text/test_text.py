@@ -117,6 +117,25 @@ def test_sentences_end_at_the_bars(text):
     assert spaced_sentences(text.replace("|", "")) == text.split("|")
 
 
+def examples_by_language():
+    lines = Path(__file__).with_name("sentences.txt").read_text(encoding="utf-8").splitlines()
+    examples = [line.split(" ", 1) for line in lines if line and not line.startswith("#")]
+    return [pytest.param(*example, id=f"{number}-{example[0]}") for number, example in enumerate(examples)]
+
+
+@pytest.mark.parametrize(("language", "text"), examples_by_language())
+def test_sentences_of_many_languages_end_at_the_bars(language, text):
+    assert spaced_sentences(text.replace("|", ""), language) == text.split("|")
+
+
+def test_a_text_without_capitals_still_has_sentences():
+    assert split_sentences("vi så på tv. det var gøy. han kom på 3. plass.", "no") == [
+        "vi så på tv.",
+        "det var gøy.",
+        "han kom på 3. plass.",
+    ]
+
+
 @pytest.mark.parametrize("text", ["Do this:\n1.\nPack it.\n2.\r\n\r\nGo.", "Do this:  1.\nPack it. 2. Go."])
 def test_a_number_on_the_line_above_goes_with_its_item(text):
     assert split_sentences(text) == ["Do this:", "1. Pack it.", "2. Go."]
@@ -151,9 +170,9 @@ def test_an_unknown_language_is_refused(code, remedy):
 
 @settings(deadline=None)
 @given(
-    st.text(st.sampled_from("aA1 \n\r\t.!?\"'“”()。中\u00a0\u2028") | st.characters(codec="utf-8")),
+    st.text(st.sampled_from("aA1 \n\r\t.!?\"'“”()。中\u00a0\u2028-:Iд说と」د।།ཀ፡") | st.characters(codec="utf-8")),
     st.sampled_from([1, 1, 300]),
-    st.sampled_from(["en", "de", "zh", "el"]),
+    st.sampled_from(["en", "de", "zh", "el", "ar", "hi", "ja", "sv", "tr"]),
 )
 def test_no_character_is_lost_and_no_sentence_is_blank(text, repeats, language):
     sentences = spaced_sentences(text * repeats, language)

@@ -3,6 +3,7 @@ import io
 import itertools
 import json
 import random
+import string
 
 import brute_force
 import numpy as np
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.sentences import spaced_sentences, split_sentences
 from pretrain.gaps.example import SCORED_STRATEGIES
+from pretrain.gaps.scoring import score_sentences
 from pretrain.sharding.examples.maker import ExampleMaker
 from pretrain.sharding.examples.word_cache import WordCache
 from pretrain.sharding.examples.word_keys import SENTENCE_END, cut_keys
@@ -150,7 +152,7 @@ def test_long_words_with_one_code_are_told_apart(tokenizer):
     for _ in range(10):  # Thue and Morse's pair, which no polynomial modulo 2**64 separates.
         one, other = one + other, other + one
     text = np.frombuffer(f"{one} {other}".encode() + bytes([SENTENCE_END]), np.uint8)
-    assert len(set(cut_keys(text, np.array([0, 1]), True)[1])) == 1
+    assert len(set(cut_keys(text, np.array([0, 1]), True, True, False)[2])) == 1
     made = maker(tokenizer, 0).make([one, other, one])
     assert list(map(joined, made)) == tokenizer.encode_batch([one, other, one])
 
@@ -172,6 +174,30 @@ def test_other_vocabularies(options):
     other = train(TEXTS, **options)
     for text, examples in zip(TEXTS[:30], maker(other, 0).make(TEXTS[:30]), strict=True):
         assert joined(examples) == [token for sentence in spaced_sentences(text) for token in other.encode(sentence)]
+
+
+MARKED = "Xan said,Xan’s well-known (said). “Said” said—x:\n\nq? Q! said... é, 1, said\u200c, said'  said;\r\nx"
+
+
+@pytest.mark.parametrize(
+    ("corpus", "symbols", "added_tokens", "is_cut"),
+    [
+        (MARKED + string.ascii_letters, [], [], True),
+        (MARKED + string.ascii_letters, ["id,"], [], False),
+        (MARKED + string.ascii_letters, [], ["said"], False),
+        ("", [], [], False),
+    ],
+    ids=["usual", "a piece spans a mark", "an added token", "unknown letters and marks"],
+)
+def test_words_are_cached_apart_from_marks_only_where_the_ids_stay_the_same(corpus, symbols, added_tokens, is_cut):
+    texts = [text.replace("Q", "").replace("!", "") for text in TEXTS[:100]]
+    trained = train([*texts, corpus + '"' * bool(corpus)], 300, user_defined_symbols=["<n>", *symbols])
+    other = Tokenizer(trained._model, added_tokens)
+    made = maker(other, 0)
+    assert made._cache._at_marks == is_cut
+    ((example,),) = made.make([MARKED])
+    assert example.tokens.tolist() == other.encode(MARKED)
+    assert example.priorities["ind-orig"].tolist() == score_sentences(split_sentences(MARKED), "ind-orig").tolist()
 
 
 def test_a_piece_that_spans_a_sentence_end_adds_no_space():

@@ -49,6 +49,6 @@ def test_labels_that_were_cached_for_other_sentences_are_not_read(encoders, tmp_
     example = SimpleNamespace(row=0, references=["ba be"])
     assert OracleLabels(str(tmp_path), 1, "en").of(example, ["1.", "Ba be.", "Bo bu."]) == [1]
     (cache,) = tmp_path.iterdir()
-    cache.rename(tmp_path / cache.name.replace("oracle-2-", "oracle-1-"))
+    cache.rename(tmp_path / cache.name.replace("oracle-3-", "oracle-1-"))
     sentences = BertsumTokenizer(str(encoders / "bert")).sentences("1. Ba be. Bo bu.")
     assert OracleLabels(str(tmp_path), 1, "en").of(example, sentences) == [0]

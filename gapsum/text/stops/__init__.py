@@ -1,0 +1,1 @@
+"""Decides by language and script which marks end a sentence. `marks.py` passes the result on to sentencex."""
