@@ -1,6 +1,5 @@
 """`gapsum tokenizer train` learns a SentencePiece vocabulary from a corpus."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,22 +8,26 @@ from typing import Any, Literal
 from gapsum.commands.command import Command, JobProgress
 from gapsum.commands.settings import Settings, identity_values, setting
 from gapsum.io import formats, storage
-from gapsum.io.folder import own_folder, require_same_settings, require_unused_folder
-from gapsum.records import CorpusFile, corpus_setting, encoding_setting, find_files
-from gapsum.runtime.credentials import has_credentials, redact
+from gapsum.io.folder import own_folder, require_unused_folder
+from gapsum.model.language import TOKENIZER_RECORD_FILE
+from gapsum.records import CorpusFile, corpus_setting, encoding_setting
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import format_table
 from gapsum.runtime.progress import say, warn
+from gapsum.text.language import find_language
+from gapsum.text.sentences import check_language
 from gapsum.training.costs import Cost, PlannedOutputs
+from tokenizer.corpus import describe_corpus, find_corpus_files, require_same_corpus_and_settings
 from tokenizer.files import MODEL_FILE, damaged_error
 from tokenizer.ids import OFFSET
+from tokenizer.language import language_of_corpus
 from tokenizer.measure import measure
 from tokenizer.normalization import NMT_NFC, Normalization
 from tokenizer.sample import Sample, sample_corpus
 from tokenizer.tokenizer import Tokenizer
 from tokenizer.vocabulary import LARGEST_VOCABULARY, SMALLEST_VOCABULARY, format_size, learn_vocabulary
 
-RECORD_FILE = "training.json"
+RECORD_FILE = TOKENIZER_RECORD_FILE
 REJECTED_FILE = "rejected.jsonl"
 
 _HELD_OUT_SHARE = 0.01
@@ -60,9 +63,17 @@ class TokenizerSettings(Settings):
         maximum=2000,
     )
     seed: int = setting("the seed of the sample", 0, minimum=0)
+    language: str | None = setting(
+        "the language to store for later stages (default: the corpus's, or else detected)", None, metavar="CODE"
+    )
     text_field: str | None = setting("the column that holds the text (default: text, or a usual other name)", None)
     encoding: str = encoding_setting()
     max_files: int | None = setting("read only the first N files of each CORPUS", None, minimum=1, may_change=True)
+
+    def _check_together(self) -> None:
+        super()._check_together()
+        if self.language is not None:
+            check_language(self.language)
 
 
 @dataclass(frozen=True)
@@ -97,21 +108,13 @@ def train_tokenizer(settings: TokenizerSettings) -> TokenizerReport:
 
 
 def _corpus_files(settings: TokenizerSettings) -> list[CorpusFile]:
-    # The output may lie inside the corpus's folder, and its JSON files are not text to learn from.
-    inside_out = storage.join(storage.absolute(settings.out), "")
-    files = [file for file in find_files(settings.corpus, settings.max_files) if not file.path.startswith(inside_out)]
-    if not files:
-        raise GapsumError(f"The corpus lies inside {settings.out}. Choose another --out.")
-    return files
+    return find_corpus_files(settings.corpus, settings.max_files, settings.out)
 
 
 def _identity(settings: TokenizerSettings, files: Sequence[CorpusFile], default_normalization: str) -> dict[str, Any]:
     """Return all that decides the vocabulary. It is stored, and compared when the command is run again."""
-    listing = json.dumps([(redact(file.path).rpartition("/")[2], file.size) for file in files])
-    digest = hashlib.sha256(listing.encode()).hexdigest()[:12]
-    corpus = f"{len(files):,} file(s) of {sum(file.size for file in files):,} bytes (listing {digest})"
     normalization = settings.normalization or default_normalization
-    return {"corpus": corpus, **identity_values(settings), "normalization": normalization}
+    return {"corpus": describe_corpus(files), **identity_values(settings), "normalization": normalization}
 
 
 def _stored_report(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> TokenizerReport | None:
@@ -127,10 +130,8 @@ def _stored_report(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> 
     except (KeyError, TypeError, ValueError) as error:
         raise damaged_error(settings.out, RECORD_FILE) from error
     given = _identity(settings, files, stored["normalization"])
-    if any(has_credentials(file.path) for file in files):  # The stored digest may be that of another signature.
-        for identity in (stored, given):
-            identity["corpus"] = identity["corpus"].partition(" (listing")[0]
-    require_same_settings(settings.out, stored, given)
+    given["language"] = settings.language or stored["language"]
+    require_same_corpus_and_settings(settings.out, stored, given, files)
     if MODEL_FILE not in names:
         return None
     if Tokenizer.load(settings.out).fingerprint != report.fingerprint:
@@ -140,6 +141,7 @@ def _stored_report(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> 
 
 def _train(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> TokenizerReport:
     sample = sample_corpus(files, settings.sample_mb * 1_000_000, settings.seed, settings.text_field, settings.encoding)
+    language = find_language(settings.language, language_of_corpus(files), sample.texts())
     held_out = _count_held_out(sample)
     training = sample.passages[held_out:]
     measured = sample.passages[:held_out] if held_out else training
@@ -169,7 +171,7 @@ def _train(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> Tokenize
         unknown_rate=measurement.unknown_rate,
     )
     # The record claims the folder, and spiece.model, which is written last, marks it as finished.
-    record = {**formats.TOKENIZER.header, "settings": _identity(settings, files, NMT_NFC)}
+    record = {**formats.TOKENIZER.header, "settings": _identity(settings, files, NMT_NFC) | {"language": language}}
     record["report"] = formats.TOKENIZER_REPORT.dump(report)
     storage.write_json(storage.join(settings.out, RECORD_FILE), record)
     if sample.rejected:

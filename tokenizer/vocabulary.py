@@ -87,14 +87,21 @@ def learn_vocabulary(
         raise VocabularySizeError(
             f"{subject} is too small for {size:,} pieces. Use --vocab-size {tried}, or {more_text}.", tried
         )
-    # Sums of these scores are exact in float32. Two equally good divisions of a word then tie exactly, and the same one
-    # wins wherever in a line the word stands, in SentencePiece and in transformers (which sums in float64).
     for piece in model.pieces:
-        piece.score = round(piece.score / SCORE_STEP) * SCORE_STEP
+        piece.score = rounded_score(piece.score)
     rule = schema.NormalizerSpec.FromString(build_normalizer(normalization).serialized_normalizer_spec())
     model.normalizer_spec.name = normalization
     model.normalizer_spec.precompiled_charsmap = rule.precompiled_charsmap
     return bytes(model.SerializeToString())
+
+
+def rounded_score(score: float) -> float:
+    """Return a piece's score so rounded that sums of scores are exact in float32.
+
+    Two equally good divisions of a word then tie exactly, and the same one wins wherever in a line the word stands, in
+    SentencePiece and in transformers, which sums in float64.
+    """
+    return round(score / SCORE_STEP) * SCORE_STEP
 
 
 def format_size(size: int) -> str:

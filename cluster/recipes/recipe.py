@@ -16,7 +16,14 @@ from gapsum.io import formats, storage
 from gapsum.runtime.errors import GapsumError
 
 _SHIPPED_FOLDER = Path(__file__).parent / "shipped"
-_RECIPE_KEYS = {"format_version": int, "description": str, "variables": dict, "scales": dict, "stage": list}
+_RECIPE_KEYS = {
+    "format_version": int,
+    "description": str,
+    "optional": list,
+    "variables": dict,
+    "scales": dict,
+    "stage": list,
+}
 _STAGE_KEYS = {"name": str, "command": str, "after": list, "grid": dict, "resources": dict}
 _TYPE_NAMES = {str: "text", list: "a list", dict: "a table", int: "a whole number"}
 
@@ -50,7 +57,8 @@ def recipe_stages(recipe: str, out: str, assignments: Sequence[str], scale: str 
             raise GapsumError(f"Its format_version is {contents['format_version']}. Upgrade gapsum.")
         if not contents.get("stage"):
             raise GapsumError("It has no [[stage]].")
-        variables = _resolve_variables(_declared_variables(contents, scale), out, assignments)
+        declared = _declared_variables(contents, scale)
+        variables = _resolve_variables(declared, contents.get("optional", []), out, assignments)
         return _build_stages(contents["stage"], variables)
     except GapsumError as error:
         raise GapsumError(f"{recipe}: {error}") from error
@@ -82,16 +90,25 @@ def _declared_variables(contents: Mapping[str, Any], scale: str | None) -> Varia
     return declared | scales[scale]
 
 
-def _resolve_variables(declared: Variables, out: str, assignments: Sequence[str]) -> dict[str, Any]:
-    """Return each variable's value, from --set or else from the recipe, where it may use `out` and those above it."""
+def _resolve_variables(
+    declared: Variables, optional: Sequence[Any], out: str, assignments: Sequence[str]
+) -> dict[str, Any]:
+    """Return each variable's value, from --set or else from the recipe, where it may use `out` and those above it.
+
+    An `optional` variable that is empty becomes an empty list, so that a word with {*name} in it is left out.
+    """
+    if undeclared := [name for name in optional if not isinstance(name, str) or name not in declared]:
+        raise GapsumError(f"'optional' names {undeclared[0]}, which is not among its [variables].")
     assigned = _parse_assignments(assignments, declared)
     if "out" in declared:
         raise GapsumError("The variable 'out' is always --out. Choose another name.")
     variables: dict[str, Any] = {"out": out}
     for name, default in declared.items():
         value = assigned[name] if name in assigned else fill_in(default, variables)
-        # A variable that is declared empty must be set. A list that is declared with items may be emptied.
-        if value == "" or value == default == []:
+        if name in optional:
+            value = [] if value == "" else value
+        # Any other variable that is declared empty must be set. A list that is declared with items may be emptied.
+        elif value == "" or value == default == []:
             raise GapsumError(f"It needs --set {name}=VALUE.")
         variables[name] = value
     return variables

@@ -1,7 +1,7 @@
 """`gapsum baseline` writes summaries that need no model: the first sentences, or those of the extractive oracle."""
 
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,10 +14,11 @@ from finetune.evaluation.rows import build_output_row
 from gapsum.commands.command import Command
 from gapsum.commands.settings import setting
 from gapsum.labelled.catalog import find_known_dataset
-from gapsum.records import STDIN, format_location
+from gapsum.records import STDIN, format_location, is_pipe
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json_lines
 from gapsum.runtime.progress import Progress
+from gapsum.text.language import StoredLanguage, choose_language, read_ahead
 from gapsum.text.lead import lead
 from gapsum.text.rouge_words import import_stemmer_without_scipy
 from gapsum.text.sentences import check_language, split_sentences
@@ -44,11 +45,14 @@ class BaselineSettings(InputSettings):
         None,
         minimum=1,
     )
-    language: str = setting("the ISO 639-1 code of the documents", "en", metavar="CODE")
+    language: str | None = setting(
+        "the ISO 639-1 code of the documents (default: a known data set's, or else detected)", None, metavar="CODE"
+    )
 
     def _check_together(self) -> None:
         super()._check_together()
-        check_language(self.language)
+        if self.language is not None:
+            check_language(self.language)
 
 
 class BaselineRows(Iterator[dict[str, Any]]):
@@ -64,7 +68,8 @@ class BaselineRows(Iterator[dict[str, Any]]):
 
     def scores(self) -> dict[str, Any]:
         """Read the file again from its start, and return what `evaluate` returns for all its rows."""
-        return score_rows(_generate_rows(self._settings), language=self._settings.language)
+        language, examples = _read_examples(self._settings)
+        return score_rows(_rows_of(examples, language, self._settings), language=language)
 
 
 def baseline(settings: BaselineSettings) -> BaselineRows:
@@ -73,13 +78,29 @@ def baseline(settings: BaselineSettings) -> BaselineRows:
 
 
 def _generate_rows(settings: BaselineSettings) -> Generator[dict[str, Any], None, None]:
+    """Yield the output row of each record. Nothing is read before the first row is asked for."""
+    language, examples = _read_examples(settings)
+    yield from _rows_of(examples, language, settings)
+
+
+def _read_examples(settings: BaselineSettings) -> tuple[str, Iterator[LabelledExample]]:
+    """Return the language of the documents, and an iterator over all examples."""
+    sample, examples = read_ahead(read_labelled(settings.file, settings), may_wait=is_pipe(settings.file))
+    known = find_known_dataset(settings.file)
+    stored = StoredLanguage(known.language, f"the data set {known.name}") if known else None
+    return choose_language(settings.language, stored, (example.document for example in sample)), examples
+
+
+def _rows_of(
+    examples: Iterable[LabelledExample], language: str, settings: BaselineSettings
+) -> Iterator[dict[str, Any]]:
     """Yield the output row of each example."""
     max_sentences = _max_sentences(settings)
-    for example in read_labelled(settings.file, settings):
+    for example in examples:
         if settings.system == "lead":
-            summary = lead(example.document, max_sentences, settings.language)
+            summary = lead(example.document, max_sentences, language)
         else:
-            summary = _oracle_summary(example, max_sentences, settings)
+            summary = _oracle_summary(example, max_sentences, language, settings)
         yield build_output_row(example, summary)
 
 
@@ -91,15 +112,15 @@ def _max_sentences(settings: BaselineSettings) -> int:
     return known_dataset.lead_sentences if known_dataset else _DEFAULT_SENTENCES
 
 
-def _oracle_summary(example: LabelledExample, max_sentences: int, settings: BaselineSettings) -> str:
+def _oracle_summary(example: LabelledExample, max_sentences: int, language: str, settings: BaselineSettings) -> str:
     """Return the sentences that best match the first reference, one on each line."""
     if not example.references:
         raise GapsumError(
             f"{format_location(settings.file)}: record {example.id} has no summary, which the oracle needs to choose "
             "sentences. Add one, or name its column with --summary-field."
         )
-    sentences = split_sentences(example.document, settings.language)
-    chosen = oracle(sentences, example.references[0], max_sentences, settings.language)
+    sentences = split_sentences(example.document, language)
+    chosen = oracle(sentences, example.references[0], max_sentences, language)
     return "\n".join(sentences[index] for index in chosen)
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from finetune.data.in_memory import rows_to_temporary_file
-from finetune.evaluation.files import prediction_files, read_predictions, read_scoring_rules
+from finetune.evaluation.files import language_of_predictions, prediction_files, read_predictions, read_scoring_rules
 from finetune.evaluation.printout import format_result
-from finetune.evaluation.rows import PredictionRow, parse_prediction_row
+from finetune.evaluation.rows import PredictionRow, choose_language_of_rows, parse_prediction_row
 from finetune.evaluation.scoring import Scores, ScoringRules
 from finetune.evaluation.support.checker import Checker
 from finetune.evaluation.support.kinds import checker_kind
@@ -50,7 +50,7 @@ class EvaluateSettings(CheckerSettings, DeviceSettings):
     )
     split_sentences: bool = setting("for ROUGE-Lsum, split a text without line breaks into sentences", True)
     language: str | None = setting(
-        "the ISO 639-1 code of the summaries; only English is stemmed (default: the run's language, or en)",
+        "the ISO 639-1 code of the summaries; only English is stemmed (default: as stored, or else detected)",
         None,
         metavar="CODE",
     )
@@ -71,11 +71,13 @@ class EvaluateSettings(CheckerSettings, DeviceSettings):
 def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
     """Score a file of predictions, and return the object that `evaluate --json` prints."""
     _check(settings)
-    rules = _resolve_rules(settings)
-    scores = _score_file(settings.file, settings, rules, analysed=True)
+    stored_language = language_of_predictions(settings.file)
+    language, rows = choose_language_of_rows(settings.language, stored_language, _read_rows(settings.file, settings))
+    rules = _resolve_rules(settings, language)
+    scores = _score_file(settings.file, rows, settings, rules, analysed=True)
     result = scores.summary()
     if settings.against is not None:
-        other = _score_file(settings.against, settings, rules, analysed=False)
+        other = _score_file(settings.against, _read_rows(settings.against, settings), settings, rules, analysed=False)
         result["against"] = {"file": format_location(settings.against), **scores.compare_with(other)}
     return result
 
@@ -83,33 +85,35 @@ def evaluate(settings: EvaluateSettings) -> dict[str, Any]:
 def score_rows(
     rows: Iterable[Mapping[str, Any]],
     *,
-    language: str = "en",
+    language: str | None = None,
     split_sentences: bool = True,
     limited_recall: bool = False,
     seed: int = 0,
 ) -> dict[str, Any]:
     """Score rows in memory, and return the object that `evaluate --json` prints.
 
-    Each row needs `prediction` and `reference`. Some analyses also need `document`.
+    Each row needs `prediction` and `reference`. Some analyses also need `document`. Without a `language`, it is
+    detected.
     """
     parsed_rows = (parse_prediction_row(row, f"Row {number}") for number, row in enumerate(rows, 1))
-    scores = Scores(parsed_rows, ScoringRules(language, split_sentences, limited_recall, seed))
+    language, all_rows = choose_language_of_rows(language, None, parsed_rows)
+    scores = Scores(all_rows, ScoringRules(language, split_sentences, limited_recall, seed))
     if len(scores) == 0:
         raise GapsumError("There are no rows to score.")
     return scores.summary()
 
 
-def _resolve_rules(settings: EvaluateSettings) -> ScoringRules:
-    """Return the rules to score by. The language and --limited-recall default to those of the run's own test."""
+def _resolve_rules(settings: EvaluateSettings, language: str) -> ScoringRules:
+    """Return the rules to score by. --limited-recall defaults to that of the run's own test."""
     run_rules = read_scoring_rules(settings.file)
-    language = settings.language or run_rules.language
     limited_recall = run_rules.limited_recall if settings.limited_recall is None else settings.limited_recall
     return ScoringRules(language, settings.split_sentences, limited_recall, settings.seed)
 
 
-def _score_file(path: str, settings: EvaluateSettings, rules: ScoringRules, *, analysed: bool) -> Scores:
+def _score_file(
+    path: str, rows: Iterator[PredictionRow], settings: EvaluateSettings, rules: ScoringRules, *, analysed: bool
+) -> Scores:
     """Score one system's predictions. Only with `analysed` does it get the analyses and, if asked for, the support."""
-    rows = _read_rows(path, settings)
     if analysed and settings.support:
         rows = _with_support(rows, Checker(settings.checker, settings.device, rules.language))
     scores = Scores(rows, rules, analysed=analysed)

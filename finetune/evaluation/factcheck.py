@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from finetune.data.documents import as_json
 from finetune.data.in_memory import rows_to_temporary_file
-from finetune.evaluation.files import prediction_files, prediction_records, read_scoring_rules
+from finetune.evaluation.files import language_of_predictions, prediction_files, prediction_records
 from finetune.evaluation.rows import column_aliases, factcheck_fields, require_column
 from finetune.evaluation.support.checker import Checker
 from finetune.evaluation.support.kinds import checker_kind
@@ -32,6 +32,7 @@ from gapsum.runtime.batching import batches_on_arrival
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json_lines
 from gapsum.runtime.progress import Progress, say, say_once, warn
+from gapsum.text.language import choose_language, read_ahead
 from gapsum.text.sentences import check_language
 
 _MAX_PIPE_BATCH_ROWS = 512
@@ -49,7 +50,7 @@ class FactcheckSettings(DeviceSettings):
     )
     model: str | None = setting(CHECKER_HELP, None, metavar="CHECKER")
     language: str | None = setting(
-        "the ISO 639-1 code of the text, for finding sentence ends (default: the run's language, or en)",
+        "the ISO 639-1 code of the text, for finding sentence ends (default: as stored, or else detected)",
         None,
         metavar="CODE",
     )
@@ -88,9 +89,10 @@ def factcheck(settings: FactcheckSettings) -> Iterator[dict[str, Any]]:
 
 
 def _output_rows(settings: FactcheckSettings) -> Iterator[dict[str, Any]]:
-    language = settings.language or read_scoring_rules(settings.file).language
+    sample, rows = read_ahead(_read_rows(settings), may_wait=is_pipe(settings.file))
+    summaries, documents = (row.summary for row in sample), (row.document for row in sample)
+    language = choose_language(settings.language, language_of_predictions(settings.file), documents, summaries)
     checker = Checker(settings.model, settings.device, language)
-    rows = _read_rows(settings)
     # Read one row first, so that a wrong column is refused before a model is downloaded.
     first_rows = list(itertools.islice(rows, 1))
     rows = itertools.chain(first_rows, rows)

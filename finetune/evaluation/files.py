@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from finetune.evaluation.rows import NoReferenceError, PredictionRow, column_aliases, parse_prediction_row
 from finetune.evaluation.scoring import ScoringRules
-from gapsum.io import storage
+from gapsum.io import formats, storage
+from gapsum.io.folder import FILE_JOB_RECORD, file_job_folder
 from gapsum.records import (
     STDIN,
     UTF_8,
@@ -20,6 +21,9 @@ from gapsum.records import (
 )
 from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.runtime.progress import say_once, warn
+from gapsum.text.language import StoredLanguage
+
+_SCORES_FILES = ("eval/test/scores.json", "scores.json")
 
 
 def prediction_records(path: str, columns: Sequence[str], encoding: str = UTF_8) -> Iterator[Record]:
@@ -99,10 +103,21 @@ def prediction_files(path: str) -> list[CorpusFile]:
 
 def read_scoring_rules(path: str) -> ScoringRules:
     """Return the rules that a run's test split was scored by, or the default rules if `path` is not a run."""
-    scores_file = _find_in_folder(path, "eval/test/scores.json", "scores.json")
+    scores_file = _find_in_folder(path, *_SCORES_FILES)
     if scores_file is None:
         return ScoringRules()
     return ScoringRules.from_signature(storage.read_bytes(scores_file).decode(errors="replace"))
+
+
+def language_of_predictions(path: str) -> StoredLanguage | None:
+    """Return the language that a run was tested in, or that `summarize --out` has stored beside its file."""
+    if _find_in_folder(path, *_SCORES_FILES):
+        return StoredLanguage(read_scoring_rules(path).language, f"the run {path}", is_binding=True)
+    if path in (STDIN, "") or is_http(path) or format_suffix(path) != ".jsonl":
+        return None
+    record = storage.join(file_job_folder(path), FILE_JOB_RECORD)
+    language = formats.SUMMARIES_JOB.read(record).get("language") if storage.exists(record) else None
+    return StoredLanguage(language, f"the job that wrote {path}") if language else None
 
 
 def _find_in_folder(path: str, *names: str) -> str | None:

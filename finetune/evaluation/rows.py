@@ -1,6 +1,6 @@
 """Build and parse the rows that `summarize` and `baseline` print, and that `evaluate` reads."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ from finetune.evaluation.support.settings import UNCHECKED_KEY
 from gapsum.labelled.rows import LabelledExample
 from gapsum.records import SUMMARY_FIELDS, NoTextError, cell_items, cell_text, format_columns, record_id
 from gapsum.runtime.errors import GapsumError
+from gapsum.text.language import StoredLanguage, choose_language, read_ahead
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,19 @@ class NoReferenceError(GapsumError):
     """A row's reference is blank or absent. A caller that can do without one finds the parsed row in `row`."""
 
     row: PredictionRow
+
+
+def choose_language_of_rows(
+    given: str | None, stored: StoredLanguage | None, rows: Iterable[PredictionRow]
+) -> tuple[str, Iterator[PredictionRow]]:
+    """Return the language to score the rows in, and an iterator over all of them.
+
+    The references count first, so that all systems on one data set are scored alike.
+    """
+    sample, rows = read_ahead(rows)
+    references = (row.references[0] for row in sample if row.references)
+    documents, predictions = (row.document for row in sample), (row.prediction for row in sample)
+    return choose_language(given, stored, references, documents, predictions), rows
 
 
 def build_output_row(example: LabelledExample, prediction: str) -> dict[str, Any]:

@@ -135,4 +135,6 @@ def summarize(document):
     sections = read_card_sections(model.folder)
     inherited = {f"{title} of that model": text for title, text in sections.items() if title != USAGE_TITLE}
     origin = f"Converted for CTranslate2 in {quantize or 'fp32'} from {name_for_card(model.canonical_name)}."
-    return render_card({"Origin": origin, **inherited, USAGE_TITLE: usage}, "ctranslate2", model.canonical_name)
+    languages = [decoding.language] if "language" in decoding.origins else []  # A stock model's is not known.
+    own_sections = {"Origin": origin, **inherited, USAGE_TITLE: usage}
+    return render_card(own_sections, "ctranslate2", model.canonical_name, languages)

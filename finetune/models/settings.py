@@ -51,7 +51,9 @@ class GenerationSettings(Settings):
         None,
         minimum=0,
     )
-    language: str | None = setting("the language of the text, for finding sentence ends", None, metavar="CODE")
+    language: str | None = setting(
+        "the language of the text, for sentence ends, ROUGE and mBART's token", None, metavar="CODE"
+    )
 
     @classmethod
     def _usual_defaults(cls) -> Mapping[str, Any]:

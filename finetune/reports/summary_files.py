@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from finetune.display.score_table import MAIN_METRICS, ScoreRow, ScoreTable, metrics_in
-from finetune.evaluation.files import read_predictions
+from finetune.evaluation.files import language_of_predictions, read_predictions
+from finetune.evaluation.rows import choose_language_of_rows
 from finetune.evaluation.scoring import Scores, ScoringRules
 from finetune.summarizing.batch.output import read_job_record
 from gapsum.runtime.credentials import redact
@@ -46,7 +47,10 @@ def compare_summary_files(files: Sequence[str]) -> ScoreTable:
 
 def _score_on_same_examples(files: Sequence[str]) -> list[dict[str, Any]]:
     """Return each file's scores. Raise unless all files have the same examples."""
-    systems = [Scores(read_predictions(path, unlabelled=True), ScoringRules()) for path in files]
+    first_rows = read_predictions(files[0], unlabelled=True)
+    language, first_rows = choose_language_of_rows(None, language_of_predictions(files[0]), first_rows)
+    rows_by_file = [first_rows, *(read_predictions(path, unlabelled=True) for path in files[1:])]
+    systems = [Scores(rows, ScoringRules(language)) for rows in rows_by_file]
     first = systems[0]
     for path, system in zip(files, systems, strict=True):
         system.require_rows(path)

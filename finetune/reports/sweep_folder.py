@@ -65,6 +65,8 @@ class SweepFolder:
         # The path or name behind each label.
         self.datasets: dict[str, str] = stored.get("datasets", {})
         self.models: dict[str, str] = stored.get("models", {})
+        # The language of the cells that were given none, by the name of their data set's folder.
+        self.languages: dict[str, str] = stored.get("languages", {})
         self.cells = {name: formats.SWEEP_CELL.load(Cell, cell) for name, cell in stored.get("cells", {}).items()}
         # The cause of each failed cell's last failure, by the cell's name.
         self.failures: dict[str, str] = {name: redact(cause) for name, cause in stored.get("failures", {}).items()}

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, overload
 
@@ -15,12 +15,14 @@ from finetune.summarizing.backends.chat import ChatBackend
 from finetune.summarizing.backends.endpoint import EndpointBackend
 from finetune.summarizing.backends.exported import ExportedBackend
 from finetune.summarizing.backends.seq2seq import BertsumAbstractorBackend, BertsumExtractorBackend, Seq2SeqBackend
+from finetune.summarizing.language import with_detected_language
 from finetune.summarizing.settings import ModelSettings
 from gapsum.labelled.rows import DOCUMENT_FIELDS, PROBLEM_FIELD, InputSettings
 from gapsum.model.resolve import Model, ModelKind
 from gapsum.records.in_memory import is_table
 from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.progress import warn
+from gapsum.text.language import read_ahead
 from tokenizer.spelling import UNKNOWN_MARK
 
 # The kinds of model that can summarize, each with the class that runs it.
@@ -97,8 +99,12 @@ class Summarizer:
         if settings:
             call_settings = SummarizerSettings._from_values(vars(self._settings) | settings)
 
+        is_stream = not isinstance(documents, Sized)
+        sample, texts = read_ahead(_document_texts(documents, call_settings), may_wait=is_stream)
+        call_settings = with_detected_language(call_settings, self._backend.model, sample)
+
         warnings = SummaryWarnings()
-        for summary in self._backend.summarize(_document_texts(documents, call_settings), call_settings):
+        for summary in self._backend.summarize(texts, call_settings):
             warnings.add(summary)
             yield summary.text
         warnings.warn(self._backend.long_document_warning(call_settings))

@@ -98,7 +98,7 @@ def plan_cells(settings: SweepSettings, folder: SweepFolder, loaded: Mapping[str
     for seed, dataset, init, size, point in itertools.product(
         settings.seeds, settings.datasets, inits, settings._sizes(), settings._grid_points()
     ):
-        source = _canonical_dataset(dataset)
+        source = canonical_dataset(dataset)
         values, grid, shared = _values_of_cell(options, point, from_scratch=init is None, trains=size != 0)
         if dataset in loaded:
             shared["dataset_fingerprint"] = loaded[dataset].fingerprint
@@ -154,7 +154,7 @@ def _cut_by_dataset(folder: SweepFolder) -> dict[str, bool]:
     return cut_by_dataset
 
 
-def _canonical_dataset(dataset: str) -> str:
+def canonical_dataset(dataset: str) -> str:
     """Return a name for a data set that means the same from any working folder."""
     if (known := find_known_dataset(dataset)) is None:
         return canonical_path(dataset)

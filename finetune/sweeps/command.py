@@ -17,6 +17,7 @@ from finetune.reports.results import OutsideSystem, SweepScores
 from finetune.reports.results_table import cells_csv, sweep_table, sweep_table_numbers
 from finetune.reports.sweep_folder import SweepFolder
 from finetune.sweeps.cells import PlannedCell, plan_cells, require_comparable, require_same_models, starting_models
+from finetune.sweeps.languages import decide_languages
 from finetune.sweeps.settings import SweepSettings
 from finetune.training.costs import finetuning_costs
 from gapsum.commands.command import Command, settings_to_arguments
@@ -78,6 +79,7 @@ def sweep(settings: SweepSettings) -> SweepResult | None:
         check_stages([planned.stage for planned in cells if planned.stage not in checked_stages])
         require_comparable(cells, folder)
         missing = [planned.stage for planned in cells if not planned.is_done()]
+        decide_languages(cells, folder, datasets)
         _record_cells(cells, folder)
         say(f"Cells: {len(cells):,}, of which {len(cells) - len(missing):,} are finished.")
         _warn_of_missing_weights(cells, settings)
@@ -213,6 +215,7 @@ def _stages(settings: SweepSettings, record: bool) -> list[Stage]:
     datasets = {name: _load_dataset(name, settings) for name in settings.datasets if _can_be_read(name, settings)}
     cells = plan_cells(settings, folder, datasets)
     if record:
+        decide_languages(cells, folder, datasets)
         _record_cells(cells, folder)
     gather_line = _local_command_line(dataclasses.replace(settings, gather=True))
     cell_names = tuple(planned.cell.name for planned in cells)

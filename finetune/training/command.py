@@ -103,7 +103,7 @@ class FinetuneJob(TrainingJob):
         """Store the plan's derived values and the starting model's description, and record the data set's splits."""
         store_plan(self.plan, run)
         store_start(self.plan, self.splits, run)
-        self.splits.announce_and_record(run)
+        self.splits.announce_and_record(run, ModelStart.of_run(run).decoding.language)
 
     def make_task(self, run: RunFolder) -> "Task":
         """Return the task for the run's kind of model. Each is imported only if needed, since that is slow."""

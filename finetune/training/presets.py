@@ -133,7 +133,7 @@ def finetuning_defaults() -> dict[str, Any]:
         **dict.fromkeys(("beams", "alpha", "length_penalty", "block_trigrams"), "usually the model's own"),
         "sentences": "as many as LEAD takes",
         "windows": False,
-        "language": "the model's own, or en",
+        "language": "a known data set's, the model's own, or else detected",
     }
 
 

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from finetune.data.dataset import LabelledExample, sample_indices
+from finetune.data.dataset import Dataset, LabelledExample, sample_indices
 from finetune.training.plan import RunPlan, load_run_dataset
 from finetune.training.settings import FinetuneSettings
 from gapsum.io import storage
@@ -60,17 +60,16 @@ class Splits:
 
     def sample(self) -> list[LabelledExample]:
         """Return a sample of the whole training split, which is the same under any `--examples`."""
-        split = self.dataset.splits["train"] or self.dataset.splits["test"]
-        return [split[row] for row in _sample_rows(len(split), _SAMPLED_EXAMPLES, 0)]
+        return sample_examples(self.dataset)
 
-    def summary_sentences(self) -> int:
+    def summary_sentences(self, language: str) -> int:
         """Return how many sentences LEAD and an extractor take: as given, as published, or the references' median."""
         settings, known = self._settings, find_known_dataset(self._settings.dataset)
         if isinstance(settings, FinetuneSettings) and settings.sentences:
             return settings.sentences
         if known:
             return known.lead_sentences
-        return median_sentences((example.references[0] for example in self.sample()), settings.language or "en")
+        return median_sentences((example.references[0] for example in self.sample()), language)
 
     # The training examples
 
@@ -114,7 +113,7 @@ class Splits:
 
     # For the user
 
-    def announce_and_record(self, run: RunFolder) -> None:
+    def announce_and_record(self, run: RunFolder, language: str) -> None:
         """Tell the user about the data, and record it with the run."""
         for note in self.dataset.notes:
             say(note)
@@ -126,7 +125,7 @@ class Splits:
                 name=self.dataset.name,
                 catalog_name=known.name if known else None,
                 train_examples=self.size("train"),
-                lead_sentences=self.summary_sentences(),
+                lead_sentences=self.summary_sentences(language),
             )
             run.record_dataset(info)
         if self._settings.examples is not None:
@@ -144,6 +143,12 @@ class Splits:
         could_be_few_shot = settings.init and settings.examples is None and self._plan.model.system == "seq2seq"
         if epochs > _MANY_EPOCHS and could_be_few_shot:
             warn(f"{settings.steps:,} steps pass {epochs:,} times over the examples. --preset few-shot suits so few.")
+
+
+def sample_examples(dataset: Dataset) -> list[LabelledExample]:
+    """Return a fixed sample of the training split, or of the test split if there is no other."""
+    split = dataset.splits["train"] or dataset.splits["test"]
+    return [split[row] for row in _sample_rows(len(split), _SAMPLED_EXAMPLES, 0)]
 
 
 @functools.lru_cache(maxsize=4)

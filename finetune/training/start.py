@@ -27,6 +27,7 @@ from finetune.models.decoding import (
     resolve_decoding,
 )
 from finetune.models.generation_config import max_positions
+from finetune.training.language import choose_run_language, language_for_token
 from finetune.training.plan import RunPlan
 from finetune.training.presets import FEW_SHOT, INPUT_TOKENS, TARGET_TOKENS
 from finetune.training.settings import CalibrateSettings
@@ -62,7 +63,7 @@ class ModelStart:
     # The windows of the test and of the saved model, in tokens. `store_start` decides them.
     test_window: int = 0
     saved_window: int = 0
-    # The language whose token a multilingual stock tokenizer puts into each text, if the user chose one.
+    # The language whose token a multilingual stock tokenizer puts into each text. With None it keeps its own.
     language: str | None = None
     # The sizes of a model of one of gapsum's own families.
     architecture: Architecture | None = None
@@ -125,22 +126,35 @@ def store_start(plan: RunPlan, splits: Splits, run: RunFolder) -> None:
     if "start" in run.derived_values:
         return
     settings, start = plan.settings, plan_start(plan)
+    start = _with_language(start, choose_run_language(plan, splits.dataset), plan)
     if plan.model.preset == FEW_SHOT:
         start = _with_fitted_lengths(start, plan, splits)
     start = _with_windows(start, plan)
     if start.kind.is_bertsum:
-        start = _with_decoding(start, sentences=splits.summary_sentences())
+        start = _with_decoding(start, sentences=splits.summary_sentences(start.decoding.language))
         start = _save_bertsum_tokenizer(start, resolve_model(bertsum_vocabulary_source(plan)), run)
     elif FAMILIES[start.family].has_own_vocabulary:
         start = _save_own_tokenizer(start, plan, splits.dataset, run)
         load_model_tokenizer(resolve_model(run.tokenizer)).require_usable_gap_marks(start.decoding)
     elif settings.init:
         init = resolve_model(settings.init)
-        tokenizer = load_model_tokenizer(init, settings.language)
+        tokenizer = load_model_tokenizer(init, start.language)
         tokenizer.require_usable_gap_marks(start.decoding)
-        language_tokens = tokenizer.language_tokens(init.model_type)
-        start = dataclasses.replace(_with_decoding(start, **language_tokens), language=settings.language)
+        start = _with_decoding(start, **tokenizer.language_tokens(init.model_type))
     run.record_derived(start=start.dump())
+
+
+def _with_language(start: ModelStart, language: str, plan: RunPlan) -> ModelStart:
+    """Return the start with the run's language in its decoding, and for a stock model also as that of its token."""
+    settings = plan.settings
+    if language != start.decoding.language:
+        start = dataclasses.replace(
+            start, decoding=start.decoding.with_values({"language": language}, origin="the data")
+        )
+    if start.kind.is_bertsum or FAMILIES[start.family].has_own_vocabulary:
+        return start
+    token_language = settings.language or language_for_token(resolve_model(str(settings.init)), language)
+    return dataclasses.replace(start, language=token_language)
 
 
 def _with_decoding(start: ModelStart, **options: Any) -> ModelStart:
@@ -223,7 +237,7 @@ def _require_decoder_layers(init: Model, depth: int, kept_layers: int) -> None:
 def _with_fitted_lengths(start: ModelStart, plan: RunPlan, splits: Splits) -> ModelStart:
     """Shorten the lengths that no flag has given to what the examples need."""
     settings, decoding = plan.settings, start.decoding
-    tokenizer = load_model_tokenizer(resolve_model(str(settings.init)), settings.language)
+    tokenizer = load_model_tokenizer(resolve_model(str(settings.init)), start.language)
     lengths = {}
 
     documents = [example.document for example in splits.sample()]
@@ -273,7 +287,7 @@ def _with_windows(start: ModelStart, plan: RunPlan) -> ModelStart:
 def _save_own_tokenizer(start: ModelStart, plan: RunPlan, dataset: Dataset, run: RunFolder) -> ModelStart:
     """Save the tokenizer of one of gapsum's own families with the run, and return the start with the model's sizes."""
     source = plan.settings.init or plan.model.tokenizer
-    tokenizer = Tokenizer.load(source) if source else _train_own_tokenizer(dataset)
+    tokenizer = Tokenizer.load(source) if source else _train_own_tokenizer(dataset, start.decoding.language)
     tokenizer.save(run.tokenizer)
     architecture = start.architecture
     if architecture is None:
@@ -282,7 +296,7 @@ def _save_own_tokenizer(start: ModelStart, plan: RunPlan, dataset: Dataset, run:
     return dataclasses.replace(start, architecture=architecture)
 
 
-def _train_own_tokenizer(dataset: Dataset) -> Tokenizer:
+def _train_own_tokenizer(dataset: Dataset, language: str) -> Tokenizer:
     """Train a vocabulary on a sample of the training documents."""
     split = dataset.splits["train"]
     with tempfile.TemporaryDirectory(prefix="gapsum-vocabulary-") as folder:
@@ -294,7 +308,9 @@ def _train_own_tokenizer(dataset: Dataset) -> Tokenizer:
                     break
         try:
             train_tokenizer(
-                TokenizerSettings(corpus=(corpus,), out=out, vocab_size=OWN_VOCABULARY, fit_vocab_size=True)
+                TokenizerSettings(
+                    corpus=(corpus,), out=out, vocab_size=OWN_VOCABULARY, fit_vocab_size=True, language=language
+                )
             )
         except VocabularySizeError as error:
             raise GapsumError(

@@ -14,6 +14,7 @@ COMMAND_GROUPS = {
     "Prepare the data": {
         "corpus": ("pretrain.corpora.command:COMMAND", "Build a clean corpus without duplicates from crawls, on Ray"),
         "tokenizer train": ("tokenizer.train:COMMAND", "Train a SentencePiece vocabulary on a corpus"),
+        "tokenizer adapt": ("tokenizer.adapting.command:COMMAND", "Give a trained model a vocabulary for your corpus"),
         "tokenizer compare": ("tokenizer.compare:COMMAND", "Measure tokenizers on a corpus, and what each would cost"),
         "select": ("pretrain.gaps.command:COMMAND", "Print the sentences that pretraining would mask (gap sentences)"),
         "shard": ("pretrain.sharding.command:COMMAND", "Tokenize and score a corpus into webdataset shards, on Ray"),
@@ -74,7 +75,7 @@ COMMAND_GROUPS = {
 COMMANDS = {name: entry for group in COMMAND_GROUPS.values() for name, entry in group.items()}
 # `gapsum status` asks these commands in turn for the `progress` in a folder, until one finds its own files there.
 # `pretrain` answers for every kind of training run.
-COMMANDS_WITH_PROGRESS = ("pretrain", "shard", "corpus", "tokenizer train", "summarize", "export")
+COMMANDS_WITH_PROGRESS = ("pretrain", "shard", "corpus", "tokenizer train", "tokenizer adapt", "summarize", "export")
 
 _WHERE_TO_START = """\
 gapsum trains and runs summarization models. There are three ways to start.

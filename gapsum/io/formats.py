@@ -105,6 +105,13 @@ TOKENIZER_REPORT = Keys(
     "characters_per_token unknown_rate"
 )
 
+# The record of `tokenizer adapt` in the new model's folder, and the figures that it reports.
+ADAPTATION = Format("gapsum-adaptation")
+ADAPTATION_REPORT = Keys(
+    "method reason fingerprint sample_bytes old_size size old_parameters parameters old_tokens tokens "
+    "old_lost_rate lost_rate copied_share averaged_share drawn_share"
+)
+
 SHARDS = Format("gapsum-shards", 1, migrations.migrate_shards)
 SHARD_JOB = Format("gapsum-shard-job", 3, migrations.migrate_shard_job)
 SHARD_JOB_RECORD = Keys(
@@ -159,13 +166,15 @@ MODEL_COPY = Keys("given checkpoint name")
 # Models and summaries
 
 # A model's decoding.json. Its keys, like those of a run's `derived.start.decoding`, are the fields of `Decoding`.
-# With `partial`, as `pretrain` writes it, the fields that it lacks come from the model's transformers files.
+# With `partial`, as `pretrain` and `store_language` write it, the fields that it lacks come from the model's
+# transformers files.
 DECODING = Format("gapsum-decoding", 2, migrations.migrate_decoding)
 
 # The record of `export` has its `settings`, its `files`, and the model's number of `positions` if that is limited.
 # That of an export for transformers has the fingerprint of its own `weights` instead.
 EXPORT = Format("gapsum-export", 1, migrations.migrate_export)
-# The record of `summarize --out` has its `settings`, the model's `weight_bytes`, and the `rows` made in `seconds`.
+# The record of `summarize --out` has its `settings`, the model's `weight_bytes`, the `rows` made in `seconds`, and
+# their `language` if one was given, stored or detected.
 SUMMARIES_JOB = Format("gapsum-summaries-job", 3, migrations.migrate_summaries_job)
 
 # The key `bertsum` in the config.json of a BERTSUM model.
@@ -181,7 +190,7 @@ DATASET = Format("gapsum-dataset", 1, migrations.migrate_dataset)
 
 # A sweep's sweep.json, which lists its cells.
 SWEEP = Format("gapsum-sweep", 1, migrations.migrate_sweep)
-SWEEP_FOLDER = Keys("datasets models cells failures complete")
+SWEEP_FOLDER = Keys("datasets models languages cells failures complete")
 SWEEP_CELL = Keys("dataset model examples seed grid shared")
 
 # The key of a human study, which says which system is behind each item of the blinded sheets.

@@ -61,6 +61,7 @@ def migrate_shard_job(job: Stored) -> None:
 
     Tars that were made with other rules for sentences and words hold the same documents, so they are kept.
     """
+    _fill_in(job["settings"], {"language": "en"})
     if job["format_version"] < 3:
         # The first edition of the reader chose the column by its name alone. Both choose alike if it is "text".
         chose_by_name = job.get("reading", 1) == 1 and job["settings"]["text_field"] is None
@@ -104,9 +105,9 @@ def _estimate_mean_lengths(tokens: int, examples: int) -> list[int]:
 
 
 def migrate_tokenizer(record: Stored) -> None:
-    """Update the record of a trained tokenizer. The first ones all had SentencePiece's default normalization."""
+    """Update the record of a trained tokenizer. The first ones had SentencePiece's normalization, and no language."""
     if isinstance(record.get("settings"), dict):
-        _fill_in(record["settings"], {"normalization": "nmt_nfkc"})
+        _fill_in(record["settings"], {"normalization": "nmt_nfkc", "language": None})
 
 
 def migrate_dataset(record: Stored) -> None:
@@ -138,7 +139,14 @@ _LATER_SETTINGS = {
 }
 # Likewise, but a sweep does not record these for its cells.
 _LATER_RUN_SETTINGS = {"fold": None, "gaps_like": None, "split_rules": 1}
-_LATER_PRETRAINING_SETTINGS = {"phrase_words": 4, "width": None, "copy_init": None, "branch_from": None, "gap_marks": 0}
+_LATER_PRETRAINING_SETTINGS = {
+    "phrase_words": 4,
+    "width": None,
+    "copy_init": None,
+    "branch_from": None,
+    "gap_marks": 0,
+    "language": None,
+}
 # Earlier runs, sweeps, exports and `summarize` jobs could not be given these.
 _LATER_DECODING_FLAGS = {"gap_marks": None, "repetition_penalty": None}
 
@@ -194,6 +202,7 @@ def _migrate_plan_of_run(run: Stored) -> None:
 
 def migrate_sweep(sweep: Stored) -> None:
     """Update a `sweep.json`. A setting that a cell which trains does not record was not given, and so is None."""
+    _fill_in(sweep, {"languages": {}})
     for cell in sweep["cells"].values():
         _fill_in(cell["shared"], {name: None for name in _LATER_DECODING_FLAGS if name not in cell["grid"]})
         if cell["examples"] != 0:
@@ -285,6 +294,7 @@ def migrate_summaries_job(job: Stored) -> None:
     if settings is None:  # The job's manifest has the same header, but no settings.
         return
     _fill_in(settings, _LATER_DECODING_FLAGS)
+    _fill_in(job, {"language": settings.get("language")})
     if job["format_version"] > 1:
         return
     if not settings["model"].startswith("openai:"):  # A server is sent whole documents.

@@ -1,7 +1,7 @@
 """Defines what a training command hands to `runner.run_job`, and through that to each rank. Needs no torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -82,7 +82,9 @@ class TrainingJob(ABC):
         """Return the tensors that a branch needs in place of those in the origin's checkpoint, by their names there."""
         return {}
 
-    def write_model_card(self, folder: str, step: int, task_sections: Mapping[str, str]) -> None:
+    def write_model_card(
+        self, folder: str, step: int, task_sections: Mapping[str, str], languages: Sequence[str]
+    ) -> None:
         """Write the card of the model of this step: where the model came from, and then the task's sections."""
         settings, base_model = self.settings, self.identity.get("init")
         start = name_for_card(base_model) if base_model else "random weights"
@@ -94,4 +96,5 @@ class TrainingJob(ABC):
             origin += f"batches of {settings.batch_size:,} and a rate of {settings.learning_rate:g}."
         if settings.lora:
             origin += f" Only LoRA adapters of rank {settings.lora} were trained."
-        save_card(folder, render_card({"Origin": origin, "Phases": phases, **task_sections}, base=base_model))
+        sections = {"Origin": origin, "Phases": phases, **task_sections}
+        save_card(folder, render_card(sections, base=base_model, languages=languages))

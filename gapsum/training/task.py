@@ -163,6 +163,10 @@ class Task(ABC):
         """Return the sections of the model card that follow the model's origin, by title."""
         return {}
 
+    def card_languages(self) -> list[str]:
+        """Return the codes of the languages that the model is trained on, for the metadata of its card."""
+        return []
+
     @abstractmethod
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
         """Write a checkpoint's weights into `folder` as a usable model. Only the first rank calls this.

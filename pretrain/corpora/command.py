@@ -15,9 +15,11 @@ from gapsum.labelled.catalog import dataset_path, find_known_dataset
 from gapsum.records.find import UNFINISHED_FOLDER
 from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError
-from gapsum.runtime.progress import say
+from gapsum.runtime.progress import say, warn
+from gapsum.text.language import known_labels
 from pretrain.corpora.costs import corpus_costs
 from pretrain.corpora.job import CorpusJob
+from pretrain.corpora.languages import describe_other_languages, is_mostly_in_other_languages, list_languages
 from pretrain.corpora.pages import Page, import_crawl_library, input_files, read_pages
 from pretrain.corpora.rules import PageRules
 from pretrain.corpora.settings import CorpusSettings
@@ -36,7 +38,11 @@ def corpus_with_workers(settings: CorpusSettings, workers: Workers) -> dict[str,
         storage.remove(job.work.path)  # A kill may have come just after the manifest was written.
     else:
         job.run(workers)
-    return storage.read_json(job.path(MANIFEST_FILE))
+    manifest = storage.read_json(job.path(MANIFEST_FILE))
+    if other_languages := describe_other_languages(manifest, settings.language):
+        tell = warn if is_mostly_in_other_languages(manifest) else say
+        tell(other_languages)
+    return manifest
 
 
 def _create_job(settings: CorpusSettings) -> CorpusJob:
@@ -86,10 +92,8 @@ def _check_first_page(settings: CorpusSettings, path: str) -> None:
         import_crawl_library("w3lib")
     if first and settings.domains and not first.url:
         raise GapsumError(f"--domains needs each document's address, and {path} has no column `url`.")
-    if settings.language != "any":
-        known_languages = dict(import_crawl_library("py3langid").rank(""))
-        if settings.language not in known_languages:
-            raise GapsumError(f"The language filter does not know '{settings.language}'. Give --language any.")
+    if settings.language != "any" and settings.language not in known_labels():
+        raise GapsumError(f"The language filter does not know '{settings.language}'. Give --language any.")
     for command, examples_settings in _examples_commands(settings):
         assert command.check is not None
         command.check(examples_settings)
@@ -112,7 +116,8 @@ def _run(settings: CorpusSettings) -> None:
     manifest = corpus(settings)
     warn_of_rejected(manifest["rejected_records"], settings.out)
     for rule, entry in manifest["removed"].items():
-        print(f"{entry['count']:>12,}  {rule}")
+        found = f": {list_languages(entry['languages'])}" if "languages" in entry else ""
+        print(f"{entry['count']:>12,}  {rule}{found}")
         for example in entry["examples"][:2]:
             shown = " ".join(f"{example['url'][:60]} {example['text']}".split())[:100]
             print(" " * 16 + "".join(filter(str.isprintable, shown)))

@@ -1,6 +1,7 @@
 """Builds a corpus in its folder: cleans every part, merges the keys, merges the copies, and writes every part."""
 
 import functools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from gapsum.records.find import UNFINISHED_FOLDER
 from gapsum.runtime.batching import group_by
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import Progress
+from pretrain.corpora.languages import describe_other_languages
 from pretrain.corpora.overlap import build_overlap_index, held_out_texts
 from pretrain.corpora.rules import PageRules
 from pretrain.corpora.steps import (
@@ -115,6 +117,9 @@ class CorpusJob(ResumableJob[Counts]):
                 total = removed.setdefault(rule, {"count": 0, "examples": []})
                 total["count"] += entry["count"]
                 total["examples"] = [*total["examples"], *entry["examples"]][:EXAMPLES_PER_RULE]
+                if "languages" in entry:
+                    languages = Counter(total.get("languages")) + Counter(entry["languages"])
+                    total["languages"] = dict(languages.most_common())
         for total in removed.values():
             for example in total["examples"]:
                 if "original" in example:
@@ -127,9 +132,8 @@ class CorpusJob(ResumableJob[Counts]):
                 storage.remove(self.path(name))
             by_rule = ", ".join(f"{rule}: {entry['count']:,}" for rule, entry in result["removed"].items())
             reasons = f" ({by_rule})" if by_rule else ""
-            raise GapsumError(
-                f"No document is left of {result['pages']:,} pages{reasons}. Check the input and the filters."
-            )
+            remedy = describe_other_languages(result, self._rules.language) or "Check the input and the filters."
+            raise GapsumError(f"No document is left of {result['pages']:,} pages{reasons}. {remedy}")
         storage.write_json(self.path(MANIFEST_FILE), self.FORMAT.header | {"settings": self.settings} | result)
         storage.remove(self.work.path)
 

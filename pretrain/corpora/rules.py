@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from gapsum.records import read_lines
 from gapsum.runtime.errors import GapsumError
+from gapsum.text.language import likeliest_label
 from gapsum.text.ruby import without_ruby
 from gapsum.text.words import words
 from pretrain.corpora.c4 import apply_c4_rules
@@ -68,6 +69,8 @@ class Verdict:
     text: str
     words: Sequence[str] = ()
     removed_by: str | None = None
+    # The language that was found in a page which is removed for it.
+    language: str | None = None
 
 
 class PageFilter:
@@ -79,7 +82,6 @@ class PageFilter:
         self._phrases = frozenset(tuple(phrase.split()) for phrase in rules.bad_words)
         self._phrase_starts = {phrase[0] for phrase in self._phrases}
         self._phrase_lengths = {len(phrase) for phrase in self._phrases}
-        self._classify = None if rules.language == "any" else import_crawl_library("py3langid").classify
 
     def __call__(self, page: Page) -> Verdict:
         """Judge a page. The cheapest rules come first, and a page counts for the first rule that removes it."""
@@ -92,10 +94,10 @@ class PageFilter:
         text = text.strip()
         if not text:
             return Verdict("", removed_by="no text")
-        if self._classify:
-            language, _ = self._classify(text[:_LANGUAGE_SAMPLE_CHARACTERS])
+        if rules.language != "any":
+            language = likeliest_label(text[:_LANGUAGE_SAMPLE_CHARACTERS])
             if language != rules.language:
-                return Verdict(text, removed_by="language")
+                return Verdict(text, removed_by="language", language=language)
         if rules.c4_rules:
             kept_text, rule = apply_c4_rules(text, "en" if rules.language == "any" else rules.language)
             if rule:

@@ -23,7 +23,10 @@ class CorpusSettings(RayWorkerSettings):
     )
     out: str = setting("folder to write the corpus to, local or a URL", metavar="DIR", may_change=True)
     language: str = setting(
-        "keep only documents in this language; 'any' keeps all", "en", metavar="CODE", topic="Filters"
+        "keep only documents in this language, and store it for later stages; 'any' keeps all",
+        "en",
+        metavar="CODE",
+        topic="Filters",
     )
     min_words: int = setting("remove documents with fewer words than this", 50, minimum=1)
     c4_rules: bool = setting("also remove the lines and pages that the C4 corpus leaves out", False)

@@ -7,6 +7,7 @@ it. A run of copies maps each later document with such a key to that first one.
 import functools
 import gzip
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -108,17 +109,22 @@ class CleanStep:
         lines: list[bytes] = []
         key_pairs = [runs.no_pairs()]
         removed: dict[str, Any] = {}
+        languages: Counter[str] = Counter()
         for page in self.pages:
             verdict = worker.page_filter(page)
             hashes = word_hashes(verdict.words)
             if verdict.removed_by:
                 _note_removal(removed, verdict.removed_by, page.url, verdict.text)
+                if verdict.language:
+                    languages[verdict.language] += 1
             elif worker.overlaps(hashes):
                 _note_removal(removed, "overlaps an excluded data set", page.url, verdict.text)
             else:
                 if worker.deduplicate:
                     key_pairs.append(_key_pairs(hashes, document_number=self.part << _ROW_BITS | len(lines)))
                 lines.append(json_line({"text": verdict.text, "timestamp": page.timestamp, "url": page.url}))
+        if languages:
+            removed["language"]["languages"] = dict(languages)
         worker.work.write_documents(self.part, lines)
         keys, copies = runs.lowest_values(np.concatenate(key_pairs))
         worker.work.runs.write_bytes(self.name, runs.as_bytes(keys))

@@ -18,15 +18,18 @@ from gapsum.records import (
     encoding_setting,
     find_files,
     format_location,
+    is_pipe,
     record_text,
     scan_texts,
 )
 from gapsum.records.columns import as_text
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json_lines
+from gapsum.text.language import ENGLISH, choose_language, read_ahead
 from gapsum.text.sentences import check_language, split_sentences
 from pretrain.gaps.example import Strategy, gap_count, rank_order
 from pretrain.gaps.scorer import SCORER_HELP, Scorer
+from tokenizer.language import language_of_corpus
 
 _MASK = "<mask_1>"
 
@@ -41,14 +44,19 @@ class SelectSettings(Settings):
     strategy: Strategy = setting("how the gap sentences are chosen", "ind-orig")
     scorer: str | None = setting(f"{SCORER_HELP}; replaces --strategy", None, metavar="NAME")
     ratio: float = setting("the share of sentences that become gaps; at least one always does", 0.3, above=0, maximum=1)
-    language: str = setting("language of the text, for splitting it into sentences", "en", metavar="CODE")
+    language: str | None = setting(
+        "language of the text, for splitting it into sentences (default: the corpus's, or else detected)",
+        None,
+        metavar="CODE",
+    )
     drop_stop_words: bool = setting("leave English stop words out of the scores", False)
     seed: int = setting("random seed for --strategy random", 0, minimum=0)
     text_field: str | None = setting("the column with the text (default: text or a usual name)", None, metavar="NAME")
     encoding: str = encoding_setting()
 
     def _check_together(self) -> None:
-        check_language(self.language)
+        if self.language is not None:
+            check_language(self.language)
 
 
 class Selection(TypedDict):
@@ -62,15 +70,17 @@ class Selection(TypedDict):
 
 def select(settings: SelectSettings) -> Iterator[Selection]:
     """Yield one selection for each record, in order, as the records are read."""
+    files = _find_input_files(settings)
     records = itertools.chain.from_iterable(
-        scan_texts(file.path, settings.text_field, first=("sentences",), encoding=settings.encoding)
-        for file in _find_input_files(settings)
+        scan_texts(file.path, settings.text_field, first=("sentences",), encoding=settings.encoding) for file in files
     )
     scorer = Scorer(settings.scorer) if settings.scorer else None
-    for number, (record, column) in enumerate(records):
-        if isinstance(record, Rejected):
-            raise record.error()
-        sentences = _read_sentences(record, column, settings)
+    contents = (_read_content(record, column, settings) for record, column in records)
+    sample, documents = read_ahead(contents, may_wait=is_pipe(settings.file))
+    texts = [document for document in sample if isinstance(document, str)]
+    language = choose_language(settings.language, language_of_corpus(files), texts) if texts else settings.language
+    for number, document in enumerate(documents):
+        sentences = split_sentences(document, language or ENGLISH) if isinstance(document, str) else document
         selected = select_gaps(
             sentences,
             scorer or settings.strategy,
@@ -109,14 +119,15 @@ def select_gaps(
     return sorted(order[: gap_count(len(sentences), ratio)].tolist())
 
 
-def _read_sentences(record: Record, column: TextColumn, settings: SelectSettings) -> list[str]:
-    """Return the record's column `sentences` if it has one, and otherwise split its text."""
+def _read_content(record: Record | Rejected, column: TextColumn, settings: SelectSettings) -> list[str] | str:
+    """Return the record's column `sentences` if it has one, and otherwise its text."""
+    if isinstance(record, Rejected):
+        raise record.error()
     stored_sentences = record.fields.get("sentences") if settings.text_field is None else None
     if stored_sentences is None:
         name = column.of(record.fields)
         has_text_column = name in record.fields and name != "sentences"
-        text = record_text(record, name if has_text_column else settings.text_field)
-        return split_sentences(text, settings.language)
+        return record_text(record, name if has_text_column else settings.text_field)
     if not isinstance(stored_sentences, list) or not all(isinstance(sentence, str) for sentence in stored_sentences):
         raise GapsumError(
             f"{format_location(record.file, record.line)}: `sentences` must be a list of strings. "

@@ -7,17 +7,18 @@ from gapsum.commands.command import Command, JobProgress
 from gapsum.commands.settings import identity_values
 from gapsum.io import storage
 from gapsum.io.models.model_source import fetch_model
-from gapsum.records import Document, find_files, read_documents
+from gapsum.records import CorpusFile, Document, find_files, read_documents
 from gapsum.runtime.credentials import redact
 from gapsum.runtime.progress import say
 from gapsum.text.sentences import check_language
 from pretrain.gaps.scorer import Scorer, canonical_scorer_name
 from pretrain.sharding.costs import sharding_costs
-from pretrain.sharding.job import ShardJob
+from pretrain.sharding.job import ShardJob, language_of_job
 from pretrain.sharding.settings import ShardSettings
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.manifest import JOB_FOLDER, MANIFEST_FILE, TOKENIZER_FOLDER, read_manifest
 from pretrain.shards.vocabulary import require_pretrainable_tokenizer
+from tokenizer.language import choose_corpus_language
 from tokenizer.stock import load_tokenizer
 
 
@@ -38,11 +39,13 @@ def shard_with_workers(settings: ShardSettings, workers: Workers) -> ShardFolder
 
 def _create_job(settings: ShardSettings) -> ShardJob:
     """Return the job, after checking that it can read its input and may run in its folder."""
-    check_language(settings.language)
+    if settings.language is not None:
+        check_language(settings.language)
     files = find_files(settings.corpus, settings.max_files)
     require_rereadable(files)
     tokenizer = load_tokenizer(settings.tokenizer)
     values = identity_values(settings) | {"tokenizer": tokenizer.fingerprint}
+    values["language"] = _choose_language(settings, files)
     scorer = None
     if settings.scorer:
         values["scorer"] = Scorer(settings.scorer).identity
@@ -56,6 +59,17 @@ def _create_job(settings: ShardSettings) -> ShardJob:
             if isinstance(item, Document):
                 break
     return job
+
+
+def _choose_language(settings: ShardSettings, files: list[CorpusFile]) -> str:
+    """Return the language to split sentences in. Without the flag, a job that has begun keeps its own."""
+    return choose_corpus_language(
+        settings.language or language_of_job(settings.out),
+        files,
+        text_field=settings.text_field,
+        encoding=settings.encoding,
+        model=settings.tokenizer,
+    )
 
 
 def _run(settings: ShardSettings) -> None:

@@ -234,6 +234,17 @@ class ShardJob(ResumableJob[TarsByName]):
         return read_manifest(self.folder)["fingerprint"] if self.has_manifest() else None
 
 
+def language_of_job(out: str) -> str | None:
+    """Return the language of the job in `out`, or None if there is none or it stopped at bad input before any tar."""
+    record = storage.join(out, ShardJob.RECORD_FILE)
+    if not storage.exists(record):
+        return None
+    stopped_at_bad_input = storage.exists(storage.join(out, ShardJob.BAD_INPUT_FILE))
+    if stopped_at_bad_input and not Journal(storage.absolute(out)).has_tar_files():
+        return None
+    return formats.SHARD_JOB.read(record)["settings"]["language"]
+
+
 def _collect_with_progress(
     new_tars: Iterable[Tar], plan: InputPlan, earlier_tars: TarsByName, open_groups: set[int]
 ) -> TarsByName:

@@ -29,7 +29,11 @@ class ShardSettings(RayWorkerSettings):
         metavar="NAME,...",
     )
     scorer: str | None = setting(f"{SCORER_HELP}; its scores are stored as the strategy 'custom'", None, metavar="NAME")
-    language: str = setting("language of the text, for splitting it into sentences", "en", metavar="CODE")
+    language: str | None = setting(
+        "language of the text, for splitting it into sentences (default: the corpus's, the tokenizer's, or detected)",
+        None,
+        metavar="CODE",
+    )
     drop_stop_words: bool = setting("leave English stop words out of the scores", False)
     text_field: str | None = setting("the column with the text (default: text or a usual name)", None, metavar="NAME")
     encoding: str = encoding_setting()

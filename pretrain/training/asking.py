@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from gapsum.io import formats, storage
 from gapsum.labelled.rows import LabelledExample
 from gapsum.model.search.decoding import DECODING_FILE, PARTIAL_KEY
+from gapsum.text.language import ENGLISH, detect_language
 from gapsum.text.sentences import split_sentences
 from gapsum.text.words import words
 from pretrain.gaps.phrases import KEY_PHRASE
@@ -32,12 +33,13 @@ def default_gap_marks(settings: PretrainSettings, rows: Sequence[LabelledExample
     """
     removes_sentences = settings.strategy not in (KEY_PHRASE, "none") and settings.kept_share < 1
     is_large_enough = hidden_size >= _MIN_HIDDEN_SIZE
-    return 1 if removes_sentences and is_large_enough and _are_single_new_sentences(rows) else 0
+    return 1 if removes_sentences and is_large_enough and _are_single_new_sentences(rows, settings.language) else 0
 
 
-def _are_single_new_sentences(rows: Sequence[LabelledExample]) -> bool:
+def _are_single_new_sentences(rows: Sequence[LabelledExample], given_language: str | None) -> bool:
     """Return whether the median summary is one sentence, and has mostly bigrams that its document lacks."""
-    sentences = statistics.median(len(split_sentences(row.references[0])) for row in rows)
+    language = given_language or detect_language(row.document for row in rows) or ENGLISH
+    sentences = statistics.median(len(split_sentences(row.references[0], language)) for row in rows)
     novel_share = statistics.median(_novel_bigram_share(row.document, row.references[0]) for row in rows)
     return sentences == 1 and novel_share >= _MIN_NOVEL_BIGRAMS
 

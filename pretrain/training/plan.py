@@ -191,7 +191,7 @@ def plan_architecture(settings: PretrainSettings, shards: ShardFolder) -> Archit
     init = resolve_model(settings.init)
     init.require_trainable_encoder_decoder()
     architecture = init.architecture
-    own = load_tokenizer(settings.init, shards.language)
+    own = load_tokenizer(settings.init, settings.language)
     only_adds_tokens = not isinstance(own, StockTokenizer) and own.extends(tokenizer.fingerprint)
     if own.fingerprint != tokenizer.fingerprint and not only_adds_tokens:
         raise GapsumError(

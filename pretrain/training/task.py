@@ -18,11 +18,13 @@ from gapsum.model.architecture import Architecture
 from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.model.batches.pair import TokenizedPair
 from gapsum.model.family import FAMILIES, STOCK
+from gapsum.model.language import store_language
 from gapsum.model.packed.network import PackedNetwork
 from gapsum.model.resolve import resolve_model
 from gapsum.model.search.beams import beam_search
 from gapsum.model.spec import Network
 from gapsum.runtime.progress import say
+from gapsum.text.language import announce_language
 from gapsum.training.distributed.world import World
 from gapsum.training.optim.schedules import InverseSqrtSchedule
 from gapsum.training.task import LossTerm, ParameterGroup, RankBatch, Task, ValidationResult, sum_losses_over_ranks
@@ -36,6 +38,7 @@ from pretrain.training.objective import masker_of, prefix_of, warn_of_waste
 from pretrain.training.plan import PretrainPlan
 from pretrain.training.probe import Probe, greedy_decoding
 from tokenizer.ids import EOS, PAD
+from tokenizer.language import has_token_for
 from tokenizer.model_tokenizer import ModelTokenizer, TransformersTokenizer, load_model_tokenizer
 from tokenizer.stock import StockTokenizer, load_tokenizer
 
@@ -62,7 +65,13 @@ class PretrainTask(Task):
         self._has_checked_for_waste = False
         self._probe: Probe | None = None
 
-        self._tokenizer = load_tokenizer(folders[0].tokenizer_folder, folders[0].language)
+        self._language = settings.language or folders[0].language
+        self._tokenizer = load_tokenizer(folders[0].tokenizer_folder, settings.language)
+        # The language whose token a multilingual tokenizer puts into each text.
+        self._token_language = settings.language
+        if settings.language is None and has_token_for(self._tokenizer, self._language):
+            self._token_language = self._language
+            self._tokenizer = load_tokenizer(folders[0].tokenizer_folder, self._language)
         masker = masker_of(settings, self._tokenizer)
         self._marks = masker.marks
         self._gap_marks_note = describe_gap_marks(settings, masker.marks)
@@ -98,14 +107,18 @@ class PretrainTask(Task):
         tokenizer: ModelTokenizer
         if isinstance(self._tokenizer, StockTokenizer):
             config = resolve_model(str(self._settings.init)).config
-            tokenizer = TransformersTokenizer(vocabulary.folder, shards.language, config.get("vocab_size"))
+            tokenizer = TransformersTokenizer(vocabulary.folder, self._token_language, config.get("vocab_size"))
             prefix = prefix_of(config)
         else:
             tokenizer = load_model_tokenizer(vocabulary)
-        return Probe(rows, self._settings, self._spec, tokenizer, self._marks, prefix, shards.language, world)
+        return Probe(rows, self._settings, self._spec, tokenizer, self._marks, prefix, self._language, world)
 
     def introduce(self) -> None:
-        """Say what the probe scores."""
+        """Say which language the run takes from its shards, and what the probe scores."""
+        if self._settings.language is None:
+            languages = self.card_languages()
+            source = "the shards" if len(languages) == 1 else f"the first of the shards in {', '.join(languages)}"
+            announce_language(self._language, f"from {source}")
         if self._probe:
             say(self._probe.describe())
 
@@ -250,6 +263,11 @@ class PretrainTask(Task):
             "with transformers' `AutoModelForSeq2SeqLM` and `AutoTokenizer`." + self._gap_marks_note,
         }
 
+    def card_languages(self) -> list[str]:
+        """Return the run's language, and then those of any shards that differ from the first."""
+        others = (folder.language for folder in self._folders if folder.language != self._folders[0].language)
+        return list(dict.fromkeys([self._language, *others]))
+
     def export(self, weights: Mapping[str, StoredTensor], folder: str) -> None:
         """Write the tokenizer, a generation config and the weights, as a folder that transformers loads."""
         architecture = self._architecture
@@ -267,6 +285,7 @@ class PretrainTask(Task):
             if storage.exists(inherited):
                 storage.copy_file(inherited, storage.join(folder, _GENERATION_CONFIG))
         save_gap_marks(self._settings, folder)
+        store_language(folder, self._language)
         self._spec.save(folder, weights)
 
 

@@ -11,6 +11,7 @@ import pytest
 import sentencepiece
 import transformers
 
+from finetune.models.summary import one_sentence_per_line
 from gapsum.model.resolve import resolve_model
 from pretrain.sharding.examples.maker import ExampleMaker
 from tokenizer.ids import OFFSET
@@ -164,6 +165,14 @@ def test_only_lone_stops_lose_their_space(written, document, expected, tmp_path)
     stock_tokenizer("t5", clean_up_tokenization_spaces=True).save_pretrained(tmp_path)
     tokenizer = TransformersTokenizer(str(tmp_path))
     assert tokenizer.decode_summary(tokenizer.encode_target(written, 100).ids, document) == (expected or written)
+
+
+@pytest.mark.parametrize(
+    "lines", ["It moved to .NET today.\nASP.NET and Node.JS stay.", "下雨了!\n天黑了。\nGPU坏了。"]
+)
+def test_no_line_of_a_summary_ends_inside_a_word(lines):
+    text = lines.replace("\n", " " if lines.isascii() else "")
+    assert one_sentence_per_line(text, "en" if lines.isascii() else "zh") == lines
 
 
 def test_word_pieces_of_japanese_get_no_spaces():

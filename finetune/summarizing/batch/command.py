@@ -12,6 +12,7 @@ from finetune.summarizing.batch.job import SummariesJob, summaries_progress
 from finetune.summarizing.batch.output import SummariesFile, read_job_record
 from finetune.summarizing.batch.rows import Row, open_rows, with_summary
 from finetune.summarizing.batch.settings import SummarizeSettings
+from finetune.summarizing.language import with_detected_language
 from finetune.summarizing.settings import DEFAULT_CHOICE
 from finetune.summarizing.summarizer import SummaryWarnings, backend_for_checks, create_backend
 from gapsum.commands.command import Command
@@ -25,6 +26,7 @@ from gapsum.records import Rejected, find_files, is_pipe
 from gapsum.runtime.batching import batches_on_arrival
 from gapsum.runtime.output import print_json_lines
 from gapsum.runtime.progress import Progress
+from gapsum.text.language import read_ahead
 
 _MAX_ROWS_FROM_PIPE = 1024
 
@@ -40,6 +42,8 @@ def summarize(settings: SummarizeSettings) -> Iterator[dict[str, Any]]:
     settings = resolve_defaults(settings)
     _copy_checkpoint(settings)
     settings = _with_model_of_job(settings)
+    if not _stored_settings(str(settings.out)):  # A job that has begun keeps its language.
+        settings, rows = _with_language(settings, rows)
     job = SummariesJob(settings, create_backend(settings))
     job.run(rows)
     return job.output.stored_rows()
@@ -48,11 +52,13 @@ def summarize(settings: SummarizeSettings) -> Iterator[dict[str, Any]]:
 def resolve_defaults(settings: SummarizeSettings) -> SummarizeSettings:
     """Decide `--cut`, `--choose` and `--checker` where they are not given, so that a job stores and keeps them.
 
-    A flag comes first, then the value that the job in `--out` has stored, and then the default.
+    A flag comes first, then the value that the job in `--out` has stored, and then the default. A job's stored
+    language is filled in too.
     """
+    stored = _stored_settings(settings.out) if settings.out else {}
+    settings = dataclasses.replace(settings, language=settings.language or stored.get("language"))
     if settings._resolve_model().is_endpoint:  # A server gets whole documents, and writes no candidates.
         return settings
-    stored = _stored_settings(settings.out) if settings.out else {}
     are_known_datasets = all(find_known_dataset(path) for path in settings._inputs)
     decided: dict[str, Any] = {"cut": settings.cut, "choose": settings.choose}
     if settings.cut is None:
@@ -64,6 +70,15 @@ def resolve_defaults(settings: SummarizeSettings) -> SummarizeSettings:
         decided["checker"] = settings.checker or stored.get("checker") or DEFAULT_CHECKER
     require_same_settings(str(settings.out), stored, decided)
     return dataclasses.replace(settings, **decided)
+
+
+def _with_language(
+    settings: SummarizeSettings, rows: Iterator[Row | Rejected]
+) -> tuple[SummarizeSettings, Iterator[Row | Rejected]]:
+    """Return the settings with any language that is detected in the first rows, and an iterator over all rows."""
+    sample, rows = read_ahead(rows, may_wait=any(map(is_pipe, settings._inputs)))
+    documents = (row["document"] for row in sample if not isinstance(row, Rejected))
+    return with_detected_language(settings, settings._resolve_model(), documents), rows
 
 
 def _stored_settings(out: str) -> dict[str, Any]:
@@ -107,7 +122,8 @@ def _with_model_of_job(settings: SummarizeSettings) -> SummarizeSettings:
 
 def _stream_rows(settings: SummarizeSettings) -> Iterator[Row]:
     """Load the model in this process, and yield each row with its summary. Nothing is stored."""
-    rows = map(_require_readable, open_rows(settings))
+    settings, records = _with_language(settings, open_rows(settings))
+    rows = map(_require_readable, records)
     backend = create_backend(settings)
     backend.load()
     backend.print_settings()

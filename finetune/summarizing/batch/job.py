@@ -18,6 +18,7 @@ from gapsum.commands.command import JobProgress
 from gapsum.commands.settings import identity_values
 from gapsum.io import formats, storage
 from gapsum.io.folder import FILE_JOB_RECORD, own_folder
+from gapsum.model.language import language_of_model
 from gapsum.records import Rejected
 from gapsum.runtime.batching import batches_of_at_least
 from gapsum.runtime.errors import StoppedError
@@ -125,7 +126,9 @@ class SummariesJob:
             unanswered = output.rows - done_before
             among = f", and with {unanswered:,} of those that lack a summary" if unanswered > 0 else ""
             say(f"Continuing after row {output.rows:,}{among}")
-        output.update_record(weight_bytes=backend.weight_bytes())
+        of_model = language_of_model(backend.model)
+        language = settings.language or (of_model.code if of_model else None)
+        output.update_record(weight_bytes=backend.weight_bytes(), language=language)
 
         uses_gpus = backend.local_gpus() > 0 or (bool(settings.ray_address) and settings.device == "cuda")
         batch_size = backend.documents_per_batch["cuda" if uses_gpus else "cpu"]

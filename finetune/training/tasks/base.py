@@ -228,6 +228,9 @@ class FinetuneTask(Task):
         )
         tester.test(models, world, stop_requested)
 
+    def card_languages(self) -> list[str]:
+        return [self.decoding.language]
+
     def card_sections(self) -> dict[str, str]:
         """Return the sections on the data, the scores and the model's use."""
         return data_and_score_sections(self.run) | {USAGE_TITLE: self.usage_section()}

@@ -14,9 +14,13 @@ _BLOCK = re.compile(r"(?ms:^```.*?^```|[^\n]+)(?:\s*\n)?")
 _NUMBER = re.compile(r"\d(?:[\d.,]*\d)?(?:e-\d+)?")
 
 
-def render_card(sections: Mapping[str, str], library: str = "transformers", base: str | None = None) -> str:
+def render_card(
+    sections: Mapping[str, str], library: str = "transformers", base: str | None = None, languages: Sequence[str] = ()
+) -> str:
     """Return a card with the sections that have text. `base` is the `canonical_path` of the model it was made from."""
-    metadata = {"library_name": library, "pipeline_tag": "summarization", "tags": ["gapsum"]}
+    metadata: dict[str, object] = {"library_name": library, "pipeline_tag": "summarization", "tags": ["gapsum"]}
+    if languages:
+        metadata["language"] = languages[0] if len(languages) == 1 else list(languages)
     if base and _HUB_NAME.fullmatch(base):
         metadata["base_model"] = base
     front_matter = "".join(f"{key}: {json.dumps(value)}\n" for key, value in metadata.items())

@@ -27,7 +27,7 @@ def export_model(job: TrainingJob, task: "Task", weights: Mapping[str, StoredTen
     sections = task.card_sections()
     if step == PLACEHOLDER_STEP and _SCORES_TITLE in sections:
         sections[_SCORES_TITLE] = "It was not tested."
-    job.write_model_card(folder, step, sections)
+    job.write_model_card(folder, step, sections, task.card_languages())
     record_optimizer(folder, job.settings.optimizer)
     task.export(weights, folder)
 

@@ -18,7 +18,7 @@ from pretrain.training.settings import PretrainSettings
 
 # Of the settings that decide the result, a branch may change these, beside its shards and its steps.
 CHANGEABLE = (
-    *("weights", "batch_size", "input_tokens", "target_tokens"),
+    *("weights", "language", "batch_size", "input_tokens", "target_tokens"),
     *("strategy", "ratio", "gaps_like", "phrase_words", "kept_share", "score_noise", "word_mask_ratio", "gap_marks"),
     *("learning_rate", "warmup_steps", "schedule", "cool_down_steps"),
     *("dropout", "weight_decay", "clip_norm", "skip_spikes"),

@@ -7,6 +7,7 @@ import pytest
 import sentencepiece
 import torch
 import transformers
+from german import write_dataset
 from prose import documents, write_jsonl
 from seq2seq_folders import BEGIN, END, generated, random_seq2seq, save_with_letters
 from tiny import losses
@@ -15,6 +16,7 @@ from finetune import FinetuneSettings, Summarizer, finetune
 from finetune.models.decoding import read_decoding
 from gapsum import GapsumError
 from gapsum.model.batches.packing import PackedBatch
+from gapsum.model.language import store_language
 from gapsum.model.resolve import resolve_model
 from gapsum.model.stock.unpadded import wrap_transformers_model
 
@@ -146,3 +148,15 @@ def test_the_language_token_follows_the_flag(tmp_path, kind, code, opening):
     assert json.loads((run / "model" / "generation_config.json").read_text())[opening] == token
     assert by_gapsum(run) == by_generate(run / "model")
     assert torch.equal(wrap_transformers_model(model)(PackedBatch.filler()), torch.tensor(0.0))
+
+
+def test_a_language_that_was_not_given_picks_its_token_if_there_is_one(tmp_path):
+    start, data = multilingual("mbart50", tmp_path / "start"), write_dataset(tmp_path / "data")
+    own_token = transformers.AutoTokenizer.from_pretrained(start).src_lang
+    for language, token in (("de", "de_DE"), ("lb", own_token)):
+        if language == "lb":
+            store_language(str(start), language)
+        run = tmp_path / language
+        finetune(FinetuneSettings(dataset=data, init=start, out=run, test_examples=0, **QUICK))
+        assert read_decoding(resolve_model(run)).language == language
+        assert transformers.AutoTokenizer.from_pretrained(run / "model").tgt_lang == token

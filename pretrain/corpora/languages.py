@@ -1,0 +1,35 @@
+"""Tells the user which languages the filter of `gapsum corpus` has removed, and how to keep them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gapsum.text.language import code_of_label
+
+_LANGUAGES_SHOWN = 5
+
+
+def describe_other_languages(counts: Mapping[str, Any], language: str) -> str:
+    """Return the languages of the pages that were not in `language` and the remedy, or "" if none was counted.
+
+    `counts` are those of a corpus's manifest.
+    """
+    pages_by_label: dict[str, int] = counts["removed"].get("language", {}).get("languages", {})
+    if not pages_by_label:
+        return ""
+    commonest = next(iter(pages_by_label))
+    remedy = "--language any keeps all."
+    if code_of_label(commonest) == commonest:
+        remedy = f"--language {commonest} keeps that language instead, and {remedy}"
+    return f"Only pages in {language} are kept, and those removed are in {list_languages(pages_by_label)}. {remedy}"
+
+
+def list_languages(pages_by_label: Mapping[str, int]) -> str:
+    """Return the first languages with their numbers of pages, such as "de (120), fr (3)"."""
+    shown = [f"{label} ({pages:,})" for label, pages in pages_by_label.items()][:_LANGUAGES_SHOWN]
+    others = len(pages_by_label) - len(shown)
+    return ", ".join(shown) + (f" and {others:,} more" if others else "")
+
+
+def is_mostly_in_other_languages(counts: Mapping[str, Any]) -> bool:
+    """Return whether more pages were removed for their language than were kept."""
+    return counts["removed"].get("language", {}).get("count", 0) > counts["documents"]

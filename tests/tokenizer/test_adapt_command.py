@@ -1,0 +1,106 @@
+"""`gapsum tokenizer adapt` as a command: its choice, its folder, and the commands that take its model."""
+
+import json
+
+import pytest
+import transformers
+from adaptable import save_adaptable
+from encoders import save_encoder
+from prose import documents, write_jsonl
+from shards import make_shards
+
+from gapsum.cli import main
+from gapsum.model.language import language_of_model
+from gapsum.runtime.errors import GapsumError
+from tokenizer import AdaptSettings, adapt_tokenizer
+
+ENGLISH_LETTERS = documents(150, seed=3)
+WITH_UMLAUT = [text.replace("B", "Ö") for text in ENGLISH_LETTERS]
+GREEK_LETTERS = [text.lower().translate(str.maketrans("aeiouklmn", "αειουκλμν")) for text in ENGLISH_LETTERS]
+
+
+@pytest.fixture(scope="module")
+def t5(tmp_path_factory):
+    return save_adaptable("t5", tmp_path_factory.mktemp("t5"))
+
+
+def corpus_of(texts, folder):
+    return write_jsonl(folder / "corpus.jsonl", ({"text": text} for text in texts))
+
+
+def run(*arguments):
+    return main([str(argument) for argument in arguments])
+
+
+@pytest.mark.parametrize(
+    ("texts", "method", "reason"),
+    [
+        (ENGLISH_LETTERS, "trim", "can write the corpus's letters"),
+        (WITH_UMLAUT, "extend", "lacks letters that it uses (Ö)"),
+        (GREEK_LETTERS, "replace", "has no piece for 6"),
+    ],
+)
+def test_without_a_method_it_chooses_one_and_says_why(texts, method, reason, t5, tmp_path, capsys):
+    assert run("tokenizer", "adapt", t5, corpus_of(texts, tmp_path), "--out", tmp_path / "out") == 0
+    printed = capsys.readouterr().out
+    assert f"Method: {method}." in printed and reason in printed
+    assert all(word in printed for word in ("copied", "averaged", "drawn"))
+
+
+def test_a_finished_folder_is_kept_and_other_settings_are_refused(t5, tmp_path):
+    settings = {"model": t5, "corpus": WITH_UMLAUT, "out": tmp_path / "out", "language": "de"}
+    report = adapt_tokenizer(AdaptSettings(**settings))
+    weights = tmp_path / "out/model.safetensors"
+    written = weights.stat().st_mtime_ns, weights.read_bytes()
+    assert language_of_model(str(tmp_path / "out")).code == "de"
+    assert 'language: "de"' in (tmp_path / "out/README.md").read_text()
+
+    assert adapt_tokenizer(AdaptSettings(**settings | {"method": "extend", "language": None})) == report
+    for change in ({"method": "trim"}, {"corpus": GREEK_LETTERS}, {"vocab_size": 900}, {"model": tmp_path / "out"}):
+        with pytest.raises(GapsumError, match="other settings"):
+            adapt_tokenizer(AdaptSettings(**settings | change))
+    assert (weights.stat().st_mtime_ns, weights.read_bytes()) == written
+
+    # A job that was stopped before its last file makes the same model again.
+    (tmp_path / "out/config.json").unlink()
+    assert adapt_tokenizer(AdaptSettings(**settings)) == report
+    assert weights.read_bytes() == written[1] and (tmp_path / "out/config.json").exists()
+
+
+def test_bad_input_is_refused_and_nothing_is_written(t5, small_tokenizer, tmp_path, capsys):
+    corpus, before = corpus_of(WITH_UMLAUT, tmp_path), {path: path.read_bytes() for path in t5.iterdir()}
+    blank = write_jsonl(tmp_path / "blank.jsonl", [{"text": " "}])
+    cases = [
+        ([t5, corpus, "--out", t5], "holds other files"),
+        ([save_encoder(tmp_path / "bert", "distilbert"), corpus, "--out", tmp_path / "out"], "not an encoder-decoder"),
+        ([small_tokenizer, corpus, "--out", tmp_path / "out"], "not a model"),
+        ([t5, corpus, "--out", tmp_path / "out", "--method", "extend", "--vocab-size", 100], "counts all ids"),
+        ([t5, blank, "--out", tmp_path / "out"], "text"),
+    ]
+    for arguments, message in cases:
+        assert run("tokenizer", "adapt", *arguments) == 2
+        assert message in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in t5.iterdir()} == before
+    assert not list(tmp_path.glob("out/*"))
+
+
+@pytest.mark.parametrize(("kind", "method"), [("mt5-untied", "trim"), ("mbart", "replace"), ("t5gemma", "extend")])
+def test_the_new_model_goes_through_sharding_pretraining_and_fine_tuning(kind, method, tmp_path):
+    corpus, start = corpus_of(WITH_UMLAUT, tmp_path), save_adaptable(kind, tmp_path / "start")
+    report = adapt_tokenizer(
+        AdaptSettings(model=start, corpus=corpus, out=tmp_path / "new", method=method, language="de")
+    )
+    make_shards(corpus, tmp_path / "new", tmp_path / "shards")
+    rows = ({"document": text, "summary": text[:30]} for text in WITH_UMLAUT[:20])
+    labels = write_jsonl(tmp_path / "labels.jsonl", rows)
+
+    brief = ["--steps", 2, "--batch-size", 4, "--input-tokens", 48, "--target-tokens", 12, "--validation-examples", 0]
+    assert run("pretrain", tmp_path / "shards", "--init", tmp_path / "new", "--out", tmp_path / "pre", *brief) == 0
+    assert run("finetune", labels, "--init", tmp_path / "pre", "--out", tmp_path / "tuned", *brief) == 0
+    assert run("export", tmp_path / "tuned", "--format", "transformers", "--out", tmp_path / "export") == 0
+
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "export")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
+    assert len(tokenizer) == len(model.get_output_embeddings().weight) == report.size
+    assert tokenizer.get_vocab() == transformers.AutoTokenizer.from_pretrained(tmp_path / "new").get_vocab()
+    assert json.loads((tmp_path / "export/decoding.json").read_text())["language"] == "de"

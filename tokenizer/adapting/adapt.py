@@ -1,0 +1,105 @@
+"""Makes the adapted model in a local folder: measures the old vocabulary, changes it, and rewrites the model."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+
+from gapsum.io import storage
+from gapsum.io.models.model_source import TRAINED_WITH_FILE
+from gapsum.model.resolve import Model
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import say
+from tokenizer.adapting import configs
+from tokenizer.adapting.choice import Method, choose_method
+from tokenizer.adapting.extend import extend
+from tokenizer.adapting.pieces import Vocabulary, count_characters
+from tokenizer.adapting.replace import replace
+from tokenizer.adapting.report import AdaptReport
+from tokenizer.adapting.rows import write_weights
+from tokenizer.adapting.tokenizer_files import in_stored_order, read_vocabulary, save_vocabulary
+from tokenizer.adapting.trim import trim
+from tokenizer.ids import LINE_BREAK_PIECE, WORD_START
+from tokenizer.measure import measure
+from tokenizer.stock import load_tokenizer
+
+
+def write_adapted_model(
+    model: Model, texts: Sequence[str], folder: str, *, method: Method | None, max_size: int | None, seed: int
+) -> AdaptReport:
+    """Write the model with a vocabulary for these texts. Without a `method`, one is chosen."""
+    old_configs = configs.read_configs(model.folder)
+    old_tokenizer = load_tokenizer(model.folder)
+    old = read_vocabulary(model, old_tokenizer, configs.special_ids(old_configs))
+    characters = count_characters(texts)
+    say(f"Measuring the vocabulary of {model.name}")
+    before = measure(old_tokenizer, texts)
+    if not before.visible_characters:
+        raise GapsumError("The corpus holds no visible text. Check its files, and --text-field.")
+
+    reason = "It was given by --method."
+    if method is None:
+        method, reason = choose_method(old, characters, max_size)
+        say(f"Taking --method {method}. {reason}")
+    if method == "trim":
+        new = trim(old, texts, before.token_counts, characters, configs.prefixes(old_configs), max_size)
+    elif method == "extend":
+        new = extend(old, texts, before.tokens, characters, max_size)
+    else:
+        new = replace(old, texts, max_size)
+
+    new = in_stored_order(new, old_tokenizer)
+    save_vocabulary(new, old, model, old_tokenizer, folder)
+    old_ids = _old_ids_of_new_pieces(new, old, _embedding_rows(model), is_new_spelling=method == "replace")
+    written = write_weights(model.folder_with_weights, old_ids, seed, folder)
+    new_ids = {id: new.ids[piece] for id, piece in enumerate(old.pieces) if piece in new.ids}
+    for name, config in (old_configs | {"config.json": written.config}).items():
+        storage.write_json(os.path.join(folder, name), configs.with_new_ids(config, new_ids, len(new)))
+    if os.path.exists(trained_with := os.path.join(model.folder, TRAINED_WITH_FILE)):
+        storage.copy_file(trained_with, os.path.join(folder, TRAINED_WITH_FILE))
+
+    # The figures come from the files, as every later command reads them.
+    tokenizer = load_tokenizer(folder)
+    if tokenizer.size != len(new):
+        raise GapsumError(
+            f"transformers adds tokens of its own to the new vocabulary, so {model.name} cannot be adapted."
+        )
+    say("Measuring the new vocabulary")
+    after = measure(tokenizer, texts)
+    tokens_by_old_rows: Counter[int] = Counter()  # The key is 0 for a drawn row, 1 for a copy and 2 for a mean.
+    for id, count in after.token_counts.items():
+        tokens_by_old_rows[min(len(set(old_ids[id])), 2)] += count
+    return AdaptReport(
+        method=method,
+        reason=reason,
+        fingerprint=tokenizer.fingerprint,
+        sample_bytes=after.text_bytes,
+        old_size=len(old),
+        size=len(new),
+        old_parameters=written.old_parameters,
+        parameters=written.new_parameters,
+        old_tokens=before.tokens,
+        tokens=after.tokens,
+        old_lost_rate=before.lost_rate,
+        lost_rate=after.lost_rate,
+        copied_share=tokens_by_old_rows[1] / after.tokens,
+        averaged_share=tokens_by_old_rows[2] / after.tokens,
+        drawn_share=tokens_by_old_rows[0] / after.tokens,
+    )
+
+
+def _embedding_rows(model: Model) -> int:
+    """Return how many ids have a row. A tokenizer may have more, as that of facebook/bart-large-cnn has."""
+    return int((model.config.get("decoder") or model.config)["vocab_size"])
+
+
+def _old_ids_of_new_pieces(new: Vocabulary, old: Vocabulary, rows: int, *, is_new_spelling: bool) -> list[list[int]]:
+    """Return for each new piece the old ids from whose rows it starts."""
+    old_ids = []
+    for piece in new.pieces:
+        spelling = piece
+        if piece == LINE_BREAK_PIECE and piece not in old.ids:
+            spelling = WORD_START  # The old vocabulary read a line break as a space.
+        elif is_new_spelling and piece not in new.reserved:
+            spelling = old.spell(piece.replace(WORD_START, " "))
+        old_ids.append([id for id in old.split(spelling) if id < rows])
+    return old_ids
