@@ -162,6 +162,12 @@ class Model:
         path = os.path.join(self.folder, model_source.TRAINED_WITH_FILE)
         return formats.TRAINED_WITH.read(path).get("optimizer") if os.path.exists(path) else None
 
+    @property
+    def drawn_share(self) -> float:
+        """The share of its corpus's tokens whose embeddings `tokenizer adapt` drew at random, or 0 for other models."""
+        path = os.path.join(self.folder, model_source.ADAPTATION_FILE)
+        return formats.ADAPTATION.read(path)["report"]["drawn_share"] if formats.ADAPTATION.peek(path) else 0.0
+
     # Its files
 
     @functools.cached_property

@@ -91,12 +91,15 @@ def with_stored_values(settings: S, run: RunFolder, excepted: Collection[str] = 
 _SMALL_HIDDEN_SIZE = 256
 _T5_TYPES = ("t5", "mt5", "umt5", "longt5")
 _SMALL, _T5, _OTHER = f"hidden size up to {_SMALL_HIDDEN_SIZE}", "a larger T5", "any other model"
+# `tokenizer adapt` has drawn the embeddings of most tokens at random, and those have far to go.
+_T5_WITH_RANDOM_ROWS, _MOSTLY_DRAWN = "a larger T5 with new embeddings", 0.5
 # The presets' learning rates are for random weights, or for one model of one paper, and can undo what a model has
 # learnt. T5's weights are several times as large as other models', so it takes higher absolute learning rates.
 # docs/reference/scores.md has the measurements behind this table.
 MAX_DEFAULT_LEARNING_RATES = {
     _SMALL: {"adafactor": 5e-3, "adamw": 1e-3, "muon": 1e-3},
     _T5: {"adafactor": 3e-3, "adamw": 3e-4, "muon": 3e-4},
+    _T5_WITH_RANDOM_ROWS: {"adafactor": 1e-2, "adamw": 3e-4, "muon": 3e-4},
     _OTHER: {"adafactor": 1e-3, "adamw": 3e-5, "muon": 1e-4},
 }
 
@@ -107,7 +110,7 @@ def max_default_learning_rate(init: str, optimizer: str) -> float:
     if model.hidden_size and model.hidden_size <= _SMALL_HIDDEN_SIZE:
         row = _SMALL
     elif model.model_type in _T5_TYPES:
-        row = _T5
+        row = _T5_WITH_RANDOM_ROWS if model.drawn_share > _MOSTLY_DRAWN else _T5
     else:
         row = _OTHER
     return MAX_DEFAULT_LEARNING_RATES[row][optimizer]

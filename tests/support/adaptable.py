@@ -67,11 +67,11 @@ def _tokenizer(model_type):
     return transformers.GemmaTokenizer(vocab=learnt["vocab"], merges=merges, add_bos_token=True)
 
 
-def save_adaptable(kind, folder, dtype=torch.float32):
+def save_adaptable(kind, folder, dtype=torch.float32, **sizes):
     model_type, changes = KINDS[kind]
     tokenizer = _tokenizer(model_type)
     rows = len(tokenizer) + 5  # As in T5, some rows have no token.
-    changes = changes | {"vocab_size": rows}
+    changes = changes | sizes | {"vocab_size": rows}
     if model_type == "t5gemma":
         side = CONFIGS["t5gemma"]["encoder"] | changes
         changes |= {"encoder": side, "decoder": side}

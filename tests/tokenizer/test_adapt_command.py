@@ -12,11 +12,12 @@ from shards import make_shards
 from gapsum.cli import main
 from gapsum.model.language import language_of_model
 from gapsum.runtime.errors import GapsumError
+from gapsum.training.defaults import max_default_learning_rate
 from tokenizer import AdaptSettings, adapt_tokenizer
 
 ENGLISH_LETTERS = documents(150, seed=3)
 WITH_UMLAUT = [text.replace("B", "Ö") for text in ENGLISH_LETTERS]
-GREEK_LETTERS = [text.lower().translate(str.maketrans("aeiouklmn", "αειουκλμν")) for text in ENGLISH_LETTERS]
+GREEK_LETTERS = [text.translate(str.maketrans("aeiouklmn", "αειουκλμν")) for text in documents(700)]
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +38,8 @@ def run(*arguments):
     [
         (ENGLISH_LETTERS, "trim", "can write the corpus's letters"),
         (WITH_UMLAUT, "extend", "lacks letters that it uses (Ö)"),
-        (GREEK_LETTERS, "replace", "has no piece for 6"),
+        (GREEK_LETTERS[:100], "extend", "too small to train a new one"),
+        (GREEK_LETTERS, "replace", "has no piece for"),
     ],
 )
 def test_without_a_method_it_chooses_one_and_says_why(texts, method, reason, t5, tmp_path, capsys):
@@ -45,6 +47,21 @@ def test_without_a_method_it_chooses_one_and_says_why(texts, method, reason, t5,
     printed = capsys.readouterr().out
     assert f"Method: {method}." in printed and reason in printed
     assert all(word in printed for word in ("copied", "averaged", "drawn"))
+
+
+def test_by_default_a_model_that_reads_the_corpus_gets_only_the_characters_that_it_lacks(t5, tmp_path):
+    adapt_tokenizer(AdaptSettings(model=t5, corpus=[*WITH_UMLAUT, "Ba ko 5 €."], out=tmp_path))
+    before, after = (transformers.AutoTokenizer.from_pretrained(folder).get_vocab() for folder in (t5, tmp_path))
+    assert after.keys() - before.keys() == {"Ö", "5", "€"}
+
+
+def test_a_t5_whose_rows_are_mostly_random_may_be_trained_faster(tmp_path):
+    start = save_adaptable("t5", tmp_path / "start", d_model=264)
+    other_script = ["".join(chr(0x4E00 + ord(letter)) for letter in text) for text in ENGLISH_LETTERS[:50]]
+    for name, texts in {"other": other_script, "umlaut": WITH_UMLAUT}.items():
+        adapt_tokenizer(AdaptSettings(model=start, corpus=texts, out=tmp_path / name, language="de"))
+    rates = [max_default_learning_rate(str(tmp_path / name), "adafactor") for name in ("start", "umlaut", "other")]
+    assert rates == [0.003, 0.003, 0.01]
 
 
 def test_a_finished_folder_is_kept_and_other_settings_are_refused(t5, tmp_path):
@@ -55,8 +72,8 @@ def test_a_finished_folder_is_kept_and_other_settings_are_refused(t5, tmp_path):
     assert language_of_model(str(tmp_path / "out")).code == "de"
     assert 'language: "de"' in (tmp_path / "out/README.md").read_text()
 
-    assert adapt_tokenizer(AdaptSettings(**settings | {"method": "extend", "language": None})) == report
-    for change in ({"method": "trim"}, {"corpus": GREEK_LETTERS}, {"vocab_size": 900}, {"model": tmp_path / "out"}):
+    assert adapt_tokenizer(AdaptSettings(**settings | {"language": None})) == report
+    for change in ({"method": "extend"}, {"corpus": ENGLISH_LETTERS}, {"vocab_size": 900}, {"model": tmp_path / "out"}):
         with pytest.raises(GapsumError, match="other settings"):
             adapt_tokenizer(AdaptSettings(**settings | change))
     assert (weights.stat().st_mtime_ns, weights.read_bytes()) == written

@@ -38,8 +38,8 @@ def write_adapted_model(
 
     reason = "It was given by --method."
     if method is None:
-        method, reason = choose_method(old, characters, max_size)
-        say(f"Taking --method {method}. {reason}")
+        method, max_size, reason = choose_method(old, characters, max_size)
+    say(f"Making the new vocabulary by {method}")
     if method == "trim":
         new = trim(old, texts, before.token_counts, characters, configs.prefixes(old_configs), max_size)
     elif method == "extend":

@@ -1,10 +1,11 @@
 """Chooses the method of `gapsum tokenizer adapt`, by how well the old vocabulary reads the corpus.
 
-The experiment behind these rules is in docs/reference/scores.md.
+A trained row is worth more than a shorter sequence, so the choice changes as few rows as lets the model write the
+language. The experiment behind this is in docs/reference/scores.md.
 """
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tokenizer.adapting.pieces import Vocabulary
 
@@ -12,32 +13,48 @@ Method = Literal["trim", "extend", "replace"]
 
 # A vocabulary that has no piece for this share of the characters was made for another script.
 _OTHER_SCRIPT_SHARE = 0.1
+# Fewer characters than this may not yield the smallest vocabulary that can be trained.
+_MIN_CHARACTERS_TO_REPLACE = 200_000
 # A letter belongs to the corpus's language if it is at least this share of the characters. Rarer ones are in names.
 _USED_LETTER_SHARE = 1e-5
 _LETTERS_SHOWN = 8
 
 
-def choose_method(old: Vocabulary, characters: Mapping[str, int], max_size: int | None) -> tuple[Method, str]:
-    """Return the method that suits a corpus with these counts of characters, and the reason as a sentence."""
+class Choice(NamedTuple):
+    """A method, with the most ids that it may give."""
+
+    method: Method
+    max_size: int | None
+    # Why it was taken, in whole sentences.
+    reason: str
+
+
+def choose_method(old: Vocabulary, characters: Mapping[str, int], max_size: int | None) -> Choice:
+    """Return the method that suits a corpus with these counts of characters. `max_size` is that of --vocab-size."""
     total = sum(count for character, count in characters.items() if not character.isspace())
     missing = old.characters_without_a_piece(characters)
-    if missing.total() >= _OTHER_SCRIPT_SHARE * total:
-        return "replace", f"The vocabulary has no piece for {missing.total() / total:.0%} of the corpus's characters."
+    size_with_missing = len(old) + len(missing)
+    has_room_to_extend = max_size is None or max_size >= size_with_missing
 
-    used_letters = [
-        each for each, count in missing.most_common() if each.isalpha() and count >= _USED_LETTER_SHARE * total
+    if missing.total() >= _OTHER_SCRIPT_SHARE * total:
+        reason = f"The vocabulary has no piece for {missing.total() / total:.0%} of the corpus's characters."
+        if total < _MIN_CHARACTERS_TO_REPLACE and has_room_to_extend:
+            return Choice("extend", max_size, f"{reason} The corpus is too small to train a new one.")
+        return Choice("replace", max_size, reason)
+    if max_size and has_room_to_extend:
+        return Choice("extend", max_size, f"--vocab-size leaves room beside the model's {len(old):,} ids.")
+
+    min_count = _USED_LETTER_SHARE * total
+    lost_letters = [
+        character for character, count in missing.most_common() if character.isalpha() and count >= min_count
     ]
-    if max_size and max_size > len(old):
-        return "extend", f"--vocab-size is above the model's {len(old):,} ids."
-    if not used_letters or old.spells_all_text:
-        return (
-            "trim",
-            "The vocabulary can write the corpus's letters, so every row that is kept stays as it was trained.",
+    if not lost_letters or old.spells_all_text:
+        return Choice(
+            "trim", max_size, "The vocabulary can write the corpus's letters, so no row has to be trained anew."
         )
-    shown = " ".join(used_letters[:_LETTERS_SHOWN])
+    reason = (
+        f"The vocabulary reads the corpus, but lacks letters that it uses ({' '.join(lost_letters[:_LETTERS_SHOWN])})."
+    )
     if max_size:
-        return (
-            "replace",
-            f"The vocabulary lacks letters of the corpus ({shown}), and --vocab-size leaves no room to add them.",
-        )
-    return "extend", f"The vocabulary reads most of the corpus, but lacks letters that it uses ({shown})."
+        return Choice("replace", max_size, f"{reason} --vocab-size leaves no room to add them.")
+    return Choice("extend", size_with_missing, f"{reason} Only characters are added; --method extend adds words too.")

@@ -12,7 +12,7 @@ from gapsum.commands.settings import Settings, identity_values, setting
 from gapsum.io import formats, storage
 from gapsum.io.folder import own_folder, require_unused_folder
 from gapsum.io.models.model_card import save_card
-from gapsum.io.models.model_source import fetch_model
+from gapsum.io.models.model_source import ADAPTATION_FILE, fetch_model
 from gapsum.model.language import store_language
 from gapsum.model.resolve import resolve_model
 from gapsum.records import CorpusFile, corpus_setting, encoding_setting
@@ -29,7 +29,6 @@ from tokenizer.files import damaged_error
 from tokenizer.language import language_of_corpus
 from tokenizer.sample import sample_documents
 
-RECORD_FILE = "adaptation.json"
 _CONFIG_FILE = "config.json"
 
 
@@ -94,16 +93,15 @@ def _identity(settings: AdaptSettings, files: Sequence[CorpusFile]) -> dict[str,
 def _check(settings: AdaptSettings, files: Sequence[CorpusFile]) -> AdaptReport | None:
     """Return the report of a finished folder, or None if the work may go ahead. Raise in any other case."""
     names = storage.list_names(settings.out)
-    if RECORD_FILE in names:
-        record = formats.ADAPTATION.read(storage.join(settings.out, RECORD_FILE))
+    if ADAPTATION_FILE in names:
+        record = formats.ADAPTATION.read(storage.join(settings.out, ADAPTATION_FILE))
         try:
             stored = dict(record["settings"])
             report = formats.ADAPTATION_REPORT.load(AdaptReport, record["report"])
         except (KeyError, TypeError, ValueError) as error:
-            raise damaged_error(settings.out, RECORD_FILE) from error
-        # A flag that is left out agrees with what was chosen for it.
-        chosen = {"method": settings.method or stored["method"], "language": settings.language or stored["language"]}
-        require_same_corpus_and_settings(settings.out, stored, _identity(settings, files) | chosen, files)
+            raise damaged_error(settings.out, ADAPTATION_FILE) from error
+        given = _identity(settings, files) | {"language": settings.language or stored["language"]}
+        require_same_corpus_and_settings(settings.out, stored, given, files)
         if _CONFIG_FILE in names:
             return report
     else:
@@ -127,7 +125,7 @@ def _adapt(settings: AdaptSettings, files: Sequence[CorpusFile]) -> AdaptReport:
             model, texts, staged, method=settings.method, max_size=settings.vocab_size, seed=settings.seed
         )
         store_language(staged, language)
-        identity = _identity(settings, files) | {"method": report.method, "language": language}
+        identity = _identity(settings, files) | {"language": language}
         _publish(staged, settings.out, identity, report, model_card(report, model.canonical_name, language))
     return report
 
@@ -135,7 +133,7 @@ def _adapt(settings: AdaptSettings, files: Sequence[CorpusFile]) -> AdaptReport:
 def _publish(staged: str, out: str, identity: Mapping[str, Any], report: AdaptReport, card: str) -> None:
     """Copy the model into `out`. The record goes first, to claim the folder, and the config last, to finish it."""
     record = formats.ADAPTATION.header | {"settings": identity, "report": formats.ADAPTATION_REPORT.dump(report)}
-    storage.write_json(storage.join(out, RECORD_FILE), record)
+    storage.write_json(storage.join(out, ADAPTATION_FILE), record)
     save_card(out, card)
     for name in sorted(os.listdir(staged), key=lambda name: name == _CONFIG_FILE):
         storage.copy_file(os.path.join(staged, name), storage.join(out, name))
@@ -148,7 +146,7 @@ def _is_finished(settings: AdaptSettings) -> bool:
 def _progress(folder: str) -> JobProgress:
     """Return the progress in the new model's folder. Nothing before its last file can be resumed."""
     names = storage.list_names(folder)
-    has_begun = RECORD_FILE in names
+    has_begun = ADAPTATION_FILE in names
     return JobProgress(has_begun=has_begun, finish_mark=0 if has_begun and _CONFIG_FILE in names else None)
 
 

@@ -41,6 +41,8 @@ def extend(
     by_frequency = sorted(missing, key=lambda character: (-missing[character], character))
     vocabulary = old.adding({each: rounded_score(math.log(missing[each] / total)) for each in by_frequency})
 
+    if max_size == len(vocabulary):
+        return vocabulary
     if max_size:
         merges = _learn_merges(vocabulary, texts, max_size - len(vocabulary), min_occurrences=2)
     else:

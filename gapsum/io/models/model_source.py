@@ -24,6 +24,7 @@ from gapsum.runtime.errors import GapsumError, MissingInputError
 ADAPTER_FOLDER = "adapter"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 ADAPTER_BASE_FILE = "adapter_base.json"
+ADAPTATION_FILE = "adaptation.json"
 EXPORT_FILE = "gapsum_export.json"
 TRAINED_WITH_FILE = "trained_with.json"
 
