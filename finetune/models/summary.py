@@ -3,10 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import regex
-
-from gapsum.text.sentences import spaced_sentences
-from gapsum.text.words import UNSPACED_SCRIPTS
+from gapsum.text.sentences import split_sentences
 from tokenizer.ids import LINE_BREAK_PIECE
 from tokenizer.spelling import UNKNOWN_MARK
 
@@ -18,8 +15,6 @@ HIT_LENGTH_LIMIT = "hit_length_limit"
 CANDIDATES = "candidates"
 # `UNKNOWN_MARK` is a question mark, and would end a sentence. This noncharacter, which no text has, stands in for it.
 _MARK_WHILE_SPLITTING = "\ufdd0"
-# This matches the two characters around a cut that would divide a word such as ".NET" or "Node.JS".
-_INSIDE_WORD = regex.compile(rf"[!-~][^\s{UNSPACED_SCRIPTS}]")
 
 
 @dataclass(frozen=True)
@@ -48,14 +43,8 @@ def _count_non_space(text: str) -> int:
 
 
 def one_sentence_per_line(text: str, language: str) -> str:
-    """Return the text with one sentence a line. No line ends inside a word."""
+    """Return the text with one sentence a line."""
     text = text.replace(LINE_BREAK_PIECE, "\n")  # Some tokenizers decode PEGASUS's line break as text.
     text = text.replace(UNKNOWN_MARK, _MARK_WHILE_SPLITTING)
-    sentences: list[str] = []
-    for sentence in spaced_sentences(text, language):
-        if sentences and _INSIDE_WORD.fullmatch(sentences[-1][-1] + sentence[0]):
-            sentences[-1] += sentence
-        else:
-            sentences.append(sentence)
-    lines = [" ".join(sentence.split()) for sentence in sentences]
+    lines = [" ".join(sentence.split()) for sentence in split_sentences(text, language)]
     return "\n".join(lines).replace(_MARK_WHILE_SPLITTING, UNKNOWN_MARK)

@@ -59,6 +59,10 @@ _ABBREVIATION_STOP = re.compile(
 )
 
 _CLOSER_AS_OPENER = re.compile(r"”(?<!\S”)(?=\w)")  # Finnish and Swedish have one mark for both ends of a quotation.
+# One straight apostrophe makes sentencex take twice as long over a line. These languages have one in most sentences.
+# Italian has too, but sentencex needs it for abbreviations such as "l'avv."
+_LANGUAGES_WITH_ELISION = ("ca", "fr")
+_SINGLE_QUOTE_OUTSIDE_WORD = re.compile(r"'(?!(?<=[^\W_]')[^\W_])")
 _FROWN = re.compile(r":(?<= :)(-?)\(")
 
 # An apostrophe before one of these stands for something left out, as in '80s and 'til.
@@ -112,6 +116,8 @@ def normalize_marks(text: str, language: str, non_ascii: str) -> str:
     text = mark_quotation_ends(text, language)
     if ":" in text and "(" in text:  # The bracket in the emoticon ":(" opens nothing.
         text = _FROWN.sub(r":\1*", text)
+    if language in _LANGUAGES_WITH_ELISION and not _SINGLE_QUOTE_OUTSIDE_WORD.search(text):
+        text = text.replace("'", "*")
     for mark, pattern in _STRAY_MARKS.items():
         if mark not in text:
             continue

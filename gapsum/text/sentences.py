@@ -2,13 +2,13 @@
 
 import itertools
 import re
-from collections.abc import Callable
 
 import sentencex
 
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.marks import non_ascii_characters, normalize_marks
 from gapsum.text.numbering import attach_numbers
+from gapsum.text.stops.names import is_part_of_name
 from gapsum.text.wrapping import join_wrapped_lines
 
 # These are ISO 639-1, and the three-letter codes of multilingual C4. sentencex would take any code as English.
@@ -25,7 +25,7 @@ _LANGUAGES = frozenset(_LANGUAGE_CODES.split())
 _UNUSUAL_CHARACTER = re.compile(r"[^\w\s‘’“”–—£€]")
 _SPACED_LINE = re.compile(r"[^\n]+\s*")
 _CLOSERS_AND_SPACE = re.compile(r"""(?<=\S)["')\]}”’»」』）]+\s*|\s+""")
-_NEVER_STARTS_SENTENCE = ("@", "—")  # Straight after a full stop these continue the sentence, as in ".@name".
+_NEVER_STARTS_SENTENCE = "@—"
 
 # sentencex takes quadratic time on Chinese and on unclosed quotes, so it sees a long line one chunk at a time.
 _CHUNK_LENGTH = 2048
@@ -56,100 +56,72 @@ def spaced_sentences(text: str, language: str = "en") -> list[str]:
     non_ascii = non_ascii_characters(text)
     simplified = normalize_marks(text, language, non_ascii)
     has_plain_stops = language == "en" and not _UNUSUAL_CHARACTER.search(non_ascii)
-    return attach_numbers(_cut_like(text, simplified, language, has_plain_stops), text)
+    bounds = _sentence_bounds(simplified, language, has_plain_stops)
+    return attach_numbers([text[start:end] for start, end in itertools.pairwise(bounds)], text)
 
 
-def _cut_like(text: str, simplified: str, language: str, has_plain_stops: bool) -> list[str]:
-    """Cut `text` where the lines and sentences of `simplified` end. Both texts are equally long."""
-    stripped = simplified.lstrip()
-    try:
-        sentences = _split_lines(stripped, language, has_plain_stops, sentencex.segment)
-    except BaseException as error:
-        _raise_unless_panic(error)
-        sentences = []
-    if sum(map(len, sentences)) != len(stripped):  # Checking every line would take a twentieth of the time.
-        sentences = _split_lines(stripped, language, has_plain_stops, _segment_safely)
-    if simplified == text:
-        return sentences
-    ends = itertools.accumulate(map(len, sentences), initial=len(text) - len(text.lstrip()))
-    return [text[first:last] for first, last in itertools.pairwise(ends)]
-
-
-def _split_lines(
-    text: str, language: str, has_plain_stops: bool, segment: Callable[[str, str], list[str]]
-) -> list[str]:
-    """Split each line into sentences with `segment`, and give each sentence the white space after it.
+def _sentence_bounds(text: str, language: str, has_plain_stops: bool) -> list[int]:
+    """Return where each sentence starts, and then where the text ends.
 
     `has_plain_stops` says that only ".", "?" and "!" can end a sentence in this text.
     """
-    sentences: list[str] = []
+    bounds = []
     is_english = language == "en"
-    for spaced_line in _SPACED_LINE.findall(text):
+    next_line_start = len(text) - len(text.lstrip())
+    for spaced_line in _SPACED_LINE.findall(text, next_line_start):
+        line_start, next_line_start = next_line_start, next_line_start + len(spaced_line)
+        bounds.append(line_start)
         line = spaced_line.rstrip()
         if has_plain_stops or (is_english and line.isascii()):
             inner = line.rstrip('"”')[:-1]
             if "." not in inner and "?" not in inner and "!" not in inner:
-                sentences.append(spaced_line)  # Many lines are one sentence, and this is far faster than sentencex.
+                continue  # Many lines are one sentence, and this test is far faster than sentencex.
+        start, length = 0, len(line)
+        for cut in _find_cuts(line, language) if length <= _CHUNK_LENGTH else _find_cuts_in_chunks(line, language):
+            if not start < cut < length:
                 continue
-        parts = segment(language, line) if len(line) <= _CHUNK_LENGTH else _split_long_line(line, language)
-        if len(parts) > 1:
-            previous_character = " "
-            for part in parts:  # Nearly every cut is just after the spaces between two words, and needs no repair.
-                if previous_character != " " or not part or part[0].isspace():
-                    parts = _repair_cuts(line, parts) if "".join(parts) == line else [line]
-                    break
-                previous_character = part[-1]
-        sentences += parts or [line]
-        sentences[-1] += spaced_line[len(line) :]
-    return sentences
+            if line[cut - 1] != " " or line[cut].isspace():  # Most cuts are just after the spaces between two words.
+                if _continues_sentence(line, cut):
+                    continue
+                # sentencex leaves some closing marks and white space to the next sentence.
+                if trailer := _CLOSERS_AND_SPACE.match(line, cut):
+                    cut = trailer.end()
+                    if cut == length:
+                        break
+            bounds.append(line_start + cut)
+            start = cut
+    return [*bounds, len(text)]
 
 
-def _segment_safely(language: str, text: str) -> list[str]:
-    """Return the sentences that sentencex finds, or the whole text if it panics or changes a character."""
+def _continues_sentence(line: str, cut: int) -> bool:
+    """Return whether a sentence goes on at a cut that has no space before it, as in ".@name" and "ASP.NET"."""
+    if line[cut] in _NEVER_STARTS_SENTENCE:
+        return True
+    return line[cut - 1] == "." and line[cut].isalpha() and is_part_of_name(line, cut - 1)
+
+
+def _find_cuts(text: str, language: str) -> list[int]:
+    """Return the positions at which sentencex cuts the text. There are none if it fails."""
     try:
-        parts: list[str] = sentencex.segment(language, text)
+        ends = list(itertools.accumulate(map(len, sentencex.segment(language, text))))
     except BaseException as error:
-        _raise_unless_panic(error)
-        return [text]  # One odd line must not stop a job that has run for hours.
-    return parts if "".join(parts) == text else [text]  # sentencex does not promise to keep every character.
+        if type(error).__name__ != "PanicException":  # Rust's panic has no class that can be imported.
+            raise
+        return []  # One odd line must not stop a job that has run for hours.
+    return ends if ends and ends.pop() == len(text) else []  # sentencex does not promise to keep every character.
 
 
-def _raise_unless_panic(error: BaseException) -> None:
-    """Raise the error again, unless it is a panic in the Rust code of sentencex."""
-    if type(error).__name__ != "PanicException":  # Rust's panic has no class that can be imported.
-        raise error
-
-
-def _split_long_line(line: str, language: str) -> list[str]:
-    """Split a long line into sentences, and show sentencex only one chunk of it at a time."""
-    ends, start = [0], 0
+def _find_cuts_in_chunks(line: str, language: str) -> list[int]:
+    """Return the cuts of a long line, and show sentencex only one chunk of it at a time."""
+    cuts, start = [], 0
     while len(line) - start > _CHUNK_LENGTH:
-        end, trusted_end = start, start + _CHUNK_LENGTH - _LOOKAHEAD
-        for part in _segment_safely(language, line[start : start + _CHUNK_LENGTH]):
-            if end + len(part) > trusted_end:
-                break
-            end += len(part)
-            ends.append(end)
+        chunk = line[start : start + _CHUNK_LENGTH]
+        trusted_end = start + _CHUNK_LENGTH - _LOOKAHEAD
+        cuts += [start + cut for cut in _find_cuts(chunk, language) if start + cut <= trusted_end]
         # Go on from the last sentence end or, inside a very long sentence, from the start of a word.
-        if end - start >= _LOOKAHEAD:
-            start = end
+        if cuts and cuts[-1] - start >= _LOOKAHEAD:
+            start = cuts[-1]
         else:
             last_space = line.rfind(" ", trusted_end - _LOOKAHEAD, trusted_end)
             start = last_space + 1 if last_space >= 0 else trusted_end
-    for part in _segment_safely(language, line[start:]):
-        start += len(part)
-        ends.append(start)
-    return [line[first:last] for first, last in itertools.pairwise(ends)]
-
-
-def _repair_cuts(line: str, parts: list[str]) -> list[str]:
-    """Give each sentence the closing marks and white space that follow it. sentencex leaves some to the next."""
-    sentences, start = [], 0
-    for end in itertools.accumulate(map(len, parts)):
-        if end > start and not (line.startswith(_NEVER_STARTS_SENTENCE, end) and line[end - 1] != " "):
-            trailer = _CLOSERS_AND_SPACE.match(line, end)
-            if trailer:
-                end = trailer.end()
-            sentences.append(line[start:end])
-            start = end
-    return sentences
+    return cuts + [start + cut for cut in _find_cuts(line[start:], language)]

@@ -30,6 +30,10 @@ _WORD = regex.compile(
 )
 # Most words of Europe's languages have only these characters, which need nothing but case folding.
 _PLAIN_WORD = re.compile("[0-9a-zÀ-ÖØ-öø-įıĹ-ňŌ-žЁА-яё]+")
+# Most Chinese and Japanese has only these characters and marks, which need no folding at all.
+_PLAIN_HAN_AND_KANA = "\u4e00-\u9fff々ぁ-ゖァ-ヺー"
+_PLAIN_UNSPACED_RUN = re.compile(f"[0-9a-z{_PLAIN_HAN_AND_KANA}、。，・：；？！（）「」『』《》【】“”…—]+")
+_PLAIN_UNSPACED_WORD = re.compile(f"[{_PLAIN_HAN_AND_KANA}]|[0-9a-z]+")
 _BY_DICTIONARY = regex.compile(rf"[[{_SOUTHEAST_ASIAN}]&&[\p{{L}}\p{{M}}]]+", regex.VERSION1)
 _HAN_AND_KANA = regex.compile(rf"[[{_BY_CHARACTER}]&&[\p{{L}}\p{{N}}]]+", regex.VERSION1)
 
@@ -93,6 +97,8 @@ def _split_non_ascii_runs(runs: list[str]) -> list[str]:
             all_words.append(run)
         elif _PLAIN_WORD.fullmatch(run):
             all_words.append(run.casefold())
+        elif _PLAIN_UNSPACED_RUN.fullmatch(run):
+            all_words += _PLAIN_UNSPACED_WORD.findall(run)
         else:
             all_words += _WORD.findall(_BY_DICTIONARY.sub(_insert_word_spaces, fold(run)))
     return all_words

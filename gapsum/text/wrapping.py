@@ -44,8 +44,8 @@ _OFTEN_FIRST = "The A An This These It We You He She They There In If When Pleas
 _COMPOUND_STARTS = "well self non long short high low full half one two three four five first second third so"
 _SELDOM_LAST = (",", " be", " been", " is", " are", " was", " were", " will", " has", " have", " had")
 _TITLES = ("Mr.", "Mrs.", "Ms.", "Dr.", "Prof.")
-_NEVER_LAST_WORDS = frozenset([*_NEVER_LAST.split(), *_NEVER_LAST.upper().split(), *_TITLES]) - {"A"}
-_OFTEN_FIRST_WORDS = frozenset(_OFTEN_FIRST.split())
+NEVER_LAST_WORDS = frozenset([*_NEVER_LAST.split(), *_NEVER_LAST.upper().split(), *_TITLES]) - {"A"}
+OFTEN_FIRST_WORDS = frozenset(_OFTEN_FIRST.split())
 _COMPOUND_START_WORDS = frozenset(_COMPOUND_STARTS.split())
 
 
@@ -68,7 +68,7 @@ class _Line:
                 self.width += sum(map(len, wide_runs))
                 self.first_word = _UNSPACED.split(self.first_word)[0] or text[0]
         # No sentence ends in a word such as "the", or in a quotation that closes with a comma.
-        self.must_continue = text.rpartition(" ")[2] in _NEVER_LAST_WORDS or text.endswith((',"', ",”"))
+        self.must_continue = text.rpartition(" ")[2] in NEVER_LAST_WORDS or text.endswith((',"', ",”"))
         self.ends_sentence = not self.must_continue and text.rstrip(_CLOSERS).endswith(_LINE_ENDINGS)
         self.is_item = _ITEM.match(text) is not None
         is_row_or_code = "\t" in text or "     " in text or " | " in text or text.endswith(("{", "}", ");"))
@@ -77,7 +77,7 @@ class _Line:
 
 def join_wrapped_lines(text: str) -> str:
     """Return the text with each wrapped paragraph on one line. All other line breaks stay."""
-    if not _MAY_WRAP.search(text):
+    if not _MAY_WRAP.search(text) or not any(map(_may_break_off, text.split("\n")[:-1])):
         return text
     pieces = _BETWEEN_PARAGRAPHS.split(text)  # The paragraphs have the even indexes, and the blank lines the odd ones.
     paragraphs = {
@@ -97,6 +97,14 @@ def join_wrapped_lines(text: str) -> str:
         if width:
             pieces[index] = "\n".join(_join_run(run, hyphens) for run in _group_lines(lines, width))
     return "".join(pieces)
+
+
+def _may_break_off(line: str) -> bool:
+    """Return whether a line could show that a text is wrapped. This quick test spares most texts the parsing."""
+    line = line.rstrip()
+    if not line or len(line) > _MAX_WIDTH:
+        return False
+    return not line.endswith(_LINE_ENDINGS) or line.endswith(_TITLES) or bool(_ABBREVIATED_END.search(line[-4:]))
 
 
 def _parse_lines(paragraph: str) -> list[_Line]:
@@ -126,7 +134,7 @@ def _breaks_off(line: _Line, below: _Line) -> bool:
         return first_character.islower() or line.width >= _MIN_WIDTH + 2
     if line.width >= _VERSE_WIDTH and (line.text.endswith(_SELDOM_LAST) or first_character in ("$", "£", "€")):
         return True
-    if line.width < _VERSE_WIDTH or below.first_word in _OFTEN_FIRST_WORDS:
+    if line.width < _VERSE_WIDTH or below.first_word in OFTEN_FIRST_WORDS:
         return False
     return _has_inner_sentence_end(line) or (below.ends_sentence and _NAME_AT_END.search(line.text) is not None)
 
@@ -216,7 +224,7 @@ def _continues_below(line: _Line, below: _Line, width: int, is_list: bool, is_fi
     if line.must_continue or below.first_word[:1].islower():
         return True
     is_heading = is_first and line.text.istitle()
-    starts_anew = below.first_word in _OFTEN_FIRST_WORDS and line.text[-1] != ","
+    starts_anew = below.first_word in OFTEN_FIRST_WORDS and line.text[-1] != ","
     return not (is_heading or starts_anew or _FIELD.match(below.text))
 
 

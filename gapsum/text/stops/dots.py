@@ -20,8 +20,8 @@ def _doubtful_dot(language: str) -> re.Pattern[str]:
     """Return a pattern for the dots that need a closer look. Leaving out the plain ones makes `mark_dots` fast."""
     listed_endings = {re.escape(word[-3:]) for word in abbreviations.listed_words(language) if len(word) >= 3}
     return re.compile(
-        rf"""\.(?=[ ]*\S)
-        (?<![^\W\d]{{6}}\.)  # A long word is no abbreviation.
+        rf"""\.(?<![^\W\d]{{6}}\.)  # A long word is no abbreviation.
+        (?=[ ]*[^\W_]|{_WORD_GOES_ON.pattern})
         (?<![\s.)\]"'“”«»‘’]\.)(?<!^\.)
         (?!(?<=\d\.)\d)  # A number goes on.
         (?!(?<=[a-zß-ÿа-я]{{3}}\.)[ ][A-ZÀ-ÞА-Я]  # An ordinary word stands before a capital, and is no unit.
@@ -40,8 +40,8 @@ def mark_dots(text: str, language: str) -> str:
         is_spaced = text[match.end()] == " "
         if not dot.word or not dot.next:
             return "."
-        if not dot.next[0].isalnum():
-            return NO_END if _WORD_GOES_ON.match(text, match.end()) else "."
+        if not dot.next[0].isalnum():  # The pattern lets only `_WORD_GOES_ON` through.
+            return NO_END
         if not is_spaced and _KNOWN_TO_SENTENCEX.fullmatch(text, match.start() - 1, match.end() + 1):
             return "."
         if has_capitals and dot.next.islower() and _SMALL_LETTERS.match(dot.next):

@@ -117,6 +117,38 @@ def test_sentences_end_at_the_bars(text):
     assert spaced_sentences(text.replace("|", "")) == text.split("|")
 
 
+@pytest.mark.parametrize("language", ["en", "de", "fr"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "We moved to .NET today. |ASP.NET and VB.Net stay. |.NET is fast. |So is C#/.NET.",
+        "Amazon.COM and amazon.COM use Node.JS, Vue.Js and Socket.IO. |Hill.TV is at www.Example.org.",
+        "Edit .gitignore, the .Rprofile and .DS_Store files. |Send report.PDF, IMG_001.JPG and *.TXT.",
+        "The index .DJI rose, and DSY.PA fell. |Call Console.WriteLine(text) or use .Net Core.",
+        "It is on президент.рф now. |SEE EXAMPLE.COM TODAY.",
+        "It ended.|The next began in Paris.|Nobody came in 2019.|Net income rose.|Then it fell .|Anna left.",
+        "It ended.|NASA said so on Monday.|US officials agreed.|TV crews left Texas.|Gov Lee stayed.",
+        "IT ENDED.|THE NEXT BEGAN .|NOBODY CAME. |Anna came in .|The rest waited...|NET results followed.",
+    ],
+)
+def test_the_dot_of_a_name_ends_no_sentence_but_a_full_stop_without_a_space_does(text, language):
+    assert spaced_sentences(text.replace("|", ""), language) == text.split("|")
+
+
+def test_french_apostrophes_change_no_sentence():
+    text = "L'élu l'a dit. |C'est \"l'été. Il pleut\" qu'on lit. |J'y vais."
+    quoted = f"{text} |Il dit 'Viens. J'attends.' |C'est tout."
+    for example in (text, quoted):
+        assert spaced_sentences(example.replace("|", ""), "fr") == example.split("|")
+
+
+def test_common_han_and_kana_give_the_same_words_beside_a_rare_character():
+    characters = map(chr, [*range(0x3001, 0x3099), *range(0x309B, 0x3100), *range(0x4DFF, 0xA001, 16), 0x9FFF])
+    for character in [*characters, *"，：；？！（）“”…—"]:
+        text = f"X1{character}{character}語b"
+        assert words(text) == words(f"{text}★"), character
+
+
 def examples_by_language():
     lines = Path(__file__).with_name("sentences.txt").read_text(encoding="utf-8").splitlines()
     examples = [line.split(" ", 1) for line in lines if line and not line.startswith("#")]
