@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import german
 import pytest
@@ -13,6 +14,7 @@ from finetune import (
     BaselineSettings,
     EvaluateSettings,
     FinetuneSettings,
+    Summarizer,
     SummarizeSettings,
     SweepSettings,
     baseline,
@@ -22,6 +24,7 @@ from finetune import (
     sweep,
 )
 from finetune.evaluation.command import score_rows
+from finetune.evaluation.support.checker import Checker
 from gapsum import GapsumError
 from gapsum.commands.command import read_toml
 from gapsum.model.language import language_of_model, store_language
@@ -151,8 +154,9 @@ def test_corpus_names_the_language_that_it_drops_and_passes_on_the_one_that_it_k
 
 @pytest.mark.parametrize("recipe", shipped_recipes())
 def test_a_recipes_language_reaches_every_stage_that_cannot_inherit_it(recipe):
-    variables = read_toml(shipped_recipes()[recipe])["variables"]
-    required = [f"{name}=x" for name, value in variables.items() if value in ("", []) and name != "language"]
+    contents = read_toml(shipped_recipes()[recipe])
+    variables, optional = contents["variables"], contents.get("optional", [])
+    required = [f"{name}=x" for name, value in variables.items() if value in ("", []) and name not in optional]
     stages = recipe_stages(recipe, "/out", [*required, "language=de"])
     given = {stage.name for stage in stages if getattr(stage.settings, "language", None) == "de"}
     assert given
@@ -161,8 +165,48 @@ def test_a_recipes_language_reaches_every_stage_that_cannot_inherit_it(recipe):
             given.add(stage.name)
         elif hasattr(stage.settings, "language") and stage.settings.language != "any":
             assert stage.name in given
-    if not variables["language"]:
+    if "language" in optional:
         for unset in (required, [*required, "language="]):
             assert not any(
                 "--language=" in word for stage in recipe_stages(recipe, "/out", unset) for word in stage.arguments
             )
+
+
+def test_select_folds_case_by_the_detected_language(tmp_path):
+    sentences = [
+        "IRMAK KIYISI ISLAK KALDI.",
+        "Dünkü yağmurdan sonra ırmak taştı, kıyısı günlerce ıslak kaldı çünkü güneş hiç görünmedi.",
+        "Belediye bu sabah şehir merkezinde yeni bir kütüphane açtı ve çocuklara hiç görülmemiş kitaplar dağıttı.",
+    ]
+    write_jsonl(tmp_path / "text.jsonl", [{"text": " ".join(sentences)}])
+    write_jsonl(tmp_path / "split.jsonl", [{"sentences": sentences}])
+
+    def selected(name, **options):
+        return next(select(SelectSettings(file=tmp_path / name, ratio=0.67, **options)))["selected"]
+
+    assert selected("text.jsonl") == selected("split.jsonl") == [0, 1]
+    assert selected("split.jsonl", language="en") == [1, 2]
+
+
+def test_english_stop_words_are_not_dropped_from_german_in_silence(work, tmp_path, capsys):
+    warning = "knows only English stop words, and the language is de."
+    next(select(SelectSettings(file=work / "corpus.jsonl", drop_stop_words=True)))
+    assert warning in capsys.readouterr().err
+    reset_say_once()
+    make_shards(german.documents(5), work / "tokenizer", tmp_path / "shards", drop_stop_words=True)
+    assert warning in capsys.readouterr().err
+
+
+def test_a_model_without_a_language_works_in_the_detected_one(work, tmp_path, capsys):
+    shutil.copytree(work / "pretrained/model", tmp_path / "stock", ignore=shutil.ignore_patterns("decoding.json"))
+    options = {"model": tmp_path / "stock", "target_tokens": 4}
+    list(summarize(SummarizeSettings(file=work / "data/test.jsonl", **options)))
+    assert "from the text: language de" in capsys.readouterr().err
+
+    checked_in = []
+    check = Checker.check
+    with mock.patch.object(
+        Checker, "check", lambda self, pairs: checked_in.append(self.language) or check(self, pairs)
+    ):
+        Summarizer(**options, candidates=2, choose="support", checker="words")(german.documents(2))
+    assert set(checked_in) == {"de"}

@@ -10,7 +10,7 @@ from gapsum.model.language import language_of_model
 from gapsum.records import UTF_8, CorpusFile, Document, is_http, read_documents
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say_once
-from gapsum.text.language import SAMPLE_TEXTS, StoredLanguage, choose_language
+from gapsum.text.language import SAMPLE_TEXTS, StoredLanguage, choose_language, code_of_label
 from tokenizer.special_tokens import language_codes
 from tokenizer.stock import AnyTokenizer, StockTokenizer
 
@@ -30,7 +30,7 @@ def choose_corpus_language(
 ) -> str:
     """Return the language of `--language`, or else the stored one, or else the detected one, and say which and why.
 
-    What `gapsum corpus` has stored comes before what `model` has, which is any model or tokenizer. The files are read
+    The corpus's language comes before the one that `model` has, which is any model or tokenizer. The files are read
     for a sample, so they must not be pipes. A job calls this once, and stores the result.
     """
     if given:
@@ -40,15 +40,23 @@ def choose_corpus_language(
 
 
 def language_of_corpus(files: Sequence[CorpusFile]) -> StoredLanguage | None:
-    """Return the language to which `gapsum corpus` has filtered all of these files, if there is one."""
-    if not all(_CORPUS_PART.fullmatch(posixpath.basename(file.path)) and not is_http(file.path) for file in files):
+    """Return the language to which FineWeb's authors or `gapsum corpus` have filtered all of these files, if any."""
+    if all(file.language for file in files):
+        languages, source = {code_of_label(file.language) for file in files}, "the corpus's name"
+    elif all(_CORPUS_PART.fullmatch(posixpath.basename(file.path)) and not is_http(file.path) for file in files):
+        folders = sorted({posixpath.dirname(file.path) for file in files})
+        languages, source = set(map(_language_of_folder, folders)), f"the corpus {folders[0]}"
+    else:
         return None
-    folders = sorted({posixpath.dirname(file.path) for file in files})
-    manifests = (formats.CORPUS.peek(storage.join(folder, "manifest.json")) for folder in folders)
-    languages = {manifest["settings"]["language"] if manifest else "any" for manifest in manifests}
-    if len(languages) != 1 or languages == {"any"}:
-        return None
-    return StoredLanguage(languages.pop(), f"the corpus {folders[0]}")
+    language = languages.pop() if len(languages) == 1 else None
+    return StoredLanguage(language, source) if language else None
+
+
+def _language_of_folder(folder: str) -> str | None:
+    """Return the language that `gapsum corpus` has kept in a folder, or that all its input was known to be in."""
+    manifest = formats.CORPUS.peek(storage.join(folder, "manifest.json"))
+    kept = manifest["settings"]["language"] if manifest else "any"
+    return manifest.get("input_language") if kept == "any" else kept
 
 
 def _sample_texts(files: Sequence[CorpusFile], text_field: str | None, encoding: str) -> Iterator[str]:

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 import regex
 
 from gapsum.runtime.batching import batches_of_at_least
+from gapsum.text.words import UNSPACED_SCRIPTS
 from tokenizer.ids import UNKNOWN
 from tokenizer.stock import AnyTokenizer, StockTokenizer
 
 DEFAULT_WINDOW = 512
 
 _BATCH_CHARACTERS = 500_000
-_UNSPACED_SCRIPT = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
+_UNSPACED_SCRIPT = regex.compile(f"[{UNSPACED_SCRIPTS}]")
 # Tokenizers drop or rewrite white space, control characters and invisible marks on purpose.
 _INVISIBLE = regex.compile(r"[\s\p{Cc}\p{Cf}\p{Default_Ignorable_Code_Point}]+")
 

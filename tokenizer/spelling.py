@@ -12,6 +12,7 @@ import regex
 
 from gapsum.text.stop_words import STOP_WORDS
 from gapsum.text.words import UNSPACED_SCRIPTS
+from tokenizer.added_tokens import pattern_of
 
 # What a summary shows for a character that the vocabulary lacks and that could not be restored.
 UNKNOWN_MARK = "⁇"
@@ -156,16 +157,21 @@ def restore_case(summary: str, document: str, normalize: Callable[[str], str]) -
     return "\n".join(restore_line(line) for line in summary.split("\n"))
 
 
-def detokenize_word_pieces(summary: str, document: str, normalize: Callable[[str], str]) -> str:
+def detokenize_word_pieces(
+    summary: str, document: str, normalize: Callable[[str], str], tags: Sequence[str] = ()
+) -> str:
     """Turn a summary from WordPiece into ordinary text, with the document's capitals, accents and spacing.
 
-    The summary has one sentence a line. `normalize` is the tokenizer's normalizer.
+    The summary has one sentence a line. `normalize` is the tokenizer's normalizer. `tags` stay as they are.
     """
     spellings = _DocumentSpellings(document, normalize)
+    any_tag = pattern_of(tags)
     lines = []
     for line in summary.split("\n"):
-        units = _UNIT.findall(_WORD_PIECE_MARK.sub("", line))
-        lines.append(spellings.capitalize(_join_units(units, spellings)))
+        parts = any_tag.split(_WORD_PIECE_MARK.sub("", line))  # Every second part is a tag.
+        parts[::2] = [_join_units(_UNIT.findall(text), spellings) for text in parts[::2]]
+        parts[0] = spellings.capitalize(parts[0])
+        lines.append(" ".join(filter(None, parts)))
     return "\n".join(lines)
 
 

@@ -63,22 +63,25 @@ class StockTokenizer:
         self.unknown: int | None = self.auto.unk_token_id
         self._added = dict(self.auto.added_tokens_decoder)
         marked_special = {id for id, token in self._added.items() if token.special} | set(self.auto.all_special_ids)
+        rows = read_non_null_values(folder, "config.json").get("vocab_size", self.size)
+        all_tags = self._find_tags(marked_special)
         # These are the names, by id, of the special tokens that the model's owner has added. They count as text.
-        self.tags = self._find_tags(marked_special)
+        self.tags = {id: name for id, name in all_tags.items() if id < rows}
+        # These have no embedding, and are spelled out. A copy of the tokenizer without its model cannot know that.
+        self.tags_without_row = all_tags.keys() - self.tags.keys()
         self._any_tag = pattern_of(self.tags.values())
         # These are the control tokens, to which no text encodes.
         self.special = (marked_special - self.tags.keys()) | {*self.target.before, *self.target.after}
 
     def _find_tags(self, special_ids: Iterable[int]) -> dict[int, str]:
-        """Return those special tokens that have no role in the model, but do have an embedding."""
+        """Return those special tokens that have no role in the model."""
         auto = self.auto
         with_role = {auto.bos_token_id, auto.eos_token_id, auto.pad_token_id, auto.mask_token_id, self.unknown}
         with_role.update(self.source.before, self.source.after, self.target.before, self.target.after)
         with_role.update(getattr(auto, "lang_code_to_id", {}).values())
         # An owner may add a separator for use in texts. One that came with the vocabulary is a control token.
         with_role.update(id for id in (auto.sep_token_id, auto.cls_token_id) if id is not None and id < auto.vocab_size)
-        rows = read_non_null_values(self._folder, "config.json").get("vocab_size", self.size)
-        names = {id: auto.convert_ids_to_tokens(id) for id in special_ids if id not in with_role and id < rows}
+        names = {id: auto.convert_ids_to_tokens(id) for id in special_ids if id not in with_role}
         return {id: name for id, name in names.items() if not is_control_name(name)}
 
     def save(self, folder: str, *, max_length: int | None = None) -> None:
@@ -129,8 +132,9 @@ class StockTokenizer:
 
         def ids_of(texts: list[str], *, match_special: bool = False) -> list[list[int]]:
             inputs = {"text_target" if as_target else "text": texts}
+            only_ids = {"return_attention_mask": False, "return_token_type_ids": False}
             encoded = self.auto(
-                **inputs, add_special_tokens=False, split_special_tokens=not match_special, verbose=False
+                **inputs, **only_ids, add_special_tokens=False, split_special_tokens=not match_special, verbose=False
             )
             return encoded["input_ids"] if match_special else list(map(self.replace_special, encoded["input_ids"]))
 

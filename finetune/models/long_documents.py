@@ -45,7 +45,7 @@ def select_text(document: str, room: int, count_tokens: CountTokens, language: s
     """Return the chosen sentences in the document's order, in at most `room` tokens, or "" if none fits."""
     sentences = spaced_sentences(document, language)
     pieces = [piece for sentence in sentences for piece in _split_long_sentence(sentence, room, count_tokens)]
-    chosen = choose_sentences(pieces, room, count_tokens)
+    chosen = choose_sentences(pieces, room, count_tokens, language)
     while chosen:
         text = "".join(pieces[index] for index in sorted(chosen)).rstrip()
         if count_tokens(text) <= room:
@@ -54,9 +54,9 @@ def select_text(document: str, room: int, count_tokens: CountTokens, language: s
     return ""
 
 
-def choose_sentences(sentences: Sequence[str], room: int, count_tokens: CountTokens) -> list[int]:
+def choose_sentences(sentences: Sequence[str], room: int, count_tokens: CountTokens, language: str) -> list[int]:
     """Return the indices of the sentences that fill `room` tokens, in the order in which they were chosen."""
-    coverage = _Coverage(sentences)
+    coverage = _Coverage(sentences, language)
     chosen: list[int] = []
     used = 0
 
@@ -89,8 +89,8 @@ class _Coverage:
     that occurs everywhere is a function word, so no language needs a list of stop words.
     """
 
-    def __init__(self, sentences: Sequence[str]) -> None:
-        sentence_words = [words(sentence) for sentence in sentences]
+    def __init__(self, sentences: Sequence[str], language: str) -> None:
+        sentence_words = [words(sentence, language) for sentence in sentences]
         self._lengths = [len(word_list) + _LENGTH_SMOOTHING_WORDS for word_list in sentence_words]
         self._distinct_words = [tuple(dict.fromkeys(word_list)) for word_list in sentence_words]
         counts = Counter(word for distinct in self._distinct_words for word in distinct)

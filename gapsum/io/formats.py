@@ -92,6 +92,7 @@ REJECTED = Keys("file line reason")
 
 # Raise the versions of CORPUS and SHARD_JOB whenever a readable file would give other documents, and let the migration
 # say in `valid_files_pattern` which files are still read the same.
+# A corpus's manifest has `input_language` if all its input was known to be in one language.
 CORPUS = Format("gapsum-corpus", 4, migrations.migrate_corpus)
 CORPUS_JOB = Keys(
     "settings inputs=stamps part_bytes=batch_bytes groups=group_lengths sample_bytes "

@@ -81,7 +81,7 @@ def _fineweb_edu_files(size: str) -> list[CorpusFile]:
             f"fineweb-edu has no part '{size}'. After the colon, give one of {', '.join(_FINEWEB_EDU_FOLDERS)}. "
             "It is English; for another language, name fineweb-2:LANGUAGE."
         )
-    return _parquet_files(_FINEWEB_EDU, folder)
+    return _parquet_files(_FINEWEB_EDU, folder, "en")
 
 
 def _fineweb_2_files(language: str) -> list[CorpusFile]:
@@ -101,7 +101,9 @@ def _fineweb_2_files(language: str) -> list[CorpusFile]:
     if not matches:
         raise _unknown_language_error(language, of_language or _close_subsets(language, subsets))
 
-    files_by_subset = {subset: _parquet_files(_FINEWEB_2, f"data/{subset}/train") for subset in matches}
+    files_by_subset = {
+        subset: _parquet_files(_FINEWEB_2, f"data/{subset}/train", wanted.language) for subset in matches
+    }
     largest = max(matches, key=lambda subset: sum(file.size for file in files_by_subset[subset]))
     if len(matches) > 1:
         say_once(f"fineweb-2:{language} is read as fineweb-2:{largest}, the largest of {', '.join(matches)}.")
@@ -123,7 +125,7 @@ def _unknown_language_error(language: str, close: Sequence[str]) -> GapsumError:
     )
 
 
-def _parquet_files(repository: str, folder: str) -> list[CorpusFile]:
+def _parquet_files(repository: str, folder: str, language: str) -> list[CorpusFile]:
     entries = _list_tree(repository, folder, recursive=True)
     sizes = {entry.path: entry.size for entry in entries if entry.path.endswith(".parquet")}
     if not sizes:
@@ -131,7 +133,10 @@ def _parquet_files(repository: str, folder: str) -> list[CorpusFile]:
             f"{repository} on the Hugging Face hub has no Parquet files in {folder}/. "
             f"Name its files as hf://datasets/{repository}/FOLDER."
         )
-    return [CorpusFile(f"hf://datasets/{repository}/{path}", sizes[path], is_unsorted=True) for path in sorted(sizes)]
+    return [
+        CorpusFile(f"hf://datasets/{repository}/{path}", sizes[path], is_unsorted=True, language=language)
+        for path in sorted(sizes)
+    ]
 
 
 def _list_tree(repository: str, folder: str, *, recursive: bool) -> list[Any]:

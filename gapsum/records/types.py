@@ -22,6 +22,7 @@ class CorpusFile:
     size: int  # In stored bytes; 0 where a pipe or a server does not tell.
     size_is_guessed: bool = False
     is_unsorted: bool = False  # Its documents are known to be in no order of topic, so its beginning is a fair sample.
+    language: str | None = None  # The shortest ISO 639 code of the language that its publisher has filtered it to.
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,7 @@ def find_language(given: str | None, stored: StoredLanguage | None, *samples: It
             announce_language(detected, "detected in the text")
         return detected
 
-    if detected is None or detected in _close_languages(stored.code):
+    if detected is None or not _contradicts(detected, stored.code):
         announce_language(stored.code, f"from {stored.source}")
     elif stored.code == ENGLISH and not stored.is_binding:
         announce_language(detected, f"detected in the text, although {stored.source} has {stored.code}")
@@ -102,6 +102,12 @@ def find_language(given: str | None, stored: StoredLanguage | None, *samples: It
 def announce_language(language: str, reason: str) -> None:
     """Tell the user which language is taken without `--language`, and why."""
     say_once(f"Language: {language}, {reason}. --language overrides it.")
+
+
+def warn_of_english_stop_words(language: str) -> None:
+    """Warn that `--drop-stop-words` has no list for this language, unless it is English."""
+    if language != ENGLISH:
+        say_once(f"Warning: --drop-stop-words knows only English stop words, and the language is {language}.")
 
 
 def _is_little_ascii(texts: list[str]) -> bool:
@@ -173,6 +179,17 @@ def _language_of_passage(passage: str) -> str | None:
     return language if probability >= _MIN_PROBABILITY else None
 
 
+def _contradicts(detected: str, language: str) -> bool:
+    """Return whether a text in `language` would not be detected as `detected`.
+
+    The classifier takes a language that it lacks for a related one, as Tigrinya for Amharic.
+    """
+    close_languages = _close_languages(language)
+    if detected in close_languages:
+        return False
+    return detected == ENGLISH or not close_languages.isdisjoint(map(code_of_label, known_labels()))
+
+
 def _close_languages(language: str) -> set[str]:
     """Return the language along with those that the classifier confuses with it."""
     return next((group for group in _CLOSE_LANGUAGES if language in group), {language})
@@ -180,7 +197,7 @@ def _close_languages(language: str) -> set[str]:
 
 @functools.cache
 def code_of_label(label: str) -> str | None:
-    """Return the value of `--language` for one of the classifier's labels, or None if the flag takes none."""
+    """Return the value of `--language` for an ISO 639 code such as the classifier's, or None if it takes none."""
     code = _CODE_OF_LABEL.get(label, label)
     try:
         check_language(code)

@@ -63,6 +63,8 @@ _CLOSER_AS_OPENER = re.compile(r"”(?<!\S”)(?=\w)")  # Finnish and Swedish ha
 # Italian has too, but sentencex needs it for abbreviations such as "l'avv."
 _LANGUAGES_WITH_ELISION = ("ca", "fr")
 _SINGLE_QUOTE_OUTSIDE_WORD = re.compile(r"'(?!(?<=[^\W_]')[^\W_])")
+# In text that runs from right to left, the two quotation marks may change places.
+_MIRRORED_QUOTATION = re.compile(r"”(?<!\S”)(?=\w)([^“”\n]*)“")
 _FROWN = re.compile(r":(?<= :)(-?)\(")
 
 # An apostrophe before one of these stands for something left out, as in '80s and 'til.
@@ -110,6 +112,8 @@ def normalize_marks(text: str, language: str, non_ascii: str) -> str:
         text = text.replace(space, _PLAIN_SPACES[space])
     if language in ("fi", "sv"):
         text = _CLOSER_AS_OPENER.sub("“", text)
+    elif language in ("ar", "fa", "ps", "sd", "ug", "ur"):
+        text = _MIRRORED_QUOTATION.sub(r"“\1”", text)
     if language != "en":
         text = mark_dots(text, language)
     text = _ABBREVIATION_STOP.sub(NO_END, text)

@@ -17,6 +17,7 @@ _SENTENCE_END = regex.compile(
     r"""(?:
         \p{Sentence_Terminal}
         | [།༎] | ፡፡                                     # Unicode does not count these Tibetan and Ethiopic stops.
+        | [৷෴]                                          # Nor does it count Bengali's other danda, or Sinhala's stop.
         | \p{Greek}\W*[;\u037e]                         # This is the Greek question mark.
         | [\p{Armenian}\p{Ethiopic}]\W*:                # ASCII is often typed for these scripts' stops,
         | [\p{Devanagari}\p{Bengali}\p{Gurmukhi}\p{Oriya}]\s*\|    # and for the danda.

@@ -19,7 +19,12 @@ from gapsum.runtime.progress import say, warn
 from gapsum.text.language import known_labels
 from pretrain.corpora.costs import corpus_costs
 from pretrain.corpora.job import CorpusJob
-from pretrain.corpora.languages import describe_other_languages, is_mostly_in_other_languages, list_languages
+from pretrain.corpora.languages import (
+    default_language_to_keep,
+    describe_other_languages,
+    is_mostly_in_other_languages,
+    list_languages,
+)
 from pretrain.corpora.pages import Page, import_crawl_library, input_files, read_pages
 from pretrain.corpora.rules import PageRules
 from pretrain.corpora.settings import CorpusSettings
@@ -39,7 +44,7 @@ def corpus_with_workers(settings: CorpusSettings, workers: Workers) -> dict[str,
     else:
         job.run(workers)
     manifest = storage.read_json(job.path(MANIFEST_FILE))
-    if other_languages := describe_other_languages(manifest, settings.language):
+    if other_languages := describe_other_languages(manifest, job.settings["language"]):
         tell = warn if is_mostly_in_other_languages(manifest) else say
         tell(other_languages)
     return manifest
@@ -48,13 +53,14 @@ def corpus_with_workers(settings: CorpusSettings, workers: Workers) -> dict[str,
 def _create_job(settings: CorpusSettings) -> CorpusJob:
     """Return the job, after checking that it can read its input and may run in its folder."""
     folder = storage.absolute(settings.out)
-    rules = PageRules.from_settings(settings)
     files = input_files(settings.inputs, settings.max_files, settings.encoding)
     files = [file for file in files if not file.path.startswith(f"{folder}/")]
     if not files:
         raise GapsumError(f"The input lies in --out, {settings.out}. Choose another --out.")
     require_rereadable(files)
+    rules = PageRules.from_settings(settings, settings.language or default_language_to_keep(files))
     values = identity_values(settings) | {
+        "language": rules.language,
         "exclude": sorted(map(_canonical_dataset, settings.exclude)),
         "domains": _hash_of_list(rules.domains),
         "bad_words": _hash_of_list(rules.bad_words),
@@ -92,7 +98,7 @@ def _check_first_page(settings: CorpusSettings, path: str) -> None:
         import_crawl_library("w3lib")
     if first and settings.domains and not first.url:
         raise GapsumError(f"--domains needs each document's address, and {path} has no column `url`.")
-    if settings.language != "any" and settings.language not in known_labels():
+    if settings.language not in (None, "any") and settings.language not in known_labels():
         raise GapsumError(f"The language filter does not know '{settings.language}'. Give --language any.")
     for command, examples_settings in _examples_commands(settings):
         assert command.check is not None

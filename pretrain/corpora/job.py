@@ -30,6 +30,7 @@ from pretrain.corpora.steps import (
     document_excerpt,
 )
 from pretrain.corpora.work_folder import WorkFolder, first_part_of, group_name, part_name
+from tokenizer.language import language_of_corpus
 
 RUNS_MERGED_AT_ONCE = 64
 _STEPS_PER_SOURCE = 64
@@ -134,7 +135,10 @@ class CorpusJob(ResumableJob[Counts]):
             reasons = f" ({by_rule})" if by_rule else ""
             remedy = describe_other_languages(result, self._rules.language) or "Check the input and the filters."
             raise GapsumError(f"No document is left of {result['pages']:,} pages{reasons}. {remedy}")
-        storage.write_json(self.path(MANIFEST_FILE), self.FORMAT.header | {"settings": self.settings} | result)
+        manifest = self.FORMAT.header | {"settings": self.settings} | result
+        if input_language := language_of_corpus(self.files):
+            manifest["input_language"] = input_language.code
+        storage.write_json(self.path(MANIFEST_FILE), manifest)
         storage.remove(self.work.path)
 
 

@@ -1,11 +1,26 @@
-"""Tells the user which languages the filter of `gapsum corpus` has removed, and how to keep them."""
+"""Chooses the language that `gapsum corpus` keeps, and tells the user which others it has removed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gapsum.text.language import code_of_label
+from gapsum.records import CorpusFile
+from gapsum.text.language import ENGLISH, announce_language, code_of_label
+from tokenizer.language import language_of_corpus
 
 _LANGUAGES_SHOWN = 5
+
+
+def default_language_to_keep(files: Sequence[CorpusFile]) -> str:
+    """Return English, or "any" if some input is known to be filtered to another language.
+
+    Filtering that again would lose the languages and scripts that py3langid lacks or confuses.
+    """
+    stored = language_of_corpus(files)
+    known_languages = {stored.code} if stored else {file.language for file in files if file.language}
+    if other_languages := sorted(known_languages - {ENGLISH}):
+        announce_language("any", f"since input is already filtered to {', '.join(other_languages)}")
+        return "any"
+    return ENGLISH
 
 
 def describe_other_languages(counts: Mapping[str, Any], language: str) -> str:

@@ -28,13 +28,13 @@ class PageRules:
     bad_words: tuple[str, ...]
 
     @classmethod
-    def from_settings(cls, settings: CorpusSettings) -> "PageRules":
-        """Read the lists of domains and bad words, and normalize their entries."""
+    def from_settings(cls, settings: CorpusSettings, language: str) -> "PageRules":
+        """Read the lists of domains and bad words, and normalize their entries. `language` is the one to keep."""
         domains = {_host(line).removeprefix("www.") for line in _read_list(settings.domains, settings.encoding)}
         bad_lines = _read_list(settings.bad_words, settings.encoding)
-        phrases = {" ".join(words(line, settings.language)) for line in bad_lines} - {""}
+        phrases = {" ".join(words(line, language)) for line in bad_lines} - {""}
         return cls(
-            language=settings.language,
+            language=language,
             min_words=settings.min_words,
             c4_rules=settings.c4_rules,
             domains=tuple(sorted(domains)) if domains else None,

@@ -22,9 +22,10 @@ class CorpusSettings(RayWorkerSettings):
         convert=texts_to_cached_corpus,
     )
     out: str = setting("folder to write the corpus to, local or a URL", metavar="DIR", may_change=True)
-    language: str = setting(
-        "keep only documents in this language, and store it for later stages; 'any' keeps all",
-        "en",
+    language: str | None = setting(
+        "keep only documents in this language, and store it for later stages; 'any' keeps all "
+        "(default: en, or any for an input that is already filtered to another language, such as fineweb-2)",
+        None,
         metavar="CODE",
         topic="Filters",
     )
@@ -57,5 +58,5 @@ class CorpusSettings(RayWorkerSettings):
     max_files: int | None = setting("take only the first N files of each INPUT", None, minimum=1, may_change=True)
 
     def _check_together(self) -> None:
-        if self.language != "any":
+        if self.language is not None and self.language != "any":
             check_language(self.language)

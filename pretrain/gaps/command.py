@@ -25,7 +25,7 @@ from gapsum.records import (
 from gapsum.records.columns import as_text
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json_lines
-from gapsum.text.language import ENGLISH, choose_language, read_ahead
+from gapsum.text.language import choose_language, read_ahead, warn_of_english_stop_words
 from gapsum.text.sentences import check_language, split_sentences
 from pretrain.gaps.example import Strategy, gap_count, rank_order
 from pretrain.gaps.scorer import SCORER_HELP, Scorer
@@ -77,16 +77,18 @@ def select(settings: SelectSettings) -> Iterator[Selection]:
     scorer = Scorer(settings.scorer) if settings.scorer else None
     contents = (_read_content(record, column, settings) for record, column in records)
     sample, documents = read_ahead(contents, may_wait=is_pipe(settings.file))
-    texts = [document for document in sample if isinstance(document, str)]
-    language = choose_language(settings.language, language_of_corpus(files), texts) if texts else settings.language
+    texts = (document if isinstance(document, str) else " ".join(document) for document in sample)
+    language = choose_language(settings.language, language_of_corpus(files), texts)
+    if settings.drop_stop_words:
+        warn_of_english_stop_words(language)
     for number, document in enumerate(documents):
-        sentences = split_sentences(document, language or ENGLISH) if isinstance(document, str) else document
+        sentences = split_sentences(document, language) if isinstance(document, str) else document
         selected = select_gaps(
             sentences,
             scorer or settings.strategy,
             settings.ratio,
             drop_stop_words=settings.drop_stop_words,
-            language=settings.language,
+            language=language,
             seed=(settings.seed, number),
         )
         masked = list(sentences)

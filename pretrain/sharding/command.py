@@ -10,6 +10,7 @@ from gapsum.io.models.model_source import fetch_model
 from gapsum.records import CorpusFile, Document, find_files, read_documents
 from gapsum.runtime.credentials import redact
 from gapsum.runtime.progress import say
+from gapsum.text.language import warn_of_english_stop_words
 from gapsum.text.sentences import check_language
 from pretrain.gaps.scorer import Scorer, canonical_scorer_name
 from pretrain.sharding.costs import sharding_costs
@@ -53,6 +54,8 @@ def _create_job(settings: ShardSettings) -> ShardJob:
     job = ShardJob(settings.out, values, files, tokenizer, scorer)
     if job.check().stored is None:
         require_pretrainable_tokenizer(settings.tokenizer, values["language"])
+        if settings.drop_stop_words:
+            warn_of_english_stop_words(values["language"])
         # A wrong format or column shows in the first records, before Ray has taken its time to start.
         items = read_documents(files[0].path, settings.text_field, encoding=settings.encoding)
         for item in items:

@@ -3,17 +3,19 @@
 from gapsum.model.resolve import Model, resolve_model
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say_once
+from tokenizer.language import has_token_for
 from tokenizer.stock import AnyTokenizer, StockTokenizer, load_tokenizer
 
 _REMEDY = "Name a PEGASUS, a T5, a BART or the like, or make a tokenizer with `gapsum tokenizer train`."
 
 
-def require_pretrainable_tokenizer(source: str, language: str | None) -> None:
+def require_pretrainable_tokenizer(source: str, language: str) -> None:
     """Raise if `pretrain` would refuse shards that were made with the tokenizer of `source`.
 
     A vocabulary in PEGASUS's id layout can always start a new model. Any other needs its own model as --init.
     """
-    model, tokenizer = resolve_model(source), load_tokenizer(source, language)
+    model, tokenizer = resolve_model(source), load_tokenizer(source)
+    has_token_for(tokenizer, language)  # This only warns, as in `pretrain`.
     if model.has_config:
         if isinstance(tokenizer, StockTokenizer):
             model.require_trainable_encoder_decoder(f"`pretrain` could not use shards in its ids. {_REMEDY}")
@@ -35,7 +37,8 @@ def require_tokenizer_fits_model(tokenizer: AnyTokenizer, model: Model) -> None:
     ids_without_row = set(range(rows, tokenizer.size))
     if isinstance(tokenizer, StockTokenizer):
         tokenizer.marks("", rows)  # This raises without an end token or a token for gaps.
-        ids_without_row -= tokenizer.special  # No text has these. BART's summarizers have no row for <mask>.
+        # No text has control tokens. BART's summarizers have no row for <mask>.
+        ids_without_row -= tokenizer.special - tokenizer.tags_without_row
     if ids_without_row:
         raise GapsumError(
             f"{model.name} has {rows:,} embedding rows, but its tokenizer has {tokenizer.size:,} ids. "

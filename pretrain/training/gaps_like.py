@@ -7,7 +7,7 @@ from typing import Any
 
 from gapsum.labelled.rows import LabelledExample
 from gapsum.runtime.errors import GapsumError
-from gapsum.text.words import words
+from gapsum.text.words import count_dictionary_words, words
 from gapsum.training.defaults import is_given
 from pretrain.gaps.phrases import KEY_PHRASE
 from pretrain.training.labelled_rows import read_labelled_rows, without_labelled_file
@@ -30,12 +30,13 @@ def read_gaps_like_rows(settings: PretrainSettings) -> list[LabelledExample]:
 
 def with_gaps_like_summaries(settings: PretrainSettings, rows: Sequence[LabelledExample]) -> PretrainSettings:
     """Return the settings with `--gaps-like` replaced by the values that its rows stand for. Given flags are kept."""
-    word_counts = [(len(words(row.document)), len(words(row.references[0]))) for row in rows]
+    word_counts = [(count_dictionary_words(row.document), count_dictionary_words(row.references[0])) for row in rows]
     lengths = [(document, summary) for document, summary in word_counts if document and summary]
     if not lengths:
         raise GapsumError(f"--gaps-like needs documents and summaries with words, and {settings.gaps_like} has none.")
 
-    summary_words = statistics.median_high(summary for _, summary in lengths)
+    # Key phrases need spaces between words, so here each character of Chinese or Japanese counts as a word.
+    summary_words = statistics.median_high(filter(None, (len(words(row.references[0])) for row in rows)))
     values: dict[str, Any]
     if _takes_key_phrases(settings, summary_words):
         values = {"strategy": KEY_PHRASE, "phrase_words": summary_words, "kept_share": _KEPT_SHARE_OF_PHRASES}

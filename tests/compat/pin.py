@@ -61,6 +61,7 @@ COMMANDS = {
     # One step needs the candidates of half the documents, so that more steps both read and write some.
     "calibrated": f"calibrate mail {FURTHER} --candidates 4 --diversity 5 --steps 1 --learning-rate 0.002",
     "export": "export tuned",
+    "adapted": "tokenizer adapt tuned repeats.jsonl --method trim",
     "summaries.jsonl": "summarize tuned inbox.jsonl",
     "doctor.json": "doctor --steps 1",
 }

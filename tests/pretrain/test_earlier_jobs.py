@@ -59,7 +59,9 @@ class Job:
             patch.setattr("pretrain.corpora.command._check_first_page", lambda *_: None)
             patch.setattr(pages if self.is_corpus else sources, "read_documents", read)
             if self.is_corpus:
-                settings = {"language": "any", "min_words": 1} | settings
+                # Only an English job keeps an earlier release's work, so the made-up prose passes for English.
+                patch.setattr("pretrain.corpora.rules.likeliest_label", lambda _: "en")
+                settings = {"min_words": 1} | settings
                 corpus_with_workers(CorpusSettings(inputs=self.inputs, out=out, **settings), in_this_process)
             else:
                 make_shards(self.inputs, self.tokenizer, out, **settings)
@@ -121,6 +123,14 @@ def test_tables_are_read_again_and_valid_work_is_kept(job, release, capsys):
     assert job.files_read == (["a.jsonl", "b.csv"] if release == "98635b6" and job.is_corpus else ["b.csv"])
     assert capsys.readouterr().err.count("read again") == 1
     job.assert_as_fresh()
+
+
+@only_corpus
+def test_pages_that_may_not_be_english_are_all_cleaned_again(job):
+    job.begin_as("309393c", language="any")
+    job.run(language="any")
+    assert job.files_read == ["a.jsonl", "b.csv"]
+    job.assert_as_fresh(language="any")
 
 
 def test_finished_files_like_those_of_c4_keep_their_work(job, capsys):
@@ -264,7 +274,8 @@ def test_a_kill_at_any_point_of_the_upgrade_loses_nothing(job, monkeypatch):
             patch.setattr(storage, "remove", remove_until_killed)
             patch.setattr(job.kind, "_work", interrupt)
             job.run()
-        is_upgraded = json.loads((job.out / job.kind.RECORD_FILE).read_text())["format_version"] == 3
+        version = json.loads((job.out / job.kind.RECORD_FILE).read_text())["format_version"]
+        is_upgraded = version == job.kind.FORMAT.version
         job.run()
         assert job.files_read == ["b.csv"]
         job.assert_as_fresh()

@@ -15,6 +15,7 @@ from gapsum.runtime.errors import GapsumError
 from tokenizer import Tokenizer, TokenizerSettings, train_tokenizer
 from tokenizer.adapting.adapt import write_adapted_model
 from tokenizer.adapting.rows import transfer_rows
+from tokenizer.files import schema
 from tokenizer.stock import load_tokenizer
 
 OWN_KINDS = ("pegasus", "modern", "pegasus-bpe")
@@ -227,6 +228,38 @@ def test_trim_keeps_the_prefix_and_renumbers_forbidden_tokens(tmp_path):
     assert (generation.bad_words_ids, generation.suppress_tokens, generation.num_beams) == ([new_ids], new_ids[1:], 3)
     assert tokenizer.tokenize("summarize: ") == ["▁summarize", ":"] and "▁unused" not in tokenizer.get_vocab()
     assert model.dtype == model.shared.weight.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("method", TEXTS)
+@pytest.mark.parametrize("kind", ["t5", "bart", "pegasus"])
+def test_tokens_that_the_owner_added_keep_their_rows(kind, method, original, tmp_path):
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(original(kind))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(original(kind))
+    tokenizer.add_tokens(["<TOPIC>"], special_tokens=True)
+    tokenizer.add_tokens(["covid19"])
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model.save_pretrained(tmp_path / "start")
+    tokenizer.save_pretrained(tmp_path / "start")
+
+    adapt(tmp_path / "start", TEXTS[method], tmp_path / "out", method)
+    new_model, new_tokenizer = load(tmp_path / "out")
+    for token in ("<TOPIC>", "covid19"):
+        id = new_tokenizer.get_vocab()[token]
+        assert id in load_tokenizer(str(tmp_path / "out")).encode(f"ba {token} ko")
+        assert torch.equal(tensors_by_id(new_model)[0][id], tensors_by_id(model)[0][tokenizer.get_vocab()[token]])
+
+
+@pytest.mark.parametrize("method", TEXTS)
+def test_googles_line_breaks_stay_with_googles_pieces(method, small_tokenizer, tmp_path):
+    model = schema.ModelProto.FromString((small_tokenizer / "spiece.model").read_bytes())
+    for piece in model.pieces[4:]:
+        piece.score += 0.001  # Only gapsum rounds its scores.
+    Tokenizer(model.SerializeToString(), encodes_lines_alone=False).save(tmp_path / "google")
+    adapt(own_model(tmp_path / "start", tmp_path / "google"), TEXTS[method], tmp_path / "out", method)
+    tokenizer = Tokenizer.load(tmp_path / "out")
+    ids = tokenizer.encode("ba\nko")
+    next_piece = tokenizer.pieces(ids)[ids.index(tokenizer.line_break) + 1]
+    assert next_piece.startswith("▁") == (method == "replace")
 
 
 def test_mbart_still_switches_its_language(adapted):

@@ -9,6 +9,7 @@ support is multiplied by 0.4, and so fails, if the document lacks one of the sen
 sentence copies the document but changes a negation or a hedge. A summary's support is that of its weakest sentence.
 """
 
+import copy
 import functools
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,7 +26,7 @@ from finetune.evaluation.support.stance import changed_stance
 from gapsum.model.device import resolve_device
 from gapsum.runtime.batching import batches_of_at_least
 from gapsum.runtime.errors import GapsumError
-from gapsum.runtime.progress import warn
+from gapsum.runtime.progress import say_once, warn
 from gapsum.text.rouge import replace_sentence_marks
 from gapsum.text.rouge_words import whole_words
 from gapsum.text.sentences import split_sentences
@@ -94,9 +95,22 @@ class Checker:
             return None
         from finetune.evaluation.support.entailment import EntailmentModel  # This imports torch.
 
-        if self.language != "en" and self.name == DEFAULT_CHECKER:
-            warn(f"{self.name} is mostly English. For '{self.language}', name a multilingual NLI model.")
+        self._warn_if_mostly_english()
         return EntailmentModel(self.name, kind, resolve_device(self._device))
+
+    def _warn_if_mostly_english(self) -> None:
+        if self.language != "en" and self.name == DEFAULT_CHECKER:
+            say_once(f"Warning: {self.name} is mostly English. For '{self.language}', name a multilingual NLI model.")
+
+    def for_language(self, language: str) -> "Checker":
+        """Return a checker for text in this language, which shares this one's model."""
+        if language == self.language:
+            return self
+        self.load()
+        checker = copy.copy(self)
+        checker.language = language
+        checker._warn_if_mostly_english()
+        return checker
 
     def load(self) -> None:
         """Load the model at once, so that a failure shows before other work is done."""

@@ -46,7 +46,9 @@ def extract_summaries(
         for document, sentences, (sentence_indices, windows) in zip(group, sentences_by_document, inputs, strict=True):
             scores = list(itertools.chain.from_iterable(itertools.islice(scores_by_window, len(windows))))
             sentences_read = [sentences[index] for index in sentence_indices]
-            best = best_sentences(sentences_read, scores, decoding.sentences, decoding.block_trigrams)
+            best = best_sentences(
+                sentences_read, scores, decoding.sentences, decoding.block_trigrams, decoding.language
+            )
 
             share_read = 1.0
             if any(window.cut for window in windows):
@@ -62,7 +64,7 @@ def extract_summaries(
 
 
 def best_sentences(
-    sentences: Sequence[str], scores: Sequence[float], max_sentences: int, block_trigrams: bool
+    sentences: Sequence[str], scores: Sequence[float], max_sentences: int, block_trigrams: bool, language: str = "en"
 ) -> list[int]:
     """Return the indices of the sentences with the highest scores, in the document's order.
 
@@ -71,7 +73,7 @@ def best_sentences(
     chosen: list[int] = []
     seen_trigrams: set[tuple[str, ...]] = set()
     for index in sorted(range(len(scores)), key=lambda index: -scores[index]):
-        sentence_words = words(sentences[index])
+        sentence_words = words(sentences[index], language)
         trigrams = set(zip(sentence_words, sentence_words[1:], sentence_words[2:], strict=False))
         if not block_trigrams or seen_trigrams.isdisjoint(trigrams):
             chosen.append(index)
@@ -96,7 +98,7 @@ def _encode_document(
     def count_tokens(sentence: str) -> int:
         return len(tokenizer.encode_sentences([sentence], limit).ids)
 
-    chosen_indices = sorted(choose_sentences(sentences, limit, count_tokens))
+    chosen_indices = sorted(choose_sentences(sentences, limit, count_tokens, decoding.language))
     chosen = tokenizer.encode_sentences([sentences[index] for index in chosen_indices], limit)
     if len(chosen.ids) < limit // 2:  # The other sentences are too long to be read whole.
         return _ExtractorInput(all_indices, [beginning])

@@ -32,6 +32,7 @@ class BertsumTokenizer(TransformersTokenizer):
         self.sep: int = tokenizer.sep_token_id
         self.pad: int = tokenizer.pad_token_id or 0
         self._special_ids = {self.cls, self.sep, self.pad}
+        self._tags = list(self._stock.tags.values())
         self._backend_tokenizer = tokenizer.backend_tokenizer
         self._backend_tokenizer.no_truncation()
         self._backend_tokenizer.no_padding()
@@ -97,12 +98,13 @@ class BertsumTokenizer(TransformersTokenizer):
         if not self._is_word_piece:
             return text
         normalizer = self._backend_tokenizer.normalizer
-        return detokenize_word_pieces(text, document, normalizer.normalize_str if normalizer else str)
+        return detokenize_word_pieces(text, document, normalizer.normalize_str if normalizer else str, self._tags)
 
     def _sentence_ids(self, sentence: str, limit: int) -> list[int]:
         """Return the ids of one sentence, without special tokens."""
         text = replace_surrogates(sentence[: _MAX_CHARACTERS_PER_TOKEN * limit])
-        ids = self._backend_tokenizer.encode(text, add_special_tokens=False).ids
+        # The backend alone is faster, but would spell out the special tokens that the model's owner has added.
+        ids = self._tokenize(text) if self._tags else self._backend_tokenizer.encode(text, add_special_tokens=False).ids
         return [token for token in ids if token not in self._special_ids]
 
     @functools.cached_property

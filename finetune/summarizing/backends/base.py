@@ -27,6 +27,8 @@ class Backend(ABC):
     def __init__(self, model: Model, settings: ModelSettings) -> None:
         self.model = model
         self.settings = settings
+        # Where the settings' language comes from, if not from a flag. It is worded to follow "from".
+        self.language_origin: str | None = None
 
     @abstractmethod
     def load(self) -> None:

@@ -61,7 +61,10 @@ class Seq2SeqBackend(Backend):
         """Print the decoding options with their origins, and any warning about them or the device."""
         if self.cpu_fallback_warning:
             warn(self.cpu_fallback_warning)
-        say(describe_decoding(self._decoding, extracts=self.extracts))
+        decoding = self._decoding
+        if self.settings.language and self.language_origin:
+            decoding = decoding.with_values({"language": decoding.language}, origin=self.language_origin)
+        say(describe_decoding(decoding, extracts=self.extracts))
         warn_of_ignored_settings(self._decoding, self.model.name)
 
     def load(self) -> None:
@@ -155,9 +158,8 @@ class Seq2SeqBackend(Backend):
             candidates=settings._candidate_search(settings.seed),
         )
         if settings.choose == "support":
-            return rerank_by_support(
-                zip(documents_to_check, summaries, strict=True), self._get_checker(settings.checker)
-            )
+            checker = self._get_checker(settings.checker).for_language(decoding.language)
+            return rerank_by_support(zip(documents_to_check, summaries, strict=True), checker)
         choice = settings.choose or DEFAULT_CHOICE
         if settings.candidates and choice == "consensus":
             return rerank_by_consensus(summaries, decoding.language)

@@ -39,12 +39,15 @@ def summarize(settings: SummarizeSettings) -> Iterator[dict[str, Any]]:
     if settings.out is None:
         return _stream_rows(resolve_defaults(settings))
     rows = open_rows(settings)
+    language_origin = _language_origin(settings)
     settings = resolve_defaults(settings)
     _copy_checkpoint(settings)
     settings = _with_model_of_job(settings)
     if not _stored_settings(str(settings.out)):  # A job that has begun keeps its language.
         settings, rows = _with_language(settings, rows)
-    job = SummariesJob(settings, create_backend(settings))
+    backend = create_backend(settings)
+    backend.language_origin = language_origin
+    job = SummariesJob(settings, backend)
     job.run(rows)
     return job.output.stored_rows()
 
@@ -70,6 +73,13 @@ def resolve_defaults(settings: SummarizeSettings) -> SummarizeSettings:
         decided["checker"] = settings.checker or stored.get("checker") or DEFAULT_CHECKER
     require_same_settings(str(settings.out), stored, decided)
     return dataclasses.replace(settings, **decided)
+
+
+def _language_origin(given: SummarizeSettings) -> str | None:
+    """Return where the language will come from if these settings get one later, or None if it was given."""
+    if given.language:
+        return None
+    return "the job" if given.out and _stored_settings(given.out) else "the text"
 
 
 def _with_language(
@@ -122,9 +132,11 @@ def _with_model_of_job(settings: SummarizeSettings) -> SummarizeSettings:
 
 def _stream_rows(settings: SummarizeSettings) -> Iterator[Row]:
     """Load the model in this process, and yield each row with its summary. Nothing is stored."""
+    language_origin = _language_origin(settings)
     settings, records = _with_language(settings, open_rows(settings))
     rows = map(_require_readable, records)
     backend = create_backend(settings)
+    backend.language_origin = language_origin
     backend.load()
     backend.print_settings()
 

@@ -31,14 +31,15 @@ _BEFORE_ORDINAL = {
 _COUNTED_NOUNS = """
 jahrhundert jahrtausend jahr geburtstag jahrestag spieltag woche monat stunde minute platz rang runde etappe liga
 klasse stock etage auflage band kapitel teil satz akt staffel folge sinfonie symphonie weltkrieg armee division
-dynastie generation bezirk grad semester advent buch jubiläum
+dynastie generation bezirk grad semester advent buch jubiläum vorsitzende vorsitzender fest festival
 """
 # These words have a capital after an ordinal, since they are German nouns or parts of a name.
 _AFTER_ORDINAL = {
     language: re.compile(pattern)
     for languages, pattern in {
-        "de lb": rf"(?i:\w*(?:{'|'.join(_COUNTED_NOUNS.split())})(?:e?s)?\b)|Jh|Jänner|Feber|(?:F[FS]?[CV]|S[CV])\b",
+        "de lb": rf"(?i:\w*(?:{'|'.join(_COUNTED_NOUNS.split())})(?:e?[ns])?\b)|Jh|Jänner|Feber|(?:F[FS]?|S)[CV]\b",
         "da nb nn no": r"Verdenskrig|Division|Divisjon|Mosebo|Bataljon|Juledag",
+        "lv": r"Pasaules",
         "pl": r"Festiwal|Li[gd]|Dywizj|Pułk|Brygad|Armi[aię]|Międzynarodow|Ogólnopolsk|Mistrzostw|Konkurs",
         "cs sk": r"Mezinárodní|Medzinárodn",
         "bs hr sl sr": r"Međunarodn|Mednarodn|Међународн|\w+[sčšсчш][kк][iи]\b",
@@ -46,7 +47,9 @@ _AFTER_ORDINAL = {
     for language in languages.split()
 }
 # A Turkish sentence ends in its verb. It ends in a number only if that is the value of a word such as these.
-_TURKISH_QUANTITY = re.compile(r"(?i:no\b|numara|sayı|yaş|skor|sonuç|toplam|puan|sayfa|fiyat|sadece|yalnızca)|.*:")
+_TURKISH_QUANTITY = re.compile(
+    r"(?i:no\b|numara|forma|sayı|yaş|skor|sonuç|toplam|puan|sayfa|fiyat|sadece|yalnızca)|.*:"
+)
 
 
 def _format_date(pattern: str, language: str, month: int = 1) -> str:

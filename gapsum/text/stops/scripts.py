@@ -21,6 +21,8 @@ _THAI_OR_LAO = re.compile(f"[{_THAI}{_LAO}]")
 
 _REPLACEMENTS = {
     "។ល។": NO_END * 3,  # This is Khmer's "etc."
+    "৷": "।",  # Bengali is often typed with this sign for the danda.
+    "෴": "。",  # This is Sinhala's own full stop.
     "၊": ",",  # This is Myanmar's comma, and the next its "of".
     "၏": NO_END,
     "՜": NO_END,  # Armenian's exclamation mark stands inside the stressed word.
@@ -35,7 +37,7 @@ _WIDE_DOT_IN_WORD = re.compile(r"．(?<=[\dＡ-Ｚａ-ｚ]．)(?=[\dＡ-Ｚａ-�
 # Urdu also puts its full stop after initials, which are the names of Latin letters. Those that are words are left out.
 _URDU_INITIAL = re.compile(r"\b(اے|بی|ڈی|ایف|ایچ|جے|ایل|ایم|این|کیو|آر|ایس|ٹی|ڈبلیو)۔")
 # A text needs `mark_script_stops` only if it has one of these characters.
-SCRIPT_CHARACTERS = re.compile("[՜۔\u0e00-\u109f፡\u1780-\u17ff\u1b00-\u1b7f\u2cf9-\u2e61︒-︖．]")
+SCRIPT_CHARACTERS = re.compile("[՜۔৷෴\u0e00-\u109f፡\u1780-\u17ff\u1b00-\u1b7f\u2cf9-\u2e61︒-︖．]")
 
 
 def mark_script_stops(text: str) -> str:

@@ -269,10 +269,12 @@ def own_inputs(recipe, tmp_path, dataset):
     corpus = write_corpus(tmp_path / "corpus.jsonl", 3)
     values = {"corpus": corpus, "crawl": corpus, "dataset": dataset, "teacher": "some/model"}
     declared = read_toml(shipped_recipes()[recipe])["variables"]
+    if recipe == "language":
+        values["language"] = "fr"
     return [f"{name}={value}" for name, value in values.items() if name in declared]
 
 
-@pytest.mark.parametrize("name", ["quickstart", "tiny", "adapt", "distil", "cc-news"])
+@pytest.mark.parametrize("name", ["quickstart", "tiny", "adapt", "language", "distil", "cc-news"])
 def test_a_recipe_reads_the_users_text_only_to_remove_the_held_out_documents(name, tmp_path, dataset):
     stages = recipe_stages(name, "/out", own_inputs(name, tmp_path, dataset))
     (reader,) = (stage for stage in stages if str(tmp_path / "corpus.jsonl") in stage.arguments)

@@ -130,3 +130,9 @@ def test_only_known_data_sets_are_cut_by_default():
 
     assert is_cut("xsum")
     assert not any([is_cut("xsum.jsonl"), is_cut("xsum", cut=False), is_cut("xsum", two_stage=True)])
+
+
+def test_a_topic_is_recognized_in_turkish_capitals():
+    assert "IRMAK KIYISI TAŞTI." in select_text(
+        FILLER + "IRMAK KIYISI TAŞTI. Ve ırmak kıyısı taştı.", 12, count_words, "tr"
+    )

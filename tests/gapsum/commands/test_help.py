@@ -35,7 +35,7 @@ def default_of(settings, name):
 def test_commands_are_listed_by_stage_and_a_group_by_itself():
     assert re.findall(r"^(\w.*):$", shown("--help"), re.MULTILINE) == list(COMMAND_GROUPS)
     for group, names in {
-        "tokenizer": ["tokenizer train", "tokenizer compare"],
+        "tokenizer": ["tokenizer train", "tokenizer adapt", "tokenizer compare"],
         "human": ["human export", "human score"],
     }.items():
         assert re.findall(r"^  (\w+(?: \w+)?)  ", shown(group, "--help"), re.MULTILINE) == names

@@ -44,7 +44,7 @@ def test_settings_survive_the_way_through_a_command_line(shards):
         (["pretrain", "a", "--out=o"], "steps = true", "c.toml: --steps must be a whole number"),
         (["pretrain", "a", "--out=o"], "steps =", "c.toml is not valid TOML"),
         (["pretrian"], None, "Did you mean `gapsum pretrain`?"),
-        (["tokenizer"], None, "Did you mean `gapsum tokenizer train` or `gapsum tokenizer compare`?"),
+        (["tokenizer"], None, "Did you mean `gapsum tokenizer train` or `gapsum tokenizer adapt` or"),
     ],
 )
 def test_bad_settings_get_one_message(tmp_path, capsys, arguments, config, message):

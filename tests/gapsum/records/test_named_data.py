@@ -10,7 +10,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from prose import documents
-from shards import make_shards
+from shards import in_this_process, make_shards
 
 from finetune.data.dataset import InputSettings, check_dataset, fetch_dataset, load_dataset
 from finetune.data.documents import read_labelled
@@ -21,7 +21,9 @@ from gapsum.labelled.first_rows import read_first_rows
 from gapsum.records import find_files, read_documents
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.sentences import check_language
-from pretrain.corpora.command import _canonical_dataset
+from pretrain.corpora.command import _canonical_dataset, corpus_with_workers
+from pretrain.corpora.settings import CorpusSettings
+from tokenizer.language import language_of_corpus
 from tokenizer.sample import sample_documents
 
 USUAL = InputSettings()
@@ -230,3 +232,12 @@ def test_a_recipe_passes_both_names_on_as_they_are(hub, pegasus, tmp_path, capsy
     commands = capsys.readouterr().out
     assert " fineweb-2:de " in commands and "sweep xlsum:fr " in commands
     assert downloads(hub) == {"data/deu_Latn/train/000_00000.parquet"}  # The check reads the first record.
+
+
+@pytest.mark.parametrize(("name", "language"), [("de", "de"), ("arz", "ar"), ("gsw", None)])
+def test_corpus_keeps_fineweb_2_and_passes_its_language_on(hub, tmp_path, name, language):
+    files = find_files([f"fineweb-2:{name}"])
+    settings = CorpusSettings(inputs=f"fineweb-2:{name}", out=tmp_path / "out", min_words=1, keep_duplicates=True)
+    assert corpus_with_workers(settings, in_this_process)["documents"] == len(files)
+    for corpus in (files, find_files([str(tmp_path / "out")])):
+        assert getattr(language_of_corpus(corpus), "code", None) == language

@@ -98,3 +98,12 @@ def test_reading_ahead_keeps_an_error_in_its_place():
     with pytest.raises(GapsumError, match="third"):
         next(everything)
     assert read_ahead(items(), may_wait=True)[0] == [1]
+
+
+def test_a_language_that_the_classifier_lacks_is_contradicted_only_by_english(capsys):
+    reset_say_once()
+    romansh = StoredLanguage("rm", "M")
+    assert choose_language(None, romansh, FRENCH) == "rm"
+    assert "Warning" not in capsys.readouterr().err
+    assert choose_language(None, romansh, ENGLISH) == "rm"
+    assert "reads as en" in capsys.readouterr().err

@@ -24,6 +24,8 @@ KEPT_LINES = [
     "Այսօր քաղաքում շատ ուժեղ անձրև եկավ։",
     "Այսօր քաղաքում շատ ուժեղ անձրև եկավ:",
     "ዛሬ ጠዋት በከተማው ከባድ ዝናብ ዘነበ።",
+    "শহরের গ্রন্থাগার এক মাস বন্ধ থাকবে৷",
+    "නගර පුස්තකාලය මාසයක් සඳහා වසා තබනු ඇත෴",
     "Πότε θα ανοίξει πάλι η γέφυρα;",
     "Le maire a dit : « Le pont rouvrira demain. »",
     "Er sagte: „Die Brücke bleibt bis Montag zu.“",
@@ -55,6 +57,7 @@ def test_c4s_line_rules():
         "<ruby>図書<rt>としょ</rt>館<rt>かん</rt></ruby>",
         "<RUBY><rb>図書</rb><rb>館</rb><rp>（</rp><rt>としょかん</rt><rp>）</rp></RUBY>",
         "<ruby>\n  <rb>図書<rt>としょ<rb>館<rt>かん<rtc>library</ruby>",
+        "<ruby> 図書 <rp>(</rp><rt>としょ</rt><rp>)</rp> 館 <rp>(</rp><rt>かん</rt><rp>)</rp> </ruby>",
         "<ruby><ruby>図書館<rt><b>としょかん</b></rt></ruby><rt>library</rt></ruby>",
     ],
 )

@@ -10,6 +10,7 @@ from prose import documents
 from shards import make_shards
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from gapsum.model.language import store_language
 from gapsum.runtime.errors import GapsumError, MissingInputError
 from pretrain.sharding.command import COMMAND
 from pretrain.sharding.settings import ShardSettings
@@ -71,3 +72,21 @@ def test_a_tokenizer_that_a_recipe_has_yet_to_make_is_only_missing(tmp_path):
     with pytest.raises(MissingInputError) as caught:
         COMMAND.check(ShardSettings(corpus=documents(3), tokenizer=tmp_path / "later", out=tmp_path / "out"))
     assert caught.value.path == str(tmp_path / "later")
+
+
+def test_an_added_special_token_without_a_row_is_refused(tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(save(tmp_path / "model", None))
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<TOPIC>"]})
+    tokenizer.save_pretrained(tmp_path / "model")
+    (tmp_path / "model/config.json").write_text(json.dumps(BART))
+    assert_refused(tmp_path / "model", tmp_path / "out", "30 embedding rows, but its tokenizer has 31 ids")
+
+
+def test_a_language_without_a_token_gets_only_the_warning_of_pretrain(tmp_path, capsys):
+    pieces = ["<s>", "<pad>", *PIECES[:-1]]
+    tokenizer = transformers.MBartTokenizer(vocab=[(piece, -1.0) for piece in pieces])
+    tokenizer.save_pretrained(tmp_path / "model")
+    transformers.MBartConfig(vocab_size=len(tokenizer)).save_pretrained(tmp_path / "model")
+    store_language(str(tmp_path / "model"), "sw")
+    assert make_shards(documents(3), tmp_path / "model", tmp_path / "out").language == "sw"
+    assert "no token for the language sw" in capsys.readouterr().err

@@ -144,3 +144,10 @@ def test_gaps_follow_the_summaries(words, given, expected, tmp_path):
     labels = write_jsonl(tmp_path / "labels.jsonl", [{"document": "ba " * 100, "summary": "do " * words}])
     settings = resolve(PretrainSettings(shards=["s"], out="o", gaps_like=labels, **given)).settings
     assert {name: getattr(settings, name) for name in expected} == expected
+
+
+def test_gaps_follow_japanese_summaries_by_their_words_and_not_their_characters(tmp_path):
+    # Twenty words of two characters each, beside a window that holds 0.75 * 200 words.
+    labels = write_jsonl(tmp_path / "labels.jsonl", [{"document": "東京、" * 1000, "summary": "大阪、" * 20}])
+    settings = resolve(PretrainSettings(shards=["s"], out="o", gaps_like=labels, input_tokens=200)).settings
+    assert settings.ratio == (0.13,)

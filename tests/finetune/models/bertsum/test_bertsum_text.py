@@ -1,6 +1,7 @@
 from types import SimpleNamespace
 
 import pytest
+import transformers
 from encoders import CLS, PIECES, SEP
 from tokenizers.normalizers import BertNormalizer
 
@@ -52,3 +53,18 @@ def test_labels_that_were_cached_for_other_sentences_are_not_read(encoders, tmp_
     cache.rename(tmp_path / cache.name.replace("oracle-3-", "oracle-1-"))
     sentences = BertsumTokenizer(str(encoders / "bert")).sentences("1. Ba be. Bo bu.")
     assert OracleLabels(str(tmp_path), 1, "en").of(example, sentences) == [0]
+
+
+def test_trigrams_are_compared_in_the_language():
+    assert best_sentences(["ILIK SU AKTI.", "Ilık su aktı.", "Kar yağdı."], [0.9, 0.8, 0.1], 2, True, "tr") == [0, 2]
+
+
+def test_added_special_tokens_are_read_and_written(encoders, tmp_path):
+    theirs = transformers.AutoTokenizer.from_pretrained(encoders / "bert")
+    theirs.add_special_tokens({"additional_special_tokens": ["<TOPIC>"]})
+    theirs.save_pretrained(tmp_path)
+    codec, summary = BertsumTokenizer(str(tmp_path)), "<TOPIC> ba be <TOPIC> be."
+    ids = codec.encode_target(summary, 99).ids
+    assert ids == theirs(summary)["input_ids"][1:]
+    assert codec.decode_summary(ids, "The ba be.") == summary
+    assert codec.encode_source("Ba <TOPIC> [SEP] be. Ba [CLS] be.", 99).ids.count(CLS) == 2
