@@ -10,6 +10,7 @@ from adaptable import KINDS, save_adaptable
 from prose import documents, write_corpus
 from small_models import own_model
 
+from finetune.models.decoding import read_decoding
 from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError
 from tokenizer import Tokenizer, TokenizerSettings, train_tokenizer
@@ -260,6 +261,16 @@ def test_googles_line_breaks_stay_with_googles_pieces(method, small_tokenizer, t
     ids = tokenizer.encode("ba\nko")
     next_piece = tokenizer.pieces(ids)[ids.index(tokenizer.line_break) + 1]
     assert next_piece.startswith("▁") == (method == "replace")
+
+
+def test_options_of_generation_in_an_older_config_stay(tmp_path):
+    start = save_adaptable("bart", tmp_path / "start")
+    (start / "generation_config.json").unlink()
+    options = {"num_beams": 4, "no_repeat_ngram_size": 3, "forced_bos_token_id": 0}
+    (start / "config.json").write_text(json.dumps(json.loads((start / "config.json").read_text()) | options))
+    adapt(start, FAMILIAR, tmp_path / "out", "trim")
+    before, after = (read_decoding(resolve_model(folder)) for folder in (start, tmp_path / "out"))
+    assert after == before and (after.beams, after.blocked_ngram, after.forced_first) == (4, 3, 0)
 
 
 def test_mbart_still_switches_its_language(adapted):

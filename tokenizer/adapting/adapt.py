@@ -52,7 +52,9 @@ def write_adapted_model(
     old_ids = _old_ids_of_new_pieces(new, old, _embedding_rows(model), is_new_spelling=method == "replace")
     written = write_weights(model.folder_with_weights, old_ids, seed, folder)
     new_ids = {id: new.ids[piece] for id, piece in enumerate(old.pieces) if piece in new.ids}
-    for name, config in (old_configs | {"config.json": written.config}).items():
+    # transformers 5 drops an older config's options of generation, such as its beams, so the old keys stay too.
+    model_config = model.config | written.config
+    for name, config in (old_configs | {"config.json": model_config}).items():
         storage.write_json(os.path.join(folder, name), configs.with_new_ids(config, new_ids, len(new)))
     if os.path.exists(trained_with := os.path.join(model.folder, TRAINED_WITH_FILE)):
         storage.copy_file(trained_with, os.path.join(folder, TRAINED_WITH_FILE))
