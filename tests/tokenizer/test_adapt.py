@@ -214,6 +214,17 @@ def test_a_size_that_leaves_no_room_for_the_alphabet_is_refused(method, original
         adapt(original("t5"), FOREIGN, tmp_path, method, 30)
 
 
+def test_a_model_with_other_embeddings_is_refused(original, tmp_path):
+    tokenizer = load(original("bart"))[1]
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    sides = [transformers.RobertaConfig(vocab_size=len(tokenizer), **sizes) for _ in range(2)]
+    config = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(*sides)
+    transformers.EncoderDecoderModel(config).save_pretrained(tmp_path / "start")
+    tokenizer.save_pretrained(tmp_path / "start")
+    with pytest.raises(GapsumError, match="'encoder-decoder' cannot be adapted"):
+        adapt(tmp_path / "start", FAMILIAR, tmp_path / "out", "trim")
+
+
 def test_trim_keeps_the_prefix_and_renumbers_forbidden_tokens(tmp_path):
     start = save_adaptable("t5", tmp_path / "start", torch.bfloat16)
     old_tokenizer = transformers.AutoTokenizer.from_pretrained(start)

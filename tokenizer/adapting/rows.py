@@ -16,6 +16,7 @@ import torch
 
 from gapsum.model.config import is_unscaled_t5, portable_config
 from gapsum.model.weights import load_pretrained
+from gapsum.runtime.errors import GapsumError
 
 # These tensors have a row for each id: the embeddings of either side, and the output layer with its bias.
 _VOCABULARY_TENSOR = re.compile(r"(\bshared|\bembed_tokens)\.weight$|\blm_head\.(out_proj\.)?(weight|bias)$")
@@ -37,6 +38,7 @@ def write_weights(old_folder: str, old_ids: Sequence[Sequence[int]], seed: int, 
     Only the old model and the new rows are in memory. Tied matrices stay tied, and untied ones are built one by one.
     """
     model = load_pretrained(old_folder, dtype="auto")
+    _require_known_embeddings(model)
     config = json.loads(model.config.to_json_string())
     weights: dict[str, torch.Tensor] = {}
     seen = set()
@@ -64,6 +66,17 @@ def write_weights(old_folder: str, old_ids: Sequence[Sequence[int]], seed: int, 
         weights["lm_head.weight"] = weights["shared.weight"].clone()
     safetensors.torch.save_file(weights, os.path.join(new_folder, "model.safetensors"), {"format": "pt"})
     return WrittenWeights(portable_config(config), old_parameters, new_parameters)
+
+
+def _require_known_embeddings(model: Any) -> None:
+    """Raise if the model has its embeddings under other names, since they would keep their old rows."""
+    embeddings = model.get_input_embeddings().weight
+    name = next(name for name, parameter in model.named_parameters() if parameter is embeddings)
+    if not _VOCABULARY_TENSOR.search(name):
+        raise GapsumError(
+            f"A model of the type '{model.config.model_type}' cannot be adapted. "
+            "Name a PEGASUS, a modern model, a T5, an mT5, a BART, an mBART or a T5Gemma."
+        )
 
 
 def transfer_rows(tensor: torch.Tensor, old_ids: Sequence[Sequence[int]], generator: torch.Generator) -> torch.Tensor:
