@@ -170,12 +170,14 @@ def test_a_pegasus_layout_stays_one_that_gapsum_and_transformers_read_alike(kind
 
 def test_the_shares_count_the_tokens_of_the_corpus_by_the_origin_of_their_rows(original, adapted):
     folder, report = adapted("t5", "replace")
-    (old_model, _), (model, tokenizer) = load(original("t5")), load(folder)
+    (_, old_tokenizer), (_, tokenizer) = load(original("t5")), load(folder)
     tokens = [id for text in FOREIGN for id in tokenizer.encode(text, add_special_tokens=False)]
-    is_copy = (model.shared.weight[:, None] == old_model.shared.weight).all(2).any(1)
-    is_drawn = [set(piece) <= set("Öø") for piece in tokenizer.convert_ids_to_tokens(tokens)]
+    pieces, old_pieces = tokenizer.convert_ids_to_tokens(tokens), old_tokenizer.get_vocab()
+    # A piece such as "▁Ö" gets the very row of "▁", and still has to be trained.
+    is_copy = [piece in old_pieces for piece in pieces]
+    is_drawn = [set(piece) <= set("Öø") for piece in pieces]
     assert report.tokens == len(tokens)
-    assert report.copied_share == pytest.approx(is_copy[tokens].double().mean().item())
+    assert report.copied_share == pytest.approx(sum(is_copy) / len(tokens))
     assert report.drawn_share == pytest.approx(sum(is_drawn) / len(tokens)) and report.drawn_share > 0
     assert report.copied_share + report.averaged_share + report.drawn_share == pytest.approx(1)
 

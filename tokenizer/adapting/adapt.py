@@ -1,7 +1,6 @@
 """Makes the adapted model in a local folder: measures the old vocabulary, changes it, and rewrites the model."""
 
 import os
-from collections import Counter
 from collections.abc import Sequence
 
 from gapsum.io import storage
@@ -49,7 +48,9 @@ def write_adapted_model(
 
     new = in_stored_order(new, old_tokenizer)
     save_vocabulary(new, old, model, old_tokenizer, folder)
-    old_ids = _old_ids_of_new_pieces(new, old, _embedding_rows(model), is_new_spelling=method == "replace")
+    spellings = _old_spellings(new, old, is_new_spelling=method == "replace")
+    old_rows = _embedding_rows(model)
+    old_ids = [[id for id in old.split(spelling) if id < old_rows] for spelling in spellings]
     written = write_weights(model.folder_with_weights, old_ids, seed, folder)
     new_ids = {id: new.ids[piece] for id, piece in enumerate(old.pieces) if piece in new.ids}
     # transformers 5 drops an older config's options of generation, such as its beams, so the old keys stay too.
@@ -67,9 +68,8 @@ def write_adapted_model(
         )
     say("Measuring the new vocabulary")
     after = measure(tokenizer, texts)
-    tokens_by_old_rows: Counter[int] = Counter()  # The key is 0 for a drawn row, 1 for a copy and 2 for a mean.
-    for id, count in after.token_counts.items():
-        tokens_by_old_rows[min(len(set(old_ids[id])), 2)] += count
+    drawn = sum(count for id, count in after.token_counts.items() if not old_ids[id])
+    copied = sum(count for id, count in after.token_counts.items() if old_ids[id] and spellings[id] in old.ids)
     return AdaptReport(
         method=method,
         reason=reason,
@@ -83,9 +83,9 @@ def write_adapted_model(
         tokens=after.tokens,
         old_lost_rate=before.lost_rate,
         lost_rate=after.lost_rate,
-        copied_share=tokens_by_old_rows[1] / after.tokens,
-        averaged_share=tokens_by_old_rows[2] / after.tokens,
-        drawn_share=tokens_by_old_rows[0] / after.tokens,
+        copied_share=copied / after.tokens,
+        averaged_share=(after.tokens - copied - drawn) / after.tokens,
+        drawn_share=drawn / after.tokens,
     )
 
 
@@ -94,14 +94,14 @@ def _embedding_rows(model: Model) -> int:
     return int((model.config.get("decoder") or model.config)["vocab_size"])
 
 
-def _old_ids_of_new_pieces(new: Vocabulary, old: Vocabulary, rows: int, *, is_new_spelling: bool) -> list[list[int]]:
-    """Return for each new piece the old ids from whose rows it starts."""
-    old_ids = []
+def _old_spellings(new: Vocabulary, old: Vocabulary, *, is_new_spelling: bool) -> list[str]:
+    """Return each new piece as the old vocabulary writes it. Its row starts from the old pieces of that spelling."""
+    spellings = []
     for piece in new.pieces:
         spelling = piece
         if piece == LINE_BREAK_PIECE and piece not in old.ids:
             spelling = WORD_START  # The old vocabulary read a line break as a space.
         elif is_new_spelling and piece not in new.reserved:
             spelling = old.spell(piece.replace(WORD_START, " "))
-        old_ids.append([id for id in old.split(spelling) if id < rows])
-    return old_ids
+        spellings.append(spelling)
+    return spellings

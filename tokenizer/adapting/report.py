@@ -25,7 +25,7 @@ class AdaptReport:
     # The shares of the sample's visible characters that decoding does not give back.
     old_lost_rate: float
     lost_rate: float
-    # The shares of the sample's new tokens whose row is one old row, the mean of several, or random.
+    # The shares of the sample's new tokens whose row is that of the same old piece, the mean of its parts, or random.
     copied_share: float
     averaged_share: float
     drawn_share: float
