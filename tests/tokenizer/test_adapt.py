@@ -96,6 +96,15 @@ def test_trim_splits_the_corpus_alike_and_keeps_its_logits(kind, original, adapt
     assert tokenizer.decode(tokenizer.encode(other)) == old_tokenizer.decode(old_tokenizer.encode(other))
 
 
+@pytest.mark.parametrize(("kind", "separator"), [("bart", "\xa0"), ("t5gemma", "\t"), ("t5", "</s>")])
+def test_trim_splits_alike_in_shards_and_in_transformers_whatever_separates_words(kind, separator, original, tmp_path):
+    text = separator.join(FAMILIAR[0].split())
+    adapt(original(kind), [text], tmp_path, "trim")
+    assert load(tmp_path)[1].tokenize(text) == load(original(kind))[1].tokenize(text)
+    old, new = load_tokenizer(str(original(kind))), load_tokenizer(str(tmp_path))
+    assert new.pieces(new.encode(text)) == old.pieces(old.encode(text))
+
+
 @pytest.mark.parametrize("kind", ALL_KINDS)
 def test_extend_keeps_every_id_and_adds_characters_and_frequent_words(kind, original, adapted):
     folder, report = adapted(kind, "extend")

@@ -7,15 +7,18 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import regex
 
+from gapsum.runtime.batching import batches_of_at_least
 from gapsum.runtime.errors import GapsumError
 from tokenizer.adapting.pieces import BYTE_PIECE, Vocabulary
+from tokenizer.added_tokens import pattern_of
 from tokenizer.ids import WORD_START
 
 # Under --vocab-size, characters that the corpus lacks take at most this share, before its own pieces get theirs.
 _SPARE_ALPHABET_SHARE = 0.25
-# In BART's and Gemma's vocabularies, a word has other pieces with a space before it than without. A sentence's first
-# word occurs in both ways: shards always have the space, and a summary begins without it.
-_FIRST_WORD = regex.compile(r"(?<=^|\n|\p{Sentence_Terminal}\s)\S{1,30}")
+# A word has other pieces with a space before it than without. Shards put one space before each sentence and in place of
+# any other white space, and a summary may begin without one. So the words in these places occur in both ways.
+_RESPACED_WORD = regex.compile(r"(?<=^|[^\S ]|\s |\p{Sentence_Terminal} |[。！？])\S{1,30}")
+_BATCH_CHARACTERS = 1_000_000
 
 
 def trim(
@@ -50,11 +53,15 @@ def trim(
         )
     spare_alphabet = [piece for piece in alphabet if piece not in kept]
     alphabet_room = int(limit * _SPARE_ALPHABET_SHARE)
-    first_words = sorted({word for text in texts for word in _FIRST_WORD.findall(text)})
+    respaced_words = sorted({word for text in texts for word in _RESPACED_WORD.findall(text)})
+    # The counts read a special token's name as text. Where it is read as that token, the text around it splits anew.
+    any_reserved = pattern_of(piece for piece in old.reserved if piece.strip())
+    texts_with_reserved = list(filter(any_reserved.search, texts))
     candidates = itertools.chain(
         spare_alphabet[:alphabet_room],
         (old.pieces[id] for id, _ in token_counts.most_common()),
-        _pieces_in(old, _with_and_without_space(first_words)),
+        _pieces_in(old, _with_and_without_space(respaced_words)),
+        _pieces_in(old, texts_with_reserved),
         spare_alphabet[alphabet_room:],
     )
     for piece in candidates:
@@ -70,7 +77,8 @@ def _with_and_without_space(texts: Sequence[str]) -> list[str]:
 
 def _pieces_in(vocabulary: Vocabulary, texts: list[str]) -> Iterable[str]:
     """Return the distinct pieces of the texts, in the order of their first appearance."""
-    encodings = vocabulary.encoder.encode_batch(texts)
+    batches = batches_of_at_least(texts, len, _BATCH_CHARACTERS)
+    encodings = itertools.chain.from_iterable(map(vocabulary.encoder.encode_batch, batches))
     return dict.fromkeys(vocabulary.pieces[id] for encoding in encodings for id in encoding.ids)
 
 
