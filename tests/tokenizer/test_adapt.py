@@ -191,6 +191,14 @@ def test_the_shares_count_the_tokens_of_the_corpus_by_the_origin_of_their_rows(o
     assert report.copied_share + report.averaged_share + report.drawn_share == pytest.approx(1)
 
 
+@pytest.mark.parametrize("kind", ["t5", "pegasus"])  # Only the second has a normalizer.
+def test_extend_can_write_decomposed_accents(kind, original, tmp_path):
+    text = "ba O\u0308l ko"
+    report = adapt(original(kind), [text], tmp_path, "extend")
+    tokenizer = load(tmp_path)[1]
+    assert tokenizer.unk_token_id not in tokenizer.encode(text) and report.lost_rate == 0
+
+
 def test_the_end_of_a_word_gets_no_space_before_it(original, tmp_path):
     adapt(original("t5"), [text.replace(" ", "QX ") for text in FOREIGN], tmp_path, "extend")
     (old_model, old_tokenizer), (model, tokenizer) = load(original("t5")), load(tmp_path)

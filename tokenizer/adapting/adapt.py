@@ -29,7 +29,7 @@ def write_adapted_model(
     old_configs = configs.read_configs(model.folder)
     old_tokenizer = load_tokenizer(model.folder)
     old = read_vocabulary(model, old_tokenizer, configs.special_ids(old_configs))
-    characters = count_characters(texts)
+    characters = count_characters(texts, old)
     say(f"Measuring the vocabulary of {model.name}")
     before = measure(old_tokenizer, texts)
     if not before.visible_characters:

@@ -94,7 +94,8 @@ class Vocabulary:
             self,
             pieces=[*self.pieces, *scores],
             scores=[*self.scores, *scores.values()],
-            merges=None if self.merges is None else [*self.merges, *merges],
+            # A merge that was listed twice would get the later rank.
+            merges=None if self.merges is None else list(dict.fromkeys([*self.merges, *merges])),
         )
 
     # Encoding
@@ -161,9 +162,10 @@ class Vocabulary:
         return missing
 
 
-def count_characters(texts: Iterable[str]) -> Counter[str]:
-    """Return how often each character occurs. A letter and its accent count as one."""
+def count_characters(texts: Iterable[str], vocabulary: Vocabulary) -> Counter[str]:
+    """Return how often each character occurs. A letter and its accent count as one if the vocabulary composes them."""
+    composes = vocabulary.spell("e\u0301") == vocabulary.spell("é")
     counts: Counter[str] = Counter()
     for text in texts:
-        counts.update(unicodedata.normalize("NFC", text))
+        counts.update(unicodedata.normalize("NFC", text) if composes else text)
     return counts
