@@ -55,6 +55,14 @@ def test_by_default_a_model_that_reads_the_corpus_gets_only_the_characters_that_
     assert after.keys() - before.keys() == {"Ö", "5", "€"}
 
 
+def test_a_corpus_that_is_too_small_for_its_method_is_named(t5, tmp_path, capsys):
+    for name, texts in {"small": ENGLISH_LETTERS[:1], "large": ENGLISH_LETTERS}.items():
+        adapt_tokenizer(AdaptSettings(model=t5, corpus=texts, out=tmp_path / name, method="trim", language="de"))
+        assert ("small to trim by" in capsys.readouterr().err) == (name == "small")
+    with pytest.raises(GapsumError, match=r"More text is needed.*--method extend"):
+        adapt_tokenizer(AdaptSettings(model=t5, corpus=WITH_UMLAUT[:1], out=tmp_path / "out", method="replace"))
+
+
 def test_a_t5_whose_rows_are_mostly_random_may_be_trained_faster(tmp_path):
     start = save_adaptable("t5", tmp_path / "start", d_model=264)
     other_script = ["".join(chr(0x4E00 + ord(letter)) for letter in text) for text in ENGLISH_LETTERS[:50]]

@@ -11,7 +11,7 @@ from tokenizer.files import schema
 from tokenizer.ids import LINE_BREAK_PIECE, OFFSET, UNKNOWN, UNKNOWN_PIECE
 from tokenizer.normalization import NMT_NFC
 from tokenizer.sample import cut_into_passages
-from tokenizer.vocabulary import SMALLEST_VOCABULARY, learn_vocabulary
+from tokenizer.vocabulary import SMALLEST_VOCABULARY, VocabularySizeError, learn_vocabulary
 
 # Every new row has to be trained, so without --vocab-size a small corpus gets few of them.
 _TEXT_BYTES_PER_PIECE = 1000
@@ -33,9 +33,11 @@ def replace(old: Vocabulary, texts: Sequence[str], max_size: int | None) -> Voca
     size = default_size(sum(map(len, passages))) if max_size is None else max_size - other_ids
     folds_case = old.spell("A") == old.spell("a")
     normalization = "nmt_nfkc_cf" if folds_case else NMT_NFC
-    model = schema.ModelProto.FromString(
-        learn_vocabulary(passages, size, "unigram", normalization, is_whole_corpus=True, fit=True)
-    )
+    try:
+        model_file = learn_vocabulary(passages, size, "unigram", normalization, is_whole_corpus=True, fit=True)
+    except VocabularySizeError as error:
+        raise GapsumError(f"{error} Or keep the model's pieces, with --method extend or trim.") from error
+    model = schema.ModelProto.FromString(model_file)
     if max_size and len(model.pieces) > size:
         raise GapsumError(
             f"--vocab-size {max_size} is too small for the corpus's characters and the model's special tokens. "

@@ -9,6 +9,7 @@ import regex
 
 from gapsum.runtime.batching import batches_of_at_least
 from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import warn
 from tokenizer.adapting.pieces import BYTE_PIECE, Vocabulary
 from tokenizer.added_tokens import pattern_of
 from tokenizer.ids import WORD_START
@@ -18,6 +19,7 @@ _SPARE_ALPHABET_SHARE = 0.25
 # A word has other pieces with a space before it than without. Shards put one space before each sentence and in place of
 # any other white space, and a summary may begin without one. So the words in these places occur in both ways.
 _RESPACED_WORD = regex.compile(r"(?<=^|[^\S ]|\s |\p{Sentence_Terminal} |[。！？])\S{1,30}")
+_MAX_UNSEEN_SHARE = 0.02
 _BATCH_CHARACTERS = 1_000_000
 
 
@@ -68,7 +70,19 @@ def trim(
         new_pieces = with_parts(piece) - kept
         if len(kept) + len(new_pieces) <= limit:
             kept |= new_pieces
+    _warn_of_small_sample(token_counts)
     return old.keeping(kept)
+
+
+def _warn_of_small_sample(token_counts: Counter[int]) -> None:
+    """Warn if further text of the corpus's kind would often need a piece that the sample lacks."""
+    # By Good and Turing's estimate, that happens as often as a token of the sample is its piece's only one.
+    unseen_share = sum(count == 1 for count in token_counts.values()) / token_counts.total()
+    if unseen_share > _MAX_UNSEEN_SHARE:
+        warn(
+            f"The sample is small to trim by: about {unseen_share:.0%} of the tokens in other text of its kind will "
+            "split into shorter pieces. Give more text, or raise --sample-mb."
+        )
 
 
 def _with_and_without_space(texts: Sequence[str]) -> list[str]:
