@@ -1,8 +1,10 @@
 """`gapsum tokenizer adapt` as a command: its choice, its folder, and the commands that take its model."""
 
 import json
+import shutil
 
 import pytest
+import torch
 import transformers
 from adaptable import save_adaptable
 from encoders import save_encoder
@@ -90,6 +92,17 @@ def test_a_finished_folder_is_kept_and_other_settings_are_refused(t5, tmp_path):
     (tmp_path / "out/config.json").unlink()
     assert adapt_tokenizer(AdaptSettings(**settings)) == report
     assert weights.read_bytes() == written[1] and (tmp_path / "out/config.json").exists()
+
+
+def test_a_model_that_has_changed_is_not_taken_for_the_one_that_was_adapted(t5, tmp_path):
+    start = shutil.copytree(t5, tmp_path / "start")
+    settings = AdaptSettings(model=start, corpus=WITH_UMLAUT[:5], out=tmp_path / "out", language="de")
+    report = adapt_tokenizer(settings)
+    save_adaptable("t5", start, torch.bfloat16)
+    with pytest.raises(GapsumError, match="has changed since it was adapted"):
+        adapt_tokenizer(settings)
+    shutil.rmtree(start)
+    assert adapt_tokenizer(settings) == report
 
 
 def test_bad_input_is_refused_and_nothing_is_written(t5, small_tokenizer, tmp_path, capsys):

@@ -30,6 +30,8 @@ from tokenizer.language import language_of_corpus
 from tokenizer.sample import sample_documents
 
 _CONFIG_FILE = "config.json"
+# The keys under which the record has the two parts of the old model's fingerprint.
+_FINGERPRINT_KEYS = ("init_weights", "init_settings")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +105,7 @@ def _check(settings: AdaptSettings, files: Sequence[CorpusFile]) -> AdaptReport 
         given = _identity(settings, files) | {"language": settings.language or stored["language"]}
         require_same_corpus_and_settings(settings.out, stored, given, files)
         if _CONFIG_FILE in names:
+            _require_same_model(settings, stored)
             return report
     else:
         require_unused_folder(settings.out, "a model that this command adapted")
@@ -110,6 +113,13 @@ def _check(settings: AdaptSettings, files: Sequence[CorpusFile]) -> AdaptReport 
     model.require_newest()
     model.require_trainable_encoder_decoder("Name a PEGASUS, a modern model, a T5, a BART or one of their kind.")
     return None
+
+
+def _require_same_model(settings: AdaptSettings, stored: Mapping[str, Any]) -> None:
+    """Raise if the model has changed since it was adapted. One that is on the hub, or was removed, is not compared."""
+    if stored.get("init_weights") and storage.exists(settings.model):
+        remedy = f"{settings.model} has changed since it was adapted. Remove {settings.out}, or choose another --out."
+        resolve_model(settings.model).fixed().require_unchanged(settings.out, stored, _FINGERPRINT_KEYS, remedy)
 
 
 def _adapt(settings: AdaptSettings, files: Sequence[CorpusFile]) -> AdaptReport:
@@ -125,7 +135,8 @@ def _adapt(settings: AdaptSettings, files: Sequence[CorpusFile]) -> AdaptReport:
             model, texts, staged, method=settings.method, max_size=settings.vocab_size, seed=settings.seed
         )
         store_language(staged, language)
-        identity = _identity(settings, files) | {"language": language}
+        fingerprint = dict(zip(_FINGERPRINT_KEYS, model.fingerprint(), strict=True))
+        identity = _identity(settings, files) | {"language": language} | fingerprint
         _publish(staged, settings.out, identity, report, model_card(report, model.canonical_name, language))
     return report
 
