@@ -19,7 +19,7 @@ from tokenizer import AdaptSettings, adapt_tokenizer
 
 ENGLISH_LETTERS = documents(150, seed=3)
 WITH_UMLAUT = [text.replace("B", "Ö") for text in ENGLISH_LETTERS]
-GREEK_LETTERS = [text.translate(str.maketrans("aeiouklmn", "αειουκλμν")) for text in documents(700)]
+GREEK_LETTERS = [text.translate(str.maketrans("aeiouklmn", "αειουκλμν")) for text in documents(800)]
 
 
 @pytest.fixture(scope="module")
