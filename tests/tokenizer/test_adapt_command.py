@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import string
 
 import pytest
 import torch
@@ -19,7 +20,8 @@ from tokenizer import AdaptSettings, adapt_tokenizer
 
 ENGLISH_LETTERS = documents(150, seed=3)
 WITH_UMLAUT = [text.replace("B", "Ö") for text in ENGLISH_LETTERS]
-GREEK_LETTERS = [text.translate(str.maketrans("aeiouklmn", "αειουκλμν")) for text in documents(800)]
+CYRILLIC = str.maketrans(string.ascii_lowercase, "абцдефгхийклмнопярстувшщыз")
+OTHER_SCRIPT = [text.lower().translate(CYRILLIC) for text in documents(900)]
 
 
 @pytest.fixture(scope="module")
@@ -40,8 +42,8 @@ def run(*arguments):
     [
         (ENGLISH_LETTERS, "trim", "can write the corpus's letters"),
         (WITH_UMLAUT, "extend", "lacks letters that it uses (Ö)"),
-        (GREEK_LETTERS[:100], "extend", "too small to train a new one"),
-        (GREEK_LETTERS, "replace", "has no piece for"),
+        (OTHER_SCRIPT[:100], "extend", "too small to train a new one"),
+        (OTHER_SCRIPT, "replace", "has no piece for"),
     ],
 )
 def test_without_a_method_it_chooses_one_and_says_why(texts, method, reason, t5, tmp_path, capsys):
@@ -63,6 +65,14 @@ def test_a_corpus_that_is_too_small_for_its_method_is_named(t5, tmp_path, capsys
         assert ("small to trim by" in capsys.readouterr().err) == (name == "small")
     with pytest.raises(GapsumError, match=r"More text is needed.*--method extend"):
         adapt_tokenizer(AdaptSettings(model=t5, corpus=WITH_UMLAUT[:1], out=tmp_path / "out", method="replace"))
+
+
+def test_a_model_that_must_shrink_and_lacks_a_letter_is_trimmed_and_gets_the_letter(t5, tmp_path):
+    before = transformers.AutoTokenizer.from_pretrained(t5).get_vocab()
+    report = adapt_tokenizer(AdaptSettings(model=t5, corpus=WITH_UMLAUT, out=tmp_path, vocab_size=len(before) - 20))
+    after = transformers.AutoTokenizer.from_pretrained(tmp_path).get_vocab()
+    assert after.keys() - before.keys() == {"Ö"} and len(after) == len(before) - 20
+    assert (report.method, report.lost_rate) == ("trim", 0)
 
 
 def test_a_t5_whose_rows_are_mostly_random_may_be_trained_faster(tmp_path):

@@ -9,8 +9,8 @@ from gapsum.model.resolve import Model
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say
 from tokenizer.adapting import configs
-from tokenizer.adapting.choice import Method, choose_method
-from tokenizer.adapting.extend import extend
+from tokenizer.adapting.choice import Choice, Method, choose_method
+from tokenizer.adapting.extend import extend, with_missing_characters
 from tokenizer.adapting.pieces import Vocabulary, count_characters
 from tokenizer.adapting.replace import replace
 from tokenizer.adapting.report import AdaptReport
@@ -35,20 +35,22 @@ def write_adapted_model(
     if not before.visible_characters:
         raise GapsumError("The corpus holds no visible text. Check its files, and --text-field.")
 
-    reason = "It was given by --method."
-    if method is None:
-        method, max_size, reason = choose_method(old, characters, max_size)
-    say(f"Making the new vocabulary by {method}")
-    if method == "trim":
-        new = trim(old, texts, before.token_counts, characters, configs.prefixes(old_configs), max_size)
-    elif method == "extend":
-        new = extend(old, texts, before.tokens, characters, max_size)
+    choice = (
+        Choice(method, max_size, "It was given by --method.") if method else choose_method(old, characters, max_size)
+    )
+    say(f"Making the new vocabulary by {choice.method}")
+    if choice.method == "trim":
+        # `trim` keeps every character of the corpus, so it also keeps those that are added first.
+        whole = with_missing_characters(old, characters) if choice.adds_characters else old
+        new = trim(whole, texts, before.token_counts, characters, configs.prefixes(old_configs), choice.max_size)
+    elif choice.method == "extend":
+        new = extend(old, texts, before.tokens, characters, choice.max_size)
     else:
-        new = replace(old, texts, max_size)
+        new = replace(old, texts, choice.max_size)
 
     new = in_stored_order(new, old_tokenizer)
     save_vocabulary(new, old, model, old_tokenizer, folder)
-    spellings = _old_spellings(new, old, is_new_spelling=method == "replace")
+    spellings = _old_spellings(new, old, is_new_spelling=choice.method == "replace")
     old_rows = _embedding_rows(model)
     old_ids = [[id for id in old.split(spelling) if id < old_rows] for spelling in spellings]
     written = write_weights(model.folder_with_weights, old_ids, seed, folder)
@@ -71,8 +73,8 @@ def write_adapted_model(
     drawn = sum(count for id, count in after.token_counts.items() if not old_ids[id])
     copied = sum(count for id, count in after.token_counts.items() if old_ids[id] and spellings[id] in old.ids)
     return AdaptReport(
-        method=method,
-        reason=reason,
+        method=choice.method,
+        reason=choice.reason,
         fingerprint=tokenizer.fingerprint,
         sample_bytes=after.text_bytes,
         old_size=len(old),

@@ -18,6 +18,8 @@ _MIN_CHARACTERS_TO_REPLACE = 200_000
 # A letter belongs to the corpus's language if it is at least this share of the characters. Rarer ones are in names.
 _USED_LETTER_SHARE = 1e-5
 _LETTERS_SHOWN = 8
+# A larger vocabulary serves many languages, and is most of its model. It is trimmed even if it lacks letters.
+_MULTILINGUAL_SIZE = 100_000
 
 
 class Choice(NamedTuple):
@@ -27,6 +29,8 @@ class Choice(NamedTuple):
     max_size: int | None
     # Why it was taken, in whole sentences.
     reason: str
+    # Whether `trim` also adds the characters that the vocabulary lacks.
+    adds_characters: bool = False
 
 
 def choose_method(old: Vocabulary, characters: Mapping[str, int], max_size: int | None) -> Choice:
@@ -49,12 +53,10 @@ def choose_method(old: Vocabulary, characters: Mapping[str, int], max_size: int 
         character for character, count in missing.most_common() if character.isalpha() and count >= min_count
     ]
     if not lost_letters or old.spells_all_text:
-        return Choice(
-            "trim", max_size, "The vocabulary can write the corpus's letters, so no row has to be trained anew."
-        )
-    reason = (
-        f"The vocabulary reads the corpus, but lacks letters that it uses ({' '.join(lost_letters[:_LETTERS_SHOWN])})."
-    )
-    if max_size:
-        return Choice("replace", max_size, f"{reason} --vocab-size leaves no room to add them.")
+        reason = "The vocabulary can write the corpus's letters, so no row has to be trained anew."
+        return Choice("trim", max_size, reason)
+    shown = " ".join(lost_letters[:_LETTERS_SHOWN])
+    reason = f"The vocabulary reads the corpus, but lacks letters that it uses ({shown})."
+    if max_size or len(old) > _MULTILINGUAL_SIZE:
+        return Choice("trim", max_size, f"{reason} They are added to the pieces that stay.", adds_characters=True)
     return Choice("extend", size_with_missing, f"{reason} Only characters are added; --method extend adds words too.")

@@ -31,25 +31,30 @@ def extend(
     old: Vocabulary, texts: Sequence[str], tokens: int, characters: Mapping[str, int], max_size: int | None
 ) -> Vocabulary:
     """Return the vocabulary with new pieces at its end. The texts have so many `tokens` in the old one."""
-    missing = {} if old.is_byte_level else old.characters_without_a_piece(characters)
-    if max_size and max_size < len(old) + len(missing):
+    vocabulary = with_missing_characters(old, characters)
+    if max_size and max_size < len(vocabulary):
         raise GapsumError(
             f"--vocab-size {max_size} is too small to extend to: it counts all ids, and the model's {len(old):,} with "
-            f"{len(missing):,} missing characters are {len(old) + len(missing):,}. Raise it, or leave it out."
+            f"the missing characters are {len(vocabulary):,}. Raise it, or leave it out."
         )
-    total = sum(characters.values())
-    by_frequency = sorted(missing, key=lambda character: (-missing[character], character))
-    vocabulary = old.adding({each: rounded_score(math.log(missing[each] / total)) for each in by_frequency})
-
     if max_size == len(vocabulary):
         return vocabulary
     if max_size:
         merges = _learn_merges(vocabulary, texts, max_size - len(vocabulary), min_occurrences=2)
     else:
-        tokens_to_join = tokens + sum(missing.values())  # A run of unknown characters was a single token.
+        # A run of unknown characters was a single token.
+        tokens_to_join = tokens + sum(characters.get(piece, 0) for piece in vocabulary.pieces[len(old) :])
         min_occurrences = max(round(tokens_to_join * _MIN_SAVING), _MIN_OCCURRENCES)
         merges = _learn_merges(vocabulary, texts, round(1 / _MIN_SAVING), min_occurrences)
     return vocabulary.adding(_scores_of_new_pieces(vocabulary, merges), merges)
+
+
+def with_missing_characters(old: Vocabulary, characters: Mapping[str, int]) -> Vocabulary:
+    """Return the vocabulary with a piece for each character that it lacks. A byte-level one lacks none."""
+    missing = {} if old.is_byte_level else old.characters_without_a_piece(characters)
+    total = sum(characters.values())
+    by_frequency = sorted(missing, key=lambda character: (-missing[character], character))
+    return old.adding({each: rounded_score(math.log(missing[each] / total)) for each in by_frequency})
 
 
 def _learn_merges(vocabulary: Vocabulary, texts: Sequence[str], count: int, min_occurrences: int) -> list[Merge]:

@@ -124,6 +124,8 @@ def test_every_shipped_recipe_holds_together(name, scale, tmp_path, dataset, cap
     own["\nteacher = "] = "teacher=some/model"
     own["\nshards = "] = "shards=some/shards"
     given = [assignment for declared, assignment in own.items() if declared in text]
+    if name == "language":
+        given.append("language=fr")
     stages = recipe_stages(str(copy), "/out", given, scale)
     assert stages == recipe_stages(name, "/out", given, scale)
     check_stages(stages, inputs=False)

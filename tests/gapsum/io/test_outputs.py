@@ -28,6 +28,7 @@ def inputs(tmp_path, pairs, small_tokenizer, small_shards, pegasus):
     (tmp_path / "r.toml").write_text(f'[[stage]]\nname = "a"\ncommand = "report {run} --out {{out}}/report.html"')
     return {
         "corpus": [corpus],
+        "tokenizer adapt": [pegasus, corpus],
         "tokenizer train": [corpus, "--vocab-size=1000"],
         "shard": [corpus, "--tokenizer", small_tokenizer],
         "examples": [pairs],

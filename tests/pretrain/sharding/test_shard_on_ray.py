@@ -43,7 +43,7 @@ def job(tmp_path_factory):
 
 def arguments(out, *more, corpus="corpus"):
     flags = ["--tokenizer", "vocabulary/tokenizer", "--out", out, "--tar-text-mb", TAR_TEXT_MB, *more]
-    return ["shard", corpus, *map(str, flags)]
+    return ["shard", corpus, "--language=en", *map(str, flags)]  # Without it, a line says which language is taken.
 
 
 @contextlib.contextmanager
