@@ -14,8 +14,7 @@ from gapsum.records import CorpusFile, corpus_setting, encoding_setting
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import format_table
 from gapsum.runtime.progress import say, warn
-from gapsum.text.language import find_language
-from gapsum.text.sentences import check_language
+from gapsum.text.language import find_language, language_setting
 from gapsum.training.costs import Cost, PlannedOutputs
 from tokenizer.corpus import describe_corpus, find_corpus_files, require_same_corpus_and_settings
 from tokenizer.files import MODEL_FILE, damaged_error
@@ -27,7 +26,6 @@ from tokenizer.sample import Sample, sample_corpus
 from tokenizer.tokenizer import Tokenizer
 from tokenizer.vocabulary import LARGEST_VOCABULARY, SMALLEST_VOCABULARY, format_size, learn_vocabulary
 
-RECORD_FILE = TOKENIZER_RECORD_FILE
 REJECTED_FILE = "rejected.jsonl"
 
 _HELD_OUT_SHARE = 0.01
@@ -63,17 +61,12 @@ class TokenizerSettings(Settings):
         maximum=2000,
     )
     seed: int = setting("the seed of the sample", 0, minimum=0)
-    language: str | None = setting(
-        "the language to store for later stages (default: the corpus's, or else detected)", None, metavar="CODE"
+    language: str | None = language_setting(
+        "the language to store for later stages (default: the corpus's, or else detected)"
     )
     text_field: str | None = setting("the column that holds the text (default: text, or a usual other name)", None)
     encoding: str = encoding_setting()
     max_files: int | None = setting("read only the first N files of each CORPUS", None, minimum=1, may_change=True)
-
-    def _check_together(self) -> None:
-        super()._check_together()
-        if self.language is not None:
-            check_language(self.language)
 
 
 @dataclass(frozen=True)
@@ -120,15 +113,15 @@ def _identity(settings: TokenizerSettings, files: Sequence[CorpusFile], default_
 def _stored_report(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> TokenizerReport | None:
     """Return the report of a finished folder, or None if training may go ahead. Any other folder is refused."""
     names = storage.list_names(settings.out)
-    if RECORD_FILE not in names:
+    if TOKENIZER_RECORD_FILE not in names:
         require_unused_folder(settings.out, "a tokenizer that this command trained")
         return None
-    record = formats.TOKENIZER.read(storage.join(settings.out, RECORD_FILE))
+    record = formats.TOKENIZER.read(storage.join(settings.out, TOKENIZER_RECORD_FILE))
     try:
         stored = dict(record["settings"])
         report = formats.TOKENIZER_REPORT.load(TokenizerReport, record["report"])
     except (KeyError, TypeError, ValueError) as error:
-        raise damaged_error(settings.out, RECORD_FILE) from error
+        raise damaged_error(settings.out, TOKENIZER_RECORD_FILE) from error
     given = _identity(settings, files, stored["normalization"])
     given["language"] = settings.language or stored["language"]
     require_same_corpus_and_settings(settings.out, stored, given, files)
@@ -173,7 +166,7 @@ def _train(settings: TokenizerSettings, files: Sequence[CorpusFile]) -> Tokenize
     # The record claims the folder, and spiece.model, which is written last, marks it as finished.
     record = {**formats.TOKENIZER.header, "settings": _identity(settings, files, NMT_NFC) | {"language": language}}
     record["report"] = formats.TOKENIZER_REPORT.dump(report)
-    storage.write_json(storage.join(settings.out, RECORD_FILE), record)
+    storage.write_json(storage.join(settings.out, TOKENIZER_RECORD_FILE), record)
     if sample.rejected:
         # orjson would refuse a file name that is not UTF-8.
         lines = "".join(json.dumps(formats.REJECTED.dump(entry)) + "\n" for entry in sample.rejected)
@@ -229,7 +222,7 @@ def _costs(settings: TokenizerSettings, planned: PlannedOutputs) -> list[Cost]:
 def _progress(folder: str) -> JobProgress:
     """Return the progress in a tokenizer's folder. The model is written last, and nothing before it can be resumed."""
     names = storage.list_names(folder)
-    return JobProgress(has_begun=RECORD_FILE in names, finish_mark=0 if MODEL_FILE in names else None)
+    return JobProgress(has_begun=TOKENIZER_RECORD_FILE in names, finish_mark=0 if MODEL_FILE in names else None)
 
 
 COMMAND = Command(

@@ -18,10 +18,10 @@ from gapsum.records import STDIN, format_location, is_pipe
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json_lines
 from gapsum.runtime.progress import Progress
-from gapsum.text.language import StoredLanguage, choose_language, read_ahead
+from gapsum.text.language import StoredLanguage, choose_language, language_setting, read_ahead
 from gapsum.text.lead import lead
 from gapsum.text.rouge_words import import_stemmer_without_scipy
-from gapsum.text.sentences import check_language, split_sentences
+from gapsum.text.sentences import split_sentences
 
 _DEFAULT_SENTENCES = 3
 
@@ -45,14 +45,9 @@ class BaselineSettings(InputSettings):
         None,
         minimum=1,
     )
-    language: str | None = setting(
-        "the ISO 639-1 code of the documents (default: a known data set's, or else detected)", None, metavar="CODE"
+    language: str | None = language_setting(
+        "the ISO 639-1 code of the documents (default: a known data set's, or else detected)"
     )
-
-    def _check_together(self) -> None:
-        super()._check_together()
-        if self.language is not None:
-            check_language(self.language)
 
 
 class BaselineRows(Iterator[dict[str, Any]]):

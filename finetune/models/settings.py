@@ -8,7 +8,7 @@ from typing import Any, Literal
 from gapsum.commands.settings import Settings, flag_of, setting
 from gapsum.model.search.decoding import OPTIONS, CandidateSearch, option_applies
 from gapsum.runtime.errors import GapsumError
-from gapsum.text.sentences import check_language
+from gapsum.text.language import language_setting
 
 # The window of a model that reads in chunks, unless --input-tokens is given.
 CHUNKED_INPUT_TOKENS = 16_384
@@ -51,9 +51,7 @@ class GenerationSettings(Settings):
         None,
         minimum=0,
     )
-    language: str | None = setting(
-        "the language of the text, for sentence ends, ROUGE and mBART's token", None, metavar="CODE"
-    )
+    language: str | None = language_setting("the language of the text, for sentence ends, ROUGE and mBART's token")
 
     @classmethod
     def _usual_defaults(cls) -> Mapping[str, Any]:
@@ -61,8 +59,6 @@ class GenerationSettings(Settings):
 
     def _check_together(self) -> None:
         super()._check_together()
-        if self.language is not None:
-            check_language(self.language)
         if self.chunk_tokens and self.chunk_tokens < _MIN_CHUNK_TOKENS:
             raise GapsumError(f"--chunk-tokens must be 0 or at least {_MIN_CHUNK_TOKENS}, not {self.chunk_tokens}.")
 

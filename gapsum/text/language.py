@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
+from gapsum.commands.settings import setting
 from gapsum.runtime.batching import batches_of_at_least
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say_once
@@ -48,6 +49,17 @@ _CODE_OF_LABEL = {
 }
 # The classifier cannot tell these apart reliably, so a text in one does not contradict another.
 _CLOSE_LANGUAGES = ({"bs", "hr", "sr"}, {"id", "ms"}, {"nb", "nn", "no"}, {"fil", "tl"})
+
+
+def language_setting(description: str) -> Any:
+    """Declare a command's `--language`, which may be left out. A code that is given is checked."""
+    return setting(description, None, metavar="CODE", convert=_checked_code)
+
+
+def _checked_code(code: Any) -> Any:
+    if isinstance(code, str):  # The settings refuse any other type themselves.
+        check_language(code)
+    return code
 
 
 class StoredLanguage(NamedTuple):

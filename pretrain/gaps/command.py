@@ -25,8 +25,8 @@ from gapsum.records import (
 from gapsum.records.columns import as_text
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json_lines
-from gapsum.text.language import choose_language, read_ahead, warn_of_english_stop_words
-from gapsum.text.sentences import check_language, split_sentences
+from gapsum.text.language import choose_language, language_setting, read_ahead, warn_of_english_stop_words
+from gapsum.text.sentences import split_sentences
 from pretrain.gaps.example import Strategy, gap_count, rank_order
 from pretrain.gaps.scorer import SCORER_HELP, Scorer
 from tokenizer.language import language_of_corpus
@@ -44,19 +44,13 @@ class SelectSettings(Settings):
     strategy: Strategy = setting("how the gap sentences are chosen", "ind-orig")
     scorer: str | None = setting(f"{SCORER_HELP}; replaces --strategy", None, metavar="NAME")
     ratio: float = setting("the share of sentences that become gaps; at least one always does", 0.3, above=0, maximum=1)
-    language: str | None = setting(
-        "language of the text, for splitting it into sentences (default: the corpus's, or else detected)",
-        None,
-        metavar="CODE",
+    language: str | None = language_setting(
+        "language of the text, for splitting it into sentences (default: the corpus's, or else detected)"
     )
     drop_stop_words: bool = setting("leave English stop words out of the scores", False)
     seed: int = setting("random seed for --strategy random", 0, minimum=0)
     text_field: str | None = setting("the column with the text (default: text or a usual name)", None, metavar="NAME")
     encoding: str = encoding_setting()
-
-    def _check_together(self) -> None:
-        if self.language is not None:
-            check_language(self.language)
 
 
 class Selection(TypedDict):

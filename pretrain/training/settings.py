@@ -14,7 +14,7 @@ from gapsum.labelled.rows import column_setting
 from gapsum.model.family import ModelSize
 from gapsum.records import encoding_setting
 from gapsum.runtime.errors import GapsumError
-from gapsum.text.sentences import check_language
+from gapsum.text.language import language_setting
 from gapsum.training.defaults import is_given
 from gapsum.training.settings import CompileSettings
 from pretrain.gaps.example import CUSTOM, Strategy
@@ -92,10 +92,8 @@ class PretrainSettings(CompileSettings):
     )
     input_tokens: int = setting("the most tokens in an input", FROM_PRESET, minimum=2)
     target_tokens: int = setting("the most tokens in a target", FROM_PRESET, minimum=2)
-    language: str | None = setting(
-        "the language that the model stores, and that the probe is scored in (default: that of the first SHARDS)",
-        None,
-        metavar="CODE",
+    language: str | None = language_setting(
+        "the language that the model stores, and that the probe is scored in (default: that of the first SHARDS)"
     )
 
     stop_on_blow_up: bool = _left_to_plan("stop_on_blow_up", topic="Optimizer")
@@ -167,8 +165,6 @@ class PretrainSettings(CompileSettings):
         is_branch = self._origin_checkpoint is not None  # It has yet to take its other settings from its origin.
         if not self.shards and not is_branch:
             raise GapsumError("SHARDS must be given. See --help.")
-        if self.language is not None:
-            check_language(self.language)
         self._check_objective()
         self._check_labelled_files()
         if self.weights and self.shards and len(self.weights) != len(self.shards):

@@ -18,8 +18,7 @@ from gapsum.model.resolve import resolve_model
 from gapsum.records import CorpusFile, corpus_setting, encoding_setting
 from gapsum.runtime.credentials import redact_values
 from gapsum.runtime.progress import say
-from gapsum.text.language import choose_language
-from gapsum.text.sentences import check_language
+from gapsum.text.language import choose_language, language_setting
 from gapsum.training.costs import Cost, PlannedOutputs
 from tokenizer.adapting.choice import Method
 from tokenizer.adapting.replace import USUAL_SIZE
@@ -57,19 +56,14 @@ class AdaptSettings(Settings):
         None,
         minimum=1,
     )
-    language: str | None = setting(
-        "the language to store for later stages (default: the corpus's, or else detected)", None, metavar="CODE"
+    language: str | None = language_setting(
+        "the language to store for later stages (default: the corpus's, or else detected)"
     )
     sample_mb: int = setting("read a sample of at most this many MB of text", 50, minimum=1, maximum=2000)
     seed: int = setting("the seed of the sample, and of rows that are drawn at random", 0, minimum=0)
     text_field: str | None = setting("the column that holds the text (default: text, or a usual other name)", None)
     encoding: str = encoding_setting()
     max_files: int | None = setting("read only the first N files of each CORPUS", None, minimum=1, may_change=True)
-
-    def _check_together(self) -> None:
-        super()._check_together()
-        if self.language is not None:
-            check_language(self.language)
 
 
 def adapt_tokenizer(settings: AdaptSettings) -> AdaptReport:
