@@ -36,13 +36,7 @@ _DECIDING_WITHOUT_TRAINING = {
     *("preset", "folds", "test_examples", "limited_recall", "system", "sentence_layers", "interval_segments"),
     *("support", "checker", "cut"),
 }
-_ONLY_FOR_TRAINING = {
-    *_DECIDING,
-    "steps",
-    "epochs",
-    "validate_every",
-    "validation_examples",
-} - _DECIDING_WITHOUT_TRAINING
+_ONLY_FOR_TRAINING = {*_DECIDING, "steps", "epochs", "validate_every"} - _DECIDING_WITHOUT_TRAINING
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,6 +108,7 @@ def plan_cells(settings: SweepSettings, folder: SweepFolder, loaded: Mapping[str
         )
         if cut_by_dataset.get(cell.dataset) and not find_known_dataset(dataset):
             values.setdefault("cut", True)
+        values["score_validation"] = True
         values.update(dataset=source, init=init, examples=size, seed=cell.seed or 0, out=folder.folder_of(cell))
         cells.setdefault(cell.name, PlannedCell(cell, values))
     return list(cells.values())

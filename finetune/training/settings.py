@@ -48,6 +48,11 @@ class SupervisedOptions(CheckerSettings, GenerationSettings, SplitSettings, Trai
         "stop after this many validations without a new best; 0 never stops early", 5, minimum=0, may_change=True
     )
     cap_validation: bool = setting("validate on no more examples than are trained on, for a fair few-shot score", False)
+    score_validation: bool = setting(
+        "also summarize and score the validation examples with the best checkpoint, as a sweep does to compare models",
+        False,
+        may_change=True,
+    )
     test_examples: int | None = setting(
         "test on a fixed sample of this many examples (default: the whole test split)", None, minimum=0
     )

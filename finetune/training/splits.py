@@ -40,7 +40,8 @@ class Splits:
 
         self._sampled_train_rows = sample_indices(sizes["train"], settings.examples, settings.seed)
         validation_examples = plan.validation_examples
-        if settings.cap_validation or settings.examples == 0:
+        has_no_use_for_validation = settings.examples == 0 and not settings.score_validation
+        if settings.cap_validation or has_no_use_for_validation:
             validation_examples = min(validation_examples, len(self._sampled_train_rows))
         # Test documents are the same under every seed. So are validation's, unless they count among the few examples.
         validation_seed = settings.seed if settings.cap_validation else 0

@@ -1,7 +1,11 @@
-"""Ends a run: decodes the test split with the best checkpoints, scores it, and writes RUN/eval/test."""
+"""Ends a run: decodes the test split with the best checkpoints, scores it, and writes RUN/eval/test.
+
+With `--score-validation`, the best checkpoint is scored on the validation examples too, in RUN/eval/validation.
+"""
 
 import dataclasses
 import functools
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -19,13 +23,14 @@ from finetune.training.parts import DistributedParts
 from finetune.training.plan import RunPlan
 from finetune.training.splits import Splits
 from gapsum.io import formats, storage
+from gapsum.model.device import describe_device
 from gapsum.records import read_records
 from gapsum.runtime.output import json_line
 from gapsum.runtime.pulse import PULSE
 from gapsum.text.lead import lead
 from gapsum.text.rouge import ROUGE_TYPES
 from gapsum.training.distributed.world import World
-from gapsum.training.run import RunFolder, fold_folder
+from gapsum.training.run import InferenceCost, RunFolder, fold_folder
 
 # Any other key in a row of predictions.jsonl is one of the summary's details.
 _ROW_KEYS = ("id", "document", "prediction", "reference")
@@ -41,22 +46,69 @@ class Tester:
     rules: ScoringRules
     # With --support, this checks the best checkpoint's summaries.
     checker: Checker | None
+    # The size of the model that the run saves.
+    parameters: int
     # These two are the task's methods.
     predict: Callable[[nn.Module, Iterable[str]], Iterator[Summary]]
     oracle: Callable[[LabelledExample], Summary | None]
+    # How many test documents this rank has summarized since the job started, and how long that took.
+    _timed_documents: int = 0
+    _timed_seconds: float = 0.0
 
     def test(self, models: Iterator[tuple[int, nn.Module]], world: World, stop_requested: Callable[[], bool]) -> None:
         """Test the models, which come with their steps and from the best down. All ranks call this."""
         folds = self.plan.folds
         if folds and not self.plan.fold:
-            world.run_on_first_rank(lambda: self._write_results({0: list(self._summaries_of_folds(folds))}))
-        elif self.splits.size("test"):
-            parts = DistributedParts(world, self.run.path, stop_requested)
-            summaries_by_step: dict[int, list[Summary]] = {}
-            for step, model in models:
-                checker = None if summaries_by_step else self.checker
-                summaries_by_step[step] = self._predict(step, model, parts, checker)
-            world.run_on_first_rank(lambda: self._write_results(summaries_by_step))
+            world.run_on_first_rank(lambda: self._write_results_of_folds(folds))
+            return
+        world.run_on_first_rank(self._remove_validation_results)
+        if not self.splits.size("test"):
+            return
+
+        parts = DistributedParts(world, self.run.path, stop_requested)
+        scores_validation = self.plan.settings.score_validation and self.splits.size("validation") > 0
+        summaries_by_step: dict[int, list[Summary]] = {}
+        for step, model in models:
+            is_best = not summaries_by_step
+            if is_best and scores_validation:
+                self._score_validation(step, model, parts)
+            summaries_by_step[step] = self._predict(step, model, parts, self.checker if is_best else None)
+
+        documents, seconds = world.gather_numbers([self._timed_documents, self._timed_seconds]).sum(0).tolist()
+        cost = InferenceCost(self.parameters, documents / seconds if documents else None, describe_device(world.device))
+        world.run_on_first_rank(lambda: self._write_results(summaries_by_step, cost))
+
+    # Validation
+
+    def _remove_validation_results(self) -> None:
+        """Remove the scores of the model that an extended run had before."""
+        for name in ("scores.json", "rouge.npy"):
+            storage.remove(storage.join(self.run.validation_results, name))
+
+    def _score_validation(self, step: int, model: nn.Module, parts: DistributedParts) -> None:
+        """Summarize the validation examples as the test does, and write their scores."""
+
+        def predict_part(indexes: Sequence[int]) -> list[str]:
+            documents = [example.document for example in self.splits.examples("validation", indexes)]
+            return [summary.text for summary in self.predict(model, documents)]
+
+        folder, count = self._path(".parts", f"validation-step-{step}"), self.splits.size("validation")
+        texts = list(parts.items(folder, count, predict_part, "Summarizing for validation", "validation documents"))
+
+        def write_scores() -> None:
+            rows = map(build_output_row, self._examples("validation"), texts)
+            parsed_rows = (parse_prediction_row(row, f"Validation document {row['id']}") for row in rows)
+            scores = Scores(parsed_rows, self.rules, analysed=False)
+            _write_scores(self.run.validation_results, scores, scores.summary())
+
+        parts.world.run_on_first_rank(write_scores)
+
+    # The test
+
+    def _write_results_of_folds(self, folds: int) -> None:
+        """Write the results of the final run of `--folds`, which takes its summaries and its speed from the folds."""
+        first_fold = RunFolder(fold_folder(self.run.path, 1))
+        self._write_results({0: list(self._summaries_of_folds(folds))}, first_fold.inference_cost)
 
     def _summaries_of_folds(self, folds: int) -> Iterator[Summary]:
         """Yield for each row the summary of the fold that was tested on it, since the final model has seen all rows."""
@@ -79,12 +131,21 @@ class Tester:
         self, model: nn.Module, checker: Checker | None, indexes: Sequence[int]
     ) -> Iterator[dict[str, Any]]:
         documents = [example.document for example in self.splits.examples("test", indexes)]
-        summaries = self.predict(model, documents)
+        summaries = self._timed(self.predict(model, documents))
         if checker:
             summaries = _with_support(list(summaries), documents, checker)
         return map(formats.TEST_SUMMARY.dump, summaries)
 
-    def _write_results(self, summaries_by_step: Mapping[int, Sequence[Summary]]) -> None:
+    def _timed(self, summaries: Iterator[Summary]) -> Iterator[Summary]:
+        """Yield the summaries, and count the time that it takes to make them."""
+        started = time.perf_counter()
+        for summary in summaries:
+            self._timed_documents += 1
+            self._timed_seconds += time.perf_counter() - started
+            yield summary
+            started = time.perf_counter()
+
+    def _write_results(self, summaries_by_step: Mapping[int, Sequence[Summary]], cost: InferenceCost | None) -> None:
         """Write the predictions of the first step, which is the best, and each document's mean scores over all."""
         best_summaries = next(iter(summaries_by_step.values()))
         with storage.writing(self._path("predictions.jsonl")) as file:
@@ -112,19 +173,20 @@ class Tester:
             storage.write_json(self._path("oracle.json"), self._score_baseline(oracles) | _count_positions(oracles))
             result |= _count_positions(best_summaries)
 
-        with storage.writing(self._path("rouge.npy")) as file:
-            np.save(file, mean_scores.by_row().astype(np.float32), allow_pickle=False)
-        storage.write_json(self._path("scores.json"), result)
+        if cost:
+            stored_cost = formats.INFERENCE_COST.header | formats.INFERENCE_COST_RECORD.dump(cost)
+            storage.write_json(self._path("cost.json"), stored_cost)
+        _write_scores(self.run.test_results, mean_scores, result)
         storage.remove(self._path(".parts"))
 
     def _path(self, *names: str) -> str:
         return storage.join(self.run.test_results, *names)
 
-    def _examples(self) -> Iterator[LabelledExample]:
-        """Yield the test examples one at a time, and show the watchdog that the job is alive."""
-        for index in range(self.splits.size("test")):
+    def _examples(self, split: str = "test") -> Iterator[LabelledExample]:
+        """Yield a split's examples one at a time, and show the watchdog that the job is alive."""
+        for index in range(self.splits.size(split)):
             PULSE.beat()
-            yield from self.splits.examples("test", [index])
+            yield from self.splits.examples(split, [index])
 
     def _rows(self, summaries: Iterable[Summary]) -> Iterator[dict[str, Any]]:
         """Yield a row of predictions.jsonl for each test example."""
@@ -137,6 +199,13 @@ class Tester:
     def _score(self, summaries: Iterable[Summary], analysed: bool) -> Scores:
         rows = (parse_prediction_row(row, f"Test document {row['id']}") for row in self._rows(summaries))
         return Scores(rows, self.rules, analysed=analysed)
+
+
+def _write_scores(folder: str, scores: Scores, result: Mapping[str, Any]) -> None:
+    """Write each document's ROUGE, and then the `result`, which marks the folder as complete."""
+    with storage.writing(storage.join(folder, "rouge.npy")) as file:
+        np.save(file, scores.by_row().astype(np.float32), allow_pickle=False)
+    storage.write_json(storage.join(folder, "scores.json"), result)
 
 
 def _with_support(summaries: Sequence[Summary], documents: Sequence[str], checker: Checker) -> Iterator[Summary]:

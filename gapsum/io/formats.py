@@ -150,6 +150,9 @@ ARCHITECTURE = Keys(
 )
 HARDWARE_LAYOUT = Keys("device memory_bytes ranks zero_stage bf16 offload activation_checkpointing optimizer")
 TEST_SUMMARY = Keys("text details=extra_fields")
+# A run's eval/test/cost.json.
+INFERENCE_COST = Format("gapsum-inference-cost")
+INFERENCE_COST_RECORD = Keys("parameters documents_per_second device")
 
 # A checkpoint's manifest. Its `state` has the best checkpoints so far, and what the loop watches for a rising loss.
 CHECKPOINT = Format("gapsum-checkpoint", 1, migrations.migrate_checkpoint)

@@ -82,3 +82,13 @@ def _fast_gpu_kernels() -> Iterator[None]:
             yield
     finally:
         matmul.fp32_precision = previous_precision
+
+
+def describe_device(device: "torch.device") -> str:
+    """Return the name of a GPU, or "CPU" with the number of threads, so that a speed can be read in its context."""
+    import torch
+
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    threads = torch.get_num_threads()
+    return f"CPU, {threads} {'thread' if threads == 1 else 'threads'}"

@@ -41,6 +41,18 @@ class DatasetInfo:
         return f"LEAD-{self.lead_sentences}"
 
 
+@dataclass(frozen=True)
+class InferenceCost:
+    """What it takes to run a model, as its test has measured."""
+
+    # With LoRA, this is the size of the merged model.
+    parameters: int
+    # The speed of one device. It is None if an earlier start had made all the test's summaries.
+    documents_per_second: float | None
+    # The name of the GPU, or "CPU" with its number of threads.
+    device: str
+
+
 class RunFolder:
     """The folder of a run of any training command. The run may be finished, under way, or not there yet.
 
@@ -55,6 +67,7 @@ class RunFolder:
         self.tokenizer = storage.join(self.path, "tokenizer")
         self.metrics = storage.join(self.path, "metrics.jsonl")
         self.test_results = storage.join(self.path, "eval", "test")
+        self.validation_results = storage.join(self.path, "eval", "validation")
         self._config_path = storage.join(self.path, "config.json")
         self.config: dict[str, Any] = {}
         self.reload()
@@ -72,7 +85,7 @@ class RunFolder:
         self._clear_cache()
 
     def _clear_cache(self) -> None:
-        for cached_property in ("logged_metrics", "test_scores", "lead_scores", "oracle_scores"):
+        for cached_property in ("logged_metrics", "test_scores", "lead_scores", "oracle_scores", "validation_scores"):
             self.__dict__.pop(cached_property, None)
 
     # What the run was asked to do
@@ -208,12 +221,36 @@ class RunFolder:
         """Return the lines of `metrics.jsonl`."""
         return read_metrics(self.metrics)
 
+    @property
+    def training_seconds(self) -> float:
+        """Return how long the run's steps took, without its start-up, validations, checkpoints and test."""
+        seconds, last_step = 0.0, self.branch_step
+        for line in self.logged_metrics:
+            if "seconds_per_step" in line and line["step"] > last_step:
+                seconds += line["seconds_per_step"] * (line["step"] - last_step)
+                last_step = line["step"]
+        return seconds
+
     # A run that is being extended still holds its earlier test results. Those count only while the run is finished.
 
     @functools.cached_property
     def test_scores(self) -> dict[str, Any]:
         """Return the finished run's test scores as `evaluate --json` prints them, or {} if there are none."""
         return self.read_scores("scores") if self.is_finished else {}
+
+    @functools.cached_property
+    def validation_scores(self) -> dict[str, Any]:
+        """Return the finished run's scores from `--score-validation`, in the form of `test_scores`, or {}."""
+        path = storage.join(self.validation_results, "scores.json")
+        return storage.read_json(path) if self.is_finished and storage.exists(path) else {}
+
+    @property
+    def inference_cost(self) -> InferenceCost | None:
+        """Return the size and the speed of the finished run's model, or None if its test has not recorded them."""
+        path = storage.join(self.test_results, "cost.json")
+        if not self.is_finished or not storage.exists(path):
+            return None
+        return formats.INFERENCE_COST_RECORD.load(InferenceCost, formats.INFERENCE_COST.read(path))
 
     @functools.cached_property
     def lead_scores(self) -> dict[str, Any]:

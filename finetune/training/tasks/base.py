@@ -223,6 +223,7 @@ class FinetuneTask(Task):
             run=self.run,
             rules=ScoringRules(self.decoding.language, limited_recall=self.settings.limited_recall),
             checker=self.make_checker(world) if self.settings.support else None,
+            parameters=self.footprint.frozen_parameters or self.footprint.parameters,
             predict=self.predict,
             oracle=self.oracle,
         )
