@@ -7,7 +7,9 @@ from typing import Any
 from gapsum.io import storage
 
 _SPECIAL_TOKEN_KEYS = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id")
-_MAIN_DROPOUT_KEYS = {"dropout", "dropout_rate", "hidden_dropout", "hidden_dropout_prob"}
+_MAIN_DROPOUT_KEYS = {"dropout", "dropout_rate", "hidden_dropout", "hidden_dropout_prob", "resid_pdrop"}
+# A config.json that lacks `is_encoder_decoder` describes an encoder-decoder if it has one of these keys.
+_DECODER_KEYS = ("decoder_layers", "num_decoder_layers", "decoder")
 # CTranslate2's converter reads whether a block normalizes before its sublayers, and whether the embeddings are.
 _CTRANSLATE2_NORM_KEYS = {
     "pegasus": {"normalize_before": True, "normalize_embedding": False},
@@ -23,6 +25,30 @@ def read_non_null_values(folder: str, file_name: str) -> dict[str, Any]:
     path = os.path.join(folder, file_name)
     values = storage.read_json(path) if os.path.exists(path) else {}
     return {key: value for key, value in values.items() if value is not None}
+
+
+def is_encoder_decoder(config: Mapping[str, Any]) -> bool:
+    """Return whether a config describes both an encoder and a decoder."""
+    if "model_type" not in config:
+        return False
+    if "is_encoder_decoder" in config:
+        return bool(config["is_encoder_decoder"])
+    return any(config.get(key) for key in _DECODER_KEYS)
+
+
+def is_decoder_only(config: Mapping[str, Any]) -> bool:
+    """Return whether a config describes a causal language model, alone or beside a tower that reads images.
+
+    BERT and its like are encoders even if they were saved with a causal head.
+    """
+    model_type = config.get("model_type") or ""
+    is_like_bert = "type_vocab_size" in config or ("bert" in model_type and not model_type.endswith("decoder"))
+    if is_like_bert or is_encoder_decoder(config):
+        return False
+    heads: tuple[str, ...] = ("CausalLM", "LMHeadModel")
+    if isinstance(config.get("text_config"), dict):
+        heads += ("ForConditionalGeneration",)
+    return any(name.endswith(heads) for name in config.get("architectures") or ())
 
 
 def special_token_ids(folder: str) -> dict[str, Any]:
@@ -44,7 +70,8 @@ def dropout_options(config: Mapping[str, Any], dropout: float) -> dict[str, Any]
 
     The main dropout is always set. The other kinds, such as attention's, are set only where the model uses them.
     """
-    rates = {key: value for key, value in config.items() if "dropout" in key and type(value) in (int, float)}
+    numbers = {key: value for key, value in config.items() if type(value) in (int, float)}
+    rates = {key: value for key, value in numbers.items() if "dropout" in key or key.endswith("pdrop")}
     main_keys = rates.keys() & _MAIN_DROPOUT_KEYS
     if not main_keys:
         main_keys = set(rates)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from gapsum.io import formats
 from gapsum.model.architecture import Architecture, Dimensions
+from gapsum.model.config import is_decoder_only
 from gapsum.model.modern.architecture import ModernArchitecture
 from gapsum.model.pegasus.architecture import PegasusArchitecture
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Family:
-    """A family is one kind of encoder-decoder, with the code that builds, loads and saves it."""
+    """A family is one kind of model, with the code that builds, loads and saves it."""
 
     # Runs store this name, so it must not change.
     name: str
@@ -81,6 +82,14 @@ def _import_stock_spec() -> type["ModelSpec"]:
     return StockSpec
 
 
+def _import_causal_spec() -> type["ModelSpec"]:
+    from gapsum.model.causal.spec import CausalSpec
+
+    return CausalSpec
+
+
+# This family takes the decoder-only models of transformers.
+CAUSAL = Family("causal", _import_causal_spec)
 # This family takes every transformers model that belongs to no other.
 STOCK = Family("transformers", _import_stock_spec)
 FAMILIES = {
@@ -88,6 +97,7 @@ FAMILIES = {
     for family in (
         Family("pegasus", _import_pegasus_spec, PegasusArchitecture, has_own_vocabulary=True),
         Family("modern", _import_modern_spec, ModernArchitecture, has_own_vocabulary=True),
+        CAUSAL,
         STOCK,
     )
 }
@@ -102,7 +112,7 @@ def family_of(config: Mapping[str, Any]) -> Family:
     for family in FAMILIES.values():
         if family.architecture and family.architecture.matches_config(config):
             return family
-    return STOCK
+    return CAUSAL if is_decoder_only(config) else STOCK
 
 
 def architecture_class_of(size: str) -> type[Architecture]:

@@ -62,7 +62,13 @@ class LoraSpec(ModelSpec):
     def _peft_config(self, layer_names: Sequence[str]) -> peft.LoraConfig:
         """Return peft's config. The names must be full ones, since the LM head may be called `out_proj` too."""
         targets = sorted(set(layer_names))
-        return peft.LoraConfig(r=self._rank, lora_alpha=_ALPHA, target_modules=targets, task_type="SEQ_2_SEQ_LM")
+        return peft.LoraConfig(
+            r=self._rank,
+            lora_alpha=_ALPHA,
+            target_modules=targets,
+            task_type=self._base_spec.peft_task_type,
+            fan_in_fan_out=self._base_spec.has_transposed_weights,
+        )
 
     def transformers_name(self, name: str) -> str:
         """Return the name that transformers gives to one of the network's tensors."""
@@ -117,7 +123,10 @@ class LoraSpec(ModelSpec):
             if ".lora_A." in name:
                 layer_name = name.partition(".lora_A.")[0]
                 lora_b = matrices[name.replace(".lora_A.", ".lora_B.")]
-                merged[f"{layer_name}.weight"].addmm_(lora_b, lora_a, alpha=_ALPHA / self._rank)
+                weight = merged[f"{layer_name}.weight"]
+                (weight.T if self._base_spec.has_transposed_weights else weight).addmm_(
+                    lora_b, lora_a, alpha=_ALPHA / self._rank
+                )
 
         with tempfile.TemporaryDirectory(prefix="gapsum-merged-") as temporary_folder:
             path = os.path.join(temporary_folder, "model.safetensors")

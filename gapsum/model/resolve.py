@@ -22,14 +22,13 @@ from gapsum.io.scratch import temporary_folder
 from gapsum.model.architecture import Architecture
 from gapsum.model.checkpoints.source import CheckpointSource, find_checkpoint_source, run_and_step
 from gapsum.model.checkpoints.writing import write_model, write_without_weights
-from gapsum.model.family import Family, family_of
+from gapsum.model.config import is_encoder_decoder
+from gapsum.model.family import CAUSAL, Family, family_of
 from gapsum.runtime.errors import GapsumError
 
 ENDPOINT_PREFIX = "openai:"
 # A BERTSUM's config.json is that of its encoder, with this key for the rest.
 BERTSUM_KEY = "bertsum"
-# A config.json that lacks `is_encoder_decoder` describes an encoder-decoder if it has one of these keys.
-_DECODER_KEYS = ("decoder_layers", "num_decoder_layers", "decoder")
 
 
 class ModelKind(enum.Enum):
@@ -104,11 +103,11 @@ class Model:
             return ModelKind.BERTSUM_EXTRACTOR if config[BERTSUM_KEY]["extracts"] else ModelKind.BERTSUM_ABSTRACTOR
         if self.family.architecture:
             return ModelKind.OWN_FAMILY
-        if _is_encoder_decoder(config):
+        if is_encoder_decoder(config):
             return ModelKind.STOCK_ENCODER_DECODER
         if _has_chat_template(self.folder):
             return ModelKind.CHAT
-        if _is_causal_language_model(config):
+        if self.family is CAUSAL:
             return ModelKind.DECODER_ONLY
         return ModelKind.ENCODER
 
@@ -132,13 +131,14 @@ class Model:
 
     @property
     def hidden_size(self) -> int | None:
-        """The encoder's hidden size, if the config gives it."""
-        encoder = self.config.get("encoder") or self.config  # Some configs have a section for each side.
-        return encoder.get("d_model") or encoder.get("hidden_size")
+        """The hidden size of the encoder, or of a decoder-only model, if the config gives it."""
+        # Some configs have a section for each side, or one for text beside one for images.
+        section = self.config.get("encoder") or self.config.get("text_config") or self.config
+        return next((section[key] for key in ("d_model", "hidden_size", "n_embd", "n_embed") if section.get(key)), None)
 
     @property
     def family(self) -> Family:
-        """The entry in the table of families that builds this encoder-decoder, or the original of this export."""
+        """The entry in the table of families that builds this model, or the original of this export."""
         return family_of(self.config)
 
     @property
@@ -147,11 +147,15 @@ class Model:
         return self.family.read_architecture(self.config, self.name)
 
     def estimated_architecture(self) -> Architecture:
-        """Return the sizes of any encoder-decoder, for estimates of its cost."""
+        """Return the sizes of a model of any family, for estimates of its cost."""
         if architecture := self.architecture:
             return architecture
-        from gapsum.model.stock.estimate import approximate_as_pegasus  # It imports torch and transformers.
+        # These import torch and transformers.
+        from gapsum.model.causal.estimate import estimate_causal_architecture
+        from gapsum.model.stock.estimate import approximate_as_pegasus
 
+        if self.family is CAUSAL:
+            return estimate_causal_architecture(self.folder, self.name)
         return approximate_as_pegasus(self.folder, self.name)
 
     @property
@@ -283,24 +287,9 @@ class Model:
             raise GapsumError(f"{cause} {remedy}".rstrip())
 
 
-def _is_encoder_decoder(config: Mapping[str, Any]) -> bool:
-    """Return whether a config describes both an encoder and a decoder."""
-    if "model_type" not in config:
-        return False
-    if "is_encoder_decoder" in config:
-        return bool(config["is_encoder_decoder"])
-    return any(config.get(key) for key in _DECODER_KEYS)
-
-
 def _has_chat_template(folder: str) -> bool:
     """Return whether a folder has a chat template, in a file of its own or in the tokenizer's config."""
     if os.path.exists(os.path.join(folder, "chat_template.jinja")):
         return True
     tokenizer_config = os.path.join(folder, "tokenizer_config.json")
     return os.path.exists(tokenizer_config) and bool(storage.read_json(tokenizer_config).get("chat_template"))
-
-
-def _is_causal_language_model(config: Mapping[str, Any]) -> bool:
-    """Return whether a config describes a decoder alone. A BERT that was saved with such a head is still an encoder."""
-    has_causal_head = any(name.endswith(("CausalLM", "LMHeadModel")) for name in config.get("architectures") or ())
-    return has_causal_head and "bert" not in config.get("model_type", "")

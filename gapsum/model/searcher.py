@@ -39,12 +39,13 @@ class TorchSearcher:
 
     def max_batch_size(self, longest_source: int) -> int:
         """Return how many documents fit into the memory budget, and into the most rows that are of use."""
-        cross_attention_bytes = longest_source * self._cache_bytes_per_token
-        bytes_per_document = cross_attention_bytes + self._rows_per_document * self._bytes_per_beam
+        source_copies = 1 if self._network.beams_share_source else self._rows_per_document
+        source_bytes = source_copies * longest_source * self._cache_bytes_per_token
+        bytes_per_document = source_bytes + self._rows_per_document * self._bytes_per_beam
         return min(self._memory_budget // bytes_per_document, _MAX_ROWS[self.device_type] // self._rows_per_document)
 
     def generate(self, sources: Sequence[list[int]], min_tokens: int) -> list[Any]:
-        """Run the encoder and the search. If memory runs out, run each half, and keep later batches smaller."""
+        """Read the sources and run the search. If memory runs out, run each half, and keep later batches smaller."""
         decoding = dataclasses.replace(self._decoding, min_tokens=min_tokens)
         with contextlib.suppress(torch.OutOfMemoryError), decoding_mode(self._network):
             # No variable holds the decoder's KV cache, so it is free again before the halves are tried.

@@ -24,14 +24,14 @@ _ENCODER_BATCH_TOKENS = {"cpu": 768, "cuda": 16_384}
 
 
 class Network(nn.Module, ABC):
-    """A network is an encoder-decoder with its weights. Calling it on a micro-batch returns the loss."""
+    """A network is a model with its weights. Calling it on a micro-batch returns the loss."""
 
     # `forward` also reports the loss of the tokens whose entry in `PackedBatch.parts` is 1, 2 and so on up to this.
     loss_parts = 0
-    # If set, the encoder reads a long source in overlapping chunks.
+    # If set, the encoder reads a long source in overlapping chunks. A network without an encoder has None.
     chunking: Chunking | None = None
-    # Set this for an encoder whose result depends on the padding, and so would depend on the rest of the batch.
-    encodes_documents_alone = False
+    # Whether a document's beams share the keys and values of its source. Otherwise each beam has a copy.
+    beams_share_source = True
 
     def forward(self, batch: PackedBatch) -> Tensor:
         """Return the loss, summed over a micro-batch from `ModelSpec.micro_batches`.
@@ -53,6 +53,25 @@ class Network(nn.Module, ABC):
 
         There is no label smoothing in eval mode, so a label's loss is then its negative log probability.
         """
+
+    @abstractmethod
+    def steps(self, sources: Sequence[Tokens | Sequence[int]]) -> DecoderState:
+        """Return the decoder as it stands before the first token of the sources' summaries."""
+
+    @abstractmethod
+    def kv_cache_values_per_token(self) -> int:
+        """Return how many values the decoder's key-value cache holds for one token, over all layers."""
+
+    def adaptable_layers(self) -> list[str]:
+        """Return the names of the linear layers that LoRA adapts."""
+        return [name for name, module in self.named_modules() if isinstance(module, nn.Linear)]
+
+
+class EncoderDecoderNetwork(Network):
+    """This network reads its source with an encoder, to whose states the decoder attends."""
+
+    # Set this for an encoder whose result depends on the padding, and so would depend on the rest of the batch.
+    encodes_documents_alone = False
 
     @abstractmethod
     def encode(self, source: PackedSequences) -> Tensor:
@@ -83,17 +102,14 @@ class Network(nn.Module, ABC):
     def _start_decoder(self, source: PackedSequences, encoder_states: Tensor) -> DecoderState:
         """Return a decoder with an empty cache that attends to `encoder_states`, [source tokens, hidden]."""
 
-    @abstractmethod
-    def kv_cache_values_per_token(self) -> int:
-        """Return how many values the decoder's key-value cache holds for one token, over all layers."""
-
-    def adaptable_layers(self) -> list[str]:
-        """Return the names of the linear layers that LoRA adapts."""
-        return [name for name, module in self.named_modules() if isinstance(module, nn.Linear)]
-
 
 class ModelSpec(ABC):
     """A spec knows how to build, feed and save one model. `Family.spec` makes it, and describes its arguments."""
+
+    # peft loads the model's adapters with the class for this task.
+    peft_task_type = "SEQ_2_SEQ_LM"
+    # Whether the linear layers store their weights as [inputs, outputs], as GPT-2's do.
+    has_transposed_weights = False
 
     @abstractmethod
     def network(self) -> Network:

@@ -153,6 +153,8 @@ class PackedBatch(TensorDataclass):
     masked_labels: Tensor  # [masked tokens]
     parts: Tensor  # [target tokens], see `TokenizedPair.parts`
     custom_loss: CustomLoss | None = None
+    # All sources begin with the same so many tokens, which a decoder-only model may compute only once.
+    shared_opening: int = 0
 
     @property
     def size(self) -> int:

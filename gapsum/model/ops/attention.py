@@ -33,17 +33,27 @@ def attend(
 
 
 def attend_fused(
-    query: Tensor, key: Tensor, value: Tensor, queries: PackedSequences, keys: PackedSequences, causal: bool
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    queries: PackedSequences,
+    keys: PackedSequences,
+    causal: bool,
+    window: int | None = None,
 ) -> Tensor:
-    """Run all examples in one call of FlashAttention, which needs a GPU and bf16."""
+    """Run all examples in one call of FlashAttention, which needs a GPU and bf16.
+
+    With `causal`, an example's last query belongs to its last key, and with `window` a query sees only so many keys.
+    """
     from torch.nn.attention.varlen import varlen_attn  # This imports the compiler, which takes seconds.
 
     # A window that reaches every key changes no result. Without one, torch 2.14 would take cuDNN's kernel, which plans
     # anew for every shape, and before cuDNN 9.25 does not support the empty examples that pad a static shape.
     reach = max(queries.longest, keys.longest)
-    window = _CAUSAL_WINDOW if causal else (reach, reach)
+    causal_window = (window - 1, 0) if window else _CAUSAL_WINDOW
+    window_size = causal_window if causal else (reach, reach)
     output = varlen_attn(
-        query, key, value, queries.boundaries, keys.boundaries, queries.longest, keys.longest, window_size=window
+        query, key, value, queries.boundaries, keys.boundaries, queries.longest, keys.longest, window_size=window_size
     )
     assert isinstance(output, Tensor)
     return output
@@ -63,7 +73,11 @@ def attend_plain(
     if biases is None:
         biases = [None] * len(queries.lengths)
     examples = zip(_split(query, queries), _split(key, keys), _split(value, keys), biases, strict=True)
-    outputs = [functional.scaled_dot_product_attention(*example, is_causal=causal, scale=scale) for example in examples]
+    shares_heads = query.shape[1] != key.shape[1]
+    outputs = [
+        functional.scaled_dot_product_attention(*example, is_causal=causal, scale=scale, enable_gqa=shares_heads)
+        for example in examples
+    ]
     return torch.cat([output.squeeze(0).transpose(0, 1) for output in outputs])
 
 

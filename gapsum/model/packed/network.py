@@ -21,11 +21,11 @@ from gapsum.model.losses.cross_entropy import summed_loss
 from gapsum.model.ops.linear import matmul_dtype
 from gapsum.model.ops.main_grad import embedding_lookup
 from gapsum.model.packed.decoding import KVCache, PackedSteps
-from gapsum.model.spec import Network
+from gapsum.model.spec import EncoderDecoderNetwork
 from gapsum.model.weights import hold_frozen_weights_as_buffers
 
 
-class PackedNetwork(Network):
+class PackedNetwork(EncoderDecoderNetwork):
     """This network runs on packed batches. A family's subclass adds the two stacks, and initializes the weights."""
 
     # Each stack has `layers`, which are `PackedBlock`s. The decoder also has a method `step`, for decoding.

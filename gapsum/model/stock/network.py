@@ -4,24 +4,51 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from gapsum.model.architecture import TRAINING_FLOPS_PER_MULTIPLY_ADD
 from gapsum.model.batches.packing import PackedBatch, PackedSequences
 from gapsum.model.losses.cross_entropy import token_losses
 from gapsum.model.search.beams import DecoderState
-from gapsum.model.spec import Network
+from gapsum.model.spec import EncoderDecoderNetwork, Network
 from gapsum.model.stock.decoding import EncoderOutput, TransformersSteps
 from gapsum.runtime.errors import GapsumError
 
 
-class StockNetwork(Network):
-    """This network wraps a model from `AutoModelForSeq2SeqLM`."""
+class TransformersNetwork(Network):
+    """This network wraps a model of transformers, with an encoder or without."""
 
     def __init__(self, model: Any, label_smoothing: float = 0.0) -> None:
         super().__init__()
         self.model = model
         self.training = model.training
         self._label_smoothing = label_smoothing
+
+    @property
+    def _active_smoothing(self) -> float:
+        return self._label_smoothing if self.training else 0.0
+
+    def enable_checkpointing(self) -> None:
+        """Turn activation checkpointing on."""
+        if not self.model.supports_gradient_checkpointing:
+            raise GapsumError(
+                f"transformers cannot recompute the activations of a '{self.model.config.model_type}' model. "
+                "Leave out --activation-checkpointing."
+            )
+        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def adaptable_layers(self) -> list[str]:
+        """Return the linear layers for LoRA, less frozen ones and the LM head, whose weights may be the embeddings."""
+        lm_head = self.model.get_output_embeddings()
+        layers = {name: module for name, module in self.named_modules() if isinstance(module, nn.Linear | Conv1D)}
+        return [name for name, layer in layers.items() if layer is not lm_head and layer.weight.requires_grad]
+
+
+class StockNetwork(TransformersNetwork, EncoderDecoderNetwork):
+    """This network wraps a model from `AutoModelForSeq2SeqLM`."""
+
+    def __init__(self, model: Any, label_smoothing: float = 0.0) -> None:
+        super().__init__(model, label_smoothing)
         self._pad_token: int = model.config.pad_token_id or 0
 
     def losses(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
@@ -51,20 +78,6 @@ class StockNetwork(Network):
         input_ids = source.padded(source.tokens, self._pad_token)
         output = self.model.get_encoder()(input_ids=input_ids, attention_mask=source.attention_mask().long())
         return source.unpadded(output[0])
-
-    @property
-    def _active_smoothing(self) -> float:
-        return self._label_smoothing if self.training else 0.0
-
-    def enable_checkpointing(self) -> None:
-        """Turn activation checkpointing on."""
-        self.model.gradient_checkpointing_enable({"use_reentrant": False})
-
-    def adaptable_layers(self) -> list[str]:
-        """Return the linear layers for LoRA, less frozen ones and the LM head, whose weights may be the embeddings."""
-        lm_head = self.model.get_output_embeddings()
-        layers: dict[str, Any] = {name: self.get_submodule(name) for name in super().adaptable_layers()}
-        return [name for name, layer in layers.items() if layer is not lm_head and layer.weight.requires_grad]
 
     def _start_decoder(self, source: PackedSequences, encoder_states: Tensor) -> DecoderState:
         return TransformersSteps(self.model, source, encoder_states)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
+from transformers.pytorch_utils import Conv1D
 
 from gapsum.io.models.model_source import local_folder, read_config
 from gapsum.io.tensor_file import StoredTensor
@@ -17,7 +18,7 @@ from gapsum.model.config import dropout_options, is_unscaled_t5, special_token_i
 from gapsum.model.memory import MemoryFootprint
 from gapsum.model.shrinking import decoder_depth, shrink_decoder
 from gapsum.model.spec import ModelSpec
-from gapsum.model.stock.network import StockNetwork, estimate_flops_per_token, text_encoder_of
+from gapsum.model.stock.network import StockNetwork, TransformersNetwork, estimate_flops_per_token, text_encoder_of
 from gapsum.model.stock.unpadded import UnpaddedNetwork, wrap_transformers_model
 from gapsum.model.weights import hold_frozen_weights_as_buffers, load_pretrained, save_model
 from gapsum.runtime.errors import GapsumError
@@ -31,11 +32,42 @@ _UNSUPPORTED_TYPES = {
 _IMAGE_MODULES = ("vision_tower", "multi_modal_projector")
 
 
-class StockSpec(ModelSpec):
-    """This spec loads its model at once, since only the loaded model tells its sizes.
+class TransformersSpec(ModelSpec):
+    """This spec holds a model of transformers. It is loaded at once, since only the loaded model tells its sizes."""
 
-    It takes the arguments of `Family.spec`. The stock family has no `Architecture`, so the first of them is None.
-    """
+    def __init__(self, network: TransformersNetwork, saved_config: dict[str, Any]) -> None:
+        self._network = network
+        self._saved_config = saved_config
+        self.has_transposed_weights = any(isinstance(module, Conv1D) for module in network.modules())
+
+    def network(self) -> TransformersNetwork:
+        """Return the loaded network, which is the same object in every call."""
+        return self._network
+
+    def network_for_training(self, *, resuming: bool, recompute: bool) -> TransformersNetwork:
+        """Return the loaded network, prepared for training."""
+        hold_frozen_weights_as_buffers(self._network)
+        if recompute:
+            self._network.enable_checkpointing()
+        return self._network
+
+    def transformers_name(self, name: str) -> str:
+        """Return the name that transformers gives to one of the network's tensors."""
+        return name.removeprefix("model.")
+
+    def save(self, folder: str, weights: Mapping[str, StoredTensor]) -> None:
+        """Write a checkpoint's weights as a model that transformers loads."""
+        renamed = {self.transformers_name(name): tensor for name, tensor in weights.items()}
+        if renamed and is_unscaled_t5(self._saved_config) and "lm_head.weight" not in renamed:
+            # Such a T5 is saved as untied, so transformers 4 would fill a missing head with random numbers.
+            renamed["lm_head.weight"] = renamed["shared.weight"]
+        save_model(folder, renamed, self._saved_config)
+
+
+class StockSpec(TransformersSpec):
+    """This spec takes the arguments of `Family.spec`. The stock family has no `Architecture`, so the first is None."""
+
+    _network: StockNetwork
 
     def __init__(
         self,
@@ -54,7 +86,7 @@ class StockSpec(ModelSpec):
                 "Name another encoder-decoder, such as a T5, a BART or a PEGASUS."
             )
         model = _load_model(folder, config, dropout, decoder_layers)
-        self._saved_config = with_original_dropout(json.loads(model.config.to_json_string()), config)
+        saved_config = with_original_dropout(json.loads(model.config.to_json_string()), config)
         for name, module in model.get_encoder().named_children():
             if name in _IMAGE_MODULES:
                 module.requires_grad_(False)
@@ -62,14 +94,10 @@ class StockSpec(ModelSpec):
         for name, token in special_token_ids(folder).items():
             if getattr(model.config, name, None) is None:
                 setattr(model.config, name, token)
-        self._network = wrap_transformers_model(model, label_smoothing)
+        super().__init__(wrap_transformers_model(model, label_smoothing), saved_config)
         self._flops_per_token = estimate_flops_per_token(model, model.get_encoder())
 
-    def network(self) -> StockNetwork:
-        """Return the loaded network, which is the same object in every call."""
-        return self._network
-
-    def network_for_training(self, *, resuming: bool, recompute: bool) -> StockNetwork:
+    def network_for_training(self, *, resuming: bool, recompute: bool) -> TransformersNetwork:
         """Return the loaded network, prepared for training."""
         has_several_ranks = dist.is_initialized() and dist.get_world_size() > 1
         if self._saved_config["model_type"] == "switch_transformers" and has_several_ranks:
@@ -77,22 +105,7 @@ class StockSpec(ModelSpec):
                 "A Switch Transformer cannot be trained on several ranks, since each would have gradients for "
                 "other experts. Train it on one."
             )
-        hold_frozen_weights_as_buffers(self._network)
-        if recompute:
-            self._network.enable_checkpointing()
-        return self._network
-
-    def transformers_name(self, name: str) -> str:
-        """Return the name that transformers gives to one of the network's tensors."""
-        return name.removeprefix("model.")
-
-    def save(self, folder: str, weights: Mapping[str, StoredTensor]) -> None:
-        """Write a checkpoint's weights as a model that transformers loads."""
-        renamed = {self.transformers_name(name): tensor for name, tensor in weights.items()}
-        if renamed and is_unscaled_t5(self._saved_config) and "lm_head.weight" not in renamed:
-            # Such a T5 is saved as untied, so transformers 4 would fill a missing head with random numbers.
-            renamed["lm_head.weight"] = renamed["shared.weight"]
-        save_model(folder, renamed, self._saved_config)
+        return super().network_for_training(resuming=resuming, recompute=recompute)
 
     def micro_batches(self, pairs: Sequence[TokenizedPair], budget: MicroBatchBudget) -> list[PackedBatch]:
         """Split the examples into micro-batches. Where the network will pad them, the padding counts in the budget."""

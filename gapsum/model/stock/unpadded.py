@@ -22,19 +22,20 @@ from gapsum.model.stock.attention import PreparedAttention, prepare_attention
 from gapsum.model.stock.network import BigBirdNetwork, StockNetwork
 
 
-def _embed(embedding: nn.Embedding, tokens: Tensor) -> Tensor:
+def embed(embedding: nn.Embedding, tokens: Tensor) -> Tensor:
     """Return the tokens' embeddings, [tokens, hidden], whose gradient goes to the `main_grad` if there is one."""
     if main_grad_of(embedding.weight) is None:  # ZeRO-3 gathers a weight only while its module is called.
         return embedding(tokens)
     return embedding_lookup(tokens, embedding.weight, embedding.padding_idx) * getattr(embedding, "embed_scale", 1.0)
 
 
-def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
+def linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    """Return the layer's output. Its weight's gradient goes to the `main_grad` if there is one."""
     (output,) = project(x, layer)
     return output
 
 
-class _LossHead(nn.Module):
+class LossHead(nn.Module):
     """This computes the loss in a module that holds the LM head's weight, so that ZeRO-3 gathers that weight for it."""
 
     def __init__(self, lm_head_weight: nn.Parameter) -> None:
@@ -54,7 +55,7 @@ class UnpaddedNetwork(StockNetwork):
 
     def __init__(self, model: Any, label_smoothing: float = 0.0) -> None:
         super().__init__(model, label_smoothing)
-        self.head = _LossHead(model.lm_head.weight)
+        self.head = LossHead(model.lm_head.weight)
         self._uses_checkpointing = False
 
     def losses(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
@@ -111,7 +112,7 @@ class T5Network(UnpaddedNetwork):
         position_bias = first_attention.compute_bias(packed.longest, packed.longest, packed.tokens.device)
         self_attention = prepare_attention(packed, packed, causal=encoder_states is not None, bias=position_bias)
         # The residual stream is in fp32, since it grows beyond what bf16 holds exactly.
-        x = shared_dropout(_embed(stack.embed_tokens, packed.tokens).float(), packed, dropout)
+        x = shared_dropout(embed(stack.embed_tokens, packed.tokens).float(), packed, dropout)
         x = self._run_blocks(self._run_block, stack.block, x, self_attention, encoder_states, cross_attention, dropout)
         return shared_dropout(stack.final_layer_norm(x), packed, dropout)
 
@@ -130,24 +131,24 @@ class T5Network(UnpaddedNetwork):
             attention = sublayer.SelfAttention
             query, key, value = project(sublayer.layer_norm(x), attention.q, attention.k, attention.v)
             attended = self_attention(query, key, value, attention.n_heads, scale=1.0, dropout=dropout)
-            return _linear(attention.o, attended)
+            return linear(attention.o, attended)
 
         def attend_to_source(sublayer: Any, x: Tensor) -> Tensor:
             assert cross_attention is not None and encoder_states is not None
             attention = sublayer.EncDecAttention
-            query = _linear(attention.q, sublayer.layer_norm(x))
+            query = linear(attention.q, sublayer.layer_norm(x))
             key, value = project(encoder_states, attention.k, attention.v)
             attended = cross_attention(query, key, value, attention.n_heads, scale=1.0, dropout=dropout)
-            return _linear(attention.o, attended)
+            return linear(attention.o, attended)
 
         def feed_forward(sublayer: Any, x: Tensor) -> Tensor:
             dense = sublayer.DenseReluDense
             if hasattr(dense, "wi"):
-                inner = dense.act(_linear(dense.wi, sublayer.layer_norm(x)))
+                inner = dense.act(linear(dense.wi, sublayer.layer_norm(x)))
             else:  # From version 1.1 on, the feed-forward network is gated.
                 gate, up = project(sublayer.layer_norm(x), dense.wi_0, dense.wi_1)
                 inner = dense.act(gate) * up
-            return _linear(dense.wo, shared_dropout(inner, packed, dropout))
+            return linear(dense.wo, shared_dropout(inner, packed, dropout))
 
         x = x + shared_dropout(attend_to_self(block.layer[0], x), packed, dropout)
         if cross_attention is not None:
@@ -167,7 +168,7 @@ class BartNetwork(UnpaddedNetwork):
     ) -> Tensor:
         # This module reads only the shape of its input.
         positions = stack.embed_positions(packed.tokens.new_empty(1, packed.longest))[0]  # [longest, hidden]
-        x = stack.layernorm_embedding(_embed(stack.embed_tokens, packed.tokens) + positions[packed.positions])
+        x = stack.layernorm_embedding(embed(stack.embed_tokens, packed.tokens) + positions[packed.positions])
         x = shared_dropout(x, packed, stack.dropout if self.training else 0.0)
         self_attention = prepare_attention(packed, packed, causal=encoder_states is not None)
         pre_norm = hasattr(stack, "layer_norm")
@@ -196,20 +197,20 @@ class BartNetwork(UnpaddedNetwork):
             key, value, query = project(x, attention.k_proj, attention.v_proj, attention.q_proj)
             dropout = if_training(attention.dropout)
             attended = self_attention(query, key, value, attention.num_heads, attention.scaling, dropout)
-            return _linear(attention.out_proj, attended)
+            return linear(attention.out_proj, attended)
 
         def attend_to_source(x: Tensor) -> Tensor:
             assert cross_attention is not None and encoder_states is not None
             attention = block.encoder_attn
             key, value = project(encoder_states, attention.k_proj, attention.v_proj)
-            query = _linear(attention.q_proj, x)
+            query = linear(attention.q_proj, x)
             dropout = if_training(attention.dropout)
             attended = cross_attention(query, key, value, attention.num_heads, attention.scaling, dropout)
-            return _linear(attention.out_proj, attended)
+            return linear(attention.out_proj, attended)
 
         def feed_forward(x: Tensor) -> Tensor:
-            inner = block.activation_fn(_linear(block.fc1, x))
-            return _linear(block.fc2, shared_dropout(inner, packed, if_training(block.activation_dropout)))
+            inner = block.activation_fn(linear(block.fc1, x))
+            return linear(block.fc2, shared_dropout(inner, packed, if_training(block.activation_dropout)))
 
         def add_sublayer(x: Tensor, sublayer: Callable[[Tensor], Tensor], norm: nn.Module) -> Tensor:
             dropout = if_training(block.dropout)

@@ -27,7 +27,10 @@ def hidden_matrices(model: nn.Module) -> set[Tensor]:
         if hasattr(module, "get_output_embeddings")
     }
     linear_layers = (module for module in model.modules() if isinstance(module, nn.Linear))
-    return {layer.weight for layer in linear_layers if layer not in output_layers and layer.out_features > 1}
+    matrices = {layer.weight for layer in linear_layers if layer not in output_layers and layer.out_features > 1}
+    # GPT-2's linear layers have a class of their own. It is found by its name, since transformers is slow to import.
+    transposed_layers = (module for module in model.modules() if type(module).__name__ == "Conv1D")
+    return matrices | {layer.get_parameter("weight") for layer in transposed_layers}
 
 
 class Muon:
