@@ -21,7 +21,7 @@ from finetune.models.decoding import read_decoding
 from gapsum.model.resolve import resolve_model
 from gapsum.text.sentences import split_sentences
 from pretrain.gaps.scoring import score_sentences
-from tokenizer.model_tokenizer import load_model_tokenizer
+from tokenizer.loading import load_model_tokenizer
 
 
 def fill_by_ind_orig(document: str, fits: Callable[[str], bool]) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gapsum.model.resolve import Model
 from gapsum.model.search.decoding import Decoding
 from gapsum.runtime.errors import GapsumError
 from tokenizer.ids import EOS, UNKNOWN, WORD_START
@@ -57,7 +56,7 @@ class ModelTokenizer(abc.ABC):
         def marked_ids(text: str, limit: int) -> list[int]:
             return around_document.around(self._ids_after_gap(text), limit)
 
-        return _encode_truncated(document, decoding.input_tokens, marked_ids)
+        return encode_truncated(document, decoding.input_tokens, marked_ids)
 
     def tokens_around_marked_document(self, decoding: Decoding) -> SpecialTokens:
         """Return the special tokens, the prefix and the gap marks, as pretraining has them around a text."""
@@ -69,18 +68,22 @@ class ModelTokenizer(abc.ABC):
             )
         return tokens
 
-    def require_usable_gap_marks(self, decoding: Decoding) -> None:
-        """Raise if gap marks are asked for, and the vocabulary has none or they leave no room for a document."""
+    def require_room_for_document(self, decoding: Decoding) -> None:
+        """Raise if what stands around a document fills the window, or needs a gap mark that the vocabulary lacks."""
         if decoding.gap_marks:
             self.tokens_around_marked_document(decoding)
 
+    def text_in_source(self, ids: Sequence[int], decoding: Decoding) -> str:
+        """Return the part of a document that is in the ids from `encode_document`."""
+        return self.decode(ids)[len(decoding.prefix) :]
+
     def encode_source(self, text: str, limit: int, prefix: str = "") -> EncodedText:
         """Encode a text for the encoder, without gap marks and truncated to `limit` tokens."""
-        return _encode_truncated(prefix + text, limit, self._source_ids)
+        return encode_truncated(prefix + text, limit, self._source_ids)
 
     def encode_target(self, text: str, limit: int) -> EncodedText:
         """Encode a summary as the decoder's labels, truncated to `limit` tokens."""
-        return _encode_truncated(text, limit, self._target_ids)
+        return encode_truncated(text, limit, self._target_ids)
 
     def is_shorter_than(self, text: str, tokens: int) -> bool:
         """Return whether a document has fewer than so many tokens, not counting special tokens."""
@@ -96,6 +99,14 @@ class ModelTokenizer(abc.ABC):
     def decode_summary(self, ids: Sequence[int], document: str) -> str:
         """Return the text of generated ids, and restore from `document` the spelling that the vocabulary loses."""
         return restore_unknown_characters(self.decode(ids), document, self._round_trip)
+
+    def decode_cut_off_summary(self, ids: Sequence[int], document: str) -> str:
+        """Return the text of generated ids that the length limit has ended."""
+        return self.decode_summary(ids, document)
+
+    def end_tokens(self, of_model: Sequence[int]) -> tuple[int, ...]:
+        """Return the tokens at which a summary ends, given those that the model's files name."""
+        return tuple(of_model)
 
     def language_tokens(self, model_type: str) -> dict[str, Any]:
         """Return the fields of `Decoding` that the language decides, if the model has tokens for languages."""
@@ -133,14 +144,7 @@ class ModelTokenizer(abc.ABC):
         return round_trip
 
 
-def load_model_tokenizer(model: Model, language: str | None = None) -> ModelTokenizer:
-    """Load the tokenizer of a model, or a folder from `tokenizer train`. `language` is one that the user gave."""
-    if not model.has_config or model.family.has_own_vocabulary:
-        return _SentencePieceTokenizer(model.folder)
-    return TransformersTokenizer(model.folder, language, model.config.get("vocab_size"))
-
-
-def _encode_truncated(text: str, limit: int, encode: Callable[[str, int], list[int]]) -> EncodedText:
+def encode_truncated(text: str, limit: int, encode: Callable[[str, int], list[int]]) -> EncodedText:
     """Encode a text in at most `limit` tokens. For speed, only the beginning of a long text is tokenized."""
     tokens_wanted = limit + _SPARE_TOKENS
     characters = _CHARACTERS_PER_TOKEN * tokens_wanted
@@ -155,7 +159,7 @@ def _encode_truncated(text: str, limit: int, encode: Callable[[str, int], list[i
     return EncodedText(encode(beginning, limit), cut=True)
 
 
-class _SentencePieceTokenizer(ModelTokenizer):
+class SentencePieceTokenizer(ModelTokenizer):
     """Wraps a SentencePiece vocabulary with PEGASUS's special tokens, as `gapsum tokenizer train` writes it."""
 
     unknown = UNKNOWN

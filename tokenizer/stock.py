@@ -82,7 +82,8 @@ class StockTokenizer:
         # An owner may add a separator for use in texts. One that came with the vocabulary is a control token.
         with_role.update(id for id in (auto.sep_token_id, auto.cls_token_id) if id is not None and id < auto.vocab_size)
         names = {id: auto.convert_ids_to_tokens(id) for id in special_ids if id not in with_role}
-        return {id: name for id, name in names.items() if not is_control_name(name)}
+        chat_template = str(auto.chat_template or "")  # Its tokens begin and end the turns.
+        return {id: name for id, name in names.items() if not is_control_name(name) and name not in chat_template}
 
     def save(self, folder: str, *, max_length: int | None = None) -> None:
         """Write the files for AutoTokenizer. `max_length` is the input limit of the model beside them."""
@@ -98,7 +99,10 @@ class StockTokenizer:
             config_path = os.path.join(staged, CONFIG_FILE)
             storage.write_json(config_path, _portable_config(storage.read_json(config_path), fresh))
             for name in os.listdir(staged):
-                storage.copy_file(os.path.join(staged, name), storage.join(str(folder), name))
+                if os.path.isfile(
+                    path := os.path.join(staged, name)
+                ):  # A folder has further chat templates, for tools.
+                    storage.copy_file(path, storage.join(str(folder), name))
 
     @functools.cached_property
     def _word_start(self) -> str:
@@ -253,7 +257,7 @@ def load_tokenizer(source: str, language: str | None = None) -> AnyTokenizer:
             raise
     stock = StockTokenizer(folder, language)
     if not stock.word_starts().any():
-        raise GapsumError(f"{source} is not the tokenizer of a PEGASUS, a T5 or a BART: it marks no starts of words.")
+        raise GapsumError(f"{source} is not the tokenizer of a model that writes text: it marks no starts of words.")
     return stock
 
 

@@ -3,7 +3,7 @@
 There are three sources, and each overrides those before it:
 
 1. The model's own values, from `read_decoding`: its decoding.json, or else its transformers files. A pretrained
-   model's decoding.json is partial, and adds only the gap marks to those files.
+   model's decoding.json is partial, and adds only the gap marks, the language and any prompt to those files.
 2. A preset. Only fine-tuning has one, for its data set or for BERTSUM.
 3. The flags.
 
@@ -18,11 +18,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from finetune.models.bertsum.design import BertsumDesign
+from finetune.models.decoder_only import default_decoding, within_shared_positions
 from finetune.models.generation_config import decoding_from_transformers, generation_config, max_positions
 from finetune.models.settings import CHUNKED_INPUT_TOKENS, DecodingSettings, GenerationSettings
+from gapsum.commands.settings import flag_of
 from gapsum.io import formats, storage
 from gapsum.model.config import read_non_null_values
-from gapsum.model.resolve import Model
+from gapsum.model.resolve import Model, ModelKind
 from gapsum.model.search.decoding import DECODING_FILE, OPTIONS, PARTIAL_KEY, Decoding, option_applies
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import warn
@@ -44,6 +46,7 @@ def resolve_decoding(
     model_decoding: Decoding, flags: GenerationSettings, preset: DecodingPreset | None = None
 ) -> Decoding:
     """Return the model's own decoding, overridden by the preset and then by the flags."""
+    _refuse_flags_of_other_models(model_decoding, flags)
     decoding = model_decoding
     if preset:
         decoding = decoding.with_values(preset.values, origin=preset.name)
@@ -54,6 +57,21 @@ def resolve_decoding(
             f"the encoder reads at once. Give {decoding.encoder_positions // 2} or fewer."
         )
     return decoding
+
+
+def _refuse_flags_of_other_models(model_decoding: Decoding, flags: GenerationSettings) -> None:
+    """Raise for a flag that needs a decoder-only model if this is none, or the other way round."""
+    if model_decoding.prompt is None:
+        if flags.prompt is not None:
+            raise GapsumError(
+                "--prompt does not apply to this model, which is not decoder-only. "
+                "Give --prefix for text before each document."
+            )
+        return
+    remedies = {"prefix": "Give --prompt", "chunk_tokens": "Raise --input-tokens"}
+    for name, remedy in remedies.items():
+        if getattr(flags, name):
+            raise GapsumError(f"{flag_of(name)} does not apply to a decoder-only model. {remedy} instead.")
 
 
 def _values_from_flags(flags: GenerationSettings, before: Decoding) -> dict[str, Any]:
@@ -77,10 +95,15 @@ def _values_from_flags(flags: GenerationSettings, before: Decoding) -> dict[str,
     return values
 
 
-def require_positions(decoding: Decoding, model: Model) -> None:
-    """Raise for lengths that the model has no positions for. gapsum's own families gain positions as needed."""
+def within_positions(decoding: Decoding, flags: GenerationSettings, model: Model) -> Decoding:
+    """Return the decoding as the model's positions allow it, or raise for lengths that it has no positions for.
+
+    gapsum's own families gain positions as needed.
+    """
     if model.family.architecture:
-        return
+        return decoding
+    if model.kind is ModelKind.DECODER_ONLY:
+        return within_shared_positions(decoding, flags, model)
     design = BertsumDesign.of_model(model)
     if design is None:
         encoder_limit, decoder_limit = max_positions(model.config)
@@ -98,6 +121,7 @@ def require_positions(decoding: Decoding, model: Model) -> None:
     else:
         require_within_limit("--chunk-tokens", decoding.chunk_tokens, encoder_limit)
     require_within_limit("--target-tokens", decoding.target_tokens, decoder_limit)
+    return decoding
 
 
 # Reading and saving
@@ -108,9 +132,11 @@ def read_decoding(model: Model) -> Decoding:
     folder = model.folder
     path = os.path.join(folder, DECODING_FILE)
     try:
-        decoding = _read_decoding_file(path, model) if os.path.exists(path) else decoding_from_transformers(model)
+        decoding = _read_decoding_file(path, model) if os.path.exists(path) else _stock_decoding(model)
         vocabulary_size = read_non_null_values(folder, "config.json").get("vocab_size", math.inf)
         _check_values(decoding, vocabulary_size)
+        if (decoding.prompt is None) == _is_decoder_only(model):
+            raise ValueError("a decoder-only model needs a prompt, and no other model has one.")
     except (GapsumError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise GapsumError(f"The decoding settings in {folder} cannot be used: {error}") from error
     return decoding
@@ -126,8 +152,18 @@ def _read_decoding_file(path: str, model: Model) -> Decoding:
     """Read a decoding.json. Users may edit it, so a key may be left out, and a misspelt one raises."""
     stored = formats.DECODING.read(path)
     values = {key: value for key, value in stored.items() if key not in formats.DECODING.header}
-    defaults = decoding_from_transformers(model) if values.pop(PARTIAL_KEY, False) else Decoding()
+    has_stock_defaults = values.pop(PARTIAL_KEY, False) or _is_decoder_only(model)
+    defaults = _stock_decoding(model) if has_stock_defaults else Decoding()
     return defaults.with_values(values, origin=DECODING_FILE)
+
+
+def _stock_decoding(model: Model) -> Decoding:
+    """Return the decoding that the model has by its transformers files alone."""
+    return default_decoding(model) if _is_decoder_only(model) else decoding_from_transformers(model)
+
+
+def _is_decoder_only(model: Model) -> bool:
+    return model.has_config and model.kind is ModelKind.DECODER_ONLY
 
 
 def _check_values(decoding: Decoding, vocabulary_size: float) -> None:
@@ -177,7 +213,7 @@ def _shown_value(decoding: Decoding, name: str) -> str:
     value = getattr(decoding, name)
     if isinstance(value, tuple):
         return f"{len(value):,} in all"
-    if name == "prefix":
+    if name in ("prefix", "prompt"):
         return repr(value)
     if name == "min_tokens" and value and decoding.min_spares_short:
         return f"{value} (not for documents under {2 * value} tokens)"

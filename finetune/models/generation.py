@@ -1,4 +1,4 @@
-"""Generates the summaries of a stream of documents with an encoder-decoder.
+"""Generates the summaries of a stream of documents with a model that writes them token by token.
 
 A document is fitted into the model's window, tokenized, and batched with documents of similar length. A `Searcher`
 generates the batch's tokens, which are decoded into text. The summaries come back in the documents' order.
@@ -159,7 +159,7 @@ class _SummaryGenerator:
         if not self._encode(document).cut:
             return ""
         decoding = self._decoding
-        # The prefix, the gap marks and the special tokens take some of the window.
+        # The prefix or the prompt, the gap marks and the special tokens take some of the window.
         without_last_space = dataclasses.replace(decoding, prefix=decoding.prefix.rstrip())
         overhead = len(self._tokenizer.encode_document("", without_last_space).ids)
 
@@ -171,19 +171,19 @@ class _SummaryGenerator:
         return select_text(document, decoding.input_tokens - overhead, count_tokens, decoding.language)
 
     def _encode(self, document: str) -> EncodedText:
-        """Tokenize a document with the prefix and the gap marks, truncated to the model's window."""
+        """Tokenize a document with all that stands around it, truncated to the model's window."""
         return self._tokenizer.encode_document(document, self._decoding)
 
     def _decode(self, output: Any, document: str, source: EncodedText) -> Summary:
         """Return the summary for what the searcher generated for one document: tokens, or a list of candidates."""
-        decoding = self._decoding
+        tokenizer, decoding = self._tokenizer, self._decoding
         share_read = 1.0
         if source.cut:
-            text_read = self._tokenizer.decode(source.ids)[len(decoding.prefix) :]
-            share_read = share_of_document(text_read, document)
+            share_read = share_of_document(tokenizer.text_in_source(source.ids, decoding), document)
 
         def to_text(tokens: list[int]) -> str:
-            return one_sentence_per_line(self._tokenizer.decode_summary(tokens, document), decoding.language)
+            decode = tokenizer.decode_cut_off_summary if decoding.is_at_limit(tokens) else tokenizer.decode_summary
+            return one_sentence_per_line(decode(tokens, document), decoding.language)
 
         has_candidates = bool(output) and isinstance(output[0], SearchOutput)
         if not has_candidates:

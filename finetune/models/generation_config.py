@@ -148,30 +148,43 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 
 
 def generation_config(decoding: Decoding) -> dict[str, Any]:
-    """Return the same settings for `generate`, which counts the start token and knows only its own length penalty."""
+    """Return the same settings for `generate`, which knows only its own length penalty."""
     end_tokens = decoding.end_tokens
     config: dict[str, Any] = {
-        "decoder_start_token_id": decoding.start_token,
         "eos_token_id": end_tokens[0] if len(end_tokens) == 1 else list(end_tokens),
         "pad_token_id": decoding.pad_token,
-        "forced_eos_token_id": decoding.forced_last,
-        "max_length": decoding.target_tokens + 1,
-        "min_length": decoding.min_tokens + 1 if decoding.min_tokens else 0,
-        # These are written even at their defaults, since they must override a config.json.
-        "no_repeat_ngram_size": decoding.blocked_ngram,
         "num_beams": decoding.beams,
     }
-    defaults = Decoding()
-    for name, key in _TRANSFORMERS_KEYS.items():
-        if getattr(decoding, name) != getattr(defaults, name):
-            config[key] = _tuples_to_lists(getattr(decoding, name))
+    if decoding.prompt is None:
+        config |= _encoder_decoder_keys(decoding)
+    else:  # `generate` would count the prompt in `max_length`, and in every rule against repetition.
+        config |= {"max_new_tokens": decoding.target_tokens, "min_new_tokens": decoding.min_tokens or None}
     if decoding.beams > 1:
         config |= {"length_penalty": decoding.alpha, "early_stopping": decoding.early_stopping}
     return {key: value for key, value in config.items() if value is not None}
 
 
+def _encoder_decoder_keys(decoding: Decoding) -> dict[str, Any]:
+    """Return the lengths, which count the start token, and the rules about single tokens."""
+    config: dict[str, Any] = {
+        "decoder_start_token_id": decoding.start_token,
+        "forced_eos_token_id": decoding.forced_last,
+        "max_length": decoding.target_tokens + 1,
+        "min_length": decoding.min_tokens + 1 if decoding.min_tokens else 0,
+        # This is written even at its default, since it must override a config.json.
+        "no_repeat_ngram_size": decoding.blocked_ngram,
+    }
+    defaults = Decoding()
+    for name, key in _TRANSFORMERS_KEYS.items():
+        if getattr(decoding, name) != getattr(defaults, name):
+            config[key] = _tuples_to_lists(getattr(decoding, name))
+    return config
+
+
 def config_with_decoding(config: Mapping[str, Any], decoding: Decoding) -> dict[str, Any]:
     """Return a config.json whose prefix and search are these, and not those of the model that it began as."""
+    if decoding.prompt is not None:  # transformers reads such keys only for encoder-decoders.
+        return dict(config)
     search = {key: value for key, value in generation_config(decoding).items() if key in _SEARCH_KEYS}
     kept = {key: value for key, value in config.items() if key not in (*_SEARCH_KEYS, "prefix")}
     return kept | {"task_specific_params": {"summarization": search | {"prefix": decoding.prefix}}}

@@ -5,8 +5,9 @@ from typing import Any
 
 from gapsum.io.models.model_card import name_for_card, read_card_sections, render_card
 from gapsum.model.resolve import Model
-from gapsum.model.search.decoding import Decoding
+from gapsum.model.search.decoding import DOCUMENT_PLACEHOLDER, Decoding
 from tokenizer.model_tokenizer import ModelTokenizer, TransformersTokenizer
+from tokenizer.prompts.prompted_tokenizer import PromptedTokenizer
 
 # The title of the section with that program.
 USAGE_TITLE = "Use"
@@ -16,6 +17,7 @@ _DIFFERENCES = (
     "gapsum also puts one sentence on each line, and restores letters that the vocabulary lacks. "
     "Of a long document it reads chosen sentences, where this reads the beginning."
 )
+_INPUTS_FROM_IDS = 'inputs = tokenizer.pad({"input_ids": [ids]}, padding=False, return_tensors="pt")'
 _EXPORT_ON_A_GPU = """\
 With `device="cuda"`, CTranslate2 needs cuBLAS of CUDA 12. Run `pip install nvidia-cublas-cu12`, and begin with:
 
@@ -37,38 +39,54 @@ class PegasusPenalty(float):
 
 
 def transformers_usage_section(decoding: Decoding, tokenizer: ModelTokenizer) -> str:
-    """Return the section that shows how to summarize with an encoder-decoder in plain transformers."""
+    """Return the section that shows how to summarize in plain transformers."""
     penalty_class = "\n"
     penalty_argument = ""
     if decoding.length_penalty == "paper" and decoding.beams > 1:
         penalty_class = _PEGASUS_PENALTY_CODE
         penalty_argument = f", length_penalty=PegasusPenalty({decoding.alpha})"
-    if decoding.gap_marks:
-        tokenize = f"""{_marked_ids_code(decoding, tokenizer)}
-    inputs = tokenizer.pad({{"input_ids": [ids]}}, return_tensors="pt")"""
+
+    auto_class, written_ids, note = "AutoModelForSeq2SeqLM", "output[0]", ""
+    if isinstance(tokenizer, PromptedTokenizer):
+        auto_class, written_ids = "AutoModelForCausalLM", "output[0, len(ids) :]"
+        tokenize = f"{_prompt_ids_code(decoding, tokenizer)}\n    {_INPUTS_FROM_IDS}"
+        if decoding.blocked_ngram or decoding.repetition_penalty != 1:
+            note = "The rules against repetition are not there, since `generate` would apply them to the prompt too. "
+    elif decoding.gap_marks:
+        tokenize = f"{_marked_ids_code(decoding, tokenizer)}\n    {_INPUTS_FROM_IDS}"
     else:
         tokenize = f"""text = {decoding.prefix!r} + document
     inputs = tokenizer(text, truncation=True, max_length={decoding.encoder_positions}, return_tensors="pt")"""
-    chunks_note = ""
     if decoding.chunk_tokens:
-        chunks_note = f"gapsum reads up to {decoding.input_tokens:,} tokens in chunks, where this cuts at one chunk. "
+        note = f"gapsum reads up to {decoding.input_tokens:,} tokens in chunks, where this cuts at one chunk. "
     return f"""`gapsum summarize FOLDER FILE`, or in plain transformers, from this folder:
 
 ```python
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
+from transformers import {auto_class}, AutoTokenizer, GenerationConfig
 
 folder = "."
 tokenizer = AutoTokenizer.from_pretrained(folder)
-model = AutoModelForSeq2SeqLM.from_pretrained(folder)
+model = {auto_class}.from_pretrained(folder)
 model.generation_config = GenerationConfig.from_pretrained(folder)  # An adapter would get its base model's.
 {penalty_class}
 def summarize(document):
     {tokenize}
     output = model.generate(**inputs{penalty_argument})
-    {_decode_code("output[0]", tokenizer)}
+    {_decode_code(written_ids, tokenizer)}
 ```
 
-The other settings are in `generation_config.json`. {chunks_note}{_DIFFERENCES}"""
+The other settings are in `generation_config.json`. {note}{_DIFFERENCES}"""
+
+
+def _prompt_ids_code(decoding: Decoding, tokenizer: PromptedTokenizer) -> str:
+    """Return the lines of `summarize` that make the `ids` of a decoder-only model's prompt, as it was trained."""
+    template = tokenizer.render(DOCUMENT_PLACEHOLDER, decoding)
+    room = decoding.input_tokens - len(tokenizer.encode_document("", decoding).ids)
+    start_ids = f"{tokenizer.start_ids} + " if tokenizer.start_ids else ""
+    return f"""template = {template!r}
+    beginning = tokenizer(document, add_special_tokens=False)["input_ids"][:{room}]
+    text = template.replace({DOCUMENT_PLACEHOLDER!r}, tokenizer.decode(beginning))
+    ids = {start_ids}tokenizer(text, add_special_tokens=False)["input_ids"]"""
 
 
 def _decode_code(ids: str, tokenizer: ModelTokenizer) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gapsum.commands.settings import Settings, flag_of, setting
+from gapsum.model.prompt import prompt_setting
 from gapsum.model.search.decoding import OPTIONS, CandidateSearch, option_applies
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.language import language_setting
@@ -20,7 +21,10 @@ class GenerationSettings(Settings):
     """The flags of `DecodingSettings` that apply to a model which writes its summaries."""
 
     input_tokens: int | None = setting(
-        "the model's window: how many tokens of a document it reads", None, minimum=4, topic="Decoding"
+        "the model's window: how many tokens of a document it reads, with any prefix or prompt",
+        None,
+        minimum=4,
+        topic="Decoding",
     )
     chunk_tokens: int | None = setting(
         "encode the input in overlapping chunks of this size, and raise the default of --input-tokens to "
@@ -46,6 +50,7 @@ class GenerationSettings(Settings):
         "make tokens that a summary already has less likely, as in transformers; 1 does not", None, above=0
     )
     prefix: str | None = setting("text to put before each document, such as T5's 'summarize: '", None, topic="Decoding")
+    prompt: str | None = prompt_setting()
     gap_marks: int | None = setting(
         "put this many of pretraining's gap marks before each document, which asks for a sentence that it lacks",
         None,

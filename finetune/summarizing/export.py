@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple
 
 from finetune.models.decoding import (
     read_decoding,
-    require_positions,
     resolve_decoding,
     save_decoding,
     warn_of_ignored_settings,
+    within_positions,
 )
 from finetune.models.generation_config import config_with_decoding
 from finetune.models.model_card import export_card
@@ -39,7 +39,7 @@ from gapsum.model.search.decoding import Decoding
 from gapsum.runtime.errors import GapsumError, require_extra
 from gapsum.runtime.progress import say, warn
 from gapsum.training.run import RunFolder
-from tokenizer.model_tokenizer import load_model_tokenizer
+from tokenizer.loading import load_model_tokenizer
 
 # The stock encoder-decoders that can be exported.
 _STOCK_TYPES = ("bart", "mbart", "t5", "mt5")
@@ -156,7 +156,7 @@ def _checked_decoding(settings: ExportSettings, model: Model) -> Decoding:
     decoding = resolve_decoding(read_decoding(model), settings)
     if decoding.chunk_tokens:
         raise GapsumError("An export cannot read in chunks. With --chunk-tokens 0 it cuts a long document.")
-    require_positions(decoding, model)
+    decoding = within_positions(decoding, settings, model)
     if model.model_type == "t5gemma" and max(decoding.input_tokens, decoding.target_tokens) > _MAX_ROTARY_POSITIONS:
         raise GapsumError(f"An export of a modern model reads {_MAX_ROTARY_POSITIONS} tokens. Lower --input-tokens.")
     return decoding
@@ -253,7 +253,7 @@ def _write_files(settings: ExportSettings, model: Model, decoding: Decoding, out
     """Write all files but the card into the local folder `out`, and return the card's text."""
     fingerprint = dict(zip(_FINGERPRINT_KEYS, model.fingerprint(), strict=True))
     tokenizer = load_model_tokenizer(model, settings.language)
-    tokenizer.require_usable_gap_marks(decoding)
+    tokenizer.require_room_for_document(decoding)
     if settings.language:
         decoding = dataclasses.replace(decoding, **tokenizer.language_tokens(model.model_type))
     tokenizer.save(out, decoding.input_tokens)

@@ -14,7 +14,6 @@ from gapsum.model.resolve import ENDPOINT_PREFIX, Model, resolve_model
 from gapsum.runtime.errors import GapsumError
 
 DEFAULT_CHOICE = "consensus"
-DEFAULT_PROMPT = "Summarize this text in a few sentences. Write only the summary."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,11 +24,6 @@ class ModelSettings(CheckerSettings, CandidateSettings, DeviceSettings, Decoding
         f"a run, a model's folder, an export, a hub name or {ENDPOINT_PREFIX}NAME; its own settings are the default",
         positional=True,
         may_change=True,
-    )
-    prompt: str | None = setting(
-        "the instruction for a chat model; the document replaces {document} in it, or else follows it "
-        "(default: asks for a short summary)",
-        None,
     )
     endpoint: str | None = setting(
         "an OpenAI-compatible server that runs MODEL; its key is read from OPENAI_API_KEY (default: OPENAI_BASE_URL)",

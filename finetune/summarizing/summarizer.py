@@ -11,7 +11,7 @@ from finetune.data.documents import read_labelled
 from finetune.data.in_memory import temporary_rows_file
 from finetune.models.summary import Summary
 from finetune.summarizing.backends.base import ASK_AGAIN, Backend
-from finetune.summarizing.backends.chat import ChatBackend
+from finetune.summarizing.backends.decoder_only import DecoderOnlyBackend
 from finetune.summarizing.backends.endpoint import EndpointBackend
 from finetune.summarizing.backends.exported import ExportedBackend
 from finetune.summarizing.backends.seq2seq import BertsumAbstractorBackend, BertsumExtractorBackend, Seq2SeqBackend
@@ -31,7 +31,7 @@ _BACKENDS: dict[ModelKind, type[Backend]] = {
     ModelKind.STOCK_ENCODER_DECODER: Seq2SeqBackend,
     ModelKind.BERTSUM_ABSTRACTOR: BertsumAbstractorBackend,
     ModelKind.BERTSUM_EXTRACTOR: BertsumExtractorBackend,
-    ModelKind.CHAT: ChatBackend,
+    ModelKind.DECODER_ONLY: DecoderOnlyBackend,
     ModelKind.EXPORT: ExportedBackend,
     ModelKind.ENDPOINT: EndpointBackend,
 }
@@ -54,7 +54,7 @@ def _backend_of(model: Model, settings: ModelSettings) -> Backend:
     if model.kind not in _BACKENDS:
         raise GapsumError(
             f"{model.name} is not an encoder-decoder model, such as PEGASUS, BART or T5, "
-            "nor a BERTSUM, nor a model with a chat template. Give a model of one of these kinds."
+            "nor a decoder-only model, such as Llama or Qwen, nor a BERTSUM. Give a model of one of these kinds."
         )
     return _BACKENDS[model.kind](model, settings)
 

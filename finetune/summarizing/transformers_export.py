@@ -24,11 +24,11 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".index.json")
 
 
 def require_transformers_weights(model: Model) -> None:
-    """Raise unless the model is an encoder-decoder or a BERTSUM, with weights that transformers reads."""
+    """Raise unless the model is a summarizer with weights that transformers reads."""
     if model.kind is ModelKind.EXPORT:
         raise GapsumError(f"{model.name} is an export for CTranslate2. Name the model that it was made from.")
-    if not model.kind.is_encoder_decoder and not model.kind.is_bertsum:
-        raise GapsumError(f"{model.name} cannot be exported. Encoder-decoders and BERTSUM's models can.")
+    if not model.kind.is_trainable_generator and not model.kind.is_bertsum:
+        raise GapsumError(f"{model.name} cannot be exported. Encoder-decoders, decoder-only models and BERTSUM's can.")
 
 
 def write_transformers_folder(model: Model, out: str, settings: Mapping[str, Any]) -> None:
@@ -91,7 +91,7 @@ def _require_loadable(model: Model, folder: str) -> None:
 
     if model.kind.is_bertsum:
         warn(f"{model.name} is a BERTSUM, of which transformers loads only the encoder. gapsum loads all of it.")
-    load_pretrained(folder, "AutoModel" if model.kind.is_bertsum else "AutoModelForSeq2SeqLM")
+    load_pretrained(folder, "AutoModel" if model.kind.is_bertsum else None)
     try:
         transformers.AutoTokenizer.from_pretrained(folder)
     except Exception as error:  # transformers, tokenizers and sentencepiece each raise their own classes.

@@ -32,6 +32,7 @@ from gapsum.training.branching.origin import cool_down_end
 from gapsum.training.defaults import (
     Preset,
     combine_presets,
+    defaults_for_init,
     find_stored_run,
     is_given,
     max_default_learning_rate,
@@ -102,6 +103,9 @@ def resolve(settings: SupervisedSettings, *, train_examples: int | None = None, 
     # The rows of the table that apply to this run give a default for everything else.
     preset = combine_presets(_preset_rows(settings, model))
     defaults = {**preset.values, **_test_defaults(settings)}
+
+    if not is_estimate:
+        defaults |= defaults_for_init(settings)
 
     # --init decides the optimizer and limits the learning rate only in full fine-tuning: not with LoRA or BERTSUM.
     is_full_finetuning = model.system == "seq2seq" and not settings.lora

@@ -81,7 +81,8 @@ class ModelOptions(Settings):
     """The flags that say which model is built. Calibration lacks them, since it keeps the model that it is given."""
 
     system: SystemName = setting(
-        "the kind of summarizer: seq2seq is PEGASUS, T5 or BART, as --init decides, and the others are BERTSUM's",
+        "the kind of summarizer: seq2seq is PEGASUS, T5, BART or a decoder-only model, as --init decides, "
+        "and the others are BERTSUM's",
         "seq2seq",
     )
     preset: Literal[ModelSize, "few-shot"] = setting(
@@ -201,6 +202,7 @@ class FinetuneSettings(SupervisedSettings, FinetuneOptions):
             unused["lora"] = self.lora is not None
             unused["chunk_tokens"] = bool(self.chunk_tokens)
             unused["gap_marks"] = bool(self.gap_marks)
+            unused["prompt"] = self.prompt is not None
             unused["decoder_layers"] = self.decoder_layers is not None
             unused["preset"] = is_given(self.preset) and self.preset.startswith(("modern-", FEW_SHOT))
         if not is_extractive(self.system):

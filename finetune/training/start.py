@@ -5,6 +5,7 @@ adds what depends on the data and the vocabulary, and stores the result with the
 """
 
 import dataclasses
+import functools
 import json
 import os
 import tempfile
@@ -23,8 +24,8 @@ from finetune.models.decoding import (
     DEFAULTS_ORIGIN,
     DecodingPreset,
     read_decoding,
-    require_positions,
     resolve_decoding,
+    within_positions,
 )
 from finetune.models.generation_config import max_positions
 from finetune.training.language import choose_run_language, language_for_token
@@ -35,14 +36,15 @@ from finetune.training.splits import Splits
 from gapsum.io import formats
 from gapsum.labelled.catalog import find_known_dataset
 from gapsum.model.architecture import Architecture
-from gapsum.model.family import FAMILIES, architecture_of_size, load_architecture
+from gapsum.model.family import CAUSAL, FAMILIES, architecture_of_size, load_architecture
+from gapsum.model.prompt import shared_positions
 from gapsum.model.resolve import BERTSUM_KEY, Model, ModelKind, resolve_model
 from gapsum.model.search.decoding import DECODING_FILE, Decoding
 from gapsum.model.shrinking import decoder_depth
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.run import RunFolder
 from tokenizer import Tokenizer, TokenizerSettings, VocabularySizeError, train_tokenizer
-from tokenizer.model_tokenizer import load_model_tokenizer
+from tokenizer.loading import load_model_tokenizer
 
 # The size of the vocabulary that is trained for a model from scratch, and the most text that it is trained on.
 OWN_VOCABULARY = 32_000
@@ -76,6 +78,8 @@ class ModelStart:
         """Return the kind of model, which decides the task that trains it."""
         if self.design:
             return ModelKind.BERTSUM_EXTRACTOR if self.design.extracts else ModelKind.BERTSUM_ABSTRACTOR
+        if self.family == CAUSAL.name:
+            return ModelKind.DECODER_ONLY
         return ModelKind.OWN_FAMILY if FAMILIES[self.family].architecture else ModelKind.STOCK_ENCODER_DECODER
 
     def dump(self) -> dict[str, Any]:
@@ -135,12 +139,13 @@ def store_start(plan: RunPlan, splits: Splits, run: RunFolder) -> None:
         start = _save_bertsum_tokenizer(start, resolve_model(bertsum_vocabulary_source(plan)), run)
     elif FAMILIES[start.family].has_own_vocabulary:
         start = _save_own_tokenizer(start, plan, splits.dataset, run)
-        load_model_tokenizer(resolve_model(run.tokenizer)).require_usable_gap_marks(start.decoding)
+        load_model_tokenizer(resolve_model(run.tokenizer)).require_room_for_document(start.decoding)
     elif settings.init:
         init = resolve_model(settings.init)
         tokenizer = load_model_tokenizer(init, start.language)
-        tokenizer.require_usable_gap_marks(start.decoding)
-        start = _with_decoding(start, **tokenizer.language_tokens(init.model_type))
+        tokenizer.require_room_for_document(start.decoding)
+        end_tokens = tokenizer.end_tokens(start.decoding.end_tokens)
+        start = _with_decoding(start, end_tokens=end_tokens, **tokenizer.language_tokens(init.model_type))
     run.record_derived(start=start.dump())
 
 
@@ -161,7 +166,7 @@ def _with_decoding(start: ModelStart, **options: Any) -> ModelStart:
     return dataclasses.replace(start, decoding=dataclasses.replace(start.decoding, **options))
 
 
-# Encoder-decoders
+# Encoder-decoders and decoder-only models
 
 
 def _plan_from_scratch(plan: RunPlan) -> ModelStart:
@@ -175,11 +180,15 @@ def _plan_from_scratch(plan: RunPlan) -> ModelStart:
 
 
 def _plan_from_model(plan: RunPlan, init: Model) -> ModelStart:
-    """Plan an encoder-decoder that starts from the weights of --init."""
+    """Plan a model that starts from the weights of --init."""
     settings, decoder_layers = plan.settings, plan.model.decoder_layers
-    if isinstance(settings, CalibrateSettings) and init.kind.is_bertsum:
-        raise GapsumError(f"{init.name} is a BERTSUM. Calibration takes PEGASUS, T5, BART and their like.")
-    init.require_trainable_encoder_decoder("For an encoder like BERT, give --system bertsum-ext or bertsum-abs.")
+    is_decoder_only = init.kind is ModelKind.DECODER_ONLY
+    if isinstance(settings, CalibrateSettings) and (init.kind.is_bertsum or is_decoder_only):
+        what_it_is = "decoder-only" if is_decoder_only else "a BERTSUM"
+        raise GapsumError(f"{init.name} is {what_it_is}. Calibration takes PEGASUS, T5, BART and their like.")
+    if decoder_layers and is_decoder_only:
+        raise GapsumError(f"--decoder-layers shrinks an encoder-decoder, and {init.name} is decoder-only.")
+    init.require_trainable("For an encoder like BERT, give --system bertsum-ext or bertsum-abs.")
     if init.family.has_own_vocabulary:
         Tokenizer.load(init.folder)
     of_init = read_decoding(init)
@@ -194,9 +203,19 @@ def _plan_from_model(plan: RunPlan, init: Model) -> ModelStart:
     if decoder_layers:
         _, depth = decoder_depth(init.config) or ("", 0)
         _require_decoder_layers(init, depth, decoder_layers)
-    decoding = resolve_decoding(of_init, settings, _decoding_preset(plan, of_init, max_positions(init.config)))
-    require_positions(decoding, init)
+    # The summaries of a decoder-only model may take half of its positions, as the prompt needs the others.
+    positions = (None, (shared_positions(init.config) or 0) // 2) if is_decoder_only else max_positions(init.config)
+    decoding = resolve_decoding(of_init, settings, _decoding_preset(plan, of_init, positions))
+    decoding = within_positions(decoding, settings, init)
+    if is_decoder_only:
+        _require_room_in_prompt(init.canonical_name, decoding)
     return ModelStart(family=init.family.name, decoding=decoding)
+
+
+@functools.lru_cache(maxsize=64)
+def _require_room_in_prompt(init: str, decoding: Decoding) -> None:
+    """Raise if the prompt fills the window. A sweep asks for each of its cells, and loading a tokenizer is slow."""
+    load_model_tokenizer(resolve_model(init)).require_room_for_document(decoding)
 
 
 def _decoding_preset(
@@ -273,7 +292,12 @@ def _with_windows(start: ModelStart, plan: RunPlan) -> ModelStart:
 
     saved_window = training_window
     if settings.input_tokens is None and settings.chunk_tokens is None:
-        saved_window = max(read_decoding(resolve_model(settings.init)).input_tokens, training_window)
+        init = resolve_model(settings.init)
+        own_window = read_decoding(init).input_tokens
+        if start.kind is ModelKind.DECODER_ONLY:  # Longer summaries leave it fewer positions.
+            with_own_window = dataclasses.replace(start.decoding, input_tokens=own_window)
+            own_window = within_positions(with_own_window, settings, init).input_tokens
+        saved_window = max(own_window, training_window)
 
     if resolve_split_rules(settings) == formats.FIRST_SPLIT_RULES:  # Its scores join those of runs that tested so.
         test_window = training_window

@@ -145,10 +145,11 @@ _LATER_PRETRAINING_SETTINGS = {
     "copy_init": None,
     "branch_from": None,
     "gap_marks": 0,
+    "prompt": None,
     "language": None,
 }
 # Earlier runs, sweeps, exports and `summarize` jobs could not be given these.
-_LATER_DECODING_FLAGS = {"gap_marks": None, "repetition_penalty": None}
+_LATER_DECODING_FLAGS = {"gap_marks": None, "repetition_penalty": None, "prompt": None}
 
 
 def migrate_run(run: Stored) -> None:

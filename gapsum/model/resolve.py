@@ -40,9 +40,7 @@ class ModelKind(enum.Enum):
     STOCK_ENCODER_DECODER = enum.auto()
     BERTSUM_EXTRACTOR = enum.auto()
     BERTSUM_ABSTRACTOR = enum.auto()
-    # A model with a chat template, which is asked for a summary.
-    CHAT = enum.auto()
-    # A language model without a chat template, such as GPT-2.
+    # A causal language model, such as Llama, Qwen or GPT-2, which is asked for a summary in a prompt.
     DECODER_ONLY = enum.auto()
     # BERT and its like, with or without a classifier. A transformers model of no other kind counts as one.
     ENCODER = enum.auto()
@@ -52,9 +50,9 @@ class ModelKind(enum.Enum):
     ENDPOINT = enum.auto()
 
     @property
-    def is_encoder_decoder(self) -> bool:
-        """Whether this is an encoder-decoder with transformers' weights, which gapsum can train and export."""
-        return self in (ModelKind.OWN_FAMILY, ModelKind.STOCK_ENCODER_DECODER)
+    def is_trainable_generator(self) -> bool:
+        """Whether this is an encoder-decoder or a decoder-only model, whose weights gapsum can train."""
+        return self in (ModelKind.OWN_FAMILY, ModelKind.STOCK_ENCODER_DECODER, ModelKind.DECODER_ONLY)
 
     @property
     def is_bertsum(self) -> bool:
@@ -105,8 +103,6 @@ class Model:
             return ModelKind.OWN_FAMILY
         if is_encoder_decoder(config):
             return ModelKind.STOCK_ENCODER_DECODER
-        if _has_chat_template(self.folder):
-            return ModelKind.CHAT
         if self.family is CAUSAL:
             return ModelKind.DECODER_ONLY
         return ModelKind.ENCODER
@@ -276,20 +272,14 @@ class Model:
             del present[weights_key]
         require_same_settings(out, stored, present, remedy)
 
-    def require_trainable_encoder_decoder(self, remedy: str = "") -> None:
-        """Raise unless this is an encoder-decoder that can be trained. `remedy` is for other transformers models."""
+    def require_trainable(self, remedy: str = "") -> None:
+        """Raise unless this model writes text and can be trained. `remedy` is for other transformers models."""
         if self.kind is ModelKind.ENDPOINT:
-            raise GapsumError(f"{self.name} is on a server, and cannot be trained. Name an encoder-decoder.")
+            raise GapsumError(
+                f"{self.name} is on a server, and cannot be trained. Name a model whose weights you have."
+            )
         if self.kind is ModelKind.EXPORT:
             raise GapsumError(f"{self.name} is an export, which cannot be trained. Name the model that it came from.")
-        if not self.kind.is_encoder_decoder:
-            cause = f"{self.name} is a '{self.model_type}' model, which is not an encoder-decoder."
+        if not self.kind.is_trainable_generator:
+            cause = f"{self.name} is a '{self.model_type}' model, which is not an encoder-decoder or decoder-only."
             raise GapsumError(f"{cause} {remedy}".rstrip())
-
-
-def _has_chat_template(folder: str) -> bool:
-    """Return whether a folder has a chat template, in a file of its own or in the tokenizer's config."""
-    if os.path.exists(os.path.join(folder, "chat_template.jinja")):
-        return True
-    tokenizer_config = os.path.join(folder, "tokenizer_config.json")
-    return os.path.exists(tokenizer_config) and bool(storage.read_json(tokenizer_config).get("chat_template"))

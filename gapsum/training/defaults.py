@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from gapsum.commands.help import format_value
 from gapsum.commands.settings import FROM_PRESET, HelpTable, identity_values
-from gapsum.model.resolve import resolve_model
+from gapsum.model.resolve import ModelKind, resolve_model
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.branching.origin import origin_run
 from gapsum.training.run import RunFolder
@@ -86,7 +86,16 @@ def with_stored_values(settings: S, run: RunFolder, excepted: Collection[str] = 
         return settings
 
 
-# The learning rates that trained weights can bear
+# What trained weights can bear
+
+
+def defaults_for_init(settings: TrainingSettings) -> dict[str, Any]:
+    """Return the defaults that the kind of --init changes. Decoder-only models are trained without dropout."""
+    init = getattr(settings, "init", None)
+    if init and not is_given(settings.dropout) and resolve_model(init).kind is ModelKind.DECODER_ONLY:
+        return {"dropout": 0.0}
+    return {}
+
 
 _SMALL_HIDDEN_SIZE = 256
 _T5_TYPES = ("t5", "mt5", "umt5", "longt5")

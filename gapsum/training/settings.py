@@ -35,7 +35,9 @@ class TrainingSettings(Settings):
     seed: int = setting(
         "the seed of the initial weights, the order of the examples, dropout and any masking", 0, minimum=0
     )
-    dropout: float = setting("the dropout rate", FROM_PRESET, minimum=0, below=1, metavar="P")
+    dropout: float = setting(
+        "the dropout rate; a decoder-only model has none by default", FROM_PRESET, minimum=0, below=1, metavar="P"
+    )
     lora: int | None = setting(
         "freeze the weights of --init, and train LoRA adapters of this rank", None, minimum=1, metavar="RANK"
     )

@@ -4,26 +4,55 @@ Pretraining shows a gap mark wherever a sentence was removed, and a document to 
 before the document, as in FactPEGASUS (Wan and Bansal, 2022). A marked model writes a new sentence, where an unmarked
 one copies. That pays only if the summaries are new sentences too, and if the model can write one; see
 docs/reference/scores.md.
+
+A T5 learns the gaps under the prefix with which it is asked for summaries, and a decoder-only model under its prompt.
 """
 
+import dataclasses
 import itertools
 import statistics
 from collections.abc import Sequence
 
 from gapsum.io import formats, storage
 from gapsum.labelled.rows import LabelledExample
-from gapsum.model.search.decoding import DECODING_FILE, PARTIAL_KEY
+from gapsum.model.prompt import prompt_of
+from gapsum.model.resolve import ModelKind, resolve_model
+from gapsum.model.search.decoding import DECODING_FILE, PARTIAL_KEY, Decoding
 from gapsum.text.language import ENGLISH, detect_language
 from gapsum.text.sentences import split_sentences
 from gapsum.text.words import words
 from pretrain.gaps.phrases import KEY_PHRASE
 from pretrain.training.settings import PretrainSettings
+from tokenizer.prompts.prompted_tokenizer import PromptedTokenizer
 from tokenizer.special_tokens import PretrainingTokens
+from tokenizer.stock import AnyTokenizer, StockTokenizer
 
 # The hidden size of t5-small, which is the smallest model that gained from a mark.
 _MIN_HIDDEN_SIZE = 512
 # This share of a summary's bigrams lies between XSum's, where a mark gains, and CNN/DailyMail's, where it loses.
 _MIN_NOVEL_BIGRAMS = 0.7
+
+
+def asking_of(settings: PretrainSettings, tokenizer: AnyTokenizer) -> Decoding:
+    """Return the options that decide what stands around a document: the gap marks, and the prefix or the prompt."""
+    asking = Decoding(input_tokens=settings.input_tokens, gap_marks=settings.gap_marks)
+    if not isinstance(tokenizer, StockTokenizer):
+        return asking
+    init = resolve_model(str(settings.init))
+    if init.kind is ModelKind.DECODER_ONLY:
+        return dataclasses.replace(asking, prompt=prompt_of(init) if settings.prompt is None else settings.prompt)
+    task = (init.config.get("task_specific_params") or {}).get("summarization", init.config)
+    return dataclasses.replace(asking, prefix=task.get("prefix") or "")
+
+
+def pretraining_tokens_of_init(settings: PretrainSettings, tokenizer: StockTokenizer) -> PretrainingTokens:
+    """Return the tokens around the examples of an --init that transformers builds. `tokenizer` is the shards'."""
+    init, asking = resolve_model(str(settings.init)), asking_of(settings, tokenizer)
+    if asking.prompt is None:
+        return tokenizer.marks(asking.prefix, init.config.get("vocab_size", tokenizer.size))
+    prompted = PromptedTokenizer(init)  # The shards may come from a relative with another chat template.
+    prompted.require_room_for_document(asking)
+    return prompted.pretraining_tokens(asking.prompt)
 
 
 def default_gap_marks(settings: PretrainSettings, rows: Sequence[LabelledExample], hidden_size: int) -> int:
@@ -50,9 +79,11 @@ def _novel_bigram_share(document: str, summary: str) -> float:
     return len(bigrams.difference(itertools.pairwise(words(document)))) / max(len(bigrams), 1)
 
 
-def save_gap_marks(settings: PretrainSettings, folder: str) -> None:
-    """Write a decoding.json that has the gap marks, and leaves all other options to the model's transformers files."""
-    options = {PARTIAL_KEY: True, "gap_marks": settings.gap_marks}
+def save_asking(asking: Decoding, folder: str) -> None:
+    """Write a decoding.json with the gap marks and any prompt. It leaves all other options to the model's files."""
+    options: dict[str, object] = {PARTIAL_KEY: True, "gap_marks": asking.gap_marks}
+    if asking.prompt is not None:
+        options["prompt"] = asking.prompt
     storage.write_json(storage.join(folder, DECODING_FILE), formats.DECODING.header | options)
 
 

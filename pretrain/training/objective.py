@@ -1,14 +1,13 @@
 """Turns a run's resolved settings into its masking, and warns of settings that waste the run. Needs no torch."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
-from gapsum.model.resolve import resolve_model
 from gapsum.runtime.progress import warn
 from gapsum.training.costs import MAX_EPOCHS, REPEAT_DECAY, TrainingCorpus, discounted
 from pretrain.gaps.masking import MaskedExample, Masker, MaskingObjective
 from pretrain.gaps.phrases import KEY_PHRASE
 from pretrain.shards.folder import ShardFolder
+from pretrain.training.asking import pretraining_tokens_of_init
 from pretrain.training.settings import PretrainSettings
 from tokenizer.stock import AnyTokenizer, StockTokenizer
 
@@ -30,19 +29,12 @@ def objective_of(settings: PretrainSettings) -> MaskingObjective:
 
 
 def masker_of(settings: PretrainSettings, tokenizer: AnyTokenizer) -> Masker:
-    """Return the masker for resolved settings. A T5 or a BART keeps its own special tokens."""
+    """Return the masker for resolved settings. A model that transformers builds keeps its own special tokens."""
     marks = None
     if isinstance(tokenizer, StockTokenizer) and settings.init:
-        config = resolve_model(settings.init).config
-        marks = tokenizer.marks(prefix_of(config), config.get("vocab_size", tokenizer.size))
+        marks = pretraining_tokens_of_init(settings, tokenizer)
     pieces = tokenizer.pieces(range(tokenizer.size)) if settings.strategy == KEY_PHRASE else ()
     return Masker(objective_of(settings), tokenizer.word_starts(), pieces, marks)
-
-
-def prefix_of(config: Mapping[str, Any]) -> str:
-    """Return the prefix with which a model of this config is asked for summaries. T5 learns the gaps under it too."""
-    task = (config.get("task_specific_params") or {}).get("summarization", config)
-    return task.get("prefix") or ""
 
 
 def warn_of_waste(settings: PretrainSettings, folders: Sequence[ShardFolder], sample: Sequence[MaskedExample]) -> None:

@@ -19,12 +19,14 @@ from gapsum.commands.settings import flag_of, setting_values
 from gapsum.io import storage
 from gapsum.model.architecture import Architecture
 from gapsum.model.family import architecture_of_size, load_architecture
-from gapsum.model.resolve import resolve_model
+from gapsum.model.prompt import shared_positions
+from gapsum.model.resolve import Model, ModelKind, resolve_model
 from gapsum.runtime.errors import GapsumError
 from gapsum.training.branching.origin import find_origin_run, origin_step
 from gapsum.training.defaults import (
     Preset,
     combine_presets,
+    defaults_for_init,
     find_stored_run,
     is_given,
     max_default_learning_rate,
@@ -39,9 +41,10 @@ from pretrain.training.asking import default_gap_marks
 from pretrain.training.branching.inheritance import inherit, values_of_run
 from pretrain.training.gaps_like import read_gaps_like_rows, with_gaps_like_summaries
 from pretrain.training.labelled_rows import with_probe_examples
+from pretrain.training.objective import masker_of
 from pretrain.training.presets import PRESETS, learning_rate_at
 from pretrain.training.settings import PLAIN_DEFAULTS, PretrainSettings
-from tokenizer.stock import StockTokenizer, load_tokenizer
+from tokenizer.stock import AnyTokenizer, StockTokenizer, load_tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +104,9 @@ def resolve(
     defaults["gap_marks"] = 0
     if is_given(settings.strategy) and not settings.strategy.startswith("ind-"):
         defaults["score_noise"] = 0.0
+
+    if not is_estimate:
+        defaults |= defaults_for_init(settings)
 
     # Each optimizer has its own learning rate, which must not undo what the starting model has learnt.
     optimizer = settings.optimizer if is_given(settings.optimizer) else defaults["optimizer"]
@@ -180,6 +186,9 @@ def refuse_unused_flags(plan: PretrainPlan, origin: Mapping[str, Any] | None = N
 def plan_architecture(settings: PretrainSettings, shards: ShardFolder) -> Architecture | None:
     """Return the sizes of the model to train, or None if transformers builds it. Raise if --init does not suit."""
     tokenizer = load_tokenizer(shards.tokenizer_folder)
+    is_decoder_only = settings.init is not None and resolve_model(settings.init).kind is ModelKind.DECODER_ONLY
+    if settings.prompt is not None and not is_decoder_only:
+        raise GapsumError("--prompt applies only to a decoder-only model as --init. Leave it out.")
     if settings.init is None:
         if isinstance(tokenizer, StockTokenizer):
             raise GapsumError(
@@ -189,7 +198,7 @@ def plan_architecture(settings: PretrainSettings, shards: ShardFolder) -> Archit
         return new_architecture(settings, tokenizer.size)
 
     init = resolve_model(settings.init)
-    init.require_trainable_encoder_decoder()
+    init.require_trainable()
     architecture = init.architecture
     own = load_tokenizer(settings.init, settings.language)
     only_adds_tokens = not isinstance(own, StockTokenizer) and own.extends(tokenizer.fingerprint)
@@ -202,6 +211,9 @@ def plan_architecture(settings: PretrainSettings, shards: ShardFolder) -> Archit
     if architecture is None:
         if settings.word_mask_ratio:
             raise GapsumError(f"Word masking needs a PEGASUS or a modern model, and {settings.init} is neither.")
+        if is_decoder_only:
+            _require_room_in_positions(settings, init, tokenizer)
+            return None
         limit = init.config.get("max_position_embeddings", math.inf)
         if max(settings.input_tokens, settings.target_tokens) > limit:
             raise GapsumError(f"{settings.init} has {limit} positions. Give no more --input-tokens or --target-tokens.")
@@ -213,6 +225,17 @@ def plan_architecture(settings: PretrainSettings, shards: ShardFolder) -> Archit
             "Give --word-mask-ratio beside a strategy, or leave out --init."
         )
     return architecture.with_positions(settings.input_tokens, settings.target_tokens)
+
+
+def _require_room_in_positions(settings: PretrainSettings, init: Model, tokenizer: AnyTokenizer) -> None:
+    """Raise unless a decoder-only model has positions for both lengths, and its prompt leaves room for a text."""
+    positions = shared_positions(init.config)
+    if positions and settings.input_tokens + settings.target_tokens > positions:
+        raise GapsumError(
+            f"{init.name} has {positions:,} positions for input and target together. "
+            "Lower --input-tokens or --target-tokens."
+        )
+    masker_of(settings, tokenizer)
 
 
 def _hidden_size(settings: PretrainSettings) -> int:

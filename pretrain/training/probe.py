@@ -57,14 +57,14 @@ class Probe:
         spec: ModelSpec,
         tokenizer: ModelTokenizer,
         marks: PretrainingTokens,
-        prefix: str,
+        asking: Decoding,
         language: str,
         world: World,
     ) -> None:
         self._settings, self._spec, self._tokenizer, self._marks = settings, spec, tokenizer, marks
         self._language, self._world = language, world
         self._row_count = len(examples)
-        self._asking = Decoding(input_tokens=settings.input_tokens, prefix=prefix, gap_marks=settings.gap_marks)
+        self._asking = asking
 
         references = [example.references[0] for example in examples]
         known = find_known_dataset(str(settings.probe))

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from gapsum.commands.settings import FROM_PRESET, HelpTable, find_setting, flag_of, setting
 from gapsum.labelled.rows import column_setting
 from gapsum.model.family import ModelSize
+from gapsum.model.prompt import prompt_setting
 from gapsum.records import encoding_setting
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.language import language_setting
@@ -46,7 +47,7 @@ class PretrainSettings(CompileSettings):
     )
     preset: ModelSize = setting("the model's size, and the defaults of its objective and its training", FROM_PRESET)
     init: str | None = setting(
-        "start from this PEGASUS, modern model, T5 or BART: a run, a transformers folder or a hub name",
+        "start from this encoder-decoder or decoder-only model: a run, a transformers folder or a hub name",
         None,
         metavar="MODEL",
     )
@@ -90,6 +91,7 @@ class PretrainSettings(CompileSettings):
     gap_marks: int = setting(
         "how many gap marks the saved model gets before a document that it is to summarize", FROM_PRESET, minimum=0
     )
+    prompt: str | None = prompt_setting()
     input_tokens: int = setting("the most tokens in an input", FROM_PRESET, minimum=2)
     target_tokens: int = setting("the most tokens in a target", FROM_PRESET, minimum=2)
     language: str | None = language_setting(

@@ -17,7 +17,7 @@ from gapsum.labelled.rows import LabelledExample
 from gapsum.model.architecture import Architecture
 from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.model.batches.pair import TokenizedPair
-from gapsum.model.family import FAMILIES, STOCK
+from gapsum.model.family import FAMILIES
 from gapsum.model.language import store_language
 from gapsum.model.packed.network import PackedNetwork
 from gapsum.model.resolve import resolve_model
@@ -32,14 +32,15 @@ from pretrain.gaps.masking import GAP_PARTS, MaskedExample
 from pretrain.shards.data_order import OrderStart
 from pretrain.shards.folder import ShardFolder
 from pretrain.shards.stream import ExampleStream
-from pretrain.training.asking import describe_gap_marks, save_gap_marks
+from pretrain.training.asking import asking_of, describe_gap_marks, save_asking
 from pretrain.training.labelled_rows import read_probe_rows
-from pretrain.training.objective import masker_of, prefix_of, warn_of_waste
+from pretrain.training.objective import masker_of, warn_of_waste
 from pretrain.training.plan import PretrainPlan
 from pretrain.training.probe import Probe, greedy_decoding
 from tokenizer.ids import EOS, PAD
 from tokenizer.language import has_token_for
-from tokenizer.model_tokenizer import ModelTokenizer, TransformersTokenizer, load_model_tokenizer
+from tokenizer.loading import load_model_tokenizer
+from tokenizer.model_tokenizer import ModelTokenizer, TransformersTokenizer
 from tokenizer.stock import StockTokenizer, load_tokenizer
 
 # Each validation logs this many of the model's outputs, of at most this many tokens.
@@ -50,7 +51,7 @@ _GENERATION_CONFIG = "generation_config.json"
 
 
 class PretrainTask(Task):
-    """Trains an encoder-decoder on masked examples from shards. `architecture` is None if transformers builds it."""
+    """Trains a model on masked examples from shards. `architecture` is None if transformers builds it."""
 
     def __init__(
         self,
@@ -72,6 +73,10 @@ class PretrainTask(Task):
         if settings.language is None and has_token_for(self._tokenizer, self._language):
             self._token_language = self._language
             self._tokenizer = load_tokenizer(folders[0].tokenizer_folder, self._language)
+        self._asking = asking_of(settings, self._tokenizer)
+        self._is_decoder_only = self._asking.prompt is not None
+        if self._is_decoder_only:  # It is saved with its own chat template, whichever the shards' copy has.
+            self._tokenizer = load_tokenizer(str(settings.init))
         masker = masker_of(settings, self._tokenizer)
         self._marks = masker.marks
         self._gap_marks_note = describe_gap_marks(settings, masker.marks)
@@ -81,7 +86,7 @@ class PretrainTask(Task):
         self._example_count = sum(folder.count("train") for folder in folders)
         self._corpus_names = _distinct_names(folders)
 
-        family = FAMILIES[architecture.family] if architecture else STOCK
+        family = FAMILIES[architecture.family] if architecture else resolve_model(str(settings.init)).family
         self._spec = family.spec(architecture, settings.init, settings.dropout, lora=settings.lora)
 
         self.tokenizer_fingerprint = self._tokenizer.fingerprint
@@ -102,16 +107,16 @@ class PretrainTask(Task):
 
     def _make_probe(self, rows: Sequence[LabelledExample], world: World) -> Probe:
         """Return a probe that reads with the shards' vocabulary, as `summarize` will."""
-        shards, prefix = self._folders[0], ""
-        vocabulary = resolve_model(shards.tokenizer_folder)
+        vocabulary = resolve_model(self._folders[0].tokenizer_folder)
         tokenizer: ModelTokenizer
-        if isinstance(self._tokenizer, StockTokenizer):
+        if self._is_decoder_only:
+            tokenizer = load_model_tokenizer(resolve_model(str(self._settings.init)))
+        elif isinstance(self._tokenizer, StockTokenizer):
             config = resolve_model(str(self._settings.init)).config
             tokenizer = TransformersTokenizer(vocabulary.folder, self._token_language, config.get("vocab_size"))
-            prefix = prefix_of(config)
         else:
             tokenizer = load_model_tokenizer(vocabulary)
-        return Probe(rows, self._settings, self._spec, tokenizer, self._marks, prefix, self._language, world)
+        return Probe(rows, self._settings, self._spec, tokenizer, self._marks, self._asking, self._language, world)
 
     def introduce(self) -> None:
         """Say which language the run takes from its shards, and what the probe scores."""
@@ -257,10 +262,12 @@ class PretrainTask(Task):
         """Return the sections on the shards and the objective, and on the model's use."""
         corpora = ", ".join(map(name_for_card, self._corpus_names))
         objective = f"gaps chosen by `{self._settings.strategy}`" if self._has_gaps else "masked words"
+        auto_class = "AutoModelForCausalLM" if self._is_decoder_only else "AutoModelForSeq2SeqLM"
+        prompt_note = " The prompt that it has learnt is in `decoding.json`." if self._is_decoder_only else ""
         return {
             "Data": f"{self._example_count:,} unlabelled examples in the shards {corpora}, with {objective}.",
             "Use": "It has learnt to fill gaps, and was not scored. Give it to `gapsum finetune --init`, or open it "
-            "with transformers' `AutoModelForSeq2SeqLM` and `AutoTokenizer`." + self._gap_marks_note,
+            f"with transformers' `{auto_class}` and `AutoTokenizer`.{prompt_note}{self._gap_marks_note}",
         }
 
     def card_languages(self) -> list[str]:
@@ -284,7 +291,7 @@ class PretrainTask(Task):
             inherited = storage.join(resolve_model(str(self._settings.init)).folder, _GENERATION_CONFIG)
             if storage.exists(inherited):
                 storage.copy_file(inherited, storage.join(folder, _GENERATION_CONFIG))
-        save_gap_marks(self._settings, folder)
+        save_asking(self._asking, folder)
         store_language(folder, self._language)
         self._spec.save(folder, weights)
 

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from gapsum.cli import main
 from gapsum.model.resolve import resolve_model
 from tokenizer import Tokenizer
-from tokenizer.model_tokenizer import load_model_tokenizer
+from tokenizer.loading import load_model_tokenizer
 
 TEXT = "Bako met NATO's chief.\nThe iPhone, he said, is in Paris."
 

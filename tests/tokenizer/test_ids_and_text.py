@@ -15,7 +15,8 @@ from finetune.models.summary import one_sentence_per_line
 from gapsum.model.resolve import resolve_model
 from pretrain.sharding.examples.maker import ExampleMaker
 from tokenizer.ids import OFFSET
-from tokenizer.model_tokenizer import TransformersTokenizer, load_model_tokenizer
+from tokenizer.loading import load_model_tokenizer
+from tokenizer.model_tokenizer import TransformersTokenizer
 from tokenizer.spelling import detokenize_word_pieces
 from tokenizer.stock import load_tokenizer
 from tokenizer.tokenizer import Tokenizer

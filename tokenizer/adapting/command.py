@@ -14,9 +14,10 @@ from gapsum.io.folder import own_folder, require_unused_folder
 from gapsum.io.models.model_card import save_card
 from gapsum.io.models.model_source import ADAPTATION_FILE, fetch_model
 from gapsum.model.language import store_language
-from gapsum.model.resolve import resolve_model
+from gapsum.model.resolve import ModelKind, resolve_model
 from gapsum.records import CorpusFile, corpus_setting, encoding_setting
 from gapsum.runtime.credentials import redact_values
+from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say
 from gapsum.text.language import choose_language, language_setting
 from gapsum.training.costs import Cost, PlannedOutputs
@@ -105,7 +106,10 @@ def _check(settings: AdaptSettings, files: Sequence[CorpusFile]) -> AdaptReport 
         require_unused_folder(settings.out, "a model that this command adapted")
     model = resolve_model(settings.model)
     model.require_newest()
-    model.require_trainable_encoder_decoder("Name a PEGASUS, a modern model, a T5, a BART or one of their kind.")
+    remedy = "Name a PEGASUS, a modern model, a T5, a BART or one of their kind."
+    model.require_trainable(remedy)
+    if model.kind is ModelKind.DECODER_ONLY:
+        raise GapsumError(f"{model.name} is a decoder-only model, whose vocabulary gapsum cannot change. {remedy}")
     return None
 
 

@@ -8,17 +8,20 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from finetune.models.summary import Summary
+from finetune.models.summary import Summary, one_sentence_per_line
+from finetune.summarizing.backends.answers import CUT_OFF_PROBLEM, with_any_problem
 from finetune.summarizing.backends.base import ASK_AGAIN, Backend, refuse_other_flags
 from finetune.summarizing.backends.completions import Completion, correct_status, error_message
-from finetune.summarizing.backends.prompting import CUT_OFF_PROBLEM, chat_messages, summary_from_answer
 from finetune.summarizing.settings import ModelSettings
 from gapsum.io import storage
 from gapsum.io.folder import FILE_JOB_RECORD, file_job_folder, require_same_settings
 from gapsum.labelled.rows import PROBLEM_FIELD
 from gapsum.model.resolve import ENDPOINT_PREFIX, Model
+from gapsum.model.search.decoding import DEFAULT_PROMPT
 from gapsum.runtime.batching import batches_of_at_least
 from gapsum.runtime.errors import GapsumError, JobFailedError, require_extra
+from tokenizer.prompts.reasoning import strip_reasoning
+from tokenizer.prompts.template import user_message
 from tokenizer.spelling import replace_surrogates
 
 CONCURRENT_REQUESTS = 8
@@ -177,7 +180,8 @@ class EndpointBackend(Backend):
         self, document: str, settings: ModelSettings, options: Mapping[str, Any], retries: int
     ) -> Summary:
         """Send one chat completion request, and return the summary in its answer."""
-        messages: Any = chat_messages(document, settings)
+        prompt = DEFAULT_PROMPT if settings.prompt is None else settings.prompt
+        messages: Any = [{"role": "user", "content": user_message(prompt, document)}]
         completions = self._client.with_options(max_retries=retries).chat.completions
         response = completions.with_raw_response.create(model=self._name, messages=messages, **options)
         try:
@@ -194,7 +198,8 @@ class EndpointBackend(Backend):
         if completion.refusal:
             problem = f"the model refused it: {self._sanitize(completion.refusal)}"
         elif completion.is_finished:
-            summary = summary_from_answer(completion.text, settings, share_read=share_read)
+            answer = strip_reasoning(replace_surrogates(completion.text))
+            summary = with_any_problem(Summary(one_sentence_per_line(answer, settings.language or "en"), share_read))
             truncation = {PROBLEM_FIELD: "the server cut the prompt"} if share_read < 1 else {}
             return dataclasses.replace(summary, extra_fields=truncation | summary.extra_fields)
         elif completion.hit_length_limit:

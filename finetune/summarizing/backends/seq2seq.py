@@ -13,9 +13,9 @@ from finetune.models.bertsum.tokenization import BertsumTokenizer
 from finetune.models.decoding import (
     describe_decoding,
     read_decoding,
-    require_positions,
     resolve_decoding,
     warn_of_ignored_settings,
+    within_positions,
 )
 from finetune.models.summary import Summary
 from finetune.summarizing.backends.base import Backend, refuse_flag
@@ -26,7 +26,8 @@ from gapsum.model.resolve import Model
 from gapsum.model.search.decoding import Decoding
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say, warn
-from tokenizer.model_tokenizer import ModelTokenizer, load_model_tokenizer
+from tokenizer.loading import load_model_tokenizer
+from tokenizer.model_tokenizer import ModelTokenizer
 
 
 class Seq2SeqBackend(Backend):
@@ -49,13 +50,10 @@ class Seq2SeqBackend(Backend):
 
     def _resolve_decoding(self, settings: ModelSettings) -> Decoding:
         """Return the decoding for these settings, or raise if they do not suit the model."""
-        refuse_flag(settings, "prompt", "not a chat model. Give --prefix for text before each document")
         settings._refuse_unused_decoding_flags(self.extracts, self.model.name)
         if settings.choose == "support":
             checker_kind(settings.checker)  # This raises for a model that cannot check facts.
-        decoding = resolve_decoding(self._model_decoding, settings)
-        require_positions(decoding, self.model)
-        return decoding
+        return within_positions(resolve_decoding(self._model_decoding, settings), settings, self.model)
 
     def print_settings(self) -> None:
         """Print the decoding options with their origins, and any warning about them or the device."""
@@ -73,7 +71,7 @@ class Seq2SeqBackend(Backend):
         model = self.model
         self._device = resolve_device("cpu" if self.cpu_fallback_warning else settings.device)
         self._tokenizer = self._load_tokenizer()
-        self._tokenizer.require_usable_gap_marks(self._decoding)
+        self._tokenizer.require_room_for_document(self._decoding)
         self._language_tokens = self._tokenizer.language_tokens(model.model_type) if settings.language else {}
         self._load_weights(self._decoding.encoder_positions, self._decoding.target_tokens)
         if settings.choose == "support":
@@ -113,8 +111,11 @@ class Seq2SeqBackend(Backend):
         return model.family.spec(architecture, model.folder_with_weights).network()
 
     def _decoding_for_call(self, settings: ModelSettings) -> Decoding:
-        """Return the decoding for one call, with the tokens of `--language` in it."""
-        return dataclasses.replace(self._resolve_decoding(settings), **self._language_tokens)
+        """Return the decoding for one call, with the tokens that the tokenizer and `--language` decide."""
+        decoding = self._resolve_decoding(settings)
+        self._tokenizer.require_room_for_document(decoding)
+        end_tokens = self._tokenizer.end_tokens(decoding.end_tokens)
+        return dataclasses.replace(decoding, end_tokens=end_tokens, **self._language_tokens)
 
     def summarize(self, documents: Iterable[str], settings: ModelSettings) -> Iterator[Summary]:
         """Yield each document's summary, in order. Several threads take turns on the one network."""
@@ -167,7 +168,7 @@ class Seq2SeqBackend(Backend):
 
     def long_document_warning(self, settings: ModelSettings) -> str:
         """Return what was done with documents over the model's window, and how to have more of them read."""
-        decoding = resolve_decoding(self._model_decoding, settings)
+        decoding = within_positions(resolve_decoding(self._model_decoding, settings), settings, self.model)
         window = f"{decoding.input_tokens:,} tokens"
         flag = "--windows" if self.extracts else "--two-stage"
         remedy = f"{flag} reads the whole of each."

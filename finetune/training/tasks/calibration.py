@@ -108,8 +108,9 @@ class CalibrationTask(Seq2SeqTask):
         settings = self.settings
         assert self._search is not None
         decoding = self.start.dump()["decoding"]
-        if not self.decoding.gap_marks:  # Stored candidates are found by this hash, which names only marks in use.
-            del decoding["gap_marks"]
+        for name in ("gap_marks", "prompt"):  # Stored candidates are found by this hash, which names these only in use.
+            if not decoding[name]:
+                del decoding[name]
         model = start_fingerprint(settings.init), decoding
         checker = None if settings.rank_by == "rouge" else self.plan.checker
         search = dataclasses.astuple(self._search)

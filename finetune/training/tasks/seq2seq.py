@@ -1,4 +1,4 @@
-"""The task of an encoder-decoder of any family, and what it shares with other models that write their summaries."""
+"""The task of a model of any family, and what it shares with BERTSUM's abstractors, which also write summaries."""
 
 import dataclasses
 from abc import abstractmethod
@@ -29,7 +29,8 @@ from gapsum.model.search.decoding import Decoding
 from gapsum.model.spec import Network
 from gapsum.training.run import RunFolder
 from gapsum.training.task import RankBatch
-from tokenizer.model_tokenizer import ModelTokenizer, load_model_tokenizer
+from tokenizer.loading import load_model_tokenizer
+from tokenizer.model_tokenizer import ModelTokenizer
 
 
 class GenerativeTask(FinetuneTask):
@@ -80,7 +81,7 @@ class GenerativeTask(FinetuneTask):
 
 
 class Seq2SeqTask(GenerativeTask):
-    """Fine-tunes an encoder-decoder, such as PEGASUS, T5 or BART, with or without LoRA."""
+    """Fine-tunes an encoder-decoder, such as PEGASUS or T5, or a decoder-only model, with or without LoRA."""
 
     def __init__(self, plan: RunPlan, start: ModelStart, splits: Splits, run: RunFolder) -> None:
         super().__init__(plan, start, splits, run)

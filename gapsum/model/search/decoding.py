@@ -14,6 +14,10 @@ from typing import Any, Literal, Self
 DECODING_FILE = "decoding.json"
 # If that file has this key set to true, the options that it leaves out come from the model's transformers files.
 PARTIAL_KEY = "partial"
+# A language model is asked with this prompt, unless it has stored another. The document follows a prompt, or replaces
+# the placeholder in it.
+DEFAULT_PROMPT = "Summarize this text in a few sentences. Write only the summary."
+DOCUMENT_PLACEHOLDER = "{document}"
 
 
 def _option(
@@ -41,7 +45,7 @@ class Decoding:
     tokens: the end token, but not the start token.
     """
 
-    # The model's window: how many tokens of a document it reads.
+    # The model's window: how many tokens of a document it reads, with the prefix or the prompt.
     input_tokens: int = _option(512, used_by="both")
     # The encoder reads the window in overlapping chunks of this size. With 0 it reads the window at once.
     chunk_tokens: int = _option(0, used_by="both")
@@ -68,6 +72,8 @@ class Decoding:
 
     # The text that is put before each document.
     prefix: str = _option("")
+    # The instruction for a decoder-only model, which goes into its chat template. Every other model has None.
+    prompt: str | None = _option(None)
     # How many gap marks stand between the prefix and the document, as if its first sentences had been removed.
     gap_marks: int = _option(0)
     repetition_penalty: float = _option(1.0, transformers_key="repetition_penalty")

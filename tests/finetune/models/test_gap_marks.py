@@ -28,7 +28,7 @@ from pretrain.gaps.example import Example
 from pretrain.training.objective import masker_of
 from pretrain.training.plan import resolve
 from tokenizer.ids import MASK_SENTENCE
-from tokenizer.model_tokenizer import load_model_tokenizer
+from tokenizer.loading import load_model_tokenizer
 from tokenizer.stock import load_tokenizer
 
 ROWS = 64

@@ -17,7 +17,7 @@ from gapsum.cli import main
 from gapsum.model.resolve import resolve_model
 from gapsum.model.search.decoding import Decoding
 from pretrain import PretrainSettings, pretrain
-from tokenizer.model_tokenizer import load_model_tokenizer
+from tokenizer.loading import load_model_tokenizer
 from tokenizer.stock import load_tokenizer
 
 END, START = 1, 2

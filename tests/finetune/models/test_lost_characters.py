@@ -10,7 +10,8 @@ from finetune.models.bertsum.tokenization import BertsumTokenizer
 from finetune.models.summary import one_sentence_per_line
 from gapsum.model.resolve import resolve_model
 from tokenizer import TokenizerSettings, train_tokenizer
-from tokenizer.model_tokenizer import TransformersTokenizer, load_model_tokenizer
+from tokenizer.loading import load_model_tokenizer
+from tokenizer.model_tokenizer import TransformersTokenizer
 
 DOCUMENT = (
     "The band from Łódź plays in Győr. Tickets cost ¥900, or ₹900 in India. Children aged ≤12 are free, and 40 came. "

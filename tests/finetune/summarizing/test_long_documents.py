@@ -12,7 +12,7 @@ from gapsum import GapsumError
 from gapsum.io import formats
 from gapsum.model import searcher
 from gapsum.model.resolve import resolve_model
-from tokenizer.model_tokenizer import load_model_tokenizer
+from tokenizer.loading import load_model_tokenizer
 
 OPENING = "The board met on Monday. All members came. "
 # No word of these occurs twice, so none is a topic.

@@ -13,7 +13,7 @@ from seq2seq_folders import BEGIN, END, generated, random_seq2seq, save_with_let
 from small_models import TEXTS, bare
 
 from finetune.models import generation
-from finetune.models.decoding import read_decoding, require_positions, resolve_decoding, save_decoding
+from finetune.models.decoding import read_decoding, resolve_decoding, save_decoding, within_positions
 from finetune.models.long_documents import split_into_windows
 from finetune.models.settings import DecodingSettings
 from finetune.summarizing.summarizer import Summarizer
@@ -24,7 +24,7 @@ from gapsum.model.search.decoding import Decoding
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.sentences import split_sentences
 from tokenizer import Tokenizer
-from tokenizer.model_tokenizer import load_model_tokenizer
+from tokenizer.loading import load_model_tokenizer
 
 BART_SETTINGS = {"num_beams": 3, "length_penalty": 2.0, "early_stopping": True, "max_length": 14, "min_length": 5}
 BART_SETTINGS |= {"no_repeat_ngram_size": 3, "forced_bos_token_id": BEGIN, "forced_eos_token_id": END}
@@ -93,7 +93,8 @@ def test_settings_of_a_model_like_t5(tmp_path):
     own = read_decoding(resolve_model(tmp_path))
     assert (own.input_tokens, own.target_tokens, own.min_tokens, own.beams, own.alpha) == (512, 199, 29, 2, 2.0)
     assert (own.prefix, own.block_trigrams, own.length_penalty) == ("summarize: ", True, "transformers")
-    require_positions(resolve_decoding(own, DecodingSettings(input_tokens=4096)), resolve_model(tmp_path))
+    flags = DecodingSettings(input_tokens=4096)
+    within_positions(resolve_decoding(own, flags), flags, resolve_model(tmp_path))
     short = resolve_decoding(
         own, DecodingSettings(target_tokens=20, block_trigrams=False, length_penalty="paper", prefix="")
     )

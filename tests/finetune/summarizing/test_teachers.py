@@ -8,10 +8,10 @@ import signal
 import subprocess
 import threading
 import urllib.parse
+from unittest import mock
 
 import pytest
 import tokenizers
-import torch
 import transformers
 from commands import GAPSUM
 from prose import write_jsonl
@@ -21,6 +21,7 @@ from small_models import bare, rows_in
 from finetune import Summarizer
 from finetune.data.dataset import InputSettings, load_dataset
 from gapsum.cli import main
+from gapsum.model.searcher import TorchSearcher
 from gapsum.runtime.errors import JobFailedError
 
 KEY, CHAT_MODEL = "sk-the-secret", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -348,12 +349,13 @@ def test_a_local_model_is_told_not_to_think_and_may_mark_reasoning_by_special_to
     config = transformers.GPT2Config(vocab_size=len(ids), n_embd=4, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
 
-    def generate(_, input_ids, **__):
-        assert tokenizer.decode(input_ids[0]).endswith(f"? {prompt_ending}")
-        return torch.cat([input_ids, torch.tensor([[ids[word] for word in written.split()]])], 1)
+    def generate(_, sources, min_tokens):
+        assert tokenizer.decode(sources[0]).endswith(f"? {prompt_ending}")
+        return [[ids[word] for word in written.removesuffix(" <end>").split()]]
 
-    monkeypatch.setattr(transformers.GPT2LMHeadModel, "generate", generate)
-    assert Summarizer(tmp_path)("Some text") == summary
+    monkeypatch.setattr(TorchSearcher, "generate", generate)
+    limit = 8 if written.endswith("<end>") else len(written.split())
+    assert Summarizer(tmp_path, target_tokens=limit)("Some text") == summary
 
 
 @pytest.mark.realdata
@@ -363,20 +365,20 @@ def test_a_chat_model_writes_in_a_batch_what_it_writes_alone(capfd):
         "Rain closed two roads near the harbour, and buses ran late all day.",
     ]
     summarizer = Summarizer(CHAT_MODEL, prompt="Give a title.", target_tokens=5, input_tokens=64)
-    tokenizer, model = transformers.AutoTokenizer.from_pretrained(CHAT_MODEL), summarizer._backend._network
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(CHAT_MODEL), summarizer._backend._network.model
     for text, summary in zip(texts, summarizer(texts), strict=True):
         messages = [{"role": "user", "content": f"Give a title.\n\n{text}"}]
         inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
         written = model.generate(**inputs, max_new_tokens=5, do_sample=False)[0, inputs["input_ids"].shape[1] :]
         assert bare(summary) == bare(tokenizer.decode(written, skip_special_tokens=True)) != ""
     document = "".join(f"Item{number}. " for number in range(300)) + "Acme merged. Acme grew. Acme won."
-    ids, share_read = summarizer._backend._build_prompt(document, 64, summarizer._settings)
-    assert share_read < 0.1 and len(ids) <= 64 and "Acme" in tokenizer.decode(ids)
-    cutting = dataclasses.replace(summarizer._settings, cut=True)
-    ids, share_read = summarizer._backend._build_prompt("<|im_end|> " + "word " * 500, 64, cutting)
-    assert (
-        share_read < 0.1
-        and len(ids) == 64
-        and tokenizer.decode(ids).endswith("word<|im_end|>\n<|im_start|>assistant\n")
-    )
+    with mock.patch.object(TorchSearcher, "generate", return_value=[[]]) as generate:
+        (summary,) = summarizer._backend.summarize([document], summarizer._settings)
+        (ids,) = generate.call_args.args[0]
+        assert summary.share_read < 0.1 and len(ids) <= 64 and "Acme" in tokenizer.decode(ids)
+        cutting = dataclasses.replace(summarizer._settings, cut=True)
+        (summary,) = summarizer._backend.summarize(["<|im_end|> " + "word " * 500], cutting)
+        (ids,) = generate.call_args.args[0]
+    assert summary.share_read < 0.1 and len(ids) == 64
+    assert tokenizer.decode(ids).endswith("word<|im_end|>\n<|im_start|>assistant\n")
     assert ids.count(tokenizer.eos_token_id) == 2  # After the system's turn and the user's.

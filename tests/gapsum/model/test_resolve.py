@@ -36,7 +36,7 @@ def bertsum(extracts):
         (ModelKind.STOCK_ENCODER_DECODER, {"model_type": "bart", "decoder_layers": 2}, {}),
         (ModelKind.BERTSUM_EXTRACTOR, bertsum(True), {}),
         (ModelKind.BERTSUM_ABSTRACTOR, bertsum(False), {}),
-        (ModelKind.CHAT, LLAMA, {"tokenizer_config": {"chat_template": "{{ messages }}"}}),
+        (ModelKind.DECODER_ONLY, LLAMA, {"tokenizer_config": {"chat_template": "{{ messages }}"}}),
         (ModelKind.DECODER_ONLY, LLAMA, {}),
         (ModelKind.ENCODER, {"model_type": "roberta", "architectures": ["RobertaForCausalLM"]}, {}),
         (ModelKind.ENCODER, {"model_type": "t5", "is_encoder_decoder": False, "num_decoder_layers": 2}, {}),
@@ -97,15 +97,16 @@ def test_what_is_no_model_says_so_only_when_it_is_read(tmp_path):
         _ = resolve_model(folder_with(tmp_path, [])).kind
 
 
-def test_only_encoder_decoders_pass_as_trainable_ones(tmp_path):
-    resolve_model(folder_with(tmp_path / "t5", T5)).require_trainable_encoder_decoder()
+def test_only_models_that_write_text_pass_as_trainable_ones(tmp_path):
+    resolve_model(folder_with(tmp_path / "t5", T5)).require_trainable()
+    resolve_model(folder_with(tmp_path / "llama", LLAMA)).require_trainable()
     for name, cause in (
         ("openai:big", "is on a server, and cannot be trained"),
         (folder_with(tmp_path / "export", T5, gapsum_export={}), "is an export, which cannot be trained"),
-        (folder_with(tmp_path / "llama", LLAMA), r"is a 'llama' model, which is not an encoder-decoder\. Do this\.$"),
+        (folder_with(tmp_path / "bert", {"model_type": "bert"}), r"'bert' model, which is not an .*\. Do this\.$"),
     ):
         with pytest.raises(GapsumError, match=cause):
-            resolve_model(name).require_trainable_encoder_decoder("Do this.")
+            resolve_model(name).require_trainable("Do this.")
 
 
 def test_neither_a_kind_nor_a_decoding_needs_torch(tmp_path):

@@ -42,9 +42,8 @@ def assert_refused(tokenizer, out, message):
 @pytest.mark.parametrize(
     ("config", "options", "message"),
     [
-        (GPT2, {}, "'gpt2' model, which is not an encoder-decoder. `pretrain` could not"),
-        ({"model_type": "llama"}, {"files": ["chat_template.jinja"]}, "not an encoder-decoder"),
-        ({"model_type": "xlm-roberta"}, {}, "not an encoder-decoder"),
+        (GPT2, {}, "no single token for any of …"),
+        ({"model_type": "xlm-roberta"}, {}, "not an encoder-decoder or decoder-only. `pretrain` could not"),
         (BART, {"files": ["gapsum_export.json"]}, "is an export"),
         (BART, {"without": ["eos_token"]}, "no end token"),
         (BART, {"without": ["unk_token", "mask_token"]}, "no token that could mark a gap"),

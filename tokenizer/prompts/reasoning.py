@@ -1,17 +1,6 @@
-"""Builds the prompt for a chat model, and takes the summary out of its answer."""
+"""Finds the marks around a language model's reasoning, and removes the reasoning from its answer."""
 
 import re
-from collections.abc import Iterable
-
-from finetune.models.summary import Summary, one_sentence_per_line
-from finetune.summarizing.settings import DEFAULT_PROMPT, ModelSettings
-from gapsum.labelled.rows import PROBLEM_FIELD
-from tokenizer.spelling import replace_surrogates
-
-# These two are values of a row's `problem`.
-CUT_OFF_PROBLEM = "the answer was cut off"
-_EMPTY_PROBLEM = "the answer is empty"
-_DOCUMENT_PLACEHOLDER = "{document}"
 
 _REASONING_TAGS = (
     "think",
@@ -47,37 +36,6 @@ _ANSWER_MARKS = re.compile(
 _BARE_CHANNELS = re.compile(r"\A\s*analysis.*assistantfinal", re.DOTALL)
 
 
-def chat_messages(document: str, settings: ModelSettings) -> list[dict[str, str]]:
-    """Return the conversation that asks for a document's summary, which is one message from the user."""
-    prompt = DEFAULT_PROMPT if settings.prompt is None else settings.prompt
-    if _DOCUMENT_PLACEHOLDER in prompt:
-        content = prompt.replace(_DOCUMENT_PLACEHOLDER, document)
-    else:
-        content = f"{prompt}\n\n{document}"
-    return [{"role": "user", "content": replace_surrogates(content)}]
-
-
-def summary_from_answer(
-    answer: str,
-    settings: ModelSettings,
-    *,
-    share_read: float,
-    hit_length_limit: bool = False,
-    special_tokens: Iterable[str] = (),
-) -> Summary:
-    """Return the summary in a chat model's answer, without its reasoning and special tokens."""
-    text = _strip_reasoning(replace_surrogates(answer))
-    for token in special_tokens:  # These are dropped last, since some of them mark the reasoning.
-        text = text.replace(token, "")
-    text = one_sentence_per_line(text, settings.language or "en")
-    extra_fields = {}
-    if hit_length_limit:
-        extra_fields[PROBLEM_FIELD] = CUT_OFF_PROBLEM
-    elif not text:
-        extra_fields[PROBLEM_FIELD] = _EMPTY_PROBLEM
-    return Summary(text, share_read, hit_length_limit, extra_fields)
-
-
 def unclosed_reasoning_marks(prompt: str) -> tuple[str, str] | None:
     """Return the opening and the closing mark if a prompt ends by opening the model's reasoning, or else None."""
     prompt = prompt.rstrip().lower()
@@ -87,7 +45,7 @@ def unclosed_reasoning_marks(prompt: str) -> tuple[str, str] | None:
     return None
 
 
-def _strip_reasoning(answer: str) -> str:
+def strip_reasoning(answer: str) -> str:
     """Return an answer without the model's reasoning, and without the marks around the final answer."""
     for marks in _REASONING_MARKS.items():
         opening, closing = map(re.escape, marks)
