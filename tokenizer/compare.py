@@ -8,7 +8,14 @@ from gapsum.commands.settings import Settings, setting
 from gapsum.io.models.model_source import fetch_model
 from gapsum.model.family import ModelSize, architecture_of_size
 from gapsum.model.resolve import resolve_model
-from gapsum.records import CorpusFile, corpus_setting, encoding_setting, find_files
+from gapsum.records import (
+    CorpusFile,
+    corpus_setting,
+    encoding_setting,
+    find_files,
+    max_files_setting,
+    text_field_setting,
+)
 from gapsum.runtime.errors import MissingInputError
 from gapsum.runtime.output import format_table, print_json
 from gapsum.runtime.progress import Progress
@@ -37,9 +44,9 @@ class CompareSettings(Settings):
     preset: ModelSize = setting("the size of the model for which each vocabulary's cost is given", "base")
     sample_mb: float = setting("measure on whole documents of at most this many MB in all", 5.0, above=0, maximum=2000)
     seed: int = setting("the seed of the sample", 0, minimum=0)
-    text_field: str | None = setting("the column that holds the text (default: text, or a usual other name)", None)
+    text_field: str | None = text_field_setting()
     encoding: str = encoding_setting()
-    max_files: int | None = setting("read only the first N files of each CORPUS", None, minimum=1)
+    max_files: int | None = max_files_setting()
     json: bool = setting("print the figures as JSON", False)
 
 

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from sentencepiece import sentencepiece_model_pb2
 
 from gapsum.io import storage
-from gapsum.model.config import read_non_null_values
+from gapsum.model.config import embedding_rows, read_non_null_values
 from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.runtime.progress import warn
 from tokenizer.added_tokens import is_control_name
@@ -73,7 +73,7 @@ def read_additions(folder: str, source: str, first_id: int) -> Additions:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise damaged_error(source, name) from error
 
-    rows = read_non_null_values(folder, "config.json").get("vocab_size", math.inf)
+    rows = embedding_rows(read_non_null_values(folder, "config.json")) or math.inf
     added_ids = [id for id, token in names.items() if id >= first_id and not is_control_name(token)]
     if without_row := [names[id] for id in added_ids if id >= rows]:
         warn(

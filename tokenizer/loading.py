@@ -11,4 +11,4 @@ def load_model_tokenizer(model: Model, language: str | None = None) -> ModelToke
         return SentencePieceTokenizer(model.folder)
     if model.kind is ModelKind.DECODER_ONLY:
         return PromptedTokenizer(model)
-    return TransformersTokenizer(model.folder, language, model.config.get("vocab_size"))
+    return TransformersTokenizer(model.folder, language, model.embedding_rows)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gapsum.io import storage
-from gapsum.model.config import read_non_null_values, special_token_ids
+from gapsum.model.config import embedding_rows, read_non_null_values, special_token_ids
 from gapsum.model.resolve import resolve_model
 from gapsum.runtime.errors import GapsumError, MissingInputError
 from tokenizer.added_tokens import is_control_name, pattern_of, restore_spaces_around
@@ -63,7 +63,7 @@ class StockTokenizer:
         self.unknown: int | None = self.auto.unk_token_id
         self._added = dict(self.auto.added_tokens_decoder)
         marked_special = {id for id, token in self._added.items() if token.special} | set(self.auto.all_special_ids)
-        rows = read_non_null_values(folder, "config.json").get("vocab_size", self.size)
+        rows = embedding_rows(read_non_null_values(folder, "config.json")) or self.size
         all_tags = self._find_tags(marked_special)
         # These are the names, by id, of the special tokens that the model's owner has added. They count as text.
         self.tags = {id: name for id, name in all_tags.items() if id < rows}

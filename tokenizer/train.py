@@ -10,7 +10,7 @@ from gapsum.commands.settings import Settings, identity_values, setting
 from gapsum.io import formats, storage
 from gapsum.io.folder import own_folder, require_unused_folder
 from gapsum.model.language import TOKENIZER_RECORD_FILE
-from gapsum.records import CorpusFile, corpus_setting, encoding_setting
+from gapsum.records import CorpusFile, corpus_setting, encoding_setting, max_files_setting, text_field_setting
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import format_table
 from gapsum.runtime.progress import say, warn
@@ -64,9 +64,9 @@ class TokenizerSettings(Settings):
     language: str | None = language_setting(
         "the language to store for later stages (default: the corpus's, or else detected)"
     )
-    text_field: str | None = setting("the column that holds the text (default: text, or a usual other name)", None)
+    text_field: str | None = text_field_setting()
     encoding: str = encoding_setting()
-    max_files: int | None = setting("read only the first N files of each CORPUS", None, minimum=1, may_change=True)
+    max_files: int | None = max_files_setting()
 
 
 @dataclass(frozen=True)

@@ -137,14 +137,9 @@ def _is_missing_input_in(folder: str, error: BaseException | None) -> bool:
     """
     while isinstance(error, GapsumError):
         if isinstance(error, MissingInputError) and error.path:
-            return is_within(storage.absolute(error.path), folder)
+            return storage.is_within(storage.absolute(error.path), folder)
         error = error.__cause__
     return False
-
-
-def is_within(path: str, folder: str) -> bool:
-    """Return whether `path` is `folder` or lies inside it. Both must be absolute."""
-    return f"{path}/".startswith(f"{folder}/")
 
 
 def check_ranks(stages: Sequence[Stage]) -> None:
@@ -176,7 +171,7 @@ def copy_checkpoints(stages: Sequence[Stage], outputs: Sequence[str]) -> bool:
         command, settings = stage.parsed
         if command.starting_models and (folder := stage.folder):
             for model in command.starting_models(settings):
-                if not any(is_within(storage.absolute(model), output) for output in outputs):
+                if not any(storage.is_within(storage.absolute(model), output) for output in outputs):
                     has_copies |= keep_copy(model, folder) != model
         elif command.stages:
             has_copies |= copy_checkpoints(command.stages(settings, False), outputs)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from cluster.jobs.executor import LIVE, Handle, State, any_live, executor_class
-from cluster.jobs.stage import Stage, is_within
+from cluster.jobs.stage import Stage
 from gapsum.io import formats, storage
 from gapsum.io.folder import JOBS_FOLDER, is_owned
 from gapsum.runtime.credentials import redact
@@ -65,7 +65,7 @@ class Submission:
         for submission in cls._at_and_above(folder):
             entries = submission.entries
             if submission.folder != folder:
-                entries = [entry for entry in entries if entry.folder and is_within(entry.folder, folder)]
+                entries = [entry for entry in entries if entry.folder and storage.is_within(entry.folder, folder)]
             if entries:
                 return dataclasses.replace(submission, entries=entries)
         return None
@@ -121,7 +121,7 @@ class Submission:
 def _restore_credentials(entry: SubmittedStage, folder: str) -> SubmittedStage:
     """Give a stage inside `folder` the credentials in that URL, since its own folder is stored without any."""
     stored_folder = redact(folder)
-    if entry.folder is None or not is_within(entry.folder, stored_folder):
+    if entry.folder is None or not storage.is_within(entry.folder, stored_folder):
         return entry
     return dataclasses.replace(entry, folder=folder + entry.folder.removeprefix(stored_folder))
 

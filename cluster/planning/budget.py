@@ -32,7 +32,7 @@ def ask_for_recommendation(
             f"--hours plans pretraining, and not `{job.name}`. "
             "Write `gapsum plan --hours H -- pretrain SHARDS`, or leave out --hours."
         )
-    given = parse_given_values(command.settings, job.arguments[1:], f"gapsum {job.name}")
+    given = parse_given_values(command.settings, job.arguments[1:], f"gapsum {job.name}", from_run=command.from_run)
     given = {name: find_setting(command.settings, name).validate(value) for name, value in given.items()}
 
     ranks = machines.nodes * machines.ranks_per_node(given.get("processes"))

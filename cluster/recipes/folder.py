@@ -6,7 +6,7 @@ user edits it, so the file counts, and the copy follows it.
 
 from collections.abc import Sequence
 
-from cluster.jobs.stage import Stage, is_within
+from cluster.jobs.stage import Stage
 from cluster.jobs.status import holds_work
 from cluster.jobs.submission import Submission
 from cluster.recipes.recipe import is_file_path, recipe_path, shipped_recipes
@@ -80,9 +80,9 @@ def require_fitting_stages(stages: Sequence[Stage], earlier: Submission) -> None
     """
     stage_folders = [stage.folder for stage in stages if stage.folder]
     for entry in earlier.entries:
-        if entry.folder is None or not is_within(entry.folder, earlier.folder):
+        if entry.folder is None or not storage.is_within(entry.folder, earlier.folder):
             continue
-        is_continued = any(is_within(entry.folder, folder) for folder in stage_folders)
+        is_continued = any(storage.is_within(entry.folder, folder) for folder in stage_folders)
         if not is_continued and holds_work(entry.folder):
             raise GapsumError(f"No stage would continue the work in {entry.folder}.")
 

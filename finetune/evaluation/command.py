@@ -21,8 +21,8 @@ from gapsum.records import STDIN, encoding_setting, fold_name, format_location
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json
 from gapsum.runtime.progress import Progress, warn
+from gapsum.text.language import language_setting
 from gapsum.text.rouge_words import import_stemmer_without_scipy
-from gapsum.text.sentences import check_language
 
 # A few English rows consist only of foreign names. More than this share of such rows suggests another language.
 _MAX_NON_ENGLISH_SHARE = 0.05
@@ -49,10 +49,8 @@ class EvaluateSettings(CheckerSettings, DeviceSettings):
         "cut each prediction to its reference's length, and report recall (default: the run's setting, or off)", None
     )
     split_sentences: bool = setting("for ROUGE-Lsum, split a text without line breaks into sentences", True)
-    language: str | None = setting(
-        "the ISO 639-1 code of the summaries; only English is stemmed (default: as stored, or else detected)",
-        None,
-        metavar="CODE",
+    language: str | None = language_setting(
+        "the ISO 639-1 code of the summaries; only English is stemmed (default: as stored, or else detected)"
     )
     seed: int = setting("the random seed for the bootstrap intervals and the paired test", 0, minimum=0)
     encoding: str = encoding_setting()
@@ -63,7 +61,6 @@ class EvaluateSettings(CheckerSettings, DeviceSettings):
     def _check_together(self) -> None:
         super()._check_together()
         self._refuse_unused_checker(self.support, "--support")
-        check_language(self.language or "en")
         if self.file == self.against == STDIN:
             raise GapsumError("FILE and --against cannot both be standard input. Save one of them in a file.")
 

@@ -32,8 +32,7 @@ from gapsum.runtime.batching import batches_on_arrival
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.output import print_json_lines
 from gapsum.runtime.progress import Progress, say, say_once, warn
-from gapsum.text.language import choose_language, read_ahead
-from gapsum.text.sentences import check_language
+from gapsum.text.language import choose_language, language_setting, read_ahead
 
 _MAX_PIPE_BATCH_ROWS = 512
 
@@ -49,10 +48,8 @@ class FactcheckSettings(DeviceSettings):
         convert=rows_to_temporary_file,
     )
     model: str | None = setting(CHECKER_HELP, None, metavar="CHECKER")
-    language: str | None = setting(
-        "the ISO 639-1 code of the text, for finding sentence ends (default: as stored, or else detected)",
-        None,
-        metavar="CODE",
+    language: str | None = language_setting(
+        "the ISO 639-1 code of the text, for finding sentence ends (default: as stored, or else detected)"
     )
     encoding: str = encoding_setting()
     document_field: str | None = setting(
@@ -64,10 +61,6 @@ class FactcheckSettings(DeviceSettings):
     prediction_field: str | None = setting(
         "the column of the summaries (default: prediction, or else summary)", None, metavar="NAME"
     )
-
-    def _check_together(self) -> None:
-        super()._check_together()
-        check_language(self.language or "en")
 
 
 class _InputRow(NamedTuple):

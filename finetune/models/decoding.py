@@ -23,7 +23,7 @@ from finetune.models.generation_config import decoding_from_transformers, genera
 from finetune.models.settings import CHUNKED_INPUT_TOKENS, DecodingSettings, GenerationSettings
 from gapsum.commands.settings import flag_of
 from gapsum.io import formats, storage
-from gapsum.model.config import read_non_null_values
+from gapsum.model.config import embedding_rows, read_non_null_values
 from gapsum.model.resolve import Model, ModelKind
 from gapsum.model.search.decoding import DECODING_FILE, OPTIONS, PARTIAL_KEY, Decoding, option_applies
 from gapsum.runtime.errors import GapsumError
@@ -133,7 +133,7 @@ def read_decoding(model: Model) -> Decoding:
     path = os.path.join(folder, DECODING_FILE)
     try:
         decoding = _read_decoding_file(path, model) if os.path.exists(path) else _stock_decoding(model)
-        vocabulary_size = read_non_null_values(folder, "config.json").get("vocab_size", math.inf)
+        vocabulary_size = embedding_rows(read_non_null_values(folder, "config.json")) or math.inf
         _check_values(decoding, vocabulary_size)
         if (decoding.prompt is None) == _is_decoder_only(model):
             raise ValueError("a decoder-only model needs a prompt, and no other model has one.")

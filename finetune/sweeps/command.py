@@ -20,7 +20,9 @@ from finetune.sweeps.cells import PlannedCell, plan_cells, require_comparable, r
 from finetune.sweeps.languages import decide_languages
 from finetune.sweeps.settings import SweepSettings
 from finetune.training.costs import finetuning_costs
+from finetune.training.repeat import sweep_values
 from gapsum.commands.command import Command, settings_to_arguments
+from gapsum.commands.config_file import FromRun
 from gapsum.commands.settings import setting_specs
 from gapsum.io import storage
 from gapsum.io.folder import own_folder, require_unused_folder
@@ -268,5 +270,6 @@ COMMAND = Command(
     owns_folder=True,
     finished=_is_finished,
     stages=_stages,
+    from_run=FromRun("finetune", sweep_values),
     costs=_costs,
 )

@@ -6,6 +6,7 @@ The command line enters at `_train_and_print`, and Python callers at `finetune` 
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,11 +19,13 @@ from finetune.models.bertsum.presets import has_pretrained_encoder
 from finetune.training.costs import calibration_costs, finetuning_costs
 from finetune.training.cross_validation import fold_settings, fold_stages, require_tested_folds
 from finetune.training.plan import RunPlan, refuse_unused_flags, resolve, run_identity, store_plan
+from finetune.training.repeat import repeated_values
 from finetune.training.score_text import format_test_scores
 from finetune.training.settings import CalibrateSettings, FinetuneSettings, SupervisedSettings
 from finetune.training.splits import Splits
 from finetune.training.start import ModelStart, bertsum_vocabulary_source, plan_start, store_start
 from gapsum.commands.command import Command, settings_to_arguments
+from gapsum.commands.config_file import FromRun
 from gapsum.io.formats import FIRST_SPLIT_RULES
 from gapsum.io.models.model_source import fetch_model
 from gapsum.model.resolve import ModelKind
@@ -203,7 +206,7 @@ def _train_and_print(settings: SupervisedSettings) -> None:
         print(format_test_scores(RunFolder(settings.out)), end="")
 
 
-COMMAND = Command(
+COMMAND: Command[Any] = Command(
     settings=FinetuneSettings,
     run=_train_and_print,
     check=check,
@@ -216,19 +219,14 @@ COMMAND = Command(
     stages=lambda settings, record: fold_stages(with_copy_of_init(settings, "finetune"), record),
     progress=run_progress,
     stored=lambda out: RunFolder(out).stored_settings("finetune"),
+    from_run=FromRun("finetune", functools.partial(repeated_values, FinetuneSettings)),
     costs=finetuning_costs,
 )
-CALIBRATE = Command(
+CALIBRATE = dataclasses.replace(
+    COMMAND,
     settings=CalibrateSettings,
-    run=_train_and_print,
-    check=check,
-    fetch=fetch,
-    starting_models=lambda settings: models_to_start_from(settings, settings._command),
-    write_template=_write_template,
-    kind="ranks",
-    owns_folder=True,
-    finished=is_finished,
-    progress=run_progress,
+    stages=None,
     stored=lambda out: RunFolder(out).stored_settings("calibrate"),
+    from_run=FromRun("calibrate", functools.partial(repeated_values, CalibrateSettings)),
     costs=calibration_costs,
 )

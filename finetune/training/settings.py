@@ -258,7 +258,10 @@ class CalibrateSettings(CandidateSettings, SupervisedSettings):
         topic="Objective",
     )
     rank_alpha: float | None = setting(
-        "a candidate's score is its log probability divided by its length to this power", FROM_PRESET, minimum=0
+        "a candidate's score is its log probability divided by its length to this power; none takes the length penalty "
+        "of the model's search",
+        FROM_PRESET,
+        minimum=0,
     )
     rank_scale: float | None = setting(
         "the factor by which each score is multiplied (default: from the references' mean length)", None, above=0

@@ -2,12 +2,15 @@
 
 import argparse
 import functools
+import shlex
 import textwrap
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field
 from typing import Any, Generic, Literal, NoReturn, TypeVar
 
+from gapsum.commands import config_file
+from gapsum.commands.config_file import FromRun
 from gapsum.commands.help import MAIN, TOPICS, by_topic, closing_tables, metavar_of
 from gapsum.commands.settings import (
     CommandLineArguments,
@@ -20,6 +23,7 @@ from gapsum.commands.settings import (
 )
 from gapsum.io import storage
 from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import say_once
 
 S = TypeVar("S", bound=Settings)
 # What a command can use of a cluster:
@@ -91,6 +95,8 @@ class Command(Generic[S]):
     submitted: Callable[[S], object] | None = None
     # Returns the settings that the folder at --out has stored, for a command line that names no input.
     stored: Callable[[str], Mapping[str, Any]] | None = None
+    # Lets --config be a run's config.json.
+    from_run: FromRun | None = None
     # Returns estimates of the command's work; see `gapsum.training.costs`.
     costs: Callable[[S, Any], Sequence[Any]] | None = None
     # Takes the values that a command line gives, by name, and a `Budget`. Returns a `Recommendation` for the others.
@@ -127,12 +133,13 @@ def parse_settings(
     program: str,
     summary: str = "",
     stored: Callable[[str], Mapping[str, Any]] | None = None,
+    from_run: FromRun | None = None,
 ) -> S:
     """Return the settings that a command line gives.
 
     Flags override the `--config` file. If neither names an input, both override the settings that --out has stored.
     """
-    values = parse_given_values(settings, arguments, program, summary)
+    values = parse_given_values(settings, arguments, program, summary, from_run)
     names_an_input = any(spec.rules.positional and spec.name in values for spec in setting_specs(settings))
     if stored and "out" in values and not names_an_input:
         values = {**stored(values["out"]), **values}
@@ -140,10 +147,10 @@ def parse_settings(
 
 
 def parse_given_values(
-    settings: type[Settings], arguments: Sequence[str], program: str, summary: str = ""
+    settings: type[Settings], arguments: Sequence[str], program: str, summary: str = "", from_run: FromRun | None = None
 ) -> dict[str, Any]:
     """Return the values that the flags and the `--config` file give, by name, without any default."""
-    parser = _build_parser(settings, program, summary)
+    parser = _build_parser(settings, program, summary, from_run)
     parse = parser.parse_known_args if "--" in arguments else parser.parse_known_intermixed_args
     parsed, unknown = parse(arguments)
     if unknown:
@@ -153,12 +160,28 @@ def parse_given_values(
     values = {name: value for name, value in vars(parsed).items() if value not in (None, [])}
     values.pop("local_rank", None)
     values |= {name: CommandLineArguments(value) for name, value in values.items() if isinstance(value, list)}
-    if config_file := values.pop("config", None):
-        values = parse_settings_table(read_toml(config_file), settings, config_file) | values
+    if path := values.pop("config", None):
+        values = _read_config(config_file.config_path(path), settings, values, program, from_run) | values
     return values
 
 
-def _build_parser(settings: type[Settings], program: str, summary: str) -> _Parser:
+def _read_config(
+    path: str, settings: type[Settings], flags: Mapping[str, Any], program: str, from_run: FromRun | None
+) -> dict[str, Any]:
+    """Return the values in the file of `--config`, which is TOML or a run's `config.json`."""
+    data = storage.read_bytes(path)
+    run = config_file.read_run_config(path, data)
+    if run is None:
+        tables = _parse_toml(path, data)
+        config_file.refuse_other_toml(path, tables)
+        return parse_settings_table(tables, settings, path)
+    values = config_file.values_from_run(run, from_run, flags, program)
+    taken = {name: value for name, value in values.items() if name not in flags}
+    say_once(f"From {path}: {shlex.join(values_to_arguments(settings, taken))}")
+    return taken
+
+
+def _build_parser(settings: type[Settings], program: str, summary: str, from_run: FromRun | None) -> _Parser:
     """Return a parser that has an argument for each setting, grouped by topic."""
     parser = _Parser(program, description=summary, formatter_class=_Formatter, allow_abbrev=False, add_help=False)
     parser.usage = _usage_line(settings)
@@ -167,7 +190,10 @@ def _build_parser(settings: type[Settings], program: str, summary: str) -> _Pars
     for topic, entries in by_topic(settings).items():
         for spec, help_text in entries:
             _add_argument(groups[topic], spec, help_text)
-    groups[MAIN].add_argument("--config", metavar="FILE.toml", help="read settings from this file; flags override them")
+    config_help = "read settings from this TOML file"
+    if from_run:
+        config_help += f", or from the config.json of a run of `gapsum {from_run.command}`"
+    groups[MAIN].add_argument("--config", metavar="FILE", help=f"{config_help}; flags override them")
     groups[MAIN].add_argument("-h", "--help", action="help", help="show this help")
     parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)  # The deepspeed launcher passes this.
     return parser
@@ -219,6 +245,8 @@ def values_to_arguments(settings: type[Settings], values: Mapping[str, Any]) -> 
     flags, positionals = [], []
     for spec in setting_specs(settings):
         value = values.get(spec.name, spec.default)
+        if value is None and spec.takes_word_none:
+            value = "none"
         if value is None or value == spec.default:
             continue
         items = [str(item) for item in value] if spec.many else [str(value)]
@@ -251,9 +279,14 @@ def parse_flag_value(spec: SettingSpec, text: str) -> Any:
 
 def read_toml(path: str) -> dict[str, Any]:
     """Return the tables of a TOML file, which is UTF-8 unless a byte-order mark says UTF-16."""
+    data = storage.read_bytes(path)
+    config_file.refuse_json(path, data)
+    return _parse_toml(path, data)
+
+
+def _parse_toml(path: str, data: bytes) -> dict[str, Any]:
     import webencodings
 
-    data = storage.read_bytes(path)
     try:
         text, _ = webencodings.decode(data, "utf-8", "strict")
         tables = tomllib.loads(text)

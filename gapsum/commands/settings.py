@@ -87,9 +87,14 @@ class SettingSpec:
             return self.rules.metavar or self.name.upper()
         return flag_of(self.name)
 
+    @property
+    def takes_word_none(self) -> bool:
+        """Whether None differs from leaving the setting out, so that a command line must spell it as `none`."""
+        return self.optional and self.default is FROM_PRESET
+
     def validate(self, value: Any) -> Any:
         """Return the value converted to the declared type. Raise if it is of another type, or out of range."""
-        if value is None and self.optional:
+        if (value is None and self.optional) or (self.takes_word_none and value == "none"):
             return None
         if self.rules.convert:
             value = self.rules.convert(value)

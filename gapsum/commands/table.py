@@ -115,7 +115,8 @@ def parse(arguments: Sequence[str]) -> tuple["Command[Any]", Any]:
     command = load(name)
     _, summary = COMMANDS[name]
     after_name = arguments[len(name.split()) :]
-    return command, parse_settings(command.settings, after_name, f"gapsum {name}", summary, command.stored)
+    settings = parse_settings(command.settings, after_name, f"gapsum {name}", summary, command.stored, command.from_run)
+    return command, settings
 
 
 def _unknown_command_error(word: str) -> GapsumError:

@@ -15,10 +15,10 @@ from gapsum.doctor.diagnosis import (
     diagnose_speeds,
     timed_architecture,
 )
-from gapsum.doctor.machine import first_line, inspect_machine
+from gapsum.doctor.machine import inspect_machine
 from gapsum.doctor.probes import Rendezvous, measure_bus_bandwidth, probe_folder
 from gapsum.doctor.report import DoctorReport, RankSpeed
-from gapsum.runtime.errors import AlreadyReportedError, GapsumError, JobFailedError
+from gapsum.runtime.errors import AlreadyReportedError, GapsumError, JobFailedError, first_line
 from gapsum.runtime.progress import say
 from gapsum.training.distributed.launch import RankInfo
 from gapsum.training.distributed.world import World, connect_ranks

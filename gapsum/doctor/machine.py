@@ -7,6 +7,7 @@ import subprocess
 import warnings
 from dataclasses import dataclass
 
+from gapsum.runtime.errors import first_line
 from gapsum.runtime.machine import usable_cpus, usable_memory
 
 # These values of CUDA_VISIBLE_DEVICES ask for no GPU. The last is Slurm's.
@@ -92,9 +93,3 @@ def _try_gpu(machine: Machine, local_rank: int) -> Machine:
     return dataclasses.replace(
         machine, gpu=properties.name, gpu_id=str(properties.uuid), gpu_memory_bytes=properties.total_memory
     )
-
-
-def first_line(error: BaseException) -> str:
-    """Return the first line of an error's message without its full stop, or its class's name if it has no message."""
-    line = str(error).strip().partition("\n")[0].rstrip(". ")
-    return line or type(error).__name__

@@ -41,6 +41,11 @@ def join(folder: str, *names: str) -> str:
     return "/".join([folder.rstrip("/"), *names])
 
 
+def is_within(path: str, folder: str) -> bool:
+    """Return whether `path` is `folder` or lies inside it. Both must be absolute."""
+    return f"{path}/".startswith(f"{folder}/")
+
+
 def filesystem(path: str) -> tuple[Any, str]:
     """Return the fsspec file system of `path`, and the path inside that file system."""
     import fsspec

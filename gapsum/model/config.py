@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from gapsum.io import storage
+
+T = TypeVar("T")
 
 _SPECIAL_TOKEN_KEYS = ("decoder_start_token_id", "bos_token_id", "eos_token_id", "pad_token_id")
 _MAIN_DROPOUT_KEYS = {"dropout", "dropout_rate", "hidden_dropout", "hidden_dropout_prob", "resid_pdrop"}
@@ -119,6 +121,21 @@ def is_unscaled_t5(config: Mapping[str, Any]) -> bool:
     it would scale the logits, and compute them with the embeddings in place of `lm_head.weight`.
     """
     return config.get("model_type") == "mt5" or config.get("scale_decoder_outputs") is False
+
+
+def with_output_head(weights: Mapping[str, T], config: Mapping[str, Any]) -> dict[str, T]:
+    """Return the weights to save, with the embeddings again as `lm_head.weight` if an unscaled T5 has no head.
+
+    Such a T5 is saved as untied, so transformers 4 would fill a missing head with random numbers.
+    """
+    if weights and is_unscaled_t5(config) and "lm_head.weight" not in weights:
+        return {**weights, "lm_head.weight": weights["shared.weight"]}
+    return dict(weights)
+
+
+def embedding_rows(config: Mapping[str, Any]) -> int | None:
+    """Return how many ids have an embedding row, if the config says. Some configs have a section for each part."""
+    return (config.get("decoder") or config.get("text_config") or config).get("vocab_size")
 
 
 def _with_rotary_bases(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from gapsum.io.scratch import temporary_folder
 from gapsum.model.architecture import Architecture
 from gapsum.model.checkpoints.source import CheckpointSource, find_checkpoint_source, run_and_step
 from gapsum.model.checkpoints.writing import write_model, write_without_weights
-from gapsum.model.config import is_encoder_decoder
+from gapsum.model.config import embedding_rows, is_encoder_decoder
 from gapsum.model.family import CAUSAL, Family, family_of
 from gapsum.runtime.errors import GapsumError
 
@@ -131,6 +131,11 @@ class Model:
         # Some configs have a section for each side, or one for text beside one for images.
         section = self.config.get("encoder") or self.config.get("text_config") or self.config
         return next((section[key] for key in ("d_model", "hidden_size", "n_embd", "n_embed") if section.get(key)), None)
+
+    @property
+    def embedding_rows(self) -> int | None:
+        """The number of ids with a row, if the config gives it. A tokenizer may have more, as bart-large-cnn's has."""
+        return embedding_rows(self.config)
 
     @property
     def family(self) -> Family:

@@ -25,7 +25,6 @@ from gapsum.records.columns import (
 from gapsum.records.compression import COMPRESSED_SUFFIXES, format_suffix, is_pipe, open_stored
 from gapsum.records.find import find_files, is_corpus_file, list_files, require_possible_path
 from gapsum.records.formats.mail import topic_of
-from gapsum.records.in_memory import corpus_setting
 from gapsum.records.input_file import UTF_8, encoding_setting
 from gapsum.records.read import (
     announce_text_columns,
@@ -35,6 +34,7 @@ from gapsum.records.read import (
     scan_records,
     scan_texts,
 )
+from gapsum.records.settings import corpus_setting, max_files_setting, text_field_setting
 from gapsum.records.types import (
     MAX_RECORD_BYTES,
     STDIN,
@@ -79,6 +79,7 @@ __all__ = [
     "is_http",
     "is_pipe",
     "list_files",
+    "max_files_setting",
     "open_stored",
     "read_documents",
     "read_lines",
@@ -88,6 +89,7 @@ __all__ = [
     "require_possible_path",
     "scan_records",
     "scan_texts",
+    "text_field_setting",
     "topic_of",
     "with_text_column",
 ]

@@ -10,12 +10,11 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from gapsum.commands.settings import CommandLineArguments, setting
+from gapsum.commands.settings import CommandLineArguments
 from gapsum.io import storage
 from gapsum.io.scratch import cache_folder
 from gapsum.records.columns import MORE_TEXT_FIELDS, SUMMARY_FIELDS, TEXT_FIELDS, NoTextError, as_text, fold_name
 from gapsum.records.find import HOW_TO_GIVE_TEXTS, is_too_long_for_path
-from gapsum.records.named_corpora import CORPUS_NAMES
 from gapsum.runtime.errors import GapsumError
 
 # With a byte-order mark, a file is read as UTF-8 whatever `--encoding` says.
@@ -100,21 +99,6 @@ def _rows_of(data: Any) -> Iterable[Any]:
 
 
 # A corpus
-
-
-def corpus_setting(*, takes_stdin: bool = True) -> Any:
-    """Declare a command's CORPUS. From Python it also takes texts in memory, which become one file.
-
-    It may change when a job is continued, since the job compares the files that it finds, and not their names.
-    """
-    stdin = "- for standard input, " if takes_stdin else ""
-    return setting(
-        f"files, folders, globs, URLs, {stdin}{CORPUS_NAMES}",
-        positional=True,
-        metavar="CORPUS",
-        may_change=True,
-        convert=texts_to_cached_corpus,
-    )
 
 
 def texts_to_cached_corpus(data: Any) -> Any:

@@ -53,3 +53,9 @@ def require_extra(module: str, extra: str, needed_by: str) -> None:
     """Raise if an optional module is not installed, and name the extra that installs it."""
     if not importlib.util.find_spec(module):
         raise GapsumError(f"{needed_by} needs {module}. In gapsum's folder, run: pip install '.[{extra}]'")
+
+
+def first_line(error: BaseException) -> str:
+    """Return the first line of an error's message without its full stop, or its class's name if it has no message."""
+    line = str(error).strip().partition("\n")[0].rstrip(". ")
+    return line or type(error).__name__

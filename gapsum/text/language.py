@@ -51,15 +51,15 @@ _CODE_OF_LABEL = {
 _CLOSE_LANGUAGES = ({"bs", "hr", "sr"}, {"id", "ms"}, {"nb", "nn", "no"}, {"fil", "tl"})
 
 
-def language_setting(description: str) -> Any:
-    """Declare a command's `--language`, which may be left out. A code that is given is checked."""
-    return setting(description, None, metavar="CODE", convert=_checked_code)
+def language_setting(description: str, *, also: str | None = None, topic: str | None = None) -> Any:
+    """Declare a command's `--language`, which may be left out. It takes a known code, or the word in `also`."""
 
+    def checked(code: Any) -> Any:
+        if isinstance(code, str) and code != also:  # The settings refuse any other type themselves.
+            check_language(code)
+        return code
 
-def _checked_code(code: Any) -> Any:
-    if isinstance(code, str):  # The settings refuse any other type themselves.
-        check_language(code)
-    return code
+    return setting(description, None, metavar="CODE", convert=checked, topic=topic)
 
 
 class StoredLanguage(NamedTuple):

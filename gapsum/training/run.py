@@ -21,7 +21,7 @@ FOLDS_FOLDER = "folds"
 # Names the part of candidates, checks or test summaries that was stored last, so that a scheduler sees the progress.
 LATEST_PART = ".latest_part.json"
 # The settings that may name local files.
-_PATH_SETTINGS = ("shards", "dataset", "init", "tokenizer", "probe")
+PATH_SETTINGS = ("shards", "dataset", "init", "tokenizer", "probe")
 
 
 @dataclass(frozen=True)
@@ -151,12 +151,7 @@ class RunFolder:
             return {}
         working_folder = self.config["working_folder"] if self.has_begun else ""
         settings = {name: value for name, value in self.settings.items() if value is not None}
-        for name in settings.keys() & _PATH_SETTINGS:
-            if isinstance(settings[name], str):
-                settings[name] = _resolve_path(settings[name], working_folder)
-            else:
-                settings[name] = [_resolve_path(value, working_folder) for value in settings[name]]
-        return settings
+        return with_resolved_paths(settings, working_folder, PATH_SETTINGS)
 
     # How far it has come
 
@@ -289,6 +284,17 @@ class RunFolder:
             return [json.loads(line) for line in lines]
         except ValueError as error:
             raise GapsumError(f"{path} is damaged: it is not valid JSON Lines ({error}).") from error
+
+
+def with_resolved_paths(settings: dict[str, Any], working_folder: str, names: tuple[str, ...]) -> dict[str, Any]:
+    """Return the settings with those of these names, which were given in `working_folder`, as paths that hold here."""
+    resolved = dict(settings)
+    for name in settings.keys() & names:
+        if isinstance(settings[name], str):
+            resolved[name] = _resolve_path(settings[name], working_folder)
+        else:
+            resolved[name] = [_resolve_path(value, working_folder) for value in settings[name]]
+    return resolved
 
 
 def _resolve_path(value: str, working_folder: str) -> str:

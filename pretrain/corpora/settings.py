@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from cluster.ray_data.settings import RayWorkerSettings
 from gapsum.commands.settings import setting
-from gapsum.records import encoding_setting
+from gapsum.records import encoding_setting, max_files_setting, text_field_setting
 from gapsum.records.in_memory import texts_to_cached_corpus
-from gapsum.text.sentences import check_language
+from gapsum.text.language import language_setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,11 +22,10 @@ class CorpusSettings(RayWorkerSettings):
         convert=texts_to_cached_corpus,
     )
     out: str = setting("folder to write the corpus to, local or a URL", metavar="DIR", may_change=True)
-    language: str | None = setting(
+    language: str | None = language_setting(
         "keep only documents in this language, and store it for later stages; 'any' keeps all "
         "(default: en, or any for an input that is already filtered to another language, such as fineweb-2)",
-        None,
-        metavar="CODE",
+        also="any",
         topic="Filters",
     )
     min_words: int = setting("remove documents with fewer words than this", 50, minimum=1)
@@ -51,12 +50,6 @@ class CorpusSettings(RayWorkerSettings):
         may_change=True,
         metavar="DATASET",
     )
-    text_field: str | None = setting(
-        "the column with the text (default: text or a usual name)", None, metavar="NAME", topic="Main options"
-    )
+    text_field: str | None = text_field_setting(topic="Main options")
     encoding: str = encoding_setting()
-    max_files: int | None = setting("take only the first N files of each INPUT", None, minimum=1, may_change=True)
-
-    def _check_together(self) -> None:
-        if self.language is not None and self.language != "any":
-            check_language(self.language)
+    max_files: int | None = max_files_setting("INPUT")

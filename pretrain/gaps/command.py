@@ -21,6 +21,7 @@ from gapsum.records import (
     is_pipe,
     record_text,
     scan_texts,
+    text_field_setting,
 )
 from gapsum.records.columns import as_text
 from gapsum.runtime.errors import GapsumError
@@ -49,7 +50,7 @@ class SelectSettings(Settings):
     )
     drop_stop_words: bool = setting("leave English stop words out of the scores", False)
     seed: int = setting("random seed for --strategy random", 0, minimum=0)
-    text_field: str | None = setting("the column with the text (default: text or a usual name)", None, metavar="NAME")
+    text_field: str | None = text_field_setting()
     encoding: str = encoding_setting()
 
 

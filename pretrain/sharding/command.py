@@ -11,7 +11,6 @@ from gapsum.records import CorpusFile, Document, find_files, read_documents
 from gapsum.runtime.credentials import redact
 from gapsum.runtime.progress import say
 from gapsum.text.language import warn_of_english_stop_words
-from gapsum.text.sentences import check_language
 from pretrain.gaps.scorer import Scorer, canonical_scorer_name
 from pretrain.sharding.costs import sharding_costs
 from pretrain.sharding.job import ShardJob, language_of_job
@@ -40,8 +39,6 @@ def shard_with_workers(settings: ShardSettings, workers: Workers) -> ShardFolder
 
 def _create_job(settings: ShardSettings) -> ShardJob:
     """Return the job, after checking that it can read its input and may run in its folder."""
-    if settings.language is not None:
-        check_language(settings.language)
     files = find_files(settings.corpus, settings.max_files)
     require_rereadable(files)
     tokenizer = load_tokenizer(settings.tokenizer)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from cluster.ray_data.settings import RayWorkerSettings
 from gapsum.commands.settings import setting
-from gapsum.records import corpus_setting, encoding_setting
+from gapsum.records import corpus_setting, encoding_setting, max_files_setting, text_field_setting
 from gapsum.runtime.errors import GapsumError
+from gapsum.text.language import language_setting
 from pretrain.gaps.example import SCORED_STRATEGIES, ScoredStrategy
 from pretrain.gaps.scorer import SCORER_HELP
 
@@ -29,15 +30,13 @@ class ShardSettings(RayWorkerSettings):
         metavar="NAME,...",
     )
     scorer: str | None = setting(f"{SCORER_HELP}; its scores are stored as the strategy 'custom'", None, metavar="NAME")
-    language: str | None = setting(
-        "language of the text, for splitting it into sentences (default: the corpus's, the tokenizer's, or detected)",
-        None,
-        metavar="CODE",
+    language: str | None = language_setting(
+        "language of the text, for splitting it into sentences (default: the corpus's, the tokenizer's, or detected)"
     )
     drop_stop_words: bool = setting("leave English stop words out of the scores", False)
-    text_field: str | None = setting("the column with the text (default: text or a usual name)", None, metavar="NAME")
+    text_field: str | None = text_field_setting()
     encoding: str = encoding_setting()
-    max_files: int | None = setting("take only the first N files of each CORPUS", None, minimum=1, may_change=True)
+    max_files: int | None = max_files_setting()
     seed: int = setting("random seed for the order of the examples in a tar", 0, minimum=0)
     tar_text_mb: float | None = setting(
         "megabytes of text in a tar (default: 2 to 34, by the size of the corpus)", None, above=0, maximum=1000

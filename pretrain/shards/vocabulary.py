@@ -35,7 +35,7 @@ def require_pretrainable_tokenizer(source: str, language: str) -> None:
 
 def require_tokenizer_fits_model(tokenizer: AnyTokenizer, model: Model) -> None:
     """Raise unless the model has an embedding row for each id of a text, an end token and a token for gaps."""
-    rows = model.config.get("vocab_size") or tokenizer.size
+    rows = model.embedding_rows or tokenizer.size
     ids_without_row = set(range(rows, tokenizer.size))
     if isinstance(tokenizer, StockTokenizer):
         # Either call raises without an end token or a token for gaps.

@@ -49,7 +49,7 @@ def pretraining_tokens_of_init(settings: PretrainSettings, tokenizer: StockToken
     """Return the tokens around the examples of an --init that transformers builds. `tokenizer` is the shards'."""
     init, asking = resolve_model(str(settings.init)), asking_of(settings, tokenizer)
     if asking.prompt is None:
-        return tokenizer.marks(asking.prefix, init.config.get("vocab_size", tokenizer.size))
+        return tokenizer.marks(asking.prefix, init.embedding_rows or tokenizer.size)
     prompted = PromptedTokenizer(init)  # The shards may come from a relative with another chat template.
     prompted.require_room_for_document(asking)
     return prompted.pretraining_tokens(asking.prompt)

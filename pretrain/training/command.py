@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gapsum.commands.command import Command
+from gapsum.commands.config_file import FromRun
 from gapsum.commands.settings import identity_values
 from gapsum.io import formats
 from gapsum.io.models.model_source import fetch_model
@@ -36,6 +37,7 @@ from pretrain.training.budget.recommend import recommend
 from pretrain.training.costs import pretraining_costs
 from pretrain.training.labelled_rows import read_probe_rows, warn_of_unscored_probe
 from pretrain.training.plan import PretrainPlan, plan_architecture, refuse_unused_flags, resolve, stored_architecture
+from pretrain.training.repeat import repeated_values
 from pretrain.training.settings import PretrainSettings
 from tokenizer.stock import require_intact_tokenizer
 
@@ -207,6 +209,7 @@ COMMAND = Command(
     progress=run_progress,
     submitted=lambda settings: reserve_origin(settings, "pretrain"),
     stored=_stored_settings,
+    from_run=FromRun("pretrain", repeated_values),
     costs=pretraining_costs,
     recommend=recommend,
 )

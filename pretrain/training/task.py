@@ -112,8 +112,8 @@ class PretrainTask(Task):
         if self._is_decoder_only:
             tokenizer = load_model_tokenizer(resolve_model(str(self._settings.init)))
         elif isinstance(self._tokenizer, StockTokenizer):
-            config = resolve_model(str(self._settings.init)).config
-            tokenizer = TransformersTokenizer(vocabulary.folder, self._token_language, config.get("vocab_size"))
+            embedding_rows = resolve_model(str(self._settings.init)).embedding_rows
+            tokenizer = TransformersTokenizer(vocabulary.folder, self._token_language, embedding_rows)
         else:
             tokenizer = load_model_tokenizer(vocabulary)
         return Probe(rows, self._settings, self._spec, tokenizer, self._marks, self._asking, self._language, world)

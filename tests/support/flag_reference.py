@@ -13,6 +13,7 @@ _INTRODUCTION = """# Flags
 <!-- Written by `make docs` from the commands' settings. Change those, and not this page. -->
 
 Settings come from the preset, then from `--config FILE.toml`, whose keys are the flags' names, then from the flags.
+The training commands and `sweep` also take a run's `config.json` as `--config`.
 A flag without a value is a switch: it is off unless a default says otherwise, and `--no-NAME` turns it off.
 """
 

@@ -10,6 +10,7 @@ import prose
 import pytest
 import sentencepiece
 import transformers
+from sentence_pieces import google_like_model
 
 from finetune.models.summary import one_sentence_per_line
 from gapsum.model.resolve import resolve_model
@@ -30,20 +31,7 @@ LINES = ["Ba ko.\nMi tu. Ra.", "Ba.\n\nKo.\n", "Ba. \nKo.\r\nMi.\n Tu.", *prose.
 def google(tmp_path_factory):
     """A vocabulary as Google's is made: by SentencePiece itself, with the symbol <n>."""
     folder = tmp_path_factory.mktemp("google")
-    with open(folder / "spiece.model", "wb") as file:
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=iter([*prose.documents(200), string.punctuation]),
-            model_writer=file,
-            vocab_size=300,
-            user_defined_symbols="<n>",
-            character_coverage=1.0,
-            pad_id=0,
-            eos_id=1,
-            unk_id=2,
-            bos_id=-1,
-            num_threads=1,
-            minloglevel=2,
-        )
+    (folder / "spiece.model").write_bytes(google_like_model([*prose.documents(200), string.punctuation], 300))
     return folder
 
 

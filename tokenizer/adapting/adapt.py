@@ -51,7 +51,8 @@ def write_adapted_model(
     new = in_stored_order(new, old_tokenizer)
     save_vocabulary(new, old, model, old_tokenizer, folder)
     spellings = _old_spellings(new, old, is_new_spelling=choice.method == "replace")
-    old_rows = _embedding_rows(model)
+    old_rows = model.embedding_rows
+    assert old_rows is not None, "An encoder-decoder's config has its vocabulary's size."
     old_ids = [[id for id in old.split(spelling) if id < old_rows] for spelling in spellings]
     written = write_weights(model.folder_with_weights, old_ids, seed, folder)
     new_ids = {id: new.ids[piece] for id, piece in enumerate(old.pieces) if piece in new.ids}
@@ -89,11 +90,6 @@ def write_adapted_model(
         averaged_share=(after.tokens - copied - drawn) / after.tokens,
         drawn_share=drawn / after.tokens,
     )
-
-
-def _embedding_rows(model: Model) -> int:
-    """Return how many ids have a row. A tokenizer may have more, as that of facebook/bart-large-cnn has."""
-    return int((model.config.get("decoder") or model.config)["vocab_size"])
 
 
 def _old_spellings(new: Vocabulary, old: Vocabulary, *, is_new_spelling: bool) -> list[str]:

@@ -15,7 +15,7 @@ from gapsum.io.models.model_card import save_card
 from gapsum.io.models.model_source import ADAPTATION_FILE, fetch_model
 from gapsum.model.language import store_language
 from gapsum.model.resolve import ModelKind, resolve_model
-from gapsum.records import CorpusFile, corpus_setting, encoding_setting
+from gapsum.records import CorpusFile, corpus_setting, encoding_setting, max_files_setting, text_field_setting
 from gapsum.runtime.credentials import redact_values
 from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say
@@ -62,9 +62,9 @@ class AdaptSettings(Settings):
     )
     sample_mb: int = setting("read a sample of at most this many MB of text", 50, minimum=1, maximum=2000)
     seed: int = setting("the seed of the sample, and of rows that are drawn at random", 0, minimum=0)
-    text_field: str | None = setting("the column that holds the text (default: text, or a usual other name)", None)
+    text_field: str | None = text_field_setting()
     encoding: str = encoding_setting()
-    max_files: int | None = setting("read only the first N files of each CORPUS", None, minimum=1, may_change=True)
+    max_files: int | None = max_files_setting()
 
 
 def adapt_tokenizer(settings: AdaptSettings) -> AdaptReport:

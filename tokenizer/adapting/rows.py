@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import safetensors.torch
 import torch
 
-from gapsum.model.config import is_unscaled_t5, portable_config
+from gapsum.model.config import portable_config, with_output_head
 from gapsum.model.weights import load_pretrained
 from gapsum.runtime.errors import GapsumError
 
@@ -61,9 +61,8 @@ def write_weights(old_folder: str, old_ids: Sequence[Sequence[int]], seed: int, 
             weights[name] = transfer_rows(tensor, old_ids, generator)
     new_parameters = count_parameters()
 
-    if is_unscaled_t5(config) and "lm_head.weight" not in weights:
-        # Such a T5 is saved as untied, so transformers 4 would fill a missing head with random numbers.
-        weights["lm_head.weight"] = weights["shared.weight"].clone()
+    # safetensors refuses a tensor that is saved under two names.
+    weights |= {name: head.clone() for name, head in with_output_head(weights, config).items() if name not in weights}
     safetensors.torch.save_file(weights, os.path.join(new_folder, "model.safetensors"), {"format": "pt"})
     return WrittenWeights(portable_config(config), old_parameters, new_parameters)
 

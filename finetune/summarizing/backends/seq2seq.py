@@ -78,7 +78,7 @@ class Seq2SeqBackend(Backend):
             self._get_checker(settings.checker).load()
 
         token_count = self._tokenizer.size
-        embedding_rows = model.config.get("vocab_size", token_count)
+        embedding_rows = model.embedding_rows or token_count
         # Other families may have special tokens beyond their embedding matrix, as bart-large-cnn has <mask>.
         if model.family.has_own_vocabulary and token_count > embedding_rows:
             raise GapsumError(

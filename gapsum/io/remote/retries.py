@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 from gapsum.io.remote import services
 from gapsum.runtime.credentials import has_credentials
-from gapsum.runtime.errors import GapsumError, JobFailedError
+from gapsum.runtime.errors import GapsumError, JobFailedError, first_line
 from gapsum.runtime.progress import format_duration, warn
 from gapsum.runtime.pulse import PULSE
 
@@ -152,7 +152,7 @@ def _raise_if_permanent(error: Exception, status: int | None, path: str) -> None
         if isinstance(cause, PERMANENT_ERRORS):
             raise cause
         if isinstance(cause, ValueError | NotImplementedError):  # A malformed address, or a false certificate.
-            raise GapsumError(f"Cannot read {path}: {_first_line(cause)}.") from error
+            raise GapsumError(f"Cannot read {path}: {first_line(cause)}.") from error
         if services.is_hub(path) and services.hub_is_offline():
             raise GapsumError(f"Cannot read {path} while HF_HUB_OFFLINE is set.") from error
     elif status in (404, 410):
@@ -173,14 +173,10 @@ def _describe_fault(error: Exception, reply: _Reply, path: str) -> str:
     elif reply.status:
         reason = f"HTTP status {reply.status}"
     else:
-        reason = _first_line(root_cause(error))
+        reason = first_line(root_cause(error))
     if reply.retry_after:
         reason += f", with a request to wait {format_duration(reply.retry_after)}"
     return reason
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 def http_status(error: Exception) -> int | None:

@@ -14,7 +14,12 @@ from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.model.batches.packing import IGNORE_INDEX, PackedBatch, packed_groups, padded_groups
 from gapsum.model.batches.pair import TokenizedPair
-from gapsum.model.config import dropout_options, is_unscaled_t5, special_token_ids, with_original_dropout
+from gapsum.model.config import (
+    dropout_options,
+    special_token_ids,
+    with_original_dropout,
+    with_output_head,
+)
 from gapsum.model.memory import MemoryFootprint
 from gapsum.model.shrinking import decoder_depth, shrink_decoder
 from gapsum.model.spec import ModelSpec
@@ -58,10 +63,7 @@ class TransformersSpec(ModelSpec):
     def save(self, folder: str, weights: Mapping[str, StoredTensor]) -> None:
         """Write a checkpoint's weights as a model that transformers loads."""
         renamed = {self.transformers_name(name): tensor for name, tensor in weights.items()}
-        if renamed and is_unscaled_t5(self._saved_config) and "lm_head.weight" not in renamed:
-            # Such a T5 is saved as untied, so transformers 4 would fill a missing head with random numbers.
-            renamed["lm_head.weight"] = renamed["shared.weight"]
-        save_model(folder, renamed, self._saved_config)
+        save_model(folder, with_output_head(renamed, self._saved_config), self._saved_config)
 
 
 class StockSpec(TransformersSpec):

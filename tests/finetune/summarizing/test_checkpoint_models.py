@@ -1,5 +1,6 @@
 """Any checkpoint is a model: it equals what its run would export, and outlasts the run's rotation."""
 
+import functools
 import json
 import shutil
 import subprocess
@@ -11,7 +12,6 @@ from unittest import mock
 import pytest
 import torch
 from encoders import save_encoder
-from labelled import rows
 from matplotlib.figure import Figure
 from prose import write_jsonl
 from safetensors.torch import load_file
@@ -51,21 +51,10 @@ def stopped(small_shards, tmp_path_factory):
 
 
 @pytest.fixture
-def gapsum(stopped, tmp_path, monkeypatch, capfd):
+def gapsum(stopped, run_line):
     """Runs a command line in a folder that has that `run`, labelled `data.jsonl` and `in.jsonl`."""
-    monkeypatch.chdir(tmp_path)
     shutil.copytree(stopped, "run")
-    write_jsonl(tmp_path / "data.jsonl", rows(10, 0))
-    write_jsonl(tmp_path / "in.jsonl", [{"text": TEXTS[0]}])
-
-    def messages(line, expect=0):
-        capfd.readouterr()
-        code = main([*line.split(), *TUNING.split() * line.startswith(("finetune", "sweep"))])
-        said = capfd.readouterr().err
-        assert code == expect, said
-        return said
-
-    return messages
+    return functools.partial(run_line, TUNING.split())
 
 
 def files(folder):

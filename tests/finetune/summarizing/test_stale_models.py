@@ -1,12 +1,12 @@
 """No command works on with a model that has changed, or takes a run's older weights for its newest."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
-from labelled import rows
 from prose import write_jsonl
 from safetensors.torch import load_file, save_file
 from small_models import TEXTS, bare, snippet_of
@@ -15,7 +15,6 @@ from transformers import AutoModelForSeq2SeqLM
 
 from cluster.jobs.status import folder_progress
 from finetune import Summarizer
-from gapsum.cli import main
 from gapsum.io.models import model_source
 from gapsum.io.models.model_source import model_fingerprint
 
@@ -23,21 +22,10 @@ TRAINING = ["--batch-size=4", "--target-tokens=8", "--learning-rate=0.01", "--va
 
 
 @pytest.fixture
-def gapsum(pegasus, tmp_path, monkeypatch, capfd):
+def gapsum(pegasus, run_line):
     """Runs a command line in a folder that has the model `base`, labelled `data.jsonl` and `in.jsonl`."""
-    monkeypatch.chdir(tmp_path)
     shutil.copytree(pegasus, "base")
-    write_jsonl(tmp_path / "data.jsonl", rows(10, 0))
-    write_jsonl(tmp_path / "in.jsonl", [{"text": TEXTS[0]}])
-
-    def messages(line, expect=0):
-        capfd.readouterr()
-        code = main([*line.split(), *TRAINING * line.startswith(("finetune", "sweep"))])
-        said = capfd.readouterr().err
-        assert code == expect, said
-        return said
-
-    return messages
+    return functools.partial(run_line, TRAINING)
 
 
 def nudge(path):

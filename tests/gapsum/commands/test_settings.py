@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 import pytest
 
+from finetune import CalibrateSettings
 from gapsum.cli import main
 from gapsum.commands.command import settings_to_arguments
 from gapsum.commands.table import COMMANDS, parse
@@ -29,6 +30,11 @@ def test_settings_survive_the_way_through_a_command_line(shards):
         shards=shards, out="-x y", preset="mixed", offload=True, zero_stage=3, learning_rate=1e-7
     )
     assert parse(["pretrain", *settings_to_arguments(settings)])[1] == settings
+
+
+def test_a_none_that_is_not_the_default_survives_it_too():
+    settings = CalibrateSettings(dataset="d", init="m", out="o", rank_alpha=None)
+    assert parse(["calibrate", *settings_to_arguments(settings)])[1].rank_alpha is None
 
 
 @pytest.mark.parametrize(

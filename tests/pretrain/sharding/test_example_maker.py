@@ -1,5 +1,4 @@
 import gzip
-import io
 import itertools
 import json
 import random
@@ -9,9 +8,9 @@ import brute_force
 import numpy as np
 import prose
 import pytest
-import sentencepiece
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sentence_pieces import google_like_model
 
 from gapsum.runtime.errors import GapsumError
 from gapsum.text.sentences import spaced_sentences, split_sentences
@@ -28,21 +27,8 @@ ODD = 'aB1 \n\r\t.?"“”。猫鱼é\u0301\u00a0\u200b\ufeff\u2028\u3000\x00\x1
 
 
 def train(texts, size=500, **options):
-    model = io.BytesIO()
-    options = {"user_defined_symbols": ["<n>"], "character_coverage": 1.0} | options
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=(line for text in texts for line in text.split("\n")),
-        model_writer=model,
-        vocab_size=size,
-        pad_id=0,
-        eos_id=1,
-        unk_id=2,
-        bos_id=-1,
-        num_threads=1,
-        minloglevel=2,
-        **options,
-    )
-    return Tokenizer(model.getvalue())
+    lines = (line for text in texts for line in text.split("\n"))
+    return Tokenizer(google_like_model(lines, size, **options))
 
 
 @pytest.fixture(scope="module")
