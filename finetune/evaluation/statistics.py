@@ -1,9 +1,10 @@
-"""Compute bootstrap intervals and a paired permutation test for the means of columns.
+"""Compute bootstrap intervals, a paired permutation test, and the margin of a mean over seeds and documents.
 
 Random draws are made a few at a time, so memory does not grow with their number.
 """
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,8 @@ FloatArray = NDArray[np.float64]
 
 RESAMPLES = 1000
 PERMUTATIONS = 9999
+# The probability beyond each end of a 95% interval.
+TAIL = 0.025
 _DRAWS_PER_BLOCK = 1 << 18
 
 
@@ -24,6 +27,42 @@ def bootstrap_intervals(values: FloatArray, seed: int) -> FloatArray:
         times_drawn = np.bincount(rng.integers(row_count, size=row_count), minlength=row_count)
         means.append(times_drawn @ values / row_count)
     return np.percentile(means, [2.5, 97.5], axis=0).T
+
+
+def margin_over_seeds_and_documents(terms: Sequence[FloatArray], tail: float = TAIL) -> float:
+    """Return half the width of the confidence interval of the sum of the terms' means.
+
+    Each term is [seeds, documents]. All have the same documents, at least two, and each has seeds of its own. So a
+    difference that is paired by seed is one term, and an unpaired one is two. A term with one seed adds no seed noise.
+
+    Seeds and documents are crossed random effects. Each variance component brings its own quantile of Student's t, as
+    in Cochran and Cox's test. With three seeds, Satterthwaite's degrees of freedom would reject up to 8% of true null
+    hypotheses at the 5% level.
+    """
+    from scipy.special import stdtrit  # It is slow to import, and `evaluate` does not need it.
+
+    documents = terms[0].shape[1]
+    by_document = np.sum([term.mean(axis=0) for term in terms], axis=0)
+    document_variance = by_document.var(ddof=1) / documents
+    variances, degrees_of_freedom = [], []
+    for term in terms:
+        seeds = len(term)
+        if seeds == 1:
+            continue
+        by_seed = term.mean(axis=1)
+        variances.append(by_seed.var(ddof=1) / seeds)
+        degrees_of_freedom.append(seeds - 1)
+        # The interaction of seeds and documents is in the spread of both, and must count only once.
+        residuals = term - by_seed[:, None] - term.mean(axis=0) + term.mean()
+        residual_mean_square = np.square(residuals).sum() / ((seeds - 1) * (documents - 1))
+        document_variance -= residual_mean_square / term.size
+    variances.append(max(document_variance, 0.0))
+    degrees_of_freedom.append(documents - 1)
+
+    if sum(variances) == 0:
+        return 0.0
+    quantile = np.average(stdtrit(degrees_of_freedom, 1 - tail), weights=variances)
+    return float(quantile) * math.sqrt(sum(variances))
 
 
 def paired_p_values(differences: FloatArray, seed: int) -> FloatArray:

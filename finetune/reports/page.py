@@ -11,6 +11,7 @@ from typing import Any
 
 import regex
 
+from cluster.jobs.pruning import reason_for_pruning
 from finetune.display.score_table import ScoreRow, ScoreTable, format_score
 from finetune.display.tables import Table
 from finetune.evaluation.analyses import measure_rows
@@ -21,8 +22,9 @@ from finetune.reports.comparison import Bar, comparison_bars
 from finetune.reports.phases import phases_table
 from finetune.reports.published import published_table
 from finetune.reports.results import ResultRow, SweepScores
-from finetune.reports.results_table import sweep_table
+from finetune.reports.results_table import describe_costs, sweep_table
 from finetune.reports.runs import sample_documents, scoring_key, shared_lead, with_recall_note
+from finetune.reports.verdict.sentences import sweep_verdict
 from gapsum.io.outputs import write_output
 from gapsum.runtime.batching import group_by
 from gapsum.runtime.credentials import redact
@@ -51,6 +53,8 @@ def write_report_page(
     # Jinja and matplotlib are slow to import, and `--help` does not need them.
     from finetune.display.pages import render
     from finetune.reports import plots, steps_plot
+    from finetune.reports.cost_plot import cost_plot
+    from finetune.reports.grid_plot import grid_plots
     from finetune.reports.ladder_plots import ladder_plots
 
     named = by_short_name(subjects)
@@ -58,14 +62,16 @@ def write_report_page(
         "finetune.reports",
         "report.html",
         subjects=named,
+        sweeps={name: subject for name, subject in named.items() if isinstance(subject, SweepScores)},
         runs={name: subject for name, subject in named.items() if isinstance(subject, RunFolder)},
-        ladders=[name for name, subject in named.items() if isinstance(subject, Ladder)],
         ladder_tables=ladder_tables,
         ladder_plots=ladder_plots,
         bars=comparison_bars([subject for subject in subjects if isinstance(subject, SweepScores)]),
         summary_files=summary_files,
         summary_files_table=summary_files_table,
         plots=plots,
+        cost_plot=cost_plot,
+        grid_plots=grid_plots,
         steps_plots=steps_plot.steps_plots,
         **_TEMPLATE_FUNCTIONS,
     )
@@ -109,7 +115,7 @@ def describe_run(run: RunFolder) -> list[str]:
 def describe_progress(run: RunFolder) -> str:
     """Return how far the run has come, as in "unfinished at step 200 of 2,000"."""
     if not run.exists:
-        return "not begun"
+        return "pruned" if reason_for_pruning(run.path) else "not begun"
     if run.is_finished:
         return f"finished at step {run.finished_steps:,}"
     step = max((line["step"] for line in run.logged_metrics), default=0)
@@ -215,8 +221,11 @@ def smallest_and_largest_runs(rows: Sequence[ResultRow]) -> dict[str, RunFolder]
 
 def bars_table(bars: Sequence[Bar]) -> Table:
     """Return the heights and intervals of the bar chart as numbers."""
-    rows = [[bar.group, bar.model, f"{bar.height:.3f}", f"{bar.low:.3f} to {bar.high:.3f}"] for bar in bars]
-    return Table(["Data set", "Model", "Bar", "Interval"], rows, range(2, 4))
+    rows = []
+    for bar in bars:
+        interval = "{:.3f} to {:.3f}".format(*bar.interval) if bar.interval else "-"
+        rows.append([bar.dataset, bar.size, bar.model, f"{bar.height:.3f}", interval])
+    return Table(["Data set", "Size", "Model", "Bar", "Interval"], rows, range(3, 5))
 
 
 # Fact-checked summaries
@@ -261,6 +270,7 @@ _TEMPLATE_FUNCTIONS = {
     "bars_table": bars_table,
     "baselines_table": baselines_table,
     "describe_cell_counts": describe_cell_counts,
+    "describe_costs": describe_costs,
     "describe_failures": describe_failures,
     "describe_progress": describe_progress,
     "describe_run": describe_run,
@@ -277,5 +287,6 @@ _TEMPLATE_FUNCTIONS = {
     "settings_table": settings_table,
     "smallest_and_largest_runs": smallest_and_largest_runs,
     "sweep_table": sweep_table,
+    "sweep_verdict": sweep_verdict,
     "weakest_first": weakest_first,
 }

@@ -32,14 +32,16 @@ from gapsum.training.run import RunFolder
 
 # Okabe and Ito's palette, whose colours colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#f0e442", "#555555")
-_DARK_GREY, _LIGHT_GREY = "#444444", "#888888"
+DARK_GREY, _LIGHT_GREY = "#444444", "#888888"
 # LEAD is grey. Outside systems take the palette backwards, so that they differ from the models as long as possible.
-_BASELINE_COLOURS = (_DARK_GREY, *reversed(COLOURS[:6]))
+_BASELINE_COLOURS = (DARK_GREY, *reversed(COLOURS[:6]))
 MARKERS = "osD^v"
 _MAX_CURVE_POINTS = 600
 _MAX_POINTS_WITH_MARKERS = 30
 _MAX_SENTENCE_POSITIONS = 20
-_LEGEND_WIDTH = 130  # In characters.
+_USUAL_INCHES = (10.5, 3.7)
+_MAX_PANELS_IN_A_ROW = 3
+_LEGEND_CHARACTERS_PER_INCH = 12.4
 _CURVE_TITLES = {
     "loss": "Training loss",
     "validation_loss": "Validation loss",
@@ -67,13 +69,15 @@ class Plot:
 
     title: str
     draw: Callable[[Figure], None]
+    # The width and the height.
+    inches: tuple[float, float] = _USUAL_INCHES
 
     def as_bytes(self, file_format: Literal["svg", "png"]) -> bytes:
         """Draw the figure with its title and legend, and return the image file."""
         with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-            figure = Figure(figsize=(10.5, 3.7), layout="constrained")
-            figure.suptitle(_printable(self.title), fontweight="bold")
+            figure = Figure(figsize=self.inches, layout="constrained")
+            figure.suptitle(printable(self.title), fontweight="bold")
             self.draw(figure)
             _add_legend(figure)
             file = io.BytesIO()
@@ -81,7 +85,7 @@ class Plot:
         return file.getvalue()
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Return the text with spaces for its unprintable characters, which SVG cannot hold."""
     return "".join(character if character.isprintable() else " " for character in text)
 
@@ -97,8 +101,26 @@ def _add_legend(figure: Figure) -> None:
     if not entries:
         return
     entry_width = max(len(name) for name in entries) + 6  # With the sample of the line.
-    columns = max(1, min(len(entries), _LEGEND_WIDTH // entry_width))
-    figure.legend(entries.values(), map(_printable, entries), loc="outside lower center", ncols=columns)
+    fitting_columns = int(figure.get_figwidth() * _LEGEND_CHARACTERS_PER_INCH / entry_width)
+    columns = max(1, min(len(entries), fitting_columns))
+    figure.legend(entries.values(), map(printable, entries), loc="outside lower center", ncols=columns)
+
+
+def inches_for_panels(count: int) -> tuple[float, float]:
+    """Return the size of a figure that `add_panels` will fill."""
+    width, height = _USUAL_INCHES
+    return width, height + 2.9 * ((count - 1) // _MAX_PANELS_IN_A_ROW)
+
+
+def add_panels(figure: Figure, count: int) -> list[Axes]:
+    """Add this many panels to the figure, in as many rows as they need."""
+    columns = min(count, _MAX_PANELS_IN_A_ROW)
+    return [figure.add_subplot(math.ceil(count / columns), columns, number + 1) for number in range(count)]
+
+
+def model_colours(rows: Sequence[ResultRow]) -> dict[str, str]:
+    """Return the colour of each model, so that the plots of the same rows agree."""
+    return dict(zip(dict.fromkeys(row.cell.model for row in rows), itertools.cycle(COLOURS)))
 
 
 def sweep_plots(results: SweepScores) -> dict[str, Plot]:
@@ -275,7 +297,7 @@ def _draw_logged_curve(axes: Axes, run: RunFolder, key: str, name: str, colour: 
     if key != "loss" and run.best_step is not None:
         best = steps == run.best_step
         axes.plot(
-            steps[best], values[best], "o", color=_DARK_GREY, fillstyle="none", markersize=9, gid="best checkpoint"
+            steps[best], values[best], "o", color=DARK_GREY, fillstyle="none", markersize=9, gid="best checkpoint"
         )
 
 
@@ -287,7 +309,7 @@ def _draw_lead(axes: Axes, groups: Mapping[str, Sequence[RunFolder]]) -> None:
     }
     scores = {round(score, 6) for points in points_by_group.values() for _, score in points}
     if len(scores) == 1:
-        axes.axhline(scores.pop(), color=_DARK_GREY, linestyle="--", linewidth=1.2, gid="LEAD")
+        axes.axhline(scores.pop(), color=DARK_GREY, linestyle="--", linewidth=1.2, gid="LEAD")
         return
     for (name, points), colour in zip(points_by_group.items(), itertools.cycle(COLOURS)):
         if points:
@@ -298,25 +320,37 @@ def _draw_lead(axes: Axes, groups: Mapping[str, Sequence[RunFolder]]) -> None:
 
 
 def comparison_plot(bars: Sequence[Bar]) -> Plot:
-    """Return the chart of the models' relative scores, with a colour for each model and a line for each interval."""
-    models = dict.fromkeys(bar.model for bar in bars)
-    colours = dict(zip(models, itertools.cycle(COLOURS)))
-    groups = group_by(bars, lambda bar: bar.group)
+    """Return the chart of the models' relative scores, with a colour for each model and a line for each interval.
+
+    Each data set has a panel with its sizes, unless all have one size. Then they stand side by side.
+    """
+    colours = dict(zip(dict.fromkeys(bar.model for bar in bars), itertools.cycle(COLOURS)))
+    by_dataset = group_by(bars, lambda bar: bar.dataset)
+    panels = {dataset: group_by(its_bars, lambda bar: bar.size) for dataset, its_bars in by_dataset.items()}
+    if len(panels) > 1 and all(len(sizes) == 1 for sizes in panels.values()):
+        panels = {"": by_dataset}
 
     def draw(figure: Figure) -> None:
-        axes = figure.subplots()
-        for centre, group in enumerate(groups.values()):
-            width = 0.8 / len(group)
-            for number, bar in enumerate(group):
-                x = centre - 0.4 + (number + 0.5) * width
-                axes.bar(x, bar.height, 0.92 * width, color=colours[bar.model], gid=bar.model, zorder=2)
-                axes.vlines(x, bar.low, bar.high, color="#222222", linewidth=1.2, zorder=3)
-        axes.axhline(1, color=_DARK_GREY, linestyle="--", linewidth=1)
-        axes.set_xticks(range(len(groups)), map(_printable, groups), rotation=30 if len(groups) > 6 else 0)
-        axes.set(ylabel="relative to the first bar")
-        axes.grid(visible=False, axis="x")
+        for axes, (title, groups) in zip(add_panels(figure, len(panels)), panels.items(), strict=True):
+            _draw_bar_groups(axes, list(groups.values()), colours)
+            is_crowded = len(groups) * min(len(panels), _MAX_PANELS_IN_A_ROW) > 6
+            axes.set_xticks(range(len(groups)), map(printable, groups), rotation=30 if is_crowded else 0)
+            axes.set(title=printable(title), ylabel="share of the best score")
 
-    return Plot("Normalised ROUGE", draw)
+    return Plot("Normalised ROUGE", draw, inches_for_panels(len(panels)))
+
+
+def _draw_bar_groups(axes: Axes, groups: Sequence[Sequence[Bar]], colours: Mapping[str, str]) -> None:
+    width = 0.8 / max(map(len, groups))
+    for centre, group in enumerate(groups):
+        for number, bar in enumerate(group):
+            x = centre + (number - (len(group) - 1) / 2) * width
+            axes.bar(x, bar.height, 0.92 * width, color=colours[bar.model], gid=bar.model, zorder=2)
+            if bar.interval:
+                axes.vlines(x, *bar.interval, color="#222222", linewidth=1.2, zorder=3)
+    axes.axhline(1, color=DARK_GREY, linestyle="--", linewidth=1)
+    axes.set_ylim(0, 1.2)  # The wide intervals of two seeds must not flatten the bars.
+    axes.grid(visible=False, axis="x")
 
 
 def analysis_plot(run: RunFolder) -> Plot | None:

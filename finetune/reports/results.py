@@ -1,16 +1,23 @@
 """Gathers a sweep's results: its runs averaged over the seeds, beside LEAD and any outside systems."""
 
-import dataclasses
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from finetune.evaluation.command import score_rows
-from finetune.evaluation.rows import column_aliases
-from finetune.evaluation.scoring import ScoringRules
-from finetune.evaluation.statistics import bootstrap_intervals
-from finetune.reports.runs import open_redacted, read_scores_by_document, shared_lead
+from cluster.jobs.pruning import reason_for_pruning
+from finetune.evaluation.rows import column_aliases, parse_prediction_row
+from finetune.evaluation.scoring import Scores, ScoringRules
+from finetune.evaluation.statistics import FloatArray, bootstrap_intervals
+from finetune.reports.choice import best_grid_point
+from finetune.reports.costs import MeanCost, mean_cost, mixed_devices_note
+from finetune.reports.runs import (
+    open_redacted,
+    read_scores_by_document,
+    score_lead_by_document,
+    scoring_key,
+    shared_lead,
+)
 from finetune.reports.sweep_folder import Cell, SweepFolder, grid_text
 from gapsum.io import storage
 from gapsum.labelled.catalog import short_name
@@ -37,10 +44,12 @@ class CellResult:
     failure: str | None
 
     @property
-    def status(self) -> Literal["finished", "failed", "unfinished"]:
+    def status(self) -> Literal["finished", "failed", "pruned", "unfinished"]:
         """Return how the cell stands. A cell that has test scores is finished, even if it failed before."""
         if self.run.test_scores:
             return "finished"
+        if not self.run.has_begun and reason_for_pruning(self.run.path):
+            return "pruned"
         return "unfinished" if self.failure is None else "failed"
 
 
@@ -74,6 +83,21 @@ class ResultRow:
             return f"{self.examples:,}"
         return "all" if self.examples is None else f"all {self.examples:,}"
 
+    @property
+    def labels_text(self) -> str:
+        """Return the number of examples as sentences and plots name it, such as "0 labels" or "all 14,436 labels"."""
+        return f"{self.size_label} {'label' if self.examples == 1 else 'labels'}"
+
+    @property
+    def size_order(self) -> tuple[bool, int]:
+        """Return a key that sorts rows by their number of examples, with the whole set last."""
+        return self.cell.examples is None, self.examples or 0
+
+    @property
+    def cost(self) -> MeanCost:
+        """Return what the model costs to train and to run, as a mean over the seeds."""
+        return mean_cost(self.runs)
+
     def mean(self, metric: str) -> float:
         """Return the mean test score over the seeds."""
         return statistics.fmean(run.test_scores[metric] for run in self.runs)
@@ -103,10 +127,6 @@ class ResultRow:
         """Return the mean of one of the predictions' analyses, such as "support", or None unless all runs have it."""
         return _mean_of_all([run.test_scores["analyses"]["predictions"].get(measure) for run in self.runs])
 
-    def mean_criterion(self) -> float | None:
-        """Return the mean validation criterion of the best checkpoints, or None unless all runs have one."""
-        return _mean_of_all([run.best_criterion for run in self.runs])
-
 
 def _mean_of_all(values: Sequence[float | None]) -> float | None:
     """Return the mean, or None if there are no values or one is missing."""
@@ -133,8 +153,26 @@ class SweepScores:
         self.rows_by_dataset = group_by(self.rows, lambda row: row.cell.dataset)
         # The scores of LEAD and of the outside systems, by data set and then by name.
         self.baselines = {dataset: shared_lead(self.tested_runs(dataset)) for dataset in self.rows_by_dataset}
+        self._baselines_by_document: dict[tuple[str, str], FloatArray | None] = {}
         for argument in predictions:
             self._add_outside_system(OutsideSystem(argument, encoding))
+        if note := mixed_devices_note([run for row in self.rows for run in row.runs]):
+            self.notes.append(note)
+
+    def comparable_rows(self, dataset: str) -> tuple[list[ResultRow], list[ResultRow]]:
+        """Return a data set's tested rows that share the baselines' documents and scoring, and the other tested rows.
+
+        There are others only if a later command added a model with another `--test-examples`, for example.
+        """
+        tested = [row for row in self.rows_by_dataset[dataset] if row.runs]
+        comparable, *others = list(group_by(tested, lambda row: scoring_key(row.runs[0])).values()) or [[]]
+        return comparable, [row for rows in others for row in rows]
+
+    def baseline_by_document(self, dataset: str, name: str) -> FloatArray | None:
+        """Return a baseline's ROUGE as [documents, kinds], or None if the test documents are gone."""
+        if (dataset, name) not in self._baselines_by_document:  # Runs store only the means of LEAD.
+            self._baselines_by_document[dataset, name] = score_lead_by_document(self.tested_runs(dataset)[0])
+        return self._baselines_by_document[dataset, name]
 
     def tested_runs(self, dataset: str) -> list[RunFolder]:
         """Return the runs behind a data set's rows. They all have the same test documents."""
@@ -149,11 +187,8 @@ class SweepScores:
         first = points[0]
         if len(points) == 1 or most_runs == 0:
             return first
-        criteria = [criterion for point in points if (criterion := point.mean_criterion()) is not None]
-        selected_by = {run.settings.get("select_by") for point in points for run in point.runs}
-        are_comparable = len(criteria) == len(points) and len(selected_by) == 1
-        if are_comparable and len(set(criteria)) > 1:
-            return points[criteria.index(min(criteria))]
+        if (best := best_grid_point([point.runs for point in points])) is not None:
+            return points[best]
         self.notes.append(
             f"{first.cell.dataset}, {first.cell.model}, {first.size_label} examples: validation cannot tell the grid "
             "points apart, so the first is shown."
@@ -172,7 +207,9 @@ class SweepScores:
                 shortfalls.append(f"{len(missing):,} of the {len(test_rows):,} of {dataset} (such as {missing[0]})")
             else:
                 rules = ScoringRules.from_signature(runs[0].test_scores["signature"])
-                baselines[system.name] = system.score(test_rows, rules)
+                scores = system.score(test_rows, rules)
+                baselines[system.name] = scores.summary()
+                self._baselines_by_document[dataset, system.name] = scores.by_row()
         is_shown = any(system.name in baselines for baselines in self.baselines.values())
         if shortfalls and not is_shown:
             self.notes.append(
@@ -226,10 +263,10 @@ class OutsideSystem:
             if _without_whitespace(row["document"]) not in self._by_document and row["id"] not in self._by_id
         ]
 
-    def score(self, test_rows: Sequence[Mapping[str, Any]], rules: ScoringRules) -> dict[str, Any]:
+    def score(self, test_rows: Sequence[Mapping[str, Any]], rules: ScoringRules) -> Scores:
         """Return the scores of the file's predictions for the test rows, none of which may be missing."""
         rows = ({**row, "prediction": self._prediction_for(row)} for row in test_rows)
-        return score_rows(rows, **dataclasses.asdict(rules))
+        return Scores((parse_prediction_row(row, f"Test document {row['id']}") for row in rows), rules)
 
     def _prediction_for(self, test_row: Mapping[str, Any]) -> Any:
         document = _without_whitespace(test_row["document"])

@@ -6,6 +6,7 @@ from typing import Any
 from finetune.display.score_table import ScoreRow, ScoreTable, format_interval
 from finetune.display.tables import format_csv
 from finetune.evaluation.analyses import MEASURES
+from finetune.reports.costs import COST_TITLES, DEVICE_TITLE, MeanCost, devices_of
 from finetune.reports.results import CellResult, ResultRow, SweepScores
 from finetune.reports.runs import with_recall_note
 from finetune.reports.sweep_folder import grid_text
@@ -20,6 +21,9 @@ _CSV_COLUMNS = (
     *ROUGE_TYPES,
     *("test_examples", "steps", "best_step", "validation_criterion", "run", "error"),
 )
+_COST_KEYS = ("parameters", "training_seconds", "documents_per_second", "device")
+# These follow the columns of `--support`, which programs may read by their places.
+_LAST_CSV_COLUMNS = (*_COST_KEYS, *(f"validation_{kind}" for kind in ROUGE_TYPES))
 
 
 def sweep_table(results: SweepScores) -> ScoreTable:
@@ -37,10 +41,24 @@ def sweep_table(results: SweepScores) -> ScoreTable:
             extra_titles.append(title)
     if any(row.cell.grid for row in results.rows):
         extra_titles.append(_GRID_TITLE)
+    extra_titles += [title for title in COST_TITLES if any(row.extras.get(title, "-") != "-" for row in rows)]
+    if len(devices_of([run for row in results.rows for run in row.runs])) > 1:
+        extra_titles.append(DEVICE_TITLE)
     # The scores stay aligned to the left, since only some of them are followed by a standard deviation.
     return ScoreTable(
         ["Data set", "Model", "Examples", "Runs"], rows, ROUGE_TYPES, extra_titles, right_aligned=range(2, 4)
     )
+
+
+def describe_costs(results: SweepScores) -> list[str]:
+    """Return the sentences that explain the table's columns of costs, if it has any."""
+    runs = [run for row in results.rows for run in row.runs]
+    sentences = []
+    if any(run.training_seconds for run in runs):
+        sentences.append("Training is the time of one seed's steps, without start-up, validation and the test.")
+    if devices := [device for device in devices_of(runs) if device]:
+        sentences.append(f"Documents/s is the speed of the test on one device ({'; '.join(devices)}).")
+    return sentences
 
 
 def _baseline_row(dataset: str, name: str, scores: Mapping[str, Any]) -> ScoreRow:
@@ -56,6 +74,7 @@ def _model_row(dataset: str, row: ResultRow) -> ScoreRow:
     if row.runs:
         scores = row.mean_scores() | {"deviations": {kind: row.standard_deviation(kind) for kind in ROUGE_TYPES}}
         extras |= {_INTERVAL_TITLE: format_interval(scores, "rouge1"), _GRID_TITLE: grid_text(row.cell.grid)}
+        extras |= row.cost.table_cells()
     return ScoreRow([dataset, row.cell.model, row.size_label, runs], scores, _format_mean, extras)
 
 
@@ -81,16 +100,28 @@ def sweep_table_numbers(results: SweepScores) -> list[dict[str, Any]]:
     rows = []
     for dataset, result_rows in results.rows_by_dataset.items():
         for name, scores in results.baselines[dataset].items():
-            rouge = {key: scores[key] for key in (*ROUGE_TYPES, "intervals")}
-            rows.append({"dataset": dataset, "model": name, "examples": None, **rouge})
+            rows.append({"dataset": dataset, "model": name, "examples": None, **_rouge_numbers(scores)})
         for row in result_rows:
             if not row.runs:
                 continue
-            values = {"dataset": dataset, "model": row.cell.model, "examples": row.examples, **row.mean_scores()}
+            values: dict[str, Any] = {"dataset": dataset, "model": row.cell.model, "examples": row.examples}
+            values |= _rouge_numbers(row.mean_scores()) | _cost_numbers(row.cost)
             if (support := row.mean_measure("support")) is not None:
                 values["support"] = support
             rows.append(values)
     return rows
+
+
+def _rouge_numbers(scores: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the means and their intervals. Each end also has a key of its own, to be a column of a data frame."""
+    numbers = {key: scores[key] for key in (*ROUGE_TYPES, "intervals")}
+    for kind in ROUGE_TYPES:
+        numbers[f"{kind}_low"], numbers[f"{kind}_high"] = scores["intervals"][kind]
+    return numbers
+
+
+def _cost_numbers(cost: MeanCost) -> dict[str, Any]:
+    return {key: getattr(cost, key) for key in _COST_KEYS}
 
 
 def cells_csv(results: SweepScores) -> str:
@@ -99,6 +130,7 @@ def cells_csv(results: SweepScores) -> str:
     columns = list(_CSV_COLUMNS)
     if any("support" in run.test_scores for run in results.runs.values()):
         columns += _SUPPORT_MEASURES
+    columns += _LAST_CSV_COLUMNS
     rows: list[Sequence[object]] = [columns]
     for result in results.cells:
         values = _csv_values(result, is_chosen=result.cell.name in chosen_cells)
@@ -126,4 +158,6 @@ def _csv_values(result: CellResult, is_chosen: bool) -> dict[str, object]:
         "run": cell.name,
         "error": result.failure if result.status == "failed" else None,
         **{measure: single_seed.mean_measure(measure) for measure in _SUPPORT_MEASURES},
+        **_cost_numbers(single_seed.cost),
+        **{f"validation_{kind}": run.validation_scores.get(kind) for kind in ROUGE_TYPES},
     }

@@ -1,5 +1,6 @@
 """What reports work out from a `RunFolder`, beyond what it reads itself."""
 
+import dataclasses
 import io
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -7,11 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from finetune.evaluation.files import read_predictions
+from finetune.evaluation.scoring import Scores, ScoringRules
 from finetune.evaluation.statistics import FloatArray
 from gapsum.io import storage
 from gapsum.labelled.catalog import KnownDataset, find_known_dataset
 from gapsum.runtime.credentials import redact_values
 from gapsum.runtime.errors import GapsumError
+from gapsum.text.lead import lead
 from gapsum.training.run import RunFolder
 
 
@@ -71,6 +75,19 @@ def read_scores_by_document(runs: Iterable[RunFolder]) -> FloatArray | None:
         except (ValueError, EOFError) as error:
             raise GapsumError(f"{path} is damaged ({error}).") from error
     return np.stack(by_run)
+
+
+def score_lead_by_document(run: RunFolder) -> FloatArray | None:
+    """Return LEAD's ROUGE on a tested run's documents, as [documents, kinds], or None if its predictions are gone."""
+    path = storage.join(run.test_results, "predictions.jsonl")
+    if run.dataset is None or not storage.exists(path):
+        return None
+    rules, sentences = ScoringRules.from_signature(run.test_scores["signature"]), run.dataset.lead_sentences
+    rows = (
+        dataclasses.replace(row, prediction=lead(row.document, sentences, rules.language), checked=None)
+        for row in read_predictions(path)
+    )
+    return Scores(rows, rules, analysed=False).by_row()
 
 
 class TitledText(NamedTuple):

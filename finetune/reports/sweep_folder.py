@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from finetune.training.winner.record import winner_folder
 from gapsum.io import formats, storage
 from gapsum.runtime.credentials import redact, redact_values
 
@@ -100,6 +101,10 @@ class SweepFolder:
     def folder_of(self, cell: Cell) -> str:
         """Return the path of the cell's run."""
         return storage.join(self.path, cell.name)
+
+    def winner_of(self, dataset: str) -> str:
+        """Return the path at which the best model of the data set with this label is kept."""
+        return winner_folder(storage.join(self.path, safe_file_name(dataset)), self.models)
 
     def record_outcome(self, name: str, cause: str | None) -> None:
         """Save that the cell of this name failed for `cause`, or that it succeeded if `cause` is None."""

@@ -11,10 +11,10 @@ from cluster.jobs.stage import Stage, check_stages, print_stages
 from cluster.jobs.submit import submit_command
 from cluster.local.executor import run_stages
 from finetune.data.dataset import Dataset, check_dataset, fold_dataset, load_dataset
-from finetune.display.tables import escape_markdown
 from finetune.models.settings import DecodingSettings
 from finetune.reports.results import OutsideSystem, SweepScores
-from finetune.reports.results_table import cells_csv, sweep_table, sweep_table_numbers
+from finetune.reports.results_table import sweep_table, sweep_table_numbers
+from finetune.reports.sweep_files import write_results
 from finetune.reports.sweep_folder import SweepFolder
 from finetune.sweeps.cells import PlannedCell, plan_cells, require_comparable, require_same_models, starting_models
 from finetune.sweeps.languages import decide_languages
@@ -40,15 +40,21 @@ __all__ = ["COMMAND", "SweepResult", "SweepSettings", "sweep"]
 class SweepResult:
     """What `sweep` returns."""
 
-    # The table of means and spreads, as the command prints it.
+    # The table of means and spreads, as the command prints it below the verdict.
     table: str
     # The cause for each of this call's cells that failed, by its folder inside the sweep's.
     failures: dict[str, str]
     # The paths of results.csv and report.html.
     results: str
     report: str
-    # The table's rows: dataset, model, examples, the mean of each kind of ROUGE, and `intervals`.
+    # The table's rows: dataset, model, examples, the mean of each kind of ROUGE, `intervals` and the costs.
     scores: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    # The sentences that say which model wins.
+    verdict: str = ""
+
+    def __str__(self) -> str:
+        """Return what the command prints."""
+        return f"{self.verdict}\n{self.table}"
 
 
 def sweep(settings: SweepSettings) -> SweepResult | None:
@@ -93,8 +99,7 @@ def sweep(settings: SweepSettings) -> SweepResult | None:
             require_same_models(cells, folder)
 
         results = SweepScores(folder, settings.predictions, settings.encoding)
-        _write_tables(results)
-        _write_report(results)
+        verdict = write_results(results)
         folder.complete = not failures
         folder.save()
 
@@ -106,6 +111,7 @@ def sweep(settings: SweepSettings) -> SweepResult | None:
         results=storage.join(folder.path, "results.csv"),
         report=storage.join(folder.path, "report.html"),
         scores=sweep_table_numbers(results),
+        verdict=verdict.as_text(),
     )
 
 
@@ -180,25 +186,8 @@ def _run_cells(cells: Sequence[Stage], missing: Sequence[Stage], folder: SweepFo
                 folder.path, cells, missing, lambda stage, cause: folder.record_outcome(stage.name, cause)
             )
     except StoppedError:
-        _write_tables(SweepScores(folder))
+        write_results(SweepScores(folder), tables_only=True)
         raise
-
-
-def _write_tables(results: SweepScores) -> None:
-    notes = "".join(f"\n{escape_markdown(note)}\n" for note in results.notes)
-    texts = {"results.csv": cells_csv(results), "results.md": sweep_table(results).as_markdown() + notes}
-    for name, text in texts.items():
-        storage.write_bytes(storage.join(results.folder.path, name), text.encode(errors="replace"))
-
-
-def _write_report(results: SweepScores) -> None:
-    from finetune.reports.page import write_report_page
-    from finetune.reports.plots import sweep_plots
-    from finetune.reports.steps_plot import steps_plots_by_file
-
-    write_report_page(storage.join(results.folder.path, "report.html"), [results])
-    for name, plot in (sweep_plots(results) | steps_plots_by_file(results)).items():
-        storage.write_bytes(storage.join(results.folder.path, f"{name}.png"), plot.as_bytes("png"))
 
 
 # What schedulers and `gapsum plan` ask
@@ -254,7 +243,7 @@ def _sweep_and_print(settings: SweepSettings) -> None:
     result = sweep(settings)
     if result is None:
         return
-    print(result.table, end="", flush=True)
+    print(result, end="", flush=True)
     say(f"Every cell is in {result.results}, and the report is {result.report}")
     if result.failures:
         causes = "".join(f"\n  {name}: {cause}" for name, cause in result.failures.items())

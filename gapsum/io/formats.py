@@ -196,6 +196,11 @@ DATASET = Format("gapsum-dataset", 1, migrations.migrate_dataset)
 SWEEP = Format("gapsum-sweep", 1, migrations.migrate_sweep)
 SWEEP_FOLDER = Keys("datasets models languages cells failures complete")
 SWEEP_CELL = Keys("dataset model examples seed grid shared")
+# The winner.json in a sweep's DATASET/best. It has the keys of CONTENDER, and the `command` that makes the model again.
+WINNER = Format("gapsum-winner")
+CONTENDER = Keys("cell score basis")
+# The .jobs/pruned.json of a stage that executors skip, with the `reason`.
+PRUNED = Format("gapsum-pruned")
 
 # The key of a human study, which says which system is behind each item of the blinded sheets.
 HUMAN_STUDY = Format("gapsum-human")

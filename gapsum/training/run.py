@@ -68,6 +68,7 @@ class RunFolder:
         self.metrics = storage.join(self.path, "metrics.jsonl")
         self.test_results = storage.join(self.path, "eval", "test")
         self.validation_results = storage.join(self.path, "eval", "validation")
+        self.comparison_results = storage.join(self.path, "eval", "comparison")
         self._config_path = storage.join(self.path, "config.json")
         self.config: dict[str, Any] = {}
         self.reload()
@@ -238,6 +239,12 @@ class RunFolder:
         """Return the finished run's scores from `--score-validation`, in the form of `test_scores`, or {}."""
         path = storage.join(self.validation_results, "scores.json")
         return storage.read_json(path) if self.is_finished and storage.exists(path) else {}
+
+    @property
+    def comparison_scores(self) -> dict[str, Any]:
+        """Return the finished run's scores on `--compare-examples`, which are often its validation examples, or {}."""
+        path = storage.join(self.comparison_results, "scores.json")
+        return storage.read_json(path) if self.is_finished and storage.exists(path) else self.validation_scores
 
     @property
     def inference_cost(self) -> InferenceCost | None:

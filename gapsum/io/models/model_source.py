@@ -27,6 +27,7 @@ ADAPTER_BASE_FILE = "adapter_base.json"
 ADAPTATION_FILE = "adaptation.json"
 EXPORT_FILE = "gapsum_export.json"
 TRAINED_WITH_FILE = "trained_with.json"
+WINNER_FILE = "winner.json"
 
 # The files that are fetched even where the weights are not: the configs and the tokenizer.
 _SMALL_FILE_SUFFIXES = (".json", ".model", ".txt", ".jinja")

@@ -206,7 +206,9 @@ def test_a_sweep_is_a_capped_array_with_the_local_results(slurm, home, small_sha
     wait_until(lambda: running.add([*(jobs := slurm.queued()).values()].count("RUNNING")) or not jobs)
     assert max(running) == 2
     assert run.end() == ["finished"] * 4, run.log(3)
-    assert (run.folder / "results.md").read_text() == (home / "local/results.md").read_text()
+    tables = [(folder / "results.md").read_text().splitlines() for folder in (run.folder, home / "local")]
+    on_slurm, local = ([line.rsplit("|", 3)[0] for line in table if "Documents/s" not in line] for table in tables)
+    assert on_slurm == local  # The last two columns, which are times, are cut off.
     predictions = [path.relative_to(run.folder) for path in run.folder.rglob("predictions.jsonl")]
     assert len(predictions) == 3 and (run.folder / "report.html").exists()
     assert all((run.folder / path).read_bytes() == (home / "local" / path).read_bytes() for path in predictions)

@@ -57,7 +57,10 @@ def planned(*arguments):
 
 def test_a_sweep_runs_and_a_rerun_adds_only_what_is_missing(sweep, out, data, pretrained, tmp_path, capsys):
     assert sweep("--examples=0,4", "--seeds=0,1") == 0
-    table = capsys.readouterr().out.splitlines()
+    verdict, _, table_text = capsys.readouterr().out.rpartition("\n\n")
+    table = table_text.splitlines()
+    assert verdict.startswith("mail, ROUGE-1 on 5 test documents:\n  At 0 and 4 labels, pre scores ")
+    assert all(float(cell["documents_per_second"]) > 0 for cell in cells(out))
     assert [(cell["examples"], cell["seed"]) for cell in cells(out)] == [("0", ""), ("4", "0"), ("4", "1")]
     runs = [out / cell["run"] for cell in cells(out)]
     scores = [json.loads((run / "eval/test/scores.json").read_text()) for run in runs]
@@ -65,7 +68,7 @@ def test_a_sweep_runs_and_a_rerun_adds_only_what_is_missing(sweep, out, data, pr
     assert len(table) == 4
     assert f"{statistics.mean(rouge1):.2f} ± {statistics.stdev(rouge1):.2f}" in table[3]
     assert not list(out.rglob("*.safetensors"))
-    assert {path.name for path in out.rglob("*.png")} == {"rouge.png", "loss.png"}
+    assert {path.name for path in out.rglob("*.png")} == {"rouge.png", "loss.png", "cost.png"}
     assert "LEAD-1" in (out / "results.md").read_text()
     assert "pre, 4 examples" in (out / "report.html").read_text()
 
