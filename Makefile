@@ -92,6 +92,8 @@ else
 	$(BIN)/python -m benchmarks.decoding google-t5/t5-small $(DATA)/cnndm/test.jsonl.gz --documents 16 --exports
 	$(BIN)/python -m benchmarks.serving google-t5/t5-small $(DATA)/aeslc/test.jsonl.gz --input-tokens 72 --target-tokens 24
 	$(BIN)/python -m benchmarks.training --model google-t5/t5-small --only 'grouped|gapsum'
+	$(PIP_INSTALL) '.[benchmark]'
+	$(BIN)/python -m benchmarks.decoder_training $(DATA)/aeslc/train.jsonl.gz
 	$(BIN)/python -m benchmarks.long_inputs
 	$(BIN)/python -m benchmarks.sweep_cell aeslc=$(DATA)/aeslc
 	$(BIN)/python -m benchmarks.rouge $(DATA)/xsum/test.jsonl.gz:1 $(DATA)/aeslc/test.jsonl.gz:1 \

@@ -8,7 +8,7 @@ from typing import Any
 
 from cluster.planning.hardware import Hardware
 from cluster.planning.step_time import StepTime, Workload, step_time
-from gapsum.model.memory import HardwareLayout
+from gapsum.model.memory import HardwareLayout, MemoryFootprint
 from gapsum.runtime.machine import usable_memory
 from gapsum.training.costs import StepPrice, TrainingCost, worth_of_epochs
 from gapsum.training.settings import STEPS_THAT_COMPILE
@@ -87,18 +87,23 @@ class TrainingEstimator:
         )
         if settings.zero_stage is not None:
             return layout
-        return dataclasses.replace(layout, zero_stage=self.cost.shape.footprint().lowest_fitting_stage(layout))
+        return dataclasses.replace(layout, zero_stage=self._footprint().lowest_fitting_stage(layout))
+
+    def _footprint(self, source_tokens: float | None = None) -> MemoryFootprint:
+        """Return the model's footprint, in which --lora freezes its weights."""
+        footprint, lora_rank = self.cost.shape.footprint(source_tokens), self.cost.settings.lora
+        return footprint.with_lora(lora_rank) if lora_rank else footprint
 
     def _micro_batch_tokens(self, layout: HardwareLayout) -> int:
         """Return the most tokens that a micro-batch may have."""
-        return self.cost.settings.micro_batch_tokens or self.cost.shape.footprint().micro_batch_tokens(layout)
+        return self.cost.settings.micro_batch_tokens or self._footprint().micro_batch_tokens(layout)
 
     def _memory(self, layout: HardwareLayout) -> dict[str, Any]:
         cost = self.cost
         examples_per_rank = math.ceil(cost.examples_by_step / layout.ranks)
         tokens_per_rank = examples_per_rank * (cost.source_tokens + cost.target_tokens)
         micro_batch_tokens = int(min(self._micro_batch_tokens(layout), tokens_per_rank))
-        peak_bytes = cost.shape.footprint(cost.source_tokens).peak_bytes(layout, micro_batch_tokens)
+        peak_bytes = self._footprint(cost.source_tokens).peak_bytes(layout, micro_batch_tokens)
         return {
             "zero_stage": layout.zero_stage,
             "micro_batch_tokens": micro_batch_tokens,
@@ -148,7 +153,7 @@ class TrainingEstimator:
             examples=cost.examples_by_step,
             source_tokens=cost.source_tokens,
             target_tokens=cost.target_tokens,
-            compiled=wants_compiling and cost.can_compile,
+            compiled=wants_compiling and cost.can_compile and cost.shape.can_compile,
             longest_example=cost.longest_example,
         )
         rates = self.hardware.rates

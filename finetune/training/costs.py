@@ -35,7 +35,7 @@ _ENCODER_SIZE_KEYS = (
 )
 _ASSUMPTION = (
     "Fine-tuning takes all its steps, with every example at the length limits: an upper bound. "
-    "A model of another family has its true parameters, and the FLOPs of a PEGASUS with as many in its blocks."
+    "Another encoder-decoder has its true parameters, and the FLOPs of a PEGASUS with as many in its blocks."
 )
 _CALIBRATION_ASSUMPTION = "Calibration counts its candidates as targets. The time to write them is not included."
 
@@ -115,7 +115,7 @@ def _lengths(plan: RunPlan, known: KnownDataset | None) -> tuple[int, int]:
 
 
 def _seq2seq_shape(plan: RunPlan, planned: PlannedOutputs) -> Architecture:
-    """Return an encoder-decoder's sizes: from the preset, from the stage that will make --init, or from --init."""
+    """Return the model's sizes: from the preset, from the stage that will make --init, or from --init."""
     init, options = plan.settings.init, plan.model
     if init is None:
         vocab_size = OWN_VOCABULARY + OFFSET

@@ -42,6 +42,8 @@ class Architecture(ABC):
     feed_forward_matmuls: ClassVar[int] = 2
     # The usual proportion of the two stacks' depths.
     encoder_layers_per_decoder_layer: ClassVar[int] = 1
+    # Whether a long run on a GPU compiles the blocks.
+    can_compile: ClassVar[bool] = True
 
     # The embedding matrix has this many rows, which may be more than the tokenizer has ids.
     vocab_size: int

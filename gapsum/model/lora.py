@@ -1,6 +1,5 @@
 """LoRA trains any family through peft. A weight W becomes W + (alpha / rank) B A, and only A and B are trained."""
 
-import dataclasses
 import os
 import posixpath
 import tempfile
@@ -143,8 +142,4 @@ class LoraSpec(ModelSpec):
 
     def footprint(self, input_tokens: int) -> MemoryFootprint:
         """Return the base model's footprint, with its weights frozen and an estimate of the adapters' size."""
-        base = self._base_spec.footprint(input_tokens)
-        block_parameters = base.parameters - base.embedding_parameters
-        # A block's average matrix is [hidden, 2 hidden], so it has 2 hidden² weights and its adapter has 3 hidden rank.
-        adapter_parameters = block_parameters * self._rank * 3 // (2 * base.hidden)
-        return dataclasses.replace(base, parameters=adapter_parameters, frozen_parameters=base.parameters)
+        return self._base_spec.footprint(input_tokens).with_lora(self._rank)

@@ -80,6 +80,15 @@ class MemoryFootprint:
     can_fuse_attention: bool = True
     # Every rank holds all frozen weights, in fp32.
     frozen_parameters: int = 0
+    # On a CPU, micro-batches of more tokens are no faster.
+    max_cpu_tokens: int = _MAX_MICRO_BATCH_TOKENS["cpu"]
+
+    def with_lora(self, rank: int) -> "MemoryFootprint":
+        """Return the footprint with these weights frozen, and with an estimate of the size of their adapters."""
+        block_parameters = self.parameters - self.embedding_parameters
+        # A block's average matrix is [hidden, 2 hidden], so it has 2 hidden² weights and its adapter has 3 hidden rank.
+        adapter_parameters = block_parameters * rank * 3 // (2 * self.hidden)
+        return dataclasses.replace(self, parameters=adapter_parameters, frozen_parameters=self.parameters)
 
     def peak_bytes(self, layout: HardwareLayout, tokens: int) -> int:
         """Return the peak memory of a rank that trains on micro-batches of so many tokens."""
@@ -90,15 +99,19 @@ class MemoryFootprint:
         free_bytes = layout.memory_bytes * _USABLE_FRACTION[layout.device] - self.fixed_bytes(layout)
         tokens = int(free_bytes / self.bytes_per_token(layout))
         tokens -= tokens % _MIN_MICRO_BATCH_TOKENS
-        return max(_MIN_MICRO_BATCH_TOKENS, min(tokens, _MAX_MICRO_BATCH_TOKENS[layout.device]))
+        return max(_MIN_MICRO_BATCH_TOKENS, min(tokens, self._max_tokens(layout)))
+
+    def _max_tokens(self, layout: HardwareLayout) -> int:
+        return self.max_cpu_tokens if layout.device == "cpu" else _MAX_MICRO_BATCH_TOKENS[layout.device]
 
     def lowest_fitting_stage(self, layout: HardwareLayout) -> int:
         """Return the lowest ZeRO stage that fits, from the layout's upwards, or else the one that needs least."""
         if layout.ranks == 1:  # There is nothing to shard over.
             return layout.zero_stage
         candidates = [dataclasses.replace(layout, zero_stage=stage) for stage in range(layout.zero_stage, 4)]
+        efficient_tokens = min(_EFFICIENT_MICRO_BATCH_TOKENS[layout.device], self._max_tokens(layout))
         for candidate in candidates:
-            if self.micro_batch_tokens(candidate) >= _EFFICIENT_MICRO_BATCH_TOKENS[layout.device]:
+            if self.micro_batch_tokens(candidate) >= efficient_tokens:
                 return candidate.zero_stage
         return min(candidates, key=self.fixed_bytes).zero_stage
 
@@ -114,7 +127,7 @@ class MemoryFootprint:
         # The padded embedding matrix, and one chunk's part of its gradient, are both in the compute dtype.
         embedding_copies = 2 * self.embedding_parameters * layout.compute_bytes
         vocab_size = self.embedding_parameters // self.hidden
-        logits_of_largest_micro_batch = vocab_size * _MAX_MICRO_BATCH_TOKENS[layout.device] // 2  # Half are targets.
+        logits_of_largest_micro_batch = vocab_size * self._max_tokens(layout) // 2  # Half are targets.
         logits = min(LOGITS_PER_CHUNK[layout.device], logits_of_largest_micro_batch)
         bytes_per_logit = 8 if layout.bf16 else 4  # bf16 logits are also copied to fp32 for the softmax.
         return embedding_gradient + embedding_copies + logits * bytes_per_logit

@@ -98,10 +98,11 @@ def hold_frozen_weights_as_buffers(model: nn.Module, *, in_checkpoints: bool = T
 
     Without `in_checkpoints`, they are left out of the state dict, and so are all other buffers of the model.
     """
+    # Tied weights stay one tensor where that changes no checkpoint.
+    shared_data = {} if in_checkpoints else {weight: weight.data for weight in model.parameters()}
     for module in model.modules():
-        tensors = {
-            name: weight.data for name, weight in module.named_parameters(recurse=False) if not weight.requires_grad
-        }
+        frozen = {name: weight for name, weight in module.named_parameters(recurse=False) if not weight.requires_grad}
+        tensors = {name: shared_data.get(weight, weight.data) for name, weight in frozen.items()}
         if not in_checkpoints:
             tensors.update(module.named_buffers(recurse=False))
         for name, tensor in tensors.items():

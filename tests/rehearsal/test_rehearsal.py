@@ -159,6 +159,42 @@ def test_t5_with_adapters_never_waits_within_a_pass(rehearse, tmp_path):
     assert (figures["syncs"], figures["syncs_in_passes"]) == (1, 0)
 
 
+def test_a_decoder_only_model_uses_flash_attention_and_never_waits_within_a_pass(rehearse, tmp_path):
+    from chat_models import chat_model
+
+    rows = [{"document": text, "summary": text[:30]} for text in documents(40)]
+    command = ["finetune", write_jsonl(tmp_path / "rows.jsonl", rows), "--out", tmp_path / "run", "--steps=6"]
+    command += ["--init", chat_model(tmp_path / "llama"), "--batch-size=32", "--test-examples=0"]
+    figures = rehearse.rehearse(8, 4, *command, stderr=subprocess.PIPE)
+    assert_steady(figures)
+    assert "with fused-attention\n" in figures["said"]
+
+
+def test_decoder_only_models_with_real_values_follow_a_cpu(tmp_path):
+    import computing
+    from causal_types import save_causal_model
+    from seq2seq_folders import save_with_letters
+
+    rows = write_jsonl(tmp_path / "rows.jsonl", [{"document": text, "summary": text[:20]} for text in documents(40)])
+    flags = ["--steps=3", "--batch-size=4", "--log-every=1", "--input-tokens=48", "--target-tokens=8"]
+    flags += ["--prompt=Sum up", "--test-examples=2", "--validation-examples=2", "--beams=2"]
+    # The first has sliding windows and gapsum's own forward pass. The second has transformers' forward pass.
+    types, plan = ("gemma3_text", "gpt2"), []
+    for name in types:
+        model = save_with_letters(save_causal_model(name, tmp_path / name), tmp_path / name)
+        command = ["finetune", str(rows), f"--init={model}", *flags]
+        computing.on_cpu([*command, f"--out={model}-cpu"])
+        plan.append({"arguments": [*command, f"--out={model}-gpu", "--precision=bf16", "--zero-stage=1"]})
+
+    outcomes = computing.on_null_gpus(plan, 1, tmp_path, logits_at_once=1000)
+    assert [outcome["code"] for outcome in outcomes] == [0, 0], outcomes
+    assert "with fused-attention\n" in outcomes[0]["said"]
+    for name in types:
+        runs = tmp_path / f"{name}-gpu", tmp_path / f"{name}-cpu"
+        assert computing.loss_gap(*runs) < computing.LIMITS["loss_gap"]
+        assert computing.gradient_gap(*runs) < computing.LIMITS["gradient_gap"]
+
+
 def test_calibration_never_waits_within_a_pass_and_checking_runs(rehearse, pegasus, tmp_path):
     from seq2seq_folders import random_seq2seq, save_with_letters
 

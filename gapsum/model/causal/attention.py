@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gapsum.model.batches.packing import PackedSequences
 from gapsum.model.ops.attention import attend_fused, attend_plain
+from gapsum.model.packed.fast_paths import require_close
 
 
 class CausalAttention:
@@ -38,6 +39,29 @@ class CausalAttention:
             lengths = zip(queries.lengths, keys.lengths, strict=True)
             self._masks_by_window[window] = [_additive_mask(*shape, window, like=query) for shape in lengths]
         return attend_plain(query, key, value, queries, keys, causal=False, biases=self._masks_by_window[window])
+
+
+def compare_fused_with_plain(
+    queries: PackedSequences, keys: PackedSequences, window: int | None, heads: int, key_heads: int, head_size: int
+) -> None:
+    """Raise if FlashAttention gives another result or other gradients than plain attention, for random inputs."""
+    generator = torch.Generator(keys.tokens.device).manual_seed(0)
+
+    def random_heads(packed: PackedSequences, count: int) -> Tensor:
+        shape = len(packed.tokens), count, head_size
+        return torch.randn(shape, generator=generator, dtype=torch.bfloat16, device=generator.device).requires_grad_()
+
+    query, key, value = (
+        random_heads(queries, heads),
+        random_heads(keys, key_heads),
+        random_heads(keys, key_heads),
+    )
+
+    def loss_and_gradients(fused: bool) -> list[Tensor]:
+        loss = CausalAttention(queries, keys, fused=fused)(query, key, value, window).float().square().sum()
+        return [loss.detach(), *torch.autograd.grad(loss, (query, key, value))]
+
+    require_close(loss_and_gradients(fused=True), loss_and_gradients(fused=False))
 
 
 def _additive_mask(queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:

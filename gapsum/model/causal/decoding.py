@@ -41,7 +41,7 @@ class CachedSteps:
         self._model = model
         arguments = inspect.signature(model.forward).parameters
         self._takes_positions = "position_ids" in arguments
-        self._cache_name = next(name for name in _CACHE_NAMES if name in arguments)
+        self._cache_name = next((name for name in _CACHE_NAMES if name in arguments), "cache")
         self._cache: Any = None
         is_token = prompts.attention_mask().flip(1)
         self._tokens = torch.zeros_like(is_token, dtype=torch.long).masked_scatter(is_token, prompts.tokens)

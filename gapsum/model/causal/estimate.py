@@ -15,6 +15,8 @@ from gapsum.runtime.errors import GapsumError
 
 # Configs give the number of experts that a token passes under one of these keys.
 _ACTIVE_EXPERTS_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
+# These models are deep, so that larger micro-batches would cost a CPU much memory for little speed.
+_MAX_CPU_TOKENS = 768
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +67,7 @@ class CausalArchitecture(ApproximateArchitecture):
             # Up to a third of the tokens are targets, and only those have logits.
             logits_per_token=0 if self.is_unpadded else self.vocab_size // 3,
             can_fuse_attention=self.is_unpadded,
+            max_cpu_tokens=_MAX_CPU_TOKENS,
         )
 
 

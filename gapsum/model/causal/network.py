@@ -1,8 +1,10 @@
 """`CausalNetwork` runs any decoder-only model of transformers through its own forward pass."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
+import torch
 from torch import Tensor
 
 from gapsum.model.batches.packing import PackedBatch, PackedSequences
@@ -10,11 +12,11 @@ from gapsum.model.batches.pair import Tokens
 from gapsum.model.causal.decoding import CachedSteps, UncachedSteps, logits_at
 from gapsum.model.causal.sequences import join
 from gapsum.model.losses.cross_entropy import token_losses
-from gapsum.model.search.beams import DecoderState
+from gapsum.model.search.beams import DecoderState, PromptedDecoder
 from gapsum.model.stock.network import TransformersNetwork
 
-# These types have no cache that can be reordered, or their cache takes in the padding before a prompt.
-_TYPES_WITHOUT_CACHE = {"openai-gpt", "recurrent_gemma", "rwkv", "xlstm"}
+# These types have no cache that can be reordered, or with their cache a padded prompt gives other logits.
+_TYPES_WITHOUT_CACHE = {"dory", "minimax", "moshi", "openai-gpt", "recurrent_gemma", "rwkv", "xlstm"}
 
 
 class CausalNetwork(TransformersNetwork):
@@ -32,8 +34,14 @@ class CausalNetwork(TransformersNetwork):
         return losses.sum(), losses.detach()
 
     def steps(self, sources: Sequence[Tokens | Sequence[int]]) -> DecoderState:
-        """Return the decoder as it stands before it has read the prompts."""
+        """Return the decoder as it stands before the first token of the prompts' summaries."""
         prompts = PackedSequences.of(sources).to(next(self.parameters()).device)
+        first_tokens = prompts.tokens[prompts.boundaries[:-1], None]
+        padded = torch.where(prompts.attention_mask(), prompts.padded(prompts.tokens), first_tokens)
+        return PromptedDecoder(self._start_decoder(sources, prompts), padded)
+
+    def _start_decoder(self, sources: Sequence[Tokens | Sequence[int]], prompts: PackedSequences) -> DecoderState:
+        """Return the decoder of these sources, which `prompts` holds on the device."""
         if self.model.config.model_type in _TYPES_WITHOUT_CACHE:
             return UncachedSteps(self.model, prompts)
         return CachedSteps(self.model, prompts)
@@ -53,12 +61,13 @@ class CausalNetwork(TransformersNetwork):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Convert the network as `to` or `bfloat16` asks, but keep the rotary frequencies in fp32.
 
-        Rounded to bf16, they would turn a key at position 1,000 by several radians too much or too little.
+        Rounded to bf16, they could turn a key at position 1,000 by a whole radian too much or too little.
         """
-        frequencies = {name: buffer for name, buffer in self.named_buffers() if name.endswith("inv_freq")}
-        super()._apply(fn, recurse)
-        for name, original in frequencies.items():
-            module_name, _, attribute = name.rpartition(".")
-            module: Any = self.get_submodule(module_name)
-            setattr(module, attribute, original.to(getattr(module, attribute).device))
-        return self
+        frequencies = {buffer for name, buffer in self.named_buffers() if name.endswith("inv_freq")}
+
+        @functools.cache  # torch would otherwise untie the frozen embeddings of LoRA, which are buffers.
+        def convert(tensor: Tensor) -> Tensor:
+            converted = fn(tensor)
+            return tensor.to(converted.device) if tensor in frequencies else converted
+
+        return super()._apply(convert, recurse)

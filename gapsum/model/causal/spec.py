@@ -4,7 +4,10 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from transformers.core_model_loading import revert_weight_conversion
+
 from gapsum.io.models.model_source import local_folder, read_config
+from gapsum.io.tensor_file import StoredTensor
 from gapsum.model.batches.budget import MicroBatchBudget
 from gapsum.model.batches.packing import PackedBatch, packed_groups, padded_groups
 from gapsum.model.batches.pair import TokenizedPair
@@ -14,8 +17,9 @@ from gapsum.model.causal.sequences import pack_with_shared_opening
 from gapsum.model.causal.unpadded import UnpaddedCausalNetwork, has_llama_blocks
 from gapsum.model.config import dropout_options, with_original_dropout
 from gapsum.model.memory import MemoryFootprint
+from gapsum.model.stock.network import TransformersNetwork
 from gapsum.model.stock.spec import TransformersSpec
-from gapsum.model.weights import load_pretrained
+from gapsum.model.weights import load_pretrained, save_model
 from gapsum.runtime.errors import GapsumError
 
 _READS_BOTH_WAYS = "its tokens also see those that follow them"
@@ -44,11 +48,26 @@ class CausalSpec(TransformersSpec):
         folder = local_folder(pretrained, weights=True)
         config = read_config(folder, pretrained)
         _require_supported(config, pretrained)
-        model = load_pretrained(folder, **dropout_options(config, dropout))
+        options = dropout_options(config, dropout)
+        if dropout and not options:
+            raise GapsumError(f"{pretrained} has no dropout in its config.json. Leave out --dropout.")
+        model = load_pretrained(folder, **options)
         freeze_other_modalities(model)
         self._architecture = architecture_of(model)
+        self._names_in_file = _names_in_file(model)
         network_class = UnpaddedCausalNetwork if has_llama_blocks(model.config) else CausalNetwork
         super().__init__(network_class(model, label_smoothing), _config_to_save(model, config))
+
+    def network_for_training(self, *, resuming: bool, recompute: bool) -> TransformersNetwork:
+        """Return the loaded network, prepared for training."""
+        if getattr(self._network.model, "is_quantized", False):
+            raise GapsumError("gapsum cannot train quantized weights. Give --init the model that they were made from.")
+        return super().network_for_training(resuming=resuming, recompute=recompute)
+
+    def save(self, folder: str, weights: Mapping[str, StoredTensor]) -> None:
+        """Write a checkpoint's weights as a model that transformers loads."""
+        renamed = {self.transformers_name(name): tensor for name, tensor in weights.items()}
+        save_model(folder, {self._names_in_file.get(name, name): renamed[name] for name in renamed}, self._saved_config)
 
     def micro_batches(self, pairs: Sequence[TokenizedPair], budget: MicroBatchBudget) -> list[PackedBatch]:
         """Split the examples into micro-batches. Where the network will pad them, the padding counts in the budget."""
@@ -73,6 +92,18 @@ def _require_supported(config: Mapping[str, Any], model_name: str) -> None:
             f"gapsum cannot run the '{model_type}' model {model_name}, since {_UNSUPPORTED_TYPES[model_type]}. "
             "Name another decoder-only model, such as a Llama, a Qwen or a Gemma."
         )
+
+
+def _names_in_file(model: Any) -> dict[str, str]:
+    """Return the name under which `save_pretrained` writes each tensor, which is the one that other programs read.
+
+    If it also splits tensors, such as a mixture's stacked experts, no name changes. transformers reads both layouts.
+    """
+    tensors = {name: tensor.to("meta") for name, tensor in model.state_dict().items()}
+    names = {tensor: name for name, tensor in revert_weight_conversion(model, dict(tensors)).items()}
+    if names.keys() != set(tensors.values()):
+        return {}
+    return {name: names[tensor] for name, tensor in tensors.items()}
 
 
 def _config_to_save(model: Any, original: Mapping[str, Any]) -> dict[str, Any]:

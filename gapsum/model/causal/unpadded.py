@@ -5,6 +5,7 @@ block's output only where a label follows. The loss is the chunked one.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gapsum.model.batches.packing import PackedBatch, PackedSequences, packed_groups
 from gapsum.model.batches.pair import TokenizedPair, Tokens
-from gapsum.model.causal.attention import CausalAttention
+from gapsum.model.causal.attention import CausalAttention, compare_fused_with_plain
 from gapsum.model.causal.cache import PromptCache, UnpaddedSteps
 from gapsum.model.causal.network import CausalNetwork
 from gapsum.model.causal.sequences import join, pack_with_shared_opening, without_repeated_opening
@@ -47,7 +48,7 @@ class UnpaddedCausalNetwork(CausalNetwork):
     """This network replaces the forward pass and the cache of a model that `has_llama_blocks`."""
 
     beams_share_source = True
-    # The tuner turns FlashAttention on, once that has passed its check.
+    # The tuner turns FlashAttention on, once `check_fused_attention` has passed.
     fused_attention = False
 
     def __init__(self, model: Any, label_smoothing: float = 0.0) -> None:
@@ -58,6 +59,15 @@ class UnpaddedCausalNetwork(CausalNetwork):
     def enable_checkpointing(self) -> None:
         """Turn activation checkpointing on."""
         self._uses_checkpointing = True
+
+    def check_fused_attention(self, batch: PackedBatch) -> None:
+        """Raise if FlashAttention differs from plain attention, with this model's heads and this batch's lengths."""
+        whole, _ = join(batch)
+        distinct, _ = without_repeated_opening(whole, batch.shared_opening)
+        config, layers = self.model.config, [block.self_attn for block in self.model.model.layers]
+        heads = config.num_attention_heads, config.num_key_value_heads
+        for queries, window in itertools.product((distinct, batch.target), set(map(_sliding_window, layers))):
+            compare_fused_with_plain(queries, whole, window, *heads, layers[0].head_dim)
 
     def losses(self, batch: PackedBatch) -> tuple[Tensor, Tensor]:
         """Return the summed loss, and the loss of each label without a gradient."""
@@ -99,9 +109,8 @@ class UnpaddedCausalNetwork(CausalNetwork):
 
         @functools.cache
         def rotation(*layer_type: str) -> _Rotation:
-            cos, sin = (
-                values[0, :, None].to(matmul_dtype(x)) for values in stack.rotary_emb(x, positions[None], *layer_type)
-            )
+            tables = stack.rotary_emb(x, positions[None], *layer_type)
+            cos, sin = (table[0, :, None].to(matmul_dtype(x)) for table in tables)
             first_half, second_half = sin.chunk(2, dim=-1)
             return cos, torch.cat([-first_half, second_half], dim=-1)
 
@@ -109,10 +118,9 @@ class UnpaddedCausalNetwork(CausalNetwork):
             return x, [rotation(layer_type) for layer_type in config.layer_types]
         return x, [rotation()] * len(stack.layers)
 
-    def steps(self, sources: Sequence[Tokens | Sequence[int]]) -> DecoderState:
-        """Read the prompts, and return the decoder as it stands before the first token of their summaries."""
-        device = next(self.parameters()).device
-        prompts = PackedSequences.of(sources).to(device)
+    def _start_decoder(self, sources: Sequence[Tokens | Sequence[int]], prompts: PackedSequences) -> DecoderState:
+        """Read the prompts into the caches, a few at a time."""
+        device = prompts.tokens.device
         caches = [PromptCache(prompts) for _ in self.model.model.layers]
         # With a target of one token, the only state that predicts a label is that of the prompt's last token.
         pairs = [TokenizedPair(np.asarray(source), np.zeros(1, np.int64)) for source in sources]
@@ -161,11 +169,14 @@ def _self_attention(layer: Any, x: Tensor, rotation: _Rotation, attend: _Attend,
         query = query * (layer.scaling * layer.head_dim**0.5)
     dropout = layer.attention_dropout if layer.training else 0.0
     (mask,) = draw_masks([(*value.shape[:2], 1)], dropout, value.dtype, value.device)
-    # Mistral has one window for all blocks.
-    window = getattr(
-        layer, "sliding_window", layer.config.sliding_window if layer.config.model_type == "mistral" else None
-    )
+    window = _sliding_window(layer)
     return linear(layer.o_proj, attend(query, key, drop_values(value, mask), window).flatten(1))
+
+
+def _sliding_window(attention: Any) -> int | None:
+    """Return how many keys a query sees in this attention layer, or None if it sees all."""
+    owner = attention.config if attention.config.model_type == "mistral" else attention
+    return getattr(owner, "sliding_window", None)
 
 
 def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:

@@ -17,6 +17,8 @@ from gapsum.runtime.errors import GapsumError
 class ApproximateArchitecture(PegasusArchitecture):
     """This is a PEGASUS whose feed-forward widths give its blocks as many weights as another model's have."""
 
+    can_compile = False
+
     exact_parameters: int = 0
 
     @property

@@ -60,11 +60,6 @@ class TransformersSpec(ModelSpec):
         """Return the name that transformers gives to one of the network's tensors."""
         return name.removeprefix("model.")
 
-    def save(self, folder: str, weights: Mapping[str, StoredTensor]) -> None:
-        """Write a checkpoint's weights as a model that transformers loads."""
-        renamed = {self.transformers_name(name): tensor for name, tensor in weights.items()}
-        save_model(folder, with_output_head(renamed, self._saved_config), self._saved_config)
-
 
 class StockSpec(TransformersSpec):
     """This spec takes the arguments of `Family.spec`. The stock family has no `Architecture`, so the first is None."""
@@ -108,6 +103,11 @@ class StockSpec(TransformersSpec):
                 "other experts. Train it on one."
             )
         return super().network_for_training(resuming=resuming, recompute=recompute)
+
+    def save(self, folder: str, weights: Mapping[str, StoredTensor]) -> None:
+        """Write a checkpoint's weights as a model that transformers loads."""
+        renamed = {self.transformers_name(name): tensor for name, tensor in weights.items()}
+        save_model(folder, with_output_head(renamed, self._saved_config), self._saved_config)
 
     def micro_batches(self, pairs: Sequence[TokenizedPair], budget: MicroBatchBudget) -> list[PackedBatch]:
         """Split the examples into micro-batches. Where the network will pad them, the padding counts in the budget."""

@@ -1,9 +1,10 @@
 """Finds the fast paths that work on this hardware, and the micro-batch that fits, by trying them before step 1."""
 
 import dataclasses
+import functools
 import gc
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -45,6 +46,16 @@ class _OutOfMemoryOnSomeRankError(Exception):
     """One of the ranks ran out of memory in a trial. All ranks raise this together."""
 
 
+@runtime_checkable
+class _ChecksOwnAttention(Protocol):
+    """A network whose only fast path is fused attention, which it can check by itself."""
+
+    fused_attention: bool
+
+    def check_fused_attention(self, batch: PackedBatch) -> None:
+        """Raise if fused attention fails or is wrong on a batch that is on the device."""
+
+
 class Tuner:
     """Tries the fast paths on the run's largest micro-batch, and halves the micro-batch until it fits.
 
@@ -66,7 +77,8 @@ class Tuner:
         self._tried_tokens = tokens  # The size of the micro-batch in the latest trial.
 
         model, layout = engine.model, engine.layout
-        self._can_fuse_attention = isinstance(model, PackedNetwork) and layout.device == "cuda" and layout.bf16
+        self._has_flash_attention = layout.device == "cuda" and layout.bf16
+        self._can_fuse_attention = isinstance(model, PackedNetwork) and self._has_flash_attention
         # Stage 3 swaps the weights' storage under the compiled graphs.
         can_compile = getattr(model, "takes_static_batches", False) and layout.zero_stage < 3
         wants_to_compile = settings.compile
@@ -111,6 +123,9 @@ class Tuner:
         self._tried_tokens = micro_batch.size
         if isinstance(engine.model, PackedNetwork) and not self._choose_kernels(engine.model, micro_batch):
             return False
+        if isinstance(engine.model, _ChecksOwnAttention) and self._has_flash_attention:
+            check = functools.partial(engine.model.check_fused_attention, micro_batch.to(self._world.device))
+            engine.model.fused_attention = self._may_try(FUSED_ATTENTION) and self._check_path(FUSED_ATTENTION, check)
 
         if not isinstance(engine, LocalEngine):
             # DeepSpeed cannot leave a pass half done. If this one fails, the job restarts with a smaller micro-batch.
