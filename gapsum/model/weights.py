@@ -36,6 +36,7 @@ def load_pretrained(folder: str, auto_class: str | None = None, **options: Any) 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     options.setdefault("dtype", torch.float32)
+    options["use_kernels"] = False  # On a GPU, transformers would download kernels from the hub, and run their code.
     try:
         model, loading_info = getattr(transformers, auto_class).from_pretrained(
             folder, output_loading_info=True, trust_remote_code=False, **options

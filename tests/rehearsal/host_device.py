@@ -75,6 +75,10 @@ class HostDevice(TorchDispatchMode):
         named, name = named or {}, operator.overloadpacket.__name__
         if operator.namespace == "c10d":  # The ranks talk over gloo.
             return operator(*_all_on_host(arguments))
+        # In inference mode `to` and `reshape` arrive whole. They count as views, although they may copy.
+        if operator.is_view and operator._can_decompose():
+            with self:
+                return operator.decompose(*arguments, **named)
         results = operator(*arguments, **named)
         tensors = [value for value in tree_leaves((arguments, named, results)) if torch.is_tensor(value)]
         are_real = all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors)

@@ -13,13 +13,14 @@ from gapsum.cli import main
 pytestmark = pytest.mark.cluster
 
 # With five examples in a step and one in a micro-batch, one rank also runs a filler.
-SMALL = ["--steps=3", "--batch-size=5", "--log-every=1", "--input-tokens=48", "--target-tokens=8", "--prompt=Sum up"]
+SMALL = ["--steps=4", "--batch-size=5", "--log-every=1", "--input-tokens=48", "--target-tokens=8", "--prompt=Sum up"]
 SMALL += ["--test-examples=2", "--validation-examples=2", "--learning-rate=0.003"]
 CASES = {
     "llama": ("llama", ["--optimizer=adafactor"]),
     "lora": ("llama", ["--optimizer=adamw", "--lora=2"]),
     "gpt2": ("gpt2", ["--optimizer=muon"]),
-    "mixtral": ("mixtral", ["--optimizer=adafactor"]),
+    # Adafactor would amplify the rounding noise in the router's row of an expert that no token has chosen.
+    "mixtral": ("mixtral", ["--optimizer=adamw"]),
 }
 LAYOUTS = [
     ("llama", "--zero-stage=0"),
@@ -46,7 +47,7 @@ def test_every_stage_resumes_and_follows_one_rank(tmp_path):
 
     for case in CASES:
         assert main(command(case, tmp_path / f"{case}-alone")) == 0
-    with stopping_after(1):  # The ranks continue this run from its checkpoint.
+    with stopping_after(2):  # The ranks continue this run from its checkpoint.
         assert main(command("llama", tmp_path / "run-4")) == 75
     runs = {tmp_path / f"run-{number}": layout for number, layout in enumerate(LAYOUTS)}
     run_on_ranks(2, [command(case, run, *flags.split()) for run, (case, flags) in runs.items()])
@@ -54,5 +55,7 @@ def test_every_stage_resumes_and_follows_one_rank(tmp_path):
     for run, (case, flags) in runs.items():
         alone, is_rounded = tmp_path / f"{case}-alone", "bf16" in flags
         assert losses(run) == pytest.approx(losses(alone), abs=0.05 if is_rounded else 1e-3), (case, flags)
+        norms = losses(run, "gradient_norm"), losses(alone, "gradient_norm")
+        assert norms[0] == pytest.approx(norms[1], rel=0.05 if is_rounded else 1e-3), (case, flags)
         if not is_rounded:
             assert_same_weights(run, alone, tolerance=1e-3)
