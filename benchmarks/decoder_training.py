@@ -39,7 +39,7 @@ from gapsum.training.engines.engine import PlainEngine
 from gapsum.training.optim.schedules import InverseSqrtSchedule
 from gapsum.training.task import ParameterGroup
 from gapsum.training.tuning.hardware import keep_freed_memory, peak_memory_bytes
-from tokenizer.model_tokenizer import load_model_tokenizer
+from tokenizer.loading import load_model_tokenizer
 
 _LEARNING_RATE = 1e-5
 _TARGET_TOKENS = 32
@@ -135,7 +135,7 @@ def train_trl(
     on_gpu = case.device.type == "cuda"
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(sys.stderr):
         datasets.disable_progress_bars()
-        settings = {
+        settings: dict[str, Any] = {
             "per_device_train_batch_size": case.batch // micro_batches,
             "gradient_accumulation_steps": micro_batches,
             "train_sampling_strategy": "sequential",
@@ -200,6 +200,9 @@ def main() -> None:
         f"trl, grouped by length, {eighth} at a time": functools.partial(train_trl, case, 8, grouped=True),
         f"trl, {quarter} at a time, with gapsum's allocator settings": functools.partial(
             train_trl, case, 4, grouped=True, keeps_memory=True
+        ),
+        f"trl, {eighth} at a time, recomputing": functools.partial(
+            train_trl, case, 8, grouped=True, gradient_checkpointing=True
         ),
         "gapsum": functools.partial(train_gapsum, case),
         "gapsum, `--activation-checkpointing`": functools.partial(train_gapsum, case, recompute=True),

@@ -45,11 +45,11 @@ def compare_fused_with_plain(
     queries: PackedSequences, keys: PackedSequences, window: int | None, heads: int, key_heads: int, head_size: int
 ) -> None:
     """Raise if FlashAttention gives another result or other gradients than plain attention, for random inputs."""
-    generator = torch.Generator(keys.tokens.device).manual_seed(0)
+    torch.manual_seed(0)
 
     def random_heads(packed: PackedSequences, count: int) -> Tensor:
         shape = len(packed.tokens), count, head_size
-        return torch.randn(shape, generator=generator, dtype=torch.bfloat16, device=generator.device).requires_grad_()
+        return torch.randn(shape, dtype=torch.bfloat16, device=keys.tokens.device, requires_grad=True)
 
     query, key, value = (
         random_heads(queries, heads),
