@@ -100,6 +100,7 @@ def defaults_for_init(settings: TrainingSettings) -> dict[str, Any]:
 _SMALL_HIDDEN_SIZE = 256
 _T5_TYPES = ("t5", "mt5", "umt5", "longt5")
 _SMALL, _T5, _OTHER = f"hidden size up to {_SMALL_HIDDEN_SIZE}", "a larger T5", "any other model"
+_DECODER_ONLY = "a larger decoder-only model"
 # `tokenizer adapt` has drawn the embeddings of most tokens at random, and those have far to go.
 _T5_WITH_RANDOM_ROWS, _MOSTLY_DRAWN = "a larger T5 with new embeddings", 0.5
 # The presets' learning rates are for random weights, or for one model of one paper, and can undo what a model has
@@ -109,6 +110,7 @@ MAX_DEFAULT_LEARNING_RATES = {
     _SMALL: {"adafactor": 5e-3, "adamw": 1e-3, "muon": 1e-3},
     _T5: {"adafactor": 3e-3, "adamw": 3e-4, "muon": 3e-4},
     _T5_WITH_RANDOM_ROWS: {"adafactor": 1e-2, "adamw": 3e-4, "muon": 3e-4},
+    _DECODER_ONLY: {"adafactor": 3e-4, "adamw": 3e-5, "muon": 1e-4},
     _OTHER: {"adafactor": 1e-3, "adamw": 3e-5, "muon": 1e-4},
 }
 
@@ -120,6 +122,8 @@ def max_default_learning_rate(init: str, optimizer: str) -> float:
         row = _SMALL
     elif model.model_type in _T5_TYPES:
         row = _T5_WITH_RANDOM_ROWS if model.drawn_share > _MOSTLY_DRAWN else _T5
+    elif model.kind is ModelKind.DECODER_ONLY:
+        row = _DECODER_ONLY
     else:
         row = _OTHER
     return MAX_DEFAULT_LEARNING_RATES[row][optimizer]

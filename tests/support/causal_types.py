@@ -80,11 +80,13 @@ def reference_losses(model, pairs, smoothing=0.0):
     return torch.cat(losses)
 
 
-def reference_outputs(model, prompts, end=END, **options):
-    """Return what `generate` writes after each prompt alone, without the end token."""
+def reference_outputs(model, prompts, end=END, penalty=1.0, **options):
+    """Return what `generate` writes after each prompt alone, without the end token. `penalty` spares the prompt."""
     outputs = []
     for prompt in prompts:
         tokens = torch.tensor(prompt)[None]
+        if penalty != 1:
+            options["logits_processor"] = [transformers.RepetitionPenaltyLogitsProcessor(penalty, len(prompt))]
         written = model.generate(
             tokens, attention_mask=torch.ones_like(tokens), do_sample=False, eos_token_id=end, **options
         )[0, len(prompt) :].tolist()

@@ -16,6 +16,15 @@ class DecoderOnlyBackend(Seq2SeqBackend):
 
     documents_per_batch = {"cpu": 16, "cuda": 256}  # noqa: RUF012
 
+    def _build_network(self, positions: int, target_tokens: int) -> Any:
+        """Return the network in the precision that it will run in, since such a model may not fit in fp32."""
+        import torch
+
+        from gapsum.model.causal.spec import CausalSpec
+
+        dtype = torch.bfloat16 if self.settings.precision == "bf16" else torch.float32
+        return CausalSpec(None, self.model.folder_with_weights, dropout=0, label_smoothing=0, dtype=dtype).network()
+
     def _grow_positions(self, decoding: Decoding) -> None:
         """Do nothing, since the model was loaded with all the positions that it has."""
 

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from gapsum.model.batches.packing import PackedBatch, PackedSequences
@@ -12,7 +11,7 @@ from gapsum.model.batches.pair import Tokens
 from gapsum.model.causal.decoding import CachedSteps, UncachedSteps, logits_at
 from gapsum.model.causal.sequences import join
 from gapsum.model.losses.cross_entropy import token_losses
-from gapsum.model.search.beams import DecoderState, PromptedDecoder
+from gapsum.model.search.beams import DecoderState
 from gapsum.model.stock.network import TransformersNetwork
 
 # These types have no cache that can be reordered, or with their cache a padded prompt gives other logits.
@@ -36,12 +35,6 @@ class CausalNetwork(TransformersNetwork):
     def steps(self, sources: Sequence[Tokens | Sequence[int]]) -> DecoderState:
         """Return the decoder as it stands before the first token of the prompts' summaries."""
         prompts = PackedSequences.of(sources).to(next(self.parameters()).device)
-        first_tokens = prompts.tokens[prompts.boundaries[:-1], None]
-        padded = torch.where(prompts.attention_mask(), prompts.padded(prompts.tokens), first_tokens)
-        return PromptedDecoder(self._start_decoder(sources, prompts), padded)
-
-    def _start_decoder(self, sources: Sequence[Tokens | Sequence[int]], prompts: PackedSequences) -> DecoderState:
-        """Return the decoder of these sources, which `prompts` holds on the device."""
         if self.model.config.model_type in _TYPES_WITHOUT_CACHE:
             return UncachedSteps(self.model, prompts)
         return CachedSteps(self.model, prompts)

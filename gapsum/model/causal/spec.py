@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from transformers.core_model_loading import revert_weight_conversion
 
 from gapsum.io.models.model_source import local_folder, read_config
@@ -43,7 +44,10 @@ class CausalSpec(TransformersSpec):
         dropout: float,
         label_smoothing: float,
         decoder_layers: int | None = None,
+        *,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
+        """Load the model. Another `dtype` is only for summarizing, where it spares the host a copy in fp32."""
         assert not decoder_layers, "Only the decoder of an encoder-decoder can be shrunk."
         folder = local_folder(pretrained, weights=True)
         config = read_config(folder, pretrained)
@@ -51,7 +55,7 @@ class CausalSpec(TransformersSpec):
         options = dropout_options(config, dropout)
         if dropout and not options:
             raise GapsumError(f"{pretrained} has no dropout in its config.json. Leave out --dropout.")
-        model = load_pretrained(folder, **options)
+        model = load_pretrained(folder, dtype=dtype, **options)
         freeze_other_modalities(model)
         self._architecture = architecture_of(model)
         self._names_in_file = _names_in_file(model)

@@ -118,9 +118,10 @@ class UnpaddedCausalNetwork(CausalNetwork):
             return x, [rotation(layer_type) for layer_type in config.layer_types]
         return x, [rotation()] * len(stack.layers)
 
-    def _start_decoder(self, sources: Sequence[Tokens | Sequence[int]], prompts: PackedSequences) -> DecoderState:
-        """Read the prompts into the caches, a few at a time."""
-        device = prompts.tokens.device
+    def steps(self, sources: Sequence[Tokens | Sequence[int]]) -> DecoderState:
+        """Read the prompts into the caches, a few at a time, and return the decoder that continues them."""
+        device = next(self.parameters()).device
+        prompts = PackedSequences.of(sources).to(device)
         caches = [PromptCache(prompts) for _ in self.model.model.layers]
         # With a target of one token, the only state that predicts a label is that of the prompt's last token.
         pairs = [TokenizedPair(np.asarray(source), np.zeros(1, np.int64)) for source in sources]

@@ -42,31 +42,6 @@ class DecoderState(Protocol):
         """
 
 
-class PromptedDecoder:
-    """A decoder-only model's `DecoderState`, with each row's prompt, which a repetition penalty also covers."""
-
-    def __init__(self, decoder: DecoderState, prompts: Tensor) -> None:
-        """`prompts` is [documents, longest prompt], and each is padded with one of its own tokens."""
-        self.device = decoder.device
-        self.prompts = prompts
-        self._decoder = decoder
-
-    def logits(self, tokens: Tensor) -> Tensor:
-        """Return the next token's logits. The first step ignores the start token, and gives those after the prompt."""
-        return self._decoder.logits(tokens)
-
-    def keep(self, rows: Tensor, documents: Tensor | None = None) -> None:
-        """Reorder the cache and the prompts."""
-        self._decoder.keep(rows, documents)
-        self.prompts = self.prompts[rows]
-
-
-def scorer_of(decoder: DecoderState, decoding: Decoding) -> NextTokenScorer:
-    """Return the scorer of a decoder's next tokens."""
-    prompts = (lambda: decoder.prompts) if isinstance(decoder, PromptedDecoder) else None
-    return NextTokenScorer(decoder.logits, decoding, decoder.device, prompts)
-
-
 class SearchOutput(NamedTuple):
     """A finished sequence, without its start and end token. Forced tokens do not count in its log probability."""
 
@@ -86,7 +61,7 @@ Proposer = Callable[[Tensor, Tensor, list[int]], Sequence[Sequence[Iterable[Cont
 
 def beam_search(decoder: DecoderState, document_count: int, decoding: Decoding) -> list[list[int]]:
     """Run beam search, and return the tokens of each document's best sequence, without the start and end token."""
-    scorer = scorer_of(decoder, decoding)
+    scorer = NextTokenScorer(decoder.logits, decoding, decoder.device)
     propose = functools.partial(_propose_top_k, scorer, decoding)
     outputs = group_beam_search(decoder, document_count, decoding, group_count=1, propose=propose)
     return [output.tokens for (output,) in outputs]

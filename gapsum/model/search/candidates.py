@@ -12,14 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gapsum.model.search.beams import (
-    Continuation,
-    DecoderState,
-    SearchOutput,
-    continuations_needed,
-    group_beam_search,
-    scorer_of,
-)
+from gapsum.model.search.beams import Continuation, DecoderState, SearchOutput, continuations_needed, group_beam_search
 from gapsum.model.search.decoding import CandidateSearch, Decoding
 from gapsum.model.search.next_token import NextTokenScorer
 
@@ -35,7 +28,7 @@ def generate_candidates(
     A source's samples depend on that source and the seed, and not on the rest of the batch.
     """
     decoding = dataclasses.replace(decoding, beams=search.group_beams)
-    scorer = scorer_of(decoder, decoding)
+    scorer = NextTokenScorer(decoder.logits, decoding, decoder.device)
     if search.temperature is None:
         propose = functools.partial(_propose_diverse, scorer, decoding, search)
     else:

@@ -13,19 +13,13 @@ class NextTokenScorer:
     """Turns a decoder's logits into the scores from which a search chooses.
 
     `logits` maps each row's last token to the logits of its next one. In the methods, `sequences` [rows, length] has
-    each row's tokens so far, with the start token. For a decoder-only model, `prompts` gives each row's prompt.
+    each row's tokens so far, with the start token.
     """
 
-    def __init__(
-        self,
-        logits: Callable[[Tensor], Tensor],
-        decoding: Decoding,
-        device: torch.device,
-        prompts: Callable[[], Tensor] | None = None,
-    ) -> None:
+    def __init__(self, logits: Callable[[Tensor], Tensor], decoding: Decoding, device: torch.device) -> None:
         self._logits = logits
         self._decoding = decoding
-        self._processors = _logits_processors(decoding, device, prompts)
+        self._processors = _logits_processors(decoding, device)
 
     def scores(self, sequences: Tensor, *, normalize: bool = True) -> Tensor | int:
         """Return the next token's log probabilities, [rows, vocabulary], or else the one token that is forced.
@@ -60,9 +54,7 @@ class NextTokenScorer:
         return _blockwise_top_k(scores, count)
 
 
-def _logits_processors(
-    decoding: Decoding, device: torch.device, prompts: Callable[[], Tensor] | None
-) -> list[Callable[..., Tensor]]:
+def _logits_processors(decoding: Decoding, device: torch.device) -> list[Callable[..., Tensor]]:
     """Return transformers' logits processors for the repetition penalty and for banned and suppressed tokens."""
     # As in transformers, an end token cannot be banned.
     banned = [list(word) for word in decoding.banned if len(word) > 1 or word[0] not in decoding.end_tokens]
@@ -72,14 +64,7 @@ def _logits_processors(
 
     processors: list[Callable[..., Tensor]] = []
     if decoding.repetition_penalty != 1:
-        penalize = stock.RepetitionPenaltyLogitsProcessor(decoding.repetition_penalty)
-
-        def penalize_repeats(sequences: Tensor, scores: Tensor) -> Tensor:
-            if prompts:  # The prompt takes the place of the start token.
-                sequences = torch.cat([prompts(), sequences[:, 1:]], dim=1)
-            return penalize(sequences, scores)
-
-        processors.append(penalize_repeats)
+        processors.append(stock.RepetitionPenaltyLogitsProcessor(decoding.repetition_penalty))
     if banned:
         processors.append(stock.NoBadWordsLogitsProcessor(banned))
     if decoding.suppressed:

@@ -1,6 +1,7 @@
 """A decoder-only model goes through the same commands as the others, and transformers agrees with the result."""
 
 import json
+from unittest import mock
 
 import peft
 import pytest
@@ -17,6 +18,7 @@ from stopping import stopping_after
 from finetune import Summarizer
 from gapsum.cli import main
 from gapsum.model.search.decoding import DEFAULT_PROMPT
+from gapsum.model.weights import load_pretrained
 from gapsum.training.run import RunFolder
 
 PROMPT = "Name it:"
@@ -93,6 +95,12 @@ def test_a_stock_model_is_greedy_whatever_its_generation_config_says(llama, tmp_
         written = model.generate(ids, max_new_tokens=6, do_sample=False, repetition_penalty=1.0)[0, ids.shape[1] :]
         assert bare(row["prediction"]) == bare(tokenizer.decode(written, skip_special_tokens=True))
         assert row["problem"] == "the answer was cut off"
+
+
+def test_in_bf16_the_weights_never_exist_in_fp32(llama):
+    with mock.patch("gapsum.model.causal.spec.load_pretrained", wraps=load_pretrained) as load:
+        assert Summarizer(llama, precision="bf16", target_tokens=3)("It rained.")
+    assert load.call_args.kwargs["dtype"] == torch.bfloat16
 
 
 def test_a_stopped_run_ends_with_the_same_weights(run, llama, data, tmp_path):

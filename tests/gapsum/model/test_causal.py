@@ -101,7 +101,7 @@ def test_a_batch_generates_what_transformers_does_for_each_prompt(saved, model_t
     end = reference_outputs(theirs, PROMPTS[:1], end=0, max_new_tokens=2)[0][-1]
     for beams, penalty in ((1, 1.0), (3, 1.5 if model_type in ("qwen2", "gpt2") else 1.0)):
         decoding = like_generate(beams=beams, repetition_penalty=penalty, target_tokens=7, end_tokens=(end,))
-        options = {"use_cache": model_type != "rwkv", "repetition_penalty": penalty}
+        options = {"use_cache": model_type != "rwkv", "penalty": penalty}
         expected = reference_outputs(theirs, PROMPTS, end, num_beams=beams, max_new_tokens=7, **options)
         assert TorchSearcher(network, VOCABULARY, decoding).generate(PROMPTS, 0) == expected
 
