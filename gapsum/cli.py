@@ -5,14 +5,19 @@ To follow a command, look its name up in `commands/table.py`. That names a modul
 
 import contextlib
 import os
+import pkgutil
 import sys
 import traceback
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from gapsum.commands.table import command_name, help_overview, parse
 from gapsum.runtime.credentials import has_credentials
 from gapsum.runtime.errors import AlreadyReportedError, GapsumError
 from gapsum.runtime.progress import reset_say_once, say
+
+if TYPE_CHECKING:
+    from gapsum.commands.command import Command
 
 __all__ = ["main"]
 
@@ -35,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(f"gapsum {version('gapsum')}")
         else:
             try:
-                command, settings = parse(arguments)
+                command, settings = _parse(arguments)
             except SystemExit:  # argparse has printed the help.
                 return 0
             # A job that works in a folder of its own continues from there. A "plain" command starts afresh.
@@ -65,6 +70,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(report)  # `say` takes out the credentials, which Python's own traceback would show.
         return 1
     return 0
+
+
+def _parse(arguments: Sequence[str]) -> tuple["Command[Any]", Any]:
+    """Return the command and its settings. A command line with `--on` may also have the flags of `gapsum submit`."""
+    try:
+        return parse(arguments)
+    except GapsumError:
+        submission = pkgutil.resolve_name("cluster.jobs.placement:as_submission")(arguments)
+        if submission is None:
+            raise
+    return parse(submission)
 
 
 def _asks_for_overview(arguments: Sequence[str]) -> bool:

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 import psutil
 
 from cluster.jobs.executor import LIVE, Handle, executor_class
+from cluster.jobs.pruning import reason_for_pruning
 from cluster.jobs.status import job_folder
 from cluster.jobs.submission import Submission
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io.folder import is_alive_here, is_owned, is_stalled, read_owner
 from gapsum.runtime.errors import GapsumError
-from gapsum.runtime.progress import say
+from gapsum.runtime.progress import say, warn
 
 # A stalled job gets so long to save before it is killed.
 _LAST_CHANCE_SECONDS = 30.0
@@ -44,6 +45,19 @@ def cancel(settings: CancelSettings) -> None:
         raise GapsumError(f"The job in {folder} runs on {host}. Cancel it from there.")
     else:
         _stop_local_job(owner["pid"], folder)
+
+
+def withdraw_pruned(folder: str) -> None:
+    """Take the pruned stages of the job in a folder out of the scheduler's queue."""
+    submission = Submission.covering(folder)
+    if submission is None or submission.executor == "local":
+        return
+    pruned = [entry for entry in submission.entries if reason_for_pruning(entry.folder)]
+    try:
+        if handles := [entry.handle for entry in pruned if entry.handle]:
+            executor_class(submission.executor).withdraw(handles)
+    except GapsumError as error:  # A container may lack the scheduler's tools.
+        warn(f"The pruned stages stay queued, and each ends as soon as it starts: {error}")
 
 
 def _live_handles(submission: Submission) -> list[Handle]:

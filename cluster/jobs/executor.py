@@ -73,6 +73,10 @@ class Executor(ABC, Generic[S]):
         """Cancel the stages. Those that run save first, and none starts again."""
 
     @staticmethod
+    def withdraw(handles: Sequence[Handle]) -> None:
+        """Take pruned stages out of the queue, if they would otherwise wait for resources only to be skipped."""
+
+    @staticmethod
     @abstractmethod
     def log(handle: Handle) -> str:
         """Return all that the stage has printed so far, over all its attempts."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cluster.jobs.pruning import reason_for_pruning
 from cluster.jobs.resources import Resources
 from gapsum.commands.command import Command, JobProgress, Kind
 from gapsum.commands.table import command_name, load, parse
@@ -99,6 +100,13 @@ class Stage:
             return command.finished is not None and command.finished(settings)
         except GapsumError:  # Its inputs are not there yet, or it will refuse its folder and say why.
             return False
+
+    def reason_to_skip(self) -> str | None:
+        """Return why the stage has been pruned, or None if it is to run."""
+        try:
+            return reason_for_pruning(self.folder)
+        except (GapsumError, OSError):  # The command itself reports a folder that cannot be read.
+            return None
 
     def progress(self) -> JobProgress:
         """Ask the command how far it has come in its folder."""

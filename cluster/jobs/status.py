@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from cluster.jobs.executor import LIVE
+from cluster.jobs.pruning import reason_for_pruning
 from cluster.jobs.submission import Submission, SubmittedStage
 from gapsum.commands.command import Command, JobProgress
 from gapsum.commands.settings import Settings, setting
@@ -35,7 +36,7 @@ class StageStatus:
 
     name: str
     executor: str
-    # waiting, running, stalled, finished, failed, cancelled, stopped, or unknown if the scheduler has forgotten it.
+    # waiting, running, stalled, finished, pruned, failed, cancelled, stopped, or unknown (to the scheduler).
     state: str
     step: int | None = None
     steps: int | None = None
@@ -126,6 +127,8 @@ def _current_state(entry: SubmittedStage, state: str, progress: JobProgress) -> 
     """Correct the executor's `state` by the stage's folder, since the work may have gone on in another way."""
     if entry.folder is None:
         return state
+    if not progress.has_begun and reason_for_pruning(entry.folder):
+        return "pruned"
     if state not in (*LIVE, "finished"):
         if is_owned(entry.folder):
             state = "running"

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cluster.jobs.executor import EXECUTORS, SubmitSettings, any_live, executor_class
+from cluster.jobs.pruning import reason_for_pruning
 from cluster.jobs.resources import Resources
 from cluster.jobs.stage import (
     Stage,
@@ -67,9 +68,9 @@ def submit_to(executor_name: str, settings: SubmitSettings) -> str:
     return folder
 
 
-def submit_command(executor_name: str, arguments: Sequence[str], profile: str | None, dry_run: bool = False) -> None:
-    """Submit a command for its `--on`, as `gapsum submit` does with no other flag than the profile and --dry-run."""
-    settings = executor_class(executor_name).Settings(command=tuple(arguments), profile=profile, dry_run=dry_run)
+def submit_command(executor_name: str, arguments: Sequence[str], profile: str | None, **flags: Any) -> None:
+    """Submit a command for its `--on`, as `gapsum submit` does with this profile and these other flags."""
+    settings = executor_class(executor_name).Settings(command=tuple(arguments), profile=profile, **flags)
     submit_to(executor_name, settings)
 
 
@@ -155,6 +156,10 @@ def _wait_for(submission: Submission) -> None:
     while any_live(states := submission.states()):
         time.sleep(_POLL_SECONDS)
     entries_and_states = zip(submission.entries, states, strict=True)
-    unfinished = [f"{entry.name} ({state})" for entry, state in entries_and_states if state != "finished"]
+    unfinished = [
+        f"{entry.name} ({state})"
+        for entry, state in entries_and_states
+        if state != "finished" and not reason_for_pruning(entry.folder)
+    ]
     if unfinished:
         raise JobFailedError(f"Not finished: {', '.join(unfinished[:10])}. See `gapsum logs {submission.folder}`.")

@@ -53,6 +53,9 @@ def run_stages(
             failed_before = [name for name in stage.after if name in failures]
             if failed_before and not stage.despite_failures:
                 cause: str | None = f"It waits for {failed_before[0]}, which failed."
+            elif reason := stage.reason_to_skip():
+                say(f"Pruned. {reason}")
+                cause = None
             else:
                 cause = _run_stage(stage)
             _free_memory()

@@ -111,8 +111,11 @@ class StageScheduler:
                 outcome = "failed" if blocker.state == "failed" else "was cancelled"
                 _end_stage(tracked, blocker.state, f"It waits for {blocker.stage.name}, which {outcome}.")
             elif has_room and not any_live(other.state for other in awaited):
-                self._launch(tracked)
-                launched[stage.family] += 1
+                if reason := stage.reason_to_skip():
+                    _end_stage(tracked, "finished", f"Pruned. {reason}")
+                else:
+                    self._launch(tracked)
+                    launched[stage.family] += 1
 
     def _launch(self, tracked: _TrackedStage) -> None:
         tracked.attempt_count += 1

@@ -160,6 +160,11 @@ class SlurmExecutor(Executor[SlurmSettings]):
             raise JobFailedError(f"Slurm could not cancel the work ({error}). Try again.") from error
 
     @staticmethod
+    def withdraw(handles: Sequence[Handle]) -> None:
+        """Cancel the jobs."""
+        SlurmExecutor.cancel(handles)
+
+    @staticmethod
     def log(handle: Handle) -> str:
         """Return the job's output."""
         return read_log(_log_path(handle))

@@ -63,6 +63,9 @@ class JobSupervisor:
         if (self._attempt_folder / SIGNAL_FILE).exists() or self._is_cancelled():
             self._stop_requested_at = time.monotonic()
             code = StoppedError.exit_code
+        elif reason := self._stage.reason_to_skip():
+            self._log(f"pruned. {reason}")
+            code = 0
         else:
             code = self._run_tasks(srun, wrapper, python)
         if code == 0:

@@ -30,17 +30,16 @@ def best_grid_point(points: Sequence[Sequence[RunFolder]]) -> int | None:
     """Return the index of the best grid point, given each point's finished runs, or None if validation cannot tell.
 
     The points share a data set, a model and a size. They are compared by their mean validation score. If a run lacks
-    one, they are compared by the criterion that chose their checkpoints.
+    one, or all are equal, they are compared by the criterion that chose their checkpoints.
     """
     runs = [run for point in points for run in point]
-    selected_by = {run.settings.get("select_by") for run in runs}
+    rankings = []
     if have_comparable_scores(runs):
-        means = [statistics.fmean(mean_rouge(run.validation_scores) for run in point) for point in points]
-    elif all(run.best_criterion is not None for run in runs) and len(selected_by) == 1:
-        means = [-statistics.fmean(run.best_criterion or 0.0 for run in point) for point in points]
-    else:
-        return None
-    return means.index(max(means)) if len(set(means)) > 1 else None
+        rankings.append([statistics.fmean(mean_rouge(run.validation_scores) for run in point) for point in points])
+    selected_by = {run.settings.get("select_by") for run in runs}
+    if len(selected_by) == 1 and all(run.best_criterion is not None for run in runs):
+        rankings.append([-statistics.fmean(run.best_criterion or 0.0 for run in point) for point in points])
+    return next((means.index(max(means)) for means in rankings if len(set(means)) > 1), None)
 
 
 def kept_winner(folder: SweepFolder, dataset: str) -> tuple[str, Cell] | None:

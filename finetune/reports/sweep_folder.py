@@ -8,6 +8,7 @@ from typing import Any
 
 from finetune.training.winner.record import winner_folder
 from gapsum.io import formats, storage
+from gapsum.io.models.model_source import WINNER_FOLDER
 from gapsum.runtime.credentials import redact, redact_values
 
 _MAX_NAME_LENGTH = 40
@@ -75,11 +76,11 @@ class SweepFolder:
         self.complete: bool = stored.get("complete", False)
 
     @staticmethod
-    def label(sources: dict[str, str], source: str, preferred: str) -> str:
+    def label(sources: dict[str, str], source: str, preferred: str, reserved: str | None = None) -> str:
         """Return the label of `source` in `sources`, which is `datasets` or `models`, and add one if it has none.
 
-        A new label is `preferred`, with a number if that is taken. A label never changes, so that later commands find
-        its cells.
+        A new label is `preferred`, with a number if that is taken or `reserved`. A label never changes, so that later
+        commands find its cells.
         """
         for label, labelled_source in sources.items():
             if labelled_source == source:
@@ -90,13 +91,17 @@ class SweepFolder:
             if labelled_source == redact(source):
                 sources[label] = source
                 return label
-        taken = {label.casefold() for label in sources}  # Some file systems ignore case.
+        taken = {label.casefold() for label in sources} | {reserved}  # Some file systems ignore case.
         label, number = preferred, 1
         while label.casefold() in taken:
             number += 1
             label = f"{preferred}-{number}"
         sources[label] = source
         return label
+
+    def model_label(self, source: str, preferred: str) -> str:
+        """Return the label of a starting model. A new one is never the name of the winner's folder."""
+        return self.label(self.models, source, preferred, reserved=WINNER_FOLDER)
 
     def folder_of(self, cell: Cell) -> str:
         """Return the path of the cell's run."""

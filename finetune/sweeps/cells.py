@@ -10,11 +10,12 @@ from finetune.data.dataset import Dataset, SplitSettings
 from finetune.data.split_rules import resolve_split_rules
 from finetune.models.settings import DecodingSettings
 from finetune.reports.sweep_folder import Cell, SweepFolder
-from finetune.sweeps.settings import SCRATCH, SCRATCH_ONLY_SETTINGS, SweepSettings
+from finetune.sweeps.settings import MODEL_SPECIFIC, SCRATCH, SweepSettings
 from finetune.training.plan import resolve
+from finetune.training.presets import VALIDATION_EXAMPLES
 from finetune.training.settings import FinetuneOptions, FinetuneSettings
 from gapsum.commands.command import values_to_arguments
-from gapsum.commands.settings import setting_specs
+from gapsum.commands.settings import flag_of, setting_specs
 from gapsum.io import storage
 from gapsum.io.folder import require_same_settings
 from gapsum.io.formats import SPLIT_RULES
@@ -32,11 +33,17 @@ _DECIDING = [spec.name for spec in setting_specs(FinetuneOptions) if not spec.ru
 # A model's scores depend on these even if it is not trained.
 _DECIDING_WITHOUT_TRAINING = {
     *(field.name for settings in (DecodingSettings, SplitSettings) for field in dataclasses.fields(settings)),
-    *SCRATCH_ONLY_SETTINGS,
+    *(name for specific in MODEL_SPECIFIC for name in specific.settings),
     *("preset", "folds", "test_examples", "limited_recall", "system", "sentence_layers", "interval_segments"),
     *("support", "checker", "cut"),
 }
-_ONLY_FOR_TRAINING = {*_DECIDING, "steps", "epochs", "validate_every"} - _DECIDING_WITHOUT_TRAINING
+_ONLY_FOR_TRAINING = {
+    *_DECIDING,
+    "steps",
+    "epochs",
+    "validate_every",
+    "validation_examples",
+} - _DECIDING_WITHOUT_TRAINING
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,25 +89,29 @@ def plan_cells(settings: SweepSettings, folder: SweepFolder, loaded: Mapping[str
     split_rules = resolve_split_rules(settings)
     if split_rules != SPLIT_RULES:  # All cells are tested on the same documents.
         options["split_rules"] = split_rules
-    cut_by_dataset = _cut_by_dataset(folder)
+    points = settings._grid_points()
+    cut_by_dataset, compared_by_dataset = _cut_by_dataset(folder), _compared_examples_by_dataset(folder)
+    validated = [(options | point).get("validation_examples", VALIDATION_EXAMPLES) for point in points]
+    default_compared = 0 if settings.folds else max(validated)
 
     inits = [
         None if model == SCRATCH else canonical_path(copy_or_original(model, folder.path)) for model in settings.init
     ]
+    withheld = _withheld_settings(inits, options.keys() | points[0].keys())
 
     cells: dict[str, PlannedCell] = {}
     for seed, dataset, init, size, point in itertools.product(
-        settings.seeds, settings.datasets, inits, settings._sizes(), settings._grid_points()
+        settings.seeds, settings.datasets, inits, settings._sizes(), points
     ):
         source = canonical_dataset(dataset)
-        values, grid, shared = _values_of_cell(options, point, from_scratch=init is None, trains=size != 0)
+        values, grid, shared = _values_of_cell(options, point, withheld[init], trains=size != 0)
         if dataset in loaded:
             shared["dataset_fingerprint"] = loaded[dataset].fingerprint
             if size:
                 size = min(size, len(loaded[dataset].splits["train"]))
         cell = Cell(
             dataset=folder.label(folder.datasets, source, short_name(dataset)),
-            model=folder.label(folder.models, init or "", _model_name(init)),
+            model=folder.model_label(init or "", _model_name(init)),
             examples=size,
             seed=None if size == 0 else seed,
             grid=grid,
@@ -108,19 +119,36 @@ def plan_cells(settings: SweepSettings, folder: SweepFolder, loaded: Mapping[str
         )
         if cut_by_dataset.get(cell.dataset) and not find_known_dataset(dataset):
             values.setdefault("cut", True)
-        values["score_validation"] = True
+        values["compare_examples"] = compared_by_dataset.get(cell.dataset, default_compared) or None
+        # With --cap-validation, a cell without examples has no labels to choose its grid point by.
+        values["score_validation"] = size != 0 or bool(values["compare_examples"] and not settings.cap_validation)
         values.update(dataset=source, init=init, examples=size, seed=cell.seed or 0, out=folder.folder_of(cell))
         cells.setdefault(cell.name, PlannedCell(cell, values))
     return list(cells.values())
 
 
+def _withheld_settings(inits: Sequence[str | None], given: set[str]) -> dict[str | None, set[str]]:
+    """Return for each model the `given` settings that are for other models. Raise for one that no model gets."""
+    withheld: dict[str | None, set[str]] = {init: set() for init in inits}
+    for specific in MODEL_SPECIFIC:
+        if not (names := given.intersection(specific.settings)):
+            continue
+        others = [init for init in withheld if not specific.applies_to(init)]
+        if len(others) == len(withheld):
+            raise GapsumError(
+                f"{flag_of(min(names))} is for {specific.models}. "
+                f"Add {specific.example} to --init, or leave the flag out."
+            )
+        for init in others:
+            withheld[init] |= names
+    return withheld
+
+
 def _values_of_cell(
-    options: dict[str, Any], point: dict[str, Any], *, from_scratch: bool, trains: bool
+    options: dict[str, Any], point: dict[str, Any], withheld: set[str], *, trains: bool
 ) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """Return a cell's flags, and for `sweep.json` those of its grid point and those that its whole curve shares."""
-    values = options | point
-    if not from_scratch:
-        values |= {name: None for name in SCRATCH_ONLY_SETTINGS if name in values}
+    values: dict[str, Any] = options | point | dict.fromkeys(withheld)
     if values.get("tokenizer"):
         values["tokenizer"] = canonical_path(values["tokenizer"])
     grid = {name: values[name] for name in point if values[name] is not None}
@@ -149,6 +177,17 @@ def _cut_by_dataset(folder: SweepFolder) -> dict[str, bool]:
     return cut_by_dataset
 
 
+def _compared_examples_by_dataset(folder: SweepFolder) -> dict[str, int]:
+    """Return on how many validation examples each data set's cells are compared, where a cell has settled that."""
+    counts: dict[str, int] = {}
+    for cell in folder.cells.values():
+        if cell.dataset in counts or not (run := RunFolder(folder.folder_of(cell))).has_begun:
+            continue
+        if count := run.settings.get("compare_examples") or run.comparison_scores.get("count"):
+            counts[cell.dataset] = count
+    return counts
+
+
 def canonical_dataset(dataset: str) -> str:
     """Return a name for a data set that means the same from any working folder."""
     if (known := find_known_dataset(dataset)) is None:
@@ -168,7 +207,7 @@ def _model_name(init: str | None) -> str:
 
 def starting_models(settings: SweepSettings) -> list[str]:
     """Return the models from which no cell has begun. The sweep copies those of them that are checkpoints."""
-    if settings.gather:
+    if not settings._runs_cells:
         return []
     begun = _models_of_begun_cells(SweepFolder(settings.out))
     return [model for model in settings.init if model != SCRATCH and canonical_path(model) not in begun]

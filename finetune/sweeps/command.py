@@ -3,27 +3,36 @@
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cluster.jobs.cancel import withdraw_pruned
+from cluster.jobs.pruning import reason_for_pruning
 from cluster.jobs.stage import Stage, check_stages, print_stages
 from cluster.jobs.submit import submit_command
-from cluster.local.executor import run_stages
+from cluster.local.executor import require_no_scheduler_job, run_stages
 from finetune.data.dataset import Dataset, check_dataset, fold_dataset, load_dataset
-from finetune.models.settings import DecodingSettings
 from finetune.reports.results import OutsideSystem, SweepScores
 from finetune.reports.results_table import sweep_table, sweep_table_numbers
 from finetune.reports.sweep_files import write_results
 from finetune.reports.sweep_folder import SweepFolder
 from finetune.sweeps.cells import PlannedCell, plan_cells, require_comparable, require_same_models, starting_models
 from finetune.sweeps.languages import decide_languages
+from finetune.sweeps.pruning import Pruning, decide_pruning
 from finetune.sweeps.settings import SweepSettings
+from finetune.sweeps.stages import local_command_line, stages_in_turns
+from finetune.sweeps.winners import (
+    announce_winner,
+    kept_winners,
+    notes_on_winners,
+    require_room_for_winners,
+    settle_winners,
+)
 from finetune.training.costs import finetuning_costs
 from finetune.training.repeat import sweep_values
-from gapsum.commands.command import Command, settings_to_arguments
+from gapsum.commands.command import Command
 from gapsum.commands.config_file import FromRun
-from gapsum.commands.settings import setting_specs
 from gapsum.io import storage
 from gapsum.io.folder import own_folder, require_unused_folder
 from gapsum.model.checkpoints.copies import keep_copy
@@ -51,6 +60,8 @@ class SweepResult:
     scores: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     # The sentences that say which model wins.
     verdict: str = ""
+    # The folder with the best model of each data set that has one, by the data set's name in the table.
+    winners: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __str__(self) -> str:
         """Return what the command prints."""
@@ -66,7 +77,11 @@ def sweep(settings: SweepSettings) -> SweepResult | None:
     if rank_info and rank_info.size > 1:
         raise GapsumError("A sweep starts each cell's ranks itself. Run it as one process, with --processes.")
     if settings.on != "local":
-        submit_command(settings.on, _local_command_line(settings), settings.profile, settings.dry_run)
+        line = local_command_line(settings)
+        submit_command(settings.on, line, settings.profile, dry_run=settings.dry_run, at_once=settings.at_once)
+        return None
+    if settings.prune_after and not settings.dry_run:
+        _prune_queued_cells(settings, settings.prune_after)
         return None
 
     # The cells are checked before the data sets are prepared, which may take long and may change the cells' sizes.
@@ -75,10 +90,10 @@ def sweep(settings: SweepSettings) -> SweepResult | None:
         for model in starting_models(settings):
             keep_copy(model, settings.out)
     datasets = _load_datasets(settings)
-    _warn_if_validation_cannot_choose(settings)
+    _warn_if_validation_cannot_choose(settings, datasets)
     if settings.dry_run:
-        cells = [] if settings.gather else plan_cells(settings, SweepFolder(settings.out), datasets)
-        print_stages([planned.stage for planned in cells if not planned.is_done()])
+        if settings._runs_cells:
+            _print_cells(plan_cells(settings, SweepFolder(settings.out), datasets), settings)
         return None
 
     with own_folder(settings.out):
@@ -86,19 +101,26 @@ def sweep(settings: SweepSettings) -> SweepResult | None:
         cells = plan_cells(settings, folder, datasets)
         check_stages([planned.stage for planned in cells if planned.stage not in checked_stages])
         require_comparable(cells, folder)
-        missing = [planned.stage for planned in cells if not planned.is_done()]
+        missing = [planned for planned in cells if not planned.is_done()]
         decide_languages(cells, folder, datasets)
         _record_cells(cells, folder)
         say(f"Cells: {len(cells):,}, of which {len(cells) - len(missing):,} are finished.")
         _warn_of_missing_weights(cells, settings)
 
-        if settings.gather:
-            failures = {stage.name: f"It has not finished; see `gapsum logs {stage.folder}`." for stage in missing}
-        else:
-            failures = _run_cells([planned.stage for planned in cells], missing, folder)
+        failures = {}
+        if not settings.gather:
+            settle_winners(folder, settings.keep_weights)
+            failures = _run_cells(cells, missing, folder, settings)
             require_same_models(cells, folder)
+        for planned in missing:
+            stage = planned.stage
+            if not (stage.name in failures or planned.is_done() or stage.reason_to_skip()):
+                failures[stage.name] = f"It has not finished; see `gapsum logs {stage.folder}`."
+        settle_winners(folder, settings.keep_weights)
 
         results = SweepScores(folder, settings.predictions, settings.encoding)
+        if settings.keep_weights != "none" or kept_winners(folder):
+            results.notes += notes_on_winners(results)
         verdict = write_results(results)
         folder.complete = not failures
         folder.save()
@@ -112,6 +134,7 @@ def sweep(settings: SweepSettings) -> SweepResult | None:
         report=storage.join(folder.path, "report.html"),
         scores=sweep_table_numbers(results),
         verdict=verdict.as_text(),
+        winners=kept_winners(folder),
     )
 
 
@@ -125,6 +148,8 @@ def _check(settings: SweepSettings) -> list[PlannedCell]:
     cells = plan_cells(settings, folder, {})
     check_stages([planned.stage for planned in cells])
     require_comparable(cells, folder)
+    if settings.keep_weights != "none":
+        require_room_for_winners(cells, folder)
     for planned in cells:
         planned.is_done()  # This raises for a cell that cannot be extended.
     return cells
@@ -150,19 +175,19 @@ def _load_dataset(name: str, settings: SweepSettings) -> Dataset:
     return dataset
 
 
-def _warn_if_validation_cannot_choose(settings: SweepSettings) -> None:
-    """Warn if nothing is validated, or if `--grid` varies a decoding option that the validation loss cannot see."""
-    if settings.grid and (settings.folds or 0 in (settings.validation_size, settings.validation_examples)):
+def _warn_if_validation_cannot_choose(settings: SweepSettings, datasets: Mapping[str, Dataset]) -> None:
+    """Warn if nothing is validated, so that neither a grid point nor a winner can be chosen."""
+    if settings._validates and all(dataset.splits["validation"] for dataset in datasets.values()):
+        return
+    if settings.grid:
         warn("Nothing is validated, so no grid point can be chosen. results.csv will have the test scores of each.")
-    elif settings.select_by == "loss":
-        unseen_by_loss = {spec.name for spec in setting_specs(DecodingSettings)} - {"input_tokens", "prefix"}
-        if varied := sorted(unseen_by_loss.intersection(settings._grid_points()[0])):
-            warn(f"The validation loss cannot choose among values of {varied[0]}. Give --select-by rouge.")
+    if settings.keep_weights == "best":
+        warn("A cell that is not validated cannot compete, and keeps its own model. --keep-weights none keeps none.")
 
 
 def _warn_of_missing_weights(cells: Sequence[PlannedCell], settings: SweepSettings) -> None:
     """Warn if `--keep-weights` asks for weights that finished cells did not keep."""
-    if settings.keep_weights == "none":
+    if settings.keep_weights in ("best", "none"):
         return
     runs = (RunFolder(planned.values["out"]) for planned in cells)
     if paths := [run.path for run in runs if run.is_finished and not run.has_exported_model]:
@@ -170,21 +195,47 @@ def _warn_of_missing_weights(cells: Sequence[PlannedCell], settings: SweepSettin
 
 
 def _record_cells(cells: Sequence[PlannedCell], folder: SweepFolder) -> None:
-    """Write the cells to `sweep.json`. The cells of earlier commands stay in the sweep if they have begun."""
-    begun = {name: cell for name, cell in folder.cells.items() if RunFolder(folder.folder_of(cell)).exists}
-    folder.cells = begun | {planned.cell.name: planned.cell for planned in cells}
+    """Write the cells to `sweep.json`. The cells of earlier commands stay if they have begun or were pruned."""
+    paths = {name: folder.folder_of(cell) for name, cell in folder.cells.items()}
+    earlier = {
+        name: folder.cells[name] for name, path in paths.items() if RunFolder(path).exists or reason_for_pruning(path)
+    }
+    folder.cells = earlier | {planned.cell.name: planned.cell for planned in cells}
     folder.failures = {name: cause for name, cause in folder.failures.items() if name in folder.cells}
     folder.complete = False
     folder.save()
 
 
-def _run_cells(cells: Sequence[Stage], missing: Sequence[Stage], folder: SweepFolder) -> dict[str, str]:
+def _print_cells(cells: Sequence[PlannedCell], settings: SweepSettings) -> None:
+    """Print the cells that would run, for a dry run."""
+    pruning = decide_pruning(cells, settings)
+    print_stages([each.stage for each in cells if each.cell.name not in pruning.pruned and not each.is_done()])
+    if pruning.undecided:
+        print(f"# {_describe_undecided(pruning)}")
+
+
+def _describe_undecided(pruning: Pruning) -> str:
+    return f"{len(pruning.undecided):,} of the cells run only if earlier seeds do not rule out their grid points."
+
+
+def _run_cells(
+    cells: Sequence[PlannedCell], missing: Sequence[PlannedCell], folder: SweepFolder, settings: SweepSettings
+) -> dict[str, str]:
     """Run the missing cells here, and return the cause for each that failed. A stop still writes the tables."""
+    seeds = list(dict.fromkeys(settings.seeds))
+    last_cell_by_seed = {each.cell.seed: each.cell.name for each in missing if each.cell.seed is not None}
+    ended_seeds_after = {name: seeds.index(seed) + 1 for seed, name in last_cell_by_seed.items()}
+
+    def end_cell(stage: Stage, cause: str | None) -> None:
+        folder.record_outcome(stage.name, cause)
+        if stage.name in ended_seeds_after:
+            decide_pruning(cells, settings, ended_seeds_after[stage.name]).mark(cells)
+
+    require_no_scheduler_job(folder.path)
+    decide_pruning(cells, settings).mark(cells)
     try:
         with contextlib.redirect_stdout(sys.stderr):  # A cell's scores are only progress here.
-            return run_stages(
-                folder.path, cells, missing, lambda stage, cause: folder.record_outcome(stage.name, cause)
-            )
+            return run_stages(folder.path, [each.stage for each in cells], [each.stage for each in missing], end_cell)
     except StoppedError:
         write_results(SweepScores(folder), tables_only=True)
         raise
@@ -193,24 +244,36 @@ def _run_cells(cells: Sequence[Stage], missing: Sequence[Stage], folder: SweepFo
 # What schedulers and `gapsum plan` ask
 
 
-def _local_command_line(settings: SweepSettings) -> tuple[str, ...]:
-    """Return the command line that runs this sweep on whichever machine it is given to."""
-    return ("sweep", *settings_to_arguments(dataclasses.replace(settings, on="local", profile=None, dry_run=False)))
-
-
 def _stages(settings: SweepSettings, record: bool) -> list[Stage]:
     """Return the stages for a scheduler: the cells, and then a job that gathers whatever they have finished."""
-    if settings.gather:
+    if not settings._runs_cells:
         return []
     folder = SweepFolder(settings.out)
     datasets = {name: _load_dataset(name, settings) for name in settings.datasets if _can_be_read(name, settings)}
     cells = plan_cells(settings, folder, datasets)
+    pruning = decide_pruning(cells, settings)
     if record:
+        _warn_if_validation_cannot_choose(settings, datasets)
         decide_languages(cells, folder, datasets)
         _record_cells(cells, folder)
-    gather_line = _local_command_line(dataclasses.replace(settings, gather=True))
-    cell_names = tuple(planned.cell.name for planned in cells)
-    return [*(planned.stage for planned in cells), Stage("gather", gather_line, cell_names, despite_failures=True)]
+        pruning.mark(cells)
+        settle_winners(folder, settings.keep_weights)
+    else:  # A pruned cell is recorded for `gapsum status`, and is not queued.
+        cells = [planned for planned in cells if planned.cell.name not in pruning.pruned]
+    return stages_in_turns(cells, pruning, settings)
+
+
+def _prune_queued_cells(settings: SweepSettings, ended_seeds: int) -> None:
+    """Prune the cells that the first seeds rule out, and take them out of the scheduler's queue."""
+    folder = SweepFolder(settings.out)
+    if not folder.exists:
+        raise GapsumError(f"{folder.path} is not a sweep, so it has no cells to prune. Leave out --prune-after.")
+    cells = plan_cells(settings, folder, _load_datasets(settings))
+    pruning = decide_pruning(cells, settings, ended_seeds)
+    pruning.mark(cells)
+    for name, reason in pruning.pruned.items():
+        say(f"{name} is pruned. {reason}")
+    withdraw_pruned(folder.path)
 
 
 def _can_be_read(dataset: str, settings: SweepSettings) -> bool:
@@ -227,13 +290,23 @@ def _is_finished(settings: SweepSettings) -> bool:
     if settings.predictions or not folder.complete or not storage.exists(storage.join(folder.path, "report.html")):
         return False
     cells = plan_cells(settings, folder, _load_datasets(settings))
-    return all(planned.cell.name in folder.cells and planned.stage.is_finished() for planned in cells)
+    pruned = decide_pruning(cells, settings).pruned
+    return all(
+        planned.cell.name in folder.cells and (planned.cell.name in pruned or planned.stage.is_finished())
+        for planned in cells
+    )
 
 
 def _costs(settings: SweepSettings, planned: PlannedOutputs) -> list[Cost]:
-    """Return the costs of all the runs of a sweep."""
+    """Return the costs of all the runs of a sweep, but for those that are already pruned."""
     cells = plan_cells(settings, SweepFolder(settings.out), {})
-    return [cost for cell in cells for cost in finetuning_costs(cell.settings, planned)]
+    pruning = decide_pruning(cells, settings)
+    cells = [cell for cell in cells if cell.cell.name not in pruning.pruned]
+    costs = [cost for cell in cells for cost in finetuning_costs(cell.settings, planned)]
+    if pruning.undecided:
+        assumption = f"{costs[-1].assumption} {_describe_undecided(pruning)} All are counted."
+        costs = [dataclasses.replace(cost, assumption=assumption) for cost in costs]
+    return costs
 
 
 # The command line
@@ -244,6 +317,8 @@ def _sweep_and_print(settings: SweepSettings) -> None:
     if result is None:
         return
     print(result, end="", flush=True)
+    for path in result.winners.values():
+        announce_winner(path)
     say(f"Every cell is in {result.results}, and the report is {result.report}")
     if result.failures:
         causes = "".join(f"\n  {name}: {cause}" for name, cause in result.failures.items())

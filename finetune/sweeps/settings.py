@@ -4,6 +4,7 @@ A sweep decides no default itself. Each cell is a `gapsum finetune` command line
 """
 
 import itertools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -20,8 +21,23 @@ from gapsum.training.defaults import USUAL_TRAINING
 
 # In --init, this word stands for a model with random weights.
 SCRATCH = "scratch"
-# Only the cells that start from scratch get these settings.
-SCRATCH_ONLY_SETTINGS = ("tokenizer", "decoder_layers")
+
+
+@dataclass(frozen=True)
+class ModelSpecific:
+    """Settings that reach only the cells of some models, so that one command can compare models of several kinds."""
+
+    settings: tuple[str, ...]
+    # Says whether the cells of a model get them. It takes the model's name, or None for a model from scratch.
+    applies_to: Callable[[str | None], bool]
+    # These complete "FLAG is for ..." and "Add ... to --init", if no model of the sweep gets them.
+    models: str
+    example: str
+
+
+MODEL_SPECIFIC = (
+    ModelSpecific(("tokenizer", "decoder_layers"), lambda init: init is None, "a model from scratch", SCRATCH),
+)
 _SAME_DOCUMENTS = "All cells are tested on the same documents."
 # The settings that --grid refuses, each with the reason or the remedy.
 _NOT_IN_A_GRID = {
@@ -44,15 +60,33 @@ def _sizes_as_text(sizes: Any) -> list[str]:
     return [str(size) for size in sizes]
 
 
+def _grid_as_text(grid: Any) -> Any:
+    """Return `--grid` as texts, since Python and TOML may give a table of each setting's values."""
+    if not isinstance(grid, Mapping):
+        return grid
+    axes = []
+    for name, given in grid.items():
+        if isinstance(given, str):  # It lists its values as on the command line.
+            axes.append(f"{name}={given}")
+            continue
+        values = list(given) if isinstance(given, Iterable) else [given]
+        for value in values:
+            if value is None or "," in str(value):
+                raise GapsumError(f"--grid {name}: a value can neither be None nor have a comma, as {value!r} does.")
+        axes.append(f"{name}={','.join(map(str, values))}")
+    return axes
+
+
 @dataclass(frozen=True, kw_only=True)
 class SweepSettings(Placement, FinetuneOptions):
     """The settings of `gapsum sweep`."""
 
     out: str = setting("the sweep's folder; the same command continues the sweep", metavar="DIR", may_change=True)
     seed: int | None = setting("a single seed, in place of --seeds", None, minimum=0)  # type: ignore[assignment]
-    keep_weights: Literal["all", "model", "none"] = setting(
-        "what each finished cell keeps: its checkpoints and its model, the model alone, or neither",
-        "none",
+    keep_weights: Literal["best", "all", "model", "none"] = setting(  # type: ignore[assignment]
+        "best keeps only each data set's best model, in DATASET/best; with all or model, each cell also keeps "
+        "its checkpoints and its model, or the model alone; none keeps no model",
+        "best",
         may_change=True,
         topic="Checkpoints and metrics",
     )
@@ -81,9 +115,17 @@ class SweepSettings(Placement, FinetuneOptions):
         (),
         repeated=True,
         metavar="NAME=V1,V2",
+        convert=_grid_as_text,
     )
+    prune: bool = setting("with --grid, give further seeds only to the points that validation has not ruled out", True)
+    at_once: int | None = setting("with --on, run at most N cells at one time (default: 16)", None, minimum=1)
     predictions: tuple[str, ...] = setting(PREDICTIONS_HELP, (), repeated=True, metavar="NAME=FILE")
     gather: bool = setting("run no cell, and write the tables and the report from the cells that are finished", False)
+    prune_after: int | None = setting(
+        "run no cell, and prune those that the first N seeds rule out; with --on, a job does this between the seeds",
+        None,
+        minimum=1,
+    )
     dry_run: bool = setting("print the cells that would run, or with --on what would be submitted", False)
 
     def _check_together(self) -> None:
@@ -103,17 +145,26 @@ class SweepSettings(Placement, FinetuneOptions):
         for name in varied:
             if name in given and name != "keep_weights":  # Its default differs from that of `gapsum finetune`.
                 raise GapsumError(f"{flag_of(name)} is given, and is also in --grid. Leave one out.")
-        for name in SCRATCH_ONLY_SETTINGS:
-            if name in given | varied and SCRATCH not in self.init:
-                raise GapsumError(
-                    f"{flag_of(name)} is for a model from scratch. Add {SCRATCH} to --init, or leave the flag out."
-                )
+        if self.at_once and self.on == "local":
+            raise GapsumError(
+                "Cells run one after another on one machine. Give --at-once with --on, or to `gapsum submit` itself."
+            )
         if SCRATCH in self.init and has_pretrained_encoder(self.system):
             raise GapsumError(f"{self.system} starts from an encoder. From {SCRATCH}, it is transformer-ext or -abs.")
         if "cool_down_from" in given | varied:
             raise GapsumError("--cool-down-from continues one run, so it is for `gapsum finetune`.")
         if self.test_examples == 0:
             raise GapsumError("--test-examples must be at least 1, since a sweep compares test scores.")
+
+    @property
+    def _validates(self) -> bool:
+        """Return whether the flags leave the cells any validation examples."""
+        return not self.folds and 0 not in (self.validation_size, self.validation_examples)
+
+    @property
+    def _runs_cells(self) -> bool:
+        """Return False for the jobs that a scheduler runs between the cells and after them."""
+        return not (self.gather or self.prune_after)
 
     def _options_for_cells(self) -> dict[str, Any]:
         """Return the flags to pass on to the cells: those whose values differ from `gapsum finetune`'s defaults.

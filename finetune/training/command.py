@@ -24,6 +24,7 @@ from finetune.training.score_text import format_test_scores
 from finetune.training.settings import CalibrateSettings, FinetuneSettings, SupervisedSettings
 from finetune.training.splits import Splits
 from finetune.training.start import ModelStart, bertsum_vocabulary_source, plan_start, store_start
+from finetune.training.winner.contest import end_cell
 from gapsum.commands.command import Command, settings_to_arguments
 from gapsum.commands.config_file import FromRun
 from gapsum.io.formats import FIRST_SPLIT_RULES
@@ -78,7 +79,17 @@ def _train_or_submit(settings: SupervisedSettings) -> dict[str, Any]:
     job = FinetuneJob(plan)
     if plan.fold == 0:
         require_tested_folds(plan, job.identity)
-    return run_job(job).test_scores
+    try:
+        return run_job(job).test_scores
+    finally:
+        rank_info = rank_from_environment()
+        if _is_competing(settings) and (rank_info is None or rank_info.rank == 0):
+            end_cell(settings.out)
+
+
+def _is_competing(settings: SupervisedSettings) -> bool:
+    """Return whether the run writes its model only to offer it to its sweep."""
+    return isinstance(settings, FinetuneSettings) and settings.keep_weights == "best"
 
 
 def _train_folds(settings: SupervisedSettings) -> None:
@@ -100,7 +111,8 @@ class FinetuneJob(TrainingJob):
         self.plan, self.splits = plan, Splits(plan)
         settings = plan.settings
         identity = run_identity(plan) | {"dataset_fingerprint": self.splits.dataset.fingerprint}
-        super().__init__(settings._command, settings, identity, settings.keep_weights, settings.patience)
+        keep_weights = "model" if _is_competing(settings) else settings.keep_weights
+        super().__init__(settings._command, settings, identity, keep_weights, settings.patience)
 
     def store_plan(self, run: RunFolder) -> None:
         """Store the plan's derived values and the starting model's description, and record the data set's splits."""

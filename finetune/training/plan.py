@@ -346,7 +346,8 @@ def run_identity(plan: RunPlan) -> dict[str, Any]:
     identity["split_rules"] = resolve_split_rules(settings)
     # Pretraining may change these two, but here validation chooses the result.
     identity["validate_every"] = settings.validate_every
-    identity["validation_examples"] = settings.validation_examples
+    if settings.examples != 0:
+        identity["validation_examples"] = settings.validation_examples
     if plan.folds:
         identity["fold"] = plan.fold or None
         identity["steps"] = settings.steps  # The folds' scores would not hold for a longer run.

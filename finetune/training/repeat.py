@@ -11,7 +11,7 @@ from gapsum.training import repeat
 from gapsum.training.run import RunFolder, fold_folder
 
 # A sweep has its own flags for these, or sets them for each cell.
-_NOT_FOR_A_SWEEP = ("examples", "seed", "fold", "keep_weights", "score_validation")
+_NOT_FOR_A_SWEEP = ("examples", "seed", "fold", "keep_weights", "score_validation", "compare_examples")
 
 
 def repeated_values(settings: type[SupervisedSettings], run: RunConfig, flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def repeated_values(settings: type[SupervisedSettings], run: RunConfig, flags: M
     if values.get("fold") == 0:  # This is the last run of --folds. Each fold fits the defaults to its own rows.
         values = repeat.without_defaults(stored, settings, resolve_for_run) | _shared_with_folds(run, values)
         del values["fold"]
-    if values.get("keep_weights") == "none":  # A cell or a fold is repeated for its weights.
+    if values.get("keep_weights") in ("none", "best"):  # A cell or a fold is repeated for its weights.
         del values["keep_weights"]
     if "epochs" in flags:
         values.pop("steps", None)

@@ -48,11 +48,6 @@ class SupervisedOptions(CheckerSettings, GenerationSettings, SplitSettings, Trai
         "stop after this many validations without a new best; 0 never stops early", 5, minimum=0, may_change=True
     )
     cap_validation: bool = setting("validate on no more examples than are trained on, for a fair few-shot score", False)
-    score_validation: bool = setting(
-        "also summarize and score the validation examples with the best checkpoint, as a sweep does to compare models",
-        False,
-        may_change=True,
-    )
     test_examples: int | None = setting(
         "test on a fixed sample of this many examples (default: the whole test split)", None, minimum=0
     )
@@ -153,6 +148,18 @@ class SupervisedSettings(Placement, SupervisedOptions):
     examples: int | None = setting(
         "train on a seeded sample of this many examples; 0 only tests (default: all)", None, minimum=0
     )
+    score_validation: bool = setting(
+        "also summarize and score the validation examples with the best checkpoint, as a sweep does to compare models",
+        False,
+        may_change=True,
+        topic="Validation and test",
+    )
+    compare_examples: int | None = setting(
+        "likewise score this many validation examples, which no other flag changes; a sweep picks its winner by them",
+        None,
+        minimum=1,
+        may_change=True,
+    )
 
     @property
     def _needs_checker(self) -> bool:
@@ -177,6 +184,13 @@ class FinetuneSettings(SupervisedSettings, FinetuneOptions):
         None,
         minimum=0,
         topic="Validation and test",
+    )
+    keep_weights: Literal["all", "model", "best", "none"] = setting(  # type: ignore[assignment]
+        "what the finished run keeps: its checkpoints and its model, the model alone, or neither; "
+        "with best, a sweep's cell gives the model to the sweep if it is the best so far",
+        "all",
+        may_change=True,
+        topic="Checkpoints and metrics",
     )
 
     def _check_together(self) -> None:

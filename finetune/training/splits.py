@@ -40,14 +40,16 @@ class Splits:
 
         self._sampled_train_rows = sample_indices(sizes["train"], settings.examples, settings.seed)
         validation_examples = plan.validation_examples
-        has_no_use_for_validation = settings.examples == 0 and not settings.score_validation
-        if settings.cap_validation or has_no_use_for_validation:
+        if settings.examples == 0:  # There is no checkpoint to choose.
+            validation_examples = (settings.compare_examples or validation_examples) if settings.score_validation else 0
+        if settings.cap_validation:
             validation_examples = min(validation_examples, len(self._sampled_train_rows))
         # Test documents are the same under every seed. So are validation's, unless they count among the few examples.
         validation_seed = settings.seed if settings.cap_validation else 0
         self._rows: dict[str, Sequence[int]] = {
             "train": self._sampled_train_rows,
             "validation": _sample_rows(sizes["validation"], validation_examples, validation_seed),
+            "comparison": _sample_rows(sizes["validation"], settings.compare_examples or 0, 0),
             "test": _sample_rows(sizes["test"], settings.test_examples, 0),
         }
 
@@ -57,7 +59,15 @@ class Splits:
 
     def examples(self, split: str, indexes: Iterable[int]) -> list[LabelledExample]:
         """Return the run's examples of a split that have these indexes."""
-        return [self.dataset.splits[split][self._rows[split][index]] for index in indexes]
+        whole_split = self.dataset.splits["validation" if split == "comparison" else split]
+        return [whole_split[self._rows[split][index]] for index in indexes]
+
+    def scored_beside_test(self) -> list[str]:
+        """Return which of "validation" and "comparison", the sample of `--compare-examples`, the run is to score."""
+        splits = ["validation"] if self._settings.score_validation else []
+        if not splits or list(self._rows["comparison"]) != list(self._rows["validation"]):
+            splits.append("comparison")
+        return [split for split in splits if self.size(split)]
 
     def sample(self) -> list[LabelledExample]:
         """Return a sample of the whole training split, which is the same under any `--examples`."""

@@ -1,6 +1,7 @@
 """Ends a run: decodes the test split with the best checkpoints, scores it, and writes RUN/eval/test.
 
 With `--score-validation`, the best checkpoint is scored on the validation examples too, in RUN/eval/validation.
+The scores of `--compare-examples` are in RUN/eval/comparison, unless those are the same examples.
 """
 
 import dataclasses
@@ -66,12 +67,11 @@ class Tester:
             return
 
         parts = DistributedParts(world, self.run.path, stop_requested)
-        scores_validation = self.plan.settings.score_validation and self.splits.size("validation") > 0
         summaries_by_step: dict[int, list[Summary]] = {}
         for step, model in models:
             is_best = not summaries_by_step
-            if is_best and scores_validation:
-                self._score_validation(step, model, parts)
+            for split in self.splits.scored_beside_test() if is_best else ():
+                self._score_validation(split, step, model, parts)
             summaries_by_step[step] = self._predict(step, model, parts, self.checker if is_best else None)
 
         documents, seconds = world.gather_numbers([self._timed_documents, self._timed_seconds]).sum(0).tolist()
@@ -82,24 +82,27 @@ class Tester:
 
     def _remove_validation_results(self) -> None:
         """Remove the scores of the model that an extended run had before."""
-        for name in ("scores.json", "rouge.npy"):
-            storage.remove(storage.join(self.run.validation_results, name))
+        for folder in (self.run.validation_results, self.run.comparison_results):
+            for name in ("scores.json", "rouge.npy"):
+                storage.remove(storage.join(folder, name))
 
-    def _score_validation(self, step: int, model: nn.Module, parts: DistributedParts) -> None:
-        """Summarize the validation examples as the test does, and write their scores."""
+    def _score_validation(self, split: str, step: int, model: nn.Module, parts: DistributedParts) -> None:
+        """Summarize the examples of "validation" or "comparison" as the test does, and write their scores."""
 
         def predict_part(indexes: Sequence[int]) -> list[str]:
-            documents = [example.document for example in self.splits.examples("validation", indexes)]
+            documents = [example.document for example in self.splits.examples(split, indexes)]
             return [summary.text for summary in self.predict(model, documents)]
 
-        folder, count = self._path(".parts", f"validation-step-{step}"), self.splits.size("validation")
+        count = self.splits.size(split)
+        folder = self._path(".parts", f"{split}-{count}-step-{step}")
         texts = list(parts.items(folder, count, predict_part, "Summarizing for validation", "validation documents"))
 
         def write_scores() -> None:
-            rows = map(build_output_row, self._examples("validation"), texts)
+            rows = map(build_output_row, self._examples(split), texts)
             parsed_rows = (parse_prediction_row(row, f"Validation document {row['id']}") for row in rows)
             scores = Scores(parsed_rows, self.rules, analysed=False)
-            _write_scores(self.run.validation_results, scores, scores.summary())
+            results = self.run.validation_results if split == "validation" else self.run.comparison_results
+            _write_scores(results, scores, scores.summary())
 
         parts.world.run_on_first_rank(write_scores)
 

@@ -32,7 +32,14 @@ _HEARTBEAT_SECONDS = 5.0
 _SILENCE_SECONDS = 45.0
 # The shortest wait between writing a claim to a store and reading it back.
 _CLAIM_SECONDS = 0.3
+# How long a job waits for its turn at a folder, and how often it asks.
+_TURN_SECONDS = 30 * 60
+_TURN_POLL_SECONDS = 0.2
 _MAX_SHOWN_CHARACTERS = 200
+
+
+class _InUseError(GapsumError):
+    """Another job owns the folder."""
 
 
 # Where a job keeps its own files
@@ -180,6 +187,22 @@ def own_folder(folder: str) -> Iterator[None]:
                 storage.remove(storage.join(folder, OWNER_FILE))
 
 
+@contextlib.contextmanager
+def own_folder_in_turn(folder: str) -> Iterator[None]:
+    """Own `folder` for the block, after waiting for the jobs that own it before. It serves them as a lock."""
+    deadline = time.monotonic() + _TURN_SECONDS
+    with contextlib.ExitStack() as ownership:
+        while True:
+            try:
+                ownership.enter_context(own_folder(folder))
+                break
+            except _InUseError as error:
+                if time.monotonic() > deadline:
+                    raise JobFailedError(str(error)) from error
+                time.sleep(_TURN_POLL_SECONDS)
+        yield
+
+
 def _send_heartbeats(folder: str, identity: Mapping[str, Any], finished: threading.Event) -> None:
     """Renew the claim until `finished` is set. End the process if another job has taken the folder over."""
     while not finished.wait(_HEARTBEAT_SECONDS):
@@ -210,7 +233,7 @@ def _claim(folder: str, identity: Mapping[str, Any]) -> None:
         if latest is None:  # Another job has claimed the folder and left it again.
             continue
         if latest == dead_claim:
-            raise GapsumError(
+            raise _InUseError(
                 f"{folder} is in use by a job that is taking it over. If none is, remove its files {OWNER_FILE}*."
             )
         if owner := _owner_in(latest):
@@ -273,6 +296,6 @@ def _wait_for_heartbeat(folder: str, claim: Version | None) -> Version | None:
 
 def _in_use_error(folder: str, owner: Mapping[str, Any]) -> GapsumError:
     host = owner["machine"].split("/")[0]
-    return GapsumError(
+    return _InUseError(
         f"{folder} is in use by process {owner['pid']} on {host}. Wait for that job, stop it, or choose another --out."
     )

@@ -197,6 +197,7 @@ SWEEP = Format("gapsum-sweep", 1, migrations.migrate_sweep)
 SWEEP_FOLDER = Keys("datasets models languages cells failures complete")
 SWEEP_CELL = Keys("dataset model examples seed grid shared")
 # The winner.json in a sweep's DATASET/best. It has the keys of CONTENDER, and the `command` that makes the model again.
+# While the files are being copied on a store, it also has the `card`, and the run that it is `copying_from`.
 WINNER = Format("gapsum-winner")
 CONTENDER = Keys("cell score basis")
 # The .jobs/pruned.json of a stage that executors skip, with the `reason`.

@@ -83,7 +83,7 @@ class Model:
     # A name that means the same from any working folder, for storing and for other processes.
     canonical_name: str
     is_endpoint: bool
-    # The temporary folder into which `fixed` has written the model of a checkpoint.
+    # The temporary folder into which `fixed` has written the model of a checkpoint, or a sweep's winner.
     written_folder: str | None = None
 
     # What it is
@@ -237,11 +237,13 @@ class Model:
 
         A checkpoint is verified and written to a temporary folder, so that its run may remove it. An unfinished run
         gives its newest checkpoint, and the user is told which. A command calls this once, when its work begins, and a
-        job that can be continued calls `checkpoints.copies.keep_copy` instead.
+        job that can be continued calls `checkpoints.copies.keep_copy` instead. A running sweep's winner is copied too.
         """
         source = self.checkpoint_source(average)
         if source is None:
-            return self
+            is_settled = self.is_endpoint or self.written_folder
+            copy = None if is_settled else model_source.copy_of_contested_winner(self.name)
+            return Model(self.name, self.canonical_name, is_endpoint=False, written_folder=copy) if copy else self
         with source.opened(average) as checkpoints:
             folder = temporary_folder()
             write_model(source.run, checkpoints, folder)

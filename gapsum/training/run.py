@@ -190,7 +190,7 @@ class RunFolder:
 
     @property
     def has_exported_model(self) -> bool:
-        """Return whether the run wrote `model/`, which `--keep-weights none` prevents."""
+        """Return whether the run has kept its result in `model/`, which depends on `--keep-weights`."""
         return self.config.get("exported", False)
 
     @property
@@ -244,7 +244,10 @@ class RunFolder:
     def comparison_scores(self) -> dict[str, Any]:
         """Return the finished run's scores on `--compare-examples`, which are often its validation examples, or {}."""
         path = storage.join(self.comparison_results, "scores.json")
-        return storage.read_json(path) if self.is_finished and storage.exists(path) else self.validation_scores
+        if self.is_finished and storage.exists(path):
+            return storage.read_json(path)
+        is_drawn_by_seed = self.settings.get("cap_validation") and not self.settings.get("compare_examples")
+        return {} if is_drawn_by_seed else self.validation_scores
 
     @property
     def inference_cost(self) -> InferenceCost | None:

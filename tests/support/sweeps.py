@@ -2,6 +2,9 @@
 
 import json
 
+import numpy as np
+from prose import documents, write_jsonl
+
 from finetune.evaluation.command import score_rows
 from finetune.reports.sweep_folder import Cell, SweepFolder
 
@@ -36,3 +39,28 @@ def add_cell(path, score, *, criterion=1.0, dataset="mail", model="m", examples=
         (run / "eval/test/scores.json").write_text(json.dumps(scores))
         (run / "eval/test/predictions.jsonl").write_text(json.dumps(row) + "\n")
     return run
+
+
+def add_validation(run, by_document, **settings):
+    """Give a cell of `add_cell` these validation scores, and these further settings."""
+    (run / "eval/validation").mkdir(exist_ok=True)
+    np.save(run / "eval/validation/rouge.npy", np.repeat(np.array(by_document, float)[:, None], 4, axis=1))
+    scores = dict.fromkeys(("rouge1", "rouge2", "rougeL"), float(np.mean(by_document)))
+    (run / "eval/validation/scores.json").write_text(json.dumps(scores | {"count": len(by_document), "signature": ""}))
+    config = json.loads((run / "config.json").read_text())
+    config["settings"] |= {"seed": 0, "cap_validation": False} | settings
+    (run / "config.json").write_text(json.dumps(config))
+    return run
+
+
+# On `write_easy_data`, a tiny model learns the summary at the second rate, and nothing at the first.
+EASY_GRID = ("--steps=8", "--optimizer=adamw", "--beams=1", "--grid=learning-rate=1e-09,0.03")
+
+
+def write_easy_data(folder):
+    """A data set whose documents all have the same summary."""
+    folder.mkdir()
+    for seed, (split, count) in enumerate({"train": 12, "validation": 6, "test": 3}.items()):
+        records = ({"document": text, "summary": "dive dive dive dive"} for text in documents(count, seed, 4))
+        write_jsonl(folder / f"{split}.jsonl", records)
+    return folder

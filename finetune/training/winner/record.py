@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from finetune.evaluation.scoring import ScoringRules
 from gapsum.io import formats, storage
-from gapsum.io.models.model_source import WINNER_FILE
+from gapsum.io.models.model_source import WINNER_FILE, WINNER_FOLDER
 from gapsum.training.run import RunFolder
 
-WINNER_FOLDER = "best"
 # The validation score is the mean of these, which are the first columns of a `rouge.npy`.
 SCORED_ROUGE = ("rouge1", "rouge2", "rougeL")
 
@@ -43,9 +43,9 @@ def mean_rouge(scores: Mapping[str, Any]) -> float:
 
 def basis_of(run: RunFolder, scores: Mapping[str, Any]) -> str:
     """Return a text that is equal for samples of one size from one validation split that were scored in one way."""
-    # One summary that does not read as English adds "+whole", though the rules are the same.
-    rules = scores["signature"].replace("words:rouge-score+whole", "words:rouge-score")
-    return f"{run.identity.get('dataset_fingerprint')}|documents:{scores['count']}|{rules}"
+    rules = ScoringRules.from_signature(scores["signature"])  # The whole signature depends on the predictions too.
+    kind = "limited-recall" if rules.limited_recall else "f1"
+    return f"{run.identity.get('dataset_fingerprint')}|documents:{scores['count']}|{rules.language}|{kind}"
 
 
 def winner_folder(dataset_folder: str, model_labels: Iterable[str]) -> str:

@@ -8,7 +8,9 @@ import contextlib
 import functools
 import itertools
 import os
+import posixpath
 import re
+import shlex
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -16,9 +18,10 @@ from typing import Any
 from gapsum.io import formats, storage
 from gapsum.io.migrations import matches_old_hash
 from gapsum.io.models.fingerprint import Fingerprint, fingerprint_of, weight_files
+from gapsum.io.models.model_card import CARD_FILE
 from gapsum.io.remote.hub import ask_hub
 from gapsum.io.scratch import temporary_folder
-from gapsum.runtime.errors import GapsumError, MissingInputError
+from gapsum.runtime.errors import GapsumError, JobFailedError, MissingInputError
 
 # The name of a run's folder for LoRA adapters, with which the names of an adapter's files also begin.
 ADAPTER_FOLDER = "adapter"
@@ -27,6 +30,8 @@ ADAPTER_BASE_FILE = "adapter_base.json"
 ADAPTATION_FILE = "adaptation.json"
 EXPORT_FILE = "gapsum_export.json"
 TRAINED_WITH_FILE = "trained_with.json"
+# A sweep keeps a data set's best model in a folder of this name, with this record.
+WINNER_FOLDER = "best"
 WINNER_FILE = "winner.json"
 
 # The files that are fetched even where the weights are not: the configs and the tokenizer.
@@ -50,9 +55,10 @@ def canonical_path(source: str) -> str:
 
 def local_folder(source: str, *, weights: bool) -> str:
     """Return a local transformers folder for `source`. Remote files are fetched, the weights only if asked for."""
-    folder = _stored_folder(source, weights)
-    if storage.is_remote(folder):
-        folder = _download_from_store(folder, weights)
+    with _reading_one_model(source):
+        folder = _stored_folder(source, weights)
+        if storage.is_remote(folder):
+            folder = _download_from_store(folder, weights)
     if os.path.exists(os.path.join(folder, ADAPTER_CONFIG_FILE)):
         folder = _link_adapter_and_base(folder, weights)
     return folder
@@ -94,6 +100,12 @@ def _stored_folder(source: str, weights: bool) -> str:
 def saved_model_folder(source: str) -> str:
     """Return the folder in which a run has saved its model. Any other source is returned as it is."""
     names = storage.list_names(source) if storage.exists(source) else []
+    if WINNER_FILE in names and (cell := _winner_record(source).get("copying_from")):
+        return storage.join(posixpath.dirname(storage.absolute(source)), cell, "model")
+    if "sweep.json" in names and formats.SWEEP.peek(storage.join(source, "sweep.json")):
+        raise GapsumError(
+            f"{source} is a sweep. Name its best model, {storage.join(source, 'DATASET', WINNER_FOLDER)}."
+        )
     has_adapter = ADAPTER_FOLDER in names and "metrics.jsonl" in names
     # With --keep-weights none, an extended run saves its adapter anew and leaves the merged model as it was.
     if has_adapter and ("model" not in names or _run_config(source).get("exported") is False):
@@ -101,8 +113,28 @@ def saved_model_folder(source: str) -> str:
     if "model" in names:
         return storage.join(source, "model")
     if "metrics.jsonl" in names or "checkpoints" in names:
+        run = _run_config(source)
+        if run.get("finished_steps") is not None and run.get("exported") is False:
+            raise GapsumError(_explain_missing_weights(source, run["settings"].get("keep_weights", "none")))
         raise MissingInputError(f"The run {source} has no model yet. Run its command again to finish it.", source)
     return source
+
+
+def _explain_missing_weights(source: str, keep_weights: str) -> str:
+    """Return the message for a finished run that has kept no model, with the ways to get one."""
+    path = storage.absolute(source)
+    config = shlex.quote(storage.join(source, "config.json"))
+    remedy = f"To train it again, run `gapsum finetune --config {config} --keep-weights model --out NEW`."
+    if fold := re.fullmatch(r"(.+)/folds/\d+", path):
+        return f"{source} is a fold, and folds keep no model. Name the run that trained on all rows, {fold[1]}."
+    dataset_folder = posixpath.dirname(posixpath.dirname(path))
+    best = storage.join(dataset_folder, WINNER_FOLDER)
+    winner = _winner_record(best).get("cell") if posixpath.basename(path).startswith("examples-") else None
+    if winner and path.endswith(f"/{winner}"):
+        return f"The run {source} has won its sweep, which keeps its model in {best}. Name that folder."
+    if winner:
+        return f"The run {source} kept no weights. The best model of its sweep is in {best}. {remedy}"
+    return f"The run {source} is finished, and kept no weights (--keep-weights {keep_weights}). {remedy}"
 
 
 def require_newest(source: str) -> None:
@@ -121,6 +153,41 @@ def require_newest(source: str) -> None:
 def _run_config(source: str) -> dict[str, Any]:
     """Return the config.json of a run, and an empty dict for any other source."""
     return formats.RUN.peek(storage.join(source, "config.json"))
+
+
+# A sweep's winner
+
+
+def copy_of_contested_winner(source: str) -> str | None:
+    """Return a temporary copy of a winner that its unfinished sweep may yet replace, and None for any other model."""
+    if not _winner_record(source):
+        return None
+    sweep = posixpath.dirname(posixpath.dirname(storage.absolute(source)))
+    if formats.SWEEP.peek(storage.join(sweep, "sweep.json")).get("complete", True):
+        return None
+    with _reading_one_model(source):
+        stored = saved_model_folder(source)
+        folder = _download_from_store(stored, weights=True)
+        if storage.exists(card := storage.join(stored, CARD_FILE)):
+            storage.copy_file(card, os.path.join(folder, CARD_FILE))
+    return folder
+
+
+@contextlib.contextmanager
+def _reading_one_model(source: str) -> Iterator[None]:
+    """Raise if `source` is a sweep's winner and is replaced during the block, which may then have read parts of two."""
+    winner = _winner_record(source)
+    try:
+        yield
+    finally:
+        if winner and _winner_record(source) != winner:
+            raise JobFailedError(f"The sweep replaced {source} while it was being read. Give the command again.")
+
+
+def _winner_record(source: str) -> dict[str, Any]:
+    """Return the record of a sweep's winner, and an empty dict for any other source."""
+    is_named_so = posixpath.basename(source.rstrip("/")).removesuffix("+") == WINNER_FOLDER
+    return formats.WINNER.peek(storage.join(source, WINNER_FILE)) if is_named_so else {}
 
 
 # Adapters

@@ -16,6 +16,7 @@ from prose import documents, write_corpus, write_jsonl
 from ray_cluster import ray_cluster
 from shards import contents, make_shards
 from small_models import rows_in
+from sweeps import EASY_GRID, write_easy_data
 from tiny import TINY, assert_same_weights, flags, losses
 
 from cluster.jobs.executor import LIVE
@@ -156,27 +157,27 @@ def test_readers_keep_off_a_head_without_cpus(cluster):
 
 
 def test_a_sweep_runs_on_both_nodes_and_has_the_local_scores(cluster, work, small_shards, until):
-    (work / "mail").mkdir()
-    for seed, (split, count) in enumerate({"train": 12, "validation": 4, "test": 5}.items()):
-        records = ({"document": text, "summary": " ".join(text.split()[:4])} for text in documents(count, seed, 4))
-        write_jsonl(work / f"mail/{split}.jsonl", records)
+    write_easy_data(work / "mail")
     assert main(["pretrain", str(small_shards), *flags(out="start", steps=2, target_tokens=16, **TINY)]) == 0
-    sizes = flags(steps=2, batch_size=4, input_tokens=32, target_tokens=6, learning_rate=0.05)
-    command = ["sweep", "mail", "--init=start", "--examples=4", "--seeds=0,1", *sizes]
-    submit("--memory=1G", "--env=WORD=it's here", "--", *command, "--out=sweep")
+    sizes = flags(batch_size=4, input_tokens=32, target_tokens=6)
+    command = ["sweep", "mail", "--init=start", "--examples=4", "--seeds=0,1", *sizes, *EASY_GRID]
+    assert main([*command, "--out=sweep", "--on=ray", "--memory=1G", "--env=WORD=it's here"]) == 0
     until(
         work / "sweep", lambda: all(cluster.processes("cluster.ray_jobs.node finetune", node) for node in cluster.nodes)
     )
     seen = cluster.processes("cluster.ray_jobs.node finetune")[0].environ()
     assert (seen["WORD"], seen["CUDA_VISIBLE_DEVICES"]) == ("it's here", "")
     assert main([*command, "--out=local-sweep"]) == 0
-    until(work / "sweep", ended=["finished"] * 3)
+    until(work / "sweep", ended=[*["finished"] * 3, "pruned", "finished", "finished"])
+    assert list((work / "sweep").rglob("*.safetensors")) == [work / "sweep/mail/best/model.safetensors"]
+    winners = [json.loads((work / name / "mail/best/winner.json").read_text()) for name in ("sweep", "local-sweep")]
+    assert winners[0]["cell"] == winners[1]["cell"]
 
     def scores(name):
         with open(work / name / "results.csv", newline="") as file:
-            return {row["run"]: (row["rouge1"], row["rougeL"]) for row in csv.DictReader(file)}
+            return {row["run"]: (row["rouge1"], row["rougeL"]) for row in csv.DictReader(file) if row["rouge1"]}
 
-    assert scores("sweep") == scores("local-sweep") and len(scores("sweep")) == 2
+    assert scores("sweep") == scores("local-sweep") and len(scores("sweep")) == 3
     for cell in scores("sweep"):
         assert losses(work / "sweep" / cell) == pytest.approx(losses(work / "local-sweep" / cell), rel=1e-5)
 

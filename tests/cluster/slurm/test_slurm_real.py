@@ -14,6 +14,7 @@ import pytest
 from prose import documents, write_corpus, write_jsonl
 from shards import contents, make_shards
 from slurm_cluster import slurm_cluster, wait_until, why_not
+from sweeps import EASY_GRID, write_easy_data
 from tiny import TINY, assert_same_weights, flags, metrics
 
 from gapsum.cli import main
@@ -185,32 +186,30 @@ def test_two_node_sharding_has_a_ray_of_its_own_and_leaves_nothing(slurm, home, 
 
 
 def test_a_sweep_is_a_capped_array_with_the_local_results(slurm, home, small_shards):
-    (data := home / "mail").mkdir()
-    for seed, (split, count) in enumerate({"train": 12, "validation": 4, "test": 5}.items()):
-        records = ({"document": text, "summary": " ".join(text.split()[:4])} for text in documents(count, seed, 4))
-        write_jsonl(data / f"{split}.jsonl", records)
+    data = write_easy_data(home / "mail")
     assert main(["pretrain", str(small_shards), *flags(out=home / "pre", steps=2, target_tokens=16, **TINY)]) == 0
-    options = flags(steps=2, batch_size=4, input_tokens=32, target_tokens=6, processes=1, examples="0,4", seeds="0,1")
-    command = ["sweep", str(data), f"--init={home / 'pre'}", *options]
+    options = flags(batch_size=4, input_tokens=32, target_tokens=6, processes=1, examples="0,4", seeds="0,1")
+    command = ["sweep", str(data), f"--init={home / 'pre'}", *options, *EASY_GRID]
     assert main([*command, f"--out={home / 'local'}"]) == 0
 
     run = Submitted(slurm, home, "--at-once=2", "--", *command, "--out=sweep")
     array = run.job.partition("_")[0]
-    assert [handle["job"] for handle in run.handles] == [
-        f"{array}_0",
-        f"{array}_1",
-        f"{array}_2",
-        run.handles[3]["job"],
-    ]
+    assert [handle["job"] for handle in run.handles[:3]] == [f"{array}_0", f"{array}_1", f"{array}_2"]
     running = set()
     wait_until(lambda: running.add([*(jobs := slurm.queued()).values()].count("RUNNING")) or not jobs)
     assert max(running) == 2
-    assert run.end() == ["finished"] * 4, run.log(3)
+    # The first seed, the job that prunes, the second seed, and the job that gathers.
+    assert run.end() == [*["finished"] * 4, "pruned", "finished", "finished"], run.log(3) + run.log(6)
+    assert run.log(4) == ""  # The pruned cell never started.
+    (winner,) = (path.relative_to(run.folder) for path in run.folder.rglob("*.safetensors"))
+    assert winner.parent.name == "best"
+    assert "is the best so far" in run.log(2)
+    assert (run.folder / winner).read_bytes() == (home / "local" / winner).read_bytes()
     tables = [(folder / "results.md").read_text().splitlines() for folder in (run.folder, home / "local")]
     on_slurm, local = ([line.rsplit("|", 3)[0] for line in table if "Documents/s" not in line] for table in tables)
     assert on_slurm == local  # The last two columns, which are times, are cut off.
     predictions = [path.relative_to(run.folder) for path in run.folder.rglob("predictions.jsonl")]
-    assert len(predictions) == 3 and (run.folder / "report.html").exists()
+    assert len(predictions) == 4 and (run.folder / "report.html").exists()
     assert all((run.folder / path).read_bytes() == (home / "local" / path).read_bytes() for path in predictions)
 
 

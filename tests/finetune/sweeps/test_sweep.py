@@ -8,11 +8,12 @@ import pytest
 from prose import documents, write_jsonl
 from tiny import TINY, flags
 
-from finetune.sweeps.command import COMMAND
+from finetune.sweeps.command import COMMAND, SweepSettings
 from finetune.training.plan import resolve
 from finetune.training.tasks.base import FinetuneTask
 from gapsum.cli import main
 from gapsum.commands.table import parse
+from gapsum.runtime.errors import GapsumError
 
 QUICK = flags(steps=2, batch_size=4, input_tokens=32, target_tokens=6, learning_rate=0.05, processes=1)
 
@@ -67,7 +68,7 @@ def test_a_sweep_runs_and_a_rerun_adds_only_what_is_missing(sweep, out, data, pr
     rouge1 = [score["rouge1"] for score in scores[1:]]
     assert len(table) == 4
     assert f"{statistics.mean(rouge1):.2f} ± {statistics.stdev(rouge1):.2f}" in table[3]
-    assert not list(out.rglob("*.safetensors"))
+    assert [path.parent for path in out.rglob("*.safetensors")] == [out / "mail/best"]
     assert {path.name for path in out.rglob("*.png")} == {"rouge.png", "loss.png", "cost.png"}
     assert "LEAD-1" in (out / "results.md").read_text()
     assert "pre, 4 examples" in (out / "report.html").read_text()
@@ -84,7 +85,7 @@ def test_a_sweep_runs_and_a_rerun_adds_only_what_is_missing(sweep, out, data, pr
     assert [cell["examples"] for cell in cells(out)] == ["0", "4", "4", "12"]
     assert stamps == [(run / "config.json").stat().st_mtime_ns for run in runs]
     largest = out / cells(out)[3]["run"]
-    assert [path.parent for path in out.rglob("*.safetensors")] == [largest / "model"]
+    assert {path.parent for path in out.rglob("*.safetensors")} == {largest / "model", out / "mail/best"}
     few, more = (json.loads((run / "train_ids.json").read_text()) for run in (runs[1], largest))
     assert few == more[:4]
 
@@ -125,7 +126,7 @@ def test_cells_get_only_the_flags_that_were_given(data, pretrained, small_tokeni
     )
     assert len(set(lines)) == len(lines) == 2 * (1 + 2 * 2 * 4)
     given = [{argument.partition("=")[0] for argument in line[2:]} for line in lines]
-    always = {"--out", "--beams", "--keep-weights"}
+    always = {"--out", "--beams", "--keep-weights", "--score-validation", "--compare-examples"}
     assert all(always <= names and ("--init" in names) != ("--tokenizer" in names) for names in given)
     assert given[0] == always | {"--init", "--examples"}
     assert set.union(*given) == given[0] | {"--tokenizer", "--seed", "--learning-rate", "--cap-validation"}
@@ -144,6 +145,32 @@ def test_a_dry_run_prints_the_cells_or_their_scripts_and_writes_nothing(sweep, o
     assert sweep(*on_slurm, "--gather") == 0
     assert "finetune" not in capsys.readouterr().out
     assert not out.exists()
+
+
+def test_on_takes_the_flags_of_submit(sweep, data, capsys):
+    given = ("--examples=4", "--seeds=0,1", "--dry-run", "--on", "slurm", "--at-once", "7")
+    assert sweep(*given) == 0
+    assert "#SBATCH --array=0-1%7" in capsys.readouterr().out
+    assert sweep(*given, "--gpus", "1", "--time=30", "--sbatch", "qos=high", "--sbatch=exclusive") == 0
+    scripts = capsys.readouterr().out
+    assert all(f"#SBATCH --{it}" in scripts for it in ("array=0-1%7", "gres=gpu:1", "time=30", "qos=high", "exclusive"))
+    assert sweep(*given, "--env=A=b") == 2
+    assert "Give it with --on ray." in capsys.readouterr().err
+    assert main(["finetune", str(data), "--out=run", "--on=ray", "--max-restarts", "9", "--dry-run"]) == 0
+    assert "Restarts of each: 9" in capsys.readouterr().out
+    assert main(["pretrain", "shards", "--out=run", "--nodes=2"]) == 2
+    assert "`gapsum submit slurm --nodes ... -- pretrain ...`" in capsys.readouterr().err
+
+
+def test_a_grid_may_be_a_dict():
+    def points(grid):
+        return SweepSettings(datasets="d", init="m", out="o", grid=grid)._grid_points()
+
+    as_dict = {"learning_rate": [1e-4, 0.5], "cap-validation": (True, False), "beams": 2, "dropout": "0,0.1"}
+    assert points(as_dict) == points(["learning-rate=1e-4,0.5", "cap-validation=true,false", "beams=2", "dropout=0,.1"])
+    for grid, message in [({"prefix": ["a, b"]}, "comma"), ({"lora": [None, 4]}, "None"), ({"beams": []}, "V1,V2")]:
+        with pytest.raises(GapsumError, match=message):
+            points(grid)
 
 
 def test_the_default_is_the_papers_protocol(data, pretrained, out):
@@ -176,6 +203,9 @@ def test_models_of_one_name_keep_their_folders_in_any_order(sweep, out, pretrain
         ("--tokenizer=t", "Add scratch to --init"),
         ("--init=scratch,/no/such/model", "/no/such/model does not exist"),
         ("--test-examples=0", "at least 1"),
+        ("--at-once=2", "Give --at-once with --on"),
+        ("--gpus=1", "--gpus is a flag of `gapsum submit`. Give it with --on slurm or --on ray."),
+        ("--partition=a", "Give it with --on slurm."),
     ],
 )
 def test_a_bad_cell_is_refused_before_any_starts(sweep, out, capsys, flag, message):
@@ -195,5 +225,5 @@ def test_a_modern_model_is_planned_and_swept_from_nothing(data, small_tokenizer,
     (row,) = json.loads(capsys.readouterr().out)["stages"]
     assert main(["sweep", str(data), *settings, *QUICK]) == 0
     assert f"Starting: {row['parameters']:,} parameters" in capsys.readouterr().err
-    (config,) = (json.loads(path.read_text()) for path in out.glob("**/config.json") if path.parent.name != "model")
+    (config,) = (json.loads(path.read_text()) for path in out.glob("*/*/*/config.json"))
     assert (config["settings"]["optimizer"], config["derived"]["start"]["kind"]) == ("muon", "modern")

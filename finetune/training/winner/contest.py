@@ -1,0 +1,146 @@
+"""Lets a finished cell compete for its data set's `best` folder, and removes the weights that the sweep does not keep.
+
+A cell does this in its own job, and the sweep repeats it for cells that were killed. Each step can be repeated.
+"""
+
+import posixpath
+import shlex
+from dataclasses import dataclass
+
+from finetune.training.language import language_of_run
+from finetune.training.settings import FinetuneSettings
+from finetune.training.winner.record import Contender, read_winner, winner_folder
+from finetune.training.winner.replacing import finish_replacement, replace_winner
+from gapsum.commands.command import values_to_arguments
+from gapsum.io import formats, storage
+from gapsum.io.folder import is_owned, own_folder_in_turn
+from gapsum.io.models.model_card import CARD_FILE, name_for_card
+from gapsum.io.models.model_source import WINNER_FILE
+from gapsum.model.checkpoints.template import template_folder
+from gapsum.runtime.credentials import redact
+from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.progress import say
+from gapsum.runtime.signals import handling_stop_signals
+from gapsum.text.language import ENGLISH
+from gapsum.training.run import RunFolder
+
+# Whoever owns this folder, which lies in the data set's, may change the winner.
+_LOCK_FOLDER = ".best.lock"
+# These settings place a run in its sweep, and do not change its model.
+_SETTINGS_OF_THE_SWEEP = ("keep_weights", "score_validation", "compare_examples", "on", "profile")
+
+
+def end_cell(path: str) -> None:
+    """Settle the weights of a run with `--keep-weights best` whose job ends. Outside a sweep, it keeps its model."""
+    sweep, *parts = storage.absolute(path).rsplit("/", 3)
+    cell, listing = "/".join(parts), formats.SWEEP.peek(storage.join(sweep, "sweep.json"))
+    if cell in listing.get("cells", ()):
+        Contest(sweep, winner_folder(storage.join(sweep, parts[0]), listing["models"])).settle(cell)
+
+
+def require_free_for_winner(folder: str) -> None:
+    """Raise if the winner would replace files that are the user's own."""
+    names = storage.list_names(folder)
+    if names and WINNER_FILE not in names:
+        raise GapsumError(
+            f"The sweep keeps its best model in {folder}, which holds other files (such as {names[0]}). "
+            "Move that folder, or give --keep-weights none."
+        )
+
+
+@dataclass(frozen=True)
+class Contest:
+    """The competition among the cells of one data set. A cell is named by its folder inside the sweep's."""
+
+    sweep: str
+    # The winner's folder.
+    folder: str
+
+    def settle(self, cell: str) -> None:
+        """Make the cell's model the winner if it is the best so far. With `--keep-weights best`, remove its own files.
+
+        A model that cannot be compared with the winner stays in its cell. So do the checkpoints of an unfinished cell,
+        unless it has diverged, which it would do again from any of them.
+        """
+        run = self._run_of(cell)
+        keeps_only_best = run.settings.get("keep_weights") == "best"
+        if keeps_only_best and (run.is_finished or (run.has_diverged and not is_owned(run.path))):
+            storage.remove(run.checkpoints)
+            storage.remove(template_folder(run.path))
+        contender = Contender.of(cell, run)
+        if contender is None or not any(map(storage.exists, (run.model, run.adapter))):
+            return
+
+        # A request to stop waits for the hand-over, after which the job ends anyway.
+        with handling_stop_signals(lambda _: None), own_folder_in_turn(self._lock):
+            finish_replacement(self.folder)
+            run.reload()
+            if run.has_exported_model and not self._compete(contender, run):
+                return
+            if keeps_only_best:
+                run.save(exported=False)  # This comes first, or a missing model would count as damage.
+                storage.remove(run.model)
+                storage.remove(run.adapter)
+
+    def recover(self) -> None:
+        """Complete a replacement of the winner that a kill has interrupted."""
+        if storage.exists(self._lock):
+            with own_folder_in_turn(self._lock):
+                finish_replacement(self.folder)
+
+    def has_lost_its_cell(self, winner: Contender) -> bool:
+        """Return whether the winner's cell has been removed, or has been run again with another result."""
+        return Contender.of(winner.cell, self._run_of(winner.cell)) != winner
+
+    def _compete(self, contender: Contender, run: RunFolder) -> bool:
+        """Replace the winner if the contender takes its place. Return False if the two cannot be compared."""
+        winner = read_winner(self.folder)
+        if winner == contender:
+            return True
+        if winner and winner.cell != contender.cell:
+            if winner.basis != contender.basis and not self.has_lost_its_cell(winner):
+                return False
+            if winner.basis == contender.basis and winner.rank < contender.rank:
+                if run.settings["keep_weights"] == "best":
+                    say(f"{contender.cell} keeps no weights, since it does not beat {winner.cell} on validation.")
+                return True
+
+        require_free_for_winner(self.folder)
+        command = command_for_model(run)
+        record = formats.CONTENDER.dump(contender) | {"command": command}
+        replace_winner(self.folder, run, record, _card(run, contender, command))
+        say(f"{contender.cell} is the best so far, at {contender.score:.2f} on validation. It is in {self.folder}")
+        return True
+
+    def _run_of(self, cell: str) -> RunFolder:
+        return RunFolder(storage.join(self.sweep, cell))
+
+    @property
+    def _lock(self) -> str:
+        return storage.join(posixpath.dirname(self.folder), _LOCK_FOLDER)
+
+
+def command_for_model(run: RunFolder) -> str:
+    """Return the shell command that trains a cell's model again, with the values that its presets gave it."""
+    values = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in run.stored_settings("finetune").items()
+        if name not in _SETTINGS_OF_THE_SWEEP
+    }
+    if (language := language_of_run(run)) != ENGLISH:  # The sweep may have decided it for the cell.
+        values["language"] = language
+    _, dataset, model, _ = run.path.rsplit("/", 3)
+    values["out"] = f"runs/{dataset}-{model}"
+    return shlex.join(["gapsum", "finetune", *map(redact, values_to_arguments(FinetuneSettings, values))])
+
+
+def _card(run: RunFolder, contender: Contender, command: str) -> str:
+    """Return the card of the run's model, with a section on how it was chosen."""
+    path = storage.join(run.model, CARD_FILE)
+    card = storage.read_bytes(path).decode(errors="replace") if storage.exists(path) else ""
+    return (
+        f"{card}\n## Selection\n\n`gapsum sweep` chose it by the mean of ROUGE-1, ROUGE-2 and ROUGE-L on "
+        f"{run.comparison_scores['count']:,} validation documents, where it scored {contender.score:.2f}. "
+        f"It comes from the cell {name_for_card(contender.cell)}, and this command makes it again:\n\n"
+        f"```sh\n{command}\n```\n"
+    )
