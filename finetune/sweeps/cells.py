@@ -10,7 +10,7 @@ from finetune.data.dataset import Dataset, SplitSettings
 from finetune.data.split_rules import resolve_split_rules
 from finetune.models.settings import DecodingSettings
 from finetune.reports.sweep_folder import Cell, SweepFolder
-from finetune.sweeps.settings import MODEL_SPECIFIC, SCRATCH, SweepSettings
+from finetune.sweeps.settings import MODEL_SPECIFIC, SCRATCH, SweepSettings, is_decoder_only
 from finetune.training.plan import resolve
 from finetune.training.presets import VALIDATION_EXAMPLES
 from finetune.training.settings import FinetuneOptions, FinetuneSettings
@@ -25,6 +25,7 @@ from gapsum.model.checkpoints.copies import copy_or_original
 from gapsum.model.checkpoints.source import find_checkpoint_source, run_and_step, step_name
 from gapsum.runtime.batching import group_by
 from gapsum.runtime.errors import GapsumError, MissingInputError
+from gapsum.training.defaults import is_given
 from gapsum.training.resume import is_up_to_date, require_same_start_model
 from gapsum.training.run import RunFolder
 
@@ -99,12 +100,18 @@ def plan_cells(settings: SweepSettings, folder: SweepFolder, loaded: Mapping[str
     ]
     withheld = _withheld_settings(inits, options.keys() | points[0].keys())
 
+    # `options` lacks a flag that is given its usual value, but the usual dropout is not a decoder-only model's.
+    given_dropout = {"dropout": settings.dropout} if is_given(settings.dropout) else {}
+    options_by_init = {
+        init: options | given_dropout if given_dropout and is_decoder_only(init) else options for init in inits
+    }
+
     cells: dict[str, PlannedCell] = {}
     for seed, dataset, init, size, point in itertools.product(
         settings.seeds, settings.datasets, inits, settings._sizes(), points
     ):
         source = canonical_dataset(dataset)
-        values, grid, shared = _values_of_cell(options, point, withheld[init], trains=size != 0)
+        values, grid, shared = _values_of_cell(options_by_init[init], point, withheld[init], trains=size != 0)
         if dataset in loaded:
             shared["dataset_fingerprint"] = loaded[dataset].fingerprint
             if size:

@@ -16,7 +16,8 @@ from finetune.training.presets import FEW_SHOT
 from finetune.training.settings import FinetuneOptions
 from gapsum.commands.command import parse_flag_value
 from gapsum.commands.settings import find_setting, flag_of, setting, setting_specs
-from gapsum.runtime.errors import GapsumError
+from gapsum.model.resolve import ModelKind, resolve_model
+from gapsum.runtime.errors import GapsumError, MissingInputError
 from gapsum.training.defaults import USUAL_TRAINING
 
 # In --init, this word stands for a model with random weights.
@@ -35,8 +36,18 @@ class ModelSpecific:
     example: str
 
 
+def is_decoder_only(init: str | None) -> bool | None:
+    """Return whether a starting model is decoder-only, or None if an earlier stage has yet to make it."""
+    try:
+        return init is not None and resolve_model(init).kind is ModelKind.DECODER_ONLY
+    except MissingInputError:
+        return None
+
+
 MODEL_SPECIFIC = (
     ModelSpecific(("tokenizer", "decoder_layers"), lambda init: init is None, "a model from scratch", SCRATCH),
+    ModelSpecific(("prompt",), lambda init: is_decoder_only(init) is not False, "a decoder-only model", "one"),
+    ModelSpecific(("prefix", "chunk_tokens"), lambda init: not is_decoder_only(init), "an encoder-decoder", "one"),
 )
 _SAME_DOCUMENTS = "All cells are tested on the same documents."
 # The settings that --grid refuses, each with the reason or the remedy.

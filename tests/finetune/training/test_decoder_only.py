@@ -1,6 +1,7 @@
 """A decoder-only model goes through the same commands as the others, and transformers agrees with the result."""
 
 import json
+from pathlib import Path
 from unittest import mock
 
 import peft
@@ -15,7 +16,8 @@ from shards import make_shards
 from small_models import bare, rows_in, snippet_of
 from stopping import stopping_after
 
-from finetune import Summarizer
+from finetune import Summarizer, SweepSettings, sweep
+from finetune.training.winner.record import mean_rouge
 from gapsum.cli import main
 from gapsum.model.search.decoding import DEFAULT_PROMPT
 from gapsum.model.weights import load_pretrained
@@ -173,3 +175,14 @@ def test_pretraining_learns_the_gaps_under_the_prompt_that_it_stores(llama, data
     line = ["finetune", str(data), f"--init={out}", f"--out={tmp_path / 'tuned'}", "--steps=1", "--target-tokens=4"]
     assert main(line) == 0
     assert json.loads((tmp_path / "tuned/model/decoding.json").read_text())["prompt"] == PROMPT
+
+
+def test_one_sweep_races_it_against_an_encoder_decoder_and_keeps_the_better(llama, pegasus, data, tmp_path):
+    flags = {"prompt": PROMPT, "prefix": "Sum: ", "dropout": 0.1, "steps": 2, "input_tokens": 64, "target_tokens": 8}
+    result = sweep(SweepSettings(datasets=[data], init=[llama, pegasus], examples=4, seed=0, out=tmp_path, **flags))
+    of_llama, of_pegasus = (RunFolder(str(next(tmp_path.glob(f"*/{model.name}/ex*")))) for model in (llama, pegasus))
+    assert [of_llama.settings[name] for name in ("prompt", "prefix", "dropout")] == [PROMPT, None, 0.1]
+    assert [of_pegasus.settings[name] for name in ("prompt", "prefix", "dropout")] == [None, "Sum: ", 0.1]
+    better = max((of_llama, of_pegasus), key=lambda run: mean_rouge(run.validation_scores))
+    (winner,) = result.winners.values()
+    assert Summarizer(winner)([row["document"] for row in SPLITS["test"]]) == predictions_of(Path(better.path))
