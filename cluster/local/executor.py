@@ -8,7 +8,6 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn
 
 from cluster.jobs.stage import Stage
 from cluster.jobs.submission import Submission
@@ -18,7 +17,7 @@ from gapsum.io.mirror import logging_to
 from gapsum.runtime.credentials import redact
 from gapsum.runtime.errors import GapsumError, StoppedError
 from gapsum.runtime.progress import say
-from gapsum.runtime.signals import STOP_SIGNALS, handling_stop_signals
+from gapsum.runtime.signals import STOP_SIGNALS, handling_stop_signals, raise_stopped
 
 # A stage that ends with one of these codes was stopped by a signal, and has not failed.
 _STOP_CODES = (StoppedError.exit_code, 128 + signal.SIGINT)
@@ -45,7 +44,7 @@ def run_stages(
         handles[stage.name]["state"] = state  # The submission holds this same handle.
         submission.save()
 
-    with _watch_stop_signals() as got_stop_signal, handling_stop_signals(_raise_stopped), logging_to(log_path(folder)):
+    with _watch_stop_signals() as got_stop_signal, handling_stop_signals(raise_stopped), logging_to(log_path(folder)):
         submission.save()
         for number, stage in enumerate(to_run, 1):
             say(f"[{number}/{len(to_run)}] {stage.name}")
@@ -63,14 +62,14 @@ def run_stages(
             must_stop = got_stop_signal()
             if cause is not None:
                 if must_stop:  # The signal may be what made the stage fail.
-                    _raise_stopped()
+                    raise_stopped()
                 failures[stage.name] = cause
                 say(f"{stage.name} failed: {cause}")
             save_state(stage, "finished" if cause is None else "failed")
             if on_stage_end:
                 on_stage_end(stage, cause)
             if must_stop and number < len(to_run):
-                _raise_stopped()
+                raise_stopped()
     return failures
 
 
@@ -79,10 +78,6 @@ def require_no_scheduler_job(folder: str) -> None:
     earlier = Submission.read(folder)
     if earlier and earlier.executor != "local" and earlier.is_live():
         raise GapsumError(f"{folder} has a job on {earlier.executor}. Wait for it, or `gapsum cancel {folder}`.")
-
-
-def _raise_stopped(*_: object) -> NoReturn:
-    raise StoppedError("Stopped. The same command continues.")
 
 
 def _run_stage(stage: Stage) -> str | None:

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import psutil
 
-from gapsum.runtime.errors import GapsumError, JobFailedError, StoppedError
+from gapsum.runtime.errors import GapsumError, JobFailedError
 from gapsum.runtime.machine import usable_cpus
-from gapsum.runtime.signals import handling_signals
+from gapsum.runtime.signals import handling_signals, raise_stopped
 
 _REAL_HOME = "GAPSUM_REAL_HOME"
 # Ray puts some 70 characters behind its folder, and a socket's path may have 107.
@@ -54,7 +54,7 @@ def ray_session(address: str | None, *, cpus: int | None = None, gpus: int = 0, 
     started: set[psutil.Process] = set()
     folder = create_temporary_folder()
     try:
-        with handling_signals(_raise_stopped, signal.SIGTERM):
+        with handling_signals(raise_stopped, signal.SIGTERM):
             try:
                 with ray_start_environment(folder):
                     if address is None:
@@ -62,10 +62,10 @@ def ray_session(address: str | None, *, cpus: int | None = None, gpus: int = 0, 
                     else:
                         _connect(address)
             except SystemExit:  # Ray's own handler of SIGTERM raises this.
-                _raise_stopped()
+                raise_stopped()
             finally:
                 started = set(psutil.Process().children()) - earlier_children
-            with handling_signals(_raise_stopped, signal.SIGTERM):  # ray.init has replaced the handler.
+            with handling_signals(raise_stopped, signal.SIGTERM):  # ray.init has replaced the handler.
                 yield _cluster_cpus()
     finally:
         with handling_signals(signal.SIG_IGN, signal.SIGINT, signal.SIGTERM):
@@ -262,7 +262,3 @@ def _set_variables(values: Mapping[str, str | None]) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-
-
-def _raise_stopped(*_: object) -> None:
-    raise StoppedError("Stopped by SIGTERM. The same command continues the work.")

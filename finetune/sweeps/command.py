@@ -20,6 +20,7 @@ from finetune.reports.sweep_folder import SweepFolder
 from finetune.sweeps.cells import PlannedCell, plan_cells, require_comparable, require_same_models, starting_models
 from finetune.sweeps.languages import decide_languages
 from finetune.sweeps.pruning import Pruning, decide_pruning
+from finetune.sweeps.repeat import sweep_values
 from finetune.sweeps.settings import SweepSettings
 from finetune.sweeps.stages import local_command_line, stages_in_turns
 from finetune.sweeps.winners import (
@@ -30,7 +31,6 @@ from finetune.sweeps.winners import (
     settle_winners,
 )
 from finetune.training.costs import finetuning_costs
-from finetune.training.repeat import sweep_values
 from gapsum.commands.command import Command
 from gapsum.commands.config_file import FromRun
 from gapsum.io import storage

@@ -208,10 +208,14 @@ class SweepSettings(Placement, FinetuneOptions):
         return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
+def setting_of_axis(text: str) -> str:
+    """Return the name of the setting that one `--grid NAME=V1,V2` varies."""
+    return text.partition("=")[0].strip(" -").replace("-", "_")
+
+
 def _parse_axis(text: str) -> tuple[str, list[Any]]:
     """Return the setting's name and the checked values of one `--grid NAME=V1,V2`."""
-    name, _, listed = text.partition("=")
-    name = name.strip(" -").replace("-", "_")
+    name, listed = setting_of_axis(text), text.partition("=")[2]
     if not listed:
         raise GapsumError("It needs the form NAME=V1,V2, such as learning-rate=1e-4,5e-4.")
     if name in _NOT_IN_A_GRID:

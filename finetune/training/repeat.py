@@ -1,22 +1,19 @@
-"""Gives `finetune`, `calibrate` and `sweep` their settings from `--config RUN/config.json`. Needs no torch."""
+"""Gives `finetune` and `calibrate` their settings from `--config RUN/config.json`. Needs no torch."""
 
 import functools
 from collections.abc import Mapping
 from typing import Any
 
 from finetune.training.plan import resolve
-from finetune.training.settings import FinetuneSettings, SupervisedSettings
+from finetune.training.settings import SupervisedSettings
 from gapsum.commands.config_file import RunConfig
 from gapsum.training import repeat
 from gapsum.training.run import RunFolder, fold_folder
 
-# A sweep has its own flags for these, or sets them for each cell.
-_NOT_FOR_A_SWEEP = ("examples", "seed", "fold", "keep_weights", "score_validation", "compare_examples")
-
 
 def repeated_values(settings: type[SupervisedSettings], run: RunConfig, flags: Mapping[str, Any]) -> dict[str, Any]:
     """Return the values that a repeat of a run, a sweep's cell or a fold takes beside these flags."""
-    resolve_for_run = _resolver(run)
+    resolve_for_run = resolver(run)
     stored = repeat.stored_values(run, settings, resolve_for_run)
     values = repeat.values_beside_flags(stored, flags, settings, resolve_for_run)
     if values.get("fold") == 0:  # This is the last run of --folds. Each fold fits the defaults to its own rows.
@@ -29,28 +26,13 @@ def repeated_values(settings: type[SupervisedSettings], run: RunConfig, flags: M
     return values
 
 
-def sweep_values(run: RunConfig, flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a fine-tuning run's data set, starting model and chosen settings, as the values of `gapsum sweep`."""
-    resolve_for_run = _resolver(run)
-    stored = repeat.stored_values(run, FinetuneSettings, resolve_for_run)
-    values = repeat.without_defaults(stored, FinetuneSettings, resolve_for_run)
-    varied = [axis.partition("=")[0].strip(" -").replace("-", "_") for axis in flags.get("grid", ())]
-    if "epochs" in (*flags, *varied):
-        values.pop("steps", None)
-    values = {name: value for name, value in values.items() if name not in (*_NOT_FOR_A_SWEEP, *varied)}
-    repeat.require_fitting_learning_rate(stored, values, flags)
-    values["datasets"] = (values.pop("dataset"),)
-    values["init"] = (values.get("init", "scratch"),)
-    return values
-
-
 def _shared_with_folds(run: RunConfig, values: Mapping[str, Any]) -> dict[str, Any]:
     """Return those values that the first fold had too. They were not fitted to the rows, even if they look so."""
     first_fold = RunFolder(fold_folder(run.folder, 1)).settings if run.folder else {}
     return {name: value for name, value in values.items() if first_fold.get(name) == value}
 
 
-def _resolver(run: RunConfig) -> repeat.Resolve:
+def resolver(run: RunConfig) -> repeat.Resolve:
     """Return `resolve` for as many examples as the run had, so that its data set need not be prepared."""
     dataset = run.contents.get("derived", {}).get("dataset", {})
     return functools.partial(resolve, train_examples=dataset.get("train_examples", 0))

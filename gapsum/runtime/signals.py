@@ -6,10 +6,18 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import NoReturn
+
+from gapsum.runtime.errors import StoppedError
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 # One Ctrl-C reaches a rank twice, from the terminal and from the launcher. Interrupts this close together count as one.
 _SAME_INTERRUPT_SECONDS = 0.5
+
+
+def raise_stopped(*_: object) -> NoReturn:
+    """Raise `StoppedError`. This is the signal handler for work that has nothing to save first."""
+    raise StoppedError("Stopped. The same command continues the work.")
 
 
 @contextlib.contextmanager
