@@ -8,7 +8,6 @@ from finetune.display.score_table import MAIN_METRICS, ScoreTable
 from finetune.display.tables import without_control_characters
 from finetune.reports.ladder import ladder_paragraphs
 from finetune.reports.page import REPORT_MARK, Subject, by_short_name, write_report_page
-from finetune.reports.results import PREDICTIONS_HELP, SweepScores
 from finetune.reports.runs import (
     SampleDocument,
     TitledText,
@@ -18,7 +17,8 @@ from finetune.reports.runs import (
     with_recall_note,
 )
 from finetune.reports.summary_files import compare_summary_files, is_summary_file
-from finetune.reports.sweep_folder import SweepFolder
+from finetune.reports.sweeps.results import PREDICTIONS_HELP, SweepScores
+from finetune.reports.sweeps.sweep_folder import SweepFolder
 from gapsum.commands.command import Command
 from gapsum.commands.settings import Settings, setting
 from gapsum.io import storage

@@ -12,11 +12,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from finetune.display.score_table import METRIC_TITLES
-from finetune.reports.costs import MeanCost, format_parameters, format_seconds
 from finetune.reports.plots import DARK_GREY, Plot, draw_baselines, model_colours
-from finetune.reports.results import ResultRow, SweepScores
 from finetune.reports.runs import with_recall_note
-from finetune.reports.verdict.findings import METRIC
+from finetune.reports.sweeps.costs import MeanCost, format_parameters, format_seconds
+from finetune.reports.sweeps.results import ResultRow, SweepScores
+from finetune.reports.sweeps.verdict.findings import METRIC
 from gapsum.runtime.batching import group_by
 
 _SIZE_MARKERS = "os^DvP*X"

@@ -11,10 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from finetune.reports.choice import best_grid_point, validation_score
 from finetune.reports.plots import COLOURS, DARK_GREY, Plot, add_panels, inches_for_panels, printable
-from finetune.reports.results import CellResult, ResultRow, SweepScores
-from finetune.reports.sweep_folder import grid_text
+from finetune.reports.sweeps.choice import best_grid_point, validation_score
+from finetune.reports.sweeps.results import CellResult, ResultRow, SweepScores
+from finetune.reports.sweeps.sweep_folder import grid_text
 from finetune.training.winner.record import mean_rouge
 from gapsum.runtime.batching import group_by
 from gapsum.runtime.credentials import redact

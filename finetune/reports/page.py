@@ -18,13 +18,13 @@ from finetune.evaluation.analyses import measure_rows
 from finetune.evaluation.files import read_predictions
 from finetune.evaluation.rows import PredictionRow
 from finetune.reports import ladder as ladder_tables
-from finetune.reports.comparison import Bar, comparison_bars
 from finetune.reports.phases import phases_table
 from finetune.reports.published import published_table
-from finetune.reports.results import ResultRow, SweepScores
-from finetune.reports.results_table import describe_costs, sweep_table
 from finetune.reports.runs import sample_documents, scoring_key, shared_lead, with_recall_note
-from finetune.reports.verdict.sentences import sweep_verdict
+from finetune.reports.sweeps.comparison import Bar, comparison_bars
+from finetune.reports.sweeps.results import ResultRow, SweepScores
+from finetune.reports.sweeps.results_table import describe_costs, sweep_table
+from finetune.reports.sweeps.verdict.sentences import sweep_verdict
 from gapsum.io.outputs import write_output
 from gapsum.runtime.batching import group_by
 from gapsum.runtime.credentials import redact

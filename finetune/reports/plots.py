@@ -20,12 +20,12 @@ from matplotlib.ticker import MaxNLocator
 
 from finetune.display.score_table import METRIC_TITLES
 from finetune.evaluation.statistics import FloatArray
-from finetune.reports.comparison import Bar, comparison_bars
 from finetune.reports.phases import phase_starts
 from finetune.reports.published import few_shot_scores, full_data_scores
-from finetune.reports.results import ResultRow, SweepScores
 from finetune.reports.runs import catalog_entry, paper_metrics
-from finetune.reports.sweep_folder import safe_file_name
+from finetune.reports.sweeps.comparison import Bar, comparison_bars
+from finetune.reports.sweeps.results import ResultRow, SweepScores
+from finetune.reports.sweeps.sweep_folder import safe_file_name
 from gapsum.runtime.batching import group_by
 from gapsum.training.reporting.probe_scores import PROBE_TITLES
 from gapsum.training.run import RunFolder

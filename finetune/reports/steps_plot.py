@@ -12,9 +12,9 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from finetune.display.score_table import METRIC_TITLES
 from finetune.reports.plots import COLOURS, MARKERS, Plot, draw_baselines, draw_score_curve
-from finetune.reports.results import ResultRow, SweepScores
 from finetune.reports.runs import paper_metrics
-from finetune.reports.sweep_folder import safe_file_name
+from finetune.reports.sweeps.results import ResultRow, SweepScores
+from finetune.reports.sweeps.sweep_folder import safe_file_name
 from gapsum.model.checkpoints.copies import checkpoint_of_copy
 from gapsum.model.checkpoints.source import run_and_step
 from gapsum.runtime.batching import group_by

@@ -2,10 +2,10 @@
 
 from finetune.display.tables import escape_markdown
 from finetune.reports.page import write_report_page
-from finetune.reports.results import SweepScores
-from finetune.reports.results_table import cells_csv, describe_costs, sweep_table
-from finetune.reports.sweep_folder import safe_file_name
-from finetune.reports.verdict.sentences import Verdict, sweep_verdict
+from finetune.reports.sweeps.results import SweepScores
+from finetune.reports.sweeps.results_table import cells_csv, describe_costs, sweep_table
+from finetune.reports.sweeps.sweep_folder import safe_file_name
+from finetune.reports.sweeps.verdict.sentences import Verdict, sweep_verdict
 from gapsum.io import storage
 
 

@@ -9,7 +9,7 @@ from cluster.jobs.stage import Stage
 from finetune.data.dataset import Dataset, SplitSettings
 from finetune.data.split_rules import resolve_split_rules
 from finetune.models.settings import DecodingSettings
-from finetune.reports.sweep_folder import Cell, SweepFolder
+from finetune.reports.sweeps.sweep_folder import Cell, SweepFolder
 from finetune.sweeps.settings import MODEL_SPECIFIC, SCRATCH, SweepSettings, is_decoder_only
 from finetune.training.plan import resolve
 from finetune.training.presets import VALIDATION_EXAMPLES
@@ -93,7 +93,6 @@ def plan_cells(settings: SweepSettings, folder: SweepFolder, loaded: Mapping[str
     points = settings._grid_points()
     cut_by_dataset, compared_by_dataset = _cut_by_dataset(folder), _compared_examples_by_dataset(folder)
     validated = [(options | point).get("validation_examples", VALIDATION_EXAMPLES) for point in points]
-    default_compared = 0 if settings.folds else max(validated)
 
     inits = [
         None if model == SCRATCH else canonical_path(copy_or_original(model, folder.path)) for model in settings.init
@@ -126,9 +125,10 @@ def plan_cells(settings: SweepSettings, folder: SweepFolder, loaded: Mapping[str
         )
         if cut_by_dataset.get(cell.dataset) and not find_known_dataset(dataset):
             values.setdefault("cut", True)
-        values["compare_examples"] = compared_by_dataset.get(cell.dataset, default_compared) or None
+        compared = 0 if settings.folds else compared_by_dataset.get(cell.dataset, max(validated))
+        values["compare_examples"] = compared or None
         # With --cap-validation, a cell without examples has no labels to choose its grid point by.
-        values["score_validation"] = size != 0 or bool(values["compare_examples"] and not settings.cap_validation)
+        values["score_validation"] = size != 0 or bool(settings.folds or (compared and not settings.cap_validation))
         values.update(dataset=source, init=init, examples=size, seed=cell.seed or 0, out=folder.folder_of(cell))
         cells.setdefault(cell.name, PlannedCell(cell, values))
     return list(cells.values())
@@ -190,7 +190,8 @@ def _compared_examples_by_dataset(folder: SweepFolder) -> dict[str, int]:
     for cell in folder.cells.values():
         if cell.dataset in counts or not (run := RunFolder(folder.folder_of(cell))).has_begun:
             continue
-        if count := run.settings.get("compare_examples") or run.comparison_scores.get("count"):
+        count = run.settings.get("compare_examples") or run.comparison_scores.get("count")
+        if count and not run.settings.get("folds"):
             counts[cell.dataset] = count
     return counts
 

@@ -13,10 +13,10 @@ from cluster.jobs.stage import Stage, check_stages, print_stages
 from cluster.jobs.submit import submit_command
 from cluster.local.executor import require_no_scheduler_job, run_stages
 from finetune.data.dataset import Dataset, check_dataset, fold_dataset, load_dataset
-from finetune.reports.results import OutsideSystem, SweepScores
-from finetune.reports.results_table import sweep_table, sweep_table_numbers
 from finetune.reports.sweep_files import write_results
-from finetune.reports.sweep_folder import SweepFolder
+from finetune.reports.sweeps.results import OutsideSystem, SweepScores
+from finetune.reports.sweeps.results_table import sweep_table, sweep_table_numbers
+from finetune.reports.sweeps.sweep_folder import SweepFolder
 from finetune.sweeps.cells import PlannedCell, plan_cells, require_comparable, require_same_models, starting_models
 from finetune.sweeps.languages import decide_languages
 from finetune.sweeps.pruning import Pruning, decide_pruning
@@ -29,6 +29,7 @@ from finetune.sweeps.winners import (
     notes_on_winners,
     require_room_for_winners,
     settle_winners,
+    warn_of_cells_that_cannot_compete,
 )
 from finetune.training.costs import finetuning_costs
 from gapsum.commands.command import Command
@@ -90,10 +91,12 @@ def sweep(settings: SweepSettings) -> SweepResult | None:
         for model in starting_models(settings):
             keep_copy(model, settings.out)
     datasets = _load_datasets(settings)
-    _warn_if_validation_cannot_choose(settings, datasets)
     if settings.dry_run:
         if settings._runs_cells:
-            _print_cells(plan_cells(settings, SweepFolder(settings.out), datasets), settings)
+            folder = SweepFolder(settings.out)
+            cells = plan_cells(settings, folder, datasets)
+            _warn_if_validation_cannot_choose(cells, folder, settings, datasets)
+            _print_cells(cells, settings)
         return None
 
     with own_folder(settings.out):
@@ -106,6 +109,7 @@ def sweep(settings: SweepSettings) -> SweepResult | None:
         _record_cells(cells, folder)
         say(f"Cells: {len(cells):,}, of which {len(cells) - len(missing):,} are finished.")
         _warn_of_missing_weights(cells, settings)
+        _warn_if_validation_cannot_choose(missing, folder, settings, datasets)
 
         failures = {}
         if not settings.gather:
@@ -175,14 +179,17 @@ def _load_dataset(name: str, settings: SweepSettings) -> Dataset:
     return dataset
 
 
-def _warn_if_validation_cannot_choose(settings: SweepSettings, datasets: Mapping[str, Dataset]) -> None:
-    """Warn if nothing is validated, so that neither a grid point nor a winner can be chosen."""
-    if settings._validates and all(dataset.splits["validation"] for dataset in datasets.values()):
+def _warn_if_validation_cannot_choose(
+    cells: Sequence[PlannedCell], folder: SweepFolder, settings: SweepSettings, datasets: Mapping[str, Dataset]
+) -> None:
+    """Warn before any cell starts if validation will not be able to choose a grid point or a winner."""
+    if not settings._runs_cells:
         return
-    if settings.grid:
+    without_split = [name for name, dataset in datasets.items() if not dataset.splits["validation"]]
+    if settings.grid and not settings.folds and (without_split or not settings._validates):
         warn("Nothing is validated, so no grid point can be chosen. results.csv will have the test scores of each.")
     if settings.keep_weights == "best":
-        warn("A cell that is not validated cannot compete, and keeps its own model. --keep-weights none keeps none.")
+        warn_of_cells_that_cannot_compete(cells, folder, without_split)
 
 
 def _warn_of_missing_weights(cells: Sequence[PlannedCell], settings: SweepSettings) -> None:
@@ -253,7 +260,7 @@ def _stages(settings: SweepSettings, record: bool) -> list[Stage]:
     cells = plan_cells(settings, folder, datasets)
     pruning = decide_pruning(cells, settings)
     if record:
-        _warn_if_validation_cannot_choose(settings, datasets)
+        _warn_if_validation_cannot_choose(cells, folder, settings, datasets)
         decide_languages(cells, folder, datasets)
         _record_cells(cells, folder)
         pruning.mark(cells)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from finetune.data.dataset import Dataset
-from finetune.reports.sweep_folder import SweepFolder, safe_file_name
+from finetune.reports.sweeps.sweep_folder import SweepFolder, safe_file_name
 from finetune.sweeps.cells import PlannedCell, canonical_dataset
 from finetune.training.language import choose_dataset_language, language_of_run
 from gapsum.runtime.errors import MissingInputError

@@ -12,8 +12,8 @@ import numpy as np
 
 from cluster.jobs.pruning import reason_for_pruning, set_pruned
 from finetune.evaluation.statistics import FloatArray
-from finetune.reports.choice import have_comparable_scores
-from finetune.reports.sweep_folder import grid_text
+from finetune.reports.sweeps.choice import have_comparable_scores
+from finetune.reports.sweeps.sweep_folder import grid_text
 from finetune.sweeps.cells import PlannedCell
 from finetune.sweeps.settings import SweepSettings
 from finetune.training.winner.record import SCORED_ROUGE

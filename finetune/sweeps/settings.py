@@ -11,7 +11,7 @@ from typing import Any, Literal
 from cluster.jobs.placement import Placement
 from finetune.data.in_memory import rows_to_cached_datasets
 from finetune.models.bertsum.presets import has_pretrained_encoder
-from finetune.reports.results import PREDICTIONS_HELP
+from finetune.reports.sweeps.results import PREDICTIONS_HELP
 from finetune.training.presets import FEW_SHOT
 from finetune.training.settings import FinetuneOptions
 from gapsum.commands.command import parse_flag_value
@@ -169,8 +169,8 @@ class SweepSettings(Placement, FinetuneOptions):
 
     @property
     def _validates(self) -> bool:
-        """Return whether the flags leave the cells any validation examples."""
-        return not self.folds and 0 not in (self.validation_size, self.validation_examples)
+        """Return whether the flags leave the cells any validation examples, or have them cross-validated."""
+        return bool(self.folds) or 0 not in (self.validation_size, self.validation_examples)
 
     @property
     def _runs_cells(self) -> bool:

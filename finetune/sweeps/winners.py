@@ -5,9 +5,10 @@ The rules by which a cell becomes the winner are in `finetune/training/winner/co
 
 from collections.abc import Iterator, Sequence
 
-from finetune.reports.results import CellResult, SweepScores
-from finetune.reports.sweep_folder import SweepFolder
-from finetune.sweeps.cells import PlannedCell
+from finetune.reports.sweeps.choice import kept_winner
+from finetune.reports.sweeps.results import CellResult, SweepScores
+from finetune.reports.sweeps.sweep_folder import Cell, SweepFolder
+from finetune.sweeps.cells import PlannedCell, canonical_dataset
 from finetune.training.winner.contest import Contest, command_for_model, require_free_for_winner
 from finetune.training.winner.record import Contender, read_winner
 from gapsum.io import formats, storage
@@ -15,7 +16,7 @@ from gapsum.io.models.model_source import WINNER_FILE
 from gapsum.io.storage import is_within
 from gapsum.runtime.batching import group_by
 from gapsum.runtime.errors import GapsumError
-from gapsum.runtime.progress import say
+from gapsum.runtime.progress import say, warn
 from gapsum.training.run import RunFolder
 
 
@@ -27,6 +28,33 @@ def require_room_for_winners(cells: Sequence[PlannedCell], folder: SweepFolder) 
         require_free_for_winner(path)
         if any(is_within(init, path) for init in inits):
             raise GapsumError(f"This sweep may replace {path} while cells start from it. Give a copy of it to --init.")
+
+
+def warn_of_cells_that_cannot_compete(
+    cells: Sequence[PlannedCell], folder: SweepFolder, without_validation_split: Sequence[str]
+) -> None:
+    """Warn of the unfinished cells whose weights will be removed whatever they score, and say how to keep them."""
+    without_split = set(map(canonical_dataset, without_validation_split))
+    unfinished = (planned for planned in cells if not RunFolder(planned.values["out"]).is_finished)
+    for dataset, (first, *_) in group_by(unfinished, lambda planned: planned.cell.dataset).items():
+        values, kept = first.values, kept_winner(folder, dataset)
+        if not values.get("folds") and (values["dataset"] in without_split or not values["compare_examples"]):
+            remedy = "a validation split" if values["compare_examples"] else "--validation-examples above 0"
+            warn(
+                f"{dataset} is not validated, so no best model can be chosen, and no weights will be kept. To keep the "
+                f"best, give {remedy}, or --folds. --keep-weights model keeps every cell's model."
+            )
+        elif kept and _has_other_documents(first.cell, kept[1]):
+            warn(
+                f"The new cells have other data or other --folds than {kept[1].name}, the best so far, so they cannot "
+                "compete and will keep no weights. To keep the best of them, choose another --out."
+            )
+
+
+def _has_other_documents(cell: Cell, winner: Cell) -> bool:
+    """Return whether a cell is known to be validated on other documents than the winner's cell."""
+    names = cell.shared.keys() & winner.shared.keys() & {"folds", "dataset_fingerprint"}
+    return any(cell.shared[name] != winner.shared[name] for name in names)
 
 
 def settle_winners(folder: SweepFolder, keep_weights: str) -> None:
@@ -68,7 +96,10 @@ def notes_on_winners(results: SweepScores) -> Iterator[str]:
         comparable = [contender for contender in contenders if winner is None or contender.basis == winner.basis]
 
         compared = {contender.cell for contender in comparable}
-        yield from _notes_on_left_out(dataset, [result for result in finished if result.cell.name not in compared])
+        left_out = [result for result in finished if result.cell.name not in compared]
+        if winner is None:  # The sweep has warned of these before they ran.
+            left_out = [result for result in left_out if result.run.settings.get("keep_weights") != "best"]
+        yield from _notes_on_left_out(dataset, left_out)
         best = min(comparable, key=lambda contender: contender.rank, default=None)
         if best and (winner is None or best.score > winner.score):
             kept = f"The kept model, of {winner.cell}, scores {winner.score:.2f}" if winner else "No model is kept"
@@ -91,9 +122,9 @@ def notes_on_winners(results: SweepScores) -> Iterator[str]:
 def _notes_on_left_out(dataset: str, left_out: Sequence[CellResult]) -> Iterator[str]:
     """Yield a warning about the finished cells that could not compete, for those with a model and those without."""
     for has_model, results in group_by(left_out, lambda result: result.run.has_exported_model).items():
-        remedy = (
-            "Each keeps its own model/." if has_model else "They kept no weights; remove a cell's folder to redo it."
-        )
+        remedy = "Each keeps its own model/."
+        if not has_model:
+            remedy = "They kept no weights; `gapsum finetune --config CELL/config.json --out NEW` trains one again."
         yield (
             f"{len(results):,} finished cell(s), such as {results[0].cell.name}, have no validation ROUGE that "
             f"compares, so they did not compete for the best model of {dataset}. {remedy}"

@@ -1,7 +1,8 @@
 """Ends a run: decodes the test split with the best checkpoints, scores it, and writes RUN/eval/test.
 
 With `--score-validation`, the best checkpoint is scored on the validation examples too, in RUN/eval/validation.
-The scores of `--compare-examples` are in RUN/eval/comparison, unless those are the same examples.
+The scores of `--compare-examples` are in RUN/eval/comparison, unless those are the same examples. With `--folds`, the
+cross-validated scores serve as those of validation too.
 """
 
 import dataclasses
@@ -179,6 +180,8 @@ class Tester:
         if cost:
             stored_cost = formats.INFERENCE_COST.header | formats.INFERENCE_COST_RECORD.dump(cost)
             storage.write_json(self._path("cost.json"), stored_cost)
+        if self.plan.fold == 0 and self.plan.settings.score_validation:
+            _write_scores(self.run.validation_results, mean_scores, mean_scores.summary())
         _write_scores(self.run.test_results, mean_scores, result)
         storage.remove(self._path(".parts"))
 

@@ -6,8 +6,8 @@ import json
 import numpy as np
 from sweeps import ROW, add_cell
 
-from finetune.reports.results import SweepScores
-from finetune.reports.sweep_folder import SweepFolder
+from finetune.reports.sweeps.results import SweepScores
+from finetune.reports.sweeps.sweep_folder import SweepFolder
 from gapsum.io import formats
 from gapsum.io.models.model_source import WINNER_FILE
 from gapsum.text.rouge import ROUGE_TYPES

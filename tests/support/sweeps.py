@@ -6,7 +6,7 @@ import numpy as np
 from prose import documents, write_jsonl
 
 from finetune.evaluation.command import score_rows
-from finetune.reports.sweep_folder import Cell, SweepFolder
+from finetune.reports.sweeps.sweep_folder import Cell, SweepFolder
 
 ROW = {"id": "7", "document": "One two. Three four.", "prediction": "One two.", "reference": "One three."}
 

@@ -22,12 +22,12 @@ from gapsum.runtime.errors import GapsumError
 from gapsum.runtime.progress import say
 from gapsum.runtime.signals import handling_stop_signals
 from gapsum.text.language import ENGLISH
-from gapsum.training.run import RunFolder
+from gapsum.training.run import FOLDS_FOLDER, RunFolder, fold_folder
 
 # Whoever owns this folder, which lies in the data set's, may change the winner.
 _LOCK_FOLDER = ".best.lock"
-# These settings place a run in its sweep, and do not change its model.
-_SETTINGS_OF_THE_SWEEP = ("keep_weights", "score_validation", "compare_examples", "on", "profile")
+# These settings place a run in its sweep or among its folds, and do not change its model.
+_SETTINGS_OF_THE_SWEEP = ("keep_weights", "score_validation", "compare_examples", "on", "profile", "fold")
 
 
 def end_cell(path: str) -> None:
@@ -36,6 +36,19 @@ def end_cell(path: str) -> None:
     cell, listing = "/".join(parts), formats.SWEEP.peek(storage.join(sweep, "sweep.json"))
     if cell in listing.get("cells", ()):
         Contest(sweep, winner_folder(storage.join(sweep, parts[0]), listing["models"])).settle(cell)
+
+
+def _remove_working_weights(run: RunFolder) -> None:
+    """Remove the run's checkpoints, and any weights of its folds, of which only the test results are needed."""
+    fold_names = storage.list_names(storage.join(run.path, FOLDS_FOLDER))
+    folds = [RunFolder(fold_folder(run.path, int(name))) for name in fold_names if name.isdecimal()]
+    for each in (run, *folds):
+        storage.remove(each.checkpoints)
+        storage.remove(template_folder(each.path))
+    for fold in folds:
+        storage.remove(fold.adapter)
+        if not fold.is_finished:
+            storage.remove(fold.test_results)
 
 
 def require_free_for_winner(folder: str) -> None:
@@ -57,30 +70,32 @@ class Contest:
     folder: str
 
     def settle(self, cell: str) -> None:
-        """Make the cell's model the winner if it is the best so far. With `--keep-weights best`, remove its own files.
+        """Make the cell's model the winner if it is the best so far. With `--keep-weights best`, remove its weights.
 
-        A model that cannot be compared with the winner stays in its cell. So do the checkpoints of an unfinished cell,
-        unless it has diverged, which it would do again from any of them.
+        An unfinished cell keeps its checkpoints, unless it has diverged, which it would do again from any of them.
         """
         run = self._run_of(cell)
         keeps_only_best = run.settings.get("keep_weights") == "best"
         if keeps_only_best and (run.is_finished or (run.has_diverged and not is_owned(run.path))):
-            storage.remove(run.checkpoints)
-            storage.remove(template_folder(run.path))
+            _remove_working_weights(run)
         contender = Contender.of(cell, run)
-        if contender is None or not any(map(storage.exists, (run.model, run.adapter))):
+        has_weights = run.is_finished and any(map(storage.exists, (run.model, run.adapter)))
+        if not has_weights or not (contender or keeps_only_best):
             return
 
         # A request to stop waits for the hand-over, after which the job ends anyway.
         with handling_stop_signals(lambda _: None), own_folder_in_turn(self._lock):
             finish_replacement(self.folder)
             run.reload()
-            if run.has_exported_model and not self._compete(contender, run):
-                return
+            reason = None
+            if run.has_exported_model:
+                reason = self._compete(contender, run) if contender else "it has no validation score"
             if keeps_only_best:
                 run.save(exported=False)  # This comes first, or a missing model would count as damage.
                 storage.remove(run.model)
                 storage.remove(run.adapter)
+                if reason:
+                    say(f"{cell} keeps no weights, since {reason}.")
 
     def recover(self) -> None:
         """Complete a replacement of the winner that a kill has interrupted."""
@@ -92,25 +107,23 @@ class Contest:
         """Return whether the winner's cell has been removed, or has been run again with another result."""
         return Contender.of(winner.cell, self._run_of(winner.cell)) != winner
 
-    def _compete(self, contender: Contender, run: RunFolder) -> bool:
-        """Replace the winner if the contender takes its place. Return False if the two cannot be compared."""
+    def _compete(self, contender: Contender, run: RunFolder) -> str | None:
+        """Replace the winner if the contender takes its place. Otherwise return why it does not."""
         winner = read_winner(self.folder)
         if winner == contender:
-            return True
+            return None
         if winner and winner.cell != contender.cell:
             if winner.basis != contender.basis and not self.has_lost_its_cell(winner):
-                return False
+                return f"it was validated on other documents or by other rules than {winner.cell}"
             if winner.basis == contender.basis and winner.rank < contender.rank:
-                if run.settings["keep_weights"] == "best":
-                    say(f"{contender.cell} keeps no weights, since it does not beat {winner.cell} on validation.")
-                return True
+                return f"it does not beat {winner.cell} on validation"
 
         require_free_for_winner(self.folder)
         command = command_for_model(run)
         record = formats.CONTENDER.dump(contender) | {"command": command}
         replace_winner(self.folder, run, record, _card(run, contender, command))
         say(f"{contender.cell} is the best so far, at {contender.score:.2f} on validation. It is in {self.folder}")
-        return True
+        return None
 
     def _run_of(self, cell: str) -> RunFolder:
         return RunFolder(storage.join(self.sweep, cell))
@@ -138,9 +151,15 @@ def _card(run: RunFolder, contender: Contender, command: str) -> str:
     """Return the card of the run's model, with a section on how it was chosen."""
     path = storage.join(run.model, CARD_FILE)
     card = storage.read_bytes(path).decode(errors="replace") if storage.exists(path) else ""
+    count = run.comparison_scores["count"]
+    if folds := run.settings.get("folds"):
+        documents = f"{count:,} documents in {folds} folds"
+        caveat = " Since the cross-validated scores made the choice, those of this model are slightly optimistic."
+    else:
+        documents, caveat = f"{count:,} validation documents", ""
     return (
         f"{card}\n## Selection\n\n`gapsum sweep` chose it by the mean of ROUGE-1, ROUGE-2 and ROUGE-L on "
-        f"{run.comparison_scores['count']:,} validation documents, where it scored {contender.score:.2f}. "
+        f"{documents}, where it scored {contender.score:.2f}.{caveat} "
         f"It comes from the cell {name_for_card(contender.cell)}, and this command makes it again:\n\n"
         f"```sh\n{command}\n```\n"
     )

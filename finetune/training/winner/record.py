@@ -45,7 +45,8 @@ def basis_of(run: RunFolder, scores: Mapping[str, Any]) -> str:
     """Return a text that is equal for samples of one size from one validation split that were scored in one way."""
     rules = ScoringRules.from_signature(scores["signature"])  # The whole signature depends on the predictions too.
     kind = "limited-recall" if rules.limited_recall else "f1"
-    return f"{run.identity.get('dataset_fingerprint')}|documents:{scores['count']}|{rules.language}|{kind}"
+    basis = f"{run.identity.get('dataset_fingerprint')}|documents:{scores['count']}|{rules.language}|{kind}"
+    return f"{basis}|folds:{folds}" if (folds := run.settings.get("folds")) else basis
 
 
 def winner_folder(dataset_folder: str, model_labels: Iterable[str]) -> str:

@@ -9,8 +9,8 @@ from sweeps import add_cell
 from cluster.jobs.pruning import set_pruned
 from finetune.reports.cost_plot import cost_plot
 from finetune.reports.grid_plot import grid_plots
-from finetune.reports.results_table import cells_csv, sweep_table, sweep_table_numbers
 from finetune.reports.sweep_files import write_results
+from finetune.reports.sweeps.results_table import cells_csv, sweep_table, sweep_table_numbers
 
 
 def panels(plot):

@@ -4,9 +4,9 @@ from scipy import stats
 from scored_sweeps import add_curve, add_scored_cell, results_of
 
 from finetune.evaluation.statistics import margin_over_seeds_and_documents
-from finetune.reports.comparison import comparison_bars
-from finetune.reports.differences import System, compare
-from finetune.reports.verdict.findings import Contest, sweep_findings
+from finetune.reports.sweeps.comparison import comparison_bars
+from finetune.reports.sweeps.differences import System, compare
+from finetune.reports.sweeps.verdict.findings import Contest, sweep_findings
 from gapsum.cli import main
 
 

@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from sweeps import ROW, add_cell
 
 from finetune.reports.plots import rouge_plot
-from finetune.reports.results import SweepScores
-from finetune.reports.results_table import cells_csv, sweep_table
-from finetune.reports.sweep_folder import SweepFolder
+from finetune.reports.sweeps.results import SweepScores
+from finetune.reports.sweeps.results_table import cells_csv, sweep_table
+from finetune.reports.sweeps.sweep_folder import SweepFolder
 from gapsum.cli import main
 
 

@@ -24,9 +24,9 @@ from transformers import AutoModelForSeq2SeqLM
 from cluster.jobs.executor import SubmitSettings
 from cluster.jobs.stage import Stage, copy_checkpoints
 from cluster.jobs.submit import submit_to
-from finetune.reports.results import SweepScores
 from finetune.reports.steps_plot import steps_plots
-from finetune.reports.sweep_folder import SweepFolder
+from finetune.reports.sweeps.results import SweepScores
+from finetune.reports.sweeps.sweep_folder import SweepFolder
 from gapsum.cli import main
 from gapsum.io.models import checkpoint_readers
 from gapsum.io.models.checkpoint import finished_steps

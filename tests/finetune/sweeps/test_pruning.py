@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 from sweeps import add_cell, add_validation
 
-from finetune.reports.sweep_folder import Cell
+from finetune.reports.sweeps.sweep_folder import Cell
 from finetune.sweeps.cells import PlannedCell
 from finetune.sweeps.pruning import decide_pruning, ruled_out
 from finetune.sweeps.settings import SweepSettings

@@ -17,9 +17,9 @@ from tiny import flags
 from cluster.jobs.status import StatusSettings, status
 from finetune import Summarizer
 from finetune.evaluation.command import score_rows
-from finetune.reports.choice import kept_winner
-from finetune.reports.results import SweepScores
-from finetune.reports.sweep_folder import SweepFolder
+from finetune.reports.sweeps.choice import kept_winner
+from finetune.reports.sweeps.results import SweepScores
+from finetune.reports.sweeps.sweep_folder import SweepFolder
 from finetune.sweeps.winners import notes_on_winners, settle_winners
 from finetune.training.tasks.base import FinetuneTask
 from finetune.training.winner import replacing
@@ -102,6 +102,51 @@ def test_a_later_command_with_other_validation_and_lora_competes_on_the_same_doc
     assert weights_in(out) == ["mail/best/adapter/adapter_model.safetensors", "mail/best/model.safetensors"]
     text = "One two. Three four."
     assert Summarizer(out / "mail/best")(text) == Summarizer(out / "mail/best/adapter")(text)
+
+
+def test_folds_compete_by_their_cross_validated_scores_and_keep_no_weights(pegasus, tmp_path, capsys):
+    data, out = write_easy_data(tmp_path / "mail"), tmp_path / "sweep"
+    line = ["sweep", str(data), *flags(init=pegasus, out=out, examples=4, seeds=0, lora=2), *QUICK, *EASY_GRID[:-1]]
+    assert main([*line, "--folds=2", "--grid=learning-rate=1e-09,0.1"]) == 0
+    assert weights_in(out) == ["mail/best/adapter/adapter_model.safetensors", "mail/best/model.safetensors"]
+    scores = {path.parents[2]: json.loads(path.read_text()) for path in out.glob("*/*/*/eval/test/scores.json")}
+    means = {run: sum(score[kind] for kind in ("rouge1", "rouge2", "rougeL")) / 3 for run, score in scores.items()}
+    assert min(means.values()) < max(means.values()) == means[out / record(out)["cell"]]
+    assert record(out)["score"] == pytest.approx(max(means.values()))
+    printed = capsys.readouterr()
+    assert "slightly optimistic" in printed.out and "slightly optimistic" in (out / "mail/best/README.md").read_text()
+    assert "grid point" not in printed.err
+
+    assert main([*shlex.split(record(out)["command"])[1:], f"--out={tmp_path}/again"]) == 0
+    assert (tmp_path / "again/model/model.safetensors").read_bytes() == (out / weights_in(out)[1]).read_bytes()
+
+    other = shutil.copytree(pegasus, tmp_path / "other")
+    assert main([*line, f"--init={other}", "--dry-run"]) == 0
+    assert "cannot compete and will keep no weights" in capsys.readouterr().err
+
+
+def test_without_validation_no_weights_are_kept_and_the_sweep_says_so_first(pegasus, tmp_path, capsys):
+    data, out = write_easy_data(tmp_path / "mail"), tmp_path / "sweep"
+    given = flags(init=pegasus, out=out, examples="0,4", seeds=0, lora=2, steps=1, validation_examples=0)
+    assert main(["sweep", str(data), *given, *QUICK]) == 0
+    assert weights_in(out) == [] and not (out / "mail/best").exists()
+    before, _, after = capsys.readouterr().err.partition("[1/2]")
+    assert "To keep the best, give --validation-examples above 0" in before and "did not compete" not in after
+
+
+def test_a_failed_cell_continues_from_its_checkpoints(pegasus, tmp_path, monkeypatch):
+    data, out = write_easy_data(tmp_path / "mail"), tmp_path / "sweep"
+    line = ["sweep", str(data), *flags(init=pegasus, out=out, examples=4, seeds=0, steps=2), *QUICK]
+    with monkeypatch.context() as patch:
+        patch.setattr(FinetuneTask, "test", lambda *_: 1 / 0)
+        assert main(line) == 1
+    with monkeypatch.context() as patch:
+        patch.setattr("gapsum.training.loop.Loop.train_step", lambda *_: pytest.fail("The step was taken before."))
+        assert main(line) == 0
+    assert weights_in(out) == ["mail/best/model.safetensors"]
+    assert main([*line, f"--out={tmp_path}/whole"]) == 0
+    best = "mail/best/model.safetensors"
+    assert (out / best).read_bytes() == (tmp_path / "whole" / best).read_bytes()
 
 
 # Cells without training
@@ -231,7 +276,7 @@ def test_a_reader_keeps_the_winner_that_it_began_with_or_is_told(tmp_path, monke
         resolve_model(tmp_path / "mail/best").fixed()
 
 
-def test_what_cannot_be_compared_keeps_its_model_and_the_user_hears_of_it(tmp_path):
+def test_what_cannot_be_compared_keeps_no_weights_and_the_user_hears_of_it(tmp_path):
     for seed, score, documents in [(0, 10, 2), (1, 50, 3), (2, 50, 2)]:
         run = finished_cell(tmp_path, score, seed, documents=documents)
         if seed == 2:
@@ -239,11 +284,12 @@ def test_what_cannot_be_compared_keeps_its_model_and_the_user_hears_of_it(tmp_pa
         end_cell(str(run))
     add_cell(tmp_path, 40, seed=3)  # It has only a loss.
     finished_cell(tmp_path, 20, 4, keep="none")
+    finished_cell(tmp_path, 50, 5, keep="model", documents=3)
     settle_winners(SweepFolder(str(tmp_path)), "best")
-    assert [seed_of(tmp_path / path.rpartition("/")[0]) for path in weights_in(tmp_path)] == [0, 1, 2]
+    assert [seed_of(tmp_path / path.rpartition("/")[0]) for path in weights_in(tmp_path)] == [0, 5]
     said = notes(tmp_path)
-    assert "2 finished cell(s), such as mail/m/examples-10_seed-1" in said and "Each keeps its own" in said
-    assert "1 finished cell(s), such as mail/m/examples-10_seed-3" in said
+    assert "3 finished cell(s), such as mail/m/examples-10_seed-1" in said and "They kept no weights" in said
+    assert "1 finished cell(s), such as mail/m/examples-10_seed-5" in said and "Each keeps its own" in said
     assert "seed-4 is the best cell on validation, at 20.00, but its weights are gone" in said
 
 
@@ -253,7 +299,7 @@ def test_the_language_keeps_scores_apart_and_the_script_of_a_prediction_does_not
         signature = score_rows([{"prediction": prediction, "reference": "One."}], language=language)["signature"]
         path.write_text(json.dumps(json.loads(path.read_text()) | {"signature": signature}))
         end_cell(str(path.parents[2]))
-    assert [seed_of(tmp_path / path.rpartition("/")[0]) for path in weights_in(tmp_path)] == [1, 2]
+    assert [seed_of(tmp_path / path.rpartition("/")[0]) for path in weights_in(tmp_path)] == [1]
 
 
 def test_cells_that_were_asked_to_keep_their_models_compete_and_keep_them(tmp_path):
@@ -278,7 +324,7 @@ def test_a_winner_from_another_grid_point_than_the_tables_is_pointed_out(tmp_pat
     assert "beams-1_seed-0, is the best single cell" in notes(tmp_path)
 
 
-def test_only_a_cell_that_diverged_loses_its_checkpoints(tmp_path):
+def test_a_cell_that_may_go_on_keeps_its_checkpoints_and_one_that_diverged_does_not(tmp_path):
     for seed, diverged in enumerate([False, True]):
         run = add_validation(add_cell(tmp_path, None, seed=seed), [0], keep_weights="best")
         config = json.loads((run / "config.json").read_text())

@@ -9,7 +9,7 @@ from tiny import losses
 from transformers import AutoTokenizer
 
 from finetune import CalibrateSettings, FinetuneSettings, Summarizer, SweepSettings, finetune
-from finetune.reports.sweep_folder import SweepFolder
+from finetune.reports.sweeps.sweep_folder import SweepFolder
 from finetune.sweeps.cells import plan_cells
 from finetune.training import presets
 from finetune.training.plan import resolve

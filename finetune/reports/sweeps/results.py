@@ -9,8 +9,6 @@ from cluster.jobs.pruning import reason_for_pruning
 from finetune.evaluation.rows import column_aliases, parse_prediction_row
 from finetune.evaluation.scoring import Scores, ScoringRules
 from finetune.evaluation.statistics import FloatArray, bootstrap_intervals
-from finetune.reports.choice import best_grid_point
-from finetune.reports.costs import MeanCost, mean_cost, mixed_devices_note
 from finetune.reports.runs import (
     open_redacted,
     read_scores_by_document,
@@ -18,7 +16,9 @@ from finetune.reports.runs import (
     scoring_key,
     shared_lead,
 )
-from finetune.reports.sweep_folder import Cell, SweepFolder, grid_text
+from finetune.reports.sweeps.choice import best_grid_point
+from finetune.reports.sweeps.costs import MeanCost, mean_cost, mixed_devices_note
+from finetune.reports.sweeps.sweep_folder import Cell, SweepFolder, grid_text
 from gapsum.io import storage
 from gapsum.labelled.catalog import short_name
 from gapsum.records import UTF_8, find_files, format_columns, format_location, read_records, record_id

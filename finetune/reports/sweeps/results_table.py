@@ -6,10 +6,10 @@ from typing import Any
 from finetune.display.score_table import ScoreRow, ScoreTable, format_interval
 from finetune.display.tables import format_csv
 from finetune.evaluation.analyses import MEASURES
-from finetune.reports.costs import COST_TITLES, DEVICE_TITLE, MeanCost, devices_of
-from finetune.reports.results import CellResult, ResultRow, SweepScores
 from finetune.reports.runs import with_recall_note
-from finetune.reports.sweep_folder import grid_text
+from finetune.reports.sweeps.costs import COST_TITLES, DEVICE_TITLE, MeanCost, devices_of
+from finetune.reports.sweeps.results import CellResult, ResultRow, SweepScores
+from finetune.reports.sweeps.sweep_folder import grid_text
 from gapsum.text.rouge import ROUGE_TYPES
 
 # Shown if the runs checked their summaries. Copying raises the support, so the share of novel bigrams stands beside it.

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from finetune.display.score_table import METRIC_TITLES
 from finetune.display.tables import Table, escape_markdown, without_control_characters
-from finetune.reports.results import SweepScores
-from finetune.reports.sweep_folder import grid_text, safe_file_name
-from finetune.reports.verdict.findings import METRIC, Contest, Findings, Gain, sweep_findings
+from finetune.reports.sweeps.results import SweepScores
+from finetune.reports.sweeps.sweep_folder import grid_text, safe_file_name
+from finetune.reports.sweeps.verdict.findings import METRIC, Contest, Findings, Gain, sweep_findings
 from gapsum.runtime.batching import group_by
 from gapsum.runtime.credentials import redact
 
@@ -165,13 +165,12 @@ def _leader_sentence(contests: Sequence[Contest], has_rivals: bool) -> str:
         for rival, same_rival in itertools.groupby(leads, lambda pair: pair[0])
     )
     subject = f"lead of {gaps} is" if len(leads) == 1 else f"leads of {gaps} are"
-    with_scores = f"with a score of {scores}" if len(leads) == 1 else f"with scores of {scores}"
     interval = leads[0][1].interval if len(leads) == 1 else None
     evidence = f" (95% interval {_points(interval[0])} to {_points(interval[1])})" if interval else ""
     if first.is_won:
         seeds = ", as far as one seed can tell" if any(lead.lacks_seeds for _, lead in leads) else ""
-        return f"At {sizes}, {model} wins {with_scores}, and its {subject} real{seeds}{evidence}."
-    return f"At {sizes}, {model} is ahead {with_scores}, but its {subject} not shown to be real{evidence}."
+        return f"At {sizes}, {model} wins with {scores}, and its {subject} real{seeds}{evidence}."
+    return f"At {sizes}, {model} is ahead with {scores}, but its {subject} not shown to be real{evidence}."
 
 
 def _brief_leader_clause(contests: Sequence[Contest]) -> str:
@@ -249,10 +248,11 @@ def _kept_sentences(found: Findings, is_brief: bool) -> Iterator[str]:
     if any(details):
         training += f" ({', '.join(filter(None, details))})"
     sentence = f"{safe_file_name(found.dataset)}/{posixpath.basename(path)} holds {cell.model}, {training}."
-    if (cell.model, cell.examples) != (best.cell.model, best.cell.examples):
+    if best.runs[0].settings.get("folds"):
+        sentence += " It was chosen by these cross-validated scores, so its own are slightly optimistic."
+    elif not found.has_highest_score(cell):
         sentence += (
-            f" The highest test score is that of {best.cell.model} at {best.labels_text}, "
-            "but the choice is made on validation data."
+            f" Validation chose it, although {best.cell.model} at {best.labels_text} has the highest test score."
         )
     yield sentence
 

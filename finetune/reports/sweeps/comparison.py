@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from finetune.reports.differences import System, compare
-from finetune.reports.results import ResultRow, SweepScores
 from finetune.reports.runs import paper_metrics, scoring_key
+from finetune.reports.sweeps.differences import System, compare
+from finetune.reports.sweeps.results import ResultRow, SweepScores
 from gapsum.runtime.batching import group_by
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from finetune.evaluation.statistics import TAIL, FloatArray, margin_over_seeds_and_documents
-from finetune.reports.results import ResultRow, SweepScores
 from finetune.reports.runs import read_scores_by_document
+from finetune.reports.sweeps.results import ResultRow, SweepScores
 from gapsum.text.rouge import ROUGE_TYPES
 
 # Scores that are closer than this look the same in a table.

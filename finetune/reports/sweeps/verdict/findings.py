@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from finetune.evaluation.statistics import TAIL
-from finetune.reports.choice import kept_winner
-from finetune.reports.differences import Difference, System, compare
-from finetune.reports.results import ResultRow, SweepScores
-from finetune.reports.sweep_folder import Cell
+from finetune.reports.sweeps.choice import kept_winner
+from finetune.reports.sweeps.differences import Difference, System, compare
+from finetune.reports.sweeps.results import ResultRow, SweepScores
+from finetune.reports.sweeps.sweep_folder import Cell
 from gapsum.runtime.batching import group_by
 
 # The verdict is about one score, which is the one whose interval the table shows.
@@ -53,6 +53,8 @@ class Findings:
     """What a sweep has shown on one data set."""
 
     dataset: str
+    # The rows that were tested on the same documents and scored in the same way.
+    rows: list[ResultRow]
     # One for each size at which a model was tested, from the smallest up.
     contests: list[Contest]
     # The steps along one model's curve.
@@ -66,6 +68,11 @@ class Findings:
     def best_row(self) -> ResultRow:
         """Return the row with the highest test score at any size. There must be a contest."""
         return max((contest.leader for contest in self.contests), key=lambda row: row.mean(METRIC))
+
+    def has_highest_score(self, cell: Cell) -> bool:
+        """Return whether no row has a higher test score than that of the cell's model and size."""
+        best_cells = (row.cell for row in self.rows if row.mean(METRIC) >= self.best_row.mean(METRIC))
+        return any((best.model, best.examples) == (cell.model, cell.examples) for best in best_cells)
 
     def differences(self) -> Iterator[tuple[str, str, Difference]]:
         """Yield every difference that was tested, after the names of its two systems."""
@@ -91,6 +98,7 @@ def _dataset_findings(results: SweepScores, dataset: str) -> Findings:
     by_size = group_by(sorted(rows, key=lambda row: row.size_order), lambda row: row.size_label)
     return Findings(
         dataset=dataset,
+        rows=rows,
         contests=[_contest(rows_of_size, baselines) for rows_of_size in by_size.values()],
         gains=_gains(rows),
         kept=kept_winner(results.folder, dataset),
@@ -111,7 +119,7 @@ def _contest(rows: Sequence[ResultRow], baselines: Sequence[System]) -> Contest:
 
 
 def _gains(rows: Sequence[ResultRow]) -> list[Gain]:
-    """Return the gains of the model that is best at the largest size, of those that were tested at several sizes.
+    """Return the gains of the model with the highest score at any size, of those whose curves reach furthest.
 
     A step goes to ten times the examples if the sweep has that size, and otherwise to the next size.
     """
@@ -121,7 +129,7 @@ def _gains(rows: Sequence[ResultRow]) -> list[Gain]:
     curves = [curve for curve in curves if len(curve) > 1]
     if not curves:
         return []
-    curve = max(curves, key=lambda curve: (max(curve), curve[max(curve)].mean(METRIC)))
+    curve = max(curves, key=lambda curve: (max(curve), max(row.mean(METRIC) for row in curve.values())))
 
     gains, size = [], min(curve)
     while larger_sizes := [other for other in curve if other > size]:

@@ -1,9 +1,9 @@
-"""Chooses among a sweep's cells by their validation results. Test scores play no part."""
+"""Chooses among a sweep's cells by their validation results, which with `--folds` are the cross-validated scores."""
 
 import statistics
 from collections.abc import Iterable, Sequence
 
-from finetune.reports.sweep_folder import Cell, SweepFolder
+from finetune.reports.sweeps.sweep_folder import Cell, SweepFolder
 from finetune.training.winner.record import basis_of, mean_rouge, read_winner
 from gapsum.training.run import RunFolder
 
