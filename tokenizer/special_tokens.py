@@ -19,6 +19,8 @@ class SpecialTokens:
 
     before: list[int]
     after: list[int]
+    # If the text begins with one of these ids, the id that it maps to stands there instead.
+    first_ids: Mapping[int, int] = field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
         return len(self.before) + len(self.after)
@@ -26,7 +28,11 @@ class SpecialTokens:
     def around(self, ids: list[int], limit: int) -> list[int]:
         """Return `ids` between the special tokens, truncated so that the whole has at most `limit` tokens."""
         room = max(limit - len(self), 0)
-        return [*self.before, *ids[:room], *self.after]
+        return [*self.before, *self.opened(ids[:room]), *self.after]
+
+    def opened(self, ids: list[int]) -> list[int]:
+        """Return `ids` as they are at the beginning of the text."""
+        return [self.first_ids.get(ids[0], ids[0]), *ids[1:]] if ids else []
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class PretrainingTokens:
     def source_with_gaps(self, count: int) -> SpecialTokens:
         """Return the tokens around a source whose first `count` sentences were removed."""
         marks = [self.gaps[min(number, len(self.gaps) - 1)] for number in range(count)]
-        return SpecialTokens(self.source.before + marks, self.source.after)
+        return SpecialTokens(self.source.before + self.source.opened(marks), self.source.after)
 
 
 def find_special_tokens(tokenizer: Any, language: str | None = None) -> tuple[SpecialTokens, SpecialTokens]:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from gapsum.io import storage
 from gapsum.model.config import embedding_rows, read_non_null_values, special_token_ids
 from gapsum.model.resolve import resolve_model
-from gapsum.runtime.errors import GapsumError, MissingInputError
+from gapsum.runtime.errors import GapsumError, MissingInputError, first_line
 from tokenizer.added_tokens import is_control_name, pattern_of, restore_spaces_around
 from tokenizer.files import (
     CONFIG_FILE,
@@ -99,9 +99,8 @@ class StockTokenizer:
             config_path = os.path.join(staged, CONFIG_FILE)
             storage.write_json(config_path, _portable_config(storage.read_json(config_path), fresh))
             for name in os.listdir(staged):
-                if os.path.isfile(
-                    path := os.path.join(staged, name)
-                ):  # A folder has further chat templates, for tools.
+                path = os.path.join(staged, name)
+                if os.path.isfile(path):  # A folder has further chat templates, for tools.
                     storage.copy_file(path, storage.join(str(folder), name))
 
     @functools.cached_property
@@ -121,6 +120,11 @@ class StockTokenizer:
     def word_starts(self) -> NDArray[np.bool_]:
         """Return for each id whether its piece begins a word."""
         return np.array([piece.startswith(WORD_START) for piece in self.pieces(range(self.size))])
+
+    def unspaced_ids(self) -> dict[int, int]:
+        """Map each piece that begins a word to the same piece without its space, where the vocabulary has that."""
+        unspaced = {id: self._ids.get(name[1:]) for name, id in self._ids.items() if name.startswith(self._word_start)}
+        return {id: other for id, other in unspaced.items() if other is not None and other not in self._added}
 
     def encode(self, text: str) -> list[int]:
         """Return the ids of `text`, without special tokens."""
@@ -238,8 +242,7 @@ def _load_auto_tokenizer(folder: str, **options: Any) -> Any:
             folder, trust_remote_code=False, truncation_side="right", **options
         )
     except Exception as error:  # tokenizers raises bare Exceptions.
-        reason = str(error).strip().partition("\n")[0]
-        raise GapsumError(f"The tokenizer in {folder} cannot be loaded: {reason}") from error
+        raise GapsumError(f"The tokenizer in {folder} cannot be loaded: {first_line(error)}.") from error
 
 
 AnyTokenizer = Tokenizer | StockTokenizer

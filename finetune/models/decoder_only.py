@@ -31,8 +31,6 @@ def default_decoding(model: Model) -> Decoding:
         length_penalty="transformers",
         alpha=1.0,
         early_stopping=False,
-        # The model never reads the search's start token. A repetition penalty counts it, so it must be no end token.
-        start_token=min(set(range(len(end_tokens) + 1)) - set(end_tokens)),
         end_tokens=end_tokens,
         pad_token=token_ids.get("pad_token_id"),
     )

@@ -81,11 +81,12 @@ The other settings are in `generation_config.json`. {note}{_DIFFERENCES}"""
 def _prompt_ids_code(decoding: Decoding, tokenizer: PromptedTokenizer) -> str:
     """Return the lines of `summarize` that make the `ids` of a decoder-only model's prompt, as it was trained."""
     template = tokenizer.render(DOCUMENT_PLACEHOLDER, decoding)
-    room = decoding.input_tokens - len(tokenizer.encode_document("", decoding).ids)
+    free_tokens = decoding.input_tokens - len(tokenizer.encode_document("", decoding).ids)
+    room = free_tokens // template.count(DOCUMENT_PLACEHOLDER)
     start_ids = f"{tokenizer.start_ids} + " if tokenizer.start_ids else ""
     return f"""template = {template!r}
     beginning = tokenizer(document, add_special_tokens=False)["input_ids"][:{room}]
-    text = template.replace({DOCUMENT_PLACEHOLDER!r}, tokenizer.decode(beginning))
+    text = template.replace({DOCUMENT_PLACEHOLDER!r}, tokenizer.decode(beginning, clean_up_tokenization_spaces=False))
     ids = {start_ids}tokenizer(text, add_special_tokens=False)["input_ids"]"""
 
 

@@ -168,7 +168,10 @@ def _require_exportable(model: Model) -> None:
         raise GapsumError(f"{model.name} is an export already. Name the model that it was made from.")
     is_known_stock_type = model.kind is ModelKind.STOCK_ENCODER_DECODER and model.model_type in _STOCK_TYPES
     if model.kind is not ModelKind.OWN_FAMILY and not is_known_stock_type:
-        raise GapsumError(f"{model.name} cannot be exported. PEGASUS, the modern models, BART and T5 can.")
+        raise GapsumError(
+            f"{model.name} cannot be exported for CTranslate2. PEGASUS, the modern models, BART and T5 can. "
+            "Other summarizers take --format transformers."
+        )
     if model.config.get("encoder_attention_heads") != model.config.get("decoder_attention_heads"):
         raise GapsumError(f"{model.name} cannot be exported: CTranslate2 needs equally many heads on both sides.")
 

@@ -91,7 +91,8 @@ def _require_loadable(model: Model, folder: str) -> None:
 
     if model.kind.is_bertsum:
         warn(f"{model.name} is a BERTSUM, of which transformers loads only the encoder. gapsum loads all of it.")
-    load_pretrained(folder, "AutoModel" if model.kind.is_bertsum else None)
+    generator_class = "AutoModelForCausalLM" if model.kind is ModelKind.DECODER_ONLY else "AutoModelForSeq2SeqLM"
+    load_pretrained(folder, "AutoModel" if model.kind.is_bertsum else generator_class)
     try:
         transformers.AutoTokenizer.from_pretrained(folder)
     except Exception as error:  # transformers, tokenizers and sentencepiece each raise their own classes.

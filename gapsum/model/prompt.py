@@ -7,7 +7,7 @@ from typing import Any
 from gapsum.commands.settings import setting
 from gapsum.io import formats
 from gapsum.model.resolve import Model
-from gapsum.model.search.decoding import DECODING_FILE, DEFAULT_PROMPT, DOCUMENT_PLACEHOLDER
+from gapsum.model.search.decoding import DECODING_FILE, DOCUMENT_PLACEHOLDER
 
 # The keys under which configs give the most tokens that a model can take.
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
@@ -22,11 +22,10 @@ def prompt_setting() -> Any:
     )
 
 
-def prompt_of(model: Model) -> str:
-    """Return the prompt that a decoder-only model has stored, or else the default."""
+def stored_prompt(model: Model) -> str | None:
+    """Return the prompt in a decoder-only model's decoding.json, which it has once gapsum has trained it."""
     path = os.path.join(model.folder, DECODING_FILE)
-    stored = formats.DECODING.read(path).get("prompt") if os.path.exists(path) else None
-    return DEFAULT_PROMPT if stored is None else stored
+    return formats.DECODING.read(path).get("prompt") if os.path.exists(path) else None
 
 
 def shared_positions(config: Mapping[str, Any]) -> int | None:

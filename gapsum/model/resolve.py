@@ -22,8 +22,8 @@ from gapsum.io.scratch import temporary_folder
 from gapsum.model.architecture import Architecture
 from gapsum.model.checkpoints.source import CheckpointSource, find_checkpoint_source, run_and_step
 from gapsum.model.checkpoints.writing import write_model, write_without_weights
-from gapsum.model.config import embedding_rows, is_encoder_decoder
-from gapsum.model.family import CAUSAL, Family, family_of
+from gapsum.model.config import embedding_rows, is_encoder_decoder, read_non_null_values
+from gapsum.model.family import CAUSAL, STOCK, Family, family_of
 from gapsum.runtime.errors import GapsumError
 
 ENDPOINT_PREFIX = "openai:"
@@ -140,7 +140,10 @@ class Model:
     @property
     def family(self) -> Family:
         """The entry in the table of families that builds this model, or the original of this export."""
-        return family_of(self.config)
+        family = family_of(self.config)
+        # A chat model's config need not name the class with its LM head.
+        is_chat_model = family is STOCK and not is_encoder_decoder(self.config) and _has_chat_template(self.folder)
+        return CAUSAL if is_chat_model else family
 
     @property
     def architecture(self) -> Architecture | None:
@@ -290,3 +293,9 @@ class Model:
         if not self.kind.is_trainable_generator:
             cause = f"{self.name} is a '{self.model_type}' model, which is not an encoder-decoder or decoder-only."
             raise GapsumError(f"{cause} {remedy}".rstrip())
+
+
+def _has_chat_template(folder: str) -> bool:
+    """Return whether a folder has a chat template, in a file of its own or in the tokenizer's config."""
+    has_own_file = os.path.exists(os.path.join(folder, "chat_template.jinja"))
+    return has_own_file or bool(read_non_null_values(folder, "tokenizer_config.json").get("chat_template"))

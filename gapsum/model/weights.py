@@ -13,26 +13,22 @@ from torch import nn
 from gapsum.io import storage
 from gapsum.io.models.model_source import is_export, linked_adapters
 from gapsum.io.tensor_file import StoredTensor, copy_tensors
-from gapsum.model.config import is_decoder_only, portable_config, read_non_null_values
-from gapsum.runtime.errors import GapsumError, require_extra
+from gapsum.model.config import portable_config
+from gapsum.runtime.errors import GapsumError, first_line, require_extra
 
 # A folder may lack these weights: sinusoidal positions are computed, and BERT's pooler is not used.
 _OPTIONAL_WEIGHTS = re.compile(r"embed_positions|^pooler\.")
 
 
-def load_pretrained(folder: str, auto_class: str | None = None, **options: Any) -> Any:
+def load_pretrained(folder: str, auto_class: str = "AutoModelForSeq2SeqLM", **options: Any) -> Any:
     """Return the transformers model in a local folder, with any LoRA adapters of the folder merged into it.
 
-    Without `auto_class`, it is the model that generates text, with an encoder or without as its config says.
     The weights are in fp32 unless `options` has a `dtype`. Missing weights are an error, and are never made up.
     """
     import transformers
 
     if is_export(folder):
         raise GapsumError(f"{folder} is an export, which can only summarize. Name the model that it was made from.")
-    if auto_class is None:
-        is_causal = is_decoder_only(read_non_null_values(folder, "config.json"))
-        auto_class = "AutoModelForCausalLM" if is_causal else "AutoModelForSeq2SeqLM"
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     options.setdefault("dtype", torch.float32)
@@ -42,7 +38,7 @@ def load_pretrained(folder: str, auto_class: str | None = None, **options: Any) 
             folder, output_loading_info=True, trust_remote_code=False, **options
         )
     except Exception as error:  # safetensors, pickle and transformers each raise their own classes.
-        raise GapsumError(f"The model in {folder} cannot be loaded: {str(error).splitlines()[0]}") from error
+        raise GapsumError(f"The model in {folder} cannot be loaded: {first_line(error)}.") from error
 
     missing = sorted(name for name in loading_info["missing_keys"] if not _OPTIONAL_WEIGHTS.search(name))
     if missing:
@@ -64,8 +60,8 @@ def _merge_adapter(model: Any, adapter_folder: str) -> Any:
     try:
         model = peft.PeftModel.from_pretrained(model, adapter_folder, torch_device="cpu").merge_and_unload()
     except Exception as error:
-        reason = str(error).splitlines()[0]
-        raise GapsumError(f"The adapter in {os.path.realpath(adapter_folder)} cannot be loaded: {reason}") from error
+        reason = first_line(error)
+        raise GapsumError(f"The adapter in {os.path.realpath(adapter_folder)} cannot be loaded: {reason}.") from error
     for name, parameter in model.named_parameters():  # peft has frozen them all.
         parameter.requires_grad_(name in trainable)
     return model

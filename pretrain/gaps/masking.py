@@ -99,6 +99,7 @@ class _Side:
     def __init__(self, special_tokens: SpecialTokens, limit: int) -> None:
         self._before = np.array(special_tokens.before, np.int64)
         self._after = np.array(special_tokens.after, np.int64)
+        self._first_ids = special_tokens.first_ids
         self._special_count = len(special_tokens)
         self.max_text_tokens = max(limit - len(special_tokens), 1)
 
@@ -107,6 +108,10 @@ class _Side:
         before, after = self._before, self._after
         if with_zeros:
             before, after = np.zeros_like(before), np.zeros_like(after)
+        elif self._first_ids:
+            starts = examples.starts[examples.counts > 0]
+            tokens = tokens.copy()
+            tokens[starts] = [self._first_ids.get(token, token) for token in tokens[starts].tolist()]
         return [np.concatenate([before, text[: self.max_text_tokens], after]) for text in examples.split(tokens)]
 
     def cut_counts(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -15,9 +15,9 @@ from collections.abc import Sequence
 
 from gapsum.io import formats, storage
 from gapsum.labelled.rows import LabelledExample
-from gapsum.model.prompt import prompt_of
+from gapsum.model.prompt import stored_prompt
 from gapsum.model.resolve import ModelKind, resolve_model
-from gapsum.model.search.decoding import DECODING_FILE, PARTIAL_KEY, Decoding
+from gapsum.model.search.decoding import DECODING_FILE, DEFAULT_PROMPT, PARTIAL_KEY, Decoding
 from gapsum.text.language import ENGLISH, detect_language
 from gapsum.text.sentences import split_sentences
 from gapsum.text.words import words
@@ -40,7 +40,8 @@ def asking_of(settings: PretrainSettings, tokenizer: AnyTokenizer) -> Decoding:
         return asking
     init = resolve_model(str(settings.init))
     if init.kind is ModelKind.DECODER_ONLY:
-        return dataclasses.replace(asking, prompt=prompt_of(init) if settings.prompt is None else settings.prompt)
+        prompts = settings.prompt, stored_prompt(init), DEFAULT_PROMPT
+        return dataclasses.replace(asking, prompt=next(prompt for prompt in prompts if prompt is not None))
     task = (init.config.get("task_specific_params") or {}).get("summarization", init.config)
     return dataclasses.replace(asking, prefix=task.get("prefix") or "")
 

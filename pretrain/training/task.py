@@ -247,9 +247,12 @@ class PretrainTask(Task):
         greedy = greedy_decoding(self._spec, self._marks, pairs[0], min(_SAMPLE_TOKENS, self._settings.target_tokens))
         outputs = beam_search(model.steps([pair.source for pair in pairs]), len(pairs), greedy)
         decode = self._tokenizer.decode
+        # A chat template would fill the line that the log has for an input.
+        template = self._marks.source
+        text = slice(len(template.before), -len(template.after) or None) if self._is_decoder_only else slice(None)
         return [
             {
-                "input": decode(pair.source.tolist(), keep_masks=True),
+                "input": decode(pair.source[text].tolist(), keep_masks=True),
                 "target": decode(pair.target.tolist()),
                 "output": decode(output),
             }

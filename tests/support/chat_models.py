@@ -37,9 +37,14 @@ def _trained_pieces(pieces):
     return bpe.to_str()
 
 
-def chat_model(folder, template="turns", pieces="bytes", positions=256):
-    """`template` is a key of `TEMPLATES`, or a template's text. `pieces` is "bytes", or "words" as in SentencePiece."""
+def chat_model(folder, template="turns", pieces="bytes", positions=256, special=(), ordinary=()):
+    """`template` is a key of `TEMPLATES`, or a template's text. `pieces` is "bytes", or "words" as in SentencePiece.
+
+    The tokens in `special` and `ordinary` are added to the vocabulary.
+    """
     bpe = Tokenizer.from_str(_trained_pieces(pieces))
+    bpe.add_special_tokens(list(special))
+    bpe.add_tokens(list(ordinary))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token="<end>", bos_token="<s>")
     tokenizer.chat_template = TEMPLATES.get(template, template)
     tokenizer.save_pretrained(folder)

@@ -20,6 +20,8 @@ _NO_REASONING = {"enable_thinking": False, "thinking": False, "thinking_budget":
 # gpt-oss, which is known by this token, can only reason less. Other templates refuse that value.
 _GPT_OSS_TOKEN = "<|channel|>"
 _LEAST_REASONING = {"reasoning_effort": "low"}
+# Its template leaves the choice of a channel to the model. This one is for answers.
+_GPT_OSS_ANSWER_START = "<|channel|>final<|message|>"
 # Some templates tell the model today's date, which would change the prompt from day to day. This is Llama's default.
 _FIXED_DATE = datetime.datetime(2024, 7, 26)
 _CALL_FOR_DATE = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
@@ -44,6 +46,8 @@ class PlainTemplate:
     after_answer = ""
     # The mark that opens the model's reasoning, if the model cannot be told not to reason.
     reasoning_start = ""
+    # A question with its answer, which shows the tokens that the template uses.
+    sample_conversation = ""
 
     def render(self, prompt: str, document: str) -> str:
         """Return all the text that the model reads before it writes."""
@@ -64,12 +68,20 @@ class ChatTemplate:
         is_gpt_oss = _GPT_OSS_TOKEN in tokenizer.get_added_vocab()
         self._switches: Mapping[str, Any] = _LEAST_REASONING if is_gpt_oss else _NO_REASONING
         question = self._apply(_SAMPLE_QUESTION)
+        if _SAMPLE_QUESTION not in question:
+            raise GapsumError(
+                f"The chat template of {model_name} leaves out the text of a message. "
+                "Put a template for plain text into the model's chat_template.jinja."
+            )
+        self.sample_conversation = self._apply(_SAMPLE_QUESTION, _SAMPLE_ANSWER)
+        up_to_answer, _, self.after_answer = self.sample_conversation.partition(_SAMPLE_ANSWER)
 
         # Some templates have no switch, and always open the reasoning. Each prompt then gets a suffix that closes it.
         self.reasoning_start, reasoning_end = unclosed_reasoning_marks(question) or ("", "")
         self._suffix = f"\n{reasoning_end}\n\n" if reasoning_end else ""
+        if up_to_answer == question + _GPT_OSS_ANSWER_START:
+            self._suffix = _GPT_OSS_ANSWER_START
 
-        up_to_answer, _, self.after_answer = self._apply(_SAMPLE_QUESTION, _SAMPLE_ANSWER).partition(_SAMPLE_ANSWER)
         has_space_before_answer = up_to_answer.endswith(" ") and not (question + self._suffix)[-1:].isspace()
         self.before_answer = " " if has_space_before_answer else ""
 
@@ -96,6 +108,6 @@ class ChatTemplate:
                 tokenize=False,
                 **self._switches,
             )
-        except (jinja2.TemplateError, ValueError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise GapsumError(f"The chat template of {self._model_name} cannot be used: {error}") from error
         return str(text)

@@ -8,13 +8,19 @@ from finetune.models.summary import Summary
 from finetune.summarizing.backends.answers import with_any_problem
 from finetune.summarizing.backends.seq2seq import Seq2SeqBackend
 from finetune.summarizing.settings import ModelSettings
+from gapsum.model.prompt import stored_prompt
 from gapsum.model.search.decoding import Decoding
+from tokenizer.prompts.prompted_tokenizer import PromptedTokenizer
 
 
 class DecoderOnlyBackend(Seq2SeqBackend):
     """Marks the answers that are cut off or empty, since such a model often writes labels for a smaller one."""
 
     documents_per_batch = {"cpu": 16, "cuda": 256}  # noqa: RUF012
+
+    def _load_tokenizer(self) -> PromptedTokenizer:
+        """Return the tokenizer. A model that gapsum has trained, and so has a stored prompt, answers at once."""
+        return PromptedTokenizer(self.model, may_reason=stored_prompt(self.model) is None)
 
     def _build_network(self, positions: int, target_tokens: int) -> Any:
         """Return the network in the precision that it will run in, since such a model may not fit in fp32."""

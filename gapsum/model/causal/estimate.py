@@ -11,11 +11,11 @@ from gapsum.model.architecture import TRAINING_FLOPS_PER_MULTIPLY_ADD
 from gapsum.model.causal.unpadded import has_llama_blocks
 from gapsum.model.memory import MemoryFootprint
 from gapsum.model.stock.estimate import ApproximateArchitecture
-from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.errors import GapsumError, first_line
 
 # Configs give the number of experts that a token passes under one of these keys.
 _ACTIVE_EXPERTS_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
-# These models are deep, so that larger micro-batches would cost a CPU much memory for little speed.
+# These models are deep, so larger micro-batches would cost a CPU much memory for little speed.
 _MAX_CPU_TOKENS = 768
 
 
@@ -79,7 +79,7 @@ def estimate_causal_architecture(folder: str, model_name: str) -> CausalArchitec
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             model = transformers.AutoModelForCausalLM.from_config(config)
     except (AttributeError, KeyError, OSError, ValueError) as error:
-        raise GapsumError(f"The cost of {model_name} cannot be estimated: {str(error).splitlines()[0]}") from error
+        raise GapsumError(f"The cost of {model_name} cannot be estimated: {first_line(error)}.") from error
     freeze_other_modalities(model)
     return architecture_of(model)
 

@@ -55,7 +55,7 @@ class CausalSpec(TransformersSpec):
         options = dropout_options(config, dropout)
         if dropout and not options:
             raise GapsumError(f"{pretrained} has no dropout in its config.json. Leave out --dropout.")
-        model = load_pretrained(folder, dtype=dtype, **options)
+        model = load_pretrained(folder, "AutoModelForCausalLM", dtype=dtype, **options)
         freeze_other_modalities(model)
         self._architecture = architecture_of(model)
         self._names_in_file = _names_in_file(model)
@@ -115,4 +115,15 @@ def _config_to_save(model: Any, original: Mapping[str, Any]) -> dict[str, Any]:
     config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
     if "text_config" in original and "text_config" not in config:  # transformers has loaded the text model alone.
         original = original["text_config"]
-    return with_original_dropout(config, original)
+    return with_original_dropout(_with_older_keys(config, original), original)
+
+
+def _with_older_keys(config: Mapping[str, Any], original: Mapping[str, Any]) -> dict[str, Any]:
+    """Put back the original's keys that transformers 5 renames on loading, such as Llama 3's `rope_scaling`.
+
+    transformers 4, and the programs that read configs as it does, would silently use their defaults instead.
+    """
+    result = {key: value for key, value in original.items() if key != "torch_dtype"} | dict(config)
+    if isinstance(original.get("text_config"), dict):
+        result["text_config"] = _with_older_keys(config["text_config"], original["text_config"])
+    return result

@@ -41,8 +41,9 @@ class NextTokenScorer:
         if length <= decoding.min_tokens:
             for token in decoding.end_tokens:
                 scores[:, token] = -math.inf
-        if 0 < decoding.blocked_ngram <= length:
-            _block_repeated_ngrams(scores, sequences, decoding.blocked_ngram)
+        history = sequences[:, _unread_tokens(decoding) :]
+        if 0 < decoding.blocked_ngram <= history.shape[1]:
+            _block_repeated_ngrams(scores, history, decoding.blocked_ngram)
         return scores
 
     def top_k(self, sequences: Tensor, count: int, *, normalize: bool = True) -> tuple[Tensor, Tensor]:
@@ -52,6 +53,11 @@ class NextTokenScorer:
             forced_tokens = sequences.new_full((len(sequences), 1), scores)
             return torch.zeros(len(sequences), 1, device=sequences.device), forced_tokens
         return _blockwise_top_k(scores, count)
+
+
+def _unread_tokens(decoding: Decoding) -> int:
+    """Return 1 for a decoder-only model, which never reads the start token. So that token cannot be repeated."""
+    return 0 if decoding.prompt is None else 1
 
 
 def _logits_processors(decoding: Decoding, device: torch.device) -> list[Callable[..., Tensor]]:
@@ -64,7 +70,7 @@ def _logits_processors(decoding: Decoding, device: torch.device) -> list[Callabl
 
     processors: list[Callable[..., Tensor]] = []
     if decoding.repetition_penalty != 1:
-        processors.append(stock.RepetitionPenaltyLogitsProcessor(decoding.repetition_penalty))
+        processors.append(stock.RepetitionPenaltyLogitsProcessor(decoding.repetition_penalty, _unread_tokens(decoding)))
     if banned:
         processors.append(stock.NoBadWordsLogitsProcessor(banned))
     if decoding.suppressed:

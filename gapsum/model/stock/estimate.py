@@ -10,7 +10,7 @@ from torch import nn
 from gapsum.io.models.model_source import read_config
 from gapsum.model.pegasus.architecture import PegasusArchitecture
 from gapsum.model.stock.network import count_linear_weights, text_encoder_of
-from gapsum.runtime.errors import GapsumError
+from gapsum.runtime.errors import GapsumError, first_line
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ def approximate_as_pegasus(folder: str, model_name: str) -> ApproximateArchitect
         encoder, decoder = text_encoder_of(model), model.get_decoder()
         heads, encoder_layers = encoder.config.num_attention_heads, encoder.config.num_hidden_layers
     except (AttributeError, KeyError, OSError, ValueError) as error:
-        raise GapsumError(f"The cost of {model_name} cannot be estimated: {str(error).splitlines()[0]}") from error
+        raise GapsumError(f"The cost of {model_name} cannot be estimated: {first_line(error)}.") from error
     decoder_layers = getattr(config, "decoder_layers", None) or getattr(config, "num_decoder_layers", None)
     if not decoder_layers:
         decoder_layers = encoder_layers

@@ -16,7 +16,7 @@ from gapsum.model.ops import attention
 from gapsum.model.packed.fast_paths import ReferenceModel, require_close
 from gapsum.model.packed.layers import stop_fusing_norm_gradients
 from gapsum.model.packed.network import PackedNetwork
-from gapsum.runtime.errors import JobFailedError
+from gapsum.runtime.errors import JobFailedError, first_line
 from gapsum.runtime.progress import say, warn
 from gapsum.training.engines.engine import Engine, LocalEngine
 from gapsum.training.settings import STEPS_THAT_COMPILE, TrainingSettings
@@ -306,7 +306,7 @@ class Tuner:
             except Exception as failure:  # The compiler and the kernels raise many classes.
                 if _is_out_of_memory(failure):
                     raise torch.OutOfMemoryError from failure
-                return _first_line(failure)
+                return first_line(failure)
             return None
 
         self.path_problems[path] = None
@@ -338,15 +338,9 @@ def _check_compiled(reference: ReferenceModel, fused_attention: bool) -> None:
         if _is_out_of_memory(failure) or not stop_fusing_norm_gradients():
             raise
         reference.check_compiled(fused_attention)
-        cause = _first_line(failure)
+        cause = first_line(failure)
         warn(f"The norms' gradients are computed in separate kernels, since the fused one failed: {cause}")
 
 
 def _is_out_of_memory(failure: Exception) -> bool:
     return "out of memory" in str(failure)  # The class does not tell, since the compiler wraps errors in its own.
-
-
-def _first_line(failure: Exception) -> str:
-    """Return the first line of an error's message, or the name of its class if it has none."""
-    first_line, _, _ = str(failure).strip().partition("\n")
-    return first_line or type(failure).__name__

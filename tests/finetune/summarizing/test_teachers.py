@@ -20,7 +20,9 @@ from small_models import bare, rows_in
 
 from finetune import Summarizer
 from finetune.data.dataset import InputSettings, load_dataset
+from finetune.models.decoding import read_decoding, save_decoding
 from gapsum.cli import main
+from gapsum.model.resolve import resolve_model
 from gapsum.model.searcher import TorchSearcher
 from gapsum.runtime.errors import JobFailedError
 
@@ -356,6 +358,9 @@ def test_a_local_model_is_told_not_to_think_and_may_mark_reasoning_by_special_to
     monkeypatch.setattr(TorchSearcher, "generate", generate)
     limit = 8 if written.endswith("<end>") else len(written.split())
     assert Summarizer(tmp_path, target_tokens=limit)("Some text") == summary
+    if not summary:  # A model that gapsum has trained answers at once, so what it wrote is the start of its summary.
+        save_decoding(read_decoding(resolve_model(tmp_path)), str(tmp_path))
+        assert Summarizer(tmp_path, target_tokens=limit)("Some text") == written
 
 
 @pytest.mark.realdata

@@ -1,6 +1,8 @@
 """A decoder-only model goes through the same commands as the others, and transformers agrees with the result."""
 
 import json
+import re
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -19,6 +21,7 @@ from stopping import stopping_after
 from finetune import Summarizer, SweepSettings, sweep
 from finetune.training.winner.record import mean_rouge
 from gapsum.cli import main
+from gapsum.model.causal.sequences import pack_with_shared_opening
 from gapsum.model.search.decoding import DEFAULT_PROMPT
 from gapsum.model.weights import load_pretrained
 from gapsum.training.run import RunFolder
@@ -99,6 +102,15 @@ def test_a_stock_model_is_greedy_whatever_its_generation_config_says(llama, tmp_
         assert row["problem"] == "the answer was cut off"
 
 
+def test_a_chat_model_whose_config_names_no_causal_head_summarizes_and_is_exported(llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    del config["architectures"]
+    (folder / "config.json").write_text(json.dumps(config))
+    assert Summarizer(folder, target_tokens=4)("It rained.") == Summarizer(llama, target_tokens=4)("It rained.")
+    assert main(["export", str(folder), "--format=transformers", f"--out={tmp_path / 'export'}"]) == 0
+
+
 def test_in_bf16_the_weights_never_exist_in_fp32(llama):
     with mock.patch("gapsum.model.causal.spec.load_pretrained", wraps=load_pretrained) as load:
         assert Summarizer(llama, precision="bf16", target_tokens=3)("It rained.")
@@ -166,8 +178,13 @@ def test_pretraining_learns_the_gaps_under_the_prompt_that_it_stores(llama, data
     lengths = ["--input-tokens=192", "--target-tokens=64", "--steps=6", "--validate-every=3", "--batch-size=4"]
     line = ["pretrain", shards, f"--init={llama}", f"--out={out}", f"--prompt={PROMPT}", "--kept-share=0", *lengths]
     assert main(["plan", "--", *line]) == 0
-    assert main([*line, f"--probe={data}", "--probe-examples=4"]) == 0
-    assert "input:     <s><turn>user Name it:" in capfd.readouterr().err
+    with mock.patch("gapsum.model.causal.spec.pack_with_shared_opening", wraps=pack_with_shared_opening) as pack:
+        assert main([*line, f"--probe={data}", "--probe-examples=4"]) == 0
+    decode = transformers.AutoTokenizer.from_pretrained(llama).decode
+    sources = [decode(pair.source) for call in pack.call_args_list for pair in call.args[0]]
+    assert sources and all(source.startswith(f"<s><turn>user\n{PROMPT}\n\n") for source in sources)
+    samples = re.findall("input: .*", capfd.readouterr().err)
+    assert samples and not any("turn>" in sample for sample in samples)
     first, last = (line for line in RunFolder(str(out)).logged_metrics if "probe_bits_per_byte" in line)
     assert last["probe_bits_per_byte"] < first["probe_bits_per_byte"]
     assert json.loads((out / "model/decoding.json").read_text())["prompt"] == PROMPT

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import shutil
 from unittest import mock
 
 import numpy as np
@@ -43,7 +44,8 @@ from gapsum.training.task import ParameterGroup
 
 PAIRS = prompted_pairs()
 PROMPTS = [pair.source.tolist() for pair in PAIRS]
-like_generate = functools.partial(Decoding, alpha=1.0, length_penalty="transformers", early_stopping=False)
+like_generate = functools.partial(Decoding, prompt="", alpha=1.0, length_penalty="transformers", early_stopping=False)
+load_causal = functools.partial(load_pretrained, auto_class="AutoModelForCausalLM")
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +108,49 @@ def test_a_batch_generates_what_transformers_does_for_each_prompt(saved, model_t
         assert TorchSearcher(network, VOCABULARY, decoding).generate(PROMPTS, 0) == expected
 
 
+@pytest.mark.parametrize("rule", [{"repetition_penalty": 100.0}, {"blocked_ngram": 1}])
+def test_the_start_token_of_the_search_does_not_count_as_written(saved, rule):
+    folder, theirs = saved("llama")
+    ((first,),) = reference_outputs(theirs, PROMPTS[:1], max_new_tokens=1)
+    decoding = like_generate(start_token=first, target_tokens=1, **rule)
+    assert TorchSearcher(CAUSAL.spec(None, folder).network(), VOCABULARY, decoding).generate(PROMPTS[:1], 0) == [
+        [first]
+    ]
+
+
+LLAMA3_SCALING = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3_SCALING |= {"original_max_position_embeddings": 16}
+GEMMA3_ROTARY = {
+    "rope_theta": 50.0,
+    "rope_local_base_freq": 5.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "keys"),
+    [
+        ("llama", {"rope_theta": 50.0, "rope_scaling": LLAMA3_SCALING}),
+        ("gemma3", GEMMA3_ROTARY),
+        ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 50}),
+    ],
+)
+def test_a_saved_config_keeps_the_rotary_keys_that_transformers_4_reads(saved, model_type, keys, tmp_path):
+    folder = shutil.copytree(saved(model_type)[0], tmp_path / "older")
+    config = json.loads((folder / "config.json").read_text()) | {"torch_dtype": "bfloat16"}
+    text_config = config.get("text_config", config)
+    del text_config["rope_parameters"]
+    text_config |= keys
+    (folder / "config.json").write_text(json.dumps(config))
+    spec = CAUSAL.spec(None, str(folder))
+    save_network(spec, spec.network(), tmp_path / "model")
+
+    config = json.loads((tmp_path / "model/config.json").read_text())
+    assert config.get("text_config", config).items() >= keys.items() and "torch_dtype" not in config
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    torch.testing.assert_close(reference_losses(loaded, PAIRS), reference_losses(load_causal(str(folder)), PAIRS))
+
+
 @pytest.mark.parametrize("model_type", ["llama", "qwen3", "gemma3", "gpt2", "gpt_neox", "mixtral"])
 def test_a_saved_model_is_the_stock_one_with_its_own_dropout(saved, model_type, tmp_path):
     folder, theirs = saved(model_type)
@@ -144,7 +189,7 @@ def test_adapters_load_in_peft_and_merged(saved, model_type, tmp_path):
     base = transformers.AutoModelForCausalLM.from_pretrained(folder)
     in_peft = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
     assert isinstance(in_peft, peft.PeftModelForCausalLM)
-    by_name = [load_pretrained(resolve_model(tmp_path / name).folder_with_weights) for name in ("adapter", "merged")]
+    by_name = [load_causal(resolve_model(tmp_path / name).folder_with_weights) for name in ("adapter", "merged")]
     for model in (in_peft, *by_name):
         torch.testing.assert_close(reference_losses(model, PAIRS).detach().sort().values, losses, atol=1e-4, rtol=1e-4)
 
@@ -282,7 +327,7 @@ def test_a_text_model_beside_a_vision_tower_is_loaded_and_saved_alone(tmp_path):
     save_network(spec, spec.network(), tmp_path / "text")
 
     assert resolve_model(tmp_path / "both").hidden_size == 16
-    loaded = load_pretrained(str(tmp_path / "text"))
+    loaded = load_causal(str(tmp_path / "text"))
     assert loaded.config.attention_dropout == 0
     torch.testing.assert_close(reference_losses(loaded, PAIRS), reference_losses(theirs, PAIRS))
 
@@ -300,7 +345,7 @@ def test_smollm2_has_the_loss_gradients_and_tokens_of_transformers():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer, theirs = (
         transformers.AutoTokenizer.from_pretrained(name),
-        load_pretrained(resolve_model(name).folder_with_weights),
+        load_causal(resolve_model(name).folder_with_weights),
     )
     mails = {"The budget meeting has moved to Friday at ten.": "Meeting moved", "Please sign the lease.": "Lease"}
     prompts = [conversation_ids(tokenizer, f"Write a subject line: {mail}") for mail in mails]
