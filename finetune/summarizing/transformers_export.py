@@ -11,7 +11,7 @@ from gapsum.io import formats, storage
 from gapsum.io.folder import own_folder
 from gapsum.io.models.fingerprint import fingerprint_of
 from gapsum.io.models.model_card import CARD_FILE, save_card
-from gapsum.io.models.model_source import linked_adapters, saved_model_folder
+from gapsum.io.models.model_source import WINNER_FILE, linked_adapters, saved_model_folder
 from gapsum.io.tensor_file import stored_tensors
 from gapsum.model.resolve import Model, ModelKind
 from gapsum.runtime.errors import GapsumError
@@ -54,8 +54,9 @@ def write_transformers_folder(model: Model, out: str, settings: Mapping[str, Any
 
 
 def _model_files(folder: str) -> list[str]:
-    """Return the names of a local folder's files, without the card and hidden files."""
-    names = (name for name in storage.list_names(folder) if name != CARD_FILE and not name.startswith("."))
+    """Return the names of a local folder's files, without the card, hidden files and a sweep's record, which has paths."""
+    left_out = (CARD_FILE, WINNER_FILE)
+    names = (name for name in storage.list_names(folder) if name not in left_out and not name.startswith("."))
     return [name for name in names if os.path.isfile(os.path.join(folder, name))]
 
 

@@ -14,7 +14,7 @@ from finetune.training.winner.replacing import finish_replacement, replace_winne
 from gapsum.commands.command import values_to_arguments
 from gapsum.io import formats, storage
 from gapsum.io.folder import is_owned, own_folder_in_turn
-from gapsum.io.models.model_card import CARD_FILE, name_for_card
+from gapsum.io.models.model_card import CARD_FILE, name_for_card, short_name_for_card
 from gapsum.io.models.model_source import WINNER_FILE
 from gapsum.model.checkpoints.template import template_folder
 from gapsum.runtime.credentials import redact
@@ -28,6 +28,7 @@ from gapsum.training.run import FOLDS_FOLDER, RunFolder, fold_folder
 _LOCK_FOLDER = ".best.lock"
 # These settings place a run in its sweep or among its folds, and do not change its model.
 _SETTINGS_OF_THE_SWEEP = ("keep_weights", "score_validation", "compare_examples", "on", "profile", "fold")
+_SETTINGS_WITH_PATHS = ("dataset", "init", "tokenizer", "checker")
 
 
 def end_cell(path: str) -> None:
@@ -133,8 +134,11 @@ class Contest:
         return storage.join(posixpath.dirname(self.folder), _LOCK_FOLDER)
 
 
-def command_for_model(run: RunFolder) -> str:
-    """Return the shell command that trains a cell's model again, with the values that its presets gave it."""
+def command_for_model(run: RunFolder, *, for_card: bool = False) -> str:
+    """Return the shell command that trains a cell's model again, with the values that its presets gave it.
+
+    A card is meant to be published, so its command has only the last part of each path.
+    """
     values = {
         name: tuple(value) if isinstance(value, list) else value
         for name, value in run.stored_settings("finetune").items()
@@ -142,12 +146,21 @@ def command_for_model(run: RunFolder) -> str:
     }
     if (language := language_of_run(run)) != ENGLISH:  # The sweep may have decided it for the cell.
         values["language"] = language
+    if for_card:
+        values |= {name: _without_folders(values[name]) for name in _SETTINGS_WITH_PATHS if name in values}
     _, dataset, model, _ = run.path.rsplit("/", 3)
     values["out"] = f"runs/{dataset}-{model}"
     return shlex.join(["gapsum", "finetune", *map(redact, values_to_arguments(FinetuneSettings, values))])
 
 
-def _card(run: RunFolder, contender: Contender, command: str) -> str:
+def _without_folders(value: str) -> str:
+    """Return a PATH or a NAME=PATH with only the last part of the path. A hub name stays as it is."""
+    name, equals, path = value.partition("=")
+    is_named = equals and "/" not in name
+    return f"{name}={short_name_for_card(path)}" if is_named else short_name_for_card(value)
+
+
+def _card(run: RunFolder, contender: Contender, exact_command: str) -> str:
     """Return the card of the run's model, with a section on how it was chosen."""
     path = storage.join(run.model, CARD_FILE)
     card = storage.read_bytes(path).decode(errors="replace") if storage.exists(path) else ""
@@ -157,9 +170,11 @@ def _card(run: RunFolder, contender: Contender, command: str) -> str:
         caveat = " Since the cross-validated scores made the choice, those of this model are slightly optimistic."
     else:
         documents, caveat = f"{count:,} validation documents", ""
+    command = command_for_model(run, for_card=True)
+    paths_note = "" if command == exact_command else f"\nIts paths are shortened here, and whole in `{WINNER_FILE}`.\n"
     return (
         f"{card}\n## Selection\n\n`gapsum sweep` chose it by the mean of ROUGE-1, ROUGE-2 and ROUGE-L on "
         f"{documents}, where it scored {contender.score:.2f}.{caveat} "
         f"It comes from the cell {name_for_card(contender.cell)}, and this command makes it again:\n\n"
-        f"```sh\n{command}\n```\n"
+        f"```sh\n{command}\n```\n{paths_note}"
     )

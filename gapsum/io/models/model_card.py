@@ -28,15 +28,17 @@ def render_card(
     return f"---\n{front_matter}---\n\n# A summarizer made with gapsum\n{body}"
 
 
-def name_for_card(name: str) -> str:
-    """Return a name as inline code, so that Markdown leaves it alone.
+def short_name_for_card(name: str) -> str:
+    """Return only the last part of a path, and of a checkpoint also its run, since a card is meant to be published."""
+    if not (name.startswith("/") or storage.is_remote(name)):
+        return name
+    path = name.partition("?")[0].removesuffix("/model")
+    return path.replace("/checkpoints/step-", "-step-").rpartition("/")[2]
 
-    Only the last part of a path is shown, and of a checkpoint also its run, since a card is meant to be published.
-    """
-    if name.startswith("/") or storage.is_remote(name):
-        path = name.partition("?")[0].removesuffix("/model")
-        name = path.replace("/checkpoints/step-", "-step-").rpartition("/")[2]
-    one_line = " ".join(name.replace("`", "'").split())
+
+def name_for_card(name: str) -> str:
+    """Return a name without its folders and as inline code, so that Markdown leaves it alone."""
+    one_line = " ".join(short_name_for_card(name).replace("`", "'").split())
     return f"`{one_line}`"
 
 

@@ -159,5 +159,5 @@ def test_a_cell_of_the_first_release_was_given_none_of_the_later_settings(tmp_pa
     add_cell(tmp_path, 1, examples=0, seed=None)
     add_cell(tmp_path, 2, grid={"lora": 4})
     untrained, trained = SweepFolder(str(tmp_path)).cells.values()
-    assert untrained.shared == {"gap_marks": None, "repetition_penalty": None}  # Decoding applies to it too.
+    assert untrained.shared == dict.fromkeys(["gap_marks", "repetition_penalty", "prompt"])  # It decodes too.
     assert trained.shared["schedule"] is None and "lora" not in trained.shared

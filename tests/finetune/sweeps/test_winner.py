@@ -60,7 +60,10 @@ def test_a_grid_is_pruned_and_its_winner_can_be_used_and_made_again(pegasus, tmp
     assert [stage.state for stage in status(StatusSettings(run=str(out)))] == states
     assert [result.status for result in SweepScores(SweepFolder(str(out))).cells] == states
     command = record(out)["command"]
-    assert command in capsys.readouterr().err and command in (out / "mail/best/README.md").read_text()
+    assert command in capsys.readouterr().err
+    assert main(["export", str(out / "mail/best"), "--format=transformers", f"--out={tmp_path}/published"]) == 0
+    assert not any(str(tmp_path).encode() in path.read_bytes() for path in (tmp_path / "published").iterdir())
+    assert command.replace(f"{tmp_path}/", "") in (tmp_path / "published/README.md").read_text()
 
     # The cap leaves four documents to each cell, and the winner is chosen on all six.
     scores = {path.parents[2]: json.loads(path.read_text()) for path in out.glob("*/best-2/*/eval/comparison/*.json")}
