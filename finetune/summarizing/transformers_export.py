@@ -54,7 +54,7 @@ def write_transformers_folder(model: Model, out: str, settings: Mapping[str, Any
 
 
 def _model_files(folder: str) -> list[str]:
-    """Return the names of a local folder's files, without the card, hidden files and a sweep's record, which has paths."""
+    """Return the names of a local folder's files, but not the card, hidden files or a sweep's record with paths."""
     left_out = (CARD_FILE, WINNER_FILE)
     names = (name for name in storage.list_names(folder) if name not in left_out and not name.startswith("."))
     return [name for name in names if os.path.isfile(os.path.join(folder, name))]
