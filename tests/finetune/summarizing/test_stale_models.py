@@ -112,7 +112,8 @@ def test_no_work_goes_on_with_a_changed_model(gapsum, changed):
 
 
 def test_a_sweep_does_not_join_cells_of_two_models(gapsum, monkeypatch):
-    monkeypatch.setattr("finetune.sweeps.command._write_report", lambda _: None)
+    for slow_part in ("write_report_page", "_write_plots"):
+        monkeypatch.setattr(f"finetune.reports.sweep_files.{slow_part}", lambda *_: None)
     gapsum("sweep data.jsonl --init=base --out=sweep --examples=0")
     nudge("base/model.safetensors")
     assert "base has changed" in gapsum("sweep data.jsonl --init=base --out=sweep --examples=4 --steps=1", expect=2)

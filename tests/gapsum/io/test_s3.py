@@ -91,7 +91,10 @@ def test_the_chain_gives_what_it_gives_on_a_disk(s3, bucket, tmp_path, capsys):
     for name in ("run", "adapted", "tuned"):
         assert_same_weights(stored / name, disk / name)
         assert metrics(stored / name) == metrics(disk / name)
-    assert contents(stored / "tuned" / "eval") == contents(disk / "tuned" / "eval")
+    on_store, on_disk = (contents(folder / "tuned" / "eval") for folder in (stored, disk))
+    for files in (on_store, on_disk):  # A measured speed is the one thing that differs.
+        files["test/cost.json"] = json.loads(files["test/cost.json"]) | {"documents_per_second": None}
+    assert on_store == on_disk
     assert "ROUGE" in (stored / "tuned" / "report.html").read_text()
     assert "Finished at step 1." in (stored / "run" / ".jobs" / "messages.log").read_text()
     assert sorted(path.name for path in (stored / "run" / "checkpoints").iterdir()) == ["step-10", "step-8"]
