@@ -147,7 +147,7 @@ def command_for_model(run: RunFolder, *, for_card: bool = False) -> str:
     if (language := language_of_run(run)) != ENGLISH:  # The sweep may have decided it for the cell.
         values["language"] = language
     if for_card:
-        values |= {name: _without_folders(values[name]) for name in _SETTINGS_WITH_PATHS if name in values}
+        values |= {name: _without_folders(str(values[name])) for name in _SETTINGS_WITH_PATHS if name in values}
     _, dataset, model, _ = run.path.rsplit("/", 3)
     values["out"] = f"runs/{dataset}-{model}"
     return shlex.join(["gapsum", "finetune", *map(redact, values_to_arguments(FinetuneSettings, values))])
